@@ -1,0 +1,6 @@
+"""Real decisions. Each loader reads a folder that you name, or downloads into your cache."""
+
+from irlnx.datasets.buses import rust_bus
+from irlnx.datasets.dataset import Dataset
+
+__all__ = ["Dataset", "rust_bus"]

@@ -1,0 +1,310 @@
+"""Discounts: the weight d(t) that an agent gives to a reward t steps away.
+
+Any d with d(0) = 1 and d(t) in [0, 1] will do. A new one is a small class:
+
+>>> from irlnx import discounts
+>>> class Gaussian(discounts.Discount):
+...     width: float = discounts.parameter(0, open_low=True)
+...     def weight(self, t):
+...         return jnp.exp(-((t / self.width) ** 2))
+>>> print(Gaussian(width=2.0)([0, 2]).round(3))
+[1.    0.368]
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from irlnx.errors import InputError, check_count
+from irlnx.parameters import Parametric, Range, parameter
+from irlnx.pytree import cast, is_traced, static
+
+__all__ = [
+    "Bounded",
+    "Discount",
+    "Exponential",
+    "GeneralizedHyperbolic",
+    "Hyperbolic",
+    "QuasiHyperbolic",
+    "Vector",
+    "parameter",
+]
+
+_CHECKED_TIMES = 1000
+
+
+class Discount(Parametric):
+    """Base class of discounts.
+
+    A subclass defines `weight`, as if its parameters had no batch axes. The other members are
+    optional: each tells the planner something that saves work or precision.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if type(self).__module__ != __name__ and not is_traced(self):
+            self._check_weights(self(np.arange(_CHECKED_TIMES)))
+
+    def __call__(self, t: Any) -> Array:
+        """d(t), with the parameters' batch axes before those of `t`."""
+        times = jnp.asarray(t, float)
+        return cast(self, times.dtype)._over_batch(lambda discount: discount.weight(times))
+
+    def weight(self, t: Array) -> Array:
+        """d(t) for an array of whole numbers held as floats."""
+        raise NotImplementedError(f"{type(self).__name__} must define weight(self, t).")
+
+    def log_weight(self, t: Array) -> Array:
+        """log d(t). Override it where d underflows."""
+        return _log(self.weight(t))
+
+    def ratio(self, t: Array) -> Array:
+        """d(t + 1) / d(t), and any finite number where d(t) = 0."""
+        now = self.log_weight(t)
+        return jnp.exp(self.log_weight(t + 1) - jnp.where(now > -jnp.inf, now, 0))
+
+    def tail_rate(self, t: Array) -> Array:
+        """The rate of the geometric series that best stands in for d from `t` on."""
+        return jnp.minimum(self.ratio(t), 1)
+
+    @property
+    def reach(self) -> int | None:
+        """A time from which d is zero, whatever the parameters."""
+        return None
+
+    @property
+    def geometric_from(self) -> int | None:
+        """A time from which `ratio` is constant, whatever the parameters."""
+        return None
+
+    @property
+    def may_revive(self) -> bool:
+        """Whether d can be zero and then positive again."""
+        return True
+
+    @property
+    def summable(self) -> Any:
+        """Whether the sum of d is known to be finite, for each member of the batch."""
+        return self.reach is not None
+
+    def truncated(self, n: int) -> "Discount":
+        """d(t) for t <= n and then 0: a rolling look-ahead of n steps.
+
+        >>> print(Hyperbolic(k=1.0).truncated(1)([0, 1, 2]))
+        [1.  0.5 0. ]
+        """
+        return _Truncated(self, n)
+
+    def _summable_ranges(self, margin: float) -> dict[str, Range]:
+        """The parameters' ranges, narrowed to stay `margin` inside those where d is summable."""
+        return self._ranges()
+
+    def _check_weights(self, weights: Any) -> None:
+        weights = np.asarray(weights)
+        bad = ~((weights >= 0) & (weights <= 1))
+        bad[..., 0] = np.abs(weights[..., 0] - 1) > 1e-6
+        if bad.any():
+            raise InputError(
+                f"{type(self).__name__} has d({np.argwhere(bad)[0, -1]}) = {weights[bad][0]:g}. "
+                "A discount needs d(0) = 1 and every d(t) in [0, 1]; rescale it."
+            )
+
+
+class _Falling(Discount):
+    """A discount that stays at zero once it gets there."""
+
+    @property
+    def may_revive(self) -> bool:
+        return False
+
+
+class _Geometric(_Falling):
+    """A discount that ends as a geometric series at the rate `gamma`."""
+
+    @property
+    def summable(self) -> Any:
+        return self.params["gamma"] < 1
+
+    def _summable_ranges(self, margin: float) -> dict[str, Range]:
+        return self._ranges() | {"gamma": Range(0, 1 - margin)}
+
+
+class Exponential(_Geometric):
+    """d(t) = gamma^t, the one discount under which an agent never changes its mind.
+
+    >>> print(Exponential(gamma=0.5)([0, 1, 2]))
+    [1.   0.5  0.25]
+    """
+
+    gamma: Any = parameter(0, 1)
+
+    def weight(self, t: Array) -> Array:
+        return _power(self.gamma, t)
+
+    def log_weight(self, t: Array) -> Array:
+        return jnp.where(t == 0, 0, jnp.maximum(t, 1) * _log(self.gamma))
+
+    def ratio(self, t: Array) -> Array:
+        return jnp.broadcast_to(self.gamma, t.shape)
+
+    @property
+    def geometric_from(self) -> int:
+        return 0
+
+
+class QuasiHyperbolic(_Geometric):
+    """d(0) = 1, then present_bias * gamma^t: the beta-delta model.
+
+    >>> print(QuasiHyperbolic(present_bias=0.5, gamma=1.0)([0, 1, 2]))
+    [1.  0.5 0.5]
+    """
+
+    present_bias: Any = parameter(0, 1)
+    gamma: Any = parameter(0, 1)
+
+    def weight(self, t: Array) -> Array:
+        return jnp.where(t == 0, 1, self.present_bias * _power(self.gamma, t))
+
+    def log_weight(self, t: Array) -> Array:
+        return jnp.where(t == 0, 0, _log(self.present_bias) + jnp.maximum(t, 1) * _log(self.gamma))
+
+    def ratio(self, t: Array) -> Array:
+        return jnp.where(t == 0, self.present_bias * self.gamma, self.gamma)
+
+    @property
+    def geometric_from(self) -> int:
+        return 1
+
+
+class Hyperbolic(_Falling):
+    """d(t) = 1 / (1 + kt). Its sum diverges, so it needs a world that ends, or `truncated`.
+
+    >>> print(Hyperbolic(k=1.0)([0, 1, 3]))
+    [1.   0.5  0.25]
+    """
+
+    k: Any = parameter(0)
+
+    def weight(self, t: Array) -> Array:
+        return 1 / (1 + self.k * t)
+
+    def ratio(self, t: Array) -> Array:
+        return (1 + self.k * t) / (1 + self.k * (t + 1))
+
+
+class GeneralizedHyperbolic(_Falling):
+    """d(t) = (1 + kt)^-s. It is summable for s > 1.
+
+    >>> print(GeneralizedHyperbolic(k=1.0, s=2.0)([0, 1]))
+    [1.   0.25]
+    """
+
+    k: Any = parameter(0)
+    s: Any = parameter(0)
+
+    def weight(self, t: Array) -> Array:
+        return jnp.exp(self.log_weight(t))
+
+    def log_weight(self, t: Array) -> Array:
+        return -self.s * jnp.log1p(self.k * t)
+
+    def ratio(self, t: Array) -> Array:
+        return jnp.exp(-self.s * jnp.log1p(self.k / (1 + self.k * t)))
+
+    def tail_rate(self, t: Array) -> Array:
+        """The rate whose series has the tail's own sum, by the Euler-Maclaurin formula."""
+        step, s = self.k / (1 + self.k * t), jnp.where(self.s > 1, self.s, 2)
+        inverse_sum = step / (1 / (s - 1) + step / 2 + s * step**2 / 12)
+        return jnp.where(self.s > 1, 1 - inverse_sum, self.ratio(t))
+
+    @property
+    def summable(self) -> Any:
+        return (self.s > 1) & (self.k > 0)
+
+    def _summable_ranges(self, margin: float) -> dict[str, Range]:
+        return {"k": Range(margin), "s": Range(1 + margin)}
+
+
+class Bounded(_Falling):
+    """d(t) = 1 for t <= n, else 0: a planner who sees n steps ahead and discounts nothing.
+
+    >>> print(Bounded(1)([0, 1, 2]))
+    [1. 1. 0.]
+    """
+
+    n: int = static()
+
+    def __post_init__(self) -> None:
+        vars(self)["n"] = check_count("Bounded's n", self.n, least=0)
+
+    def weight(self, t: Array) -> Array:
+        return (t <= self.n).astype(t.dtype)
+
+    @property
+    def reach(self) -> int:
+        return self.n + 1
+
+
+class Vector(Discount):
+    """d(t) = weights[t], and 0 past the end. `fit` learns all but weights[0] = 1 as `"weights"`.
+
+    >>> print(Vector([1, 0, 0.5])([1, 2, 3]))
+    [0.  0.5 0. ]
+    """
+
+    weights: Any = parameter(0, 1, ndim=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not is_traced(self):
+            self._check_weights(self.weights)
+
+    def weight(self, t: Array) -> Array:
+        return jnp.take(self.weights, t.astype(int), mode="fill", fill_value=0)
+
+    @property
+    def reach(self) -> int:
+        return jnp.shape(self.weights)[-1]
+
+    def _ranges(self) -> dict[str, Range]:
+        return {"weights": Range(low=np.eye(1, self.reach)[0], high=1, ndim=1)}
+
+
+class _Truncated(Discount):
+    base: Discount
+    n: int = static()
+
+    def __post_init__(self) -> None:
+        vars(self)["n"] = check_count("truncated's n", self.n, least=0)
+
+    def __repr__(self) -> str:
+        return f"{self.base!r}.truncated({self.n})"
+
+    def weight(self, t: Array) -> Array:
+        return jnp.where(t <= self.n, self.base.weight(t), 0)
+
+    def log_weight(self, t: Array) -> Array:
+        return jnp.where(t <= self.n, self.base.log_weight(t), -jnp.inf)
+
+    def ratio(self, t: Array) -> Array:
+        return jnp.where(t < self.n, self.base.ratio(t), 0)
+
+    @property
+    def reach(self) -> int:
+        return min(self.n + 1, self.base.reach or self.n + 1)
+
+    @property
+    def may_revive(self) -> bool:
+        return self.base.may_revive
+
+
+def _log(x: Array) -> Array:
+    """log x, whose gradient at zero is zero rather than NaN."""
+    return jnp.where(x > 0, jnp.log(jnp.where(x > 0, x, 1)), -jnp.inf)
+
+
+def _power(gamma: Array, t: Array) -> Array:
+    """gamma^t, written out for t < 2, where its derivatives at gamma = 0 would be 0 * inf."""
+    return jnp.where(t == 0, 1, jnp.where(t == 1, gamma, gamma ** jnp.maximum(t, 2)))

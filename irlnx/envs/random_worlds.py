@@ -1,0 +1,85 @@
+"""Seeded random worlds, with standard normal features and weights."""
+
+import numpy as np
+from scipy import sparse
+
+from irlnx.envs.task import Task, linear_task
+from irlnx.errors import check_chance, check_count
+from irlnx.model import MDP
+
+
+def random_acyclic(
+    seed: int = 0,
+    *,
+    depth: int = 6,
+    width: int = 4,
+    actions: int = 3,
+    successors: int = 2,
+    features: int = 3,
+    skip: float = 0.3,
+) -> Task:
+    """`depth` layers of `width` states, then one terminal state. Episodes start anywhere.
+
+    Each action draws its `successors` at random. The first lies in the next layer; each other one
+    lies, with chance `skip`, in any later layer, so that a state can be met at several times.
+
+    >>> random_acyclic(0).mdp.depth
+    6
+    """
+    _check_sizes(depth=depth, width=width, actions=actions, successors=successors, features=features)
+    rng = np.random.default_rng(seed)
+    shape = (depth * width, actions, successors)
+    following = np.arange(depth).repeat(width)[:, None, None] + 1
+    skips = (rng.random(shape) < check_chance("skip", skip)) & (np.arange(successors) > 0)
+    layer = np.where(skips, rng.integers(following, depth + 1, shape), following)
+    targets = np.minimum(layer * width + rng.integers(0, width, shape), depth * width)
+    return _task(rng, targets, rng.dirichlet(np.ones(successors), shape[:2]), features, True, None)
+
+
+def random_cyclic(
+    seed: int = 0,
+    *,
+    states: int = 12,
+    actions: int = 3,
+    successors: int = 2,
+    features: int = 3,
+    ending: float = 0.0,
+    horizon: int | None = None,
+) -> Task:
+    """`states` states whose actions lead anywhere. Episodes start anywhere.
+
+    With `ending` above zero there is also a terminal state, which every step enters with that
+    chance.
+    """
+    _check_sizes(states=states, actions=actions, successors=successors, features=features)
+    rng = np.random.default_rng(seed)
+    targets = rng.integers(0, states, (states, actions, successors))
+    chances = rng.dirichlet(np.ones(successors), (states, actions))
+    if check_chance("ending", ending):
+        last = ((0, 0), (0, 0), (0, 1))
+        targets = np.pad(targets, last, constant_values=states)
+        chances = np.pad(chances * (1 - ending), last, constant_values=ending)
+    return _task(rng, targets, chances, features, ending > 0, horizon)
+
+
+def _task(
+    rng: np.random.Generator,
+    targets: np.ndarray,
+    chances: np.ndarray,
+    n_features: int,
+    ends: bool,
+    horizon: int | None,
+) -> Task:
+    live, n_actions, width = targets.shape
+    count = live + ends
+    rows = np.arange(live * n_actions).repeat(width)
+    matrix = sparse.coo_array((chances.ravel(), (rows, targets.ravel())), (count * n_actions, count))
+    mdp = MDP.from_sparse(matrix, terminal=np.arange(count) >= live, horizon=horizon)
+    features = rng.normal(size=(count, n_actions, n_features)) * mdp.available[..., None]
+    weights = {f"w{i}": weight for i, weight in enumerate(rng.normal(size=n_features).tolist())}
+    return linear_task(mdp, features, weights)
+
+
+def _check_sizes(**sizes: int) -> None:
+    for name, size in sizes.items():
+        check_count(name, size)

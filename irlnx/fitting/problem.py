@@ -1,0 +1,114 @@
+"""A fit's objective, as a pytree: fits of one shape share compiled code."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from irlnx.errors import InputError, check_choice
+from irlnx.fitting.space import Space, started_at
+from irlnx.kernels.backups import finite, log_softmax
+from irlnx.kernels.dynamics import Dynamics
+from irlnx.likelihood import check_data
+from irlnx.model import MDP, Agent, Demonstrations, TransitionReward
+from irlnx.planning.planner import Planner
+from irlnx.planning.solution import flagged
+from irlnx.planning.timing import Timing, agent_timing
+from irlnx.pytree import Node, static
+from irlnx.rewards import RewardModel, Unknown
+
+
+def margin(dtype: Any) -> float:
+    """How near a bound counts as on it, and how near to diverging a discount may come."""
+    return 1e-6 if np.dtype(dtype) == np.float64 else 1e-3
+
+
+class Problem(Node):
+    """Counts [(T,) A, S], and the model that is to explain them."""
+
+    world: Dynamics
+    counts: Any
+    model: RewardModel
+    agent: Agent
+    space: Space
+    timing: Timing = static()
+
+    @classmethod
+    def of(
+        cls,
+        mdp: MDP,
+        demos: Demonstrations,
+        model: RewardModel,
+        agent: Agent,
+        unknowns: Mapping[str, Unknown],
+        dtype: Any,
+    ) -> Self:
+        """The problem of learning `unknowns`, held in NumPy."""
+        check_data(mdp, demos)
+        timing = agent_timing(mdp, agent, dtype, demos._steps)
+        ranges = agent._ranges()
+        if timing.endless:
+            ranges |= agent.discount._summable_ranges(margin(dtype))
+        own = model.unknowns(mdp)
+        space = Space.of(unknowns, {k: v for k, v in ranges.items() if k not in own})
+        counts = np.swapaxes(demos.counts(timing.rows), -1, -2)
+        return cls(mdp._dynamics, counts, model.bind(mdp), agent, space, timing)
+
+    @property
+    def smooth(self) -> bool:
+        """Whether the likelihood is free of the kinks and jumps that `"max"` gives it."""
+        return self.agent.backup != "max"
+
+    def predict(self, natural: Array, temperature: Array | None = None) -> tuple[Array, Array]:
+        """log pi and beta * Q, like `counts` in shape, and NaN if the solve fails.
+
+        A `temperature` stands in for `"max"`: later selves are soft, at beta / temperature.
+        """
+        params = self.space.unpack(natural)
+        agent = self.agent._with_params(params)
+        beta = jnp.asarray(agent.beta)
+        if temperature is not None:
+            agent = agent._with(backup="soft", beta=beta / temperature)
+        reward = self.model(params)
+        reward = reward.expected if isinstance(reward, TransitionReward) else reward
+        planner = Planner(self.world, reward.astype(natural.dtype), agent, self.timing)
+        q, _, status = planner.plan()
+        log_policy = flagged(planner.each(log_softmax, q, beta), status.converged)
+        return log_policy[..., 0], beta * finite(q[..., 0])
+
+    def loss(self, free: Array, temperature: Array | None = None) -> Array:
+        """The mean negative log-likelihood at free coordinates."""
+        log_policy, _ = self.predict(self.space.natural(free), temperature)
+        return -jnp.sum(self.counts * log_policy) / jnp.sum(self.counts)
+
+
+def collect_unknowns(
+    mdp: MDP,
+    model: RewardModel,
+    agent: Agent,
+    learn: Iterable[str],
+    start: Mapping[str, Any] | None = None,
+) -> dict[str, Unknown]:
+    """The reward's parameters, then those of the agent that are to be learnt."""
+    if not isinstance(model, RewardModel) or not isinstance(agent, Agent):
+        raise InputError(
+            "Expected a reward model, such as irlnx.rewards.Linear(features), and then an Agent, "
+            f"but got {type(model).__name__} and {type(agent).__name__}."
+        )
+    if agent.batch_shape:
+        raise InputError(f"A fit starts from one agent, not a batch {agent.batch_shape}; pick one.")
+    # Choices depend on beta * reward, so that is the scale on which a step should be about 1.
+    unknowns = {
+        name: unknown._replace(scale=unknown.scale and unknown.scale / agent.beta)
+        for name, unknown in model.unknowns(mdp).items()
+    }
+    for name in unknowns.keys() & agent.params.keys():
+        raise InputError(f"The reward and the agent both have a {name!r}. Rename the feature.")
+    learn = [learn] if isinstance(learn, str) else list(learn)
+    for name in learn:
+        check_choice("parameter in learn=", name, agent.params)
+    unknowns = started_at(unknowns | {k: Unknown(agent.params[k]) for k in learn}, start or {})
+    agent._with_params({name: unknowns[name].start for name in learn})._check()
+    return unknowns

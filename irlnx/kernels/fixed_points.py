@@ -1,0 +1,158 @@
+"""Solving x = f(x) by Newton's method, and differentiating the solution implicitly."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.sparse.linalg import gmres
+
+Map = Callable[[Array], Array]
+
+_DENSE = 512
+"""Most unknowns for which a linear system is factorised. Larger ones are never formed."""
+
+_SWEEPS = 32
+_KRYLOV = 40
+_RESTARTS = 50
+_MAX_STEPS = 400
+
+
+class Status(NamedTuple):
+    """How a solve ended. `residual` is relative to the size of the values."""
+
+    converged: Array
+    residual: Array
+    steps: Array
+
+    def __and__(self, other: "Status") -> "Status":
+        return Status(
+            self.converged & other.converged,
+            jnp.maximum(self.residual, other.residual),
+            self.steps + other.steps,
+        )
+
+
+def exact(dtype: Any) -> Status:
+    """The status of a finite recursion."""
+    return Status(jnp.array(True), jnp.zeros((), dtype), jnp.zeros((), jnp.int32))
+
+
+def tolerance(dtype: Any) -> float:
+    """Largest relative residual that counts as converged: 6e-6 in float32, 2e-12 in float64."""
+    return float(jnp.finfo(dtype).eps) ** 0.75
+
+
+def relative(error: Array, size: Array) -> Array:
+    """max |error| / max |size|, and zero when there is no error."""
+    tiny = jnp.finfo(error.dtype).tiny
+    return jnp.max(jnp.abs(error)) / jnp.maximum(jnp.max(jnp.abs(size)), tiny)
+
+
+def solve_linear(step: Map, b: Array, contracts: bool) -> Array:
+    """The x with x = b + step(x), for a linear `step`. NaN if an iterative solve fails."""
+    if b.size <= _DENSE:
+        matrix = jax.jacfwd(lambda x: x - step(x))(jnp.zeros_like(b)).reshape(b.size, b.size)
+        return jnp.linalg.solve(matrix, b.ravel()).reshape(b.shape)
+
+    def iterate(operator: Map, b: Array) -> Array:
+        # A Krylov step carries information one transition. Where `step` contracts, solving
+        # (I - step^n) x = (I + ... + step^(n-1)) b carries it n, at little more cost.
+        def sweeps(x: Array, b: Any) -> Array:
+            count = _SWEEPS if contracts else 1
+            return lax.fori_loop(0, count, lambda _, x: b + x - operator(x), x)
+
+        def error(x: Array) -> Array:
+            return relative(b - operator(x), jnp.abs(x) + jnp.abs(b))
+
+        def unfinished(state: tuple[Array, Array, Array, Array]) -> Array:
+            _, now, before, restarts = state
+            return _improving(now, before) & (restarts < _RESTARTS)
+
+        def restart(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+            x, now, _, restarts = state
+            right = sweeps(jnp.zeros_like(b), b - operator(x))
+            scale = jnp.maximum(jnp.max(jnp.abs(right)), jnp.finfo(b.dtype).tiny)
+            change, _ = gmres(
+                lambda y: y - sweeps(y, 0),
+                right / scale,
+                tol=float(jnp.finfo(b.dtype).eps) ** 0.5,
+                restart=_KRYLOV,
+                maxiter=1,
+                solve_method="incremental",
+            )
+            x = x + scale * change
+            return x, error(x), now, restarts + 1
+
+        zero = jnp.zeros_like(b)
+        start = (zero, error(zero), jnp.array(jnp.inf, b.dtype), jnp.array(0))
+        x, residual, _, _ = lax.while_loop(unfinished, restart, start)
+        return jnp.where(residual <= tolerance(b.dtype), x, jnp.nan)
+
+    return lax.custom_linear_solve(lambda x: x - step(x), b, iterate, iterate)
+
+
+def _improving(now: Array, before: Array) -> Array:
+    """Go on past the tolerance while it pays: with gamma near 1, the error is many residuals."""
+    eps = jnp.finfo(now.dtype).eps
+    return (now > tolerance(now.dtype)) | ((now > 2 * eps) & (now < before / 2))
+
+
+class _Search(NamedTuple):
+    x: Array
+    error: Array
+    before: Array
+    damping: Array
+    steps: Array
+
+
+def newton(f: Map, start: Array, monotone: bool, size: Any = 0.0) -> tuple[Array, Status]:
+    """A fixed point of `f`, with residuals relative to max(|x|, size). Not differentiable.
+
+    For a monotone convex `f`, such as a max or soft Bellman operator, full Newton steps are policy
+    iteration and always converge. For any other they may cycle, so each is an implicit Euler step
+    along dx/dt = f(x) - x, whose length grows for as long as the linearisation proves accurate.
+    """
+
+    def residual(x: Array, error: Array) -> Array:
+        return relative(error, jnp.maximum(jnp.abs(x + error), size))
+
+    def unfinished(search: _Search) -> Array:
+        now = residual(search.x, search.error)
+        return _improving(now, search.before) & (search.steps < _MAX_STEPS)
+
+    def advance(search: _Search) -> _Search:
+        x, error, _, damping, steps = search
+        slope = jax.linearize(f, x)[1]
+        change = solve_linear(lambda y: slope(y) / (1 + damping), error / (1 + damping), monotone)
+        new_error = f(x + change) - (x + change)
+        moved = _Search(x + change, new_error, residual(x, error), damping, steps + 1)
+        if monotone:
+            return moved
+        # Were f linear, the new error would be damping * change.
+        surprise = jnp.linalg.norm(new_error - damping * change) / jnp.linalg.norm(error)
+        factor = jnp.clip(jnp.nan_to_num(3 * surprise, nan=4.0), 0.1, 4.0)
+        accept = (surprise < 1) | (moved.before <= tolerance(x.dtype))
+        kept = jax.tree.map(lambda new, old: jnp.where(accept, new, old), moved, search)
+        return kept._replace(damping=damping * factor, steps=steps + 1)
+
+    first = _Search(
+        start,
+        f(start) - start,
+        jnp.array(jnp.inf, start.dtype),
+        jnp.array(0.0 if monotone else 1.0, start.dtype),
+        jnp.zeros((), jnp.int32),
+    )
+    last = lax.while_loop(unfinished, advance, first)
+    final = residual(last.x, last.error)
+    return last.x, Status(final <= tolerance(start.dtype), final, last.steps)
+
+
+def implicit(f: Map, solution: Array, contracts: bool) -> Array:
+    """`solution`, a fixed point of `f`, with the derivatives that the equation gives it."""
+
+    def tangent(linearised: Map, b: Array) -> Array:
+        return solve_linear(lambda x: x - linearised(x), b, contracts)
+
+    return lax.custom_root(lambda x: x - f(x), solution, lambda _, x: x, tangent)

@@ -1,0 +1,63 @@
+"""The Boltzmann likelihood of observed decisions."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from irlnx.errors import InputError
+from irlnx.kernels import backups
+from irlnx.kernels.dynamics import Dynamics
+from irlnx.kernels.fixed_points import Status
+from irlnx.model import MDP, Agent, Demonstrations
+from irlnx.planning.planner import Planner
+from irlnx.planning.solution import flagged, insist, prepare
+from irlnx.planning.timing import Timing
+
+
+def log_likelihood(mdp: MDP, reward: Any, agent: Agent, demos: Demonstrations) -> Array:
+    """The sum of log pi(a | s) over the decisions, for each member of the batch.
+
+    It works under `jit`, `vmap`, `grad`, `jvp` and `hessian`, in the reward and in the agent's
+    parameters. A solve that fails raises `ConvergenceError`; under `jit` or `vmap` it gives NaN.
+
+    To score against a whole policy, as if with infinite data, count its occupancy:
+
+    >>> import irlnx
+    >>> gym = irlnx.envs.gym()
+    >>> agent = irlnx.Agent(irlnx.discounts.Hyperbolic(k=1.0))
+    >>> visits = irlnx.occupancy(gym.mdp, irlnx.policy(gym.mdp, gym.reward, agent))
+    >>> everything = irlnx.Demonstrations.from_counts(visits, gym.mdp)
+    >>> print(f"{log_likelihood(gym.mdp, gym.reward, agent, everything):.4f}")
+    -0.7388
+    """
+    check_data(mdp, demos)
+    world, reward, timing = prepare(mdp, reward, agent, demos._steps)
+    counts = demos._table(timing.rows, jax.dtypes.canonicalize_dtype(reward.dtype))
+    total, status = _log_likelihood(world, reward, agent, counts, timing)
+    insist(mdp, reward, status)
+    return total
+
+
+def check_data(mdp: MDP, demos: Demonstrations) -> None:
+    """Refuse data that are not demonstrations in this world."""
+    if not isinstance(demos, Demonstrations):
+        raise InputError(
+            f"Expected Demonstrations, not {type(demos).__name__}. For a table use "
+            "Demonstrations.from_table(table, mdp); for a policy, "
+            "Demonstrations.from_counts(irlnx.occupancy(mdp, policy), mdp)."
+        )
+    demos._check_world(mdp)
+
+
+@functools.partial(jax.jit, static_argnames="timing")
+def _log_likelihood(
+    world: Dynamics, reward: Array, agent: Agent, counts: Array, timing: Timing
+) -> tuple[Array, Status]:
+    planner = Planner(world, reward, agent, timing)
+    q, _, status = planner.plan()
+    terms = counts[..., None] * planner.each(backups.log_softmax, q, planner.beta)
+    total = flagged(jnp.sum(terms, range(terms.ndim - 1)), status.converged)
+    return total.reshape(planner.batch), Status(*(x.reshape(planner.batch) for x in status))

@@ -1,0 +1,7 @@
+"""Worlds, agents and data, and all checking of input."""
+
+from irlnx.model.agent import Agent
+from irlnx.model.demonstrations import Demonstrations
+from irlnx.model.mdp import MDP, TransitionReward
+
+__all__ = ["MDP", "Agent", "Demonstrations", "TransitionReward"]

@@ -1,0 +1,47 @@
+"""Who decides: a discount, a stance towards later selves, and how noisily choices are made."""
+
+from typing import Any
+
+from irlnx.discounts import Discount
+from irlnx.errors import InputError, check_choice
+from irlnx.parameters import Parametric, parameter
+from irlnx.pytree import static
+
+STANCES = ("resolute", "naive", "sophisticated")
+BACKUPS = ("max", "boltzmann", "soft")
+
+
+class Agent(Parametric):
+    """An agent whose policy is softmax(beta * Q).
+
+    Args:
+        discount: The weight of later rewards; see `irlnx.discounts`.
+        stance: A `"resolute"` agent keeps its first self's preferences. A `"naive"` one plans as
+            if it would, and plans again at every step. A `"sophisticated"` one predicts its later
+            selves (Skalse and Abate 2025).
+        beta: The inverse temperature of its choices.
+        backup: What it expects of later selves: the best action (`"max"`), softmax(beta * Q)
+            (`"boltzmann"`), or that with an entropy bonus (`"soft"`).
+        rescale: If false, a resolute agent's Q is the present value d(t) * Q_t, so that its choices
+            grow noisier with time. It makes no difference to the other stances.
+
+    >>> from irlnx import discounts
+    >>> Agent(discounts.Hyperbolic(k=0.5), stance="naive").params
+    {'k': 0.5, 'beta': 1.0}
+    """
+
+    discount: Discount
+    stance: str = static(default="sophisticated")
+    beta: Any = parameter(0, open_low=True, default=1.0)
+    backup: str = static(default="max")
+    rescale: bool = static(default=True)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.discount, Discount):
+            raise InputError(
+                "An Agent takes a discount first, such as irlnx.discounts.Exponential(0.9), "
+                f"not {self.discount!r}."
+            )
+        check_choice("stance", self.stance, STANCES)
+        check_choice("backup", self.backup, BACKUPS)
+        super().__post_init__()

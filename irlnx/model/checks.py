@@ -1,0 +1,113 @@
+"""Checks on the parts of an MDP. None of them makes a sparse world dense."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from irlnx.errors import InputError
+from irlnx.model.labels import Labels
+
+SUM_TOLERANCE = 1e-5
+"""How far from 1 probabilities may sum and be taken for rounding, as in float32."""
+
+
+def as_numbers(name: str, value: Any) -> np.ndarray:
+    """`value` as a new float64 array."""
+    try:
+        return np.array(value, np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be an array of numbers ({error}).") from None
+
+
+def check_shape(name: str, array: Any, shape: tuple[int, ...], meaning: str) -> None:
+    """Refuse an array that does not have `shape`, which `meaning` spells out."""
+    if array.shape != shape:
+        raise InputError(f"{name} has shape {array.shape}; it must be {meaning} = {shape}.")
+
+
+def terminal_mask(terminal: Any, states: Labels) -> np.ndarray:
+    """From a bool for each state, or the labels of the terminal ones."""
+    mask = np.zeros(len(states), bool)
+    if terminal is None:
+        return mask
+    given = np.atleast_1d(list(terminal) if isinstance(terminal, set) else terminal)
+    if given.dtype == bool:
+        check_shape("terminal", given, mask.shape, "[S]")
+        return given.copy()
+    # A label for every state would leave nothing to decide, so this is a mask of 0 and 1.
+    if given.shape == mask.shape and given.dtype.kind in "iuf" and np.isin(given, (0, 1)).all():
+        return given.astype(bool)
+    mask[states.find(given.ravel(), lambda _: "terminal")] = True
+    return mask
+
+
+def available_mask(available: Any, terminal: np.ndarray, n_actions: int) -> np.ndarray:
+    """The choices that really exist: none in a terminal state."""
+    shape = (len(terminal), n_actions)
+    mask = np.ones(shape) if available is None else as_numbers("available", available)
+    check_shape("available", mask, shape, "[S, A]")
+    if not np.isin(mask, (0, 1)).all():
+        raise InputError("available must hold only True and False.")
+    return mask.astype(bool) & ~terminal[:, None]
+
+
+def check_every_state_acts(available: np.ndarray, terminal: np.ndarray, states: Labels) -> None:
+    """Refuse a world with a dead end that is not terminal, or with nothing to decide."""
+    if terminal.all():
+        raise InputError("Every state is terminal, so there is nothing to decide. Check terminal=.")
+    stuck = np.flatnonzero(~available.any(1) & ~terminal)
+    if stuck.size:
+        raise InputError(
+            f"Non-terminal {states.name(stuck[0])} has no available action. Give it one, or if "
+            f"episodes end there, pass terminal={states.index[stuck[:5]].tolist()}."
+        )
+
+
+def initial_distribution(initial: Any, terminal: np.ndarray, states: Labels) -> np.ndarray:
+    """From a distribution, one label, or a mapping from labels to probabilities."""
+    if initial is None:
+        return ~terminal / np.sum(~terminal)
+    if np.isscalar(initial):
+        initial = {initial: 1.0}
+    if isinstance(initial, Mapping):
+        weights = np.zeros(len(states))
+        at = states.find(list(initial), lambda _: "initial")
+        weights[at] = as_numbers("initial", list(initial.values()))
+    else:
+        weights = as_numbers("initial", initial)
+    check_shape("initial", weights, terminal.shape, "[S]")
+    check_probabilities(weights, lambda s: f"The initial probability of {states.name(s)}")
+    if abs(weights.sum() - 1) > SUM_TOLERANCE:
+        raise InputError(f"initial sums to {weights.sum():.8g}, not 1. Divide it by its sum.")
+    if not weights[~terminal].any():
+        raise InputError("initial starts every episode in a terminal state; start somewhere else.")
+    return weights / weights.sum()
+
+
+def check_probabilities(values: np.ndarray, place: Callable[[int], str]) -> None:
+    """Refuse negative, infinite and NaN entries."""
+    bad = np.flatnonzero(~(np.isfinite(values) & (values >= 0)))
+    if bad.size:
+        raise InputError(f"{place(bad[0])} is {values[bad[0]]:g}; it must lie in [0, 1].")
+
+
+def dense_layout_hint(p: np.ndarray) -> str:
+    """Advice for a P whose axes seem to be in another order than [S, A, S']."""
+    if p.ndim != 3:
+        return ""
+
+    def sums_to_one(axis: int) -> bool:
+        sums = p.sum(axis)
+        return bool(sums.any() and (np.isclose(sums, 1, atol=SUM_TOLERANCE) | (sums == 0)).all())
+
+    layouts = [
+        (p.shape[0] != p.shape[1] == p.shape[2], "[A, S, S']", (1, 0, 2)),
+        (p.shape[0] == p.shape[2] and sums_to_one(0), "[S', A, S]", (2, 1, 0)),
+        (p.shape[0] == p.shape[1] and sums_to_one(1), "[S, S', A]", (0, 2, 1)),
+        (p.shape[0] == p.shape[1] and sums_to_one(0), "[S', S, A]", (1, 2, 0)),
+    ]
+    for fits, layout, order in layouts:
+        if fits and not (p.shape[0] == p.shape[2] and sums_to_one(2)):
+            return f" P looks transposed, as {layout}: pass P.transpose{order}."
+    return ""

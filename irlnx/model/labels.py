@@ -1,0 +1,70 @@
+"""The names of states and actions, matched however a file happens to spell them."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from irlnx.errors import InputError, choices
+
+_WHOLE = re.compile(r"(0|-?[1-9][0-9]*)(\.0+)?")
+
+
+def spelling(label: Any) -> str:
+    """One spelling for each label: 3, 3.0 and " 3" are the same, but "007" is not 7."""
+    text = str(label).strip()
+    whole = _WHOLE.fullmatch(text)
+    return whole[1] if whole else text
+
+
+def natural(labels: Iterable[Any]) -> pd.Index:
+    """Distinct labels: as sorted integers if they all are, else as text in order of appearance."""
+    distinct = list(dict.fromkeys(map(spelling, labels)))
+    if all(_WHOLE.fullmatch(label) for label in distinct):
+        return pd.Index(sorted(map(int, distinct)))
+    return pd.Index(distinct)
+
+
+class Labels:
+    """The labels of one kind of thing. It is hashable, as a pytree's structure must be."""
+
+    def __init__(self, kind: str, labels: Iterable[Any] | None, count: int) -> None:
+        self.kind = kind
+        self.index = pd.RangeIndex(count) if labels is None else pd.Index(list(labels))
+        if len(self.index) != count:
+            raise InputError(f"Got {len(self.index)} {kind} labels for {count} {kind}s.")
+        if labels is not None and self._spelt.has_duplicates:
+            twice = self._spelt[self._spelt.duplicated()][0]
+            raise InputError(f"The {kind} label {twice!r} is given twice; make the labels unique.")
+
+    @functools.cached_property
+    def _spelt(self) -> pd.Index:
+        return pd.Index([spelling(label) for label in self.index])
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __hash__(self) -> int:
+        return hash((self.kind, len(self)))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Labels) and self.index.equals(other.index)
+
+    def name(self, position: Any) -> str:
+        """How a message refers to one of them, such as `state 'home'`."""
+        return f"{self.kind} {self.index[[int(position)]].tolist()[0]!r}"
+
+    def find(self, labels: Any, place: Callable[[int], str]) -> np.ndarray:
+        """The position of each label. `place(i)` says where the i-th one came from."""
+        codes, distinct = pd.factorize(pd.Series(labels), use_na_sentinel=False)
+        found = self._spelt.get_indexer([spelling(label) for label in distinct])[codes]
+        if (found < 0).any():
+            first = int(np.argmax(found < 0))
+            label = spelling(distinct[codes[first]])
+            raise InputError(
+                f"{place(first)}: unknown {self.kind} {label!r}. {choices(label, self.index)}"
+            )
+        return found

@@ -1,0 +1,96 @@
+"""Whether and how soon a world ends, which decides the kernel that solves it."""
+
+import functools
+
+import numpy as np
+from scipy import sparse
+
+MAX_LIFETIME = 8192
+"""Most steps that are swept towards a limit."""
+
+_NEGLIGIBLE = {4: 1e-7, 8: 1e-13}
+"""Chance of still playing that no longer matters, by the bytes in a float."""
+
+
+class Structure:
+    """Facts about a transition graph, each worked out when first needed.
+
+    It is part of an MDP's pytree structure. Two are equal when they call for the same compiled
+    code, so worlds of one shape share it.
+    """
+
+    def __init__(self, matrix: sparse.csr_array, available: np.ndarray) -> None:
+        self._matrix = matrix
+        self._available = available
+
+    @functools.cached_property
+    def heights(self) -> np.ndarray:
+        """The longest path from each state, or -1 where a cycle can be reached."""
+        return self._rounds_to_settle(np.diff(self._matrix.indptr))
+
+    @functools.cached_property
+    def depth(self) -> int | None:
+        """The longest path in an acyclic world."""
+        return None if (self.heights < 0).any() else int(self.heights.max())
+
+    @functools.cached_property
+    def endless_state(self) -> int | None:
+        """A state from which some policy never ends, if there is one."""
+        endless = self._rounds_to_settle(np.ones(self._available.size, int)) < 0
+        return int(endless.argmax()) if endless.any() else None
+
+    def lifetime(self, itemsize: int) -> int | None:
+        """Steps after which every policy has all but surely ended, if at most `MAX_LIFETIME`."""
+        return self._lifetimes.get(itemsize)
+
+    @functools.cached_property
+    def _lifetimes(self) -> dict[int, int]:
+        found: dict[int, int] = {}
+        if self.endless_state is not None:
+            return found
+        alive = self._available.any(1).astype(float)
+        for steps in range(1, MAX_LIFETIME + 1):
+            alive = (self._matrix @ alive).reshape(self._available.shape).max(1)
+            # Only some lengths are used, so that similar worlds share compiled code.
+            if steps % max(32, 2 ** (steps.bit_length() - 3)) == 0:
+                found = {n: steps for n, most in _NEGLIGIBLE.items() if alive.max() <= most} | found
+                if len(found) == len(_NEGLIGIBLE):
+                    break
+        return found
+
+    def _rounds_to_settle(self, needed: np.ndarray) -> np.ndarray:
+        """Spread back from the terminal states, and give the round that reaches each state.
+
+        An action is reached once `needed` of its successors are, and a state once all its actions
+        are. Each transition is visited once.
+        """
+        n_actions = self._available.shape[1]
+        into = self._matrix.tocsc()
+        waiting_pairs, waiting_states = needed.copy(), self._available.sum(1)
+        rounds = np.full(len(waiting_states), -1)
+        frontier, count = np.flatnonzero(waiting_states == 0), 0
+        while frontier.size:
+            rounds[frontier] = count
+            starts = into.indptr[frontier]
+            sizes = into.indptr[frontier + 1] - starts
+            entries = np.repeat(starts - np.cumsum(sizes) + sizes, sizes) + np.arange(sizes.sum())
+            pairs, hits = np.unique(into.indices[entries], return_counts=True)
+            reached = pairs[(waiting_pairs[pairs] > 0) & (waiting_pairs[pairs] <= hits)]
+            waiting_pairs[pairs] -= hits
+            states, hits = np.unique(reached // n_actions, return_counts=True)
+            waiting_states[states] -= hits
+            frontier, count = states[waiting_states[states] == 0], count + 1
+        return rounds
+
+    def _signature(self) -> tuple[object, ...]:
+        if self.depth is not None:
+            return (self.depth,)
+        return self.endless_state is None, self._lifetimes
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Structure) and (
+            self is other or self._signature() == other._signature()
+        )
+
+    def __hash__(self) -> int:
+        return hash(self._available.shape)

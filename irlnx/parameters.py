@@ -1,0 +1,138 @@
+"""Named numbers with a range and batch axes: what `fit` can learn of an agent."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from irlnx.errors import InputError
+from irlnx.pytree import Node, is_traced
+
+
+class Range(NamedTuple):
+    """The values a parameter may take, and how many of its last axes are not batch axes."""
+
+    low: Any = -np.inf
+    high: Any = np.inf
+    open_low: bool = False
+    ndim: int = 0
+
+    def __str__(self) -> str:
+        left = "(" if self.open_low or np.isinf(self.low) else "["
+        return f"{left}{self.low:g}, {self.high:g}{')' if np.isinf(self.high) else ']'}"
+
+
+def parameter(
+    low: float = -np.inf,
+    high: float = np.inf,
+    *,
+    open_low: bool = False,
+    ndim: int = 0,
+    **options: Any,
+) -> Any:
+    """A dataclass field that is checked against a range, and is learnt within it."""
+    return dataclasses.field(metadata={"range": Range(low, high, open_low, ndim)}, **options)
+
+
+class Parametric(Node):
+    """A pytree whose leaves are parameters. Those of a parametric field count as its own."""
+
+    def __post_init__(self) -> None:
+        for name, limits in self._own_ranges().items():
+            vars(self)[name] = _checked(
+                f"{type(self).__name__}'s {name}", getattr(self, name), limits
+            )
+        self.batch_shape  # noqa: B018 (it raises if the parameters do not broadcast)
+
+    def __repr__(self) -> str:
+        def show(value: Any) -> str:
+            if isinstance(value, np.ndarray | jax.Array) and not is_traced(value):
+                return np.array2string(np.asarray(value), precision=6, separator=", ", threshold=8)
+            return f"{value:.6g}" if isinstance(value, float) else repr(value)
+
+        fields = dataclasses.fields(self)  # type: ignore[arg-type]
+        listing = ", ".join(f"{f.name}={show(getattr(self, f.name))}" for f in fields if f.repr)
+        return f"{type(self).__name__}({listing})"
+
+    def _check(self) -> Self:
+        """A copy built anew, so that all of its parameters are checked."""
+        return self.replace(**{name: part._check() for name, part in self._parts().items()})
+
+    def _parts(self) -> dict[str, "Parametric"]:
+        return {name: part for name, part in vars(self).items() if isinstance(part, Parametric)}
+
+    def _own_ranges(self) -> dict[str, Range]:
+        return {
+            field.name: field.metadata.get("range", Range())
+            for field in dataclasses.fields(self)  # type: ignore[arg-type]
+            if not field.metadata.get("static") and field.name not in self._parts()
+        }
+
+    def _ranges(self) -> dict[str, Range]:
+        inner = {k: v for part in self._parts().values() for k, v in part._ranges().items()}
+        return inner | self._own_ranges()
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """Every parameter by name."""
+        inner = {k: v for part in self._parts().values() for k, v in part.params.items()}
+        return inner | {name: getattr(self, name) for name in self._own_ranges()}
+
+    def _with_params(self, values: Mapping[str, Any]) -> Self:
+        parts = {name: part._with_params(values) for name, part in self._parts().items()}
+        return self._with(**parts, **{k: values[k] for k in self._own_ranges() if k in values})
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The leading axes of the parameters, broadcast together."""
+        ranges = self._ranges()
+        shapes = {
+            name: jnp.shape(value)[: jnp.ndim(value) - ranges[name].ndim]
+            for name, value in self.params.items()
+        }
+        return broadcast_batches(shapes)
+
+    def _over_batch(self, function: Callable[[Self], Any]) -> Any:
+        """`function` of each member of the batch, whose axes lead in the result."""
+        batch, ranges = self.batch_shape, self._ranges()
+        if not batch:
+            return function(self)
+        flat = {}
+        for name, value in self.params.items():
+            event = jnp.shape(value)[jnp.ndim(value) - ranges[name].ndim :]
+            flat[name] = jnp.broadcast_to(value, batch + event).reshape(-1, *event)
+        results = jax.vmap(lambda values: function(self._with_params(values)))(flat)
+        return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), results)
+
+
+def broadcast_batches(shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
+    """The batch shape that the named ones broadcast to."""
+    try:
+        return np.broadcast_shapes(*shapes.values())
+    except ValueError:
+        listing = ", ".join(f"{name} has {shape}" for name, shape in shapes.items() if shape)
+        raise InputError(
+            f"Batch axes do not broadcast: {listing}. Give them equal lengths, or add an axis "
+            "(x[:, None]) to take every combination."
+        ) from None
+
+
+def _checked(name: str, value: Any, limits: Range) -> Any:
+    """`value` in float64, so that an agent built outside x64 loses nothing."""
+    if is_traced(value):
+        return jnp.asarray(value, float) if isinstance(value, list | tuple) else value
+    try:
+        array = np.array(value, np.float64)
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be a number or an array, not {value!r}.") from None
+    if array.ndim < limits.ndim or array.size == 0:
+        raise InputError(f"{name} must be a list of numbers, not {value!r}.")
+    above = array > limits.low if limits.open_low else array >= limits.low
+    bad = ~(above & (array <= limits.high) & np.isfinite(array))
+    if bad.any():
+        place = f" at index {np.argwhere(bad)[0].tolist()}" if array.ndim else ""
+        raise InputError(f"{name} is {array[bad][0]:g}{place}; it must lie in {limits}.")
+    return array if array.ndim else float(array)

@@ -1,0 +1,16 @@
+"""Picks the kernel for a world and an agent: Q, policies, occupancy, evaluation, simulation."""
+
+from irlnx.planning.evaluation import discounted_occupancy, evaluate, occupancy
+from irlnx.planning.simulation import simulate
+from irlnx.planning.solution import Solution, policy, q_values, solve
+
+__all__ = [
+    "Solution",
+    "discounted_occupancy",
+    "evaluate",
+    "occupancy",
+    "policy",
+    "q_values",
+    "simulate",
+    "solve",
+]

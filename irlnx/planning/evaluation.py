@@ -1,0 +1,153 @@
+"""Where a given policy goes, and what it earns."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from irlnx.discounts import Discount
+from irlnx.errors import InputError, check_count
+from irlnx.kernels import fixed_points, recursions, stationary
+from irlnx.kernels.backups import finite
+from irlnx.kernels.dynamics import Dynamics
+from irlnx.kernels.fixed_points import Status
+from irlnx.model import MDP, Agent
+from irlnx.model.checks import SUM_TOLERANCE
+from irlnx.planning import lanes
+from irlnx.planning.planner import Planner, by_lane, truncation
+from irlnx.planning.solution import flagged, insist
+from irlnx.planning.timing import Timing, discount_timing
+from irlnx.pytree import as_floats, is_traced
+
+
+def evaluate(mdp: MDP, reward: Any, policy: Any, discount: Discount) -> Array:
+    """The sum over t of d(t) * E[r_t] from each state at time 0, as [..., S].
+
+    Args:
+        mdp: The world.
+        reward: An array [..., S, A], or a `TransitionReward`.
+        policy: [S, A], or [T, S, A] by time. In a cyclic world with no horizon its last row is
+            played from then on; elsewhere it must cover a whole episode. For a batch, use `vmap`.
+        discount: Any discount, not necessarily that of the agent whose policy this is.
+
+    >>> from irlnx import discounts, envs
+    >>> task = envs.crossroads()
+    >>> always_left = np.tile([1.0, 0.0], (5, 1))
+    >>> print(evaluate(task.mdp, task.reward, always_left, discounts.Hyperbolic(1.0)).round(3))
+    [0.667 1.    2.    0.    0.   ]
+    """
+    reward = lanes.as_reward(mdp, reward)
+    dtype = lanes.dtype_of(reward)
+    agent = Agent(discount)
+    timing = discount_timing(mdp, discount, dtype)
+    value, status = _evaluate(mdp._world(dtype), reward, as_policy(mdp, policy), agent, timing)
+    insist(mdp, reward, status)
+    return value
+
+
+def occupancy(mdp: MDP, policy: Any, *, steps: int | None = None) -> Array:
+    """The probability that each decision is made at each time, [T, S, A], from `mdp.initial`.
+
+    T is `steps`, by default the horizon or the longest path. `policy` is as `evaluate` takes it.
+    """
+    policy = as_policy(mdp, policy)
+    world = mdp._world(lanes.dtype_of(policy))
+    return _occupancy(world, mdp.initial, policy, episode_length(mdp, steps))
+
+
+def discounted_occupancy(mdp: MDP, policy: Any, discount: Discount) -> Array:
+    """The sum over all t of d(t) * occupancy[t], as [..., S, A].
+
+    It is the gradient of the policy's value in the reward, and is computed as that.
+    """
+    shape = (*discount.batch_shape, mdp.n_states, mdp.n_actions)
+    zero = jnp.zeros(shape, lanes.dtype_of(as_policy(mdp, policy)))
+    initial = jnp.asarray(mdp.initial, zero.dtype)
+    visits = jax.grad(lambda reward: (evaluate(mdp, reward, policy, discount) * initial).sum())
+    return visits(zero)
+
+
+def episode_length(mdp: MDP, steps: int | None) -> int:
+    """The most decisions to follow: `steps`, or all that the world allows."""
+    if steps is not None:
+        return min(check_count("steps", steps), mdp.horizon or steps)
+    if (longest := mdp.horizon or mdp.depth) is None:
+        raise InputError(
+            "This world has cycles and no horizon. Pass steps= to say when episodes are cut off."
+        )
+    return longest
+
+
+def as_policy(mdp: MDP, policy: Any) -> Any:
+    """A checked policy, [T, S, A]."""
+    table = as_floats(policy)
+    if table.ndim not in (2, 3) or table.shape[-2:] != (mdp.n_states, mdp.n_actions):
+        raise InputError(
+            f"The policy has shape {table.shape}; it must be [S, A] or [T, S, A] with S = "
+            f"{mdp.n_states} and A = {mdp.n_actions}. For a batch of policies use jax.vmap."
+        )
+    needed = min(filter(None, (mdp.horizon, mdp.depth)), default=1)
+    if table.ndim == 3 and len(table) < needed:
+        raise InputError(
+            f"The policy covers {len(table)} times, but an episode can have {needed} decisions. "
+            "Give it a row for each, or no time axis."
+        )
+    table = table.reshape(-1, *table.shape[-2:])
+    if not is_traced((table, mdp.available)):
+        rows, available = np.asarray(table), np.asarray(mdp.available)
+        valid = np.where(available, rows >= 0, rows == 0).all(-1)
+        valid &= np.abs(rows.sum(-1) - 1) <= SUM_TOLERANCE
+        for time, state in np.argwhere(~valid & available.any(1)):
+            raise InputError(
+                f"The policy in {mdp._states.name(state)} is {rows[time, state].tolist()}. It must "
+                "be a distribution over the actions that are available there."
+            )
+    return table
+
+
+def _in_lanes(world: Dynamics, policy: Array) -> Array:
+    """[T, A, S], with nothing done in a terminal state."""
+    return jnp.where(world.terminal, 0, jnp.swapaxes(policy, 1, 2))
+
+
+@functools.partial(jax.jit, static_argnames="timing")
+def _evaluate(
+    world: Dynamics, reward: Array, policy: Array, agent: Agent, timing: Timing
+) -> tuple[Array, Status]:
+    planner = Planner(world, reward, agent, timing)
+    policy = _in_lanes(world, policy.astype(reward.dtype))
+
+    def play(time: Any) -> tuple[Array, Array]:
+        now = policy[jnp.minimum(time, len(policy) - 1), ..., None]
+        return now, (now * finite(planner.reward)).sum(0)
+
+    def value_within(look: int) -> Array:
+        last = jnp.zeros_like(planner.reward[0])
+        if timing.tail != "none":
+            look = max(look, len(policy))
+            tail = functools.partial(stationary.geometric_value, world, policy[-1])
+            last = by_lane(tail, play(look)[1], planner.discount_at("tail_rate", look))
+            last *= planner.discount_at("weight", look)
+        weights = planner.discount_at("weight", jnp.arange(look))
+        return recursions.policy_value(world, play, weights, last)
+
+    value, status = value_within(timing.look), fixed_points.exact(reward.dtype)
+    if timing.tail == "fitted":
+        status = truncation(value, value_within(timing.look * 3 // 4))
+    status = planner.checked(status, jnp.isfinite(value))
+    value = flagged(value, status.converged).T.reshape(*planner.batch, -1)
+    return value, Status(*(x.reshape(planner.batch) for x in status))
+
+
+@functools.partial(jax.jit, static_argnames="steps")
+def _occupancy(world: Dynamics, initial: Array, policy: Array, steps: int) -> Array:
+    policy = _in_lanes(world, policy)
+
+    def step(states: Array, time: Array) -> tuple[Array, Array]:
+        decisions = states * policy[jnp.minimum(time, len(policy) - 1)]
+        return world.inflow(decisions), decisions.T
+
+    return lax.scan(step, initial.astype(policy.dtype), jnp.arange(steps))[1]

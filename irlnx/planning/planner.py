@@ -1,0 +1,154 @@
+"""One agent in one world: stance, backup, discount and kind of time, composed from the kernels."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from irlnx.kernels import backups, fixed_points, recursions, stationary
+from irlnx.kernels.backups import Backup, finite
+from irlnx.kernels.dynamics import Dynamics
+from irlnx.kernels.fixed_points import Status
+from irlnx.model import Agent
+from irlnx.parameters import broadcast_batches
+from irlnx.planning import lanes
+from irlnx.planning.timing import Timing
+from irlnx.pytree import cast
+
+
+class Plan(NamedTuple):
+    """Q and the greedy policy as [(T,) A, S, lanes], with a status for each lane."""
+
+    q: Array
+    greedy: Array
+    status: Status
+
+
+class Planner:
+    """A problem laid out for the kernels. It is built and used inside `jit`."""
+
+    def __init__(self, world: Dynamics, reward: Array, agent: Agent, timing: Timing) -> None:
+        self.world, self.timing, self.dtype = world, timing, reward.dtype
+        self.agent = cast(agent, self.dtype)
+        self.discount = self.agent.discount
+        self.batch = broadcast_batches({"the reward": reward.shape[:-2], "the agent": agent.batch_shape})
+        self.beta = lanes.to_lanes(self.agent.beta, self.batch, 0)
+        self.backup = Backup(agent.backup, self.beta)
+        self.reward = self.pay(reward)
+        # Under exponential discounting the stances agree, and the resolute kernel is the fastest.
+        self.consistent = self.discount.geometric_from == 0
+
+    def pay(self, reward: Array) -> Array:
+        """A reward in the kernels' layout: 0 in terminal states, -inf where not allowed."""
+        table = lanes.to_lanes(jnp.broadcast_to(reward, self.batch + reward.shape[-2:]), self.batch, 2)
+        return self.world.mask(jnp.where(self.world.terminal[:, None], 0, table))
+
+    def plan(self) -> Plan:
+        """Solve, and flag each lane whose answer cannot be trusted."""
+        plan = self._solve(self.timing.look)
+        status = plan.status
+        if self.timing.tail == "fitted":
+            status &= truncation(plan.q, self._solve(self.timing.look * 3 // 4).q)
+        sound = jnp.isfinite(plan.q) | ~self.world.allowed[..., None]
+        return plan._replace(status=self.checked(status, sound))
+
+    def checked(self, status: Status, sound: Array) -> Status:
+        """A status for each lane, failed where an entry is not `sound` or the value diverges."""
+        sound = sound.reshape(-1, sound.shape[-1]).all(0)
+        if self.timing.endless:
+            sound &= lanes.to_lanes(jnp.asarray(self.discount.summable), self.batch, 0)
+        status = status._replace(converged=status.converged & sound)
+        return Status(*(jnp.broadcast_to(x, sound.shape) for x in status))
+
+    def schedule(self, length: int) -> recursions.Schedule:
+        """The discount at times 0 to `length` - 1."""
+        return lanes.schedule(self.discount, length, self.batch, self.dtype)
+
+    def stance(self) -> recursions.Stance:
+        """The agent's stance, with as few offsets as its discount allows."""
+        tail_from = self.discount.geometric_from
+        offsets = self.timing.look - 1 if tail_from is None else tail_from
+        kind = recursions.Naive if self.agent.stance == "naive" else recursions.Sophisticated
+        return kind(self.backup, self.schedule(max(offsets, 1) + 1))
+
+    def each(self, function: Callable[..., Any], q: Array, *others: Any) -> Array:
+        """`function(q, *others)` at each time, if `q` has a time axis."""
+        return function(q, *others) if q.ndim == 3 else jax.vmap(lambda x: function(x, *others))(q)
+
+    def discount_at(self, member: str, times: Any) -> Array:
+        """One of the discount's functions of time, as [*times, lanes]."""
+        times = jnp.asarray(times, self.dtype)
+        values = self.discount._over_batch(lambda one: getattr(one, member)(times))
+        return lanes.to_lanes(values.astype(self.dtype), self.batch, times.ndim)
+
+    def _solve(self, look: int) -> Plan:
+        kind, depth, stance = self.timing.kind, self.timing.depth, self.agent.stance
+        if stance == "resolute" or self.consistent or (stance == "naive" and kind != "horizon"):
+            return self._resolute(look)
+        if depth is None:
+            return self._equilibrium(look)
+        q = recursions.sweep(self.world, self.stance(), self.reward, depth, keep=kind == "horizon")
+        return Plan(q, self.each(backups.greedy, q, self.reward), fixed_points.exact(self.dtype))
+
+    def _resolute(self, look: int) -> Plan:
+        """The resolute Q at each time asked for. With no time axis it is Q_0, the naive one."""
+        kind, rows = self.timing.kind, self.timing.rows or 1
+        # A state met at the last time asked for still has all of its own future ahead.
+        end = rows if kind == "horizon" else rows - 1 + look
+        if self.timing.tail == "exact":
+            end = max(rows, look)
+        end = max(rows, min(end, self.discount.reach or end))
+        last, status = jnp.zeros_like(self.reward[0]), fixed_points.exact(self.dtype)
+        if self.timing.tail != "none":
+            solve = functools.partial(stationary.stationary_value, self.world)
+            last, status = by_lane(solve, self.backup, self.reward, self.discount_at("tail_rate", end))
+        times = self.schedule(end)
+        if end > rows:
+            last = recursions.resolute_value(self.world, self.backup, self.reward, times[rows:], last)
+        q = recursions.resolute_q(self.world, self.backup, self.reward, times[:rows], last)
+        if self.timing.rows is None:
+            q = q[0]
+        elif self.agent.stance == "resolute":
+            alive = self.discount_at("log_weight", jnp.arange(rows))[:, None, None] > -jnp.inf
+            # Once a discount has ended for good, nothing is left to value.
+            q = _scaled(q, jnp.where(alive, 1, times.pays is not None))
+            best = self.each(backups.greedy, q, self.reward)
+            if not self.agent.rescale:
+                q = _scaled(q, jnp.where(alive, times.weight[:rows, None, None], 1))
+            return Plan(q, best, status)
+        return Plan(q, self.each(backups.greedy, q, self.reward), status)
+
+    def _equilibrium(self, look: int) -> Plan:
+        weights = self.discount_at("weight", jnp.arange(1, look + 1))
+        rate = None if self.timing.tail == "none" else self.discount_at("tail_rate", look)
+
+        def solve(*parts: Any) -> tuple[Array, Array, Status]:
+            return stationary.Selves(self.world, *parts).equilibrium()
+
+        return Plan(*by_lane(solve, self.backup, self.reward, weights, rate))
+
+
+def _scaled(q: Array, factor: Array) -> Array:
+    return jnp.where(q == -jnp.inf, q, factor * finite(q))
+
+
+def by_lane(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function` of each lane by itself, for solvers whose steps differ from lane to lane."""
+    count = max(leaf.shape[-1] for leaf in jax.tree.leaves(arguments))
+    if count == 1:
+        result = function(*jax.tree.map(lambda x: x[..., 0], arguments))
+        return jax.tree.map(lambda x: x[..., None], result)
+    full = jax.tree.map(lambda x: jnp.broadcast_to(x, (*x.shape[:-1], count)), arguments)
+    return jax.vmap(function, in_axes=-1, out_axes=-1)(*full)
+
+
+def truncation(values: Array, shorter: Array) -> Status:
+    """Whether a limit has settled, by how much it moved over the last quarter of its steps."""
+    values, shorter = lax.stop_gradient((finite(values), finite(shorter)))
+    moved = jax.vmap(fixed_points.relative, -1)(values - shorter, values)
+    limit = math.sqrt(jnp.finfo(values.dtype).eps)
+    return Status(moved <= limit, moved, jnp.zeros((), jnp.int32))

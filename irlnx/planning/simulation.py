@@ -1,0 +1,116 @@
+"""Sampling episodes, all at once."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from irlnx.errors import InputError, check_count
+from irlnx.model import MDP, Agent, Demonstrations
+from irlnx.planning import lanes
+from irlnx.planning.evaluation import episode_length
+from irlnx.planning.solution import solve
+from irlnx.pytree import Node, is_traced, static
+
+
+class Sampler(Node):
+    """Draws successors by bisecting each row's cumulative probabilities, so no row is padded."""
+
+    first: Any
+    cumulative: Any
+    target: Any
+    initial: Any
+    terminal: Any
+    halvings: int = static()
+
+    @classmethod
+    def of(cls, mdp: MDP) -> "Sampler":
+        matrix = mdp.matrix
+        widths = np.diff(matrix.indptr)
+        total = np.concatenate([[0], np.cumsum(matrix.data)])
+        within = total[1:] - np.repeat(total[matrix.indptr[:-1]], widths)
+        halvings = int(widths.max() - 1).bit_length()
+        return cls(matrix.indptr, within, matrix.indices, mdp.initial, mdp.terminal, halvings)
+
+    def start(self, key: Array, count: int) -> Array:
+        """First states. One that is terminal would be an episode with nothing to observe."""
+        weights = jnp.where(self.terminal, 0, self.initial)
+        return jax.random.choice(key, len(weights), (count,), p=weights).astype(jnp.int32)
+
+    def step(self, key: Array, pair: Array) -> Array:
+        """A successor of each pair s * A + a."""
+        draw = jax.random.uniform(key, pair.shape, self.cumulative.dtype)
+        low, high = self.first[pair], self.first[pair + 1] - 1
+        for _ in range(self.halvings):
+            middle = low + (high - low) // 2
+            beyond = (draw >= self.cumulative[middle]) & (low < high)
+            low, high = jnp.where(beyond, middle + 1, low), jnp.where(beyond, high, middle)
+        return self.target[low].astype(jnp.int32)
+
+
+def simulate(
+    key: Array | int,
+    mdp: MDP,
+    reward: Any,
+    agent: Agent,
+    episodes: int = 1000,
+    *,
+    steps: int | None = None,
+    greedy: bool = False,
+) -> Demonstrations:
+    """Episodes of the agent's Boltzmann policy, from `mdp.initial`.
+
+    Args:
+        key: A JAX random key, or a seed.
+        mdp: The world.
+        reward: One reward, with no batch axes.
+        agent: One agent, with no batch axes.
+        episodes: How many.
+        steps: Cut each off after this many decisions. A cyclic world with no horizon needs it,
+            unless every policy ends soon.
+        greedy: Play the best actions, with no noise.
+
+    >>> from irlnx import discounts, envs
+    >>> gym = envs.gym()
+    >>> naive = Agent(discounts.Hyperbolic(k=1.0), stance="naive")
+    >>> simulate(0, gym.mdp, gym.reward, naive, 1, greedy=True).to_frame().action.tolist()
+    ['buy', 'home']
+    """
+    episodes = check_count("episodes", episodes)
+    if is_traced((key, mdp, reward, agent)):
+        raise InputError("simulate gives episodes of unequal length, so call it outside jit.")
+    if batch := lanes.as_reward(mdp, reward).shape[:-2] or agent.batch_shape:
+        raise InputError(f"simulate takes one reward and one agent, not a batch {batch}; pick one.")
+    if steps is None and not (mdp.horizon or mdp.depth):
+        steps = mdp._structure.lifetime(8)
+    steps = episode_length(mdp, steps)
+    solution = solve(mdp, reward, agent, steps=steps)
+    table = (solution.greedy if greedy else solution.policy).reshape(-1, *mdp.available.shape)
+    key = jax.random.key(key) if isinstance(key, int | np.integer) else key
+    state, action = (np.asarray(x).T for x in rollout(key, Sampler.of(mdp), table, episodes, steps))
+    live = ~mdp.terminal[state]
+    return Demonstrations._checked(
+        mdp, np.nonzero(live)[0], state[live], action[live], str, allow_impossible=True
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("episodes", "steps"))
+def rollout(
+    key: Array, sampler: Sampler, policy: Array, episodes: int, steps: int
+) -> tuple[Array, Array]:
+    """States and actions [steps, episodes]. An episode that has ended stays in its last state."""
+
+    def step(state: Array, now: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        time, key = now
+        choose, move = jax.random.split(key)
+        odds = policy[jnp.minimum(time, len(policy) - 1), state]
+        action = jax.random.categorical(choose, jnp.log(odds)).astype(jnp.int32)
+        landed = sampler.step(move, state * policy.shape[-1] + action)
+        return jnp.where(sampler.terminal[state], state, landed), (state, action)
+
+    first, rest = jax.random.split(key)
+    times = (jnp.arange(steps), jax.random.split(rest, steps))
+    return lax.scan(step, sampler.start(first, episodes), times)[1]

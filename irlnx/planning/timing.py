@@ -1,0 +1,71 @@
+"""How far ahead a solve must look: the three kinds of time, settled before anything is traced."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from irlnx.discounts import Discount
+from irlnx.errors import InputError, check_count
+from irlnx.model import MDP, Agent
+from irlnx.model.structure import MAX_LIFETIME
+from irlnx.pytree import is_traced
+
+
+class Timing(NamedTuple):
+    """What a kernel needs to know of time. It is hashable, and a new value recompiles.
+
+    Attributes:
+        kind: `"horizon"`, `"acyclic"` or `"cyclic"`.
+        depth: The most decisions in an episode, if there is a most.
+        look: How many steps of the discount are followed one by one.
+        tail: What stands for the steps after those: nothing (`"none"`), a geometric series that is
+            the discount's own (`"exact"`), or one that only approximates it (`"fitted"`).
+        rows: The length of Q's time axis, if it has one.
+        endless: Whether some policy never ends, so that the discount must be summable.
+    """
+
+    kind: str
+    depth: int | None
+    look: int
+    tail: str = "none"
+    rows: int | None = None
+    endless: bool = False
+
+
+def discount_timing(mdp: MDP, discount: Discount, dtype: Any) -> Timing:
+    """How to sum the discount from time 0 in this world."""
+    if mdp.horizon is not None:
+        return Timing("horizon", mdp.horizon, min(mdp.horizon, discount.reach or mdp.horizon))
+    if mdp.depth is not None:
+        return Timing("acyclic", mdp.depth, min(mdp.depth, discount.reach or mdp.depth))
+    if discount.reach is not None:
+        return Timing("cyclic", None, discount.reach)
+    state = mdp._structure.endless_state
+    if state is not None and not is_traced(discount.summable) and not np.all(discount.summable):
+        raise InputError(
+            f"The value diverges: the sum of {discount!r} is not finite, and from "
+            f"{mdp._states.name(state)} some policy never ends. Give the world a horizon, use "
+            "discount.truncated(n), or use a discount that falls faster."
+        )
+    if discount.geometric_from is not None:
+        return Timing("cyclic", None, max(discount.geometric_from, 1), "exact", endless=state is not None)
+    if (lifetime := mdp._structure.lifetime(np.dtype(dtype).itemsize)) is not None:
+        return Timing("cyclic", None, lifetime)
+    return Timing("cyclic", None, MAX_LIFETIME, "fitted", endless=state is not None)
+
+
+def agent_timing(mdp: MDP, agent: Agent, dtype: Any, steps: int | None) -> Timing:
+    """How to solve for this agent. `steps` matters only to a resolute one in a cyclic world."""
+    timing = discount_timing(mdp, agent.discount, dtype)
+    if timing.kind == "horizon":
+        return timing._replace(rows=mdp.horizon)
+    if agent.stance != "resolute":
+        return timing
+    if timing.kind == "acyclic":
+        return timing._replace(rows=mdp.depth)
+    if steps is None:
+        raise InputError(
+            "A resolute agent's Q changes with time, and this world has cycles and no horizon. "
+            "Pass steps= to say how many times you want."
+        )
+    return timing._replace(rows=check_count("steps", steps))
