@@ -7,7 +7,7 @@ Any d with d(0) = 1 and d(t) in [0, 1] will do. A new one is a small class:
 ...     width: float = discounts.parameter(0, open_low=True)
 ...     def weight(self, t):
 ...         return jnp.exp(-((t / self.width) ** 2))
->>> print(Gaussian(width=2.0)([0, 2]).round(3))
+>>> print(Gaussian(width=2.0)([0, 2]))
 [1.    0.368]
 """
 

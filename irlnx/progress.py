@@ -25,7 +25,9 @@ class Progress:
             return
         self._due = time.monotonic() + (0.1 if self._live else 10)
         self._width = max(self._width, len(text))
-        print(text.ljust(self._width), end="\r" if self._live else "\n", file=sys.stderr, flush=True)
+        print(
+            text.ljust(self._width), end="\r" if self._live else "\n", file=sys.stderr, flush=True
+        )
 
     def __enter__(self) -> Self:
         return self

@@ -47,7 +47,7 @@ def gridworld(
         horizon: The most decisions in an episode.
 
     >>> gridworld("@.G", {"G": 1.0}, terminal="G", slip=0.2).mdp
-    MDP(3 states, 4 actions, 16 transitions, cyclic)
+    MDP(3 states, 4 actions, 17 transitions, cyclic)
     """
     grid = _parse(layout)
     rewards = dict(rewards or {})

@@ -26,7 +26,9 @@ def random_acyclic(
     >>> random_acyclic(0).mdp.depth
     6
     """
-    _check_sizes(depth=depth, width=width, actions=actions, successors=successors, features=features)
+    _check_sizes(
+        depth=depth, width=width, actions=actions, successors=successors, features=features
+    )
     rng = np.random.default_rng(seed)
     shape = (depth * width, actions, successors)
     following = np.arange(depth).repeat(width)[:, None, None] + 1
@@ -73,7 +75,9 @@ def _task(
     live, n_actions, width = targets.shape
     count = live + ends
     rows = np.arange(live * n_actions).repeat(width)
-    matrix = sparse.coo_array((chances.ravel(), (rows, targets.ravel())), (count * n_actions, count))
+    matrix = sparse.coo_array(
+        (chances.ravel(), (rows, targets.ravel())), (count * n_actions, count)
+    )
     mdp = MDP.from_sparse(matrix, terminal=np.arange(count) >= live, horizon=horizon)
     features = rng.normal(size=(count, n_actions, n_features)) * mdp.available[..., None]
     weights = {f"w{i}": weight for i, weight in enumerate(rng.normal(size=n_features).tolist())}

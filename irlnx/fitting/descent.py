@@ -24,7 +24,9 @@ _STRETCH = 0.5
 
 _LBFGS = optax.lbfgs(
     memory_size=20,
-    linesearch=optax.scale_by_zoom_linesearch(25, initial_guess_strategy="one", approx_dec_rtol=1e-9),
+    linesearch=optax.scale_by_zoom_linesearch(
+        25, initial_guess_strategy="one", approx_dec_rtol=1e-9
+    ),
 )
 
 
@@ -103,7 +105,9 @@ def _begin(free: Array, optimizer: Any) -> Descent:
     """
     unknown = jnp.array(jnp.finfo(free.dtype).max / 2, free.dtype)
     # optax starts with weakly typed scalars, which would compile the loop a second time.
-    memory = jax.tree.map(lambda x: jnp.array(x, jnp.result_type(x)), (optimizer or _LBFGS).init(free))
+    memory = jax.tree.map(
+        lambda x: jnp.array(x, jnp.result_type(x)), (optimizer or _LBFGS).init(free)
+    )
     zero = jnp.zeros((), jnp.int32)
     return Descent(free, unknown, jnp.zeros_like(free), memory, zero - 1, zero, unknown)
 

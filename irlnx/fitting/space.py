@@ -80,7 +80,9 @@ class Space(Node):
             angle = np.select([~(angle > 0), angle >= np.pi / 2], [_NUDGE, angle - _NUDGE], angle)
             reach = np.where(self.open_low, np.log(away), np.arcsinh(np.sqrt(away)))
         reach = np.where(away > 0, reach, _NUDGE)
-        return np.select([has_low & has_high, has_low | has_high], [angle, reach], natural / self.scale)
+        return np.select(
+            [has_low & has_high, has_low | has_high], [angle, reach], natural / self.scale
+        )
 
     def at_bound(self, natural: np.ndarray, closeness: float) -> np.ndarray:
         """Which entries sit on a bound, or have run off towards the open end of a half-line."""

@@ -83,7 +83,9 @@ def curvature(problem: Problem, natural: Array, hessian: bool) -> Curvature:
     chunk = max(_AT_ONCE // counts.size, 1)
     directions = jnp.eye(count, dtype=natural.dtype)
     rows, scores, effect = (
-        jax.vmap(column)(directions) if chunk >= count else lax.map(column, directions, batch_size=chunk)
+        jax.vmap(column)(directions)
+        if chunk >= count
+        else lax.map(column, directions, batch_size=chunk)
     )
 
     def gram(scores: Array, weights: Array) -> Array:
@@ -134,7 +136,9 @@ def assess(
 
     outer = basis.T @ curve.outer @ basis
     information = outer if kind == "opg" else basis.T @ curve.hessian @ basis
-    peaked = bool(np.isfinite(information).all() and (np.linalg.eigvalsh(information) > eps**0.5).all())
+    peaked = bool(
+        np.isfinite(information).all() and (np.linalg.eigvalsh(information) > eps**0.5).all()
+    )
     inverse = np.linalg.inv(information) if peaked else np.full_like(information, np.nan)
     covariance = basis @ (inverse @ outer @ inverse if kind == "sandwich" else inverse) @ basis.T
     flat = confounded | unbounded

@@ -6,7 +6,7 @@ the same for gradients, but refuses the forward mode that Hessians need. Probabi
 constants: no derivative is taken in them.
 """
 
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +44,7 @@ class Dynamics(Node):
     predecessors: RaggedMatrix | None
 
     @classmethod
-    def from_csr(cls, matrix: sparse.csr_array, available: np.ndarray) -> Self:
+    def from_csr(cls, matrix: sparse.csr_array, available: np.ndarray) -> "Dynamics":
         """From the [S * A, S] matrix of probabilities and the [S, A] mask of real choices."""
         n_states, n_actions = available.shape
         allowed, terminal = available.T.copy(), ~available.any(1)

@@ -102,6 +102,7 @@ def _improving(now: Array, before: Array) -> Array:
 class _Search(NamedTuple):
     x: Array
     error: Array
+    residual: Array
     before: Array
     damping: Array
     steps: Array
@@ -115,38 +116,44 @@ def newton(f: Map, start: Array, monotone: bool, size: Any = 0.0) -> tuple[Array
     along dx/dt = f(x) - x, whose length grows for as long as the linearisation proves accurate.
     """
 
-    def residual(x: Array, error: Array) -> Array:
-        return relative(error, jnp.maximum(jnp.abs(x + error), size))
+    def measure(x: Array, error: Array) -> Array:
+        return relative(error, jnp.maximum(jnp.abs(x), size))
 
     def unfinished(search: _Search) -> Array:
-        now = residual(search.x, search.error)
-        return _improving(now, search.before) & (search.steps < _MAX_STEPS)
+        return _improving(search.residual, search.before) & (search.steps < _MAX_STEPS)
 
     def advance(search: _Search) -> _Search:
-        x, error, _, damping, steps = search
+        x, error, residual, _, damping, steps = search
         slope = jax.linearize(f, x)[1]
         change = solve_linear(lambda y: slope(y) / (1 + damping), error / (1 + damping), monotone)
-        new_error = f(x + change) - (x + change)
-        moved = _Search(x + change, new_error, residual(x, error), damping, steps + 1)
+        image = f(x + change)
+        new_error = image - (x + change)
+        moved = _Search(
+            x + change, new_error, measure(image, new_error), residual, damping, steps + 1
+        )
         if monotone:
             return moved
         # Were f linear, the new error would be damping * change.
         surprise = jnp.linalg.norm(new_error - damping * change) / jnp.linalg.norm(error)
         factor = jnp.clip(jnp.nan_to_num(3 * surprise, nan=4.0), 0.1, 4.0)
-        accept = (surprise < 1) | (moved.before <= tolerance(x.dtype))
-        kept = jax.tree.map(lambda new, old: jnp.where(accept, new, old), moved, search)
-        return kept._replace(damping=damping * factor, steps=steps + 1)
+        kept = jax.tree.map(lambda new, old: jnp.where(surprise < 1, new, old), moved, search)
+        # Where f is steep, rounding x alone leaves a large error. The step still shows how near x is.
+        nearness = jnp.fmin(kept.residual, measure(x, (1 + damping) * change))
+        return kept._replace(
+            residual=nearness, before=residual, damping=damping * factor, steps=steps + 1
+        )
 
+    image = f(start)
     first = _Search(
         start,
-        f(start) - start,
+        image - start,
+        measure(image, image - start),
         jnp.array(jnp.inf, start.dtype),
         jnp.array(0.0 if monotone else 1.0, start.dtype),
         jnp.zeros((), jnp.int32),
     )
     last = lax.while_loop(unfinished, advance, first)
-    final = residual(last.x, last.error)
-    return last.x, Status(final <= tolerance(start.dtype), final, last.steps)
+    return last.x, Status(last.residual <= tolerance(start.dtype), last.residual, last.steps)
 
 
 def implicit(f: Map, solution: Array, contracts: bool) -> Array:

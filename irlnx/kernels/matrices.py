@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from typing import Any, Self
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -42,7 +42,9 @@ class Block(Node):
     weight: Any
 
     @classmethod
-    def from_rows(cls, matrix: sparse.csr_array, rows: np.ndarray, skip: int, width: int) -> Self:
+    def from_rows(
+        cls, matrix: sparse.csr_array, rows: np.ndarray, skip: int, width: int
+    ) -> "Block":
         """Entries `skip` to `skip + width` of the given rows."""
         position = matrix.indptr[rows] + skip + np.arange(width).reshape(-1, *[1] * rows.ndim)
         stored = position < matrix.indptr[rows + 1]
@@ -72,21 +74,22 @@ class RaggedMatrix(Node):
     overflow: tuple[tuple[Any, Block], ...]
 
     @classmethod
-    def from_csr(cls, matrix: sparse.csr_array, rows: np.ndarray) -> Self:
+    def from_csr(cls, matrix: sparse.csr_array, rows: np.ndarray) -> "RaggedMatrix":
         """The rows of `matrix`, arranged as the array of row numbers `rows` is."""
         lengths = np.diff(matrix.indptr)[rows].ravel()
         counts = np.bincount(lengths)
         width = min(
             range(1, MAX_UNROLL + 1),
-            key=lambda w: w * rows.size
-            + _OVERFLOW_COST * counts @ np.maximum(np.arange(len(counts)) - w, 0),
+            key=lambda w: (
+                w * rows.size + _OVERFLOW_COST * counts @ np.maximum(np.arange(len(counts)) - w, 0)
+            ),
         )
         # Overflow costs a second pass, which a little more padding is cheaper than.
         if lengths.max() <= min(MAX_UNROLL, width + 1 + width // 2):
             width = int(lengths.max())
         long = np.flatnonzero(lengths > width)
         padded = 2 ** np.ceil(np.log2(lengths[long] - width)).astype(int)
-        groups = [(long[padded == size], size) for size in np.unique(padded)]
+        groups = [(long[padded == size], size) for size in np.unique(padded).tolist()]
         return cls(
             Block.from_rows(matrix, rows, 0, width),
             tuple(

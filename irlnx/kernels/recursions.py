@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +31,7 @@ class Schedule(Node):
     ratio: Any
     pays: Any | None
 
-    def __getitem__(self, times: Any) -> Self:
+    def __getitem__(self, times: Any) -> "Schedule":
         return jax.tree.map(lambda x: x[times], self)
 
     def __len__(self) -> int:

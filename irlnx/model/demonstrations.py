@@ -144,7 +144,9 @@ class Demonstrations(Node):
         if not allow_impossible:
             _check_steps(mdp, time, state, action, place)
         shape = (lengths.max(), mdp.n_states, mdp.n_actions)
-        codes, distinct = pd.factorize(np.ravel_multi_index((time, state, action), shape), sort=True)
+        codes, distinct = pd.factorize(
+            np.ravel_multi_index((time, state, action), shape), sort=True
+        )
         return cls._from_cells(
             mdp,
             np.array(np.unravel_index(distinct, shape)),

@@ -12,10 +12,13 @@ from irlnx.errors import InputError, choices
 
 _WHOLE = re.compile(r"(0|-?[1-9][0-9]*)(\.0+)?")
 
+_DEFUSED = re.compile(r"^'(?=[=+\-@])")
+"""The apostrophe that keeps a label in a CSV from being run as a spreadsheet formula."""
+
 
 def spelling(label: Any) -> str:
     """One spelling for each label: 3, 3.0 and " 3" are the same, but "007" is not 7."""
-    text = str(label).strip()
+    text = _DEFUSED.sub("", str(label).strip())
     whole = _WHOLE.fullmatch(text)
     return whole[1] if whole else text
 

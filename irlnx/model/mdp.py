@@ -206,8 +206,9 @@ class MDP(Node):
 
         checks.check_probabilities(
             probability,
-            lambda i: f"The probability from {name(pair[i])} to {states.name(target[i])}"
-            + place(kept[i]),
+            lambda i: (
+                f"The probability from {name(pair[i])} to {states.name(target[i])}" + place(kept[i])
+            ),
         )
         sums = np.bincount(pair, probability, available.size)
         for bad in np.flatnonzero(available.ravel() & (np.abs(sums - 1) > checks.SUM_TOLERANCE)):

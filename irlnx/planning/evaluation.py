@@ -36,8 +36,8 @@ def evaluate(mdp: MDP, reward: Any, policy: Any, discount: Discount) -> Array:
     >>> from irlnx import discounts, envs
     >>> task = envs.crossroads()
     >>> always_left = np.tile([1.0, 0.0], (5, 1))
-    >>> print(evaluate(task.mdp, task.reward, always_left, discounts.Hyperbolic(1.0)).round(3))
-    [0.667 1.    2.    0.    0.   ]
+    >>> print(evaluate(task.mdp, task.reward, always_left, discounts.Hyperbolic(1.0)))
+    [0.667 1. 2. 0. 0. ]
     """
     reward = lanes.as_reward(mdp, reward)
     dtype = lanes.dtype_of(reward)

@@ -35,7 +35,9 @@ class Planner:
         self.world, self.timing, self.dtype = world, timing, reward.dtype
         self.agent = cast(agent, self.dtype)
         self.discount = self.agent.discount
-        self.batch = broadcast_batches({"the reward": reward.shape[:-2], "the agent": agent.batch_shape})
+        self.batch = broadcast_batches(
+            {"the reward": reward.shape[:-2], "the agent": agent.batch_shape}
+        )
         self.beta = lanes.to_lanes(self.agent.beta, self.batch, 0)
         self.backup = Backup(agent.backup, self.beta)
         self.reward = self.pay(reward)
@@ -44,7 +46,9 @@ class Planner:
 
     def pay(self, reward: Array) -> Array:
         """A reward in the kernels' layout: 0 in terminal states, -inf where not allowed."""
-        table = lanes.to_lanes(jnp.broadcast_to(reward, self.batch + reward.shape[-2:]), self.batch, 2)
+        table = lanes.to_lanes(
+            jnp.broadcast_to(reward, self.batch + reward.shape[-2:]), self.batch, 2
+        )
         return self.world.mask(jnp.where(self.world.terminal[:, None], 0, table))
 
     def plan(self) -> Plan:
@@ -105,10 +109,14 @@ class Planner:
         last, status = jnp.zeros_like(self.reward[0]), fixed_points.exact(self.dtype)
         if self.timing.tail != "none":
             solve = functools.partial(stationary.stationary_value, self.world)
-            last, status = by_lane(solve, self.backup, self.reward, self.discount_at("tail_rate", end))
+            last, status = by_lane(
+                solve, self.backup, self.reward, self.discount_at("tail_rate", end)
+            )
         times = self.schedule(end)
         if end > rows:
-            last = recursions.resolute_value(self.world, self.backup, self.reward, times[rows:], last)
+            last = recursions.resolute_value(
+                self.world, self.backup, self.reward, times[rows:], last
+            )
         q = recursions.resolute_q(self.world, self.backup, self.reward, times[:rows], last)
         if self.timing.rows is None:
             q = q[0]

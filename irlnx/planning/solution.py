@@ -67,8 +67,8 @@ def q_values(mdp: MDP, reward: Any, agent: Agent, *, steps: int | None = None) -
     >>> from irlnx import discounts, envs
     >>> gym = envs.gym()
     >>> naive = Agent(discounts.Hyperbolic(k=1.0), stance="naive")
-    >>> print(q_values(gym.mdp, gym.reward, naive)[0].round(3))  # buy, exercise, enjoy, home
-    [  1. -inf -inf   0.]
+    >>> print(q_values(gym.mdp, gym.reward, naive)[0])  # buy, exercise, enjoy, home
+    [ 1.0 -inf -inf 0.]
     """
     return _run(mdp, reward, agent, steps, "q")
 

@@ -48,7 +48,9 @@ def discount_timing(mdp: MDP, discount: Discount, dtype: Any) -> Timing:
             "discount.truncated(n), or use a discount that falls faster."
         )
     if discount.geometric_from is not None:
-        return Timing("cyclic", None, max(discount.geometric_from, 1), "exact", endless=state is not None)
+        return Timing(
+            "cyclic", None, max(discount.geometric_from, 1), "exact", endless=state is not None
+        )
     if (lifetime := mdp._structure.lifetime(np.dtype(dtype).itemsize)) is not None:
         return Timing("cyclic", None, lifetime)
     return Timing("cyclic", None, MAX_LIFETIME, "fitted", endless=state is not None)

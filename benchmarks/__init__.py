@@ -1,0 +1,1 @@
+"""Speed against peers and against irlnx's own passes. Run `python -m benchmarks --help`."""

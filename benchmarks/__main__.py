@@ -1,0 +1,74 @@
+"""Run the benchmarks on JAX's default device, print a Markdown table, and save it as JSON."""
+
+import argparse
+import dataclasses
+import os
+import platform
+import sys
+from pathlib import Path
+
+import jax
+
+from benchmarks import buses, kernels
+from benchmarks.harness import AbsentError, Row
+from irlnx.io.files import write_json
+
+BENCHMARKS = {
+    benchmark.__name__: benchmark
+    for benchmark in (kernels.soft_likelihood, kernels.naive_q, kernels.gradient, buses.bus_fit)
+}
+HEADER = "work | against | dtype | irlnx | other | ratio | target | compile | difference"
+
+
+def amount(value: float, unit: str) -> str:
+    """Such as `4.2 ms`."""
+    return f"{value * 1e3:.3g} ms" if unit == "s" and value < 0.9995 else f"{value:.3g} {unit}"
+
+
+def line(row: Row) -> str:
+    """One row of the table."""
+    target = f"{'at least' if row.faster else 'at most'} {row.target}" if row.target else ""
+    cells = [
+        row.work,
+        row.against,
+        row.dtype,
+        amount(row.seconds, row.unit),
+        amount(row.reference, row.unit),
+        f"{row.ratio:.3g}x",
+        target + ": **missed**" * (row.met is False),
+        f"{row.compile_seconds:.1f} s" if row.compile_seconds else "",
+        "" if row.difference is None else f"{row.difference:.0e}",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}")
+    parser.add_argument("--out", type=Path, default=Path("results/benchmarks"))
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(BENCHMARKS):
+        parser.error(f"no benchmark {unknown.pop()!r}; choose from {', '.join(BENCHMARKS)}")
+    machine = {
+        "device": jax.devices()[0].device_kind,
+        "cores": os.cpu_count(),
+        "jax": jax.__version__,
+        "python": platform.python_version(),
+    }
+    print(f"{machine}\n\n| {HEADER} |\n{'|---' * 9}|")
+    rows, skipped = [], {}
+    for name in arguments.names or BENCHMARKS:
+        try:
+            for row in BENCHMARKS[name]():
+                print(line(row), flush=True)
+                rows.append(row)
+        except AbsentError as reason:
+            skipped[name] = str(reason)
+            print(f"Skipped {name}: {reason}", file=sys.stderr)
+    records = [dataclasses.asdict(row) | {"ratio": row.ratio, "met": row.met} for row in rows]
+    content = {"format_version": 1, "machine": machine, "rows": records, "skipped": skipped}
+    write_json(arguments.out / "benchmarks.json", content)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""Timing, peers in their own environments, and the rows of the report."""
+
+import dataclasses
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+HERE = Path(__file__).parent
+PEERS = Path(os.environ.get("IRLNX_PEERS", HERE.parent / ".peers"))
+
+
+class AbsentError(Exception):
+    """A peer, or data, that a benchmark needs is not here."""
+
+
+@dataclasses.dataclass
+class Timed:
+    """A call's answer, its median warm time, and what its first call took beyond that."""
+
+    answer: Any
+    seconds: float
+    compile_seconds: float = 0.0
+
+
+@dataclasses.dataclass
+class Row:
+    """One ratio: `reference` / `seconds` if `faster`, and else `seconds` / `reference`."""
+
+    work: str
+    against: str
+    dtype: str
+    seconds: float
+    reference: float
+    target: float | None
+    faster: bool = True
+    compile_seconds: float = 0.0
+    difference: float | None = None
+    unit: str = "s"
+
+    @property
+    def ratio(self) -> float:
+        return self.reference / self.seconds if self.faster else self.seconds / self.reference
+
+    @property
+    def met(self) -> bool | None:
+        if self.target is None:
+            return None
+        return self.ratio >= self.target if self.faster else self.ratio <= self.target
+
+
+def compare(work: str, against: str, ours: Timed, other: Timed, target: Any, **more: Any) -> Row:
+    """A row from two timings."""
+    dtype = more.pop("dtype", None) or jax.tree.leaves(ours.answer)[0].dtype.name
+    seconds = ours.seconds, other.seconds
+    return Row(work, against, dtype, *seconds, target, compile_seconds=ours.compile_seconds, **more)
+
+
+def measure(*calls: Callable[[], Any], budget: float = 3.0) -> list[Timed]:
+    """Time the calls in turns for about `budget` seconds, so that they share the machine's noise."""
+
+    def once(call: Callable[[], Any]) -> tuple[Any, float]:
+        began = time.perf_counter()
+        answer = jax.block_until_ready(call())
+        return answer, time.perf_counter() - began
+
+    firsts = [once(call) for call in calls]
+    rounds: list[list[float]] = []
+    while len(rounds) < 3 or sum(map(sum, rounds)) < budget:
+        rounds.append([once(call)[1] for call in calls])
+    medians = map(statistics.median, zip(*rounds, strict=True))
+    return [Timed(a, warm, max(t - warm, 0)) for (a, t), warm in zip(firsts, medians, strict=True)]
+
+
+def process(python: str | Path, *arguments: Any) -> float:
+    """Run a whole Python process, and give its wall time."""
+    began = time.perf_counter()
+    done = subprocess.run([python, *map(str, arguments)], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{arguments} failed:\n{done.stderr}")
+    return time.perf_counter() - began
+
+
+def peer(name: str, **inputs: Any) -> dict[str, np.ndarray]:
+    """What `peers/NAME_peer.py` gives for these arrays, with its wall time as `"process"`."""
+    python = PEERS / name / "bin" / "python"
+    if not python.exists():
+        raise AbsentError(f"{name} is not installed: run `make peers`")
+    with tempfile.TemporaryDirectory() as scratch:
+        question, answer = Path(scratch, "question.npz"), Path(scratch, "answer.npz")
+        np.savez(question, **inputs)
+        seconds = process(python, HERE / "peers" / f"{name}_peer.py", question, answer)
+        with np.load(answer) as arrays:
+            return {**arrays, "process": np.array(seconds)}
+
+
+def agreement(ours: Any, theirs: Any, tolerance: float | None = None) -> float:
+    """The largest difference, relative to the largest value. Too large a one is an error."""
+    ours = np.asarray(ours)
+    difference = float(np.abs(ours - theirs).max() / np.abs(theirs).max())
+    if not difference <= (tolerance or (1e-4 if ours.dtype == np.float32 else 1e-10)):
+        raise AssertionError(f"The answers differ by {difference:.2g}.")
+    return difference

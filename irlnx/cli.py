@@ -1,0 +1,59 @@
+"""The `irlnx` command. It imports JAX only once there is work to do."""
+
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from irlnx._version import __version__
+from irlnx.errors import ConvergenceError, ConvergenceWarning, InputError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"irlnx {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Fit rewards and discounts to observed decisions."""
+
+
+@app.command()
+def run(
+    config: Annotated[
+        str, typer.Argument(help="A TOML file, or a shipped one such as quickstart.")
+    ],
+    out: Annotated[Path, typer.Option(help="The folder for the results.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Change a key, as in agent.beta=2."),
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the results that are in the folder.")
+    ] = False,
+) -> None:
+    """Fit what a config describes, and write result.json, tables and plots.
+
+    The exit status is 1 if a fit did not converge, and 2 for bad input.
+    """
+    from irlnx.experiments import runner
+
+    try:
+        # The summary says it already.
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            results = runner.run(config, out, overrides or (), overwrite=overwrite)
+    except (InputError, OSError, ConvergenceError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1 if isinstance(error, ConvergenceError) else 2) from None
+    typer.echo(f"{runner.summary(results)}\n\nResults are in {out}")
+    if not all(result.converged for result in results.values()):
+        raise typer.Exit(1)

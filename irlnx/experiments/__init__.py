@@ -1,0 +1,5 @@
+"""A config goes in, and a folder of results comes out."""
+
+from irlnx.experiments.runner import run
+
+__all__ = ["run"]

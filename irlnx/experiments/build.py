@@ -1,0 +1,162 @@
+"""From the sections of a config to irlnx's objects."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import optax
+import pydantic
+
+from irlnx import datasets, discounts, envs, rewards
+from irlnx.errors import InputError, check_choice
+from irlnx.experiments import schema
+from irlnx.model import MDP, Agent, Demonstrations
+from irlnx.planning import simulate
+
+_WORLDS = {
+    name: getattr(module, name)
+    for module in (envs, datasets)
+    for name in module.__all__
+    if name.islower()
+}
+_DISCOUNTS = {
+    "exponential": discounts.Exponential,
+    "hyperbolic": discounts.Hyperbolic,
+    "quasi_hyperbolic": discounts.QuasiHyperbolic,
+    "generalized_hyperbolic": discounts.GeneralizedHyperbolic,
+    "bounded": discounts.Bounded,
+    "vector": discounts.Vector,
+}
+_OPTIMIZERS = {
+    name: getattr(optax, name) for name in ("adam", "adamw", "adagrad", "rmsprop", "sgd")
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Truth:
+    """What simulated data came from."""
+
+    agent: Agent
+    reward: Any
+    params: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    """Everything that one fit needs."""
+
+    mdp: MDP
+    demos: Demonstrations
+    model: rewards.RewardModel
+    agent: Agent
+    truth: Truth | None
+
+
+def call(key: str, function: Callable[..., Any], arguments: Mapping[str, Any], *first: Any) -> Any:
+    """`function` of the arguments under a config key, whose names are checked."""
+    known = dict(list(inspect.signature(function).parameters.items())[len(first) :])
+    for name in arguments:
+        check_choice("config key", f"{key}.{name}", [f"{key}.{other}" for other in known] or [key])
+    for name, parameter in known.items():
+        if parameter.default is parameter.empty and name not in arguments:
+            raise InputError(f"The config needs the key '{key}.{name}'.")
+    return function(*first, **arguments)
+
+
+def build_world(section: schema.World) -> MDP | envs.Task | datasets.Dataset:
+    """The world, with whatever a built-in one brings along."""
+    arguments = dict(section.model_extra or {})
+    if section.name is None:
+        return call("world", MDP.from_table, arguments, section.transitions)
+    check_choice("world.name", section.name, _WORLDS)
+    horizon = arguments.pop("horizon", None)
+    try:
+        world = call("world", pydantic.validate_call(_WORLDS[section.name]), arguments)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(
+            f"The config key 'world.{problem['loc'][0]}' is {problem['input']!r}: {problem['msg']}."
+        ) from None
+    return (
+        world
+        if horizon is None
+        else dataclasses.replace(world, mdp=world.mdp.with_horizon(horizon))
+    )
+
+
+def build_agent(key: str, section: schema.AgentSection) -> Agent:
+    """The agent under a config key."""
+    named = section.discount
+    check_choice(f"{key}.discount.name", named.name, _DISCOUNTS)
+    discount = call(f"{key}.discount", _DISCOUNTS[named.name], named.model_extra or {})
+    if named.truncated is not None:
+        discount = discount.truncated(named.truncated)
+    return Agent(discount, **section.model_dump(exclude={"discount"}))
+
+
+def fit_options(section: schema.Fit) -> dict[str, Any]:
+    """The keywords for `fit`."""
+    options = section.model_dump()
+    if section.covariance == "none":
+        options["covariance"] = None
+    if (named := section.optimizer) is not None:
+        check_choice("fit.optimizer.name", named.name, _OPTIMIZERS)
+        options["optimizer"] = call(
+            "fit.optimizer", _OPTIMIZERS[named.name], named.model_extra or {}
+        )
+    return options
+
+
+def build_study(config: schema.Config) -> Study:
+    """Load or simulate all that a config names."""
+    agent = build_agent("agent", config.agent)
+    world = build_world(config.world)
+    mdp = world if isinstance(world, MDP) else world.mdp
+    linear = _features(config.reward, world, mdp)
+    model = rewards.Tabular(config.reward.per) if config.reward.model == "tabular" else linear
+    if model is None:
+        raise InputError("A linear reward needs reward.features; or set reward.model = 'tabular'.")
+    if config.data is not None and config.simulate is not None:
+        raise InputError("The config has both [data] and [simulate]; keep one.")
+    truth = None
+    if config.simulate is not None:
+        truth = _truth(config.simulate, world, linear if config.reward.features else None)
+        sizes = config.simulate.model_dump(include={"episodes", "steps"})
+        demos = simulate(config.seed, mdp, truth.reward, truth.agent, **sizes)
+    elif config.data is not None:
+        columns = config.data.model_dump(exclude={"decisions"})
+        demos = Demonstrations.from_table(config.data.decisions, mdp, **columns)
+    elif isinstance(world, datasets.Dataset):
+        demos = world.demos
+    else:
+        raise InputError("There are no data. Add [data] with decisions = 'FILE', or [simulate].")
+    return Study(mdp, demos, model, agent, truth)
+
+
+def _features(section: schema.Reward, world: Any, mdp: MDP) -> rewards.Linear | None:
+    if section.features is not None:
+        return rewards.Linear.from_table(section.features, mdp, section.names)
+    if isinstance(world, MDP):
+        return None
+    names = section.names or world.names
+    for name in names:
+        check_choice("feature in reward.names", name, world.names)
+    return rewards.Linear(world.features[..., [world.names.index(name) for name in names]], names)
+
+
+def _truth(section: schema.Simulate, world: Any, own: rewards.Linear | None) -> Truth:
+    """The weights are of the user's `own` features if there are any, and else of the world's."""
+    agent = build_agent("simulate.agent", section.agent)
+    if own is None and isinstance(world, MDP):
+        raise InputError("Simulating in your own world needs reward.features and simulate.weights.")
+    built_in = own is None and isinstance(world, envs.Task)
+    model = own or rewards.Linear(world.features, world.names)
+    weights = (world.weights if built_in else {}) | section.weights
+    for name in section.weights:
+        check_choice("feature in simulate.weights", name, model.names)
+    for name in model.names:
+        if name not in weights:
+            raise InputError(f"The config needs the key 'simulate.weights.{name}'.")
+    reward = world.reward if built_in and not section.weights else model(weights)
+    return Truth(agent, reward, weights | agent.params)

@@ -1,0 +1,89 @@
+"""The keys of a config. `docs/configs.md` describes each."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+
+class Section(BaseModel):
+    """A table in which an unknown key is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Call(Section):
+    """A function or class by name. The other keys are its arguments."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str
+
+
+class World(Section):
+    """A built-in world by `name`, or a table of `transitions`. The other keys are arguments."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str | None = None
+    transitions: Path | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.name is None) == (self.transitions is None):
+            raise ValueError("give either name or transitions")
+        return self
+
+
+class DiscountCall(Call):
+    truncated: int | None = None
+
+
+class AgentSection(Section):
+    discount: DiscountCall
+    stance: str = "sophisticated"
+    beta: float = 1.0
+    backup: str = "max"
+    rescale: bool = True
+
+
+class Data(Section):
+    decisions: Path
+    episode: str = "episode"
+    state: str = "state"
+    action: str = "action"
+    time: str | None = None
+    allow_impossible: bool = False
+
+
+class Simulate(Section):
+    agent: AgentSection
+    episodes: int = 1000
+    steps: int | None = None
+    weights: dict[str, float] = {}
+
+
+class Reward(Section):
+    model: Literal["linear", "tabular"] = "linear"
+    features: Path | None = None
+    names: list[str] | None = None
+    per: Literal["state_action", "state", "next_state"] = "state_action"
+
+
+class Fit(Section):
+    learn: list[str] = []
+    covariance: Literal["hessian", "opg", "sandwich", "none"] = "hessian"
+    start: dict[str, Any] = {}
+    optimizer: Call | None = None
+    max_steps: int = 2000
+    tolerance: float | None = None
+
+
+class Config(Section):
+    """One fit."""
+
+    seed: int = Field(0, ge=0)
+    world: World
+    data: Data | None = None
+    simulate: Simulate | None = None
+    reward: Reward = Reward()
+    agent: AgentSection
+    fit: Fit = Fit()
