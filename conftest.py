@@ -1,5 +1,10 @@
 import os
+from importlib import metadata
 
-# Tests spend most of their time compiling, and these problems are too small to repay optimisation.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Tests spend most of their time compiling, and their problems are too small to repay optimisation.
+# The notebooks and the installed quickstart cover the default settings.
+flags = "--xla_backend_optimization_level=0"
+if metadata.version("jaxlib").startswith("0.10."):
+    flags += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", flags)
 os.environ.setdefault("MPLBACKEND", "agg")

@@ -64,7 +64,7 @@ def compare(work: str, against: str, ours: Timed, other: Timed, target: Any, **m
 
 
 def measure(*calls: Callable[[], Any], budget: float = 3.0) -> list[Timed]:
-    """Time the calls in turns for about `budget` seconds, so that they share the machine's noise."""
+    """Time the calls in turns for about `budget` seconds, so that they share any noise."""
 
     def once(call: Callable[[], Any]) -> tuple[Any, float]:
         began = time.perf_counter()

@@ -18,7 +18,7 @@ NAIVE = Agent(discounts.Hyperbolic(k=1.0).truncated(STEPS), stance="naive")
 
 
 def soft_likelihood() -> Iterator[Row]:
-    """The gradient is the data's state visits less the model's, which is what imitation computes."""
+    """The gradient is the data's state visits less the model's, which imitation computes."""
     agent = Agent(discounts.Exponential(1.0), backup="soft")
     for side, target in ((32, 25), (64, 100)):
         mdp, reward = grid(side, STEPS), noise(side * side)

@@ -9,6 +9,7 @@ from jax import Array
 
 from irlnx.errors import InputError
 from irlnx.kernels import backups
+from irlnx.kernels.actions import mean, split
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.fixed_points import Status
 from irlnx.model import MDP, Agent, Demonstrations
@@ -58,6 +59,6 @@ def _log_likelihood(
 ) -> tuple[Array, Status]:
     planner = Planner(world, reward, agent, timing)
     q, _, status = planner.plan()
-    terms = counts[..., None] * planner.each(backups.log_softmax, q, planner.beta)
+    terms = mean(split(counts[..., None]), backups.log_softmax(q, planner.beta))
     total = flagged(jnp.sum(terms, range(terms.ndim - 1)), status.converged)
-    return total.reshape(planner.batch), Status(*(x.reshape(planner.batch) for x in status))
+    return total.reshape(planner.batch), planner.report(status)

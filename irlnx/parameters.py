@@ -53,7 +53,7 @@ class Parametric(Node):
                 return np.array2string(np.asarray(value), precision=6, separator=", ", threshold=8)
             return f"{value:.6g}" if isinstance(value, float) else repr(value)
 
-        fields = dataclasses.fields(self)  # type: ignore[arg-type]
+        fields = dataclasses.fields(self)
         listing = ", ".join(f"{f.name}={show(getattr(self, f.name))}" for f in fields if f.repr)
         return f"{type(self).__name__}({listing})"
 
@@ -67,7 +67,7 @@ class Parametric(Node):
     def _own_ranges(self) -> dict[str, Range]:
         return {
             field.name: field.metadata.get("range", Range())
-            for field in dataclasses.fields(self)  # type: ignore[arg-type]
+            for field in dataclasses.fields(self)
             if not field.metadata.get("static") and field.name not in self._parts()
         }
 

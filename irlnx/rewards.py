@@ -144,9 +144,10 @@ class Linear(RewardModel):
             )
         features = features.reshape(len(features), -1, len(self.names))
         features = np.where(mdp.available[..., None], features, 0)
-        for *pair, index in np.argwhere(~np.isfinite(features)):
+        for state, action, index in np.argwhere(~np.isfinite(features)):
             raise InputError(
-                f"Feature {self.names[index]!r} of {mdp._name(*pair)} is not finite. Fill it in."
+                f"Feature {self.names[index]!r} of {mdp._name(state, action)} is not finite. "
+                "Fill it in."
             )
         return self._with(features=features)
 
@@ -185,7 +186,8 @@ class Network(RewardModel):
             raise InputError(f"features{index.tolist()} is not finite. Fill it in.")
         module = nnx.clone(module)
         module.eval()
-        graph, weights, rest = nnx.split(module, nnx.Param, ...)
+        parts: Any = nnx.split(module, nnx.Param, ...)
+        graph, weights, rest = parts
         vars(self).update(features=features, _weights=weights, _rest=rest, _graph=graph, _shape=())
 
     def trained(self, params: Params) -> Any:
@@ -195,7 +197,7 @@ class Network(RewardModel):
         return nnx.merge(self._graph, params["network"], self._rest, copy=True)
 
     def bind(self, mdp: MDP) -> Self:
-        shape = mdp.available.shape
+        shape = (mdp.n_states, mdp.n_actions)
         output = jax.eval_shape(lambda: self.trained({"network": self._weights})(self.features))
         if output.shape not in (shape, (*shape, 1), shape[:1], (shape[0], 1)):
             raise InputError(

@@ -5,7 +5,12 @@ import pytest
 
 from irlnx import MDP, InputError
 
-CLEAN = "state,action,next_state,probability\ncafé,go,NA,0.25\ncafé,go,007,0.75\nNA,go,3,1\n007,go,3,1\n"
+CLEAN = """state,action,next_state,probability
+café,go,NA,0.25
+café,go,007,0.75
+NA,go,3,1
+007,go,3,1
+"""
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
 
 
@@ -29,6 +34,7 @@ def load(tmp_path, content):
         CLEAN.replace("\n", "\n\n,,,\n"),
         CLEAN.replace("next_state", "Next State").replace("state", "STATE"),
         CLEAN.replace("NA,go,3", "NA,go,3.0"),
+        CLEAN.replace("é", "e\N{COMBINING ACUTE ACCENT}", 1),
         GERMAN,
         "sep=;\n" + GERMAN,
         "Transitions, by state\n\n" + CLEAN,

@@ -61,6 +61,6 @@ class Archive(NamedTuple):
         except (OSError, ValueError) as error:
             cause = "its SHA-256 differs" if isinstance(error, ValueError) else type(error).__name__
             raise InputError(
-                f"Could not download {self.url}{file} ({cause}). Fetch the files yourself, and name "
-                "their folder with folder= or the environment variable IRLNX_DATA."
+                f"Could not download {self.url}{file} ({cause}). Fetch the files yourself, and "
+                "name their folder with folder= or the environment variable IRLNX_DATA."
             ) from error

@@ -24,7 +24,7 @@ def gym() -> Task:
 
 
 def delay() -> Task:
-    """In s2, take 2 now or 3 a step later. What a resolute agent does depends on when it arrives."""
+    """In s2, take 2 now or 3 a step later. A resolute agent's choice depends on the time."""
     onward = [("s0", "s1", None), ("s1", "s2", None), ("s3", "end", None), ("s4", "end", "later")]
     rows = [(s, a, to, 1.0, earns) for s, to, earns in onward for a in ("a1", "a2")]
     rows[4:4] = [("s2", "a1", "s3", 1.0, "sooner"), ("s2", "a2", "s4", 1.0, None)]

@@ -65,7 +65,7 @@ def validated(schema: type[Schema], tree: Tree) -> Schema:
         raise InputError("\n".join(_explained(schema, problem) for problem in problems)) from None
 
 
-def _explained(schema: type[BaseModel], problem: Any) -> str:
+def _explained(schema: Any, problem: Any) -> str:
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "missing":
         return f"The config needs the key {key!r}."

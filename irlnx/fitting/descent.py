@@ -74,7 +74,7 @@ def minimise(problem: Problem, free: Array, settings: Settings, report: Report) 
     warm = settings._replace(
         tolerance=max(settings.tolerance, 1e-6), max_steps=max(settings.max_steps // 10, 1)
     )
-    steps = 0
+    steps: Any = 0
     for temperature in TEMPERATURES:
         stage = _descend(problem, free, temperature, warm, report)
         free, steps = stage.free, steps + stage.steps

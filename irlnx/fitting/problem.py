@@ -9,6 +9,7 @@ from jax import Array
 
 from irlnx.errors import InputError, check_choice
 from irlnx.fitting.space import Space, started_at
+from irlnx.kernels.actions import Table, each, mean, split
 from irlnx.kernels.backups import finite, log_softmax
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.likelihood import check_data
@@ -26,7 +27,7 @@ def margin(dtype: Any) -> float:
 
 
 class Problem(Node):
-    """Counts [(T,) A, S], and the model that is to explain them."""
+    """Counts [A, (T,) S], and the model that is to explain them."""
 
     world: Dynamics
     counts: Any
@@ -53,7 +54,7 @@ class Problem(Node):
             ranges |= agent.discount._summable_ranges(margin(dtype))
         own = model.unknowns(mdp)
         space = Space.of(unknowns, {k: v for k, v in ranges.items() if k not in own})
-        counts = np.swapaxes(demos.counts(timing.rows), -1, -2)
+        counts = np.moveaxis(demos.counts(timing.rows), -1, 0)
         return cls(mdp._dynamics, counts, model.bind(mdp), agent, space, timing)
 
     @property
@@ -61,8 +62,8 @@ class Problem(Node):
         """Whether the likelihood is free of the kinks and jumps that `"max"` gives it."""
         return self.agent.backup != "max"
 
-    def predict(self, natural: Array, temperature: Array | None = None) -> tuple[Array, Array]:
-        """log pi and beta * Q, like `counts` in shape, and NaN if the solve fails.
+    def predict(self, natural: Array, temperature: Array | None = None) -> tuple[Table, Table]:
+        """log pi and beta * Q, as tables like `counts`, and NaN if the solve fails.
 
         A `temperature` stands in for `"max"`: later selves are soft, at beta / temperature.
         """
@@ -75,13 +76,13 @@ class Problem(Node):
         reward = reward.expected if isinstance(reward, TransitionReward) else reward
         planner = Planner(self.world, reward.astype(natural.dtype), agent, self.timing)
         q, _, status = planner.plan()
-        log_policy = flagged(planner.each(log_softmax, q, beta), status.converged)
-        return log_policy[..., 0], beta * finite(q[..., 0])
+        log_policy = each(lambda x: flagged(x, status.converged)[..., 0], log_softmax(q, beta))
+        return log_policy, each(lambda x: beta * finite(x[..., 0]), q)
 
     def loss(self, free: Array, temperature: Array | None = None) -> Array:
         """The mean negative log-likelihood at free coordinates."""
         log_policy, _ = self.predict(self.space.natural(free), temperature)
-        return -jnp.sum(self.counts * log_policy) / jnp.sum(self.counts)
+        return -jnp.sum(mean(split(self.counts), log_policy)) / jnp.sum(self.counts)
 
 
 def collect_unknowns(

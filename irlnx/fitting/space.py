@@ -71,7 +71,7 @@ class Space(Node):
             self.scale * free,
         )
 
-    def free(self, natural: np.ndarray) -> np.ndarray:
+    def free(self, natural: np.ndarray) -> Any:
         """Free coordinates for these parameters, moved off any bound that they are on."""
         has_low, has_high = np.isfinite(self.low), np.isfinite(self.high)
         away = np.where(has_low, natural - self.low, self.high - natural)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from irlnx.fitting.problem import Problem
+from irlnx.kernels.actions import stack
 
 KINDS = ("hessian", "opg", "sandwich")
 
@@ -67,13 +68,14 @@ def curvature(problem: Problem, natural: Array, hessian: bool) -> Curvature:
     counts = problem.counts
 
     def total(natural: Array) -> tuple[Array, tuple[Array, Array]]:
-        prediction = problem.predict(natural)
-        return -jnp.sum(counts * prediction[0]), prediction
+        log_policy, logits = map(stack, problem.predict(natural))
+        return -jnp.sum(counts * log_policy), (log_policy, logits)
 
     function = jax.grad(total, has_aux=True) if hessian else total
     (_, (log_policy, _)), linear = jax.linearize(function, natural)
-    visits = counts.sum(-2, keepdims=True) * problem.world.allowed
-    even = visits / problem.world.allowed.sum(0).astype(counts.dtype)
+    allowed = jnp.expand_dims(problem.world.allowed, range(1, counts.ndim - 1)).astype(counts.dtype)
+    visits = counts.sum(0) * allowed
+    even = visits / allowed.sum(0)
 
     def column(direction: Array) -> tuple[Array, Array, Array]:
         row, (score, effect) = linear(direction)
@@ -92,8 +94,7 @@ def curvature(problem: Problem, natural: Array, hessian: bool) -> Curvature:
         flat = (scores * jnp.sqrt(weights)).reshape(count, -1)
         return jnp.matmul(flat, flat.T, precision=lax.Precision.HIGHEST)
 
-    allowed = problem.world.allowed.astype(counts.dtype)
-    centred = scores - (scores * allowed).sum(-2, keepdims=True) / allowed.sum(0)
+    centred = scores - (scores * allowed).sum(1, keepdims=True) / allowed.sum(0)
     return Curvature(
         (scores * counts).reshape(count, -1).sum(1),
         (rows + rows.T) / 2 if hessian else None,
@@ -128,7 +129,7 @@ def assess(
 
     confounded = (free & ~felt) | involved(seen_directions(felt)[1])
     basis, _ = seen_directions(felt & ~at_bound)
-    # Where choices are predicted with certainty, the likelihood rises for ever and ever more slowly.
+    # Where choices are predicted with certainty, the likelihood rises for ever, ever more slowly.
     values, vectors = np.linalg.eigh(basis.T @ curve.fisher @ basis)
     saturated = values < eps**0.45
     unbounded = involved(basis @ vectors[:, saturated]) & ~confounded

@@ -1,6 +1,6 @@
 """Arrays in, arrays out: expectations, backups, recursions and fixed points.
 
-Values are [S, *lanes] and Q is [A, S, *lanes]. Lanes are the batch, and for some stances the
-offsets of a discount. They come last so that a gather moves whole rows, and actions come first so
-that reducing over them is elementwise.
+Values are [S, *lanes], and Q is one such array for each action (see `actions`). Lanes are the
+batch, and for some stances the offsets of a discount. They come last so that a gather moves whole
+rows.
 """

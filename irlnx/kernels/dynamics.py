@@ -1,27 +1,19 @@
-"""The expectation over successors, and its transpose.
-
-Autodiff would transpose a gather into a scatter, which is many times slower. So the expectation is
-a JAX primitive whose transpose gathers through a second, transposed table. A `custom_vjp` would do
-the same for gradients, but refuses the forward mode that Hessians need. Probabilities are
-constants: no derivative is taken in them.
-"""
+"""The expectation over successors, and its transpose."""
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax import Array
 from jaxtyping import Float
 from scipy import sparse
 
-from irlnx.kernels.matrices import MAX_UNROLL, Block, RaggedMatrix, widen
+from irlnx.kernels.actions import MAX_UNROLL, Table, each, split, stack, total
+from irlnx.kernels.matrices import widen
+from irlnx.kernels.operators import Operator
 from irlnx.pytree import Node
 
 Values = Float[Array, "S *#lanes"]
-ActionValues = Float[Array, "A S *#lanes"]
 
 _SMALL = 64
 """Worlds of up to this many states are stored dense, so that equal sizes share compiled code."""
@@ -33,15 +25,16 @@ _DENSE_SHARE = 0.1
 class Dynamics(Node):
     """A world as the kernels see it.
 
-    `allowed` is a bool [A, S]. A terminal state allows its first action, which has no successor and
-    pays nothing, so that its value is zero under every backup with no special case.
+    Attributes:
+        allowed: A bool [A, S]. A terminal state allows its first action, which has no successor and
+            pays nothing, so that its value is zero under every backup with no special case.
+        terminal: A bool [S].
+        moves: A matrix [S, S] for each action, or one [A * S, S] if the world is dense or has many.
     """
 
     allowed: Any
     terminal: Any
-    dense: Any | None
-    successors: RaggedMatrix | None
-    predecessors: RaggedMatrix | None
+    moves: tuple[Operator, ...]
 
     @classmethod
     def from_csr(cls, matrix: sparse.csr_array, available: np.ndarray) -> "Dynamics":
@@ -49,82 +42,35 @@ class Dynamics(Node):
         n_states, n_actions = available.shape
         allowed, terminal = available.T.copy(), ~available.any(1)
         allowed[0] |= terminal
-        rows = np.arange(n_states * n_actions).reshape(n_states, n_actions).T
-        by_action = matrix[rows.ravel()]
-        if n_states <= _SMALL or matrix.nnz > _DENSE_SHARE * rows.size * n_states:
-            dense = by_action.toarray().reshape(*rows.shape, n_states)
-            return cls(allowed, terminal, dense, None, None)
-        return cls(
-            allowed,
-            terminal,
-            None,
-            RaggedMatrix.from_csr(matrix, rows),
-            RaggedMatrix.from_csr(by_action.T.tocsr(), np.arange(n_states)),
-        )
+        rows = np.arange(available.size).reshape(available.shape).T
+        dense = bool(n_states <= _SMALL or matrix.nnz > _DENSE_SHARE * rows.size * n_states)
+        groups = [rows.ravel()] if dense or n_actions > MAX_UNROLL else rows
+        return cls(allowed, terminal, tuple(Operator.from_csr(matrix[g], dense) for g in groups))
 
-    def expect(self, values: Values) -> ActionValues:
+    @property
+    def n_actions(self) -> int:
+        """A."""
+        return len(self.allowed)
+
+    def expect(self, values: Values) -> Table:
         """E[values(S') | s, a]."""
-        return _bind(self, values, transposed=False)
+        if len(self.moves) == self.n_actions:
+            return tuple(move.apply(values) for move in self.moves)
+        return split(self.moves[0].apply(values).reshape(self.n_actions, *values.shape))
 
-    def inflow(self, mass: ActionValues) -> Values:
-        """Where probability mass on (a, s) lands: the transpose of `expect`."""
-        return _bind(self, mass, transposed=True)
+    def backed_up(self, reward: Table, later: Values) -> Table:
+        """reward + E[later(S')]."""
+        return each(jnp.add, reward, self.expect(later))
 
-    def mask(self, q: ActionValues, fill: float = -np.inf) -> ActionValues:
-        """`q` with `fill` where an action is not allowed."""
-        return jnp.where(widen(self.allowed, q.ndim), q, fill)
+    def inflow(self, mass: Table) -> Values:
+        """Where probability mass on each action and state lands: the transpose of `expect`."""
+        if len(self.moves) == self.n_actions:
+            return total(
+                tuple(move.apply(x, True) for move, x in zip(self.moves, mass, strict=True))
+            )
+        whole = stack(mass)
+        return self.moves[0].apply(whole.reshape(-1, *whole.shape[2:]), transposed=True)
 
-    def blocks_by_action(self) -> list[Block] | None:
-        """One block for each action, if the world is regular enough to unroll them all."""
-        table = self.successors
-        if table is None or table.overflow or len(self.allowed) > MAX_UNROLL:
-            return None
-        index, weight = table.main.index, table.main.weight
-        return [Block(index[:, a], weight[:, a]) for a in range(len(self.allowed))]
-
-
-def _multiply(x: Array, *leaves: Array, structure: Any, transposed: bool) -> Array:
-    world = jax.tree.unflatten(structure, leaves)
-    if world.dense is not None:
-        axes = ((0, 1), (0, 1)) if transposed else ((2,), (0,))
-        return jnp.tensordot(world.dense, x, axes, precision=lax.Precision.HIGHEST)
-    if transposed:
-        return world.predecessors @ x.reshape(-1, *x.shape[2:])
-    return world.successors @ x
-
-
-def _bind(world: Dynamics, x: Array, transposed: bool) -> Array:
-    leaves, structure = jax.tree.flatten(world)
-    return _product.bind(x, *leaves, structure=structure, transposed=transposed)
-
-
-def _shape(x: Any, allowed: Any, *_: Any, structure: Any, transposed: bool) -> Any:
-    shape = x.shape[1:] if transposed else (allowed.shape[0], *x.shape)
-    return jax.core.ShapedArray(shape, x.dtype)
-
-
-def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
-    tangent = ad.instantiate_zeros(tangents[0])
-    return _product.bind(*primals, **params), _product.bind(tangent, *primals[1:], **params)
-
-
-def _transpose(cotangent: Any, _: Any, *leaves: Array, structure: Any, transposed: bool) -> Any:
-    cotangent = ad.instantiate_zeros(cotangent)
-    back = _product.bind(cotangent, *leaves, structure=structure, transposed=not transposed)
-    return [back] + [None] * len(leaves)
-
-
-def _batch(arguments: Any, axes: Any, **params: Any) -> tuple[Array, int]:
-    if any(axis is not None for axis in axes[1:]):
-        return jax.vmap(lambda *args: _multiply(*args, **params), tuple(axes))(*arguments), 0
-    product = _product.bind(jnp.moveaxis(arguments[0], axes[0], -1), *arguments[1:], **params)
-    return product, product.ndim - 1
-
-
-_product = Primitive("irlnx_transition_product")
-_product.def_impl(_multiply)
-_product.def_abstract_eval(_shape)
-mlir.register_lowering(_product, mlir.lower_fun(_multiply, multiple_results=False))
-ad.primitive_jvps[_product] = _jvp
-ad.primitive_transposes[_product] = _transpose
-batching.primitive_batchers[_product] = _batch
+    def mask(self, q: Table) -> Table:
+        """`q` with -inf where an action is not allowed."""
+        return each(lambda ok, x: jnp.where(widen(ok, x.ndim), x, -jnp.inf), split(self.allowed), q)

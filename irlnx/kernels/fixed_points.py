@@ -137,7 +137,7 @@ def newton(f: Map, start: Array, monotone: bool, size: Any = 0.0) -> tuple[Array
         surprise = jnp.linalg.norm(new_error - damping * change) / jnp.linalg.norm(error)
         factor = jnp.clip(jnp.nan_to_num(3 * surprise, nan=4.0), 0.1, 4.0)
         kept = jax.tree.map(lambda new, old: jnp.where(surprise < 1, new, old), moved, search)
-        # Where f is steep, rounding x alone leaves a large error. The step still shows how near x is.
+        # Where f is steep, rounding x alone leaves a large error. The step shows how near x is.
         nearness = jnp.fmin(kept.residual, measure(x, (1 + damping) * change))
         return kept._replace(
             residual=nearness, before=residual, damping=damping * factor, steps=steps + 1

@@ -1,4 +1,4 @@
-"""Storage for a transition matrix that is multiplied by gathering whole rows."""
+"""Storage for a sparse matrix that is multiplied by gathering whole rows."""
 
 import functools
 import operator
@@ -9,10 +9,8 @@ import numpy as np
 from jax import Array, lax
 from scipy import sparse
 
+from irlnx.kernels.actions import MAX_UNROLL
 from irlnx.pytree import Node
-
-MAX_UNROLL = 16
-"""Longest axis that is written out term by term. XLA's CPU code reduces short axes poorly."""
 
 _OVERFLOW_COST = 4
 """Rough cost of an entry in an overflow block, in units of one in the main block."""
@@ -23,20 +21,20 @@ def widen(array: Any, ndim: int) -> Array:
     return jnp.reshape(array, jnp.shape(array) + (1,) * (ndim - jnp.ndim(array)))
 
 
-def take(table: Array, index: Any) -> Array:
-    """`table[index]`, for indices known to be in bounds."""
-    lanes = tuple(range(index.ndim, index.ndim + table.ndim - 1))
+def take(rows: Array, index: Any) -> Array:
+    """`rows[index]`, for indices known to be in bounds."""
+    lanes = tuple(range(index.ndim, index.ndim + rows.ndim - 1))
     return lax.gather(
-        table,
+        rows,
         index[..., None],
         lax.GatherDimensionNumbers(lanes, (0,), (0,)),
-        (1, *table.shape[1:]),
+        (1, *rows.shape[1:]),
         mode="promise_in_bounds",
     )
 
 
 class Block(Node):
-    """Rows padded to one width with zero weights. Both fields are [width, *rows]."""
+    """Rows padded to one width with zero weights. Both fields are [width, rows]."""
 
     index: Any
     weight: Any
@@ -46,22 +44,18 @@ class Block(Node):
         cls, matrix: sparse.csr_array, rows: np.ndarray, skip: int, width: int
     ) -> "Block":
         """Entries `skip` to `skip + width` of the given rows."""
-        position = matrix.indptr[rows] + skip + np.arange(width).reshape(-1, *[1] * rows.ndim)
+        position = matrix.indptr[rows] + skip + np.arange(width)[:, None]
         stored = position < matrix.indptr[rows + 1]
-        position = np.where(stored, position, 0)
-        return cls(
-            np.where(stored, matrix.indices[position], 0).astype(np.uint32),
-            np.where(stored, matrix.data[position], 0.0),
-        )
+        index, weight = np.zeros(stored.shape, np.uint32), np.zeros(stored.shape)
+        index[stored], weight[stored] = (x[position[stored]] for x in (matrix.indices, matrix.data))
+        return cls(index, weight)
 
     def __matmul__(self, x: Array) -> Array:
-        def term(index: Any, weight: Any) -> Array:
-            rows = take(x, index)
-            return widen(weight, rows.ndim) * rows
-
         if len(self.index) > MAX_UNROLL:
-            return term(self.index, self.weight).sum(0)
-        return functools.reduce(operator.add, map(term, self.index, self.weight))
+            rows = take(x, self.index)
+            return jnp.einsum("kr,kr...->r...", self.weight, rows, precision=lax.Precision.HIGHEST)
+        terms = map(lambda i, w: widen(w, x.ndim) * take(x, i), self.index, self.weight)
+        return functools.reduce(operator.add, terms)
 
 
 class RaggedMatrix(Node):
@@ -74,35 +68,27 @@ class RaggedMatrix(Node):
     overflow: tuple[tuple[Any, Block], ...]
 
     @classmethod
-    def from_csr(cls, matrix: sparse.csr_array, rows: np.ndarray) -> "RaggedMatrix":
-        """The rows of `matrix`, arranged as the array of row numbers `rows` is."""
-        lengths = np.diff(matrix.indptr)[rows].ravel()
+    def from_csr(cls, matrix: sparse.csr_array) -> "RaggedMatrix":
+        """The same matrix."""
+        lengths = np.diff(matrix.indptr)
         counts = np.bincount(lengths)
-        width = min(
-            range(1, MAX_UNROLL + 1),
-            key=lambda w: (
-                w * rows.size + _OVERFLOW_COST * counts @ np.maximum(np.arange(len(counts)) - w, 0)
-            ),
-        )
-        # Overflow costs a second pass, which a little more padding is cheaper than.
-        if lengths.max() <= min(MAX_UNROLL, width + 1 + width // 2):
-            width = int(lengths.max())
-        long = np.flatnonzero(lengths > width)
+
+        def cost(width: int) -> int:
+            beyond = int(counts @ np.maximum(np.arange(len(counts)) - width, 0))
+            # Any overflow at all costs another pass over the result.
+            return (width + 2 * (beyond > 0)) * len(lengths) + _OVERFLOW_COST * beyond
+
+        width = min(range(1, MAX_UNROLL + 1), key=cost)
+        long = np.flatnonzero(lengths > width).astype(np.int32)
         padded = 2 ** np.ceil(np.log2(lengths[long] - width)).astype(int)
         groups = [(long[padded == size], size) for size in np.unique(padded).tolist()]
         return cls(
-            Block.from_rows(matrix, rows, 0, width),
-            tuple(
-                (at.astype(np.int32), Block.from_rows(matrix, rows.ravel()[at], width, size))
-                for at, size in groups
-            ),
+            Block.from_rows(matrix, np.arange(len(lengths)), 0, width),
+            tuple((at, Block.from_rows(matrix, at, width, size)) for at, size in groups),
         )
 
     def __matmul__(self, x: Array) -> Array:
         product = self.main @ x
-        if not self.overflow:
-            return product
-        flat = product.reshape(-1, *x.shape[1:])
         for at, block in self.overflow:
-            flat = flat.at[at].add(block @ x, unique_indices=True, mode="promise_in_bounds")
-        return flat.reshape(product.shape)
+            product = product.at[at].add(block @ x, unique_indices=True, mode="promise_in_bounds")
+        return product

@@ -1,6 +1,6 @@
 """Backward recursions over a finite number of steps, for each stance.
 
-`reward` is [A, S, B], with -inf where an action is not allowed.
+`reward` is a table of [S, B] arrays, with -inf where an action is not allowed.
 """
 
 from collections.abc import Callable
@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from irlnx.kernels.backups import Backup, bellman, finite
-from irlnx.kernels.dynamics import ActionValues, Dynamics, Values
+from irlnx.kernels.actions import Table, each, from_scan, mean
+from irlnx.kernels.backups import Backup, finite
+from irlnx.kernels.dynamics import Dynamics, Values
 from irlnx.kernels.scan import scan
 from irlnx.pytree import Node
 
@@ -37,35 +38,28 @@ class Schedule(Node):
     def __len__(self) -> int:
         return len(self.weight)
 
-    def apply(self, world: Dynamics, backup: Backup, reward: Array) -> tuple[Backup, Array]:
-        """The backup and the reward that hold at these times."""
-        if self.pays is None:
-            return backup, reward
-        return backup._with(sharp=self.pays == 0), world.mask(self.pays * finite(reward))
+    def step(
+        self, world: Dynamics, backup: Backup, reward: Table, later: Values
+    ) -> tuple[Array, Table]:
+        """V and Q at these times, from V one step later."""
+        if (pays := self.pays) is not None:
+            backup = backup._with(sharp=pays == 0)
+            reward = each(lambda r: jnp.where(r == -jnp.inf, r, pays * finite(r)), reward)
+        q = world.backed_up(reward, self.ratio * later)
+        return backup.value(q), q
 
 
-def resolute_value(
-    world: Dynamics, backup: Backup, reward: ActionValues, schedule: Schedule, last: Values
-) -> Values:
-    """The current value at the schedule's first time, given the value `last` after its end."""
+def resolute(
+    world: Dynamics, backup: Backup, reward: Table, schedule: Schedule, last: Values, keep: bool
+) -> tuple[Values, Table | None]:
+    """V at the schedule's first time, given `last` after its end; with `keep`, Q at every time."""
 
-    def step(later: Array, now: Schedule) -> tuple[Array, None]:
-        return bellman(world, *now.apply(world, backup, reward), now.ratio * later), None
+    def step(later: Array, now: Schedule) -> tuple[Array, Table | None]:
+        value, q = now.step(world, backup, reward, later)
+        return value, q if keep else None
 
-    return scan(step, last, schedule, len(schedule), len(reward))[0]
-
-
-def resolute_q(
-    world: Dynamics, backup: Backup, reward: ActionValues, schedule: Schedule, last: Values
-) -> Float[Array, "T A S B"]:
-    """The current-value Q at each of the schedule's times."""
-
-    def step(later: Array, now: Schedule) -> tuple[Array, Array]:
-        backup_now, reward_now = now.apply(world, backup, reward)
-        q = reward_now + world.expect(now.ratio * later)
-        return backup_now.value(q), q
-
-    return scan(step, last, schedule, len(schedule), len(reward))[1]
+    value, q = scan(step, last, schedule, len(schedule), world.n_actions)
+    return value, from_scan(q) if keep else None
 
 
 class Stance(Node):
@@ -82,7 +76,7 @@ class Stance(Node):
         """What Q adds to the reward, before the expectation over successors."""
         raise NotImplementedError
 
-    def offsets(self, world: Dynamics, reward: Array, q: Array, later: Offsets) -> Array:
+    def offsets(self, world: Dynamics, reward: Table, q: Table, later: Offsets) -> Array:
         """This step's offsets."""
         raise NotImplementedError
 
@@ -93,11 +87,10 @@ class Naive(Stance):
     def continuation(self, later: Offsets) -> Float[Array, "S B"]:
         return self.schedule.ratio[0] * later[:, 0]
 
-    def offsets(self, world: Dynamics, reward: Array, q: Array, later: Offsets) -> Array:
-        ahead = self.schedule[1:]
+    def offsets(self, world: Dynamics, reward: Table, q: Table, later: Offsets) -> Array:
         shifted = jnp.concatenate([later[:, 1:], later[:, -1:]], 1)
-        backup, reward = ahead.apply(world, self.backup, reward[:, :, None])
-        return bellman(world, backup, reward, ahead.ratio * shifted)
+        reward = each(lambda r: r[:, None], reward)
+        return self.schedule[1:].step(world, self.backup, reward, shifted)[0]
 
 
 class Sophisticated(Stance):
@@ -106,46 +99,35 @@ class Sophisticated(Stance):
     def continuation(self, later: Offsets) -> Float[Array, "S B"]:
         return later[:, 0]
 
-    def offsets(self, world: Dynamics, reward: Array, q: Array, later: Offsets) -> Array:
+    def offsets(self, world: Dynamics, reward: Table, q: Table, later: Offsets) -> Array:
         policy, payoff = self.backup.play(q, reward)
         shifted = jnp.concatenate([later[:, 1:], self.schedule.ratio[-1] * later[:, -1:]], 1)
-        carried = (policy[:, :, None] * world.expect(shifted)).sum(0)
+        carried = mean(each(lambda p: p[:, None], policy), world.expect(shifted))
         return self.schedule.weight[1:] * payoff[:, None] + carried
 
 
-def sweep(
-    world: Dynamics, stance: Stance, reward: ActionValues, steps: int, keep: bool = True
-) -> Array:
-    """Q with `steps` decisions left, [A, S, B]; with `keep`, Q at every time, [steps, A, S, B]."""
+def sweep(world: Dynamics, stance: Stance, reward: Table, steps: int, keep: bool) -> Table:
+    """Q with `steps` decisions left; with `keep`, Q at every time."""
 
-    def q_from(later: Array) -> Array:
-        return reward + world.expect(stance.continuation(later))
-
-    def step(later: Array, _: None) -> tuple[Array, Array | None]:
-        q = q_from(later)
+    def step(later: Array, _: None) -> tuple[Array, Table | None]:
+        q = world.backed_up(reward, stance.continuation(later))
         return stance.offsets(world, reward, q, later), q if keep else None
 
-    n_actions, n_states, lanes = reward.shape
-    nothing = jnp.zeros((n_states, len(stance.schedule) - 1, lanes), reward.dtype)
-    if keep:
-        return scan(step, nothing, None, steps, n_actions)[1]
-    return q_from(scan(step, nothing, None, steps - 1, n_actions)[0])
-
-
-def follow(world: Dynamics, policy: ActionValues, later: Values) -> Values:
-    """E[later(S')] one step on under `policy`."""
-    return (policy * world.expect(later)).sum(0)
+    n_states, lanes = reward[0].shape
+    nothing = jnp.zeros((n_states, len(stance.schedule) - 1, lanes), reward[0].dtype)
+    later, q = scan(step, nothing, None, steps if keep else steps - 1, world.n_actions)
+    return from_scan(q) if keep else world.backed_up(reward, stance.continuation(later))
 
 
 def policy_value(
-    world: Dynamics, play: Callable[[Array], tuple[Array, Array]], weights: Array, last: Values
+    world: Dynamics, play: Callable[[Array], tuple[Table, Array]], weights: Array, last: Values
 ) -> Values:
     """The sum of weights[t] * E[payoff at t], and then E[last]. `play(t)` is (policy, payoff)."""
 
     def step(later: Array, now: tuple[Array, Array]) -> tuple[Array, None]:
         time, weight = now
         policy, payoff = play(time)
-        return weight * payoff + follow(world, policy, later), None
+        return weight * payoff + mean(policy, world.expect(later)), None
 
     steps = len(weights)
-    return scan(step, last, (jnp.arange(steps), weights), steps, len(world.allowed))[0]
+    return scan(step, last, (jnp.arange(steps), weights), steps, world.n_actions)[0]

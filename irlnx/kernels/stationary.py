@@ -4,13 +4,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from irlnx.kernels.backups import Backup, bellman, finite, greedy, highest, softmax
+from irlnx.kernels.actions import Table, each, highest, mean, split, stack
+from irlnx.kernels.backups import Backup, finite, greedy
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.fixed_points import Map, Status, implicit, newton, solve_linear
-from irlnx.kernels.recursions import follow, policy_value
+from irlnx.kernels.recursions import policy_value
 from irlnx.pytree import Node
 
-Table = Float[Array, "A S"]
+Stacked = Float[Array, "A S"]
 
 _BEST_REPLIES = 64
 """Rounds in which selves reply to each other before a mixed equilibrium is looked for."""
@@ -21,19 +22,18 @@ def stationary_value(
 ) -> tuple[Float[Array, " S"], Status]:
     """The V with V = backup(reward + rate * P V)."""
 
-    def operator(backup: Backup, reward: Array, rate: Array) -> Map:
-        return lambda value: bellman(world, backup, reward, rate * value)
+    def operator(backup: Backup, reward: Table, rate: Array) -> Map:
+        return lambda value: backup.value(world.backed_up(reward, rate * value))
 
-    monotone = backup.kind != "boltzmann"
     frozen = operator(*lax.stop_gradient((backup, reward, rate)))
     size = jnp.abs(lax.stop_gradient(highest(reward)))
-    value, status = newton(frozen, jnp.zeros_like(reward[0]), monotone, size)
+    value, status = newton(frozen, jnp.zeros_like(size), backup.kind != "boltzmann", size)
     return implicit(operator(backup, reward, rate), value, contracts=True), status
 
 
 def geometric_value(world: Dynamics, policy: Table, payoff: Array, rate: Array) -> Array:
     """The sum over t of rate^t * E[payoff(S_t)] under a stationary policy."""
-    return solve_linear(lambda value: rate * follow(world, policy, value), payoff, contracts=True)
+    return solve_linear(lambda v: rate * mean(policy, world.expect(v)), payoff, contracts=True)
 
 
 class Selves(Node):
@@ -50,24 +50,24 @@ class Selves(Node):
 
     def q(self, policy: Table, payoff: Array | None = None) -> Table:
         """Q when every later self plays `policy`, and collects `payoff` in each state."""
-        gain = (policy * finite(self.reward)).sum(0) if payoff is None else payoff
+        gain = mean(policy, each(finite, self.reward)) if payoff is None else payoff
         last = gain if self.rate is None else geometric_value(self.world, policy, gain, self.rate)
         first = policy_value(
             self.world, lambda _: (policy, gain), self.weights[:-1], self.weights[-1] * last
         )
-        return self.reward + self.world.expect(first)
+        return self.world.backed_up(self.reward, first)
 
-    def reply(self, q: Table) -> Table:
+    def reply(self, q: Stacked) -> Stacked:
         """Q when later selves act on `q`. Both are zero where an action is not allowed."""
-        return finite(self.q(*self.backup.play(self.world.mask(q), self.reward)))
+        return finite(stack(self.q(*self.backup.play(self.world.mask(split(q)), self.reward))))
 
     def equilibrium(self) -> tuple[Table, Table, Status]:
         """Q, the greedy policy and the status, at a policy that is a reply to itself."""
         if self.backup.kind == "max":
             return self._sharp_equilibrium()
         frozen = lax.stop_gradient(self)
-        q, status = newton(frozen.reply, jnp.zeros_like(self.reward), monotone=False)
-        q = self.world.mask(implicit(self.reply, q, contracts=False))
+        found, status = newton(frozen.reply, jnp.zeros_like(stack(self.reward)), monotone=False)
+        q = self.world.mask(split(implicit(self.reply, found, contracts=False)))
         return q, greedy(q, self.reward), status
 
     def _sharp_equilibrium(self) -> tuple[Table, Table, Status]:
@@ -78,45 +78,52 @@ class Selves(Node):
         """
         frozen = lax.stop_gradient(self)
         reply, pure, rounds = frozen._best_replies()
-        q = frozen.q(reply)
-        scale = jnp.maximum(-jnp.min(finite(q - highest(q))), jnp.finfo(q.dtype).tiny)
+        q = frozen.q(split(reply))
+        scale = jnp.maximum(-jnp.min(_gaps(q)), jnp.finfo(reply.dtype).tiny)
         # A slight pull towards uniform makes the mixture unique where actions are duplicates.
-        keep = 1 - float(jnp.finfo(q.dtype).eps) ** (2 / 3)
+        keep = 1 - float(jnp.finfo(reply.dtype).eps) ** (2 / 3)
 
-        def normal_map(selves: Selves, z: Array) -> Array:
-            policy = _project(self.world.mask(z))
-            q = selves.q(policy)
-            return keep * policy + finite(q - highest(q)) / scale
+        def normal_map(selves: Selves) -> Map:
+            def image(z: Array) -> Array:
+                policy = self._project(z)
+                moved = keep * policy + _gaps(selves.q(split(policy))) / scale
+                return jnp.where(pure, reply, moved)
 
-        size = 1 + jnp.max(jnp.abs(finite(q))) / scale
-        z, status = newton(
-            lambda z: jnp.where(pure, reply, normal_map(frozen, z)), reply, False, size
-        )
-        z = implicit(lambda z: jnp.where(pure, reply, normal_map(self, z)), z, contracts=False)
-        policy = jnp.where(pure, reply, _project(self.world.mask(z)))
+            return image
+
+        size = 1 + jnp.max(jnp.abs(highest(q))) / scale
+        z, status = newton(normal_map(frozen), reply, False, size)
+        z = implicit(normal_map(self), z, contracts=False)
+        policy = split(jnp.where(pure, reply, self._project(z)))
         return self.q(policy), policy, status._replace(steps=status.steps + rounds)
 
-    def _best_replies(self) -> tuple[Table, Array, Array]:
+    def _best_replies(self) -> tuple[Stacked, Array, Array]:
         """Iterated best replies from uniform play: their limit, or the mean of their cycle."""
 
         def unsettled(state: tuple[Array, Array, Array, Array]) -> Array:
             return ~state[2] & (state[3] < _BEST_REPLIES)
 
         def answer(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
-            policy, mean, _, rounds = state
-            reply = greedy(self.q(policy), self.reward)
-            return reply, mean + (reply - mean) / 8, jnp.all(reply == policy), rounds + 1
+            policy, usual, _, rounds = state
+            reply = stack(greedy(self.q(split(policy)), self.reward))
+            return reply, usual + (reply - usual) / 8, jnp.all(reply == policy), rounds + 1
 
-        uniform = softmax(self.world.mask(jnp.zeros_like(self.reward)), jnp.ones_like(self.reward))
+        allowed = self.world.allowed.astype(self.weights.dtype)
+        uniform = allowed / allowed.sum(0)
         start = (uniform, uniform, jnp.array(False), jnp.zeros((), jnp.int32))
-        reply, mean, settled, rounds = lax.while_loop(unsettled, answer, start)
-        return jnp.where(settled, reply, mean), settled, rounds
+        reply, usual, settled, rounds = lax.while_loop(unsettled, answer, start)
+        return jnp.where(settled, reply, usual), settled, rounds
+
+    def _project(self, z: Stacked) -> Stacked:
+        """The nearest policy to `z`, state by state."""
+        z = jnp.where(self.world.allowed, z, -jnp.inf)
+        ordered = -jnp.sort(-lax.stop_gradient(z), axis=0)
+        rank = jnp.arange(1, len(z) + 1, dtype=z.dtype)[:, None]
+        used = z > jnp.max((jnp.cumsum(ordered, 0) - 1) / rank, 0)
+        level = (jnp.where(used, z, 0).sum(0) - 1) / used.sum(0).astype(z.dtype)
+        return jnp.where(used, z - level, 0)
 
 
-def _project(z: Table) -> Table:
-    """The nearest policy to `z`, state by state."""
-    ordered = -jnp.sort(-lax.stop_gradient(z), axis=0)
-    rank = jnp.arange(1, len(z) + 1, dtype=z.dtype)[:, None]
-    used = z > jnp.max((jnp.cumsum(ordered, 0) - 1) / rank, 0)
-    level = (jnp.where(used, z, 0).sum(0) - 1) / used.sum(0).astype(z.dtype)
-    return jnp.where(used, z - level, 0)
+def _gaps(q: Table) -> Stacked:
+    """Q - max Q, and zero where an action is not allowed."""
+    return finite(stack(q) - highest(q))

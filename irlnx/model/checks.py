@@ -85,7 +85,7 @@ def initial_distribution(initial: Any, terminal: np.ndarray, states: Labels) -> 
     return weights / weights.sum()
 
 
-def check_probabilities(values: np.ndarray, place: Callable[[int], str]) -> None:
+def check_probabilities(values: np.ndarray, place: Callable[[Any], str]) -> None:
     """Refuse negative, infinite and NaN entries."""
     bad = np.flatnonzero(~(np.isfinite(values) & (values >= 0)))
     if bad.size:

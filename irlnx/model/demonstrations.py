@@ -95,7 +95,7 @@ class Demonstrations(Node):
             raise InputError("There are no data: pass episodes that are lists of (state, action).")
         episode, time, state, action = zip(*rows, strict=True)
 
-        def place(i: int) -> str:
+        def place(i: Any) -> str:
             return f"Episode {episode[i]}, step {time[i]}"
 
         codes, names = pd.factorize(np.array(episode))
@@ -106,7 +106,8 @@ class Demonstrations(Node):
     def from_counts(cls, counts: Any, mdp: MDP) -> Self:
         """Decisions known only by their counts [T, S, A], which may be fractions.
 
-        With a policy's `irlnx.occupancy` for counts, this is infinite data, weighted as one episode.
+        With a policy's `irlnx.occupancy` for counts, this is infinite data, weighted as one
+        episode.
         """
         counts = np.asarray(counts, np.float64)
         if counts.shape[1:] != (mdp.n_states, mdp.n_actions):
@@ -118,12 +119,12 @@ class Demonstrations(Node):
         if not weights.size:
             raise InputError("There are no data: every count is zero.")
 
-        def place(i: int) -> str:
+        def place(i: Any) -> str:
             return f"counts{cells[:, i].tolist()}"
 
         for bad in np.flatnonzero(~(np.isfinite(weights) & (weights > 0))):
             raise InputError(f"{place(bad)} is {weights[bad]:g}; counts are finite and at least 0.")
-        _check_choices(mdp, *cells, place)
+        _check_choices(mdp, cells[0], cells[1], cells[2], place)
         return cls._from_cells(mdp, cells, weights, None, None)
 
     @classmethod
@@ -133,7 +134,7 @@ class Demonstrations(Node):
         episode: np.ndarray,
         state: np.ndarray,
         action: np.ndarray,
-        place: Callable[[int], str],
+        place: Callable[[Any], str],
         allow_impossible: bool,
         names: Iterable[Any] | None = None,
     ) -> Self:
@@ -199,13 +200,13 @@ class Demonstrations(Node):
         return dense
 
     def _table(self, steps: int | None, dtype: Any) -> Any:
-        """`counts` in the kernels' layout, [(T,) A, S], copied to the device once."""
+        """`counts` in the kernels' layout, [A, (T,) S], copied to the device once."""
         if is_traced(self._cells):
-            return jnp.swapaxes(self.counts(steps), -1, -2).astype(dtype)
+            return jnp.moveaxis(self.counts(steps), -1, 0).astype(dtype)
         placed = vars(self).setdefault("_placed", {})
         if (steps, dtype) not in placed:
             with jax.ensure_compile_time_eval():
-                placed[steps, dtype] = jnp.asarray(np.swapaxes(self.counts(steps), -1, -2), dtype)
+                placed[steps, dtype] = jnp.asarray(np.moveaxis(self.counts(steps), -1, 0), dtype)
         return placed[steps, dtype]
 
     def to_frame(self) -> pd.DataFrame:
@@ -260,7 +261,7 @@ def _time_order(table: Table, episodes: np.ndarray, column: str | None) -> np.nd
 
 
 def _check_choices(
-    mdp: MDP, time: np.ndarray, state: np.ndarray, action: np.ndarray, place: Callable[[int], str]
+    mdp: MDP, time: np.ndarray, state: np.ndarray, action: np.ndarray, place: Callable[[Any], str]
 ) -> None:
     for i in np.flatnonzero(~np.asarray(mdp.available)[state, action]):
         where = mdp._states.name(state[i])
@@ -279,7 +280,7 @@ def _check_choices(
 
 
 def _check_steps(
-    mdp: MDP, time: np.ndarray, state: np.ndarray, action: np.ndarray, place: Callable[[int], str]
+    mdp: MDP, time: np.ndarray, state: np.ndarray, action: np.ndarray, place: Callable[[Any], str]
 ) -> None:
     steps = (state[:-1].astype(np.int64) * mdp.n_actions + action[:-1]) * mdp.n_states + state[1:]
     possible = np.asarray(mdp._pair, np.int64) * mdp.n_states + np.asarray(mdp._target)

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import unicodedata
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -18,7 +19,7 @@ _DEFUSED = re.compile(r"^'(?=[=+\-@])")
 
 def spelling(label: Any) -> str:
     """One spelling for each label: 3, 3.0 and " 3" are the same, but "007" is not 7."""
-    text = _DEFUSED.sub("", str(label).strip())
+    text = _DEFUSED.sub("", unicodedata.normalize("NFC", str(label).strip()))
     whole = _WHOLE.fullmatch(text)
     return whole[1] if whole else text
 
@@ -60,7 +61,7 @@ class Labels:
         """How a message refers to one of them, such as `state 'home'`."""
         return f"{self.kind} {self.index[[int(position)]].tolist()[0]!r}"
 
-    def find(self, labels: Any, place: Callable[[int], str]) -> np.ndarray:
+    def find(self, labels: Any, place: Callable[[Any], str]) -> np.ndarray:
         """The position of each label. `place(i)` says where the i-th one came from."""
         codes, distinct = pd.factorize(pd.Series(labels), use_na_sentinel=False)
         found = self._spelt.get_indexer([spelling(label) for label in distinct])[codes]

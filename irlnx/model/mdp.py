@@ -193,7 +193,7 @@ class MDP(Node):
         initial: Any,
         horizon: int | None,
         hint: str = "",
-        place: Callable[[int], str] = lambda _: "",
+        place: Callable[[Any], str] = lambda _: "",
     ) -> Self:
         terminal = checks.terminal_mask(terminal, states)
         available = checks.available_mask(available, terminal, len(actions))
@@ -201,7 +201,7 @@ class MDP(Node):
         kept = np.flatnonzero(available.ravel()[entries.row] & (entries.data != 0))
         pair, target, probability = entries.row[kept], entries.col[kept], entries.data[kept]
 
-        def name(pair: int) -> str:
+        def name(pair: Any) -> str:
             return f"{states.name(pair // len(actions))}, {actions.name(pair % len(actions))}"
 
         checks.check_probabilities(
@@ -309,7 +309,7 @@ class MDP(Node):
         expected: Any
         if isinstance(values, np.ndarray) and not is_traced(self):
             expected = np.zeros((*values.shape[:-1], shape[0] * shape[1]), values.dtype)
-            np.add.at(expected, (..., self._pair), values * self._probability)
+            np.add.at(expected.T, self._pair, (values * self._probability).T)
         else:
             expected = jnp.zeros_like(values, shape=(*values.shape[:-1], shape[0] * shape[1]))
             weighted = values * jnp.asarray(self._probability, expected.dtype)

@@ -9,14 +9,14 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from irlnx.errors import InputError, choices
 
-Source = str | os.PathLike[str] | pd.DataFrame
+Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH = 50
@@ -83,8 +83,9 @@ class Table:
             values = np.array([_number(text, mark) for text in texts])
         bad = ~np.isfinite(values)[codes]
         if bad.any():
+            row = bad.argmax()
             raise InputError(
-                f"{self.place(bad.argmax())}: {column!r} is {str(distinct[codes[bad.argmax()]])!r}. "
+                f"{self.place(row)}: {column!r} is {str(distinct[codes[row]])!r}. "
                 "Write a finite number, with no unit or thousands separator."
             )
         return values[codes]

@@ -11,6 +11,7 @@ from jax import Array, lax
 from irlnx.discounts import Discount
 from irlnx.errors import InputError, check_count
 from irlnx.kernels import fixed_points, recursions, stationary
+from irlnx.kernels.actions import Table, each, mean, split
 from irlnx.kernels.backups import finite
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.fixed_points import Status
@@ -120,15 +121,15 @@ def _evaluate(
     planner = Planner(world, reward, agent, timing)
     policy = _in_lanes(world, policy.astype(reward.dtype))
 
-    def play(time: Any) -> tuple[Array, Array]:
-        now = policy[jnp.minimum(time, len(policy) - 1), ..., None]
-        return now, (now * finite(planner.reward)).sum(0)
+    def play(time: Any) -> tuple[Table, Array]:
+        now = split(policy[jnp.minimum(time, len(policy) - 1), ..., None])
+        return now, mean(now, each(finite, planner.reward))
 
     def value_within(look: int) -> Array:
         last = jnp.zeros_like(planner.reward[0])
         if timing.tail != "none":
             look = max(look, len(policy))
-            tail = functools.partial(stationary.geometric_value, world, policy[-1])
+            tail = functools.partial(stationary.geometric_value, world, split(policy[-1]))
             last = by_lane(tail, play(look)[1], planner.discount_at("tail_rate", look))
             last *= planner.discount_at("weight", look)
         weights = planner.discount_at("weight", jnp.arange(look))
@@ -137,9 +138,9 @@ def _evaluate(
     value, status = value_within(timing.look), fixed_points.exact(reward.dtype)
     if timing.tail == "fitted":
         status = truncation(value, value_within(timing.look * 3 // 4))
-    status = planner.checked(status, jnp.isfinite(value))
+    status = planner.checked(status, value)
     value = flagged(value, status.converged).T.reshape(*planner.batch, -1)
-    return value, Status(*(x.reshape(planner.batch) for x in status))
+    return value, planner.report(status)
 
 
 @functools.partial(jax.jit, static_argnames="steps")
@@ -148,6 +149,6 @@ def _occupancy(world: Dynamics, initial: Array, policy: Array, steps: int) -> Ar
 
     def step(states: Array, time: Array) -> tuple[Array, Array]:
         decisions = states * policy[jnp.minimum(time, len(policy) - 1)]
-        return world.inflow(decisions), decisions.T
+        return world.inflow(split(decisions)), decisions.T
 
     return lax.scan(step, initial.astype(policy.dtype), jnp.arange(steps))[1]

@@ -1,4 +1,4 @@
-"""Between the caller's layout, [*batch, S, A], and the kernels', [A, S, lanes]."""
+"""Between the caller's layout, [*batch, S, A], and the kernels', a table of [S, lanes]."""
 
 import math
 from typing import Any
@@ -10,6 +10,7 @@ from jax import Array
 
 from irlnx.discounts import Discount
 from irlnx.errors import InputError
+from irlnx.kernels.actions import Table, stack
 from irlnx.kernels.recursions import Schedule
 from irlnx.model import MDP, TransitionReward
 from irlnx.pytree import as_floats
@@ -41,9 +42,9 @@ def to_lanes(x: Array, batch: Batch, ndim: int) -> Array:
     return x.reshape(math.prod(x.shape[: x.ndim - ndim]), *rest).T
 
 
-def from_lanes(x: Array, batch: Batch) -> Array:
-    """From [(T,) A, S, lanes] to [*batch, (T,) S, A]."""
-    x = jnp.moveaxis(jnp.swapaxes(x, -2, -3), -1, 0)
+def from_lanes(table: Table, batch: Batch) -> Array:
+    """From a table of [(T,) S, lanes] to [*batch, (T,) S, A]."""
+    x = jnp.moveaxis(stack(table, -2), -1, 0)
     return x.reshape(batch + x.shape[1:])
 
 

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from irlnx.kernels import backups, fixed_points, recursions, stationary
-from irlnx.kernels.backups import Backup, finite
+from irlnx.kernels import fixed_points, recursions, stationary
+from irlnx.kernels.actions import Table, each, highest, split, stack
+from irlnx.kernels.backups import Backup, finite, greedy
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.fixed_points import Status
 from irlnx.model import Agent
@@ -21,10 +22,10 @@ from irlnx.pytree import cast
 
 
 class Plan(NamedTuple):
-    """Q and the greedy policy as [(T,) A, S, lanes], with a status for each lane."""
+    """Q and the greedy policy as tables of [(T,) S, lanes], with a status for each lane."""
 
-    q: Array
-    greedy: Array
+    q: Table
+    greedy: Table
     status: Status
 
 
@@ -35,38 +36,40 @@ class Planner:
         self.world, self.timing, self.dtype = world, timing, reward.dtype
         self.agent = cast(agent, self.dtype)
         self.discount = self.agent.discount
-        self.batch = broadcast_batches(
-            {"the reward": reward.shape[:-2], "the agent": agent.batch_shape}
-        )
+        shapes = {"the reward": reward.shape[:-2], "the agent": agent.batch_shape}
+        self.batch = broadcast_batches(shapes)
         self.beta = lanes.to_lanes(self.agent.beta, self.batch, 0)
         self.backup = Backup(agent.backup, self.beta)
-        self.reward = self.pay(reward)
-        # Under exponential discounting the stances agree, and the resolute kernel is the fastest.
-        self.consistent = self.discount.geometric_from == 0
+        self.reward = self.tabled(reward)
 
-    def pay(self, reward: Array) -> Array:
-        """A reward in the kernels' layout: 0 in terminal states, -inf where not allowed."""
-        table = lanes.to_lanes(
-            jnp.broadcast_to(reward, self.batch + reward.shape[-2:]), self.batch, 2
+    def tabled(self, array: Array) -> Table:
+        """[..., S, A] in the kernels' layout: 0 in terminal states, -inf where not allowed."""
+        array = lanes.to_lanes(
+            jnp.broadcast_to(array, self.batch + array.shape[-2:]), self.batch, 2
         )
-        return self.world.mask(jnp.where(self.world.terminal[:, None], 0, table))
+        return self.world.mask(split(jnp.where(self.world.terminal[:, None], 0, array)))
 
     def plan(self) -> Plan:
         """Solve, and flag each lane whose answer cannot be trusted."""
         plan = self._solve(self.timing.look)
         status = plan.status
         if self.timing.tail == "fitted":
-            status &= truncation(plan.q, self._solve(self.timing.look * 3 // 4).q)
-        sound = jnp.isfinite(plan.q) | ~self.world.allowed[..., None]
-        return plan._replace(status=self.checked(status, sound))
+            status &= truncation(stack(plan.q), stack(self._solve(self.timing.look * 3 // 4).q))
+        allowed = split(self.world.allowed)
+        sizes = each(lambda q, ok: jnp.where(ok[:, None], jnp.abs(q), 0), plan.q, allowed)
+        return plan._replace(status=self.checked(status, highest(lax.stop_gradient(sizes))))
 
-    def checked(self, status: Status, sound: Array) -> Status:
-        """A status for each lane, failed where an entry is not `sound` or the value diverges."""
-        sound = sound.reshape(-1, sound.shape[-1]).all(0)
+    def checked(self, status: Status, values: Array) -> Status:
+        """A status for each lane, failed where the discount diverges or a value is not finite."""
+        sound = jnp.isfinite(values).reshape(-1, values.shape[-1]).all(0)
         if self.timing.endless:
             sound &= lanes.to_lanes(jnp.asarray(self.discount.summable), self.batch, 0)
         status = status._replace(converged=status.converged & sound)
         return Status(*(jnp.broadcast_to(x, sound.shape) for x in status))
+
+    def report(self, status: Status) -> Status:
+        """A status for each lane, as one for each member of the batch."""
+        return Status(*(x.reshape(self.batch) for x in status))
 
     def schedule(self, length: int) -> recursions.Schedule:
         """The discount at times 0 to `length` - 1."""
@@ -79,10 +82,6 @@ class Planner:
         kind = recursions.Naive if self.agent.stance == "naive" else recursions.Sophisticated
         return kind(self.backup, self.schedule(max(offsets, 1) + 1))
 
-    def each(self, function: Callable[..., Any], q: Array, *others: Any) -> Array:
-        """`function(q, *others)` at each time, if `q` has a time axis."""
-        return function(q, *others) if q.ndim == 3 else jax.vmap(lambda x: function(x, *others))(q)
-
     def discount_at(self, member: str, times: Any) -> Array:
         """One of the discount's functions of time, as [*times, lanes]."""
         times = jnp.asarray(times, self.dtype)
@@ -91,12 +90,14 @@ class Planner:
 
     def _solve(self, look: int) -> Plan:
         kind, depth, stance = self.timing.kind, self.timing.depth, self.agent.stance
-        if stance == "resolute" or self.consistent or (stance == "naive" and kind != "horizon"):
+        # Under exponential discounting the stances agree, and the resolute kernel is the fastest.
+        consistent = self.discount.geometric_from == 0
+        if stance == "resolute" or consistent or (stance == "naive" and kind != "horizon"):
             return self._resolute(look)
         if depth is None:
             return self._equilibrium(look)
         q = recursions.sweep(self.world, self.stance(), self.reward, depth, keep=kind == "horizon")
-        return Plan(q, self.each(backups.greedy, q, self.reward), fixed_points.exact(self.dtype))
+        return Plan(q, greedy(q, self.reward), fixed_points.exact(self.dtype))
 
     def _resolute(self, look: int) -> Plan:
         """The resolute Q at each time asked for. With no time axis it is Q_0, the naive one."""
@@ -109,39 +110,35 @@ class Planner:
         last, status = jnp.zeros_like(self.reward[0]), fixed_points.exact(self.dtype)
         if self.timing.tail != "none":
             solve = functools.partial(stationary.stationary_value, self.world)
-            last, status = by_lane(
-                solve, self.backup, self.reward, self.discount_at("tail_rate", end)
-            )
-        times = self.schedule(end)
+            rate = self.discount_at("tail_rate", end)
+            last, status = by_lane(solve, self.backup, self.reward, rate)
+        problem, times = (self.world, self.backup, self.reward), self.schedule(end)
         if end > rows:
-            last = recursions.resolute_value(
-                self.world, self.backup, self.reward, times[rows:], last
-            )
-        q = recursions.resolute_q(self.world, self.backup, self.reward, times[:rows], last)
+            last, _ = recursions.resolute(*problem, times[rows:], last, keep=False)
         if self.timing.rows is None:
-            q = q[0]
-        elif self.agent.stance == "resolute":
-            alive = self.discount_at("log_weight", jnp.arange(rows))[:, None, None] > -jnp.inf
-            # Once a discount has ended for good, nothing is left to value.
-            q = _scaled(q, jnp.where(alive, 1, times.pays is not None))
-            best = self.each(backups.greedy, q, self.reward)
-            if not self.agent.rescale:
-                q = _scaled(q, jnp.where(alive, times.weight[:rows, None, None], 1))
-            return Plan(q, best, status)
-        return Plan(q, self.each(backups.greedy, q, self.reward), status)
+            _, q = times[0].step(*problem, last)
+            return Plan(q, greedy(q, self.reward), status)
+        _, q = recursions.resolute(*problem, times[:rows], last, keep=True)
+        if self.agent.stance != "resolute":
+            return Plan(q, greedy(q, self.reward), status)
+        alive = self.discount_at("log_weight", jnp.arange(rows))[:, None] > -jnp.inf
+        # Once a discount has ended for good, nothing is left to value.
+        q = _scaled(q, jnp.where(alive, 1, times.pays is not None))
+        unit = 1 if self.agent.rescale else jnp.where(alive, times.weight[:rows, None], 1)
+        return Plan(_scaled(q, unit), greedy(q, self.reward), status)
 
     def _equilibrium(self, look: int) -> Plan:
         weights = self.discount_at("weight", jnp.arange(1, look + 1))
         rate = None if self.timing.tail == "none" else self.discount_at("tail_rate", look)
 
-        def solve(*parts: Any) -> tuple[Array, Array, Status]:
+        def solve(*parts: Any) -> tuple[Table, Table, Status]:
             return stationary.Selves(self.world, *parts).equilibrium()
 
         return Plan(*by_lane(solve, self.backup, self.reward, weights, rate))
 
 
-def _scaled(q: Array, factor: Array) -> Array:
-    return jnp.where(q == -jnp.inf, q, factor * finite(q))
+def _scaled(q: Table, factor: Any) -> Table:
+    return each(lambda x: jnp.where(x == -jnp.inf, x, factor * finite(x)), q)
 
 
 def by_lane(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -10,6 +10,7 @@ from jax import Array
 
 from irlnx.errors import ConvergenceError, InputError
 from irlnx.kernels import backups
+from irlnx.kernels.actions import Table, each
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.fixed_points import Status
 from irlnx.model import MDP, Agent
@@ -133,18 +134,19 @@ def _solve(
 ) -> tuple[Any, Status]:
     planner = Planner(world, reward, agent, timing)
     q, greedy, status = planner.plan()
-    uniform = 1 / len(world.allowed)
+    uniform = 1 / world.n_actions
     tables = {
         "q": (q, 0),
-        "policy": (planner.each(backups.softmax, q, planner.beta), uniform),
+        "policy": (backups.softmax(q, planner.beta), uniform),
         "greedy": (greedy, uniform),
     }
 
-    def publish(table: Array, at_terminal: float) -> Array:
-        table = jnp.where(world.terminal[:, None], at_terminal, table)
-        return lanes.from_lanes(flagged(table, status.converged) if field else table, planner.batch)
+    def publish(table: Table, at_terminal: float) -> Array:
+        table = each(lambda x: jnp.where(world.terminal[:, None], at_terminal, x), table)
+        table = each(lambda x: flagged(x, status.converged), table) if field else table
+        return lanes.from_lanes(table, planner.batch)
 
-    report = Status(*(x.reshape(planner.batch) for x in status))
+    report = planner.report(status)
     if field:
         return publish(*tables[field]), report
     return Solution(**{k: publish(*v) for k, v in tables.items()}, **report._asdict()), report
