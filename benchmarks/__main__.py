@@ -9,13 +9,13 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import buses, kernels
+from benchmarks import ambiguity, buses, kernels
 from benchmarks.harness import AbsentError, Row
 from irlnx.io.files import write_json
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
-    for benchmark in (kernels.soft_likelihood, kernels.naive_q, kernels.gradient, buses.bus_fit)
+    for benchmark in (kernels.soft_likelihood, kernels.naive_q, kernels.gradient, buses.bus_fit, ambiguity.shaping, ambiguity.sweep)
 }
 HEADER = "work | against | dtype | irlnx | other | ratio | target | compile | difference"
 

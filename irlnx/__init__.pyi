@@ -1,3 +1,4 @@
+from . import ambiguity as ambiguity
 from . import datasets as datasets
 from . import discounts as discounts
 from . import envs as envs

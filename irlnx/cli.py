@@ -43,6 +43,7 @@ def run(
 ) -> None:
     """Fit what a config describes, and write result.json, tables and plots.
 
+    A sweep that was stopped goes on from where it was.
     The exit status is 1 if a fit did not converge, and 2 for bad input.
     """
     from irlnx.experiments import runner
@@ -54,6 +55,7 @@ def run(
     except (InputError, OSError, ConvergenceError) as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1 if isinstance(error, ConvergenceError) else 2) from None
-    typer.echo(f"{runner.summary(results)}\n\nResults are in {out}")
-    if not all(result.converged for result in results.values()):
+    typer.echo(f"{(out / 'summary.txt').read_text('utf-8')}\nResults are in {out}")
+    fits = results.values() if isinstance(results, dict) else results.itertuples()
+    if not all(fit.converged for fit in fits):
         raise typer.Exit(1)

@@ -9,7 +9,7 @@ from jax import Array
 
 from irlnx.errors import InputError
 from irlnx.kernels import backups
-from irlnx.kernels.actions import mean, split
+from irlnx.kernels.actions import Table, mean, split
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.fixed_points import Status
 from irlnx.model import MDP, Agent, Demonstrations
@@ -53,12 +53,21 @@ def check_data(mdp: MDP, demos: Demonstrations) -> None:
     demos._check_world(mdp)
 
 
+def score(planner: Planner, counts: Array) -> tuple[Array, Status]:
+    """Each lane's log-likelihood of `counts`, [(T,) A, S], and NaN where the solve failed."""
+
+    def view(q: Table, _: Table, time: Array | None) -> Array:
+        now = counts if time is None else counts[time]
+        return mean(split(now[..., None]), backups.log_softmax(q, planner.beta))
+
+    terms, status = planner.plan(view)
+    return flagged(jnp.sum(terms, range(terms.ndim - 1)), status.converged), status
+
+
 @functools.partial(jax.jit, static_argnames="timing")
 def _log_likelihood(
     world: Dynamics, reward: Array, agent: Agent, counts: Array, timing: Timing
 ) -> tuple[Array, Status]:
     planner = Planner(world, reward, agent, timing)
-    q, _, status = planner.plan()
-    terms = mean(split(counts[..., None]), backups.log_softmax(q, planner.beta))
-    total = flagged(jnp.sum(terms, range(terms.ndim - 1)), status.converged)
+    total, status = score(planner, counts)
     return total.reshape(planner.batch), planner.report(status)

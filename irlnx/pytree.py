@@ -31,6 +31,11 @@ class Node:
         fixed = [field.name for field in fields if field.metadata.get("static")]
         children = [field.name for field in fields if field.name not in fixed]
 
+        if not own_init and not hasattr(cls, "__post_init__"):
+            # With no checks to skip, JAX's own flattening will do, and it is faster.
+            jax.tree_util.register_dataclass(cls, children, fixed)
+            return
+
         def flatten(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
             state = vars(node)
             return [state[name] for name in children], tuple(state[name] for name in fixed)
@@ -82,3 +87,8 @@ def as_floats(values: Any) -> Any:
     if values.dtype in (np.float32, np.float64):
         return values
     return values.astype(np.float32 if jnp.issubdtype(values.dtype, jnp.floating) else float)
+
+
+def member(tree: T, index: Any) -> T:
+    """`leaf[index]` of every leaf."""
+    return jax.tree.map(lambda leaf: leaf[index], tree)

@@ -1,9 +1,12 @@
-"""The four worlds of Skalse and Abate (2025). The paper plays each under `Hyperbolic(k=1)`.
+"""The worlds of Skalse and Abate (2025). The paper plays each under `Hyperbolic(k=1)`.
 
 State `"s<i>"` has position i, and the terminal state comes last.
 """
 
+import itertools
+
 from irlnx.envs.task import Task, tabled_task
+from irlnx.errors import check_count
 
 
 def gym() -> Task:
@@ -60,3 +63,17 @@ def tempt() -> Task:
         *[("s30", a, "s31", 1, "prize") for a in actions],
     ]
     return tabled_task(rows, {"treat": 1.0, "prize": 100.0}, terminal=["s31"], initial="s0")
+
+
+def chain(length: int = 4) -> Task:
+    """Stop for 1, or go on through `length` states that each pay 0.5.
+
+    This is the world of Theorem 8: two discounts that differ within `length` steps disagree on it.
+    """
+    states = [*(f"s{i}" for i in range(1, check_count("length", length) + 1)), "end"]
+    rows = [
+        ("s0", "go", "s1", 1, None),
+        ("s0", "stop", "end", 1, "stop"),
+        *[(state, "go", to, 1, "step") for state, to in itertools.pairwise(states)],
+    ]
+    return tabled_task(rows, {"stop": 1.0, "step": 0.5}, terminal=["end"], initial="s0")

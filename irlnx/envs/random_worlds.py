@@ -1,5 +1,7 @@
 """Seeded random worlds, with standard normal features and weights."""
 
+from typing import Any
+
 import numpy as np
 from scipy import sparse
 
@@ -17,9 +19,11 @@ def random_acyclic(
     successors: int = 2,
     features: int = 3,
     skip: float = 0.3,
+    anywhere: bool = True,
 ) -> Task:
-    """`depth` layers of `width` states, then one terminal state. Episodes start anywhere.
+    """`depth` layers of `width` states, then one terminal state.
 
+    Episodes start `anywhere`, or else in the first layer.
     Each action draws its `successors` at random. The first lies in the next layer; each other one
     lies, with chance `skip`, in any later layer, so that a state can be met at several times.
 
@@ -35,7 +39,9 @@ def random_acyclic(
     skips = (rng.random(shape) < check_chance("skip", skip)) & (np.arange(successors) > 0)
     layer = np.where(skips, rng.integers(following, depth + 1, shape), following)
     targets = np.minimum(layer * width + rng.integers(0, width, shape), depth * width)
-    return _task(rng, targets, rng.dirichlet(np.ones(successors), shape[:2]), features, True, None)
+    initial = None if anywhere else (np.arange(depth * width + 1) < width) / width
+    chances = rng.dirichlet(np.ones(successors), shape[:2])
+    return _task(rng, targets, chances, features, True, initial=initial)
 
 
 def random_cyclic(
@@ -61,7 +67,7 @@ def random_cyclic(
         last = ((0, 0), (0, 0), (0, 1))
         targets = np.pad(targets, last, constant_values=states)
         chances = np.pad(chances * (1 - ending), last, constant_values=ending)
-    return _task(rng, targets, chances, features, ending > 0, horizon)
+    return _task(rng, targets, chances, features, ending > 0, horizon=horizon)
 
 
 def _task(
@@ -70,7 +76,7 @@ def _task(
     chances: np.ndarray,
     n_features: int,
     ends: bool,
-    horizon: int | None,
+    **options: Any,
 ) -> Task:
     live, n_actions, width = targets.shape
     count = live + ends
@@ -78,7 +84,7 @@ def _task(
     matrix = sparse.coo_array(
         (chances.ravel(), (rows, targets.ravel())), (count * n_actions, count)
     )
-    mdp = MDP.from_sparse(matrix, terminal=np.arange(count) >= live, horizon=horizon)
+    mdp = MDP.from_sparse(matrix, terminal=np.arange(count) >= live, **options)
     features = rng.normal(size=(count, n_actions, n_features)) * mdp.available[..., None]
     weights = {f"w{i}": weight for i, weight in enumerate(rng.normal(size=n_features).tolist())}
     return linear_task(mdp, features, weights)

@@ -64,19 +64,19 @@ def call(key: str, function: Callable[..., Any], arguments: Mapping[str, Any], *
     return function(*first, **arguments)
 
 
-def build_world(section: schema.World) -> MDP | envs.Task | datasets.Dataset:
+def build_world(key: str, section: schema.World) -> MDP | envs.Task | datasets.Dataset:
     """The world, with whatever a built-in one brings along."""
     arguments = dict(section.model_extra or {})
     if section.name is None:
-        return call("world", MDP.from_table, arguments, section.transitions)
-    check_choice("world.name", section.name, _WORLDS)
+        return call(key, MDP.from_table, arguments, section.transitions)
+    check_choice(f"{key}.name", section.name, _WORLDS)
     horizon = arguments.pop("horizon", None)
     try:
-        world = call("world", pydantic.validate_call(_WORLDS[section.name]), arguments)
+        world = call(key, pydantic.validate_call(_WORLDS[section.name]), arguments)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         raise InputError(
-            f"The config key 'world.{problem['loc'][0]}' is {problem['input']!r}: {problem['msg']}."
+            f"The config key '{key}.{problem['loc'][0]}' is {problem['input']!r}: {problem['msg']}."
         ) from None
     return (
         world
@@ -92,7 +92,7 @@ def build_agent(key: str, section: schema.AgentSection) -> Agent:
     discount = call(f"{key}.discount", _DISCOUNTS[named.name], named.model_extra or {})
     if named.truncated is not None:
         discount = discount.truncated(named.truncated)
-    return Agent(discount, **section.model_dump(exclude={"discount"}))
+    return Agent(discount, **section.model_dump(exclude={"discount", "learn"}))
 
 
 def fit_options(section: schema.Fit) -> dict[str, Any]:
@@ -111,17 +111,17 @@ def fit_options(section: schema.Fit) -> dict[str, Any]:
 def build_study(config: schema.Config) -> Study:
     """Load or simulate all that a config names."""
     agent = build_agent("agent", config.agent)
-    world = build_world(config.world)
-    mdp = world if isinstance(world, MDP) else world.mdp
-    linear = _features(config.reward, world, mdp)
-    model = rewards.Tabular(config.reward.per) if config.reward.model == "tabular" else linear
-    if model is None:
-        raise InputError("A linear reward needs reward.features; or set reward.model = 'tabular'.")
+    world = build_world("world", config.world)
+    mdp, model = build_model(config.reward, world)
     if config.data is not None and config.simulate is not None:
         raise InputError("The config has both [data] and [simulate]; keep one.")
     truth = None
     if config.simulate is not None:
-        truth = _truth(config.simulate, world, linear if config.reward.features else None)
+        real = build_agent("simulate.agent", config.simulate.agent)
+        weights, reward = true_reward(
+            "simulate.weights", config.simulate.weights, config.reward, world
+        )
+        truth = Truth(real, reward, weights | real.params)
         sizes = config.simulate.model_dump(include={"episodes", "steps"})
         demos = simulate(config.seed, mdp, truth.reward, truth.agent, **sizes)
     elif config.data is not None:
@@ -134,29 +134,41 @@ def build_study(config: schema.Config) -> Study:
     return Study(mdp, demos, model, agent, truth)
 
 
-def _features(section: schema.Reward, world: Any, mdp: MDP) -> rewards.Linear | None:
-    if section.features is not None:
-        return rewards.Linear.from_table(section.features, mdp, section.names)
-    if isinstance(world, MDP):
-        return None
-    names = section.names or world.names
+def build_model(section: schema.Reward, world: Any) -> tuple[MDP, rewards.RewardModel]:
+    """The world's MDP, and the reward model to fit in it."""
+    mdp = world if isinstance(world, MDP) else world.mdp
+    if section.model == "tabular":
+        return mdp, rewards.Tabular(section.per)
+    every = _features(section, world)
+    names = section.names or every.names
     for name in names:
-        check_choice("feature in reward.names", name, world.names)
-    return rewards.Linear(world.features[..., [world.names.index(name) for name in names]], names)
+        check_choice("feature in reward.names", name, every.names)
+    return mdp, rewards.Linear(every.features[..., [every.names.index(n) for n in names]], names)
 
 
-def _truth(section: schema.Simulate, world: Any, own: rewards.Linear | None) -> Truth:
-    """The weights are of the user's `own` features if there are any, and else of the world's."""
-    agent = build_agent("simulate.agent", section.agent)
-    if own is None and isinstance(world, MDP):
-        raise InputError("Simulating in your own world needs reward.features and simulate.weights.")
-    built_in = own is None and isinstance(world, envs.Task)
-    model = own or rewards.Linear(world.features, world.names)
-    weights = (world.weights if built_in else {}) | section.weights
-    for name in section.weights:
-        check_choice("feature in simulate.weights", name, model.names)
+def true_reward(
+    key: str, given: Mapping[str, float], section: schema.Reward, world: Any
+) -> tuple[dict[str, float], Any]:
+    """The weights and the reward to simulate with: a built-in world's, but for those `given`."""
+    built_in = section.features is None and isinstance(world, envs.Task)
+    model = _features(section, world)
+    weights = (world.weights if built_in else {}) | dict(given)
+    for name in given:
+        check_choice(f"feature in {key}", name, model.names)
     for name in model.names:
         if name not in weights:
-            raise InputError(f"The config needs the key 'simulate.weights.{name}'.")
-    reward = world.reward if built_in and not section.weights else model(weights)
-    return Truth(agent, reward, weights | agent.params)
+            raise InputError(f"The config needs the key '{key}.{name}'.")
+    return weights, world.reward if built_in and not given else model(weights)
+
+
+def _features(section: schema.Reward, world: Any) -> rewards.Linear:
+    if section.features is not None:
+        return rewards.Linear.from_table(
+            section.features, getattr(world, "mdp", world), section.names
+        )
+    if isinstance(world, MDP):
+        raise InputError(
+            "Your own world needs reward.features, unless it is only to be fitted with "
+            "reward.model = 'tabular'."
+        )
+    return rewards.Linear(world.features, world.names)

@@ -72,9 +72,12 @@ def _explained(schema: Any, problem: Any) -> str:
     if problem["type"] != "extra_forbidden":
         return f"The config key {key!r} is {problem['input']!r}: {problem['msg']}."
     for part in problem["loc"][:-1]:
-        if isinstance(part, str):
-            kind = schema.model_fields[part].annotation
-            schema = next(k for k in (*typing.get_args(kind), kind) if hasattr(k, "model_fields"))
+        if hasattr(schema, "model_fields"):
+            schema = schema.model_fields[part].annotation
+        else:
+            schema = typing.get_args(schema)[-1]
+        if type(None) in typing.get_args(schema):
+            schema = typing.get_args(schema)[0]
     return f"Unknown config key {key!r}. {choices(problem['loc'][-1], schema.model_fields)}"
 
 

@@ -31,6 +31,18 @@ def header() -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, "versions": {"irlnx": __version__} | versions}
 
 
+def read_record(path: Path) -> dict[str, Any]:
+    """One of irlnx's JSON files."""
+    try:
+        record = json.loads(path.read_bytes())
+        version = int(record["format_version"])
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is damaged. Delete it, and run again.") from None
+    if version > FORMAT_VERSION:
+        raise InputError(f"{path} has format version {version}. Upgrade irlnx to read it.")
+    return record
+
+
 @contextlib.contextmanager
 def staged(out: Path, record: dict[str, Any]) -> Iterator[Path]:
     """A scratch folder whose files, and `record` as `result.json`, move into `out` on success.

@@ -14,7 +14,8 @@ from irlnx.errors import InputError
 from irlnx.experiments import folder
 from irlnx.experiments.build import Study, build_study, fit_options
 from irlnx.experiments.config import load, locate, validated
-from irlnx.experiments.schema import Config
+from irlnx.experiments.schema import Config, SweepConfig
+from irlnx.experiments.sweeps import run_sweep
 from irlnx.fitting import FitResult, fit
 from irlnx.io.files import write_csv, write_text
 from irlnx.model import MDP
@@ -23,19 +24,23 @@ from irlnx.planning import solve
 
 def run(
     config: str | Path, out: str | Path, overrides: Iterable[str] = (), *, overwrite: bool = False
-) -> dict[str, FitResult]:
-    """What `irlnx run` does. It returns each case's fit by name, or one under `""`.
+) -> dict[str, FitResult] | pd.DataFrame:
+    """What `irlnx run` does.
+
+    It returns a sweep's table; or else each case's fit by name, or a single one under `""`.
 
     Args:
         config: A TOML file, or the name of a shipped one such as `"quickstart"`.
         out: The folder for the results.
         overrides: Changes to the config, such as `"agent.beta=2"`.
-        overwrite: Replace the results that are in `out` already.
+        overwrite: Replace the results that are in `out` already. Without it, a sweep resumes.
     """
-    out = Path(out)
-    configs = {
-        name: validated(Config, tree) for name, tree in load(locate(config), overrides).items()
-    }
+    out, trees = Path(out), load(locate(config), overrides)
+    if any("sweep" in tree for tree in trees.values()):
+        if "" not in trees:
+            raise InputError("A sweep has no [cases]. List the worlds and agents in it instead.")
+        return run_sweep(validated(SweepConfig, trees[""]), out, overwrite)
+    configs = {name: validated(Config, tree) for name, tree in trees.items()}
     places = {name: re.sub(r"[^\w-]+", "_", name).lower() for name in configs}
     if len(set(places.values())) < len(places):
         raise InputError(f"The cases {list(places)} would share a folder. Rename one.")
@@ -49,14 +54,14 @@ def run(
     }
     records = [_record(name, configs[name], studies[name], results[name]) for name in configs]
     with folder.staged(out, {"fits": records}) as draft:
-        write_text(draft / "summary.txt", summary(results) + "\n")
+        write_text(draft / "summary.txt", _summary(results) + "\n")
         for name, place in places.items():
             _write_tables(draft / place, studies[name], results[name])
             _write_plots(draft / place, studies[name], results[name])
     return results
 
 
-def summary(results: dict[str, FitResult]) -> str:
+def _summary(results: dict[str, FitResult]) -> str:
     """Every case's summary, under its name."""
     return "\n\n".join(
         (f"{name}\n{'=' * len(name)}\n" if name else "") + result.summary()

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
 
 class Section(BaseModel):
@@ -87,3 +87,43 @@ class Config(Section):
     reward: Reward = Reward()
     agent: AgentSection
     fit: Fit = Fit()
+
+
+class AssumedAgent(AgentSection):
+    learn: list[str] = []
+
+
+Measure = Literal["split", "distances", "regret", "null_space"]
+
+
+class Sweep(Section):
+    episodes: list[PositiveInt | Literal["infinite"]] = Field(min_length=1)
+    seeds: PositiveInt = 1
+    steps: PositiveInt | None = None
+    matched: bool = False
+    measures: list[Measure] = ["split", "distances", "regret"]
+    gamma: float = Field(0.9, ge=0, le=1)
+    start_scale: float = Field(0.0, ge=0)
+    max_steps: PositiveInt = 2000
+    batch: PositiveInt = 1024
+
+
+class Plot(Section):
+    x: str
+    y: str | list[str]
+    by: str | None = None
+    log: bool = False
+
+
+class SweepConfig(Section):
+    """Many fits: true agent x assumed agent x world x amount of data x seed."""
+
+    title: str = "Sweep"
+    seed: int = Field(0, ge=0)
+    sweep: Sweep
+    worlds: dict[str, World] = Field(min_length=1)
+    true_agents: dict[str, AgentSection] = Field(min_length=1)
+    assumed_agents: dict[str, AssumedAgent] = Field(min_length=1)
+    weights: dict[str, float] = {}
+    reward: Reward = Reward()
+    plots: list[Plot] = []

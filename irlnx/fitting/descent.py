@@ -1,8 +1,8 @@
-"""Minimising a problem's loss with optax, in compiled stretches between reports of progress."""
+"""Minimising one problem's loss or many, in compiled stretches between reports of progress."""
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,44 +12,24 @@ import optax
 from jax import Array, lax
 
 from irlnx.fitting.problem import Problem
+from irlnx.fitting.steps import Descent, begin, turn, where
+from irlnx.pytree import cast, member
 
 TEMPERATURES = (1.0, 0.3, 0.1, 0.03, 0.01, 0.003, 0.001, 1e-4)
 """The stages by which later selves are cooled towards `"max"`."""
 
-_PATIENCE = 12
-"""L-BFGS has stalled after this many steps without a better loss or a smaller gradient."""
+_WARM_TOLERANCE = 1e-5
+"""The gradient at which a stage of cooling has gone far enough."""
 
 _STRETCH = 0.5
-"""Seconds that one compiled stretch should take."""
+"""Seconds that one compiled stretch of a single fit should take."""
 
-_LBFGS = optax.lbfgs(
-    memory_size=20,
-    linesearch=optax.scale_by_zoom_linesearch(
-        25, initial_guess_strategy="one", approx_dec_rtol=1e-9
-    ),
-)
+_POOL = {"cpu": 64}
+_ACCELERATOR_POOL = 4096
+"""How many problems are stepped together. One that finishes gives its place to the next."""
 
-
-class Descent(NamedTuple):
-    """Where an optimiser stands. `idle` counts steps that achieved nothing."""
-
-    free: Array
-    loss: Array
-    gradient: Array
-    memory: Any
-    steps: Array
-    idle: Array
-    flattest: Array
-
-    @property
-    def slope(self) -> Array:
-        """The gradient's largest entry."""
-        return jnp.max(jnp.abs(self.gradient), -1)
-
-    @property
-    def stalled(self) -> Array:
-        """Whether no step helps any more."""
-        return self.idle >= _PATIENCE
+_POOL_TURNS = 8
+"""Turns between refills of the pool."""
 
 
 class Settings(NamedTuple):
@@ -60,100 +40,120 @@ class Settings(NamedTuple):
     max_steps: int
 
 
+class _Run(NamedTuple):
+    """A descent within its stages, with the steps that earlier stages took."""
+
+    descent: Descent
+    stage: Array
+    earlier: Array
+
+
 Report = Callable[[str], None]
 
 
-def minimise(problem: Problem, free: Array, settings: Settings, report: Report) -> Descent:
-    """The lowest loss found from `free`.
-
-    Under `"max"` the loss has kinks, and a sophisticated agent's has jumps, at which a line search
-    sticks. So later selves start soft and are cooled, and then the true loss is minimised.
-    """
-    if problem.smooth:
-        return _descend(problem, free, None, settings, report)
-    warm = settings._replace(
-        tolerance=max(settings.tolerance, 1e-6), max_steps=max(settings.max_steps // 10, 1)
-    )
-    steps: Any = 0
-    for temperature in TEMPERATURES:
-        stage = _descend(problem, free, temperature, warm, report)
-        free, steps = stage.free, steps + stage.steps
-    last = _descend(problem, free, None, settings, report)
-    return last._replace(steps=last.steps + steps)
-
-
-def _descend(
-    problem: Problem, free: Array, temperature: float | None, settings: Settings, report: Report
+def minimise(
+    problems: Sequence[Problem], starts: np.ndarray, settings: Settings, report: Report
 ) -> Descent:
-    optimizer, tolerance, max_steps = settings
-    state, stretch, limit = _begin(free, optimizer), 8, 0
-    while True:
-        limit, began = min(limit + stretch, max_steps), time.monotonic()
-        state, going = _advance(problem, state, temperature, optimizer, tolerance, limit)
-        if not np.any(going) or limit == max_steps:
-            return state
-        cooling = "" if temperature is None else f", later selves at temperature {temperature:g}"
-        report(f"Fitting: step {limit}, {-np.mean(state.loss):.6f} per decision{cooling}")
-        stretch = int(np.clip(stretch * _STRETCH / (time.monotonic() - began), 1, 8 * stretch))
+    """The lowest loss found for each problem from its row of `starts`, stacked in NumPy.
 
-
-@functools.partial(jax.jit, static_argnames="optimizer")
-def _begin(free: Array, optimizer: Any) -> Descent:
-    """Step -1, with no gradient: the first step stays put and only evaluates the loss.
-
-    That way the loss is compiled once, inside the loop, rather than again before it.
+    The problems must have one shape. Under `"max"` the loss has kinks, and a sophisticated agent's
+    has jumps, at which a line search sticks. So later selves start soft and are cooled, and then
+    the true loss is minimised.
     """
-    unknown = jnp.array(jnp.finfo(free.dtype).max / 2, free.dtype)
-    # optax starts with weakly typed scalars, which would compile the loop a second time.
-    memory = jax.tree.map(
-        lambda x: jnp.array(x, jnp.result_type(x)), (optimizer or _LBFGS).init(free)
-    )
-    zero = jnp.zeros((), jnp.int32)
-    return Descent(free, unknown, jnp.zeros_like(free), memory, zero - 1, zero, unknown)
+    run = functools.partial(_run_many if len(problems) > 1 else _run_one, problems, report)
+    if problems[0].smooth:
+        return run(starts, (), settings).descent
+    tolerance, max_steps = max(settings.tolerance, _WARM_TOLERANCE), settings.max_steps // 10 + 1
+    warm = run(starts, TEMPERATURES, Settings(settings.optimizer, tolerance, max_steps))
+    last = run(warm.descent.free, (), settings).descent
+    return last._replace(steps=last.steps + warm.earlier)
+
+
+def _run_one(
+    problems: Sequence[Problem],
+    report: Report,
+    starts: np.ndarray,
+    stages: tuple[float, ...],
+    settings: Settings,
+) -> _Run:
+    problem = cast(problems[0], starts.dtype)
+    run, turns = _begin(starts[0], settings.optimizer), 8
+    while True:
+        began = time.monotonic()
+        run = _advance(problem, run, turns, *settings[1:], settings.optimizer, stages, None)
+        if int(run.stage) >= max(len(stages), 1):
+            return jax.tree.map(lambda x: np.asarray(x)[None], run)
+        steps, loss = int(run.earlier) + int(run.descent.steps), float(run.descent.loss)
+        cooling = f", later selves at temperature {stages[run.stage]:g}" if stages else ""
+        report(f"Fitting: step {steps}, {-loss:.6f} per decision{cooling}")
+        turns = int(np.clip(turns * _STRETCH / (time.monotonic() - began), 1, 16 * turns))
+
+
+def _run_many(
+    problems: Sequence[Problem],
+    report: Report,
+    starts: np.ndarray,
+    stages: tuple[float, ...],
+    settings: Settings,
+) -> _Run:
+    count, structure = len(problems), jax.tree.structure(problems[0])
+    columns = list(zip(*map(jax.tree.leaves, problems), strict=True))
+    # What all the problems share, such as a world, is held once.
+    own = tuple(any(x is not c[0] and not np.array_equal(x, c[0]) for x in c) for c in columns)
+    leaves = [
+        np.stack(column) if differs else cast(column[0], starts.dtype)
+        for column, differs in zip(columns, own, strict=True)
+    ]
+    blank = jax.device_get(_begin(starts[0], settings.optimizer))
+    runs = jax.tree.map(lambda x: np.repeat(x[None], count, 0), blank)
+    runs.descent.free[:] = starts
+    pool = _POOL.get(jax.default_backend(), _ACCELERATOR_POOL)
+    pool = min(pool, 4 ** int(np.ceil(np.log2(count) / 2)))
+    while (waiting := np.flatnonzero(runs.stage < max(len(stages), 1))).size:
+        report(f"{'Cooling' if stages else 'Fitting'}: {count - waiting.size:,} of {count:,} done")
+        at = np.resize(waiting[:pool], pool)
+        chosen = [x[at] if differs else x for x, differs in zip(leaves, own, strict=True)]
+        some = jax.tree.unflatten(structure, chosen), member(runs, at)
+        moved = _advance(*some, _POOL_TURNS, *settings[1:], settings.optimizer, stages, own)
+        for whole, part in zip(jax.tree.leaves(runs), jax.tree.leaves(moved), strict=True):
+            whole[at] = part
+    return runs
 
 
 @functools.partial(jax.jit, static_argnames="optimizer")
+def _begin(free: Array, optimizer: Any) -> _Run:
+    return _Run(begin(free, optimizer), jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32))
+
+
+@functools.partial(jax.jit, static_argnames=("optimizer", "stages", "own"))
 def _advance(
-    problem: Problem, state: Descent, temperature: Any, optimizer: Any, tolerance: Any, limit: Any
-) -> tuple[Descent, Array]:
-    """Steps up to `limit`, and whether more are wanted."""
-    loss = functools.partial(problem.loss, temperature=temperature)
-    transform = optax.with_extra_args_support(optimizer or _LBFGS)
-    fresh = transform.init(state.free)
-    noise = 100 * jnp.finfo(state.free.dtype).eps
+    problem: Problem,
+    run: _Run,
+    turns: Any,
+    tolerance: Any,
+    max_steps: Any,
+    optimizer: Any,
+    stages: tuple[float, ...],
+    own: tuple[bool, ...] | None,
+) -> _Run:
+    """Up to `turns` turns. `own` marks the problem's leaves that have a batch axis, if any do."""
+    last = max(len(stages), 1)
 
-    def going(state: Descent) -> Array:
-        return ((state.steps < 0) | (state.slope > tolerance)) & ~state.stalled
+    def step(problem: Problem, run: _Run) -> _Run:
+        temperature = jnp.array(stages, run.descent.free.dtype)[run.stage] if stages else None
+        loss = functools.partial(problem.loss, temperature=temperature)
+        now = turn(loss, run.descent, optimizer)
+        done = (now.slope <= tolerance) | now.stalled | (now.steps >= max_steps)
+        new = _Run(now, run.stage + done, run.earlier + done * jnp.maximum(now.steps, 0))
+        if stages:
+            new = new._replace(descent=where(done, begin(now.free, optimizer), now))
+        return where(run.stage < last, new, run)
 
-    def step(old: Descent) -> Descent:
-        first = old.steps < 0
-        change, memory = transform.update(
-            old.gradient, old.memory, old.free, value=old.loss, grad=old.gradient, value_fn=loss
-        )
-        free = jnp.where(first, old.free, old.free + change)
-        if optimizer is None:
-            value, gradient = (optax.tree.get(memory, name) for name in ("value", "grad"))
-            # A line search that fails may end anywhere. Then stay, and forget the curvature.
-            taken = value <= old.loss * (1 + noise)
-        else:
-            value, gradient = jax.value_and_grad(loss)(free)
-            taken = jnp.isfinite(value)
-        taken &= jnp.isfinite(gradient).all()
-        new = Descent(free, value, gradient, memory, old.steps + 1, old.idle, old.flattest)
-        helped = (value < old.loss * (1 - 100 * noise)) | (new.slope < 0.9 * old.flattest)
-        new = new._replace(
-            memory=_where(first, fresh, memory),
-            idle=jnp.where(helped | (optimizer is not None), 0, old.idle + 1),
-            flattest=jnp.minimum(old.flattest, new.slope),
-        )
-        hopeless = first | (optimizer is not None)
-        idle = jnp.where(hopeless, _PATIENCE, old.idle + _PATIENCE // 2)
-        kept = old._replace(loss=jnp.where(first, jnp.nan, old.loss), memory=fresh, idle=idle)
-        return _where(taken, new, kept._replace(steps=new.steps))
+    if own is not None:
+        axes = jax.tree.unflatten(jax.tree.structure(problem), [0 if x else None for x in own])
+        step = jax.vmap(step, (axes, 0))
 
-    state = lax.while_loop(lambda state: going(state) & (state.steps < limit), step, state)
-    return state, going(state)
+    def going(state: tuple[Array, _Run]) -> Array:
+        return (state[0] < turns) & jnp.any(state[1].stage < last)
 
-
-def _where(condition: Array, yes: Any, no: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b).astype(jnp.result_type(b)), yes, no)
+    return lax.while_loop(going, lambda s: (s[0] + 1, step(problem, s[1])), (0, run))[1]

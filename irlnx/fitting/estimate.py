@@ -17,7 +17,7 @@ from irlnx.fitting.result import FitResult
 from irlnx.fitting.space import Space
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.progress import Progress
-from irlnx.pytree import cast
+from irlnx.pytree import cast, member
 from irlnx.rewards import RewardModel
 
 
@@ -71,17 +71,19 @@ def fit(
     with jax.enable_x64(dtype == np.float64), Progress(progress) as report:
         unknowns = collect_unknowns(mdp, model, agent, learn, start)
         problem = Problem.of(mdp, demos, model, agent, unknowns, dtype)
-        placed, free = cast((problem, problem.space.free(problem.space.start)), dtype)
-        descent = minimise(placed, free, settings, report)
+        begin = problem.space.free(problem.space.start).astype(dtype)
+        descent = member(minimise([problem], begin[None], settings, report), 0)
         if np.isnan(descent.loss):
             raise ConvergenceError(
                 "The likelihood or its gradient is not finite where the fit starts. Check that "
                 "irlnx.solve works for this agent, or pass other values in start=."
             )
-        natural, curve = jax.jit(Space.natural)(placed.space, descent.free), None
+        natural, curve = (
+            np.asarray(jax.jit(Space.natural)(cast(problem.space, dtype), descent.free)),
+            None,
+        )
         if covariance is not None and uncertainty.affordable(problem):
-            curve = uncertainty.curvature(placed, natural, hessian=covariance != "opg")
-        natural, descent, curve = jax.device_get((natural, descent, curve))
+            curve = uncertainty.curvature(cast(problem, dtype), natural, covariance != "opg")
         result = conclude(mdp, problem, unknowns, natural, descent, settings, curve, covariance)
     if not result.converged:
         warnings.warn(result.notes[0], ConvergenceWarning, stacklevel=2)

@@ -9,13 +9,12 @@ from jax import Array
 
 from irlnx.errors import InputError, check_choice
 from irlnx.fitting.space import Space, started_at
-from irlnx.kernels.actions import Table, each, mean, split
-from irlnx.kernels.backups import finite, log_softmax
+from irlnx.kernels.actions import Table, stack
+from irlnx.kernels.backups import Backup, finite, log_softmax
 from irlnx.kernels.dynamics import Dynamics
-from irlnx.likelihood import check_data
+from irlnx.likelihood import check_data, score
 from irlnx.model import MDP, Agent, Demonstrations, TransitionReward
 from irlnx.planning.planner import Planner
-from irlnx.planning.solution import flagged
 from irlnx.planning.timing import Timing, agent_timing
 from irlnx.pytree import Node, static
 from irlnx.rewards import RewardModel, Unknown
@@ -27,7 +26,7 @@ def margin(dtype: Any) -> float:
 
 
 class Problem(Node):
-    """Counts [A, (T,) S], and the model that is to explain them."""
+    """Counts [(T,) A, S], and the model that is to explain them."""
 
     world: Dynamics
     counts: Any
@@ -54,7 +53,7 @@ class Problem(Node):
             ranges |= agent.discount._summable_ranges(margin(dtype))
         own = model.unknowns(mdp)
         space = Space.of(unknowns, {k: v for k, v in ranges.items() if k not in own})
-        counts = np.moveaxis(demos.counts(timing.rows), -1, 0)
+        counts = np.swapaxes(demos.counts(timing.rows), -1, -2)
         return cls(mdp._dynamics, counts, model.bind(mdp), agent, space, timing)
 
     @property
@@ -62,27 +61,33 @@ class Problem(Node):
         """Whether the likelihood is free of the kinks and jumps that `"max"` gives it."""
         return self.agent.backup != "max"
 
-    def predict(self, natural: Array, temperature: Array | None = None) -> tuple[Table, Table]:
-        """log pi and beta * Q, as tables like `counts`, and NaN if the solve fails.
+    def planner(self, natural: Array) -> Planner:
+        """The planning problem at these parameters."""
+        params = self.space.unpack(natural)
+        reward = self.model(params)
+        reward = reward.expected if isinstance(reward, TransitionReward) else reward
+        agent = self.agent._with_params(params)
+        return Planner(self.world, jnp.asarray(reward, natural.dtype), agent, self.timing)
+
+    def predict(self, natural: Array) -> tuple[Array, Array]:
+        """log pi and beta * Q, shaped like `counts`."""
+        planner = self.planner(natural)
+
+        def view(q: Table, *_: Any) -> tuple[Array, Array]:
+            log_policy = stack(log_softmax(q, planner.beta))
+            return log_policy[..., 0], (planner.beta * finite(stack(q)))[..., 0]
+
+        return planner.plan(view)[0]
+
+    def loss(self, free: Array, temperature: Array | None = None) -> Array:
+        """The mean negative log-likelihood at free coordinates, and NaN if the solve fails.
 
         A `temperature` stands in for `"max"`: later selves are soft, at beta / temperature.
         """
-        params = self.space.unpack(natural)
-        agent = self.agent._with_params(params)
-        beta = jnp.asarray(agent.beta)
+        planner = self.planner(self.space.natural(free))
         if temperature is not None:
-            agent = agent._with(backup="soft", beta=beta / temperature)
-        reward = self.model(params)
-        reward = reward.expected if isinstance(reward, TransitionReward) else reward
-        planner = Planner(self.world, reward.astype(natural.dtype), agent, self.timing)
-        q, _, status = planner.plan()
-        log_policy = each(lambda x: flagged(x, status.converged)[..., 0], log_softmax(q, beta))
-        return log_policy, each(lambda x: beta * finite(x[..., 0]), q)
-
-    def loss(self, free: Array, temperature: Array | None = None) -> Array:
-        """The mean negative log-likelihood at free coordinates."""
-        log_policy, _ = self.predict(self.space.natural(free), temperature)
-        return -jnp.sum(mean(split(self.counts), log_policy)) / jnp.sum(self.counts)
+            planner.backup = Backup("soft", planner.beta / temperature)
+        return -score(planner, self.counts)[0][0] / jnp.sum(self.counts)
 
 
 def collect_unknowns(

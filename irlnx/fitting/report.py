@@ -7,10 +7,11 @@ import jax
 import numpy as np
 import pandas as pd
 
-from irlnx.fitting.descent import Descent, Settings
+from irlnx.fitting.descent import Settings
 from irlnx.fitting.problem import Problem, margin
 from irlnx.fitting.result import FitResult
 from irlnx.fitting.space import entry_names
+from irlnx.fitting.steps import Descent
 from irlnx.fitting.uncertainty import Curvature, Uncertainty, assess
 from irlnx.model import MDP, Agent
 from irlnx.rewards import Unknown
@@ -44,7 +45,7 @@ def conclude(
     table = pd.DataFrame({"estimate": natural, "stderr": stderr, "status": status}, names)[free]
     params = _plain(space.unpack(natural))
     agent = problem.agent._with_params(params)
-    converged, notes = _verdict(problem, descent, settings, spread)
+    converged, notes = verdict(problem, descent, settings, spread)
     if kind is not None and curve is None:
         notes.append(
             f"With {len(names):,} parameters in this world, standard errors and identification "
@@ -73,7 +74,7 @@ def _plain(params: dict[str, Any]) -> dict[str, Any]:
     return {k: float(v) if getattr(v, "shape", None) == () else v for k, v in params.items()}
 
 
-def _verdict(
+def verdict(
     problem: Problem, descent: Descent, settings: Settings, spread: Uncertainty | None
 ) -> tuple[bool, list[str]]:
     """Whether this is an optimum, and what there is to say about that."""

@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array, lax
 
 from irlnx.fitting.problem import Problem
-from irlnx.kernels.actions import stack
 
 KINDS = ("hessian", "opg", "sandwich")
 
@@ -68,13 +67,13 @@ def curvature(problem: Problem, natural: Array, hessian: bool) -> Curvature:
     counts = problem.counts
 
     def total(natural: Array) -> tuple[Array, tuple[Array, Array]]:
-        log_policy, logits = map(stack, problem.predict(natural))
+        log_policy, logits = problem.predict(natural)
         return -jnp.sum(counts * log_policy), (log_policy, logits)
 
     function = jax.grad(total, has_aux=True) if hessian else total
     (_, (log_policy, _)), linear = jax.linearize(function, natural)
-    allowed = jnp.expand_dims(problem.world.allowed, range(1, counts.ndim - 1)).astype(counts.dtype)
-    visits = counts.sum(0) * allowed
+    allowed = problem.world.allowed.astype(counts.dtype)
+    visits = counts.sum(-2, keepdims=True) * allowed
     even = visits / allowed.sum(0)
 
     def column(direction: Array) -> tuple[Array, Array, Array]:
@@ -94,7 +93,7 @@ def curvature(problem: Problem, natural: Array, hessian: bool) -> Curvature:
         flat = (scores * jnp.sqrt(weights)).reshape(count, -1)
         return jnp.matmul(flat, flat.T, precision=lax.Precision.HIGHEST)
 
-    centred = scores - (scores * allowed).sum(1, keepdims=True) / allowed.sum(0)
+    centred = scores - (scores * allowed).sum(-2, keepdims=True) / allowed.sum(0)
     return Curvature(
         (scores * counts).reshape(count, -1).sum(1),
         (rows + rows.T) / 2 if hessian else None,

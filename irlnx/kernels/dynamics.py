@@ -9,6 +9,7 @@ from jaxtyping import Float
 from scipy import sparse
 
 from irlnx.kernels.actions import MAX_UNROLL, Table, each, split, stack, total
+from irlnx.kernels.layers import Layer, cut
 from irlnx.kernels.matrices import widen
 from irlnx.kernels.operators import Operator
 from irlnx.pytree import Node
@@ -30,22 +31,28 @@ class Dynamics(Node):
             pays nothing, so that its value is zero under every backup with no special case.
         terminal: A bool [S].
         moves: A matrix [S, S] for each action, or one [A * S, S] if the world is dense or has many.
+        layers: For a large acyclic world, what `layers.cut` gives.
     """
 
     allowed: Any
     terminal: Any
     moves: tuple[Operator, ...]
+    layers: tuple[Layer, Any] | None
 
     @classmethod
-    def from_csr(cls, matrix: sparse.csr_array, available: np.ndarray) -> "Dynamics":
-        """From the [S * A, S] matrix of probabilities and the [S, A] mask of real choices."""
+    def from_csr(
+        cls, matrix: sparse.csr_array, available: np.ndarray, heights: np.ndarray
+    ) -> "Dynamics":
+        """From the matrix [S * A, S], the real choices [S, A], and longest paths (-1 if cyclic)."""
         n_states, n_actions = available.shape
         allowed, terminal = available.T.copy(), ~available.any(1)
         allowed[0] |= terminal
         rows = np.arange(available.size).reshape(available.shape).T
         dense = bool(n_states <= _SMALL or matrix.nnz > _DENSE_SHARE * rows.size * n_states)
         groups = [rows.ravel()] if dense or n_actions > MAX_UNROLL else rows
-        return cls(allowed, terminal, tuple(Operator.from_csr(matrix[g], dense) for g in groups))
+        moves = tuple(Operator.from_csr(matrix[group], dense) for group in groups)
+        layers = None if dense or heights.min() < 0 else cut(matrix, heights)
+        return cls(allowed, terminal, moves, layers)
 
     @property
     def n_actions(self) -> int:

@@ -4,21 +4,26 @@
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float
 
 from irlnx.kernels.actions import Table, each, from_scan, mean
 from irlnx.kernels.backups import Backup, finite
 from irlnx.kernels.dynamics import Dynamics, Values
+from irlnx.kernels.layers import Layer
+from irlnx.kernels.matrices import take
 from irlnx.kernels.scan import scan
-from irlnx.pytree import Node
+from irlnx.pytree import Node, member
 
-Offsets = Float[Array, "S N B"]
-"""One value for each distance 1..N from the self that is choosing."""
+See = Callable[[Table, Array], Any]
+"""What to keep of Q at a time. It is computed inside the loop, so Q itself need not be stored."""
+
+
+def unseen(q: Table, time: Array) -> None:
+    """Keep nothing."""
 
 
 class Schedule(Node):
@@ -33,37 +38,53 @@ class Schedule(Node):
     pays: Any | None
 
     def __getitem__(self, times: Any) -> "Schedule":
-        return jax.tree.map(lambda x: x[times], self)
+        return member(self, times)
 
     def __len__(self) -> int:
         return len(self.weight)
 
-    def step(
-        self, world: Dynamics, backup: Backup, reward: Table, later: Values
-    ) -> tuple[Array, Table]:
-        """V and Q at these times, from V one step later."""
+    def back_up(self, backup: Backup, reward: Table, ahead: Table) -> tuple[Array, Table]:
+        """V and Q at these times, where `ahead` is ratio * P V one step later."""
         if (pays := self.pays) is not None:
             backup = backup._with(sharp=pays == 0)
             reward = each(lambda r: jnp.where(r == -jnp.inf, r, pays * finite(r)), reward)
-        q = world.backed_up(reward, self.ratio * later)
+        q = each(jnp.add, reward, ahead)
         return backup.value(q), q
+
+    def step(
+        self, world: Dynamics, backup: Backup, reward: Table, later: Values
+    ) -> tuple[Array, Table]:
+        """V and Q at one time, from V one step later."""
+        return self.back_up(backup, reward, world.expect(self.ratio * later))
 
 
 def resolute(
-    world: Dynamics, backup: Backup, reward: Table, schedule: Schedule, last: Values, keep: bool
-) -> tuple[Values, Table | None]:
-    """V at the schedule's first time, given `last` after its end; with `keep`, Q at every time."""
+    world: Dynamics, backup: Backup, reward: Table, schedule: Schedule, last: Values, see: See
+) -> tuple[Values, Any]:
+    """V at the schedule's first time, given `last` after its end, and `see` of each time's Q."""
 
-    def step(later: Array, now: Schedule) -> tuple[Array, Table | None]:
-        value, q = now.step(world, backup, reward, later)
-        return value, q if keep else None
+    def step(later: Array, now: tuple[Schedule, Array]) -> tuple[Array, Any]:
+        value, q = now[0].step(world, backup, reward, later)
+        return value, see(q, now[1])
 
-    value, q = scan(step, last, schedule, len(schedule), world.n_actions)
-    return value, from_scan(q) if keep else None
+    steps = len(schedule)
+    return scan(step, last, (schedule, jnp.arange(steps)), steps, world.n_actions)
+
+
+class Outlook(NamedTuple):
+    """What a state holds for the self one step before it.
+
+    Attributes:
+        next: What that self's Q adds to its reward, [S, B].
+        offsets: What its own offsets 1..N add to the reward, [S, N, B].
+    """
+
+    next: Array
+    offsets: Array
 
 
 class Stance(Node):
-    """How a self's offsets follow from those of its successors.
+    """How a self's offsets, one for each distance from an earlier self, follow from later ones.
 
     The schedule covers times 0..N. The offset N stands for all later ones as well, so it feeds
     itself at the schedule's last ratio: that is how a geometric tail costs one number.
@@ -72,51 +93,74 @@ class Stance(Node):
     backup: Backup
     schedule: Schedule
 
-    def continuation(self, later: Offsets) -> Float[Array, "S B"]:
-        """What Q adds to the reward, before the expectation over successors."""
+    def outlook(self, reward: Table, q: Table, ahead: Table) -> Outlook:
+        """From this self's reward and Q, and the expected `offsets` of its successors."""
         raise NotImplementedError
 
-    def offsets(self, world: Dynamics, reward: Table, q: Table, later: Offsets) -> Array:
-        """This step's offsets."""
-        raise NotImplementedError
+    def blank(self, rows: int, like: Array) -> Outlook:
+        """The outlook of states with nothing to come, with the lanes of `like`."""
+        shape = (rows, len(self.schedule) - 1, like.shape[-1])
+        return Outlook(jnp.zeros(shape[::2], like.dtype), jnp.zeros(shape, like.dtype))
+
+    def step(
+        self, expect: Callable[[Array], Table], given: Table, later: Outlook, invert: bool
+    ) -> tuple[Outlook, Table]:
+        """This outlook and Q, given the reward; or with `invert`, the reward given Q."""
+        found = each(jnp.subtract if invert else jnp.add, given, expect(later.next))
+        reward, q = (found, given) if invert else (given, found)
+        return self.outlook(reward, q, expect(later.offsets)), found
 
 
 class Naive(Stance):
     """Offset n is the current value of a resolute plan made n steps ago."""
 
-    def continuation(self, later: Offsets) -> Float[Array, "S B"]:
-        return self.schedule.ratio[0] * later[:, 0]
-
-    def offsets(self, world: Dynamics, reward: Table, q: Table, later: Offsets) -> Array:
-        shifted = jnp.concatenate([later[:, 1:], later[:, -1:]], 1)
-        reward = each(lambda r: r[:, None], reward)
-        return self.schedule[1:].step(world, self.backup, reward, shifted)[0]
+    def outlook(self, reward: Table, q: Table, ahead: Table) -> Outlook:
+        times = self.schedule[1:]
+        values, _ = times.back_up(self.backup, each(lambda r: r[:, None], reward), ahead)
+        shifted = jnp.concatenate([values[:, 1:], values[:, -1:]], 1)
+        return Outlook(self.schedule.ratio[0] * values[:, 0], times.ratio * shifted)
 
 
 class Sophisticated(Stance):
     """Offset n is U_n: what later selves will really collect, weighted from d(n) on."""
 
-    def continuation(self, later: Offsets) -> Float[Array, "S B"]:
-        return later[:, 0]
-
-    def offsets(self, world: Dynamics, reward: Table, q: Table, later: Offsets) -> Array:
+    def outlook(self, reward: Table, q: Table, ahead: Table) -> Outlook:
         policy, payoff = self.backup.play(q, reward)
-        shifted = jnp.concatenate([later[:, 1:], self.schedule.ratio[-1] * later[:, -1:]], 1)
-        carried = mean(each(lambda p: p[:, None], policy), world.expect(shifted))
-        return self.schedule.weight[1:] * payoff[:, None] + carried
+        u = self.schedule.weight[1:] * payoff[:, None]
+        u += mean(each(lambda p: p[:, None], policy), ahead)
+        return Outlook(u[:, 0], jnp.concatenate([u[:, 1:], self.schedule.ratio[-1] * u[:, -1:]], 1))
 
 
-def sweep(world: Dynamics, stance: Stance, reward: Table, steps: int, keep: bool) -> Table:
-    """Q with `steps` decisions left; with `keep`, Q at every time."""
+def sweep(
+    world: Dynamics, stance: Stance, given: Table, steps: int, see: See, invert: bool = False
+) -> tuple[Outlook, Any]:
+    """The outlook with `steps` decisions left, and `see` of each time's Q."""
 
-    def step(later: Array, _: None) -> tuple[Array, Table | None]:
-        q = world.backed_up(reward, stance.continuation(later))
-        return stance.offsets(world, reward, q, later), q if keep else None
+    def step(later: Outlook, time: Array) -> tuple[Outlook, Any]:
+        outlook, found = stance.step(world.expect, given, later, invert)
+        return outlook, see(found, time)
 
-    n_states, lanes = reward[0].shape
-    nothing = jnp.zeros((n_states, len(stance.schedule) - 1, lanes), reward[0].dtype)
-    later, q = scan(step, nothing, None, steps if keep else steps - 1, world.n_actions)
-    return from_scan(q) if keep else world.backed_up(reward, stance.continuation(later))
+    blank = stance.blank(len(given[0]), given[0])
+    return scan(step, blank, jnp.arange(steps), steps, world.n_actions)
+
+
+def acyclic(world: Dynamics, stance: Stance, given: Table, depth: int, invert: bool) -> Table:
+    """Q from the reward in an acyclic world; or with `invert`, the reward from Q.
+
+    With layers each transition is visited once. Without, sweeping all states settles them in turn.
+    """
+    if world.layers is None:
+        later, _ = sweep(world, stance, given, depth - 1, unseen, invert)
+        return stance.step(world.expect, given, later, invert)[1]
+
+    def step(known: Outlook, layer: Layer) -> tuple[Outlook, Table]:
+        outlook, found = stance.step(layer.expect, each(layer.select, given), known, invert)
+        return jax.tree.map(layer.store, known, outlook), found
+
+    layers, position = world.layers
+    count, width = layers.states.shape
+    _, found = scan(step, stance.blank(count * width, given[0]), layers, count, world.n_actions)
+    return each(lambda x: take(x.reshape(-1, x.shape[-1]), position), from_scan(found))
 
 
 def policy_value(

@@ -200,13 +200,13 @@ class Demonstrations(Node):
         return dense
 
     def _table(self, steps: int | None, dtype: Any) -> Any:
-        """`counts` in the kernels' layout, [A, (T,) S], copied to the device once."""
+        """`counts` in the kernels' layout, [(T,) A, S], copied to the device once."""
         if is_traced(self._cells):
-            return jnp.moveaxis(self.counts(steps), -1, 0).astype(dtype)
+            return jnp.swapaxes(self.counts(steps), -1, -2).astype(dtype)
         placed = vars(self).setdefault("_placed", {})
         if (steps, dtype) not in placed:
             with jax.ensure_compile_time_eval():
-                placed[steps, dtype] = jnp.asarray(np.moveaxis(self.counts(steps), -1, 0), dtype)
+                placed[steps, dtype] = jnp.asarray(np.swapaxes(self.counts(steps), -1, -2), dtype)
         return placed[steps, dtype]
 
     def to_frame(self) -> pd.DataFrame:

@@ -27,6 +27,7 @@ class TransitionReward(Node):
 
     values: Any
     expected: Any
+    _full: Any | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -220,6 +221,7 @@ class MDP(Node):
             )
         probability = probability / sums[pair]
         matrix = sparse.csr_array((probability, (pair, target)), entries.shape)
+        structure = Structure(matrix, available)
         return cls(
             terminal,
             available,
@@ -227,11 +229,11 @@ class MDP(Node):
             pair,
             target,
             probability,
-            Dynamics.from_csr(matrix, available),
+            Dynamics.from_csr(matrix, available, structure.heights),
             None if horizon is None else check_count("horizon", horizon),
             states,
             actions,
-            Structure(matrix, available),
+            structure,
         )
 
     @property
@@ -297,9 +299,10 @@ class MDP(Node):
 
     def transition_reward(self, reward: Any) -> TransitionReward:
         """A reward from [..., S, A, S'], or from one value for each row of `transitions`."""
-        values = as_floats(reward)
+        values, full = as_floats(reward), None
         shape, count = (self.n_states, self.n_actions), len(self._pair)
         if values.shape[-3:] == (*shape, self.n_states):
+            full = values
             values = values[..., self._pair // shape[1], self._pair % shape[1], self._target]
         elif values.shape[-1:] != (count,):
             raise InputError(
@@ -314,7 +317,7 @@ class MDP(Node):
             expected = jnp.zeros_like(values, shape=(*values.shape[:-1], shape[0] * shape[1]))
             weighted = values * jnp.asarray(self._probability, expected.dtype)
             expected = expected.at[..., self._pair].add(weighted)
-        return TransitionReward(values, expected.reshape(*values.shape[:-1], *shape))
+        return TransitionReward(values, expected.reshape(*values.shape[:-1], *shape), full)
 
     def _world(self, dtype: Any) -> Dynamics:
         """The dynamics in `dtype`, copied to the device once."""

@@ -96,17 +96,30 @@ def as_policy(mdp: MDP, policy: Any) -> Any:
             f"The policy covers {len(table)} times, but an episode can have {needed} decisions. "
             "Give it a row for each, or no time axis."
         )
-    table = table.reshape(-1, *table.shape[-2:])
-    if not is_traced((table, mdp.available)):
-        rows, available = np.asarray(table), np.asarray(mdp.available)
-        valid = np.where(available, rows >= 0, rows == 0).all(-1)
-        valid &= np.abs(rows.sum(-1) - 1) <= SUM_TOLERANCE
-        for time, state in np.argwhere(~valid & available.any(1)):
+    check_policy(mdp, table)
+    return table.reshape(-1, *table.shape[-2:])
+
+
+def check_policy(mdp: MDP, policy: Any, positive: bool = False) -> None:
+    """Refuse a policy [..., S, A] that is no distribution over available actions, or has a zero."""
+    if is_traced((policy, mdp.available)):
+        return
+    rows, available = np.asarray(policy), np.asarray(mdp.available)
+    ones, idle = np.ones(mdp.n_actions, rows.dtype), np.asarray(mdp.terminal)
+    valid = np.where(available, rows > 0 if positive else rows >= 0, rows == 0)
+    if not (valid | idle[:, None]).all():
+        wrong = ~valid.all(-1)
+    else:
+        wrong = ~(np.abs(rows @ ones - 1) <= SUM_TOLERANCE)
+    for at in np.argwhere(wrong & ~idle):
+        row = rows[tuple(at)]
+        problem = f"The policy in {mdp._states.name(at[-1])} is {row.tolist()}."
+        if positive and (row[available[at[-1]]] == 0).any():
             raise InputError(
-                f"The policy in {mdp._states.name(state)} is {rows[time, state].tolist()}. It must "
-                "be a distribution over the actions that are available there."
+                f"{problem} No finite reward gives an available action probability zero. Mix in a "
+                "little of the uniform policy, or mark the action unavailable."
             )
-    return table
+        raise InputError(f"{problem} It must be a distribution over the actions available there.")
 
 
 def _in_lanes(world: Dynamics, policy: Array) -> Array:
@@ -138,8 +151,8 @@ def _evaluate(
     value, status = value_within(timing.look), fixed_points.exact(reward.dtype)
     if timing.tail == "fitted":
         status = truncation(value, value_within(timing.look * 3 // 4))
-    status = planner.checked(status, value)
-    value = flagged(value, status.converged).T.reshape(*planner.batch, -1)
+    status = planner.checked(status, jnp.isfinite(value))
+    value = lanes.from_lanes(flagged(value, status.converged), planner.batch)
     return value, planner.report(status)
 
 

@@ -10,7 +10,6 @@ from jax import Array
 
 from irlnx.discounts import Discount
 from irlnx.errors import InputError
-from irlnx.kernels.actions import Table, stack
 from irlnx.kernels.recursions import Schedule
 from irlnx.model import MDP, TransitionReward
 from irlnx.pytree import as_floats
@@ -42,10 +41,9 @@ def to_lanes(x: Array, batch: Batch, ndim: int) -> Array:
     return x.reshape(math.prod(x.shape[: x.ndim - ndim]), *rest).T
 
 
-def from_lanes(table: Table, batch: Batch) -> Array:
-    """From a table of [(T,) S, lanes] to [*batch, (T,) S, A]."""
-    x = jnp.moveaxis(stack(table, -2), -1, 0)
-    return x.reshape(batch + x.shape[1:])
+def from_lanes(x: Array, batch: Batch) -> Array:
+    """From [*rest, lanes] to [*batch, *rest]."""
+    return jnp.moveaxis(x, -1, 0).reshape(batch + x.shape[:-1])
 
 
 def schedule(discount: Discount, length: int, batch: Batch, dtype: Any) -> Schedule:

@@ -21,12 +21,14 @@ from irlnx.planning.timing import Timing
 from irlnx.pytree import cast
 
 
-class Plan(NamedTuple):
-    """Q and the greedy policy as tables of [(T,) S, lanes], with a status for each lane."""
+View = Callable[[Table, Table, Array | None], Any]
+"""What is wanted of Q, the greedy policy and the time (None if Q has no time axis)."""
 
+
+class _Seen(NamedTuple):
+    view: Any
     q: Table
-    greedy: Table
-    status: Status
+    sound: Array
 
 
 class Planner:
@@ -49,19 +51,17 @@ class Planner:
         )
         return self.world.mask(split(jnp.where(self.world.terminal[:, None], 0, array)))
 
-    def plan(self) -> Plan:
-        """Solve, and flag each lane whose answer cannot be trusted."""
-        plan = self._solve(self.timing.look)
-        status = plan.status
+    def plan(self, view: View) -> tuple[Any, Status]:
+        """`view` at each time, stacked, and a status that fails each lane not to be trusted."""
+        seen, status = self._solve(self.timing.look, view)
         if self.timing.tail == "fitted":
-            status &= truncation(stack(plan.q), stack(self._solve(self.timing.look * 3 // 4).q))
-        allowed = split(self.world.allowed)
-        sizes = each(lambda q, ok: jnp.where(ok[:, None], jnp.abs(q), 0), plan.q, allowed)
-        return plan._replace(status=self.checked(status, highest(lax.stop_gradient(sizes))))
+            shorter, _ = self._solve(self.timing.look * 3 // 4, view)
+            status &= truncation(stack(seen.q), stack(shorter.q))
+        return seen.view, self.checked(status, seen.sound)
 
-    def checked(self, status: Status, values: Array) -> Status:
-        """A status for each lane, failed where the discount diverges or a value is not finite."""
-        sound = jnp.isfinite(values).reshape(-1, values.shape[-1]).all(0)
+    def checked(self, status: Status, sound: Array) -> Status:
+        """A status for each lane, failed where the discount diverges or a value is not `sound`."""
+        sound = sound.reshape(-1, sound.shape[-1]).all(0)
         if self.timing.endless:
             sound &= lanes.to_lanes(jnp.asarray(self.discount.summable), self.batch, 0)
         status = status._replace(converged=status.converged & sound)
@@ -88,22 +88,34 @@ class Planner:
         values = self.discount._over_batch(lambda one: getattr(one, member)(times))
         return lanes.to_lanes(values.astype(self.dtype), self.batch, times.ndim)
 
-    def _solve(self, look: int) -> Plan:
+    def _see(self, view: View, q: Table, best: Table, time: Array | None) -> _Seen:
+        allowed = split(self.world.allowed)
+        broken = each(lambda x, ok: ok[:, None] & ~jnp.isfinite(x), q, allowed)
+        return _Seen(view(q, best, time), q, ~highest(broken))
+
+    def _solve(self, look: int, view: View) -> tuple[_Seen, Status]:
         kind, depth, stance = self.timing.kind, self.timing.depth, self.agent.stance
+
+        def see(q: Table, time: Array | None = None) -> _Seen:
+            return self._see(view, q, greedy(q, self.reward), time)
+
         # Under exponential discounting the stances agree, and the resolute kernel is the fastest.
         consistent = self.discount.geometric_from == 0
         if stance == "resolute" or consistent or (stance == "naive" and kind != "horizon"):
-            return self._resolute(look)
+            return self._resolute(look, view)
         if depth is None:
-            return self._equilibrium(look)
-        q = recursions.sweep(self.world, self.stance(), self.reward, depth, keep=kind == "horizon")
-        return Plan(q, greedy(q, self.reward), fixed_points.exact(self.dtype))
+            q, best, status = self._equilibrium(look)
+            return self._see(view, q, best, None), status
+        problem = (self.world, self.stance(), self.reward, depth)
+        if kind == "horizon":
+            return recursions.sweep(*problem, see)[1], fixed_points.exact(self.dtype)
+        return see(recursions.acyclic(*problem, invert=False)), fixed_points.exact(self.dtype)
 
-    def _resolute(self, look: int) -> Plan:
+    def _resolute(self, look: int, view: View) -> tuple[_Seen, Status]:
         """The resolute Q at each time asked for. With no time axis it is Q_0, the naive one."""
-        kind, rows = self.timing.kind, self.timing.rows or 1
+        rows = self.timing.rows or 1
         # A state met at the last time asked for still has all of its own future ahead.
-        end = rows if kind == "horizon" else rows - 1 + look
+        end = rows if self.timing.kind == "horizon" else rows - 1 + look
         if self.timing.tail == "exact":
             end = max(rows, look)
         end = max(rows, min(end, self.discount.reach or end))
@@ -114,27 +126,30 @@ class Planner:
             last, status = by_lane(solve, self.backup, self.reward, rate)
         problem, times = (self.world, self.backup, self.reward), self.schedule(end)
         if end > rows:
-            last, _ = recursions.resolute(*problem, times[rows:], last, keep=False)
-        if self.timing.rows is None:
-            _, q = times[0].step(*problem, last)
-            return Plan(q, greedy(q, self.reward), status)
-        _, q = recursions.resolute(*problem, times[:rows], last, keep=True)
-        if self.agent.stance != "resolute":
-            return Plan(q, greedy(q, self.reward), status)
-        alive = self.discount_at("log_weight", jnp.arange(rows))[:, None] > -jnp.inf
-        # Once a discount has ended for good, nothing is left to value.
-        q = _scaled(q, jnp.where(alive, 1, times.pays is not None))
-        unit = 1 if self.agent.rescale else jnp.where(alive, times.weight[:rows, None], 1)
-        return Plan(_scaled(q, unit), greedy(q, self.reward), status)
+            last, _ = recursions.resolute(*problem, times[rows:], last, recursions.unseen)
+        alive = self.discount_at("log_weight", jnp.arange(rows)) > -jnp.inf
 
-    def _equilibrium(self, look: int) -> Plan:
+        def see(q: Table, time: Array | None) -> _Seen:
+            timed = self.agent.stance == "resolute"
+            if timed and times.pays is None:  # Once d has ended for good, nothing is left to value.
+                q = _scaled(q, alive[time])
+            best = greedy(q, self.reward)
+            if timed and not self.agent.rescale:
+                q = _scaled(q, jnp.where(alive[time], times.weight[time], 1))
+            return self._see(view, q, best, time)
+
+        if self.timing.rows is None:
+            return see(times[0].step(*problem, last)[1], None), status
+        return recursions.resolute(*problem, times[:rows], last, see)[1], status
+
+    def _equilibrium(self, look: int) -> tuple[Table, Table, Status]:
         weights = self.discount_at("weight", jnp.arange(1, look + 1))
         rate = None if self.timing.tail == "none" else self.discount_at("tail_rate", look)
 
         def solve(*parts: Any) -> tuple[Table, Table, Status]:
             return stationary.Selves(self.world, *parts).equilibrium()
 
-        return Plan(*by_lane(solve, self.backup, self.reward, weights, rate))
+        return by_lane(solve, self.backup, self.reward, weights, rate)
 
 
 def _scaled(q: Table, factor: Any) -> Table:

@@ -1,6 +1,7 @@
 """Sampling episodes, all at once."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from irlnx.errors import InputError, check_count
+from irlnx.kernels.matrices import Block
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.planning import lanes
 from irlnx.planning.evaluation import episode_length
@@ -95,6 +97,31 @@ def simulate(
     return Demonstrations._checked(
         mdp, np.nonzero(live)[0], state[live], action[live], str, allow_impossible=True
     )
+
+
+def count_sampler(mdp: MDP, policy: np.ndarray) -> Callable[[np.random.Generator, int], np.ndarray]:
+    """Draws the counts [T, S, A] of so many episodes of a policy [T, S, A], in NumPy.
+
+    Counts are split multinomially at each step, so the cost does not grow with the episodes.
+    """
+    rows = np.arange(mdp.matrix.shape[0])
+    block = Block.from_rows(mdp.matrix, rows, 0, int(np.diff(mdp.matrix.indptr).max()))
+    # NumPy gives the last outcome whatever rounding leaves over, so that must not be padding.
+    targets, chances = block.index.T[:, ::-1].astype(int).ravel(), block.weight.T[:, ::-1].copy()
+    initial = np.where(mdp.terminal, 0, mdp.initial)
+
+    def sample(rng: np.random.Generator, episodes: int) -> np.ndarray:
+        counts, here = (
+            np.zeros(policy.shape, int),
+            rng.multinomial(episodes, initial / initial.sum()),
+        )
+        for time, choice in enumerate(policy):
+            counts[time] = rng.multinomial(here, choice) * mdp.available
+            landed = rng.multinomial(counts[time].ravel(), chances)
+            here = np.bincount(targets, landed.ravel(), mdp.n_states).astype(int)
+        return counts.astype(float)
+
+    return sample
 
 
 @functools.partial(jax.jit, static_argnames=("episodes", "steps"))

@@ -10,7 +10,7 @@ from jax import Array
 
 from irlnx.errors import ConvergenceError, InputError
 from irlnx.kernels import backups
-from irlnx.kernels.actions import Table, each
+from irlnx.kernels.actions import Table, stack
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.fixed_points import Status
 from irlnx.model import MDP, Agent
@@ -133,20 +133,19 @@ def _solve(
     world: Dynamics, reward: Array, agent: Agent, timing: Timing, field: str | None
 ) -> tuple[Any, Status]:
     planner = Planner(world, reward, agent, timing)
-    q, greedy, status = planner.plan()
     uniform = 1 / world.n_actions
-    tables = {
-        "q": (q, 0),
-        "policy": (backups.softmax(q, planner.beta), uniform),
-        "greedy": (greedy, uniform),
-    }
 
-    def publish(table: Table, at_terminal: float) -> Array:
-        table = each(lambda x: jnp.where(world.terminal[:, None], at_terminal, x), table)
-        table = each(lambda x: flagged(x, status.converged), table) if field else table
-        return lanes.from_lanes(table, planner.batch)
+    def view(q: Table, greedy: Table, _: Any) -> dict[str, Array]:
+        policy = backups.softmax(q, planner.beta)
+        tables = {"q": (q, 0), "policy": (policy, uniform), "greedy": (greedy, uniform)}
+        return {
+            name: jnp.where(world.terminal[:, None, None], at_terminal, stack(table, 1))
+            for name, (table, at_terminal) in tables.items()
+        }
 
+    arrays, status = planner.plan(view)
     report = planner.report(status)
     if field:
-        return publish(*tables[field]), report
-    return Solution(**{k: publish(*v) for k, v in tables.items()}, **report._asdict()), report
+        return lanes.from_lanes(flagged(arrays[field], status.converged), planner.batch), report
+    arrays = {name: lanes.from_lanes(x, planner.batch) for name, x in arrays.items()}
+    return Solution(**arrays, **report._asdict()), report

@@ -1,5 +1,6 @@
-"""Pictures of fits. Each function draws on `ax`, or on a new figure, and returns the axes."""
+"""Pictures of results. Each function draws on `ax`, or on a new figure, and returns the axes."""
 
 from irlnx.plots.fits import choices, discount, reward, weights
+from irlnx.plots.sweeps import sweep
 
-__all__ = ["choices", "discount", "reward", "weights"]
+__all__ = ["choices", "discount", "reward", "sweep", "weights"]

@@ -1,0 +1,118 @@
+"""How far apart two rewards are, and what it costs to act on the wrong one.
+
+These functions take batches of rewards, and can be differentiated in them.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from irlnx.ambiguity.observed import Observation
+from irlnx.ambiguity.shaping import shape_classically
+from irlnx.discounts import Exponential
+from irlnx.errors import check_chance
+from irlnx.model import MDP, Agent, TransitionReward
+from irlnx.planning import evaluate, lanes, solve
+from irlnx.pytree import as_floats
+
+
+def shaping_distance(
+    mdp: MDP, first: Any, second: Any, agent: Agent, *, steps: int | None = None
+) -> Array:
+    """The distance modulo the agent's own shaping, in the reward's units.
+
+    It is the root mean square difference between the two Qs, once each has lost its mean over
+    actions, in the (time, state) pairs that can be reached. So it is zero exactly when the agent
+    behaves alike under both. It is defined for every stance and kind of time.
+    """
+    seen = Observation(mdp, agent, steps)
+    difference = seen.gaps(first) - seen.gaps(second)
+    return _norm(difference) / difference.shape[-1] ** 0.5
+
+
+def epic(mdp: MDP, first: Any, second: Any, gamma: float) -> Array:
+    """The EPIC distance (Gleave et al. 2021): 0 for equivalent rewards, and 1 for opposite ones.
+
+    Coverage is uniform over the transitions that can happen, and canonicalisation over all states
+    and actions. That looks at impossible transitions too, so classical shaping is removed only from
+    a reward given for all of them, as [..., S, A, S'] or `mdp.transition_reward` of that. Any other
+    pays an impossible transition its action's expected reward.
+
+    A reward that is constant once canonicalised is at 0 from another such, and 0.5 from the rest.
+    """
+    check_chance("gamma", gamma)
+    one, other = (_epic_direction(mdp, reward, gamma) for reward in (first, second))
+    return _norm(one - other) / 2
+
+
+def starc(mdp: MDP, first: Any, second: Any, gamma: float) -> Array:
+    """The STARC distance: 0 for equivalent rewards, and 2 for opposite ones.
+
+    Each reward becomes its advantage under the uniform policy (VAL), ignoring any horizon, and is
+    scaled to unit L2 norm. The metric is L2. A reward under which all policies are equally good
+    stays zero: at 0 from another such, and 1 from the rest.
+    """
+    one, other = (_starc_direction(mdp.with_horizon(None), r, gamma) for r in (first, second))
+    return _norm(one - other)
+
+
+def regret(mdp: MDP, truth: Any, believed: Any, agent: Agent, *, steps: int | None = None) -> Array:
+    """What the agent loses under `truth` by playing its best actions under `believed`.
+
+    Both policies are valued by its own discount, from `mdp.initial`. A naive or sophisticated agent
+    does not maximise that value, so its regret can be negative. The agent has no batch axes.
+    """
+    return _earned(mdp, truth, truth, agent, steps) - _earned(mdp, truth, believed, agent, steps)
+
+
+def _earned(mdp: MDP, truth: Any, believed: Any, agent: Agent, steps: int | None) -> Array:
+    solution = solve(mdp, believed, agent, steps=steps)
+    truth, batch = lanes.as_reward(mdp, truth), solution.converged.shape
+    timed = solution.greedy.ndim - len(batch) == 3
+
+    def value(reward: Array, policy: Array) -> Array:
+        values = evaluate(mdp, reward, policy, agent.discount)
+        return jnp.sum(values * jnp.asarray(mdp.initial, values.dtype), -1)
+
+    if not batch:
+        return value(truth, solution.greedy)
+    signature = f"(s,a),({'t,' * timed}s,a)->()"
+    return jnp.vectorize(value, signature=signature)(truth, solution.greedy)
+
+
+def _epic_direction(mdp: MDP, reward: Any, gamma: float) -> Array:
+    full = reward._full if isinstance(reward, TransitionReward) else as_floats(reward)
+    if full is not None and full.shape[-3:] == (*mdp.available.shape, mdp.n_states):
+        reward, by_pair = mdp.transition_reward(full), jnp.mean(full, -1)
+    else:
+        by_pair = jnp.where(mdp.available, lanes.as_reward(mdp, reward), 0)
+    state, action = divmod(mdp._pair, mdp.n_actions)
+    values = reward.values if isinstance(reward, TransitionReward) else by_pair[..., state, action]
+    means = by_pair.mean(-1)
+    shaped = values + gamma * means[..., mdp._target] - means[..., state]
+    return _unit(shaped - shaped.mean(-1, keepdims=True), jnp.asarray(values))
+
+
+def _starc_direction(mdp: MDP, reward: Any, gamma: float) -> Array:
+    uniform = mdp.available / jnp.maximum(mdp.available.sum(1, keepdims=True), 1)
+    value = evaluate(mdp, reward, uniform, Exponential(gamma))
+    advantage = shape_classically(mdp, reward, gamma, value)
+    flat = advantage.reshape(*advantage.shape[:-2], -1)
+    return _unit(flat, jnp.concatenate([flat, value], -1))
+
+
+def _norm(x: Array) -> Array:
+    """The L2 norm, with a gradient of zero rather than NaN at zero."""
+    squares = jnp.sum(x * x, -1)
+    return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+
+
+@jax.jit
+def _unit(x: Array, terms: Array) -> Array:
+    """`x` at unit norm, or zero if it is only the rounding error of the `terms` that made it."""
+    noise = 32 * jnp.finfo(x.dtype).eps * jnp.abs(terms).max(-1, keepdims=True)
+    largest = jnp.abs(x).max(-1, keepdims=True)
+    x = jnp.where(largest <= noise, 0, x / jnp.where(largest <= noise, 1, largest))
+    return x / jnp.maximum(_norm(x), 0.5)[..., None]

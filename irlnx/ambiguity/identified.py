@@ -1,0 +1,155 @@
+"""The set of rewards that behave alike, and members of it that would mislead another agent."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from irlnx.ambiguity.linear import NullSpace, is_linear, null_space, one_reward
+from irlnx.ambiguity.observed import Observation, centred
+from irlnx.ambiguity.shaping import shape, shaping_between, why_not_shapeable
+from irlnx.model import MDP, Agent
+from irlnx.planning import solve
+
+_SAME = 1e-9
+"""Two Qs count as the same within this share of their size."""
+
+_CORRECTIONS = 40
+
+_DIRECTIONS = 16
+_SIZES = (0.01, 0.1, 0.5, 2.0, 10.0, 100.0)
+"""How far a witness is looked for, in units of the reward's own size."""
+
+
+class Identified:
+    """The rewards under which an agent behaves as it does under `reward`. Use it in x64."""
+
+    def __init__(self, mdp: MDP, reward: Any, agent: Agent, steps: int | None) -> None:
+        self.mdp, self.agent, self.steps = mdp, agent, steps
+        self.reward = one_reward(mdp, reward, [agent])
+        self.observation = Observation(mdp, agent, steps)
+        # Shaping keeps the policy in every state, which is too much if some are never seen.
+        everywhere = np.array_equal(self.observation.seen, mdp.available)
+        self.shapeable = why_not_shapeable(mdp, agent) is None and everywhere
+
+    @functools.cached_property
+    def basis(self) -> NullSpace:
+        """The set's directions at `reward`."""
+        return null_space(self.mdp, self.reward, self.agent, steps=self.steps)
+
+    def tangent(self, rewards: np.ndarray) -> np.ndarray:
+        """The nearest points to `rewards` on the plane that touches the set at `reward`."""
+        basis = np.asarray(self.basis)
+        return self.reward + np.tensordot(
+            np.tensordot(rewards - self.reward, basis, ((-2, -1), (1, 2))), basis, 1
+        )
+
+    def near(self, rewards: np.ndarray) -> np.ndarray:
+        """A member close to each of `rewards`. Where the set is curved, check it with `holds`."""
+        if self.shapeable:
+            potential = shaping_between(self.mdp, self.reward, rewards, self.agent).potential
+            return np.asarray(shape(self.mdp, self.reward, self.agent, potential))
+        rewards, seen = self.tangent(rewards), self.observation
+        if is_linear(self.agent):
+            return rewards
+        # Newton's method, with the one Jacobian at `reward` for all of them.
+        axes = np.zeros((self.mdp.available.sum(), *self.reward.shape))
+        axes[:, self.mdp.available] = np.eye(len(axes))
+        jacobian = centred(seen.slopes(self.reward, axes), seen.seen)[:, seen.seen]
+        correction = np.tensordot(np.linalg.pinv(jacobian, rtol=_SAME), axes, 1)
+        wanted, limit = np.asarray(seen.gaps(self.reward)), 1e3 * np.abs(rewards).max()
+        for _ in range(_CORRECTIONS):
+            error = np.asarray(seen.gaps(rewards)) - wanted
+            rewards = np.clip(rewards - np.tensordot(error, correction, 1), -limit, limit)
+        return rewards
+
+    def holds(self, rewards: np.ndarray) -> np.ndarray:
+        """Whether each of `rewards` is a member, by solving for it."""
+        seen = self.observation
+        gap = np.abs(np.asarray(seen.gaps(rewards) - seen.gaps(self.reward))).max(-1)
+        return gap <= _SAME * max(np.abs(seen.q(self.reward)).max(), 1 / self.agent.beta)
+
+
+@dataclasses.dataclass(frozen=True)
+class Witness:
+    """The outcome of a search for a reward that looks the same and acts differently.
+
+    Attributes:
+        reward: The second reward, or None if none was found.
+        observed_gap: The most that any of the observed agent's probabilities changes.
+        target_gap: The most that any of the target agent's does.
+        changes_best: Whether the target's best action changes somewhere.
+        message: The same in words.
+    """
+
+    reward: np.ndarray | None = dataclasses.field(repr=False)
+    observed_gap: float
+    target_gap: float
+    changes_best: bool
+    message: str
+
+    @property
+    def found(self) -> bool:
+        """Whether there is a `reward`."""
+        return self.reward is not None
+
+
+def witness(
+    mdp: MDP,
+    reward: Any,
+    observed: Agent,
+    target: Agent,
+    *,
+    steps: int | None = None,
+    seed: int = 0,
+) -> Witness:
+    """A second reward with the same policy for `observed`, and another for `target`.
+
+    Theorems 8 and 9 say that there usually is one. Candidates are drawn from the rewards that
+    `observed` cannot tell apart, and each is verified by solving, in float64. The smallest that
+    clearly changes the target's best action is returned, or else the one that moves its policy most.
+
+    >>> import irlnx
+    >>> gym = irlnx.envs.gym()
+    >>> observed = irlnx.Agent(irlnx.discounts.Hyperbolic(k=1.0))
+    >>> target = irlnx.Agent(irlnx.discounts.Exponential(0.9))
+    >>> witness(gym.mdp, gym.reward, observed, target).changes_best
+    True
+    """
+    with jax.enable_x64(True):
+        rewards = Identified(mdp, reward, observed, steps)
+        start = one_reward(mdp, reward, [target])
+        noise = np.random.default_rng(seed).normal(size=(_DIRECTIONS, *start.shape))
+        noise *= max(np.abs(start).max(), 1 / target.beta) * mdp.available
+        moves = np.multiply.outer(_SIZES, np.concatenate([noise, -noise]))
+        tried = rewards.near(start + moves.reshape(-1, *start.shape))
+        valid = rewards.holds(tried)
+        stay, _ = _changes(rewards.observation, start, tried)
+        move, flips = _changes(Observation(mdp, target, steps), start, tried)
+    useful = valid & (move > 1e-6)
+    if not useful.any():
+        proven = is_linear(observed) and is_linear(target) and valid.all()
+        message = (
+            "There is no witness: rewards that look alike to the observed agent do so to the target."
+            if proven
+            else f"No witness was found among {valid.sum()} rewards that look alike. One may exist."
+        )
+        return Witness(None, 0.0, 0.0, False, message)
+    clear = useful & flips & (move > 0.1)
+    best = int(np.argmax(clear if clear.any() else useful * move))
+    message = f"The observed policy is the same, and the target's changes by up to {move[best]:.3g}"
+    message += ", with another best action." if flips[best] else "."
+    return Witness(tried[best], float(stay[best]), float(move[best]), bool(flips[best]), message)
+
+
+def _changes(seen: Observation, start: np.ndarray, tried: np.ndarray) -> tuple[Any, Any]:
+    """How far the policy moves under each of `tried`, and whether some best action is new."""
+    before, after = (
+        jax.device_get(solve(seen.mdp, r, seen.agent, steps=seen.steps)) for r in (start, tried)
+    )
+    gap = np.abs(after.policy - before.policy)[:, seen.seen].max(1)
+    # A tie broken by rounding is no change of mind.
+    worse = before.policy < before.policy.max(-1, keepdims=True) * (1 - 1e-6)
+    return gap, ((after.greedy > 0) & worse)[:, seen.seen].any(1)

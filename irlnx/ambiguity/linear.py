@@ -1,0 +1,156 @@
+"""The directions in which a reward can move unseen, from the Jacobian of behaviour."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from scipy import linalg
+
+from irlnx.ambiguity.observed import Observation, centred
+from irlnx.discounts import Discount
+from irlnx.errors import InputError
+from irlnx.model import MDP, Agent
+from irlnx.planning import lanes
+from irlnx.rewards import Linear
+
+_MOST_ENTRIES = 10**8
+"""Most numbers in a dense Jacobian or basis: 0.8 GB, of which a few copies are made."""
+
+
+class NullSpace(np.ndarray):
+    """An orthonormal basis [n, S, A], as a NumPy array that knows how far it holds.
+
+    Attributes:
+        local: If false, adding any combination to the reward leaves behaviour unchanged, and
+            nothing else does. If true, that holds only to first order, at this reward.
+        weights: With features, each direction in their terms, [n, F].
+    """
+
+    local: bool = True
+    weights: np.ndarray | None = None
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else np.asarray(array)
+
+    def __getitem__(self, index: Any) -> Any:
+        return np.asarray(self)[index]
+
+    def __repr__(self) -> str:
+        reach = "local: they hold to first order at this reward" if self.local else "exact"
+        return f"NullSpace({len(self)} directions of shape {self.shape[1:]}; {reach})"
+
+    __str__ = __repr__
+
+
+def null_space(
+    mdp: MDP | Sequence[MDP],
+    reward: Any,
+    agent: Agent | Sequence[Agent],
+    *,
+    features: Any = None,
+    steps: int | None = None,
+    tolerance: float = 1e-9,
+) -> NullSpace:
+    """A basis [n, S, A] of the changes to the reward that behaviour cannot reveal.
+
+    Behaviour is the policy wherever it can be reached from `mdp.initial`. The answer is exact for a
+    sophisticated or exponential agent. For any other it is local, and its `.local` says so. It is
+    computed in float64.
+
+    Args:
+        mdp: A world, or several with the same states and actions.
+        reward: One reward, which they share.
+        agent: An agent, or several. Lists of worlds and of agents are paired off.
+        features: [S, A, F] or a `rewards.Linear`, to look only among their combinations.
+        steps: How long a resolute agent is watched in a cyclic world with no horizon.
+        tolerance: A direction is unseen if it moves behaviour by less than this share of the most
+            that any direction moves Q.
+
+    >>> import irlnx
+    >>> task = irlnx.envs.random_cyclic(seed=0, states=6)
+    >>> agents = [irlnx.Agent(irlnx.discounts.Exponential(gamma)) for gamma in (0.5, 0.9)]
+    >>> null_space(task.mdp, task.reward, agents[0])
+    NullSpace(6 directions of shape (6, 3); exact)
+    >>> len(null_space(task.mdp, task.reward, agents))  # a second discount leaves only a constant
+    1
+    """
+    observations = [Observation(*pair, steps) for pair in _paired(mdp, agent)]
+    first = observations[0].mdp
+    used = np.any([seen.mdp.available for seen in observations], 0)
+    with jax.enable_x64(True):
+        point = one_reward(first, reward, [seen.agent for seen in observations], used)
+        table = None if features is None else _as_features(features, first, used)
+        count = int(used.sum()) if table is None else table.shape[-1]
+        rows = max(sum(seen.seen.size for seen in observations), used.size)
+        if rows * count > _MOST_ENTRIES:
+            raise InputError(
+                f"The Jacobian would have {rows:,} x {count:,} entries ({rows * count * 8e-9:.3g} GB)."
+                " Pass features= to look within fewer directions, or use ambiguity.shape, which "
+                "needs no Jacobian."
+            )
+        directions = np.zeros((count, *used.shape))
+        if table is None:
+            directions[:, used] = np.eye(count)
+        else:
+            sizes = np.linalg.norm(table[used], axis=0)
+            span = linalg.orth(table[used] / np.where(sizes > 0, sizes, 1)).T
+            directions = directions[: len(span)]
+            directions[:, used] = span
+        basis = np.tensordot(_unseen(observations, point, directions, tolerance), directions, 1)
+    space = basis.view(NullSpace)
+    space.local = not all(is_linear(seen.agent) for seen in observations)
+    if table is not None:
+        unit = np.where(sizes > 0, sizes, 1)
+        space.weights = np.linalg.lstsq(table[used] / unit, basis[:, used].T)[0].T / unit
+    return space
+
+
+def is_linear(agent: Agent) -> bool:
+    """Whether, given the observed policy, Q is affine in the reward."""
+    discount = agent.discount
+    return isinstance(discount, Discount) and (
+        agent.stance == "sophisticated" or discount.geometric_from == 0
+    )
+
+
+def one_reward(mdp: MDP, reward: Any, agents: Sequence[Agent], used: Any = None) -> np.ndarray:
+    """A single reward in float64, with zero wherever it means nothing."""
+    point = np.asarray(lanes.as_reward(mdp, reward), np.float64)
+    for batch in (point.shape[:-2], *(agent.batch_shape for agent in agents)):
+        if batch:
+            raise InputError(f"Expected one reward and one agent, not a batch {batch}; pick one.")
+    return np.where(mdp.available if used is None else used, point, 0)
+
+
+def _paired(mdp: Any, agent: Any) -> list[tuple[MDP, Agent]]:
+    worlds, agents = (list(x) if isinstance(x, Sequence) else [x] for x in (mdp, agent))
+    count = max(len(worlds), len(agents))
+    if not worlds or not agents or {len(worlds), len(agents)} - {1, count}:
+        raise InputError(
+            f"Got {len(worlds)} worlds and {len(agents)} agents. Give as many of each, or one."
+        )
+    if any((w._states, w._actions) != (worlds[0]._states, worlds[0]._actions) for w in worlds):
+        raise InputError("Worlds that share a reward need the same states and actions.")
+    return [(worlds[i % len(worlds)], agents[i % len(agents)]) for i in range(count)]
+
+
+def _as_features(features: Any, mdp: MDP, used: np.ndarray) -> np.ndarray:
+    model = features if isinstance(features, Linear) else Linear(features)
+    return model.bind(mdp._with(available=used)).features
+
+
+def _unseen(
+    observations: list[Observation], reward: np.ndarray, directions: np.ndarray, tolerance: float
+) -> np.ndarray:
+    """The combinations of `directions` that change no observation, as orthonormal rows."""
+    if not len(directions):
+        return np.zeros((0, 0))
+    blocks = []
+    for seen in observations:
+        seen.q(reward)  # Outside jit, so that a solve that fails raises.
+        slopes = seen.slopes(reward, directions)
+        blocks.append(centred(slopes, seen.seen)[:, seen.seen] / (np.abs(slopes).max() or 1))
+    triangle = np.linalg.qr(np.concatenate(blocks, 1).T, mode="r")
+    _, values, vectors = np.linalg.svd(triangle)
+    return vectors[np.count_nonzero(values > tolerance) :]

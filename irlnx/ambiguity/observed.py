@@ -1,0 +1,74 @@
+"""What an observer sees of a reward: differences of Q within the states that can be reached."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy import sparse
+from scipy.sparse import csgraph
+
+from irlnx.kernels.backups import finite
+from irlnx.model import MDP, Agent
+from irlnx.planning import q_values
+from irlnx.planning.timing import agent_timing
+
+
+def reachable(mdp: MDP, steps: int | None) -> np.ndarray:
+    """Where some policy can make a decision: a bool [steps, S], or [S] for any time."""
+    ends = (mdp._pair // mdp.n_actions, mdp._target)
+    graph = sparse.csr_array((np.ones(len(mdp._pair)), ends), (mdp.n_states, mdp.n_states))
+    if steps is None:
+        starts = np.flatnonzero(mdp.initial)
+        return np.isfinite(csgraph.dijkstra(graph, indices=starts, min_only=True)) & ~mdp.terminal
+    found = [mdp.initial > 0]
+    while len(found) < steps:
+        found.append(found[-1] @ graph > 0)
+    return np.array(found) & ~mdp.terminal
+
+
+class Observation:
+    """One agent, watched for ever in one world.
+
+    Attributes:
+        seen: A bool like Q, true for available actions in the (time, state) pairs that can be
+            reached.
+    """
+
+    def __init__(self, mdp: MDP, agent: Agent, steps: int | None = None) -> None:
+        self.mdp, self.agent, self.steps = mdp, agent, steps
+        rows = agent_timing(mdp, agent, np.float64, steps).rows
+        self.seen = reachable(mdp, rows)[..., None] & mdp.available
+
+    def q(self, reward: Any) -> Array:
+        """Q where it is seen, and zero elsewhere."""
+        return jnp.where(self.seen, q_values(self.mdp, reward, self.agent, steps=self.steps), 0)
+
+    def gaps(self, reward: Any) -> Array:
+        """Q less its mean over actions, as [..., N]: all that the policy depends on."""
+        return centred(self.q(reward), self.seen)[(..., *np.nonzero(self.seen))]
+
+    def slopes(self, reward: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        """The derivative of `q` along each of `directions`, [n, S, A]."""
+        chunk = max(min(len(directions), _AT_ONCE // self.seen.size), 1)
+        padded = np.resize(directions, (-(-len(directions) // chunk), chunk, *reward.shape))
+        parts = [np.asarray(_slopes(self.mdp, reward, self.agent, x, self.steps)) for x in padded]
+        slopes = np.reshape(parts, (-1, *self.seen.shape))[: len(directions)]
+        return np.where(self.seen, slopes, 0)
+
+
+_AT_ONCE = 10**6
+"""Entries of a Jacobian to compute in one pass."""
+
+
+def centred(q: Any, seen: np.ndarray) -> Any:
+    """`q`, which is zero where not `seen`, less its mean over each state's actions."""
+    count = np.maximum(seen.sum(-1, keepdims=True), 1).astype(q.dtype)
+    return (q - q.sum(-1, keepdims=True) / count) * seen
+
+
+@jax.jit(static_argnames="steps")
+def _slopes(mdp: MDP, reward: Array, agent: Agent, directions: Array, steps: int | None) -> Array:
+    _, linear = jax.linearize(lambda r: finite(q_values(mdp, r, agent, steps=steps)), reward)
+    return jax.vmap(linear)(directions)

@@ -1,0 +1,91 @@
+"""What the gap between a fitted and a true reward is made of."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.sparse.linalg import splu
+
+from irlnx.ambiguity.identified import Identified
+from irlnx.discounts import Discount
+from irlnx.errors import InputError, check_chance
+from irlnx.model import MDP, Agent
+from irlnx.planning import lanes
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Split:
+    """fitted - true = classical + further + error, each [..., S, A].
+
+    Attributes:
+        classical: The part of the harmless difference that is classical potential shaping.
+        further: The rest of it, which only the agent's own model makes harmless.
+        error: What is left, which changes behaviour.
+        sizes: The root mean square of each over available actions, by name.
+        local: Whether the harmless difference is harmless only to first order.
+    """
+
+    classical: np.ndarray
+    further: np.ndarray
+    error: np.ndarray
+    sizes: dict[str, Any]
+    local: bool
+
+    def __repr__(self) -> str:
+        table = pd.DataFrame({name: np.ravel(size) for name, size in self.sizes.items()})
+        title = "Root mean square of each part" + " (to first order)" * self.local
+        return f"{title}\n{table.to_string(index=len(table) > 1, max_rows=20)}"
+
+
+def split(
+    mdp: MDP,
+    fitted: Any,
+    truth: Any,
+    agent: Agent,
+    *,
+    gamma: float | None = None,
+    steps: int | None = None,
+) -> Split:
+    """Split fitted - truth into classical shaping, further shaping and real error, in float64.
+
+    First `truth` is moved towards `fitted` without changing the agent's behaviour: by `shape` where
+    that applies, and else along `null_space`. What remains is the error. The move is then split by
+    least squares into classical shaping at `gamma`, by default d(1), and the rest.
+
+    `fitted` may be a batch.
+    """
+    with jax.enable_x64(True):
+        rewards = Identified(mdp, truth, agent, steps)
+        if gamma is None:
+            gamma = float(agent.discount(1)) if isinstance(agent.discount, Discount) else 1.0
+        fitted = np.where(mdp.available, np.asarray(lanes.as_reward(mdp, fitted), np.float64), 0)
+        for *_, state, action in np.argwhere(~np.isfinite(fitted)):
+            raise InputError(f"The fitted reward of {mdp._name(state, action)} is not finite.")
+        twin = rewards.near(fitted) if rewards.shapeable else rewards.tangent(fitted)
+    classical = _classical_part(mdp, twin - rewards.reward, check_chance("gamma", gamma))
+    parts = {
+        "classical": classical,
+        "further": twin - rewards.reward - classical,
+        "error": fitted - twin,
+    }
+    sizes = {k: np.sqrt(np.mean(x[..., mdp.available] ** 2, -1)) for k, x in parts.items()}
+    return Split(**parts, sizes=sizes, local=not rewards.shapeable and rewards.basis.local)
+
+
+def _classical_part(mdp: MDP, change: np.ndarray, gamma: float) -> np.ndarray:
+    """The nearest gamma * P potential - potential to each of `change`."""
+    pairs = np.flatnonzero(mdp.available)
+    own = sparse.eye_array(mdp.n_states, format="csr")[pairs // mdp.n_actions]
+    shaping = (gamma * mdp.matrix[pairs] - own)[:, ~mdp.terminal]
+    # At gamma = 1 a constant potential may do nothing. A ridge, refined away, allows for that.
+    factors = splu((shaping.T @ shaping + 1e-12 * sparse.eye_array(shaping.shape[1])).tocsc())
+    wanted = change[..., mdp.available].reshape(-1, len(pairs)).T
+    found = np.zeros_like(wanted)
+    for _ in range(3):
+        found += shaping @ factors.solve(shaping.T @ (wanted - found))
+    part = np.zeros_like(change)
+    part[..., mdp.available] = found.T.reshape(*change.shape[:-2], -1)
+    return part

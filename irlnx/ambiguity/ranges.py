@@ -1,0 +1,193 @@
+"""What holds for every reward that behaviour allows, within a box."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+from scipy import optimize
+
+from irlnx.ambiguity.identified import Identified
+from irlnx.ambiguity.observed import Observation
+from irlnx.discounts import Exponential
+from irlnx.errors import ConvergenceError, InputError, check_chance
+from irlnx.model import MDP, Agent
+from irlnx.model.checks import as_numbers
+from irlnx.planning import q_values
+from irlnx.progress import Progress
+
+_SLACK = 1e-7
+"""The accuracy of the linear programs, relative to the size of the box."""
+
+_SHARES = (1.0, 0.9, 0.7, 0.5, 0.25, 0.1)
+"""Where the set is curved, how far towards each vertex of its tangent plane members are sought."""
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Bounds:
+    """What `bounds` returns.
+
+    Attributes:
+        low: The least that each reward entry can be, [S, A].
+        high: The most.
+        exact: If false, these come from search and are inner bounds: true ranges may be wider.
+        determined: For each non-terminal state, whether its best action is the same for all these
+            rewards: `"yes"` (proved), `"no"` (two rewards disagree) or `"unknown"` (no search found
+            any that do).
+        table: `low` and `high` by state and action.
+    """
+
+    low: np.ndarray
+    high: np.ndarray
+    exact: bool
+    determined: pd.Series
+    table: pd.DataFrame
+
+    def __repr__(self) -> str:
+        title = "Exact ranges" if self.exact else "Inner bounds, from search: ranges may be wider"
+        counts = ", ".join(f"{k}: {n}" for k, n in self.determined.value_counts().items())
+        return f"{title}\n{self.table}\nStates whose best action is determined: {counts}"
+
+
+def bounds(
+    mdp: MDP,
+    reward: Any,
+    agent: Agent,
+    low: Any,
+    high: Any,
+    *,
+    gamma: float,
+    steps: int | None = None,
+) -> Bounds:
+    """Bounds over the rewards in [low, high] under which the agent behaves as under `reward`.
+
+    For a sophisticated or exponential agent those form a polytope, and ranges are exact by linear
+    programming. For others they are inner bounds. It solves about three programs for each entry.
+
+    Args:
+        mdp: The world.
+        reward: One reward. It need not lie in the box.
+        agent: The observed agent.
+        low: The box's finite lower side: a number, or [S, A].
+        high: Its upper side.
+        gamma: The discount under which each state's best action is judged, at time 0.
+        steps: How long a resolute agent is watched in a cyclic world with no horizon.
+    """
+    target = Agent(Exponential(check_chance("gamma", gamma)))
+    with jax.enable_x64(True), Progress() as report:
+        rewards = Identified(mdp, reward, agent, steps)
+        box = _Box(rewards, low, high, report)
+        entries = box.basis[:, mdp.available].T
+        members = box.members(box.furthest(np.concatenate([entries, -entries])))
+        if not len(members):
+            raise InputError(_EMPTY[rewards.basis.local])
+        tempting, stable = _challenges(box, members[0], target)
+        members = np.concatenate([members, box.members(tempting)])
+        best = _best(mdp, members, target, box.slack).reshape(len(members), -1, *box.low.shape)[
+            :, 0
+        ]
+    exact = not rewards.basis.local
+    verdict = np.select([(best != best[0]).any((0, 2)), stable & exact], ["no", "yes"], "unknown")
+    lowest, highest = members.min(0), members.max(0)
+    state, action = np.nonzero(mdp.available)
+    index = pd.MultiIndex.from_arrays(
+        [mdp.states[state], mdp.actions[action]], names=["state", "action"]
+    )
+    table = pd.DataFrame({"low": lowest[state, action], "high": highest[state, action]}, index)
+    return Bounds(lowest, highest, exact, pd.Series(verdict, mdp.states)[~mdp.terminal], table)
+
+
+_EMPTY = {
+    False: "No reward in the box gives this behaviour. Widen the box.",
+    True: "The search found no reward in the box that gives this behaviour. Widen the box, or pass "
+    "a reward that lies in it.",
+}
+
+
+class _Box:
+    """The box, cut by the plane that touches the identified set."""
+
+    def __init__(self, rewards: Identified, low: Any, high: Any, report: Progress) -> None:
+        self.rewards, self.report, mdp = rewards, report, rewards.mdp
+        try:
+            sides = [
+                np.broadcast_to(as_numbers("The box", x), rewards.reward.shape) for x in (low, high)
+            ]
+        except ValueError:
+            raise InputError(
+                f"low and high must be numbers, or [S, A] = {rewards.reward.shape}."
+            ) from None
+        self.low, self.high = (np.where(mdp.available, side, 0) for side in sides)
+        for at in map(
+            tuple, np.argwhere(~((self.low <= self.high) & np.isfinite(self.high - self.low)))
+        ):
+            raise InputError(
+                f"The box is empty or unbounded at {mdp._name(*at)}: [{self.low[at]:g}, "
+                f"{self.high[at]:g}]. Give finite sides with low <= high."
+            )
+        self.basis = np.asarray(rewards.basis)
+        self.size = max(np.abs(self.low).max(), np.abs(self.high).max()) or 1.0
+        self.slack = 10 * _SLACK * self.size
+
+    def furthest(self, objectives: np.ndarray) -> np.ndarray:
+        """The vertex that maximises each objective, which is in the basis's coordinates."""
+        start, used = self.rewards.reward, self.rewards.mdp.available
+        if not len(self.basis):
+            return start[None]
+        sides = [(side - start)[used] / self.size for side in (self.low, self.high)]
+        walls = optimize.LinearConstraint(self.basis[:, used].T, *sides)
+        vertices = []
+        for done, objective in enumerate(objectives):
+            self.report(f"Linear program {done:,} of {len(objectives):,}")
+            found = optimize.milp(-objective, constraints=walls, bounds=optimize.Bounds())
+            if found.status == 2:
+                raise InputError(_EMPTY[self.rewards.basis.local])
+            if not found.success:
+                raise ConvergenceError(f"A linear program failed: {found.message}")
+            vertices.append(start + self.size * np.tensordot(found.x, self.basis, 1))
+        return np.array(vertices).reshape(-1, *start.shape)
+
+    def members(self, vertices: np.ndarray) -> np.ndarray:
+        """Rewards in the box and in the identified set, at or towards these vertices."""
+        rewards = self.rewards
+        if rewards.basis.local and len(vertices):
+            centre = vertices.mean(0)
+            tried = centre + np.multiply.outer(_SHARES, vertices - centre)
+            tried = rewards.near(tried.reshape(-1, *centre.shape))
+            vertices = tried[rewards.holds(tried)]
+        vertices = np.concatenate([rewards.reward[None], vertices])
+        inside = (vertices >= self.low - self.slack) & (vertices <= self.high + self.slack)
+        return vertices[inside.all((1, 2))]
+
+
+def _best(mdp: MDP, rewards: np.ndarray, target: Agent, slack: float) -> np.ndarray:
+    q = np.asarray(q_values(mdp, rewards, target))
+    return (q >= q.max(-1, keepdims=True) - slack) & mdp.available
+
+
+def _challenges(box: _Box, member: np.ndarray, target: Agent) -> tuple[np.ndarray, np.ndarray]:
+    """The vertices that most favour each action, and the states where none can win, now or later.
+
+    With the target's policy at `member` held fixed, each action's advantage is linear in the reward.
+    If no advantage can cross zero in any state ahead, that policy stays the best.
+    """
+    mdp = box.rewards.mdp
+    everywhere = Observation(mdp, target)
+    everywhere.seen = np.broadcast_to(mdp.available, everywhere.seen.shape)
+    best, q = _best(mdp, member, target, box.slack), np.asarray(everywhere.q(member))
+    share = best / np.maximum(best.sum(-1, keepdims=True), 1)
+    slopes = everywhere.slopes(member, box.basis)
+    advantage, slopes = (x - (x * share).sum(-1, keepdims=True) for x in (q, slopes))
+    rivals = everywhere.seen & (share < 1)
+    objectives = slopes[:, rivals].T
+    vertices = box.furthest(objectives)
+    moves = np.tensordot(vertices - member, box.basis, ((1, 2), (1, 2)))
+    advantage[rivals] += (moves * objectives).sum(1)
+    shaky = rivals & np.where(best, advantage > box.slack, advantage >= -box.slack)
+    shaky = shaky.any(-1).reshape(-1, mdp.n_states).any(0)
+    while True:
+        spread = shaky | (mdp.matrix @ shaky > 0).reshape(mdp.available.shape).any(1)
+        if np.array_equal(spread, shaky):
+            return vertices, ~shaky
+        shaky = spread

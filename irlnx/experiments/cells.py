@@ -1,0 +1,209 @@
+"""The cells of a sweep: their data, their fits, and what is measured of each."""
+
+import functools
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from irlnx import ambiguity
+from irlnx.ambiguity.observed import reachable
+from irlnx.discounts import Exponential
+from irlnx.errors import ConvergenceError
+from irlnx.experiments import build
+from irlnx.experiments.schema import SweepConfig
+from irlnx.fitting.descent import Report, minimise
+from irlnx.fitting.estimate import settings_for, working_dtype
+from irlnx.fitting.problem import Problem, collect_unknowns
+from irlnx.fitting.report import verdict
+from irlnx.model import Agent, Demonstrations
+from irlnx.planning import occupancy, policy
+from irlnx.planning.evaluation import episode_length
+from irlnx.planning.simulation import count_sampler
+from irlnx.pytree import cast, member
+
+Row = dict[str, Any]
+
+
+class Cell(NamedTuple):
+    """One fit's place in the sweep."""
+
+    assumed_agent: str
+    world: str
+    true_agent: str
+    episodes: int | str
+    seed: int
+
+
+class _Source(NamedTuple):
+    """A true agent in a world."""
+
+    visits: np.ndarray
+    log_policy: np.ndarray
+    sample: Callable[[np.random.Generator, int], np.ndarray]
+
+
+class Lab:
+    """All that a sweep's cells share. Mistakes in the config are raised when it is built."""
+
+    def __init__(self, config: SweepConfig) -> None:
+        self.config, self.dtype = config, working_dtype(None)
+        self.settings = settings_for(None, None, config.sweep.max_steps, self.dtype)
+        self.agents = {
+            kind: {name: build.build_agent(f"{kind}.{name}", x) for name, x in sections.items()}
+            for kind, sections in (
+                ("true_agents", config.true_agents),
+                ("assumed_agents", config.assumed_agents),
+            )
+        }
+        self.mdps, self.models, self.weights, self.rewards = {}, {}, {}, {}
+        for name, section in config.worlds.items():
+            world = build.build_world(f"worlds.{name}", section)
+            self.mdps[name], self.models[name] = build.build_model(config.reward, world)
+            truth = build.true_reward("weights", config.weights, config.reward, world)
+            self.weights[name], self.rewards[name] = truth
+        self.unknowns = {
+            (world, name): collect_unknowns(
+                mdp, self.models[world], agent, config.assumed_agents[name].learn
+            )
+            for world, mdp in self.mdps.items()
+            for name, agent in self.agents["assumed_agents"].items()
+        }
+        self.source = functools.cache(self._source)
+        self.problem = functools.cache(self._problem)
+
+    def _source(self, world: str, true_agent: str) -> _Source:
+        mdp, steps = self.mdps[world], episode_length(self.mdps[world], self.config.sweep.steps)
+        chances = policy(
+            mdp, self.rewards[world], self.agents["true_agents"][true_agent], steps=steps
+        )
+        visits = np.asarray(occupancy(mdp, chances, steps=steps), np.float64)
+        chances = np.asarray(chances, np.float64).reshape(-1, *visits.shape[1:])[:steps]
+        chances = np.broadcast_to(chances / chances.sum(-1, keepdims=True), visits.shape)
+        return _Source(
+            visits, np.log(np.where(visits > 0, chances, 1)), count_sampler(mdp, chances)
+        )
+
+    def _problem(self, world: str, assumed_agent: str) -> Problem:
+        """The fit, with a stand-in for its counts."""
+        mdp, agent = self.mdps[world], self.agents["assumed_agents"][assumed_agent]
+        steps = episode_length(mdp, self.config.sweep.steps)
+        demos = Demonstrations.from_counts(
+            np.broadcast_to(mdp.available, (steps, *mdp.available.shape)), mdp
+        )
+        return Problem.of(
+            mdp, demos, self.models[world], agent, self.unknowns[world, assumed_agent], self.dtype
+        )
+
+    def shape(self, cell: Cell) -> Any:
+        """Cells with equal shapes can be fitted as one batch."""
+        leaves, structure = jax.tree.flatten(self.problem(cell.world, cell.assumed_agent))
+        return structure, tuple(map(np.shape, leaves))
+
+    def run(self, cells: Sequence[Cell], report: Report) -> list[Row]:
+        """Fit cells of one shape together, and measure each fit."""
+        problems, starts, held_out, rows = zip(*map(self._draw, cells), strict=True)
+        descent = minimise(problems, np.array(starts, self.dtype), self.settings, report)
+        groups: dict[tuple[str, ...], list[int]] = {}
+        for i, cell in enumerate(cells):
+            if np.isnan(descent.loss[i]):
+                raise ConvergenceError("The likelihood is not finite where the fit starts.")
+            converged, notes = verdict(problems[i], member(descent, i), self.settings, None)
+            rows[i].update(
+                converged=converged, steps=descent.steps[i], log_likelihood=-descent.loss[i]
+            )
+            rows[i].update(cause="" if converged else notes[0])
+            groups.setdefault(cell[:3], []).append(i)
+        for at in groups.values():
+            cell, counts = cells[at[0]], np.array([held_out[i] for i in at], self.dtype)
+            problem = cast(self.problem(cell.world, cell.assumed_agent), self.dtype)
+            params, fitted, loss = jax.device_get(_outcomes(problem, descent.free[at], counts))
+            truth = self.weights[cell.world] | self.agents["true_agents"][cell.true_agent].params
+            columns = {"held_out": -loss}
+            for name in (name for name in problem.space.names if np.ndim(params[name]) == 1):
+                columns |= {f"fit_{name}": params[name], f"true_{name}": truth.get(name, np.nan)}
+            for name, values in (columns | self._measure(cell, fitted)).items():
+                for i, value in zip(at, np.broadcast_to(values, len(at)).tolist(), strict=True):
+                    rows[i][name] = value
+        return list(rows)
+
+    def _draw(self, cell: Cell) -> tuple[Problem, np.ndarray, np.ndarray, Row]:
+        """A cell's problem, start, held-out counts and row. All assumed agents get the same data."""
+        source, problem = (
+            self.source(cell.world, cell.true_agent),
+            self.problem(cell.world, cell.assumed_agent),
+        )
+        names = zlib.crc32(repr((cell.world, cell.true_agent, cell.episodes)).encode())
+        rng = np.random.default_rng([self.config.seed, names, cell.seed])
+        seen, unseen = (
+            source.visits if isinstance(cell.episodes, str) else source.sample(rng, cell.episodes)
+            for _ in range(2)
+        )
+        start = problem.space.free(problem.space.start)
+        start += (
+            self.config.sweep.start_scale
+            * rng.normal(size=len(start))
+            * np.isinf(problem.space.low)
+        )
+        row = {
+            "decisions": np.nan if isinstance(cell.episodes, str) else seen.sum(),
+            "held_out_truth": np.sum(unseen * source.log_policy) / unseen.sum(),
+        }
+        return problem._with(counts=_like(problem, seen)), start, _like(problem, unseen), row
+
+    def _measure(self, cell: Cell, fitted: np.ndarray) -> dict[str, Any]:
+        """The columns for a batch of fitted rewards. Shaping is the true agent's."""
+        mdp, truth, sweep = self.mdps[cell.world], self.rewards[cell.world], self.config.sweep
+        agent, columns = self.agents["true_agents"][cell.true_agent], {}
+        if "split" in sweep.measures:
+            columns |= ambiguity.split(mdp, fitted, truth, agent, steps=sweep.steps).sizes
+        if "distances" in sweep.measures:
+            gap = (fitted - np.asarray(truth))[:, mdp.available]
+            columns |= {
+                "distance": np.sqrt(np.mean(gap**2, 1)),
+                "shaping_distance": ambiguity.shaping_distance(
+                    mdp, fitted, truth, agent, steps=sweep.steps
+                ),
+                "epic": ambiguity.epic(mdp, fitted, np.asarray(truth), sweep.gamma),
+                "starc": ambiguity.starc(mdp, fitted, truth, sweep.gamma),
+            }
+        if "regret" in sweep.measures:
+            columns["regret"] = ambiguity.regret(
+                mdp, truth, fitted, Agent(Exponential(sweep.gamma))
+            )
+        if "null_space" in sweep.measures:
+            times = reachable(mdp, episode_length(mdp, sweep.steps)).sum(0)
+            basis = ambiguity.null_space(mdp, truth, agent, steps=sweep.steps)
+            met = reachable(mdp, mdp.horizon).reshape(-1, mdp.n_states).any(0)
+            columns["null_per_state"] = (
+                np.linalg.matrix_rank(basis[:, met].reshape(len(basis), -1), 1e-6) / met.sum()
+                if len(basis)
+                else 0
+            )
+            columns["times_per_state"] = times[times > 0].mean()
+        return columns
+
+
+def _like(problem: Problem, counts: np.ndarray) -> np.ndarray:
+    """Counts [T, S, A] in the problem's layout."""
+    counts = np.swapaxes(counts, 1, 2)
+    if problem.timing.rows is None:
+        return counts.sum(0)
+    padded = np.zeros((max(problem.timing.rows, len(counts)), *counts.shape[1:]))
+    padded[: len(counts)] = counts
+    return padded[: problem.timing.rows]
+
+
+@jax.jit
+def _outcomes(problem: Problem, free: Array, counts: Array) -> tuple[dict[str, Any], Array, Array]:
+    """For each row of `free`, the parameters, the expected reward and the loss on `counts`."""
+
+    def outcome(free: Array, counts: Array) -> tuple[dict[str, Any], Array, Array]:
+        params = problem.space.unpack(problem.space.natural(free))
+        reward = problem.model(params)
+        return params, getattr(reward, "expected", reward), problem._with(counts=counts).loss(free)
+
+    return jax.vmap(outcome)(free, counts)

@@ -1,0 +1,89 @@
+"""A sweep's table as text, and as one HTML file that needs nothing else."""
+
+import base64
+import html
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from irlnx import plots
+from irlnx.experiments.folder import header
+from irlnx.experiments.schema import Plot, SweepConfig
+from irlnx.io.files import write_text
+
+_GROUPS = ["world", "true_agent", "assumed_agent", "episodes"]
+_SHOWN = [
+    "held_out",
+    "classical",
+    "further",
+    "error",
+    "shaping_distance",
+    "epic",
+    "starc",
+    "regret",
+    "null_per_state",
+]
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 72em; margin: 2em auto; padding: 0 1em }
+table { border-collapse: collapse; display: block; overflow-x: auto }
+th, td { border: 0; border-bottom: 1px solid #ddd; padding: .2em .7em; text-align: right }
+img { width: 34em; max-width: 100% }
+"""
+
+
+def medians(table: pd.DataFrame) -> pd.DataFrame:
+    """The median over seeds of each measure."""
+    shown = [name for name in _SHOWN if name in table]
+    labelled = table.assign(episodes=table["episodes"].map("{:,.0f}".format))
+    return labelled.groupby(_GROUPS, sort=False)[shown].median()
+
+
+def summary(table: pd.DataFrame) -> str:
+    """The sweep in a screenful."""
+    body = medians(table).to_string(float_format="{:.3g}".format, max_rows=60)
+    trouble = [f"{count} x {cause}" for cause, count in _causes(table).head(5).items()]
+    return "\n".join([f"{_headline(table)} Medians over seeds:", "", body, *trouble])
+
+
+def write(place: Path, config: SweepConfig, table: pd.DataFrame) -> None:
+    """Write each plot as a PNG, and `report.html` with them inside it."""
+    images = []
+    for number, plot in enumerate(config.plots or [_default_plot(table)], 1):
+        figure = Figure(figsize=(6.4, 4.4), layout="constrained")
+        plots.sweep(table, plot.x, plot.y, by=plot.by, log=plot.log, ax=figure.subplots())
+        figure.savefig(place / f"plot{number}.png", dpi=110)
+        data = base64.b64encode((place / f"plot{number}.png").read_bytes()).decode()
+        text = html.escape(f"{', '.join(np.atleast_1d(plot.y))} against {plot.x}")
+        images.append(f'<img alt="{text}" src="data:image/png;base64,{data}">')
+    title, causes = html.escape(config.title), _causes(table)
+    setup = header() | {"config": config.model_dump(mode="json", exclude_none=True)}
+    parts = [
+        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>',
+        f"<style>{_STYLE}</style><h1>{title}</h1><p>{_headline(table)}</p>",
+        *images,
+        "<h2>Medians over seeds</h2>",
+        medians(table).reset_index().to_html(index=False, border=0, float_format="{:.3g}".format),
+        "<h2>Cells that failed or did not converge</h2>" + causes.to_frame().to_html(border=0)
+        if len(causes)
+        else "",
+        "<details><summary>Config and versions</summary>",
+        f"<pre>{html.escape(json.dumps(setup, indent=2, ensure_ascii=False))}</pre></details></html>",
+    ]
+    write_text(place / "report.html", "\n".join(parts))
+
+
+def _headline(table: pd.DataFrame) -> str:
+    converged, failed = table["converged"].sum(), table["failed"].sum()
+    return f"{len(table):,} cells: {converged:,} converged, {failed:,} failed."
+
+
+def _causes(table: pd.DataFrame) -> pd.Series:
+    return table.loc[~table["converged"], "cause"].value_counts()
+
+
+def _default_plot(table: pd.DataFrame) -> Plot:
+    x = "episodes" if table["episodes"].nunique() > 1 else "true_agent"
+    return Plot(x=x, y="held_out", by="assumed_agent")

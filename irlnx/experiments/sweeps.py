@@ -1,0 +1,139 @@
+"""Running a sweep, a batch of cells at a time, so that a killed run can go on where it stopped."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from irlnx.errors import InputError, check_choice
+from irlnx.experiments import folder, report
+from irlnx.experiments.cells import Cell, Lab, Row
+from irlnx.experiments.schema import SweepConfig
+from irlnx.io.files import plain, write_csv, write_json, write_text
+from irlnx.progress import Progress
+
+KEYS = ("world", "true_agent", "assumed_agent", "episodes", "seed")
+_STATUS = ("failed", "converged", "cause", "steps", "decisions")
+_FITS = ("log_likelihood", "held_out", "held_out_truth")
+_MEASURES = {
+    "split": ("classical", "further", "error"),
+    "distances": ("distance", "shaping_distance", "epic", "starc"),
+    "regret": ("regret",),
+    "null_space": ("null_per_state", "times_per_state"),
+}
+
+
+def run_sweep(config: SweepConfig, out: Path, overwrite: bool) -> pd.DataFrame:
+    """Fit every cell that `out` does not hold yet, and write the table and the report."""
+    lab = Lab(config)
+    cells = list(_cells(config))
+    columns = _columns(lab)
+    for plot in config.plots:
+        for name in (plot.x, *np.atleast_1d(plot.y).tolist(), plot.by or plot.x):
+            check_choice("column in plots", name, columns)
+    resolved = config.model_dump(mode="json", exclude_none=True)
+    _claim(out, {"config": resolved, "inputs": _fingerprint(lab)}, overwrite)
+    rows: list[Row] = []
+    with jax.enable_x64(lab.dtype == np.float64), Progress() as progress:
+        for number, batch in enumerate(_batches(lab, cells)):
+            path = out / "cells" / f"{number:05}.json"
+            if not path.exists():
+                done = f"{len(rows):,} of {len(cells):,} cells saved. "
+                found = _attempt(
+                    batch, lambda c, done=done: lab.run(c, lambda x: progress(done + x))
+                )
+                found = [cell._asdict() | row for cell, row in zip(batch, found, strict=True)]
+                write_json(path, {"format_version": folder.FORMAT_VERSION, "cells": found})
+            rows += folder.read_record(path)["cells"]
+    order = {cell: i for i, cell in enumerate(cells)}
+    rows.sort(key=lambda row: order[Cell(*(row[name] for name in Cell._fields))])
+    table = pd.DataFrame(rows, columns=columns).replace({"episodes": {"infinite": np.inf}})
+    table = table.astype(dict.fromkeys(["episodes", *columns[len(KEYS) + 3 :]], float))
+    summary = {
+        "cells": len(table),
+        "failed": table.failed.sum(),
+        "converged": table.converged.sum(),
+    }
+    with folder.staged(out, {"sweep": summary, "config": resolved}) as draft:
+        write_csv(draft / "cells.csv", table)
+        write_text(draft / "summary.txt", report.summary(table) + "\n")
+        report.write(draft, config, table)
+    return table
+
+
+def _cells(config: SweepConfig) -> Iterator[Cell]:
+    sweep = config.sweep
+    if sweep.matched and config.true_agents.keys() != config.assumed_agents.keys():
+        raise InputError("sweep.matched pairs agents by name; give both kinds the same names.")
+    axes = config.assumed_agents, config.worlds, config.true_agents, dict.fromkeys(sweep.episodes)
+    cells = itertools.starmap(Cell, itertools.product(*axes, range(sweep.seeds)))
+    return (cell for cell in cells if not sweep.matched or cell.assumed_agent == cell.true_agent)
+
+
+def _columns(lab: Lab) -> list[str]:
+    scalars = [
+        k for found in lab.unknowns.values() for k, v in found.items() if np.ndim(v.start) == 0
+    ]
+    measured = (name for measure in lab.config.sweep.measures for name in _MEASURES[measure])
+    estimates = (f"{side}_{name}" for name in scalars for side in ("fit", "true"))
+    return list(dict.fromkeys([*KEYS, *_STATUS, *_FITS, *measured, *estimates]))
+
+
+def _batches(lab: Lab, cells: list[Cell]) -> Iterator[list[Cell]]:
+    """Cells of one shape, in batches that depend on the config alone."""
+    groups: dict[Any, list[Cell]] = {}
+    for _, alike in itertools.groupby(cells, lambda cell: cell[:2]):
+        members = list(alike)
+        try:
+            shape = lab.shape(members[0])
+        except InputError:  # Running them will record the cause.
+            shape = members[0]
+        groups.setdefault(shape, []).extend(members)
+    size = lab.config.sweep.batch
+    return (group[i : i + size] for group in groups.values() for i in range(0, len(group), size))
+
+
+def _attempt(cells: Sequence[Cell], run: Callable[[Sequence[Cell]], list[Row]]) -> list[Row]:
+    """The cells' rows. If any cell raises, halves are run apart until it is alone."""
+    try:
+        return [{"failed": False} | row for row in run(cells)]
+    except Exception as error:
+        if len(cells) == 1:
+            return [
+                {"failed": True, "converged": False, "cause": f"{type(error).__name__}: {error}"}
+            ]
+    return _attempt(cells[: len(cells) // 2], run) + _attempt(cells[len(cells) // 2 :], run)
+
+
+def _fingerprint(lab: Lab) -> str:
+    """A digest of the worlds and features, which may come from files that have since changed."""
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves((lab.mdps, lab.models, lab.rewards)):
+        digest.update(np.asarray(leaf).tobytes())
+    return digest.hexdigest()
+
+
+def _claim(out: Path, identity: dict[str, Any], overwrite: bool) -> None:
+    """Go on with `out` if it holds this very sweep; else it must be free, or be given up."""
+    path, identity = out / "sweep.json", json.loads(json.dumps(plain(folder.header() | identity)))
+    if path.exists() and not overwrite:
+        saved = folder.read_record(path)
+        # The order of worlds and agents decides the batches, so it counts too.
+        for key in (
+            key for key in identity if json.dumps(saved.get(key)) != json.dumps(identity[key])
+        ):
+            raise InputError(
+                f"{out} holds a sweep with other {key}, so it cannot be resumed. Name another "
+                "folder, or pass --overwrite."
+            )
+        return
+    folder.check_unused(out, overwrite)
+    for stale in (out / "cells").glob("[0-9]" * 5 + ".json"):
+        stale.unlink()
+    write_json(path, identity)
