@@ -15,7 +15,14 @@ from irlnx.io.files import write_json
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
-    for benchmark in (kernels.soft_likelihood, kernels.naive_q, kernels.gradient, buses.bus_fit, ambiguity.shaping, ambiguity.sweep)
+    for benchmark in (
+        kernels.soft_likelihood,
+        kernels.naive_q,
+        kernels.gradient,
+        buses.bus_fit,
+        ambiguity.shaping,
+        ambiguity.sweep,
+    )
 }
 HEADER = "work | against | dtype | irlnx | other | ratio | target | compile | difference"
 

@@ -38,7 +38,9 @@ def shaping() -> Iterator[Row]:
         for name, ours in zip(("shaping", "inversion"), others, strict=True):
             difference = agreement(irlnx.policy(mdp, ours.answer, agent), policy)
             work = f"{stance} {name}, 100,000 states"
-            yield compare(work, "forward solve", ours, forward, 5, faster=False, difference=difference)
+            yield compare(
+                work, "forward solve", ours, forward, 5, faster=False, difference=difference
+            )
 
 
 def sweep() -> Iterator[Row]:
@@ -65,6 +67,8 @@ def _sweep(scratch: Path, backup: str) -> Row:
 
     ours, theirs = measure(lambda: run(path, scratch / "out", overwrite=True), loop)
     # At a jump, rounding decides exactly where a line search ends.
-    difference = agreement(ours.answer.log_likelihood, theirs.answer, 1e-9 if backup == "soft" else 1e-2)
+    difference = agreement(
+        ours.answer.log_likelihood, theirs.answer, 1e-9 if backup == "soft" else 1e-2
+    )
     work = f"sweep of 1,000 sophisticated fits, {backup}"
     return compare(work, "loop of fits", ours, theirs, 10, dtype="float64", difference=difference)

@@ -152,14 +152,18 @@ def test_gradient_through_a_mixed_equilibrium():
         ("grid", "naive", "boltzmann"),
         ("grid", "naive", "soft"),
         ("grid", "sophisticated", "soft"),
+        ("maze", "naive", "max"),
         ("skewed", "naive", "max"),
         ("skewed", "sophisticated", "boltzmann"),
         ("many actions", "naive", "max"),
     ],
 )
 def test_sparse_storage(kind, stance, backup):
-    if kind == "grid":
-        mdp = grid(horizon=4, terminal="G").mdp
+    if kind in ("grid", "maze"):
+        maze = envs.gridworld(
+            [("." * i + "#").ljust(12, ".") for i in range(12)] + [".#" * 6], slip=0.2
+        )
+        mdp = (grid(terminal="G") if kind == "grid" else maze).mdp.with_horizon(4)
         reward = np.random.default_rng(0).normal(size=mdp.available.shape)
     else:
         mdp, reward = skewed(actions=20 if kind == "many actions" else 3)

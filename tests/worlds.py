@@ -24,7 +24,7 @@ def world(time, seed=0):
     return irlnx.MDP.from_sparse(mdp.matrix, mdp.terminal, available, horizon=horizon), task.reward
 
 
-def skewed(states=120, actions=3, seed=0, horizon=4):
+def skewed(states=150, actions=3, seed=0, horizon=4):
     """A sparse world with a state that all others reach and one very wide row."""
     rng = np.random.default_rng(seed)
     p = np.zeros((states * actions, states))

@@ -74,6 +74,7 @@ class Lab:
         }
         self.source = functools.cache(self._source)
         self.problem = functools.cache(self._problem)
+        self.start = functools.cache(self._start)
 
     def _source(self, world: str, true_agent: str) -> _Source:
         mdp, steps = self.mdps[world], episode_length(self.mdps[world], self.config.sweep.steps)
@@ -97,6 +98,10 @@ class Lab:
         return Problem.of(
             mdp, demos, self.models[world], agent, self.unknowns[world, assumed_agent], self.dtype
         )
+
+    def _start(self, world: str, assumed_agent: str) -> np.ndarray:
+        space = self.problem(world, assumed_agent).space
+        return space.free(space.start)
 
     def shape(self, cell: Cell) -> Any:
         """Cells with equal shapes can be fitted as one batch."""
@@ -142,10 +147,9 @@ class Lab:
             source.visits if isinstance(cell.episodes, str) else source.sample(rng, cell.episodes)
             for _ in range(2)
         )
-        start = problem.space.free(problem.space.start)
-        start += (
+        start = self.start(cell.world, cell.assumed_agent) + (
             self.config.sweep.start_scale
-            * rng.normal(size=len(start))
+            * rng.normal(size=len(problem.space.low))
             * np.isinf(problem.space.low)
         )
         row = {

@@ -49,7 +49,7 @@ def run_sweep(config: SweepConfig, out: Path, overwrite: bool) -> pd.DataFrame:
                     batch, lambda c, done=done: lab.run(c, lambda x: progress(done + x))
                 )
                 found = [cell._asdict() | row for cell, row in zip(batch, found, strict=True)]
-                write_json(path, {"format_version": folder.FORMAT_VERSION, "cells": found})
+                write_json(path, {"format_version": folder.FORMAT_VERSION, "cells": found}, None)
             rows += folder.read_record(path)["cells"]
     order = {cell: i for i, cell in enumerate(cells)}
     rows.sort(key=lambda row: order[Cell(*(row[name] for name in Cell._fields))])
@@ -121,7 +121,7 @@ def _fingerprint(lab: Lab) -> str:
 
 def _claim(out: Path, identity: dict[str, Any], overwrite: bool) -> None:
     """Go on with `out` if it holds this very sweep; else it must be free, or be given up."""
-    path, identity = out / "sweep.json", json.loads(json.dumps(plain(folder.header() | identity)))
+    path, identity = out / "sweep.json", plain(folder.header() | identity)
     if path.exists() and not overwrite:
         saved = folder.read_record(path)
         # The order of worlds and agents decides the batches, so it counts too.

@@ -2,14 +2,12 @@
 
 import contextlib
 import json
-import math
 import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 _FORMULA = re.compile(r"[=+\-@\t\r]")
@@ -32,15 +30,8 @@ def atomic(path: Path) -> Iterator[Path]:
 
 def plain(value: Any) -> Any:
     """`value` in JSON's own types. JSON has no inf or NaN, so they become null."""
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, np.ndarray | np.generic):
-        return plain(value.tolist())
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, Path):
-        return str(value)
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    text = json.dumps(value, default=lambda x: x.tolist())
+    return json.loads(text, parse_constant=lambda _: None)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -49,9 +40,9 @@ def write_text(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
+def write_json(path: Path, content: Mapping[str, Any], indent: int | None = 2) -> None:
     """Write strict JSON."""
-    write_text(path, json.dumps(plain(content), indent=2, ensure_ascii=False) + "\n")
+    write_text(path, json.dumps(plain(content), indent=indent, ensure_ascii=False) + "\n")
 
 
 def write_csv(path: Path, table: pd.DataFrame) -> None:

@@ -19,9 +19,11 @@ MAX_UNROLL = 16
 Table = Any
 
 
-def split(array: Array) -> Table:
-    """From an array [A, ...]."""
-    return jnp.unstack(array) if len(array) <= MAX_UNROLL else array
+def split(array: Array, axis: int = 0) -> Table:
+    """From one array, with the actions on `axis`."""
+    if array.shape[axis] > MAX_UNROLL:
+        return jnp.moveaxis(array, axis, 0)
+    return jnp.unstack(array, axis=axis)
 
 
 def stack(table: Table, axis: int = 0) -> Array:

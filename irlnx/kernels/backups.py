@@ -43,11 +43,20 @@ def greedy(q: Table, reward: Table) -> Table:
     return normalised(each(lambda x, slack: (x + slack >= floor).astype(x.dtype), q, slacks))
 
 
+@jax.custom_jvp
+def _floored(gap: Array) -> Array:
+    """A finite stand-in for -inf. Its odds are still exactly zero, so no derivative needs a mask."""
+    return jnp.maximum(gap, -(float(jnp.finfo(gap.dtype).max) ** (1 / 3)))
+
+
+_floored.defjvp(lambda primals, tangents: (_floored(*primals), tangents[0]))
+
+
 def _odds(q: Table, beta: Array) -> tuple[Array, Table, Table]:
-    """max Q, each gap below it (zero if not allowed), and exp(beta * gap) (likewise zero)."""
+    """max Q, each action's gap below it, and exp(beta * gap)."""
     top = lax.stop_gradient(highest(q))
-    gaps = each(lambda x: jnp.where(x == -jnp.inf, 0, x - top), q)
-    return top, gaps, each(lambda x, gap: jnp.where(x == -jnp.inf, 0, jnp.exp(beta * gap)), q, gaps)
+    gaps = each(lambda x: _floored(x - top), q)
+    return top, gaps, each(lambda gap: jnp.exp(beta * gap), gaps)
 
 
 def softmax(q: Table, beta: Array) -> Table:
@@ -56,10 +65,10 @@ def softmax(q: Table, beta: Array) -> Table:
 
 
 def log_softmax(q: Table, beta: Array) -> Table:
-    """log softmax(beta * q), with zero in place of -inf for actions that are not allowed."""
+    """log softmax(beta * q), and hugely negative but finite where an action is not allowed."""
     _, gaps, odds = _odds(q, beta)
     level = jnp.log(total(odds))
-    return each(lambda x, gap: jnp.where(x == -jnp.inf, 0, beta * gap - level), q, gaps)
+    return each(lambda gap: beta * gap - level, gaps)
 
 
 @jax.custom_jvp
@@ -72,7 +81,9 @@ def maximum(q: Table) -> Array:
 def _maximum_jvp(primals: tuple[Table], tangents: tuple[Table]) -> tuple[Array, Array]:
     (q,), (tangent,) = primals, tangents
     top = maximum(q)
-    floor = top - tie_tolerance(top.dtype) * jnp.abs(top)
+    # A maximum of its own, in another order, so that the marks never depend on how XLA rounds `top`.
+    floor = highest(q[::-1])
+    floor -= tie_tolerance(top.dtype) * jnp.abs(floor)
     best = each(lambda x: x >= floor, q)
     # Reverse mode keeps only the arguments of the checkpoint: for up to 8 actions, one byte.
     packs = isinstance(q, tuple) and len(q) <= 8

@@ -1,4 +1,4 @@
-"""Storage for a sparse matrix that is multiplied by gathering whole rows."""
+"""Storage for a sparse matrix that is multiplied by moving whole rows."""
 
 import functools
 import operator
@@ -10,7 +10,7 @@ from jax import Array, lax
 from scipy import sparse
 
 from irlnx.kernels.actions import MAX_UNROLL
-from irlnx.pytree import Node
+from irlnx.pytree import Node, static
 
 _OVERFLOW_COST = 4
 """Rough cost of an entry in an overflow block, in units of one in the main block."""
@@ -45,9 +45,9 @@ class Block(Node):
     ) -> "Block":
         """Entries `skip` to `skip + width` of the given rows."""
         position = matrix.indptr[rows] + skip + np.arange(width)[:, None]
-        stored = position < matrix.indptr[rows + 1]
-        index, weight = np.zeros(stored.shape, np.uint32), np.zeros(stored.shape)
-        index[stored], weight[stored] = (x[position[stored]] for x in (matrix.indices, matrix.data))
+        real = position < matrix.indptr[rows + 1]
+        index, weight = np.zeros(real.shape, np.uint32), np.zeros(real.shape)
+        index[real], weight[real] = (x[position[real]] for x in (matrix.indices, matrix.data))
         return cls(index, weight)
 
     def __matmul__(self, x: Array) -> Array:
@@ -92,3 +92,30 @@ class RaggedMatrix(Node):
         for at, block in self.overflow:
             product = product.at[at].add(block @ x, unique_indices=True, mode="promise_in_bounds")
         return product
+
+
+class BandedMatrix(Node):
+    """A square matrix with few diagonals, as in an open grid or a queue. It needs no gather."""
+
+    diagonals: Any
+    offsets: tuple[int, ...] = static()
+
+    def __matmul__(self, x: Array) -> Array:
+        reach = max(map(abs, self.offsets))
+        padded = jnp.pad(x, [(reach, reach)] + [(0, 0)] * (x.ndim - 1))
+        terms = (
+            widen(diagonal, x.ndim) * padded[reach + offset :][: len(x)]
+            for diagonal, offset in zip(self.diagonals, self.offsets, strict=True)
+        )
+        return functools.reduce(operator.add, terms)
+
+
+def stored(matrix: sparse.csr_array) -> BandedMatrix | RaggedMatrix:
+    """The matrix in whichever form multiplies faster."""
+    entries, size = matrix.tocoo(), matrix.shape[0]
+    offsets, which = np.unique(entries.col - entries.row, return_inverse=True)
+    if size != matrix.shape[1] or not 0 < len(offsets) <= min(MAX_UNROLL, 2 * matrix.nnz / size):
+        return RaggedMatrix.from_csr(matrix)
+    diagonals = np.zeros((len(offsets), size))
+    diagonals[which, entries.row] = entries.data
+    return BandedMatrix(diagonals, tuple(offsets.tolist()))

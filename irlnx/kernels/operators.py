@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from scipy import sparse
 
-from irlnx.kernels.matrices import RaggedMatrix
+from irlnx.kernels.matrices import stored
 from irlnx.pytree import Node, static
 
 
@@ -23,7 +23,7 @@ class Operator(Node):
     """A matrix, held dense or else as a sparse matrix and its transpose."""
 
     dense: Any | None
-    ragged: tuple[RaggedMatrix, RaggedMatrix] | None
+    forms: tuple[Any, Any] | None
     shape: tuple[int, int] = static()
 
     @classmethod
@@ -31,8 +31,7 @@ class Operator(Node):
         """The same matrix."""
         if dense:
             return cls(matrix.toarray(), None, matrix.shape)
-        both = RaggedMatrix.from_csr(matrix), RaggedMatrix.from_csr(matrix.T.tocsr())
-        return cls(None, both, matrix.shape)
+        return cls(None, (stored(matrix), stored(matrix.T.tocsr())), matrix.shape)
 
     def apply(self, x: Array, transposed: bool = False) -> Array:
         """The matrix, or its transpose, times `x`, which may have lanes."""
@@ -44,7 +43,7 @@ class Operator(Node):
 def _multiply(x: Array, *leaves: Any, structure: Any, transposed: bool, rows: int) -> Array:
     matrix = jax.tree.unflatten(structure, leaves)
     if matrix.dense is None:
-        return matrix.ragged[transposed] @ x
+        return matrix.forms[transposed] @ x
     return jnp.tensordot(matrix.dense, x, (1 - transposed, 0), precision=lax.Precision.HIGHEST)
 
 

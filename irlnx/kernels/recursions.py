@@ -67,6 +67,9 @@ def resolute(
         value, q = now[0].step(world, backup, reward, later)
         return value, see(q, now[1])
 
+    if backup.kind != "max":
+        # Recomputing the odds is faster than storing them: the backward pass keeps only V.
+        step = jax.checkpoint(step, prevent_cse=False)
     steps = len(schedule)
     return scan(step, last, (schedule, jnp.arange(steps)), steps, world.n_actions)
 

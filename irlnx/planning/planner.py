@@ -20,7 +20,6 @@ from irlnx.planning import lanes
 from irlnx.planning.timing import Timing
 from irlnx.pytree import cast
 
-
 View = Callable[[Table, Table, Array | None], Any]
 """What is wanted of Q, the greedy policy and the time (None if Q has no time axis)."""
 
@@ -46,10 +45,9 @@ class Planner:
 
     def tabled(self, array: Array) -> Table:
         """[..., S, A] in the kernels' layout: 0 in terminal states, -inf where not allowed."""
-        array = lanes.to_lanes(
-            jnp.broadcast_to(array, self.batch + array.shape[-2:]), self.batch, 2
-        )
-        return self.world.mask(split(jnp.where(self.world.terminal[:, None], 0, array)))
+        array = jnp.broadcast_to(array, self.batch + array.shape[-2:])
+        table = each(lambda x: lanes.to_lanes(x, self.batch, 1), split(array, -1))
+        return self.world.mask(each(lambda x: jnp.where(self.world.terminal[:, None], 0, x), table))
 
     def plan(self, view: View) -> tuple[Any, Status]:
         """`view` at each time, stacked, and a status that fails each lane not to be trusted."""
