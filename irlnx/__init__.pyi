@@ -1,3 +1,4 @@
+from . import aggregators as aggregators
 from . import ambiguity as ambiguity
 from . import datasets as datasets
 from . import discounts as discounts
@@ -16,9 +17,11 @@ from .model import MDP as MDP
 from .model import Agent as Agent
 from .model import Demonstrations as Demonstrations
 from .model import TransitionReward as TransitionReward
+from .planning import Score as Score
 from .planning import Solution as Solution
 from .planning import discounted_occupancy as discounted_occupancy
 from .planning import evaluate as evaluate
+from .planning import expected_score as expected_score
 from .planning import occupancy as occupancy
 from .planning import policy as policy
 from .planning import q_values as q_values

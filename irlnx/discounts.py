@@ -268,8 +268,8 @@ class Vector(Discount):
     def reach(self) -> int:
         return jnp.shape(self.weights)[-1]
 
-    def _ranges(self) -> dict[str, Range]:
-        return {"weights": Range(low=np.eye(1, self.reach)[0], high=1, ndim=1)}
+    def _narrowed(self, limits: Range) -> Range:
+        return limits._replace(low=np.eye(1, self.reach)[0])
 
 
 class _Truncated(Discount):

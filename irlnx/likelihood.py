@@ -1,6 +1,5 @@
 """The Boltzmann likelihood of observed decisions."""
 
-import functools
 from typing import Any
 
 import jax
@@ -10,12 +9,13 @@ from jax import Array
 from irlnx.errors import InputError
 from irlnx.kernels import backups
 from irlnx.kernels.actions import Table, mean, split
-from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.fixed_points import Status
 from irlnx.model import MDP, Agent, Demonstrations
+from irlnx.planning.lanes import dtype_of, expected
 from irlnx.planning.planner import Planner
+from irlnx.planning.scorer import Scorer, planner_for
 from irlnx.planning.solution import flagged, insist, prepare
-from irlnx.planning.timing import Timing
+from irlnx.planning.staging import Stage
 
 
 def log_likelihood(mdp: MDP, reward: Any, agent: Agent, demos: Demonstrations) -> Array:
@@ -35,10 +35,10 @@ def log_likelihood(mdp: MDP, reward: Any, agent: Agent, demos: Demonstrations) -
     -0.7388
     """
     check_data(mdp, demos)
-    world, reward, timing = prepare(mdp, reward, agent, demos._steps)
-    counts = demos._table(timing.rows, jax.dtypes.canonicalize_dtype(reward.dtype))
-    total, status = _log_likelihood(world, reward, agent, counts, timing)
-    insist(mdp, reward, status)
+    stage, reward = prepare(mdp, reward, agent, demos=demos)
+    counts = counts_for(stage, demos, dtype_of(expected(reward)))
+    total, status = _log_likelihood(stage, reward, agent, counts)
+    insist(mdp, reward, status, stage.route)
     return total
 
 
@@ -53,7 +53,14 @@ def check_data(mdp: MDP, demos: Demonstrations) -> None:
     demos._check_world(mdp)
 
 
-def score(planner: Planner, counts: Array) -> tuple[Array, Status]:
+def counts_for(stage: Stage, demos: Demonstrations, dtype: Any) -> Any:
+    """The data as counts that line up with the stage's Q, [(T,) A, S]."""
+    if stage.paths is not None:
+        return stage.paths.counts.astype(dtype)
+    return demos._table(stage.timing.rows, dtype)
+
+
+def score(planner: Planner | Scorer, counts: Array) -> tuple[Array, Status]:
     """Each lane's log-likelihood of `counts`, [(T,) A, S], and NaN where the solve failed."""
 
     def view(q: Table, _: Table, time: Array | None) -> Array:
@@ -64,10 +71,8 @@ def score(planner: Planner, counts: Array) -> tuple[Array, Status]:
     return flagged(jnp.sum(terms, range(terms.ndim - 1)), status.converged), status
 
 
-@functools.partial(jax.jit, static_argnames="timing")
-def _log_likelihood(
-    world: Dynamics, reward: Array, agent: Agent, counts: Array, timing: Timing
-) -> tuple[Array, Status]:
-    planner = Planner(world, reward, agent, timing)
+@jax.jit
+def _log_likelihood(stage: Stage, reward: Any, agent: Agent, counts: Array) -> tuple[Array, Status]:
+    planner = planner_for(stage, reward, agent)
     total, status = score(planner, counts)
     return total.reshape(planner.batch), planner.report(status)

@@ -1,7 +1,7 @@
 """Named numbers with a range and batch axes: what `fit` can learn of an agent."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -62,7 +62,8 @@ class Parametric(Node):
         return self.replace(**{name: part._check() for name, part in self._parts().items()})
 
     def _parts(self) -> dict[str, "Parametric"]:
-        return {name: part for name, part in vars(self).items() if isinstance(part, Parametric)}
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: part for name, part in values.items() if isinstance(part, Parametric)}
 
     def _own_ranges(self) -> dict[str, Range]:
         return {
@@ -71,19 +72,40 @@ class Parametric(Node):
             if not field.metadata.get("static") and field.name not in self._parts()
         }
 
+    def _narrowed(self, limits: Range) -> Range:
+        """The range within which one of its own parameters is learnt."""
+        return limits
+
+    def _entries(self) -> list[tuple[str, Any, Range]]:
+        inner = [entry for part in self._parts().values() for entry in part._entries()]
+        own = self._own_ranges().items()
+        return inner + [(name, getattr(self, name), self._narrowed(x)) for name, x in own]
+
+    def _named(self) -> dict[str, tuple[Any, Range]]:
+        entries = self._entries()
+        names = [name for name, _, _ in entries]
+        return {
+            f"{name}_{names[: i + 1].count(name)}" if names.count(name) > 1 else name: (
+                value,
+                limits,
+            )
+            for i, (name, value, limits) in enumerate(entries)
+        }
+
     def _ranges(self) -> dict[str, Range]:
-        inner = {k: v for part in self._parts().values() for k, v in part._ranges().items()}
-        return inner | self._own_ranges()
+        return {name: limits for name, (_, limits) in self._named().items()}
 
     @property
     def params(self) -> dict[str, Any]:
-        """Every parameter by name."""
-        inner = {k: v for part in self._parts().values() for k, v in part.params.items()}
-        return inner | {name: getattr(self, name) for name in self._own_ranges()}
+        """Every parameter by name. Those that share one are numbered from the left: `gamma_1`."""
+        return {name: value for name, (value, _) in self._named().items()}
 
     def _with_params(self, values: Mapping[str, Any]) -> Self:
-        parts = {name: part._with_params(values) for name, part in self._parts().items()}
-        return self._with(**parts, **{k: values[k] for k in self._own_ranges() if k in values})
+        return self._filled(iter([values.get(name, old) for name, old in self.params.items()]))
+
+    def _filled(self, values: Iterator[Any]) -> Self:
+        parts = {name: part._filled(values) for name, part in self._parts().items()}
+        return self._with(**parts, **{name: next(values) for name in self._own_ranges()})
 
     @property
     def batch_shape(self) -> tuple[int, ...]:

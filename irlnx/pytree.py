@@ -37,8 +37,8 @@ class Node:
             return
 
         def flatten(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
-            state = vars(node)
-            return [state[name] for name in children], tuple(state[name] for name in fixed)
+            values = [getattr(node, name) for name in children]
+            return values, tuple(getattr(node, name) for name in fixed)
 
         def flatten_with_keys(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
             values, structure = flatten(node)
@@ -61,7 +61,7 @@ class Node:
         """A copy with some fields changed, unchecked."""
         node = object.__new__(type(self))
         fields = dataclasses.fields(self)  # type: ignore[arg-type]
-        vars(node).update({field.name: vars(self)[field.name] for field in fields} | changes)
+        vars(node).update({field.name: getattr(self, field.name) for field in fields} | changes)
         return node
 
 

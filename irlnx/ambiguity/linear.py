@@ -7,10 +7,11 @@ import jax
 import numpy as np
 from scipy import linalg
 
+from irlnx.aggregators import Aggregator, Sum
 from irlnx.ambiguity.observed import Observation, centred
 from irlnx.discounts import Discount
 from irlnx.errors import InputError
-from irlnx.model import MDP, Agent
+from irlnx.model import MDP, Agent, TransitionReward
 from irlnx.planning import lanes
 from irlnx.rewards import Linear
 
@@ -41,6 +42,11 @@ class NullSpace(np.ndarray):
         return f"NullSpace({len(self)} directions of shape {self.shape[1:]}; {reach})"
 
     __str__ = __repr__
+
+    @property
+    def free(self) -> np.ndarray:
+        """A bool [S, A]: the rewards that can each change alone, so behaviour says nothing of them."""
+        return np.sum(np.asarray(self) ** 2, 0) > 1 - 1e-6
 
 
 def null_space(
@@ -109,13 +115,23 @@ def null_space(
 def is_linear(agent: Agent) -> bool:
     """Whether, given the observed policy, Q is affine in the reward."""
     discount = agent.discount
-    return isinstance(discount, Discount) and (
-        agent.stance == "sophisticated" or discount.geometric_from == 0
+    return (
+        isinstance(discount, Sum)
+        or (isinstance(discount, Discount)
+        and (agent.stance == "sophisticated" or discount.geometric_from == 0))
     )
 
 
 def one_reward(mdp: MDP, reward: Any, agents: Sequence[Agent], used: Any = None) -> np.ndarray:
     """A single reward in float64, with zero wherever it means nothing."""
+    if isinstance(reward, TransitionReward) and any(
+        isinstance(a.discount, Aggregator) for a in agents
+    ):
+        if not np.allclose(reward.values, np.asarray(reward).reshape(-1)[mdp._pair]):
+            raise InputError(
+                "Ambiguity is over rewards [S, A], but an aggregator tells this reward from its "
+                "expectation. Pass np.asarray(reward) to analyse the expectation."
+            )
     point = np.asarray(lanes.as_reward(mdp, reward), np.float64)
     for batch in (point.shape[:-2], *(agent.batch_shape for agent in agents)):
         if batch:

@@ -1,5 +1,6 @@
 """What an observer sees of a reward: differences of Q within the states that can be reached."""
 
+import functools
 from typing import Any
 
 import jax
@@ -9,10 +10,10 @@ from jax import Array
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from irlnx.kernels.backups import finite
+from irlnx.errors import InputError
 from irlnx.model import MDP, Agent
 from irlnx.planning import q_values
-from irlnx.planning.timing import agent_timing
+from irlnx.planning.staging import remembers, stage
 
 
 def reachable(mdp: MDP, steps: int | None) -> np.ndarray:
@@ -38,12 +39,17 @@ class Observation:
 
     def __init__(self, mdp: MDP, agent: Agent, steps: int | None = None) -> None:
         self.mdp, self.agent, self.steps = mdp, agent, steps
-        rows = agent_timing(mdp, agent, np.float64, steps).rows
+        if remembers(agent):
+            raise InputError(
+                "A resolute agent with an aggregator has a policy for each past, which is not "
+                "compared here. The naive one shows its first decisions."
+            )
+        rows = stage(mdp, agent, jax.dtypes.canonicalize_dtype(float), steps).timing.rows
         self.seen = reachable(mdp, rows)[..., None] & mdp.available
 
     def q(self, reward: Any) -> Array:
         """Q where it is seen, and zero elsewhere."""
-        return jnp.where(self.seen, q_values(self.mdp, reward, self.agent, steps=self.steps), 0)
+        return jnp.where(self.seen, _tame_q(self.mdp, reward, self.agent, self.steps), 0)
 
     def gaps(self, reward: Any) -> Array:
         """Q less its mean over actions, as [..., N]: all that the policy depends on."""
@@ -53,7 +59,13 @@ class Observation:
         """The derivative of `q` along each of `directions`, [n, S, A]."""
         chunk = max(min(len(directions), _AT_ONCE // self.seen.size), 1)
         padded = np.resize(directions, (-(-len(directions) // chunk), chunk, *reward.shape))
-        parts = [np.asarray(_slopes(self.mdp, reward, self.agent, x, self.steps)) for x in padded]
+        slopes_at: Any = functools.partial(_slopes, self.mdp, self.agent, self.steps)
+        # Exact expectations cannot take a traced world, so they compile anew for each.
+        closed = self.agent.expectation == "exact"
+        slopes_at = (
+            jax.jit(slopes_at) if closed else functools.partial(_compiled_slopes, *slopes_at.args)
+        )
+        parts = [np.asarray(slopes_at(reward, x)) for x in padded]
         slopes = np.reshape(parts, (-1, *self.seen.shape))[: len(directions)]
         return np.where(self.seen, slopes, 0)
 
@@ -68,7 +80,15 @@ def centred(q: Any, seen: np.ndarray) -> Any:
     return (q - q.sum(-1, keepdims=True) / count) * seen
 
 
-@jax.jit(static_argnames="steps")
-def _slopes(mdp: MDP, reward: Array, agent: Agent, directions: Array, steps: int | None) -> Array:
-    _, linear = jax.linearize(lambda r: finite(q_values(mdp, r, agent, steps=steps)), reward)
+def _tame_q(mdp: MDP, reward: Any, agent: Agent, steps: int | None) -> Array:
+    """Q with zero for an infinite score, which no small change of the reward alters."""
+    q = q_values(mdp, reward, agent, steps=steps)
+    return jnp.where(jnp.isinf(q), 0, q)
+
+
+def _slopes(mdp: MDP, agent: Agent, steps: int | None, reward: Array, directions: Array) -> Array:
+    _, linear = jax.linearize(lambda r: _tame_q(mdp, r, agent, steps), reward)
     return jax.vmap(linear)(directions)
+
+
+_compiled_slopes = jax.jit(_slopes, static_argnames="steps")

@@ -23,8 +23,8 @@ from irlnx.kernels.fixed_points import exact
 from irlnx.model import MDP, Agent, TransitionReward
 from irlnx.parameters import broadcast_batches
 from irlnx.planning import lanes
-from irlnx.planning.evaluation import check_policy
 from irlnx.planning.planner import Planner
+from irlnx.planning.policies import check_policy
 from irlnx.planning.solution import insist, prepare, q_values
 from irlnx.planning.timing import Timing
 from irlnx.pytree import as_floats, is_traced
@@ -187,8 +187,8 @@ def _from_policy(planner: Planner, policy: Table) -> Table:
 
 
 def _invert(mdp: MDP, table: Any, agent: Agent, as_q: _AsQ) -> Array:
-    world, table, timing = prepare(mdp, table, agent, None)
-    reward, status = _induct(world, table, agent, timing, as_q)
+    stage, table = prepare(mdp, table, agent)
+    reward, status = _induct(stage.world, table, agent, stage.timing, as_q)
     insist(mdp, table, status)
     return reward
 

@@ -1,12 +1,13 @@
 """Ready-made worlds, each with a reward and features for it."""
 
-from irlnx.envs.grids import gridworld, restaurants
+from irlnx.envs.grids import aggregation_grid, gridworld, restaurants
 from irlnx.envs.paper import chain, crossroads, delay, gym, tempt
 from irlnx.envs.random_worlds import random_acyclic, random_cyclic
 from irlnx.envs.task import Task
 
 __all__ = [
     "Task",
+    "aggregation_grid",
     "chain",
     "crossroads",
     "delay",

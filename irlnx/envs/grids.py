@@ -1,5 +1,6 @@
 """Worlds drawn as text."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -126,6 +127,27 @@ def restaurants() -> Task:
     }
     actions = [*MOVES, "eat"]
     return tabled_task(rows, weights, terminal=["end"], initial=start, horizon=11, actions=actions)
+
+
+def aggregation_grid() -> Task:
+    """The grid of Tang et al. (2025), in which each aggregator takes its own path.
+
+    ::
+
+        -5 -4 -1  -2     Start at the top left; the bottom right is terminal. A move pays the cell
+        -3 -6 -7  -1     that it enters. One off the grid pays -10 and stays put.
+        -2 -2 -2 +10
+
+    States are labelled `"row,column"`. Each cell's payment is a feature, and so is `"wall"`.
+    """
+    pays = np.array([[-5, -4, -1, -2], [-3, -6, -7, -1], [-2, -2, -2, 10]], float)
+    label = {(y, x): f"{y},{x}" for y, x in np.ndindex(pays.shape)}
+    rows = []
+    for (y, x), (move, (dy, dx)) in itertools.product(label, MOVES.items()):
+        entered = label.get((y + dy, x + dx))
+        rows.append((label[y, x], move, entered or label[y, x], 1.0, entered or "wall"))
+    weights = dict(zip(label.values(), pays.ravel().tolist(), strict=True)) | {"wall": -10.0}
+    return tabled_task(rows, weights, terminal=["2,3"], initial="0,0")
 
 
 def _parse(layout: str | Sequence[str]) -> np.ndarray:

@@ -12,7 +12,7 @@ from jax import Array
 from irlnx import ambiguity
 from irlnx.ambiguity.observed import reachable
 from irlnx.discounts import Exponential
-from irlnx.errors import ConvergenceError
+from irlnx.errors import ConvergenceError, InputError
 from irlnx.experiments import build
 from irlnx.experiments.schema import SweepConfig
 from irlnx.fitting.descent import Report, minimise
@@ -21,8 +21,10 @@ from irlnx.fitting.problem import Problem, collect_unknowns
 from irlnx.fitting.report import verdict
 from irlnx.model import Agent, Demonstrations
 from irlnx.planning import occupancy, policy
-from irlnx.planning.evaluation import episode_length
+from irlnx.planning.lanes import expected
+from irlnx.planning.policies import episode_length
 from irlnx.planning.simulation import count_sampler
+from irlnx.planning.staging import remembers
 from irlnx.pytree import cast, member
 
 Row = dict[str, Any]
@@ -59,6 +61,12 @@ class Lab:
                 ("assumed_agents", config.assumed_agents),
             )
         }
+        for name, agent in (self.agents["true_agents"] | self.agents["assumed_agents"]).items():
+            if remembers(agent):
+                raise InputError(
+                    f"The agent {name!r} acts on its past rewards, and a sweep draws only counts. "
+                    "Use irlnx.simulate and irlnx.fit for it."
+                )
         self.mdps, self.models, self.weights, self.rewards = {}, {}, {}, {}
         for name, section in config.worlds.items():
             world = build.build_world(f"worlds.{name}", section)
@@ -194,11 +202,11 @@ class Lab:
 def _like(problem: Problem, counts: np.ndarray) -> np.ndarray:
     """Counts [T, S, A] in the problem's layout."""
     counts = np.swapaxes(counts, 1, 2)
-    if problem.timing.rows is None:
+    if problem.stage.timing.rows is None:
         return counts.sum(0)
-    padded = np.zeros((max(problem.timing.rows, len(counts)), *counts.shape[1:]))
+    padded = np.zeros((max(problem.stage.timing.rows, len(counts)), *counts.shape[1:]))
     padded[: len(counts)] = counts
-    return padded[: problem.timing.rows]
+    return padded[: problem.stage.timing.rows]
 
 
 @jax.jit
@@ -208,6 +216,6 @@ def _outcomes(problem: Problem, free: Array, counts: Array) -> tuple[dict[str, A
     def outcome(free: Array, counts: Array) -> tuple[dict[str, Any], Array, Array]:
         params = problem.space.unpack(problem.space.natural(free))
         reward = problem.model(params)
-        return params, getattr(reward, "expected", reward), problem._with(counts=counts).loss(free)
+        return params, expected(reward), problem._with(counts=counts).loss(free)
 
     return jax.vmap(outcome)(free, counts)

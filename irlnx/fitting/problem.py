@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,13 +11,14 @@ from jax import Array
 from irlnx.errors import InputError, check_choice
 from irlnx.fitting.space import Space, started_at
 from irlnx.kernels.actions import Table, stack
-from irlnx.kernels.backups import Backup, finite, log_softmax
-from irlnx.kernels.dynamics import Dynamics
-from irlnx.likelihood import check_data, score
-from irlnx.model import MDP, Agent, Demonstrations, TransitionReward
+from irlnx.kernels.backups import finite, log_softmax
+from irlnx.likelihood import check_data, counts_for, score
+from irlnx.model import MDP, Agent, Demonstrations
+from irlnx.planning import staging
 from irlnx.planning.planner import Planner
-from irlnx.planning.timing import Timing, agent_timing
-from irlnx.pytree import Node, static
+from irlnx.planning.scorer import Scorer, planner_for
+from irlnx.planning.staging import Stage
+from irlnx.pytree import Node
 from irlnx.rewards import RewardModel, Unknown
 
 
@@ -28,12 +30,11 @@ def margin(dtype: Any) -> float:
 class Problem(Node):
     """Counts [(T,) A, S], and the model that is to explain them."""
 
-    world: Dynamics
+    stage: Stage
     counts: Any
     model: RewardModel
     agent: Agent
     space: Space
-    timing: Timing = static()
 
     @classmethod
     def of(
@@ -45,29 +46,27 @@ class Problem(Node):
         unknowns: Mapping[str, Unknown],
         dtype: Any,
     ) -> Self:
-        """The problem of learning `unknowns`, held in NumPy."""
+        """The problem of learning `unknowns`."""
         check_data(mdp, demos)
-        timing = agent_timing(mdp, agent, dtype, demos._steps)
+        stage = staging.stage(mdp, agent, dtype, demos=demos, learn=tuple(unknowns))
         ranges = agent._ranges()
-        if timing.endless:
-            ranges |= agent.discount._summable_ranges(margin(dtype))
+        if stage.timing.endless:
+            discount: Any = staging.as_discounting(agent).discount
+            ranges |= discount._summable_ranges(margin(dtype))
         own = model.unknowns(mdp)
         space = Space.of(unknowns, {k: v for k, v in ranges.items() if k not in own})
-        counts = np.swapaxes(demos.counts(timing.rows), -1, -2)
-        return cls(mdp._dynamics, counts, model.bind(mdp), agent, space, timing)
+        return cls(stage, counts_for(stage, demos, dtype), model.bind(mdp), agent, space)
 
     @property
     def smooth(self) -> bool:
-        """Whether the likelihood is free of the kinks and jumps that `"max"` gives it."""
-        return self.agent.backup != "max"
+        """Whether the likelihood is free of the kinks and jumps that a max or a min gives it."""
+        return self.agent.backup != "max" and not getattr(self.agent.discount, "_sharp", False)
 
-    def planner(self, natural: Array) -> Planner:
+    def planner(self, natural: Array) -> Planner | Scorer:
         """The planning problem at these parameters."""
         params = self.space.unpack(natural)
-        reward = self.model(params)
-        reward = reward.expected if isinstance(reward, TransitionReward) else reward
-        agent = self.agent._with_params(params)
-        return Planner(self.world, jnp.asarray(reward, natural.dtype), agent, self.timing)
+        reward = jax.tree.map(lambda x: jnp.asarray(x, natural.dtype), self.model(params))
+        return planner_for(self.stage, reward, self.agent._with_params(params))
 
     def predict(self, natural: Array) -> tuple[Array, Array]:
         """log pi and beta * Q, shaped like `counts`."""
@@ -82,11 +81,11 @@ class Problem(Node):
     def loss(self, free: Array, temperature: Array | None = None) -> Array:
         """The mean negative log-likelihood at free coordinates, and NaN if the solve fails.
 
-        A `temperature` stands in for `"max"`: later selves are soft, at beta / temperature.
+        A `temperature` rounds off its kinks and jumps.
         """
         planner = self.planner(self.space.natural(free))
         if temperature is not None:
-            planner.backup = Backup("soft", planner.beta / temperature)
+            planner.cool(temperature)
         return -score(planner, self.counts)[0][0] / jnp.sum(self.counts)
 
 

@@ -51,7 +51,7 @@ def conclude(
             f"With {len(names):,} parameters in this world, standard errors and identification "
             "would take too much memory, and were skipped."
         )
-    n_decisions = float(problem.counts.sum())
+    n_decisions = float(np.sum(np.asarray(problem.counts), dtype=np.float64))
     return FitResult(
         params=params,
         stderr=_plain(space.unpack(stderr)),
@@ -86,8 +86,8 @@ def verdict(
     notes = []
     if not level and searched and not problem.smooth:
         notes.append(
-            "The best likelihood found is at a kink or a jump, where a later self changes its "
-            "mind. Standard errors describe one side of it."
+            "The best likelihood found is at a kink or a jump, where some comparison "
+            "changes sides. Standard errors describe one side of it."
         )
     elif not level:
         if searched:

@@ -72,9 +72,9 @@ def curvature(problem: Problem, natural: Array, hessian: bool) -> Curvature:
 
     function = jax.grad(total, has_aux=True) if hessian else total
     (_, (log_policy, _)), linear = jax.linearize(function, natural)
-    allowed = problem.world.allowed.astype(counts.dtype)
+    allowed = problem.stage.allowed.astype(counts.dtype)
     visits = counts.sum(-2, keepdims=True) * allowed
-    even = visits / allowed.sum(0)
+    even = visits / allowed.sum(-2, keepdims=True)
 
     def column(direction: Array) -> tuple[Array, Array, Array]:
         row, (score, effect) = linear(direction)
@@ -93,7 +93,7 @@ def curvature(problem: Problem, natural: Array, hessian: bool) -> Curvature:
         flat = (scores * jnp.sqrt(weights)).reshape(count, -1)
         return jnp.matmul(flat, flat.T, precision=lax.Precision.HIGHEST)
 
-    centred = scores - (scores * allowed).sum(-2, keepdims=True) / allowed.sum(0)
+    centred = scores - (scores * allowed).sum(-2, keepdims=True) / allowed.sum(-2, keepdims=True)
     return Curvature(
         (scores * counts).reshape(count, -1).sum(1),
         (rows + rows.T) / 2 if hessian else None,

@@ -50,12 +50,15 @@ class Block(Node):
         index[real], weight[real] = (x[position[real]] for x in (matrix.indices, matrix.data))
         return cls(index, weight)
 
+    def rows(self, x: Array, fill: Any = 0) -> list[Array]:
+        """The row of `x` that each weight multiplies."""
+        return [take(x, index) for index in self.index]
+
     def __matmul__(self, x: Array) -> Array:
         if len(self.index) > MAX_UNROLL:
             rows = take(x, self.index)
             return jnp.einsum("kr,kr...->r...", self.weight, rows, precision=lax.Precision.HIGHEST)
-        terms = map(lambda i, w: widen(w, x.ndim) * take(x, i), self.index, self.weight)
-        return functools.reduce(operator.add, terms)
+        return _combined(self.weight, self.rows(x))
 
 
 class RaggedMatrix(Node):
@@ -97,17 +100,24 @@ class RaggedMatrix(Node):
 class BandedMatrix(Node):
     """A square matrix with few diagonals, as in an open grid or a queue. It needs no gather."""
 
-    diagonals: Any
+    weight: Any
     offsets: tuple[int, ...] = static()
 
-    def __matmul__(self, x: Array) -> Array:
+    def rows(self, x: Array, fill: Any = 0) -> list[Array]:
+        """The row of `x` that each weight multiplies, and `fill` beyond its ends."""
         reach = max(map(abs, self.offsets))
-        padded = jnp.pad(x, [(reach, reach)] + [(0, 0)] * (x.ndim - 1))
-        terms = (
-            widen(diagonal, x.ndim) * padded[reach + offset :][: len(x)]
-            for diagonal, offset in zip(self.diagonals, self.offsets, strict=True)
+        padded = lax.pad(
+            x, jnp.asarray(fill, x.dtype), [(reach, reach, 0)] + [(0, 0, 0)] * (x.ndim - 1)
         )
-        return functools.reduce(operator.add, terms)
+        return [padded[reach + offset :][: len(x)] for offset in self.offsets]
+
+    def __matmul__(self, x: Array) -> Array:
+        return _combined(self.weight, self.rows(x))
+
+
+def _combined(weights: Any, rows: list[Array]) -> Array:
+    terms = (widen(weight, x.ndim) * x for weight, x in zip(weights, rows, strict=True))
+    return functools.reduce(operator.add, terms)
 
 
 def stored(matrix: sparse.csr_array) -> BandedMatrix | RaggedMatrix:

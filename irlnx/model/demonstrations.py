@@ -186,11 +186,7 @@ class Demonstrations(Node):
         """How often each action was taken in each state, [S, A]; or by time, [steps, S, A]."""
         if steps is None:
             return self._totals
-        if steps < self._steps:
-            raise InputError(
-                f"The longest episode has {self._steps} decisions, but this world allows {steps}. "
-                "Raise the horizon, or split the episode."
-            )
+        self._check_length(steps)
         shape = (steps, *self._totals.shape)
         if is_traced(self._cells):
             empty = jnp.zeros(shape, self._cell_counts.dtype)
@@ -221,6 +217,13 @@ class Demonstrations(Node):
                 "action": self._actions.index[self._decisions.action],
             }
         )
+
+    def _check_length(self, steps: int) -> None:
+        if steps < self._steps:
+            raise InputError(
+                f"The longest episode has {self._steps} decisions, but this world allows {steps}. "
+                "Raise the horizon, or split the episode."
+            )
 
     def _check_world(self, mdp: MDP) -> None:
         """Refuse a world in which these decisions mean something else, or could not be made."""

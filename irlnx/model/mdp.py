@@ -12,6 +12,7 @@ from scipy import sparse
 
 from irlnx.errors import InputError, check_count
 from irlnx.kernels.dynamics import Dynamics
+from irlnx.kernels.edges import Edges
 from irlnx.model import checks
 from irlnx.model.labels import Labels, natural
 from irlnx.model.structure import Structure
@@ -53,9 +54,7 @@ class MDP(Node):
     terminal: Any
     available: Any
     initial: Any
-    _pair: Any
-    _target: Any
-    _probability: Any
+    _edges: Edges
     _dynamics: Dynamics
     horizon: int | None = static()
     _states: Labels = static()
@@ -226,9 +225,7 @@ class MDP(Node):
             terminal,
             available,
             checks.initial_distribution(initial, terminal, states),
-            pair,
-            target,
-            probability,
+            Edges.of(pair, target, probability, available.shape),
             Dynamics.from_csr(matrix, available, structure.heights),
             None if horizon is None else check_count("horizon", horizon),
             states,
@@ -319,15 +316,30 @@ class MDP(Node):
             expected = expected.at[..., self._pair].add(weighted)
         return TransitionReward(values, expected.reshape(*values.shape[:-1], *shape), full)
 
+    @property
+    def _pair(self) -> Any:
+        return self._edges.pair
+
+    @property
+    def _target(self) -> Any:
+        return self._edges.target
+
+    @property
+    def _probability(self) -> Any:
+        return self._edges.probability
+
     def _world(self, dtype: Any) -> Dynamics:
-        """The dynamics in `dtype`, copied to the device once."""
+        return self._placed("_dynamics", dtype)
+
+    def _placed(self, field: str, dtype: Any) -> Any:
+        """A field in `dtype`, copied to the device once."""
         if is_traced(self._dynamics.allowed):
-            return cast(self._dynamics, dtype)
-        placed = vars(self).setdefault("_placed", {})
-        if dtype not in placed:
+            return cast(getattr(self, field), dtype)
+        placed = vars(self).setdefault("_on_device", {})
+        if (field, dtype) not in placed:
             with jax.ensure_compile_time_eval():
-                placed[dtype] = cast(self._dynamics, dtype)
-        return placed[dtype]
+                placed[field, dtype] = cast(getattr(self, field), dtype)
+        return placed[field, dtype]
 
     def _name(self, state: Any, action: Any) -> str:
         return f"{self._states.name(state)}, {self._actions.name(action)}"

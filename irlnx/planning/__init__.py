@@ -1,13 +1,16 @@
 """Picks the kernel for a world and an agent: Q, policies, occupancy, evaluation, simulation."""
 
 from irlnx.planning.evaluation import discounted_occupancy, evaluate, occupancy
+from irlnx.planning.scores import Score, expected_score
 from irlnx.planning.simulation import simulate
 from irlnx.planning.solution import Solution, policy, q_values, solve
 
 __all__ = [
+    "Score",
     "Solution",
     "discounted_occupancy",
     "evaluate",
+    "expected_score",
     "occupancy",
     "policy",
     "q_values",

@@ -5,26 +5,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
+from irlnx.aggregators import Aggregator
 from irlnx.discounts import Discount
-from irlnx.errors import InputError, check_count
+from irlnx.errors import InputError
 from irlnx.kernels import fixed_points, recursions, stationary
 from irlnx.kernels.actions import Table, each, mean, split
 from irlnx.kernels.backups import finite
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.fixed_points import Status
 from irlnx.model import MDP, Agent
-from irlnx.model.checks import SUM_TOLERANCE
 from irlnx.planning import lanes
 from irlnx.planning.planner import Planner, by_lane, truncation
+from irlnx.planning.policies import as_policy, episode_length
+from irlnx.planning.scores import policy_scores
 from irlnx.planning.solution import flagged, insist
-from irlnx.planning.timing import Timing, discount_timing
-from irlnx.pytree import as_floats, is_traced
+from irlnx.planning.staging import Stage
+from irlnx.planning.timing import Timing, discount_timing, episode_timing
 
 
-def evaluate(mdp: MDP, reward: Any, policy: Any, discount: Discount) -> Array:
+def evaluate(mdp: MDP, reward: Any, policy: Any, discount: Discount | Aggregator) -> Array:
     """The sum over t of d(t) * E[r_t] from each state at time 0, as [..., S].
 
     Args:
@@ -32,7 +33,8 @@ def evaluate(mdp: MDP, reward: Any, policy: Any, discount: Discount) -> Array:
         reward: An array [..., S, A], or a `TransitionReward`.
         policy: [S, A], or [T, S, A] by time. In a cyclic world with no horizon its last row is
             played from then on; elsewhere it must cover a whole episode. For a batch, use `vmap`.
-        discount: Any discount, not necessarily that of the agent whose policy this is.
+        discount: Any discount, not necessarily that of the agent whose policy this is. For an
+            aggregator the result is post(tau(s)), from the generalised Bellman equation.
 
     >>> from irlnx import discounts, envs
     >>> task = envs.crossroads()
@@ -40,8 +42,12 @@ def evaluate(mdp: MDP, reward: Any, policy: Any, discount: Discount) -> Array:
     >>> print(evaluate(task.mdp, task.reward, always_left, discounts.Hyperbolic(1.0)))
     [0.667 1. 2. 0. 0. ]
     """
-    reward = lanes.as_reward(mdp, reward)
+    payments, reward = lanes.as_payments(mdp, reward), lanes.as_reward(mdp, reward)
     dtype = lanes.dtype_of(reward)
+    if isinstance(discount, Aggregator):
+        edges = mdp._placed("_edges", dtype)
+        stage = Stage(mdp._world(dtype), episode_timing(mdp), "statistic", edges)
+        return policy_scores(mdp, stage, payments, as_policy(mdp, policy), discount)
     agent = Agent(discount)
     timing = discount_timing(mdp, discount, dtype)
     value, status = _evaluate(mdp._world(dtype), reward, as_policy(mdp, policy), agent, timing)
@@ -64,62 +70,13 @@ def discounted_occupancy(mdp: MDP, policy: Any, discount: Discount) -> Array:
 
     It is the gradient of the policy's value in the reward, and is computed as that.
     """
+    if isinstance(discount, Aggregator):
+        raise InputError("Occupancy can be summed under a discount, but not an aggregator.")
     shape = (*discount.batch_shape, mdp.n_states, mdp.n_actions)
     zero = jnp.zeros(shape, lanes.dtype_of(as_policy(mdp, policy)))
     initial = jnp.asarray(mdp.initial, zero.dtype)
     visits = jax.grad(lambda reward: (evaluate(mdp, reward, policy, discount) * initial).sum())
     return visits(zero)
-
-
-def episode_length(mdp: MDP, steps: int | None) -> int:
-    """The most decisions to follow: `steps`, or all that the world allows."""
-    if steps is not None:
-        return min(check_count("steps", steps), mdp.horizon or steps)
-    if (longest := mdp.horizon or mdp.depth) is None:
-        raise InputError(
-            "This world has cycles and no horizon. Pass steps= to say when episodes are cut off."
-        )
-    return longest
-
-
-def as_policy(mdp: MDP, policy: Any) -> Any:
-    """A checked policy, [T, S, A]."""
-    table = as_floats(policy)
-    if table.ndim not in (2, 3) or table.shape[-2:] != (mdp.n_states, mdp.n_actions):
-        raise InputError(
-            f"The policy has shape {table.shape}; it must be [S, A] or [T, S, A] with S = "
-            f"{mdp.n_states} and A = {mdp.n_actions}. For a batch of policies use jax.vmap."
-        )
-    needed = min(filter(None, (mdp.horizon, mdp.depth)), default=1)
-    if table.ndim == 3 and len(table) < needed:
-        raise InputError(
-            f"The policy covers {len(table)} times, but an episode can have {needed} decisions. "
-            "Give it a row for each, or no time axis."
-        )
-    check_policy(mdp, table)
-    return table.reshape(-1, *table.shape[-2:])
-
-
-def check_policy(mdp: MDP, policy: Any, positive: bool = False) -> None:
-    """Refuse a policy [..., S, A] that is no distribution over available actions, or has a zero."""
-    if is_traced((policy, mdp.available)):
-        return
-    rows, available = np.asarray(policy), np.asarray(mdp.available)
-    ones, idle = np.ones(mdp.n_actions, rows.dtype), np.asarray(mdp.terminal)
-    valid = np.where(available, rows > 0 if positive else rows >= 0, rows == 0)
-    if not (valid | idle[:, None]).all():
-        wrong = ~valid.all(-1)
-    else:
-        wrong = ~(np.abs(rows @ ones - 1) <= SUM_TOLERANCE)
-    for at in np.argwhere(wrong & ~idle):
-        row = rows[tuple(at)]
-        problem = f"The policy in {mdp._states.name(at[-1])} is {row.tolist()}."
-        if positive and (row[available[at[-1]]] == 0).any():
-            raise InputError(
-                f"{problem} No finite reward gives an available action probability zero. Mix in a "
-                "little of the uniform policy, or mark the action unavailable."
-            )
-        raise InputError(f"{problem} It must be a distribution over the actions available there.")
 
 
 def _in_lanes(world: Dynamics, policy: Array) -> Array:

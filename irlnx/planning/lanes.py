@@ -17,9 +17,24 @@ from irlnx.pytree import as_floats
 Batch = tuple[int, ...]
 
 
+def expected(reward: Any) -> Any:
+    """A reward's array [..., S, A]."""
+    return reward.expected if isinstance(reward, TransitionReward) else reward
+
+
+def as_payments(mdp: MDP, reward: Any) -> Any:
+    """A checked reward that keeps its value for each transition, if it has them."""
+    table = as_reward(mdp, reward)
+    if not isinstance(reward, TransitionReward):
+        return table
+    if reward.values.shape[-1] != len(mdp._pair):
+        raise InputError("This transition reward is another world's. Use mdp.transition_reward.")
+    return reward._with(_full=None)
+
+
 def as_reward(mdp: MDP, reward: Any) -> Any:
     """The expected reward as an array [..., S, A]."""
-    array = as_floats(reward.expected if isinstance(reward, TransitionReward) else reward)
+    array = as_floats(expected(reward))
     if array.shape[-2:] != (mdp.n_states, mdp.n_actions):
         raise InputError(
             f"The reward has shape {array.shape}; it must be [..., S, A] = [..., {mdp.n_states}, "

@@ -30,18 +30,49 @@ class _Seen(NamedTuple):
     sound: Array
 
 
-class Planner:
-    """A problem laid out for the kernels. It is built and used inside `jit`."""
+class Layout:
+    """A problem's batch as lanes. It is built and used inside `jit`."""
 
     def __init__(self, world: Dynamics, reward: Array, agent: Agent, timing: Timing) -> None:
         self.world, self.timing, self.dtype = world, timing, reward.dtype
-        self.agent = cast(agent, self.dtype)
-        self.discount = self.agent.discount
+        self.agent: Any = cast(agent, self.dtype)
         shapes = {"the reward": reward.shape[:-2], "the agent": agent.batch_shape}
         self.batch = broadcast_batches(shapes)
         self.beta = lanes.to_lanes(self.agent.beta, self.batch, 0)
+
+    def shown(self, q: Array) -> Array:
+        """Q as the caller sees it."""
+        return q
+
+    def sound(self, q: Table, allowed: Array) -> Array:
+        """Where every allowed action has a finite Q."""
+        return ~highest(each(lambda x, ok: ok[:, None] & ~jnp.isfinite(x), q, split(allowed)))
+
+    def checked(self, status: Status, sound: Array) -> Status:
+        """A status for each lane, failed where the discount diverges or a value is not `sound`."""
+        sound = sound.reshape(-1, sound.shape[-1]).all(0)
+        if self.timing.endless:
+            sound &= lanes.to_lanes(jnp.asarray(self.agent.discount.summable), self.batch, 0)
+        status = status._replace(converged=status.converged & sound)
+        return Status(*(jnp.broadcast_to(x, sound.shape) for x in status))
+
+    def report(self, status: Status) -> Status:
+        """A status for each lane, as one for each member of the batch."""
+        return Status(*(x.reshape(self.batch) for x in status))
+
+
+class Planner(Layout):
+    """An agent with a discount."""
+
+    def __init__(self, world: Dynamics, reward: Array, agent: Agent, timing: Timing) -> None:
+        super().__init__(world, reward, agent, timing)
+        self.discount = self.agent.discount
         self.backup = Backup(agent.backup, self.beta)
         self.reward = self.tabled(reward)
+
+    def cool(self, temperature: Array) -> None:
+        """Stand in for `"max"` with soft later selves, at beta / temperature."""
+        self.backup = Backup("soft", self.beta / temperature)
 
     def tabled(self, array: Array) -> Table:
         """[..., S, A] in the kernels' layout: 0 in terminal states, -inf where not allowed."""
@@ -56,18 +87,6 @@ class Planner:
             shorter, _ = self._solve(self.timing.look * 3 // 4, view)
             status &= truncation(stack(seen.q), stack(shorter.q))
         return seen.view, self.checked(status, seen.sound)
-
-    def checked(self, status: Status, sound: Array) -> Status:
-        """A status for each lane, failed where the discount diverges or a value is not `sound`."""
-        sound = sound.reshape(-1, sound.shape[-1]).all(0)
-        if self.timing.endless:
-            sound &= lanes.to_lanes(jnp.asarray(self.discount.summable), self.batch, 0)
-        status = status._replace(converged=status.converged & sound)
-        return Status(*(jnp.broadcast_to(x, sound.shape) for x in status))
-
-    def report(self, status: Status) -> Status:
-        """A status for each lane, as one for each member of the batch."""
-        return Status(*(x.reshape(self.batch) for x in status))
 
     def schedule(self, length: int) -> recursions.Schedule:
         """The discount at times 0 to `length` - 1."""
@@ -87,9 +106,7 @@ class Planner:
         return lanes.to_lanes(values.astype(self.dtype), self.batch, times.ndim)
 
     def _see(self, view: View, q: Table, best: Table, time: Array | None) -> _Seen:
-        allowed = split(self.world.allowed)
-        broken = each(lambda x, ok: ok[:, None] & ~jnp.isfinite(x), q, allowed)
-        return _Seen(view(q, best, time), q, ~highest(broken))
+        return _Seen(view(q, best, time), q, self.sound(q, self.world.allowed))
 
     def _solve(self, look: int, view: View) -> tuple[_Seen, Status]:
         kind, depth, stance = self.timing.kind, self.timing.depth, self.agent.stance

@@ -13,9 +13,11 @@ from irlnx.errors import InputError, check_count
 from irlnx.kernels.matrices import Block
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.planning import lanes
-from irlnx.planning.evaluation import episode_length
-from irlnx.planning.solution import solve
-from irlnx.pytree import Node, is_traced, static
+from irlnx.planning.policies import episode_length
+from irlnx.planning.scorer import Scorer
+from irlnx.planning.solution import prepare, solve
+from irlnx.planning.staging import Stage, remembers
+from irlnx.pytree import Node, is_traced, member, static
 
 
 class Sampler(Node):
@@ -43,14 +45,14 @@ class Sampler(Node):
         return jax.random.choice(key, len(weights), (count,), p=weights).astype(jnp.int32)
 
     def step(self, key: Array, pair: Array) -> Array:
-        """A successor of each pair s * A + a."""
+        """A transition from each pair s * A + a, by its place in the matrix."""
         draw = jax.random.uniform(key, pair.shape, self.cumulative.dtype)
         low, high = self.first[pair], self.first[pair + 1] - 1
         for _ in range(self.halvings):
             middle = low + (high - low) // 2
             beyond = (draw >= self.cumulative[middle]) & (low < high)
             low, high = jnp.where(beyond, middle + 1, low), jnp.where(beyond, high, middle)
-        return self.target[low].astype(jnp.int32)
+        return low
 
 
 def simulate(
@@ -88,15 +90,41 @@ def simulate(
         raise InputError(f"simulate takes one reward and one agent, not a batch {batch}; pick one.")
     if steps is None and not (mdp.horizon or mdp.depth):
         steps = mdp._structure.lifetime(8)
-    steps = episode_length(mdp, steps)
+    steps, key = episode_length(mdp, steps), as_key(key)
     solution = solve(mdp, reward, agent, steps=steps)
-    table = (solution.greedy if greedy else solution.policy).reshape(-1, *mdp.available.shape)
-    key = jax.random.key(key) if isinstance(key, int | np.integer) else key
-    state, action = (np.asarray(x).T for x in rollout(key, Sampler.of(mdp), table, episodes, steps))
+    if remembers(agent):
+        drawn = _remembering(
+            key, Sampler.of(mdp), *prepare(mdp, reward, agent), agent, episodes, greedy
+        )
+    else:
+        table = (solution.greedy if greedy else solution.policy).reshape(-1, *mdp.available.shape)
+        drawn = rollout(key, Sampler.of(mdp), table, episodes, steps)[:2]
+    state, action = (np.asarray(x)[:steps].T for x in drawn)
     live = ~mdp.terminal[state]
     return Demonstrations._checked(
         mdp, np.nonzero(live)[0], state[live], action[live], str, allow_impossible=True
     )
+
+
+def as_key(key: Array | int) -> Array:
+    """A random key, from one or from a seed."""
+    return jax.random.key(key) if isinstance(key, int | np.integer) else key
+
+
+@functools.partial(jax.jit, static_argnames=("episodes", "greedy"))
+def _remembering(
+    key: Array,
+    sampler: Sampler,
+    stage: Stage,
+    reward: Any,
+    agent: Agent,
+    episodes: int,
+    greedy: bool,
+) -> Any:
+    first, rest = jax.random.split(key)
+    starts = sampler.start(first, episodes)
+    drawn = Scorer(stage, reward, agent).each_lane(lambda lane: lane.episodes(rest, starts, greedy))
+    return member(drawn, (..., 0))
 
 
 def count_sampler(mdp: MDP, policy: np.ndarray) -> Callable[[np.random.Generator, int], np.ndarray]:
@@ -127,16 +155,17 @@ def count_sampler(mdp: MDP, policy: np.ndarray) -> Callable[[np.random.Generator
 @functools.partial(jax.jit, static_argnames=("episodes", "steps"))
 def rollout(
     key: Array, sampler: Sampler, policy: Array, episodes: int, steps: int
-) -> tuple[Array, Array]:
-    """States and actions [steps, episodes]. An episode that has ended stays in its last state."""
+) -> tuple[Array, Array, Array]:
+    """States, actions and transitions [steps, episodes]. An ended episode stays where it is."""
 
-    def step(state: Array, now: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+    def step(state: Array, now: tuple[Array, Array]) -> tuple[Array, Any]:
         time, key = now
         choose, move = jax.random.split(key)
         odds = policy[jnp.minimum(time, len(policy) - 1), state]
         action = jax.random.categorical(choose, jnp.log(odds)).astype(jnp.int32)
-        landed = sampler.step(move, state * policy.shape[-1] + action)
-        return jnp.where(sampler.terminal[state], state, landed), (state, action)
+        edge = sampler.step(move, state * policy.shape[-1] + action)
+        landed = sampler.target[edge].astype(jnp.int32)
+        return jnp.where(sampler.terminal[state], state, landed), (state, action, edge)
 
     first, rest = jax.random.split(key)
     times = (jnp.arange(steps), jax.random.split(rest, steps))

@@ -10,13 +10,13 @@ from jax import Array
 
 from irlnx.errors import ConvergenceError, InputError
 from irlnx.kernels import backups
-from irlnx.kernels.actions import Table, stack
-from irlnx.kernels.dynamics import Dynamics
-from irlnx.kernels.fixed_points import Status
+from irlnx.kernels.actions import Table, each, stack
+from irlnx.kernels.fixed_points import Status, tolerance
+from irlnx.kernels.statistics import MAX_SWEEPS
 from irlnx.model import MDP, Agent
 from irlnx.planning import lanes
-from irlnx.planning.planner import Planner
-from irlnx.planning.timing import Timing, agent_timing
+from irlnx.planning.scorer import planner_for
+from irlnx.planning.staging import Stage, stage
 from irlnx.pytree import Node, is_traced
 
 
@@ -40,7 +40,9 @@ class Solution(Node):
     steps: Array
 
 
-def solve(mdp: MDP, reward: Any, agent: Agent, *, steps: int | None = None) -> Solution:
+def solve(
+    mdp: MDP, reward: Any, agent: Agent, *, steps: int | None = None, past: Any = None
+) -> Solution:
     """Q, the policy, the greedy policy and the solver's status. Arguments are `q_values`'s.
 
     >>> from irlnx import discounts, envs
@@ -49,10 +51,12 @@ def solve(mdp: MDP, reward: Any, agent: Agent, *, steps: int | None = None) -> S
     [[1.  0. ]
      [0.5 0.5]]
     """
-    return _run(mdp, reward, agent, steps, None)
+    return _run(mdp, reward, agent, steps, past, None)
 
 
-def q_values(mdp: MDP, reward: Any, agent: Agent, *, steps: int | None = None) -> Array:
+def q_values(
+    mdp: MDP, reward: Any, agent: Agent, *, steps: int | None = None, past: Any = None
+) -> Array:
     """The agent's Q: -inf for an unavailable action, and 0 in a terminal state.
 
     It is [..., S, A], or [..., T, S, A] under a horizon and for a resolute agent, in the reward's
@@ -64,6 +68,8 @@ def q_values(mdp: MDP, reward: Any, agent: Agent, *, steps: int | None = None) -
         reward: An array [..., S, A], or a `TransitionReward`.
         agent: The agent.
         steps: T, for a resolute agent in a cyclic world with no horizon. Else it is ignored.
+        past: The rewards so far, for a resolute agent with an aggregator. Its Q is [..., S, A], for
+            the decision that follows them; by default, for the first.
 
     >>> from irlnx import discounts, envs
     >>> gym = envs.gym()
@@ -71,25 +77,27 @@ def q_values(mdp: MDP, reward: Any, agent: Agent, *, steps: int | None = None) -
     >>> print(q_values(gym.mdp, gym.reward, naive)[0])  # buy, exercise, enjoy, home
     [ 1.0 -inf -inf 0.]
     """
-    return _run(mdp, reward, agent, steps, "q")
+    return _run(mdp, reward, agent, steps, past, "q")
 
 
-def policy(mdp: MDP, reward: Any, agent: Agent, *, steps: int | None = None) -> Array:
+def policy(
+    mdp: MDP, reward: Any, agent: Agent, *, steps: int | None = None, past: Any = None
+) -> Array:
     """softmax(beta * Q) over available actions, and uniform in a terminal state.
 
     Arguments and shapes are `q_values`'s.
     """
-    return _run(mdp, reward, agent, steps, "policy")
+    return _run(mdp, reward, agent, steps, past, "policy")
 
 
-def prepare(mdp: MDP, reward: Any, agent: Agent, steps: int | None) -> tuple[Dynamics, Any, Timing]:
-    """Check the arguments of a solve, and settle all that must be known before tracing it."""
+def prepare(mdp: MDP, reward: Any, agent: Agent, **options: Any) -> tuple[Stage, Any]:
+    """Check the arguments of a solve, and stage it. The reward is cut down to what it needs."""
     if not isinstance(mdp, MDP) or not isinstance(agent, Agent):
         given = ", ".join(type(argument).__name__ for argument in (mdp, reward, agent))
         raise InputError(f"Expected an MDP, a reward and an Agent, in that order, but got {given}.")
-    reward = lanes.as_reward(mdp, reward)
-    dtype = lanes.dtype_of(reward)
-    return mdp._world(dtype), reward, agent_timing(mdp, agent, dtype, steps)
+    table = lanes.as_reward(mdp, reward)
+    staged = stage(mdp, agent, lanes.dtype_of(table), **options)
+    return staged, table if staged.route == "discount" else lanes.as_payments(mdp, reward)
 
 
 def flagged(values: Array, converged: Array) -> Array:
@@ -97,11 +105,11 @@ def flagged(values: Array, converged: Array) -> Array:
     return values * jnp.where(converged, 1, jnp.nan).astype(values.dtype)
 
 
-def insist(mdp: MDP, reward: Any, status: Status) -> None:
+def insist(mdp: MDP, reward: Any, status: Status, route: str = "discount") -> None:
     """Raise, with the cause, if a solve is known to have failed."""
     if is_traced(status.converged) or np.all(converged := np.asarray(status.converged)):
         return
-    reward = np.asarray(jax.lax.stop_gradient(reward))
+    reward = np.asarray(jax.lax.stop_gradient(lanes.expected(reward)))
     for *_, state, action in np.argwhere(~np.isfinite(reward) & np.asarray(mdp.available)):
         raise InputError(
             f"The reward of {mdp._name(state, action)} is not finite in {reward.dtype}. To rule an "
@@ -110,6 +118,15 @@ def insist(mdp: MDP, reward: Any, status: Status) -> None:
     member = tuple(np.argwhere(~converged)[0].tolist())
     which = f" for batch member {member}" if member else ""
     residual = float(np.asarray(status.residual)[member])
+    if route != "discount":
+        raise ConvergenceError(
+            f"The recursion does not settle{which}: after {MAX_SWEEPS:,} sweeps its statistic still "
+            f"moves by {residual:.2g} of its size. The agent may stay on a cycle for ever, as under "
+            "the mean on one that pays. Give the world a horizon."
+            if residual > tolerance(status.residual.dtype)
+            else f"The aggregator's score is not a number{which}. Check its update and post for "
+            "0 / 0 and inf - inf."
+        )
     if not residual > 0:
         raise ConvergenceError(
             f"The value diverges or overflows {reward.dtype}{which}. Scale the reward down, "
@@ -121,23 +138,27 @@ def insist(mdp: MDP, reward: Any, status: Status) -> None:
     )
 
 
-def _run(mdp: MDP, reward: Any, agent: Agent, steps: int | None, field: str | None) -> Any:
-    world, reward, timing = prepare(mdp, reward, agent, steps)
-    result, status = _solve(world, reward, agent, timing, field)
-    insist(mdp, reward, status)
+def _run(
+    mdp: MDP, reward: Any, agent: Agent, steps: int | None, past: Any, field: str | None
+) -> Any:
+    staged, reward = prepare(mdp, reward, agent, steps=steps, past=past)
+    result, status = _solve(staged, reward, agent, field)
+    insist(mdp, reward, status, staged.route)
     return result
 
 
-@functools.partial(jax.jit, static_argnames=("timing", "field"))
-def _solve(
-    world: Dynamics, reward: Array, agent: Agent, timing: Timing, field: str | None
-) -> tuple[Any, Status]:
-    planner = Planner(world, reward, agent, timing)
+@functools.partial(jax.jit, static_argnames="field")
+def _solve(staged: Stage, reward: Any, agent: Agent, field: str | None) -> tuple[Any, Status]:
+    planner, world = planner_for(staged, reward, agent), staged.world
     uniform = 1 / world.n_actions
 
     def view(q: Table, greedy: Table, _: Any) -> dict[str, Array]:
         policy = backups.softmax(q, planner.beta)
-        tables = {"q": (q, 0), "policy": (policy, uniform), "greedy": (greedy, uniform)}
+        tables = {
+            "q": (each(planner.shown, q), 0),
+            "policy": (policy, uniform),
+            "greedy": (greedy, uniform),
+        }
         return {
             name: jnp.where(world.terminal[:, None, None], at_terminal, stack(table, 1))
             for name, (table, at_terminal) in tables.items()

@@ -56,6 +56,13 @@ def discount_timing(mdp: MDP, discount: Discount, dtype: Any) -> Timing:
     return Timing("cyclic", None, MAX_LIFETIME, "fitted", endless=state is not None)
 
 
+def episode_timing(mdp: MDP) -> Timing:
+    """How to follow whole episodes, as an aggregator must."""
+    if mdp.horizon is not None:
+        return Timing("horizon", mdp.horizon, mdp.horizon, rows=mdp.horizon)
+    return Timing("cyclic" if mdp.depth is None else "acyclic", mdp.depth, mdp.depth or 0)
+
+
 def agent_timing(mdp: MDP, agent: Agent, dtype: Any, steps: int | None) -> Timing:
     """How to solve for this agent. `steps` matters only to a resolute one in a cyclic world."""
     timing = discount_timing(mdp, agent.discount, dtype)

@@ -1,0 +1,231 @@
+"""What an aggregator is, and arithmetic on them."""
+
+import dataclasses
+import functools
+import numbers
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from irlnx.errors import InputError
+from irlnx.kernels.folds import Mean, fold
+from irlnx.parameters import Parametric, parameter
+from irlnx.pytree import as_floats, cast, is_traced, static
+
+_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+
+
+class _Rule(NamedTuple):
+    """A user's three parts. `init` is kept as plain numbers, so that it can be hashed."""
+
+    structure: Any
+    leaves: tuple[tuple[tuple[int, ...], tuple[float, ...]], ...]
+    update: Callable[[Array, Any], Any]
+    post: Callable[[Any], Array]
+
+
+def _same(statistic: Any) -> Any:
+    return statistic
+
+
+class Aggregator(Parametric):
+    """A score that folds rewards from the last to the first.
+
+    agg([]) = init, agg([r, *rest]) = update(r, agg(rest)), and the score is post(agg).
+
+    Args:
+        init: The statistic of no rewards: any pytree of numbers, which may be infinite.
+        update: From one reward and the statistic of those after it, to the statistic of them all.
+        post: From a statistic to a scalar score. By default the statistic is the score.
+
+    >>> root_mean_square = Aggregator(
+    ...     init=(0.0, 0.0),
+    ...     update=lambda r, so_far: (so_far[0] + 1, so_far[1] + r**2),
+    ...     post=lambda total: jnp.sqrt(total[1] / total[0]),
+    ... )
+    >>> print(root_mean_square([1.0, 7.0]))
+    5.0
+
+    For parameters that can be batched and learnt, subclass it: declare each with `parameter`, and
+    define `init`, `update` and `post` as members.
+    """
+
+    _rule: Any = dataclasses.field(default=None, init=False, repr=False, metadata={"static": True})
+    __array_ufunc__ = None
+
+    def __init__(
+        self, init: Any, update: Callable[[Array, Any], Any], post: Callable[[Any], Array] = _same
+    ) -> None:
+        leaves, structure = jax.tree.flatten(init)
+        if not leaves or not all(np.asarray(leaf).dtype.kind in "biuf" for leaf in leaves):
+            raise InputError(f"init must be a number or a pytree of numbers, not {init!r}.")
+        held = tuple((np.shape(x), tuple(np.ravel(x).astype(float).tolist())) for x in leaves)
+        vars(self)["_rule"] = _Rule(structure, held, update, post)
+        self.__post_init__()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not type(self).__module__.startswith("irlnx.") or self._rule is not None:
+            jax.eval_shape(lambda: cast(self, float)._over_batch(Aggregator._check_parts))
+
+    @property
+    def init(self) -> Any:
+        """The statistic of no rewards."""
+        if self._rule is None:
+            raise InputError(f"{type(self).__name__} must define init, update and post.")
+        leaves = [np.reshape(values, shape) for shape, values in self._rule.leaves]
+        return jax.tree.unflatten(self._rule.structure, leaves)
+
+    def update(self, reward: Array, statistic: Any) -> Any:
+        """The statistic of `reward` followed by rewards whose statistic is given."""
+        if self._rule is None:
+            raise InputError(f"{type(self).__name__} must define update(self, reward, statistic).")
+        return self._rule.update(reward, statistic)
+
+    def post(self, statistic: Any) -> Array:
+        """The score."""
+        return statistic if self._rule is None else self._rule.post(statistic)
+
+    def __call__(self, rewards: Any, lengths: Any = None) -> Array:
+        """The score of each sequence in `rewards`, [..., T], whose padding follows `lengths`."""
+        rewards = jnp.asarray(as_floats(rewards))
+        if not rewards.ndim:
+            raise InputError("An aggregator scores a sequence of rewards, not a single number.")
+        lengths = jnp.asarray(rewards.shape[-1] if lengths is None else lengths)
+        if not is_traced(lengths) and np.any((lengths < 0) | (lengths > rewards.shape[-1])):
+            raise InputError(f"lengths must lie between 0 and T = {rewards.shape[-1]}.")
+        return _scores(cast(self, rewards.dtype), rewards, lengths)
+
+    @property
+    def _sharp(self) -> bool:
+        """Whether it has kinks that `_smoothed` rounds off."""
+        return False
+
+    def _smoothed(self, reward: Array, statistic: Any, width: Array) -> Any:
+        """`update`, with each comparison blurred over about `width`."""
+        return self.update(reward, statistic)
+
+    def _mix(self, mean: Mean) -> Any:
+        """The expectation of the statistic."""
+        return mean(_same)
+
+    def _check(self) -> "Aggregator":
+        return self if self._rule is not None else super()._check()
+
+    def _check_parts(self) -> Array:
+        def shapes(tree: Any) -> Any:
+            return jax.tree.map(jnp.shape, tree)
+
+        before = jax.tree.map(lambda x: jnp.asarray(x, float), self.init)
+        after = _tried("update", self.update, jnp.zeros(()), before)
+        if jax.tree.structure(after) != jax.tree.structure(before) or shapes(after) != shapes(
+            before
+        ):
+            raise InputError(
+                f"update must give a statistic like init, whose shapes are {shapes(before)}, but it "
+                f"gave {shapes(after)}."
+            )
+        score = _tried("post", self.post, before)
+        if not isinstance(score, Array | numbers.Real) or jnp.ndim(score):
+            raise InputError(f"post must give a scalar, but it gave shapes {shapes(score)}.")
+        return score
+
+    def _combined(self, symbol: str, other: Any, reflected: bool = False) -> "Aggregator":
+        other = other if isinstance(other, Aggregator) else _Constant(other)
+        return _Combination(other, self, symbol) if reflected else _Combination(self, other, symbol)
+
+    __add__ = functools.partialmethod(_combined, "+")
+    __sub__ = functools.partialmethod(_combined, "-")
+    __mul__ = functools.partialmethod(_combined, "*")
+    __truediv__ = functools.partialmethod(_combined, "/")
+    __radd__ = functools.partialmethod(_combined, "+", reflected=True)
+    __rsub__ = functools.partialmethod(_combined, "-", reflected=True)
+    __rmul__ = functools.partialmethod(_combined, "*", reflected=True)
+    __rtruediv__ = functools.partialmethod(_combined, "/", reflected=True)
+
+    def __neg__(self) -> "Aggregator":
+        return self._combined("*", -1.0, reflected=True)
+
+
+class _Constant(Aggregator):
+    weight: Any = parameter()
+    init = ()
+
+    def __repr__(self) -> str:
+        return super().__repr__().removeprefix("_Constant(weight=").removesuffix(")")
+
+    def update(self, reward: Array, statistic: Any) -> Any:
+        return ()
+
+    def post(self, statistic: Any) -> Array:
+        return self.weight
+
+
+class _Combination(Aggregator):
+    left: Aggregator
+    right: Aggregator
+    symbol: str = static()
+
+    def __repr__(self) -> str:
+        def side(part: Aggregator, loose: str) -> str:
+            return (
+                f"({part})"
+                if isinstance(part, _Combination) and part.symbol in loose
+                else repr(part)
+            )
+
+        left, right = {"+": ("", ""), "-": ("", "+-"), "*": ("+-", "+-"), "/": ("+-", "+-*/")}[
+            self.symbol
+        ]
+        return f"{side(self.left, left)} {self.symbol} {side(self.right, right)}"
+
+    @property
+    def init(self) -> Any:
+        return self.left.init, self.right.init
+
+    def update(self, reward: Array, statistic: Any) -> Any:
+        return self.left.update(reward, statistic[0]), self.right.update(reward, statistic[1])
+
+    def post(self, statistic: Any) -> Array:
+        return _OPERATORS[self.symbol](self.left.post(statistic[0]), self.right.post(statistic[1]))
+
+    @property
+    def _sharp(self) -> bool:
+        return self.left._sharp or self.right._sharp
+
+    def _smoothed(self, reward: Array, statistic: Any, width: Array) -> Any:
+        return (
+            self.left._smoothed(reward, statistic[0], width),
+            self.right._smoothed(reward, statistic[1], width),
+        )
+
+    def _mix(self, mean: Mean) -> Any:
+        def side(i: int) -> Mean:
+            return lambda f, *rows: mean(lambda both, *rows: f(both[i], *rows), *rows)
+
+        return self.left._mix(side(0)), self.right._mix(side(1))
+
+
+def _tried(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{name} fails on the statistic init ({type(error).__name__}: "
+            f"{str(error).partition(chr(10))[0]}). Write it with jax.numpy, as in jnp.maximum."
+        ) from error
+
+
+@jax.jit
+def _scores(aggregator: Aggregator, rewards: Array, lengths: Array) -> Array:
+    def score(one: Aggregator) -> Array:
+        return jnp.vectorize(functools.partial(fold, one), signature="(t),()->()")(rewards, lengths)
+
+    return aggregator._over_batch(score)

@@ -1,0 +1,112 @@
+"""Aggregators that pick out the best or the worst rewards."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from irlnx.aggregators.base import Aggregator
+from irlnx.errors import InputError, check_count
+from irlnx.parameters import parameter
+from irlnx.pytree import static
+
+
+def _larger(a: Array, b: Array, width: Array | None) -> Array:
+    """max(a, b), rounded off within about `width` of a tie."""
+    if width is None:
+        return jnp.maximum(a, b)
+    gap = jnp.where(jnp.isinf(a) | jnp.isinf(b), jnp.inf, a - b)
+    return jnp.where(jnp.isinf(gap), jnp.maximum(a, b), b + width * jnp.logaddexp(gap / width, 0))
+
+
+def _smaller(a: Array, b: Array, width: Array | None) -> Array:
+    return -_larger(-a, -b, width)
+
+
+class _Comparing(Aggregator):
+    """Its update is the limit of a smooth one."""
+
+    @property
+    def _sharp(self) -> bool:
+        return True
+
+    def update(self, reward: Array, statistic: Any) -> Any:
+        return self._smoothed(reward, statistic, None)
+
+
+class Max(_Comparing):
+    """The largest of r_0, gamma r_1, gamma^2 r_2, ...
+
+    >>> print(Max(gamma=0.5)([1.0, 4.0, 6.0]))
+    2.0
+    """
+
+    gamma: Any = parameter(0, 1, open_low=True, default=1.0)
+    init = -np.inf
+
+    def _smoothed(self, reward: Array, statistic: Any, width: Array | None) -> Any:
+        return _larger(reward, self.gamma * statistic, width)
+
+
+class Min(_Comparing):
+    """The smallest of r_0, gamma r_1, gamma^2 r_2, ..."""
+
+    gamma: Any = parameter(0, 1, open_low=True, default=1.0)
+    init = np.inf
+
+    def _smoothed(self, reward: Array, statistic: Any, width: Array | None) -> Any:
+        return _smaller(reward, self.gamma * statistic, width)
+
+
+class Range(_Comparing):
+    """The largest reward less the smallest."""
+
+    init = (-np.inf, np.inf)
+
+    def _smoothed(self, reward: Array, statistic: Any, width: Array | None) -> Any:
+        return _larger(reward, statistic[0], width), _smaller(reward, statistic[1], width)
+
+    def post(self, statistic: Any) -> Array:
+        return statistic[0] - statistic[1]
+
+
+class TopK(_Comparing):
+    """The k-th largest reward, as if k more rewards of `fill` followed.
+
+    With the default `fill`, a sequence of fewer than k rewards scores -inf.
+
+    >>> print(TopK(2)([3.0, 9.0, 5.0]))
+    5.0
+    """
+
+    k: int = static()
+    fill: float = static(default=-np.inf)
+
+    def __post_init__(self) -> None:
+        vars(self).update(k=check_count("TopK's k", self.k), fill=float(self.fill))
+        if not self.fill < np.inf:
+            raise InputError(f"TopK's fill is {self.fill}; it must be a finite number or -inf.")
+
+    @property
+    def init(self) -> Any:
+        return (self.fill,) * self.k
+
+    def _smoothed(self, reward: Array, statistic: Any, width: Array | None) -> Any:
+        # Each place keeps its own, unless the new reward or the place above pushes it down.
+        rivals = (reward, *(_smaller(reward, above, width) for above in statistic[:-1]))
+        return tuple(
+            _larger(rival, own, width) for rival, own in zip(rivals, statistic, strict=True)
+        )
+
+    def post(self, statistic: Any) -> Array:
+        return statistic[-1]
+
+
+class LogSumExp(Aggregator):
+    """log(exp(r_0) + exp(r_1) + ...): a smooth maximum."""
+
+    init = -np.inf
+
+    def update(self, reward: Array, statistic: Any) -> Any:
+        return jnp.logaddexp(reward, statistic)
