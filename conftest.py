@@ -2,7 +2,7 @@ import os
 from importlib import metadata
 
 # Tests spend most of their time compiling, and their problems are too small to repay optimisation.
-# The notebooks and the installed quickstart cover the default settings.
+# The quickstart in .ci/installed covers the default settings.
 flags = "--xla_backend_optimization_level=0"
 if metadata.version("jaxlib").startswith("0.10."):
     flags += " --xla_cpu_use_fusion_emitters=false"

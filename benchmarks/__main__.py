@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import ambiguity, buses, kernels
+from benchmarks import aggregators, ambiguity, buses, kernels
 from benchmarks.harness import AbsentError, Row
 from irlnx.io.files import write_json
 
@@ -22,6 +22,8 @@ BENCHMARKS = {
         buses.bus_fit,
         ambiguity.shaping,
         ambiguity.sweep,
+        aggregators.statistics,
+        aggregators.exact_max,
     )
 }
 HEADER = "work | against | dtype | irlnx | other | ratio | target | compile | difference"

@@ -18,7 +18,7 @@ SWEEP = """
 sweep = {{ episodes = [300], seeds = 1000 }}
 worlds.random = {{ name = "random_acyclic", depth = 4, width = 3 }}
 true_agents.h = {{ discount = {{ name = "hyperbolic", k = 1 }}, backup = "{0}" }}
-assumed_agents.h = {{ discount = {{ name = "hyperbolic", k = 0.5 }}, backup = "{0}", learn = ["k"] }}
+assumed_agents.h = {{ discount = {{ name = "hyperbolic", k = 2 }}, backup = "{0}", learn = ["k"] }}
 """
 
 
@@ -44,7 +44,7 @@ def shaping() -> Iterator[Row]:
 
 
 def sweep() -> Iterator[Row]:
-    """The sweep also samples its data, measures each fit and writes its files. The loop only fits."""
+    """The sweep also samples, measures each fit and writes its files. The loop only fits."""
     for backup in ("soft", "max"):
         with tempfile.TemporaryDirectory() as scratch:
             yield _sweep(Path(scratch), backup)

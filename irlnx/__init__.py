@@ -1,4 +1,4 @@
-"""Differentiable inverse reinforcement learning, for agents with any discount."""
+"""Differentiable inverse reinforcement learning, for agents with any discount or aggregator."""
 
 import lazy_loader
 

@@ -57,5 +57,5 @@ def run(
         raise typer.Exit(1 if isinstance(error, ConvergenceError) else 2) from None
     typer.echo(f"{(out / 'summary.txt').read_text('utf-8')}\nResults are in {out}")
     fits = results.values() if isinstance(results, dict) else results.itertuples()
-    if not all(fit.converged for fit in fits):
+    if not all(getattr(fit, "converged", True) for fit in fits):
         raise typer.Exit(1)

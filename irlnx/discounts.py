@@ -5,8 +5,8 @@ Any d with d(0) = 1 and d(t) in [0, 1] will do. A new one is a small class:
 >>> from irlnx import discounts
 >>> class Gaussian(discounts.Discount):
 ...     width: float = discounts.parameter(0, open_low=True)
-...     def weight(self, t):
-...         return jnp.exp(-((t / self.width) ** 2))
+...     def log_weight(self, t):
+...         return -((t / self.width) ** 2)
 >>> print(Gaussian(width=2.0)([0, 2]))
 [1.    0.368]
 """
@@ -38,8 +38,9 @@ _CHECKED_TIMES = 1000
 class Discount(Parametric):
     """Base class of discounts.
 
-    A subclass defines `weight`, as if its parameters had no batch axes. The other members are
-    optional: each tells the planner something that saves work or precision.
+    A subclass defines `weight`, or `log_weight` if d can underflow, as if its parameters had no
+    batch axes. The other members are optional: each tells the planner something that saves work
+    or precision.
     """
 
     def __post_init__(self) -> None:
@@ -54,10 +55,12 @@ class Discount(Parametric):
 
     def weight(self, t: Array) -> Array:
         """d(t) for an array of whole numbers held as floats."""
-        raise NotImplementedError(f"{type(self).__name__} must define weight(self, t).")
+        if not self._has_log:
+            raise InputError(f"{type(self).__name__} must define weight or log_weight.")
+        return jnp.exp(self.log_weight(t))
 
     def log_weight(self, t: Array) -> Array:
-        """log d(t). Override it where d underflows."""
+        """log d(t). By default a d(t) on the verge of underflow counts as zero."""
         return _log(self.weight(t))
 
     def ratio(self, t: Array) -> Array:
@@ -96,6 +99,10 @@ class Discount(Parametric):
         [1.  0.5 0. ]
         """
         return _Truncated(self, n)
+
+    @property
+    def _has_log(self) -> bool:
+        return type(self).log_weight is not Discount.log_weight
 
     def _summable_ranges(self, margin: float) -> dict[str, Range]:
         """The parameters' ranges, narrowed to stay `margin` inside those where d is summable."""
@@ -204,9 +211,6 @@ class GeneralizedHyperbolic(_Falling):
     k: Any = parameter(0)
     s: Any = parameter(0)
 
-    def weight(self, t: Array) -> Array:
-        return jnp.exp(self.log_weight(t))
-
     def log_weight(self, t: Array) -> Array:
         return -self.s * jnp.log1p(self.k * t)
 
@@ -299,10 +303,15 @@ class _Truncated(Discount):
     def may_revive(self) -> bool:
         return self.base.may_revive
 
+    @property
+    def _has_log(self) -> bool:
+        return self.base._has_log
+
 
 def _log(x: Array) -> Array:
     """log x, whose gradient at zero is zero rather than NaN."""
-    return jnp.where(x > 0, jnp.log(jnp.where(x > 0, x, 1)), -jnp.inf)
+    real = x > jnp.finfo(x.dtype).tiny ** 0.4  # Below this, the second derivative overflows.
+    return jnp.where(real, jnp.log(jnp.where(real, x, 1)), -jnp.inf)
 
 
 def _power(gamma: Array, t: Array) -> Array:

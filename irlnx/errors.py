@@ -40,6 +40,6 @@ def check_count(name: str, given: object, least: int = 1) -> int:
 
 def check_chance(name: str, value: float) -> float:
     """`value`, if it is a probability."""
-    if not 0 <= value <= 1:
-        raise InputError(f"{name} is {value}; it is a probability, so it must lie in [0, 1].")
+    if getattr(value, "ndim", 0) or not 0 <= value <= 1:
+        raise InputError(f"{name} is {value}; it must be one number in [0, 1].")
     return value

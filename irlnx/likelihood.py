@@ -8,11 +8,11 @@ from jax import Array
 
 from irlnx.errors import InputError
 from irlnx.kernels import backups
-from irlnx.kernels.actions import Table, mean, split
+from irlnx.kernels.actions import mean, split
 from irlnx.kernels.fixed_points import Status
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.planning.lanes import dtype_of, expected
-from irlnx.planning.planner import Planner
+from irlnx.planning.planner import Moment, Planner
 from irlnx.planning.scorer import Scorer, planner_for
 from irlnx.planning.solution import flagged, insist, prepare
 from irlnx.planning.staging import Stage
@@ -63,9 +63,9 @@ def counts_for(stage: Stage, demos: Demonstrations, dtype: Any) -> Any:
 def score(planner: Planner | Scorer, counts: Array) -> tuple[Array, Status]:
     """Each lane's log-likelihood of `counts`, [(T,) A, S], and NaN where the solve failed."""
 
-    def view(q: Table, _: Table, time: Array | None) -> Array:
-        now = counts if time is None else counts[time]
-        return mean(split(now[..., None]), backups.log_softmax(q, planner.beta))
+    def view(now: Moment) -> Array:
+        seen = counts if now.time is None else counts[now.time]
+        return mean(split(seen[..., None]), backups.log_softmax(now.q, planner.beta))
 
     terms, status = planner.plan(view)
     return flagged(jnp.sum(terms, range(terms.ndim - 1)), status.converged), status

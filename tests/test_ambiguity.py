@@ -88,6 +88,20 @@ def test_a_sophisticated_agents_null_space_is_exact():
     assert ambiguity.shaping_distance(TASK.mdp, TASK.reward, far, Agent(H)) < 1e-12
 
 
+def test_states_beyond_the_watched_steps_make_it_local():
+    task = envs.gridworld("@.....")
+    agent = Agent(D.Exponential(0.9), "resolute")
+    spaces = [ambiguity.null_space(task.mdp, task.reward, agent, steps=steps) for steps in (2, 6)]
+    assert [space.local for space in spaces] == [True, False]
+
+
+def test_a_constant_does_not_swamp_float32_distances():
+    task = envs.random_cyclic(0, states=6)
+    reward = task.reward.astype(np.float32)
+    assert_allclose(ambiguity.starc(task.mdp, reward + 100, 100 - reward, 0.9999), 2, rtol=1e-3)
+    assert ambiguity.regret(task.mdp, reward + 100, reward, Agent(D.Exponential(0.9999))) == 0
+
+
 def test_rewards_in_states_that_cannot_be_reached_are_free():
     task = envs.crossroads()
     late = MDP.from_sparse(task.mdp.matrix, task.mdp.terminal, initial=1)
@@ -187,6 +201,9 @@ def test_bounds_worked_by_hand():
     assert found.determined.tolist() == ["yes", "yes"]
     wide = ambiguity.bounds(task.mdp, task.reward, Agent(H), -3, 3, gamma=0.9)
     assert wide.determined.tolist() == ["no", "yes"]
+    lopsided = ambiguity.bounds(task.mdp, task.reward, Agent(H), -3, [[3], [1e6], [3]], gamma=0.9)
+    assert lopsided.determined.tolist() == ["no", "yes"]
+    assert_allclose(lopsided.table, [[-3, 3], [-3, 3], [-3, 10.5]], atol=1e-6)
 
 
 @pytest.mark.parametrize("stance", STANCES)

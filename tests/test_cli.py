@@ -134,6 +134,9 @@ def test_an_unconverged_fit_is_written_and_fails(small, tmp_path):
         ("simulate.episodes=many", "'simulate.episodes' is 'many'"),
         ("simulate.weights.w7=1", "simulate.weights 'w7'"),
         ("data.decisions=x.csv", "both [data] and [simulate]"),
+        ("agent.aggregator=Mean()", "either 'agent.discount' or 'agent.aggregator'"),
+        ("fit.start.w0=a", "start['w0'] must be an array of numbers"),
+        ("fit.optimizer={name='adam',learning_rate='x'}", "'fit.optimizer.learning_rate"),
         ("seed", "--set takes key=value"),
     ],
 )
@@ -141,6 +144,24 @@ def test_bad_configs_are_named(small, tmp_path, override, message):
     result = run(small, tmp_path / "out", "--set", override)
     assert result.exit_code == 2 and message in result.stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_one_path_for_each_aggregator(tmp_path):
+    assert run("aggregation_grid", tmp_path).exit_code == 0
+    table = pd.read_csv(tmp_path / "paths.csv")
+    walks = table.groupby("agent").action.agg(lambda moves: "".join(move[0] for move in moves))
+    assert walks["sum, gamma 0.9"] == walks["mean"] == "rrrdd"
+    assert walks["min, gamma 0.9"] == walks["0.7 min + 0.3 max"] == "ddrrr"
+    assert len(walks["max, gamma 0.9"]) == 5
+
+
+def test_a_formula_is_fitted_and_never_executed(small, tmp_path):
+    agent = "[agent]\naggregator = 'Mean() - 0.5 * Variance()'\nbackup = 'boltzmann'\n"
+    small.write_text(SMALL[: SMALL.index("[agent]")] + agent + "[fit]\ncovariance = 'none'")
+    assert run(small, tmp_path / "out", "--set", "fit.learn=['weight']").exit_code == 0
+    assert fits(tmp_path / "out")[0]["params"]["weight"] != 0.5
+    for formula, message in [("Meen()", "Did you mean 'Mean'"), ("os.getcwd()", "cannot use")]:
+        assert message in run(small, tmp_path / "no", "--set", f"agent.aggregator={formula}").stderr
 
 
 def test_imports_stay_light():

@@ -78,6 +78,8 @@ def test_rust_hessian_errors_and_free_gamma(data):
     )
     result = irlnx.fit(bus.mdp, bus.demos, model, agent)
     assert_allclose(result.table.stderr, [1.351, 0.554], rtol=5e-3)
+    single = irlnx.fit(bus.mdp, bus.demos, model, agent, dtype=np.float32)
+    assert_allclose(single.table.stderr, [1.351, 0.554], rtol=5e-3)
     free = irlnx.fit(bus.mdp, bus.demos, model, agent, learn=["gamma"], start={"gamma": 0.9})
     assert free.converged and free.params["gamma"] > 0.99999
     assert np.isnan(free.stderr["gamma"]) and "At a bound: gamma" in free.summary()
@@ -219,6 +221,7 @@ def test_a_fit_that_stops_short_says_so(demos, capsys):
             TASK.mdp, demos, LINEAR, TRUTH, optimizer=optax.sgd(1e-3), max_steps=20, progress=True
         )
     assert not result.converged and "NO, after 20 steps" in result.summary()
+    assert (result.table.status == "unchecked").all() and result.table.stderr.isna().all()
     assert "Fitting: step" in capsys.readouterr().err
 
 

@@ -53,6 +53,22 @@ def test_a_table_keeps_its_labels_and_order():
     assert reward.values.tolist() == [4, 8, 1, 2]
 
 
+def test_pandas_objects_are_matched_by_label():
+    ends, starts = pd.Series({"end": True, "b": False, "a": False}), pd.Series({"b": 0.9, "a": 0.1})
+    mdp = MDP.from_table(ROWS, terminal=ends, initial=starts)
+    assert mdp.terminal.tolist() == [False, False, True] and mdp.initial.tolist() == [0.1, 0.9, 0]
+    assert mdp.state_reward(pd.Series({"end": 3, "a": 1, "b": 2}))[:, 0].tolist() == [1, 2, 3]
+    table = pd.DataFrame({"quit": [6, 4, 2], "go": [5, 3, 1]}, ["end", "b", "a"])
+    assert mdp._aligned(table).tolist() == [[1, 2], [3, 4], [5, 6]]
+    with pytest.raises(InputError, match="one entry for state 'end'"):
+        mdp.state_reward(starts)
+
+
+def test_cells_can_be_labels():
+    mdp = MDP.from_dense(P, [(0, 1)], initial=(1, 1), states=[(0, 0), (0, 1), (1, 1)])
+    assert mdp.terminal.tolist() == [False, True, False] and mdp.initial.tolist() == [0, 0, 1]
+
+
 def test_state_and_transition_rewards():
     mdp, full = MDP.from_dense(P), np.arange(36.0).reshape(2, 3, 2, 3)
     assert_allclose(mdp.transition_reward(full), (P * full).sum(-1))

@@ -137,6 +137,32 @@ def test_a_resolute_agent_outlives_underflow():
     assert_allclose(q[300], q[0], rtol=1e-5)
 
 
+def test_float32_choices_ignore_a_large_common_level():
+    task, agent = envs.random_cyclic(0, states=6), Agent(D.Exponential(0.9999))
+    single = irlnx.solve(task.mdp, task.reward + 100, agent)
+    with jax.enable_x64(True):
+        double = jax.device_get(irlnx.solve(task.mdp, task.reward, agent))
+    assert_allclose(single.policy, double.policy, atol=1e-4)
+    assert_allclose(single.greedy, double.greedy)
+    assert_allclose(single.q, double.q + 1e6, rtol=1e-3)
+
+
+def test_an_own_discount_that_underflows():
+    class Plain(D.Discount):
+        def weight(self, t):
+            return 0.1**t
+
+    class Logged(D.Discount):
+        def log_weight(self, t):
+            return t * np.log(0.1)
+
+    task = envs.random_cyclic(0, horizon=60)
+    q = irlnx.q_values(task.mdp, task.reward, Agent(Logged(), "resolute"))
+    assert_allclose(q[50], q[0], rtol=1e-3)
+    with pytest.raises(InputError, match=r"underflows at t = 16.*log_weight"):
+        irlnx.q_values(task.mdp, task.reward, Agent(Plain(), "resolute"))
+
+
 def test_a_steep_equilibrium_converges_in_float32():
     agent = Agent(D.QuasiHyperbolic(0.5, 0.95), backup="soft", beta=1e3)
     for task in (envs.random_cyclic(seed, successors=1) for seed in range(20)):

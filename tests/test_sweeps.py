@@ -140,7 +140,8 @@ def test_mistakes_are_named_before_any_work(small, tmp_path, override, message):
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.toml")), ids=lambda p: p.stem)
 def test_shipped_configs_are_valid(path):
     for tree in config.load(path).values():
-        assert config.validated(schema.SweepConfig if "sweep" in tree else schema.Config, tree)
+        kind = {"sweep": schema.SweepConfig, "paths": schema.PathsConfig}
+        assert config.validated(next((kind[k] for k in kind if k in tree), schema.Config), tree)
 
 
 def test_sampled_counts_match_occupancy(x64):

@@ -1,8 +1,6 @@
 """What an aggregator is, and arithmetic on them."""
 
-import dataclasses
 import functools
-import numbers
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -55,7 +53,7 @@ class Aggregator(Parametric):
     define `init`, `update` and `post` as members.
     """
 
-    _rule: Any = dataclasses.field(default=None, init=False, repr=False, metadata={"static": True})
+    _rule: Any = static(default=None, init=False, repr=False, kw_only=True)
     __array_ufunc__ = None
 
     def __init__(
@@ -106,7 +104,7 @@ class Aggregator(Parametric):
         """Whether it has kinks that `_smoothed` rounds off."""
         return False
 
-    def _smoothed(self, reward: Array, statistic: Any, width: Array) -> Any:
+    def _smoothed(self, reward: Array, statistic: Any, width: Array | None) -> Any:
         """`update`, with each comparison blurred over about `width`."""
         return self.update(reward, statistic)
 
@@ -117,21 +115,20 @@ class Aggregator(Parametric):
     def _check(self) -> "Aggregator":
         return self if self._rule is not None else super()._check()
 
-    def _check_parts(self) -> Array:
+    def _check_parts(self) -> Any:
         def shapes(tree: Any) -> Any:
             return jax.tree.map(jnp.shape, tree)
 
+        layout: Any = jax.tree.structure
         before = jax.tree.map(lambda x: jnp.asarray(x, float), self.init)
         after = _tried("update", self.update, jnp.zeros(()), before)
-        if jax.tree.structure(after) != jax.tree.structure(before) or shapes(after) != shapes(
-            before
-        ):
+        if layout(after) != layout(before) or shapes(after) != shapes(before):
             raise InputError(
-                f"update must give a statistic like init, whose shapes are {shapes(before)}, but it "
-                f"gave {shapes(after)}."
+                f"update must give a statistic like init, whose shapes are {shapes(before)}, but "
+                f"it gave {shapes(after)}."
             )
         score = _tried("post", self.post, before)
-        if not isinstance(score, Array | numbers.Real) or jnp.ndim(score):
+        if not isinstance(score, Array | float | int) or jnp.ndim(score):
             raise InputError(f"post must give a scalar, but it gave shapes {shapes(score)}.")
         return score
 
@@ -198,7 +195,7 @@ class _Combination(Aggregator):
     def _sharp(self) -> bool:
         return self.left._sharp or self.right._sharp
 
-    def _smoothed(self, reward: Array, statistic: Any, width: Array) -> Any:
+    def _smoothed(self, reward: Array, statistic: Any, width: Array | None) -> Any:
         return (
             self.left._smoothed(reward, statistic[0], width),
             self.right._smoothed(reward, statistic[1], width),

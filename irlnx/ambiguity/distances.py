@@ -11,8 +11,8 @@ from jax import Array
 
 from irlnx.ambiguity.observed import Observation
 from irlnx.ambiguity.shaping import shape_classically
-from irlnx.discounts import Exponential
-from irlnx.errors import check_chance
+from irlnx.discounts import Discount, Exponential
+from irlnx.errors import InputError, check_chance
 from irlnx.model import MDP, Agent, TransitionReward
 from irlnx.planning import evaluate, lanes, solve
 from irlnx.pytree import as_floats
@@ -54,6 +54,8 @@ def starc(mdp: MDP, first: Any, second: Any, gamma: float) -> Array:
     scaled to unit L2 norm. The metric is L2. A reward under which all policies are equally good
     stays zero: at 0 from another such, and 1 from the rest.
     """
+    if gamma == 1 and mdp.horizon and mdp._structure.endless_state is not None:
+        raise InputError("STARC ignores the horizon, so in this world it needs gamma below 1.")
     one, other = (_starc_direction(mdp.with_horizon(None), r, gamma) for r in (first, second))
     return _norm(one - other)
 
@@ -64,12 +66,15 @@ def regret(mdp: MDP, truth: Any, believed: Any, agent: Agent, *, steps: int | No
     Both policies are valued by its own discount, from `mdp.initial`. A naive or sophisticated agent
     does not maximise that value, so its regret can be negative. The agent has no batch axes.
     """
-    return _earned(mdp, truth, truth, agent, steps) - _earned(mdp, truth, believed, agent, steps)
+    if not isinstance(agent.discount, Discount):
+        raise InputError("regret needs a discount. For an aggregator, use irlnx.expected_score.")
+    level = _levelled(mdp, truth)
+    return _earned(mdp, level, truth, agent, steps) - _earned(mdp, level, believed, agent, steps)
 
 
 def _earned(mdp: MDP, truth: Any, believed: Any, agent: Agent, steps: int | None) -> Array:
     solution = solve(mdp, believed, agent, steps=steps)
-    truth, batch = lanes.as_reward(mdp, truth), solution.converged.shape
+    batch = solution.converged.shape
     timed = solution.greedy.ndim - len(batch) == 3
 
     def value(reward: Array, policy: Array) -> Array:
@@ -80,6 +85,13 @@ def _earned(mdp: MDP, truth: Any, believed: Any, agent: Agent, steps: int | None
         return value(truth, solution.greedy)
     signature = f"(s,a),({'t,' * timed}s,a)->()"
     return jnp.vectorize(value, signature=signature)(truth, solution.greedy)
+
+
+def _levelled(mdp: MDP, reward: Any) -> Array:
+    """The reward less its mean, if nothing ends early. With gamma near 1 that swamps the rest."""
+    reward = jnp.where(mdp.available, lanes.as_reward(mdp, reward), 0)
+    level = reward.sum((-2, -1), keepdims=True) / mdp.available.sum().astype(reward.dtype)
+    return reward - ~mdp.terminal.any() * level
 
 
 def _epic_direction(mdp: MDP, reward: Any, gamma: float) -> Array:
@@ -96,11 +108,12 @@ def _epic_direction(mdp: MDP, reward: Any, gamma: float) -> Array:
 
 
 def _starc_direction(mdp: MDP, reward: Any, gamma: float) -> Array:
+    given, reward = lanes.as_reward(mdp, reward), _levelled(mdp, reward)
     uniform = mdp.available / jnp.maximum(mdp.available.sum(1, keepdims=True), 1)
     value = evaluate(mdp, reward, uniform, Exponential(gamma))
     advantage = shape_classically(mdp, reward, gamma, value)
     flat = advantage.reshape(*advantage.shape[:-2], -1)
-    return _unit(flat, jnp.concatenate([flat, value], -1))
+    return _unit(flat, jnp.abs(value) + jnp.abs(jnp.where(mdp.available, given, 0)).max(-1))
 
 
 def _norm(x: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from irlnx.ambiguity.linear import NullSpace, is_linear, null_space, one_reward
+from irlnx.ambiguity.linear import NullSpace, null_space, one_reward
 from irlnx.ambiguity.observed import Observation, centred
 from irlnx.ambiguity.shaping import shape, shaping_between, why_not_shapeable
 from irlnx.model import MDP, Agent
@@ -52,7 +52,7 @@ class Identified:
             potential = shaping_between(self.mdp, self.reward, rewards, self.agent).potential
             return np.asarray(shape(self.mdp, self.reward, self.agent, potential))
         rewards, seen = self.tangent(rewards), self.observation
-        if is_linear(self.agent):
+        if not self.basis.local:
             return rewards
         # Newton's method, with the one Jacobian at `reward` for all of them.
         axes = np.zeros((self.mdp.available.sum(), *self.reward.shape))
@@ -108,8 +108,8 @@ def witness(
     """A second reward with the same policy for `observed`, and another for `target`.
 
     Theorems 8 and 9 say that there usually is one. Candidates are drawn from the rewards that
-    `observed` cannot tell apart, and each is verified by solving, in float64. The smallest that
-    clearly changes the target's best action is returned, or else the one that moves its policy most.
+    `observed` cannot tell apart, and each is verified by solving, in float64. It returns the
+    smallest that clearly changes the target's best action, or else what moves its policy most.
 
     >>> import irlnx
     >>> gym = irlnx.envs.gym()
@@ -127,12 +127,14 @@ def witness(
         tried = rewards.near(start + moves.reshape(-1, *start.shape))
         valid = rewards.holds(tried)
         stay, _ = _changes(rewards.observation, start, tried)
-        move, flips = _changes(Observation(mdp, target, steps), start, tried)
+        aimed = Observation(mdp, target, steps)
+        move, flips = _changes(aimed, start, tried)
+        affine = rewards.observation.is_affine(start) and aimed.is_affine(start)
     useful = valid & (move > 1e-6)
     if not useful.any():
-        proven = is_linear(observed) and is_linear(target) and valid.all()
+        proven = affine and valid.all()
         message = (
-            "There is no witness: rewards that look alike to the observed agent do so to the target."
+            "There is no witness: rewards alike to the observed agent are alike to the target."
             if proven
             else f"No witness was found among {valid.sum()} rewards that look alike. One may exist."
         )

@@ -7,9 +7,8 @@ import jax
 import numpy as np
 from scipy import linalg
 
-from irlnx.aggregators import Aggregator, Sum
+from irlnx.aggregators import Aggregator
 from irlnx.ambiguity.observed import Observation, centred
-from irlnx.discounts import Discount
 from irlnx.errors import InputError
 from irlnx.model import MDP, Agent, TransitionReward
 from irlnx.planning import lanes
@@ -45,7 +44,7 @@ class NullSpace(np.ndarray):
 
     @property
     def free(self) -> np.ndarray:
-        """A bool [S, A]: the rewards that can each change alone, so behaviour says nothing of them."""
+        """A bool [S, A]: the rewards that can each change alone, unseen."""
         return np.sum(np.asarray(self) ** 2, 0) > 1 - 1e-6
 
 
@@ -60,9 +59,9 @@ def null_space(
 ) -> NullSpace:
     """A basis [n, S, A] of the changes to the reward that behaviour cannot reveal.
 
-    Behaviour is the policy wherever it can be reached from `mdp.initial`. The answer is exact for a
-    sophisticated or exponential agent. For any other it is local, and its `.local` says so. It is
-    computed in float64.
+    Behaviour is the policy wherever it can be reached from `mdp.initial`. The answer is as a rule
+    exact for a sophisticated or exponential agent. Else it is local, and its `.local` says so.
+    It is computed in float64.
 
     Args:
         mdp: A world, or several with the same states and actions.
@@ -91,9 +90,9 @@ def null_space(
         rows = max(sum(seen.seen.size for seen in observations), used.size)
         if rows * count > _MOST_ENTRIES:
             raise InputError(
-                f"The Jacobian would have {rows:,} x {count:,} entries ({rows * count * 8e-9:.3g} GB)."
-                " Pass features= to look within fewer directions, or use ambiguity.shape, which "
-                "needs no Jacobian."
+                f"The Jacobian would have {rows:,} x {count:,} entries "
+                f"({rows * count * 8e-9:.3g} GB). Pass features= to look within fewer directions, "
+                "or use ambiguity.shape, which needs no Jacobian."
             )
         directions = np.zeros((count, *used.shape))
         if table is None:
@@ -104,34 +103,23 @@ def null_space(
             directions = directions[: len(span)]
             directions[:, used] = span
         basis = np.tensordot(_unseen(observations, point, directions, tolerance), directions, 1)
-    space = basis.view(NullSpace)
-    space.local = not all(is_linear(seen.agent) for seen in observations)
+        space = basis.view(NullSpace)
+        space.local = not all(seen.is_affine(point) for seen in observations)
     if table is not None:
         unit = np.where(sizes > 0, sizes, 1)
         space.weights = np.linalg.lstsq(table[used] / unit, basis[:, used].T)[0].T / unit
     return space
 
 
-def is_linear(agent: Agent) -> bool:
-    """Whether, given the observed policy, Q is affine in the reward."""
-    discount = agent.discount
-    return (
-        isinstance(discount, Sum)
-        or (isinstance(discount, Discount)
-        and (agent.stance == "sophisticated" or discount.geometric_from == 0))
-    )
-
-
 def one_reward(mdp: MDP, reward: Any, agents: Sequence[Agent], used: Any = None) -> np.ndarray:
     """A single reward in float64, with zero wherever it means nothing."""
-    if isinstance(reward, TransitionReward) and any(
-        isinstance(a.discount, Aggregator) for a in agents
-    ):
-        if not np.allclose(reward.values, np.asarray(reward).reshape(-1)[mdp._pair]):
-            raise InputError(
-                "Ambiguity is over rewards [S, A], but an aggregator tells this reward from its "
-                "expectation. Pass np.asarray(reward) to analyse the expectation."
-            )
+    folds = any(isinstance(agent.discount, Aggregator) for agent in agents)
+    by_transition = folds and isinstance(reward, TransitionReward)
+    if by_transition and not np.allclose(reward.values, np.ravel(reward)[mdp._pair]):
+        raise InputError(
+            "Ambiguity is over rewards [S, A], but an aggregator tells this reward from its "
+            "expectation. Pass np.asarray(reward) to analyse the expectation."
+        )
     point = np.asarray(lanes.as_reward(mdp, reward), np.float64)
     for batch in (point.shape[:-2], *(agent.batch_shape for agent in agents)):
         if batch:

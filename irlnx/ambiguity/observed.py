@@ -10,10 +10,12 @@ from jax import Array
 from scipy import sparse
 from scipy.sparse import csgraph
 
+from irlnx.discounts import Discount
 from irlnx.errors import InputError
 from irlnx.model import MDP, Agent
-from irlnx.planning import q_values
-from irlnx.planning.staging import remembers, stage
+from irlnx.planning import q_values, solve
+from irlnx.planning.staging import as_discounting, remembers, stage
+from irlnx.pytree import is_traced
 
 
 def reachable(mdp: MDP, steps: int | None) -> np.ndarray:
@@ -39,6 +41,10 @@ class Observation:
 
     def __init__(self, mdp: MDP, agent: Agent, steps: int | None = None) -> None:
         self.mdp, self.agent, self.steps = mdp, agent, steps
+        if is_traced(mdp):
+            raise InputError(
+                "Reachable states are found before tracing. Close over the MDP in jit."
+            )
         if remembers(agent):
             raise InputError(
                 "A resolute agent with an aggregator has a policy for each past, which is not "
@@ -50,6 +56,23 @@ class Observation:
     def q(self, reward: Any) -> Array:
         """Q where it is seen, and zero elsewhere."""
         return jnp.where(self.seen, _tame_q(self.mdp, reward, self.agent, self.steps), 0)
+
+    def is_affine(self, reward: Any) -> bool:
+        """Whether the rewards that behave as `reward` does form a plane.
+
+        They do if all that later selves play is seen, since Q is then affine in the reward.
+        """
+        agent, discount = self.agent, as_discounting(self.agent).discount
+        if not isinstance(discount, Discount):
+            return False
+        cyclic = self.mdp.horizon is None and self.mdp.depth is None
+        if discount.geometric_from == 0:
+            watched = self.seen.reshape(-1, *self.seen.shape[-2:]).any((0, 2))
+            return not cyclic or np.array_equal(watched, reachable(self.mdp, None))
+        if cyclic and (agent.stance, agent.backup) == ("sophisticated", "max"):
+            # A mixed equilibrium's mixture does not show in the Boltzmann policy.
+            return bool(np.isin(solve(self.mdp, reward, agent).greedy[self.seen], (0, 1)).all())
+        return agent.stance == "sophisticated"
 
     def gaps(self, reward: Any) -> Array:
         """Q less its mean over actions, as [..., N]: all that the policy depends on."""

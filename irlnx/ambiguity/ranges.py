@@ -18,7 +18,10 @@ from irlnx.planning import q_values
 from irlnx.progress import Progress
 
 _SLACK = 1e-7
-"""The accuracy of the linear programs, relative to the size of the box."""
+"""The accuracy of the linear programs, relative to the size of the reward."""
+
+_WIDEST = 1e6
+"""How many times that size a box may reach before rounding swamps that accuracy."""
 
 _SHARES = (1.0, 0.9, 0.7, 0.5, 0.25, 0.1)
 """Where the set is curved, how far towards each vertex of its tangent plane members are sought."""
@@ -127,7 +130,11 @@ class _Box:
                 f"{self.high[at]:g}]. Give finite sides with low <= high."
             )
         self.basis = np.asarray(rewards.basis)
-        self.size = max(np.abs(self.low).max(), np.abs(self.high).max()) or 1.0
+        self.size = max(np.abs(rewards.reward).max(), 1 / rewards.agent.beta)
+        if max(np.abs(self.low).max(), np.abs(self.high).max()) > _WIDEST * self.size:
+            raise InputError(
+                f"The box is too wide to solve accurately. Keep it within {_WIDEST * self.size:g}."
+            )
         self.slack = 10 * _SLACK * self.size
 
     def furthest(self, objectives: np.ndarray) -> np.ndarray:
@@ -169,8 +176,8 @@ def _best(mdp: MDP, rewards: np.ndarray, target: Agent, slack: float) -> np.ndar
 def _challenges(box: _Box, member: np.ndarray, target: Agent) -> tuple[np.ndarray, np.ndarray]:
     """The vertices that most favour each action, and the states where none can win, now or later.
 
-    With the target's policy at `member` held fixed, each action's advantage is linear in the reward.
-    If no advantage can cross zero in any state ahead, that policy stays the best.
+    With the target's policy at `member` held fixed, each action's advantage is linear in the
+    reward. If no advantage can cross zero in any state ahead, that policy stays the best.
     """
     mdp = box.rewards.mdp
     everywhere = Observation(mdp, target)

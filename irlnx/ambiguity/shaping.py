@@ -19,7 +19,7 @@ from irlnx.kernels import recursions
 from irlnx.kernels.actions import Table, each, stack, total
 from irlnx.kernels.backups import finite, log_softmax
 from irlnx.kernels.dynamics import Dynamics
-from irlnx.kernels.fixed_points import exact
+from irlnx.kernels.fixed_points import exact, tolerance
 from irlnx.model import MDP, Agent, TransitionReward
 from irlnx.parameters import broadcast_batches
 from irlnx.planning import lanes
@@ -87,7 +87,7 @@ def shaping_between(mdp: MDP, first: Any, second: Any, agent: Agent) -> Shaping:
         (-2, -1)
     )
     size = jnp.maximum(jnp.abs(one).max((-2, -1)), jnp.abs(other).max((-2, -1)))
-    return Shaping(potential, residual, residual <= jnp.finfo(one.dtype).eps ** (2 / 3) * size)
+    return Shaping(potential, residual, residual <= tolerance(one.dtype) * size)
 
 
 def canonical(mdp: MDP, reward: Any, agent: Agent) -> Array:
@@ -110,7 +110,7 @@ def invert(mdp: MDP, policy: Any, agent: Agent) -> Array:
     [0.900 0.100]
     """
     check_shapeable(mdp, agent)
-    policy = as_floats(policy)
+    policy = mdp._aligned(policy)
     if policy.shape[-2:] != mdp.available.shape:
         raise InputError(
             f"The policy has shape {policy.shape}; it must be [..., S, A] = [..., {mdp.n_states}, "
@@ -164,7 +164,7 @@ def check_shapeable(mdp: MDP, agent: Agent) -> None:
 
 
 def _as_potential(mdp: MDP, potential: Any, batch: tuple[int, ...]) -> Array:
-    potential = as_floats(potential)
+    potential = as_floats(mdp._states.aligned(potential))
     if potential.shape[-1:] != (mdp.n_states,):
         raise InputError(f"A potential has shape [..., S = {mdp.n_states}], not {potential.shape}.")
     broadcast_batches({"the reward": batch, "the potential": potential.shape[:-1]})
@@ -198,6 +198,8 @@ def _induct(world: Dynamics, table: Array, agent: Agent, timing: Timing, as_q: _
     """The reward whose Q is `as_q` of `table`."""
     planner = Planner(world, table, agent, timing)
     q = world.mask(as_q(planner, planner.reward))
-    reward = each(finite, recursions.acyclic(world, planner.stance(), q, timing.depth, invert=True))
+    reward = each(
+        finite, recursions.acyclic(world, planner.stance(), q, timing.depth or 0, invert=True)
+    )
     status = planner.checked(exact(table.dtype), jnp.isfinite(total(reward)))
     return lanes.from_lanes(stack(reward, 1), planner.batch), planner.report(status)

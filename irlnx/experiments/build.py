@@ -11,6 +11,7 @@ import pydantic
 from irlnx import datasets, discounts, envs, rewards
 from irlnx.errors import InputError, check_choice
 from irlnx.experiments import schema
+from irlnx.experiments.formulas import parse_aggregator
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.planning import simulate
 
@@ -87,12 +88,16 @@ def build_world(key: str, section: schema.World) -> MDP | envs.Task | datasets.D
 
 def build_agent(key: str, section: schema.AgentSection) -> Agent:
     """The agent under a config key."""
-    named = section.discount
+    options = section.model_dump(exclude={"discount", "aggregator", "learn"})
+    if section.aggregator is not None and section.discount is None:
+        return Agent(parse_aggregator(f"{key}.aggregator", section.aggregator), **options)
+    if section.aggregator is not None or (named := section.discount) is None:
+        raise InputError(f"The config needs either '{key}.discount' or '{key}.aggregator'.")
     check_choice(f"{key}.discount.name", named.name, _DISCOUNTS)
     discount = call(f"{key}.discount", _DISCOUNTS[named.name], named.model_extra or {})
-    if named.truncated is not None:
-        discount = discount.truncated(named.truncated)
-    return Agent(discount, **section.model_dump(exclude={"discount", "learn"}))
+    return Agent(
+        discount if named.truncated is None else discount.truncated(named.truncated), **options
+    )
 
 
 def fit_options(section: schema.Fit) -> dict[str, Any]:

@@ -9,17 +9,15 @@ import jax
 import numpy as np
 from jax import Array
 
-from irlnx import ambiguity
-from irlnx.ambiguity.observed import reachable
-from irlnx.discounts import Exponential
 from irlnx.errors import ConvergenceError, InputError
 from irlnx.experiments import build
+from irlnx.experiments.measures import measure
 from irlnx.experiments.schema import SweepConfig
 from irlnx.fitting.descent import Report, minimise
 from irlnx.fitting.estimate import settings_for, working_dtype
 from irlnx.fitting.problem import Problem, collect_unknowns
 from irlnx.fitting.report import verdict
-from irlnx.model import Agent, Demonstrations
+from irlnx.model import Demonstrations
 from irlnx.planning import occupancy, policy
 from irlnx.planning.lanes import expected
 from irlnx.planning.policies import episode_length
@@ -86,7 +84,7 @@ class Lab:
 
     def _source(self, world: str, true_agent: str) -> _Source:
         mdp, steps = self.mdps[world], episode_length(self.mdps[world], self.config.sweep.steps)
-        chances = policy(
+        chances: Any = policy(
             mdp, self.rewards[world], self.agents["true_agents"][true_agent], steps=steps
         )
         visits = np.asarray(occupancy(mdp, chances, steps=steps), np.float64)
@@ -138,13 +136,18 @@ class Lab:
             columns = {"held_out": -loss}
             for name in (name for name in problem.space.names if np.ndim(params[name]) == 1):
                 columns |= {f"fit_{name}": params[name], f"true_{name}": truth.get(name, np.nan)}
-            for name, values in (columns | self._measure(cell, fitted)).items():
+            truth_of = (
+                self.mdps[cell.world],
+                self.rewards[cell.world],
+                self.agents["true_agents"][cell.true_agent],
+            )
+            for name, values in (columns | measure(self.config, *truth_of, fitted)).items():
                 for i, value in zip(at, np.broadcast_to(values, len(at)).tolist(), strict=True):
                     rows[i][name] = value
         return list(rows)
 
     def _draw(self, cell: Cell) -> tuple[Problem, np.ndarray, np.ndarray, Row]:
-        """A cell's problem, start, held-out counts and row. All assumed agents get the same data."""
+        """A cell's problem, start, held-out counts and row. Assumed agents share their data."""
         source, problem = (
             self.source(cell.world, cell.true_agent),
             self.problem(cell.world, cell.assumed_agent),
@@ -165,38 +168,6 @@ class Lab:
             "held_out_truth": np.sum(unseen * source.log_policy) / unseen.sum(),
         }
         return problem._with(counts=_like(problem, seen)), start, _like(problem, unseen), row
-
-    def _measure(self, cell: Cell, fitted: np.ndarray) -> dict[str, Any]:
-        """The columns for a batch of fitted rewards. Shaping is the true agent's."""
-        mdp, truth, sweep = self.mdps[cell.world], self.rewards[cell.world], self.config.sweep
-        agent, columns = self.agents["true_agents"][cell.true_agent], {}
-        if "split" in sweep.measures:
-            columns |= ambiguity.split(mdp, fitted, truth, agent, steps=sweep.steps).sizes
-        if "distances" in sweep.measures:
-            gap = (fitted - np.asarray(truth))[:, mdp.available]
-            columns |= {
-                "distance": np.sqrt(np.mean(gap**2, 1)),
-                "shaping_distance": ambiguity.shaping_distance(
-                    mdp, fitted, truth, agent, steps=sweep.steps
-                ),
-                "epic": ambiguity.epic(mdp, fitted, np.asarray(truth), sweep.gamma),
-                "starc": ambiguity.starc(mdp, fitted, truth, sweep.gamma),
-            }
-        if "regret" in sweep.measures:
-            columns["regret"] = ambiguity.regret(
-                mdp, truth, fitted, Agent(Exponential(sweep.gamma))
-            )
-        if "null_space" in sweep.measures:
-            times = reachable(mdp, episode_length(mdp, sweep.steps)).sum(0)
-            basis = ambiguity.null_space(mdp, truth, agent, steps=sweep.steps)
-            met = reachable(mdp, mdp.horizon).reshape(-1, mdp.n_states).any(0)
-            columns["null_per_state"] = (
-                np.linalg.matrix_rank(basis[:, met].reshape(len(basis), -1), 1e-6) / met.sum()
-                if len(basis)
-                else 0
-            )
-            columns["times_per_state"] = times[times > 0].mean()
-        return columns
 
 
 def _like(problem: Problem, counts: np.ndarray) -> np.ndarray:

@@ -25,7 +25,9 @@ _SHOWN = [
     "starc",
     "regret",
     "null_per_state",
+    "shaping_effect",
 ]
+_PICKED = "Seeds in which each assumed agent has the best held-out likelihood"
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 72em; margin: 2em auto; padding: 0 1em }
 table { border-collapse: collapse; display: block; overflow-x: auto }
@@ -37,15 +39,28 @@ img { width: 34em; max-width: 100% }
 def medians(table: pd.DataFrame) -> pd.DataFrame:
     """The median over seeds of each measure."""
     shown = [name for name in _SHOWN if name in table]
-    labelled = table.assign(episodes=table["episodes"].map("{:,.0f}".format))
-    return labelled.groupby(_GROUPS, sort=False)[shown].median()
+    return _labelled(table).groupby(_GROUPS, sort=False)[shown].median()
+
+
+def confusion(table: pd.DataFrame) -> pd.DataFrame | None:
+    """How often each assumed agent has the best held-out likelihood, if several compete."""
+    keys, fitted = ["world", "episodes", "true_agent"], _labelled(table).dropna(subset="held_out")
+    samples = fitted.groupby([*keys, "seed"], sort=False)["held_out"]
+    if not len(fitted) or samples.size().max() < 2:
+        return None
+    winners = fitted.loc[samples.idxmax()].groupby([*keys, "assumed_agent"], sort=False).size()
+    counts = winners.unstack(fill_value=0).reindex(winners.index.droplevel(-1).unique())
+    return counts.reindex(columns=table["assumed_agent"].unique(), fill_value=0)
 
 
 def summary(table: pd.DataFrame) -> str:
     """The sweep in a screenful."""
     body = medians(table).to_string(float_format="{:.3g}".format, max_rows=60)
     trouble = [f"{count} x {cause}" for cause, count in _causes(table).head(5).items()]
-    return "\n".join([f"{_headline(table)} Medians over seeds:", "", body, *trouble])
+    parts = [f"{_headline(table)} Medians over seeds:", body]
+    if (picked := confusion(table)) is not None:
+        parts += [f"{_PICKED}:", picked.to_string(max_rows=60)]
+    return "\n\n".join([*parts, *trouble])
 
 
 def write(place: Path, config: SweepConfig, table: pd.DataFrame) -> None:
@@ -59,20 +74,27 @@ def write(place: Path, config: SweepConfig, table: pd.DataFrame) -> None:
         text = html.escape(f"{', '.join(np.atleast_1d(plot.y))} against {plot.x}")
         images.append(f'<img alt="{text}" src="data:image/png;base64,{data}">')
     title, causes = html.escape(config.title), _causes(table)
+    picked = confusion(table)
     setup = header() | {"config": config.model_dump(mode="json", exclude_none=True)}
     parts = [
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>',
         f"<style>{_STYLE}</style><h1>{title}</h1><p>{_headline(table)}</p>",
         *images,
+        f"<h2>{_PICKED}</h2>{picked.to_html(border=0)}" if picked is not None else "",
         "<h2>Medians over seeds</h2>",
         medians(table).reset_index().to_html(index=False, border=0, float_format="{:.3g}".format),
         "<h2>Cells that failed or did not converge</h2>" + causes.to_frame().to_html(border=0)
         if len(causes)
         else "",
         "<details><summary>Config and versions</summary>",
-        f"<pre>{html.escape(json.dumps(setup, indent=2, ensure_ascii=False))}</pre></details></html>",
+        f"<pre>{html.escape(json.dumps(setup, indent=2, ensure_ascii=False))}</pre>",
+        "</details></html>",
     ]
     write_text(place / "report.html", "\n".join(parts))
+
+
+def _labelled(table: pd.DataFrame) -> pd.DataFrame:
+    return table.assign(episodes=table["episodes"].map("{:,.0f}".format))
 
 
 def _headline(table: pd.DataFrame) -> str:

@@ -10,16 +10,19 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from irlnx import plots
+from irlnx.discounts import Discount
 from irlnx.errors import InputError
 from irlnx.experiments import folder
 from irlnx.experiments.build import Study, build_study, fit_options
 from irlnx.experiments.config import load, locate, validated
-from irlnx.experiments.schema import Config, SweepConfig
+from irlnx.experiments.schema import Config, PathsConfig, SweepConfig
 from irlnx.experiments.sweeps import run_sweep
+from irlnx.experiments.walks import run_paths
 from irlnx.fitting import FitResult, fit
 from irlnx.io.files import write_csv, write_text
 from irlnx.model import MDP
 from irlnx.planning import solve
+from irlnx.planning.staging import remembers
 
 
 def run(
@@ -27,7 +30,8 @@ def run(
 ) -> dict[str, FitResult] | pd.DataFrame:
     """What `irlnx run` does.
 
-    It returns a sweep's table; or else each case's fit by name, or a single one under `""`.
+    It returns a table for `[sweep]` or `[paths]`. Otherwise it returns each case's fit by name, or
+    a single one under `""`.
 
     Args:
         config: A TOML file, or the name of a shipped one such as `"quickstart"`.
@@ -36,10 +40,12 @@ def run(
         overwrite: Replace the results that are in `out` already. Without it, a sweep resumes.
     """
     out, trees = Path(out), load(locate(config), overrides)
-    if any("sweep" in tree for tree in trees.values()):
-        if "" not in trees:
-            raise InputError("A sweep has no [cases]. List the worlds and agents in it instead.")
-        return run_sweep(validated(SweepConfig, trees[""]), out, overwrite)
+    kinds: dict[str, Any] = {"sweep": (SweepConfig, run_sweep), "paths": (PathsConfig, run_paths)}
+    for key, (schema, run_kind) in kinds.items():
+        if any(key in tree for tree in trees.values()):
+            if "" not in trees:
+                raise InputError(f"A config with [{key}] has no [cases]. List its agents instead.")
+            return run_kind(validated(schema, trees[""]), out, overwrite)
     configs = {name: validated(Config, tree) for name, tree in trees.items()}
     places = {name: re.sub(r"[^\w-]+", "_", name).lower() for name in configs}
     if len(set(places.values())) < len(places):
@@ -88,7 +94,9 @@ def _write_tables(place: Path, study: Study, result: FitResult) -> None:
     solution = solve(study.mdp, result.reward, result.agent, steps=study.demos._steps)
     write_csv(place / "estimates.csv", estimates)
     write_csv(place / "reward.csv", _by_pair(study.mdp, **rewards))
-    write_csv(place / "policy.csv", _by_pair(study.mdp, q=solution.q, probability=solution.policy))
+    choices = _by_pair(study.mdp, q=solution.q, probability=solution.policy)
+    # An agent that remembers has other policies later on, one for each past.
+    write_csv(place / "policy.csv", choices.assign(time=0) if remembers(result.agent) else choices)
 
 
 def _by_pair(mdp: MDP, **arrays: Any) -> pd.DataFrame:
@@ -108,6 +116,10 @@ def _write_plots(place: Path, study: Study, result: FitResult) -> None:
         "discount": (plots.discount, truth and truth.agent.discount),
         "choices": (plots.choices, study.demos),
     }
+    if not isinstance(result.agent.discount, Discount):
+        del pictures["discount"]
+    if remembers(result.agent):
+        del pictures["choices"]
     for name, (draw, against) in pictures.items():
         figure = Figure(figsize=(6, 4.2), layout="constrained")
         draw(result, against, ax=figure.subplots())

@@ -38,7 +38,9 @@ class DiscountCall(Call):
 
 
 class AgentSection(Section):
-    discount: DiscountCall
+    discount: DiscountCall | None = None
+    aggregator: str | None = None
+    expectation: str = "statistic"
     stance: str = "sophisticated"
     beta: float = 1.0
     backup: str = "max"
@@ -68,11 +70,15 @@ class Reward(Section):
     per: Literal["state_action", "state", "next_state"] = "state_action"
 
 
+class Optimizer(Call):
+    __pydantic_extra__: dict[str, bool | float]
+
+
 class Fit(Section):
     learn: list[str] = []
     covariance: Literal["hessian", "opg", "sandwich", "none"] = "hessian"
     start: dict[str, Any] = {}
-    optimizer: Call | None = None
+    optimizer: Optimizer | None = None
     max_steps: int = 2000
     tolerance: float | None = None
 
@@ -89,11 +95,20 @@ class Config(Section):
     fit: Fit = Fit()
 
 
+class PathsConfig(Section):
+    """Several agents' best paths through one grid."""
+
+    seed: int = Field(0, ge=0)
+    world: World
+    paths: dict[str, AgentSection] = Field(min_length=1)
+    steps: PositiveInt = 100
+
+
 class AssumedAgent(AgentSection):
     learn: list[str] = []
 
 
-Measure = Literal["split", "distances", "regret", "null_space"]
+Measure = Literal["split", "distances", "regret", "null_space", "shaping"]
 
 
 class Sweep(Section):

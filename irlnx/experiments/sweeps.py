@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from irlnx.errors import InputError, check_choice
-from irlnx.experiments import folder, report
+from irlnx.experiments import folder, measures, report
 from irlnx.experiments.cells import Cell, Lab, Row
 from irlnx.experiments.schema import SweepConfig
 from irlnx.io.files import plain, write_csv, write_json, write_text
@@ -21,12 +21,6 @@ from irlnx.progress import Progress
 KEYS = ("world", "true_agent", "assumed_agent", "episodes", "seed")
 _STATUS = ("failed", "converged", "cause", "steps", "decisions")
 _FITS = ("log_likelihood", "held_out", "held_out_truth")
-_MEASURES = {
-    "split": ("classical", "further", "error"),
-    "distances": ("distance", "shaping_distance", "epic", "starc"),
-    "regret": ("regret",),
-    "null_space": ("null_per_state", "times_per_state"),
-}
 
 
 def run_sweep(config: SweepConfig, out: Path, overwrite: bool) -> pd.DataFrame:
@@ -44,9 +38,8 @@ def run_sweep(config: SweepConfig, out: Path, overwrite: bool) -> pd.DataFrame:
         for number, batch in enumerate(_batches(lab, cells)):
             path = out / "cells" / f"{number:05}.json"
             if not path.exists():
-                done = f"{len(rows):,} of {len(cells):,} cells saved. "
                 found = _attempt(
-                    batch, lambda c, done=done: lab.run(c, lambda x: progress(done + x))
+                    lab, batch, progress, f"{len(rows):,} of {len(cells):,} cells saved."
                 )
                 found = [cell._asdict() | row for cell, row in zip(batch, found, strict=True)]
                 write_json(path, {"format_version": folder.FORMAT_VERSION, "cells": found}, None)
@@ -63,6 +56,8 @@ def run_sweep(config: SweepConfig, out: Path, overwrite: bool) -> pd.DataFrame:
     with folder.staged(out, {"sweep": summary, "config": resolved}) as draft:
         write_csv(draft / "cells.csv", table)
         write_text(draft / "summary.txt", report.summary(table) + "\n")
+        if (picked := report.confusion(table)) is not None:
+            write_csv(draft / "confusion.csv", picked.reset_index())
         report.write(draft, config, table)
     return table
 
@@ -80,7 +75,7 @@ def _columns(lab: Lab) -> list[str]:
     scalars = [
         k for found in lab.unknowns.values() for k, v in found.items() if np.ndim(v.start) == 0
     ]
-    measured = (name for measure in lab.config.sweep.measures for name in _MEASURES[measure])
+    measured = (name for measure in lab.config.sweep.measures for name in measures.COLUMNS[measure])
     estimates = (f"{side}_{name}" for name in scalars for side in ("fit", "true"))
     return list(dict.fromkeys([*KEYS, *_STATUS, *_FITS, *measured, *estimates]))
 
@@ -99,16 +94,19 @@ def _batches(lab: Lab, cells: list[Cell]) -> Iterator[list[Cell]]:
     return (group[i : i + size] for group in groups.values() for i in range(0, len(group), size))
 
 
-def _attempt(cells: Sequence[Cell], run: Callable[[Sequence[Cell]], list[Row]]) -> list[Row]:
+def _attempt(lab: Lab, cells: Sequence[Cell], progress: Progress, status: str) -> list[Row]:
     """The cells' rows. If any cell raises, halves are run apart until it is alone."""
     try:
-        return [{"failed": False} | row for row in run(cells)]
+        return [
+            {"failed": False} | row for row in lab.run(cells, lambda x: progress(f"{status} {x}"))
+        ]
     except Exception as error:
         if len(cells) == 1:
             return [
                 {"failed": True, "converged": False, "cause": f"{type(error).__name__}: {error}"}
             ]
-    return _attempt(cells[: len(cells) // 2], run) + _attempt(cells[len(cells) // 2 :], run)
+    halves = cells[: len(cells) // 2], cells[len(cells) // 2 :]
+    return [row for half in halves for row in _attempt(lab, half, progress, status)]
 
 
 def _fingerprint(lab: Lab) -> str:

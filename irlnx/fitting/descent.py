@@ -65,7 +65,7 @@ def minimise(
         return run(starts, (), settings).descent
     tolerance, max_steps = max(settings.tolerance, _WARM_TOLERANCE), settings.max_steps // 10 + 1
     warm = run(starts, TEMPERATURES, Settings(settings.optimizer, tolerance, max_steps))
-    last = run(warm.descent.free, (), settings).descent
+    last = run(np.asarray(warm.descent.free), (), settings).descent
     return last._replace(steps=last.steps + warm.earlier)
 
 
@@ -153,7 +153,7 @@ def _advance(
         axes = jax.tree.unflatten(jax.tree.structure(problem), [0 if x else None for x in own])
         step = jax.vmap(step, (axes, 0))
 
-    def going(state: tuple[Array, _Run]) -> Array:
+    def going(state: tuple[Any, _Run]) -> Array:
         return (state[0] < turns) & jnp.any(state[1].stage < last)
 
     return lax.while_loop(going, lambda s: (s[0] + 1, step(problem, s[1])), (0, run))[1]

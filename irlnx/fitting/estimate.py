@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -19,6 +20,8 @@ from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.progress import Progress
 from irlnx.pytree import cast, member
 from irlnx.rewards import RewardModel
+
+_natural = jax.jit(Space.natural)
 
 
 def fit(
@@ -72,18 +75,19 @@ def fit(
         unknowns = collect_unknowns(mdp, model, agent, learn, start)
         problem = Problem.of(mdp, demos, model, agent, unknowns, dtype)
         begin = problem.space.free(problem.space.start).astype(dtype)
-        descent = member(minimise([problem], begin[None], settings, report), 0)
+        wanted = covariance is not None and uncertainty.affordable(problem)
+        with ThreadPoolExecutor(1) as pool:
+            # The curvature compiles on another core while the optimiser does its work.
+            arguments = (cast(problem, dtype), begin, covariance != "opg") if wanted else None
+            curvature = arguments and pool.submit(uncertainty.curvature.lower(*arguments).compile)
+            descent = member(minimise([problem], begin[None], settings, report), 0)
         if np.isnan(descent.loss):
             raise ConvergenceError(
                 "The likelihood or its gradient is not finite where the fit starts. Check that "
                 "irlnx.solve works for this agent, or pass other values in start=."
             )
-        natural, curve = (
-            np.asarray(jax.jit(Space.natural)(cast(problem.space, dtype), descent.free)),
-            None,
-        )
-        if covariance is not None and uncertainty.affordable(problem):
-            curve = uncertainty.curvature(cast(problem, dtype), natural, covariance != "opg")
+        natural = np.asarray(_natural(problem.space, descent.free), dtype)
+        curve = curvature.result()(arguments[0], natural) if arguments and curvature else None
         result = conclude(mdp, problem, unknowns, natural, descent, settings, curve, covariance)
     if not result.converged:
         warnings.warn(result.notes[0], ConvergenceWarning, stacklevel=2)

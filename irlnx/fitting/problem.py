@@ -10,12 +10,12 @@ from jax import Array
 
 from irlnx.errors import InputError, check_choice
 from irlnx.fitting.space import Space, started_at
-from irlnx.kernels.actions import Table, stack
+from irlnx.kernels.actions import stack
 from irlnx.kernels.backups import finite, log_softmax
 from irlnx.likelihood import check_data, counts_for, score
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.planning import staging
-from irlnx.planning.planner import Planner
+from irlnx.planning.planner import Moment, Planner
 from irlnx.planning.scorer import Scorer, planner_for
 from irlnx.planning.staging import Stage
 from irlnx.pytree import Node
@@ -72,9 +72,9 @@ class Problem(Node):
         """log pi and beta * Q, shaped like `counts`."""
         planner = self.planner(natural)
 
-        def view(q: Table, *_: Any) -> tuple[Array, Array]:
-            log_policy = stack(log_softmax(q, planner.beta))
-            return log_policy[..., 0], (planner.beta * finite(stack(q)))[..., 0]
+        def view(now: Moment) -> tuple[Array, Array]:
+            log_policy = stack(log_softmax(now.q, planner.beta))
+            return log_policy[..., 0], (planner.beta * finite(stack(now.q)))[..., 0]
 
         return planner.plan(view)[0]
 
@@ -111,7 +111,7 @@ def collect_unknowns(
     }
     for name in unknowns.keys() & agent.params.keys():
         raise InputError(f"The reward and the agent both have a {name!r}. Rename the feature.")
-    learn = [learn] if isinstance(learn, str) else list(learn)
+    learn = [learn] if isinstance(learn, str) else list(learn or ())
     for name in learn:
         check_choice("parameter in learn=", name, agent.params)
     unknowns = started_at(unknowns | {k: Unknown(agent.params[k]) for k in learn}, start or {})

@@ -35,17 +35,21 @@ def conclude(
     natural = np.clip(natural.astype(np.float64), space.low, space.high)
     free, at_bound = space.low < space.high, space.at_bound(natural, margin(dtype))
     names = pd.Index(entry_names(unknowns), name="parameter")
-    status = np.where(at_bound, "at bound", "unchecked" if curve is None else "ok").astype(object)
-    stderr, covariance, spread = np.full(len(names), np.nan), None, None
+    spread = None
     if curve is not None and kind is not None:
         spread = assess(curve, kind, free, at_bound, float(np.finfo(dtype).eps))
+    converged, notes = verdict(problem, descent, settings, spread)
+    status = np.where(at_bound, "at bound", "unchecked").astype(object)
+    stderr, covariance = np.full(len(names), np.nan), None
+    # Away from an optimum, curvature says nothing of the data.
+    if spread is not None and converged:
+        status[~at_bound] = "ok"
         status[spread.unbounded], status[spread.confounded] = "unbounded", "not identified"
         stderr = np.sqrt(np.diag(spread.covariance))
         covariance = pd.DataFrame(spread.covariance, names, names).loc[free, free]
     table = pd.DataFrame({"estimate": natural, "stderr": stderr, "status": status}, names)[free]
     params = _plain(space.unpack(natural))
     agent = problem.agent._with_params(params)
-    converged, notes = verdict(problem, descent, settings, spread)
     if kind is not None and curve is None:
         notes.append(
             f"With {len(names):,} parameters in this world, standard errors and identification "
@@ -66,7 +70,7 @@ def conclude(
         agent=agent,
         model=problem.model,
         mdp=mdp,
-        _covariance_kind=None if curve is None else kind,
+        _covariance_kind=None if covariance is None else kind,
     )
 
 
@@ -99,8 +103,9 @@ def verdict(
         return False, [f"The fit stopped with a gradient of {slope:.2g} per decision: {cause}."]
     if spread is not None and not spread.peaked:
         notes.append(
-            "The likelihood does not curve down in every direction here, so there are no standard "
-            "errors. Try other starting values, more data, or covariance='opg'."
+            "The likelihood does not curve down in every direction here, or rounding hides it, so "
+            "there are no standard errors. Try other starting values, more data, float64, or "
+            "covariance='opg'."
         )
     return True, notes
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from irlnx.errors import InputError, check_choice
+from irlnx.model.checks import as_numbers
 from irlnx.parameters import Range
 from irlnx.pytree import Node, static
 from irlnx.rewards import Unknown
@@ -112,7 +113,8 @@ def started_at(unknowns: Mapping[str, Unknown], start: Mapping[str, Any]) -> dic
     moved = dict(unknowns)
     for name, value in start.items():
         check_choice("parameter in start=", name, unknowns)
-        value = np.asarray(value, float) if isinstance(value, list | tuple) else value
+        if isinstance(unknowns[name].start, float | np.ndarray):
+            value = as_numbers(f"start[{name!r}]", value)
         expected = jax.tree.map(np.shape, unknowns[name].start)
         if jax.tree.map(np.shape, value) != expected:
             raise InputError(f"start[{name!r}] must have the shape {expected}.")

@@ -96,7 +96,7 @@ def curvature(problem: Problem, natural: Array, hessian: bool) -> Curvature:
     centred = scores - (scores * allowed).sum(-2, keepdims=True) / allowed.sum(-2, keepdims=True)
     return Curvature(
         (scores * counts).reshape(count, -1).sum(1),
-        (rows + rows.T) / 2 if hessian else None,
+        rows if hessian else None,
         gram(scores, counts),
         gram(scores, visits * jnp.exp(log_policy)),
         gram(centred, even),
@@ -139,7 +139,13 @@ def assess(
     peaked = bool(
         np.isfinite(information).all() and (np.linalg.eigvalsh(information) > eps**0.5).all()
     )
-    inverse = np.linalg.inv(information) if peaked else np.full_like(information, np.nan)
+    # A Hessian that rounding has ruined shows it by not being symmetric.
+    peaked &= np.allclose(information, information.T, atol=1e-2)
+    inverse = (
+        np.linalg.inv((information + information.T) / 2)
+        if peaked
+        else np.full_like(information, np.nan)
+    )
     covariance = basis @ (inverse @ outer @ inverse if kind == "sandwich" else inverse) @ basis.T
     flat = confounded | unbounded
     covariance[flat | at_bound] = covariance[:, flat | at_bound] = np.nan

@@ -45,7 +45,7 @@ def greedy(q: Table, reward: Table) -> Table:
 
 @jax.custom_jvp
 def _floored(gap: Array) -> Array:
-    """A finite stand-in for -inf. Its odds are still exactly zero, so no derivative needs a mask."""
+    """A finite stand-in for -inf. Its odds are still zero, so no derivative needs a mask."""
     return jnp.maximum(gap, -(float(jnp.finfo(gap.dtype).max) ** (1 / 3)))
 
 
@@ -81,7 +81,7 @@ def maximum(q: Table) -> Array:
 def _maximum_jvp(primals: tuple[Table], tangents: tuple[Table]) -> tuple[Array, Array]:
     (q,), (tangent,) = primals, tangents
     top = maximum(q)
-    # A maximum of its own, in another order, so that the marks never depend on how XLA rounds `top`.
+    # A maximum of its own, in another order, so that no mark depends on how XLA rounds `top`.
     floor = highest(q[::-1])
     floor -= tie_tolerance(top.dtype) * jnp.abs(floor)
     best = each(lambda x: x >= floor, q)

@@ -126,7 +126,8 @@ class Edges(Node):
             def one(matrix: Any, chances: list[Array], paid: list[Array]) -> Any:
                 landed = zip(*(matrix.rows(x, x.ravel()[0]) for x in leaves), strict=True)
                 outcomes = [
-                    update(r, structure.unflatten(x)) for r, x in zip(paid, landed, strict=True)
+                    update(r, jax.tree.unflatten(structure, x))
+                    for r, x in zip(paid, landed, strict=True)
                 ]
                 return mix(mixture(chances, outcomes, infinite))
 

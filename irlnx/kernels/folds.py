@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 Mean = Callable[..., Any]
-"""`mean(f, *rows)` is the expectation of `f(statistic, *rows)`; `rows` are shaped like the result."""
+"""`mean(f, *rows)` is the expectation of `f(statistic, *rows)`, with `rows` like the result."""
 
 
 def huge(dtype: Any) -> float:

@@ -36,7 +36,7 @@ class Rows(Node):
 
 
 class Tree(Node):
-    """Every history from every state, with those that can go on first, and the empty ones first of all.
+    """Every history from every state: the empty ones, the others that can go on, then the rest.
 
     Attributes:
         path: [N, T], each step as an index into the flattened `Rows`.

@@ -19,16 +19,22 @@ _BEST_REPLIES = 64
 
 def stationary_value(
     world: Dynamics, backup: Backup, reward: Table, rate: Array
-) -> tuple[Float[Array, " S"], Status]:
-    """The V with V = backup(reward + rate * P V)."""
+) -> tuple[Float[Array, " S"], Array, Status]:
+    """The V with V = backup(reward + rate * P V), as values plus a level common to all states.
+
+    In a world with no terminal state the level grows as 1 / (1 - rate), and no choice depends on
+    it. Solving without it keeps the differences between states, which float32 would round away.
+    """
+    closed = ~world.terminal.any()
 
     def operator(backup: Backup, reward: Table, rate: Array) -> Map:
-        return lambda value: backup.value(world.backed_up(reward, rate * value))
+        return lambda v: backup.value(world.backed_up(reward, rate * v)) - closed * rate * v.mean()
 
     frozen = operator(*lax.stop_gradient((backup, reward, rate)))
     size = jnp.abs(lax.stop_gradient(highest(reward)))
-    value, status = newton(frozen, jnp.zeros_like(size), backup.kind != "boltzmann", size)
-    return implicit(operator(backup, reward, rate), value, contracts=True), status
+    values, status = newton(frozen, jnp.zeros_like(size), backup.kind != "boltzmann", size)
+    values = implicit(operator(backup, reward, rate), values, contracts=True)
+    return values, closed * rate * values.mean() / jnp.where(closed, 1 - rate, 1), status
 
 
 def geometric_value(world: Dynamics, policy: Table, payoff: Array, rate: Array) -> Array:

@@ -57,7 +57,7 @@ class Agent(Parametric):
                 )
             if self.expectation == "statistic" and self.stance != "sophisticated":
                 raise InputError(
-                    "Under expectation='statistic' each self ranks only the rewards to come, so the "
-                    f"agent is sophisticated. For a {self.stance} one, pass expectation='exact'."
+                    "Under expectation='statistic' each self ranks only the rewards to come, so "
+                    f"the agent is sophisticated. For a {self.stance} one, use expectation='exact'."
                 )
         super().__post_init__()

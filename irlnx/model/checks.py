@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from irlnx.errors import InputError
 from irlnx.model.labels import Labels
@@ -31,6 +32,13 @@ def terminal_mask(terminal: Any, states: Labels) -> np.ndarray:
     mask = np.zeros(len(states), bool)
     if terminal is None:
         return mask
+    if isinstance(terminal, pd.Series) and terminal.dtype == bool:
+        terminal = states.aligned(terminal)
+    if isinstance(terminal, list | tuple | set) and any(isinstance(x, tuple) for x in terminal):
+        mask[states.find(list(terminal), lambda _: "terminal")] = True
+        return mask
+    if isinstance(terminal, Mapping):
+        raise InputError(f"terminal must be a list of labels or a bool [S], not {terminal!r}.")
     given = np.atleast_1d(list(terminal) if isinstance(terminal, set) else terminal)
     if given.dtype == bool:
         check_shape("terminal", given, mask.shape, "[S]")
@@ -68,8 +76,11 @@ def initial_distribution(initial: Any, terminal: np.ndarray, states: Labels) -> 
     """From a distribution, one label, or a mapping from labels to probabilities."""
     if initial is None:
         return ~terminal / np.sum(~terminal)
-    if np.isscalar(initial):
+    if np.isscalar(initial) or (isinstance(initial, tuple) and initial in states.index):
         initial = {initial: 1.0}
+    elif isinstance(initial, pd.Series):
+        whole = len(initial) == len(states)
+        initial = states.aligned(initial) if whole else initial.to_dict()
     if isinstance(initial, Mapping):
         weights = np.zeros(len(states))
         at = states.find(list(initial), lambda _: "initial")

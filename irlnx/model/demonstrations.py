@@ -90,8 +90,11 @@ class Demonstrations(Node):
         >>> Demonstrations.from_episodes(episodes, envs.gym().mdp)
         Demonstrations(3 decisions in 2 episodes)
         """
-        rows = [(e, t, *pair) for e, steps in enumerate(episodes) for t, pair in enumerate(steps)]
-        if not rows or any(len(row) != 4 for row in rows):
+        try:
+            rows = [(e, t, s, a) for e, x in enumerate(episodes) for t, (s, a) in enumerate(x)]
+        except (TypeError, ValueError):
+            raise InputError("Pass a list of episodes, each a list of (state, action).") from None
+        if not rows:
             raise InputError("There are no data: pass episodes that are lists of (state, action).")
         episode, time, state, action = zip(*rows, strict=True)
 

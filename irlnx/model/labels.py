@@ -32,12 +32,23 @@ def natural(labels: Iterable[Any]) -> pd.Index:
     return pd.Index(distinct)
 
 
+def as_list(kind: str, labels: Any) -> list[Any]:
+    """Labels as a list."""
+    if not isinstance(labels, Iterable):
+        raise InputError(f"{kind}s must be a list of labels, not {labels!r}.")
+    return list(labels)
+
+
 class Labels:
     """The labels of one kind of thing. It is hashable, as a pytree's structure must be."""
 
     def __init__(self, kind: str, labels: Iterable[Any] | None, count: int) -> None:
         self.kind = kind
-        self.index = pd.RangeIndex(count) if labels is None else pd.Index(list(labels))
+        self.index = (
+            pd.RangeIndex(count)
+            if labels is None
+            else pd.Index(as_list(kind, labels), tupleize_cols=False)
+        )
         if len(self.index) != count:
             raise InputError(f"Got {len(self.index)} {kind} labels for {count} {kind}s.")
         if labels is not None and self._spelt.has_duplicates:
@@ -60,6 +71,18 @@ class Labels:
     def name(self, position: Any) -> str:
         """How a message refers to one of them, such as `state 'home'`."""
         return f"{self.kind} {self.index[[int(position)]].tolist()[0]!r}"
+
+    def aligned(self, values: Any, axis: int = 0) -> Any:
+        """A labelled Series or DataFrame with `axis` in this order. Anything else is unchanged."""
+        if not isinstance(values, pd.Series | pd.DataFrame):
+            return values
+        given = values.axes[axis]
+        if isinstance(given, pd.RangeIndex) and not pd.api.types.is_integer_dtype(self.index):
+            return values
+        at = self.find(given.tolist(), lambda _: f"The {type(values).__name__}")
+        for wrong in np.flatnonzero(np.bincount(at, minlength=len(self)) != 1):
+            raise InputError(f"The {type(values).__name__} needs one entry for {self.name(wrong)}.")
+        return values.take(np.argsort(at), axis)
 
     def find(self, labels: Any, place: Callable[[Any], str]) -> np.ndarray:
         """The position of each label. `place(i)` says where the i-th one came from."""

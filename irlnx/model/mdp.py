@@ -14,7 +14,7 @@ from irlnx.errors import InputError, check_count
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.edges import Edges
 from irlnx.model import checks
-from irlnx.model.labels import Labels, natural
+from irlnx.model.labels import Labels, as_list, natural
 from irlnx.model.structure import Structure
 from irlnx.model.tables import Source, read_table
 from irlnx.pytree import Node, as_floats, cast, is_traced, static
@@ -154,8 +154,10 @@ class MDP(Node):
         columns = ("state", "action", "next_state")
         table = read_table(source, columns)
         state, action, target = map(table.cells, columns)
-        states = list(natural([*state.unique(), *target.unique()]) if states is None else states)
-        actions = list(natural(action.unique()) if actions is None else actions)
+        states = as_list(
+            "state", natural([*state.unique(), *target.unique()]) if states is None else states
+        )
+        actions = as_list("action", natural(action.unique()) if actions is None else actions)
         labels = Labels("state", states, len(states)), Labels("action", actions, len(actions))
         pair = labels[0].find(state, table.place) * len(actions)
         pair += labels[1].find(action, table.place)
@@ -196,6 +198,7 @@ class MDP(Node):
         place: Callable[[Any], str] = lambda _: "",
     ) -> Self:
         terminal = checks.terminal_mask(terminal, states)
+        available = actions.aligned(states.aligned(available), 1)
         available = checks.available_mask(available, terminal, len(actions))
         checks.check_every_state_acts(available, terminal, states)
         kept = np.flatnonzero(available.ravel()[entries.row] & (entries.data != 0))
@@ -287,7 +290,7 @@ class MDP(Node):
 
     def state_reward(self, reward: Any) -> Any:
         """The reward [..., S, A] that pays `reward[..., s]` for any action taken in s."""
-        reward = as_floats(reward)
+        reward = as_floats(self._states.aligned(reward))
         if reward.shape[-1:] != (self.n_states,):
             raise InputError(
                 f"A state reward has shape [..., S = {self.n_states}], not {reward.shape}."
@@ -340,6 +343,12 @@ class MDP(Node):
             with jax.ensure_compile_time_eval():
                 placed[field, dtype] = cast(getattr(self, field), dtype)
         return placed[field, dtype]
+
+    def _aligned(self, table: Any) -> Any:
+        """An array [..., S, A], or a DataFrame of states by actions put in this world's order."""
+        if isinstance(table, pd.DataFrame):
+            table = self._actions.aligned(self._states.aligned(table), 1)
+        return as_floats(table)
 
     def _name(self, state: Any, action: Any) -> str:
         return f"{self._states.name(state)}, {self._actions.name(action)}"

@@ -16,7 +16,7 @@ MAX_STEPS = 2 * 10**7
 
 
 class Paths(Node):
-    """The distinct observed episodes, padded: states and slots a * K + k as [T, E], counts [T, A, E]."""
+    """Distinct episodes, padded: states and slots a * K + k as [T, E], and counts [T, A, E]."""
 
     state: Any
     slot: Any
@@ -38,7 +38,8 @@ def rows(mdp: MDP) -> Rows:
 
 def count(mdp: MDP, steps: int) -> float:
     """How many histories of up to `steps` decisions there are, from all states together."""
-    here, total = np.ones(mdp.n_states), float(mdp.n_states)
+    here: Any = np.ones(mdp.n_states)
+    total = float(mdp.n_states)
     with np.errstate(over="ignore"):
         for _ in range(steps):
             here = np.bincount(mdp._target, here[mdp._pair // mdp.n_actions], mdp.n_states)

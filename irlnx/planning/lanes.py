@@ -12,7 +12,6 @@ from irlnx.discounts import Discount
 from irlnx.errors import InputError
 from irlnx.kernels.recursions import Schedule
 from irlnx.model import MDP, TransitionReward
-from irlnx.pytree import as_floats
 
 Batch = tuple[int, ...]
 
@@ -34,8 +33,8 @@ def as_payments(mdp: MDP, reward: Any) -> Any:
 
 def as_reward(mdp: MDP, reward: Any) -> Any:
     """The expected reward as an array [..., S, A]."""
-    array = as_floats(expected(reward))
-    if array.shape[-2:] != (mdp.n_states, mdp.n_actions):
+    array = mdp._aligned(expected(reward))
+    if array.shape[-2:] != (mdp.n_states, mdp.n_actions) or not array.size:
         raise InputError(
             f"The reward has shape {array.shape}; it must be [..., S, A] = [..., {mdp.n_states}, "
             f"{mdp.n_actions}]. mdp.state_reward and mdp.transition_reward convert other forms."

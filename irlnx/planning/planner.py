@@ -20,8 +20,21 @@ from irlnx.planning import lanes
 from irlnx.planning.timing import Timing
 from irlnx.pytree import cast
 
-View = Callable[[Table, Table, Array | None], Any]
-"""What is wanted of Q, the greedy policy and the time (None if Q has no time axis)."""
+
+class Moment(NamedTuple):
+    """What a solve knows at one time, which is None if Q has no time axis.
+
+    Q is `q` plus `level`, which is common to all states and actions, so choices need only `q`.
+    """
+
+    q: Table
+    greedy: Table
+    time: Array | None = None
+    level: Any = 0.0
+
+
+View = Callable[[Moment], Any]
+"""What is wanted of each moment."""
 
 
 class _Seen(NamedTuple):
@@ -105,14 +118,15 @@ class Planner(Layout):
         values = self.discount._over_batch(lambda one: getattr(one, member)(times))
         return lanes.to_lanes(values.astype(self.dtype), self.batch, times.ndim)
 
-    def _see(self, view: View, q: Table, best: Table, time: Array | None) -> _Seen:
-        return _Seen(view(q, best, time), q, self.sound(q, self.world.allowed))
+    def _see(self, view: View, now: Moment) -> _Seen:
+        whole = each(lambda x: x + now.level, now.q)
+        return _Seen(view(now), whole, self.sound(whole, self.world.allowed))
 
     def _solve(self, look: int, view: View) -> tuple[_Seen, Status]:
         kind, depth, stance = self.timing.kind, self.timing.depth, self.agent.stance
 
         def see(q: Table, time: Array | None = None) -> _Seen:
-            return self._see(view, q, greedy(q, self.reward), time)
+            return self._see(view, Moment(q, greedy(q, self.reward), time))
 
         # Under exponential discounting the stances agree, and the resolute kernel is the fastest.
         consistent = self.discount.geometric_from == 0
@@ -120,7 +134,7 @@ class Planner(Layout):
             return self._resolute(look, view)
         if depth is None:
             q, best, status = self._equilibrium(look)
-            return self._see(view, q, best, None), status
+            return self._see(view, Moment(q, best)), status
         problem = (self.world, self.stance(), self.reward, depth)
         if kind == "horizon":
             return recursions.sweep(*problem, see)[1], fixed_points.exact(self.dtype)
@@ -135,23 +149,26 @@ class Planner(Layout):
             end = max(rows, look)
         end = max(rows, min(end, self.discount.reach or end))
         last, status = jnp.zeros_like(self.reward[0]), fixed_points.exact(self.dtype)
+        problem, times = (self.world, self.backup, self.reward), self.schedule(end)
+        levels = jnp.zeros_like(times.ratio)
         if self.timing.tail != "none":
             solve = functools.partial(stationary.stationary_value, self.world)
             rate = self.discount_at("tail_rate", end)
-            last, status = by_lane(solve, self.backup, self.reward, rate)
-        problem, times = (self.world, self.backup, self.reward), self.schedule(end)
+            last, level, status = by_lane(solve, self.backup, self.reward, rate)
+            levels = level * lax.cumprod(times.ratio, reverse=True)
         if end > rows:
             last, _ = recursions.resolute(*problem, times[rows:], last, recursions.unseen)
         alive = self.discount_at("log_weight", jnp.arange(rows)) > -jnp.inf
 
         def see(q: Table, time: Array | None) -> _Seen:
-            timed = self.agent.stance == "resolute"
+            level, timed = levels[0 if time is None else time], self.agent.stance == "resolute"
             if timed and times.pays is None:  # Once d has ended for good, nothing is left to value.
-                q = _scaled(q, alive[time])
+                q, level = _scaled(q, alive[time]), level * alive[time]
             best = greedy(q, self.reward)
             if timed and not self.agent.rescale:
-                q = _scaled(q, jnp.where(alive[time], times.weight[time], 1))
-            return self._see(view, q, best, time)
+                unit = jnp.where(alive[time], times.weight[time], 1)
+                q, level = _scaled(q, unit), level * unit
+            return self._see(view, Moment(q, best, time, level))
 
         if self.timing.rows is None:
             return see(times[0].step(*problem, last)[1], None), status

@@ -7,7 +7,7 @@ import numpy as np
 from irlnx.errors import InputError, check_count
 from irlnx.model import MDP
 from irlnx.model.checks import SUM_TOLERANCE
-from irlnx.pytree import as_floats, is_traced
+from irlnx.pytree import is_traced
 
 
 def episode_length(mdp: MDP, steps: int | None) -> int:
@@ -23,7 +23,7 @@ def episode_length(mdp: MDP, steps: int | None) -> int:
 
 def as_policy(mdp: MDP, policy: Any) -> Any:
     """A checked policy, [T, S, A]."""
-    table = as_floats(policy)
+    table = mdp._aligned(policy)
     if table.ndim not in (2, 3) or table.shape[-2:] != (mdp.n_states, mdp.n_actions):
         raise InputError(
             f"The policy has shape {table.shape}; it must be [S, A] or [T, S, A] with S = "

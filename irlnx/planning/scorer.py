@@ -15,7 +15,7 @@ from irlnx.kernels.fixed_points import Status
 from irlnx.kernels.statistics import Recursion
 from irlnx.model import Agent, TransitionReward
 from irlnx.planning import lanes
-from irlnx.planning.planner import Layout, Planner, View, by_lane
+from irlnx.planning.planner import Layout, Moment, Planner, View, by_lane
 from irlnx.planning.staging import Stage, as_discounting
 from irlnx.pytree import cast
 
@@ -72,7 +72,7 @@ class Scorer(Layout):
         q, status = self.each_lane(functools.partial(Lane.q, stance=self.agent.stance))
 
         def see(q: Table, allowed: Any, time: Array | None) -> tuple[Any, Array]:
-            return view(q, _best(q), time), self.sound(q, allowed)
+            return view(Moment(q, _best(q), time)), self.sound(q, allowed)
 
         allowed = self.stage.allowed
         if q[0].ndim == 2:

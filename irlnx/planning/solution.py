@@ -10,11 +10,12 @@ from jax import Array
 
 from irlnx.errors import ConvergenceError, InputError
 from irlnx.kernels import backups
-from irlnx.kernels.actions import Table, each, stack
+from irlnx.kernels.actions import each, stack
 from irlnx.kernels.fixed_points import Status, tolerance
 from irlnx.kernels.statistics import MAX_SWEEPS
 from irlnx.model import MDP, Agent
 from irlnx.planning import lanes
+from irlnx.planning.planner import Moment
 from irlnx.planning.scorer import planner_for
 from irlnx.planning.staging import Stage, stage
 from irlnx.pytree import Node, is_traced
@@ -120,14 +121,14 @@ def insist(mdp: MDP, reward: Any, status: Status, route: str = "discount") -> No
     residual = float(np.asarray(status.residual)[member])
     if route != "discount":
         raise ConvergenceError(
-            f"The recursion does not settle{which}: after {MAX_SWEEPS:,} sweeps its statistic still "
-            f"moves by {residual:.2g} of its size. The agent may stay on a cycle for ever, as under "
-            "the mean on one that pays. Give the world a horizon."
+            f"The recursion does not settle{which}: after {MAX_SWEEPS:,} sweeps its statistic "
+            f"still moves by {residual:.2g} of its size. The agent may stay on a cycle for ever, "
+            "as under the mean on one that pays. Give the world a horizon."
             if residual > tolerance(status.residual.dtype)
             else f"The aggregator's score is not a number{which}. Check its update and post for "
             "0 / 0 and inf - inf."
         )
-    if not residual > 0:
+    if not residual > tolerance(status.residual.dtype):
         raise ConvergenceError(
             f"The value diverges or overflows {reward.dtype}{which}. Scale the reward down, "
             "discount more, or compute in float64."
@@ -152,12 +153,13 @@ def _solve(staged: Stage, reward: Any, agent: Agent, field: str | None) -> tuple
     planner, world = planner_for(staged, reward, agent), staged.world
     uniform = 1 / world.n_actions
 
-    def view(q: Table, greedy: Table, _: Any) -> dict[str, Array]:
-        policy = backups.softmax(q, planner.beta)
+    def view(now: Moment) -> dict[str, Array]:
+        policy = backups.softmax(now.q, planner.beta)
+        q = each(lambda x: planner.shown(x) + now.level, now.q)
         tables = {
-            "q": (each(planner.shown, q), 0),
+            "q": (q, 0),
             "policy": (policy, uniform),
-            "greedy": (greedy, uniform),
+            "greedy": (now.greedy, uniform),
         }
         return {
             name: jnp.where(world.terminal[:, None, None], at_terminal, stack(table, 1))

@@ -58,7 +58,7 @@ def remembers(agent: Agent) -> bool:
 
 
 def as_discounting(agent: Agent) -> Agent:
-    """The agent, with `Exponential` for `Sum`. A resolute one ranks whole episodes: present value."""
+    """The agent, with `Exponential` for `Sum`. If resolute, it acts on present value."""
     if not isinstance(agent.discount, Sum):
         return agent
     discount = Exponential(1.0)._with(gamma=agent.discount.gamma)
@@ -128,7 +128,7 @@ def exact_stage(
             return Stage(
                 world, timing, "aged" if aged else "extreme", None, histories.rows(mdp), None, past
             )
-        reason = f"The running extreme would take {size:,} values, and the limit is {MAX_EXTREME_VALUES:,}."
+        reason = f"The running extreme takes {size:,} values; the limit is {MAX_EXTREME_VALUES:,}."
     elif (too_many := histories.why_too_many(mdp, steps)) is None:
         rows = histories.rows(mdp)
         return Stage(world, timing, "histories", None, rows, histories.tree(rows, steps), past)

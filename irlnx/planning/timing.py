@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from irlnx.discounts import Discount
@@ -43,7 +44,7 @@ def discount_timing(mdp: MDP, discount: Discount, dtype: Any) -> Timing:
     state = mdp._structure.endless_state
     if state is not None and not is_traced(discount.summable) and not np.all(discount.summable):
         raise InputError(
-            f"The value diverges: the sum of {discount!r} is not finite, and from "
+            f"The value diverges, or may: {discount!r} is not known to have a finite sum, and from "
             f"{mdp._states.name(state)} some policy never ends. Give the world a horizon, use "
             "discount.truncated(n), or use a discount that falls faster."
         )
@@ -65,16 +66,22 @@ def episode_timing(mdp: MDP) -> Timing:
 
 def agent_timing(mdp: MDP, agent: Agent, dtype: Any, steps: int | None) -> Timing:
     """How to solve for this agent. `steps` matters only to a resolute one in a cyclic world."""
-    timing = discount_timing(mdp, agent.discount, dtype)
-    if timing.kind == "horizon":
-        return timing._replace(rows=mdp.horizon)
+    discount: Any = agent.discount
+    timing = discount_timing(mdp, discount, dtype)
     if agent.stance != "resolute":
-        return timing
-    if timing.kind == "acyclic":
-        return timing._replace(rows=mdp.depth)
-    if steps is None:
+        return timing._replace(rows=mdp.horizon)
+    if timing.depth is None and steps is None:
         raise InputError(
             "A resolute agent's Q changes with time, and this world has cycles and no horizon. "
             "Pass steps= to say how many times you want."
         )
-    return timing._replace(rows=check_count("steps", steps))
+    rows = timing.depth or check_count("steps", steps)
+    if discount.may_revive and not discount._has_log and not is_traced(discount):
+        with jax.ensure_compile_time_eval():
+            weights = np.asarray(discount(np.arange(rows + 1)))
+        for *_, time in np.argwhere((weights > 0) & (weights <= np.finfo(dtype).tiny ** 0.4)):
+            raise InputError(
+                f"{discount!r} all but underflows at t = {time}, and a resolute agent divides by "
+                "it. Define log_weight for it, in place of weight."
+            )
+    return timing._replace(rows=rows)

@@ -8,9 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from irlnx.discounts import Discount
+from irlnx.errors import InputError
 from irlnx.fitting import FitResult
 from irlnx.model import Demonstrations
 from irlnx.planning import policy
+from irlnx.planning.staging import remembers
 from irlnx.plots.style import FITTED, TRUE, canvas, literal
 
 _MOST_TICKS = 30
@@ -24,10 +26,14 @@ def discount(
     ax: Axes | None = None,
 ) -> Axes:
     """The agent's d(t) up to `steps`, beside the true one if it is known."""
+    if not isinstance(result.agent.discount, Discount):
+        raise InputError(
+            "This agent has an aggregator, and no discount to draw. See plots.weights."
+        )
     ax = canvas(ax, xlabel="delay t", ylabel="weight d(t)", title="Discount")
     t = np.arange((steps or min(result.mdp.horizon or result.mdp.depth or 30, 30)) + 1)
     ax.plot(t, result.agent.discount(t), "o-", color=FITTED, label=f"fit: {result.agent.discount}")
-    if truth is not None:
+    if isinstance(truth, Discount):
         ax.plot(t, truth(t), "x--", color=TRUE, label=f"truth: {truth}")
     ax.set_ylim(0, 1.05)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -80,6 +86,10 @@ def reward(result: FitResult, truth: Any = None, *, ax: Axes | None = None) -> A
 
 def choices(result: FitResult, demos: Demonstrations, *, ax: Axes | None = None) -> Axes:
     """How often each action was taken in each state, against how often the fit expects it."""
+    if remembers(result.agent):
+        raise InputError(
+            "This agent's choices depend on its past, so they cannot be drawn by state."
+        )
     ax = canvas(ax, xlabel="predicted share", ylabel="observed share", title="Choices")
     chances = np.asarray(policy(result.mdp, result.reward, result.agent, steps=demos._steps))
     counts = demos.counts(len(chances) if chances.ndim == 3 else None)

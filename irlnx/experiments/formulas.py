@@ -1,0 +1,45 @@
+"""An aggregator from its formula, such as `Sum(0.99) - 0.5 * Variance()`. Nothing is executed."""
+
+import ast
+import operator
+from typing import Any
+
+from irlnx import aggregators
+from irlnx.errors import InputError, check_choice
+
+_NAMES = sorted(set(aggregators.__all__) - {"Aggregator", "Discounted", "parameter"})
+_OPERATORS: dict[type, Any] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+}
+
+
+def parse_aggregator(key: str, formula: str) -> aggregators.Aggregator:
+    """The aggregator that the config key spells out."""
+
+    def value(node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(int() | float() as number):
+                return number
+            case ast.UnaryOp(ast.USub(), operand):
+                return -value(operand)
+            case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
+                return _OPERATORS[type(op)](value(left), value(right))
+            case ast.Call(ast.Name(name), arguments, keywords):
+                check_choice(f"aggregator in {key}", name, _NAMES)
+                named = {str(keyword.arg): value(keyword.value) for keyword in keywords}
+                return getattr(aggregators, name)(*map(value, arguments), **named)
+        raise SyntaxError(f"cannot use {ast.unparse(node)!r}")
+
+    try:
+        built = value(ast.parse(formula.strip(), mode="eval").body)
+        if not isinstance(built, aggregators.Aggregator):
+            raise TypeError("it is only a number")
+    except (SyntaxError, TypeError, ZeroDivisionError) as error:
+        raise InputError(
+            f"The config key {key!r} is {formula!r}: {error}. Write it as in "
+            "'Sum(0.99) - 0.5 * Variance()'."
+        ) from None
+    return built

@@ -1,0 +1,54 @@
+"""What a sweep measures of its fitted rewards. Shaping is always the true agent's."""
+
+from typing import Any
+
+import numpy as np
+
+from irlnx import ambiguity
+from irlnx.ambiguity.observed import reachable
+from irlnx.discounts import Exponential
+from irlnx.experiments.schema import SweepConfig
+from irlnx.model import MDP, Agent
+from irlnx.planning.policies import episode_length
+
+COLUMNS = {
+    "split": ("classical", "further", "error"),
+    "distances": ("distance", "shaping_distance", "epic", "starc"),
+    "regret": ("regret",),
+    "shaping": ("shaping_effect",),
+    "null_space": ("null_per_state", "times_per_state"),
+}
+
+
+def measure(
+    config: SweepConfig, mdp: MDP, truth: Any, agent: Agent, fitted: np.ndarray
+) -> dict[str, Any]:
+    """The config's columns, for a batch of rewards fitted to one true agent's choices."""
+    wanted, gamma, steps = config.sweep.measures, config.sweep.gamma, config.sweep.steps
+    table = np.asarray(truth)
+    columns: dict[str, Any] = {}
+    if "split" in wanted:
+        columns |= ambiguity.split(mdp, fitted, truth, agent, steps=steps).sizes
+    if "distances" in wanted:
+        columns |= {
+            "distance": np.sqrt(np.mean((fitted - table)[:, mdp.available] ** 2, 1)),
+            "shaping_distance": ambiguity.shaping_distance(mdp, fitted, truth, agent, steps=steps),
+            "epic": ambiguity.epic(mdp, fitted, table, gamma),
+            "starc": ambiguity.starc(mdp, fitted, table, gamma),
+        }
+    if "regret" in wanted:
+        columns["regret"] = ambiguity.regret(mdp, table, fitted, Agent(Exponential(gamma)))
+    if "shaping" in wanted:
+        potential = np.random.default_rng(config.seed).normal(size=mdp.n_states)
+        shaped = ambiguity.shape_classically(mdp, table, gamma, potential)
+        columns["shaping_effect"] = ambiguity.shaping_distance(
+            mdp, table, shaped, agent, steps=steps
+        )
+    if "null_space" in wanted:
+        times = reachable(mdp, episode_length(mdp, steps)).sum(0)
+        basis = ambiguity.null_space(mdp, truth, agent, steps=steps)
+        unseen = basis[:, mdp.available & (times > 0)[:, None]]
+        rank = np.linalg.matrix_rank(unseen, 1e-6) if unseen.size else 0
+        columns["null_per_state"] = rank / np.count_nonzero(times)
+        columns["times_per_state"] = times[times > 0].mean()
+    return columns
