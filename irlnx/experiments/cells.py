@@ -43,7 +43,7 @@ class _Source(NamedTuple):
 
     visits: np.ndarray
     log_policy: np.ndarray
-    sample: Callable[[np.random.Generator, int], np.ndarray]
+    sample: Callable[[np.random.Generator, Any], np.ndarray]
 
 
 class Lab:
@@ -118,11 +118,12 @@ class Lab:
         """Fit cells of one shape together, and measure each fit."""
         problems, starts, held_out, rows = zip(*map(self._draw, cells), strict=True)
         descent = minimise(problems, np.array(starts, self.dtype), self.settings, report)
+        brief = descent._replace(memory=None)
         groups: dict[tuple[str, ...], list[int]] = {}
         for i, cell in enumerate(cells):
             if np.isnan(descent.loss[i]):
                 raise ConvergenceError("The likelihood is not finite where the fit starts.")
-            converged, notes = verdict(problems[i], member(descent, i), self.settings, None)
+            converged, notes = verdict(problems[i], member(brief, i), self.settings, None)
             rows[i].update(
                 converged=converged, steps=descent.steps[i], log_likelihood=-descent.loss[i]
             )
@@ -154,17 +155,15 @@ class Lab:
         )
         names = zlib.crc32(repr((cell.world, cell.true_agent, cell.episodes)).encode())
         rng = np.random.default_rng([self.config.seed, names, cell.seed])
-        seen, unseen = (
-            source.visits if isinstance(cell.episodes, str) else source.sample(rng, cell.episodes)
-            for _ in range(2)
-        )
+        infinite = isinstance(cell.episodes, str)
+        seen, unseen = [source.visits] * 2 if infinite else source.sample(rng, [cell.episodes] * 2)
         start = self.start(cell.world, cell.assumed_agent) + (
             self.config.sweep.start_scale
             * rng.normal(size=len(problem.space.low))
             * np.isinf(problem.space.low)
         )
         row = {
-            "decisions": np.nan if isinstance(cell.episodes, str) else seen.sum(),
+            "decisions": np.nan if infinite else seen.sum(),
             "held_out_truth": np.sum(unseen * source.log_policy) / unseen.sum(),
         }
         return problem._with(counts=_like(problem, seen)), start, _like(problem, unseen), row

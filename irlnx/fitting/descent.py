@@ -1,8 +1,12 @@
 """Minimising one problem's loss or many, in compiled stretches between reports of progress."""
 
 import functools
+import math
+import os
+import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -24,7 +28,7 @@ _WARM_TOLERANCE = 1e-5
 _STRETCH = 0.5
 """Seconds that one compiled stretch of a single fit should take."""
 
-_POOL = {"cpu": 64}
+_CPU_POOL = 64
 _ACCELERATOR_POOL = 4096
 """How many problems are stepped together. One that finishes gives its place to the next."""
 
@@ -107,16 +111,29 @@ def _run_many(
     blank = jax.device_get(_begin(starts[0], settings.optimizer))
     runs = jax.tree.map(lambda x: np.repeat(x[None], count, 0), blank)
     runs.descent.free[:] = starts
-    pool = _POOL.get(jax.default_backend(), _ACCELERATOR_POOL)
-    pool = min(pool, 4 ** int(np.ceil(np.log2(count) / 2)))
-    while (waiting := np.flatnonzero(runs.stage < max(len(stages), 1))).size:
-        report(f"{'Cooling' if stages else 'Fitting'}: {count - waiting.size:,} of {count:,} done")
-        at = np.resize(waiting[:pool], pool)
-        chosen = [x[at] if differs else x for x, differs in zip(leaves, own, strict=True)]
-        some = jax.tree.unflatten(structure, chosen), member(runs, at)
-        moved = _advance(*some, _POOL_TURNS, *settings[1:], settings.optimizer, stages, own)
-        for whole, part in zip(jax.tree.leaves(runs), jax.tree.leaves(moved), strict=True):
-            whole[at] = part
+    on_cpu, last = jax.default_backend() == "cpu", max(len(stages), 1)
+    pool = min(_CPU_POOL if on_cpu else _ACCELERATOR_POOL, 4 ** math.ceil(math.log(count, 4)))
+
+    def drain(share: np.ndarray) -> None:
+        with jax.enable_x64(starts.dtype == np.float64):
+            while (waiting := share[runs.stage[share] < last]).size and not stop.is_set():
+                done = np.count_nonzero(runs.stage >= last)
+                report(f"{'Cooling' if stages else 'Fitting'}: {done:,} of {count:,} done")
+                at = np.resize(waiting[:pool], pool)
+                chosen = [x[at] if differs else x for x, differs in zip(leaves, own, strict=True)]
+                some = jax.tree.unflatten(structure, chosen), member(runs, at)
+                moved = _advance(*some, _POOL_TURNS, *settings[1:], settings.optimizer, stages, own)
+                for whole, part in zip(jax.tree.leaves(runs), jax.tree.leaves(moved), strict=True):
+                    whole[at] = part
+
+    # Small problems do not spread over cores by themselves, so each core gets a pool.
+    workers = max(min(os.cpu_count() or 1, count // (2 * pool)), 1) if on_cpu else 1
+    stop = threading.Event()
+    with ThreadPoolExecutor(workers) as threads:
+        try:
+            list(threads.map(drain, (np.arange(i, count, workers) for i in range(workers))))
+        finally:
+            stop.set()
     return runs
 
 

@@ -127,8 +127,8 @@ def _remembering(
     return member(drawn, (..., 0))
 
 
-def count_sampler(mdp: MDP, policy: np.ndarray) -> Callable[[np.random.Generator, int], np.ndarray]:
-    """Draws the counts [T, S, A] of so many episodes of a policy [T, S, A], in NumPy.
+def count_sampler(mdp: MDP, policy: np.ndarray) -> Callable[[np.random.Generator, Any], np.ndarray]:
+    """Draws the counts [..., T, S, A] of `episodes` episodes of a policy [T, S, A], in NumPy.
 
     Counts are split multinomially at each step, so the cost does not grow with the episodes.
     """
@@ -138,16 +138,17 @@ def count_sampler(mdp: MDP, policy: np.ndarray) -> Callable[[np.random.Generator
     targets, chances = block.index.T[:, ::-1].astype(int).ravel(), block.weight.T[:, ::-1].copy()
     initial = np.where(mdp.terminal, 0, mdp.initial)
 
-    def sample(rng: np.random.Generator, episodes: int) -> np.ndarray:
-        counts, here = (
-            np.zeros(policy.shape, int),
-            rng.multinomial(episodes, initial / initial.sum()),
-        )
+    initial = initial / initial.sum()
+
+    def sample(rng: np.random.Generator, episodes: Any) -> np.ndarray:
+        here = rng.multinomial(episodes, initial).reshape(-1, mdp.n_states)
+        counts = np.zeros((len(here), *policy.shape))
+        bins = (targets + mdp.n_states * np.arange(len(here))[:, None]).ravel()
         for time, choice in enumerate(policy):
-            counts[time] = rng.multinomial(here, choice) * mdp.available
-            landed = rng.multinomial(counts[time].ravel(), chances)
-            here = np.bincount(targets, landed.ravel(), mdp.n_states).astype(int)
-        return counts.astype(float)
+            counts[:, time] = chosen = rng.multinomial(here, choice) * mdp.available
+            landed = rng.multinomial(chosen.reshape(len(here), -1), chances)
+            here = np.bincount(bins, landed.ravel(), here.size).astype(int).reshape(here.shape)
+        return counts.reshape(np.shape(episodes) + policy.shape)
 
     return sample
 
