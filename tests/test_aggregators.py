@@ -416,3 +416,43 @@ def test_potential_shaping_changes_all_but_the_sum():
 def test_bad_input_is_named(build, message):
     with pytest.raises(InputError, match=message):
         build()
+
+
+def waiting(*paid):
+    """Stay for ever, or go on and then end."""
+    steps = [("s", "stay", "s"), ("s", "go", "t"), ("t", "go", "end")]
+    return tabled(*[(*step, 1, float(r)) for step, r in zip(steps, paid, strict=True)])
+
+
+def test_a_gradient_where_a_loop_carries_the_maximum_round():
+    mdp, reward = waiting(1, 3, -5)
+
+    def stay(paid):
+        return irlnx.q_values(mdp, mdp.transition_reward(paid), Agent(G.Sum(0.9) + G.Max()))[0, 0]
+
+    assert_allclose(stay(reward.values), 13)
+    assert_allclose(jax.grad(stay)(reward.values), [10, 1, 0], atol=1e-5)
+
+
+def test_slow_divergence_is_not_taken_for_a_limit():
+    mdp, reward = waiting(1, 0, 0)
+    with pytest.raises(irlnx.ConvergenceError, match="does not settle"):
+        irlnx.q_values(mdp, np.asarray(reward, np.float32), Agent(G.LogSumExp()))
+
+
+def test_a_sampled_score_has_a_gradient_in_the_policy():
+    mdp, reward = waiting(1, 0, -1)
+
+    def score(stay, episodes):
+        policy = jnp.array([[stay, 1 - stay], [0, 1], [0, 1]])
+        return irlnx.expected_score(
+            mdp.with_horizon(5), reward, policy, G.Mean(), episodes=episodes
+        ).value
+
+    assert_allclose(jax.grad(score)(0.5, 50_000), jax.grad(score)(0.5, None), rtol=0.05)
+
+
+def test_ties_survive_rewards_that_cancel():
+    steps = [(0, "a", 1, 0.1), (0, "b", 3, 0.0), (1, "a", 2, 0.2), (2, "a", 3, -0.3)]
+    problem = tabled(*[(s, a, to, 1, r) for s, a, to, r in steps])
+    assert irlnx.solve(*problem, Agent(G.Mean())).greedy[0].tolist() == [0.5, 0.5]

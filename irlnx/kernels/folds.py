@@ -17,7 +17,7 @@ Mean = Callable[..., Any]
 
 def huge(dtype: Any) -> float:
     """A finite number that stands for infinity."""
-    return float(jnp.finfo(dtype).max) ** 0.5
+    return float(jnp.finfo(dtype).max) ** 0.9
 
 
 def start(aggregator: Any, dtype: Any, shape: tuple[int, ...] = ()) -> Any:
@@ -34,7 +34,7 @@ def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
     @guarded.defjvp
     def jvp(primals: Any, tangents: Any) -> Any:
         tame = jax.tree.map(
-            lambda x: jnp.where(jnp.isinf(x), jnp.sign(x) * huge(x.dtype) ** 0.5, x), primals
+            lambda x: jnp.where(jnp.isinf(x), jnp.sign(x) * huge(x.dtype) ** 0.25, x), primals
         )
         return guarded(*primals), jax.jvp(function, tame, tangents)[1]
 
@@ -85,5 +85,5 @@ def bounded(score: Array) -> Array:
 
 def unbounded(score: Array) -> Array:
     """The inverse of `bounded`. Any chance of an infinite score makes its expectation infinite."""
-    far = jnp.abs(score) > huge(score.dtype) ** 0.75
+    far = jnp.abs(score) > huge(score.dtype) ** 0.5
     return jnp.where(far, jnp.where(score > 0, jnp.inf, -jnp.inf), score)

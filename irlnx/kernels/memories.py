@@ -175,11 +175,13 @@ class Atoms(Node):
 
     Attributes:
         gamma: The discount.
+        width: If given, a reward within about this of the extreme replaces it only by chance.
         sign: 1 for a maximum, and -1 for a minimum.
         aged: Whether a reward counts differently at different times.
     """
 
     gamma: Any
+    width: Any | None
     sign: int = static()
     aged: bool = static()
 
@@ -192,13 +194,15 @@ class Extreme(Memory):
 
     def __init__(self, rows: Rows, steps: int, reward: Array, atoms: Atoms, past: Array) -> None:
         super().__init__(rows, steps)
-        self.sign, self.aged, paid = atoms.sign, atoms.aged, rows.paid(reward)
+        self.sign, self.aged, self.width = atoms.sign, atoms.aged, atoms.width
         distinct = (
             reward.ravel() if reward.ndim == 1 else jnp.where(rows.allowed, reward, 0).ravel()
         )
         self.count = len(distinct)
         pairs = jnp.arange(self.count).reshape(*reward.shape, 1)
-        self.atom = 1 + (rows.edge if reward.ndim == 1 else jnp.broadcast_to(pairs, paid.shape))
+        self.atom = 1 + (
+            rows.edge if reward.ndim == 1 else jnp.broadcast_to(pairs, rows.edge.shape)
+        )
         weights = atoms.gamma ** jnp.arange(len(past) + steps, dtype=reward.dtype)
         before = jnp.max(self.sign * weights[: len(past)] * past, initial=-folds.huge(reward.dtype))
         later = weights[len(past) :][: steps if self.aged else 1, None] * distinct
@@ -213,10 +217,7 @@ class Extreme(Memory):
 
             def action(target: Array, chance: Array, atom: Array, allowed: Array) -> Array:
                 terms = (
-                    p[:, None]
-                    * jnp.where(
-                        self._beats(new[:, None], slice(None)), later[s, new][:, None], later[s]
-                    )
+                    p[:, None] * self._onward(later, s, new)
                     for s, p, new in zip(target.T, chance.T, atom.T, strict=True)
                 )
                 return jnp.where(allowed[:, None], sum(terms), -jnp.inf)
@@ -243,6 +244,15 @@ class Extreme(Memory):
 
     def value(self, values: Array, time: Any, state: Array, memory: Array) -> Array:
         return values[time - 1, state, memory]
+
+    def _onward(self, later: Array, state: Array, new: Array) -> Array:
+        """W on reaching each `state` with the reward `new`, for every extreme before it."""
+        kept, replaced = later[state], later[state, new][:, None]
+        if self.width is None:
+            return jnp.where(self._beats(new[:, None], slice(None)), replaced, kept)
+        lead = jnp.clip(self.sign * (self.levels[new][:, None] - self.levels), max=1e3 * self.width)
+        chance = jax.nn.sigmoid(lead / self.width)
+        return chance * replaced + (1 - chance) * jnp.where(chance == 1, 0, kept)
 
     def _atom(self, time: Any) -> Array:
         return self.atom + self.aged * time * self.count

@@ -22,6 +22,9 @@ from irlnx.kernels.scan import scan
 
 MAX_SWEEPS = 20_000
 
+_RETRACED = 1024
+"""Sweeps that are differentiated one by one where the equation leaves the gradient open."""
+
 Act = Callable[[Table, Any], Table]
 """The policy that is played, given Q and the time."""
 
@@ -40,6 +43,7 @@ class Recursion:
             for x in jax.tree.leaves(aggregator.init)
         )
         self.expect = edges.stepper(reward, shape, self.infinite)
+        self.scale = typical(reward)
         self.real = split(world.allowed & ~world.terminal)
 
     def step(self, later: Any, act: Act, time: Any) -> tuple[Any, Table]:
@@ -74,39 +78,34 @@ class Recursion:
 
     def limit(self, act: Act, time: Any) -> tuple[Any, Status]:
         """tau as the horizon grows without end, differentiated implicitly."""
-        _, unravel = ravel_pytree(self.last)
+        first, unravel = ravel_pytree(self.last)
+        eps = jnp.finfo(first.dtype).eps
 
         def sweep(flat: Array) -> Array:
             return ravel_pytree(self.step(unravel(flat), act, time)[0])[0]
 
         def change(old: Array, new: Array) -> Array:
             moved = unravel(jnp.where(old == new, 0, new - old))
-            sizes = unravel(jnp.where(jnp.isinf(new), 0, new))
+            sizes = unravel(jnp.where(jnp.isinf(new), 0, jnp.maximum(jnp.abs(new), self.scale)))
             return jnp.max(
                 jnp.array(jax.tree.leaves(jax.tree.map(fixed_points.relative, moved, sizes)))
             )
 
         def unsettled(state: tuple[Array, Array, Array]) -> Array:
-            return (state[1] > 4 * jnp.finfo(state[0].dtype).eps) & (state[2] < MAX_SWEEPS)
+            return (state[1] > 8 * eps) & (state[2] < MAX_SWEEPS)
 
         def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             new = lax.stop_gradient(sweep(state[0]))
             return new, change(state[0], new), state[2] + 1
 
-        first = lax.stop_gradient(ravel_pytree(self.last)[0])
-        begin = (first, jnp.array(jnp.inf, first.dtype), jnp.zeros((), jnp.int32))
+        begin = (
+            lax.stop_gradient(first),
+            jnp.array(jnp.inf, first.dtype),
+            jnp.zeros((), jnp.int32),
+        )
         found, residual, steps = lax.while_loop(unsettled, advance, begin)
-        endless = jnp.isinf(found)
-
-        def tame(x: Array) -> Array:
-            return jnp.where(endless, 0, sweep(jnp.where(endless, found, x)))
-
-        found = jnp.where(
-            endless, found, fixed_points.implicit(tame, jnp.where(endless, 0, found), False)
-        )
-        return unravel(found), Status(
-            residual <= fixed_points.tolerance(found.dtype), residual, steps
-        )
+        found = _differentiable(sweep, first, found, steps)
+        return unravel(found), Status(residual <= 8 * eps, residual, steps)
 
     def scores(self, statistic: Any) -> Array:
         """post(tau(s)), and zero in a terminal state."""
@@ -115,6 +114,42 @@ class Recursion:
         return jnp.where(
             self.world.terminal, 0, jax.vmap(lambda x: folds.post(self.aggregator, x))(safe)
         )
+
+
+def typical(reward: Array) -> Array:
+    """The geometric mean size of the rewards that are not zero: a scale that no outlier sets."""
+    size = jnp.abs(lax.stop_gradient(reward))
+    logs = jnp.log(jnp.where(size > 0, size, 1))
+    return jnp.exp(logs.sum() / jnp.maximum(jnp.count_nonzero(size), 1).astype(logs.dtype))
+
+
+def _differentiable(sweep: fixed_points.Map, first: Array, limit: Array, steps: Array) -> Array:
+    """`limit`, which `steps` sweeps from `first` reach, with its derivatives.
+
+    They are implicit. But a loop can carry a maximum round unchanged, and the equation then does
+    not say where it came from. There a slight pull towards the retraced sweeps supplies that.
+    """
+    endless = jnp.isinf(limit)
+    point, slight = jnp.where(endless, 0, limit), jnp.finfo(limit.dtype).eps ** 0.5
+
+    def tame(x: Array) -> Array:
+        return jnp.where(endless, 0, sweep(jnp.where(endless, limit, x)))
+
+    def retraced() -> Array:
+        step = jax.checkpoint(lambda x, _: (sweep(x), None))
+        end = scan(step, first, None, _RETRACED, 1)[0]
+        end = jnp.where(jnp.isinf(end), 0, end) * jnp.where(steps <= _RETRACED, 1, jnp.nan)
+        return end - lax.stop_gradient(end)
+
+    slope = jax.linearize(tame, point)[1]
+    probe = fixed_points.solve_linear(
+        slope, 2 + jnp.cos(jnp.arange(len(point), dtype=point.dtype)), False
+    )
+    singular = ~(jnp.max(jnp.abs(lax.stop_gradient(probe))) < slight**-1.5)
+    anchor = point + lax.cond(singular, retraced, lambda: jnp.zeros_like(point))
+    pull = jnp.where(singular, slight, 0)
+    found = fixed_points.implicit(lambda x: (1 - pull) * tame(x) + pull * anchor, point, False)
+    return jnp.where(endless, limit, found)
 
 
 def _where(condition: Array, yes: Any, no: Any) -> Any:

@@ -12,7 +12,7 @@ from irlnx.aggregators import Min
 from irlnx.kernels import backups, fixed_points, folds, memories
 from irlnx.kernels.actions import Table, each, from_scan, split, stack
 from irlnx.kernels.fixed_points import Status
-from irlnx.kernels.statistics import Recursion
+from irlnx.kernels.statistics import Recursion, typical
 from irlnx.model import Agent, TransitionReward
 from irlnx.planning import lanes
 from irlnx.planning.planner import Layout, Moment, Planner, View, by_lane
@@ -72,9 +72,9 @@ class Scorer(Layout):
         q, status = self.each_lane(functools.partial(Lane.q, stance=self.agent.stance))
 
         def see(q: Table, allowed: Any, time: Array | None) -> tuple[Any, Array]:
-            return view(Moment(q, _best(q), time)), self.sound(q, allowed)
+            return view(Moment(q, _best(q, scale), time)), self.sound(q, allowed)
 
-        allowed = self.stage.allowed
+        allowed, scale = self.stage.allowed, jax.vmap(typical, -1)(self.reward)
         if q[0].ndim == 2:
             seen, sound = see(q, allowed, None)
         else:
@@ -83,8 +83,9 @@ class Scorer(Layout):
         return seen, self.checked(status, sound)
 
 
-def _best(q: Table) -> Table:
-    return backups.greedy(q, each(jnp.zeros_like, q))
+def _best(q: Table, scale: Array) -> Table:
+    """Rewards of about `scale` may have cancelled in Q, so ties are judged against that."""
+    return backups.greedy(q, each(lambda x: jnp.broadcast_to(scale, x.shape), q))
 
 
 class Lane:
@@ -95,11 +96,13 @@ class Lane:
     ) -> None:
         self.stage, self.reward, self.aggregator = stage, reward, aggregator
         self.beta, self.sharpness, self.width = beta, sharpness, width
-        self.steps = stage.timing.look
+        self.steps, self.scale = stage.timing.look, typical(reward)
 
     def choose(self, q: Table, *_: Any) -> Table:
         """A later self's policy."""
-        return _best(q) if self.sharpness is None else backups.softmax(q, self.sharpness)
+        return (
+            _best(q, self.scale) if self.sharpness is None else backups.softmax(q, self.sharpness)
+        )
 
     def recursion(self) -> Recursion:
         """The generalised Bellman equation."""
@@ -115,7 +118,7 @@ class Lane:
                 stage.rows, stage.tree, self.reward, self.aggregator, self.width, stage.past
             )
         sign = -1 if isinstance(self.aggregator, Min) else 1
-        atoms = memories.Atoms(self.aggregator.gamma, sign, stage.route == "aged")
+        atoms = memories.Atoms(self.aggregator.gamma, self.width, sign, stage.route == "aged")
         return memories.Extreme(stage.rows, self.steps, self.reward, atoms, stage.past)
 
     def q(self, stance: str) -> tuple[Table, Status]:
@@ -153,7 +156,7 @@ class Lane:
         def step(node: tuple[Array, Array], now: tuple[Array, Array]) -> tuple[Any, Any]:
             (state, past), (time, key) = node, now
             q = memory.q(values, time, state, past)
-            policy = stack(_best(q) if greedy else backups.softmax(q, self.beta), -1)
+            policy = stack(_best(q, self.scale) if greedy else backups.softmax(q, self.beta), -1)
             joint = (policy[..., None] * rows.probability[state]).reshape(len(state), -1)
             slot = jax.random.categorical(key, jnp.log(joint))
             landed = rows.target.reshape(len(rows.terminal), -1)[state, slot]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from irlnx.aggregators import Aggregator
 from irlnx.errors import InputError, check_count
@@ -74,7 +74,9 @@ def expected_score(
             return Score(value, jnp.zeros_like(value), True)
     episodes = check_count("episodes", 10_000 if episodes is None else episodes, least=2)
     steps = timing.depth or mdp._structure.lifetime(4) or _PATIENCE
-    state, _, edge = rollout(as_key(key), Sampler.of(mdp), policy, episodes, steps + 1)
+    state, action, edge = rollout(
+        as_key(key), Sampler.of(mdp), lax.stop_gradient(policy), episodes, steps + 1
+    )
     live = ~jnp.asarray(mdp.terminal)[state]
     if timing.depth is None and not is_traced(live) and live[-1].any():
         raise InputError(
@@ -89,7 +91,17 @@ def expected_score(
     if paid.ndim > 1 and aggregator.batch_shape:
         raise InputError("A sampled score takes a batch of rewards or of aggregators, not of both.")
     scores = aggregator(jnp.asarray(paid)[..., edge[:-1].T], live[:-1].sum(0))
+    if timing.depth is None:
+        scores = flagged(scores, ~live[-1].any())
     value, spread = scores.mean(-1), scores.std(-1, ddof=1)
+    # A term whose value is zero, and whose gradient in the policy is the score-function estimate.
+    times = jnp.minimum(jnp.arange(steps), len(policy) - 1)[:, None]
+    chances = jnp.where(live[:-1], jnp.asarray(policy)[times, state[:-1], action[:-1]], 1)
+    log_chance = jnp.log(chances).sum(0).astype(value.dtype)
+    surplus = lax.stop_gradient(
+        jnp.where(jnp.isinf(value)[..., None], 0, scores - value[..., None])
+    )
+    value += jnp.mean(surplus * (log_chance - lax.stop_gradient(log_chance)), -1)
     return Score(value, jnp.where(jnp.isinf(value), 0, spread / episodes**0.5), False)
 
 

@@ -124,7 +124,7 @@ def insist(mdp: MDP, reward: Any, status: Status, route: str = "discount") -> No
             f"The recursion does not settle{which}: after {MAX_SWEEPS:,} sweeps its statistic "
             f"still moves by {residual:.2g} of its size. The agent may stay on a cycle for ever, "
             "as under the mean on one that pays. Give the world a horizon."
-            if residual > tolerance(status.residual.dtype)
+            if np.asarray(status.steps)[member] >= MAX_SWEEPS
             else f"The aggregator's score is not a number{which}. Check its update and post for "
             "0 / 0 and inf - inf."
         )

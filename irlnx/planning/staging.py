@@ -142,10 +142,8 @@ class TooLargeError(InputError):
     """Exact expected scores that would cost too much."""
 
 
-def _is_undiscounted(aggregator: Any, learn: tuple[str, ...]) -> bool:
-    return (
-        "gamma" not in learn and not is_traced(aggregator) and bool(np.all(aggregator.gamma == 1))
-    )
+def _is_undiscounted(aggregator: Any, learn: tuple[str, ...], which: Any = np.all) -> bool:
+    return "gamma" not in learn and not is_traced(aggregator) and bool(which(aggregator.gamma == 1))
 
 
 def _adds_up(agent: Agent, timing: Timing, learn: tuple[str, ...]) -> bool:
@@ -155,6 +153,6 @@ def _adds_up(agent: Agent, timing: Timing, learn: tuple[str, ...]) -> bool:
     if agent.backup == "soft":
         return True
     # Undiscounted, on cycles that cost, the recursion settles although the sum of d does not.
-    if timing.depth is None and _is_undiscounted(agent.discount, learn):
+    if timing.depth is None and _is_undiscounted(agent.discount, learn, np.any):
         return False
     return agent.stance == "sophisticated" or (agent.stance, agent.backup) == ("naive", "max")
