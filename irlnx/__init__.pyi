@@ -4,6 +4,7 @@ from . import datasets as datasets
 from . import discounts as discounts
 from . import envs as envs
 from . import experiments as experiments
+from . import learning as learning
 from . import plots as plots
 from . import rewards as rewards
 from ._version import __version__ as __version__

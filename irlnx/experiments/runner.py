@@ -1,5 +1,6 @@
 """Running a config: fit each case, and write what was found."""
 
+import importlib
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -41,6 +42,9 @@ def run(
     """
     out, trees = Path(out), load(locate(config), overrides)
     kinds: dict[str, Any] = {"sweep": (SweepConfig, run_sweep), "paths": (PathsConfig, run_paths)}
+    if any("train" in tree for tree in trees.values()):
+        training = importlib.import_module("irlnx.experiments.training")
+        kinds["train"] = training.TrainConfig, training.run_training
     for key, (schema, run_kind) in kinds.items():
         if any(key in tree for tree in trees.values()):
             if "" not in trees:

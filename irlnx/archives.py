@@ -1,0 +1,90 @@
+"""The file in which irlnx saves anything: a zip of one JSON record and some NumPy arrays."""
+
+import contextlib
+import io
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from irlnx._version import __version__
+from irlnx.errors import InputError
+
+FORMAT_VERSION = 1
+
+_RECORD = "irlnx.json"
+
+
+@contextlib.contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """A temporary path that replaces `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{os.getpid()}.{path.name}")
+    try:
+        yield draft
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_archive(
+    path: str | os.PathLike[str], kind: str, record: Mapping[str, Any], arrays: Mapping[str, Any]
+) -> None:
+    """Write the file whole or not at all. `kind` says what it holds."""
+    if (path := Path(path).expanduser()).is_dir():
+        raise InputError(f"{path} is a folder. Name a file.")
+    header = {"format_version": FORMAT_VERSION, "irlnx": __version__, "kind": kind}
+    with (
+        atomic(path) as draft,
+        zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+    ):
+        archive.writestr(_RECORD, json.dumps(header | {"record": record}))
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.save(file, np.asarray(array), allow_pickle=False)
+
+
+def read_archive(
+    path: str | os.PathLike[str], kind: str | None = None
+) -> tuple[str, dict[str, Any], dict[str, np.ndarray]]:
+    """What the file holds, its record and its arrays. Checksums catch any damage."""
+    try:
+        with zipfile.ZipFile(Path(path).expanduser()) as archive:
+            header = json.loads(archive.read(_RECORD))
+            if (version := header["format_version"]) > FORMAT_VERSION:
+                raise InputError(
+                    f"{path} has format version {version}, and this irlnx reads up to "
+                    f"{FORMAT_VERSION}. Upgrade irlnx to read it."
+                )
+            if kind not in (None, header["kind"]):
+                raise InputError(f"{path} holds a {header['kind']}, not a {kind}. Check the path.")
+            arrays = {
+                name.removesuffix(".npy"): np.load(io.BytesIO(archive.read(name)))
+                for name in archive.namelist()
+                if name != _RECORD
+            }
+            return header["kind"], header["record"], arrays
+    except InputError:
+        raise
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        OSError,
+        EOFError,
+        RuntimeError,
+        LookupError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise InputError(
+            f"{path} is cut short, damaged, or not irlnx's ({error}). Copy or save it again."
+        ) from None
