@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from irlnx._version import __version__
-from irlnx.errors import ConvergenceError, ConvergenceWarning, InputError
+from irlnx.errors import ConvergenceError, InputError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -49,8 +49,8 @@ def run(
     from irlnx.experiments import runner
 
     try:
-        # The summary says it already.
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, *_, **__: typer.echo(f"Warning: {text}", err=True)
             results = runner.run(config, out, overrides or (), overwrite=overwrite)
     except (InputError, OSError, ConvergenceError) as error:
         typer.echo(f"Error: {error}", err=True)

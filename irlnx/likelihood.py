@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from irlnx.errors import InputError
@@ -58,6 +59,13 @@ def counts_for(stage: Stage, demos: Demonstrations, dtype: Any) -> Any:
     if stage.paths is not None:
         return stage.paths.counts.astype(dtype)
     return demos._table(stage.timing.rows, dtype)
+
+
+def cells_for(stage: Stage, demos: Demonstrations, shape: tuple[int, ...]) -> np.ndarray:
+    """Where each decision is counted, in those counts laid flat. `shape` is theirs."""
+    seen = demos._episodes()[0]
+    column = seen.state if stage.paths is None else np.asarray(stage.paths.column)[seen.episode]
+    return np.ravel_multi_index((seen.time, seen.action, column)[-len(shape) :], shape)
 
 
 def score(planner: Planner | Scorer, counts: Array) -> tuple[Array, Status]:

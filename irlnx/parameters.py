@@ -20,6 +20,11 @@ class Range(NamedTuple):
     open_low: bool = False
     ndim: int = 0
 
+    def within(self, other: "Range") -> "Range":
+        """The values that both allow."""
+        low, high = np.maximum(self.low, other.low), np.minimum(self.high, other.high)
+        return Range(low, high, self.open_low or other.open_low, self.ndim)
+
     def __str__(self) -> str:
         left = "(" if self.open_low or np.isinf(self.low) else "["
         return f"{left}{self.low:g}, {self.high:g}{')' if np.isinf(self.high) else ']'}"
@@ -54,7 +59,8 @@ class Parametric(Node):
             return f"{value:.6g}" if isinstance(value, float) else repr(value)
 
         fields = dataclasses.fields(self)
-        listing = ", ".join(f"{f.name}={show(getattr(self, f.name))}" for f in fields if f.repr)
+        values = {field.name: getattr(self, field.name) for field in fields if field.repr}
+        listing = ", ".join(f"{name}={show(x)}" for name, x in values.items() if x is not None)
         return f"{type(self).__name__}({listing})"
 
     def _check(self) -> Self:

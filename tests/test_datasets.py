@@ -3,11 +3,13 @@ import hashlib
 import http.server
 import threading
 
+import numpy as np
 import pandas as pd
 import pooch
 import pytest
 
-from irlnx import InputError, datasets
+import irlnx
+from irlnx import InputError, datasets, discounts
 from irlnx.datasets import buses
 from irlnx.datasets.dataset import Archive
 
@@ -68,3 +70,22 @@ def test_the_buses_download(data, serve, monkeypatch):
     url = serve(data / "rust_bus" / "raw")
     monkeypatch.setattr(buses, "ARCHIVE", buses.ARCHIVE._replace(url=url))
     assert datasets.rust_bus(4).demos.n_decisions == 4292
+
+
+def test_the_mice_match_the_reference_tables(data):
+    if not (folder := data / "labyrinth").exists():
+        pytest.skip("the data folder has no labyrinth")
+    mice = datasets.labyrinth(folder=data)
+    pd.testing.assert_frame_equal(mice.table, pd.read_csv(folder / "decisions.csv"))
+    moves = mice.mdp.transitions.drop(columns="probability")
+    pd.testing.assert_frame_equal(moves, pd.read_csv(folder / "transitions.csv"))
+
+
+@pytest.mark.parametrize("discount", [discounts.Exponential(0.9), discounts.Hyperbolic(0.5)])
+def test_the_mice_do_not_show_their_discount(data, discount):
+    train, test = (datasets.labyrinth(split, folder=data) for split in ("train", "test"))
+    agent = irlnx.Agent(discount.truncated(30), "naive", backup="soft")
+    model, learn = irlnx.rewards.Tabular("next_state"), list(discount.params)
+    result = irlnx.fit(train.mdp, train.demos, model, agent, learn=learn)
+    assert result.converged and "discount is not identified" in " ".join(result.notes)
+    assert np.log(result.predict(test.demos).probability).mean() == pytest.approx(-0.8737, abs=1e-4)

@@ -63,7 +63,7 @@ class Observation:
         They do if all that later selves play is seen, since Q is then affine in the reward.
         """
         agent, discount = self.agent, as_discounting(self.agent).discount
-        if not isinstance(discount, Discount):
+        if not isinstance(discount, Discount) or agent.belief is not None:
             return False
         cyclic = self.mdp.horizon is None and self.mdp.depth is None
         if discount.geometric_from == 0:

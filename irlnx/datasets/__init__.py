@@ -2,5 +2,6 @@
 
 from irlnx.datasets.buses import rust_bus
 from irlnx.datasets.dataset import Dataset
+from irlnx.datasets.mice import labyrinth
 
-__all__ = ["Dataset", "rust_bus"]
+__all__ = ["Dataset", "labyrinth", "rust_bus"]

@@ -12,7 +12,7 @@ from irlnx import datasets, discounts, envs, rewards
 from irlnx.errors import InputError, check_choice
 from irlnx.experiments import schema
 from irlnx.experiments.formulas import parse_aggregator
-from irlnx.model import MDP, Agent, Demonstrations
+from irlnx.model import MDP, Agent, Demonstrations, estimate_world
 from irlnx.planning import simulate
 
 _WORLDS = {
@@ -45,13 +45,14 @@ class Truth:
 
 @dataclasses.dataclass(frozen=True)
 class Study:
-    """Everything that one fit needs."""
+    """Everything that one fit needs, and the pairs that an estimated world has not seen."""
 
     mdp: MDP
     demos: Demonstrations
     model: rewards.RewardModel
     agent: Agent
     truth: Truth | None
+    unseen: Any = None
 
 
 def call(key: str, function: Callable[..., Any], arguments: Mapping[str, Any], *first: Any) -> Any:
@@ -68,6 +69,8 @@ def call(key: str, function: Callable[..., Any], arguments: Mapping[str, Any], *
 def build_world(key: str, section: schema.World) -> MDP | envs.Task | datasets.Dataset:
     """The world, with whatever a built-in one brings along."""
     arguments = dict(section.model_extra or {})
+    if section.estimate:
+        raise InputError(f"{key}.estimate is for a fit, with [data] to estimate the world from.")
     if section.name is None:
         return call(key, MDP.from_table, arguments, section.transitions)
     check_choice(f"{key}.name", section.name, _WORLDS)
@@ -102,7 +105,7 @@ def build_agent(key: str, section: schema.AgentSection) -> Agent:
 
 def fit_options(section: schema.Fit) -> dict[str, Any]:
     """The keywords for `fit`."""
-    options = section.model_dump()
+    options = section.model_dump(exclude={"intervals", "draws", "per_subject"})
     if section.covariance == "none":
         options["covariance"] = None
     if (named := section.optimizer) is not None:
@@ -116,7 +119,14 @@ def fit_options(section: schema.Fit) -> dict[str, Any]:
 def build_study(config: schema.Config) -> Study:
     """Load or simulate all that a config names."""
     agent = build_agent("agent", config.agent)
-    world = build_world("world", config.world)
+    world: Any
+    if config.world.estimate and config.data is not None:
+        columns = config.data.model_dump(exclude={"decisions", "allow_impossible"})
+        arguments = columns | (config.world.model_extra or {})
+        estimated = call("world", estimate_world, arguments, config.data.decisions)
+        world = estimated.mdp
+    else:
+        world, estimated = build_world("world", config.world), None
     mdp, model = build_model(config.reward, world)
     if config.data is not None and config.simulate is not None:
         raise InputError("The config has both [data] and [simulate]; keep one.")
@@ -129,6 +139,8 @@ def build_study(config: schema.Config) -> Study:
         truth = Truth(real, reward, weights | real.params)
         sizes = config.simulate.model_dump(include={"episodes", "steps"})
         demos = simulate(config.seed, mdp, truth.reward, truth.agent, **sizes)
+    elif estimated is not None:
+        return Study(mdp, estimated.demos, model, agent, None, estimated.unseen)
     elif config.data is not None:
         columns = config.data.model_dump(exclude={"decisions"})
         demos = Demonstrations.from_table(config.data.decisions, mdp, **columns)

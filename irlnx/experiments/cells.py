@@ -14,8 +14,8 @@ from irlnx.experiments import build
 from irlnx.experiments.measures import measure
 from irlnx.experiments.schema import SweepConfig
 from irlnx.fitting.descent import Report, minimise
-from irlnx.fitting.estimate import settings_for, working_dtype
-from irlnx.fitting.problem import Problem, collect_unknowns
+from irlnx.fitting.inputs import Arm, Inputs, working_dtype
+from irlnx.fitting.problem import Problem
 from irlnx.fitting.report import verdict
 from irlnx.model import Demonstrations
 from irlnx.planning import occupancy, policy
@@ -51,7 +51,6 @@ class Lab:
 
     def __init__(self, config: SweepConfig) -> None:
         self.config, self.dtype = config, working_dtype(None)
-        self.settings = settings_for(None, None, config.sweep.max_steps, self.dtype)
         self.agents = {
             kind: {name: build.build_agent(f"{kind}.{name}", x) for name, x in sections.items()}
             for kind, sections in (
@@ -71,15 +70,13 @@ class Lab:
             self.mdps[name], self.models[name] = build.build_model(config.reward, world)
             truth = build.true_reward("weights", config.weights, config.reward, world)
             self.weights[name], self.rewards[name] = truth
+        self.inputs = functools.cache(self._inputs)
         self.unknowns = {
-            (world, name): collect_unknowns(
-                mdp, self.models[world], agent, config.assumed_agents[name].learn
-            )
-            for world, mdp in self.mdps.items()
-            for name, agent in self.agents["assumed_agents"].items()
+            (world, name): self.inputs(world, name).unknowns
+            for world in self.mdps
+            for name in config.assumed_agents
         }
         self.source = functools.cache(self._source)
-        self.problem = functools.cache(self._problem)
         self.start = functools.cache(self._start)
 
     def _source(self, world: str, true_agent: str) -> _Source:
@@ -94,16 +91,20 @@ class Lab:
             visits, np.log(np.where(visits > 0, chances, 1)), count_sampler(mdp, chances)
         )
 
-    def _problem(self, world: str, assumed_agent: str) -> Problem:
+    def _inputs(self, world: str, assumed_agent: str) -> Inputs:
         """The fit, with a stand-in for its counts."""
         mdp, agent = self.mdps[world], self.agents["assumed_agents"][assumed_agent]
         steps = episode_length(mdp, self.config.sweep.steps)
         demos = Demonstrations.from_counts(
             np.broadcast_to(mdp.available, (steps, *mdp.available.shape)), mdp
         )
-        return Problem.of(
-            mdp, demos, self.models[world], agent, self.unknowns[world, assumed_agent], self.dtype
-        )
+        learn = self.config.assumed_agents[assumed_agent].learn
+        arm = Arm(mdp, demos, self.models[world], agent)
+        return Inputs.of([arm], learn, max_steps=self.config.sweep.max_steps)
+
+    def problem(self, world: str, assumed_agent: str) -> Problem:
+        """That fit's objective."""
+        return self.inputs(world, assumed_agent).problem
 
     def _start(self, world: str, assumed_agent: str) -> np.ndarray:
         space = self.problem(world, assumed_agent).space
@@ -117,13 +118,14 @@ class Lab:
     def run(self, cells: Sequence[Cell], report: Report) -> list[Row]:
         """Fit cells of one shape together, and measure each fit."""
         problems, starts, held_out, rows = zip(*map(self._draw, cells), strict=True)
-        descent = minimise(problems, np.array(starts, self.dtype), self.settings, report)
+        settings = self.inputs(cells[0].world, cells[0].assumed_agent).settings
+        descent = minimise(problems, np.array(starts, self.dtype), settings, report)
         brief = descent._replace(memory=None)
         groups: dict[tuple[str, ...], list[int]] = {}
         for i, cell in enumerate(cells):
             if np.isnan(descent.loss[i]):
                 raise ConvergenceError("The likelihood is not finite where the fit starts.")
-            converged, notes = verdict(problems[i], member(brief, i), self.settings, None)
+            converged, notes = verdict(problems[i], member(brief, i), settings, None)
             rows[i].update(
                 converged=converged, steps=descent.steps[i], log_likelihood=-descent.loss[i]
             )
@@ -172,11 +174,11 @@ class Lab:
 def _like(problem: Problem, counts: np.ndarray) -> np.ndarray:
     """Counts [T, S, A] in the problem's layout."""
     counts = np.swapaxes(counts, 1, 2)
-    if problem.stage.timing.rows is None:
-        return counts.sum(0)
-    padded = np.zeros((max(problem.stage.timing.rows, len(counts)), *counts.shape[1:]))
+    if (rows := problem.parts[0].stage.timing.rows) is None:
+        return counts.sum(0).ravel()
+    padded = np.zeros((max(rows, len(counts)), *counts.shape[1:]))
     padded[: len(counts)] = counts
-    return padded[: problem.stage.timing.rows]
+    return padded[:rows].ravel()
 
 
 @jax.jit
@@ -185,7 +187,7 @@ def _outcomes(problem: Problem, free: Array, counts: Array) -> tuple[dict[str, A
 
     def outcome(free: Array, counts: Array) -> tuple[dict[str, Any], Array, Array]:
         params = problem.space.unpack(problem.space.natural(free))
-        reward = problem.model(params)
+        reward = problem.parts[0].model(params)
         return params, expected(reward), problem._with(counts=counts).loss(free)
 
     return jax.vmap(outcome)(free, counts)

@@ -20,16 +20,20 @@ class Call(Section):
 
 
 class World(Section):
-    """A built-in world by `name`, or a table of `transitions`. The other keys are arguments."""
+    """A built-in world by `name`, a table of `transitions`, or one to `estimate` from the data.
+
+    The other keys are arguments.
+    """
 
     model_config = ConfigDict(extra="allow")
     name: str | None = None
     transitions: Path | None = None
+    estimate: bool | None = None
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        if (self.name is None) == (self.transitions is None):
-            raise ValueError("give either name or transitions")
+        if (self.name is not None) + (self.transitions is not None) + bool(self.estimate) != 1:
+            raise ValueError("give either name or transitions, or estimate = true")
         return self
 
 
@@ -45,6 +49,11 @@ class AgentSection(Section):
     beta: float = 1.0
     backup: str = "max"
     rescale: bool = True
+    belief: dict[str, float | list[float]] | None = None
+
+
+class AssumedAgent(AgentSection):
+    learn: list[str] = []
 
 
 class Data(Section):
@@ -52,7 +61,8 @@ class Data(Section):
     episode: str = "episode"
     state: str = "state"
     action: str = "action"
-    time: str | None = None
+    time: str | bool | None = None
+    subject: str | None = None
     allow_impossible: bool = False
 
 
@@ -76,11 +86,29 @@ class Optimizer(Call):
 
 class Fit(Section):
     learn: list[str] = []
-    covariance: Literal["hessian", "opg", "sandwich", "none"] = "hessian"
+    covariance: Literal["hessian", "opg", "sandwich", "cluster", "none"] = "hessian"
     start: dict[str, Any] = {}
     optimizer: Optimizer | None = None
     max_steps: int = 2000
     tolerance: float | None = None
+    restarts: int = 0
+    intervals: Literal["auto", "wald", "profile", "bootstrap", "none"] = "auto"
+    draws: int = Field(200, ge=2)
+    per_subject: bool = False
+
+
+class Compare(Section):
+    rivals: dict[str, AssumedAgent] = Field(min_length=1)
+    name: str = "agent"
+    folds: int = 5
+    by: Literal["subject", "episode"] | None = None
+
+
+class WhatIf(Section):
+    params: dict[str, float | list[Any]] = {}
+    transitions: Path | None = None
+    features: Path | None = None
+    horizon: PositiveInt | None = None
 
 
 class Config(Section):
@@ -93,6 +121,8 @@ class Config(Section):
     reward: Reward = Reward()
     agent: AgentSection
     fit: Fit = Fit()
+    compare: Compare | None = None
+    what_if: dict[str, WhatIf] = {}
 
 
 class PathsConfig(Section):
@@ -102,10 +132,6 @@ class PathsConfig(Section):
     world: World
     paths: dict[str, AgentSection] = Field(min_length=1)
     steps: PositiveInt = 100
-
-
-class AssumedAgent(AgentSection):
-    learn: list[str] = []
 
 
 Measure = Literal["split", "distances", "regret", "null_space", "shaping"]

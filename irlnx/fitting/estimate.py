@@ -1,27 +1,40 @@
 """Fitting a reward, and perhaps an agent's parameters, by maximum likelihood."""
 
 import warnings
-from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypedDict, Unpack
 
-import jax
 import numpy as np
 import optax
 
-from irlnx.errors import ConvergenceError, ConvergenceWarning, InputError, check_choice, check_count
-from irlnx.fitting import uncertainty
-from irlnx.fitting.descent import Settings, minimise
-from irlnx.fitting.problem import Problem, collect_unknowns
-from irlnx.fitting.report import conclude
+from irlnx.errors import ConvergenceError, ConvergenceWarning, InputError, check_choice
+from irlnx.fitting.inputs import Arm, Inputs
+from irlnx.fitting.report import Finding
 from irlnx.fitting.result import FitResult
-from irlnx.fitting.space import Space
+from irlnx.fitting.search import findings
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.progress import Progress
-from irlnx.pytree import cast, member
 from irlnx.rewards import RewardModel
 
-_natural = jax.jit(Space.natural)
+
+class Options(TypedDict, total=False):
+    """The keywords of `fit` that its relatives pass on."""
+
+    covariance: str | None
+    start: Mapping[str, Any] | None
+    restarts: int
+    seed: int
+    optimizer: optax.GradientTransformation | None
+    max_steps: int
+    tolerance: float | None
+    dtype: Any
+
+
+def inputs_for(arms: Iterable[Arm], learn: Iterable[str], options: Options) -> Inputs:
+    """Checked inputs, with a misspelt keyword named."""
+    for name in options:
+        check_choice("keyword", name, Options.__annotations__)
+    return Inputs.of(arms, learn, **options)
 
 
 def fit(
@@ -33,6 +46,8 @@ def fit(
     learn: Iterable[str] = (),
     covariance: str | None = "hessian",
     start: Mapping[str, Any] | None = None,
+    restarts: int = 0,
+    seed: int = 0,
     optimizer: optax.GradientTransformation | None = None,
     max_steps: int = 2000,
     tolerance: float | None = None,
@@ -49,9 +64,12 @@ def fit(
         model: The family of rewards; see `irlnx.rewards`.
         agent: The agent. Its parameters stay fixed, or are where those in `learn` start.
         learn: Names from `agent.params`, such as `"k"` or `"beta"`. Each stays within its range.
-        covariance: `"hessian"`, `"opg"` (the outer product of scores), `"sandwich"`, or None to
-            skip standard errors and the check of identification.
+        covariance: `"hessian"`, `"opg"` (the outer product of scores), `"sandwich"`, `"cluster"`
+            (by subject, or else by episode), or None to skip standard errors and the check of
+            identification.
         start: Starting values by name. Rewards otherwise start at zero.
+        restarts: How many random starts to try as well, in one batch. The best is kept.
+        seed: For the restarts, and for any bootstrap of the result.
         optimizer: Any optax optimiser, in place of L-BFGS.
         max_steps: The most iterations. Under `"max"`, each stage of cooling adds up to a tenth.
         tolerance: Stop once the gradient per decision is this small: by default 1e-9, or 1e-5 in
@@ -68,49 +86,56 @@ def fit(
     >>> abs(result.params["k"] - 1.0) < 3 * result.stderr["k"]
     True
     """
-    check_choice("covariance", covariance, (*uncertainty.KINDS, None))
-    dtype = working_dtype(dtype)
-    settings = settings_for(optimizer, tolerance, max_steps, dtype)
-    with jax.enable_x64(dtype == np.float64), Progress(progress) as report:
-        unknowns = collect_unknowns(mdp, model, agent, learn, start)
-        problem = Problem.of(mdp, demos, model, agent, unknowns, dtype)
-        begin = problem.space.free(problem.space.start).astype(dtype)
-        wanted = covariance is not None and uncertainty.affordable(problem)
-        with ThreadPoolExecutor(1) as pool:
-            # The curvature compiles on another core while the optimiser does its work.
-            arguments = (cast(problem, dtype), begin, covariance != "opg") if wanted else None
-            curvature = arguments and pool.submit(uncertainty.curvature.lower(*arguments).compile)
-            descent = member(minimise([problem], begin[None], settings, report), 0)
-        if np.isnan(descent.loss):
-            raise ConvergenceError(
-                "The likelihood or its gradient is not finite where the fit starts. Check that "
-                "irlnx.solve works for this agent, or pass other values in start=."
-            )
-        natural = np.asarray(_natural(problem.space, descent.free), dtype)
-        curve = curvature.result()(arguments[0], natural) if arguments and curvature else None
-        result = conclude(mdp, problem, unknowns, natural, descent, settings, curve, covariance)
-    if not result.converged:
-        warnings.warn(result.notes[0], ConvergenceWarning, stacklevel=2)
-    return result
+    search = restarts, seed, optimizer, max_steps, tolerance, dtype
+    inputs = Inputs.of([Arm(mdp, demos, model, agent)], learn, covariance, start, *search)
+    return FitResult(inputs, _found(inputs, progress))
 
 
-def working_dtype(dtype: Any) -> np.dtype:
-    """The dtype that was asked for, or the widest that the device computes in."""
-    if dtype is None:
-        return np.dtype(np.float32 if jax.default_backend() == "tpu" else np.float64)
-    check_choice("dtype", np.dtype(dtype).name, ("float32", "float64"))
-    return np.dtype(dtype)
+def fit_shared(
+    mdps: MDP | Sequence[MDP],
+    demos: Sequence[Demonstrations],
+    models: RewardModel | Sequence[RewardModel],
+    agents: Agent | Sequence[Agent],
+    *,
+    learn: Iterable[str] = (),
+    progress: bool | None = None,
+    **options: Unpack[Options],
+) -> list[FitResult]:
+    """One reward for several sets of decisions, from different worlds or agents.
+
+    Each of `mdps`, `models` and `agents` is one for all, or a list like `demos`. The models share
+    the parameters whose names are equal. One agent's learnt parameters are shared; those of a list
+    are each agent's own, as in `"k[0]"`. Other keywords are `fit`'s.
+
+    It returns a result for each set. They have the estimates and the total likelihood in common,
+    and differ in `mdp`, `demos`, `reward` and `agent`.
+    """
+    if not isinstance(demos, Sequence) or not demos:
+        raise InputError("demos must be a list, with the Demonstrations of each world or agent.")
+
+    def each(name: str, given: Any) -> Sequence[Any]:
+        if isinstance(given, Sequence) and len(given) != len(demos):
+            raise InputError(f"Got {len(given)} {name} for {len(demos)} demos; give one, or all.")
+        return given if isinstance(given, Sequence) else [given] * len(demos)
+
+    suffixes = [f"[{i}]" * isinstance(agents, Sequence) for i in range(len(demos))]
+    columns = each("mdps", mdps), demos, each("models", models), each("agents", agents), suffixes
+    inputs = inputs_for(map(Arm, *columns), learn, options)
+    found = _found(inputs, progress)
+    return [FitResult(inputs, found, arm) for arm in range(len(demos))]
 
 
-def settings_for(optimizer: Any, tolerance: float | None, max_steps: int, dtype: Any) -> Settings:
-    """Checked settings, with the default tolerance for `dtype`."""
-    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
+def _found(inputs: Inputs, progress: bool | None) -> Finding:
+    clusters = [inputs.tallies()] if inputs.covariance == "cluster" else None
+    if clusters and clusters[0].shape[0] < 2:
         raise InputError(
-            f"optimizer must be one of optax's, such as optax.adam(0.01), or None for L-BFGS, not "
-            f"{optimizer!r}."
+            "covariance='cluster' needs several subjects, or episodes, and there is one. Use "
+            "'sandwich'."
         )
-    if tolerance is None:
-        tolerance = 1e-9 if dtype == np.float64 else 1e-5
-    elif not tolerance >= 0:
-        raise InputError(f"tolerance is {tolerance}; it must be at least 0.")
-    return Settings(optimizer, float(tolerance), check_count("max_steps", max_steps))
+    with Progress(progress) as report:
+        (found,) = findings(inputs, [inputs.problem], report, clusters)
+    if np.isnan(found.log_likelihood):
+        raise ConvergenceError(found.notes[0])
+    if not found.converged:
+        warnings.warn(found.notes[0], ConvergenceWarning, stacklevel=3)
+    return found

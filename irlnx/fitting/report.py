@@ -1,87 +1,114 @@
-"""From where an optimiser stopped to a `FitResult`, with notes on what it does not show."""
+"""From where an optimiser stopped to a finding, with notes on what it does not show."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-import jax
 import numpy as np
-import pandas as pd
 
 from irlnx.fitting.descent import Settings
+from irlnx.fitting.inputs import Inputs
 from irlnx.fitting.problem import Problem, margin
-from irlnx.fitting.result import FitResult
-from irlnx.fitting.space import entry_names
 from irlnx.fitting.steps import Descent
 from irlnx.fitting.uncertainty import Curvature, Uncertainty, assess
-from irlnx.model import MDP, Agent
-from irlnx.rewards import Unknown
+from irlnx.model import Agent
+
+FLAT = ("not identified", "unbounded")
+"""The statuses of estimates that the data do not pin down."""
 
 _NEGLIGIBLE_GAIN = 1e-3
 """A log-likelihood gain too small to matter: that of moving 0.045 standard errors."""
 
+_SAME_OPTIMUM = 0.05
+"""Starts that end this close in log-likelihood count as agreeing."""
+
+_FEW_CLUSTERS = 30
+
+
+class Finding(NamedTuple):
+    """One fit's outcome. Its arrays cover every entry of the space, pinned ones too.
+
+    `rank` is the number of identified parameters, and `clusters` that of clusters, if known.
+    """
+
+    natural: np.ndarray
+    status: np.ndarray
+    covariance: np.ndarray | None
+    log_likelihood: float
+    n_decisions: float
+    converged: bool
+    steps: int
+    notes: tuple[str, ...]
+    rank: int | None
+    clusters: int | None
+
+    @property
+    def stderr(self) -> np.ndarray:
+        """The standard errors."""
+        if self.covariance is None:
+            return np.full(len(self.natural), np.nan)
+        return np.sqrt(np.maximum(np.diag(self.covariance), 0))
+
 
 def conclude(
-    mdp: MDP,
+    inputs: Inputs,
     problem: Problem,
-    unknowns: Mapping[str, Unknown],
     natural: np.ndarray,
     descent: Descent,
-    settings: Settings,
+    gaps: np.ndarray,
     curve: Curvature | None,
-    kind: str | None,
-) -> FitResult:
-    """The result of one fit. All arguments are on the host."""
-    space, dtype = problem.space, natural.dtype
-    natural = np.clip(natural.astype(np.float64), space.low, space.high)
-    free, at_bound = space.low < space.high, space.at_bound(natural, margin(dtype))
-    names = pd.Index(entry_names(unknowns), name="parameter")
-    spread = None
-    if curve is not None and kind is not None:
-        spread = assess(curve, kind, free, at_bound, float(np.finfo(dtype).eps))
-    converged, notes = verdict(problem, descent, settings, spread)
+) -> Finding:
+    """The finding of one fit. `gaps` are how far below its log-likelihood each start ended."""
+    space, kind, failed = problem.space, inputs.covariance, np.isnan(descent.loss)
+    natural = np.clip(natural.astype(np.float64), space.low, space.high) + np.where(
+        failed, np.nan, 0
+    )
+    at_bound, spread, covariance = space.at_bound(natural, margin(inputs.dtype)), None, None
+    skipped = None
+    if curve is None and kind is not None:
+        skipped = f"with {len(natural):,} parameters in this world they would take too much memory"
+    elif curve is not None and kind is not None and not failed:
+        if np.isfinite(curve.design).all() and np.isfinite(curve.fisher).all():
+            spread = assess(curve, kind, space.loose, at_bound, float(np.finfo(inputs.dtype).eps))
+        else:
+            skipped = "the policy's derivatives are not finite here"
+    converged, notes = verdict(problem, descent, inputs.settings, spread)
     status = np.where(at_bound, "at bound", "unchecked").astype(object)
-    stderr, covariance = np.full(len(names), np.nan), None
     # Away from an optimum, curvature says nothing of the data.
     if spread is not None and converged:
-        status[~at_bound] = "ok"
-        status[spread.unbounded], status[spread.confounded] = "unbounded", "not identified"
-        stderr = np.sqrt(np.diag(spread.covariance))
-        covariance = pd.DataFrame(spread.covariance, names, names).loc[free, free]
-    table = pd.DataFrame({"estimate": natural, "stderr": stderr, "status": status}, names)[free]
-    params = _plain(space.unpack(natural))
-    agent = problem.agent._with_params(params)
-    if kind is not None and curve is None:
+        status[~at_bound], covariance = "ok", spread.covariance
+        status[spread.unbounded], status[spread.confounded] = FLAT[::-1]
+    if skipped:
+        notes.append(f"Standard errors and identification were skipped: {skipped}.")
+    if (agreeing := np.sum(gaps <= _SAME_OPTIMUM)) < len(gaps) and not failed:
         notes.append(
-            f"With {len(names):,} parameters in this world, standard errors and identification "
-            "would take too much memory, and were skipped."
+            f"{agreeing} of {len(gaps)} starts reached this likelihood; the rest ended lower."
         )
-    n_decisions = float(np.sum(np.asarray(problem.counts), dtype=np.float64))
-    return FitResult(
-        params=params,
-        stderr=_plain(space.unpack(stderr)),
-        table=table,
-        covariance=covariance,
-        log_likelihood=-float(descent.loss) * n_decisions,
-        converged=converged,
-        notes=(*notes, *_parameter_notes(table, agent)),
-        steps=int(descent.steps),
-        n_decisions=int(n_decisions) if n_decisions.is_integer() else n_decisions,
-        reward=jax.tree.map(np.asarray, problem.model(params)),
-        agent=agent,
-        model=problem.model,
-        mdp=mdp,
-        _covariance_kind=None if covariance is None else kind,
+    if (clusters := curve.clusters if curve else None) and clusters < _FEW_CLUSTERS:
+        notes.append(f"With only {clusters} clusters, the standard errors are rough.")
+    total = float(np.sum(problem.counts, dtype=np.float64))
+    return Finding(
+        natural,
+        status,
+        covariance,
+        -float(descent.loss) * total,
+        int(total) if total.is_integer() else total,
+        converged,
+        int(descent.steps),
+        tuple(notes),
+        spread.rank if spread else None,
+        clusters,
     )
-
-
-def _plain(params: dict[str, Any]) -> dict[str, Any]:
-    return {k: float(v) if getattr(v, "shape", None) == () else v for k, v in params.items()}
 
 
 def verdict(
     problem: Problem, descent: Descent, settings: Settings, spread: Uncertainty | None
 ) -> tuple[bool, list[str]]:
     """Whether this is an optimum, and what there is to say about that."""
+    if np.isnan(descent.loss):
+        return False, [
+            "The likelihood or its gradient is not finite where the fit starts. Check that "
+            "irlnx.solve works for this agent, or pass other values in start=."
+        ]
     slope = np.max(np.abs(descent.gradient))
     level = slope <= max(settings.tolerance, margin(descent.free.dtype))
     if spread is not None and slope > settings.tolerance:
@@ -110,12 +137,15 @@ def verdict(
     return True, notes
 
 
-def _parameter_notes(table: pd.DataFrame, agent: Agent) -> list[str]:
-    def named(status: str) -> list[str]:
-        return table.index[table["status"] == status].tolist()
+def parameter_notes(rows: Sequence[str], status: np.ndarray, agents: Iterable[Agent]) -> list[str]:
+    """What the status of these rows of a table means, and what would help."""
+    agents = list(agents)
+
+    def named(wanted: str) -> list[str]:
+        return [rows[i] for i in np.flatnonzero(status == wanted).tolist()]
 
     def listing(names: list[str]) -> str:
-        own = [name for name in names if name.partition("[")[0] in agent.params]
+        own = [name for name in names if any(name.partition("[")[0] in x.params for x in agents)]
         shown = names if len(names) <= 8 else list(dict.fromkeys([*own[:4], *names[:4]]))
         more = f" and {len(names) - len(shown)} more" if len(shown) < len(names) else ""
         return ", ".join(shown) + more
@@ -126,7 +156,7 @@ def _parameter_notes(table: pd.DataFrame, agent: Agent) -> list[str]:
         advice = []
         if "beta" in stems:
             advice.append("Choices show only beta times the reward, so fix beta.")
-        if stems & agent.discount.params.keys():
+        if any(stems & (agent.params.keys() - {"beta"}) for agent in agents):
             advice.append(
                 "The discount is not identified: restrict the reward to fewer features, or observe "
                 "the same rewards at other delays."

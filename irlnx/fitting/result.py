@@ -1,93 +1,329 @@
-"""What a fit found."""
+"""What a fit found, and what can be asked of it."""
 
 import dataclasses
-import html
-import textwrap
+import functools
+import itertools
+import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 
-from irlnx.model import MDP, Agent
-from irlnx.rewards import RewardModel
-
-_SHOWN = 30
-"""Most parameters that a summary lists."""
-
-_WIDTH = 88
+from irlnx import prediction
+from irlnx.discounts import Discount
+from irlnx.errors import InputError, check_choice, check_count
+from irlnx.fitting import display, intervals
+from irlnx.fitting.inputs import Inputs
+from irlnx.fitting.report import FLAT, Finding, parameter_notes
+from irlnx.fitting.space import started_at
+from irlnx.model import MDP, Agent, Demonstrations
+from irlnx.progress import Progress
+from irlnx.rewards import RewardModel, Unknown
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class FitResult:
-    """What `fit` returns. Its numbers are NumPy's, in the precision of the fit.
+    """What `fit` returns. Its numbers are NumPy's, in float64."""
 
-    Attributes:
-        params: The estimates by name.
-        stderr: Their standard errors: inf where not identified, NaN at a bound or if not computed.
-        table: A row for each estimated number: `estimate`, `stderr` and `status`, which is `"ok"`,
-            `"not identified"`, `"unbounded"`, `"at bound"` or `"unchecked"`.
-        covariance: Their covariance, or None if it was not computed.
-        log_likelihood: The total over all decisions.
-        converged: Whether the fit ended at an optimum, which may be local.
-        notes: What a reader should know before trusting the numbers, and what would help.
-        steps: The optimiser's iterations.
-        n_decisions: The size of the data.
-        reward: The fitted reward.
-        agent: The agent, with its fitted parameters.
-        model: The reward model, bound to `mdp`.
-        mdp: The world.
-    """
+    _inputs: Inputs
+    _found: Finding
+    _arm: int = 0
+    _draws: dict[Any, np.ndarray] = dataclasses.field(default_factory=dict)
 
-    params: dict[str, Any]
-    stderr: dict[str, Any]
-    table: pd.DataFrame
-    covariance: pd.DataFrame | None
-    log_likelihood: float
-    converged: bool
-    notes: tuple[str, ...]
-    steps: int
-    n_decisions: float
-    reward: Any
-    agent: Agent
-    model: RewardModel
-    mdp: MDP
-    _covariance_kind: str | None
+    @functools.cached_property
+    def params(self) -> dict[str, Any]:
+        """The estimates by name."""
+        return self._named(self._found.natural)
+
+    @functools.cached_property
+    def stderr(self) -> dict[str, Any]:
+        """Their standard errors: inf where not identified, NaN at a bound or if not computed."""
+        return self._named(self._found.stderr)
+
+    @functools.cached_property
+    def table(self) -> pd.DataFrame:
+        """A row for each estimated number: its `estimate`, `stderr` and `status`."""
+        found = self._found
+        columns = {"estimate": found.natural, "stderr": found.stderr, "status": found.status}
+        return pd.DataFrame(columns, self._inputs.names)[self._loose]
+
+    @functools.cached_property
+    def covariance(self) -> pd.DataFrame | None:
+        """The estimates' covariance, or None if it was not computed."""
+        if (matrix := self._found.covariance) is None:
+            return None
+        return pd.DataFrame(matrix[self._loose][:, self._loose], *[self.table.index] * 2)
+
+    @property
+    def log_likelihood(self) -> float:
+        """The total over all decisions."""
+        return self._found.log_likelihood
+
+    @property
+    def converged(self) -> bool:
+        """Whether the fit ended at an optimum, which may be local."""
+        return self._found.converged
+
+    @property
+    def steps(self) -> int:
+        """The optimiser's iterations."""
+        return self._found.steps
+
+    @property
+    def n_decisions(self) -> float:
+        """The size of the data."""
+        return self._found.n_decisions
+
+    @functools.cached_property
+    def notes(self) -> tuple[str, ...]:
+        """What a reader should know before trusting the numbers, and what would help."""
+        agents = [arm.agent for arm in self._inputs.arms]
+        status = self._found.status[self._loose]
+        return (*self._found.notes, *parameter_notes(self.table.index.tolist(), status, agents))
+
+    @property
+    def mdp(self) -> MDP:
+        """The world."""
+        return self._inputs.arms[self._arm].mdp
+
+    @property
+    def demos(self) -> Demonstrations:
+        """The decisions."""
+        return self._inputs.arms[self._arm].demos
+
+    @property
+    def model(self) -> RewardModel:
+        """The reward model, bound to `mdp`."""
+        return self._inputs.problem.parts[self._arm].model
+
+    @functools.cached_property
+    def agent(self) -> Agent:
+        """The agent, with its fitted parameters."""
+        return self._inputs.problem.parts[self._arm].agent_at(self.params)
+
+    @functools.cached_property
+    def reward(self) -> Any:
+        """The fitted reward."""
+        with self._inputs.precision():
+            return jax.tree.map(np.asarray, self.model(self.params))
 
     def summary(self) -> str:
         """The fit as text."""
-        facts = "\n".join(f"{name:<16}{value}" for name, value in self._facts().items())
-        notes = [textwrap.fill(f"Note: {n}", _WIDTH, subsequent_indent="  ") for n in self.notes]
-        return "\n\n".join([facts, self._shown().to_string(), *notes])
+        return display.as_text(self._facts(), display.estimates(self.table), self.notes)
+
+    def intervals(
+        self,
+        method: str | None = None,
+        *,
+        level: float = 0.95,
+        names: Iterable[str] | None = None,
+        draws: int = 200,
+        by: str | None = None,
+    ) -> pd.DataFrame:
+        """Confidence intervals, as the columns `estimate`, `low`, `high` and `method`.
+
+        Args:
+            method: `"wald"`, from the standard errors; `"profile"`, by likelihood ratio; or
+                `"bootstrap"`, by percentiles. The default is `"wald"` where that holds: not at a
+                bound, and not where the likelihood jumps.
+            level: The coverage.
+            names: Some of the rows of `table`; by default all.
+            draws: For the bootstrap, how many.
+            by: For the bootstrap, `"subject"` or `"episode"`; by default the first that is known.
+        """
+        inputs, found, wanted = self._inputs, self._found, self._entries(names)
+        methods, ends = self._methods(method)[wanted], intervals.wald(inputs, found, level)[wanted]
+        known = ~np.isin(found.status[wanted], FLAT[:1])
+        if (at := known & (methods == "profile")).any():
+            with Progress() as report:
+                ends[at] = intervals.profile_ends(inputs, found, wanted[at], level, report)
+        if (at := (methods == "bootstrap") & ~np.isin(found.status[wanted], FLAT)).any():
+            tails = (1 + np.array([-level, level])) / 2
+            ends[at] = np.nanquantile(self._resampled(draws, by)[:, wanted[at]], tails, 0).T
+        columns = {"estimate": found.natural[wanted], "low": ends[:, 0], "high": ends[:, 1]}
+        return pd.DataFrame(columns | {"method": methods}, inputs.names[wanted])
+
+    def bootstrap(self, draws: int = 200, *, by: str | None = None) -> pd.DataFrame:
+        """The estimates from `draws` resamplings of whole subjects or episodes, as one batch."""
+        return pd.DataFrame(self._resampled(draws, by), None, self._inputs.names).loc[
+            :, self._loose
+        ]
+
+    def profile(self, name: str, values: Any = None) -> pd.Series:
+        """The highest log-likelihood with one row of `table` held at each of `values`.
+
+        By default they span four standard errors either side.
+        """
+        inputs, found, (entry,) = self._inputs, self._found, self._entries([name])
+        if values is None:
+            span = intervals.stride(inputs, found)[entry] * np.linspace(-4, 4, 33)
+            span *= 1 if np.isfinite(found.stderr[entry]) else 5
+            values = np.unique(
+                intervals.inside(inputs, found, [entry], found.natural[entry] + span)
+            )
+        values, space = np.atleast_1d(values).astype(float), inputs.problem.space
+        low, high = space.low[entry], space.high[entry]
+        if not values.size or not np.all(np.isfinite(values) & (values >= low) & (values <= high)):
+            raise InputError(f"The values of {name} must be finite, and from {low:g} to {high:g}.")
+        with Progress() as report:
+            heights = intervals.profile(inputs, found, [entry] * len(values), values, report)
+        return pd.Series(heights, pd.Index(values, name=name), name="log_likelihood")
+
+    def discount_band(
+        self, steps: int = 30, method: str | None = None, *, level: float = 0.95, draws: int = 200
+    ) -> pd.DataFrame:
+        """d(t) up to t = `steps`, with `low` and `high` at each t. Arguments are `intervals`'s.
+
+        It spans the curves within the intervals of the discount's parameters. For several, a
+        bootstrap or their joint normal law gives a narrower band, and is used if it can be.
+        """
+        if not isinstance(self.agent.discount, Discount):
+            raise InputError("This agent has an aggregator, and no discount. See .intervals().")
+        part, found = self._inputs.problem.parts[self._arm], self._found
+        own = tuple(name + part.suffix for name in self.agent.discount.params)
+        rows = [x for x in self.table.index if x in own or x.rpartition("[")[0] in own]
+        at, t = self._entries(rows), np.arange(check_count("steps", steps) + 1)
+        sure, tails = np.all(found.status[at] == "ok"), (1 + np.array([-level, level])) / 2
+        methods = set(self._methods(method)[at])
+        if len(at) > 1 and sure and methods == {"bootstrap"}:
+            points = self._resampled(draws, None)[:, at]
+        elif len(at) > 1 and sure and methods == {"wald"} and self.covariance is not None:
+            spread = (
+                self.covariance.loc[rows, rows]
+                * (intervals.critical(level, found.clusters) / intervals.critical(level)) ** 2
+            )
+            points = np.random.default_rng(0).multivariate_normal(found.natural[at], spread, 4000)
+        else:
+            ends = self.intervals(method, level=level, names=rows, draws=draws)[["low", "high"]]
+            corners = itertools.product(*ends.to_numpy()) if len(at) <= 8 else ends.to_numpy().T
+            points, tails = np.clip(list(corners), -1e12, 1e12), np.array([0, 1])
+        vectors = np.tile(found.natural, (len(points), 1))
+        vectors[:, at] = intervals.inside(self._inputs, found, at, points.T).T
+        with self._inputs.precision():
+            space = self._inputs.problem.space
+            curves = jax.vmap(lambda x: part.agent_at(space.unpack(x)).discount(t))(vectors)
+            estimate = np.asarray(self.agent.discount(t))
+        low, high = np.nanquantile(curves, tails, 0)
+        return pd.DataFrame({"estimate": estimate, "low": low, "high": high}, pd.Index(t, name="t"))
+
+    def predict(self, demos: Demonstrations | None = None) -> pd.DataFrame:
+        """A row for each decision, by default of the fitted data, with its `probability` and `q`.
+
+        Each action's own are in columns such as `probability[wait]` and `q[wait]`.
+        """
+        with self._inputs.precision():
+            return prediction.by_decision(self.mdp, self.reward, self.agent, demos or self.demos)
+
+    def what_if(
+        self,
+        mdp: MDP | None = None,
+        *,
+        params: Mapping[str, Any] | None = None,
+        model: RewardModel | None = None,
+        reward: Any = None,
+        steps: int | None = None,
+    ) -> pd.DataFrame:
+        """The fitted agent's `q`, `probability` and expected `visits` for each state and action.
+
+        With no arguments nothing is changed. A change warns if the fit is not identified, since
+        rewards that explain the data equally well may then predict otherwise.
+
+        Args:
+            mdp: Another world.
+            params: Other values for parameters of the reward or the agent, by name.
+            model: The reward model for a world with other states or features.
+            reward: A whole other reward.
+            steps: How many decisions `visits` covers in a world with cycles and no horizon. By
+                default as many as the longest episode in the data.
+        """
+        world, changes = mdp or self.mdp, dict(params or {})
+        if model is None and reward is None:
+            model = self._inputs.arms[self._arm].model
+            if (world._states, world._actions) != (self.mdp._states, self.mdp._actions):
+                raise InputError(
+                    "This world has other states or actions, or another order of them. Pass "
+                    "model= with its features, or build it with the fit's states= and actions=."
+                )
+        known = {k: Unknown(v) for k, v in (self.agent.params | self.params).items()}
+        values = {k: v.start for k, v in started_at(known, changes, "params").items()}
+        part = self._inputs.problem.parts[self._arm]
+        agent = part.agent_at(values)._with_params({k: values[k] for k in changes})._check()
+        changed = mdp is not None or changes or model is not self._inputs.arms[self._arm].model
+        if changed and np.isin(self._found.status, FLAT).any():
+            warnings.warn(
+                "The data do not pin down this fit (see its notes), so other estimates that fit as "
+                "well may predict other behaviour after this change.",
+                stacklevel=2,
+            )
+        with self._inputs.precision():
+            if reward is None and model is not None:
+                self._check_estimated(model.unknowns(world), changes, values)
+                reward = model.bind(world)(values)
+            steps = steps or (None if world.horizon or world.depth else self.demos._steps)
+            return prediction.by_state(world, reward, agent, steps)
+
+    def _check_estimated(
+        self, needed: Mapping[str, Unknown], changes: Mapping[str, Any], values: Mapping[str, Any]
+    ) -> None:
+        for name, unknown in needed.items():
+            fitted = self._inputs.unknowns.get(name)
+            same = fitted and np.shape(fitted.used) == np.shape(unknown.used)
+            if name not in changes and not (same and np.all(fitted.used >= unknown.used)):  # type: ignore[union-attr]
+                raise InputError(f"The fit has no estimate of all of {name!r}. Pass reward=.")
+
+    @property
+    def _loose(self) -> np.ndarray:
+        return self._inputs.problem.space.loose
+
+    def _named(self, vector: np.ndarray) -> dict[str, Any]:
+        params = self._inputs.problem.space.unpack(vector)
+        return {k: float(v) if getattr(v, "shape", None) == () else v for k, v in params.items()}
+
+    def _entries(self, names: Iterable[str] | None) -> np.ndarray:
+        """The places in the vector of parameters of these rows of `table`."""
+        if not self.converged:
+            raise InputError(f"The fit did not converge, so it has no intervals. {self.notes[0]}")
+        rows = self.table.index
+        names = list(rows if names is None else [names] if isinstance(names, str) else names)
+        for name in pd.Index(names).difference(rows):
+            check_choice("parameter", name, rows)
+        return self._inputs.names.get_indexer(names)
+
+    def _methods(self, method: str | None) -> np.ndarray:
+        """How each entry's interval is found."""
+        check_choice("method", method or "wald", intervals.METHODS)
+        if method == "wald" and self.covariance is None:
+            raise InputError("This fit has no standard errors. Use 'profile' or 'bootstrap'.")
+        status, robust = self._found.status, self._inputs.covariance == "cluster"
+        usable = (np.isfinite(self._found.stderr) | (status == FLAT[0])) & (not self._inputs.jumps)
+        chosen = np.where(usable, "wald", "bootstrap" if robust else "profile")
+        return chosen if method is None else np.full(len(status), method)
+
+    def _resampled(self, draws: int, by: str | None) -> np.ndarray:
+        self._entries(())
+        if (draws, by) not in self._draws:
+            with Progress() as report:
+                found = intervals.bootstrap(self._inputs, self._found, draws, by, report)
+            self._draws[draws, by] = found
+        return self._draws[draws, by]
 
     def _facts(self) -> dict[str, str]:
-        mean = self.log_likelihood / self.n_decisions
+        mean, arms = self.log_likelihood / self.n_decisions, len(self._inputs.arms)
+        kind = "none" if self.covariance is None else self._inputs.covariance
         return {
-            "Agent": f"{self.agent.stance}, {self.agent.discount!r}, "
-            f"beta={self.agent.beta:.6g}, backup={self.agent.backup!r}",
-            "Decisions": f"{self.n_decisions:,.10g}",
+            "Agent": display.described(self.agent),
+            "Decisions": f"{self.n_decisions:,.10g}"
+            + f", in {arms} sets that share the reward" * (arms > 1),
             "Log-likelihood": f"{self.log_likelihood:.3f} ({mean:.4f} per decision)",
             "Converged": f"{'yes' if self.converged else 'NO'}, after {self.steps} steps",
-            "Standard errors": self._covariance_kind or "none",
+            "Standard errors": f"{kind}"
+            + f" ({self._found.clusters} clusters)" * (kind == "cluster"),
         }
-
-    def _shown(self) -> pd.DataFrame:
-        """The table as text. Of a long one, the end is kept: the agent's parameters are there."""
-        shown = self.table.rename_axis(None)
-        shown = shown.assign(
-            estimate=shown["estimate"].map("{:.6g}".format),
-            stderr=shown["stderr"].map(lambda x: "-" if np.isnan(x) else f"{x:.4g}"),
-        )
-        if shown["status"].isin(["ok", "unchecked"]).all():
-            shown = shown.drop(columns="status")
-        if len(shown) <= _SHOWN:
-            return shown
-        gap = pd.DataFrame("", [f"({len(shown) - 15} more in .table)"], shown.columns)
-        return pd.concat([shown[:10], gap, shown[-5:]])
 
     def __repr__(self) -> str:
         return self.summary()
 
     def _repr_html_(self) -> str:
-        facts = pd.Series(self._facts()).to_frame().to_html(header=False)
-        notes = "".join(f"<p><b>Note:</b> {html.escape(note)}</p>" for note in self.notes)
-        return facts + self._shown().to_html() + notes
+        return display.as_html(self._facts(), display.estimates(self.table), self.notes)

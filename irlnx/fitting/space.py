@@ -51,6 +51,11 @@ class Space(Node):
         shapes = tuple(map(np.shape, leaves))
         return cls(low, high, open_low > 0, scale, start, tuple(unknowns), layout, shapes)
 
+    @property
+    def loose(self) -> Any:
+        """Which entries are not pinned."""
+        return self.low < self.high
+
     def unpack(self, vector: Any) -> dict[str, Any]:
         """A vector, as parameters by name."""
         ends = np.cumsum([math.prod(shape) for shape in self.shapes]).tolist()
@@ -91,7 +96,7 @@ class Space(Node):
         with np.errstate(all="ignore"):
             unit = np.where(self.open_low, self.start - self.low, 1)
         off = np.isfinite(away) & (away > np.maximum(unit, 1) / closeness)
-        return ((away <= closeness * unit) | off) & (self.low < self.high)
+        return ((away <= closeness * unit) | off) & self.loose
 
 
 def entry_names(unknowns: Mapping[str, Unknown]) -> list[str]:
@@ -108,15 +113,17 @@ def entry_names(unknowns: Mapping[str, Unknown]) -> list[str]:
     return names
 
 
-def started_at(unknowns: Mapping[str, Unknown], start: Mapping[str, Any]) -> dict[str, Unknown]:
-    """`unknowns`, with the starting values that the caller chose."""
+def started_at(
+    unknowns: Mapping[str, Unknown], start: Mapping[str, Any], keyword: str = "start"
+) -> dict[str, Unknown]:
+    """`unknowns`, with the values that the caller gave for this keyword."""
     moved = dict(unknowns)
     for name, value in start.items():
-        check_choice("parameter in start=", name, unknowns)
+        check_choice(f"parameter in {keyword}=", name, unknowns)
         if isinstance(unknowns[name].start, float | np.ndarray):
-            value = as_numbers(f"start[{name!r}]", value)
+            value = as_numbers(f"{keyword}[{name!r}]", value)
         expected = jax.tree.map(np.shape, unknowns[name].start)
         if jax.tree.map(np.shape, value) != expected:
-            raise InputError(f"start[{name!r}] must have the shape {expected}.")
+            raise InputError(f"{keyword}[{name!r}] must have the shape {expected}.")
         moved[name] = unknowns[name]._replace(start=value)
     return moved

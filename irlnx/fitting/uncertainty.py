@@ -1,6 +1,5 @@
 """Standard errors, and the parameters that have none because the data do not pin them down."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from irlnx.fitting.problem import Problem
-
-KINDS = ("hessian", "opg", "sandwich")
+from irlnx.fitting.problem import Part, Problem
+from irlnx.fitting.space import Space
 
 _MAX_PARAMETERS = 2000
 _MAX_JACOBIAN = 10**8
@@ -35,6 +33,8 @@ class Curvature(NamedTuple):
             directions that leave every visited state's policy unchanged.
         effect: The diagonal of `design` before the mean over actions is taken out, against which
             rounding error is judged.
+        scores: The gradient of each log pi, [P, counts], if errors are to be clustered.
+        clusters: How many clusters `outer` sums over, if not over decisions.
     """
 
     gradient: Any
@@ -43,16 +43,22 @@ class Curvature(NamedTuple):
     fisher: Any
     design: Any
     effect: Any
+    scores: Any = None
+    clusters: int | None = None
 
 
 class Uncertainty(NamedTuple):
-    """A covariance, masks of the entries that it leaves out, and the gain from a Newton step."""
+    """A covariance, masks of the entries that it leaves out, and the gain from a Newton step.
+
+    `rank` is the number of directions in which the parameters change the policy.
+    """
 
     covariance: np.ndarray
     confounded: np.ndarray
     unbounded: np.ndarray
     gain: float
     peaked: bool
+    rank: int
 
 
 def affordable(problem: Problem) -> bool:
@@ -61,18 +67,33 @@ def affordable(problem: Problem) -> bool:
     return count <= _MAX_PARAMETERS and count * problem.counts.size <= _MAX_JACOBIAN
 
 
-@functools.partial(jax.jit, static_argnames="hessian")
-def curvature(problem: Problem, natural: Array, hessian: bool) -> Curvature:
-    """All of `Curvature`, from one forward-mode pass for each parameter."""
-    counts = problem.counts
+def curvature(problem: Problem, natural: Array, kind: str) -> Curvature:
+    """All of `Curvature` that this kind of covariance needs."""
+    curves = [_of_part(x, problem.space, n, natural, kind != "opg") for x, n in problem.tables()]
+    scores = jnp.concatenate([curve.scores for curve in curves], 1) if kind == "cluster" else None
+    whole = jax.tree.map(lambda *x: sum(x), *(curve._replace(scores=None) for curve in curves))
+    return whole._replace(scores=scores)
+
+
+def clustered(curve: Curvature, tallies: Any) -> Curvature:
+    """With `outer` summed over the G rows of `tallies`, if there are any, times G / (G - 1)."""
+    if tallies is None:
+        return curve
+    totals, count = tallies @ curve.scores.T.astype(np.float64), tallies.shape[0]
+    factor = count / (count - 1) if count > 1 else np.nan
+    return curve._replace(outer=factor * totals.T @ totals, scores=None, clusters=count)
+
+
+def _of_part(part: Part, space: Space, counts: Array, natural: Array, hessian: bool) -> Curvature:
+    """From one forward-mode pass for each parameter."""
 
     def total(natural: Array) -> tuple[Array, tuple[Array, Array]]:
-        log_policy, logits = problem.predict(natural)
+        log_policy, logits = part.predict(space, natural)
         return -jnp.sum(counts * log_policy), (log_policy, logits)
 
     function = jax.grad(total, has_aux=True) if hessian else total
     (_, (log_policy, _)), linear = jax.linearize(function, natural)
-    allowed = problem.stage.allowed.astype(counts.dtype)
+    allowed = part.stage.allowed.astype(counts.dtype)
     visits = counts.sum(-2, keepdims=True) * allowed
     even = visits / allowed.sum(-2, keepdims=True)
 
@@ -101,6 +122,7 @@ def curvature(problem: Problem, natural: Array, hessian: bool) -> Curvature:
         gram(scores, visits * jnp.exp(log_policy)),
         gram(centred, even),
         effect,
+        scores.reshape(count, -1),
     )
 
 
@@ -111,7 +133,7 @@ def assess(
 
     Flat directions are set aside rather than inverted, so the other errors stay right.
     """
-    curve = jax.tree.map(lambda x: np.asarray(x, np.float64), curve)
+    curve = Curvature._make(x if x is None else np.asarray(x, np.float64) for x in curve)
     size = np.sqrt(np.diag(curve.design))
     felt = free & (size > eps ** (2 / 3) * np.sqrt(curve.effect))
     unit = np.where(felt, size, 1)
@@ -124,10 +146,14 @@ def assess(
         return axes @ (vectors[:, ~flat] / np.sqrt(values[~flat])), axes @ vectors[:, flat]
 
     def involved(directions: np.ndarray) -> np.ndarray:
+        if not directions.size:
+            return np.zeros(len(unit), bool)
         return np.linalg.norm(np.linalg.qr(directions * unit[:, None])[0], axis=1) > _INVOLVED
 
-    confounded = (free & ~felt) | involved(seen_directions(felt)[1])
-    basis, _ = seen_directions(felt & ~at_bound)
+    basis, unseen = seen_directions(felt)
+    confounded, rank = (free & ~felt) | involved(unseen), basis.shape[1]
+    if at_bound.any():
+        basis, _ = seen_directions(felt & ~at_bound)
     # Where choices are predicted with certainty, the likelihood rises for ever, ever more slowly.
     values, vectors = np.linalg.eigh(basis.T @ curve.fisher @ basis)
     saturated = values < eps**0.45
@@ -140,15 +166,19 @@ def assess(
         np.isfinite(information).all() and (np.linalg.eigvalsh(information) > eps**0.5).all()
     )
     # A Hessian that rounding has ruined shows it by not being symmetric.
-    peaked &= np.allclose(information, information.T, atol=1e-2)
+    peaked &= bool(np.all(np.abs(information - information.T) <= 1e-2 + 1e-5 * np.abs(information)))
     inverse = (
         np.linalg.inv((information + information.T) / 2)
         if peaked
         else np.full_like(information, np.nan)
     )
-    covariance = basis @ (inverse @ outer @ inverse if kind == "sandwich" else inverse) @ basis.T
+    covariance = (
+        basis
+        @ (inverse @ outer @ inverse if kind in ("sandwich", "cluster") else inverse)
+        @ basis.T
+    )
     flat = confounded | unbounded
     covariance[flat | at_bound] = covariance[:, flat | at_bound] = np.nan
     covariance[flat, flat] = np.inf
     gain = float(np.sum((curve.gradient @ basis) ** 2) / 2)
-    return Uncertainty(covariance, confounded, unbounded, gain, peaked)
+    return Uncertainty(covariance, confounded, unbounded, gain, peaked, rank)

@@ -1,1 +1,1 @@
-"""Writing files."""
+"""Writing files, and reading back those that irlnx saved."""

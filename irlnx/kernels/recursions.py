@@ -87,22 +87,22 @@ class Outlook(NamedTuple):
 
 
 class Stance(Node):
-    """How a self's offsets, one for each distance from an earlier self, follow from later ones.
-
-    The schedule covers times 0..N. The offset N stands for all later ones as well, so it feeds
-    itself at the schedule's last ratio: that is how a geometric tail costs one number.
-    """
+    """How a self's offsets, one for each distance from an earlier self, follow from later ones."""
 
     backup: Backup
-    schedule: Schedule
 
     def outlook(self, reward: Table, q: Table, ahead: Table) -> Outlook:
         """From this self's reward and Q, and the expected `offsets` of its successors."""
         raise NotImplementedError
 
+    @property
+    def width(self) -> int:
+        """N."""
+        raise NotImplementedError
+
     def blank(self, rows: int, like: Array) -> Outlook:
         """The outlook of states with nothing to come, with the lanes of `like`."""
-        shape = (rows, len(self.schedule) - 1, like.shape[-1])
+        shape = (rows, self.width, like.shape[-1])
         return Outlook(jnp.zeros(shape[::2], like.dtype), jnp.zeros(shape, like.dtype))
 
     def step(
@@ -114,7 +114,21 @@ class Stance(Node):
         return self.outlook(reward, q, expect(later.offsets)), found
 
 
-class Naive(Stance):
+class Scheduled(Stance):
+    """A stance whose schedule covers times 0..N.
+
+    The offset N stands for all later ones as well, so it feeds itself at the schedule's last
+    ratio: that is how a geometric tail costs one number.
+    """
+
+    schedule: Schedule
+
+    @property
+    def width(self) -> int:
+        return len(self.schedule) - 1
+
+
+class Naive(Scheduled):
     """Offset n is the current value of a resolute plan made n steps ago."""
 
     def outlook(self, reward: Table, q: Table, ahead: Table) -> Outlook:
@@ -124,14 +138,39 @@ class Naive(Stance):
         return Outlook(self.schedule.ratio[0] * values[:, 0], times.ratio * shifted)
 
 
-class Sophisticated(Stance):
+class Sophisticated(Scheduled):
     """Offset n is U_n: what later selves will really collect, weighted from d(n) on."""
 
     def outlook(self, reward: Table, q: Table, ahead: Table) -> Outlook:
-        policy, payoff = self.backup.play(q, reward)
+        return self.valued(*self.backup.play(q, reward), ahead)
+
+    def valued(self, policy: Table, payoff: Array, ahead: Table) -> Outlook:
+        """The outlook of a self that plays `policy`, and so collects `payoff` now."""
         u = self.schedule.weight[1:] * payoff[:, None]
         u += mean(each(lambda p: p[:, None], policy), ahead)
         return Outlook(u[:, 0], jnp.concatenate([u[:, 1:], self.schedule.ratio[-1] * u[:, -1:]], 1))
+
+
+class PartlyNaive(Stance):
+    """Values with `own` what later selves would do if they were `believed`.
+
+    Its offsets are those of `own`, then the `next` of `believed`, then the offsets of `believed`.
+    """
+
+    own: Sophisticated
+    believed: Sophisticated
+
+    @property
+    def width(self) -> int:
+        return self.own.width + 1 + self.believed.width
+
+    def outlook(self, reward: Table, q: Table, ahead: Table) -> Outlook:
+        n = self.own.width
+        play = self.backup.play(each(lambda r, x: r + x[:, n], reward, ahead), reward)
+        mine = self.own.valued(*play, each(lambda x: x[:, :n], ahead))
+        theirs = self.believed.valued(*play, each(lambda x: x[:, n + 1 :], ahead))
+        parts = [mine.offsets, theirs.next[:, None], theirs.offsets]
+        return Outlook(mine.next, jnp.concatenate(parts, 1))
 
 
 def sweep(

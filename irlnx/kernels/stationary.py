@@ -76,6 +76,13 @@ class Selves(Node):
         q = self.world.mask(split(implicit(self.reply, found, contracts=False)))
         return q, greedy(q, self.reward), status
 
+    def misled_by(self, weights: Array, rate: Array | None) -> tuple[Table, Table, Status]:
+        """As `equilibrium`, for a self who expects the equilibrium under another discount."""
+        theirs, best, status = self._with(weights=weights, rate=rate).equilibrium()
+        sharp = self.backup.kind == "max"
+        q = self.q(best) if sharp else self.q(*self.backup.play(theirs, self.reward))
+        return q, greedy(q, self.reward), status
+
     def _sharp_equilibrium(self) -> tuple[Table, Table, Status]:
         """Best replies find most equilibria. Where they cycle, Newton's method finds a mixed one.
 

@@ -2,6 +2,7 @@
 
 from irlnx.model.agent import Agent
 from irlnx.model.demonstrations import Demonstrations
+from irlnx.model.estimation import EstimatedWorld, estimate_world
 from irlnx.model.mdp import MDP, TransitionReward
 
-__all__ = ["MDP", "Agent", "Demonstrations", "TransitionReward"]
+__all__ = ["MDP", "Agent", "Demonstrations", "EstimatedWorld", "TransitionReward", "estimate_world"]

@@ -1,11 +1,12 @@
 """Who decides: a discount, a stance towards later selves, and how noisily choices are made."""
 
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
 
 from irlnx.aggregators import Aggregator, Sum
 from irlnx.discounts import Discount
 from irlnx.errors import InputError, check_choice
-from irlnx.parameters import Parametric, parameter
+from irlnx.parameters import Parametric, Range, parameter
 from irlnx.pytree import static
 
 STANCES = ("resolute", "naive", "sophisticated")
@@ -27,6 +28,10 @@ class Agent(Parametric):
             grow noisier with time. It makes no difference to the other stances.
         expectation: For an aggregator: `"statistic"` ranks actions by the score of the expected
             statistic, and `"exact"` by the expected score.
+        belief: Makes it partially naive (O'Donoghue and Rabin 2001). It evaluates with its own
+            discount, but expects later selves to be sophisticated under this one. A mapping, such
+            as `{"present_bias": 0.9}`, stands for its own discount with those values. In `params`
+            their names start with `belief_`.
 
     >>> from irlnx import discounts
     >>> Agent(discounts.Hyperbolic(k=0.5), stance="naive").params
@@ -39,6 +44,7 @@ class Agent(Parametric):
     backup: str = static(default="max")
     rescale: bool = static(default=True)
     expectation: str = static(default="statistic")
+    belief: Any = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.discount, Discount | Aggregator):
@@ -60,4 +66,61 @@ class Agent(Parametric):
                     "Under expectation='statistic' each self ranks only the rewards to come, so "
                     f"the agent is sophisticated. For a {self.stance} one, use expectation='exact'."
                 )
+        if self.belief is not None:
+            self._check_belief()
         super().__post_init__()
+
+    def _check_belief(self) -> None:
+        if self.stance != "sophisticated" or not isinstance(self.discount, Discount):
+            raise InputError(
+                "belief= is for an agent with a discount that predicts its later selves. Leave "
+                "stance at 'sophisticated', and use a discount rather than an aggregator."
+            )
+        if isinstance(self.belief, Mapping) and self.belief:
+            for name in self.belief:
+                check_choice("parameter in belief=", name, self.discount.params)
+            checked = self.discount._with_params(self.belief)._check().params
+            vars(self)["belief"] = {name: checked[name] for name in self.belief}
+        elif not isinstance(self.belief, Discount):
+            raise InputError(
+                f"belief must be a discount, or its parameters by name, not {self.belief!r}."
+            )
+
+    @property
+    def _believed(self) -> Any:
+        """The discount that it ascribes to its later selves, if that is not its own."""
+        if isinstance(self.belief, dict):
+            return self.discount._with_params(self.belief)
+        return self.belief
+
+    def _belief_names(self) -> list[str]:
+        names = [] if self.belief is None else list(self._believed.params)
+        return (
+            [name for name in names if name in self.belief]
+            if isinstance(self.belief, dict)
+            else names
+        )
+
+    def _parts(self) -> dict[str, Parametric]:
+        return {"discount": self.discount}
+
+    def _own_ranges(self) -> dict[str, Range]:
+        return {"beta": super()._own_ranges()["beta"]}
+
+    def _entries(self) -> list[tuple[str, Any, Range]]:
+        named = {} if self.belief is None else self._believed._named()
+        believed = [(f"belief_{n}", named[n][0], named[n][1]) for n in self._belief_names()]
+        return super()._entries() + believed
+
+    def _filled(self, values: Iterator[Any]) -> Self:
+        agent = super()._filled(values)
+        belief = {name: next(values) for name in self._belief_names()}
+        if isinstance(self.belief, Discount):
+            return agent._with(belief=self.belief._with_params(belief))
+        return agent._with(belief=belief or None)
+
+    def _check(self) -> Self:
+        whole = isinstance(self.belief, Discount)
+        return self.replace(
+            discount=self.discount._check(), belief=self.belief._check() if whole else self.belief
+        )

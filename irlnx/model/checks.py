@@ -93,7 +93,12 @@ def initial_distribution(initial: Any, terminal: np.ndarray, states: Labels) -> 
         raise InputError(f"initial sums to {weights.sum():.8g}, not 1. Divide it by its sum.")
     if not weights[~terminal].any():
         raise InputError("initial starts every episode in a terminal state; start somewhere else.")
-    return weights / weights.sum()
+    return normalised(weights, weights.sum())
+
+
+def normalised(chances: np.ndarray, sums: Any) -> np.ndarray:
+    """`chances / sums`, but unchanged where that is only rounding, so that it can be repeated."""
+    return chances / np.where(np.abs(sums - 1) < 1e-14, 1, sums)
 
 
 def check_probabilities(values: np.ndarray, place: Callable[[Any], str]) -> None:

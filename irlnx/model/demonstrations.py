@@ -1,6 +1,6 @@
 """Observed decisions, and the counts that are all a likelihood needs of them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import jax
@@ -8,11 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
-from irlnx.errors import InputError
-from irlnx.model.labels import Labels, spelling
+from irlnx.errors import InputError, check_choice
+from irlnx.model.episodes import (
+    Place,
+    Roster,
+    check_choices,
+    check_steps,
+    read_log,
+    trajectory_positions,
+)
+from irlnx.model.labels import Labels
 from irlnx.model.mdp import MDP
-from irlnx.model.tables import Source, Table, read_table
-from irlnx.pytree import Node, is_traced, static
+from irlnx.model.tables import Source
+from irlnx.pytree import Node, is_traced, member, static
 
 
 class Decisions(Node):
@@ -27,15 +35,15 @@ class Decisions(Node):
 class Demonstrations(Node):
     """Episodes of any lengths in one world. One that stops early is censored: its decisions count.
 
-    Build them with `from_table`, `from_episodes`, `from_counts` or `irlnx.simulate`. Decisions are
-    counted once, here, so the cost of a likelihood does not grow with the data.
+    Build them with a `from_` method or `irlnx.simulate`. Decisions are counted once, here, so the
+    cost of a likelihood does not grow with the data.
     """
 
     _totals: Any
     _cells: Any
     _cell_counts: Any
     _decisions: Decisions | None
-    _episodes: Labels | None = static()
+    _roster: Roster | None = static()
     _states: Labels = static()
     _actions: Labels = static()
     _steps: int = static()
@@ -49,7 +57,8 @@ class Demonstrations(Node):
         state: str = "state",
         action: str = "action",
         *,
-        time: str | None = None,
+        time: str | bool | None = None,
+        subject: str | None = None,
         allow_impossible: bool = False,
     ) -> Self:
         """Decisions from a file or DataFrame, one to a row.
@@ -60,24 +69,16 @@ class Demonstrations(Node):
             episode: The name of the column that tells episodes apart.
             state: The name of the column of states.
             action: The name of the column of actions.
-            time: The name of a column that orders each episode's rows. By default they are taken in
-                the table's order. Either way an episode's first row is its time 0.
+            time: The name of a column that orders each episode's rows, or False for the table's
+                order. By default that order, unless a column `time` numbers the steps. Either way
+                an episode's first row is its time 0.
+            subject: The name of the column that says who decided; by default `subject`, if there
+                is one. Each subject may number their episodes afresh.
             allow_impossible: Accept steps to which `mdp` gives probability zero.
         """
-        table = read_table(source, [episode, state, action, *([time] if time else [])])
-        codes, distinct = pd.factorize(table.cells(episode))
-        merged, names = pd.factorize(pd.Index([spelling(name) for name in distinct]))
-        episodes = merged[codes]
-        order = _time_order(table, episodes, time)
-        return cls._checked(
-            mdp,
-            episodes[order],
-            mdp._states.find(table.cells(state), table.place)[order],
-            mdp._actions.find(table.cells(action), table.place)[order],
-            lambda i: table.place(order[i]),
-            allow_impossible,
-            distinct[np.unique(merged, return_index=True)[1]] if table.unit == "row" else names,
-        )
+        log = read_log(source, episode, state, action, time, subject)
+        found = log.positions(state, mdp._states), log.positions(action, mdp._actions)
+        return cls._checked(mdp, log.episode, *found, log.place, allow_impossible, log.roster)
 
     @classmethod
     def from_episodes(
@@ -103,7 +104,19 @@ class Demonstrations(Node):
 
         codes, names = pd.factorize(np.array(episode))
         found = mdp._states.find(state, place), mdp._actions.find(action, place)
-        return cls._checked(mdp, codes, *found, place, allow_impossible, names)
+        return cls._checked(mdp, codes, *found, place, allow_impossible, Roster(pd.Index(names)))
+
+    @classmethod
+    def from_trajectories(
+        cls, trajectories: Iterable[Any], mdp: MDP, *, allow_impossible: bool = False
+    ) -> Self:
+        """Decisions from objects or dicts with `obs` and `acts`, as the imitation library has them.
+
+        Both hold positions in `mdp.states` and `mdp.actions`, or one-hot rows.
+        """
+        found = (trajectory_positions(x, i, mdp) for i, x in enumerate(trajectories))
+        episodes = (zip(mdp.states[s], mdp.actions[a], strict=True) for s, a in found)
+        return cls.from_episodes(list(episodes), mdp, allow_impossible=allow_impossible)
 
     @classmethod
     def from_counts(cls, counts: Any, mdp: MDP) -> Self:
@@ -127,8 +140,8 @@ class Demonstrations(Node):
 
         for bad in np.flatnonzero(~(np.isfinite(weights) & (weights > 0))):
             raise InputError(f"{place(bad)} is {weights[bad]:g}; counts are finite and at least 0.")
-        _check_choices(mdp, cells[0], cells[1], cells[2], place)
-        return cls._from_cells(mdp, cells, weights, None, None)
+        check_choices(mdp, cells[0], cells[1], cells[2], place)
+        return cls._from_cells(mdp._states, mdp._actions, cells, weights)
 
     @classmethod
     def _checked(
@@ -137,42 +150,47 @@ class Demonstrations(Node):
         episode: np.ndarray,
         state: np.ndarray,
         action: np.ndarray,
-        place: Callable[[Any], str],
+        place: Place,
         allow_impossible: bool,
-        names: Iterable[Any] | None = None,
+        roster: Roster | None = None,
     ) -> Self:
         """From positions, with episodes numbered from 0 and each one's rows together."""
         lengths = np.bincount(episode)
         time = np.arange(len(episode)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-        _check_choices(mdp, time, state, action, place)
+        check_choices(mdp, time, state, action, place)
         if not allow_impossible:
-            _check_steps(mdp, time, state, action, place)
-        shape = (lengths.max(), mdp.n_states, mdp.n_actions)
-        codes, distinct = pd.factorize(
-            np.ravel_multi_index((time, state, action), shape), sort=True
-        )
-        return cls._from_cells(
-            mdp,
-            np.array(np.unravel_index(distinct, shape)),
-            np.bincount(codes).astype(np.float64),
-            Decisions(*(x.astype(np.int32) for x in (episode, time, state, action))),
-            Labels("episode", names, len(lengths)),
-        )
+            check_steps(mdp, time, state, action, place)
+        decisions = Decisions(*(x.astype(np.int32) for x in (episode, time, state, action)))
+        roster = roster or Roster(pd.RangeIndex(len(lengths)))
+        return cls._counted(mdp._states, mdp._actions, decisions, roster)
+
+    @classmethod
+    def _counted(cls, states: Labels, actions: Labels, seen: Decisions, roster: Roster) -> Self:
+        flat = (seen.time.astype(np.int64) * len(states) + seen.state) * len(actions) + seen.action
+        if flat.max() < 4 * len(flat):
+            counts = np.bincount(flat)
+            distinct, counts = np.flatnonzero(counts), counts[counts > 0]
+        else:
+            distinct, counts = np.unique(flat, return_counts=True)
+        cells = np.unravel_index(distinct, (seen.time.max() + 1, len(states), len(actions)))
+        return cls._from_cells(states, actions, np.array(cells), counts.astype(float), seen, roster)
 
     @classmethod
     def _from_cells(
         cls,
-        mdp: MDP,
+        states: Labels,
+        actions: Labels,
         cells: np.ndarray,
         counts: np.ndarray,
-        decisions: Decisions | None,
-        episodes: Labels | None,
+        decisions: Decisions | None = None,
+        roster: Roster | None = None,
     ) -> Self:
-        totals = np.zeros((mdp.n_states, mdp.n_actions))
+        totals = np.zeros((len(states), len(actions)))
         np.add.at(totals, tuple(cells[1:]), counts)
         steps = int(cells[0].max()) + 1
-        cells = cells.astype(np.int32)
-        return cls(totals, cells, counts, decisions, episodes, mdp._states, mdp._actions, steps)
+        return cls(
+            totals, cells.astype(np.int32), counts, decisions, roster, states, actions, steps
+        )
 
     @property
     def n_decisions(self) -> float:
@@ -183,7 +201,51 @@ class Demonstrations(Node):
     @property
     def n_episodes(self) -> int | None:
         """How many episodes there are, or None if only counts are known."""
-        return None if self._episodes is None else len(self._episodes)
+        return None if self._roster is None else len(self._roster)
+
+    @property
+    def subjects(self) -> pd.Index | None:
+        """The subjects' labels, or None if they are not known."""
+        return None if self._roster is None else self._roster.subjects
+
+    def _episodes(self) -> tuple[Decisions, Roster]:
+        if self._decisions is None or self._roster is None:
+            raise InputError(
+                "These demonstrations are counts, with no episodes. Build them from a table, or "
+                "use .counts()."
+            )
+        return self._decisions, self._roster
+
+    def _groups(self, by: str | None) -> np.ndarray:
+        """The number of each episode's `"subject"` or `"episode"`: by default the first known."""
+        roster = self._episodes()[1]
+        check_choice("by", by or "episode", ("subject", "episode"))
+        if by == "subject" and roster.subjects is None:
+            raise InputError(
+                "These demonstrations have no subjects. Name that column with subject= in "
+                "Demonstrations.from_table."
+            )
+        return (
+            np.arange(len(roster)) if by == "episode" or roster.subjects is None else roster.owner
+        )
+
+    def _only(self, kept: np.ndarray) -> Self:
+        """The episodes that the mask keeps."""
+        seen, roster = self._episodes()
+        seen = member(seen, kept[seen.episode])
+        seen = seen._with(episode=(np.cumsum(kept, dtype=np.int32) - 1)[seen.episode])
+        return self._counted(self._states, self._actions, seen, roster.only(np.flatnonzero(kept)))
+
+    @classmethod
+    def _joined(cls, members: Sequence["Demonstrations"], subjects: pd.Index) -> Self:
+        """All their episodes, with each member as a subject."""
+        seen, rosters = zip(*(one._episodes() for one in members), strict=True)
+        sizes = np.array(list(map(len, rosters)), np.int32)
+        firsts = np.cumsum(sizes, dtype=np.int32) - sizes
+        shifted = [x._with(episode=x.episode + n) for x, n in zip(seen, firsts, strict=True)]
+        roster = Roster(pd.RangeIndex(sizes.sum()), subjects, np.arange(len(sizes)).repeat(sizes))
+        whole = jax.tree.map(lambda *x: np.concatenate(x), *shifted)
+        return cls._counted(members[0]._states, members[0]._actions, whole, roster)
 
     def counts(self, steps: int | None = None) -> Any:
         """How often each action was taken in each state, [S, A]; or by time, [steps, S, A]."""
@@ -210,15 +272,11 @@ class Demonstrations(Node):
 
     def to_frame(self) -> pd.DataFrame:
         """The decisions with their labels, as `from_table` takes them."""
-        if self._decisions is None or self._episodes is None:
-            raise InputError("These demonstrations are counts, with no episodes; use .counts().")
-        return pd.DataFrame(
-            {
-                "episode": self._episodes.index[self._decisions.episode],
-                "time": self._decisions.time,
-                "state": self._states.index[self._decisions.state],
-                "action": self._actions.index[self._decisions.action],
-            }
+        seen, roster = self._episodes()
+        return roster.frame(seen.episode).assign(
+            time=seen.time,
+            state=self._states.index[seen.state],
+            action=self._actions.index[seen.action],
         )
 
     def _check_length(self, steps: int) -> None:
@@ -246,53 +304,5 @@ class Demonstrations(Node):
         if is_traced(self._totals):
             return "Demonstrations(traced)"
         episodes = "" if self.n_episodes is None else f" in {self.n_episodes:,} episodes"
-        return f"Demonstrations({self.n_decisions:,.10g} decisions{episodes})"
-
-
-def _time_order(table: Table, episodes: np.ndarray, column: str | None) -> np.ndarray:
-    """The rows in order of episode, then of time."""
-    if column is None:
-        return np.argsort(episodes, kind="stable")
-    cells = table.cells(column)
-    dated = pd.api.types.is_datetime64_any_dtype(cells)
-    times = pd.factorize(cells if dated else table.numbers(column), sort=True)[0]
-    key = episodes * (times.max() + 1) + times
-    order = np.argsort(key, kind="stable")
-    for i in np.flatnonzero(np.diff(key[order]) == 0):
-        raise InputError(
-            f"{table.place(order[i + 1])} has the same episode and {column!r} as "
-            f"{table.place(order[i])}. Drop one, or give each decision its own time."
-        )
-    return order
-
-
-def _check_choices(
-    mdp: MDP, time: np.ndarray, state: np.ndarray, action: np.ndarray, place: Callable[[Any], str]
-) -> None:
-    for i in np.flatnonzero(~np.asarray(mdp.available)[state, action]):
-        where = mdp._states.name(state[i])
-        if mdp.terminal[state[i]]:
-            raise InputError(f"{place(i)}: {where} is terminal and has no decision. Drop the row.")
-        options = mdp.actions[np.asarray(mdp.available[state[i]])].tolist()
-        raise InputError(
-            f"{place(i)}: {mdp._actions.name(action[i])} is unavailable in {where}, which has "
-            f"{options}. Correct the row, or the world."
-        )
-    for i in np.flatnonzero(time >= (mdp.horizon or np.inf)):
-        raise InputError(
-            f"{place(i)}: the episode is longer than the horizon of {mdp.horizon} decisions. "
-            "Raise the horizon, or split the episode."
-        )
-
-
-def _check_steps(
-    mdp: MDP, time: np.ndarray, state: np.ndarray, action: np.ndarray, place: Callable[[Any], str]
-) -> None:
-    steps = (state[:-1].astype(np.int64) * mdp.n_actions + action[:-1]) * mdp.n_states + state[1:]
-    possible = np.asarray(mdp._pair, np.int64) * mdp.n_states + np.asarray(mdp._target)
-    for i in np.flatnonzero((time[1:] > 0) & ~pd.Index(steps).isin(possible)):
-        raise InputError(
-            f"{place(i + 1)}: the step from {mdp._name(state[i], action[i])} to "
-            f"{mdp._states.name(state[i + 1])} has probability zero. Check the order of the rows "
-            "and the transitions, or pass allow_impossible=True."
-        )
+        subjects = "" if self.subjects is None else f" by {len(self.subjects):,} subjects"
+        return f"Demonstrations({self.n_decisions:,.10g} decisions{episodes}{subjects})"

@@ -24,12 +24,24 @@ def spelling(label: Any) -> str:
     return whole[1] if whole else text
 
 
-def natural(labels: Iterable[Any]) -> pd.Index:
-    """Distinct labels: as sorted integers if they all are, else as text in order of appearance."""
-    distinct = list(dict.fromkeys(map(spelling, labels)))
-    if all(_WHOLE.fullmatch(label) for label in distinct):
-        return pd.Index(sorted(map(int, distinct)))
-    return pd.Index(distinct)
+def whole_or_text(spelt: Iterable[str]) -> pd.Index:
+    """Spellings as integers, if they all are."""
+    spelt = list(spelt)
+    return pd.Index(list(map(int, spelt)) if all(map(_WHOLE.fullmatch, spelt)) else spelt)
+
+
+def labels_from(kind: str, given: Any, seen: Iterable[Any]) -> "Labels":
+    """Those `given`; else those `seen`: sorted if all are integers, or as they first appear."""
+    if given is None:
+        given = whole_or_text(dict.fromkeys(map(spelling, seen)))
+        given = given.sort_values() if pd.api.types.is_integer_dtype(given) else given
+    given = as_list(kind, given)
+    return Labels(kind, given, len(given))
+
+
+def pair_name(states: "Labels", actions: "Labels", pair: Any) -> str:
+    """How a message refers to the pair s * A + a."""
+    return f"{states.name(pair // len(actions))}, {actions.name(pair % len(actions))}"
 
 
 def as_list(kind: str, labels: Any) -> list[Any]:

@@ -14,7 +14,7 @@ from irlnx.errors import InputError, check_count
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.edges import Edges
 from irlnx.model import checks
-from irlnx.model.labels import Labels, as_list, natural
+from irlnx.model.labels import Labels, labels_from, pair_name
 from irlnx.model.structure import Structure
 from irlnx.model.tables import Source, read_table
 from irlnx.pytree import Node, as_floats, cast, is_traced, static
@@ -154,15 +154,15 @@ class MDP(Node):
         columns = ("state", "action", "next_state")
         table = read_table(source, columns)
         state, action, target = map(table.cells, columns)
-        states = as_list(
-            "state", natural([*state.unique(), *target.unique()]) if states is None else states
+        labels = (
+            labels_from("state", states, [*state.unique(), *target.unique()]),
+            labels_from("action", actions, action.unique()),
         )
-        actions = as_list("action", natural(action.unique()) if actions is None else actions)
-        labels = Labels("state", states, len(states)), Labels("action", actions, len(actions))
-        pair = labels[0].find(state, table.place) * len(actions)
+        shape = len(labels[0]), len(labels[1])
+        pair = labels[0].find(state, table.place) * shape[1]
         pair += labels[1].find(action, table.place)
         lands = labels[0].find(target, table.place)
-        key = pair * len(states) + lands
+        key = pair * shape[0] + lands
         if (again := pd.Index(key).duplicated()).any():
             row = again.argmax()
             raise InputError(
@@ -171,10 +171,10 @@ class MDP(Node):
             )
         weighted = "probability" in table
         probability = table.numbers("probability") if weighted else np.ones(len(table))
-        listed = np.zeros((len(states), len(actions)), bool)
+        listed = np.zeros(shape, bool)
         listed.flat[pair] = True
         return cls._build(
-            sparse.coo_array((probability, (pair, lands)), (listed.size, len(states))),
+            sparse.coo_array((probability, (pair, lands)), (listed.size, shape[0])),
             *labels,
             terminal,
             listed if available is None else available,
@@ -203,10 +203,7 @@ class MDP(Node):
         checks.check_every_state_acts(available, terminal, states)
         kept = np.flatnonzero(available.ravel()[entries.row] & (entries.data != 0))
         pair, target, probability = entries.row[kept], entries.col[kept], entries.data[kept]
-
-        def name(pair: Any) -> str:
-            return f"{states.name(pair // len(actions))}, {actions.name(pair % len(actions))}"
-
+        name = functools.partial(pair_name, states, actions)
         checks.check_probabilities(
             probability,
             lambda i: (
@@ -221,7 +218,7 @@ class MDP(Node):
                 f"The probabilities from {name(bad)}{place(rows[0]) if rows.size else ''} sum to "
                 f"{sums[bad]:.8g}, not 1.{hint or f' {remedy}.'}"
             )
-        probability = probability / sums[pair]
+        probability = checks.normalised(probability, sums[pair])
         matrix = sparse.csr_array((probability, (pair, target)), entries.shape)
         structure = Structure(matrix, available)
         return cls(
@@ -351,7 +348,7 @@ class MDP(Node):
         return as_floats(table)
 
     def _name(self, state: Any, action: Any) -> str:
-        return f"{self._states.name(state)}, {self._actions.name(action)}"
+        return pair_name(self._states, self._actions, int(state) * self.n_actions + int(action))
 
     def __repr__(self) -> str:
         sizes = {"state": self.n_states, "action": self.n_actions, "transition": len(self._pair)}

@@ -26,7 +26,7 @@ _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 """1.234 or 1,234: a decimal in one country and a thousand in another."""
 
 
-def _key(name: Any) -> str:
+def column_key(name: Any) -> str:
     """Column names match whatever their case, and with spaces or hyphens for underscores."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
 
@@ -44,7 +44,7 @@ class Table:
         return len(self.frame)
 
     def __contains__(self, column: str) -> bool:
-        return _key(column) in map(_key, self.frame.columns)
+        return column_key(column) in map(column_key, self.frame.columns)
 
     def place(self, row: Any) -> str:
         """Such as `choices.csv, line 12`."""
@@ -52,12 +52,14 @@ class Table:
 
     def other_columns(self, *known: str) -> list[str]:
         """The names of all columns but `known`."""
-        skip = set(map(_key, known))
-        return [str(name) for name in self.frame.columns if _key(name) not in skip]
+        skip = set(map(column_key, known))
+        return [str(name) for name in self.frame.columns if column_key(name) not in skip]
 
     def cells(self, column: str) -> pd.Series:
         """A column, none of whose cells may be empty."""
-        matches = [i for i, name in enumerate(self.frame.columns) if _key(name) == _key(column)]
+        matches = [
+            i for i, name in enumerate(self.frame.columns) if column_key(name) == column_key(column)
+        ]
         if not matches:
             raise InputError(
                 f"{self.origin} has no column {column!r}. {choices(column, self.frame.columns)}"
@@ -184,7 +186,7 @@ def _as_utf8(raw: bytes, path: Path) -> bytes:
 
 def _find_header(text: bytes, columns: Sequence[str], path: Path) -> tuple[int, str, list[str]]:
     """The first line that names the most columns: the lines above it, its delimiter, its cells."""
-    wanted = set(map(_key, columns))
+    wanted = set(map(column_key, columns))
     candidates = [
         (skip, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
         for skip, raw in enumerate(itertools.islice(io.BytesIO(text), _HEADER_SEARCH))
@@ -193,7 +195,7 @@ def _find_header(text: bytes, columns: Sequence[str], path: Path) -> tuple[int, 
     ]
     if not candidates:
         raise InputError(f"{path} is empty. It needs a header with {', '.join(columns)}.")
-    return max(candidates, key=lambda c: (len(wanted & set(map(_key, c[2]))), len(c[2]) > 1))
+    return max(candidates, key=lambda c: (len(wanted & set(map(column_key, c[2]))), len(c[2]) > 1))
 
 
 def _parse(body: io.BytesIO, delimiter: str, width: int, path: Path, skip: int) -> pd.DataFrame:

@@ -38,7 +38,7 @@ def evaluate(mdp: MDP, reward: Any, policy: Any, discount: Discount | Aggregator
 
     >>> from irlnx import discounts, envs
     >>> task = envs.crossroads()
-    >>> always_left = np.tile([1.0, 0.0], (5, 1))
+    >>> always_left = [[1.0, 0.0]] * 5
     >>> print(evaluate(task.mdp, task.reward, always_left, discounts.Hyperbolic(1.0)))
     [0.667 1. 2. 0. 0. ]
     """

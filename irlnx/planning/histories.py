@@ -16,11 +16,15 @@ MAX_STEPS = 2 * 10**7
 
 
 class Paths(Node):
-    """Distinct episodes, padded: states and slots a * K + k as [T, E], and counts [T, A, E]."""
+    """Distinct episodes, padded: states and slots a * K + k as [T, E], and counts [T, A, E].
+
+    `column` says which of them each observed episode is.
+    """
 
     state: Any
     slot: Any
     counts: Any
+    column: Any
 
 
 def rows(mdp: MDP) -> Rows:
@@ -102,7 +106,7 @@ def paths(mdp: MDP, table: Rows, demos: Demonstrations) -> Paths:
     codes[seen.episode, seen.time] = np.stack(
         [seen.state, seen.action * width + lands.argmax(1)], 1
     )
-    codes, repeats = np.unique(codes, axis=0, return_counts=True)
+    codes, column, repeats = np.unique(codes, axis=0, return_inverse=True, return_counts=True)
     state, slot = codes.T
     counts = (slot[:, None] // width == np.arange(mdp.n_actions)[:, None]) * repeats.astype(float)
-    return Paths(np.maximum(state, 0), np.maximum(slot, 0), counts)
+    return Paths(np.maximum(state, 0), np.maximum(slot, 0), counts, column.ravel())

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from irlnx.discounts import Discount
 from irlnx.kernels import fixed_points, recursions, stationary
 from irlnx.kernels.actions import Table, each, highest, split, stack
 from irlnx.kernels.backups import Backup, finite, greedy
@@ -64,8 +65,12 @@ class Layout:
     def checked(self, status: Status, sound: Array) -> Status:
         """A status for each lane, failed where the discount diverges or a value is not `sound`."""
         sound = sound.reshape(-1, sound.shape[-1]).all(0)
-        if self.timing.endless:
-            sound &= lanes.to_lanes(jnp.asarray(self.agent.discount.summable), self.batch, 0)
+        for timing, discount in (
+            (self.timing, self.agent.discount),
+            (self.timing.believed, self.agent._believed),
+        ):
+            if timing is not None and timing.endless:
+                sound &= lanes.to_lanes(jnp.asarray(discount.summable), self.batch, 0)
         status = status._replace(converged=status.converged & sound)
         return Status(*(jnp.broadcast_to(x, sound.shape) for x in status))
 
@@ -95,45 +100,49 @@ class Planner(Layout):
 
     def plan(self, view: View) -> tuple[Any, Status]:
         """`view` at each time, stacked, and a status that fails each lane not to be trusted."""
-        seen, status = self._solve(self.timing.look, view)
-        if self.timing.tail == "fitted":
-            shorter, _ = self._solve(self.timing.look * 3 // 4, view)
+        seen, status = self._solve(self.timing, view)
+        if self.timing.fitted:
+            shorter, _ = self._solve(self.timing.shortened(), view)
             status &= truncation(stack(seen.q), stack(shorter.q))
         return seen.view, self.checked(status, seen.sound)
 
-    def schedule(self, length: int) -> recursions.Schedule:
-        """The discount at times 0 to `length` - 1."""
-        return lanes.schedule(self.discount, length, self.batch, self.dtype)
-
     def stance(self) -> recursions.Stance:
         """The agent's stance, with as few offsets as its discount allows."""
-        tail_from = self.discount.geometric_from
-        offsets = self.timing.look - 1 if tail_from is None else tail_from
         kind = recursions.Naive if self.agent.stance == "naive" else recursions.Sophisticated
-        return kind(self.backup, self.schedule(max(offsets, 1) + 1))
 
-    def discount_at(self, member: str, times: Any) -> Array:
-        """One of the discount's functions of time, as [*times, lanes]."""
+        def under(discount: Discount, timing: Timing) -> Any:
+            tail_from = discount.geometric_from
+            offsets = max(timing.look - 1 if tail_from is None else tail_from, 1)
+            return kind(self.backup, lanes.schedule(discount, offsets + 1, self.batch, self.dtype))
+
+        own = under(self.discount, self.timing)
+        if self.timing.believed is None:
+            return own
+        believed = under(self.agent._believed, self.timing.believed)
+        return recursions.PartlyNaive(self.backup, own, believed)
+
+    def discount_at(self, member: str, times: Any, discount: Discount | None = None) -> Array:
+        """One of a discount's functions of time, as [*times, lanes]. By default the agent's own."""
         times = jnp.asarray(times, self.dtype)
-        values = self.discount._over_batch(lambda one: getattr(one, member)(times))
+        values = (discount or self.discount)._over_batch(lambda one: getattr(one, member)(times))
         return lanes.to_lanes(values.astype(self.dtype), self.batch, times.ndim)
 
     def _see(self, view: View, now: Moment) -> _Seen:
         whole = each(lambda x: x + now.level, now.q)
         return _Seen(view(now), whole, self.sound(whole, self.world.allowed))
 
-    def _solve(self, look: int, view: View) -> tuple[_Seen, Status]:
-        kind, depth, stance = self.timing.kind, self.timing.depth, self.agent.stance
+    def _solve(self, timing: Timing, view: View) -> tuple[_Seen, Status]:
+        kind, depth, stance = timing.kind, timing.depth, self.agent.stance
 
         def see(q: Table, time: Array | None = None) -> _Seen:
             return self._see(view, Moment(q, greedy(q, self.reward), time))
 
         # Under exponential discounting the stances agree, and the resolute kernel is the fastest.
-        consistent = self.discount.geometric_from == 0
+        consistent = self.discount.geometric_from == 0 and timing.believed is None
         if stance == "resolute" or consistent or (stance == "naive" and kind != "horizon"):
-            return self._resolute(look, view)
+            return self._resolute(timing.look, view)
         if depth is None:
-            q, best, status = self._equilibrium(look)
+            q, best, status = self._equilibrium(timing)
             return self._see(view, Moment(q, best)), status
         problem = (self.world, self.stance(), self.reward, depth)
         if kind == "horizon":
@@ -149,7 +158,8 @@ class Planner(Layout):
             end = max(rows, look)
         end = max(rows, min(end, self.discount.reach or end))
         last, status = jnp.zeros_like(self.reward[0]), fixed_points.exact(self.dtype)
-        problem, times = (self.world, self.backup, self.reward), self.schedule(end)
+        problem = self.world, self.backup, self.reward
+        times = lanes.schedule(self.discount, end, self.batch, self.dtype)
         levels = jnp.zeros_like(times.ratio)
         if self.timing.tail != "none":
             solve = functools.partial(stationary.stationary_value, self.world)
@@ -174,14 +184,18 @@ class Planner(Layout):
             return see(times[0].step(*problem, last)[1], None), status
         return recursions.resolute(*problem, times[:rows], last, see)[1], status
 
-    def _equilibrium(self, look: int) -> tuple[Table, Table, Status]:
-        weights = self.discount_at("weight", jnp.arange(1, look + 1))
-        rate = None if self.timing.tail == "none" else self.discount_at("tail_rate", look)
+    def _equilibrium(self, timing: Timing) -> tuple[Table, Table, Status]:
+        def weighed(discount: Discount, timing: Timing) -> tuple[Array, Array | None]:
+            look, tailed = timing.look, timing.tail != "none"
+            weights = self.discount_at("weight", jnp.arange(1, look + 1), discount)
+            return weights, self.discount_at("tail_rate", look, discount) if tailed else None
 
-        def solve(*parts: Any) -> tuple[Table, Table, Status]:
-            return stationary.Selves(self.world, *parts).equilibrium()
+        def solve(backup: Backup, reward: Table, own: Any, believed: Any) -> Any:
+            selves = stationary.Selves(self.world, backup, reward, *own)
+            return selves.equilibrium() if believed is None else selves.misled_by(*believed)
 
-        return by_lane(solve, self.backup, self.reward, weights, rate)
+        believed = timing.believed and weighed(self.agent._believed, timing.believed)
+        return by_lane(solve, self.backup, self.reward, weighed(self.discount, timing), believed)
 
 
 def _scaled(q: Table, factor: Any) -> Table:

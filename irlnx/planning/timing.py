@@ -23,6 +23,7 @@ class Timing(NamedTuple):
             the discount's own (`"exact"`), or one that only approximates it (`"fitted"`).
         rows: The length of Q's time axis, if it has one.
         endless: Whether some policy never ends, so that the discount must be summable.
+        believed: The same facts for the discount that a partially naive agent expects.
     """
 
     kind: str
@@ -31,6 +32,17 @@ class Timing(NamedTuple):
     tail: str = "none"
     rows: int | None = None
     endless: bool = False
+    believed: Any = None
+
+    @property
+    def fitted(self) -> bool:
+        """Whether any tail is only approximate, so that the answer needs checking."""
+        return self.tail == "fitted" or (self.believed is not None and self.believed.fitted)
+
+    def shortened(self) -> "Timing":
+        """The same, with a quarter fewer steps before each fitted tail."""
+        look = self.look * 3 // 4 if self.tail == "fitted" else self.look
+        return self._replace(look=look, believed=self.believed and self.believed.shortened())
 
 
 def discount_timing(mdp: MDP, discount: Discount, dtype: Any) -> Timing:
@@ -68,6 +80,8 @@ def agent_timing(mdp: MDP, agent: Agent, dtype: Any, steps: int | None) -> Timin
     """How to solve for this agent. `steps` matters only to a resolute one in a cyclic world."""
     discount: Any = agent.discount
     timing = discount_timing(mdp, discount, dtype)
+    if agent.belief is not None:
+        timing = timing._replace(believed=discount_timing(mdp, agent._believed, dtype))
     if agent.stance != "resolute":
         return timing._replace(rows=mdp.horizon)
     if timing.depth is None and steps is None:

@@ -1,7 +1,17 @@
 """Pictures of results. Each function draws on `ax`, or on a new figure, and returns the axes."""
 
-from irlnx.plots.fits import choices, discount, reward, weights
-from irlnx.plots.grids import path
+from irlnx.plots.fits import choices, discount, profile, reward, weights
+from irlnx.plots.grids import path, policy_map, reward_map
 from irlnx.plots.sweeps import sweep
 
-__all__ = ["choices", "discount", "path", "reward", "sweep", "weights"]
+__all__ = [
+    "choices",
+    "discount",
+    "path",
+    "policy_map",
+    "profile",
+    "reward",
+    "reward_map",
+    "sweep",
+    "weights",
+]

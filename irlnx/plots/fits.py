@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from irlnx.discounts import Discount
 from irlnx.errors import InputError
 from irlnx.fitting import FitResult
+from irlnx.fitting.intervals import critical
 from irlnx.model import Demonstrations
 from irlnx.planning import policy
 from irlnx.planning.staging import remembers
@@ -23,9 +25,13 @@ def discount(
     truth: Discount | None = None,
     *,
     steps: int | None = None,
+    band: bool | pd.DataFrame = True,
     ax: Axes | None = None,
 ) -> Axes:
-    """The agent's d(t) up to `steps`, beside the true one if it is known."""
+    """The agent's d(t) up to `steps`, beside the true one if it is known.
+
+    `band` is whether to shade the 95% band of a learnt discount, or one from `discount_band`.
+    """
     if not isinstance(result.agent.discount, Discount):
         raise InputError(
             "This agent has an aggregator, and no discount to draw. See plots.weights."
@@ -33,6 +39,12 @@ def discount(
     ax = canvas(ax, xlabel="delay t", ylabel="weight d(t)", title="Discount")
     t = np.arange((steps or min(result.mdp.horizon or result.mdp.depth or 30, 30)) + 1)
     ax.plot(t, result.agent.discount(t), "o-", color=FITTED, label=f"fit: {result.agent.discount}")
+    if band is True and result.converged:
+        band = result.discount_band(t[-1])
+    if isinstance(band, pd.DataFrame) and (band["high"] > band["low"]).any():
+        ax.fill_between(band.index, band["low"], band["high"], color=FITTED, alpha=0.2, linewidth=0)
+    if result.agent.belief is not None:
+        ax.plot(t, result.agent._believed(t), ":", color=FITTED, label="expected of later selves")
     if isinstance(truth, Discount):
         ax.plot(t, truth(t), "x--", color=TRUE, label=f"truth: {truth}")
     ax.set_ylim(0, 1.05)
@@ -42,15 +54,25 @@ def discount(
 
 
 def weights(
-    result: FitResult, truth: Mapping[str, float] | None = None, *, ax: Axes | None = None
+    result: FitResult,
+    truth: Mapping[str, float] | None = None,
+    *,
+    intervals: pd.DataFrame | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
-    """Each estimate with 1.96 standard errors either side, beside its true value if it is known."""
-    ax = canvas(ax, xlabel="value", title="Estimates, with 95% intervals")
+    """Each estimate with its interval, by default the result's own, beside any true value."""
     table = result.table[-_MOST_TICKS:]
+    if intervals is None and result.covariance is not None:
+        intervals = result.intervals(names=table.index)
+    ax = canvas(
+        ax, xlabel="value", title="Estimates" + ", with intervals" * (intervals is not None)
+    )
     rows = np.arange(len(table))
-    spread = 1.96 * table["stderr"].where(np.isfinite(table["stderr"]))
     ax.axvline(0, color="0.85", linewidth=1)
-    ax.errorbar(table["estimate"], rows, xerr=spread, fmt="o", color=FITTED, capsize=4, label="fit")
+    ax.plot(table["estimate"], rows, "o", color=FITTED, label="fit")
+    if intervals is not None:
+        ends = intervals.reindex(table.index)[["low", "high"]].replace([-np.inf, np.inf], np.nan)
+        ax.plot(ends.T, [rows, rows], "|-", color=FITTED)
     if truth is not None:
         ax.plot(
             [truth.get(name, np.nan) for name in table.index],
@@ -84,8 +106,29 @@ def reward(result: FitResult, truth: Any = None, *, ax: Axes | None = None) -> A
     return ax
 
 
-def choices(result: FitResult, demos: Demonstrations, *, ax: Axes | None = None) -> Axes:
-    """How often each action was taken in each state, against how often the fit expects it."""
+def profile(
+    result: FitResult, name: str, values: Any = None, *, level: float = 0.95, ax: Axes | None = None
+) -> Axes:
+    """`result.profile`, less the fit's log-likelihood. Values above the line are not rejected."""
+    heights = result.profile(name, values) - result.log_likelihood
+    ax = canvas(
+        ax, xlabel=literal([name])[0], ylabel="log-likelihood, less the fit's", title="Profile"
+    )
+    ax.plot(heights.index, heights, color=FITTED)
+    ax.plot(result.table["estimate"][name], 0, "o", color=FITTED)
+    ax.axhline(-(critical(level) ** 2) / 2, color="0.6", linestyle="--", label=f"{level:.0%} level")
+    ax.legend(frameon=False)
+    return ax
+
+
+def choices(
+    result: FitResult, demos: Demonstrations | None = None, *, ax: Axes | None = None
+) -> Axes:
+    """How often each action was taken in each state, against how often the fit expects it.
+
+    `demos` are by default those that were fitted.
+    """
+    demos = demos or result.demos
     if remembers(result.agent):
         raise InputError(
             "This agent's choices depend on its past, so they cannot be drawn by state."

@@ -1,0 +1,147 @@
+"""Saving worlds, data and fits, and loading them again. `docs/saving.md` gives the format."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from irlnx.archives import read_archive, write_archive
+from irlnx.errors import InputError
+from irlnx.io.forms import FORMS, PARAMETRIC
+from irlnx.parameters import Parametric
+from irlnx.pytree import is_traced
+from irlnx.rewards import RewardModel
+
+
+def save(path: str | os.PathLike[str], value: Any, *, overwrite: bool = False) -> None:
+    """Write a world, data, an agent, a reward or its model, a result, or a list or dict of them.
+
+    The file is written whole or not at all, and holds no code.
+
+    >>> import irlnx, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(f"{folder}/gym.irlnx", irlnx.envs.gym().mdp)
+    ...     load(f"{folder}/gym.irlnx").actions.tolist()
+    ['buy', 'exercise', 'enjoy', 'home']
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(
+            f"save takes the path first, and then the value, not {type(path).__name__}."
+        )
+    if Path(path).expanduser().is_file() and not overwrite:
+        raise InputError(f"{path} already exists. Name another file, or pass overwrite=True.")
+    writer = _Writer()
+    root = writer.encode(value)
+    write_archive(path, "value", {"root": root, "objects": writer.objects}, writer.arrays)
+
+
+def load(path: str | os.PathLike[str], *, own: Iterable[Any] = ()) -> Any:
+    """What `save` wrote.
+
+    Args:
+        path: The file.
+        own: A file holds no code, so pass any discount, aggregator, network or reward model of
+            your own that it mentions, in the order of their mention. Their parameters are restored.
+    """
+    _, record, arrays = read_archive(path, "value")
+    try:
+        return _Reader(record["objects"], arrays, list(own)).decode(record["root"])
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged ({error!r}). Copy or save it again.") from None
+
+
+class _Writer:
+    """Turns a value into JSON that refers to `objects` and `arrays`, each of which is held once."""
+
+    def __init__(self) -> None:
+        self.objects: list[dict[str, Any]] = []
+        self.arrays: dict[str, np.ndarray] = {}
+        self._seen: dict[int, tuple[Any, dict[str, int]]] = {}
+
+    def encode(self, value: Any) -> Any:
+        if isinstance(value, np.generic):
+            value = value.item()
+        if isinstance(value, float) and not np.isfinite(value):
+            return {"float": str(value)}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, np.ndarray | jax.Array) and not is_traced(value):
+            if value.dtype.kind in "biuf":
+                self.arrays[name := str(len(self.arrays))] = np.asarray(value)
+                return {"array": name}
+            value = value.tolist()
+        if isinstance(value, list) or type(value) is tuple:
+            items = [self.encode(item) for item in value]
+            return items if isinstance(value, list) else {"tuple": items}
+        if isinstance(value, dict):
+            return {"dict": [[self.encode(k), self.encode(v)] for k, v in value.items()]}
+        if id(value) not in self._seen:
+            kind, fields = _taken_apart(value)
+            self.objects.append({"type": kind} | {k: self.encode(v) for k, v in fields.items()})
+            # The value is kept, or another could take its id.
+            self._seen[id(value)] = value, {"object": len(self.objects) - 1}
+        return self._seen[id(value)][1]
+
+
+def _taken_apart(value: Any) -> tuple[str, Mapping[str, Any]]:
+    for kind, built_in in PARAMETRIC.items():
+        if type(value) is built_in:
+            fields = dataclasses.fields(value)
+            return kind, {x.name: getattr(value, x.name) for x in fields if x.init}
+    for kind, form in FORMS.items():
+        if isinstance(value, form.type) and (
+            form.type.__module__.startswith(("pandas", "datetime")) or type(value) is form.type
+        ):
+            return kind, form.fields(value)
+    if isinstance(value, Parametric | RewardModel):
+        return "own", {"name": type(value).__name__, "params": getattr(value, "params", {})}
+    raise InputError(
+        f"Cannot save a {type(value).__name__}. Save worlds, data, agents, rewards, results and "
+        "tables, or lists and dicts of them."
+    )
+
+
+class _Reader:
+    def __init__(
+        self, objects: list[Any], arrays: Mapping[str, np.ndarray], own: list[Any]
+    ) -> None:
+        self._arrays, self._own, self._objects = arrays, own, list[Any]()
+        for record in objects:
+            fields = {k: self.decode(v) for k, v in record.items() if k != "type"}
+            self._objects.append(self._built(record["type"], fields))
+
+    def decode(self, node: Any) -> Any:
+        match node:
+            case list():
+                return [self.decode(item) for item in node]
+            case {"float": text}:
+                return float(text)
+            case {"array": name}:
+                return self._arrays[name]
+            case {"tuple": items}:
+                return tuple(self.decode(items))
+            case {"dict": pairs}:
+                return dict(self.decode(pairs))
+            case {"object": number}:
+                return self._objects[number]
+        return node
+
+    def _built(self, kind: str, fields: dict[str, Any]) -> Any:
+        if kind != "own":
+            return (PARAMETRIC.get(kind) or FORMS[kind].build)(**fields)
+        name, params = fields["name"], fields["params"]
+        matches = [x for x in self._own if type(x).__name__ == name]
+        if not matches or getattr(matches[0], "params", {}).keys() != params.keys():
+            raise InputError(
+                f"It was saved with a {name} of your own, whose code a file cannot hold. Pass that "
+                "again, as in irlnx.load(path, own=[...])."
+            )
+        if len(matches) > 1:
+            self._own = [x for x in self._own if x is not matches[0]]
+        return matches[0]._with_params(params) if params else matches[0]

@@ -1,0 +1,134 @@
+"""A world estimated from the decisions made in it."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from irlnx.errors import InputError, check_choice
+from irlnx.model import checks
+from irlnx.model.demonstrations import Demonstrations
+from irlnx.model.episodes import read_log
+from irlnx.model.labels import labels_from, pair_name
+from irlnx.model.mdp import MDP
+from irlnx.model.tables import Source
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class EstimatedWorld:
+    """What `estimate_world` returns.
+
+    Attributes:
+        mdp: The world. Its initial distribution is that of the episodes' first states.
+        demos: The decisions.
+        unseen: The pairs of `state` and `action` whose outcome was never seen, and how often each
+            was `chosen` all the same, as an episode's last decision.
+    """
+
+    mdp: MDP
+    demos: Demonstrations
+    unseen: pd.DataFrame = dataclasses.field(repr=False)
+
+
+def estimate_world(
+    source: Source,
+    episode: str = "episode",
+    state: str = "state",
+    action: str = "action",
+    *,
+    time: str | bool | None = None,
+    subject: str | None = None,
+    end: Any = None,
+    terminal: Any = None,
+    unseen: str | None = None,
+    horizon: int | None = None,
+    states: Iterable[Any] | None = None,
+    actions: Iterable[Any] | None = None,
+) -> EstimatedWorld:
+    """Transition probabilities as the frequencies in a table of decisions.
+
+    A decision leads to its `next_state`, if there is such a column, and otherwise to the state in
+    the episode's next row. Arguments not listed are those of `Demonstrations.from_table` and
+    `MDP.from_table`.
+
+    Args:
+        source: A path or a DataFrame.
+        end: The label of a terminal state to which each episode's last decision leads. Without it
+            or a `next_state` column, that decision's outcome counts as unseen.
+        unseen: What an action does in a state where its outcome was never seen: it is
+            `"unavailable"`, or the agent would `"stay"`. By default the former, with a warning.
+
+    >>> rows = {"episode": [1, 1, 2], "state": "in", "action": ["wait", "wait", "wait"]}
+    >>> estimate_world(pd.DataFrame(rows), end="out").mdp.transitions.probability.tolist()
+    [0.333, 0.667]
+    """
+    check_choice("unseen", unseen or "stay", ("unavailable", "stay"))
+    log = read_log(source, episode, state, action, time, subject)
+    explicit = "next_state" in log.table
+    if explicit and end is not None:
+        raise InputError("The table has a next_state column, so drop end= and pass terminal=.")
+    named = [
+        label
+        for c in [state, "next_state"][: 1 + explicit]
+        for label in log.table.cells(c).unique()
+    ]
+    state_labels = labels_from("state", states, named + [end] * (end is not None))
+    action_labels = labels_from("action", actions, log.table.cells(action).unique())
+    here, chosen = log.positions(state, state_labels), log.positions(action, action_labels)
+    ended = checks.terminal_mask(terminal, state_labels)
+    last = np.append(np.diff(log.episode) > 0, True)
+    lands = np.where(last, -1, np.roll(here, -1))
+    if explicit:
+        lands = log.positions("next_state", state_labels)
+    elif end is not None:
+        lands[last] = state_labels.find([end], lambda _: "end")[0]
+        ended[lands[last]] = True
+
+    shape = len(state_labels), len(action_labels)
+    pair, known = here * shape[1] + chosen, lands >= 0
+    counts = sparse.csr_array(
+        (np.ones(known.sum()), (pair[known], lands[known])), (shape[0] * shape[1], shape[0])
+    )
+    missing = np.flatnonzero((counts.sum(1) == 0) & ~ended.repeat(shape[1]))
+    report = pd.DataFrame(
+        {
+            "state": state_labels.index[missing // shape[1]],
+            "action": action_labels.index[missing % shape[1]],
+            "chosen": np.bincount(pair, minlength=counts.shape[0])[missing],
+        }
+    )
+    if unseen == "stay":
+        counts += sparse.csr_array(
+            (np.ones(len(missing)), (missing, missing // shape[1])), counts.shape
+        )
+    else:
+        for i in np.flatnonzero(np.isin(pair, missing)):
+            raise InputError(
+                f"{log.place(i)}: {pair_name(state_labels, action_labels, pair[i])} is only ever "
+                "an episode's last decision, so where it leads is unknown. If episodes end there, "
+                "pass end='LABEL'; else add a next_state column, or pass unseen='stay'."
+            )
+    totals = counts.sum(1)
+    first = np.bincount(here[np.roll(last, 1)], minlength=shape[0])
+    mdp = MDP.from_sparse(
+        counts / np.maximum(totals, 1)[:, None],
+        ended,
+        totals.reshape(shape) > 0,
+        first / first.sum(),
+        horizon,
+        states=state_labels.index,
+        actions=action_labels.index,
+    )
+    demos = Demonstrations._checked(mdp, log.episode, here, chosen, log.place, False, log.roster)
+    if unseen is None and len(missing):
+        warnings.warn(
+            f"{len(missing):,} pairs never occur, and count as unavailable, such as "
+            f"{pair_name(state_labels, action_labels, missing[0])}. They are in .unseen. Pass "
+            "unseen='unavailable' to accept that, or unseen='stay'.",
+            stacklevel=2,
+        )
+    return EstimatedWorld(mdp, demos, report)

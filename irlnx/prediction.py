@@ -1,0 +1,73 @@
+"""An agent's Q and choices as labelled tables."""
+
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from irlnx.kernels.actions import each, stack
+from irlnx.kernels.backups import softmax
+from irlnx.likelihood import cells_for, check_data
+from irlnx.model import MDP, Agent, Demonstrations
+from irlnx.planning import occupancy, solve
+from irlnx.planning.planner import Moment
+from irlnx.planning.scorer import planner_for
+from irlnx.planning.solution import insist, prepare
+from irlnx.planning.staging import Stage, remembers
+
+
+def by_pair(mdp: MDP, **arrays: Any) -> pd.DataFrame:
+    """Arrays [(T,) S, A] as columns, with a row for each available action."""
+    shape = np.shape(next(iter(arrays.values())))
+    *time, state, action = at = np.nonzero(np.broadcast_to(mdp.available, shape))
+    labels = {"time": time[0]} if time else {}
+    labels |= {"state": mdp.states[state], "action": mdp.actions[action]}
+    return pd.DataFrame(labels | {name: np.asarray(array)[at] for name, array in arrays.items()})
+
+
+def by_state(mdp: MDP, reward: Any, agent: Agent, steps: int | None) -> pd.DataFrame:
+    """Q, the policy, and how often an episode makes each decision."""
+    solution = solve(mdp, reward, agent, steps=steps)
+    if remembers(agent):
+        # It has other policies later on, one for each past.
+        first = mdp.initial[:, None] * np.asarray(solution.policy)
+        return by_pair(
+            mdp, q=solution.q[None], probability=solution.policy[None], visits=first[None]
+        )
+    visits = np.asarray(occupancy(mdp, solution.policy, steps=steps))
+    if solution.q.ndim == 2:
+        return by_pair(mdp, q=solution.q, probability=solution.policy, visits=visits.sum(0))
+    q, policy = solution.q[: len(visits)], solution.policy[: len(visits)]
+    return by_pair(mdp, q=q, probability=policy, visits=visits[: len(q)])
+
+
+def by_decision(mdp: MDP, reward: Any, agent: Agent, demos: Demonstrations) -> pd.DataFrame:
+    """The decisions, with the probability and Q of the action taken and of every action."""
+    check_data(mdp, demos)
+    frame, taken = demos.to_frame(), demos._episodes()[0].action
+    stage, reward = prepare(mdp, reward, agent, demos=demos)
+    tables, status = _tables(stage, reward, agent)
+    insist(mdp, reward, status, stage.route)
+    shape = tables["q"].shape
+    # In the kernels' layout the next action is a row further on.
+    cells = cells_for(stage, demos, shape)[:, None]
+    cells = cells + (np.arange(mdp.n_actions) - taken[:, None]) * shape[-1]
+    found = {name: np.asarray(table).ravel()[cells] for name, table in tables.items()}
+    chosen = {name: x[np.arange(len(taken)), taken] for name, x in found.items()}
+    every = {
+        f"{name}[{a}]": x[:, i] for name, x in found.items() for i, a in enumerate(mdp.actions)
+    }
+    return pd.concat([frame, pd.DataFrame(chosen | every)], axis=1)
+
+
+@jax.jit
+def _tables(stage: Stage, reward: Any, agent: Agent) -> tuple[dict[str, Any], Any]:
+    planner = planner_for(stage, reward, agent)
+
+    def view(now: Moment) -> dict[str, Any]:
+        q = each(lambda x: planner.shown(x) + now.level, now.q)
+        return {"probability": stack(softmax(now.q, planner.beta))[..., 0], "q": stack(q)[..., 0]}
+
+    tables, status = planner.plan(view)
+    return tables, planner.report(status)
