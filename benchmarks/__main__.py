@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import aggregators, ambiguity, buses, kernels
+from benchmarks import aggregators, ambiguity, buses, data, kernels
 from benchmarks.harness import AbsentError, Row
 from irlnx.io.files import write_json
 
@@ -24,6 +24,8 @@ BENCHMARKS = {
         ambiguity.sweep,
         aggregators.statistics,
         aggregators.exact_max,
+        data.subjects,
+        data.large_data,
     )
 }
 HEADER = "work | against | dtype | irlnx | other | ratio | target | compile | difference"

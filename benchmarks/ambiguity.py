@@ -58,8 +58,10 @@ def _sweep(scratch: Path, backup: str) -> Row:
     with jax.enable_x64(True):
         lab = cells.Lab(config.validated(schema.SweepConfig, config.load(path)[""]))
         drawn = [lab._draw(cells.Cell("h", "random", "h", 300, seed))[0] for seed in range(1000)]
-    mdp, model, agent = lab.mdps["random"], lab.models["random"], drawn[0].agent
-    data = [irlnx.Demonstrations.from_counts(problem.counts.T[None], mdp) for problem in drawn]
+    mdp, model, agent = lab.mdps["random"], lab.models["random"], drawn[0].parts[0].agent
+    data = [
+        irlnx.Demonstrations.from_counts(problem.tables()[0][1].T[None], mdp) for problem in drawn
+    ]
 
     def loop() -> list[Any]:
         fits = (irlnx.fit(mdp, demos, model, agent, learn="k", covariance=None) for demos in data)

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
@@ -9,6 +10,7 @@ from typer.testing import CliRunner
 
 import irlnx
 from irlnx.cli import app
+from irlnx.prediction import by_pair
 from tests.conftest import ROOT
 
 SMALL = """
@@ -92,6 +94,38 @@ def test_own_files_equal_the_python_fit(tmp_path):
     assert pd.read_csv(tmp_path / "out/reward.csv").state.iloc[0] == "'=0$^$"
     again = irlnx.rewards.Linear.from_table(tmp_path / "out/reward.csv", mdp)
     assert_allclose(again.features[..., 0], expected.reward, atol=1e-7)
+
+
+def test_a_whole_study_from_one_table(tmp_path):
+    task = irlnx.envs.gridworld(["..", ".G"], {"G": 1.0}, slip=0.2, step_reward=-0.5)
+    agent = irlnx.Agent(irlnx.discounts.Exponential(0.9), backup="soft")
+    table = irlnx.simulate(0, task.mdp, task.reward, agent, 400, steps=200).to_frame()
+    table.assign(who=table.episode % 4).to_csv(tmp_path / "choices.csv", index=False)
+    features = by_pair(task.mdp, worth=np.asarray(task.reward))
+    features.to_csv(tmp_path / "features.csv", index=False)
+    (tmp_path / "study.toml").write_text("""
+        world = { estimate = true, end = "1,1" }
+        data = { decisions = "choices.csv", subject = "who" }
+        reward.features = "features.csv"
+        agent = { discount = { name = "exponential", gamma = 0.9 }, backup = "soft" }
+        fit = { covariance = "cluster", per_subject = true }
+        compare.folds = 2
+        compare.rivals.myopic = { discount = { name = "exponential", gamma = 0 }, backup = "soft" }
+        what_if.indifferent.params = { worth = 0, gamma = 0 }
+    """)
+    result = run(tmp_path / "study.toml", out := tmp_path / "out")
+    assert result.exit_code == 0 and "Best            agent" in result.stdout
+    estimate = pd.read_csv(out / "estimates.csv").iloc[0]
+    assert (
+        estimate.low
+        < 1
+        < estimate.high
+        == pytest.approx(fits(out)[0]["intervals"]["worth"]["high"])
+    )
+    assert_allclose(pd.read_csv(out / "what_if.csv").probability, 0.25)
+    assert len(pd.read_csv(out / "subjects.csv")) == 4 and (out / "map.png").exists()
+    predicted = pd.read_csv(out / "predictions.csv").probability
+    assert_allclose(np.log(predicted).sum(), irlnx.load(out / "fit.irlnx").log_likelihood)
 
 
 def test_results_are_replaced_only_when_asked(small, tmp_path):

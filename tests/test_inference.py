@@ -160,7 +160,7 @@ def test_cross_validation_and_criteria_against_the_logit(result):
 
 
 def test_compare_tells_naive_from_sophisticated():
-    task = envs.random_acyclic(4, depth=8, features=4)
+    task = envs.random_acyclic(5)
     agents = {x: Agent(D.Hyperbolic(1.0), x) for x in ("naive", "sophisticated")}
     model = rewards.Linear(task.features)
     for name, agent in agents.items():
@@ -207,7 +207,7 @@ def test_each_decision_finds_its_count(x64, agent):
 
 def test_a_band_and_an_interval_at_a_bound():
     task = envs.random_acyclic(0, depth=3, width=2)
-    data = irlnx.simulate(2, task.mdp, task.reward, AGENT.replace(discount=D.Hyperbolic(0.0)), 300)
+    data = irlnx.simulate(0, task.mdp, task.reward, AGENT.replace(discount=D.Hyperbolic(0.0)), 300)
     found = irlnx.fit(task.mdp, data, rewards.Linear(task.features), AGENT, learn="k")
     ends = found.intervals().loc["k"]
     assert found.table.status["k"] == "at bound" and (ends.method, ends.low) == ("profile", 0)

@@ -52,14 +52,15 @@ def write_tables(place: Path, found: Analysis, truth: Truth | None) -> None:
 def write_plots(place: Path, found: Analysis, truth: Truth | None) -> None:
     """The PNG files."""
     result, partial = found.result, functools.partial
+    known: Any = truth
     pictures: dict[str, Callable[..., Any]] = {
         "estimates": partial(
-            plots.weights, result, truth and truth.params, intervals=found.intervals
+            plots.weights, result, known and known.params, intervals=found.intervals
         ),
-        "reward": partial(plots.reward, result, truth and truth.reward),
+        "reward": partial(plots.reward, result, known and known.reward),
     }
     if isinstance(result.agent.discount, Discount):
-        true = truth and truth.agent.discount
+        true = known and known.agent.discount
         band = False if found.band is None else found.band
         pictures["discount"] = partial(plots.discount, result, true, band=band)
     if not remembers(result.agent):

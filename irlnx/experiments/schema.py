@@ -93,7 +93,7 @@ class Fit(Section):
     tolerance: float | None = None
     restarts: int = 0
     intervals: Literal["auto", "wald", "profile", "bootstrap", "none"] = "auto"
-    draws: int = Field(200, ge=2)
+    draws: int = 200
     per_subject: bool = False
 
 

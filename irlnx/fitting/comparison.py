@@ -15,6 +15,7 @@ from irlnx.fitting.descent import Report
 from irlnx.fitting.estimate import Options, inputs_for
 from irlnx.fitting.inputs import Arm, Inputs
 from irlnx.fitting.problem import log_policy
+from irlnx.fitting.report import FLAT
 from irlnx.fitting.result import FitResult
 from irlnx.fitting.search import findings
 from irlnx.model import MDP, Agent, Demonstrations
@@ -162,18 +163,21 @@ def _tried(
     name: str, inputs: Inputs, fold: np.ndarray | None, by: str | None, report: Report
 ) -> tuple[FitResult, bool, Any]:
     """The fit, whether all folds converged too, and each unit's held-out log-likelihood."""
-    problem, members = inputs.problem, [inputs.problem]
-    if fold is not None:
-        tallies = inputs.tallies(by)
-        kept = (tallies.T @ (fold != i) for i in range(fold.max() + 1))
-        members += [problem._with(counts=counts.astype(inputs.dtype)) for counts in kept]
-    clusters = [inputs.tallies()] * len(members) if inputs.covariance == "cluster" else None
-    whole, *parts = findings(inputs, members, lambda x: report(f"{name}: {x}"), clusters)
-    scores = None if fold is None else np.zeros(len(fold))
+    problem, tell = inputs.problem, lambda text: report(f"{name}: {text}")
+    clusters = [inputs.tallies()] if inputs.covariance == "cluster" else None
+    (whole,) = findings(inputs, [problem], tell, clusters)
+    if fold is None or np.isnan(whole.log_likelihood):
+        return FitResult(inputs, whole), whole.converged, fold if fold is None else np.nan * fold
+    tallies, scores = inputs.tallies(by), np.zeros(len(fold))
+    kept = (tallies.T @ (fold != i) for i in range(fold.max() + 1))
+    members = [problem._with(counts=counts.astype(inputs.dtype)) for counts in kept]
+    # What is unbounded on all the data would start each fold on a plateau.
+    start = None if np.isin(whole.status, FLAT).any() else whole.natural
+    parts = findings(inputs.searching(covariance=None), members, tell, None, start)
     with inputs.precision():
-        for i, part in enumerate(parts if scores is not None else ()):
+        for i, part in enumerate(parts):
             logs = jax.device_get(log_policy(*cast((problem, part.natural), inputs.dtype)))
-            scores[fold == i] = tallies[fold == i] @ logs  # type: ignore[index]
+            scores[fold == i] = tallies[fold == i] @ logs
     return FitResult(inputs, whole), all(x.converged for x in (whole, *parts)), scores
 
 

@@ -32,6 +32,9 @@ _CPU_POOL = 64
 _ACCELERATOR_POOL = 4096
 """How many problems are stepped together. One that finishes gives its place to the next."""
 
+_FEW = 8
+"""On a CPU, fewer problems than this are not worth compiling a pool for."""
+
 _POOL_TURNS = 8
 """Turns between refills of the pool."""
 
@@ -64,7 +67,10 @@ def minimise(
     has jumps, at which a line search sticks. So later selves start soft and are cooled, and then
     the true loss is minimised.
     """
-    run = functools.partial(_run_many if len(problems) > 1 else _run_one, problems, report)
+    alone = len(problems) == 1
+    if jax.default_backend() == "cpu":
+        alone = len(problems) < _FEW or problems[0].heavy
+    run = functools.partial(_run_each if alone else _run_many, problems, report)
     if problems[0].smooth:
         return run(starts, (), settings).descent
     tolerance, max_steps = max(settings.tolerance, _WARM_TOLERANCE), settings.max_steps // 10 + 1
@@ -73,24 +79,33 @@ def minimise(
     return last._replace(steps=last.steps + warm.earlier)
 
 
-def _run_one(
+def _run_each(
     problems: Sequence[Problem],
     report: Report,
     starts: np.ndarray,
     stages: tuple[float, ...],
     settings: Settings,
 ) -> _Run:
-    problem = cast(problems[0], starts.dtype)
-    run, turns = _begin(starts[0], settings.optimizer), 8
-    while True:
-        began = time.monotonic()
-        run = _advance(problem, run, turns, *settings[1:], settings.optimizer, stages, None)
-        if int(run.stage) >= max(len(stages), 1):
-            return jax.tree.map(lambda x: np.asarray(x)[None], run)
-        steps, loss = int(run.earlier) + int(run.descent.steps), float(run.descent.loss)
-        cooling = f", later selves at temperature {stages[run.stage]:g}" if stages else ""
-        report(f"Fitting: step {steps}, {-loss:.6f} per decision{cooling}")
-        turns = int(np.clip(turns * _STRETCH / (time.monotonic() - began), 1, 16 * turns))
+    runs: list[Any] = [None] * len(problems)
+
+    def finish(share: np.ndarray, stop: threading.Event) -> None:
+        for i in share:
+            problem = cast(problems[i], starts.dtype)
+            run, turns = _begin(starts[i], settings.optimizer), 8
+            which = f" {i + 1:,} of {len(problems):,}" * (len(problems) > 1)
+            while not stop.is_set():
+                began = time.monotonic()
+                run = _advance(problem, run, turns, *settings[1:], settings.optimizer, stages, None)
+                if int(run.stage) >= max(len(stages), 1):
+                    break
+                steps, loss = int(run.earlier) + int(run.descent.steps), float(run.descent.loss)
+                cooling = f", later selves at temperature {stages[run.stage]:g}" if stages else ""
+                report(f"Fitting{which}: step {steps}, {-loss:.6f} per decision{cooling}")
+                turns = int(np.clip(turns * _STRETCH / (time.monotonic() - began), 1, 16 * turns))
+            runs[i] = jax.device_get(run)
+
+    _over_cores(finish, len(problems), 2, starts.dtype)
+    return jax.tree.map(lambda *x: np.stack(x), *runs)
 
 
 def _run_many(
@@ -114,27 +129,38 @@ def _run_many(
     on_cpu, last = jax.default_backend() == "cpu", max(len(stages), 1)
     pool = min(_CPU_POOL if on_cpu else _ACCELERATOR_POOL, 4 ** math.ceil(math.log(count, 4)))
 
-    def drain(share: np.ndarray) -> None:
-        with jax.enable_x64(starts.dtype == np.float64):
-            while (waiting := share[runs.stage[share] < last]).size and not stop.is_set():
-                done = np.count_nonzero(runs.stage >= last)
-                report(f"{'Cooling' if stages else 'Fitting'}: {done:,} of {count:,} done")
-                at = np.resize(waiting[:pool], pool)
-                chosen = [x[at] if differs else x for x, differs in zip(leaves, own, strict=True)]
-                some = jax.tree.unflatten(structure, chosen), member(runs, at)
-                moved = _advance(*some, _POOL_TURNS, *settings[1:], settings.optimizer, stages, own)
-                for whole, part in zip(jax.tree.leaves(runs), jax.tree.leaves(moved), strict=True):
-                    whole[at] = part
+    def drain(share: np.ndarray, stop: threading.Event) -> None:
+        while (waiting := share[runs.stage[share] < last]).size and not stop.is_set():
+            done = np.count_nonzero(runs.stage >= last)
+            report(f"{'Cooling' if stages else 'Fitting'}: {done:,} of {count:,} done")
+            at = np.resize(waiting[:pool], pool)
+            chosen = [x[at] if differs else x for x, differs in zip(leaves, own, strict=True)]
+            some = jax.tree.unflatten(structure, chosen), member(runs, at)
+            moved = _advance(*some, _POOL_TURNS, *settings[1:], settings.optimizer, stages, own)
+            for whole, part in zip(jax.tree.leaves(runs), jax.tree.leaves(moved), strict=True):
+                whole[at] = part
 
-    # Small problems do not spread over cores by themselves, so each core gets a pool.
-    workers = max(min(os.cpu_count() or 1, count // (2 * pool)), 1) if on_cpu else 1
+    _over_cores(drain, count, 2 * pool, starts.dtype)
+    return runs
+
+
+def _over_cores(work: Callable[..., None], count: int, least: int, dtype: Any) -> None:
+    """`work` on shares of at least `least` members. Small problems use one CPU core each."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    workers = min(cores or 1, count // least) if jax.default_backend() == "cpu" else 1
     stop = threading.Event()
+    if workers <= 1:
+        return work(np.arange(count), stop)
+
+    def share(first: int) -> None:
+        with jax.enable_x64(dtype == np.float64):
+            work(np.arange(first, count, workers), stop)
+
     with ThreadPoolExecutor(workers) as threads:
         try:
-            list(threads.map(drain, (np.arange(i, count, workers) for i in range(workers))))
+            list(threads.map(share, range(workers)))
         finally:
             stop.set()
-    return runs
 
 
 @functools.partial(jax.jit, static_argnames="optimizer")

@@ -136,6 +136,12 @@ class Inputs:
             for agent in agents
         )
 
+    def searching(self, **changes: Any) -> Self:
+        """The same problem, with other settings of the search."""
+        other = dataclasses.replace(self, **changes)
+        vars(other).update(problem=self.problem, unknowns=self.unknowns)
+        return other
+
     def tallies(self, by: str | None = None) -> sparse.csr_array:
         """The problem's counts for each subject or episode, a row to each.
 

@@ -1,6 +1,5 @@
 """Confidence intervals: from standard errors, from the profile likelihood, and by the bootstrap."""
 
-import dataclasses
 import warnings
 from typing import Any
 
@@ -136,8 +135,7 @@ def bootstrap(
         return np.array([tallies.T @ np.bincount(pick, minlength=units) for pick in picks])
 
     start, optima = inputs.problem.space.free(found.natural), []
-    once = dataclasses.replace(inputs, restarts=0)
-    vars(once)["problem"] = inputs.problem
+    once = inputs.searching(restarts=0)
     for problems in in_turns(once, counts, check_count("draws", draws, 2)):
         optima += maximise(once, problems, np.tile(start, (len(problems), 1)), report)
     good = _converged(inputs, optima, "bootstrap draws, which are left out")

@@ -20,6 +20,9 @@ from irlnx.planning.staging import Stage
 from irlnx.pytree import Node, static
 from irlnx.rewards import RewardModel
 
+_HEAVY = 2048
+"""Pairs of a state and an action beyond which one solve keeps a CPU core busy."""
+
 
 def margin(dtype: Any) -> float:
     """How near a bound counts as on it, and how near to diverging a discount may come."""
@@ -74,6 +77,18 @@ class Problem(Node):
         """Whether the likelihood is free of the kinks and jumps that a max or a min gives it."""
         agents = [part.agent for part in self.parts]
         return not any(x.backup == "max" or getattr(x.discount, "_sharp", False) for x in agents)
+
+    @property
+    def heavy(self) -> bool:
+        """Whether a batch of them gains nothing on a CPU: a solve iterates, or fills a core."""
+        return any(
+            (
+                x.stage.timing.depth is None
+                and (x.stage.timing.tail != "none" or not x.stage.timing.look)
+            )
+            or math.prod(x.shape[-2:]) > _HEAVY
+            for x in self.parts
+        )
 
     def tables(self) -> list[tuple[Part, Any]]:
         """Each part with its counts."""

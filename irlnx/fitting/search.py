@@ -70,16 +70,19 @@ def findings(
     problems: Sequence[Problem],
     report: Report,
     clusters: Sequence[sparse.csr_array] | None = None,
+    start: np.ndarray | None = None,
 ) -> list[Finding]:
     """What `fit` finds for each problem. `clusters` are the tallies that make up its counts."""
     problem, kind = inputs.problem, inputs.covariance
-    starts = np.tile(problem.space.free(problem.space.start), (len(problems), 1))
+    starts = np.tile(
+        problem.space.free(problem.space.start if start is None else start), (len(problems), 1)
+    )
     curves: Any = [None] * len(problems)
     if kind is None or not uncertainty.affordable(problem):
         optima = maximise(inputs, problems, starts, report)
     else:
         work = max(_CURVED // (problem.counts.size * starts.shape[1]), 1)
-        size = min(4 ** int(np.log2(min(work, len(problems))) // 2), 64)
+        size = 1 if problem.heavy else min(4 ** int(np.log2(min(work, len(problems))) // 2), 64)
         counts = np.stack([problem.counts for problem in problems])
         with inputs.precision(), ThreadPoolExecutor(1) as pool:
             # The curvature compiles on another core while the optimiser does its work.

@@ -1,0 +1,81 @@
+"""How often intervals cover the truth, and how often `compare` finds the true stance.
+
+Run `python -m benchmarks.accuracy`. It prints Markdown tables, and saves them as JSON.
+"""
+
+import argparse
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import irlnx
+from irlnx import Agent, discounts
+from irlnx.io.files import write_json
+
+TASK = irlnx.envs.random_acyclic(5)
+"""Of the seeds 0 to 11, the world in which the naive and sophisticated policies differ most."""
+
+MODEL = irlnx.rewards.Linear(TASK.features)
+EPISODES = 2000
+GUESS = discounts.Hyperbolic(0.3)
+
+
+def largest_jump() -> float:
+    """The k between 0.5 and 2 at which a sophisticated agent's policy jumps the most."""
+    low, high = 0.5, 2.0
+    for _ in range(4):
+        k = np.linspace(low, high, 201)
+        policies = irlnx.policy(TASK.mdp, TASK.reward, Agent(discounts.Hyperbolic(k)))
+        at = int(np.abs(np.diff(policies, axis=0)).max((1, 2)).argmax())
+        low, high = k[at : at + 2]
+    return float(low)
+
+
+def coverage(sets: int) -> Iterator[dict[str, Any]]:
+    """The share of data sets in which each 95% interval holds the true value."""
+    cases = [(stance, 1.0, ["wald"]) for stance in ("resolute", "naive")]
+    cases += [("sophisticated", k, ["wald", "profile", "bootstrap"]) for k in (1.0, largest_jump())]
+    for stance, k, methods in cases:
+        agent, truth = Agent(discounts.Hyperbolic(k), stance), [*TASK.weights.values(), k]
+        data = [irlnx.simulate(i, TASK.mdp, TASK.reward, agent, EPISODES) for i in range(sets)]
+        fits = irlnx.fit_many(TASK.mdp, data, MODEL, agent.replace(discount=GUESS), learn="k")
+        for method in methods:
+            found = (fit.intervals(method) for fit in fits.values())
+            covered = sum((ends["low"] <= truth) & (truth <= ends["high"]) for ends in found)
+            yield {"stance": stance, "true k": round(k, 4), "method": method, **covered / sets}
+
+
+def stances(sets: int) -> Iterator[dict[str, Any]]:
+    """The share of a fifth as many seeds in which the true stance ranks first."""
+    rivals = {stance: Agent(GUESS, stance) for stance in ("naive", "sophisticated")}
+    for stance in rivals:
+        agent, wins = Agent(discounts.Hyperbolic(1.0), stance), []
+        for seed in range(sets // 5):
+            demos = irlnx.simulate(seed, TASK.mdp, TASK.reward, agent, 5000)
+            found = irlnx.compare(TASK.mdp, demos, MODEL, rivals, learn="k")
+            wins.append([found.best == stance, found.table["bic"].idxmin() == stance])
+        yield {"truth": stance, **dict(zip(("held_out", "bic"), np.mean(wins, 0), strict=True))}
+
+
+def main() -> None:
+    studies = {study.__name__: study for study in (coverage, stances)}
+    parser = argparse.ArgumentParser("python -m benchmarks.accuracy", description=__doc__)
+    parser.add_argument("name", choices=studies)
+    parser.add_argument("--sets", type=int, default=500)
+    parser.add_argument("--out", type=Path, default=Path("results/benchmarks"))
+    arguments, rows = parser.parse_args(), []
+    with jax.enable_x64(True), warnings.catch_warnings(action="ignore"):
+        for row in studies[arguments.name](arguments.sets):
+            if not rows:
+                print(f"| {' | '.join(row)} |\n{'|---' * len(row)}|")
+            print(f"| {' | '.join(map(str, row.values()))} |", flush=True)
+            rows.append(row)
+    write_json(arguments.out / f"{arguments.name}.json", {"format_version": 1, "rows": rows})
+
+
+if __name__ == "__main__":
+    main()
