@@ -20,7 +20,6 @@ TASK = irlnx.envs.random_acyclic(5)
 """Of the seeds 0 to 11, the world in which the naive and sophisticated policies differ most."""
 
 MODEL = irlnx.rewards.Linear(TASK.features)
-EPISODES = 2000
 GUESS = discounts.Hyperbolic(0.3)
 
 
@@ -36,17 +35,24 @@ def largest_jump() -> float:
 
 
 def coverage(sets: int) -> Iterator[dict[str, Any]]:
-    """The share of data sets in which each 95% interval holds the true value."""
-    cases = [(stance, 1.0, ["wald"]) for stance in ("resolute", "naive")]
-    cases += [("sophisticated", k, ["wald", "profile", "bootstrap"]) for k in (1.0, largest_jump())]
-    for stance, k, methods in cases:
+    """The share of data sets in which each 95% interval holds the true value.
+
+    Methods that refit get a fifth as many sets.
+    """
+    jump = largest_jump()
+    cases = [(stance, 1.0, 2000, ["wald"]) for stance in ("resolute", "naive", "sophisticated")]
+    cases += [("sophisticated", jump, 20_000, ["wald"])]
+    cases += [("sophisticated", jump, 2000, ["wald", "profile", "bootstrap"])]
+    for stance, k, episodes, methods in cases:
         agent, truth = Agent(discounts.Hyperbolic(k), stance), [*TASK.weights.values(), k]
-        data = [irlnx.simulate(i, TASK.mdp, TASK.reward, agent, EPISODES) for i in range(sets)]
+        data = [irlnx.simulate(i, TASK.mdp, TASK.reward, agent, episodes) for i in range(sets)]
         fits = irlnx.fit_many(TASK.mdp, data, MODEL, agent.replace(discount=GUESS), learn="k")
         for method in methods:
-            found = (fit.intervals(method) for fit in fits.values())
+            count = sets if method == "wald" else sets // 5
+            found = (fits[i].intervals(method) for i in range(count))
             covered = sum((ends["low"] <= truth) & (truth <= ends["high"]) for ends in found)
-            yield {"stance": stance, "true k": round(k, 4), "method": method, **covered / sets}
+            case = {"stance": stance, "true k": round(k, 4), "episodes": episodes}
+            yield case | {"method": method, "sets": count, **covered / count}
 
 
 def stances(sets: int) -> Iterator[dict[str, Any]]:

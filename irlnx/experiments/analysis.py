@@ -13,7 +13,7 @@ from irlnx.experiments import build, schema
 from irlnx.fitting import Comparison, FitBatch, FitResult, compare, fit, fit_many
 
 _MOST_REFITTED = 30
-"""With more parameters than this, the default intervals are those from standard errors."""
+"""With more parameters than this, no interval is found by refitting unless that is asked for."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -126,16 +126,6 @@ class Inputs:
             space = Space.of(unknowns, ranges)
         return Problem(tuple(parts), np.concatenate([x.ravel() for x in counts]), space)
 
-    @functools.cached_property
-    def jumps(self) -> bool:
-        """Whether the likelihood jumps, as it does where a later self changes its mind."""
-        agents = (staging.as_discounting(arm.agent) for arm in self.arms)
-        return any(
-            (agent.stance, agent.backup) == ("sophisticated", "max")
-            and (getattr(agent.discount, "geometric_from", None) != 0 or agent.belief is not None)
-            for agent in agents
-        )
-
     def searching(self, **changes: Any) -> Self:
         """The same problem, with other settings of the search."""
         other = dataclasses.replace(self, **changes)

@@ -126,8 +126,8 @@ class FitResult:
 
         Args:
             method: `"wald"`, from the standard errors; `"profile"`, by likelihood ratio; or
-                `"bootstrap"`, by percentiles. The default is `"wald"` where that holds: not at a
-                bound, and not where the likelihood jumps.
+                `"bootstrap"`, by percentiles. The default is `"wald"` where there is a standard
+                error. Elsewhere, as at a bound, it is the profile, or with clusters the bootstrap.
             level: The coverage.
             names: Some of the rows of `table`; by default all.
             draws: For the bootstrap, how many.
@@ -297,7 +297,7 @@ class FitResult:
         if method == "wald" and self.covariance is None:
             raise InputError("This fit has no standard errors. Use 'profile' or 'bootstrap'.")
         status, robust = self._found.status, self._inputs.covariance == "cluster"
-        usable = (np.isfinite(self._found.stderr) | (status == FLAT[0])) & (not self._inputs.jumps)
+        usable = np.isfinite(self._found.stderr) | (status == FLAT[0])
         chosen = np.where(usable, "wald", "bootstrap" if robust else "profile")
         return chosen if method is None else np.full(len(status), method)
 

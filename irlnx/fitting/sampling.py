@@ -245,8 +245,8 @@ def _concluded(model: _Model, found: dict[str, np.ndarray], divergences: int) ->
         notes.append(
             f"{divergences} draws diverged, so some regions were missed. Tighten the priors."
         )
-    if notes and model.inputs.jumps:
-        notes.append("This likelihood jumps, which NUTS cannot see. backup='boltzmann' is smooth.")
+    if notes and model.inputs.arms[0].agent.backup == "max":
+        notes.append("Under 'max' there are kinks or jumps; backup='boltzmann' is smooth.")
     if notes:
         warnings.warn(" ".join(notes), ConvergenceWarning, stacklevel=3)
     index = pd.MultiIndex.from_product(map(range, values.shape[:2]), names=["chain", "draw"])
