@@ -20,7 +20,7 @@ notebooks: .venv/installed-dev
 benchmarks: .venv/installed
 	$(BIN)/python -m benchmarks
 
-peers: .peers/imitation/installed .peers/quantecon/installed .peers/econirl/installed
+peers: .peers/imitation/installed .peers/quantecon/installed .peers/econirl/installed .peers/mdpax/installed
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("irlnx needs Python 3.11 or later: make PYTHON=...")'
@@ -38,4 +38,5 @@ $(BIN)/python:
 .peers/%/installed: benchmarks/peers/%.txt
 	$(PYTHON) -m venv .peers/$*
 	.peers/$*/bin/python -m pip install --quiet --requirement $<
+	$(if $(filter mdpax,$*),.peers/$*/bin/python -m pip install --quiet --no-deps mdpax==0.2.2)
 	touch $@

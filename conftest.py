@@ -1,4 +1,6 @@
+import atexit
 import os
+import tempfile
 from importlib import metadata
 
 # Tests spend most of their time compiling, and their problems are too small to repay optimisation.
@@ -8,3 +10,7 @@ if metadata.version("jaxlib").startswith("0.10."):
     flags += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", flags)
 os.environ.setdefault("MPLBACKEND", "agg")
+# `irlnx run` turns on the persistent cache, and tests must not write to the user's own.
+_cache = tempfile.TemporaryDirectory()
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _cache.name)
+atexit.register(_cache.cleanup)

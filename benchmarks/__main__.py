@@ -1,16 +1,15 @@
-"""Run the benchmarks on JAX's default device, print a Markdown table, and save it as JSON."""
+"""Run the benchmarks on JAX's default device, print a Markdown table, and save JSON and a plot."""
 
 import argparse
 import dataclasses
 import os
 import platform
-import sys
 from pathlib import Path
 
 import jax
 
-from benchmarks import aggregators, ambiguity, buses, data, kernels
-from benchmarks.harness import AbsentError, Row
+from benchmarks import aggregators, ambiguity, bandwidth, buses, data, kernels, picture, scale
+from benchmarks.harness import SKIPPED, Row, noting_absence
 from irlnx.io.files import write_json
 
 BENCHMARKS = {
@@ -19,6 +18,14 @@ BENCHMARKS = {
         kernels.soft_likelihood,
         kernels.naive_q,
         kernels.gradient,
+        kernels.vmapped,
+        kernels.skewed,
+        kernels.dense,
+        scale.horizons,
+        scale.depths,
+        scale.million,
+        scale.endless,
+        scale.second_run,
         buses.bus_fit,
         ambiguity.shaping,
         ambiguity.sweep,
@@ -26,6 +33,7 @@ BENCHMARKS = {
         aggregators.exact_max,
         data.subjects,
         data.large_data,
+        bandwidth.bandwidth,
     )
 }
 HEADER = "work | against | dtype | irlnx | other | ratio | target | compile | difference"
@@ -67,18 +75,16 @@ def main() -> None:
         "python": platform.python_version(),
     }
     print(f"{machine}\n\n| {HEADER} |\n{'|---' * 9}|")
-    rows, skipped = [], {}
+    rows = []
     for name in arguments.names or BENCHMARKS:
-        try:
+        with noting_absence():
             for row in BENCHMARKS[name]():
                 print(line(row), flush=True)
                 rows.append(row)
-        except AbsentError as reason:
-            skipped[name] = str(reason)
-            print(f"Skipped {name}: {reason}", file=sys.stderr)
     records = [dataclasses.asdict(row) | {"ratio": row.ratio, "met": row.met} for row in rows]
-    content = {"format_version": 1, "machine": machine, "rows": records, "skipped": skipped}
+    content = {"format_version": 1, "machine": machine, "rows": records, "skipped": SKIPPED}
     write_json(arguments.out / "benchmarks.json", content)
+    picture.draw(rows, f"irlnx on {machine['device']}", arguments.out / "benchmarks.png")
 
 
 if __name__ == "__main__":

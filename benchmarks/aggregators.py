@@ -1,18 +1,15 @@
 """Aggregators against the exponential sum, and the memory of the exact maximum."""
 
 import functools
-import resource
 import sys
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import irlnx
-from benchmarks.harness import Row, agreement, compare, measure, process
+from benchmarks.harness import Row, agreement, compare, measure, peak, report_peak
 from benchmarks.worlds import STEPS, grid, noise
 from irlnx import Agent, aggregators, discounts
 
@@ -43,23 +40,20 @@ def statistics() -> Iterator[Row]:
 def exact_max() -> Iterator[Row]:
     """The peak resident memory of a whole process that takes a likelihood and its gradient."""
     for stance, gamma in (("sophisticated", 1.0), ("sophisticated", 0.95), ("resolute", 0.95)):
-        with tempfile.TemporaryDirectory() as scratch:
-            answer = Path(scratch, "peak")
-            seconds = process(sys.executable, "-m", "benchmarks.aggregators", stance, gamma, answer)
-            work = f"exact Max({gamma}), {stance}, with gradient ({seconds:.0f} s in all)"
-            yield Row(work, "2 GB", "float32", float(answer.read_text()), 2, 1, False, unit="GB")
+        gigabytes, seconds = peak("benchmarks.aggregators", stance, gamma)
+        work = f"exact Max({gamma}), {stance}, with gradient ({seconds:.0f} s in all)"
+        yield Row(work, "2 GB", "float32", gigabytes, 2, 1, False, unit="GB")
 
 
-def _peak(stance: str, gamma: str, answer: str) -> None:
+def _peak(stance: str, gamma: str) -> None:
     mdp, reward = grid(10, 20), jnp.asarray(noise(100, 4), jnp.float32)
     demos = irlnx.simulate(0, mdp, reward, Agent(discounts.Exponential(0.9)), 100)
     agent = Agent(aggregators.Max(float(gamma)), stance, expectation="exact")
     _, gradient = jax.value_and_grad(irlnx.log_likelihood, 1)(mdp, reward, agent, demos)
     if not (np.isfinite(gradient).all() and np.any(gradient)):
         raise AssertionError("The gradient is zero or not finite.")
-    unit = 1 if sys.platform == "darwin" else 1024
-    Path(answer).write_text(str(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9))
+    report_peak()
 
 
 if __name__ == "__main__":
-    _peak(*sys.argv[1:])
+    _peak(*sys.argv[1:3])

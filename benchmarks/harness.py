@@ -1,12 +1,15 @@
 """Timing, peers in their own environments, and the rows of the report."""
 
+import contextlib
 import dataclasses
 import os
+import resource
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,19 @@ PEERS = Path(os.environ.get("IRLNX_PEERS", HERE.parent / ".peers"))
 
 class AbsentError(Exception):
     """A peer, or data, that a benchmark needs is not here."""
+
+
+SKIPPED: list[str] = []
+
+
+@contextlib.contextmanager
+def noting_absence() -> Iterator[None]:
+    """Skip the rest of the block, with a note, if something that it needs is absent."""
+    try:
+        yield
+    except AbsentError as reason:
+        SKIPPED.append(str(reason))
+        print(f"Skipped: {reason}", file=sys.stderr)
 
 
 @dataclasses.dataclass
@@ -86,6 +102,23 @@ def process(python: str | Path, *arguments: Any) -> float:
     if done.returncode:
         raise RuntimeError(f"{arguments} failed:\n{done.stderr}")
     return time.perf_counter() - began
+
+
+def peak(module: str, *arguments: Any) -> tuple[float, float]:
+    """The peak resident GB, and the seconds, of a process that ends by calling `report_peak`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        seconds = process(sys.executable, "-m", module, *arguments, answer := Path(scratch, "peak"))
+        return float(answer.read_text()), seconds
+
+
+def report_peak() -> None:
+    """Write this process's peak to the file that its last argument names."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+    if (status := Path("/proc/self/status")).exists():
+        # On Linux ru_maxrss is inherited from the parent process.
+        gigabytes = int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
+    Path(sys.argv[-1]).write_text(str(gigabytes))
 
 
 def peer(name: str, **inputs: Any) -> dict[str, np.ndarray]:

@@ -1,6 +1,7 @@
 """The planning kernels against imitation and QuantEcon, and gradients against forward passes."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import irlnx
-from benchmarks.harness import Row, Timed, agreement, compare, measure, peer
-from benchmarks.worlds import STEPS, for_peer, grid, noise
+from benchmarks.harness import Row, Timed, agreement, compare, measure, noting_absence, peer
+from benchmarks.worlds import STEPS, for_peer, grid, noise, shuffled, with_hub
 from irlnx import Agent, discounts
 
 DTYPES = (np.float32, np.float64)
@@ -20,7 +21,7 @@ NAIVE = Agent(discounts.Hyperbolic(k=1.0).truncated(STEPS), stance="naive")
 def soft_likelihood() -> Iterator[Row]:
     """The gradient is the data's state visits less the model's, which imitation computes."""
     agent = Agent(discounts.Exponential(1.0), backup="soft")
-    for side, target in ((32, 25), (64, 100)):
+    for side, target in ((32, 50), (64, 200)):
         mdp, reward = grid(side, STEPS), noise(side * side)
         theirs = peer("imitation", **for_peer(mdp), reward=reward, steps=STEPS)
         with jax.enable_x64(True):
@@ -47,40 +48,100 @@ def soft_likelihood() -> Iterator[Row]:
 def naive_q() -> Iterator[Row]:
     """`q_values` is called as a user would call it: not under `jit`, with its checks."""
     mdp = grid(32)
-    for count, target in ((1, 2), (64, 10)):
+    for count, target in ((1, 2), (64, 20)):
         rewards = noise(count, mdp.n_states, 4)
-        theirs = peer("quantecon", **for_peer(mdp), rewards=rewards, steps=STEPS)
+        question = for_peer(mdp) | {"rewards": rewards, "steps": STEPS}
+        theirs = {"QuantEcon": peer("quantecon", **question)}
+        if count > 1:
+            with noting_absence():
+                theirs["mdpax"] = peer("mdpax", **question)
         for dtype in DTYPES:
             with jax.enable_x64(dtype == np.float64):
                 (ours,) = measure(
                     functools.partial(irlnx.q_values, mdp, jnp.asarray(rewards, dtype), NAIVE)
                 )
-            yield compare(
-                f"naive hyperbolic Q, {count} x 1,024 states",
-                "QuantEcon",
-                ours,
-                Timed(None, float(theirs["seconds"])),
-                target,
-                difference=agreement(ours.answer, theirs["q"]),
-            )
+            for name, other in theirs.items():
+                yield compare(
+                    f"naive hyperbolic Q, {count} x 1,024 states",
+                    name,
+                    ours,
+                    Timed(None, float(other["seconds"])),
+                    target,
+                    difference=agreement(ours.answer, other["q"]),
+                )
 
 
 def gradient() -> Iterator[Row]:
     """Both passes are under `jit`. The gradient is checked against forward mode."""
-    mdp = grid(32)
+    for side, count, dtype in itertools.product((32, 100), (1, 64), DTYPES):
+        total = functools.partial(total_q, grid(side))
+        with jax.enable_x64(dtype == np.float64):
+            reward = jnp.asarray(noise(count, side * side, 4), dtype)
+            passes = jax.jit(jax.value_and_grad(total)), jax.jit(total)
+            both, forward = measure(*(functools.partial(f, reward) for f in passes))
+            slope = jax.jvp(total, (reward,), (reward,))[1]
+            difference = agreement(jnp.sum(both.answer[1] * reward), slope)
+        work = f"its value and gradient, {count} x {side * side:,} states"
+        yield compare(work, "forward pass", both, forward, 4, faster=False, difference=difference)
 
-    def total(reward: Any) -> Any:
-        return irlnx.q_values(mdp, reward, NAIVE).sum()
 
+def total_q(mdp: irlnx.MDP, reward: Any) -> Any:
+    """A number that depends on every Q of the naive agent."""
+    return irlnx.q_values(mdp, reward, NAIVE).sum()
+
+
+def vmapped() -> Iterator[Row]:
+    """The open grid is stored as diagonals, and the same grid with its states shuffled is not."""
+    reward = jnp.asarray(noise(64, 1024, 4), jnp.float32)
+    for name, mdp in {"grid": grid(32), "shuffled grid": shuffled(grid(32))}.items():
+        q = functools.partial(irlnx.q_values, mdp, agent=NAIVE)
+        ours, batched = measure(*(functools.partial(jax.jit(f), reward) for f in (jax.vmap(q), q)))
+        work, difference = (
+            f"jax.vmap over 64 rewards, {name}",
+            agreement(ours.answer, batched.answer),
+        )
+        yield compare(work, "batch axis", ours, batched, 2, faster=False, difference=difference)
+
+
+def skewed() -> Iterator[Row]:
+    """10,000 states. The grid's time is scaled to the same number of transitions."""
+    plain, odd = grid(100), with_hub(grid(100))
     for count in (1, 64):
-        for dtype in DTYPES:
-            with jax.enable_x64(dtype == np.float64):
-                reward = jnp.asarray(noise(count, mdp.n_states, 4), dtype)
-                passes = jax.jit(jax.value_and_grad(total)), jax.jit(total)
-                both, forward = measure(*(functools.partial(f, reward) for f in passes))
-                slope = jax.jvp(total, (reward,), (reward,))[1]
-                difference = agreement(jnp.sum(both.answer[1] * reward), slope)
-            work = f"its value and gradient, {count} x 1,024 states"
-            yield compare(
-                work, "forward pass", both, forward, 6, faster=False, difference=difference
-            )
+        reward = jnp.asarray(noise(count, plain.n_states, 4), jnp.float32)
+        ours, even = measure(
+            *(functools.partial(irlnx.q_values, x, reward, NAIVE) for x in (odd, plain))
+        )
+        even.seconds *= odd.matrix.nnz / plain.matrix.nnz
+        value = np.zeros(odd.n_states)
+        for t in range(STEPS, -1, -1):
+            q = np.asarray(reward[0]) + (1 + t) / (2 + t) * (odd.matrix @ value).reshape(-1, 4)
+            value = q.max(1)
+        work, difference = (
+            f"Q with a hub and a wide row, {count} x 10,000 states",
+            agreement(ours.answer[0], q),
+        )
+        yield compare(
+            work, "grid, per transition", ours, even, 3, faster=False, difference=difference
+        )
+
+
+def dense() -> Iterator[Row]:
+    """The products alone are [4000, 1000] by [1000, 64], each feeding the next."""
+    p = np.random.default_rng(0).dirichlet(np.ones(1000), (1000, 4))
+    mdp, reward = irlnx.MDP.from_dense(p), jnp.asarray(noise(64, 1000, 4), jnp.float32)
+
+    @jax.jit
+    def products(matrix: Any, first: Any) -> Any:
+        def step(_: Any, x: Any) -> Any:
+            return jnp.matmul(matrix, x[:1000], precision=jax.lax.Precision.HIGHEST)
+
+        return jax.lax.fori_loop(0, STEPS, step, first)
+
+    matrix = jnp.asarray(p.reshape(-1, 1000), jnp.float32)
+    ours, alone = measure(
+        functools.partial(irlnx.q_values, mdp, reward, NAIVE),
+        functools.partial(products, matrix, reward.reshape(64, -1).T),
+    )
+    yield compare(
+        "Q, dense world, 64 x 1,000 states", "its products", ours, alone, 1.5, faster=False
+    )

@@ -18,6 +18,21 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
+def _keep_compiled_code() -> None:
+    """Turn on JAX's persistent cache, in the user's cache folder unless JAX has been given one."""
+    import jax
+    import platformdirs
+
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        folder = platformdirs.user_cache_path("irlnx") / "compiled"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError:
+            return
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
 @app.callback()
 def main(
     version: Annotated[
@@ -48,6 +63,7 @@ def run(
     """
     from irlnx.experiments import runner
 
+    _keep_compiled_code()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda text, *_, **__: typer.echo(f"Warning: {text}", err=True)

@@ -12,6 +12,7 @@ from irlnx.kernels import backups
 from irlnx.kernels.actions import mean, split
 from irlnx.kernels.fixed_points import Status
 from irlnx.model import MDP, Agent, Demonstrations
+from irlnx.planning.budget import in_pieces
 from irlnx.planning.lanes import dtype_of, expected
 from irlnx.planning.planner import Moment, Planner
 from irlnx.planning.scorer import Scorer, planner_for
@@ -36,7 +37,7 @@ def log_likelihood(mdp: MDP, reward: Any, agent: Agent, demos: Demonstrations) -
     -0.7388
     """
     check_data(mdp, demos)
-    stage, reward = prepare(mdp, reward, agent, demos=demos)
+    stage, reward = prepare(mdp, reward, agent, 0, demos=demos)
     counts = counts_for(stage, demos, dtype_of(expected(reward)))
     total, status = _log_likelihood(stage, reward, agent, counts)
     insist(mdp, reward, status, stage.route)
@@ -81,6 +82,9 @@ def score(planner: Planner | Scorer, counts: Array) -> tuple[Array, Status]:
 
 @jax.jit
 def _log_likelihood(stage: Stage, reward: Any, agent: Agent, counts: Array) -> tuple[Array, Status]:
-    planner = planner_for(stage, reward, agent)
-    total, status = score(planner, counts)
-    return total.reshape(planner.batch), planner.report(status)
+    def solve(reward: Any, agent: Agent) -> tuple[Array, Status]:
+        planner = planner_for(stage, reward, agent)
+        total, status = score(planner, counts)
+        return total.reshape(planner.batch), planner.report(status)
+
+    return in_pieces(solve, reward, agent, stage.most)

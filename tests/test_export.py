@@ -7,12 +7,18 @@ import pytest
 import irlnx
 from irlnx import Agent, aggregators, envs
 from irlnx import discounts as D
+from irlnx.fitting import steps, uncertainty
+from irlnx.fitting.inputs import Arm, Inputs
+from irlnx.planning.simulation import Sampler, rollout
+from irlnx.pytree import cast
 from tests.worlds import grid, skewed, world
 
 CASES = {
     "banded": lambda: (grid(horizon=3).mdp, Agent(D.Hyperbolic(1.0), "naive")),
     "ragged": lambda: (skewed()[0], Agent(D.Hyperbolic(1.0), "resolute", backup="soft")),
     "layers": lambda: (envs.random_acyclic(width=30).mdp, Agent(D.Hyperbolic(1.0))),
+    "dense": lambda: (world("acyclic")[0], Agent(D.Hyperbolic(1.0), backup="boltzmann")),
+    "exponentials": lambda: (grid(horizon=100).mdp, Agent(D.Hyperbolic(1.0), belief={"k": 0.5})),
     "newton": lambda: (world("endless")[0], Agent(D.QuasiHyperbolic(0.5, 0.9))),
     "krylov": lambda: (grid(24).mdp, Agent(D.Exponential(0.9))),
     "statistic": lambda: (world("ending")[0], Agent(aggregators.Variance())),
@@ -21,12 +27,42 @@ CASES = {
 }
 
 
+def assert_exports(function, *arguments):
+    text = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])(*arguments).mlir_module()
+    products = [line for line in text.splitlines() if "stablehlo.dot" in line]
+    assert [line for line in products if "HIGHEST, HIGHEST" not in line] == []
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_export(name):
+def test_planning(name):
     mdp, agent = CASES[name]()
-    gradient = jax.jit(jax.grad(lambda reward: (irlnx.policy(mdp, reward, agent) ** 2).sum()))
-    for platform in ("cuda", "tpu"):
-        exported = jax.export.export(gradient, platforms=[platform])
-        text = exported(np.zeros(mdp.available.shape, np.float32)).mlir_module()
-        products = [line for line in text.splitlines() if "stablehlo.dot" in line]
-        assert [line for line in products if "HIGHEST, HIGHEST" not in line] == []
+    both = jax.value_and_grad(lambda reward: (irlnx.policy(mdp, reward, agent) ** 2).sum())
+    assert_exports(both, np.zeros(mdp.available.shape, np.float32))
+
+
+def test_evaluation_occupancy_shaping_and_sampling():
+    mdp, reward = world("acyclic")
+    agent = Agent(D.Hyperbolic(1.0))
+
+    def total(reward):
+        policy = irlnx.policy(mdp, irlnx.ambiguity.canonical(mdp, reward, agent), agent)
+        value = irlnx.evaluate(mdp, reward, policy, agent.discount)
+        return value.sum() + irlnx.occupancy(mdp, policy).max()
+
+    assert_exports(jax.value_and_grad(total), reward.astype(np.float32))
+    sampler = Sampler.of(mdp)
+    assert_exports(
+        lambda x: rollout(jax.random.key(0), sampler, x, 2, 3), np.ones((1, 9, 3), np.float32)
+    )
+
+
+def test_the_optimiser_and_the_curvature():
+    task, agent = envs.random_acyclic(depth=2), Agent(D.Hyperbolic(1.0), backup="soft")
+    demos = irlnx.simulate(0, task.mdp, task.reward, agent, 10)
+    arm = Arm(task.mdp, demos, irlnx.rewards.Linear(task.features), agent)
+    problem = cast(Inputs.of([arm], ["k"], dtype=np.float32).problem, np.float32)
+    start = np.ones(4, np.float32)
+    assert_exports(
+        lambda x: steps.turn(problem.loss, steps.begin(x, None), None).search.direction, start
+    )
+    assert_exports(lambda x: uncertainty.curvature(problem, x, "hessian")[:6], start)

@@ -192,7 +192,7 @@ def test_checkpointing_changes_nothing(x64, monkeypatch):
         )(task.reward)
 
     plain = both()
-    monkeypatch.setattr(scan, "_BUDGET", 0)
+    monkeypatch.setattr(scan, "BUDGET", 0)
     chex.assert_trees_all_close(both(), plain, rtol=1e-12)
 
 

@@ -120,12 +120,11 @@ class Lab:
         problems, starts, held_out, rows = zip(*map(self._draw, cells), strict=True)
         settings = self.inputs(cells[0].world, cells[0].assumed_agent).settings
         descent = minimise(problems, np.array(starts, self.dtype), settings, report)
-        brief = descent._replace(memory=None)
         groups: dict[tuple[str, ...], list[int]] = {}
         for i, cell in enumerate(cells):
             if np.isnan(descent.loss[i]):
                 raise ConvergenceError("The likelihood is not finite where the fit starts.")
-            converged, notes = verdict(problems[i], member(brief, i), settings, None)
+            converged, notes = verdict(problems[i], member(descent, i), settings, None)
             rows[i].update(
                 converged=converged, steps=descent.steps[i], log_likelihood=-descent.loss[i]
             )

@@ -2,17 +2,19 @@
 
 import importlib
 import re
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import jax
 import pandas as pd
 
 from irlnx.errors import InputError
 from irlnx.experiments import folder, outputs
 from irlnx.experiments.analysis import Analysis, analyse
 from irlnx.experiments.build import Study, build_study
-from irlnx.experiments.config import load, locate, validated
+from irlnx.experiments.config import Tree, load, locate, validated
 from irlnx.experiments.schema import Config, PathsConfig, SweepConfig
 from irlnx.experiments.sweeps import run_sweep
 from irlnx.experiments.walks import run_paths
@@ -34,7 +36,15 @@ def run(
         overrides: Changes to the config, such as `"agent.beta=2"`.
         overwrite: Replace the results that are in `out` already. Without it, a sweep resumes.
     """
-    out, trees = Path(out), load(locate(config), overrides)
+    trees = load(locate(config), overrides)
+    if jax.process_index() == 0:
+        return _run(trees, Path(out), overwrite)
+    # Under jax.distributed every process takes part, and only the first one's files are kept.
+    with tempfile.TemporaryDirectory() as scratch:
+        return _run(trees, Path(scratch), overwrite)
+
+
+def _run(trees: dict[str, Tree], out: Path, overwrite: bool) -> dict[str, FitResult] | pd.DataFrame:
     kinds: dict[str, Any] = {"sweep": (SweepConfig, run_sweep), "paths": (PathsConfig, run_paths)}
     if any("train" in tree for tree in trees.values()):
         training = importlib.import_module("irlnx.experiments.training")

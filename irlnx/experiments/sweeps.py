@@ -15,6 +15,7 @@ from irlnx.errors import InputError, check_choice
 from irlnx.experiments import folder, measures, report
 from irlnx.experiments.cells import Cell, Lab, Row
 from irlnx.experiments.schema import SweepConfig
+from irlnx.fitting.devices import from_first_host
 from irlnx.io.files import plain, write_csv, write_json, write_text
 from irlnx.progress import Progress
 
@@ -37,13 +38,14 @@ def run_sweep(config: SweepConfig, out: Path, overwrite: bool) -> pd.DataFrame:
     with jax.enable_x64(lab.dtype == np.float64), Progress() as progress:
         for number, batch in enumerate(_batches(lab, cells)):
             path = out / "cells" / f"{number:05}.json"
-            if not path.exists():
-                found = _attempt(
-                    lab, batch, progress, f"{len(rows):,} of {len(cells):,} cells saved."
-                )
+            record = from_first_host(folder.read_record(path) if path.exists() else None)
+            if record is None:
+                status = f"{len(rows):,} of {len(cells):,} cells saved."
+                found = _attempt(lab, batch, progress, status)
                 found = [cell._asdict() | row for cell, row in zip(batch, found, strict=True)]
-                write_json(path, {"format_version": folder.FORMAT_VERSION, "cells": found}, None)
-            rows += folder.read_record(path)["cells"]
+                record = plain({"format_version": folder.FORMAT_VERSION, "cells": found})
+                write_json(path, record, None)
+            rows += record["cells"]
     order = {cell: i for i, cell in enumerate(cells)}
     rows.sort(key=lambda row: order[Cell(*(row[name] for name in Cell._fields))])
     table = pd.DataFrame(rows, columns=columns).replace({"episodes": {"infinite": np.inf}})

@@ -2,11 +2,9 @@
 
 import functools
 import math
-import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +13,7 @@ import numpy as np
 import optax
 from jax import Array, lax
 
+from irlnx.fitting import devices
 from irlnx.fitting.problem import Problem
 from irlnx.fitting.steps import Descent, begin, turn, where
 from irlnx.pytree import cast, member
@@ -67,16 +66,19 @@ def minimise(
     has jumps, at which a line search sticks. So later selves start soft and are cooled, and then
     the true loss is minimised.
     """
-    alone = len(problems) == 1
-    if jax.default_backend() == "cpu":
-        alone = len(problems) < _FEW or problems[0].heavy
-    run = functools.partial(_run_each if alone else _run_many, problems, report)
-    if problems[0].smooth:
-        return run(starts, (), settings).descent
-    tolerance, max_steps = max(settings.tolerance, _WARM_TOLERANCE), settings.max_steps // 10 + 1
-    warm = run(starts, TEMPERATURES, Settings(settings.optimizer, tolerance, max_steps))
-    last = run(np.asarray(warm.descent.free), (), settings).descent
-    return last._replace(steps=last.steps + warm.earlier)
+
+    def some(at: np.ndarray) -> Descent:
+        mine = [problems[i] for i in at]
+        alone = len(at) == 1 or (devices.lone_cpu() and (len(at) < _FEW or mine[0].heavy))
+        run = functools.partial(_run_each if alone else _run_many, mine, report)
+        if mine[0].smooth:
+            return run(starts[at], (), settings).descent._replace(memory=None)
+        tolerance, steps = max(settings.tolerance, _WARM_TOLERANCE), settings.max_steps // 10 + 1
+        warm = run(starts[at], TEMPERATURES, Settings(settings.optimizer, tolerance, steps))
+        last = run(np.asarray(warm.descent.free), (), settings).descent
+        return last._replace(steps=last.steps + warm.earlier, memory=None)
+
+    return devices.over_hosts(some, len(problems))
 
 
 def _run_each(
@@ -104,7 +106,9 @@ def _run_each(
                 turns = int(np.clip(turns * _STRETCH / (time.monotonic() - began), 1, 16 * turns))
             runs[i] = jax.device_get(run)
 
-    _over_cores(finish, len(problems), 2, starts.dtype)
+    devices.over_cores(
+        finish, len(problems), 2 if problems[0].fitting > 8 else len(problems), starts.dtype
+    )
     return jax.tree.map(lambda *x: np.stack(x), *runs)
 
 
@@ -126,8 +130,10 @@ def _run_many(
     blank = jax.device_get(_begin(starts[0], settings.optimizer))
     runs = jax.tree.map(lambda x: np.repeat(x[None], count, 0), blank)
     runs.descent.free[:] = starts
-    on_cpu, last = jax.default_backend() == "cpu", max(len(stages), 1)
-    pool = min(_CPU_POOL if on_cpu else _ACCELERATOR_POOL, 4 ** math.ceil(math.log(count, 4)))
+    mesh, last = devices.mesh(), max(len(stages), 1)
+    width = mesh.size if mesh else 1
+    most = _CPU_POOL if jax.default_backend() == "cpu" else _ACCELERATOR_POOL
+    pool = width * min(most, problems[0].fitting, 4 ** math.ceil(math.log(-(-count // width), 4)))
 
     def drain(share: np.ndarray, stop: threading.Event) -> None:
         while (waiting := share[runs.stage[share] < last]).size and not stop.is_set():
@@ -136,31 +142,14 @@ def _run_many(
             at = np.resize(waiting[:pool], pool)
             chosen = [x[at] if differs else x for x, differs in zip(leaves, own, strict=True)]
             some = jax.tree.unflatten(structure, chosen), member(runs, at)
-            moved = _advance(*some, _POOL_TURNS, *settings[1:], settings.optimizer, stages, own)
+            moved = _advance(
+                *some, _POOL_TURNS, *settings[1:], settings.optimizer, stages, own, mesh
+            )
             for whole, part in zip(jax.tree.leaves(runs), jax.tree.leaves(moved), strict=True):
                 whole[at] = part
 
-    _over_cores(drain, count, 2 * pool, starts.dtype)
+    devices.over_cores(drain, count, 2 * pool, starts.dtype)
     return runs
-
-
-def _over_cores(work: Callable[..., None], count: int, least: int, dtype: Any) -> None:
-    """`work` on shares of at least `least` members. Small problems use one CPU core each."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    workers = min(cores or 1, count // least) if jax.default_backend() == "cpu" else 1
-    stop = threading.Event()
-    if workers <= 1:
-        return work(np.arange(count), stop)
-
-    def share(first: int) -> None:
-        with jax.enable_x64(dtype == np.float64):
-            work(np.arange(first, count, workers), stop)
-
-    with ThreadPoolExecutor(workers) as threads:
-        try:
-            list(threads.map(share, range(workers)))
-        finally:
-            stop.set()
 
 
 @functools.partial(jax.jit, static_argnames="optimizer")
@@ -168,7 +157,7 @@ def _begin(free: Array, optimizer: Any) -> _Run:
     return _Run(begin(free, optimizer), jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32))
 
 
-@functools.partial(jax.jit, static_argnames=("optimizer", "stages", "own"))
+@functools.partial(jax.jit, static_argnames=("optimizer", "stages", "own", "mesh"))
 def _advance(
     problem: Problem,
     run: _Run,
@@ -178,8 +167,24 @@ def _advance(
     optimizer: Any,
     stages: tuple[float, ...],
     own: tuple[bool, ...] | None,
+    mesh: Any = None,
 ) -> _Run:
-    """Up to `turns` turns. `own` marks the problem's leaves that have a batch axis, if any do."""
+    """Up to `turns` turns. `own` marks the problem's leaves that have a batch axis, if any do.
+
+    With a `mesh`, each device steps its part of the batch and waits for no other.
+    """
+    if mesh is not None and own is not None:
+        split, whole = jax.P(devices.AXIS), jax.P()
+        specs = jax.tree.unflatten(
+            jax.tree.structure(problem), [split if x else whole for x in own]
+        )
+        return jax.shard_map(
+            lambda *arguments: _advance(*arguments, optimizer, stages, own),
+            mesh=mesh,
+            in_specs=(specs, split, whole, whole, whole),
+            out_specs=split,
+            check_vma=False,
+        )(problem, run, turns, tolerance, max_steps)
     last = max(len(stages), 1)
 
     def step(problem: Problem, run: _Run) -> _Run:

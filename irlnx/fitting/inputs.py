@@ -20,7 +20,7 @@ from irlnx.likelihood import cells_for, check_data, counts_for
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.model.labels import spelling
 from irlnx.parameters import Range
-from irlnx.planning import staging
+from irlnx.planning import budget, staging
 from irlnx.rewards import RewardModel, Unknown
 
 COVARIANCES = ("hessian", "opg", "sandwich", "cluster")
@@ -118,8 +118,9 @@ class Inputs:
             for arm in self.arms:
                 mdp, demos, model, agent, suffix = arm
                 stage = staging.stage(mdp, agent, self.dtype, demos=demos, learn=self.learn)
+                most = budget.require(mdp, stage, agent, self.dtype.itemsize, 0, gradient=True)
                 counts.append(np.asarray(counts_for(stage, demos, self.dtype)))
-                parts.append(Part(stage, model.bind(mdp), agent, counts[-1].shape, suffix))
+                parts.append(Part(stage, model.bind(mdp), agent, counts[-1].shape, suffix, most))
                 limits = _ranges(agent, stage, margin(self.dtype))
                 for key, name in self._learnt(arm).items():
                     ranges[key] = ranges.get(key, limits[name]).within(limits[name])

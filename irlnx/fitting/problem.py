@@ -35,6 +35,7 @@ class Part(Node):
     Attributes:
         shape: That of its counts, [(T,) A, S].
         suffix: What follows the names of its agent's parameters, if other parts have their own.
+        most: How many fits of it there is memory for at once.
     """
 
     stage: Stage
@@ -42,6 +43,7 @@ class Part(Node):
     agent: Agent
     shape: tuple[int, ...] = static()
     suffix: str = static()
+    most: int = static()
 
     def agent_at(self, params: Mapping[str, Any]) -> Agent:
         """Its agent, with these parameters."""
@@ -89,6 +91,11 @@ class Problem(Node):
             or math.prod(x.shape[-2:]) > _HEAVY
             for x in self.parts
         )
+
+    @property
+    def fitting(self) -> int:
+        """How many of them fit in memory together."""
+        return min(part.most for part in self.parts)
 
     def tables(self) -> list[tuple[Part, Any]]:
         """Each part with its counts."""

@@ -44,7 +44,7 @@ def maximise(
     starts = (starts[:, None] + noise).reshape(-1, starts.shape[1]).astype(inputs.dtype)
     with inputs.precision():
         everyone = [problem for problem in problems for _ in range(tries)]
-        descent = minimise(everyone, starts, inputs.settings, report)._replace(memory=None)
+        descent = minimise(everyone, starts, inputs.settings, report)
         losses = np.nan_to_num(descent.loss.reshape(-1, tries), nan=np.inf)
         best = member(descent, losses.argmin(1) + tries * np.arange(len(problems)))
         spaces = jax.tree.map(lambda *x: np.stack(x), *(problem.space for problem in problems))

@@ -114,11 +114,12 @@ class Stance(Node):
         return self.outlook(reward, q, expect(later.offsets)), found
 
 
-class Scheduled(Stance):
-    """A stance whose schedule covers times 0..N.
+class Naive(Stance):
+    """Offset n is the current value of a resolute plan made n steps ago.
 
-    The offset N stands for all later ones as well, so it feeds itself at the schedule's last
-    ratio: that is how a geometric tail costs one number.
+    Attributes:
+        schedule: Times 0..N. The offset N stands for all later ones as well, so it feeds itself at
+            the last ratio: that is how a geometric tail costs one number.
     """
 
     schedule: Schedule
@@ -127,10 +128,6 @@ class Scheduled(Stance):
     def width(self) -> int:
         return len(self.schedule) - 1
 
-
-class Naive(Scheduled):
-    """Offset n is the current value of a resolute plan made n steps ago."""
-
     def outlook(self, reward: Table, q: Table, ahead: Table) -> Outlook:
         times = self.schedule[1:]
         values, _ = times.back_up(self.backup, each(lambda r: r[:, None], reward), ahead)
@@ -138,17 +135,50 @@ class Naive(Scheduled):
         return Outlook(self.schedule.ratio[0] * values[:, 0], times.ratio * shifted)
 
 
-class Sophisticated(Scheduled):
-    """Offset n is U_n: what later selves will really collect, weighted from d(n) on."""
+class Predicting(Stance):
+    """A stance that values what later selves will really collect, which is linear in d."""
 
     def outlook(self, reward: Table, q: Table, ahead: Table) -> Outlook:
         return self.valued(*self.backup.play(q, reward), ahead)
 
     def valued(self, policy: Table, payoff: Array, ahead: Table) -> Outlook:
         """The outlook of a self that plays `policy`, and so collects `payoff` now."""
-        u = self.schedule.weight[1:] * payoff[:, None]
-        u += mean(each(lambda p: p[:, None], policy), ahead)
+        onward = mean(each(lambda p: p[:, None], policy), ahead)
+        return self.weighed(payoff[:, None], onward)
+
+    def weighed(self, payoff: Array, onward: Array) -> Outlook:
+        """From this step's expected payoff, and the offsets expected after it."""
+        raise NotImplementedError
+
+
+class Sophisticated(Predicting):
+    """Offset n is U_n: what later selves collect, weighted from d(n) on. See `Naive.schedule`."""
+
+    schedule: Schedule
+
+    @property
+    def width(self) -> int:
+        return len(self.schedule) - 1
+
+    def weighed(self, payoff: Array, onward: Array) -> Outlook:
+        u = self.schedule.weight[1:] * payoff + onward
         return Outlook(u[:, 0], jnp.concatenate([u[:, 1:], self.schedule.ratio[-1] * u[:, -1:]], 1))
+
+
+class Modal(Predicting):
+    """Sophisticated, with d(t) = sum(weight * (1 - decay)^(t - 1)): an offset for each term."""
+
+    weight: Array
+    decay: Array
+
+    @property
+    def width(self) -> int:
+        return len(self.weight)
+
+    def weighed(self, payoff: Array, onward: Array) -> Outlook:
+        u = self.weight * payoff + onward
+        # A rate of 1 - decay, rounded once, would be wrong in the same direction at every step.
+        return Outlook(u.sum(1), u - self.decay * u)
 
 
 class PartlyNaive(Stance):
@@ -157,8 +187,8 @@ class PartlyNaive(Stance):
     Its offsets are those of `own`, then the `next` of `believed`, then the offsets of `believed`.
     """
 
-    own: Sophisticated
-    believed: Sophisticated
+    own: Predicting
+    believed: Predicting
 
     @property
     def width(self) -> int:

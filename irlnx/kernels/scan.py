@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-_BUDGET = 2**30
+BUDGET = 2**30
 """Bytes that reverse mode may keep before the scan is checkpointed."""
 
 _KEPT_PER_ACTION = 3
@@ -24,7 +24,7 @@ def scan(
     which costs one more forward pass.
     """
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(carry))
-    if length < 4 or length * size * n_actions * _KEPT_PER_ACTION <= _BUDGET:
+    if length < 4 or length * size * n_actions * _KEPT_PER_ACTION <= BUDGET:
         return lax.scan(step, carry, xs, length, reverse=True)
 
     block = math.isqrt(length)

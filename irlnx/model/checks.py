@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from irlnx import memory
 from irlnx.errors import InputError
 from irlnx.model.labels import Labels
 
 SUM_TOLERANCE = 1e-5
 """How far from 1 probabilities may sum and be taken for rounding, as in float32."""
+
+_BYTES_PER_PAIR = 100
 
 
 def as_numbers(name: str, value: Any) -> np.ndarray:
@@ -25,6 +28,17 @@ def check_shape(name: str, array: Any, shape: tuple[int, ...], meaning: str) -> 
     """Refuse an array that does not have `shape`, which `meaning` spells out."""
     if array.shape != shape:
         raise InputError(f"{name} has shape {array.shape}; it must be {meaning} = {shape}.")
+
+
+def check_size(n_states: int, n_actions: int) -> None:
+    """Refuse a world whose tables over states and actions would not fit in memory."""
+    memory.require(
+        _BYTES_PER_PAIR * n_states * n_actions,
+        f"A world of {n_states:,} states and {n_actions:,} actions",
+        "If ids have gaps, use MDP.from_table, which takes them as labels. If each state has "
+        "actions of its own, number them from 0.",
+        host=True,
+    )
 
 
 def terminal_mask(terminal: Any, states: Labels) -> np.ndarray:

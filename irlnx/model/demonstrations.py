@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
+from irlnx import memory
 from irlnx.errors import InputError, check_choice
 from irlnx.model.episodes import (
     Place,
@@ -253,6 +254,8 @@ class Demonstrations(Node):
             return self._totals
         self._check_length(steps)
         shape = (steps, *self._totals.shape)
+        what = f"The counts of {steps:,} steps"
+        memory.require(8.0 * steps * self._totals.size, what, "Shorten the horizon.", host=True)
         if is_traced(self._cells):
             empty = jnp.zeros(shape, self._cell_counts.dtype)
             return empty.at[tuple(self._cells)].set(self._cell_counts, unique_indices=True)

@@ -124,6 +124,7 @@ class MDP(Node):
                 + " It looks transposed: pass matrix.T." * transposed
             )
         rows, n_states = matrix.shape
+        checks.check_size(n_states, rows // n_states)
         labels = Labels("state", states, n_states), Labels("action", actions, rows // n_states)
         entries = sparse.csr_array(matrix, dtype=np.float64, copy=True)
         entries.sum_duplicates()
@@ -159,6 +160,7 @@ class MDP(Node):
             labels_from("action", actions, action.unique()),
         )
         shape = len(labels[0]), len(labels[1])
+        checks.check_size(*shape)
         pair = labels[0].find(state, table.place) * shape[1]
         pair += labels[1].find(action, table.place)
         lands = labels[0].find(target, table.place)

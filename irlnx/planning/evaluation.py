@@ -1,12 +1,14 @@
 """Where a given policy goes, and what it earns."""
 
 import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from irlnx import memory
 from irlnx.aggregators import Aggregator
 from irlnx.discounts import Discount
 from irlnx.errors import InputError
@@ -16,7 +18,7 @@ from irlnx.kernels.backups import finite
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.fixed_points import Status
 from irlnx.model import MDP, Agent
-from irlnx.planning import lanes
+from irlnx.planning import budget, lanes
 from irlnx.planning.planner import Planner, by_lane, truncation
 from irlnx.planning.policies import as_policy, episode_length
 from irlnx.planning.scores import policy_scores
@@ -50,7 +52,11 @@ def evaluate(mdp: MDP, reward: Any, policy: Any, discount: Discount | Aggregator
         return policy_scores(mdp, stage, payments, as_policy(mdp, policy), discount)
     agent = Agent(discount)
     timing = discount_timing(mdp, discount, dtype)
-    value, status = _evaluate(mdp._world(dtype), reward, as_policy(mdp, policy), agent, timing)
+    world = mdp._world(dtype)
+    size = math.prod(budget.batch_of(reward, agent)) * (4 * mdp.available.size + 3 * timing.look)
+    what = f"Evaluating {mdp.n_states:,} states over {timing.look:,} steps"
+    memory.require(size * dtype.itemsize, what, "Shorten the horizon, or take a smaller batch.")
+    value, status = _evaluate(world, reward, as_policy(mdp, policy), agent, timing)
     insist(mdp, reward, status)
     return value
 
@@ -62,7 +68,10 @@ def occupancy(mdp: MDP, policy: Any, *, steps: int | None = None) -> Array:
     """
     policy = as_policy(mdp, policy)
     world = mdp._world(lanes.dtype_of(policy))
-    return _occupancy(world, mdp.initial, policy, episode_length(mdp, steps))
+    steps = episode_length(mdp, steps)
+    size = steps * mdp.available.size * lanes.dtype_of(policy).itemsize
+    memory.require(size, f"The occupancy of {steps:,} steps", "Pass a smaller steps=.")
+    return _occupancy(world, mdp.initial, policy, steps)
 
 
 def discounted_occupancy(mdp: MDP, policy: Any, discount: Discount) -> Array:

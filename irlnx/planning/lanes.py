@@ -10,6 +10,7 @@ from jax import Array
 
 from irlnx.discounts import Discount
 from irlnx.errors import InputError
+from irlnx.kernels.exponentials import reciprocal
 from irlnx.kernels.recursions import Schedule
 from irlnx.model import MDP, TransitionReward
 
@@ -58,6 +59,17 @@ def to_lanes(x: Array, batch: Batch, ndim: int) -> Array:
 def from_lanes(x: Array, batch: Batch) -> Array:
     """From [*rest, lanes] to [*batch, *rest]."""
     return jnp.moveaxis(x, -1, 0).reshape(batch + x.shape[:-1])
+
+
+def exponentials(k: Array, look: int, batch: Batch) -> tuple[Array, Array]:
+    """1 / (1 + kt) for t from 1 to `look`, as sum(weight * (1 - decay)^(t - 1)), each [K, lanes].
+
+    z = (1 + kt) / (1 + k) stays within [1, look], so one fit of 1 / z serves every k.
+    """
+    k = to_lanes(k, batch, 0)
+    weights, rates = reciprocal(look, k.dtype.itemsize)
+    first, speed = (jnp.asarray(x[:, None], k.dtype) for x in (weights * np.exp(-rates), rates))
+    return first / (1 + k), -jnp.expm1(-speed * k / (1 + k))
 
 
 def schedule(discount: Discount, length: int, batch: Batch, dtype: Any) -> Schedule:

@@ -18,7 +18,7 @@ from irlnx.kernels.fixed_points import Status
 from irlnx.model import Agent
 from irlnx.parameters import broadcast_batches
 from irlnx.planning import lanes
-from irlnx.planning.timing import Timing
+from irlnx.planning.timing import Timing, modes, offsets
 from irlnx.pytree import cast
 
 
@@ -108,12 +108,16 @@ class Planner(Layout):
 
     def stance(self) -> recursions.Stance:
         """The agent's stance, with as few offsets as its discount allows."""
-        kind = recursions.Naive if self.agent.stance == "naive" else recursions.Sophisticated
+        # Under exponential discounting the stances agree, and the naive one has no jumps.
+        naive = self.agent.stance == "naive" or self._consistent
 
-        def under(discount: Discount, timing: Timing) -> Any:
-            tail_from = discount.geometric_from
-            offsets = max(timing.look - 1 if tail_from is None else tail_from, 1)
-            return kind(self.backup, lanes.schedule(discount, offsets + 1, self.batch, self.dtype))
+        def under(discount: Any, timing: Timing) -> Any:
+            facts = discount, timing, self.agent.stance, self.dtype.itemsize
+            if modes(*facts):
+                terms = lanes.exponentials(discount.k, timing.look, self.batch)
+                return recursions.Modal(self.backup, *terms)
+            times = lanes.schedule(discount, offsets(*facts) + 1, self.batch, self.dtype)
+            return (recursions.Naive if naive else recursions.Sophisticated)(self.backup, times)
 
         own = under(self.discount, self.timing)
         if self.timing.believed is None:
@@ -127,6 +131,10 @@ class Planner(Layout):
         values = (discount or self.discount)._over_batch(lambda one: getattr(one, member)(times))
         return lanes.to_lanes(values.astype(self.dtype), self.batch, times.ndim)
 
+    @property
+    def _consistent(self) -> bool:
+        return self.discount.geometric_from == 0 and self.timing.believed is None
+
     def _see(self, view: View, now: Moment) -> _Seen:
         whole = each(lambda x: x + now.level, now.q)
         return _Seen(view(now), whole, self.sound(whole, self.world.allowed))
@@ -137,9 +145,11 @@ class Planner(Layout):
         def see(q: Table, time: Array | None = None) -> _Seen:
             return self._see(view, Moment(q, greedy(q, self.reward), time))
 
-        # Under exponential discounting the stances agree, and the resolute kernel is the fastest.
-        consistent = self.discount.geometric_from == 0 and timing.believed is None
-        if stance == "resolute" or consistent or (stance == "naive" and kind != "horizon"):
+        # Layers visit each transition once, but carry an offset for each step before a tail.
+        layered = kind == "acyclic" and self.world.layers is not None
+        layered &= self.discount.geometric_from is not None
+        as_resolute = self._consistent or (stance == "naive" and kind != "horizon")
+        if stance == "resolute" or (as_resolute and not layered):
             return self._resolute(timing.look, view)
         if depth is None:
             q, best, status = self._equilibrium(timing)

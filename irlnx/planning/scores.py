@@ -14,13 +14,14 @@ from irlnx.kernels import fixed_points, folds, memories
 from irlnx.kernels.actions import Table, mean, split
 from irlnx.kernels.backups import finite
 from irlnx.kernels.fixed_points import Status
+from irlnx.memory import TooLargeError
 from irlnx.model import MDP, Agent, TransitionReward
 from irlnx.planning import lanes
 from irlnx.planning.policies import as_policy
 from irlnx.planning.scorer import Lane, Scorer
 from irlnx.planning.simulation import Sampler, as_key, rollout
 from irlnx.planning.solution import flagged, insist
-from irlnx.planning.staging import Stage, TooLargeError, exact_stage
+from irlnx.planning.staging import Stage, exact_stage
 from irlnx.planning.timing import episode_timing
 from irlnx.pytree import is_traced
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from irlnx import memory
 from irlnx.errors import InputError, check_count
 from irlnx.kernels.matrices import Block
 from irlnx.model import MDP, Agent, Demonstrations
@@ -91,6 +92,8 @@ def simulate(
     if steps is None and not (mdp.horizon or mdp.depth):
         steps = mdp._structure.lifetime(8)
     steps, key = episode_length(mdp, steps), as_key(key)
+    what = f"{episodes:,} episodes of up to {steps:,} steps"
+    memory.require(48.0 * episodes * steps, what, "Lower episodes= or steps=.", host=True)
     solution = solve(mdp, reward, agent, steps=steps)
     if remembers(agent):
         drawn = _remembering(

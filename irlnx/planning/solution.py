@@ -1,6 +1,7 @@
 """Q-values and policies."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from irlnx.kernels.actions import each, stack
 from irlnx.kernels.fixed_points import Status, tolerance
 from irlnx.kernels.statistics import MAX_SWEEPS
 from irlnx.model import MDP, Agent
-from irlnx.planning import lanes
+from irlnx.planning import budget, lanes
 from irlnx.planning.planner import Moment
 from irlnx.planning.scorer import planner_for
 from irlnx.planning.staging import Stage, stage
@@ -91,13 +92,24 @@ def policy(
     return _run(mdp, reward, agent, steps, past, "policy")
 
 
-def prepare(mdp: MDP, reward: Any, agent: Agent, **options: Any) -> tuple[Stage, Any]:
-    """Check the arguments of a solve, and stage it. The reward is cut down to what it needs."""
+def prepare(
+    mdp: MDP, reward: Any, agent: Agent, tables: int = 1, **options: Any
+) -> tuple[Stage, Any]:
+    """Check the arguments of a solve, and stage it. The reward is cut down to what it needs.
+
+    `tables` is how many arrays like Q it will return.
+    """
     if not isinstance(mdp, MDP) or not isinstance(agent, Agent):
         given = ", ".join(type(argument).__name__ for argument in (mdp, reward, agent))
         raise InputError(f"Expected an MDP, a reward and an Agent, in that order, but got {given}.")
     table = lanes.as_reward(mdp, reward)
     staged = stage(mdp, agent, lanes.dtype_of(table), **options)
+    count = math.prod(budget.batch_of(table, agent))
+    results = count * mdp.available.size * (1 + tables * (staged.timing.rows or 1))
+    if (
+        most := budget.require(mdp, staged, agent, lanes.dtype_of(table).itemsize, results)
+    ) < count:
+        staged = staged._with(most=most)
     return staged, table if staged.route == "discount" else lanes.as_payments(mdp, reward)
 
 
@@ -142,7 +154,7 @@ def insist(mdp: MDP, reward: Any, status: Status, route: str = "discount") -> No
 def _run(
     mdp: MDP, reward: Any, agent: Agent, steps: int | None, past: Any, field: str | None
 ) -> Any:
-    staged, reward = prepare(mdp, reward, agent, steps=steps, past=past)
+    staged, reward = prepare(mdp, reward, agent, 1 if field else 3, steps=steps, past=past)
     result, status = _solve(staged, reward, agent, field)
     insist(mdp, reward, status, staged.route)
     return result
@@ -150,6 +162,10 @@ def _run(
 
 @functools.partial(jax.jit, static_argnames="field")
 def _solve(staged: Stage, reward: Any, agent: Agent, field: str | None) -> tuple[Any, Status]:
+    return budget.in_pieces(functools.partial(_solved, staged, field), reward, agent, staged.most)
+
+
+def _solved(staged: Stage, field: str | None, reward: Any, agent: Agent) -> tuple[Any, Status]:
     planner, world = planner_for(staged, reward, agent), staged.world
     uniform = 1 / world.n_actions
 

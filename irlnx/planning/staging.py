@@ -11,6 +11,7 @@ from irlnx.errors import InputError
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.edges import Edges
 from irlnx.kernels.memories import Rows, Tree
+from irlnx.memory import TooLargeError
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.planning import histories
 from irlnx.planning.histories import Paths
@@ -29,6 +30,7 @@ class Stage(Node):
             `"extreme"`, and `"aged"` if it is discounted.
         past: The rewards so far, for an agent that remembers them.
         paths: Observed episodes, if Q is wanted along them rather than in every state.
+        most: How many members of the batch are solved at once, if not all.
     """
 
     world: Dynamics
@@ -39,6 +41,7 @@ class Stage(Node):
     tree: Tree | None = None
     past: Any | None = None
     paths: Paths | None = None
+    most: int | None = static(default=None)
 
     @property
     def allowed(self) -> Any:
@@ -136,10 +139,6 @@ def exact_stage(
         reason = too_many
     other = "discounts.Exponential" if isinstance(aggregator, Sum) else "expectation='statistic'"
     raise TooLargeError(f"{reason} Shorten the horizon, or use {other}.")
-
-
-class TooLargeError(InputError):
-    """Exact expected scores that would cost too much."""
 
 
 def _is_undiscounted(aggregator: Any, learn: tuple[str, ...], which: Any = np.all) -> bool:

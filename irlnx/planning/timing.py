@@ -5,11 +5,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from irlnx.discounts import Discount
+from irlnx.discounts import Discount, Hyperbolic
 from irlnx.errors import InputError, check_count
+from irlnx.kernels.exponentials import reciprocal
 from irlnx.model import MDP, Agent
 from irlnx.model.structure import MAX_LIFETIME
 from irlnx.pytree import is_traced
+
+_CHECKED = 10**7
+"""Times at which a discount is checked for underflow."""
 
 
 class Timing(NamedTuple):
@@ -69,6 +73,21 @@ def discount_timing(mdp: MDP, discount: Discount, dtype: Any) -> Timing:
     return Timing("cyclic", None, MAX_LIFETIME, "fitted", endless=state is not None)
 
 
+def offsets(discount: Any, timing: Timing, stance: str, itemsize: int) -> int:
+    """How many numbers each state carries for the selves before it."""
+    if discount.geometric_from is not None:
+        return max(discount.geometric_from, 1)
+    return modes(discount, timing, stance, itemsize) or max(timing.look - 1, 1)
+
+
+def modes(discount: Discount, timing: Timing, stance: str, itemsize: int) -> int | None:
+    """How many exponentials stand in for the discount, if that at least halves the work."""
+    if type(discount) is not Hyperbolic or stance != "sophisticated" or timing.look < 32:
+        return None
+    count = len(reciprocal(timing.look, itemsize)[0])
+    return count if 2 * count < timing.look else None
+
+
 def episode_timing(mdp: MDP) -> Timing:
     """How to follow whole episodes, as an aggregator must."""
     if mdp.horizon is not None:
@@ -92,7 +111,7 @@ def agent_timing(mdp: MDP, agent: Agent, dtype: Any, steps: int | None) -> Timin
     rows = timing.depth or check_count("steps", steps)
     if discount.may_revive and not discount._has_log and not is_traced(discount):
         with jax.ensure_compile_time_eval():
-            weights = np.asarray(discount(np.arange(rows + 1)))
+            weights = np.asarray(discount(np.arange(min(rows, _CHECKED) + 1)))
         for *_, time in np.argwhere((weights > 0) & (weights <= np.finfo(dtype).tiny ** 0.4)):
             raise InputError(
                 f"{discount!r} all but underflows at t = {time}, and a resolute agent divides by "
