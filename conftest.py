@@ -13,4 +13,5 @@ os.environ.setdefault("MPLBACKEND", "agg")
 # `irlnx run` turns on the persistent cache, and tests must not write to the user's own.
 _cache = tempfile.TemporaryDirectory()
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _cache.name)
+os.environ["JAX_COMPILATION_CACHE_DIR"] += "/" + os.environ.get("PYTEST_XDIST_WORKER", "")
 atexit.register(_cache.cleanup)

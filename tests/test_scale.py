@@ -152,7 +152,8 @@ config, out, *place = sys.argv[1:]
 if place:
     jax.distributed.initialize(place[0], 2, int(place[1]), coordinator_bind_address=place[0])
 import irlnx
-print(irlnx.experiments.run(config, out).assign(devices=jax.device_count()).to_json(double_precision=15))
+table = irlnx.experiments.run(config, out)
+print(table.assign(devices=jax.device_count()).to_json(double_precision=15))
 """
 
 

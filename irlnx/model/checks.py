@@ -112,7 +112,7 @@ def initial_distribution(initial: Any, terminal: np.ndarray, states: Labels) -> 
 
 def normalised(chances: np.ndarray, sums: Any) -> np.ndarray:
     """`chances / sums`, but unchanged where that is only rounding, so that it can be repeated."""
-    return chances / np.where(np.abs(sums - 1) < 1e-14, 1, sums)
+    return np.minimum(chances / np.where(np.abs(sums - 1) < 1e-14, 1, sums), 1)
 
 
 def check_probabilities(values: np.ndarray, place: Callable[[Any], str]) -> None:
