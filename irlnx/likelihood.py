@@ -13,6 +13,7 @@ from irlnx.kernels.actions import mean, split
 from irlnx.kernels.fixed_points import Status
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.planning.budget import in_pieces
+from irlnx.planning.folding import folded
 from irlnx.planning.lanes import dtype_of, expected
 from irlnx.planning.planner import Moment, Planner
 from irlnx.planning.scorer import Scorer, planner_for
@@ -39,7 +40,7 @@ def log_likelihood(mdp: MDP, reward: Any, agent: Agent, demos: Demonstrations) -
     check_data(mdp, demos)
     stage, reward = prepare(mdp, reward, agent, 0, demos=demos)
     counts = counts_for(stage, demos, dtype_of(expected(reward)))
-    total, status = _log_likelihood(stage, reward, agent, counts)
+    total, status = folded(_log_likelihood, (stage, counts), reward, agent)
     insist(mdp, reward, status, stage.route)
     return total
 
@@ -81,7 +82,9 @@ def score(planner: Planner | Scorer, counts: Array) -> tuple[Array, Status]:
 
 
 @jax.jit
-def _log_likelihood(stage: Stage, reward: Any, agent: Agent, counts: Array) -> tuple[Array, Status]:
+def _log_likelihood(fixed: tuple[Stage, Array], reward: Any, agent: Agent) -> tuple[Array, Status]:
+    stage, counts = fixed
+
     def solve(reward: Any, agent: Agent) -> tuple[Array, Status]:
         planner = planner_for(stage, reward, agent)
         total, status = score(planner, counts)

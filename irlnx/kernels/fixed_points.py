@@ -17,6 +17,7 @@ _SWEEPS = 32
 _KRYLOV = 40
 _RESTARTS = 50
 _MAX_STEPS = 400
+_REMEMBERED = 10
 
 
 class Status(NamedTuple):
@@ -99,6 +100,50 @@ def _improving(now: Array, before: Array) -> Array:
     return (now > tolerance(now.dtype)) | ((now > 2 * eps) & (now < before / 2))
 
 
+def _accelerated(
+    f: Map, start: Array, measure: Callable[[Array, Array], Array]
+) -> tuple[Array, Array]:
+    """The best of Anderson's extrapolations from rounds of sweeps of `f`, and how many there were.
+
+    A Newton step in a large world takes thousands of sweeps, and is wasted while the policy is
+    still changing. These sweeps improve the policy as they go, but nothing guarantees that they
+    converge, so Newton's method has the last word.
+    """
+    floor, exactly = 2 * jnp.finfo(start.dtype).eps, lax.Precision.HIGHEST
+
+    def unfinished(state: tuple[Any, ...]) -> Array:
+        *_, least, since, rounds = state
+        patience = jnp.where(least <= tolerance(start.dtype), 2, 4 * _REMEMBERED)
+        return (least > floor) & (since < patience) & (rounds < _MAX_STEPS)
+
+    def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        x, images, moves, best, least, since, rounds = state
+        image = lax.fori_loop(0, 2 * _SWEEPS, lambda _, x: f(x), x)
+        slot, residual = rounds % _REMEMBERED, measure(image, f(image) - image)
+        images, moves = images.at[slot].set(image), moves.at[slot].set(image - x)
+        # The mixture of remembered images whose moves most nearly cancel.
+        others = jnp.where(jnp.arange(_REMEMBERED)[:, None] <= rounds, moves[slot] - moves, 0)
+        sizes = jnp.maximum(jnp.linalg.norm(others, axis=1), jnp.finfo(x.dtype).tiny)
+        others /= sizes[:, None]
+        gram = jnp.matmul(others, others.T, precision=exactly) + 8 * floor * jnp.eye(
+            _REMEMBERED, dtype=x.dtype
+        )
+        mixture = jnp.linalg.solve(gram, jnp.matmul(others, moves[slot], precision=exactly)) / sizes
+        x = image - jnp.matmul(mixture, image - images, precision=exactly)
+        better = residual < least
+        kept = (
+            jnp.where(better, image, best),
+            jnp.fmin(residual, least),
+            jnp.where(better, 0, since + 1),
+        )
+        return x, images, moves, *kept, rounds + 1
+
+    blank, zero = jnp.zeros((_REMEMBERED, len(start)), start.dtype), jnp.zeros((), jnp.int32)
+    state = (start, blank, blank, start, jnp.array(jnp.inf, start.dtype), zero, zero)
+    *_, best, _, _, rounds = lax.while_loop(unfinished, advance, state)
+    return best, rounds
+
+
 class _Search(NamedTuple):
     x: Array
     error: Array
@@ -143,17 +188,23 @@ def newton(f: Map, start: Array, monotone: bool, size: Any = 0.0) -> tuple[Array
             residual=nearness, before=residual, damping=damping * factor, steps=steps + 1
         )
 
+    large, rounds = monotone and start.size > _DENSE, jnp.zeros((), jnp.int32)
+    if large:
+        start, rounds = _accelerated(f, start, measure)
     image = f(start)
+    residual = measure(image, image - start)
     first = _Search(
         start,
         image - start,
-        measure(image, image - start),
-        jnp.array(jnp.inf, start.dtype),
+        residual,
+        residual if large else jnp.array(jnp.inf, start.dtype),
         jnp.array(0.0 if monotone else 1.0, start.dtype),
         jnp.zeros((), jnp.int32),
     )
     last = lax.while_loop(unfinished, advance, first)
-    return last.x, Status(last.residual <= tolerance(start.dtype), last.residual, last.steps)
+    return last.x, Status(
+        last.residual <= tolerance(start.dtype), last.residual, last.steps + rounds
+    )
 
 
 def implicit(f: Map, solution: Array, contracts: bool) -> Array:

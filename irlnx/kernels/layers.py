@@ -39,9 +39,11 @@ class Layer(Node):
         """E[known(S') | s, a] for these states."""
         return tuple(move @ known for move in self.moves)
 
-    def store(self, known: Array, rows: Array) -> Array:
-        """`known`, with these states' rows filled in."""
-        return lax.dynamic_update_slice_in_dim(known, rows, self.start, 0)
+
+def store(known: Array, rows: Array, start: Array) -> Array:
+    """`known`, with a layer's `rows` added to its zeros. An overwrite's gradient would copy it."""
+    window = lax.ScatterDimensionNumbers(tuple(range(rows.ndim)), (), (0,))
+    return lax.scatter_add(known, start[None], rows, window, mode="promise_in_bounds")
 
 
 def cut(matrix: sparse.csr_array, heights: np.ndarray) -> tuple[Layer, np.ndarray] | None:

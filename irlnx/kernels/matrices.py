@@ -65,10 +65,12 @@ class RaggedMatrix(Node):
     """A sparse matrix: one block as wide as the typical row, and overflow blocks for the rest.
 
     A row's overflow goes to the block of the next power of two, so one long row pads no other.
+    `extra` numbers the rows of those blocks from 1, with 0 for a row that has no overflow.
     """
 
     main: Block
-    overflow: tuple[tuple[Any, Block], ...]
+    overflow: tuple[Block, ...]
+    extra: Any | None
 
     @classmethod
     def from_csr(cls, matrix: sparse.csr_array) -> "RaggedMatrix":
@@ -78,23 +80,28 @@ class RaggedMatrix(Node):
 
         def cost(width: int) -> int:
             beyond = int(counts @ np.maximum(np.arange(len(counts)) - width, 0))
-            # Any overflow at all costs another pass over the result.
-            return (width + 2 * (beyond > 0)) * len(lengths) + _OVERFLOW_COST * beyond
+            # Any overflow at all costs one more gather for every row.
+            return (width + (beyond > 0)) * len(lengths) + _OVERFLOW_COST * beyond
 
         width = min(range(1, MAX_UNROLL + 1), key=cost)
         long = np.flatnonzero(lengths > width).astype(np.int32)
         padded = 2 ** np.ceil(np.log2(lengths[long] - width)).astype(int)
-        groups = [(long[padded == size], size) for size in np.unique(padded).tolist()]
+        extra = np.zeros(len(lengths), np.uint32)
+        extra[long[np.argsort(padded, kind="stable")]] = np.arange(1, len(long) + 1)
         return cls(
             Block.from_rows(matrix, np.arange(len(lengths)), 0, width),
-            tuple((at, Block.from_rows(matrix, at, width, size)) for at, size in groups),
+            tuple(Block.from_rows(matrix, long[padded == n], width, n) for n in np.unique(padded)),
+            extra if len(long) else None,
         )
 
     def __matmul__(self, x: Array) -> Array:
-        product = self.main @ x
-        for at, block in self.overflow:
-            product = product.at[at].add(block @ x, unique_indices=True, mode="promise_in_bounds")
-        return product
+        if self.extra is None:
+            return self.main @ x
+        # One more gather fuses with the rest, as a scatter into the result would not. The small
+        # scatter keeps XLA from fusing the overflow's sums into every row of that gather.
+        rests = jnp.concatenate([jnp.zeros_like(x[:1]), *(block @ x for block in self.overflow)])
+        table = jnp.zeros_like(rests).at[np.arange(len(rests))].add(rests)
+        return self.main @ x + take(table, self.extra)
 
 
 class BandedMatrix(Node):

@@ -13,7 +13,7 @@ from jax import Array
 from irlnx.kernels.actions import Table, each, from_scan, mean
 from irlnx.kernels.backups import Backup, finite
 from irlnx.kernels.dynamics import Dynamics, Values
-from irlnx.kernels.layers import Layer
+from irlnx.kernels.layers import Layer, store
 from irlnx.kernels.matrices import take
 from irlnx.kernels.scan import scan
 from irlnx.pytree import Node, member
@@ -70,8 +70,9 @@ def resolute(
     if backup.kind != "max":
         # Recomputing the odds is faster than storing them: the backward pass keeps only V.
         step = jax.checkpoint(step, prevent_cse=False)
-    steps = len(schedule)
-    return scan(step, last, (schedule, jnp.arange(steps)), steps, world.n_actions)
+    # Unless Q is looked at, a step keeps V and at most a byte more, however many actions there are.
+    steps, lean = len(schedule), see is unseen and world.n_actions <= 8
+    return scan(step, last, (schedule, jnp.arange(steps)), steps, 0.5 if lean else world.n_actions)
 
 
 class Outlook(NamedTuple):
@@ -225,13 +226,18 @@ def acyclic(world: Dynamics, stance: Stance, given: Table, depth: int, invert: b
         later, _ = sweep(world, stance, given, depth - 1, unseen, invert)
         return stance.step(world.expect, given, later, invert)[1]
 
-    def step(known: Outlook, layer: Layer) -> tuple[Outlook, Table]:
+    # A layer is stored at the start of the next step. Were it stored after being read from, the
+    # gradient would copy all that is known at every step.
+    def step(carry: tuple[Outlook, Outlook, Array], layer: Layer) -> tuple[Any, Table]:
+        known, latest, start = carry
+        known = jax.tree.map(lambda x, rows: store(x, rows, start), known, latest)
         outlook, found = stance.step(layer.expect, each(layer.select, given), known, invert)
-        return jax.tree.map(layer.store, known, outlook), found
+        return (known, outlook, layer.start), found
 
     layers, position = world.layers
     count, width = layers.states.shape
-    _, found = scan(step, stance.blank(count * width, given[0]), layers, count, world.n_actions)
+    blank = stance.blank(count * width, given[0]), stance.blank(width, given[0]), layers.start[0]
+    _, found = jax.lax.scan(step, blank, layers, reverse=True)
     return each(lambda x: take(x.reshape(-1, x.shape[-1]), position), from_scan(found))
 
 

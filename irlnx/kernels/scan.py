@@ -16,7 +16,7 @@ _KEPT_PER_ACTION = 3
 
 
 def scan(
-    step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, xs: Any, length: int, n_actions: int
+    step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, xs: Any, length: int, n_actions: float
 ) -> tuple[Any, Any]:
     """`lax.scan` from the last step to the first.
 

@@ -16,6 +16,7 @@ from irlnx.kernels.fixed_points import Status, tolerance
 from irlnx.kernels.statistics import MAX_SWEEPS
 from irlnx.model import MDP, Agent
 from irlnx.planning import budget, lanes
+from irlnx.planning.folding import folded
 from irlnx.planning.planner import Moment
 from irlnx.planning.scorer import planner_for
 from irlnx.planning.staging import Stage, stage
@@ -155,7 +156,7 @@ def _run(
     mdp: MDP, reward: Any, agent: Agent, steps: int | None, past: Any, field: str | None
 ) -> Any:
     staged, reward = prepare(mdp, reward, agent, 1 if field else 3, steps=steps, past=past)
-    result, status = _solve(staged, reward, agent, field)
+    result, status = folded(functools.partial(_solve, field=field), staged, reward, agent)
     insist(mdp, reward, status, staged.route)
     return result
 
