@@ -17,7 +17,10 @@ from irlnx import Agent, discounts
 from irlnx.io.files import write_json
 
 TASK = irlnx.envs.random_acyclic(5)
-"""Of the seeds 0 to 11, the world in which the naive and sophisticated policies differ most."""
+"""Of the seeds 0 to 11, the world in which later selves change their minds the most."""
+
+TELLING = irlnx.envs.random_acyclic(27)
+"""Of the seeds 0 to 99, the world in which either stance is worst at imitating the other."""
 
 MODEL = irlnx.rewards.Linear(TASK.features)
 GUESS = discounts.Hyperbolic(0.3)
@@ -58,11 +61,12 @@ def coverage(sets: int) -> Iterator[dict[str, Any]]:
 def stances(sets: int) -> Iterator[dict[str, Any]]:
     """The share of a fifth as many seeds in which the true stance ranks first."""
     rivals = {stance: Agent(GUESS, stance) for stance in ("naive", "sophisticated")}
+    model = irlnx.rewards.Linear(TELLING.features)
     for stance in rivals:
         agent, wins = Agent(discounts.Hyperbolic(1.0), stance), []
         for seed in range(sets // 5):
-            demos = irlnx.simulate(seed, TASK.mdp, TASK.reward, agent, 5000)
-            found = irlnx.compare(TASK.mdp, demos, MODEL, rivals, learn="k")
+            demos = irlnx.simulate(seed, TELLING.mdp, TELLING.reward, agent, 10_000)
+            found = irlnx.compare(TELLING.mdp, demos, model, rivals, learn="k")
             wins.append([found.best == stance, found.table["bic"].idxmin() == stance])
         yield {"truth": stance, **dict(zip(("held_out", "bic"), np.mean(wins, 0), strict=True))}
 

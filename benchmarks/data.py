@@ -68,5 +68,5 @@ def large_data() -> Iterator[Row]:
     timings = measure(*(functools.partial(step, reward) for step in steps))
     # The two run the same program on counts of one shape, so only noise parts them.
     yield compare(
-        "likelihood step, ten million decisions", "ten thousand", *timings, 1, faster=False
+        "likelihood step, ten million decisions", "ten thousand", *timings, None, faster=False
     )

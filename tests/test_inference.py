@@ -160,11 +160,11 @@ def test_cross_validation_and_criteria_against_the_logit(result):
 
 
 def test_compare_tells_naive_from_sophisticated():
-    task = envs.random_acyclic(5)
+    task = envs.random_acyclic(27)
     agents = {x: Agent(D.Hyperbolic(1.0), x) for x in ("naive", "sophisticated")}
     model = rewards.Linear(task.features)
     for name, agent in agents.items():
-        demos = irlnx.simulate(0, task.mdp, task.reward, agent, 5000)
+        demos = irlnx.simulate(0, task.mdp, task.reward, agent, 30_000)
         found = irlnx.compare(task.mdp, demos, model, agents, learn="k", folds=3, covariance=None)
         assert found.best == name == found.table.bic.idxmin()
 

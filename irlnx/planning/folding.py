@@ -1,4 +1,4 @@
-"""Turning the axis of `jax.vmap` into a batch axis, which the kernels carry several times faster."""
+"""Turning the axis of `jax.vmap` into a batch axis, which the kernels carry far faster."""
 
 from collections.abc import Callable
 from typing import Any
