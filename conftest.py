@@ -1,6 +1,4 @@
-import atexit
 import os
-import tempfile
 from importlib import metadata
 
 # Tests spend most of their time compiling, and their problems are too small to repay optimisation.
@@ -11,7 +9,4 @@ if metadata.version("jaxlib").startswith("0.10."):
 os.environ.setdefault("XLA_FLAGS", flags)
 os.environ.setdefault("MPLBACKEND", "agg")
 # `irlnx run` turns on the persistent cache, and tests must not write to the user's own.
-_cache = tempfile.TemporaryDirectory()
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _cache.name)
-os.environ["JAX_COMPILATION_CACHE_DIR"] += "/" + os.environ.get("PYTEST_XDIST_WORKER", "")
-atexit.register(_cache.cleanup)
+os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")

@@ -184,6 +184,8 @@ def test_a_second_run_compiles_nothing(tmp_path):
     cache, kept = tmp_path / "cache", []
     for out in ("first", "second"):
         command = "-m", "irlnx", "run", tmp_path / "small.toml", "--out", tmp_path / out
-        finished(python(*command, JAX_COMPILATION_CACHE_DIR=str(cache)))
+        finished(
+            python(*command, JAX_COMPILATION_CACHE_DIR=str(cache), JAX_ENABLE_COMPILATION_CACHE="1")
+        )
         kept.append(sorted(cache.iterdir()))
     assert kept[0] == kept[1] and any("advance" in path.name for path in kept[0])
