@@ -1,0 +1,105 @@
+"""What the training loop asks of a learner."""
+
+import abc
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import optax
+from jax import Array
+
+from irlnx.aggregators import Aggregator
+from irlnx.errors import InputError, check_count
+from irlnx.learning.spaces import Spaces, Step, View
+from irlnx.pytree import Node, static
+
+
+class Clock(NamedTuple):
+    """The rounds that are done, and their share of all that were asked for."""
+
+    rounds: Array
+    share: Array
+
+
+class Lesson(Node):
+    """Who learns what, and in which spaces."""
+
+    aggregator: Aggregator
+    learner: Any = static()
+    spaces: Spaces = static()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Learner(abc.ABC):
+    """Settings, and the rules for one seed. Each round, `envs` copies take `rollout` steps."""
+
+    envs: int
+    rollout: int
+
+    def __post_init__(self) -> None:
+        self._check_counts("envs", "rollout")
+
+    @abc.abstractmethod
+    def _check(self, spaces: Spaces) -> None:
+        """Refuse an environment that it cannot learn in."""
+
+    @abc.abstractmethod
+    def _start(self, lesson: Lesson, key: Array) -> Any:
+        """All that it knows before it has seen anything. Its `policy` is enough to act on."""
+
+    @abc.abstractmethod
+    def _act(self, lesson: Lesson, policy: Any, view: View, key: Array, greedy: bool) -> Array:
+        """One action."""
+
+    @abc.abstractmethod
+    def _learn(
+        self, lesson: Lesson, known: Any, steps: Step, key: Array, clock: Clock
+    ) -> tuple[Any, Any]:
+        """What it knows after steps [rollout, envs], and the statistic it predicts of each."""
+
+    def _check_counts(self, *names: str, least: int = 1) -> None:
+        for name in names:
+            label = f"{type(self).__name__}'s {name}"
+            vars(self)[name] = check_count(label, getattr(self, name), least)
+
+    def _check_numbers(self, *names: str, most: float = math.inf, zero: bool = False) -> None:
+        for name in names:
+            value = getattr(self, name)
+            number = hasattr(value, "__float__") and not getattr(value, "ndim", 0)
+            if not (number and math.isfinite(value) and 0 <= value <= most and (value or zero)):
+                raise InputError(
+                    f"{type(self).__name__}'s {name} is {value!r}; it must be one number in "
+                    f"{'[' if zero else '('}0, {most:g}{')' if math.isinf(most) else ']'}."
+                )
+            vars(self)[name] = float(value)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ActorCritic(Learner):
+    """A learner with networks, which descend by Adam at a rate that falls linearly to zero."""
+
+    hidden: tuple[int, ...] = (64, 64)
+    learning_rate: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_numbers("learning_rate")
+        if not isinstance(self.hidden, list | tuple):
+            raise InputError(f"hidden lists layers' widths, as in (64, 64), not {self.hidden!r}.")
+        vars(self)["hidden"] = tuple(check_count("A hidden width", n) for n in self.hidden)
+
+    @property
+    def _optimizer(self) -> optax.GradientTransformation:
+        return optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam())
+
+    def _descend(self, loss: Any, weights: Any, moments: Any, clock: Clock) -> tuple[Any, Any]:
+        """The weights and the optimiser's state after one step down `loss`."""
+        direction, moments = self._optimizer.update(jax.grad(loss)(weights), moments)
+        rate = self.learning_rate * (1 - clock.share)
+        return optax.tree.add_scale(weights, -rate, direction), moments
+
+
+def flat(tree: Any) -> Any:
+    """[rollout, envs, ...] as [rollout * envs, ...]."""
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), tree)

@@ -1,0 +1,171 @@
+"""Watching a run: its learning curve, and the faults that stop it."""
+
+import functools
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+
+from irlnx.aggregators import Aggregator
+from irlnx.errors import ConvergenceError, InputError
+from irlnx.kernels import folds
+from irlnx.learning.learner import Lesson
+from irlnx.learning.rounds import Report
+from irlnx.learning.spaces import FLOAT, Spaces, Step
+from irlnx.learning.targets import choose
+from irlnx.pytree import member
+
+COLUMNS = ("steps", "episodes", "length", "score", "predicted")
+
+_SLACK = 100
+"""A critic has diverged when it predicts this many times more than the rewards could give."""
+
+_LONG = 10_000
+"""Rewards that stand for an episode with no end."""
+
+
+class Log(NamedTuple):
+    """What has been seen so far."""
+
+    curve: Any
+    """[points, seeds, COLUMNS]."""
+    recent: Any
+    """Reward, ended, first and predicted, [longest, seeds, envs]: episodes still under way."""
+    top: Any
+    """The largest size of a reward."""
+    finished: Any
+    """Whether an episode has ever been over, rather than cut short."""
+
+    @classmethod
+    def start(cls, longest: int, seeds: int, envs: int) -> Self:
+        """Nothing."""
+        recent = tuple(np.zeros((longest, seeds, envs), x) for x in (FLOAT, bool, bool, FLOAT))
+        return cls(np.zeros((0, seeds, len(COLUMNS))), recent, np.zeros((), FLOAT), np.False_)
+
+    def after(self, lesson: Lesson, report: Report, steps: int) -> Self:
+        """With the reports of some rounds, which bring the count of steps to `steps`."""
+        new = report.reward, report.ended, report.first, report.predicted
+        new = (np.moveaxis(x, 1, 2).reshape(-1, *self.recent[0].shape[1:]) for x in new)
+        window, kept = tuple(map(np.concatenate, zip(self.recent, new, strict=True))), len(self.recent[0])
+        count, *totals = np.asarray(_tally(lesson.aggregator, *window, kept), float)
+        means = [total / np.where(count > 0, count, np.nan) for total in totals]
+        point = np.stack([np.full_like(count, steps), count, *means], -1)
+        return type(self)(
+            np.concatenate([self.curve, point[None]]),
+            tuple(x[-kept:] for x in window),
+            np.maximum(self.top, np.abs(report.reward).max()),
+            self.finished | report.over.any(),
+        )
+
+
+@jax.jit
+def _tally(
+    aggregator: Aggregator, reward: Array, ended: Array, first: Array, predicted: Array, old: Array
+) -> Array:
+    """The count, lengths, scores and predictions of episodes that end from step `old` on."""
+    nothing = folds.start(aggregator, FLOAT)
+
+    def back(later: Any, now: Any) -> tuple[Any, Array]:
+        (statistic, end, totals), (time, reward, ended, first, predicted) = later, now
+        statistic = folds.update(aggregator, None, reward, choose(ended, nothing, statistic))
+        end = jnp.where(ended, time, end)
+        row = jnp.array([1, end - time + 1, folds.post(aggregator, statistic), predicted], FLOAT)
+        return (statistic, end, totals + jnp.where(first & (end >= old), row, 0)), None
+
+    def one(*columns: Array) -> Array:
+        begin = nothing, jnp.int32(-1), jnp.zeros(4, FLOAT)
+        times = jnp.arange(len(reward), dtype=jnp.int32)
+        return lax.scan(back, begin, (times, *columns), reverse=True)[0][2]
+
+    return jax.vmap(jax.vmap(one, 1), 1)(reward, ended, first, predicted).sum(1).T
+
+
+@functools.partial(jax.jit, static_argnames="length")
+def _reach(aggregator: Aggregator, top: Array, length: int) -> Array:
+    """The sizes [length, entries] that the statistic takes on rewards of size `top`."""
+    signs = jnp.array([[1, 1], [-1, -1], [1, -1]], FLOAT)[:, jnp.arange(length) % 2]
+
+    def step(later: Any, reward: Array) -> tuple[Any, Array]:
+        statistic = folds.update(aggregator, None, reward, later)
+        return statistic, jnp.abs(ravel_pytree(statistic)[0])
+
+    nothing = folds.start(aggregator, FLOAT)
+    return jax.vmap(lambda rewards: lax.scan(step, nothing, rewards)[1])(top * signs).max(0)
+
+
+def reach(lesson: Lesson, top: Any) -> np.ndarray:
+    """`_reach` over the longest run of rewards that the task allows."""
+    return np.asarray(_reach(lesson.aggregator, np.float32(top), lesson.spaces.horizon or _LONG))
+
+
+def check_learnable(lesson: Lesson) -> None:
+    """Refuse an aggregator whose statistic cannot be averaged over samples."""
+    if batch := lesson.aggregator.batch_shape:
+        raise InputError(f"train takes one aggregator, not a batch {batch}; pick one.")
+    if np.isinf(reach(lesson, 1)[0]).any():
+        raise InputError(
+            f"The statistic of {lesson.aggregator!r} is infinite after one reward, so it cannot be "
+            "learnt from samples. Start it from a finite number, as TopK's fill= does."
+        )
+
+
+def is_unbounded(lesson: Lesson, log: Log) -> bool:
+    """Whether nothing has ever ended the task, and the statistic grows for as long as it lasts."""
+    if log.finished or lesson.spaces.horizon:
+        return False
+    sizes = reach(lesson, log.top)
+    return bool((sizes[-1] > 1.9 * sizes[_LONG // 2]).any())
+
+
+def check_step(spaces: Spaces, step: Step, place: str) -> None:
+    """Refuse a step in which the environment gave a number that is not finite."""
+    given = {
+        "observation": step.before.observation,
+        "reward": step.reward,
+        "next observation": step.after.observation,
+    }
+    for name, value in given.items():
+        if not np.isfinite(value).all():
+            raise InputError(
+                f"The environment's {name} is {str(value).replace('nan', 'NaN')} {place}, at step "
+                f"{step.before.time} of an episode, with observation {step.before.observation} and "
+                f"action {spaces.played(step.action)}. Make it finite there."
+            )
+
+
+def check_rounds(lesson: Lesson, report: Report, log: Log, known: Any, steps: np.ndarray) -> None:
+    """Stop at the first fault in some rounds, each of which ends at one of `steps`."""
+    rewards = np.abs(report.reward[np.isfinite(report.reward)])
+    top = max(log.top, rewards.max(initial=0))
+    possible = reach(lesson, top).max(0)
+    # An untrained network's outputs are of order 1, however small the rewards.
+    wild = ~(report.largest <= _SLACK * np.maximum(possible, 1))
+    suspect = report.suspect
+    numbers = (suspect.before.observation, suspect.reward, suspect.after.observation)
+    faulty = np.any([~np.isfinite(x).reshape(*wild.shape[:2], -1).all(-1) for x in numbers], 0)
+    for turn, seed in np.argwhere(faulty | wild.any(-1)):
+        step, place = member(suspect, (turn, seed)), f"for seed {seed} by step {steps[turn]:,}"
+        if faulty[turn, seed] and np.isfinite(step.action).all():
+            check_step(lesson.spaces, step, place)
+        entry = wild[turn, seed].argmax()
+        raise _diverged(
+            f"{place}: entry {entry} of its statistic reached {report.largest[turn, seed, entry]:.3g}"
+            f", where rewards of size {top:.3g} give at most {possible[entry]:.3g}"
+        )
+    if _has_nan(known):
+        raise _diverged(f"by step {steps[-1]:,}: some weights are NaN")
+
+
+@jax.jit
+def _has_nan(tree: Any) -> Array:
+    return jnp.array([jnp.isnan(x).any() for x in jax.tree.leaves(tree)]).any()
+
+
+def _diverged(how: str) -> ConvergenceError:
+    return ConvergenceError(
+        f"The critic diverged {how}. Lower the learning rate; and if episodes need not end, "
+        "discount the rewards or set a horizon."
+    )

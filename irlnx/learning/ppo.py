@@ -1,0 +1,156 @@
+"""Proximal policy optimisation (Schulman et al. 2017) of the score of a statistic."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from irlnx.errors import InputError
+from irlnx.learning.learner import ActorCritic, Clock, Lesson, flat
+from irlnx.learning.networks import Critic, Moments, Perceptron
+from irlnx.learning.spaces import FLOAT, Spaces, Step, View
+from irlnx.learning.targets import advantage, traced_targets
+from irlnx.pytree import member
+
+
+class _Actor(NamedTuple):
+    """A categorical policy where actions have a mask, and otherwise a normal one."""
+
+    network: Perceptron
+    log_spread: Array
+
+    def centre(self, x: Array, available: Array | None) -> Array:
+        """Log probabilities, or the mean."""
+        output = self.network(x)
+        if available is None:
+            return output
+        return jax.nn.log_softmax(jnp.where(available, output, -1e9))
+
+    def weigh(self, x: Array, available: Array | None, action: Array) -> tuple[Array, Array]:
+        """The action's log probability and the policy's entropy, each up to a constant."""
+        centre = self.centre(x, available)
+        if available is not None:
+            return centre[action], -(jnp.exp(centre) * centre).sum()
+        distance = (action - centre) * jnp.exp(-self.log_spread)
+        return -(distance**2 / 2 + self.log_spread).sum(), self.log_spread.sum()
+
+
+class _Policy(NamedTuple):
+    actor: _Actor
+    inputs: Moments
+
+
+class _Known(NamedTuple):
+    policy: _Policy
+    critic: Critic
+    optimizers: tuple[Any, Any]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PPO(ActorCritic):
+    """PPO, for continuous or discrete actions. Its critic predicts tau(s).
+
+    Args:
+        envs: Copies of the environment for each seed.
+        rollout: Steps that each takes in a round.
+        hidden: The widths of the actor's hidden layers, and of the critic's.
+        learning_rate: Adam's at the start. It falls linearly to zero.
+        epochs: Passes over each round's steps.
+        batch: Steps in a gradient, or all of a round's if those are fewer.
+        trace: The lambda of TD(lambda): 0 trusts the critic, and 1 the rewards that were seen.
+        clip: How far the ratio of an action's new and old probabilities is pushed from 1.
+        entropy: The weight of the bonus for randomness.
+        noise: The first standard deviation of continuous actions, as a share of half their range.
+    """
+
+    envs: int = 16
+    rollout: int = 128
+    learning_rate: float = 1e-3
+    epochs: int = 4
+    batch: int = 256
+    trace: float = 0.9
+    clip: float = 0.2
+    entropy: float = 0.0
+    noise: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_counts("epochs", "batch")
+        self._check_numbers("clip", "noise")
+        self._check_numbers("entropy", zero=True)
+        self._check_numbers("trace", most=1, zero=True)
+        if min(self.batch, self.envs * self.rollout) < 2:
+            raise InputError("PPO compares steps, so batch and envs * rollout must be at least 2.")
+
+    def _check(self, spaces: Spaces) -> None:
+        """Any will do."""
+
+    def _start(self, lesson: Lesson, key: Array) -> _Known:
+        spaces, (first, second) = lesson.spaces, jax.random.split(key)
+        sizes = (spaces.n_features, *self.hidden)
+        spread = jnp.full(spaces.n_actions, math.log(self.noise), FLOAT)
+        actor = _Actor(Perceptron(first, (*sizes, spaces.n_actions)), spread)
+        critic = Critic.start(second, lesson.aggregator, sizes, 1)
+        optimizers = self._optimizer.init(actor), self._optimizer.init(critic)
+        return _Known(_Policy(actor, Moments.start(sizes[0])), critic, optimizers)
+
+    def _act(self, lesson: Lesson, policy: _Policy, view: View, key: Array, greedy: bool) -> Array:
+        x = policy.inputs.standard(lesson.spaces.features(view))
+        centre = policy.actor.centre(x, view.available)
+        if lesson.spaces.discrete:
+            action = centre.argmax() if greedy else jax.random.categorical(key, centre)
+            return action.astype(jnp.int32)
+        noise = 0 if greedy else jax.random.normal(key, centre.shape, FLOAT)
+        return centre + jnp.exp(policy.actor.log_spread) * noise
+
+    def _learn(
+        self, lesson: Lesson, known: _Known, steps: Step, key: Array, clock: Clock
+    ) -> tuple[_Known, Any]:
+        aggregator, ((actor, old_inputs), critic, optimizers) = lesson.aggregator, known
+        rows = flat(steps)
+        before, after = (jax.vmap(lesson.spaces.features)(v) for v in (rows.before, rows.after))
+        taken = rows.before.available, rows.action
+        odds, _ = jax.vmap(actor.weigh)(old_inputs.standard(before), *taken)
+        inputs = old_inputs.seen(before)
+        before, after = inputs.standard(before), inputs.standard(after)
+
+        predict = jax.vmap(functools.partial(critic, aggregator))
+        expected = predict(before)
+        later = jax.tree.map(lambda x: x.reshape(-1, self.envs, *x.shape[1:]), predict(after))
+        trace = functools.partial(traced_targets, aggregator, trace=self.trace)
+        targets = flat(jax.vmap(trace, 1, 1)(steps, later))
+        gains = jax.vmap(functools.partial(advantage, aggregator))(expected, targets)
+        critic = critic.rescaled(critic.scale_for(aggregator, before, targets))
+
+        def improve(carry: Any, picks: Array) -> tuple[Any, None]:
+            actor, critic, (first, second) = carry
+            x, wanted, *rest = member((before, targets, taken, odds, gains), picks)
+            actor, first = self._descend(lambda a: self._loss(a, x, *rest), actor, first, clock)
+            critic, second = self._descend(
+                lambda c: c.loss(aggregator, x, wanted), critic, second, clock
+            )
+            return (actor, critic, (first, second)), None
+
+        carry = actor, critic, optimizers
+        actor, critic, optimizers = lax.scan(improve, carry, self._batches(key))[0]
+        return _Known(_Policy(actor, inputs), critic, optimizers), expected
+
+    def _batches(self, key: Array) -> Array:
+        """The rows of each gradient in a round."""
+        rows = self.envs * self.rollout
+        size = min(self.batch, rows)
+        keys = jax.random.split(key, self.epochs)
+        orders = jax.vmap(lambda key: jax.random.permutation(key, rows))(keys)
+        return orders[:, : rows - rows % size].reshape(-1, size)
+
+    def _loss(self, actor: _Actor, x: Array, taken: Any, old: Array, gains: Array) -> Array:
+        new, entropy = jax.vmap(actor.weigh)(x, *taken)
+        # The cap stops an overflow where new inputs' moments have moved the policy far.
+        ratio = jnp.exp(jnp.minimum(new - old, 10))
+        gains = (gains - gains.mean()) / (gains.std() + 1e-12)
+        clipped = ratio.clip(1 - self.clip, 1 + self.clip)
+        return -(jnp.minimum(ratio * gains, clipped * gains) + self.entropy * entropy).mean()

@@ -1,0 +1,149 @@
+"""Gymnasium environments, which step in Python between the compiled parts of a round."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from irlnx.errors import InputError
+from irlnx.learning.environment import check_limits
+from irlnx.learning.spaces import FLOAT, Box, Spaces, Step, View
+from irlnx.pytree import member
+
+
+class Gymnasium:
+    """A Gymnasium environment whose actions are a bounded `Box`, or for PPO `Discrete`.
+
+    Args:
+        source: A registered id, or a function that makes a new environment at each call.
+        horizon: The most steps in an episode, as part of the task. It replaces an id's time limit.
+        time_limit: By default the registered one. It, and any other truncation, bootstraps.
+        options: Passed to `gymnasium.make`, or to the function.
+    """
+
+    def __init__(
+        self,
+        source: str | Callable[..., Any],
+        *,
+        horizon: int | None = None,
+        time_limit: int | None = None,
+        **options: Any,
+    ) -> None:
+        try:
+            import gymnasium
+        except ImportError:
+            raise InputError("Gymnasium is not installed: pip install 'irlnx[gymnasium]'.") from None
+        if isinstance(source, str):
+            # The pool keeps the time itself.
+            self._make = functools.partial(gymnasium.make, source, max_episode_steps=-1, **options)
+        elif callable(source):
+            self._make = functools.partial(source, **options)
+        else:
+            raise InputError(
+                "Training needs many copies of an environment, so pass its id or a function that "
+                f"makes one, such as lambda: gymnasium.make(...), not {source!r}."
+            )
+        self._name = source if isinstance(source, str) else getattr(source, "__name__", "function")
+        self._options = options
+        try:
+            env = self._make()
+        except (gymnasium.error.Error, TypeError) as error:
+            raise InputError(f"Gymnasium cannot make {self._name!r}: {error}") from error
+        with env:
+            spec = gymnasium.registry.get(env.spec.id) if isinstance(source, str) else env.spec
+            if horizon is None and time_limit is None:
+                time_limit = spec and spec.max_episode_steps
+            limits = check_limits(repr(self._name), horizon, time_limit)
+            self.horizon, self.time_limit = limits.values()
+            self.actions = _actions(self._name, env.action_space)
+            if not env.observation_space.is_np_flattenable:
+                raise InputError(
+                    f"{self._name!r} has observations of no fixed size, {env.observation_space}. "
+                    "Wrap it so that they are one array."
+                )
+            self._size = int(gymnasium.spaces.flatdim(env.observation_space))
+
+    def __repr__(self) -> str:
+        options = "".join(f", {name}={value!r}" for name, value in self._options.items())
+        return f"Gymnasium({self._name!r}{options})"
+
+    def _identity(self) -> str:
+        return repr(self)
+
+    def _pool(self) -> "HostPool":
+        spaces = Spaces((self._size,), None, self.actions, self.horizon, self.time_limit)
+        return HostPool(self._make, spaces)
+
+
+def _actions(name: str, space: Any) -> Box | int:
+    from gymnasium import spaces
+
+    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
+        return Box(space.low, space.high)
+    if isinstance(space, spaces.Discrete):
+        return int(space.n)
+    raise InputError(
+        f"Unsupported action space: {name!r} has {space}. Wrap it so that actions are a Box of "
+        "floats, or Discrete."
+    )
+
+
+class HostPool:
+    """The counterpart of `Pool` for simulators, whose state stays inside them."""
+
+    def __init__(self, make: Callable[[], Any], spaces: Spaces) -> None:
+        from gymnasium.spaces import flatten
+
+        self.make, self.spaces, self.flatten = make, spaces, flatten
+        self.envs: list[Any] = []
+
+    @staticmethod
+    def scan(function: Callable[..., Any], carry: Any, inputs: Any) -> tuple[Any, Any]:
+        """`lax.scan`, as a Python loop."""
+        inputs, outputs = jax.device_get(inputs), []
+        for i in range(len(jax.tree.leaves(inputs)[0])):
+            carry, output = function(carry, member(inputs, i))
+            outputs.append(output)
+        return carry, jax.tree.map(lambda *rows: np.stack(rows), *outputs)
+
+    def start(self, keys: Any) -> View:
+        """A fresh simulator for each key."""
+        seeds, seen = np.asarray(keys)[..., 0], []
+        for seed in seeds.ravel().tolist():
+            self.envs.append(env := self.make())
+            seen.append(env.reset(seed=seed)[0])
+        return self._view(seen, np.zeros(seeds.shape, np.int32))
+
+    def view(self, copies: View) -> View:
+        """What the learner sees of each."""
+        return copies
+
+    def step(self, before: View, actions: Any) -> tuple[View, Step]:
+        """One step of each."""
+        actions, time = np.asarray(actions), before.time + 1
+        space = self.envs[0].action_space
+        # Simulators can crash on NaN. The step keeps it, so that training stops with the cause.
+        played = self.spaces.played(np.nan_to_num(actions)).astype(space.dtype)
+        played = played.reshape(-1, *space.shape) + getattr(space, "start", 0)
+        results = [env.step(action) for env, action in zip(self.envs, played, strict=True)]
+        seen, *signals, _ = map(list, zip(*results, strict=True))
+        reward, terminated, truncated = (np.reshape(x, time.shape) for x in signals)
+        over, ended = self.spaces.endings(time, terminated.astype(bool))
+        ended, after = ended | truncated.astype(bool), self._view(seen, time)
+        for i in np.flatnonzero(ended):
+            seen[i] = self.envs[i].reset()[0]
+        now = self._view(seen, np.where(ended, 0, time)) if ended.any() else after
+        return now, Step(before, actions, reward.astype(FLOAT), after, over, ended)
+
+    def close(self) -> None:
+        """Release the simulators."""
+        while self.envs:
+            self.envs.pop().close()
+
+    def _view(self, seen: list[Any], time: np.ndarray) -> View:
+        space = self.envs[0].observation_space
+        flat = np.array([self.flatten(space, x) for x in seen], FLOAT).reshape(*time.shape, -1)
+        every = np.ones((*time.shape, self.spaces.n_actions), bool)
+        return View(flat, time, every if self.spaces.discrete else None)

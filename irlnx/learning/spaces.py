@@ -1,0 +1,107 @@
+"""What passes between an environment and a learner."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from irlnx.errors import InputError
+
+FLOAT = jnp.float32
+"""Learners work in single precision, whatever JAX's settings: sampling noise far exceeds it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Box:
+    """Continuous actions: vectors between `low` and `high`, which broadcast together.
+
+    >>> Box(-1, [1, 2])
+    Box(low=(-1.0, -1.0), high=(1.0, 2.0))
+    """
+
+    low: Any
+    high: Any
+
+    def __post_init__(self) -> None:
+        low, high = (np.ravel(x).astype(float) for x in np.broadcast_arrays(self.low, self.high))
+        for i in np.flatnonzero(~(np.isfinite(low) & np.isfinite(high) & (low <= high))):
+            raise InputError(
+                f"Unsupported action space: entry {i} runs from {low[i]:g} to {high[i]:g}. Give "
+                "each entry finite bounds, the lower first."
+            )
+        vars(self).update(low=tuple(low.tolist()), high=tuple(high.tolist()))
+
+
+class View(NamedTuple):
+    """What a learner sees. `available` is None unless actions are discrete."""
+
+    observation: Any
+    time: Any
+    available: Any
+
+
+class Step(NamedTuple):
+    """One transition. `after` is where it led, even if the episode then began again.
+
+    An episode is `over` when nothing follows, and has `ended` when it is over or out of time.
+    """
+
+    before: View
+    action: Any
+    reward: Any
+    after: View
+    over: Any
+    ended: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Spaces:
+    """The shapes of an environment. Observations are numbered if `states` says how many."""
+
+    observation: tuple[int, ...]
+    states: int | None
+    actions: Box | int
+    horizon: int | None
+    time_limit: int | None
+
+    @property
+    def longest(self) -> int:
+        """The most steps in an episode."""
+        return min(n for n in (self.horizon, self.time_limit) if n)
+
+    @property
+    def discrete(self) -> bool:
+        """Whether actions are numbered."""
+        return not isinstance(self.actions, Box)
+
+    @property
+    def n_actions(self) -> int:
+        """How many actions there are, or how many entries one has."""
+        return len(self.actions.low) if isinstance(self.actions, Box) else self.actions
+
+    @property
+    def n_features(self) -> int:
+        """The length of `features`."""
+        return (self.states or math.prod(self.observation)) + bool(self.horizon)
+
+    def features(self, view: View) -> Array:
+        """A network's input. Under a horizon it ends with the share of the time that has passed."""
+        seen = jax.nn.one_hot(view.observation, self.states) if self.states else view.observation
+        clock = [view.time / self.horizon] if self.horizon else []
+        return jnp.hstack([jnp.ravel(seen), *clock], dtype=FLOAT)
+
+    def played(self, action: Any) -> Any:
+        """An action in the environment's units. Learners see every box as [-1, 1]."""
+        if not isinstance(self.actions, Box):
+            return action
+        low, high = np.array([self.actions.low, self.actions.high], FLOAT)
+        return (low + (action + 1) * (high - low) / 2).clip(low, high)
+
+    def endings(self, time: Any, terminated: Any) -> tuple[Any, Any]:
+        """Whether an episode is over after `time` steps, and whether it has ended."""
+        over = terminated | (time >= self.horizon) if self.horizon else terminated
+        return over, over | (time >= self.longest)

@@ -1,0 +1,182 @@
+"""Twin delayed deterministic policy gradients (Fujimoto et al. 2018) of a statistic's score."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from irlnx.errors import InputError
+from irlnx.kernels import folds
+from irlnx.learning.learner import ActorCritic, Clock, Lesson, flat
+from irlnx.learning.networks import Critic, Moments, Perceptron
+from irlnx.learning.spaces import FLOAT, Spaces, Step, View
+from irlnx.learning.targets import target
+from irlnx.pytree import member
+
+_DELAY = 2
+"""Steps of the critic for each of the actor."""
+
+
+class _Policy(NamedTuple):
+    actor: Perceptron
+    inputs: Moments
+    warm: Array
+
+
+class _Networks(NamedTuple):
+    actor: Any
+    critic: Any
+
+
+class _Known(NamedTuple):
+    policy: _Policy
+    critic: Critic
+    lagging: _Networks
+    optimizers: _Networks
+    replay: Step
+    """Past steps, with features for views."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TD3(ActorCritic):
+    """TD3, for continuous actions. Its twin critics predict tau(s, a), and the lower score counts.
+
+    Args:
+        envs: Copies of the environment for each seed.
+        rollout: Steps that each takes in a round.
+        hidden: The widths of the actor's hidden layers, and of the critics'.
+        learning_rate: Adam's at the start. It falls linearly to zero.
+        updates: The critics' gradient steps for each step in the environment.
+        batch: Past steps in a gradient.
+        memory: How many past steps are kept.
+        warmup: Uniformly random steps before learning starts.
+        noise: The standard deviation of exploration, as a share of half the actions' range.
+        smoothing: Likewise, of the noise on a target's action.
+        tracking: How far the target networks move towards the others at each step of the actor.
+    """
+
+    envs: int = 4
+    rollout: int = 32
+    learning_rate: float = 2e-3
+    updates: float = 1.0
+    batch: int = 128
+    memory: int = 100_000
+    warmup: int = 1000
+    noise: float = 0.2
+    smoothing: float = 0.2
+    tracking: float = 0.02
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_counts("batch", "memory")
+        self._check_counts("warmup", least=0)
+        self._check_numbers("updates")
+        self._check_numbers("noise", "smoothing", zero=True)
+        self._check_numbers("tracking", most=1)
+
+    def _check(self, spaces: Spaces) -> None:
+        if spaces.discrete:
+            raise InputError(
+                f"Unsupported action space: TD3 needs a Box, and this environment has "
+                f"{spaces.actions} discrete actions. Use PPO, or its continuous version."
+            )
+
+    def _start(self, lesson: Lesson, key: Array) -> _Known:
+        seen, done = lesson.spaces.n_features, lesson.spaces.n_actions
+        first, second = jax.random.split(key)
+        actor = Perceptron(first, (seen, *self.hidden, done))
+        critic = Critic.start(second, lesson.aggregator, (seen + done, *self.hidden), 2)
+        # A whole number of rounds, so that none is split.
+        rows = self.memory + -self.memory % (self.envs * self.rollout)
+        view: Any = jnp.zeros((rows, seen), FLOAT)
+        action, reward = jnp.zeros((rows, done), FLOAT), jnp.zeros(rows, FLOAT)
+        return _Known(
+            _Policy(actor, Moments.start(seen), jnp.array(False)),
+            critic,
+            _Networks(actor, critic),
+            _Networks(self._optimizer.init(actor), self._optimizer.init(critic)),
+            Step(view, action, reward, view, jnp.zeros(rows, bool), None),
+        )
+
+    def _act(self, lesson: Lesson, policy: _Policy, view: View, key: Array, greedy: bool) -> Array:
+        action = jnp.tanh(policy.actor(policy.inputs.standard(lesson.spaces.features(view))))
+        if greedy:
+            return action
+        noise = jax.random.normal(key, action.shape, FLOAT)
+        uniform = lax.erf(noise / 2**0.5)
+        return jnp.where(policy.warm, action + self.noise * noise, uniform).clip(-1, 1)
+
+    def _learn(
+        self, lesson: Lesson, known: _Known, steps: Step, key: Array, clock: Clock
+    ) -> tuple[_Known, Any]:
+        new, features = flat(steps), jax.vmap(lesson.spaces.features)
+        before: Any = features(new.before)
+        new = Step(before, new.action, new.reward, features(new.after), new.over, None)  # type: ignore[arg-type]
+        size = len(new.reward)
+        slots = len(known.replay.reward) // size
+        store = functools.partial(
+            lax.dynamic_update_slice_in_dim, start_index=clock.rounds % slots * size, axis=0
+        )
+        replay = jax.tree.map(store, known.replay, new)
+        filled = jnp.minimum(clock.rounds + 1, slots) * size
+        inputs, warm = known.policy.inputs.seen(before), (clock.rounds + 1) > self.warmup // size
+
+        def draw(key: Array, lagging: _Networks) -> tuple[Array, Array, Any]:
+            rows, noise = jax.random.split(key)
+            past = member(replay, jax.random.randint(rows, (self.batch,), 0, filled))
+            x, targets = inputs.standard(past.before), self._targets(
+                lesson, lagging, past, inputs.standard(past.after), noise
+            )
+            return x, jnp.hstack([x, past.action]), targets
+
+        carry = _Networks(known.policy.actor, known.critic), known.lagging, known.optimizers
+        practise = functools.partial(self._practise, lesson, draw, key, clock)
+        (actor, critic), lagging, optimizers = lax.cond(warm, practise, lambda x: x, carry)
+        predict = jax.vmap(functools.partial(critic.first, lesson.aggregator))
+        expected = predict(jnp.hstack([inputs.standard(before), new.action]))
+        return _Known(_Policy(actor, inputs, warm), critic, lagging, optimizers, replay), expected
+
+    def _targets(
+        self, lesson: Lesson, lagging: _Networks, past: Step, after: Array, key: Array
+    ) -> Any:
+        noise = self.smoothing * jax.random.normal(key, past.action.shape, FLOAT).clip(-2.5, 2.5)
+        action = (jnp.tanh(lagging.actor(after)) + noise).clip(-1, 1)
+
+        def one(step: Step, x: Array) -> Any:
+            return target(lesson.aggregator, step, lagging.critic(lesson.aggregator, x))
+
+        return jax.vmap(one)(past, jnp.hstack([after, action]))
+
+    def _practise(self, lesson: Lesson, draw: Any, key: Array, clock: Clock, carry: Any) -> Any:
+        """A round's gradient steps, on batches from `draw`."""
+        aggregator, (live, lagging, optimizers) = lesson.aggregator, carry
+
+        def improve(carry: Any, keys: Array) -> tuple[Any, None]:
+            (actor, critic), lagging, (first, second) = carry
+
+            def regress(carry: Any, key: Array) -> tuple[Any, Array]:
+                x, pairs, targets = draw(key, lagging)
+                return self._descend(lambda c: c.loss(aggregator, pairs, targets), *carry, clock), x
+
+            def loss(actor: Perceptron, x: Array) -> Array:
+                statistic = critic.first(aggregator, jnp.hstack([x, jnp.tanh(actor(x))]))
+                return -folds.post(aggregator, statistic)
+
+            (critic, second), seen = lax.scan(regress, (critic, second), keys)
+            actor, first = self._descend(
+                lambda a: jax.vmap(loss, (None, 0))(a, seen[-1]).mean(), actor, first, clock
+            )
+            live = _Networks(actor, critic)
+            lagging = optax.incremental_update(live, lagging, self.tracking)
+            return (live, lagging, _Networks(first, second)), None
+
+        first, rest = jax.random.split(key)
+        scale = live.critic.scale_for(aggregator, *draw(first, lagging)[1:])
+        live, lagging = (x._replace(critic=x.critic.rescaled(scale)) for x in (live, lagging))
+        count = max(round(self.updates * self.envs * self.rollout / _DELAY), 1)
+        keys = jax.random.split(rest, (count, _DELAY))
+        return lax.scan(improve, (live, lagging, optimizers), keys)[0]

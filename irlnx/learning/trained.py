@@ -1,0 +1,194 @@
+"""Agents that have learnt, and their episodes."""
+
+import contextlib
+import dataclasses
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jax import Array
+
+from irlnx.aggregators import Aggregator
+from irlnx.discounts import Discount
+from irlnx.errors import InputError, check_count
+from irlnx.kernels import folds
+from irlnx.learning import monitor, rounds
+from irlnx.learning.environment import Environment, MDPSampler
+from irlnx.learning.learner import Learner, Lesson
+from irlnx.learning.simulators import Gymnasium
+from irlnx.learning.spaces import View
+from irlnx.learning.tabular import QLearning
+from irlnx.learning.targets import as_aggregator
+from irlnx.model import Demonstrations
+from irlnx.planning.simulation import as_key
+from irlnx.pytree import member
+
+_BLOCK = 128
+"""Steps between looks at whether every episode has ended."""
+
+
+def pool_of(env: Any) -> Any:
+    """The pool that steps copies of `env`."""
+    if not isinstance(env, Environment | Gymnasium):
+        raise InputError(
+            f"Expected an environment, not {type(env).__name__}. Use MDPSampler(mdp, reward), "
+            "Gymnasium(id), or a subclass of Environment."
+        )
+    return env._pool()
+
+
+def seed_keys(key: Array | int, seeds: int) -> Array:
+    """Each seed's key, as plain numbers that can be saved. It does not depend on `seeds`."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key_data(as_key(key)), np.arange(seeds))
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Episodes:
+    """Episodes of each seed's agent, padded with zeros to the longest, T.
+
+    Attributes:
+        observations: [seeds, episodes, T + 1, ...], with the one that each episode ended on.
+        actions: [seeds, episodes, T, ...].
+        rewards: [seeds, episodes, T].
+        lengths: [seeds, episodes].
+    """
+
+    observations: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+    lengths: np.ndarray
+    _env: Environment | Gymnasium
+    _aggregator: Aggregator | Discount
+
+    def __repr__(self) -> str:
+        return "Episodes({} seeds, {} each, up to {} steps)".format(*self.rewards.shape)
+
+    def scores(self, aggregator: Aggregator | Discount | None = None) -> np.ndarray:
+        """[seeds, episodes], by the aggregator that was trained for unless another is given."""
+        given = self._aggregator if aggregator is None else aggregator
+        return np.asarray(as_aggregator(given, self.rewards.shape[-1])(self.rewards, self.lengths))
+
+    def demonstrations(self) -> Demonstrations:
+        """The decisions of every seed in an `MDPSampler`, to fit or compare models on."""
+        if not isinstance(self._env, MDPSampler):
+            raise InputError("Demonstrations need an MDP, so only an MDPSampler's episodes do.")
+        live = np.arange(self.rewards.shape[-1]) < self.lengths[..., None]
+        episode = np.repeat(np.arange(self.lengths.size), self.lengths.ravel())
+        decisions = episode, self.observations[..., :-1][live], self.actions[live]
+        return Demonstrations._checked(self._env.mdp, *decisions, str, allow_impossible=False)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Trained:
+    """An agent for each seed, with what they were trained on. Seeds lead in every array."""
+
+    env: Environment | Gymnasium
+    aggregator: Aggregator | Discount
+    learner: Learner
+    _lesson: Lesson
+    _known: Any
+    _curve: np.ndarray
+
+    def __repr__(self) -> str:
+        name, steps = type(self.learner).__name__, self._curve[-1, 0, 0]
+        return f"Trained({name}, {self.aggregator!r}, seeds={self.seeds}, steps={steps:,.0f})"
+
+    @property
+    def seeds(self) -> int:
+        """How many agents there are."""
+        return self._curve.shape[1]
+
+    @property
+    def curve(self) -> pd.DataFrame:
+        """A row for each `seed` and count of `steps`, on the `episodes` since the row before.
+
+        It has their mean `length` and `score`, with exploration, and the mean score that the
+        critic `predicted` at their starts. Those are NaN where no episode ended.
+        """
+        rows = self._curve.swapaxes(0, 1).reshape(-1, len(monitor.COLUMNS))
+        table = pd.DataFrame(rows, columns=monitor.COLUMNS)
+        table.insert(0, "seed", np.arange(self.seeds).repeat(len(self._curve)))
+        return table.astype({"steps": int, "episodes": int})
+
+    @property
+    def q(self) -> np.ndarray:
+        """Q-learning's [seeds, (H,) S, A], as `irlnx.q_values` has it, but NaN where untried."""
+        if not (isinstance(self.learner, QLearning) and isinstance(self.env, MDPSampler)):
+            raise InputError(f"Only QLearning has a table of Q, not {type(self.learner).__name__}.")
+        (table, visits), mdp = self._known, self.env.mdp
+        rows = jax.tree.map(lambda x: x.reshape(visits.size, *x.shape[4:]), table)
+        q = jax.vmap(folds.post, (None, 0))(self._lesson.aggregator, rows).reshape(visits.shape)
+        q = np.where(mdp.available, np.where(visits > 0, q, np.nan), -np.inf)
+        q = np.where(mdp.terminal[:, None], 0, q)
+        return q if mdp.horizon else q[:, 0]
+
+    def act(self, observation: Any, time: Any = None) -> Array:
+        """Each seed's best action for one observation. Under a horizon it needs the `time` too."""
+        spaces, observation = self._lesson.spaces, jnp.asarray(observation)
+        if observation.shape != spaces.observation:
+            raise InputError(
+                f"An observation has shape {spaces.observation}, not {observation.shape}."
+            )
+        if spaces.horizon and time is None:
+            raise InputError("Under a horizon the best action depends on the time; pass time=.")
+        available = jnp.ones(spaces.n_actions, bool) if spaces.discrete else None
+        if isinstance(self.env, MDPSampler):
+            available = jnp.asarray(self.env.mdp.available)[observation]
+        view = View(observation, jnp.asarray(0 if time is None else time), available)
+        views = jax.tree.map(lambda x: jnp.broadcast_to(x, (self.seeds, 1, *x.shape)), view)
+        keys = seed_keys(0, self.seeds)[:, None]
+        return spaces.played(rounds.act(self._lesson, self._known.policy, views, keys, True)[:, 0])
+
+    def episodes(
+        self,
+        key: Array | int,
+        count: int = 100,
+        *,
+        greedy: bool = True,
+        env: Environment | Gymnasium | None = None,
+    ) -> Episodes:
+        """New episodes of each seed's agent.
+
+        Args:
+            key: A JAX random key, or a seed.
+            count: How many for each seed.
+            greedy: Play the best actions. Otherwise explore, as in training.
+            env: Another environment with the same observations and actions, such as a later period.
+        """
+        count, env = check_count("count", count), self.env if env is None else env
+        pool = pool_of(env)
+        lesson, spaces = self._lesson_in(pool.spaces), pool.spaces
+        keys, blocks = seed_keys(key, self.seeds), []
+        with contextlib.closing(pool):
+            copies = pool.start(rounds.branch(keys, 0, (count,)))
+            ended = np.zeros((self.seeds, count), bool)
+            for index in itertools.takewhile(lambda _: not ended.all(), itertools.count(1)):
+                drawn = rounds.branch(keys, index, (min(spaces.longest, _BLOCK), count))
+                copies, block = rounds.collect(
+                    pool, lesson, self._known.policy, copies, drawn, greedy=greedy
+                )
+                blocks.append(jax.device_get(block))
+                ended |= blocks[-1].ended.any(0)
+        steps = jax.tree.map(lambda *x: np.moveaxis(np.concatenate(x), 0, 2), *blocks)
+        lengths = steps.ended.argmax(-1) + 1
+        steps = member(steps, np.s_[:, :, : lengths.max()])
+        live = np.arange(lengths.max()) < lengths[..., None]
+        for at in np.argwhere(live & ~np.isfinite(steps.reward)):
+            monitor.check_step(spaces, member(steps, tuple(at)), f"for seed {at[0]}")
+        kept = [np.array(x) for x in (steps.after.observation, spaces.played(steps.action), steps.reward)]
+        for x in kept:
+            x[~live] = 0
+        observations = np.concatenate([steps.before.observation[:, :, :1], kept[0]], 2)
+        return Episodes(observations, kept[1], kept[2], lengths, env, self.aggregator)
+
+    def _lesson_in(self, spaces: Any) -> Lesson:
+        """The lesson in other spaces. A network's clock stretches to any horizon."""
+        own = self._lesson.spaces
+        stretches = spaces.horizon and own.horizon and not isinstance(self.learner, QLearning)
+        horizon = own.horizon if stretches else spaces.horizon
+        if dataclasses.replace(spaces, horizon=horizon, time_limit=own.time_limit) != own:
+            raise InputError(f"The agents learnt in {own}, and cannot act in {spaces}.")
+        return self._lesson._with(spaces=spaces)
