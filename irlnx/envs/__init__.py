@@ -1,12 +1,17 @@
-"""Ready-made worlds, each with a reward and features for it."""
+"""Ready-made worlds, each with a reward and features for it, and environments to learn in."""
 
 from irlnx.envs.grids import aggregation_grid, gridworld, restaurants
 from irlnx.envs.paper import chain, crossroads, delay, gym, tempt
+from irlnx.envs.portfolio import Market, Portfolio
 from irlnx.envs.random_worlds import random_acyclic, random_cyclic
 from irlnx.envs.task import Task
+from irlnx.envs.wind import Wind
 
 __all__ = [
+    "Market",
+    "Portfolio",
     "Task",
+    "Wind",
     "aggregation_grid",
     "chain",
     "crossroads",

@@ -3,23 +3,7 @@
 `train` runs a learner in an environment, and gives a `Trained` whose `episodes` can be scored.
 """
 
-from irlnx.learning.environment import Box, Environment, MDPSampler
-from irlnx.learning.loop import train
-from irlnx.learning.ppo import PPO
-from irlnx.learning.simulators import Gymnasium
-from irlnx.learning.tabular import QLearning
-from irlnx.learning.td3 import TD3
-from irlnx.learning.trained import Episodes, Trained
+import lazy_loader
 
-__all__ = [
-    "PPO",
-    "TD3",
-    "Box",
-    "Environment",
-    "Episodes",
-    "Gymnasium",
-    "MDPSampler",
-    "QLearning",
-    "Trained",
-    "train",
-]
+# The names are listed in __init__.pyi, and load on first use so that `irlnx.envs` skips Flax.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -125,6 +125,7 @@ class MDPSampler(Environment):
     mdp: MDP
     _sampler: Sampler
     _rewards: Any
+    _expected: Any
 
     def __init__(self, mdp: MDP, reward: Any, *, time_limit: int | None = None) -> None:
         if not isinstance(mdp, MDP):
@@ -140,7 +141,7 @@ class MDPSampler(Environment):
         if time_limit is None and mdp.horizon is None:
             time_limit = mdp.depth or 100
         in_order = np.asarray(paid)[np.lexsort((mdp._target, pair))]
-        vars(self).update(mdp=mdp, _sampler=Sampler.of(mdp), _rewards=in_order)
+        vars(self).update(mdp=mdp, _sampler=Sampler.of(mdp), _rewards=in_order, _expected=table)
         vars(self).update(check_limits("MDPSampler", mdp.horizon, time_limit))
 
     def __repr__(self) -> str:

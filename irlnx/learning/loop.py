@@ -68,14 +68,7 @@ def train(
     [[0.4]]
     """
     steps, seeds = check_count("steps", steps), check_count("seeds", seeds)
-    if not isinstance(learner, Learner):
-        raise InputError(f"The learner must be QLearning(), PPO() or TD3(), not {learner!r}.")
-    pool = pool_of(env)
-    learner._check(pool.spaces)
-    depth = env.mdp.depth if isinstance(env, MDPSampler) else None
-    objective = as_aggregator(aggregator, env.horizon or depth)
-    lesson = Lesson(cast(objective, FLOAT), learner, pool.spaces)
-    monitor.check_learnable(lesson)
+    pool, lesson = prepare(env, aggregator, learner)
     keys = seed_keys(key, seeds)
     saved = Checkpoint(checkpoint, _identity(env, lesson, keys))
     log = monitor.Log.start(pool.spaces.longest, seeds, learner.envs)
@@ -96,12 +89,25 @@ def train(
             saved.flush()
     if monitor.is_unbounded(lesson, run.log):
         warnings.warn(
-            f"No episode terminated, so the statistic of {objective!r} has no limit and the "
+            f"No episode terminated, so the statistic of {aggregator!r} has no limit and the "
             "estimates will not settle. Discount the rewards, or set a horizon.",
             ConvergenceWarning,
             stacklevel=2,
         )
     return Trained(env, aggregator, learner, lesson, run.known, run.log.curve)
+
+
+def prepare(env: Any, aggregator: Any, learner: Any) -> tuple[Any, Lesson]:
+    """The pool and the lesson, if the three suit each other."""
+    if not isinstance(learner, Learner):
+        raise InputError(f"The learner must be QLearning(), PPO() or TD3(), not {learner!r}.")
+    pool = pool_of(env)
+    learner._check(pool.spaces)
+    depth = env.mdp.depth if isinstance(env, MDPSampler) else None
+    objective = as_aggregator(aggregator, env.horizon or depth)
+    lesson = Lesson(cast(objective, FLOAT), learner, pool.spaces)
+    monitor.check_learnable(lesson)
+    return pool, lesson
 
 
 def _runs(

@@ -1,0 +1,179 @@
+"""A long-only portfolio with trading costs, and a market whose best Sharpe ratio is known."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from scipy import optimize
+
+from irlnx.envs.prices import read_prices
+from irlnx.errors import InputError, check_count
+from irlnx.learning import Box, Environment
+from irlnx.model.checks import as_numbers
+from irlnx.model.tables import Source
+from irlnx.pytree import static
+
+_COST, _LOOKBACK, _HORIZON = 0.0005, 2, 64
+
+
+class Portfolio(Environment):
+    """Each day, divide wealth among assets. The reward is the day's return, net of costs.
+
+    An action has an entry in [-4, 4] for each asset, and the weights are its softmax. An
+    observation is the weights held, and then the last `lookback` days' returns. An episode starts
+    from equal weights on a random day. For cash, add an asset whose price is constant.
+
+    Args:
+        prices: [days, assets], from the earliest.
+        cost: What buying or selling costs, as a share of the amount.
+        lookback: Days of past returns in an observation.
+        horizon: Days in an episode.
+
+    >>> earlier, later = Portfolio(Market().prices(seed=0, days=1000)).split(0.7)
+    >>> earlier, later
+    (Portfolio(4 assets, 700 days, horizon 64), Portfolio(4 assets, 302 days, horizon 300))
+    """
+
+    returns: Any
+    cost: Any
+    lookback: int = static()
+
+    def __init__(
+        self, prices: Any, *, cost: float = _COST, lookback: int = _LOOKBACK, horizon: int = _HORIZON
+    ) -> None:
+        prices = as_numbers("prices", prices)
+        if prices.ndim != 2 or prices.shape[1] < 2:
+            raise InputError(f"prices has shape {prices.shape}; it must be [days, 2 or more assets].")
+        for at in np.argwhere(~(np.isfinite(prices) & (prices > 0))):
+            raise InputError(f"prices{at.tolist()} is {prices[tuple(at)]:g}; it must be positive.")
+        if not 0 <= cost < 0.5:
+            raise InputError(f"cost is {cost}; it must lie in [0, 0.5). For 0.1%, write 0.001.")
+        vars(self).update(returns=prices[1:] / prices[:-1] - 1, cost=float(cost), time_limit=None)
+        vars(self).update(lookback=check_count("lookback", lookback, least=0))
+        vars(self).update(horizon=check_count("horizon", horizon))
+        self._check_length("The prices", len(self.returns))
+
+    @classmethod
+    def from_table(
+        cls,
+        source: Source,
+        *,
+        date: str = "date",
+        assets: Sequence[str] | None = None,
+        date_format: str | None = None,
+        max_gap: float | None = None,
+        cost: float = _COST,
+        lookback: int = _LOOKBACK,
+        horizon: int = _HORIZON,
+    ) -> Self:
+        """From a file or DataFrame with a column of dates, and one of prices for each asset.
+
+        Args:
+            source: A path or a DataFrame. Its rows may be in any order.
+            date: The name of the column of dates. A DataFrame's index will do instead.
+            assets: The columns to use, by default all the others.
+            date_format: Such as `"%d/%m/%Y"`. It is needed only if dates can be read in two ways.
+            max_gap: The most days between rows. By default it is 1.5 times the usual spacing, and
+                at least 5 if the market closes on some day of the week.
+            cost: As for `Portfolio`.
+            lookback: Likewise.
+            horizon: Likewise.
+        """
+        prices = read_prices(source, date, assets, date_format, max_gap)
+        return cls(prices, cost=cost, lookback=lookback, horizon=horizon)
+
+    def __repr__(self) -> str:
+        days, assets = self.returns.shape
+        return f"Portfolio({assets} assets, {days:,} days, horizon {self.horizon})"
+
+    def split(self, share: float = 0.7) -> tuple[Self, Self]:
+        """The first `share` of the days to train on, and the rest as one episode to be scored on."""
+        days = len(self.returns)
+        if not (0 < share < 1 and days - (cut := round(share * days)) >= 2):
+            raise InputError(f"Splitting {days} days at {share} must leave 2 or more on each side.")
+        self._check_length(f"The first {share:g} of the prices", cut)
+        later = self._with(returns=self.returns[cut - self.lookback :], horizon=days - cut)
+        return self._with(returns=self.returns[:cut]), later
+
+    @property
+    def actions(self) -> Box:
+        return Box(np.full(self.returns.shape[1], -4), 4)
+
+    def reset(self, key: Array) -> tuple[Array, Array]:
+        days, assets = self.returns.shape
+        day = jax.random.randint(key, (), self.lookback, days - (self.horizon or 0) + 1)
+        return day, jnp.full(assets, 1 / assets)
+
+    def step(self, key: Array, state: Any, action: Array) -> tuple[Any, Array, bool]:
+        (day, held), weights = state, jax.nn.softmax(action)
+        returns = jnp.asarray(self.returns)[day]
+        gain, fee = (weights * returns).sum(), self.cost * jnp.abs(weights - held).sum()
+        return (day + 1, weights * (1 + returns) / (1 + gain)), gain - fee * (1 + gain), False
+
+    def observe(self, state: Any) -> Array:
+        day, held = state
+        past = lax.dynamic_slice_in_dim(self.returns, day - self.lookback, self.lookback)
+        return jnp.concatenate([held, past.ravel()])
+
+    def _check_length(self, what: str, days: int) -> None:
+        if days < (needed := self.lookback + (self.horizon or 0)):
+            raise InputError(
+                f"{what} give {days} daily returns, and an episode needs lookback + horizon = "
+                f"{needed}. Add earlier prices, or shorten the horizon."
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class Market:
+    """Assets whose returns are normal, and independent from day to day.
+
+    Attributes:
+        means: Each asset's mean daily return.
+        deviations: Their standard deviations.
+        correlation: That of any two assets.
+
+    >>> print(round(Market(means=[0.003, 0.004], deviations=[0.01, 0.01], correlation=0).best_sharpe, 6))
+    0.5
+    """
+
+    means: Sequence[float] = (0.0015, 0.0006, 0.0003, 0.0)
+    deviations: Sequence[float] = (0.03, 0.008, 0.004, 0.02)
+    correlation: float = 0.1
+
+    def __post_init__(self) -> None:
+        means, deviations = (as_numbers(x, getattr(self, x)) for x in ("means", "deviations"))
+        if means.ndim != 1 or means.shape != deviations.shape or len(means) < 2:
+            raise InputError("means and deviations need one number each for 2 or more assets.")
+        if not (np.isfinite(means + deviations).all() and means.max() > 0 and deviations.min() > 0):
+            raise InputError("A market needs finite numbers, positive deviations and a positive mean.")
+        if not (least := -1 / (len(means) - 1)) < self.correlation < 1:
+            raise InputError(f"correlation is {self.correlation}; it must lie in ({least:g}, 1).")
+
+    def prices(self, seed: int = 0, days: int = 20_000) -> np.ndarray:
+        """[days + 1, assets], from 1."""
+        shape = check_count("days", days), len(self.means)
+        shocks = np.random.default_rng(check_count("seed", seed, 0)).standard_normal(shape)
+        growth = np.insert(1 + np.array(self.means) + shocks @ self._root.T, 0, 1, axis=0)
+        return np.cumprod(growth, 0)
+
+    @property
+    def best_weights(self) -> np.ndarray:
+        """The long-only weights with the highest Sharpe ratio before costs."""
+        amounts = optimize.nnls(self._root.T, np.linalg.solve(self._root, self.means))[0]
+        return amounts / amounts.sum()
+
+    @property
+    def best_sharpe(self) -> float:
+        """Their daily Sharpe ratio."""
+        weights = self.best_weights
+        return float(weights @ self.means / np.linalg.norm(weights @ self._root))
+
+    @property
+    def _root(self) -> np.ndarray:
+        """The Cholesky factor of the covariance."""
+        correlations = self.correlation + (1 - self.correlation) * np.eye(len(self.means))
+        return np.linalg.cholesky(correlations * np.outer(self.deviations, self.deviations))

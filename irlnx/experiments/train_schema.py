@@ -1,0 +1,61 @@
+"""The keys of a `[train]` config. `docs/learning.md` describes each."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, PositiveInt
+
+from irlnx.experiments.schema import Call, DiscountCall, Reward, Section, World
+
+
+class Objective(Section):
+    aggregator: str | None = None
+    discount: DiscountCall | None = None
+
+
+def _as_table(objective: Any) -> Any:
+    return {"aggregator": objective} if isinstance(objective, str) else objective
+
+
+class Train(Section):
+    learner: Call
+    steps: PositiveInt
+    seeds: PositiveInt = 1
+    episodes: PositiveInt = 10
+    plot: tuple[int | str, int | str] = ("time", "reward")
+
+
+class MarketSection(Section):
+    """A synthetic market. Those of `Market`'s arguments that are left out keep their defaults."""
+
+    seed: int = Field(0, ge=0)
+    days: PositiveInt = 20_000
+    means: list[float] | None = None
+    deviations: list[float] | None = None
+    correlation: float | None = None
+
+
+class PortfolioWorld(Section):
+    """`[world]` for a portfolio. Those that are left out keep `Portfolio`'s defaults."""
+
+    prices: Path | None = None
+    market: MarketSection = MarketSection()
+    split: float = 0.7
+    date: str | None = None
+    assets: list[str] | None = None
+    date_format: str | None = None
+    max_gap: float | None = None
+    cost: float | None = None
+    lookback: int | None = None
+    horizon: int | None = None
+
+
+class TrainConfig(Section):
+    """An agent trained for each of several objectives, in one environment."""
+
+    seed: int = Field(0, ge=0)
+    world: World
+    train: Train
+    objectives: dict[str, Annotated[Objective, BeforeValidator(_as_table)]] = Field(min_length=1)
+    reward: Reward = Reward()
+    weights: dict[str, float] = {}

@@ -1,0 +1,10 @@
+from .environment import Environment as Environment
+from .environment import MDPSampler as MDPSampler
+from .loop import train as train
+from .ppo import PPO as PPO
+from .simulators import Gymnasium as Gymnasium
+from .spaces import Box as Box
+from .tabular import QLearning as QLearning
+from .td3 import TD3 as TD3
+from .trained import Episodes as Episodes
+from .trained import Trained as Trained

@@ -1,0 +1,59 @@
+"""How training went, and what the agents then do."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from irlnx.errors import check_choice
+from irlnx.plots.style import FITTED, TRUE, canvas, literal
+
+if TYPE_CHECKING:
+    from irlnx.learning import Episodes, Trained
+
+_MOST = 10
+"""Episodes drawn for each seed."""
+
+
+def learning_curve(trained: "Trained", *, title: str = "", ax: Axes | None = None) -> Axes:
+    """The score in training and the critic's prediction of it: the mean and range over seeds."""
+    ax = canvas(ax, xlabel="steps", ylabel="score", title=literal([title])[0])
+    points = trained.curve.query("episodes > 0").groupby("steps")
+    for column, colour in (("score", FITTED), ("predicted", TRUE)):
+        values = points[column]
+        ax.plot(values.mean(), color=colour, label=column)
+        ax.fill_between(values.min().index, values.min(), values.max(), color=colour, alpha=0.2, lw=0)
+    ax.ticklabel_format(axis="x", style="sci", scilimits=(0, 4))
+    ax.legend(frameon=False)
+    return ax
+
+
+def trajectories(
+    episodes: "Episodes",
+    x: int | str = "time",
+    y: int | str = "reward",
+    *,
+    title: str = "",
+    ax: Axes | None = None,
+) -> Axes:
+    """Up to 10 episodes of each seed, in a colour for each seed, with a dot where they start.
+
+    `x` and `y` are each an entry of the observation by its position, `"time"`, `"reward"`, or the
+    `"total"` reward so far.
+    """
+    rewards = episodes.rewards
+    seen = episodes.observations[:, :, :-1].reshape(*rewards.shape, -1)
+    series: dict[int | str, np.ndarray] = {
+        "time": np.broadcast_to(np.arange(rewards.shape[-1]), rewards.shape),
+        "reward": rewards,
+        "total": rewards.cumsum(-1),
+    }
+    series.update(enumerate(np.moveaxis(seen, -1, 0)))
+    for axis in (x, y):
+        check_choice("axis", axis, series)
+    xlabel, ylabel = (axis if isinstance(axis, str) else f"observation[{axis}]" for axis in (x, y))
+    ax = canvas(ax, xlabel=xlabel, ylabel=ylabel, title=literal([title])[0])
+    for (seed, episode), length in np.ndenumerate(episodes.lengths[:, :_MOST]):
+        across, up = (series[axis][seed, episode, :length] for axis in (x, y))
+        ax.plot(across, up, ".-", markevery=[0], color=f"C{seed}", linewidth=0.8, alpha=0.7)
+    return ax
