@@ -62,7 +62,11 @@ def pendulum() -> Outcome:
     for name, (learner, steps, gamma) in plans.items():
         trained = learning.train(0, env, Sum(gamma), learner, steps, seeds=SEEDS)
         returns[name, "return"] = trained.episodes(1, 100).scores(Sum()).mean(1)
-    return "Undiscounted return; TD3's goal is -250", by_seed(returns), returns["TD3", "return"].mean() > -250
+    return (
+        "Undiscounted return; TD3's goal is -250",
+        by_seed(returns),
+        returns["TD3", "return"].mean() > -250,
+    )
 
 
 def pendulum_objectives() -> Outcome:
@@ -76,7 +80,7 @@ def lunar_lander() -> Outcome:
 
 
 def wind() -> Outcome:
-    """Each agent should be best on its own objective, within 2 standard errors of the difference."""
+    """Each agent should be best on its objective, within 2 standard errors of the difference."""
     table, met = run("train_wind"), True
     for objective, part in table.groupby("objective"):
         scores = part.groupby("agent")["score"]
@@ -95,8 +99,8 @@ def portfolio() -> Outcome:
     fixed = {name: float(Sharpe(1e-8)(returns @ w)) for name, w in weights.items()}
     reached = table.query("objective == 'sharpe'").groupby("agent")["score"].mean()
     caption = (
-        f"The best Sharpe ratio is {market.best_sharpe:.4f}. In this period, before costs, the best "
-        f"weights have {fixed['best']:.4f} and equal weights {fixed['equal']:.4f}"
+        f"The best Sharpe ratio is {market.best_sharpe:.4f}. In this period, before costs, the "
+        f"best weights have {fixed['best']:.4f} and equal weights {fixed['equal']:.4f}"
     )
     goal = 0.9 * max(market.best_sharpe, fixed["best"])
     return caption, table, reached["sharpe"] >= goal and reached["sharpe"] > reached["sum"]

@@ -43,11 +43,18 @@ class Portfolio(Environment):
     lookback: int = static()
 
     def __init__(
-        self, prices: Any, *, cost: float = _COST, lookback: int = _LOOKBACK, horizon: int = _HORIZON
+        self,
+        prices: Any,
+        *,
+        cost: float = _COST,
+        lookback: int = _LOOKBACK,
+        horizon: int = _HORIZON,
     ) -> None:
         prices = as_numbers("prices", prices)
         if prices.ndim != 2 or prices.shape[1] < 2:
-            raise InputError(f"prices has shape {prices.shape}; it must be [days, 2 or more assets].")
+            raise InputError(
+                f"prices has shape {prices.shape}; it must be [days, 2 or more assets]."
+            )
         for at in np.argwhere(~(np.isfinite(prices) & (prices > 0))):
             raise InputError(f"prices{at.tolist()} is {prices[tuple(at)]:g}; it must be positive.")
         if not 0 <= cost < 0.5:
@@ -91,7 +98,7 @@ class Portfolio(Environment):
         return f"Portfolio({assets} assets, {days:,} days, horizon {self.horizon})"
 
     def split(self, share: float = 0.7) -> tuple[Self, Self]:
-        """The first `share` of the days to train on, and the rest as one episode to be scored on."""
+        """The first `share` of the days to train on, and the rest as one episode to score."""
         days = len(self.returns)
         if not (0 < share < 1 and days - (cut := round(share * days)) >= 2):
             raise InputError(f"Splitting {days} days at {share} must leave 2 or more on each side.")
@@ -136,8 +143,8 @@ class Market:
         deviations: Their standard deviations.
         correlation: That of any two assets.
 
-    >>> print(round(Market(means=[0.003, 0.004], deviations=[0.01, 0.01], correlation=0).best_sharpe, 6))
-    0.5
+    >>> Market(means=[0.003, 0.004], deviations=[0.01, 0.01], correlation=0).best_sharpe
+    0.500
     """
 
     means: Sequence[float] = (0.0015, 0.0006, 0.0003, 0.0)
@@ -149,7 +156,9 @@ class Market:
         if means.ndim != 1 or means.shape != deviations.shape or len(means) < 2:
             raise InputError("means and deviations need one number each for 2 or more assets.")
         if not (np.isfinite(means + deviations).all() and means.max() > 0 and deviations.min() > 0):
-            raise InputError("A market needs finite numbers, positive deviations and a positive mean.")
+            raise InputError(
+                "A market needs finite numbers, positive deviations and a positive mean."
+            )
         if not (least := -1 / (len(means) - 1)) < self.correlation < 1:
             raise InputError(f"correlation is {self.correlation}; it must lie in ({least:g}, 1).")
 

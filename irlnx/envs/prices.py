@@ -89,14 +89,16 @@ def _check_spacing(
     days = np.diff(dates[order].to_numpy("datetime64[s]")) / np.timedelta64(1, "D")
     if max_gap is None and days.size:
         usual = np.quantile(days[days > 0], 0.5, method="lower") if days.any() else 0
-        closes = dates.dayofweek.nunique() < 7
+        closes = dates.day_of_week.nunique() < 7
         max_gap = max(1.5 * usual, _HOLIDAY * closes)
     for (early, late), apart in zip(itertools.pairwise(order), days, strict=True):
         if not apart:
-            raise InputError(f"{table.place(late)} repeats the date of {table.place(early)}; keep one.")
+            raise InputError(
+                f"{table.place(late)} repeats the date of {table.place(early)}; keep one."
+            )
         if not apart <= max_gap:
             raise InputError(
-                f"{table.place(late)}: there is a gap of {apart:g} days, from {dates[early]:%Y-%m-%d} "
-                f"to {dates[late]:%Y-%m-%d}. Add the missing rows, or if the market was closed, "
+                f"{table.place(late)}: there is a gap of {apart:g} days after "
+                f"{dates[early]:%Y-%m-%d}. Add the missing rows, or if the market was closed, "
                 f"give max_gap={np.ceil(apart):g}."
             )

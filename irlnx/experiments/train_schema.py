@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from irlnx.experiments.schema import Call, DiscountCall, Reward, Section, World
 
@@ -28,7 +28,7 @@ class Train(Section):
 class MarketSection(Section):
     """A synthetic market. Those of `Market`'s arguments that are left out keep their defaults."""
 
-    seed: int = Field(0, ge=0)
+    seed: NonNegativeInt = 0
     days: PositiveInt = 20_000
     means: list[float] | None = None
     deviations: list[float] | None = None
@@ -50,6 +50,12 @@ class PortfolioWorld(Section):
     horizon: int | None = None
 
 
+class PortfolioTable(Section):
+    """It is checked under its own key, so that errors name `world.cost` in full."""
+
+    world: PortfolioWorld
+
+
 class TrainConfig(Section):
     """An agent trained for each of several objectives, in one environment."""
 
@@ -58,4 +64,4 @@ class TrainConfig(Section):
     train: Train
     objectives: dict[str, Annotated[Objective, BeforeValidator(_as_table)]] = Field(min_length=1)
     reward: Reward = Reward()
-    weights: dict[str, float] = {}
+    weights: dict[str, float] = Field(default_factory=dict)

@@ -13,8 +13,8 @@ from irlnx import envs, learning, plots
 from irlnx.errors import ConvergenceWarning, InputError, check_choice
 from irlnx.experiments import build, folder
 from irlnx.experiments.config import validated
-from irlnx.experiments.schema import AgentSection, Section
-from irlnx.experiments.train_schema import PortfolioWorld, TrainConfig
+from irlnx.experiments.schema import AgentSection
+from irlnx.experiments.train_schema import PortfolioTable, PortfolioWorld, TrainConfig
 from irlnx.io.files import write_csv, write_text
 from irlnx.learning.loop import prepare
 from irlnx.plots.learning import learning_curve, trajectories
@@ -45,10 +45,12 @@ def run_training(config: TrainConfig, out: Path, overwrite: bool) -> pd.DataFram
 
     trained, notes = {}, []
     for number, (name, objective) in enumerate(objectives.items()):
-        options = {"seeds": plan.seeds, "checkpoint": out / "checkpoints" / f"{number}.irlnx"}
+        file = out / "checkpoints" / f"{number}.irlnx"
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", ConvergenceWarning)
-            trained[name] = learning.train(config.seed, env, objective, learner, plan.steps, **options)
+            trained[name] = learning.train(
+                config.seed, env, objective, learner, plan.steps, seeds=plan.seeds, checkpoint=file
+            )
         notes += [f"{name}: {warning.message}" for warning in caught]
     count = plan.episodes if later is env else 1
     played = {name: x.episodes(config.seed + 1, count, env=later) for name, x in trained.items()}
@@ -76,7 +78,7 @@ def _environments(config: TrainConfig) -> tuple[Any, Any]:
         check_choice("world.name", name, ["wind", "portfolio", "gymnasium", *build._WORLDS])
     env: Any
     if name == "portfolio":
-        return _portfolio(validated(_PortfolioTable, {"world": arguments}).world)
+        return _portfolio(validated(PortfolioTable, {"world": arguments}).world)
     if name == "wind":
         env = build.call("world", envs.Wind, arguments)
     elif name == "gymnasium":
@@ -86,14 +88,10 @@ def _environments(config: TrainConfig) -> tuple[Any, Any]:
     else:
         limit = arguments.pop("time_limit", None)
         section = type(config.world)(name=name, transitions=config.world.transitions, **arguments)
-        world = build.build_world("world", section)
+        world: Any = build.build_world("world", section)
         _, reward = build.true_reward("weights", config.weights, config.reward, world)
         env = learning.MDPSampler(getattr(world, "mdp", world), reward, time_limit=limit)
     return env, env
-
-
-class _PortfolioTable(Section):
-    world: PortfolioWorld
 
 
 def _portfolio(world: PortfolioWorld) -> tuple[envs.Portfolio, envs.Portfolio]:
@@ -122,7 +120,8 @@ def _make_way(out: Path, config: dict[str, Any], overwrite: bool) -> None:
             if path.stem.isdigit():
                 path.unlink()
     elif not saved or (
-        result.exists() and but_steps(folder.read_record(result).get("config", {})) != but_steps(config)
+        result.exists()
+        and but_steps(folder.read_record(result).get("config", {})) != but_steps(config)
     ):
         folder.check_unused(out, overwrite)
 

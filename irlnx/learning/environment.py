@@ -1,6 +1,8 @@
 """Environments written in JAX, and many copies of one stepping together."""
 
+import dataclasses
 import hashlib
+import re
 from typing import Any, NamedTuple
 
 import jax
@@ -95,7 +97,11 @@ class Environment(Node):
         return Spaces(seen.shape, self._states, actions, self.horizon, self.time_limit)
 
     def _identity(self) -> str:
-        digest = hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(self)))
+        """What tells it from another, in any process."""
+        leaves, fields = jax.tree.leaves(self), dataclasses.fields(self)  # type: ignore[arg-type]
+        fixed = [getattr(self, field.name) for field in fields if field.metadata.get("static")]
+        digest = hashlib.sha256(re.sub(r" at 0x\w+", "", repr(fixed)).encode())
+        digest.update(b"".join(np.asarray(x).tobytes() for x in leaves))
         return f"{type(self).__name__} with data {digest.hexdigest()[:8]}"
 
     def _pool(self) -> "Pool":

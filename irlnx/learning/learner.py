@@ -18,8 +18,8 @@ from irlnx.pytree import Node, static
 class Clock(NamedTuple):
     """The rounds that are done, and their share of all that were asked for."""
 
-    rounds: Array
-    share: Array
+    rounds: Any
+    share: Any
 
 
 class Lesson(Node):

@@ -73,7 +73,9 @@ def train(
     saved = Checkpoint(checkpoint, _identity(env, lesson, keys))
     log = monitor.Log.start(pool.spaces.longest, seeds, learner.envs)
     first, places, later = rounds.branch(keys, 0, (3,)).swapaxes(0, 1)
-    copies = pool.start(rounds.branch(places, 0, (learner.envs,))) if isinstance(pool, Pool) else None
+    copies = (
+        pool.start(rounds.branch(places, 0, (learner.envs,))) if isinstance(pool, Pool) else None
+    )
     run = saved.resume(Run(np.int64(0), rounds.start(lesson, first), copies, log))
     with contextlib.closing(pool), Progress(progress) as show:
         try:

@@ -34,8 +34,8 @@ class Log(NamedTuple):
     """[points, seeds, COLUMNS]."""
     recent: Any
     """Reward, ended, first and predicted, [longest, seeds, envs]: episodes still under way."""
-    top: Any
-    """The largest size of a reward."""
+    extremes: Any
+    """The least reward, the greatest, and the nearest to zero. NaN before there are any."""
     finished: Any
     """Whether an episode has ever been over, rather than cut short."""
 
@@ -43,22 +43,32 @@ class Log(NamedTuple):
     def start(cls, longest: int, seeds: int, envs: int) -> Self:
         """Nothing."""
         recent = tuple(np.zeros((longest, seeds, envs), x) for x in (FLOAT, bool, bool, FLOAT))
-        return cls(np.zeros((0, seeds, len(COLUMNS))), recent, np.zeros((), FLOAT), np.False_)
+        curve = np.zeros((0, seeds, len(COLUMNS)))
+        return cls(curve, recent, np.full(3, np.nan, FLOAT), np.False_)
 
     def after(self, lesson: Lesson, report: Report, steps: int) -> Self:
         """With the reports of some rounds, which bring the count of steps to `steps`."""
+        kept, *shape = self.recent[0].shape
         new = report.reward, report.ended, report.first, report.predicted
-        new = (np.moveaxis(x, 1, 2).reshape(-1, *self.recent[0].shape[1:]) for x in new)
-        window, kept = tuple(map(np.concatenate, zip(self.recent, new, strict=True))), len(self.recent[0])
+        window = [
+            np.concatenate([old, x.swapaxes(1, 2).reshape(-1, *shape)])
+            for old, x in zip(self.recent, new, strict=True)
+        ]
         count, *totals = np.asarray(_tally(lesson.aggregator, *window, kept), float)
         means = [total / np.where(count > 0, count, np.nan) for total in totals]
         point = np.stack([np.full_like(count, steps), count, *means], -1)
         return type(self)(
             np.concatenate([self.curve, point[None]]),
             tuple(x[-kept:] for x in window),
-            np.maximum(self.top, np.abs(report.reward).max()),
+            _extremes(self.extremes, report.reward),
             self.finished | report.over.any(),
         )
+
+
+def _extremes(*rewards: np.ndarray) -> np.ndarray:
+    seen = np.concatenate([x[np.isfinite(x)] for x in rewards])
+    seen = seen if seen.size else np.zeros(1, FLOAT)
+    return np.array([seen.min(), seen.max(), seen[np.abs(seen).argmin()]])
 
 
 @jax.jit
@@ -68,7 +78,7 @@ def _tally(
     """The count, lengths, scores and predictions of episodes that end from step `old` on."""
     nothing = folds.start(aggregator, FLOAT)
 
-    def back(later: Any, now: Any) -> tuple[Any, Array]:
+    def back(later: Any, now: Any) -> tuple[Any, None]:
         (statistic, end, totals), (time, reward, ended, first, predicted) = later, now
         statistic = folds.update(aggregator, None, reward, choose(ended, nothing, statistic))
         end = jnp.where(ended, time, end)
@@ -84,28 +94,27 @@ def _tally(
 
 
 @functools.partial(jax.jit, static_argnames="length")
-def _reach(aggregator: Aggregator, top: Array, length: int) -> Array:
-    """The sizes [length, entries] that the statistic takes on rewards of size `top`."""
-    signs = jnp.array([[1, 1], [-1, -1], [1, -1]], FLOAT)[:, jnp.arange(length) % 2]
+def _reach(aggregator: Aggregator, extremes: Array, length: int) -> Array:
+    runs = extremes[jnp.array([[0, 0], [1, 1], [2, 2], [0, 1]])[:, jnp.arange(length) % 2]]
 
     def step(later: Any, reward: Array) -> tuple[Any, Array]:
         statistic = folds.update(aggregator, None, reward, later)
         return statistic, jnp.abs(ravel_pytree(statistic)[0])
 
     nothing = folds.start(aggregator, FLOAT)
-    return jax.vmap(lambda rewards: lax.scan(step, nothing, rewards)[1])(top * signs).max(0)
+    return jnp.nanmax(jax.vmap(lambda rewards: lax.scan(step, nothing, rewards)[1])(runs), 0)
 
 
-def reach(lesson: Lesson, top: Any) -> np.ndarray:
-    """`_reach` over the longest run of rewards that the task allows."""
-    return np.asarray(_reach(lesson.aggregator, np.float32(top), lesson.spaces.horizon or _LONG))
+def reach(lesson: Lesson, extremes: np.ndarray) -> np.ndarray:
+    """The sizes [steps, entries] that the statistic takes on ever longer runs of these rewards."""
+    return np.asarray(_reach(lesson.aggregator, extremes, lesson.spaces.horizon or _LONG))
 
 
 def check_learnable(lesson: Lesson) -> None:
     """Refuse an aggregator whose statistic cannot be averaged over samples."""
     if batch := lesson.aggregator.batch_shape:
         raise InputError(f"train takes one aggregator, not a batch {batch}; pick one.")
-    if np.isinf(reach(lesson, 1)[0]).any():
+    if np.isinf(reach(lesson, np.full(3, 0.5, FLOAT))[0]).any():
         raise InputError(
             f"The statistic of {lesson.aggregator!r} is infinite after one reward, so it cannot be "
             "learnt from samples. Start it from a finite number, as TopK's fill= does."
@@ -116,7 +125,7 @@ def is_unbounded(lesson: Lesson, log: Log) -> bool:
     """Whether nothing has ever ended the task, and the statistic grows for as long as it lasts."""
     if log.finished or lesson.spaces.horizon:
         return False
-    sizes = reach(lesson, log.top)
+    sizes = reach(lesson, log.extremes)
     return bool((sizes[-1] > 1.9 * sizes[_LONG // 2]).any())
 
 
@@ -138,11 +147,10 @@ def check_step(spaces: Spaces, step: Step, place: str) -> None:
 
 def check_rounds(lesson: Lesson, report: Report, log: Log, known: Any, steps: np.ndarray) -> None:
     """Stop at the first fault in some rounds, each of which ends at one of `steps`."""
-    rewards = np.abs(report.reward[np.isfinite(report.reward)])
-    top = max(log.top, rewards.max(initial=0))
-    possible = reach(lesson, top).max(0)
+    extremes = _extremes(log.extremes, report.reward)
+    possible = reach(lesson, extremes).max(0)
     # An untrained network's outputs are of order 1, however small the rewards.
-    wild = ~(report.largest <= _SLACK * np.maximum(possible, 1))
+    wild = ~(report.largest <= _SLACK * np.fmax(possible, 1))
     suspect = report.suspect
     numbers = (suspect.before.observation, suspect.reward, suspect.after.observation)
     faulty = np.any([~np.isfinite(x).reshape(*wild.shape[:2], -1).all(-1) for x in numbers], 0)
@@ -151,9 +159,10 @@ def check_rounds(lesson: Lesson, report: Report, log: Log, known: Any, steps: np
         if faulty[turn, seed] and np.isfinite(step.action).all():
             check_step(lesson.spaces, step, place)
         entry = wild[turn, seed].argmax()
+        size = report.largest[turn, seed, entry]
         raise _diverged(
-            f"{place}: entry {entry} of its statistic reached {report.largest[turn, seed, entry]:.3g}"
-            f", where rewards of size {top:.3g} give at most {possible[entry]:.3g}"
+            f"{place}: entry {entry} of its statistic reached {size:.3g}, where rewards from "
+            f"{extremes[0]:.3g} to {extremes[1]:.3g} give at most {possible[entry]:.3g}"
         )
     if _has_nan(known):
         raise _diverged(f"by step {steps[-1]:,}: some weights are NaN")

@@ -83,8 +83,8 @@ class PPO(ActorCritic):
         self._check_numbers("clip", "noise")
         self._check_numbers("entropy", zero=True)
         self._check_numbers("trace", most=1, zero=True)
-        if min(self.batch, self.envs * self.rollout) < 2:
-            raise InputError("PPO compares steps, so batch and envs * rollout must be at least 2.")
+        if self.envs * self.rollout < 2:
+            raise InputError("PPO compares steps, so envs * rollout must be at least 2.")
 
     def _check(self, spaces: Spaces) -> None:
         """Any will do."""
@@ -124,11 +124,13 @@ class PPO(ActorCritic):
         trace = functools.partial(traced_targets, aggregator, trace=self.trace)
         targets = flat(jax.vmap(trace, 1, 1)(steps, later))
         gains = jax.vmap(functools.partial(advantage, aggregator))(expected, targets)
+        # Over the whole round: a batch's own spread would shrink the rare losses that set risk.
+        gains = (gains - gains.mean()) / (gains.std() + 1e-12)
         critic = critic.rescaled(critic.scale_for(aggregator, before, targets))
 
         def improve(carry: Any, picks: Array) -> tuple[Any, None]:
             actor, critic, (first, second) = carry
-            x, wanted, *rest = member((before, targets, taken, odds, gains), picks)
+            x, wanted, rest = member((before, targets, (taken, odds, gains)), picks)
             actor, first = self._descend(lambda a: self._loss(a, x, *rest), actor, first, clock)
             critic, second = self._descend(
                 lambda c: c.loss(aggregator, x, wanted), critic, second, clock
@@ -151,6 +153,5 @@ class PPO(ActorCritic):
         new, entropy = jax.vmap(actor.weigh)(x, *taken)
         # The cap stops an overflow where new inputs' moments have moved the policy far.
         ratio = jnp.exp(jnp.minimum(new - old, 10))
-        gains = (gains - gains.mean()) / (gains.std() + 1e-12)
         clipped = ratio.clip(1 - self.clip, 1 + self.clip)
         return -(jnp.minimum(ratio * gains, clipped * gains) + self.entropy * entropy).mean()

@@ -16,6 +16,8 @@ from irlnx.pytree import member
 class Gymnasium:
     """A Gymnasium environment whose actions are a bounded `Box`, or for PPO `Discrete`.
 
+    Observations and actions are flattened.
+
     Args:
         source: A registered id, or a function that makes a new environment at each call.
         horizon: The most steps in an episode, as part of the task. It replaces an id's time limit.
@@ -34,7 +36,9 @@ class Gymnasium:
         try:
             import gymnasium
         except ImportError:
-            raise InputError("Gymnasium is not installed: pip install 'irlnx[gymnasium]'.") from None
+            raise InputError(
+                "Gymnasium is not installed: pip install 'irlnx[gymnasium]'."
+            ) from None
         if isinstance(source, str):
             # The pool keeps the time itself.
             self._make = functools.partial(gymnasium.make, source, max_episode_steps=-1, **options)
@@ -52,9 +56,9 @@ class Gymnasium:
         except (gymnasium.error.Error, TypeError) as error:
             raise InputError(f"Gymnasium cannot make {self._name!r}: {error}") from error
         with env:
-            spec = gymnasium.registry.get(env.spec.id) if isinstance(source, str) else env.spec
-            if horizon is None and time_limit is None:
-                time_limit = spec and spec.max_episode_steps
+            spec = gymnasium.spec(env.spec.id) if isinstance(source, str) and env.spec else env.spec
+            if horizon is None and time_limit is None and spec is not None:
+                time_limit = spec.max_episode_steps
             limits = check_limits(repr(self._name), horizon, time_limit)
             self.horizon, self.time_limit = limits.values()
             self.actions = _actions(self._name, env.action_space)
@@ -82,11 +86,11 @@ def _actions(name: str, space: Any) -> Box | int:
 
     if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
         return Box(space.low, space.high)
-    if isinstance(space, spaces.Discrete):
+    if isinstance(space, spaces.Discrete) and space.start == 0:
         return int(space.n)
     raise InputError(
         f"Unsupported action space: {name!r} has {space}. Wrap it so that actions are a Box of "
-        "floats, or Discrete."
+        "floats, or Discrete from 0."
     )
 
 
@@ -126,7 +130,7 @@ class HostPool:
         space = self.envs[0].action_space
         # Simulators can crash on NaN. The step keeps it, so that training stops with the cause.
         played = self.spaces.played(np.nan_to_num(actions)).astype(space.dtype)
-        played = played.reshape(-1, *space.shape) + getattr(space, "start", 0)
+        played = played.reshape(-1, *space.shape)
         results = [env.step(action) for env, action in zip(self.envs, played, strict=True)]
         seen, *signals, _ = map(list, zip(*results, strict=True))
         reward, terminated, truncated = (np.reshape(x, time.shape) for x in signals)

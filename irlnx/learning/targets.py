@@ -1,6 +1,6 @@
 """The target rule that every learner shares, for one sample at a time.
 
-    target = update(r, init if the episode is over else tau(s'))
+target = update(r, init if the episode is over else tau(s'))
 """
 
 from typing import Any

@@ -128,8 +128,9 @@ class TD3(ActorCritic):
         def draw(key: Array, lagging: _Networks) -> tuple[Array, Array, Any]:
             rows, noise = jax.random.split(key)
             past = member(replay, jax.random.randint(rows, (self.batch,), 0, filled))
-            x, targets = inputs.standard(past.before), self._targets(
-                lesson, lagging, past, inputs.standard(past.after), noise
+            x, targets = (
+                inputs.standard(past.before),
+                self._targets(lesson, lagging, past, inputs.standard(past.after), noise),
             )
             return x, jnp.hstack([x, past.action]), targets
 
@@ -160,7 +161,11 @@ class TD3(ActorCritic):
 
             def regress(carry: Any, key: Array) -> tuple[Any, Array]:
                 x, pairs, targets = draw(key, lagging)
-                return self._descend(lambda c: c.loss(aggregator, pairs, targets), *carry, clock), x
+                critic, moments = carry
+                error = functools.partial(
+                    Critic.loss, aggregator=aggregator, inputs=pairs, targets=targets
+                )
+                return self._descend(error, critic, moments, clock), x
 
             def loss(actor: Perceptron, x: Array) -> Array:
                 statistic = critic.first(aggregator, jnp.hstack([x, jnp.tanh(actor(x))]))

@@ -2,11 +2,9 @@
 
 import contextlib
 import dataclasses
-import itertools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jax import Array
@@ -15,11 +13,12 @@ from irlnx.aggregators import Aggregator
 from irlnx.discounts import Discount
 from irlnx.errors import InputError, check_count
 from irlnx.kernels import folds
+from irlnx.kernels.matrices import widen
 from irlnx.learning import monitor, rounds
 from irlnx.learning.environment import Environment, MDPSampler
 from irlnx.learning.learner import Learner, Lesson
 from irlnx.learning.simulators import Gymnasium
-from irlnx.learning.spaces import View
+from irlnx.learning.spaces import Spaces, Step, View
 from irlnx.learning.tabular import QLearning
 from irlnx.learning.targets import as_aggregator
 from irlnx.model import Demonstrations
@@ -42,7 +41,9 @@ def pool_of(env: Any) -> Any:
 
 def seed_keys(key: Array | int, seeds: int) -> Array:
     """Each seed's key, as plain numbers that can be saved. It does not depend on `seeds`."""
-    return jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key_data(as_key(key)), np.arange(seeds))
+    return jax.vmap(jax.random.fold_in, (None, 0))(
+        jax.random.key_data(as_key(key)), np.arange(seeds)
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -125,22 +126,36 @@ class Trained:
         q = np.where(mdp.terminal[:, None], 0, q)
         return q if mdp.horizon else q[:, 0]
 
-    def act(self, observation: Any, time: Any = None) -> Array:
-        """Each seed's best action for one observation. Under a horizon it needs the `time` too."""
-        spaces, observation = self._lesson.spaces, jnp.asarray(observation)
-        if observation.shape != spaces.observation:
+    def act(self, observation: Any, time: int | None = None, available: Any = None) -> np.ndarray:
+        """Each seed's best action for one observation.
+
+        Args:
+            observation: As in `Episodes.observations`.
+            time: The steps taken so far. It is needed under a horizon.
+            available: Which discrete actions may be taken. By default an MDP's, or else all.
+        """
+        spaces, observation = self._lesson.spaces, np.asarray(observation)
+        if observation.shape != spaces.observation or not np.isfinite(observation).all():
             raise InputError(
-                f"An observation has shape {spaces.observation}, not {observation.shape}."
+                f"An observation is finite, with shape {spaces.observation}, not {observation}."
             )
-        if spaces.horizon and time is None:
-            raise InputError("Under a horizon the best action depends on the time; pass time=.")
-        available = jnp.ones(spaces.n_actions, bool) if spaces.discrete else None
+        if spaces.horizon and time not in range(spaces.horizon):
+            raise InputError(f"Under a horizon, pass time= from 0 to {spaces.horizon - 1}.")
         if isinstance(self.env, MDPSampler):
-            available = jnp.asarray(self.env.mdp.available)[observation]
-        view = View(observation, jnp.asarray(0 if time is None else time), available)
-        views = jax.tree.map(lambda x: jnp.broadcast_to(x, (self.seeds, 1, *x.shape)), view)
+            mdp = self.env.mdp
+            if (
+                check_count("A state", observation[()], 0) >= mdp.n_states
+                or mdp.terminal[observation]
+            ):
+                raise InputError(f"{observation} is not the position of a state with a decision.")
+            available = mdp.available[observation] if available is None else available
+        every = np.ones(spaces.n_actions, bool)
+        mask = (every if available is None else every & available) if spaces.discrete else None
+        view = View(observation, np.int32(time or 0), mask)
+        views = jax.tree.map(lambda x: np.broadcast_to(x, (self.seeds, 1, *x.shape)), view)
         keys = seed_keys(0, self.seeds)[:, None]
-        return spaces.played(rounds.act(self._lesson, self._known.policy, views, keys, True)[:, 0])
+        actions = rounds.act(self._lesson, self._known.policy, views, keys, greedy=True)
+        return spaces.played(np.asarray(actions)[:, 0])
 
     def episodes(
         self,
@@ -161,12 +176,13 @@ class Trained:
         count, env = check_count("count", count), self.env if env is None else env
         pool = pool_of(env)
         lesson, spaces = self._lesson_in(pool.spaces), pool.spaces
-        keys, blocks = seed_keys(key, self.seeds), []
+        keys = seed_keys(key, self.seeds)
+        blocks: list[Step] = []
         with contextlib.closing(pool):
             copies = pool.start(rounds.branch(keys, 0, (count,)))
             ended = np.zeros((self.seeds, count), bool)
-            for index in itertools.takewhile(lambda _: not ended.all(), itertools.count(1)):
-                drawn = rounds.branch(keys, index, (min(spaces.longest, _BLOCK), count))
+            while not ended.all():
+                drawn = rounds.branch(keys, len(blocks) + 1, (min(spaces.longest, _BLOCK), count))
                 copies, block = rounds.collect(
                     pool, lesson, self._known.policy, copies, drawn, greedy=greedy
                 )
@@ -178,13 +194,14 @@ class Trained:
         live = np.arange(lengths.max()) < lengths[..., None]
         for at in np.argwhere(live & ~np.isfinite(steps.reward)):
             monitor.check_step(spaces, member(steps, tuple(at)), f"for seed {at[0]}")
-        kept = [np.array(x) for x in (steps.after.observation, spaces.played(steps.action), steps.reward)]
-        for x in kept:
-            x[~live] = 0
-        observations = np.concatenate([steps.before.observation[:, :, :1], kept[0]], 2)
-        return Episodes(observations, kept[1], kept[2], lengths, env, self.aggregator)
+        seen, played, rewards = (
+            np.where(widen(live, x.ndim), x, 0)
+            for x in (steps.after.observation, spaces.played(steps.action), steps.reward)
+        )
+        seen = np.concatenate([steps.before.observation[:, :, :1], seen], 2)
+        return Episodes(seen, played, rewards, lengths, env, self.aggregator)
 
-    def _lesson_in(self, spaces: Any) -> Lesson:
+    def _lesson_in(self, spaces: Spaces) -> Lesson:
         """The lesson in other spaces. A network's clock stretches to any horizon."""
         own = self._lesson.spaces
         stretches = spaces.horizon and own.horizon and not isinstance(self.learner, QLearning)

@@ -22,7 +22,9 @@ def learning_curve(trained: "Trained", *, title: str = "", ax: Axes | None = Non
     for column, colour in (("score", FITTED), ("predicted", TRUE)):
         values = points[column]
         ax.plot(values.mean(), color=colour, label=column)
-        ax.fill_between(values.min().index, values.min(), values.max(), color=colour, alpha=0.2, lw=0)
+        ax.fill_between(
+            values.min().index, values.min(), values.max(), color=colour, alpha=0.2, lw=0
+        )
     ax.ticklabel_format(axis="x", style="sci", scilimits=(0, 4))
     ax.legend(frameon=False)
     return ax

@@ -1,0 +1,277 @@
+"""The target rule, the critic and the learners, against folds, closed forms and the planner."""
+
+import functools
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+
+import irlnx
+from irlnx import Agent, InputError, discounts, envs
+from irlnx.aggregators import Max, Mean, Min, Sharpe, Sum, TopK, Variance
+from irlnx.archives import read_archive
+from irlnx.learning import PPO, TD3, Box, Environment, Gymnasium, MDPSampler, QLearning, train
+from irlnx.learning.networks import Critic
+from irlnx.learning.spaces import Step
+from irlnx.learning.targets import advantage, as_aggregator, traced_targets
+
+GRID = envs.aggregation_grid()
+EXTREMES = 0.7 * Min() + 0.3 * Max()
+WARY = Mean() - 0.5 * Variance()
+
+
+def statistic(aggregator, rewards):
+    return functools.reduce(lambda s, r: aggregator.update(r, s), rewards[::-1], aggregator.init)
+
+
+def test_termination_gives_init_and_a_time_limit_bootstraps():
+    rewards = jnp.array([-3.0, -2.0, -5.0, -4.0, -6.0])
+    over, ended = jnp.array([[0, 1, 0, 0, 0], [0, 1, 0, 1, 0]], bool)
+    steps, later = Step(None, None, rewards, None, over, ended), jnp.array([9.0, 9, 9, -1, 7])
+    targets = jax.jit(traced_targets)
+    assert targets(Max(), steps, later, 1.0).tolist() == [-2, -2, -1, -1, 7]
+    assert targets(Max(), steps, later, 0.0).tolist() == [9, -2, 9, -1, 7]
+    assert targets(Max(), steps, later, 0.5).tolist() == [3.5, -2, 4, -1, 7]
+
+
+def test_advantage_is_the_slope_of_the_pooled_score():
+    old, new = np.array([1.0, 2.0, 4.0]), np.array([5.0, 0.0])
+
+    def pooled(share):
+        weights = np.r_[[1 - share] * 3, [share] * 2]
+        mean = np.average(np.r_[old, new], weights=weights)
+        return mean / np.sqrt(np.average((np.r_[old, new] - mean) ** 2, weights=weights) + 1e-6)
+
+    found = jax.jit(advantage)(Sharpe(), statistic(Sharpe(), old), statistic(Sharpe(), new))
+    assert found == pytest.approx((pooled(1e-6) - pooled(-1e-6)) / 2e-6, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("discount", "longest"),
+    [(discounts.QuasiHyperbolic(0.5, 0.9), None), (discounts.Hyperbolic(1.0), 4)],
+)
+def test_a_discount_is_an_aggregator(discount, longest):
+    rewards = np.array([1.0, -2.0, 4.0, 3.0])
+    expected = float(discount(np.arange(4)) @ rewards)
+    assert as_aggregator(discount, longest)(rewards) == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_critic_learns_the_pooled_statistic():
+    aggregator, futures = Mean() + Variance() + Max(), ([100.0], [0.0, 20.0, 40.0])
+    found = [statistic(aggregator, jnp.array(rewards)) for rewards in futures]
+    targets, x = jax.tree.map(lambda *leaves: jnp.array(leaves, float), *found), jnp.zeros((2, 1))
+    adam = optax.adam(optax.linear_schedule(0.1, 0, 300))
+
+    @jax.jit
+    def learn(key):
+        def step(_, carry):
+            critic, moments = carry
+            critic = critic.rescaled(critic.scale_for(aggregator, x, targets))
+            change, moments = adam.update(
+                jax.grad(Critic.loss)(critic, aggregator, x, targets), moments
+            )
+            return optax.apply_updates(critic, change), moments
+
+        critic = Critic.start(key, aggregator, [1], 1)
+        return jax.lax.fori_loop(0, 300, step, (critic, adam.init(critic)))[0](aggregator, x[0])
+
+    every = np.concatenate(futures)
+    expected = [2, every.sum() / 2, 2, every.mean(), 2 * every.var(), 70]
+    np.testing.assert_allclose(jax.tree.leaves(learn(jax.random.key(0))), expected, rtol=0.01)
+
+
+def on_grid(steps=64_000, **options):
+    # The goal is 5 steps away, so most values can come only by bootstrapping at the time limit.
+    env = MDPSampler(GRID.mdp, GRID.reward, time_limit=6)
+    return train(0, env, EXTREMES, QLearning(exploration=0.8), steps, seeds=2, **options)
+
+
+def test_q_learning_reaches_the_planner_on_the_grid():
+    trained = on_grid()
+    planned = irlnx.q_values(GRID.mdp, GRID.reward, Agent(EXTREMES))
+    np.testing.assert_allclose(trained.q, np.stack([planned] * 2), atol=0.02)
+    down = GRID.mdp.actions.get_loc("down")
+    assert trained.act(0).tolist() == [down, down]
+    episodes = trained.episodes(0, 20)
+    assert episodes.scores().max() == pytest.approx(0.9)
+    assert episodes.demonstrations().counts()[0].argmax() == down
+    assert episodes.demonstrations().n_decisions == episodes.lengths.sum()
+
+
+def test_q_learning_reaches_the_planner_under_chance_and_a_horizon():
+    rows = [(0, 1, 1, 0.3), (0, 1, 0, 0.7), (1, 0, 2, 0.5), (0, 0, 1, 1.0), (1, 0, 0, 0.5)]
+    table = pd.DataFrame(rows, columns=["state", "action", "next_state", "probability"])
+    mdp = irlnx.MDP.from_table(table, terminal=[2], horizon=3)
+    reward = mdp.transition_reward([2.0, -1.0, 1.0, 0.5, -0.5])
+    trained = train(0, MDPSampler(mdp, reward), WARY, QLearning(exploration=1, decay=0.9), 80_000)
+    np.testing.assert_allclose(trained.q[0], irlnx.q_values(mdp, reward, Agent(WARY)), atol=0.04)
+    # Play is uniform, so episodes last as long as this chain stays alive.
+    alive = np.array([[0.35, 0.65], [0.5, 0.0]])
+    length = sum(np.full(2, 0.5) @ np.linalg.matrix_power(alive, t) @ np.ones(2) for t in range(3))
+    curve = trained.curve
+    assert np.average(curve["length"], weights=curve["episodes"]) == pytest.approx(length, abs=0.02)
+    assert curve["length"] @ curve["episodes"] == pytest.approx(curve["steps"].max(), abs=8 * 3)
+
+
+def test_a_stopped_run_resumes_exactly(tmp_path, monkeypatch):
+    file, shown = tmp_path / "run.irlnx", []
+
+    def interrupt(_, text):
+        shown.append(text)
+        if len(shown) == 7:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("irlnx.progress.Progress.__call__", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        on_grid(checkpoint=file)
+    resumed = on_grid(checkpoint=file)
+    assert len(shown) == 50
+    assert shown[7].startswith("Training: 10,240 of 64,000 steps")
+    whole = on_grid()
+    np.testing.assert_array_equal(resumed.q, whole.q)
+    assert resumed.curve.equals(whole.curve)
+
+    before = file.read_bytes()
+    with pytest.raises(InputError, match="another run: its learner is"):
+        train(0, whole.env, EXTREMES, QLearning(), 10, seeds=2, checkpoint=file)
+    assert file.read_bytes() == before
+    file.write_bytes(before[:-100])
+    with pytest.raises(InputError, match="cut short"):
+        on_grid(checkpoint=file)
+
+
+class Stake(Environment):
+    """A stake a pays a on average, with variance 2 a^2. Under WARY the best is 1/2."""
+
+    nan_above: float = np.inf
+    actions = Box(0, 2)
+
+    def reset(self, key):
+        return jnp.zeros(1)
+
+    def step(self, key, state, action):
+        reward = action[0] * (1 + 2**0.5 * jax.random.rademacher(key, ()))
+        return state, jnp.where(action[0] > self.nan_above, jnp.nan, reward), False
+
+
+def on_stake(nan_above=np.inf, **options):
+    learner = PPO(hidden=(), envs=32, rollout=8, epochs=2, learning_rate=0.02, noise=0.2, trace=0.5)
+    return train(0, Stake(nan_above, horizon=4), WARY, learner, 25_600, **options)
+
+
+def test_ppo_finds_the_stake_that_the_variance_allows():
+    trained = on_stake()
+    assert trained.act([0.0], time=0)[0, 0] == pytest.approx(0.5, abs=0.12)
+    assert trained.curve["score"][-10:].mean() > trained.curve["score"][0] + 0.1
+    assert trained.curve["predicted"][-10:].mean() == pytest.approx(0.25, abs=0.07)
+
+
+def test_a_nan_reward_stops_training_and_keeps_the_checkpoint(tmp_path):
+    message = r"reward is NaN for seed 0 .* action \[1\.\d+\].* holds the run as of step"
+    with pytest.raises(InputError, match=message):
+        on_stake(nan_above=1.3, checkpoint=tmp_path / "run.irlnx")
+    assert not any(np.isnan(x).any() for x in read_archive(tmp_path / "run.irlnx")[2].values())
+
+
+def test_a_diverging_critic_stops_training_and_keeps_the_checkpoint(tmp_path, monkeypatch):
+    advance = irlnx.learning.rounds.advance
+
+    def kicked(pool, lesson, state, keys, clocks):
+        known, copies = state
+        if clocks.rounds[0] == 6:
+            critic = known.critic
+            known = known._replace(
+                critic=critic._with(scale=jax.tree.map(lambda x: 1e6 * x, critic.scale))
+            )
+        return advance(pool, lesson, (known, copies), keys, clocks)
+
+    monkeypatch.setattr(irlnx.learning.rounds, "advance", kicked)
+    with pytest.raises(irlnx.ConvergenceError, match=r"critic diverged .* as of step 1,536"):
+        on_stake(checkpoint=tmp_path / "run.irlnx")
+    monkeypatch.undo()
+    assert on_stake(checkpoint=tmp_path / "run.irlnx").curve.equals(on_stake().curve)
+
+
+class Dial(gymnasium.Env):
+    """Pays -1 less the distance of its action from 13, and terminates after two steps."""
+
+    observation_space = gymnasium.spaces.Discrete(3)
+
+    def __init__(self, action_space=None):
+        self.action_space = action_space or gymnasium.spaces.Box(10, 14, (1, 1))
+
+    def reset(self, *, seed=None, options=None):
+        self.turn = 0
+        return 0, {}
+
+    def step(self, action):
+        assert action in self.action_space
+        self.turn += 1
+        return self.turn, -1 - abs(action.item() - 13), self.turn == 2, False, {}
+
+
+def test_td3_learns_in_gymnasium_that_an_end_is_not_a_zero():
+    learner = TD3(hidden=(16,), batch=32, memory=500, warmup=128, learning_rate=0.02, tracking=0.1)
+    trained = train(0, Gymnasium(Dial, time_limit=5), Max(), learner, 1280)
+    episodes = trained.episodes(0, 2)
+    assert episodes.lengths.tolist() == [[2, 2]]
+    assert episodes.observations[0, 0].tolist() == np.eye(3).tolist()
+    assert episodes.scores().mean() > -1.2
+    assert trained.curve["predicted"].iloc[-1] == pytest.approx(-1.1, abs=0.3)
+
+
+@pytest.mark.parametrize(("limit", "over"), [("time_limit", False), ("horizon", True)])
+def test_gymnasium_steps_as_it_does_alone(limit, over):
+    pool, alone = Gymnasium("Pendulum-v1", **{limit: 2})._pool(), gymnasium.make("Pendulum-v1")
+    view, _ = pool.start(np.array([[[7, 0]]])), alone.reset(seed=7)
+    for _ in range(2):
+        view, step = pool.step(view, np.array([[[0.5]]]))
+        seen, reward, *_ = alone.step(np.ones(1, np.float32))
+        np.testing.assert_allclose(
+            [*step.after.observation[0, 0], step.reward[0, 0]], [*seen, reward], 1e-6
+        )
+    assert (step.ended.item(), step.over.item(), view.time.item()) == (True, over, 0)
+    np.testing.assert_array_equal(view.observation[0, 0], alone.reset()[0])
+    assert Gymnasium("Pendulum-v1").time_limit == 200
+
+
+def test_a_statistic_with_no_limit_is_warned_of():
+    loop = MDPSampler(irlnx.MDP.from_dense([[[1.0]]]), [[1.0]], time_limit=4)
+    with pytest.warns(irlnx.ConvergenceWarning, match="has no limit"):
+        train(0, loop, Sum(), QLearning(), 1)
+    assert train(0, loop, discounts.Exponential(0.5), QLearning(decay=0), 1).q.item() == 2
+
+
+SAMPLER = MDPSampler(GRID.mdp, GRID.reward)
+SPACES = gymnasium.spaces
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: train(0, SAMPLER, Sum(), TD3(), 1), "Unsupported action space: TD3 needs a Box"),
+        (lambda: train(0, envs.Wind(), Sum(), QLearning(), 1), "needs an MDPSampler"),
+        (lambda: train(0, GRID.mdp, Sum(), QLearning(), 1), r"MDPSampler\(mdp, reward\)"),
+        (lambda: train(0, SAMPLER, Sum(), PPO, 1), r"must be QLearning\(\)"),
+        (lambda: train(0, SAMPLER, Agent(Sum()), PPO(), 1), "Expected an aggregator"),
+        (lambda: train(0, SAMPLER, Sum([0.5, 0.9]), PPO(), 1), "not a batch"),
+        (lambda: train(0, SAMPLER, TopK(2), PPO(), 1), "fill="),
+        (lambda: train(0, SAMPLER, discounts.Hyperbolic(1.0), PPO(), 1), "truncated"),
+        (lambda: Gymnasium(Dial, horizon=2, action_space=SPACES.MultiBinary(2)), "MultiBinary"),
+        (lambda: Gymnasium(Dial, horizon=2, action_space=SPACES.Box(0, np.inf)), "finite bounds"),
+        (lambda: Gymnasium(Dial), "time_limit="),
+        (lambda: Gymnasium(Dial()), "function that makes one"),
+        (lambda: Gymnasium("Pendulm-v1"), "Did you mean"),
+        (lambda: MDPSampler(GRID.mdp, np.full((12, 4), np.nan)), "state '0,0'.* is nan"),
+        (lambda: Stake(), "needs a bound"),
+        (lambda: PPO(trace=1.5), r"trace is 1.5; it must be one number in \[0, 1\]"),
+        (lambda: TD3(hidden=64), "widths"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(InputError, match=message):
+        call()

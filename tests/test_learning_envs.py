@@ -1,0 +1,145 @@
+"""Wind, the portfolio and its prices, and `[train]` configs."""
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import optimize
+
+from irlnx import InputError, experiments
+from irlnx.envs import Market, Portfolio, Wind
+from irlnx.experiments import config, training
+from tests.conftest import ROOT
+
+PRICES = np.array([[10, 20], [11, 19], [12, 21], [9, 22.5], [10, 20]])
+DATES = pd.bdate_range("2024-01-10", periods=5)
+
+
+def test_wind_follows_its_formula():
+    step = jax.jit(Wind().step)
+    after, reward, _ = step(None, np.array([0.3, -0.4]), np.array([1.0, -0.5]))
+    np.testing.assert_allclose(after, [0.3 + 0.5 + 0.12 + 0.24, -0.4 - 0.25 + 0.09 - 0.32], 1e-6)
+    assert reward == pytest.approx(100 * np.exp(-0.5))
+    assert step(None, np.array([0.01, 0.0]), np.zeros(2))[0][0] == 2
+    assert step(None, np.zeros(2), np.zeros(2))[0].tolist() == [0, 0]
+
+
+def test_portfolio_rewards_match_an_account_in_shares():
+    earlier, later = Portfolio(PRICES, cost=0.01, lookback=1, horizon=1).split(0.5)
+    np.testing.assert_allclose(earlier.returns, PRICES[1:3] / PRICES[:2] - 1)
+    state, shares, step = later.reset(jax.random.key(0)), 0.5 / PRICES[2], jax.jit(Portfolio.step)
+    for day, weights in ((2, np.array([0.8, 0.2])), (3, np.array([0.1, 0.9]))):
+        held = shares * PRICES[day]
+        seen = [*held / held.sum(), *PRICES[day] / PRICES[day - 1] - 1]
+        np.testing.assert_allclose(later.observe(state), seen, 1e-5)
+        fee = 0.01 * np.abs(weights * held.sum() - held).sum()
+        shares = weights * (held.sum() - fee) / PRICES[day]
+        state, reward, _ = step(later, None, state, np.log(weights))
+        assert reward == pytest.approx(shares @ PRICES[day + 1] / held.sum() - 1, rel=1e-4)
+    assert later.horizon == 2
+
+
+def test_no_weights_beat_the_markets_best():
+    market = Market()
+    prices = market.prices(seed=1, days=200_000)
+    returns = prices[1:] / prices[:-1] - 1
+    means, covariance = returns.mean(0), np.cov(returns.T)
+    found = optimize.minimize(
+        lambda w: -w @ means / np.sqrt(w @ covariance @ w), np.ones(4), bounds=[(0, None)] * 4
+    )
+    assert -found.fun == pytest.approx(market.best_sharpe, abs=0.005)
+    np.testing.assert_allclose(found.x / found.x.sum(), market.best_weights, atol=0.03)
+
+
+def write(path, dates, prices=PRICES, **options):
+    table = pd.DataFrame(prices, pd.Index(dates, name="Date"), ["A", "B"])
+    table.to_csv(path / "prices.csv", **options)
+    return path / "prices.csv"
+
+
+def read(source, **options):
+    return Portfolio.from_table(source, lookback=0, horizon=1, **options).returns
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%b %d, %Y", "%Y%m%d", "%Y-%m-%dT16:00Z"],
+)
+def test_dates_are_read_in_any_clear_form_and_order(tmp_path, form):
+    file = write(tmp_path, DATES.strftime(form)[::-1], PRICES[::-1], sep=";", decimal=",")
+    np.testing.assert_allclose(read(file), PRICES[1:] / PRICES[:-1] - 1)
+
+
+def test_options_settle_what_is_doubtful(tmp_path):
+    expected, days = PRICES[1:] / PRICES[:-1] - 1, [f"0{day}/01/2024" for day in range(1, 6)]
+    np.testing.assert_allclose(read(write(tmp_path, days), date_format="%d/%m/%Y"), expected)
+    closed = DATES[:4].append(DATES[4:] + pd.Timedelta(days=7))
+    np.testing.assert_allclose(read(pd.DataFrame(PRICES, closed), max_gap=8), expected)
+
+
+@pytest.mark.parametrize(
+    ("dates", "price", "message"),
+    [
+        (DATES, np.nan, "line 4: 'B' is empty"),
+        (DATES, 0, "line 4: 'B' is 0, but a price must be positive"),
+        (
+            [f"0{day}/01/2024" for day in range(1, 6)],
+            1,
+            "line 3: .* ambiguous: .*02 January.*01 Feb",
+        ),
+        ([*DATES[:4], pd.Timestamp("2024-01-26")], 1, "line 6: there is a gap of 11 days"),
+        ([*DATES[:4], DATES[1]], 1, "line 6 repeats the date of .* line 3"),
+        ([*DATES[:4].strftime("%F"), "soon"], 1, "line 6: cannot read 'date' 'soon'"),
+    ],
+)
+def test_bad_prices_are_named(tmp_path, dates, price, message):
+    prices = PRICES.copy()
+    prices[2, 1] = price
+    with pytest.raises(InputError, match=message):
+        read(write(tmp_path, dates, prices))
+
+
+@pytest.mark.parametrize("name", ["grid", "wind", "portfolio", "pendulum"])
+def test_shipped_configs_build_their_worlds(name):
+    tree = config.load(ROOT / f"configs/train_{name}.toml")[""]
+    env, later = training._environments(config.validated(training.TrainConfig, tree))
+    assert (later is not env) == (name == "portfolio")
+
+
+def test_a_config_trains_resumes_and_is_not_replaced(tmp_path):
+    (tmp_path / "grid.toml").write_text(
+        '[world]\nname = "aggregation_grid"\n[train]\nlearner = { name = "q_learning" }\n'
+        'steps = 50_000\nepisodes = 1\n[objectives]\nmean = "Mean()"\n'
+    )
+    run, out = (
+        lambda *changes: experiments.run(tmp_path / "grid.toml", out, changes),
+        tmp_path / "out",
+    )
+    assert run()["score"].tolist() == pytest.approx([0.4])
+    files = {"curves.csv", "curves.png", "scores.csv", "summary.txt", "trajectories.png"}
+    assert {path.name for path in out.iterdir()} == files | {"checkpoints", "result.json"}
+    first = pd.read_csv(out / "curves.csv")
+    run("train.steps=51_000")
+    assert pd.read_csv(out / "curves.csv")[:-1].equals(first)
+    with pytest.raises(InputError, match="already exists"):
+        run("objectives.mean='Max()'")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("train.learner.name=pop", "Did you mean 'ppo'"),
+        ("train.learner.epoch=3", "Did you mean 'train.learner.epochs'"),
+        ("train.learner.name=q_learning", "needs an MDPSampler"),
+        ("train.plot=[0, 99]", "axis in train.plot"),
+        ("world.costs=0.1", "Unknown config key 'world.costs'. Did you mean 'cost'"),
+        ("world.date_format='%d'", "world.prices"),
+        ("world.prices=absent.csv", "Cannot read absent.csv"),
+        ("world.split=0.001", "shorten the horizon"),
+        ("objectives.sum=Summ()", "Did you mean 'Sum'"),
+    ],
+)
+def test_bad_configs_are_named_before_any_work(tmp_path, change, message):
+    with pytest.raises(InputError, match=message):
+        experiments.run("train_portfolio", tmp_path / "out", [change])
+    assert not (tmp_path / "out").exists()
