@@ -16,6 +16,7 @@ import pandas as pd
 import irlnx
 from irlnx import envs, experiments, learning
 from irlnx.aggregators import Max, Mean, Min, Sharpe, Sum
+from irlnx.experiments.training import crossed
 from irlnx.io.files import write_json
 
 SEEDS = 5
@@ -113,8 +114,7 @@ BENCHMARKS = {
 
 def markdown(table: pd.DataFrame) -> str:
     """The mean over seeds and its standard error, with a row for each agent."""
-    groups = table.groupby(["agent", "objective"], sort=False)["score"]
-    cells = groups.agg(lambda x: f"{x.mean():.4g} ({x.sem():.2g})").unstack(sort=False)
+    cells = crossed(table)
     rows = [["agent", *cells], ["---"] * (cells.shape[1] + 1), *cells.itertuples()]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 

@@ -162,7 +162,7 @@ class Market:
         if not (least := -1 / (len(means) - 1)) < self.correlation < 1:
             raise InputError(f"correlation is {self.correlation}; it must lie in ({least:g}, 1).")
 
-    def prices(self, seed: int = 0, days: int = 20_000) -> np.ndarray:
+    def prices(self, seed: int = 0, days: int = 100_000) -> np.ndarray:
         """[days + 1, assets], from 1."""
         shape = check_count("days", days), len(self.means)
         shocks = np.random.default_rng(check_count("seed", seed, 0)).standard_normal(shape)

@@ -29,7 +29,7 @@ class MarketSection(Section):
     """A synthetic market. Those of `Market`'s arguments that are left out keep their defaults."""
 
     seed: NonNegativeInt = 0
-    days: PositiveInt = 20_000
+    days: PositiveInt = 100_000
     means: list[float] | None = None
     deviations: list[float] | None = None
     correlation: float | None = None

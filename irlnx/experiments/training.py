@@ -19,7 +19,7 @@ from irlnx.io.files import write_csv, write_text
 from irlnx.learning.loop import prepare
 from irlnx.plots.learning import learning_curve, trajectories
 
-__all__ = ["TrainConfig", "run_training"]
+__all__ = ["TrainConfig", "crossed", "run_training"]
 
 _LEARNERS = {"q_learning": learning.QLearning, "ppo": learning.PPO, "td3": learning.TD3}
 _TABLE_KEYS = {"date", "assets", "date_format", "max_gap"}
@@ -62,10 +62,11 @@ def run_training(config: TrainConfig, out: Path, overwrite: bool) -> pd.DataFram
     ]
     table = pd.DataFrame(rows, columns=["agent", "seed", "objective", "score"])
     curves = pd.concat({name: x.curve for name, x in trained.items()}, names=["agent"])
+    lines = [f"Mean score (standard error over seeds) in {later!r}\n", crossed(table).to_string()]
     with folder.staged(out, record | {"notes": notes}) as draft:
         write_csv(draft / "scores.csv", table)
         write_csv(draft / "curves.csv", curves.reset_index("agent"))
-        write_text(draft / "summary.txt", "\n".join([_summary(table, later), *notes, ""]))
+        write_text(draft / "summary.txt", "\n".join([*lines, *notes, ""]))
         _panels(draft / "curves.png", trained, learning_curve, share=False)
         _panels(draft / "trajectories.png", played, _painter(config, env), share=True)
     return table
@@ -126,12 +127,13 @@ def _make_way(out: Path, config: dict[str, Any], overwrite: bool) -> None:
         folder.check_unused(out, overwrite)
 
 
-def _summary(table: pd.DataFrame, env: Any) -> str:
+def crossed(table: pd.DataFrame) -> pd.DataFrame:
+    """Agents by objectives: the mean score over seeds, and its standard error, as text."""
+
     def cell(scores: pd.Series) -> str:
         return f"{scores.mean():.4g}" + (f" ({scores.sem():.2g})" if len(scores) > 1 else "")
 
-    cells = table.groupby(["agent", "objective"], sort=False)["score"].agg(cell).unstack(sort=False)
-    return f"Mean score (standard error over seeds) in {env!r}\n\n{cells.to_string()}"
+    return table.groupby(["agent", "objective"], sort=False)["score"].agg(cell).unstack(sort=False)
 
 
 def _painter(config: TrainConfig, env: Any) -> Callable[..., Any]:

@@ -136,7 +136,8 @@ class MDPSampler(Environment):
     def __init__(self, mdp: MDP, reward: Any, *, time_limit: int | None = None) -> None:
         if not isinstance(mdp, MDP):
             raise InputError(f"MDPSampler takes an MDP and a reward, not {type(mdp).__name__}.")
-        table = np.asarray(lanes.as_reward(mdp, reward))
+        reward = lanes.as_payments(mdp, reward)
+        table = np.asarray(lanes.expected(reward))
         if table.ndim > 2:
             raise InputError(f"MDPSampler takes one reward, not a batch {table.shape[:-2]}.")
         pair = np.asarray(mdp._pair)
