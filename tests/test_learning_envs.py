@@ -27,7 +27,8 @@ def test_wind_follows_its_formula():
 def test_portfolio_rewards_match_an_account_in_shares():
     earlier, later = Portfolio(PRICES, cost=0.01, lookback=1, horizon=1).split(0.5)
     np.testing.assert_allclose(earlier.returns, PRICES[1:3] / PRICES[:2] - 1)
-    state, shares, step = later.reset(jax.random.key(0)), 0.5 / PRICES[2], jax.jit(Portfolio.step)
+    state, step = later.reset(jax.random.key(0)), jax.jit(Portfolio.step)
+    shares = np.asarray(state[1]) / PRICES[2]
     for day, weights in ((2, np.array([0.8, 0.2])), (3, np.array([0.1, 0.9]))):
         held = shares * PRICES[day]
         seen = [*held / held.sum(), *PRICES[day] / PRICES[day - 1] - 1]

@@ -25,7 +25,7 @@ class Portfolio(Environment):
 
     An action has an entry in [-4, 4] for each asset, and the weights are its softmax. An
     observation is the weights held, and then the last `lookback` days' returns. An episode starts
-    from equal weights on a random day. For cash, add an asset whose price is constant.
+    from random weights on a random day. For cash, add an asset whose price is constant.
 
     Args:
         prices: [days, assets], from the earliest.
@@ -112,8 +112,9 @@ class Portfolio(Environment):
 
     def reset(self, key: Array) -> tuple[Array, Array]:
         days, assets = self.returns.shape
-        day = jax.random.randint(key, (), self.lookback, days - (self.horizon or 0) + 1)
-        return day, jnp.full(assets, 1 / assets)
+        when, what = jax.random.split(key)
+        day = jax.random.randint(when, (), self.lookback, days - (self.horizon or 0) + 1)
+        return day, jax.nn.softmax(jax.random.normal(what, (assets,)))
 
     def step(self, key: Array, state: Any, action: Array) -> tuple[Any, Array, bool]:
         (day, held), weights = state, jax.nn.softmax(action)

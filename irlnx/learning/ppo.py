@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
 from irlnx.errors import InputError
@@ -138,8 +139,12 @@ class PPO(ActorCritic):
             return (actor, critic, (first, second)), None
 
         carry = actor, critic, optimizers
-        actor, critic, optimizers = lax.scan(improve, carry, self._batches(key))[0]
-        return _Known(_Policy(actor, inputs), critic, optimizers), expected
+        moved, critic, optimizers = lax.scan(improve, carry, self._batches(key))[0]
+        # Clipping does not bound a step, and one too long can wreck a policy that has little noise.
+        # So a round that moves log probabilities by much more than `clip` is scaled back.
+        change = jnp.sqrt(jnp.mean((jax.vmap(moved.weigh)(before, *taken)[0] - odds) ** 2))
+        kept: Any = optax.incremental_update(moved, actor, jnp.minimum(1.5 * self.clip / change, 1))
+        return _Known(_Policy(kept, inputs), critic, optimizers), expected
 
     def _batches(self, key: Array) -> Array:
         """The rows of each gradient in a round."""
