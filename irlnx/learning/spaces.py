@@ -60,13 +60,17 @@ class Step(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Spaces:
-    """The shapes of an environment. Observations are numbered if `states` says how many."""
+    """The shapes of an environment. Observations are numbered if `states` says how many.
+
+    A network's clock runs at `pace`, which is 1 unless it acts under another horizon than its own.
+    """
 
     observation: tuple[int, ...]
     states: int | None
     actions: Box | int
     horizon: int | None
     time_limit: int | None
+    pace: float = 1.0
 
     @property
     def longest(self) -> int:
@@ -91,7 +95,7 @@ class Spaces:
     def features(self, view: View) -> Array:
         """A network's input. Under a horizon it ends with the share of the time that has passed."""
         seen = jax.nn.one_hot(view.observation, self.states) if self.states else view.observation
-        clock = [view.time / self.horizon] if self.horizon else []
+        clock = [jnp.floor(view.time * self.pace) / self.horizon] if self.horizon else []
         return jnp.hstack([jnp.ravel(seen), *clock], dtype=FLOAT)
 
     def played(self, action: Any) -> Any:

@@ -204,8 +204,13 @@ class Trained:
     def _lesson_in(self, spaces: Spaces) -> Lesson:
         """The lesson in other spaces. A network's clock stretches to any horizon."""
         own = self._lesson.spaces
-        stretches = spaces.horizon and own.horizon and not isinstance(self.learner, QLearning)
-        horizon = own.horizon if stretches else spaces.horizon
-        if dataclasses.replace(spaces, horizon=horizon, time_limit=own.time_limit) != own:
+        like = dataclasses.replace(spaces, time_limit=own.time_limit)
+        pace = 1.0
+        if own.horizon and spaces.horizon and not isinstance(self.learner, QLearning):
+            like, pace = (
+                dataclasses.replace(like, horizon=own.horizon),
+                own.horizon / spaces.horizon,
+            )
+        if like != own:
             raise InputError(f"The agents learnt in {own}, and cannot act in {spaces}.")
-        return self._lesson._with(spaces=spaces)
+        return self._lesson._with(spaces=dataclasses.replace(own, pace=pace))
