@@ -42,7 +42,7 @@ def grid() -> Outcome:
     task, figures = envs.aggregation_grid(), {}
     env, start = learning.MDPSampler(task.mdp, task.reward), task.mdp.states.get_loc("0,0")
     for aggregator in (Sum(0.9), Max(0.9), Min(0.9), Mean(), 0.7 * Min() + 0.3 * Max()):
-        q = learning.train(0, env, aggregator, learning.QLearning(), 200_000, seeds=SEEDS).q
+        q = learning.train(0, env, aggregator, learning.QLearning(), 100_000, seeds=SEEDS).q
         planned = np.asarray(irlnx.q_values(task.mdp, task.reward, irlnx.Agent(aggregator)))
         for action in ("right", "down"):
             figures[repr(aggregator), action] = q[:, start, task.mdp.actions.get_loc(action)]

@@ -10,7 +10,7 @@ from flax import nnx
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from irlnx.aggregators import Aggregator, Mean, Variance
+from irlnx.aggregators import Aggregator, Mean, Sharpe, Variance
 from irlnx.aggregators.base import _Combination
 from irlnx.kernels import folds
 from irlnx.learning.spaces import FLOAT
@@ -106,6 +106,11 @@ class Critic(Node):
             worst = choose(lower, other, worst)
         return worst
 
+    def steadied(self, aggregator: Aggregator, statistic: Any) -> Any:
+        """A prediction whose score has a safe slope. See `_floored`."""
+        typical = self._statistic(aggregator, jnp.zeros_like(self.scale.mean))
+        return _by_part(_floored, aggregator, statistic, typical)
+
     def loss(self, aggregator: Aggregator, inputs: Array, targets: Any) -> Array:
         """The squared error on a batch. It is least at the expectation of the targets."""
         scale, total = lax.stop_gradient(self.scale), jnp.zeros((), FLOAT)
@@ -149,33 +154,49 @@ class Critic(Node):
 
 
 def _by_part(function: Callable[..., Any], aggregator: Aggregator, *statistics: Any) -> Any:
-    """`function(update, *statistics)` for each part of a combination, known by its update."""
+    """`function(part, *statistics)` for each part of a combination."""
     if not isinstance(aggregator, _Combination):
-        return function(type(aggregator).update, *statistics)
+        return function(aggregator, *statistics)
     sides = zip((aggregator.left, aggregator.right), *statistics, strict=True)
     return tuple(_by_part(function, *side) for side in sides)
 
 
-def _decoded(update: Any, coordinates: Any) -> Any:
-    if update not in (Mean.update, Variance.update):
+def _like(part: Aggregator, *kinds: type[Aggregator]) -> bool:
+    """Whether it keeps the statistic of one of these."""
+    return any(type(part).update is kind.update for kind in kinds)
+
+
+def _decoded(part: Aggregator, coordinates: Any) -> Any:
+    if not _like(part, Mean, Variance):
         return coordinates
     count, mean = jnp.maximum(coordinates[0], 1), coordinates[1]
-    if update is Mean.update:
+    if _like(part, Mean):
         return count, count * mean
     return count, mean, count * jnp.maximum(coordinates[2], 0)
 
 
-def _encoded(update: Any, target: Any, predicted: Any) -> Any:
-    if update is Mean.update:
+def _encoded(part: Aggregator, target: Any, predicted: Any) -> Any:
+    if _like(part, Mean):
         return target[0], target[1] / target[0]
-    if update is Variance.update:
+    if _like(part, Variance):
         # Deviations are from the pooled mean, so the spread between samples counts too.
         return target[0], target[1], target[2] / target[0] + (target[1] - predicted[1]) ** 2
     return target
 
 
-def _weights(update: Any, target: Any, predicted: Any) -> Any:
+def _weights(part: Aggregator, target: Any, predicted: Any) -> Any:
     ones = jax.tree.map(jnp.ones_like, target)
-    if update not in (Mean.update, Variance.update):
+    if not _like(part, Mean, Variance):
         return ones
     return ones[0], *[target[0] / predicted[0]] * (len(target) - 1)
+
+
+def _floored(part: Aggregator, predicted: Any, typical: Any) -> Any:
+    """A Sharpe ratio's variance, raised to half the typical one.
+
+    The slope goes as variance^-1.5, so one prediction that strays near 0 would drown all others.
+    """
+    if not isinstance(part, Sharpe):
+        return predicted
+    count, mean, squares = predicted
+    return count, mean, jnp.maximum(squares, count * typical[2] / typical[0] / 2)

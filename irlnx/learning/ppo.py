@@ -120,7 +120,7 @@ class PPO(ActorCritic):
         before, after = inputs.standard(before), inputs.standard(after)
 
         predict = jax.vmap(functools.partial(critic, aggregator))
-        expected = predict(before)
+        expected = jax.vmap(functools.partial(critic.steadied, aggregator))(predict(before))
         later = jax.tree.map(lambda x: x.reshape(-1, self.envs, *x.shape[1:]), predict(after))
         trace = functools.partial(traced_targets, aggregator, trace=self.trace)
         targets = flat(jax.vmap(trace, 1, 1)(steps, later))
