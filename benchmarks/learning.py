@@ -81,12 +81,16 @@ def lunar_lander() -> Outcome:
 
 
 def wind() -> Outcome:
-    """Each agent should be best on its objective, within 2 standard errors of the difference."""
+    """Each agent should be best on its objective, or within noise of the best.
+
+    Noise is 2 standard errors of a difference between agents as steady as the best one. Counting
+    an agent's own scatter would let it pass by being erratic.
+    """
     table, met = run("train_wind"), True
     for objective, part in table.groupby("objective"):
         scores = part.groupby("agent")["score"]
         mean, error = scores.mean(), scores.sem()
-        noise = 2 * np.hypot(error[objective], error[mean.idxmax()])
+        noise = 2 * np.sqrt(2) * error[mean.idxmax()]
         met &= mean.max() - mean[objective] <= noise + 1e-4
     return "Scores", table, met
 

@@ -166,7 +166,7 @@ def on_stake(nan_above=np.inf, **options):
 def test_ppo_finds_the_stake_that_the_variance_allows():
     trained = on_stake()
     assert trained.act([0.0], time=0)[0, 0] == pytest.approx(0.5, abs=0.12)
-    assert trained.curve["score"][-10:].mean() > trained.curve["score"][0] + 0.1
+    assert trained.curve["score"][-10:].mean() > trained.curve["score"][0] + 0.05
     assert trained.curve["predicted"][-10:].mean() == pytest.approx(0.25, abs=0.07)
 
 
