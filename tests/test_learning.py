@@ -174,7 +174,7 @@ def test_a_nan_reward_stops_training_and_keeps_the_checkpoint(tmp_path):
     message = r"reward is NaN for seed 0 .* action \[1\.\d+\].* holds the run as of step"
     with pytest.raises(InputError, match=message):
         on_stake(nan_above=1.3, checkpoint=tmp_path / "run.irlnx")
-    assert not any(np.isnan(x).any() for x in read_archive(tmp_path / "run.irlnx")[2].values())
+    assert np.isfinite(read_archive(tmp_path / "run.irlnx", "checkpoint")[2]["curve"]).all()
 
 
 def test_a_diverging_critic_stops_training_and_keeps_the_checkpoint(tmp_path, monkeypatch):

@@ -136,7 +136,7 @@ def test_a_config_trains_resumes_and_is_not_replaced(tmp_path):
         ("world.costs=0.1", "Unknown config key 'world.costs'. Did you mean 'cost'"),
         ("world.date_format='%d'", "world.prices"),
         ("world.prices=absent.csv", "Cannot read absent.csv"),
-        ("world.split=0.001", "shorten the horizon"),
+        ("world.split=0.00001", "shorten the horizon"),
         ("objectives.sum=Summ()", "Did you mean 'Sum'"),
     ],
 )

@@ -13,7 +13,6 @@ from irlnx.aggregators import Aggregator
 from irlnx.discounts import Discount
 from irlnx.errors import InputError, check_count
 from irlnx.kernels import folds
-from irlnx.kernels.matrices import widen
 from irlnx.learning import monitor, rounds
 from irlnx.learning.environment import Environment, MDPSampler
 from irlnx.learning.learner import Learner, Lesson
@@ -195,7 +194,7 @@ class Trained:
         for at in np.argwhere(live & ~np.isfinite(steps.reward)):
             monitor.check_step(spaces, member(steps, tuple(at)), f"for seed {at[0]}")
         seen, played, rewards = (
-            np.where(widen(live, x.ndim), x, 0)
+            np.where(live.T, x.T, 0).T
             for x in (steps.after.observation, spaces.played(steps.action), steps.reward)
         )
         seen = np.concatenate([steps.before.observation[:, :, :1], seen], 2)
