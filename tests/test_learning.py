@@ -159,8 +159,10 @@ class Stake(Environment):
 
 
 def on_stake(nan_above=np.inf, **options):
-    learner = PPO(hidden=(), envs=32, rollout=8, epochs=2, learning_rate=0.02, noise=0.2, trace=0.5)
-    return train(0, Stake(nan_above, horizon=4), WARY, learner, 25_600, **options)
+    learner = PPO(
+        hidden=(), envs=128, rollout=8, epochs=4, learning_rate=0.02, noise=0.2, trace=0.5
+    )
+    return train(0, Stake(nan_above, horizon=4), WARY, learner, 102_400, **options)
 
 
 def test_ppo_finds_the_stake_that_the_variance_allows():
@@ -190,7 +192,7 @@ def test_a_diverging_critic_stops_training_and_keeps_the_checkpoint(tmp_path, mo
         return advance(pool, lesson, (known, copies), keys, clocks)
 
     monkeypatch.setattr(irlnx.learning.rounds, "advance", kicked)
-    with pytest.raises(irlnx.ConvergenceError, match=r"critic diverged .* as of step 1,536"):
+    with pytest.raises(irlnx.ConvergenceError, match=r"critic diverged .* as of step 6,144"):
         on_stake(checkpoint=tmp_path / "run.irlnx")
     monkeypatch.undo()
     assert on_stake(checkpoint=tmp_path / "run.irlnx").curve.equals(on_stake().curve)
