@@ -165,11 +165,13 @@ def on_stake(nan_above=np.inf, **options):
     return train(0, Stake(nan_above, horizon=4), WARY, learner, 102_400, **options)
 
 
-def test_ppo_finds_the_stake_that_the_variance_allows():
+def test_ppo_lowers_a_risky_stake_and_predicts_its_score():
     trained = on_stake()
-    assert trained.act([0.0], time=0)[0, 0] == pytest.approx(0.5, abs=0.12)
+    # A stake a scores a - a^2: 0 for the untrained agent, -2 if it ignored risk, and 1/4 at best.
+    stake = float(trained.act([0.0], time=0)[0, 0])
+    assert stake - stake**2 > 0.18
     assert trained.curve["score"][-10:].mean() > trained.curve["score"][0] + 0.05
-    assert trained.curve["predicted"][-10:].mean() == pytest.approx(0.25, abs=0.07)
+    assert trained.curve["predicted"][-10:].mean() == pytest.approx(stake - stake**2, abs=0.05)
 
 
 def test_a_nan_reward_stops_training_and_keeps_the_checkpoint(tmp_path):

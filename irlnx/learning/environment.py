@@ -98,7 +98,7 @@ class Environment(Node):
 
     def _identity(self) -> str:
         """What tells it from another, in any process."""
-        leaves, fields = jax.tree.leaves(self), dataclasses.fields(self)  # type: ignore[arg-type]
+        leaves, fields = jax.tree.leaves(self), dataclasses.fields(self)
         fixed = [getattr(self, field.name) for field in fields if field.metadata.get("static")]
         digest = hashlib.sha256(re.sub(r" at 0x\w+", "", repr(fixed)).encode())
         digest.update(b"".join(np.asarray(x).tobytes() for x in leaves))
