@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+NOTEBOOKS ?= notebooks/*.ipynb
 
 .PHONY: demo test lint notebooks peers benchmarks
 
@@ -15,7 +16,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 notebooks: .venv/installed-dev
-	printf '%s\n' notebooks/*.ipynb | PATH="$(CURDIR)/$(BIN):$$PATH" xargs -P 2 -n 1 jupyter-execute
+	printf '%s\n' $(NOTEBOOKS) | PATH="$(CURDIR)/$(BIN):$$PATH" xargs -P 2 -n 1 jupyter-execute
 
 benchmarks: .venv/installed
 	$(BIN)/python -m benchmarks

@@ -1,15 +1,9 @@
 """Run the benchmarks on JAX's default device, print a Markdown table, and save JSON and a plot."""
 
-import argparse
 import dataclasses
-import os
-import platform
-from pathlib import Path
-
-import jax
 
 from benchmarks import aggregators, ambiguity, bandwidth, buses, data, kernels, picture, scale
-from benchmarks.harness import SKIPPED, Row, noting_absence
+from benchmarks.harness import SKIPPED, Row, command, machine, noting_absence
 from irlnx.io.files import write_json
 
 BENCHMARKS = {
@@ -62,29 +56,18 @@ def line(row: Row) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}")
-    parser.add_argument("--out", type=Path, default=Path("results/benchmarks"))
-    arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(BENCHMARKS):
-        parser.error(f"no benchmark {unknown.pop()!r}; choose from {', '.join(BENCHMARKS)}")
-    machine = {
-        "device": jax.devices()[0].device_kind,
-        "cores": os.cpu_count(),
-        "jax": jax.__version__,
-        "python": platform.python_version(),
-    }
-    print(f"{machine}\n\n| {HEADER} |\n{'|---' * 9}|")
+    names, out = command("benchmarks", __doc__, BENCHMARKS)
+    print(f"{machine()}\n\n| {HEADER} |\n{'|---' * 9}|")
     rows = []
-    for name in arguments.names or BENCHMARKS:
+    for name in names:
         with noting_absence():
             for row in BENCHMARKS[name]():
                 print(line(row), flush=True)
                 rows.append(row)
     records = [dataclasses.asdict(row) | {"ratio": row.ratio, "met": row.met} for row in rows]
-    content = {"format_version": 1, "machine": machine, "rows": records, "skipped": SKIPPED}
-    write_json(arguments.out / "benchmarks.json", content)
-    picture.draw(rows, f"irlnx on {machine['device']}", arguments.out / "benchmarks.png")
+    content = {"format_version": 1, "machine": machine(), "rows": records, "skipped": SKIPPED}
+    write_json(out / "benchmarks.json", content)
+    picture.draw(rows, f"irlnx on {machine()['device']}", out / "benchmarks.png")
 
 
 if __name__ == "__main__":

@@ -3,16 +3,15 @@
 Run `python -m benchmarks.accuracy`. It prints Markdown tables, and saves them as JSON.
 """
 
-import argparse
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 import irlnx
+from benchmarks.harness import command
 from irlnx import Agent, discounts
 from irlnx.io.files import write_json
 
@@ -23,6 +22,7 @@ TELLING = irlnx.envs.random_acyclic(27)
 """Of the seeds 0 to 99, the world in which either stance is worst at imitating the other."""
 
 MODEL = irlnx.rewards.Linear(TASK.features)
+SETS = 500
 GUESS = discounts.Hyperbolic(0.3)
 
 
@@ -73,18 +73,16 @@ def stances(sets: int) -> Iterator[dict[str, Any]]:
 
 def main() -> None:
     studies = {study.__name__: study for study in (coverage, stances)}
-    parser = argparse.ArgumentParser("python -m benchmarks.accuracy", description=__doc__)
-    parser.add_argument("name", choices=studies)
-    parser.add_argument("--sets", type=int, default=500)
-    parser.add_argument("--out", type=Path, default=Path("results/benchmarks"))
-    arguments, rows = parser.parse_args(), []
-    with jax.enable_x64(True), warnings.catch_warnings(action="ignore"):
-        for row in studies[arguments.name](arguments.sets):
-            if not rows:
-                print(f"| {' | '.join(row)} |\n{'|---' * len(row)}|")
-            print(f"| {' | '.join(map(str, row.values()))} |", flush=True)
-            rows.append(row)
-    write_json(arguments.out / f"{arguments.name}.json", {"format_version": 1, "rows": rows})
+    names, out = command("benchmarks.accuracy", __doc__, studies)
+    for name in names:
+        rows: list[dict[str, Any]] = []
+        with jax.enable_x64(True), warnings.catch_warnings(action="ignore"):
+            for row in studies[name](SETS):
+                if not rows:
+                    print(f"\n| {' | '.join(row)} |\n{'|---' * len(row)}|")
+                print(f"| {' | '.join(map(str, row.values()))} |", flush=True)
+                rows.append(row)
+        write_json(out / f"{name}.json", {"format_version": 1, "rows": rows})
 
 
 if __name__ == "__main__":

@@ -1,15 +1,17 @@
 """Timing, peers in their own environments, and the rows of the report."""
 
+import argparse
 import contextlib
 import dataclasses
 import os
+import platform
 import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -93,6 +95,23 @@ def measure(*calls: Callable[[], Any], budget: float = 3.0) -> list[Timed]:
         rounds.append([once(call)[1] for call in calls])
     medians = map(statistics.median, zip(*rounds, strict=True))
     return [Timed(a, warm, max(t - warm, 0)) for (a, t), warm in zip(firsts, medians, strict=True)]
+
+
+def command(module: str, about: str | None, known: Collection[str]) -> tuple[list[str], Path]:
+    """The benchmarks that the command line names, by default all, and the folder for results."""
+    parser = argparse.ArgumentParser(f"python -m {module}", description=about)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(known)}")
+    parser.add_argument("--out", type=Path, default=Path("results/benchmarks"))
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(known):
+        parser.error(f"no benchmark {unknown.pop()!r}; choose from {', '.join(known)}")
+    return arguments.names or list(known), arguments.out
+
+
+def machine() -> dict[str, Any]:
+    """What the figures were measured on."""
+    versions = {"jax": jax.__version__, "python": platform.python_version()}
+    return {"device": jax.devices()[0].device_kind, "cores": os.cpu_count()} | versions
 
 
 def process(python: str | Path, *arguments: Any) -> float:

@@ -3,17 +3,14 @@
 Those that compare objectives run a shipped config, so `irlnx run` gives the same agents.
 """
 
-import argparse
-import platform
 import tempfile
 import time
-from pathlib import Path
 
-import jax
 import numpy as np
 import pandas as pd
 
 import irlnx
+from benchmarks.harness import command, machine
 from irlnx import envs, experiments, learning
 from irlnx.aggregators import Max, Mean, Min, Sharpe, Sum
 from irlnx.experiments.training import crossed
@@ -124,26 +121,16 @@ def markdown(table: pd.DataFrame) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.learning", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}")
-    parser.add_argument("--out", type=Path, default=Path("results/benchmarks"))
-    arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(BENCHMARKS):
-        parser.error(f"no benchmark {unknown.pop()!r}; choose from {', '.join(BENCHMARKS)}")
-    machine = {
-        "device": jax.devices()[0].device_kind,
-        "jax": jax.__version__,
-        "python": platform.python_version(),
-    }
-    for name in arguments.names or BENCHMARKS:
+    names, out = command("benchmarks.learning", __doc__, BENCHMARKS)
+    for name in names:
         began = time.perf_counter()
         caption, table, met = BENCHMARKS[name]()
         seconds = time.perf_counter() - began
         verdict = "" if met is None else " Goal met." if met else " Goal **missed**."
         print(f"{name}, {seconds:.0f} s. {caption}.{verdict}\n\n{markdown(table)}\n", flush=True)
-        record = {"caption": caption, "met": met, "seconds": seconds, "machine": machine}
+        record = {"caption": caption, "met": met, "seconds": seconds, "machine": machine()}
         record |= {"format_version": 1, "rows": table.to_dict("records")}
-        write_json(arguments.out / f"learning_{name}.json", record)
+        write_json(out / f"learning_{name}.json", record)
 
 
 if __name__ == "__main__":

@@ -56,9 +56,9 @@ def run(
         bool, typer.Option("--overwrite", help="Replace the results that are in the folder.")
     ] = False,
 ) -> None:
-    """Fit what a config describes, and write result.json, tables and plots.
+    """Do what a config describes, and write result.json, tables and plots.
 
-    A sweep that was stopped goes on from where it was.
+    A sweep or a training run that was stopped goes on from where it was.
     The exit status is 1 if a fit did not converge, and 2 for bad input.
     """
     from irlnx.experiments import runner

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import irlnx
 from irlnx import Demonstrations, InputError, envs
 from irlnx import discounts as D
-from irlnx.envs.toy_text import from_gymnasium
+from irlnx.envs import from_gymnasium
 
 GYM = envs.gym().mdp
 ROWS = pd.DataFrame(
@@ -58,6 +58,8 @@ def test_unseen_pairs_are_reported():
     assert world.mdp.available.sum() == 4
     with pytest.raises(InputError, match="row 1: state 's1', action 'home' is only ever"):
         irlnx.estimate_world(ROWS)
+    with pytest.raises(InputError, match="states 's0' and 'S0'"):
+        irlnx.estimate_world(ROWS.assign(state=["s0", "s1", "S0", "s1", "s0"]), end="out")
     stays = irlnx.estimate_world(ROWS, unseen="stay")
     assert stays.mdp.available.all() and stays.unseen.chosen.sum() == 3
     told = ROWS.assign(next_state=["s1", "out", "s1", "out", "out"])

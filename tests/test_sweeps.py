@@ -15,6 +15,7 @@ import irlnx
 from irlnx import Agent, InputError, ambiguity, envs, experiments
 from irlnx import discounts as D
 from irlnx.experiments import cells, config, schema
+from irlnx.experiments.train_schema import TrainConfig
 from irlnx.planning.simulation import count_sampler
 from tests.conftest import ROOT
 from tests.worlds import world
@@ -140,7 +141,7 @@ def test_mistakes_are_named_before_any_work(small, tmp_path, override, message):
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.toml")), ids=lambda p: p.stem)
 def test_shipped_configs_are_valid(path):
     for tree in config.load(path).values():
-        kind = {"sweep": schema.SweepConfig, "paths": schema.PathsConfig}
+        kind = {"sweep": schema.SweepConfig, "paths": schema.PathsConfig, "train": TrainConfig}
         assert config.validated(next((kind[k] for k in kind if k in tree), schema.Config), tree)
 
 

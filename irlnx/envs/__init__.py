@@ -5,6 +5,7 @@ from irlnx.envs.paper import chain, crossroads, delay, gym, tempt
 from irlnx.envs.portfolio import Market, Portfolio
 from irlnx.envs.random_worlds import random_acyclic, random_cyclic
 from irlnx.envs.task import Task
+from irlnx.envs.toy_text import from_gymnasium
 from irlnx.envs.wind import Wind
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "chain",
     "crossroads",
     "delay",
+    "from_gymnasium",
     "gridworld",
     "gym",
     "random_acyclic",

@@ -1,6 +1,5 @@
 """Running a config: fit each case, and write what was found."""
 
-import importlib
 import re
 import tempfile
 from collections.abc import Iterable
@@ -17,6 +16,8 @@ from irlnx.experiments.build import Study, build_study
 from irlnx.experiments.config import Tree, load, locate, validated
 from irlnx.experiments.schema import Config, PathsConfig, SweepConfig
 from irlnx.experiments.sweeps import run_sweep
+from irlnx.experiments.train_schema import TrainConfig
+from irlnx.experiments.training import run_training
 from irlnx.experiments.walks import run_paths
 from irlnx.fitting import FitResult
 from irlnx.io.files import write_csv, write_text
@@ -27,14 +28,15 @@ def run(
 ) -> dict[str, FitResult] | pd.DataFrame:
     """What `irlnx run` does.
 
-    It returns a table for `[sweep]` or `[paths]`. Otherwise it returns each case's fit by name, or
-    a single one under `""`.
+    It returns a table for `[sweep]`, `[paths]` or `[train]`. Otherwise it returns each case's fit
+    by name, or a single one under `""`.
 
     Args:
         config: A TOML file, or the name of a shipped one such as `"quickstart"`.
         out: The folder for the results.
         overrides: Changes to the config, such as `"agent.beta=2"`.
-        overwrite: Replace the results that are in `out` already. Without it, a sweep resumes.
+        overwrite: Replace the results that are in `out` already. Without it, a sweep or a
+            training run resumes.
     """
     trees = load(locate(config), overrides)
     if jax.process_index() == 0:
@@ -45,10 +47,11 @@ def run(
 
 
 def _run(trees: dict[str, Tree], out: Path, overwrite: bool) -> dict[str, FitResult] | pd.DataFrame:
-    kinds: dict[str, Any] = {"sweep": (SweepConfig, run_sweep), "paths": (PathsConfig, run_paths)}
-    if any("train" in tree for tree in trees.values()):
-        training = importlib.import_module("irlnx.experiments.training")
-        kinds["train"] = training.TrainConfig, training.run_training
+    kinds: dict[str, Any] = {
+        "sweep": (SweepConfig, run_sweep),
+        "paths": (PathsConfig, run_paths),
+        "train": (TrainConfig, run_training),
+    }
     for key, (schema, run_kind) in kinds.items():
         if any(key in tree for tree in trees.values()):
             if "" not in trees:

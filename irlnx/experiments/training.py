@@ -19,8 +19,6 @@ from irlnx.io.files import write_csv, write_text
 from irlnx.learning.loop import prepare
 from irlnx.plots.learning import learning_curve, trajectories
 
-__all__ = ["TrainConfig", "crossed", "run_training"]
-
 _LEARNERS = {"q_learning": learning.QLearning, "ppo": learning.PPO, "td3": learning.TD3}
 _TABLE_KEYS = {"date", "assets", "date_format", "max_gap"}
 

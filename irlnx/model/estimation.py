@@ -1,6 +1,7 @@
 """A world estimated from the decisions made in it."""
 
 import dataclasses
+import unicodedata
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -13,7 +14,7 @@ from irlnx.errors import InputError, check_choice
 from irlnx.model import checks
 from irlnx.model.demonstrations import Demonstrations
 from irlnx.model.episodes import read_log
-from irlnx.model.labels import labels_from, pair_name
+from irlnx.model.labels import Labels, labels_from, pair_name
 from irlnx.model.mdp import MDP
 from irlnx.model.tables import Source
 
@@ -78,6 +79,9 @@ def estimate_world(
     ]
     state_labels = labels_from("state", states, named + [end] * (end is not None))
     action_labels = labels_from("action", actions, log.table.cells(action).unique())
+    for labels, given in ((state_labels, states), (action_labels, actions)):
+        if given is None:
+            _refuse_look_alikes(labels, log.table.origin)
     here, chosen = log.positions(state, state_labels), log.positions(action, action_labels)
     ended = checks.terminal_mask(terminal, state_labels)
     last = np.append(np.diff(log.episode) > 0, True)
@@ -132,3 +136,15 @@ def estimate_world(
             stacklevel=2,
         )
     return EstimatedWorld(mdp, demos, report)
+
+
+def _refuse_look_alikes(labels: Labels, origin: str) -> None:
+    """With no world to check them against, a slip of the keyboard would become a new label."""
+    first: dict[str, Any] = {}
+    for label in labels.index:
+        plain = unicodedata.normalize("NFKC", str(label)).casefold().rstrip(".")
+        if first.setdefault(plain, label) != label:
+            raise InputError(
+                f"{origin} has the {labels.kind}s {first[plain]!r} and {label!r}. Spell them "
+                f"alike, or if they do differ, list all the labels in {labels.kind}s=."
+            )
