@@ -111,11 +111,13 @@ def profile(
 ) -> Axes:
     """`result.profile`, less the fit's log-likelihood. Values above the line are not rejected."""
     heights = result.profile(name, values) - result.log_likelihood
+    heights[estimate := result.table["estimate"][name]] = 0
+    heights = heights.sort_index()
     ax = canvas(
         ax, xlabel=literal([name])[0], ylabel="log-likelihood, less the fit's", title="Profile"
     )
     ax.plot(heights.index, heights, color=FITTED)
-    ax.plot(result.table["estimate"][name], 0, "o", color=FITTED)
+    ax.plot(estimate, 0, "o", color=FITTED)
     ax.axhline(-(critical(level) ** 2) / 2, color="0.6", linestyle="--", label=f"{level:.0%} level")
     ax.legend(frameon=False)
     return ax
