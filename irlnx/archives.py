@@ -40,6 +40,8 @@ def write_archive(
     """Write the file whole or not at all. `kind` says what it holds."""
     if (path := Path(path).expanduser()).is_dir():
         raise InputError(f"{path} is a folder. Name a file.")
+    if blocking := next((x for x in path.parents if x.is_file()), None):
+        raise InputError(f"Cannot write {path}: {blocking} is a file. Name another folder.")
     header = {"format_version": FORMAT_VERSION, "irlnx": __version__, "kind": kind}
     with (
         atomic(path) as draft,

@@ -65,7 +65,7 @@ def run(
 
     _keep_compiled_code()
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(action="default", category=UserWarning):
             warnings.showwarning = lambda text, *_, **__: typer.echo(f"Warning: {text}", err=True)
             results = runner.run(config, out, overrides or (), overwrite=overwrite)
     except (InputError, OSError, ConvergenceError) as error:

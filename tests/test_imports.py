@@ -63,6 +63,10 @@ def test_unseen_pairs_are_reported():
     stays = irlnx.estimate_world(ROWS, unseen="stay")
     assert stays.mdp.available.all() and stays.unseen.chosen.sum() == 3
     told = ROWS.assign(next_state=["s1", "out", "s1", "out", "out"])
+    partly = irlnx.estimate_world(
+        told.assign(next_state=["s1", "out", "s1", "out", None]), terminal="out", unseen="stay"
+    )
+    assert partly.unseen.query("chosen > 0").values.tolist() == [["s0", "home", 1]]
     again = irlnx.estimate_world(told, terminal=["out"], unseen="unavailable")
     pd.testing.assert_frame_equal(again.mdp.transitions, world.mdp.transitions)
 

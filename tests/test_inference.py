@@ -250,6 +250,9 @@ def test_a_hierarchy_finds_how_much_subjects_differ():
     [
         (lambda r: r.intervals("exact"), "Unknown method"),
         (lambda r: r.intervals(level=95), "level is 95"),
+        (lambda r: r.what_if({"a": 0}), "takes an MDP first"),
+        (lambda r: r.what_if(reward=r.reward, params={"a": 0}), "replaces the whole reward"),
+        (lambda r: r.predict(ROWS), "Expected Demonstrations"),
         (lambda r: r.profile("c"), "Unknown parameter 'c'"),
         (lambda r: r.what_if(params={"beta": -1}), "beta is -1"),
         (lambda r: irlnx.fit_many(MDP, DEMOS, MODEL, AGENT, restart=3), "Did you mean 'restarts'"),
@@ -265,3 +268,17 @@ def test_a_hierarchy_finds_how_much_subjects_differ():
 def test_bad_requests_are_named(result, call, message):
     with pytest.raises(InputError, match=message):
         call(result)
+
+
+def test_what_one_subject_alone_informs_is_neither_trusted_nor_rewarded():
+    """Coin flips, with each subject in a state of its own."""
+    rows = ROWS[:720].assign(state=lambda r: r.subject, action=RNG.integers(0, 2, 720))
+    demos, own = Demonstrations.from_table(rows, MDP), np.zeros((13, 2, 12))
+    own[:12, 1] = np.eye(12)
+    models = {"own": rewards.Linear(own), "pooled": rewards.Linear(own.sum(-1, keepdims=True))}
+    found = irlnx.compare(MDP, demos, models, dict.fromkeys(models, AGENT), covariance="cluster")
+    assert_allclose(found.table.held_out["own"], np.log(0.5))
+    table = found.fits["own"].table
+    assert (table.status == "few clusters").all() and table.stderr.isna().all()
+    assert np.isinf(found.fits["own"].intervals("bootstrap", draws=40).high).all()
+    assert found.fits["pooled"].table.status["w0"] == "ok"

@@ -56,6 +56,12 @@ def test_results_come_back_and_still_work(again):
     ranked = irlnx.compare(MDP, DEMOS, MODEL, {"h": AGENT}, folds=None)
     loaded = again([result, fits, ranked])
     assert loaded[0].summary() == result.summary() and loaded[0].mdp is loaded[1][3].mdp
+    profile = result.profile("a", [0.0])
+    pd.testing.assert_series_equal(again(profile), profile)
+    times = pd.DataFrame(
+        {"day": pd.to_datetime(["2024-01-31", None]), "wait": pd.to_timedelta([1, 2], "s")}
+    )
+    pd.testing.assert_frame_equal(again(times), times, check_dtype=False)
     for old, new in zip([result, fits, ranked], loaded, strict=True):
         pd.testing.assert_frame_equal(old.table, new.table)
     pd.testing.assert_frame_equal(loaded[0].predict(), result.predict())

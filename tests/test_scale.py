@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
+from scipy.sparse.linalg import spsolve
 
 import irlnx
 from irlnx import Agent, InputError, aggregators, envs
@@ -77,6 +78,33 @@ def test_a_batch_in_pieces_equals_the_whole(x64, monkeypatch, objective):
     monkeypatch.setenv("IRLNX_MEMORY_GB", "0.001")
     assert prepare(mdp, reward, agent)[0].most in (2, 4, 8)
     jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-9), answers(), whole)
+
+
+def test_vmap_becomes_a_batch_axis(x64):
+    mdp, reward = world("acyclic")
+    rewards, weights = (
+        reward * np.array([1, -2])[:, None, None],
+        np.array([[1, 0.5, 0.2], [1, 0.1, 0.9]]),
+    )
+
+    def q(reward, weights):
+        return irlnx.q_values(mdp, reward, Agent(D.Vector(weights), beta=[1.0, 2.0], backup="soft"))
+
+    nested = jax.vmap(jax.vmap(q, (None, 0)), (0, None))(rewards, weights)
+    assert_allclose(nested, [[q(r, w) for w in weights] for r in rewards])
+
+
+@pytest.mark.parametrize("slip", [0.0, 0.3])
+def test_a_large_ring_in_float32_against_policy_evaluation(slip):
+    step = sparse.csr_array(np.roll(np.eye(2000), 1, 1))
+    moves = [(1 - slip) * step + slip * step.T, slip * step + (1 - slip) * step.T]
+    mdp = irlnx.MDP.from_sparse(sparse.hstack(moves).reshape(4000, 2000))
+    reward = np.random.default_rng(0).normal(size=(2000, 2)).astype(np.float32)
+    q = np.asarray(irlnx.q_values(mdp, reward, Agent(D.Exponential(0.9999))))
+    chosen = 2 * np.arange(2000) + q.argmax(1)
+    gamma, paid = float(np.float32(0.9999)), reward.ravel()[chosen].astype(float)
+    values = spsolve(sparse.eye_array(2000).tocsr() - gamma * mdp.matrix[chosen], paid)
+    assert_allclose(q.max(1), values, rtol=2e-3)
 
 
 def test_a_horizon_of_a_billion_is_refused_at_once():

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from irlnx import rewards
@@ -11,6 +10,8 @@ from irlnx.discounts import Discount
 from irlnx.errors import InputError
 from irlnx.experiments import build, schema
 from irlnx.fitting import Comparison, FitBatch, FitResult, compare, fit, fit_many
+from irlnx.fitting.changes import Change
+from irlnx.fitting.inputs import Arm, Inputs
 
 _MOST_REFITTED = 30
 """With more parameters than this, no interval is found by refitting unless that is asked for."""
@@ -50,6 +51,8 @@ def analyse(config: schema.Config, study: build.Study) -> Analysis:
     changes = {name: _change(name, x, config, study) for name, x in config.what_if.items()}
     if config.fit.per_subject:
         study.demos._groups("subject")
+    if (config.fit.intervals, config.fit.covariance) == ("wald", "none"):
+        raise InputError("fit.intervals = 'wald' needs standard errors. Choose a fit.covariance.")
     options["seed"] = config.seed
     if (section := config.compare) is None:
         result = fit(*data, study.agent, learn=learn, **options)
@@ -103,8 +106,8 @@ def _change(name: str, section: schema.WhatIf, config: schema.Config, study: bui
         model = rewards.Linear.from_table(features, mdp, study.model.names)
     elif section.features is not None:
         raise InputError(f"what_if.{name}.features needs reward.model = 'linear'.")
-    params = {
-        key: value if np.ndim(value) == 0 else np.array(value)
-        for key, value in section.params.items()
-    }
-    return {"mdp": mdp, "model": model, "params": params}
+    change = Change(mdp, section.params, model, None)
+    inputs = Inputs.of([Arm(study.mdp, study.demos, study.model, study.agent)], config.fit.learn)
+    with inputs.precision():
+        change.applied(inputs, 0, {name: x.start for name, x in inputs.unknowns.items()})
+    return {"mdp": mdp, "model": model, "params": section.params}

@@ -15,7 +15,6 @@ from irlnx.fitting.descent import Report
 from irlnx.fitting.estimate import Options, inputs_for
 from irlnx.fitting.inputs import Arm, Inputs
 from irlnx.fitting.problem import log_policy
-from irlnx.fitting.report import FLAT
 from irlnx.fitting.result import FitResult
 from irlnx.fitting.search import findings
 from irlnx.model import MDP, Agent, Demonstrations
@@ -171,9 +170,8 @@ def _tried(
     tallies, scores = inputs.tallies(by), np.zeros(len(fold))
     kept = (tallies.T @ (fold != i) for i in range(fold.max() + 1))
     members = [problem._with(counts=counts.astype(inputs.dtype)) for counts in kept]
-    # What is unbounded on all the data would start each fold on a plateau.
-    start = None if np.isin(whole.status, FLAT).any() else whole.natural
-    parts = findings(inputs.searching(covariance=None), members, tell, None, start)
+    # Folds start afresh: from the estimate, what they never see would keep its held-out value.
+    parts = findings(inputs.searching(covariance=None), members, tell)
     with inputs.precision():
         for i, part in enumerate(parts):
             logs = jax.device_get(log_policy(*cast((problem, part.natural), inputs.dtype)))

@@ -136,18 +136,21 @@ class Inputs:
     def tallies(self, by: str | None = None) -> sparse.csr_array:
         """The problem's counts for each subject or episode, a row to each.
 
-        By default it is subjects if every arm knows them. A subject's label holds across arms.
+        By default it is subjects, if all arms know them and there are several. A subject's label
+        holds across arms.
         """
-        if by is None and any(arm.demos.subjects is None for arm in self.arms):
-            by = "episode"
+        if by is None:
+            known = [arm.demos.subjects for arm in self.arms]
+            labels = {spelling(name) for x in known if x is not None for name in x}
+            by = "subject" if len(labels) > 1 and all(x is not None for x in known) else "episode"
         rows, cells, subjects, n_rows, n_cells = [], [], dict[str, int](), 0, 0
         for arm, part in zip(self.arms, self.problem.parts, strict=True):
             groups = arm.demos._groups(by)
-            if by == "episode" or (labels := arm.demos.subjects) is None:
+            if by == "episode" or (names := arm.demos.subjects) is None:
                 groups = groups + n_rows
             else:
-                known = [subjects.setdefault(spelling(name), len(subjects)) for name in labels]
-                groups = np.array(known)[groups]
+                places = [subjects.setdefault(spelling(name), len(subjects)) for name in names]
+                groups = np.array(places)[groups]
             rows.append(groups[arm.demos._episodes()[0].episode])
             cells.append(n_cells + cells_for(part.stage, arm.demos, part.shape))
             n_rows, n_cells = max(n_rows, groups.max() + 1), n_cells + math.prod(part.shape)

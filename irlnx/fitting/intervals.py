@@ -10,8 +10,8 @@ from irlnx.errors import ConvergenceWarning, InputError, check_count
 from irlnx.fitting.descent import Report
 from irlnx.fitting.inputs import Inputs
 from irlnx.fitting.problem import margin
-from irlnx.fitting.report import Finding, verdict
-from irlnx.fitting.search import Optimum, in_turns, maximise
+from irlnx.fitting.report import FLAT, Finding, verdict
+from irlnx.fitting.search import findings, in_turns, maximise
 
 METHODS = ("wald", "profile", "bootstrap")
 
@@ -54,7 +54,8 @@ def profile(
         problems.append(inputs.problem._with(space=pinned))
         starts.append(pinned.free(np.where(held, value, found.natural)))
     optima = maximise(inputs, problems, np.array(starts), report)
-    _converged(inputs, optima, "points of the profile, which may be too low there")
+    good = np.array([verdict(inputs.problem, x.descent, inputs.settings, None)[0] for x in optima])
+    _warn_of_failures(good, "points of the profile, which may be too low there")
     return np.array([-x.descent.loss for x in optima], np.float64) * found.n_decisions
 
 
@@ -125,7 +126,7 @@ def profile_ends(
 def bootstrap(
     inputs: Inputs, found: Finding, draws: int, by: str | None, report: Report
 ) -> np.ndarray:
-    """[draws, P]: the estimates from resampled subjects or episodes, and NaN where a fit failed."""
+    """[draws, P]: estimates from resampled data; NaN if a fit failed, inf if not identified."""
     tallies, rng = inputs.tallies(by), np.random.default_rng(inputs.seed)
     if (units := tallies.shape[0]) < 2:
         raise InputError("A bootstrap resamples subjects or episodes, and there is only one.")
@@ -134,20 +135,31 @@ def bootstrap(
         picks = (rng.integers(0, units, units) for _ in range(at.start, at.stop))
         return np.array([tallies.T @ np.bincount(pick, minlength=units) for pick in picks])
 
-    start, optima = inputs.problem.space.free(found.natural), []
-    once = inputs.searching(restarts=0)
+    once, members = inputs.searching(restarts=0, covariance="opg"), list[Finding]()
     for problems in in_turns(once, counts, check_count("draws", draws, 2)):
-        optima += maximise(once, problems, np.tile(start, (len(problems), 1)), report)
-    good = _converged(inputs, optima, "bootstrap draws, which are left out")
-    return np.where(good[:, None], [x.natural for x in optima], np.nan)
+        members += findings(once, problems, report, None, found.natural)
+    good = np.array([x.converged for x in members])
+    _warn_of_failures(good, "bootstrap draws, which are left out")
+    loose = np.array([x.status == FLAT[0] for x in members])
+    return np.where(good[:, None], np.where(loose, np.inf, [x.natural for x in members]), np.nan)
 
 
-def _converged(inputs: Inputs, optima: list[Optimum], what: str) -> np.ndarray:
-    good = np.array([verdict(inputs.problem, x.descent, inputs.settings, None)[0] for x in optima])
+def percentiles(inputs: Inputs, drawn: np.ndarray, level: float) -> np.ndarray:
+    """[P, 2] from the bootstrap. A draw that leaves an entry free counts at both ends of it."""
+    space, drawn = inputs.problem.space, drawn[~np.isnan(drawn).any(1)]
+    if not len(drawn):
+        return np.full((len(space.low), 2), np.nan)
+    ends = (
+        np.quantile(np.where(np.isinf(drawn), limit, drawn), tail, 0, method="inverted_cdf")
+        for limit, tail in ((space.low, (1 - level) / 2), (space.high, (1 + level) / 2))
+    )
+    return np.stack(list(ends), 1)
+
+
+def _warn_of_failures(good: np.ndarray, what: str) -> None:
     if not good.all():
         warnings.warn(
             f"The fit did not converge for {np.sum(~good)} of {len(good)} {what}.",
             ConvergenceWarning,
             stacklevel=4,
         )
-    return good

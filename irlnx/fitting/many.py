@@ -45,7 +45,9 @@ class FitBatch(Mapping[Any, FitResult]):
         if (i := self._places.get(spelling(name))) is None:
             raise KeyError(f"There is no fit for {name!r}. {choices(name, self._names)}")
         (arm,) = self._inputs.arms
-        demos = self._demos[i] if self._demos else arm.demos._only(arm.demos._groups(None) == i)
+        demos = (
+            self._demos[i] if self._demos else arm.demos._only(arm.demos._groups("subject") == i)
+        )
         inputs = dataclasses.replace(self._inputs, arms=(arm._replace(demos=demos),))
         return FitResult(inputs, self._found[i])
 

@@ -1,7 +1,7 @@
 """From where an optimiser stopped to a finding, with notes on what it does not show."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,8 @@ _NEGLIGIBLE_GAIN = 1e-3
 _SAME_OPTIMUM = 0.05
 """Starts that end this close in log-likelihood count as agreeing."""
 
-_FEW_CLUSTERS = 30
+_LEAST_CLUSTERS, _FEW_CLUSTERS = 2.5, 25
+"""With fewer effective clusters than these, a standard error is withheld, or is called rough."""
 
 
 class Finding(NamedTuple):
@@ -56,6 +57,7 @@ def conclude(
     descent: Descent,
     gaps: np.ndarray,
     curve: Curvature | None,
+    tallies: Any,
 ) -> Finding:
     """The finding of one fit. `gaps` are how far below its log-likelihood each start ended."""
     space, kind, failed = problem.space, inputs.covariance, np.isnan(descent.loss)
@@ -68,7 +70,9 @@ def conclude(
         skipped = f"with {len(natural):,} parameters in this world they would take too much memory"
     elif curve is not None and kind is not None and not failed:
         if np.isfinite(curve.design).all() and np.isfinite(curve.fisher).all():
-            spread = assess(curve, kind, space.loose, at_bound, float(np.finfo(inputs.dtype).eps))
+            spread = assess(
+                curve, kind, space.loose, at_bound, float(np.finfo(inputs.dtype).eps), tallies
+            )
         else:
             skipped = "the policy's derivatives are not finite here"
     converged, notes = verdict(problem, descent, inputs.settings, spread)
@@ -77,14 +81,18 @@ def conclude(
     if spread is not None and converged:
         status[~at_bound], covariance = "ok", spread.covariance
         status[spread.unbounded], status[spread.confounded] = FLAT[::-1]
+        if spread.clusters is not None:
+            lone = (status == "ok") & (spread.clusters < _LEAST_CLUSTERS)
+            status[lone], covariance[lone], covariance[:, lone] = "few clusters", np.nan, np.nan
+            fewest = np.fmin.reduce(spread.clusters[status == "ok"], initial=np.inf)
+            if fewest < _FEW_CLUSTERS:
+                notes.append(f"Some errors rest on about {fewest:.0f} clusters, so they are rough.")
     if skipped:
         notes.append(f"Standard errors and identification were skipped: {skipped}.")
     if (agreeing := np.sum(gaps <= _SAME_OPTIMUM)) < len(gaps) and not failed:
         notes.append(
             f"{agreeing} of {len(gaps)} starts reached this likelihood; the rest ended lower."
         )
-    if (clusters := curve.clusters if curve else None) and clusters < _FEW_CLUSTERS:
-        notes.append(f"With only {clusters} clusters, the standard errors are rough.")
     total = float(np.sum(problem.counts, dtype=np.float64))
     return Finding(
         natural,
@@ -96,7 +104,7 @@ def conclude(
         int(descent.steps),
         tuple(notes),
         spread.rank if spread else None,
-        clusters,
+        None if tallies is None else tallies.shape[0],
     )
 
 
@@ -170,6 +178,11 @@ def parameter_notes(rows: Sequence[str], status: np.ndarray, agents: Iterable[Ag
         notes.append(
             f"Unbounded: {listing(names)}. Some choices are predicted with certainty, so larger "
             "values always fit better. Get more data, or use fewer parameters."
+        )
+    if names := named("few clusters"):
+        notes.append(
+            f"Too few clusters: {listing(names)}. One or two supply nearly all that is known of "
+            "it, so a clustered error would be far too small. Pool it, or use 'sandwich'."
         )
     if names := named("at bound"):
         notes.append(

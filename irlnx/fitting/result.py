@@ -13,14 +13,14 @@ import pandas as pd
 
 from irlnx import prediction
 from irlnx.discounts import Discount
-from irlnx.errors import InputError, check_choice, check_count
+from irlnx.errors import ConvergenceWarning, InputError, check_choice, check_count
 from irlnx.fitting import display, intervals
+from irlnx.fitting.changes import Change
 from irlnx.fitting.inputs import Inputs
 from irlnx.fitting.report import FLAT, Finding, parameter_notes
-from irlnx.fitting.space import started_at
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.progress import Progress
-from irlnx.rewards import RewardModel, Unknown
+from irlnx.rewards import RewardModel
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -139,14 +139,16 @@ class FitResult:
         if (at := known & (methods == "profile")).any():
             with Progress() as report:
                 ends[at] = intervals.profile_ends(inputs, found, wanted[at], level, report)
-        if (at := (methods == "bootstrap") & ~np.isin(found.status[wanted], FLAT)).any():
-            tails = (1 + np.array([-level, level])) / 2
-            ends[at] = np.nanquantile(self._resampled(draws, by)[:, wanted[at]], tails, 0).T
+        if (at := (methods == "bootstrap") & (found.status[wanted] != FLAT[1])).any():
+            ends[at] = intervals.percentiles(inputs, self._resampled(draws, by), level)[wanted[at]]
         columns = {"estimate": found.natural[wanted], "low": ends[:, 0], "high": ends[:, 1]}
         return pd.DataFrame(columns | {"method": methods}, inputs.names[wanted])
 
     def bootstrap(self, draws: int = 200, *, by: str | None = None) -> pd.DataFrame:
-        """The estimates from `draws` resamplings of whole subjects or episodes, as one batch."""
+        """The estimates from `draws` resamplings of whole subjects or episodes, as one batch.
+
+        One is NaN where its fit failed, and inf where that draw's data do not identify it.
+        """
         return pd.DataFrame(self._resampled(draws, by), None, self._inputs.names).loc[
             :, self._loose
         ]
@@ -189,6 +191,7 @@ class FitResult:
         methods = set(self._methods(method)[at])
         if len(at) > 1 and sure and methods == {"bootstrap"}:
             points = self._resampled(draws, None)[:, at]
+            points = points[np.isfinite(points).all(1)]
         elif len(at) > 1 and sure and methods == {"wald"} and self.covariance is not None:
             spread = (
                 self.covariance.loc[rows, rows]
@@ -197,6 +200,8 @@ class FitResult:
             points = np.random.default_rng(0).multivariate_normal(found.natural[at], spread, 4000)
         else:
             ends = self.intervals(method, level=level, names=rows, draws=draws)[["low", "high"]]
+            ranges = np.stack([self._inputs.problem.space.low, self._inputs.problem.space.high], 1)
+            ends = ends.where(ends.notna(), ranges[at])
             corners = itertools.product(*ends.to_numpy()) if len(at) <= 8 else ends.to_numpy().T
             points, tails = np.clip(list(corners), -1e12, 1e12), np.array([0, 1])
         vectors = np.tile(found.natural, (len(points), 1))
@@ -213,8 +218,10 @@ class FitResult:
 
         Each action's own are in columns such as `probability[wait]` and `q[wait]`.
         """
+        demos = self.demos if demos is None else demos
+        self._caution(changed=False)
         with self._inputs.precision():
-            return prediction.by_decision(self.mdp, self.reward, self.agent, demos or self.demos)
+            return prediction.by_decision(self.mdp, self.reward, self.agent, demos)
 
     def what_if(
         self,
@@ -238,40 +245,25 @@ class FitResult:
             steps: How many decisions `visits` covers in a world with cycles and no horizon. By
                 default as many as the longest episode in the data.
         """
-        world, changes = mdp or self.mdp, dict(params or {})
-        if model is None and reward is None:
-            model = self._inputs.arms[self._arm].model
-            if (world._states, world._actions) != (self.mdp._states, self.mdp._actions):
-                raise InputError(
-                    "This world has other states or actions, or another order of them. Pass "
-                    "model= with its features, or build it with the fit's states= and actions=."
-                )
-        known = {k: Unknown(v) for k, v in (self.agent.params | self.params).items()}
-        values = {k: v.start for k, v in started_at(known, changes, "params").items()}
-        part = self._inputs.problem.parts[self._arm]
-        agent = part.agent_at(values)._with_params({k: values[k] for k in changes})._check()
-        changed = mdp is not None or changes or model is not self._inputs.arms[self._arm].model
-        if changed and np.isin(self._found.status, FLAT).any():
-            warnings.warn(
-                "The data do not pin down this fit (see its notes), so other estimates that fit as "
-                "well may predict other behaviour after this change.",
-                stacklevel=2,
-            )
+        change = Change(mdp, dict(params or {}), model, reward)
         with self._inputs.precision():
-            if reward is None and model is not None:
-                self._check_estimated(model.unknowns(world), changes, values)
-                reward = model.bind(world)(values)
+            world, paid, agent = change.applied(self._inputs, self._arm, self.params)
+            self._caution(any(x is not None for x in (mdp, params or None, model, reward)))
             steps = steps or (None if world.horizon or world.depth else self.demos._steps)
-            return prediction.by_state(world, reward, agent, steps)
+            return prediction.by_state(world, paid, agent, steps)
 
-    def _check_estimated(
-        self, needed: Mapping[str, Unknown], changes: Mapping[str, Any], values: Mapping[str, Any]
-    ) -> None:
-        for name, unknown in needed.items():
-            fitted = self._inputs.unknowns.get(name)
-            same = fitted and np.shape(fitted.used) == np.shape(unknown.used)
-            if name not in changes and not (same and np.all(fitted.used >= unknown.used)):  # type: ignore[union-attr]
-                raise InputError(f"The fit has no estimate of all of {name!r}. Pass reward=.")
+    def _caution(self, changed: bool) -> None:
+        status = self._found.status[self._loose]
+        if not self.converged:
+            text = f"This prediction is from a fit that did not converge. {self.notes[0]}"
+            warnings.warn(text, ConvergenceWarning, stacklevel=3)
+        elif changed and np.isin(status, (*FLAT, "unchecked")).any():
+            cause = "may not" if "unchecked" in status else "do not"
+            warnings.warn(
+                f"The data {cause} pin down this fit (see its table), and other estimates that fit "
+                "as well can predict other behaviour after this change.",
+                stacklevel=3,
+            )
 
     @property
     def _loose(self) -> np.ndarray:
@@ -297,7 +289,7 @@ class FitResult:
         if method == "wald" and self.covariance is None:
             raise InputError("This fit has no standard errors. Use 'profile' or 'bootstrap'.")
         status, robust = self._found.status, self._inputs.covariance == "cluster"
-        usable = np.isfinite(self._found.stderr) | (status == FLAT[0])
+        usable = np.isfinite(self._found.stderr) | np.isin(status, (FLAT[0], "few clusters"))
         chosen = np.where(usable, "wald", "bootstrap" if robust else "profile")
         return chosen if method is None else np.full(len(status), method)
 

@@ -13,6 +13,7 @@ import pandas as pd
 from irlnx.errors import ConvergenceError, ConvergenceWarning, InputError, check_choice, check_count
 from irlnx.fitting import display
 from irlnx.fitting.inputs import Arm, Inputs
+from irlnx.fitting.problem import margin
 from irlnx.fitting.search import findings
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.planning.simulation import as_key
@@ -179,7 +180,8 @@ class _Model:
             raise InputError(f"The prior of {name!r} must be NumPyro's, for one real number.")
         least = getattr(prior.support, "lower_bound", -np.inf)
         most = getattr(prior.support, "upper_bound", np.inf)
-        if least < low or most > high:
+        slack = 2 * margin(self.inputs.dtype) * (high < 1)
+        if least < low or most > high + slack:
             raise InputError(
                 f"The prior of {name!r} reaches from {least:g} to {most:g}, but {name} must lie "
                 f"from {low:.10g} to {high:.10g}. Choose another, or truncate it."
@@ -204,6 +206,7 @@ class _Model:
                 offsets = drawn[f"spread({name})"] * numpyro.sample(f"offsets({name})", unit)
                 value = numpyro.deterministic(f"own({name})", onto(onto.inv(value) + offsets))
             natural = natural.at[:, at].set(value.astype(natural.dtype))
+        natural = jnp.minimum(natural, problem.space.high)
         each = jax.vmap(lambda n, x: problem._with(counts=n).log_likelihood(x))(counts, natural)
         numpyro.factor("the decisions", each.sum())
 

@@ -95,11 +95,9 @@ def findings(
                 at = np.resize(np.arange(first, min(first + size, len(problems))), size)
                 found = jax.device_get(compiling.result()(shared, counts[at], natural[at]))
                 for i, place in enumerate(at):
-                    curves[place] = uncertainty.clustered(
-                        member(found, i), clusters and clusters[place]
-                    )
-    members = zip(problems, optima, curves, strict=True)
-    return [conclude(inputs, problem, *optimum, curve) for problem, optimum, curve in members]
+                    curves[place] = member(found, i)
+    members = zip(problems, optima, curves, clusters or [None] * len(problems), strict=False)
+    return [conclude(inputs, problem, *optimum, *rest) for problem, optimum, *rest in members]
 
 
 @functools.partial(jax.jit, static_argnames="kind")

@@ -34,7 +34,6 @@ class Curvature(NamedTuple):
         effect: The diagonal of `design` before the mean over actions is taken out, against which
             rounding error is judged.
         scores: The gradient of each log pi, [P, counts], if errors are to be clustered.
-        clusters: How many clusters `outer` sums over, if not over decisions.
     """
 
     gradient: Any
@@ -44,13 +43,13 @@ class Curvature(NamedTuple):
     design: Any
     effect: Any
     scores: Any = None
-    clusters: int | None = None
 
 
 class Uncertainty(NamedTuple):
     """A covariance, masks of the entries that it leaves out, and the gain from a Newton step.
 
-    `rank` is the number of directions in which the parameters change the policy.
+    `rank` is the number of directions in which the parameters change the policy. `clusters`
+    is the effective number of those that inform each entry, if errors are clustered.
     """
 
     covariance: np.ndarray
@@ -59,6 +58,7 @@ class Uncertainty(NamedTuple):
     gain: float
     peaked: bool
     rank: int
+    clusters: np.ndarray | None
 
 
 def affordable(problem: Problem) -> bool:
@@ -73,15 +73,6 @@ def curvature(problem: Problem, natural: Array, kind: str) -> Curvature:
     scores = jnp.concatenate([curve.scores for curve in curves], 1) if kind == "cluster" else None
     whole = jax.tree.map(lambda *x: sum(x), *(curve._replace(scores=None) for curve in curves))
     return whole._replace(scores=scores)
-
-
-def clustered(curve: Curvature, tallies: Any) -> Curvature:
-    """With `outer` summed over the G rows of `tallies`, if there are any, times G / (G - 1)."""
-    if tallies is None:
-        return curve
-    totals, count = tallies @ curve.scores.T.astype(np.float64), tallies.shape[0]
-    factor = count / (count - 1) if count > 1 else np.nan
-    return curve._replace(outer=factor * totals.T @ totals, scores=None, clusters=count)
 
 
 def _of_part(part: Part, space: Space, counts: Array, natural: Array, hessian: bool) -> Curvature:
@@ -127,11 +118,12 @@ def _of_part(part: Part, space: Space, counts: Array, natural: Array, hessian: b
 
 
 def assess(
-    curve: Curvature, kind: str, free: np.ndarray, at_bound: np.ndarray, eps: float
+    curve: Curvature, kind: str, free: np.ndarray, at_bound: np.ndarray, eps: float, tallies: Any
 ) -> Uncertainty:
     """The covariance of the entries that are `free`, identified and not `at_bound`.
 
-    Flat directions are set aside rather than inverted, so the other errors stay right.
+    Flat directions are set aside rather than inverted, so the other errors stay right. `tallies`
+    has each cluster's counts, or is None.
     """
     curve = Curvature._make(x if x is None else np.asarray(x, np.float64) for x in curve)
     size = np.sqrt(np.diag(curve.design))
@@ -172,13 +164,18 @@ def assess(
         if peaked
         else np.full_like(information, np.nan)
     )
-    covariance = (
-        basis
-        @ (inverse @ outer @ inverse if kind in ("sandwich", "cluster") else inverse)
-        @ basis.T
-    )
+    clusters = None
+    if tallies is not None:
+        count, scores = tallies.shape[0], basis.T @ curve.scores
+        totals = tallies @ scores.T
+        outer = count / max(count - 1, 1) * totals.T @ totals
+        shares = tallies @ (basis @ inverse @ scores).T ** 2
+        with np.errstate(invalid="ignore"):
+            clusters = shares.sum(0) ** 2 / np.sum(shares**2, 0)
+    inner = inverse @ outer @ inverse if kind in ("sandwich", "cluster") else inverse
+    covariance = basis @ inner @ basis.T
     flat = confounded | unbounded
     covariance[flat | at_bound] = covariance[:, flat | at_bound] = np.nan
     covariance[flat, flat] = np.inf
     gain = float(np.sum((curve.gradient @ basis) ** 2) / 2)
-    return Uncertainty(covariance, confounded, unbounded, gain, peaked, rank)
+    return Uncertainty(covariance, confounded, unbounded, gain, peaked, rank, clusters)

@@ -11,6 +11,8 @@ from scipy import sparse
 
 from irlnx import aggregators, discounts, rewards
 from irlnx.aggregators.base import _Combination, _Constant
+from irlnx.datasets import Dataset
+from irlnx.envs import Task
 from irlnx.errors import InputError
 from irlnx.fitting import Comparison, FitBatch, FitResult, Posterior
 from irlnx.fitting.inputs import Arm, Inputs
@@ -155,6 +157,16 @@ FORMS = {
             "values": [_values(c) for _, c in x.items()],
         },
         _frame,
+    ),
+    "Series": Form(
+        pd.Series,
+        lambda x: {"values": _values(x), "index": x.index, "name": x.name},
+        lambda values, index, name: pd.Series(values, index, name=name),
+    ),
+    "Task": _by_names(Task, "mdp", "features", "weights", "reward"),
+    "Dataset": _by_names(Dataset, "mdp", "demos", "features", "names", "table"),
+    "Timedelta": Form(
+        datetime.timedelta, lambda x: {"nanoseconds": pd.Timedelta(x).value}, pd.Timedelta
     ),
     "Timestamp": Form(
         datetime.datetime, lambda x: {"iso": x.isoformat()}, lambda iso: pd.Timestamp(iso)

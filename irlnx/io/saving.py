@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 
 from irlnx.archives import read_archive, write_archive
 from irlnx.errors import InputError
@@ -47,9 +48,10 @@ def load(path: str | os.PathLike[str], *, own: Iterable[Any] = ()) -> Any:
         own: A file holds no code, so pass any discount, aggregator, network or reward model of
             your own that it mentions, in the order of their mention. Their parameters are restored.
     """
+    own = list(own) if isinstance(own, Iterable) else [own]
     _, record, arrays = read_archive(path, "value")
     try:
-        return _Reader(record["objects"], arrays, list(own)).decode(record["root"])
+        return _Reader(record["objects"], arrays, own).decode(record["root"])
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except (LookupError, TypeError, ValueError) as error:
@@ -65,6 +67,10 @@ class _Writer:
         self._seen: dict[int, tuple[Any, dict[str, int]]] = {}
 
     def encode(self, value: Any) -> Any:
+        if isinstance(value, np.datetime64 | np.timedelta64):
+            value = pd.Series([value])[0]
+        if value is pd.NA or value is pd.NaT:
+            value = None
         if isinstance(value, np.generic):
             value = value.item()
         if isinstance(value, float) and not np.isfinite(value):
@@ -75,7 +81,7 @@ class _Writer:
             if value.dtype.kind in "biuf":
                 self.arrays[name := str(len(self.arrays))] = np.asarray(value)
                 return {"array": name}
-            value = value.tolist()
+            value = list(value) if value.dtype.kind in "mM" else value.tolist()
         if isinstance(value, list) or type(value) is tuple:
             items = [self.encode(item) for item in value]
             return items if isinstance(value, list) else {"tuple": items}

@@ -51,8 +51,8 @@ def relative(error: Array, size: Array) -> Array:
     return jnp.max(jnp.abs(error)) / jnp.maximum(jnp.max(jnp.abs(size)), tiny)
 
 
-def solve_linear(step: Map, b: Array, contracts: bool) -> Array:
-    """The x with x = b + step(x), for a linear `step`. NaN if an iterative solve fails."""
+def solve_linear(step: Map, b: Array, contracts: bool, strict: bool = True) -> Array:
+    """The x with x = b + step(x), for a linear `step`. If `strict`, NaN where iterating fails."""
     if b.size <= _DENSE:
         matrix = jax.jacfwd(lambda x: x - step(x))(jnp.zeros_like(b)).reshape(b.size, b.size)
         return jnp.linalg.solve(matrix, b.ravel()).reshape(b.shape)
@@ -69,7 +69,7 @@ def solve_linear(step: Map, b: Array, contracts: bool) -> Array:
 
         def unfinished(state: tuple[Array, Array, Array, Array]) -> Array:
             _, now, before, restarts = state
-            return _improving(now, before) & (restarts < _RESTARTS)
+            return _improving(now, before) & (restarts < (_RESTARTS if strict else 4))
 
         def restart(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
             x, now, _, restarts = state
@@ -83,13 +83,13 @@ def solve_linear(step: Map, b: Array, contracts: bool) -> Array:
                 maxiter=1,
                 solve_method="incremental",
             )
-            x = x + scale * change
+            x = x + jnp.where(jnp.isfinite(change).all(), scale * change, right)
             return x, error(x), now, restarts + 1
 
         zero = jnp.zeros_like(b)
         start = (zero, error(zero), jnp.array(jnp.inf, b.dtype), jnp.array(0))
         x, residual, _, _ = lax.while_loop(unfinished, restart, start)
-        return jnp.where(residual <= tolerance(b.dtype), x, jnp.nan)
+        return jnp.where(residual <= tolerance(b.dtype), x, jnp.nan) if strict else x
 
     return lax.custom_linear_solve(lambda x: x - step(x), b, iterate, iterate)
 
@@ -161,6 +161,8 @@ def newton(f: Map, start: Array, monotone: bool, size: Any = 0.0) -> tuple[Array
     along dx/dt = f(x) - x, whose length grows for as long as the linearisation proves accurate.
     """
 
+    large, rounds = monotone and start.size > _DENSE, jnp.zeros((), jnp.int32)
+
     def measure(x: Array, error: Array) -> Array:
         return relative(error, jnp.maximum(jnp.abs(x), size))
 
@@ -170,7 +172,12 @@ def newton(f: Map, start: Array, monotone: bool, size: Any = 0.0) -> tuple[Array
     def advance(search: _Search) -> _Search:
         x, error, residual, _, damping, steps = search
         slope = jax.linearize(f, x)[1]
-        change = solve_linear(lambda y: slope(y) / (1 + damping), error / (1 + damping), monotone)
+        change = solve_linear(
+            lambda y: slope(y) / (1 + damping), error / (1 + damping), monotone, not monotone
+        )
+        if large:
+            # A step may change the policy in just one state of a long chain. Sweeps go on.
+            change = lax.fori_loop(0, _SWEEPS * _KRYLOV, lambda _, x: f(x), x + change) - x
         image = f(x + change)
         new_error = image - (x + change)
         moved = _Search(
@@ -188,7 +195,6 @@ def newton(f: Map, start: Array, monotone: bool, size: Any = 0.0) -> tuple[Array
             residual=nearness, before=residual, damping=damping * factor, steps=steps + 1
         )
 
-    large, rounds = monotone and start.size > _DENSE, jnp.zeros((), jnp.int32)
     if large:
         start, rounds = _accelerated(f, start, measure)
     image = f(start)

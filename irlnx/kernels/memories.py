@@ -158,7 +158,7 @@ class Histories(Memory):
             )
             return jnp.concatenate([new, self.scores[count:]]), None
 
-        return scan(sweep, self.scores, None, self.steps - 1, 1)[0]
+        return scan(sweep, self.scores, None, self.steps - 1)[0]
 
     def empty(self, state: Array) -> Array:
         return state
@@ -233,7 +233,7 @@ class Extreme(Memory):
         def step(later: Array, time: Array) -> tuple[Array, Array]:
             return lax.cond((time > 0) & (time < left), back_up, lambda x, _: x, later, time), later
 
-        return scan(step, ended, jnp.arange(self.steps), self.steps, 1)[1]
+        return scan(step, ended, jnp.arange(self.steps), self.steps)[1]
 
     def empty(self, state: Array) -> Array:
         return jnp.zeros_like(state)

@@ -15,7 +15,7 @@ from irlnx.kernels.backups import Backup, finite
 from irlnx.kernels.dynamics import Dynamics, Values
 from irlnx.kernels.layers import Layer, store
 from irlnx.kernels.matrices import take
-from irlnx.kernels.scan import scan
+from irlnx.kernels.scan import USUAL, scan
 from irlnx.pytree import Node, member
 
 See = Callable[[Table, Array], Any]
@@ -72,7 +72,9 @@ def resolute(
         step = jax.checkpoint(step, prevent_cse=False)
     # Unless Q is looked at, a step keeps V and at most a byte more, however many actions there are.
     steps, lean = len(schedule), see is unseen and world.n_actions <= 8
-    return scan(step, last, (schedule, jnp.arange(steps)), steps, 0.5 if lean else world.n_actions)
+    return scan(
+        step, last, (schedule, jnp.arange(steps)), steps, 2 if lean else USUAL * world.n_actions
+    )
 
 
 class Outlook(NamedTuple):
@@ -214,7 +216,7 @@ def sweep(
         return outlook, see(found, time)
 
     blank = stance.blank(len(given[0]), given[0])
-    return scan(step, blank, jnp.arange(steps), steps, world.n_actions)
+    return scan(step, blank, jnp.arange(steps), steps, USUAL * world.n_actions)
 
 
 def acyclic(world: Dynamics, stance: Stance, given: Table, depth: int, invert: bool) -> Table:
@@ -252,4 +254,4 @@ def policy_value(
         return weight * payoff + mean(policy, world.expect(later)), None
 
     steps = len(weights)
-    return scan(step, last, (jnp.arange(steps), weights), steps, world.n_actions)[0]
+    return scan(step, last, (jnp.arange(steps), weights), steps, USUAL * world.n_actions)[0]

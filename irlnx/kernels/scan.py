@@ -11,20 +11,20 @@ from jax import lax
 BUDGET = 2**30
 """Bytes that reverse mode may keep before the scan is checkpointed."""
 
-_KEPT_PER_ACTION = 3
-"""About how many arrays of the carry's size a step keeps for each action."""
+USUAL = 3
+"""About how many arrays of the carry's size a step keeps, for each action that it looks at."""
 
 
 def scan(
-    step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, xs: Any, length: int, n_actions: float
+    step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, xs: Any, length: int, kept: int = USUAL
 ) -> tuple[Any, Any]:
-    """`lax.scan` from the last step to the first.
+    """`lax.scan` from the last step to the first. Its gradient keeps `kept` carries for each step.
 
     Past the budget it runs in blocks of sqrt(length) steps and keeps only the carry between them,
     which costs one more forward pass.
     """
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(carry))
-    if length < 4 or length * size * n_actions * _KEPT_PER_ACTION <= BUDGET:
+    if length < 4 or length * size * kept <= BUDGET:
         return lax.scan(step, carry, xs, length, reverse=True)
 
     block = math.isqrt(length)

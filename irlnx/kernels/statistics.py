@@ -74,7 +74,7 @@ class Recursion:
     def finite(self, act: Act, steps: int, last: Any = None) -> tuple[Any, Table]:
         """tau at time 0 and Q at every time, stacked as a scan does, `steps` before `last`."""
         step = jax.checkpoint(lambda later, time: self.step(later, act, time), prevent_cse=False)
-        return scan(step, self.last if last is None else last, jnp.arange(steps), steps, 1)
+        return scan(step, self.last if last is None else last, jnp.arange(steps), steps)
 
     def limit(self, act: Act, time: Any) -> tuple[Any, Status]:
         """tau as the horizon grows without end, differentiated implicitly."""
@@ -137,7 +137,7 @@ def _differentiable(sweep: fixed_points.Map, first: Array, limit: Array, steps: 
 
     def retraced() -> Array:
         step = jax.checkpoint(lambda x, _: (sweep(x), None))
-        end = scan(step, first, None, _RETRACED, 1)[0]
+        end = scan(step, first, None, _RETRACED)[0]
         end = jnp.where(jnp.isinf(end), 0, end) * jnp.where(steps <= _RETRACED, 1, jnp.nan)
         return end - lax.stop_gradient(end)
 

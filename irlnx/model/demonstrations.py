@@ -218,7 +218,7 @@ class Demonstrations(Node):
         return self._decisions, self._roster
 
     def _groups(self, by: str | None) -> np.ndarray:
-        """The number of each episode's `"subject"` or `"episode"`: by default the first known."""
+        """Each episode's group, by `"subject"` or `"episode"`; by default, subjects if several."""
         roster = self._episodes()[1]
         check_choice("by", by or "episode", ("subject", "episode"))
         if by == "subject" and roster.subjects is None:
@@ -226,9 +226,9 @@ class Demonstrations(Node):
                 "These demonstrations have no subjects. Name that column with subject= in "
                 "Demonstrations.from_table."
             )
-        return (
-            np.arange(len(roster)) if by == "episode" or roster.subjects is None else roster.owner
-        )
+        if by is None and (roster.subjects is None or len(roster.subjects) < 2):
+            by = "episode"
+        return np.arange(len(roster)) if by == "episode" else roster.owner
 
     def _only(self, kept: np.ndarray) -> Self:
         """The episodes that the mask keeps."""

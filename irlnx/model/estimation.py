@@ -45,6 +45,7 @@ def estimate_world(
     subject: str | None = None,
     end: Any = None,
     terminal: Any = None,
+    available: Any = None,
     unseen: str | None = None,
     horizon: int | None = None,
     states: Iterable[Any] | None = None,
@@ -60,8 +61,10 @@ def estimate_world(
         source: A path or a DataFrame.
         end: The label of a terminal state to which each episode's last decision leads. Without it
             or a `next_state` column, that decision's outcome counts as unseen.
+        available: Which actions are on offer. By default all whose outcome was seen.
         unseen: What an action does in a state where its outcome was never seen: it is
             `"unavailable"`, or the agent would `"stay"`. By default the former, with a warning.
+            If it was in truth available, that pulls the fitted rewards towards zero.
 
     >>> rows = {"episode": [1, 1, 2], "state": "in", "action": ["wait", "wait", "wait"]}
     >>> estimate_world(pd.DataFrame(rows), end="out").mdp.transitions.probability.tolist()
@@ -72,11 +75,11 @@ def estimate_world(
     explicit = "next_state" in log.table
     if explicit and end is not None:
         raise InputError("The table has a next_state column, so drop end= and pass terminal=.")
-    named = [
-        label
-        for c in [state, "next_state"][: 1 + explicit]
-        for label in log.table.cells(c).unique()
-    ]
+    named = list(log.table.cells(state).unique())
+    if explicit:
+        told = log.table.filled("next_state")[log.order]
+        outcomes = log.table.cells("next_state", optional=True).iloc[log.order][told]
+        named += list(outcomes.unique())
     state_labels = labels_from("state", states, named + [end] * (end is not None))
     action_labels = labels_from("action", actions, log.table.cells(action).unique())
     for labels, given in ((state_labels, states), (action_labels, actions)):
@@ -87,17 +90,20 @@ def estimate_world(
     last = np.append(np.diff(log.episode) > 0, True)
     lands = np.where(last, -1, np.roll(here, -1))
     if explicit:
-        lands = log.positions("next_state", state_labels)
+        lands[:] = -1
+        lands[told] = state_labels.find(outcomes, lambda i: log.place(np.flatnonzero(told)[i]))
     elif end is not None:
         lands[last] = state_labels.find([end], lambda _: "end")[0]
         ended[lands[last]] = True
 
     shape = len(state_labels), len(action_labels)
+    available = action_labels.aligned(state_labels.aligned(available), 1)
+    offered = checks.available_mask(available, ended, shape[1])
     pair, known = here * shape[1] + chosen, lands >= 0
     counts = sparse.csr_array(
         (np.ones(known.sum()), (pair[known], lands[known])), (shape[0] * shape[1], shape[0])
     )
-    missing = np.flatnonzero((counts.sum(1) == 0) & ~ended.repeat(shape[1]))
+    missing = np.flatnonzero((counts.sum(1) == 0) & offered.ravel())
     report = pd.DataFrame(
         {
             "state": state_labels.index[missing // shape[1]],
@@ -121,18 +127,23 @@ def estimate_world(
     mdp = MDP.from_sparse(
         counts / np.maximum(totals, 1)[:, None],
         ended,
-        totals.reshape(shape) > 0,
+        offered & (totals.reshape(shape) > 0),
         first / first.sum(),
         horizon,
         states=state_labels.index,
         actions=action_labels.index,
     )
-    demos = Demonstrations._checked(mdp, log.episode, here, chosen, log.place, False, log.roster)
+    for i in np.flatnonzero(known & ~last & (lands != np.roll(here, -1))):
+        raise InputError(
+            f"{log.place(i)}: next_state is not the state of the episode's next row. Check the "
+            "order of the rows, or split the episode there."
+        )
+    demos = Demonstrations._checked(mdp, log.episode, here, chosen, log.place, True, log.roster)
     if unseen is None and len(missing):
         warnings.warn(
             f"{len(missing):,} pairs never occur, and count as unavailable, such as "
-            f"{pair_name(state_labels, action_labels, missing[0])}. They are in .unseen. Pass "
-            "unseen='unavailable' to accept that, or unseen='stay'.",
+            f"{pair_name(state_labels, action_labels, missing[0])}. They are in .unseen. If they "
+            "were on offer, that biases the rewards. Pass unseen='unavailable' or unseen='stay'.",
             stacklevel=2,
         )
     return EstimatedWorld(mdp, demos, report)

@@ -55,8 +55,12 @@ class Table:
         skip = set(map(column_key, known))
         return [str(name) for name in self.frame.columns if column_key(name) not in skip]
 
-    def cells(self, column: str) -> pd.Series:
-        """A column, none of whose cells may be empty."""
+    def filled(self, column: str) -> np.ndarray:
+        """Which of a column's cells are not empty."""
+        return ~_is_empty(self.cells(column, optional=True))
+
+    def cells(self, column: str, optional: bool = False) -> pd.Series:
+        """A column, none of whose cells may be empty unless they are `optional`."""
         matches = [
             i for i, name in enumerate(self.frame.columns) if column_key(name) == column_key(column)
         ]
@@ -68,7 +72,7 @@ class Table:
             raise InputError(f"{self.origin} has {len(matches)} columns {column!r}; keep one.")
         cells = self.frame.iloc[:, matches[0]]
         empty = _is_empty(cells)
-        if empty.any():
+        if empty.any() and not optional:
             raise InputError(
                 f"{self.place(empty.argmax())}: {column!r} is empty. Fill it in or drop the row."
             )

@@ -28,14 +28,15 @@ def folded(solve: Callable[[Any, Any, Agent], Any], fixed: Any, reward: Any, age
         def lead(x: Any, has_axis: bool, ndim: int) -> Any:
             return jnp.expand_dims(x, range(1, 2 + rank + ndim - x.ndim)) if has_axis else x
 
-        if any(jax.tree.leaves(batched[0])):
+        if not size or any(jax.tree.leaves(batched[0])):
             axes = jax.tree.map(lambda has_axis: 0 if has_axis else None, tuple(batched))
             found = jax.vmap(solve, axes)(fixed, reward, agent)
         else:
-            flags, keeps = batched[2].params, isinstance(reward, TransitionReward)
-            params = {k: lead(v, flags[k], ranges[k].ndim) for k, v in agent.params.items()}
-            reward = jax.tree.map(lead, reward, batched[1], TransitionReward(1, 2) if keeps else 2)
-            found = folded(solve, fixed, reward, agent._with_params(params))
+            kept = TransitionReward(1, 2) if isinstance(reward, TransitionReward) else 2
+            ndims = kept, agent._with_params({name: x.ndim for name, x in ranges.items()})
+            found = folded(
+                solve, fixed, *jax.tree.map(lead, (reward, agent), tuple(batched[1:]), ndims)
+            )
         return found, jax.tree.map(lambda _: True, found)
 
     return mapped(fixed, reward, agent)
