@@ -97,7 +97,7 @@ def test_own_files_equal_the_python_fit(tmp_path):
 
 
 def test_a_whole_study_from_one_table(tmp_path):
-    task = irlnx.envs.gridworld(["..", ".G"], {"G": 1.0}, slip=0.2, step_reward=-0.5)
+    task = irlnx.envs.gridworld(["..", ".G"], {"G": 1.0}, terminal="G", slip=0.2, step_reward=-0.5)
     agent = irlnx.Agent(irlnx.discounts.Exponential(0.9), backup="soft")
     table = irlnx.simulate(0, task.mdp, task.reward, agent, 400, steps=200).to_frame()
     table.assign(who=table.episode % 4).to_csv(tmp_path / "choices.csv", index=False)

@@ -90,7 +90,10 @@ class RaggedMatrix(Node):
         extra[long[np.argsort(padded, kind="stable")]] = np.arange(1, len(long) + 1)
         return cls(
             Block.from_rows(matrix, np.arange(len(lengths)), 0, width),
-            tuple(Block.from_rows(matrix, long[padded == n], width, n) for n in np.unique(padded)),
+            tuple(
+                Block.from_rows(matrix, long[padded == n], width, n)
+                for n in np.unique(padded).tolist()
+            ),
             extra if len(long) else None,
         )
 
