@@ -29,8 +29,9 @@ def bus_fit() -> Iterator[Row]:
     colds = [peer("econirl", **inputs, features=bus.features, fits=1) for _ in range(3)]
     warm = peer("econirl", **inputs, features=bus.features, fits=2)
     (ours,) = measure(functools.partial(fit, bus))
-    # econirl stops sooner: its estimates are 1e-3 from Rust's.
-    difference = agreement(ours.answer.table[["estimate", "stderr"]].T, warm["table"], 1e-3)
+    # econirl's estimates are up to 1e-3 from Rust's, and its standard errors up to 2% from exact.
+    agreement(ours.answer.table["stderr"], warm["table"][1], 3e-2)
+    difference = agreement(ours.answer.table["estimate"], warm["table"][0], 1e-3)
     shared = {"dtype": "float64", "difference": difference}
     yield compare(
         "bus fit, warm", "econirl", ours, Timed(None, float(warm["seconds"])), 100, **shared

@@ -67,7 +67,8 @@ def write(place: Path, config: SweepConfig, table: pd.DataFrame) -> None:
     """Write each plot as a PNG, and `report.html` with them inside it."""
     images = []
     for number, plot in enumerate(config.plots or [_default_plot(table)], 1):
-        figure = Figure(figsize=(6.4, 4.4), layout="constrained")
+        figure = Figure(figsize=(6.4, 4.4))
+        figure.subplots_adjust(0.14, 0.12, 0.97, 0.92)
         plots.sweep(table, plot.x, plot.y, by=plot.by, log=plot.log, ax=figure.subplots())
         figure.savefig(place / f"plot{number}.png", dpi=110)
         data = base64.b64encode((place / f"plot{number}.png").read_bytes()).decode()

@@ -43,8 +43,8 @@ def run_sweep(config: SweepConfig, out: Path, overwrite: bool) -> pd.DataFrame:
                 status = f"{len(rows):,} of {len(cells):,} cells saved."
                 found = _attempt(lab, batch, progress, status)
                 found = [cell._asdict() | row for cell, row in zip(batch, found, strict=True)]
-                record = plain({"format_version": folder.FORMAT_VERSION, "cells": found})
-                write_json(path, record, None)
+                write_json(path, {"format_version": folder.FORMAT_VERSION, "cells": found}, None)
+                record = folder.read_record(path)
             rows += record["cells"]
     order = {cell: i for i, cell in enumerate(cells)}
     rows.sort(key=lambda row: order[Cell(*(row[name] for name in Cell._fields))])

@@ -4,7 +4,7 @@ import warnings
 from typing import Any
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 from irlnx.errors import ConvergenceWarning, InputError, check_count
 from irlnx.fitting.descent import Report
@@ -31,7 +31,7 @@ def critical(level: float, clusters: int | None = None) -> float:
     """Half the width of an interval in standard errors: normal, or Student's for clusters."""
     if not 0 < level < 1:
         raise InputError(f"level is {level}; it must lie between 0 and 1, such as 0.95.")
-    return float((stats.t(clusters - 1) if clusters else stats.norm).ppf((1 + level) / 2))
+    return float(special.stdtrit(clusters - 1 if clusters else np.inf, (1 + level) / 2))
 
 
 def wald(inputs: Inputs, found: Finding, level: float) -> np.ndarray:

@@ -131,11 +131,11 @@ class FitResult:
             level: The coverage.
             names: Some of the rows of `table`; by default all.
             draws: For the bootstrap, how many.
-            by: For the bootstrap, `"subject"` or `"episode"`; by default the first that is known.
+            by: For the bootstrap, `"subject"` or `"episode"`; by default subjects, if known.
         """
         inputs, found, wanted = self._inputs, self._found, self._entries(names)
         methods, ends = self._methods(method)[wanted], intervals.wald(inputs, found, level)[wanted]
-        known = ~np.isin(found.status[wanted], FLAT[:1])
+        known = found.status[wanted] != FLAT[0]
         if (at := known & (methods == "profile")).any():
             with Progress() as report:
                 ends[at] = intervals.profile_ends(inputs, found, wanted[at], level, report)
@@ -149,9 +149,7 @@ class FitResult:
 
         One is NaN where its fit failed, and inf where that draw's data do not identify it.
         """
-        return pd.DataFrame(self._resampled(draws, by), None, self._inputs.names).loc[
-            :, self._loose
-        ]
+        return pd.DataFrame(self._resampled(draws, by)[:, self._loose], columns=self.table.index)
 
     def profile(self, name: str, values: Any = None) -> pd.Series:
         """The highest log-likelihood with one row of `table` held at each of `values`.

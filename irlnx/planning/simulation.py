@@ -149,6 +149,8 @@ def count_sampler(mdp: MDP, policy: np.ndarray) -> Callable[[np.random.Generator
         bins = (targets + mdp.n_states * np.arange(len(here))[:, None]).ravel()
         for time, choice in enumerate(policy):
             counts[:, time] = chosen = rng.multinomial(here, choice) * mdp.available
+            if time + 1 == len(policy):
+                break
             landed = rng.multinomial(chosen.reshape(len(here), -1), chances)
             here = np.bincount(bins, landed.ravel(), here.size).astype(int).reshape(here.shape)
         return counts.reshape(np.shape(episodes) + policy.shape)
