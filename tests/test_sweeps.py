@@ -57,7 +57,7 @@ def test_a_cell_equals_a_fit_by_itself(small, x64):
     assert len(table) == 16 and table.converged.all()
     assert_allclose(table.query("episodes == inf").fit_k, 1, rtol=1e-5)
     lab = cells.Lab(config.validated(schema.SweepConfig, config.load(path)[""]))
-    counts = lab._draw(cells.Cell("h", "=two", "h", 500, 3))[0].counts.T[None]
+    counts = lab._draw(cells.Cell("h", "=two", "h", 500, 3))[0].tables()[0][1].T[None]
     task = envs.random_acyclic(1, depth=3, width=2)
     demos = irlnx.Demonstrations.from_counts(counts, task.mdp)
     agent = Agent(D.Hyperbolic(1.0), backup="soft")
