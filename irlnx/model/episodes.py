@@ -98,6 +98,10 @@ def _distinct(table: Table, column: str) -> tuple[np.ndarray, pd.Index]:
     codes, distinct = pd.factorize(table.cells(column))
     if pd.api.types.is_numeric_dtype(distinct):
         return codes, distinct
+    if table.unit == "line":
+        texts = distinct.categories[distinct.codes]
+        if texts.str.fullmatch(r"0|[1-9][0-9]{0,17}").all():  # Plain numbers need no spelling.
+            return codes, texts.astype(np.int64)
     merged, names = pd.factorize(pd.Index([spelling(name) for name in distinct.tolist()]))
     as_given = pd.Index(distinct.tolist(), tupleize_cols=False)[np.unique(merged, True)[1]]
     codes = codes if len(names) == len(distinct) else merged[codes]
@@ -185,7 +189,11 @@ def check_steps(
     """Refuse a step to which the world gives probability zero."""
     steps = (state[:-1].astype(np.int64) * mdp.n_actions + action[:-1]) * mdp.n_states + state[1:]
     possible = np.asarray(mdp._pair, np.int64) * mdp.n_states + np.asarray(mdp._target)
-    for i in np.flatnonzero((time[1:] > 0) & ~pd.Index(steps).isin(possible)):
+    if (size := mdp.available.size * mdp.n_states) <= len(steps):
+        seen = (np.bincount(possible, minlength=size) > 0)[steps]
+    else:
+        seen = pd.Index(steps).isin(possible)
+    for i in np.flatnonzero((time[1:] > 0) & ~seen):
         raise InputError(
             f"{place(i + 1)}: the step from {mdp._name(state[i], action[i])} to "
             f"{mdp._states.name(state[i + 1])} has probability zero. Check the order of the rows "

@@ -24,6 +24,14 @@ def spelling(label: Any) -> str:
     return whole[1] if whole else text
 
 
+def coded(values: Any) -> tuple[np.ndarray, Any]:
+    """Each value's position among the distinct ones, and those, in any order."""
+    values = pd.Series(values)
+    if isinstance(values.dtype, pd.CategoricalDtype) and not values.hasnans:
+        return values.cat.codes.to_numpy(), values.cat.categories
+    return pd.factorize(values, use_na_sentinel=False)
+
+
 def whole_or_text(spelt: Iterable[str]) -> pd.Index:
     """Spellings as integers, if they all are."""
     spelt = list(spelt)
@@ -98,7 +106,7 @@ class Labels:
 
     def find(self, labels: Any, place: Callable[[Any], str]) -> np.ndarray:
         """The position of each label. `place(i)` says where the i-th one came from."""
-        codes, distinct = pd.factorize(pd.Series(labels), use_na_sentinel=False)
+        codes, distinct = coded(labels)
         found = self._spelt.get_indexer([spelling(label) for label in distinct])[codes]
         if (found < 0).any():
             first = int(np.argmax(found < 0))

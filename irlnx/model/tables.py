@@ -125,8 +125,15 @@ def _is_empty(cells: pd.Series) -> np.ndarray:
     if pd.api.types.is_numeric_dtype(cells):
         return cells.isna().to_numpy()
     cells = cells.astype("category")
-    blank = [not str(value).strip() for value in cells.cat.categories]
-    return np.array([*blank, True])[cells.cat.codes.to_numpy()]
+    blank = (
+        cells.cat.categories.map(str)
+        if cells.cat.categories.dtype == object
+        else cells.cat.categories
+    )
+    blank = blank.astype(str).str.strip() == ""
+    if not blank.any():
+        return cells.isna().to_numpy()
+    return np.append(blank, True)[cells.cat.codes.to_numpy()]
 
 
 def read_table(source: Source, columns: Sequence[str]) -> Table:
