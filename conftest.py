@@ -1,4 +1,3 @@
-import gc
 import os
 from importlib import metadata
 
@@ -8,8 +7,6 @@ flags = "--xla_backend_optimization_level=0"
 if metadata.version("jaxlib").startswith("0.10."):
     flags += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", flags)
-# Tracing makes many short-lived objects, and each collection walks all that JAX has cached.
-gc.set_threshold(200_000, 20, 100)
 os.environ.setdefault("MPLBACKEND", "agg")
 # `irlnx run` turns on the persistent cache, and tests must not write to the user's own.
 os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")

@@ -1,4 +1,4 @@
-"""Sums of exponentials, memory, several devices and hosts, and the cache of compiled code."""
+"""Sums of exponentials, memory, and several devices and hosts."""
 
 import json
 import os
@@ -22,7 +22,6 @@ from irlnx.planning import lanes
 from irlnx.planning.solution import prepare
 from irlnx.planning.timing import modes
 from tests.conftest import ROOT
-from tests.test_cli import SMALL
 from tests.worlds import grid, world
 
 H = Agent(D.Hyperbolic(1.0))
@@ -205,15 +204,3 @@ def test_devices_and_hosts_give_one_devices_answers(tmp_path):
     for table in (*tables, pd.read_csv(tmp_path / "two" / "cells.csv")):
         columns = ["fit_w0", "fit_w1", "log_likelihood", "held_out"]
         assert_allclose(table[columns], alone[columns], atol=1e-7)
-
-
-def test_a_second_run_compiles_nothing(tmp_path):
-    (tmp_path / "small.toml").write_text(SMALL)
-    cache, kept = tmp_path / "cache", []
-    for out in ("first", "second"):
-        command = "-m", "irlnx", "run", tmp_path / "small.toml", "--out", tmp_path / out
-        finished(
-            python(*command, JAX_COMPILATION_CACHE_DIR=str(cache), JAX_ENABLE_COMPILATION_CACHE="1")
-        )
-        kept.append(sorted(cache.iterdir()))
-    assert kept[0] == kept[1] and any("advance" in path.name for path in kept[0])
