@@ -10,7 +10,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from irlnx.errors import InputError, check_choice
-from irlnx.model import MDP
+from irlnx.model import MDP, Demonstrations
 from irlnx.model.checks import as_numbers
 from irlnx.pytree import AnyArray, Node, static
 from irlnx.tables.labels import Labels
@@ -51,6 +51,10 @@ class RewardModel(Node):
     def __call__(self, params: Params) -> Any:
         """The reward, [S, A] or a `TransitionReward`, for these parameters."""
         raise NotImplementedError
+
+    def _unknowns_given(self, mdp: MDP, demos: Demonstrations) -> dict[str, Unknown]:
+        """`unknowns`, scaled by the part of the world that these decisions can depend on."""
+        return self.unknowns(mdp)
 
 
 class Tabular(RewardModel):

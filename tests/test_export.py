@@ -63,7 +63,7 @@ def test_the_optimiser_and_the_curvature():
     objective = cast(Specification.of([condition], ["k"], dtype=np.float32).objective, np.float32)
 
     def step(x):
-        first = search.begin(x, lbfgs.empty(x))
+        first = search.begin(x, lbfgs.empty(x), x)
         return search.lbfgs_step(first, *jax.value_and_grad(objective.loss)(x)).search.direction
 
     assert_exports(step, np.ones(4, np.float32))

@@ -18,7 +18,7 @@ from irlnx import discounts as D
 from irlnx.fitting.estimation import estimate
 from irlnx.fitting.inference import intervals
 from irlnx.fitting.objective import Objective
-from irlnx.fitting.optimise import lbfgs, pool
+from irlnx.fitting.optimise import lbfgs, multistart, pool
 from irlnx.fitting.options import Settings
 from irlnx.fitting.parameters import ParameterSpace
 from irlnx.kernels.actions import stack
@@ -60,7 +60,7 @@ def test_an_objective_of_ones_own_gets_estimates_errors_and_intervals(x64):
     by_subject = stats.poisson.logpmf(Y, rate).reshape(30, 10).sum(1)
     assert_allclose(POISSON.by_subject(found.params, subjects), by_subject, rtol=1e-6)
     fitted = intervals.Fitted(POISSON, settings, found)
-    ends = intervals.profile_ends(fitted, np.arange(2), 0.95, QUIET)
+    ends = np.concatenate(intervals.profile_pieces(fitted, np.arange(2), 0.95, QUIET))
     assert_allclose(ends, intervals.wald(fitted, 0.95), atol=0.01)
 
 
@@ -69,7 +69,7 @@ def test_host_and_device_take_the_same_steps(x64, monkeypatch):
     settings, ends = Settings.of(max_steps=5), []
     for most in (10**6, 0):
         monkeypatch.setattr(pool, "_HOST_MEMBERS", most)
-        ends.append(pool.minimise(objectives, np.zeros((20, 2)), settings, QUIET))
+        ends.append(multistart.minimise(objectives, np.zeros((20, 2)), settings, QUIET).best)
     assert (ends[0].steps == 5).all() and np.ptp(ends[0].position[:, 0]) > 0.01
     assert_allclose(ends[0].position, ends[1].position, rtol=1e-9)
 

@@ -103,6 +103,7 @@ def build_agent(key: str, section: schema.AgentSection) -> Agent:
 def fit_options(section: schema.Fit) -> dict[str, Any]:
     """The keywords for `fit`."""
     options = section.model_dump(exclude={"intervals", "draws", "per_subject"})
+    options["search"] = section.search is not False
     if section.covariance == "none":
         options["covariance"] = None
     if (named := section.optimizer) is not None:

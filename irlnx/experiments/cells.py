@@ -14,7 +14,7 @@ from irlnx.experiments.measures import measure
 from irlnx.experiments.schema import SweepConfig
 from irlnx.fitting.choices import ChoiceLikelihood
 from irlnx.fitting.inference.diagnosis import verdict
-from irlnx.fitting.optimise import pool
+from irlnx.fitting.optimise import multistart
 from irlnx.fitting.options import working_dtype
 from irlnx.fitting.specification import Condition, Specification
 from irlnx.model import Demonstrations
@@ -100,7 +100,10 @@ class Experiment:
         )
         learn = self.config.assumed_agents[assumed_agent].learn
         condition = Condition(mdp, demos, self.models[world], agent)
-        return Specification.of([condition], learn, max_steps=self.config.sweep.max_steps)
+        sweep = self.config.sweep
+        return Specification.of(
+            [condition], learn, max_steps=sweep.max_steps, search=sweep.search is not False
+        )
 
     def objective(self, world: str, assumed_agent: str) -> ChoiceLikelihood:
         """That fit's objective."""
@@ -119,10 +122,10 @@ class Experiment:
         """Fit cells of one shape together, and measure each fit."""
         objectives, starts, held_out, rows = zip(*map(self._draw, cells), strict=True)
         settings = self.specification(cells[0].world, cells[0].assumed_agent).settings
-        descent = pool.minimise(objectives, np.array(starts, self.dtype), settings, report)
+        descent = multistart.minimise(objectives, np.array(starts), settings, report).best
         if np.isnan(descent.loss).any():
             raise ConvergenceError("The likelihood is not finite where the fit starts.")
-        held_out_loss = pool.losses(held_out, descent.position, settings)
+        held_out_loss = multistart.losses(held_out, descent.position, settings)
         groups: dict[tuple[str, ...], list[int]] = {}
         for i, cell in enumerate(cells):
             converged, notes = verdict(objectives[i], member(descent, i), settings, None)

@@ -27,7 +27,10 @@ _SHOWN = [
     "null_per_state",
     "shaping_effect",
 ]
-_PICKED = "Seeds in which each assumed agent has the best held-out likelihood"
+_PICKED = "Seeds in which each assumed agent has the best held-out likelihood; ties are shared"
+_TIE = 1e-7
+"""Log-likelihoods per decision this close differ only by where the optimiser stopped."""
+
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 72em; margin: 2em auto; padding: 0 1em }
 table { border-collapse: collapse; display: block; overflow-x: auto }
@@ -43,13 +46,17 @@ def medians(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def confusion(table: pd.DataFrame) -> pd.DataFrame | None:
-    """How often each assumed agent has the best held-out likelihood, if several compete."""
+    """How often each assumed agent has the best held-out likelihood. Those that tie share it."""
     keys, fitted = ["world", "episodes", "true_agent"], _labelled(table).dropna(subset="held_out")
-    samples = fitted.groupby([*keys, "seed"], sort=False)["held_out"]
-    if not len(fitted) or samples.size().max() < 2:
+    samples = [fitted[key] for key in (*keys, "seed")]
+    scores = fitted["held_out"].groupby(samples, sort=False)
+    if not len(fitted) or scores.size().max() < 2:
         return None
-    winners = fitted.loc[samples.idxmax()].groupby([*keys, "assumed_agent"], sort=False).size()
-    counts = winners.unstack(fill_value=0).reindex(winners.index.droplevel(-1).unique())
+    best = fitted["held_out"] >= scores.transform("max") - _TIE
+    shares = fitted.assign(share=best / best.groupby(samples).transform("sum"))
+    wins = shares.groupby([*keys, "assumed_agent"], sort=False)["share"].sum().round(6)
+    wins = wins.astype(int) if (wins % 1 == 0).all() else wins
+    counts = wins.unstack(fill_value=0).reindex(wins.index.droplevel(-1).unique())
     return counts.reindex(columns=table["assumed_agent"].unique(), fill_value=0)
 
 

@@ -91,6 +91,7 @@ class Fit(Section):
     optimizer: Optimizer | None = None
     max_steps: int = 2000
     tolerance: float | None = None
+    search: bool | None = None
     restarts: int = 0
     intervals: Literal["auto", "wald", "profile", "bootstrap", "none"] = "auto"
     draws: int = 200
@@ -146,6 +147,7 @@ class Sweep(Section):
     gamma: float = Field(0.9, ge=0, le=1)
     start_scale: float = Field(0.0, ge=0)
     max_steps: PositiveInt = 2000
+    search: bool | None = None
     batch: PositiveInt = 1024
 
 

@@ -25,6 +25,9 @@ from irlnx.rewards import Linear, RewardModel, Tabular
 _FILLS_A_CORE = 2048
 """Pairs of a state and an action beyond which one solve keeps a CPU core busy."""
 
+_CERTAIN, _EXTREME = 20.0, 1e15
+"""Log-odds beyond which a choice is as good as certain, and the most that they are scaled by."""
+
 
 class _ByName(Node):
     """A reward model, as a function of the vector of parameters."""
@@ -134,7 +137,9 @@ class ChoiceModel(Node):
         )
         allowed = self.solver.allowed.astype(counts.dtype)
         visits = counts.sum(-2, keepdims=True) * allowed
-        even = visits / allowed.sum(-2, keepdims=True)
+        # A state with one huge feature must not drown what the others show.
+        extreme = jnp.max(-log_policy * allowed, -2, keepdims=True) / _CERTAIN
+        even = visits / allowed.sum(-2, keepdims=True) / jnp.clip(extreme, 1, _EXTREME) ** 2
         mean = (scores * allowed).sum(-2, keepdims=True) / allowed.sum(-2, keepdims=True)
         return Curvature(
             (scores * counts).reshape(len(params), -1).sum(1),

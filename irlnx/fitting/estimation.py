@@ -10,9 +10,9 @@ from scipy import sparse
 
 from irlnx import compiling
 from irlnx.fitting.inference.curvature import Curvature
-from irlnx.fitting.inference.diagnosis import Estimate, Optimum, diagnose
+from irlnx.fitting.inference.diagnosis import Diagnosis, Estimate
 from irlnx.fitting.objective import Objective
-from irlnx.fitting.optimise.pool import minimise
+from irlnx.fitting.optimise.multistart import Optima, minimise
 from irlnx.fitting.options import Settings
 from irlnx.progress import Report
 from irlnx.pytree import cast, member
@@ -23,6 +23,9 @@ _HELD = 2**25
 _MAX_PARAMETERS = 2000
 _MAX_JACOBIAN = 10**8
 """The most parameters, and entries in the Jacobian of log p, for which curvature is computed."""
+
+_NEWTON_STEPS = 4
+"""How often a fit that stopped short of its optimum is resumed."""
 
 _JACOBIANS_AT_ONCE = 2**18
 """Entries of Jacobians that are computed at once, over the members of a batch."""
@@ -49,34 +52,54 @@ def estimate(
         space.unconstrain(space.start if start is None else start), (len(objectives), 1)
     )
     affordable = space.size <= min(_MAX_PARAMETERS, _MAX_JACOBIAN / objectives[0].counts.size)
-    curves: Sequence[Curvature | None] = [None] * len(objectives)
+    by_cluster = list(clusters or [None] * len(objectives))
     with settings.precision(), ThreadPoolExecutor(1) as thread:
         wanted = settings.covariance is not None and affordable
         curvatures = _compile_curvatures(objectives, settings, thread) if wanted else None
-        optima = maximise(objectives, starts, settings, report)
-        if curvatures is not None:
-            curves = curvatures(np.stack([optimum.params for optimum in optima]))
-    members = zip(objectives, optima, curves, clusters or [None] * len(objectives), strict=False)
-    return [diagnose(settings, *one) for one in members]
+
+        def diagnoses(at: Sequence[int], optima: Sequence[Optima]) -> list[Diagnosis]:
+            params = [space.constrain(x.best.position) for x in optima]
+            curves = curvatures(np.array(at), np.stack(params)) if curvatures else [None] * len(at)
+            return [
+                Diagnosis(settings, objectives[i], found, curve, by_cluster[i])
+                for i, found, curve in zip(at, optima, curves, strict=True)
+            ]
+
+        found = diagnoses(range(len(objectives)), maximise(objectives, starts, settings, report))
+        for _ in range(_NEWTON_STEPS):
+            better = _after_newton_step(found, settings, report)
+            if not better:
+                break
+            for i, new in zip(better, diagnoses(list(better), list(better.values())), strict=True):
+                found[i] = new
+    return [diagnosis.estimate() for diagnosis in found]
 
 
 def maximise(
     objectives: Sequence[Objective], starts: np.ndarray, settings: Settings, report: Report
-) -> list[Optimum]:
-    """Each objective's optimum, from its row of unconstrained `starts` and restarts around that."""
-    rng, tries = np.random.default_rng(settings.seed), settings.restarts + 1
-    noise = np.pad(rng.normal(size=(settings.restarts, starts.shape[1])), ((1, 0), (0, 0)))
-    starts = (starts[:, None] + noise).reshape(-1, starts.shape[1]).astype(settings.dtype)
-    with settings.precision():
-        descent = minimise([x for x in objectives for _ in range(tries)], starts, settings, report)
-    losses = np.nan_to_num(descent.loss.reshape(-1, tries), nan=np.inf)
-    best = member(descent, losses.argmin(1) + tries * np.arange(len(objectives)))
-    with np.errstate(invalid="ignore"):
-        gaps = losses - losses.min(1, keepdims=True)
-    return [
-        Optimum(x.space.constrain(best.position[i]), member(best, i), gaps[i] * x.counts.sum())
-        for i, x in enumerate(objectives)
-    ]
+) -> list[Optima]:
+    """Each objective's optima, from its row of unconstrained `starts`."""
+    found = minimise(objectives, starts, settings, report)
+    return [member(found, i) for i in range(len(objectives))]
+
+
+def _after_newton_step(
+    found: Sequence[Diagnosis], settings: Settings, report: Report
+) -> dict[int, Optima]:
+    """Better optima for those fits that stopped short, as they do where features nearly agree."""
+    starts = {i: x.newton_start for i, x in enumerate(found) if x.newton_start is not None}
+    if not starts:
+        return {}
+    objectives, once = (
+        [found[i].objective for i in starts],
+        settings._replace(restarts=0, search=False),
+    )
+    again = maximise(objectives, np.array(list(starts.values())), once, report)
+    return {
+        i: found[i].optima._replace(best=new.best)
+        for i, new in zip(starts, again, strict=True)
+        if new.best.loss < found[i].optima.best.loss
+    }
 
 
 def in_groups(
@@ -91,8 +114,8 @@ def in_groups(
 
 def _compile_curvatures(
     objectives: Sequence[Objective], settings: Settings, thread: ThreadPoolExecutor
-) -> Callable[[np.ndarray], list[Curvature]]:
-    """A function from each objective's parameters to its curvature, compiled by another thread."""
+) -> Callable[[np.ndarray, np.ndarray], list[Curvature]]:
+    """From some objectives' places and parameters to their curvature. A `thread` compiles it."""
     first, count, dtype = objectives[0], len(objectives), settings.dtype
     most = max(_JACOBIANS_AT_ONCE // (first.counts.size * first.space.size), 1)
     width = min(4 ** int(np.log2(min(most, count)) // 2), 64) if first.gains_from_batching else 1
@@ -111,15 +134,15 @@ def _compile_curvatures(
     )
     compiled = thread.submit(program.lower(*leaves).compile)
 
-    def curvatures(params: np.ndarray) -> list[Curvature]:
+    def curvatures(members: np.ndarray, params: np.ndarray) -> list[Curvature]:
         found = []
-        for start in range(0, count, width):
-            at = np.arange(start, start + width) % count
+        for start in range(0, len(members), width):
+            at = np.arange(start, start + width) % len(members)
             some = jax.device_get(
-                compiled.result()(*leaves[:-2], counts[at], params[at].astype(dtype))
+                compiled.result()(*leaves[:-2], counts[members[at]], params[at].astype(dtype))
             )
             found += [member(some, i) for i in range(width)]
-        return found[:count]
+        return found[: len(members)]
 
     return curvatures
 

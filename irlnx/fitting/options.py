@@ -19,6 +19,7 @@ class Options(TypedDict, total=False):
 
     covariance: str | None
     start: Mapping[str, Any] | None
+    search: bool
     restarts: int
     seed: int
     optimizer: "optax.GradientTransformation | None"
@@ -37,6 +38,7 @@ class Settings(NamedTuple):
     max_steps: int
     tolerance: float
     dtype: np.dtype
+    search: bool
 
     @classmethod
     def of(
@@ -48,6 +50,7 @@ class Settings(NamedTuple):
         max_steps: int = 2000,
         tolerance: float | None = None,
         dtype: Any = None,
+        search: bool = True,
     ) -> Self:
         """Checked settings, with defaults filled in."""
         dtype = working_dtype(dtype)
@@ -66,6 +69,7 @@ class Settings(NamedTuple):
             check_count("max_steps", max_steps),
             float(tolerance),
             dtype,
+            bool(search),
         )
 
     def precision(self) -> Any:

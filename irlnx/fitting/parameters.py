@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 from irlnx.errors import InputError, check_choice
 from irlnx.model.checks import as_numbers
 from irlnx.parameters import Range
-from irlnx.pytree import AnyArray, Node, array_module
+from irlnx.pytree import AnyArray, Node, array_module, static
 from irlnx.rewards import Unknown
 
 _NUDGE = 0.03
@@ -54,6 +54,11 @@ class ParameterSpace(Node):
     Unconstrained coordinates reach a closed bound at a finite point, through sin^2 or sinh^2. A
     sigmoid or an exponential would only approach it, over a plateau that passes for convergence. An
     entry whose bounds are equal is held fixed.
+
+    Attributes:
+        searched: Where each parameter that has a range begins and ends. Those are an agent's.
+        weights: The entries that are single numbers with no range, such as a feature's weight.
+        defaults: Where those would start, had the caller not said.
     """
 
     low: Float[AnyArray, " P"]
@@ -61,19 +66,33 @@ class ParameterSpace(Node):
     open_low: Bool[AnyArray, " P"]
     scale: Float[AnyArray, " P"]
     start: Float[AnyArray, " P"]
+    searched: tuple[tuple[int, int], ...] = static()
+    weights: tuple[int, ...] = static()
+    defaults: tuple[float, ...] = static()
 
     @classmethod
-    def of(cls, unknowns: Mapping[str, Unknown], ranges: Mapping[str, Range]) -> Self:
+    def of(
+        cls,
+        unknowns: Mapping[str, Unknown],
+        ranges: Mapping[str, Range],
+        defaults: Mapping[str, Unknown] | None = None,
+    ) -> Self:
         """The space of these unknowns, which are unbounded unless they have a range."""
-        columns = []
+        columns, searched, weights, end = [], [], {}, 0
         for name, unknown in unknowns.items():
-            limits = ranges.get(name, Range())
+            limits, first = ranges.get(name, Range()), end
+            end += sum(map(np.size, jax.tree.leaves(unknown.start)))
+            if name in ranges:
+                searched.append((first, end))
+            elif isinstance(default := (defaults or unknowns)[name].start, float | int):
+                weights[first] = float(default)
             for start in jax.tree.leaves(unknown.start):
                 low, high = (np.where(unknown.used, x, start) for x in (limits.low, limits.high))
                 row = (low, high, limits.open_low, unknown.scale or 1.0, np.clip(start, low, high))
                 columns.append(np.reshape(np.broadcast_arrays(*row), (len(row), -1)))
         low, high, open_low, scale, start = np.concatenate(columns, 1, dtype=np.float64)
-        return cls(low, high, open_low > 0, scale, start)
+        kinds = tuple(searched), tuple(weights), tuple(weights.values())
+        return cls(low, high, open_low > 0, scale, start, *kinds)
 
     @property
     def size(self) -> int:

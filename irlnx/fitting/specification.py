@@ -76,14 +76,20 @@ class Specification:
         return {x + condition.suffix: x for x in self.learn if x in condition.agent.params}
 
     @functools.cached_property
-    def unknowns(self) -> dict[str, Unknown]:
-        """The reward's parameters, then those of the agents that are to be learnt."""
+    def _of_reward(self) -> dict[str, Unknown]:
+        """The reward's parameters, as its models have them."""
         unknowns: dict[str, Unknown] = {}
-        for mdp, _, model, agent, _ in self.conditions:
-            for name, new in model.unknowns(mdp).items():
+        for mdp, demos, model, agent, _ in self.conditions:
+            for name, new in model._unknowns_given(mdp, demos).items():
                 # Choices depend on beta * reward, so on that scale a step should be about 1.
                 new = new._replace(scale=new.scale and new.scale / agent.beta)
                 unknowns[name] = _shared(name, unknowns.get(name, new), new)
+        return unknowns
+
+    @functools.cached_property
+    def unknowns(self) -> dict[str, Unknown]:
+        """The reward's parameters, then those of the agents that are to be learnt."""
+        unknowns = dict(self._of_reward)
         for name in unknowns.keys() & {
             x for condition in self.conditions for x in condition.agent.params
         }:
@@ -126,7 +132,7 @@ class Specification:
                 limits = solver.ranges(agent, self.settings.margin)
                 for key, name in learnt.items():
                     ranges[key] = ranges.get(key, limits[name]).within(limits[name])
-        space = ParameterSpace.of(self.unknowns, ranges)
+        space = ParameterSpace.of(self.unknowns, ranges, self._of_reward)
         return ChoiceLikelihood(space, np.concatenate(counts, dtype=dtype), tuple(models))
 
     def clusters(self) -> list[sparse.csr_array] | None:

@@ -33,6 +33,7 @@ def fit(
     learn: Iterable[str] = (),
     covariance: str | None = "hessian",
     start: Mapping[str, Any] | None = None,
+    search: bool = True,
     restarts: int = 0,
     seed: int = 0,
     optimizer: "optax.GradientTransformation | None" = None,
@@ -55,6 +56,8 @@ def fit(
             (by subject, or else by episode), or None to skip standard errors and the check of
             identification.
         start: Starting values by name. Rewards otherwise start at zero.
+        search: Whether to look over the whole range of each parameter in `learn` for other optima.
+            If not, the fit only climbs from its start.
         restarts: How many random starts to try as well, in one batch. The best is kept.
         seed: For the restarts, and for any bootstrap of the result.
         optimizer: Any optax optimiser, in place of L-BFGS.
@@ -78,6 +81,7 @@ def fit(
         learn,
         covariance=covariance,
         start=start,
+        search=search,
         restarts=restarts,
         seed=seed,
         optimizer=optimizer,

@@ -27,7 +27,7 @@ Fields = dict[str, Any]
 _CONDITION = ("mdp", "demos", "model", "agent", "suffix")
 _ESTIMATE = (
     *("natural", "status", "covariance", "log_likelihood", "n_decisions"),
-    *("converged", "steps", "notes", "rank", "clusters"),
+    *("converged", "steps", "notes", "rank", "clusters", "rivals", "scale"),
 )
 """The saved names of the fields of a `Condition` and of an `Estimate`, in order."""
 
@@ -101,7 +101,7 @@ def _demos(states: Any, actions: Any, **rest: Any) -> Demonstrations:
 
 
 def _specification_fields(spec: Specification) -> Fields:
-    names = ("covariance", "restarts", "seed", "max_steps", "tolerance")
+    names = ("covariance", "restarts", "seed", "max_steps", "tolerance", "search")
     return {name: getattr(spec.settings, name) for name in names} | {
         "arms": [dict(zip(_CONDITION, x, strict=True)) for x in spec.conditions],
         "learn": spec.learn,
@@ -126,7 +126,7 @@ def _specification(
 
 def _estimate(**fields: Any) -> Estimate:
     fields["status"] = np.array(fields["status"], object)
-    return Estimate(*(fields[name] for name in _ESTIMATE))
+    return Estimate(*(fields[name] for name in _ESTIMATE if name in fields))
 
 
 def _index(values: Any, names: list[Any]) -> pd.Index:

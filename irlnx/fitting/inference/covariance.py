@@ -18,8 +18,10 @@ class Uncertainty(NamedTuple):
         covariance: That of the estimates: inf on the diagonal for those that are not pinned down.
         confounded: Which entries can move, alone or with others, and change no probability.
         unbounded: Which entries would fit better the further they went.
-        gain: The log-likelihood that a Newton step would add.
+        step: The Newton step from here, by the Fisher information.
+        gain: The log-likelihood that it would add.
         peaked: Whether the likelihood curves down in every other direction.
+        rounded: Whether the Fisher information stands in for a Hessian that rounding would spoil.
         rank: The number of directions in which the parameters change some probability.
         clusters: The effective number of clusters that inform each entry, if there are clusters.
     """
@@ -27,8 +29,10 @@ class Uncertainty(NamedTuple):
     covariance: np.ndarray
     confounded: np.ndarray
     unbounded: np.ndarray
+    step: np.ndarray
     gain: float
     peaked: bool
+    rounded: bool
     rank: int
     clusters: np.ndarray | None
 
@@ -69,12 +73,18 @@ def assess(
         basis, _ = seen_directions(influential & ~at_bound)
     # Where choices are predicted with certainty, the likelihood rises for ever, ever more slowly.
     values, vectors = np.linalg.eigh(basis.T @ curve.fisher @ basis)
-    saturated = values < eps**0.45
-    unbounded = involved(basis @ vectors[:, saturated]) & ~confounded
-    basis = basis @ (vectors[:, ~saturated] / np.sqrt(values[~saturated]))
+    basis = basis @ vectors
+    # A choice that is nearly certain but was seen to go the other way still has a large score.
+    observed = np.sum(basis * (curve.outer @ basis), 0)
+    saturated = (values < eps**0.45) & ((observed < 1e-3 * values) | (values < eps**0.8))
+    unbounded = involved(basis[:, saturated]) & ~confounded
+    basis = basis[:, ~saturated] / np.sqrt(values[~saturated])
 
     outer = basis.T @ curve.outer @ basis
-    information = outer if kind == "opg" else basis.T @ curve.hessian @ basis
+    # A level that all actions share cancels in a score, but its square swamps the Hessian.
+    rounded = kind != "opg" and bool(np.any(influential & (eps * curve.effect > 1e-3 * size**2)))
+    second = curve.outer if kind == "opg" else curve.fisher if rounded else curve.hessian
+    information = basis.T @ second @ basis
     peaked = bool(
         np.isfinite(information).all() and (np.linalg.eigvalsh(information) > eps**0.5).all()
     )
@@ -98,5 +108,8 @@ def assess(
     flat = confounded | unbounded
     covariance[flat | at_bound] = covariance[:, flat | at_bound] = np.nan
     covariance[flat, flat] = np.inf
-    gain = float(np.sum((curve.gradient @ basis) ** 2) / 2)
-    return Uncertainty(covariance, confounded, unbounded, gain, peaked, rank, clusters)
+    slope = curve.gradient @ basis
+    gain = float(slope @ slope / 2)
+    return Uncertainty(
+        covariance, confounded, unbounded, basis @ slope, gain, peaked, rounded, rank, clusters
+    )

@@ -22,8 +22,9 @@ class Curvature(NamedTuple):
         hessian: Minus its Hessian, if that was asked for.
         outer: The sum over observations of the outer product of their scores.
         fisher: The Fisher information: what `outer` is expected to be, given the states visited.
-        design: `fisher` as if every action were equally likely. It is singular exactly along the
-            directions that leave every visited state's policy unchanged.
+        design: `fisher` as if every action were equally likely, with less weight on states of
+            extreme odds. It is singular exactly along the directions that leave every visited
+            state's policy unchanged.
         effect: The diagonal of `design` before the mean over actions is taken out, against which
             rounding error is judged.
         scores: The gradient of each outcome's log-probability, if errors are to be clustered.

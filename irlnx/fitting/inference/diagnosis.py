@@ -1,6 +1,6 @@
 """From where an optimiser stopped to an estimate, with notes on what it does not show."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -8,34 +8,34 @@ from scipy import sparse
 from irlnx.fitting.inference.covariance import Uncertainty, assess
 from irlnx.fitting.inference.curvature import Curvature
 from irlnx.fitting.objective import Objective
+from irlnx.fitting.optimise.multistart import NEGLIGIBLE_GAIN, PLAUSIBLE, Optima
 from irlnx.fitting.optimise.search import Descent
 from irlnx.fitting.options import Settings
+from irlnx.pytree import member
 
 NOT_IDENTIFIED, UNBOUNDED = "not identified", "unbounded"
+BRACKETED, SEVERAL = "bracketed", "several optima"
 """The statuses of estimates that the data do not pin down."""
 
-_NEGLIGIBLE_GAIN = 1e-3
-"""A log-likelihood gain too small to matter: that of moving 0.045 standard errors."""
+NOT_REJECTED = 1.92
+"""How far below the best in log-likelihood a 95% likelihood-ratio test accepts a value."""
 
 _SAME_OPTIMUM = 0.05
 """Starts that end this close in log-likelihood count as agreeing."""
 
+_APART, _FAR = 0.02, 1e4
+"""Optima are one if they differ by less than this share, or have both run off this far."""
+
 _LEAST_CLUSTERS, _FEW_CLUSTERS = 2.5, 25
 """With fewer effective clusters than these, a standard error is withheld, or is called rough."""
-
-
-class Optimum(NamedTuple):
-    """The best of a fit's starts, and how far below it in log-likelihood each of them ended."""
-
-    params: np.ndarray
-    descent: Descent
-    gaps: np.ndarray
 
 
 class Estimate(NamedTuple):
     """One fit's outcome. Its arrays cover every entry of the space, those held fixed too.
 
     `rank` is the number of identified parameters, and `clusters` that of clusters, if known.
+    `rivals` has the log-likelihood and parameters of each other plausible optimum, best first.
+    `scale` is each entry's, enlarged where the choices depend on it far less than its model said.
     """
 
     params: np.ndarray
@@ -48,6 +48,14 @@ class Estimate(NamedTuple):
     notes: tuple[str, ...]
     rank: int | None
     clusters: int | None
+    rivals: tuple[tuple[float, np.ndarray], ...] = ()
+    scale: np.ndarray | None = None
+
+    @property
+    def accepted(self) -> list[tuple[float, np.ndarray]]:
+        """This optimum, and the rivals that a 95% likelihood-ratio test does not reject."""
+        least = self.log_likelihood - NOT_REJECTED
+        return [(self.log_likelihood, self.params), *(x for x in self.rivals if x[0] >= least)]
 
     @property
     def stderr(self) -> np.ndarray:
@@ -57,64 +65,134 @@ class Estimate(NamedTuple):
         return np.sqrt(np.maximum(np.diag(self.covariance), 0))
 
 
-def diagnose(
-    settings: Settings,
-    objective: Objective,
-    optimum: Optimum,
-    curve: Curvature | None,
-    by_cluster: sparse.csr_array | None,
-) -> Estimate:
-    """The estimate at an optimum, given the curvature there and each cluster's counts."""
-    (params, descent, gaps), space, kind = optimum, objective.space, settings.covariance
-    failed = np.isnan(descent.loss)
-    params = np.full(space.size, np.nan) if failed else np.clip(params, space.low, space.high)
-    at_bound, uncertainty, covariance = space.at_bound(params, settings.margin), None, None
-    skipped = None
-    if curve is None and kind is not None:
-        skipped = f"with {len(params):,} parameters in this world they would take too much memory"
-    elif curve is not None and kind is not None and not failed:
-        if np.isfinite(curve.design).all() and np.isfinite(curve.fisher).all():
-            uncertainty = assess(
-                curve,
-                kind,
-                space.estimated,
-                at_bound,
-                float(np.finfo(settings.dtype).eps),
-                by_cluster,
+class Diagnosis:
+    """What is to be said of an objective's optima, given the curvature at the best of them."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        objective: Objective,
+        optima: Optima,
+        curve: Curvature | None,
+        by_cluster: sparse.csr_array | None,
+    ) -> None:
+        self.settings, self.objective, self.optima = settings, objective, optima
+        self.space, self.by_cluster = objective.space, by_cluster
+        self.total = float(np.sum(objective.counts, dtype=np.float64))
+        self.failed, kind = np.isnan(optima.best.loss), settings.covariance
+        self.params = self._params(optima.best) * (np.nan if self.failed else 1)
+        self.at_bound = self.space.at_bound(self.params, settings.margin)
+        self.uncertainty: Uncertainty | None = None
+        self.skipped = None
+        if kind is None or self.failed:
+            pass
+        elif curve is None:
+            self.skipped = (
+                f"with {self.space.size:,} parameters in this world they would take too much memory"
             )
+        elif np.isfinite(curve.design).all() and np.isfinite(curve.fisher).all():
+            eps = float(np.finfo(settings.dtype).eps)
+            masks = self.space.estimated, self.at_bound
+            self.uncertainty = assess(curve, kind, *masks, eps, by_cluster)
         else:
-            skipped = "the policy's derivatives are not finite here"
-    converged, notes = verdict(objective, descent, settings, uncertainty)
-    status = np.where(at_bound, "at bound", "unchecked").astype(object)
-    # Away from an optimum, curvature says nothing of the data.
-    if uncertainty is not None and converged:
-        status[~at_bound], covariance = "ok", uncertainty.covariance
-        status[uncertainty.unbounded], status[uncertainty.confounded] = UNBOUNDED, NOT_IDENTIFIED
-        if uncertainty.clusters is not None:
-            lone = (status == "ok") & (uncertainty.clusters < _LEAST_CLUSTERS)
+            self.skipped = "the policy's derivatives are not finite here"
+        self.converged, self.notes = verdict(objective, optima.best, settings, self.uncertainty)
+
+    @property
+    def newton_start(self) -> np.ndarray | None:
+        """Where to go on from, if L-BFGS took itself to be done and the curvature disagrees."""
+        best, settings = self.optima.best, self.settings
+        if self.converged or self.uncertainty is None or settings.optimizer is not None:
+            return None
+        if not best.stalled and best.gradient_norm > settings.tolerance:
+            return None
+        moved = np.clip(self.params + self.uncertainty.step, self.space.low, self.space.high)
+        return self.space.unconstrain(moved)
+
+    def estimate(self) -> Estimate:
+        """The estimate at the best optimum."""
+        status, covariance, notes = self._statuses()
+        rivals = self._rivals(status, covariance) if self.converged else []
+        best, total = self.optima.best, self.total
+        for log_likelihood, _, differs in rivals:
+            if log_likelihood >= -best.loss * total - NOT_REJECTED:
+                status[differs] = SEVERAL
+        if self.skipped:
+            notes.append(f"Standard errors and identification were skipped: {self.skipped}.")
+        gaps = (self.optima.ends.loss[: self.settings.restarts + 1] - best.loss) * total
+        agreeing = np.sum(gaps <= _SAME_OPTIMUM)
+        if self.settings.restarts and agreeing < len(gaps) and not self.failed:
+            notes.append(
+                f"{agreeing} of {len(gaps)} starts reached this likelihood; the rest ended lower."
+            )
+        return Estimate(
+            self.params,
+            status,
+            covariance,
+            -float(best.loss) * total,
+            int(total) if total.is_integer() else total,
+            self.converged,
+            int(best.steps),
+            (*self.notes, *notes),
+            self.uncertainty.rank if self.uncertainty else None,
+            None if self.by_cluster is None else self.by_cluster.shape[0],
+            tuple(rival[:2] for rival in rivals),
+            self.space.scale * self.optima.unit,
+        )
+
+    def _params(self, descent: Descent) -> np.ndarray:
+        return np.clip(self.space.constrain(descent.position), self.space.low, self.space.high)
+
+    def _statuses(self) -> tuple[np.ndarray, np.ndarray | None, list[str]]:
+        """Each entry's status, the covariance, and notes on that."""
+        status, found = (
+            np.where(self.at_bound, "at bound", "unchecked").astype(object),
+            self.uncertainty,
+        )
+        # Away from an optimum, curvature says nothing of the data.
+        if found is None or not self.converged:
+            return status, None, []
+        status[~self.at_bound], covariance, notes = "ok", found.covariance, []
+        status[found.unbounded], status[found.confounded] = UNBOUNDED, NOT_IDENTIFIED
+        status[found.unbounded & self.optima.falls_away] = BRACKETED
+        if found.rounded:
+            notes.append(
+                "Standard errors use the Fisher information, since a feature's level dwarfs its "
+                "differences between actions, and would round the Hessian away."
+            )
+        if found.clusters is not None:
+            lone = (status == "ok") & (found.clusters < _LEAST_CLUSTERS)
             status[lone], covariance[lone], covariance[:, lone] = "few clusters", np.nan, np.nan
-            fewest = np.fmin.reduce(uncertainty.clusters[status == "ok"], initial=np.inf)
+            fewest = np.fmin.reduce(found.clusters[status == "ok"], initial=np.inf)
             if fewest < _FEW_CLUSTERS:
                 notes.append(f"Some errors rest on about {fewest:.0f} clusters, so they are rough.")
-    if skipped:
-        notes.append(f"Standard errors and identification were skipped: {skipped}.")
-    if (agreeing := np.sum(gaps <= _SAME_OPTIMUM)) < len(gaps) and not failed:
-        notes.append(
-            f"{agreeing} of {len(gaps)} starts reached this likelihood; the rest ended lower."
-        )
-    total = float(np.sum(objective.counts, dtype=np.float64))
-    return Estimate(
-        params,
-        status,
-        covariance,
-        -float(descent.loss) * total,
-        int(total) if total.is_integer() else total,
-        converged,
-        int(descent.steps),
-        tuple(notes),
-        uncertainty.rank if uncertainty else None,
-        None if by_cluster is None else by_cluster.shape[0],
-    )
+        return status, covariance, notes
+
+    def _rivals(self, status: np.ndarray, covariance: np.ndarray | None) -> list[Any]:
+        """Other plausible optima: the log-likelihood, the parameters, and which of those differ.
+
+        Entries that are free to move anyway do not count, nor moves within a standard error.
+        """
+        ends, kept = self.optima.ends, list[Any]()
+        plausible = np.flatnonzero((ends.loss - self.optima.best.loss) * self.total <= PLAUSIBLE)
+        if len(plausible) < 2:
+            return kept
+        judged = ~np.isin(status, (NOT_IDENTIFIED, UNBOUNDED, BRACKETED))
+        stderr = 0 if covariance is None else np.sqrt(np.nan_to_num(np.diag(covariance)).clip(0))
+        floor = np.where(np.isinf(self.space.low), self.space.scale * self.optima.unit, 1e-3)
+
+        def differs(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+            size = np.maximum(np.maximum(abs(one), abs(other)), floor)
+            run_off = np.minimum(one, other) > _FAR * np.maximum(self.space.scale, floor)
+            return judged & ~run_off & (abs(one - other) > np.maximum(stderr, _APART * size))
+
+        for i in plausible[np.argsort(ends.loss[plausible])]:
+            end, known = member(ends, i), [self.params, *(x[1] for x in kept)]
+            params = self._params(end)
+            new = all(differs(params, other).any() for other in known)
+            if new and verdict(self.objective, end, self.settings, None)[0]:
+                kept.append((-float(end.loss) * self.total, params, differs(params, self.params)))
+        return kept
 
 
 def verdict(
@@ -124,14 +202,20 @@ def verdict(
     if np.isnan(descent.loss):
         return False, [
             "The likelihood or its gradient is not finite where the fit starts. Check that "
-            "irlnx.solve works for this agent, or pass other values in start=."
+            "irlnx.solve works for this agent, and that it can make every choice in the data: "
+            "TopK needs a finite fill= for short episodes. Or pass other values in start=."
         ]
-    slope = np.max(np.abs(descent.gradient))
-    flat = slope <= max(settings.tolerance, settings.margin)
-    if uncertainty is not None and slope > settings.tolerance:
-        flat = uncertainty.gain <= _NEGLIGIBLE_GAIN and slope <= 1e-3
-    searched = settings.optimizer is None and bool(descent.stalled)
+    slope, searched = descent.gradient_norm, settings.optimizer is None and bool(descent.stalled)
+    flat = level = slope <= max(settings.tolerance, settings.margin)
+    if uncertainty is not None:
+        allowed = max(NEGLIGIBLE_GAIN, settings.tolerance * np.sum(objective.counts))
+        flat = uncertainty.gain <= allowed and slope <= max(settings.tolerance, 1e-3)
     notes = []
+    if not flat and level and uncertainty is not None:
+        return False, [
+            f"The fit stopped where a Newton step would still gain {uncertainty.gain:.2g} in "
+            "log-likelihood. Give the features like sizes, and drop those that nearly agree."
+        ]
     if not flat and searched and not objective.smooth:
         notes.append(
             "The best likelihood found is at a kink or a jump, where some comparison "

@@ -59,16 +59,16 @@ def wald(fitted: Fitted, level: float) -> np.ndarray:
 def profile(fitted: Fitted, entries: Any, values: Any, report: Report) -> np.ndarray:
     """The highest log-likelihood with each of `entries` held at its one of `values`."""
     objectives, starts = [], []
+    optima = [fitted.estimate.params, *(params for _, params in fitted.estimate.rivals)]
     for entry, value in zip(entries, values, strict=True):
         space = fitted.objective.space.holding(entry, value)
         objectives.append(fitted.objective._with(space=space))
-        starts.append(space.unconstrain(np.clip(fitted.estimate.params, space.low, space.high)))
-    optima = maximise(objectives, np.array(starts), fitted.settings, report)
-    good = np.array(
-        [verdict(fitted.objective, x.descent, fitted.settings, None)[0] for x in optima]
-    )
+        nearest = optima[np.argmin([abs(params[entry] - value) for params in optima])]
+        starts.append(space.unconstrain(np.clip(nearest, space.low, space.high)))
+    ends = [x.best for x in maximise(objectives, np.array(starts), fitted.settings, report)]
+    good = np.array([verdict(fitted.objective, x, fitted.settings, None)[0] for x in ends])
     _warn_of_failures(good, "points of the profile, which may be too low there")
-    return np.array([-x.descent.loss for x in optima], np.float64) * fitted.estimate.n_decisions
+    return np.array([-x.loss for x in ends], np.float64) * fitted.estimate.n_decisions
 
 
 def within_range(fitted: Fitted, entries: Any, values: np.ndarray) -> np.ndarray:
@@ -83,25 +83,52 @@ def within_range(fitted: Fitted, entries: Any, values: np.ndarray) -> np.ndarray
 
 def step_size(fitted: Fitted) -> np.ndarray:
     """Each entry's standard error, or failing that a small step."""
-    small = 0.05 * np.maximum(np.abs(fitted.estimate.params), fitted.objective.space.scale)
-    return np.where(
-        np.isfinite(fitted.estimate.stderr) & (fitted.estimate.stderr > 0),
-        fitted.estimate.stderr,
-        small,
-    )
+    found = fitted.estimate
+    scale = fitted.objective.space.scale if found.scale is None else found.scale
+    small = 0.05 * np.maximum(np.abs(found.params), scale)
+    return np.where(np.isfinite(found.stderr) & (found.stderr > 0), found.stderr, small)
 
 
-def profile_ends(fitted: Fitted, wanted: np.ndarray, level: float, report: Report) -> np.ndarray:
-    """[N, 2]: the outermost values of each entry that a likelihood-ratio test does not reject.
+def profile_pieces(
+    fitted: Fitted, wanted: np.ndarray, level: float, report: Report
+) -> list[list[tuple[float, float]]]:
+    """For each entry, the intervals in which a likelihood-ratio test does not reject it.
 
-    All ends are searched together. The outermost is kept since a profile with jumps can cross the
-    threshold more than once.
+    There is one round each optimum that the test accepts, unless they overlap.
     """
-    entries, sides = wanted.repeat(2), np.tile([-1.0, 1.0], len(wanted))
+    found = fitted.estimate
+    least = found.log_likelihood - critical(level) ** 2 / 2
+    optima = [(found.log_likelihood, found.params), *(x for x in found.rivals if x[0] > least)]
+    heights, centres = (np.array(x) for x in zip(*optima, strict=True))
+    ends = _profile_ends(fitted, wanted, heights, centres[:, wanted].T, level, report)
+    pieces: list[list[tuple[float, float]]] = [[] for _ in wanted]
+    for merged, each in zip(pieces, ends.tolist(), strict=True):
+        for low, high in sorted(each):
+            if merged and low <= merged[-1][1]:
+                low, high = merged[-1][0], max(high, merged.pop()[1])
+            merged.append((low, high))
+    return pieces
+
+
+def _profile_ends(
+    fitted: Fitted,
+    wanted: np.ndarray,
+    heights: np.ndarray,
+    centres: np.ndarray,
+    level: float,
+    report: Report,
+) -> np.ndarray:
+    """[N, K, 2]: how far either side of K optima each entry goes before it is rejected.
+
+    All ends are searched together. The outermost is kept, since a profile with jumps can cross the
+    threshold more than once. A search that gets halfway to the next optimum stops there.
+    """
+    entries, sides = wanted.repeat(2 * len(heights)), np.tile([-1.0, 1.0], centres.size)
     threshold, best = critical(level), fitted.estimate.log_likelihood
     # Each end lies between `near`, which is accepted, and `far`. Their depths are sqrt(deviance).
-    near, far = fitted.estimate.params[entries], np.full(len(entries), np.nan)
-    near_depth, far_depth = np.zeros(len(entries)), np.zeros(len(entries))
+    near, far = centres.repeat(2), np.full(len(entries), np.nan)
+    near_depth = np.resize(np.sqrt(2 * np.maximum(best - heights, 0)).repeat(2), len(entries))
+    far_depth = np.zeros(len(entries))
 
     def probe(at: np.ndarray, values: np.ndarray) -> None:
         nonlocal best
@@ -118,10 +145,14 @@ def profile_ends(fitted: Fitted, wanted: np.ndarray, level: float, report: Repor
                 far[i], far_depth[i] = row[last + 1], depth[last + 1]
 
     limits = within_range(fitted, entries, sides[:, None] * np.inf)[:, 0]
+    outward = sides[:, None] * centres.repeat(2 * len(heights), 0)
+    following = sides * np.where(outward > (sides * near)[:, None], outward, np.inf).min(1)
+    limits = np.where(np.isfinite(following), (near + following) / 2, limits)
     steps = (sides * step_size(fitted)[entries])[:, None] * _LADDER
     for reach in range(_REACHES):
         if (at := np.flatnonzero(np.isnan(far) & (near != limits))).size:
-            probe(at, within_range(fitted, entries[at], near[at, None] + 16**reach * steps[at]))
+            span = np.sort([near[at], limits[at]], 0)[..., None]
+            probe(at, np.clip(near[at, None] + 16**reach * steps[at], *span))
     bracketed = np.flatnonzero(~np.isnan(far))
     for _ in range(_ZOOMS if bracketed.size else 0):
         probe(bracketed, np.linspace(near, far, 5)[1:-1].T[bracketed])
@@ -130,13 +161,14 @@ def profile_ends(fitted: Fitted, wanted: np.ndarray, level: float, report: Repor
             f"The profile reaches a log-likelihood {gain:.3g} above the "
             "fit's, so the intervals are too wide. Fit again with restarts=.",
             ConvergenceWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
     space = fitted.objective.space
     with np.errstate(all="ignore"):
         share = np.nan_to_num((threshold - near_depth) / (far_depth - near_depth))
     endless = np.where(sides < 0, space.low[entries], space.high[entries])
-    return np.where(np.isnan(far), endless, near + share * (far - near)).reshape(-1, 2)
+    endless = np.where(np.isfinite(following), limits, endless)
+    return np.where(np.isnan(far), endless, near + share * (far - near)).reshape(*centres.shape, 2)
 
 
 def bootstrap(fitted: Fitted, draws: int, by_unit: sparse.csr_array, report: Report) -> np.ndarray:

@@ -105,13 +105,12 @@ def posterior(
         "num_chains": check_count("chains", chains),
     }
     with spec.settings.precision():
-        hierarchy = _Model(
-            spec, dict(priors or {}), [varying] if isinstance(varying, str) else list(varying)
-        )
         with Progress(progress) as report:
             (mode,) = estimate([spec.objective], spec.settings, report)
         if np.isnan(mode.log_likelihood):
             raise ConvergenceError(mode.notes[0])
+        varying = [varying] if isinstance(varying, str) else list(varying)
+        hierarchy = _Model(spec, mode.scale, dict(priors or {}), varying)
         dense = [tuple(hierarchy.priors)] if spec.objective.space.estimated.sum() <= 50 else False
         kernel = infer.NUTS(hierarchy, dense_mass=dense, target_accept_prob=0.9)
         sampler = infer.MCMC(
@@ -127,7 +126,9 @@ def posterior(
 class _Model:
     """The NumPyro model. Each named parameter is one site, a vector of its entries."""
 
-    def __init__(self, spec: Specification, priors: dict[str, Any], varying: list[str]) -> None:
+    def __init__(
+        self, spec: Specification, scales: Any, priors: dict[str, Any], varying: list[str]
+    ) -> None:
         from numpyro import distributions
 
         self.spec, space = spec, spec.objective.space
@@ -140,7 +141,7 @@ class _Model:
             check_choice("parameter in varying=", name, self.places)
         self.varying, self.priors = list(dict.fromkeys(varying)), dict[str, Any]()
         for name, at in self.places.items():
-            low, high, scale = space.low[at[0]], space.high[at[0]], float(space.scale[at[0]])
+            low, high, scale = space.low[at[0]], space.high[at[0]], float(scales[at[0]])
             if np.isfinite(high):
                 default = distributions.Uniform(low, high)
             elif np.isfinite(low):

@@ -19,13 +19,25 @@ TEMPERATURES = (1.0, 0.3, 0.1, 0.03, 0.01, 0.003, 0.001, 1e-4)
 _ROUGH_TOLERANCE = 1e-5
 """The gradient at which a smoothed stage has gone far enough."""
 
+_SKETCH_TEMPERATURE, _SKETCH_STEPS = 0.3, 30
+
+_SHARE_OF_GAP = 0.01
+"""A loss that is only to be ranked is known well enough to this share of its gap to the best."""
+
+Row = tuple[float, float, int]
+"""A stage's temperature, tolerance and most steps."""
+
 
 class Run(NamedTuple):
-    """A descent, the stage that it is in, and the steps that it took in earlier stages."""
+    """A descent, the stage that it is in, and the steps that it took in earlier stages.
+
+    If `best` is a number, the loss is wanted only well enough to compare with that.
+    """
 
     descent: Descent
     stage: Count
     earlier_steps: Count
+    best: Scalar
 
     @property
     def steps(self) -> Count:
@@ -40,11 +52,13 @@ class Stages(NamedTuple):
         temperature: That of each stage, or None if the loss is not smoothed.
         tolerance: The gradient at which each ends.
         max_steps: The most steps in each.
+        first: The stage to begin with.
     """
 
     temperature: Float[AnyArray, " stages"] | None
     tolerance: Float[AnyArray, " stages"]
     max_steps: Integer[AnyArray, " stages"]
+    first: Any
 
     @property
     def length(self) -> int:
@@ -63,11 +77,12 @@ class Stages(NamedTuple):
         """The run once its descent has moved to `now`. `memory` is as for `restarted`."""
         at = self._current(run)
         done = (
-            (now.gradient_norm <= self.tolerance[at])
+            ((now.gradient_norm <= self.tolerance[at]) & (now.gain <= self.tolerance[at]))
+            | ((now.gain <= _SHARE_OF_GAP * (now.loss - run.best)) & (now.steps >= 3))
             | now.stalled
             | (now.steps >= self.max_steps[at])
         )
-        new = Run(now, run.stage + done, run.earlier_steps)
+        new = run._replace(descent=now, stage=run.stage + done)
         if self.length > 1:
             new = where(done & self.unfinished(new), restarted(new, memory), new)
         return where(self.unfinished(run), new, run)
@@ -83,23 +98,44 @@ def restarted(run: Run, memory: Any = None) -> Run:
     since its learning rate may have run down.
     """
     memory = run.descent.memory if memory is None else memory
-    return Run(begin(run.descent.position, memory), run.stage, run.steps)
+    return Run(
+        begin(run.descent.position, memory, run.descent.unit), run.stage, run.steps, run.best
+    )
 
 
 def plan(objective: Objective, settings: Settings) -> list[Stages]:
     """All the stages for this objective, grouped by the program that runs them."""
-
-    def stages(rows: list[tuple[float, float, int]], smoothed: bool) -> Stages:
-        temperature, tolerance, steps = np.array(rows).T
-        temperatures = temperature.astype(settings.dtype) if smoothed else None
-        steps = steps.clip(max=np.iinfo(np.int32).max).astype(np.int32)
-        return Stages(temperatures, tolerance.astype(settings.dtype), steps)
-
-    exact = [(0.0, settings.tolerance, settings.max_steps)]
-    if objective.smooth:
-        return [stages(exact, False)]
     tolerance = max(settings.tolerance, _ROUGH_TOLERANCE)
     rough = [(x, tolerance, settings.max_steps // 10 + 1) for x in TEMPERATURES]
-    if objective.exact_at_zero:
-        return [stages(rough + exact, True)]
-    return [stages(rough, True), stages(exact, False)]
+    return _grouped(objective, settings, rough, (0.0, settings.tolerance, settings.max_steps))
+
+
+def sketch(objective: Objective, settings: Settings) -> list[Stages]:
+    """A short plan, which shows about how low the loss gets."""
+    limits = max(settings.tolerance, _ROUGH_TOLERANCE), min(_SKETCH_STEPS, settings.max_steps)
+    return _grouped(objective, settings, [(_SKETCH_TEMPERATURE, *limits)], (0.0, *limits))
+
+
+def evaluation(objective: Objective, settings: Settings, exact: bool = True) -> list[Stages]:
+    """The plan that takes no step. It finds the loss and gradient, `exact` or fully smoothed."""
+    if exact or objective.smooth:
+        return _grouped(objective, settings, [], (0.0, 0.0, 0))
+    return [_stages([(TEMPERATURES[0], 0.0, 0)], settings, True)]
+
+
+def _grouped(
+    objective: Objective, settings: Settings, rough: list[Row], exact: Row
+) -> list[Stages]:
+    if objective.exact_at_zero and not objective.smooth:
+        return [_stages([*rough, exact], settings, True)]
+    smoothed = [_stages(rough, settings, True)] if rough and not objective.smooth else []
+    return [*smoothed, _stages([exact], settings, False)]
+
+
+def _stages(rows: list[Row], settings: Settings, smoothed: bool) -> Stages:
+    """Smoothed stages are padded to one length, so that all plans run the same compiled code."""
+    padding = len(TEMPERATURES) + 1 - len(rows) if smoothed else 0
+    temperature, tolerance, steps = np.array(rows[:1] * padding + rows).T
+    temperatures = temperature.astype(settings.dtype) if smoothed else None
+    steps = steps.clip(max=np.iinfo(np.int32).max).astype(np.int32)
+    return Stages(temperatures, tolerance.astype(settings.dtype), steps, np.int32(padding))

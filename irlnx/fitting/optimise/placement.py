@@ -14,9 +14,9 @@ from jax import Array, lax
 
 from irlnx import compiling
 from irlnx.fitting.objective import Objective
-from irlnx.fitting.optimise import devices
+from irlnx.fitting.optimise import devices, first_order
 from irlnx.fitting.optimise.annealing import Run, Stages
-from irlnx.fitting.optimise.search import lbfgs_step, optax_step
+from irlnx.fitting.optimise.search import lbfgs_step
 from irlnx.pytree import member
 
 
@@ -116,8 +116,8 @@ def _descend(
         found = jax.value_and_grad(loss)(run.descent.trial)
         if optimizer is None:
             return stages.after(run, lbfgs_step(run.descent, *found))
-        now = optax_step(optimizer, loss, run.descent, *found)
-        return stages.after(run, now, optimizer.init(now.position))
+        now = first_order.step(optimizer, loss, run.descent, *found)
+        return stages.after(run, now, first_order.memory(optimizer, now.position, now.unit))
 
     def going(state: tuple[Array, Run]) -> Array:
         return (state[0] > 0) & stages.unfinished(state[1]).any()

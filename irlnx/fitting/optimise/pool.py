@@ -1,21 +1,22 @@
 """Minimising objectives of one shape in a pool, where one that ends makes room for the next."""
 
+import copy
 import functools
 import math
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from irlnx import compiling
 from irlnx.fitting.objective import Objective
-from irlnx.fitting.optimise import annealing, devices, placement
+from irlnx.fitting.optimise import annealing, devices, first_order, lbfgs, placement
 from irlnx.fitting.optimise.annealing import Run, Stages
 from irlnx.fitting.optimise.placement import Stacked
-from irlnx.fitting.optimise.search import Descent, begin, first_memory
+from irlnx.fitting.optimise.search import Descent, begin
 from irlnx.fitting.options import Settings
 from irlnx.progress import Report
 from irlnx.pytree import cast, member
@@ -37,39 +38,32 @@ _BETWEEN_REPORTS = 0.5
 """Seconds for which a lone fit runs before it reports."""
 
 
-def minimise(
-    objectives: Sequence[Objective], starts: np.ndarray, settings: Settings, report: Report
-) -> Descent:
-    """The lowest loss found for each objective from its row of `starts`, stacked in NumPy."""
+class Starts(NamedTuple):
+    """Where descents begin, a row to each.
 
-    def share(at: np.ndarray) -> Descent:
-        pool = _Pool([objectives[i] for i in at], settings, report)
-        return pool.run(starts[at], annealing.plan(pool.first, settings))
+    Attributes:
+        members: Which of a pool's objectives each minimises.
+        positions: Its unconstrained coordinates.
+        units: As in `Descent`.
+        best: As in `Run`.
+    """
 
-    return devices.over_hosts(share, len(objectives))
-
-
-def losses(
-    objectives: Sequence[Objective], positions: np.ndarray, settings: Settings
-) -> np.ndarray:
-    """Each objective's loss at its row of `positions`, by the program that `minimise` compiles."""
-
-    def share(at: np.ndarray) -> np.ndarray:
-        pool = _Pool([objectives[i] for i in at], settings, lambda *_: None)
-        stages = annealing.plan(pool.first, settings)[-1]
-        # Every stage is made the exact one, and allowed no step.
-        stages = jax.tree.map(lambda x: np.full_like(x, x[-1]), stages)
-        return pool.run(positions[at], [stages._replace(max_steps=0 * stages.max_steps)]).loss
-
-    return devices.over_hosts(share, len(objectives))
+    members: np.ndarray
+    positions: np.ndarray
+    units: np.ndarray
+    best: Any = np.nan
 
 
-class _Pool:
-    """This process's objectives, and how many are evaluated at a time, and where."""
+class Pool:
+    """This process's objectives, and how many are evaluated at a time, and where.
+
+    Whatever is asked of one pool runs the same compiled code.
+    """
 
     def __init__(self, objectives: Sequence[Objective], settings: Settings, report: Report) -> None:
-        self.settings, self.report, self.count = settings, report, len(objectives)
-        self.width, self.mesh = _width(objectives[0], self.count)
+        self.objectives, self.settings, self.report = objectives, settings, report
+        count = len(objectives) * (settings.restarts + 1)
+        self.width, self.mesh = _width(objectives[0], count)
         self.first = objectives[0].sized(self.width)
         self.structure = jax.tree.structure(self.first)
         columns = list(zip(*map(jax.tree.leaves, objectives), strict=True))
@@ -79,11 +73,12 @@ class _Pool:
             or any(x is not column[0] and not np.array_equal(x, column[0]) for x in column)
             for column in columns
         )
+        self.counts_at = [column[0] is self.first.counts for column in columns].index(True)
         self.columns = [
             column if differs else cast(column[0], settings.dtype)
             for column, differs in zip(columns, self.differs, strict=True)
         ]
-        host = self.width == 1 or (devices.lone_cpu() and self.count <= _HOST_MEMBERS)
+        host = self.width == 1 or (devices.lone_cpu() and count <= _HOST_MEMBERS)
         if host and settings.optimizer is None and self.first.space.size <= _HOST_PARAMETERS:
             self.advance: Any = placement.on_host
         else:
@@ -91,26 +86,40 @@ class _Pool:
                 placement.on_device, optimizer=settings.optimizer, mesh=self.mesh
             )
 
-    def run(self, starts: np.ndarray, plan: list[Stages]) -> Descent:
-        """Take every objective from its start through all the stages."""
-        optimizer, zeros = self.settings.optimizer, np.zeros(self.count, np.int32)
-        runs = Run(begin(starts, first_memory(starts, optimizer)), zeros, zeros)
+    def run(self, starts: Starts, plan: list[Stages], doing: str = "Fitting") -> Descent:
+        """Take each start through all the stages, and give their ends, stacked in NumPy."""
+        dtype, count = self.settings.dtype, len(starts.members)
+        positions, units = starts.positions.astype(dtype), starts.units.astype(dtype)
+        zeros, best = np.zeros(count, np.int32), np.full(count, starts.best, dtype)
+        runs = Run(begin(positions, lbfgs.empty(positions), units), zeros, zeros, best)
         for stages in plan:
-            memory = optimizer and first_memory(runs.descent.position, optimizer)
-            runs = jax.tree.map(np.array, annealing.restarted(runs, memory)._replace(stage=zeros))
-            drain = functools.partial(
-                self._one_by_one if self.width == 1 else self._together, runs, stages
-            )
-            devices.over_cores(drain, self.count, self._least_share, self.settings.dtype)
+            runs = annealing.restarted(runs, self._optax_memory(runs.descent))
+            runs = jax.tree.map(np.array, runs._replace(stage=zeros + stages.first))
+            drain = self._one_by_one if self.width == 1 else self._together
+            work = functools.partial(drain, starts.members, runs, stages, doing)
+            devices.over_cores(work, count, self._least_share(count), dtype)
         return runs.descent._replace(steps=runs.steps, memory=None)
 
-    @property
-    def _least_share(self) -> int:
-        """The fewest objectives that are worth a core of their own."""
+    def evaluate(self, positions: np.ndarray, counts: Any, exact: bool = True) -> Descent:
+        """Each objective's loss and gradient at its row of `positions`, with other `counts`."""
+        other = copy.copy(self)
+        other.columns = [counts if i == self.counts_at else x for i, x in enumerate(self.columns)]
+        other.report = lambda *_: None
+        starts = Starts(np.arange(len(positions)), positions, np.ones_like(positions))
+        return other.run(starts, annealing.evaluation(self.first, self.settings, exact))
+
+    def _optax_memory(self, descent: Descent) -> Any:
+        if self.settings.optimizer is None:
+            return None
+        first = functools.partial(first_order.memory, self.settings.optimizer)
+        return jax.vmap(first)(descent.position, descent.unit)
+
+    def _least_share(self, count: int) -> int:
+        """The fewest of `count` descents that are worth a core of their own."""
         if self.width > 1:
             return 2 * self.width
         small = self.first.work <= compiling.SMALL and self.first.gains_from_batching
-        return self.count if small or self.first.largest_batch <= _FEW else 2
+        return count if small or self.first.largest_batch <= _FEW else 2
 
     def _stacked(self, at: np.ndarray) -> Stacked:
         def chosen(column: Any) -> Any:
@@ -125,29 +134,40 @@ class _Pool:
         )
 
     def _together(
-        self, runs: Run, stages: Stages, share: np.ndarray, stop: threading.Event
+        self,
+        members: np.ndarray,
+        runs: Run,
+        stages: Stages,
+        doing: str,
+        share: np.ndarray,
+        stop: threading.Event,
     ) -> None:
-        exact = stages.temperature is None or stages.temperature[-1] == 0
-        doing = "Fitting" if exact else "Annealing"
+        count = len(members)
         while (waiting := share[runs.stage[share] < stages.length]).size and not stop.is_set():
-            done = self.count - np.count_nonzero(stages.unfinished(runs))
-            self.report(f"{doing}: {done:,} of {self.count:,} done", done / self.count)
+            done = count - np.count_nonzero(stages.unfinished(runs))
+            self.report(f"{doing}: {done:,} of {count:,} done", done / count)
             at = np.resize(waiting[: self.width], self.width)
-            moved = self.advance(self._stacked(at), member(runs, at), stages, _BETWEEN_REFILLS)
-            _store(runs, at, moved)
+            stacked = self._stacked(members[at])
+            _store(runs, at, self.advance(stacked, member(runs, at), stages, _BETWEEN_REFILLS))
 
     def _one_by_one(
-        self, runs: Run, stages: Stages, share: np.ndarray, stop: threading.Event
+        self,
+        members: np.ndarray,
+        runs: Run,
+        stages: Stages,
+        doing: str,
+        share: np.ndarray,
+        stop: threading.Event,
     ) -> None:
         for at in share[:, None]:
-            stacked, run, evaluations = self._stacked(at), member(runs, at), 8
-            which = f" {at[0] + 1:,} of {self.count:,}" * (self.count > 1)
+            stacked, run, evaluations = self._stacked(members[at]), member(runs, at), 8
+            which = f" {at[0] + 1:,} of {len(members):,}" * (len(members) > 1)
             while not stop.is_set():
                 began = time.monotonic()
                 run = self.advance(stacked, run, stages, evaluations)
                 if not stages.unfinished(run)[0]:
                     break
-                self.report(f"Fitting{which}: {_described(run, stages)}")
+                self.report(f"{doing}{which}: {_described(run, stages)}")
                 speedup = _BETWEEN_REPORTS / max(time.monotonic() - began, 1e-6)
                 evaluations = int(np.clip(evaluations * speedup, 1, 16 * evaluations))
             _store(runs, at, run)

@@ -5,10 +5,8 @@ for the longest search. Here the search is part of the state, so no member waits
 compiled once. Arrays may be NumPy's or JAX's, and may have leading batch axes.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Integer
@@ -49,6 +47,8 @@ class Descent(NamedTuple):
         steps: How many steps were taken, or -1 until the start has been evaluated.
         idle_steps: How many of them in a row have not helped.
         least_norm: The least `gradient_norm` so far.
+        unit: The distance along each coordinate that counts as 1. At 0 it is held where it is.
+        gain: How far L-BFGS expects the loss to fall yet: inf until it has seen some curvature.
     """
 
     position: Vector
@@ -59,6 +59,8 @@ class Descent(NamedTuple):
     steps: Count
     idle_steps: Count
     least_norm: Scalar
+    unit: Vector
+    gain: Scalar
 
     @property
     def trial(self) -> Vector:
@@ -67,8 +69,8 @@ class Descent(NamedTuple):
 
     @property
     def gradient_norm(self) -> Scalar:
-        """The gradient's largest entry."""
-        return abs(self.gradient).max(-1)
+        """The gradient's largest entry, by `unit`."""
+        return abs(self.gradient * self.unit).max(-1)
 
     @property
     def stalled(self) -> AnyArray:
@@ -76,32 +78,22 @@ class Descent(NamedTuple):
         return self.idle_steps >= PATIENCE
 
 
-def begin(position: Vector, memory: Any) -> Descent:
+def begin(position: Vector, memory: Any, unit: Vector) -> Descent:
     """The state whose first trial is `position` itself."""
     xp, batch = array_module(position), position.shape[:-1]
     nan, zero = xp.full(batch, np.nan, position.dtype), xp.zeros(batch, np.int32)
     nowhere = xp.zeros_like(position)
-    return Descent(position, nan, nowhere, memory, _along(nowhere), zero - 1, zero, nan)
+    line = _along(nowhere)
+    return Descent(position, nan, nowhere, memory, line, zero - 1, zero, nan, unit, nan)
 
 
-def first_memory(positions: np.ndarray, optimizer: Any) -> Any:
-    """The memory with which L-BFGS, or an optax `optimizer`, starts from each of `positions`."""
-    if optimizer is None:
-        return lbfgs.empty(positions)
-    return jax.tree.map(np.array, jax.vmap(optimizer.init)(positions))
-
-
-def optax_step(
-    optimizer: Any, function: Callable[..., Any], old: Descent, loss: Scalar, gradient: Vector
+def first_order_step(
+    old: Descent, loss: Scalar, gradient: Vector, change: Vector, memory: Any
 ) -> Descent:
-    """The state after the loss `function` was evaluated at `old.trial`, for one member in JAX."""
-    import optax
-
+    """The state after the loss was evaluated at `old.trial`, and optax proposed a `change`."""
     new, valid = _evaluated(old, loss, gradient)
-    change, memory = optax.with_extra_args_support(optimizer).update(
-        gradient, old.memory, new.position, value=loss, grad=gradient, value_fn=function
-    )
-    return where(valid, new._replace(memory=memory, search=_along(change)), _stuck(old))
+    new = new._replace(memory=memory, search=_along(change), gain=0 * loss)
+    return where(valid, new, _stuck(old))
 
 
 def lbfgs_step(old: Descent, loss: Scalar, gradient: Vector) -> Descent:
@@ -113,19 +105,21 @@ def lbfgs_step(old: Descent, loss: Scalar, gradient: Vector) -> Descent:
     # A search that finds nothing starts again downhill, with the curvature forgotten.
     failed = ~accepted & ((search.size == 0) | (old.search.tries >= _TRIES))
     at, fresh = where(accepted, new, old._replace(steps=new.steps)), lbfgs.empty(gradient)
-    history = lbfgs.remember(old.memory, at.position - old.position, at.gradient - old.gradient)
+    unit, slope = old.unit, at.gradient * old.unit
+    step = (at.position - old.position) / xp.where(unit > 0, unit, 1)
+    history = lbfgs.remember(old.memory, step, slope - old.gradient * unit)
     history = where(failed, fresh, history)
-    uphill = lbfgs.newton_step(history, at.gradient)
-    useful = (uphill * at.gradient).sum(-1) > 0
-    history, uphill = where(useful, (history, uphill), (fresh, at.gradient))
-    norm = at.gradient_norm
+    uphill = lbfgs.newton_step(history, slope)
+    gain, norm = (uphill * slope).sum(-1) / 2, at.gradient_norm
+    history, uphill = where(gain > 0, (history, uphill), (fresh, slope))
     helped = first | (at.loss < old.loss - 100 * noise) | (norm < 0.9 * old.least_norm)
     wasted = 1 + (PATIENCE // 2 - 1) * (old.search.tries >= _TRIES - 1).astype(np.int32)
     moved = at._replace(
         memory=history,
-        search=_along(-uphill),
+        search=_along(-uphill * unit),
         idle_steps=~helped * (old.idle_steps + wasted),
         least_norm=xp.fmin(old.least_norm, norm),
+        gain=xp.where((history.scale > 0) | (norm == 0), gain, np.inf),
     )
     moved = where(accepted | failed, moved, old._replace(search=search))
     return where(valid | ~first, moved, _stuck(old))

@@ -11,7 +11,7 @@ import pandas as pd
 from irlnx.errors import choices
 from irlnx.fitting.inference.diagnosis import Estimate
 from irlnx.fitting.results.fit import FitResult
-from irlnx.fitting.results.notes import parameter_notes
+from irlnx.fitting.results.notes import notes_on
 from irlnx.fitting.specification import Specification
 from irlnx.model import Demonstrations
 from irlnx.tables.labels import spelling
@@ -53,16 +53,13 @@ class FitBatch(Mapping[Any, FitResult]):
         """A row for each member: its estimates, `se(name)` for each, and how the fit went."""
         shown, found = self._spec.objective.space.estimated, self._estimates
         names = self._spec.names[shown].tolist()
-        agents = [self._spec.conditions[0].agent]
         numbers = np.array([[*x.params[shown], *x.stderr[shown]] for x in found])
         table = pd.DataFrame(numbers, self._names, names + [f"se({name})" for name in names])
         facts = {
             name: [getattr(x, name) for x in found]
             for name in ("log_likelihood", "n_decisions", "converged")
         }
-        notes = [
-            " ".join([*x.notes, *parameter_notes(names, x.status[shown], agents)]) for x in found
-        ]
+        notes = [" ".join(notes_on(x, self._spec)) for x in found]
         return pd.concat([table, pd.DataFrame(facts | {"notes": notes}, self._names)], axis=1)
 
     def __repr__(self) -> str:

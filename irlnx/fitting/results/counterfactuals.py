@@ -1,16 +1,22 @@
 """A fitted model under a changed world, reward or agent."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
+from irlnx import prediction
 from irlnx.errors import InputError
 from irlnx.fitting.parameters import started_at
 from irlnx.fitting.specification import Specification
 from irlnx.model import MDP, Agent
 from irlnx.planning.arguments import as_expected_reward
 from irlnx.rewards import RewardModel, Unknown
+
+_AT_ODDS = 0.02
+"""A difference in probability at which two optima disagree."""
 
 
 class Counterfactual(NamedTuple):
@@ -21,7 +27,16 @@ class Counterfactual(NamedTuple):
     model: RewardModel | None
     reward: Any
 
-    def applied(
+    def predicted(
+        self, spec: Specification, condition: int, estimates: Mapping[str, Any], steps: int | None
+    ) -> pd.DataFrame:
+        """What `what_if` gives at these estimates."""
+        world, paid, agent = self._applied(spec, condition, estimates)
+        if not (steps or world.horizon or world.depth):
+            steps = spec.conditions[condition].demos._steps
+        return prediction.by_state(world, paid, agent, steps or None)
+
+    def _applied(
         self, spec: Specification, condition: int, estimates: Mapping[str, Any]
     ) -> tuple[MDP, Any, Agent]:
         """The world, reward and agent that result."""
@@ -65,3 +80,20 @@ class Counterfactual(NamedTuple):
             if np.shape(used) != np.shape(estimated) or np.any(used > estimated):
                 raise InputError(f"The fit has no estimate of all of {name!r}. Pass reward=.")
         return world, model.bind(world)(values), agent
+
+
+def warn_if_at_odds(first: pd.DataFrame, others: list[pd.DataFrame]) -> None:
+    """Warn if other optima predict another probability for a decision that can be reached."""
+    for other in others:
+        gaps = (first["probability"] - other["probability"]).abs()
+        gaps = gaps.where(first["visits"] + other["visits"] > 0, 0)
+        if gaps.max() > _AT_ODDS:
+            one, two = first.loc[gaps.idxmax()], other.loc[gaps.idxmax()]
+            warnings.warn(
+                f"The fit's optima disagree on this: action {one['action']} in state "
+                f"{one['state']} has probability {one['probability']:.3g} under the first, and "
+                f"{two['probability']:.3g} under another. To see that, add its values in "
+                ".optima to params=.",
+                stacklevel=3,
+            )
+            return

@@ -15,11 +15,17 @@ from irlnx import compiling, prediction
 from irlnx.discounts import Discount
 from irlnx.errors import ConvergenceWarning, InputError, check_choice, check_count
 from irlnx.fitting.inference import intervals
-from irlnx.fitting.inference.diagnosis import NOT_IDENTIFIED, UNBOUNDED, Estimate
+from irlnx.fitting.inference.diagnosis import (
+    BRACKETED,
+    NOT_IDENTIFIED,
+    SEVERAL,
+    UNBOUNDED,
+    Estimate,
+)
 from irlnx.fitting.inference.intervals import Fitted
 from irlnx.fitting.results import display
-from irlnx.fitting.results.counterfactuals import Counterfactual
-from irlnx.fitting.results.notes import parameter_notes
+from irlnx.fitting.results.counterfactuals import Counterfactual, warn_if_at_odds
+from irlnx.fitting.results.notes import notes_on
 from irlnx.fitting.specification import Specification
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.progress import Progress
@@ -59,6 +65,12 @@ class FitResult(display.Summarised):
             return None
         return pd.DataFrame(matrix[self._estimated][:, self._estimated], *[self.table.index] * 2)
 
+    @functools.cached_property
+    def optima(self) -> pd.DataFrame:
+        """A row for each optimum that the data do not reject, with its `log_likelihood`."""
+        rows = [[*params[self._estimated], height] for height, params in self._estimate.accepted]
+        return pd.DataFrame(rows, columns=[*self.table.index, "log_likelihood"])
+
     @property
     def log_likelihood(self) -> float:
         """The total over all decisions."""
@@ -66,7 +78,7 @@ class FitResult(display.Summarised):
 
     @property
     def converged(self) -> bool:
-        """Whether the fit ended at an optimum, which may be local."""
+        """Whether the fit ended at an optimum: the best that its search found."""
         return self._estimate.converged
 
     @property
@@ -82,9 +94,7 @@ class FitResult(display.Summarised):
     @functools.cached_property
     def notes(self) -> tuple[str, ...]:
         """What a reader should know before trusting the numbers, and what would help."""
-        agents = [x.agent for x in self._spec.conditions]
-        status = self._estimate.status[self._estimated]
-        return (*self._estimate.notes, *parameter_notes(self.table.index.tolist(), status, agents))
+        return tuple(notes_on(self._estimate, self._spec))
 
     @property
     def mdp(self) -> MDP:
@@ -123,10 +133,13 @@ class FitResult(display.Summarised):
     ) -> pd.DataFrame:
         """Confidence intervals, as the columns `estimate`, `low`, `high` and `method`.
 
+        If a profile interval is in several pieces, `low` and `high` span them all, and a column
+        `pieces` lists them.
+
         Args:
             method: `"wald"`, from the standard errors; `"profile"`, by likelihood ratio; or
                 `"bootstrap"`, by percentiles. The default is `"wald"` where there is a standard
-                error. Elsewhere, as at a bound, it is the profile, or with clusters the bootstrap.
+                error and one optimum. Elsewhere it is the profile, or with clusters the bootstrap.
             level: The coverage.
             names: Some of the rows of `table`; by default all.
             draws: For the bootstrap, how many.
@@ -134,16 +147,21 @@ class FitResult(display.Summarised):
         """
         spec, found, wanted = self._spec, self._estimate, self._entries(names)
         methods, ends = self._methods(method)[wanted], intervals.wald(self._fitted, level)[wanted]
-        known = found.status[wanted] != NOT_IDENTIFIED
+        known, pieces = found.status[wanted] != NOT_IDENTIFIED, {}
         if (at := known & (methods == "profile")).any():
             with Progress() as report:
-                ends[at] = intervals.profile_ends(self._fitted, wanted[at], level, report)
+                unions = intervals.profile_pieces(self._fitted, wanted[at], level, report)
+            ends[at] = [(union[0][0], union[-1][1]) for union in unions]
+            pieces = {i: x for i, x in zip(np.flatnonzero(at), unions, strict=True) if len(x) > 1}
         if (at := (methods == "bootstrap") & (found.status[wanted] != UNBOUNDED)).any():
             ends[at] = intervals.percentiles(self._fitted, self._resampled(draws, by), level)[
                 wanted[at]
             ]
         columns = {"estimate": found.params[wanted], "low": ends[:, 0], "high": ends[:, 1]}
-        return pd.DataFrame(columns | {"method": methods}, spec.names[wanted])
+        columns["method"] = methods
+        if pieces:
+            columns["pieces"] = [pieces.get(i, [tuple(x)]) for i, x in enumerate(ends.tolist())]
+        return pd.DataFrame(columns, spec.names[wanted])
 
     def bootstrap(self, draws: int = 200, *, by: str | None = None) -> pd.DataFrame:
         """The estimates from `draws` resamplings of whole subjects or episodes, as one batch.
@@ -163,15 +181,14 @@ class FitResult(display.Summarised):
 
         Args:
             name: A row of `table`.
-            values: By default 33, which span four standard errors either side.
+            values: By default 33, which span four standard errors either side of each optimum.
         """
         spec, found, (entry,) = self._spec, self._estimate, self._entries([name])
         if values is None:
             span = intervals.step_size(self._fitted)[entry] * np.linspace(-4, 4, 33)
             span *= 1 if np.isfinite(found.stderr[entry]) else 5
-            values = np.unique(
-                intervals.within_range(self._fitted, [entry], found.params[entry] + span)
-            )
+            around = np.add.outer([params[entry] for _, params in found.accepted], span).ravel()
+            values = np.unique(intervals.within_range(self._fitted, [entry], around))
         values, space = np.atleast_1d(values).astype(float), spec.objective.space
         low, high = space.low[entry], space.high[entry]
         if not values.size or not np.all(np.isfinite(values) & (values >= low) & (values <= high)):
@@ -253,7 +270,8 @@ class FitResult(display.Summarised):
         """The fitted agent's `q`, `probability` and expected `visits` for each state and action.
 
         With no arguments nothing is changed. A change warns if the fit is not identified, since
-        rewards that explain the data equally well may then predict otherwise.
+        rewards that explain the data equally well may then predict otherwise. So does any
+        prediction on which its `optima` disagree.
 
         Args:
             mdp: Another world.
@@ -265,17 +283,20 @@ class FitResult(display.Summarised):
         """
         change = Counterfactual(mdp, dict(params or {}), model, reward)
         with self._spec.settings.precision():
-            world, paid, agent = change.applied(self._spec, self._condition, self.params)
-            self._caution(any(x is not None for x in (mdp, params or None, model, reward)))
-            steps = steps or (None if world.horizon or world.depth else self.demos._steps)
-            return prediction.by_state(world, paid, agent, steps)
+            first, *others = (
+                change.predicted(self._spec, self._condition, self._named(values), steps)
+                for _, values in self._estimate.accepted
+            )
+        self._caution(any(x is not None for x in (mdp, params or None, model, reward)))
+        warn_if_at_odds(first, others)
+        return first
 
     def _caution(self, changed: bool) -> None:
         status = self._estimate.status[self._estimated]
         if not self.converged:
             text = f"This prediction is from a fit that did not converge. {self.notes[0]}"
             warnings.warn(text, ConvergenceWarning, stacklevel=3)
-        elif changed and np.isin(status, (NOT_IDENTIFIED, UNBOUNDED, "unchecked")).any():
+        elif changed and np.isin(status, (NOT_IDENTIFIED, UNBOUNDED, BRACKETED, "unchecked")).any():
             cause = "may not" if "unchecked" in status else "do not"
             warnings.warn(
                 f"The data {cause} pin down this fit (see its table), and other estimates that fit "
@@ -314,7 +335,9 @@ class FitResult(display.Summarised):
         usable = np.isfinite(self._estimate.stderr) | np.isin(
             status, (NOT_IDENTIFIED, "few clusters")
         )
-        chosen = np.where(usable, "wald", "bootstrap" if robust else "profile")
+        chosen = np.where(
+            usable & (status != SEVERAL), "wald", "bootstrap" if robust else "profile"
+        )
         return chosen if method is None else np.full(len(status), method)
 
     def _resampled(self, draws: int, by: str | None) -> np.ndarray:

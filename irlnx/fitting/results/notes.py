@@ -1,16 +1,37 @@
 """What the status of each estimate means, and what would help."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from irlnx.fitting.inference.diagnosis import SEVERAL, Estimate
+from irlnx.fitting.specification import Specification
 from irlnx.model import Agent
 
 
-def parameter_notes(rows: Sequence[str], status: np.ndarray, agents: Iterable[Agent]) -> list[str]:
-    """What the status of these rows of a table means, and what would help."""
-    agents = list(agents)
+def notes_on(found: Estimate, spec: Specification) -> list[str]:
+    """What a reader should know before trusting an estimate, and what would help."""
+    shown = spec.objective.space.estimated
+    rows, status = spec.names[shown].tolist(), found.status[shown]
+    agents = [condition.agent for condition in spec.conditions]
+    return [*found.notes, *_on_rivals(found, spec), *_on_statuses(rows, status, agents)]
 
+
+def _on_rivals(found: Estimate, spec: Specification) -> list[str]:
+    differing = np.flatnonzero(found.status == SEVERAL)[-4:]  # The agent's parameters come last.
+    others = [
+        ", ".join(f"{spec.names[i]} = {params[i]:.6g}" for i in differing)
+        + f" (log-likelihood {max(found.log_likelihood - height, 0):.2f} lower)"
+        for height, params in found.accepted[1:]
+    ]
+    text = (
+        f"Several optima: the data do not reject {'; nor '.join(others)}. Standard errors describe "
+        "only the first. See .optima and .intervals()."
+    )
+    return [text] if others else []
+
+
+def _on_statuses(rows: Sequence[str], status: np.ndarray, agents: Sequence[Agent]) -> list[str]:
     def named(wanted: str) -> list[str]:
         return [rows[i] for i in np.flatnonzero(status == wanted).tolist()]
 
@@ -38,8 +59,13 @@ def parameter_notes(rows: Sequence[str], status: np.ndarray, agents: Iterable[Ag
         )
     if names := named("unbounded"):
         notes.append(
-            f"Unbounded: {listing(names)}. Some choices are predicted with certainty, so larger "
-            "values always fit better. Get more data, or use fewer parameters."
+            f"Unbounded: {listing(names)}. Some choices are predicted with certainty, so values "
+            "further out always fit better. Get more data, or use fewer parameters."
+        )
+    if names := named("bracketed"):
+        notes.append(
+            f"Bracketed: {listing(names)}. A whole range of values predicts the choices with "
+            "certainty, and the estimate is one of them. .intervals() gives the ends."
         )
     if names := named("few clusters"):
         notes.append(

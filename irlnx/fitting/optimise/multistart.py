@@ -1,0 +1,144 @@
+"""The search for an objective's best optimum, and for others that are nearly as good."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from irlnx.fitting.objective import Objective
+from irlnx.fitting.optimise import annealing, devices, profiles, scaling
+from irlnx.fitting.optimise.pool import Pool, Starts
+from irlnx.fitting.optimise.search import Descent
+from irlnx.fitting.options import Settings
+from irlnx.progress import Report
+from irlnx.pytree import member, where
+
+NEGLIGIBLE_GAIN = 1e-3
+"""A log-likelihood gain too small to matter: that of moving 0.045 standard errors."""
+
+PLAUSIBLE = 6.0
+"""How far below the best, in log-likelihood, an optimum is still looked for: p = 0.0005."""
+
+_DIPS = 2
+"""The most dips in one parameter's profile that are followed."""
+
+_RESCALINGS = 2
+
+
+class Optima(NamedTuple):
+    """Where the descents of one objective ended; or of several, along a first axis.
+
+    Attributes:
+        best: The best of them.
+        ends: All of them: from the given start, from the restarts, and then those of the search.
+            The loss is NaN where there was none.
+        unit: The units in which the search began.
+        falls_away: Which entries of the agent's are known to fit worse as they go to infinity.
+    """
+
+    best: Descent
+    ends: Descent
+    unit: np.ndarray
+    falls_away: np.ndarray
+
+
+def minimise(
+    objectives: Sequence[Objective], starts: np.ndarray, settings: Settings, report: Report
+) -> Optima:
+    """The optima of each objective, found from its row of unconstrained `starts`."""
+
+    def share(at: np.ndarray) -> Optima:
+        return _Search([objectives[i] for i in at], settings, report).run(starts[at])
+
+    with settings.precision():
+        return devices.over_hosts(share, len(objectives))
+
+
+def losses(objectives: Sequence[Objective], positions: np.ndarray, settings: Settings) -> Any:
+    """Each objective's loss at its row of `positions`, by the program that `minimise` compiles."""
+
+    def share(at: np.ndarray) -> np.ndarray:
+        pool = Pool([objectives[i] for i in at], settings, lambda *_: None)
+        return pool.evaluate(positions[at], [x.counts for x in pool.objectives]).loss
+
+    return devices.over_hosts(share, len(objectives))
+
+
+class _Search:
+    """This process's objectives, and the best descent of each so far."""
+
+    def __init__(self, objectives: Sequence[Objective], settings: Settings, report: Report) -> None:
+        self.pool, self.settings = Pool(objectives, settings, report), settings
+        self.plan, self.space = annealing.plan(self.pool.first, settings), objectives[0].space
+        self.sizes = np.array([np.sum(x.counts) for x in objectives], np.float64)
+        self.ends: list[Descent] = []
+
+    def run(self, starts: np.ndarray) -> Optima:
+        size, settings = starts.shape[1], self.settings
+        units = scaling.units_at(self.pool, self._neutral(starts), np.ones(starts.shape), False)
+        noise = np.random.default_rng(settings.seed).normal(size=(settings.restarts, size))
+        tries = starts[:, None] + np.pad(noise, ((1, 0), (0, 0))) * units[:, None]
+        self._descend(tries, units, np.ones(tries.shape[:2], bool))
+        falls_away = np.zeros(starts.shape, bool)
+        if settings.search:
+            falls_away = self._search(starts, units)
+        for _ in range(_RESCALINGS):
+            larger = scaling.units_at(self.pool, self.best.position, self.best.unit, True)
+            if not (changed := (larger != self.best.unit).any(1)).any():
+                break
+            before = self.best.loss
+            self._descend(self.best.position[:, None], larger, changed[:, None])
+            if np.array_equal(before, self.best.loss, equal_nan=True):
+                break
+        padding = self._most_ends - len(self.ends)
+        ends = self.ends + [self.best._replace(loss=np.nan * self.best.loss)] * padding
+        return Optima(self.best, jax.tree.map(lambda *x: np.stack(x, 1), *ends), units, falls_away)
+
+    @property
+    def _most_ends(self) -> int:
+        """All hosts must give arrays of one shape."""
+        return self.settings.restarts + 2 + _DIPS * len(self.space.searched) + _RESCALINGS
+
+    def _neutral(self, starts: np.ndarray) -> np.ndarray:
+        """`starts`, with the reward's weights where its model would have them start."""
+        neutral, weights = starts.copy(), list(self.space.weights)
+        neutral[:, weights] = np.array(self.space.defaults) / np.asarray(self.space.scale)[weights]
+        return neutral
+
+    def _search(self, starts: np.ndarray, units: np.ndarray) -> np.ndarray:
+        """Descend from the dips of each profile, and say which profiles rise towards infinity."""
+        neutral, falls_away = self._neutral(starts), np.zeros(starts.shape, bool)
+        self._descend(neutral[:, None], units, (neutral != starts).any(1, keepdims=True))
+        pool = self.pool
+        if self.settings.optimizer is not None:
+            pool = Pool(pool.objectives, self.settings._replace(optimizer=None), pool.report)
+        for entries in (slice(*ends) for ends in self.space.searched):
+            found = profiles.profile(pool, entries, neutral, self.best, units)
+            lowest = np.argsort(np.where(found.promise < np.inf, found.losses, np.inf), 1)[
+                :, :_DIPS
+            ]
+            promise = np.take_along_axis(found.promise, lowest, 1)
+            limit = np.nan_to_num(self.best.loss + PLAUSIBLE / self.sizes, nan=np.inf)
+            positions = np.take_along_axis(found.positions, lowest[..., None], 1)
+            self._descend(positions, units, promise < limit[:, None])
+            worse = (found.losses[:, [0, -1]] - self.best.loss[:, None]) * self.sizes[:, None] > 0.1
+            bounded = np.isfinite([self.space.low[entries.start], self.space.high[entries.start]])
+            falls_away[:, entries] = (worse | bounded).all(1, keepdims=True)
+        return falls_away
+
+    def _descend(self, positions: np.ndarray, units: np.ndarray, wanted: np.ndarray) -> None:
+        """Descend from those of `positions`, [N, K, P], that are `wanted`, and keep the best."""
+        if not wanted.any():
+            return
+        members, place = np.nonzero(wanted)[0], np.cumsum(wanted).reshape(wanted.shape) - 1
+        found = self.pool.run(Starts(members, positions[wanted], units[members]), self.plan)
+        # Where optima are equally good the earlier stays, as does a start along a flat direction.
+        margin = np.minimum(10 * self.settings.tolerance, NEGLIGIBLE_GAIN / self.sizes)
+        for at, real in zip(place.T, wanted.T, strict=True):
+            end = member(found, at)._replace(loss=np.where(real, found.loss[at], np.nan))
+            if not self.ends:
+                self.best = end
+            better = end.loss < np.nan_to_num(self.best.loss, nan=np.inf) - margin
+            self.best = where(better, end, self.best)
+            self.ends.append(end)
