@@ -53,6 +53,15 @@ def write_archive(
                 np.save(file, np.asarray(array), allow_pickle=False)
 
 
+def kind_of(path: Path) -> str | None:
+    """What the file holds, or None if it is not one of irlnx's."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return json.loads(archive.read(_RECORD))["kind"]
+    except (zipfile.BadZipFile, zlib.error, OSError, LookupError, ValueError):
+        return None
+
+
 def read_archive(
     path: str | os.PathLike[str], kind: str | None = None
 ) -> tuple[str, dict[str, Any], dict[str, np.ndarray]]:

@@ -1,5 +1,7 @@
 """The `irlnx` command. It imports JAX only once there is work to do."""
 
+import io
+import sys
 import warnings
 from pathlib import Path
 from typing import Annotated
@@ -40,6 +42,8 @@ def main(
     ] = False,
 ) -> None:
     """Fit rewards and discounts to observed decisions."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack the letters of a label.
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @app.command()
@@ -53,7 +57,7 @@ def run(
         typer.Option("--set", metavar="KEY=VALUE", help="Change a key, as in agent.beta=2."),
     ] = None,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace the results that are in the folder.")
+        bool, typer.Option("--overwrite", help="Replace what irlnx wrote in the folder before.")
     ] = False,
 ) -> None:
     """Do what a config describes, and write result.json, tables and plots.

@@ -11,6 +11,9 @@ Any d with d(0) = 1 and d(t) in [0, 1] will do. A new one is a small class:
 [1.    0.368]
 """
 
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -36,6 +39,16 @@ __all__ = [
 _CHECKED_TIMES = 1000
 
 
+def _known_at_zero(method: Callable[[Any, Array], Array], first: float) -> Any:
+    """A method of time that is never evaluated at t = 0, where (k t)^p has a gradient of NaN."""
+
+    @functools.wraps(method)
+    def guarded(self: Any, t: Array) -> Array:
+        return jnp.where(t == 0, first, method(self, jnp.where(t == 0, 1, t)))
+
+    return guarded
+
+
 class Discount(Parametric):
     """Base class of discounts.
 
@@ -44,10 +57,23 @@ class Discount(Parametric):
     or precision.
     """
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for name, first in (("weight", 1), ("log_weight", 0)):
+            if name in vars(cls) and cls.__module__ != __name__:
+                setattr(cls, name, _known_at_zero(vars(cls)[name], first))
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if type(self).__module__ != __name__ and not is_traced(self):
-            self._check_weights(self(np.arange(_CHECKED_TIMES)))
+            times = jnp.arange(_CHECKED_TIMES, dtype=float)
+            self._check_weights(cast(self, float)._over_batch(lambda x: x._as_written(times)))
+
+    def _as_written(self, t: Array) -> Array:
+        """d(t) by a subclass's own formula, even at t = 0."""
+        if type(self).weight is Discount.weight and self._has_log:
+            return jnp.exp(inspect.unwrap(type(self).log_weight)(self, t))
+        return inspect.unwrap(type(self).weight)(self, t)
 
     def __call__(self, t: Any) -> Array:
         """d(t), with the parameters' batch axes before those of `t`."""

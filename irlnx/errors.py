@@ -31,10 +31,12 @@ def check_choice(name: str, given: object, known: Iterable[object]) -> None:
         raise InputError(f"Unknown {name} {given!r}. {choices(given, known)}")
 
 
-def check_count(name: str, given: object, least: int = 1) -> int:
-    """`given` as an int, if it is a whole number of at least `least`."""
+def check_count(name: str, given: object, least: int = 1, most: int | None = None) -> int:
+    """`given` as an int, if it is a whole number from `least` to `most`."""
     if isinstance(given, bool) or not hasattr(given, "__index__") or given.__index__() < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {given!r}.")
+    if most is not None and given.__index__() > most:
+        raise InputError(f"{name} is {given.__index__():,}, and the limit is {most:,}. Lower it.")
     return given.__index__()
 
 

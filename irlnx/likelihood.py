@@ -7,7 +7,7 @@ from jax import Array
 from jaxtyping import Float
 
 from irlnx.errors import InputError
-from irlnx.kernels.actions import mean, split_like
+from irlnx.kernels.actions import Table, each, highest, mean, split_like
 from irlnx.kernels.backups import log_softmax
 from irlnx.kernels.status import Status
 from irlnx.model import MDP, Agent, Demonstrations
@@ -63,7 +63,16 @@ def total_log_probability(
 
     def observe(now: QAtTime) -> Array:
         seen = counts if now.time is None else counts[now.time]
-        return mean(split_like(now.q, seen[..., None]), log_softmax(now.q, now.beta))
+        seen = split_like(now.q, seen[..., None])
+        total = mean(seen, log_softmax(now.q, now.beta))
+        return (
+            total if now.ruled_out is None else jnp.where(_impossible(seen, now), -jnp.inf, total)
+        )
 
     terms, status = solver.solve(reward, agent, observe)
     return status.nan_if_failed(jnp.sum(terms, range(terms.ndim - 1))), status
+
+
+def _impossible(seen: Table, now: QAtTime) -> Array:
+    """Where an action was seen that the agent would never take."""
+    return highest(each(lambda count, never: (count > 0) & never, seen, now.ruled_out))

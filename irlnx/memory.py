@@ -4,13 +4,13 @@ import contextlib
 import functools
 import math
 import os
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
 
 from irlnx.errors import InputError
-
-_GROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 _SURELY_FITS = 2**24
 
@@ -48,13 +48,27 @@ def _device_limit() -> float | None:
 
 @functools.cache
 def _machine_limit() -> float:
-    limits = [math.inf]
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for path in _GROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.virtual_memory().total
+    return min(
+        [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_group_limits(Path("/"))]
+    )
+
+
+def _group_limits(root: Path) -> Iterator[int]:
+    """Those of this process's control group and of all above it, such as a Slurm job's."""
+    groups = {"": "/", "memory": "/"}  # In version 2 there is one tree, and it has no name.
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            groups |= dict.fromkeys(controllers.split(","), group)
+    for tree, name in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):
+        own = Path(groups[tree].lstrip("/"))
+        for group in (own, *own.parents):
+            with contextlib.suppress(OSError, ValueError):
+                yield int((root / "sys/fs/cgroup" / tree / group / name).read_text())
 
 
 def _process_limit() -> float:

@@ -1,6 +1,7 @@
 """Named numbers with a range and batch axes: what `fit` can learn of an agent."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -28,6 +29,11 @@ class Range(NamedTuple):
         """The values that both allow."""
         low, high = np.maximum(self.low, other.low), np.minimum(self.high, other.high)
         return Range(low, high, self.open_low or other.open_low, self.ndim)
+
+    def holds(self, value: Any) -> Any:
+        """Whether each entry of `value` is finite and in the range."""
+        above = value > self.low if self.open_low else value >= self.low
+        return above & (value <= self.high) & (abs(value) < np.inf)
 
     def __str__(self) -> str:
         left = "(" if self.open_low or np.isinf(self.low) else "["
@@ -78,6 +84,20 @@ class Parametric(Node):
     def _check(self) -> Self:
         """A copy built anew, so that all of its parameters are checked."""
         return self.replace(**{name: part._check() for name, part in self._parts().items()})
+
+    def _check_ranges(self) -> None:
+        """Refuse a parameter that is out of its range. It is quicker than `_check` if none is."""
+        for _, value, limits in self._entries():
+            if not np.all(limits.holds(value if isinstance(value, float) else np.asarray(value))):
+                self._check()
+
+    def _in_range(self) -> Any:
+        """For each member of the batch, whether all its parameters are. They may be traced."""
+        each = (
+            jnp.all(limits.holds(value), tuple(range(-limits.ndim, 0)))
+            for _, value, limits in self._entries()
+        )
+        return functools.reduce(jnp.logical_and, each, True)
 
     def _parts(self) -> dict[str, "Parametric"]:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -170,9 +190,7 @@ def _checked(name: str, value: Any, limits: Range) -> Any:
         raise InputError(f"{name} must be a number or an array, not {value!r}.") from None
     if array.ndim < limits.ndim or array.size == 0:
         raise InputError(f"{name} must be a list of numbers, not {value!r}.")
-    above = array > limits.low if limits.open_low else array >= limits.low
-    bad = ~(above & (array <= limits.high) & np.isfinite(array))
-    if bad.any():
+    if (bad := ~limits.holds(array)).any():
         place = f" at index {np.argwhere(bad)[0].tolist()}" if array.ndim else ""
         raise InputError(f"{name} is {array[bad][0]:g}{place}; it must lie in {limits}.")
     return array if array.ndim else float(array)

@@ -140,6 +140,7 @@ def test_results_are_replaced_only_when_asked(small, tmp_path):
     small.write_text(SMALL + "[cases.only]\nseed = 1")
     assert run(small, out, "--overwrite").exit_code == 0
     assert {path.name for path in out.iterdir()} == {
+        ".irlnx.json",
         "mine.txt",
         "only",
         "result.json",

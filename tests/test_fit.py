@@ -239,7 +239,7 @@ def test_features_from_a_table():
     table = pd.DataFrame({"state": ["s2", "s0", "s1"], "depth": [2, 0, 1]})
     model = rewards.Linear.from_table(table, mdp)
     assert model({"depth": 2.0})[:, 0].tolist() == [0, 2, 4, 0]
-    with pytest.raises(InputError, match="no row for state 's1', action 'exercise'"):
+    with pytest.raises(InputError, match="no row for state 's1'"):
         rewards.Linear.from_table(table[:2], mdp)
     with pytest.raises(InputError, match="row 2 is a duplicate"):
         rewards.Linear.from_table(table.assign(state=["s0", "s1", "s0"]), mdp)

@@ -118,7 +118,11 @@ def test_a_config_trains_resumes_and_is_not_replaced(tmp_path):
     )
     assert run()["score"].tolist() == pytest.approx([0.4])
     files = {"curves.csv", "curves.png", "scores.csv", "summary.txt", "trajectories.png"}
-    assert {path.name for path in out.iterdir()} == files | {"checkpoints", "result.json"}
+    assert {path.name for path in out.iterdir()} == files | {
+        ".irlnx.json",
+        "checkpoints",
+        "result.json",
+    }
     first = pd.read_csv(out / "curves.csv")
     run("train.steps=51_000")
     assert pd.read_csv(out / "curves.csv")[:-1].equals(first)

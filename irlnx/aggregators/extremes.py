@@ -91,7 +91,7 @@ class TopK(_Comparing):
     fill: float = static(default=-np.inf)
 
     def __post_init__(self) -> None:
-        vars(self).update(k=check_count("TopK's k", self.k), fill=float(self.fill))
+        vars(self).update(k=check_count("TopK's k", self.k, most=10**4), fill=float(self.fill))
         if not self.fill < np.inf:
             raise InputError(f"TopK's fill is {self.fill}; it must be a finite number or -inf.")
 

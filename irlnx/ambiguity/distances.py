@@ -3,9 +3,11 @@
 These functions take batches of rewards, and can be differentiated in them.
 """
 
+import warnings
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from irlnx.ambiguity.observed import Observation
@@ -15,8 +17,8 @@ from irlnx.discounts import Discount, Exponential
 from irlnx.errors import InputError, check_chance
 from irlnx.model import MDP, Agent, TransitionReward
 from irlnx.planning import evaluate, solve
-from irlnx.planning.arguments import as_expected_reward
-from irlnx.pytree import array_module, as_floats
+from irlnx.planning.arguments import as_expected_reward, expected_reward
+from irlnx.pytree import array_module, is_traced
 
 
 def shaping_distance(
@@ -46,7 +48,8 @@ def epic(mdp: MDP, first: Any, second: Any, gamma: float) -> Array:
     Coverage is uniform over the transitions that can happen, and canonicalisation over all states
     and actions. That looks at impossible transitions too, so classical shaping is removed only from
     a reward given for all of them, as [..., S, A, S'] or `mdp.transition_reward` of that. Any other
-    pays an impossible transition its action's expected reward.
+    pays an impossible transition its action's expected reward. If one reward is by state and action
+    and the other is only for the transitions that can happen, their expectations are compared.
 
     A reward that is constant once canonicalised is at 0 from another such, and 0.5 from the rest.
 
@@ -57,8 +60,21 @@ def epic(mdp: MDP, first: Any, second: Any, gamma: float) -> Array:
         gamma: The discount of the shaping that is removed.
     """
     check_chance("gamma", gamma)
-    one, other = (_epic_direction(mdp, reward, gamma) for reward in (first, second))
-    return _distance(one, other, 2.0)
+    rewards = [_for_epic(mdp, reward) for reward in (first, second)]
+    by_transition = [x for x in rewards if isinstance(x, TransitionReward)]
+    if len(by_transition) == 1 and by_transition[0]._full is None:
+        rewards = list(map(expected_reward, rewards))
+    one, other = (_epic_direction(mdp, reward, gamma) for reward in rewards)
+    distance = _distance(one, other, 2.0)
+    if len(by_transition) == 1 and not is_traced(distance):
+        tables = (np.asarray(expected_reward(x))[..., mdp.available] for x in rewards)
+        if np.any(np.isclose(*tables).all(-1) & (np.asarray(distance) > 1e-3)):
+            warnings.warn(
+                "These rewards have the same expectation, but one depends on the next state, and "
+                "EPIC counts that. To ignore it, pass mdp.transition_reward(reward).expected.",
+                stacklevel=2,
+            )
+    return distance
 
 
 def starc(mdp: MDP, first: Any, second: Any, gamma: float) -> Array:
@@ -74,7 +90,7 @@ def starc(mdp: MDP, first: Any, second: Any, gamma: float) -> Array:
         second: Another reward.
         gamma: The discount of the advantages.
     """
-    if gamma == 1 and mdp.horizon and mdp._structure.endless_state is not None:
+    if gamma == 1 and mdp.horizon and not mdp.terminal.any():
         raise InputError("STARC ignores the horizon, so in this world it needs gamma below 1.")
     one, other = (_starc_direction(mdp.with_horizon(None), r, gamma) for r in (first, second))
     return _distance(one, other, 1.0)
@@ -128,12 +144,20 @@ def _less_mean(reward: Array, available: Array, wanted: Array) -> Array:
     return reward - wanted * reward.sum((-2, -1), keepdims=True) / available.sum(dtype=reward.dtype)
 
 
+def _for_epic(mdp: MDP, reward: Any) -> Any:
+    """A checked table, or a `TransitionReward`, which an array [..., S, A, S'] becomes."""
+    if isinstance(reward, TransitionReward):
+        return reward._with(expected=as_expected_reward(mdp, reward))
+    array = mdp._aligned(reward)
+    full = array.shape[-3:] == (*mdp.available.shape, mdp.n_states)
+    return mdp.transition_reward(array) if full else as_expected_reward(mdp, array)
+
+
 def _epic_direction(mdp: MDP, reward: Any, gamma: float) -> Array:
-    full = reward._full if isinstance(reward, TransitionReward) else as_floats(reward)
-    if full is not None and full.shape[-3:] == (*mdp.available.shape, mdp.n_states):
-        reward, by_pair = mdp.transition_reward(full), full.mean(-1)
+    if getattr(reward, "_full", None) is not None:
+        reward, by_pair = mdp.transition_reward(reward._full), reward._full.mean(-1)
     else:
-        table = as_expected_reward(mdp, reward)
+        table = expected_reward(reward)
         by_pair = array_module(table, mdp.available).where(mdp.available, table, 0)
     values = reward.values if isinstance(reward, TransitionReward) else None
     return _canonicalised(by_pair, values, mdp._pair, mdp._target, gamma)

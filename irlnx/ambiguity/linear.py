@@ -141,7 +141,10 @@ def _paired(mdp: Any, agent: Any) -> list[tuple[MDP, Agent]]:
 
 def _as_features(features: Any, mdp: MDP, used: np.ndarray) -> np.ndarray:
     model = features if isinstance(features, Linear) else Linear(features)
-    return model.bind(mdp._with(available=used)).features
+    model = model.bind(mdp._with(available=used))
+    if model._mdp is None:
+        return model.features
+    return np.moveaxis(mdp.transition_reward(model.features.T).expected, 0, -1)
 
 
 def _unseen(

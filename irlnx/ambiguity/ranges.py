@@ -114,8 +114,11 @@ class _Box:
         self.rewards, self.report, mdp = rewards, report, rewards.mdp
         try:
             sides = [
-                np.broadcast_to(as_numbers("The box", x), rewards.reward.shape) for x in (low, high)
+                np.broadcast_to(as_numbers("The box", mdp._aligned(x)), rewards.reward.shape)
+                for x in (low, high)
             ]
+        except InputError:
+            raise
         except ValueError:
             raise InputError(
                 f"low and high must be numbers, or [S, A] = {rewards.reward.shape}."

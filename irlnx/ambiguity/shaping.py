@@ -206,7 +206,7 @@ def check_shapeable(mdp: MDP, agent: Agent) -> None:
 
 
 def _as_potential(mdp: MDP, potential: Any, batch: tuple[int, ...]) -> Array:
-    potential = as_floats(mdp._states.aligned(potential))
+    potential = as_floats(mdp._states.aligned(potential, -1))
     if potential.shape[-1:] != (mdp.n_states,):
         raise InputError(f"A potential has shape [..., S = {mdp.n_states}], not {potential.shape}.")
     broadcast_batches({"the reward": batch, "the potential": potential.shape[:-1]})

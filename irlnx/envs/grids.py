@@ -76,7 +76,7 @@ def gridworld(
     earned = mdp.transition_reward([*(entered == mark for mark in rewards), entered != "#"])
     weights = {name: float(value) for name, value in (rewards | {"step": step_reward}).items()}
     reward = mdp.transition_reward(np.array(list(weights.values())) @ earned.values)
-    return Task(mdp, np.moveaxis(earned.expected, 0, -1), weights, reward)
+    return Task(mdp, np.moveaxis(earned.expected, 0, -1), weights, reward, earned.values.T)
 
 
 def restaurants() -> Task:

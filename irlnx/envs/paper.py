@@ -70,7 +70,7 @@ def chain(length: int = 4) -> Task:
 
     This is the world of Theorem 8: two discounts that differ within `length` steps disagree on it.
     """
-    states = [*(f"s{i}" for i in range(1, check_count("length", length) + 1)), "end"]
+    states = [*(f"s{i}" for i in range(1, check_count("length", length, most=10**7) + 1)), "end"]
     rows = [
         ("s0", "go", "s1", 1, None),
         ("s0", "stop", "end", 1, "stop"),

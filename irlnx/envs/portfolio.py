@@ -7,6 +7,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from jax import Array, lax
 
 from irlnx.envs.prices import read_prices
@@ -49,6 +50,8 @@ class Portfolio(Environment):
         lookback: int = _LOOKBACK,
         horizon: int = _HORIZON,
     ) -> None:
+        if isinstance(getattr(prices, "index", None), pd.DatetimeIndex | pd.PeriodIndex):
+            prices = prices.sort_index()
         prices = as_numbers("prices", prices)
         if prices.ndim != 2 or prices.shape[1] < 2:
             raise InputError(
@@ -164,7 +167,7 @@ class Market:
 
     def prices(self, seed: int = 0, days: int = 100_000) -> np.ndarray:
         """[days + 1, assets], from 1."""
-        shape = check_count("days", days), len(self.means)
+        shape = check_count("days", days, most=10**8), len(self.means)
         shocks = np.random.default_rng(check_count("seed", seed, 0)).standard_normal(shape)
         growth = np.insert(1 + np.array(self.means) + shocks @ self._root.T, 0, 1, axis=0)
         return np.cumprod(growth, 0)

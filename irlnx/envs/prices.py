@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from irlnx.errors import InputError
-from irlnx.tables.reader import Source, Table, read_table
+from irlnx.tables.reader import Source, read_table
+from irlnx.tables.table import Table
 
 _NUMERIC = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%y %m %d", "%d %m %y", "%m %d %y")
 _NAMED = ("%d {} %Y", "{} %d %Y", "%d {} %y", "%y {} %d", "{} %Y")

@@ -1,13 +1,17 @@
 """Seeded random worlds, with standard normal features and weights."""
 
+import math
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
+from irlnx import memory
 from irlnx.envs.task import Task, linear_task
 from irlnx.errors import check_chance, check_count
 from irlnx.model import MDP
+
+_BYTES_PER_TRANSITION = 250
 
 
 def random_acyclic(
@@ -107,3 +111,7 @@ def _task(
 def _check_sizes(**sizes: int) -> None:
     for name, size in sizes.items():
         check_count(name, size)
+    per_pair = _BYTES_PER_TRANSITION * sizes.pop("successors") + 24 * sizes.pop("features")
+    pairs = math.prod(map(int, sizes.values()))
+    remedy = f"Lower {', '.join(sizes)}, successors or features."
+    memory.require(float(pairs) * per_pair, "This random world", remedy, host=True)

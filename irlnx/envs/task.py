@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from irlnx.errors import InputError
 from irlnx.model import MDP
 
 
@@ -16,7 +17,7 @@ class Task:
 
     Attributes:
         mdp: The world.
-        features: [S, A, F].
+        features: [S, A, F]. Where they depend on the next state, this is their expectation.
         weights: The true weight of each feature, by name.
         reward: The reward that they give.
     """
@@ -25,6 +26,25 @@ class Task:
     features: np.ndarray = dataclasses.field(repr=False)
     weights: dict[str, float]
     reward: Any = dataclasses.field(repr=False)
+    _by_transition: np.ndarray | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def transition_features(self) -> pd.DataFrame:
+        """The features of each transition, by state, action and next state, for `Linear`.
+
+        An agent with an aggregator cares what each step pays, and not only what it pays on average.
+        """
+        values = self._by_transition
+        if values is None:
+            values = self.features.reshape(-1, len(self.weights))[self.mdp._pair]
+            paid = values @ np.array(list(self.weights.values()))
+            if not np.allclose(getattr(self.reward, "values", paid), paid):
+                raise InputError(
+                    "This task's reward depends on the next state, and it has only the expectation "
+                    "of its features. Build it again, or use Linear.from_table."
+                )
+        index = pd.MultiIndex.from_frame(self.mdp.transitions.drop(columns="probability"))
+        return pd.DataFrame(values, index, self.names)
 
     @property
     def names(self) -> list[str]:

@@ -1,5 +1,7 @@
 """Gymnasium's toy-text worlds, which publish their transition tables."""
 
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,12 @@ from irlnx.envs.task import Task
 from irlnx.errors import InputError
 from irlnx.model import MDP
 
+_HARMLESS = {
+    *("TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics"),
+    *("HumanRendering", "RecordVideo", "RenderCollection"),
+}
+"""Wrappers that change no state, action, reward or transition."""
+
 
 def from_gymnasium(env: Any, *, horizon: int | None = None) -> Task:
     """A world such as FrozenLake, CliffWalking or Taxi, from the environment or its id.
@@ -17,7 +25,8 @@ def from_gymnasium(env: Any, *, horizon: int | None = None) -> Task:
     States and actions keep Gymnasium's numbers. A state is terminal if every step that can reach
     it ends the episode; if some end it elsewhere, they lead to one more state. The one feature,
     `reward`, is Gymnasium's. Outcomes with the same next state are merged, at their mean reward.
-    Gymnasium's time limit is not a horizon unless you pass it as one.
+    Gymnasium's time limit is not a horizon unless you pass it as one. A `RewardWrapper`, such as
+    `TransformReward`, is applied. Other wrappers that may change the world cannot be, and warn.
 
     Args:
         env: A Gymnasium environment with a table of transitions, or its id.
@@ -33,10 +42,15 @@ def from_gymnasium(env: Any, *, horizon: int | None = None) -> Task:
         except gymnasium.error.Error as error:
             raise InputError(f"Gymnasium cannot make {env!r}: {error}") from None
     inner = getattr(env, "unwrapped", env)
-    if not isinstance(getattr(inner, "P", None), dict) or getattr(inner, "fickle_passenger", False):
+    if not isinstance(getattr(inner, "P", None), dict):
         raise InputError(
             f"{inner} has no table P of all its transitions, as FrozenLake, CliffWalking and Taxi "
             "have. For a world that can only be sampled, see irlnx.learning."
+        )
+    if getattr(inner, "fickle_passenger", False):
+        raise InputError(
+            "A fickle passenger's change of destination is not in Taxi's table. Make the "
+            "environment with fickle_passenger=False."
         )
     count = len(inner.P)
     rows = (
@@ -47,6 +61,8 @@ def from_gymnasium(env: Any, *, horizon: int | None = None) -> Task:
         .query("probability > 0")
         .astype({"ends": bool})
     )
+    for change in _reward_changes(env):
+        rows["reward"] = rows["reward"].map(change).astype(float)
     initial = np.asarray(getattr(inner, "initial_state_distrib", np.ones(count) / count))
 
     onward = rows[~rows["ends"]]
@@ -68,4 +84,26 @@ def from_gymnasium(env: Any, *, horizon: int | None = None) -> Task:
     ].sum()
     mdp = MDP.from_table(merged, terminal, None, initial, horizon, states=range(len(terminal)))
     reward = mdp.transition_reward((merged["paid"] / merged["probability"]).to_numpy())
-    return Task(mdp, reward.expected[..., None], {"reward": 1.0}, reward)
+    return Task(mdp, reward.expected[..., None], {"reward": 1.0}, reward, reward.values[:, None])
+
+
+def _reward_changes(env: Any) -> list[Callable[[float], float]]:
+    """What the wrappers do to a reward, from the inside out. Any other change is warned of."""
+    changes, ignored = [], []
+    while env is not getattr(env, "unwrapped", env):
+        import gymnasium
+
+        wrapper, kind, env = env, type(env), env.env
+        passive = kind.step is gymnasium.Wrapper.step and kind.reset is gymnasium.Wrapper.reset
+        if kind.step is gymnasium.RewardWrapper.step:
+            changes.insert(0, wrapper.reward)
+        elif not passive and kind.__name__ not in _HARMLESS:
+            ignored.append(kind.__name__)
+    if ignored:
+        warnings.warn(
+            f"The table is that of the bare environment, without what {', '.join(ignored)} does to "
+            "it. If that is what you want, pass env.unwrapped; else write the wrapped world's "
+            "transitions for MDP.from_table.",
+            stacklevel=3,
+        )
+    return changes

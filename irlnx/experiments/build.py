@@ -2,16 +2,17 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import pydantic
 
 from irlnx import datasets, discounts, envs, rewards
+from irlnx.aggregators import Aggregator
 from irlnx.errors import InputError, check_choice
 from irlnx.experiments import schema
 from irlnx.experiments.formulas import parse_aggregator
-from irlnx.model import MDP, Agent, Demonstrations, estimate_world
+from irlnx.model import MDP, Agent, Demonstrations, TransitionReward, estimate_world
 from irlnx.planning import simulate
 
 _WORLDS = {
@@ -127,14 +128,16 @@ def build_study(config: schema.Config) -> Study:
         world = estimated.mdp
     else:
         world, estimated = build_world("world", config.world), None
-    mdp, model = build_model(config.reward, world)
+    rivals = {} if config.compare is None else config.compare.rivals
+    others = [build_agent(f"compare.rivals.{name}", x) for name, x in rivals.items()]
+    mdp, model = build_model(config.reward, world, [agent, *others])
     if config.data is not None and config.simulate is not None:
         raise InputError("The config has both [data] and [simulate]; keep one.")
     truth = None
     if config.simulate is not None:
         real = build_agent("simulate.agent", config.simulate.agent)
         weights, reward = true_reward(
-            "simulate.weights", config.simulate.weights, config.reward, world
+            "simulate.weights", config.simulate.weights, config.reward, world, [real]
         )
         truth = Truth(real, reward, weights | real.params)
         sizes = config.simulate.model_dump(include={"episodes", "steps"})
@@ -151,24 +154,31 @@ def build_study(config: schema.Config) -> Study:
     return Study(mdp, demos, model, agent, truth)
 
 
-def build_model(section: schema.Reward, world: Any) -> tuple[MDP, rewards.RewardModel]:
-    """The world's MDP, and the reward model to fit in it."""
+def build_model(
+    section: schema.Reward, world: Any, agents: Iterable[Agent] = ()
+) -> tuple[MDP, rewards.RewardModel]:
+    """The world's MDP, and the reward model for these agents to fit in it."""
     mdp = world if isinstance(world, MDP) else world.mdp
     if section.model == "tabular":
         return mdp, rewards.Tabular(section.per)
-    every = _features(section, world)
+    every = _features(section, world, agents)
     names = section.names or every.names
     for name in names:
         check_choice("feature in reward.names", name, every.names)
-    return mdp, rewards.Linear(every.features[..., [every.names.index(n) for n in names]], names)
+    chosen = rewards.Linear(every.features[..., [every.names.index(n) for n in names]], names)
+    return mdp, chosen._with(_mdp=every._mdp)
 
 
 def true_reward(
-    key: str, given: Mapping[str, float], section: schema.Reward, world: Any
+    key: str,
+    given: Mapping[str, float],
+    section: schema.Reward,
+    world: Any,
+    agents: Iterable[Agent] = (),
 ) -> tuple[dict[str, float], Any]:
     """The weights and the reward to simulate with: a built-in world's, but for those `given`."""
     built_in = section.features is None and isinstance(world, envs.Task)
-    model = _features(section, world)
+    model = _features(section, world, agents)
     weights = (world.weights if built_in else {}) | dict(given)
     for name in given:
         check_choice(f"feature in {key}", name, model.names)
@@ -178,7 +188,7 @@ def true_reward(
     return weights, world.reward if built_in and not given else model(weights)
 
 
-def _features(section: schema.Reward, world: Any) -> rewards.Linear:
+def _features(section: schema.Reward, world: Any, agents: Iterable[Agent]) -> rewards.Linear:
     if section.features is not None:
         return rewards.Linear.from_table(
             section.features, getattr(world, "mdp", world), section.names
@@ -188,4 +198,8 @@ def _features(section: schema.Reward, world: Any) -> rewards.Linear:
             "Your own world needs reward.features, unless it is only to be fitted with "
             "reward.model = 'tabular'."
         )
+    # Only an aggregator tells a transition's reward from its expectation, which is quicker.
+    folds = any(isinstance(agent.discount, Aggregator) for agent in agents)
+    if folds and isinstance(getattr(world, "reward", None), TransitionReward):
+        return rewards.Linear(world.transition_features).bind(world.mdp)
     return rewards.Linear(world.features, world.names)

@@ -64,9 +64,9 @@ class Experiment:
                     f"The agent {name!r} acts on its past rewards, and a sweep draws only counts. "
                     "Use irlnx.simulate and irlnx.fit for it."
                 )
-        self.mdps, self.models, self.weights, self.rewards = {}, {}, {}, {}
+        self.mdps, self.models, self.weights, self.rewards, self.worlds = {}, {}, {}, {}, {}
         for name, section in config.worlds.items():
-            world = build.build_world(f"worlds.{name}", section)
+            world = self.worlds[name] = build.build_world(f"worlds.{name}", section)
             self.mdps[name], self.models[name] = build.build_model(config.reward, world)
             truth = build.true_reward("weights", config.weights, config.reward, world)
             self.weights[name], self.rewards[name] = truth
@@ -81,9 +81,11 @@ class Experiment:
 
     def _source(self, world: str, true_agent: str) -> _Source:
         mdp, steps = self.mdps[world], episode_length(self.mdps[world], self.config.sweep.steps)
-        chances: Any = policy(
-            mdp, self.rewards[world], self.agents["true_agents"][true_agent], steps=steps
+        agent, config = self.agents["true_agents"][true_agent], self.config
+        _, reward = build.true_reward(
+            "weights", config.weights, config.reward, self.worlds[world], [agent]
         )
+        chances: Any = policy(mdp, reward, agent, steps=steps)
         visits = np.asarray(occupancy(mdp, chances, steps=steps), np.float64)
         chances = np.asarray(chances, np.float64).reshape(-1, *visits.shape[1:])[:steps]
         chances = np.broadcast_to(chances / chances.sum(-1, keepdims=True), visits.shape)
@@ -99,7 +101,8 @@ class Experiment:
             np.broadcast_to(mdp.available, (steps, *mdp.available.shape)), mdp
         )
         learn = self.config.assumed_agents[assumed_agent].learn
-        condition = Condition(mdp, demos, self.models[world], agent)
+        _, model = build.build_model(self.config.reward, self.worlds[world], [agent])
+        condition = Condition(mdp, demos, model, agent)
         sweep = self.config.sweep
         return Specification.of(
             [condition], learn, max_steps=sweep.max_steps, search=sweep.search is not False

@@ -2,7 +2,7 @@
 
 import tomllib
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -54,6 +54,15 @@ def merged(base: Tree, changes: Tree) -> Tree:
         return changes
     both = {k for k, v in changes.items() if isinstance(v, dict) and isinstance(base.get(k), dict)}
     return base | changes | {key: merged(base[key], changes[key]) for key in both}
+
+
+def paths_in(tree: Tree) -> Iterator[Path]:
+    """The files and folders that a config names."""
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from paths_in(value)
+        elif key in _PATHS and isinstance(value, str):
+            yield Path(value)
 
 
 def validated(schema: type[Schema], tree: Tree) -> Schema:

@@ -1,9 +1,13 @@
-"""The folder that a run writes to. Nothing in it is replaced unasked, or by a run that failed."""
+"""The folder that a run writes to. A run replaces only what irlnx wrote, and never its inputs."""
 
 import contextlib
+import hashlib
 import json
+import os
+import re
+import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -14,15 +18,13 @@ from irlnx.io.files import write_json
 
 FORMAT_VERSION = 1
 
+_RESULT, _MANIFEST, _LOCK, _DRAFT = "result.json", ".irlnx.json", ".irlnx.lock", ".irlnx-draft-"
 
-def check_unused(out: Path, overwrite: bool) -> None:
-    """Refuse a place that is taken, before any work is done."""
-    if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file. Name a folder for the results.")
-    if out.is_dir() and any(out.iterdir()) and not overwrite:
-        raise InputError(
-            f"{out} already exists and is not empty. Name another, or pass --overwrite."
-        )
+_LEFT_BY_A_KILL = re.compile(r"\.draft\w{8}|\.\d+\..+")
+"""Drafts whose names do not prove them irlnx's. They are not deleted, and block no run."""
+
+Manifest = dict[str, list[str] | None]
+"""The digests that each of irlnx's files may have, or None where only its name was recorded."""
 
 
 def header() -> dict[str, Any]:
@@ -37,37 +39,120 @@ def read_record(path: Path) -> dict[str, Any]:
         record = json.loads(path.read_bytes())
         version = int(record["format_version"])
     except (ValueError, KeyError, TypeError):
-        raise InputError(f"{path} is damaged. Delete it, and run again.") from None
+        raise InputError(f"{path} is damaged, or not irlnx's. Move it, and run again.") from None
     if version > FORMAT_VERSION:
         raise InputError(f"{path} has format version {version}. Upgrade irlnx to read it.")
     return record
 
 
 @contextlib.contextmanager
-def staged(out: Path, record: dict[str, Any]) -> Iterator[Path]:
-    """A scratch folder whose files, and `record` as `result.json`, move into `out` on success.
+def locked(path: Path, overwrite: bool, inputs: Iterable[Path]) -> Iterator["Folder"]:
+    """The folder, which no other run can use meanwhile. The lock dies with its process."""
+    import filelock
 
-    They replace the files that an earlier `result.json` lists. Any others are left alone.
-    """
-    out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".draft", dir=out) as scratch:
-        yield (draft := Path(scratch))
-        files = sorted(path.relative_to(draft) for path in draft.rglob("*") if path.is_file())
-        stale = _listed(out) - {(out / file).resolve() for file in files}
-        for file in files:
-            (out / file).parent.mkdir(exist_ok=True)
-            (draft / file).replace(out / file)
-    write_json(out / "result.json", header() | record | {"files": [f.as_posix() for f in files]})
-    for path in stale:
-        path.unlink(missing_ok=True)
-
-
-def _listed(out: Path) -> set[Path]:
+    if blocking := next((x for x in (path, *path.parents) if x.is_file()), None):
+        raise InputError(f"{blocking} is a file. Name a folder for the results.")
+    made = [x for x in (path, *path.parents) if not x.exists()]
+    path.mkdir(parents=True, exist_ok=True)
     try:
-        listed = {
-            (out / file).resolve()
-            for file in json.loads((out / "result.json").read_bytes())["files"]
-        }
-    except (OSError, ValueError, KeyError, TypeError):
-        return set()
-    return {path for path in listed if path.is_relative_to(out.resolve()) and path.is_file()}
+        held = filelock.FileLock(path / _LOCK).acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"Another run is using {path}. Wait for it, or name another.") from None
+    with held:
+        try:
+            for draft in path.glob(f"{_DRAFT}*"):
+                shutil.rmtree(draft)
+            yield Folder(path, overwrite, inputs)
+        finally:
+            with contextlib.suppress(OSError):
+                (path / _LOCK).unlink()
+                for empty in made:
+                    empty.rmdir()
+
+
+class Folder:
+    """A run's folder, and whether earlier results in it may be replaced."""
+
+    def __init__(self, path: Path, overwrite: bool, inputs: Iterable[Path]) -> None:
+        self.path, self.overwrite = path, overwrite
+        self._inputs = [x for x in inputs if x.exists()]
+
+    def check_unused(self) -> None:
+        """Refuse a place that is taken, before any work is done."""
+        names = (x.name for x in self.path.iterdir())
+        taken = any(name != _LOCK and not _LEFT_BY_A_KILL.fullmatch(name) for name in names)
+        if taken and not self.overwrite:
+            raise InputError(
+                f"{self.path} already exists and is not empty. Name another, or pass --overwrite."
+            )
+        self.check_replaceable()
+
+    def check_replaceable(self) -> None:
+        """Refuse, before any work is done, if a file that every run writes must be kept."""
+        manifest = self._manifest()
+        for name in (_RESULT, "summary.txt"):
+            if reason := self._why_kept(name, manifest):
+                raise InputError(f"{reason}. Move it, or name another folder.")
+
+    @contextlib.contextmanager
+    def staged(self, record: dict[str, Any]) -> Iterator[Path]:
+        """A scratch folder whose files, and `record` as `result.json`, move in on success.
+
+        Earlier results that they do not replace are deleted, unless they must be kept.
+        """
+        with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=self.path) as scratch:
+            yield (draft := Path(scratch))
+            found = (x.relative_to(draft).as_posix() for x in draft.rglob("*") if x.is_file())
+            names, old = sorted(found), self._manifest()
+            write_json(draft / _RESULT, header() | record | {"files": names})
+            new: Manifest = {name: [_digest(draft / name)] for name in [*names, _RESULT]}
+            for reason in filter(None, (self._why_kept(name, old) for name in new)):
+                aside = tempfile.mkdtemp(prefix="results-", dir=self.path)
+                shutil.copytree(draft, aside, dirs_exist_ok=True)
+                raise InputError(f"{reason}, so the results are in {aside} instead.")
+            stale = [x for x in old if x not in new and not self._why_kept(x, old)]
+            # Should the moves be cut short, each file is irlnx's as it was and as it will be.
+            before = {x: [_digest(self.path / x)] for x in new if (self.path / x).exists()}
+            self._record(old | {x: [*before.get(x, []), *(new[x] or [])] for x in new})
+            for name in new:
+                (self.path / name).parent.mkdir(exist_ok=True)
+                (draft / name).replace(self.path / name)
+        for name in stale:
+            (self.path / name).unlink(missing_ok=True)
+        self._record({name: x for name, x in old.items() if name not in stale} | new)
+
+    def _why_kept(self, name: str, manifest: Manifest) -> str | None:
+        """Why what is at this place may not be replaced or deleted, if it may not."""
+        path = self.path / name
+        if path.parent.is_file():
+            return f"{path.parent} is a file, where a folder is needed"
+        if not os.path.lexists(path):
+            return None
+        if path.exists() and any(map(path.samefile, self._inputs)):
+            return f"{path} is an input of this run"
+        if name not in manifest or not path.is_file():
+            return f"{path} was not written by irlnx"
+        digests = manifest[name]
+        if digests is not None and _digest(path) not in digests:
+            return f"{path} has been changed since irlnx wrote it"
+        return None
+
+    def _manifest(self) -> Manifest:
+        """A folder with no manifest has the names of its files in `result.json`."""
+        try:
+            if (self.path / _MANIFEST).exists():
+                files = dict(read_record(self.path / _MANIFEST)["files"])
+            else:
+                files = dict.fromkeys([*read_record(self.path / _RESULT)["files"], _RESULT])
+        except (OSError, InputError, KeyError, TypeError):
+            return {}
+        inside = self.path.resolve()
+        return {k: v for k, v in files.items() if (inside / k).resolve().is_relative_to(inside)}
+
+    def _record(self, manifest: Manifest) -> None:
+        write_json(self.path / _MANIFEST, {"format_version": FORMAT_VERSION, "files": manifest})
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,5 +1,6 @@
 """Running a config: fit each case, and write what was found."""
 
+import contextlib
 import re
 import tempfile
 from collections.abc import Iterable
@@ -13,7 +14,7 @@ from irlnx.errors import InputError
 from irlnx.experiments import folder, outputs
 from irlnx.experiments.analysis import Analysis, analyse
 from irlnx.experiments.build import Study, build_study
-from irlnx.experiments.config import Tree, load, locate, validated
+from irlnx.experiments.config import Tree, load, locate, paths_in, validated
 from irlnx.experiments.schema import Config, PathsConfig, SweepConfig
 from irlnx.experiments.sweeps import run_sweep
 from irlnx.experiments.train_schema import TrainConfig
@@ -34,18 +35,19 @@ def run(
         config: A TOML file, or the name of a shipped one such as `"quickstart"`.
         out: The folder for the results.
         overrides: Changes to the config, such as `"agent.beta=2"`.
-        overwrite: Replace the results that are in `out` already. Without it, a sweep or a
+        overwrite: Replace what irlnx wrote in `out` before. Without it, a sweep or a
             training run resumes.
     """
-    trees = load(locate(config), overrides)
-    if jax.process_index() == 0:
-        return _run(trees, Path(out), overwrite)
-    # Under jax.distributed every process takes part, and only the first one's files are kept.
-    with tempfile.TemporaryDirectory() as scratch:
-        return _run(trees, Path(scratch), overwrite)
+    trees = load(path := locate(config), overrides)
+    with contextlib.ExitStack() as stack:
+        # Under jax.distributed every process takes part, and only the first one's files are kept.
+        if jax.process_index() != 0:
+            out = stack.enter_context(tempfile.TemporaryDirectory())
+        inputs = [path, *paths_in(trees)]
+        return _run(trees, stack.enter_context(folder.locked(Path(out), overwrite, inputs)))
 
 
-def _run(trees: dict[str, Tree], out: Path, overwrite: bool) -> dict[str, FitResult] | pd.DataFrame:
+def _run(trees: dict[str, Tree], out: folder.Folder) -> dict[str, FitResult] | pd.DataFrame:
     kinds: dict[str, Any] = {
         "sweep": (SweepConfig, run_sweep),
         "paths": (PathsConfig, run_paths),
@@ -55,16 +57,16 @@ def _run(trees: dict[str, Tree], out: Path, overwrite: bool) -> dict[str, FitRes
         if any(key in tree for tree in trees.values()):
             if "" not in trees:
                 raise InputError(f"A config with [{key}] has no [cases]. List its agents instead.")
-            return run_kind(validated(schema, trees[""]), out, overwrite)
+            return run_kind(validated(schema, trees[""]), out)
     configs = {name: validated(Config, tree) for name, tree in trees.items()}
     places = {name: re.sub(r"[^\w-]+", "_", name).lower() for name in configs}
     if len(set(places.values())) < len(places):
         raise InputError(f"The cases {list(places)} would share a folder. Rename one.")
-    folder.check_unused(out, overwrite)
+    out.check_unused()
     studies = {name: build_study(config) for name, config in configs.items()}
     analyses = {name: analyse(configs[name], study) for name, study in studies.items()}
     records = [_record(name, configs[name], studies[name], analyses[name]) for name in configs]
-    with folder.staged(out, {"fits": records}) as draft:
+    with out.staged({"fits": records}) as draft:
         write_text(draft / "summary.txt", _summary(analyses) + "\n")
         for name, place in places.items():
             outputs.write_tables(draft / place, analyses[name], studies[name].truth)
@@ -74,10 +76,10 @@ def _run(trees: dict[str, Tree], out: Path, overwrite: bool) -> dict[str, FitRes
     return {name: found.result for name, found in analyses.items()}
 
 
-def _run_training(config: TrainConfig, out: Path, overwrite: bool) -> pd.DataFrame:
+def _run_training(config: TrainConfig, out: folder.Folder) -> pd.DataFrame:
     from irlnx.experiments.training import run_training  # It loads Flax and optax.
 
-    return run_training(config, out, overwrite)
+    return run_training(config, out)
 
 
 def _summary(analyses: dict[str, Analysis]) -> str:

@@ -62,7 +62,9 @@ class Data(Section):
     state: str = "state"
     action: str = "action"
     time: str | bool | None = None
+    time_origin: int | Literal["episode"] | None = None
     subject: str | None = None
+    skip_missing: bool | None = None
     allow_impossible: bool = False
 
 
@@ -94,7 +96,7 @@ class Fit(Section):
     search: bool | None = None
     restarts: int = 0
     intervals: Literal["auto", "wald", "profile", "bootstrap", "none"] = "auto"
-    draws: int = 200
+    draws: int = Field(200, le=10**6)
     per_subject: bool = False
 
 

@@ -3,15 +3,16 @@
 import hashlib
 import itertools
 import json
+import math
 import warnings
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
 
+from irlnx import memory
 from irlnx.errors import InputError, check_choice
 from irlnx.experiments import folder, measures, report
 from irlnx.experiments.cells import Cell, Experiment, Row
@@ -21,25 +22,26 @@ from irlnx.io.files import plain, write_csv, write_json, write_text
 from irlnx.progress import Progress
 
 KEYS = ("world", "true_agent", "assumed_agent", "episodes", "seed")
+MAX_CELLS, _BYTES_PER_CELL = 10**7, 2000
 _BATCH_FILES = "[0-9]" * 5 + ".json"
 _STATUS = ("failed", "converged", "cause", "steps", "decisions")
 _FITS = ("log_likelihood", "held_out", "held_out_truth")
 
 
-def run_sweep(config: SweepConfig, out: Path, overwrite: bool) -> pd.DataFrame:
+def run_sweep(config: SweepConfig, out: folder.Folder) -> pd.DataFrame:
     """Fit every cell that `out` does not hold yet, and write the table and the report."""
-    experiment = Experiment(config)
     cells = list(_cells(config))
+    experiment, batches = Experiment(config), out.path / "cells"
     columns = _columns(experiment)
     for plot in config.plots:
         for name in (plot.x, *np.atleast_1d(plot.y).tolist(), plot.by or plot.x):
             check_choice("column in plots", name, columns)
     resolved = config.model_dump(mode="json", exclude_none=True)
-    _claim(out, {"config": resolved, "inputs": _fingerprint(experiment)}, overwrite)
-    paths = sorted((out / "cells").glob(_BATCH_FILES))
+    _claim(out, {"config": resolved, "inputs": _fingerprint(experiment)})
+    paths = sorted(batches.glob(_BATCH_FILES))
     rows = from_first_host([row for path in paths for row in folder.read_record(path)["cells"]])
     saved = {_cell_of(row): row for row in rows}
-    free = (path for n in itertools.count() if not (path := out / f"cells/{n:05}.json").exists())
+    free = (path for n in itertools.count() if not (path := batches / f"{n:05}.json").exists())
     with jax.enable_x64(experiment.dtype == np.float64), Progress() as progress:
         for batch in _batches(experiment, [cell for cell in cells if cell not in saved]):
             status = f"{len(saved):,} of {len(cells):,} cells saved."
@@ -57,7 +59,7 @@ def run_sweep(config: SweepConfig, out: Path, overwrite: bool) -> pd.DataFrame:
         "failed": table.failed.sum(),
         "converged": table.converged.sum(),
     }
-    with folder.staged(out, {"sweep": summary, "config": resolved}) as draft:
+    with out.staged({"sweep": summary, "config": resolved}) as draft:
         write_csv(draft / "cells.csv", table)
         write_text(draft / "summary.txt", report.summary(table) + "\n")
         if (picked := report.confusion(table)) is not None:
@@ -71,6 +73,13 @@ def _cells(config: SweepConfig) -> Iterator[Cell]:
     if sweep.matched and config.true_agents.keys() != config.assumed_agents.keys():
         raise InputError("sweep.matched pairs agents by name; give both kinds the same names.")
     axes = config.assumed_agents, config.worlds, config.true_agents, dict.fromkeys(sweep.episodes)
+    count = math.prod(map(len, axes[sweep.matched :])) * sweep.seeds
+    if count > MAX_CELLS:
+        raise InputError(
+            f"The sweep has {count:,} cells, and the limit is {MAX_CELLS:,}. Lower sweep.seeds, or "
+            "split it into several, each with its own seed."
+        )
+    memory.require(_BYTES_PER_CELL * count, f"{count:,} cells", "Lower sweep.seeds.", host=True)
     cells = itertools.starmap(Cell, itertools.product(*axes, range(sweep.seeds)))
     return (cell for cell in cells if not sweep.matched or cell.assumed_agent == cell.true_agent)
 
@@ -131,28 +140,32 @@ def _fingerprint(experiment: Experiment) -> str:
     return digest.hexdigest()
 
 
-def _claim(out: Path, identity: dict[str, Any], overwrite: bool) -> None:
+def _claim(out: folder.Folder, identity: dict[str, Any]) -> None:
     """Go on with `out` if it holds this very sweep; else it must be free, or be given up."""
-    path, identity = out / "sweep.json", plain(folder.header() | identity)
-    if path.exists() and not overwrite:
-        saved = folder.read_record(path)
+    path, identity = out.path / "sweep.json", plain(folder.header() | identity)
+    saved = folder.read_record(path) if path.exists() else None
+    out.check_replaceable()
+    if saved is not None and not out.overwrite:
         for key in (
             key
             for key in ("config", "inputs")
             if json.dumps(saved.get(key)) != json.dumps(identity[key])
         ):
             raise InputError(
-                f"{out} holds a sweep with other {key}, so it cannot be resumed. Name another "
+                f"{out.path} holds a sweep with other {key}, so it cannot be resumed. Name another "
                 "folder, or pass --overwrite."
             )
         if saved.get("versions") != identity["versions"]:
             warnings.warn(
-                f"{out} was begun with {saved.get('versions')}. Its saved cells are kept, and the "
+                f"{out.path} was begun with {saved.get('versions')}. Its saved cells are kept, and the "
                 f"rest are fitted with {identity['versions']}. To fit all anew, pass --overwrite.",
                 stacklevel=2,
             )
         return
-    folder.check_unused(out, overwrite)
-    for stale in (out / "cells").glob(_BATCH_FILES):
-        stale.unlink()
+    out.check_unused()
+    stale = list((out.path / "cells").glob(_BATCH_FILES))
+    for batch in stale if saved is None else ():
+        folder.read_record(batch)  # With no sweep.json, each must show that it is irlnx's.
+    for batch in stale:
+        batch.unlink()
     write_json(path, identity)

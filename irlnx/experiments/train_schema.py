@@ -21,7 +21,7 @@ class Train(Section):
     learner: Call
     steps: PositiveInt
     seeds: PositiveInt = 1
-    episodes: PositiveInt = 10
+    episodes: int = Field(10, gt=0, le=10**6)
     plot: tuple[int | str, int | str] = ("time", "reward")
 
 

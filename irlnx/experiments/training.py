@@ -10,6 +10,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from irlnx import envs, learning, plots
+from irlnx.archives import kind_of
 from irlnx.errors import ConvergenceWarning, InputError, check_choice
 from irlnx.experiments import build, folder
 from irlnx.experiments.config import validated
@@ -23,7 +24,7 @@ _LEARNERS = {"q_learning": learning.QLearning, "ppo": learning.PPO, "td3": learn
 _TABLE_KEYS = {"date", "assets", "date_format", "max_gap"}
 
 
-def run_training(config: TrainConfig, out: Path, overwrite: bool) -> pd.DataFrame:
+def run_training(config: TrainConfig, out: folder.Folder) -> pd.DataFrame:
     """Train, or resume. The table has the mean `score` of each `agent`, `seed` and `objective`."""
     plan = config.train
     check_choice("train.learner.name", plan.learner.name, _LEARNERS)
@@ -39,11 +40,11 @@ def run_training(config: TrainConfig, out: Path, overwrite: bool) -> pd.DataFram
     for axis in plan.plot:
         check_choice("axis in train.plot", axis, ["time", "reward", "total", *range(entries)])
     record = {"config": config.model_dump(mode="json", exclude_none=True)}
-    _make_way(out, record["config"], overwrite)
+    _make_way(out, record["config"])
 
     trained, notes = {}, []
     for number, (name, objective) in enumerate(objectives.items()):
-        file = out / "checkpoints" / f"{number}.irlnx"
+        file = out.path / "checkpoints" / f"{number}.irlnx"
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", ConvergenceWarning)
             trained[name] = learning.train(
@@ -61,7 +62,7 @@ def run_training(config: TrainConfig, out: Path, overwrite: bool) -> pd.DataFram
     table = pd.DataFrame(rows, columns=["agent", "seed", "objective", "score"])
     curves = pd.concat({name: x.curve for name, x in trained.items()}, names=["agent"])
     lines = [f"Mean score (standard error over seeds) in {later!r}\n", crossed(table).to_string()]
-    with folder.staged(out, record | {"notes": notes}) as draft:
+    with out.staged(record | {"notes": notes}) as draft:
         write_csv(draft / "scores.csv", table)
         write_csv(draft / "curves.csv", curves.reset_index("agent"))
         write_text(draft / "summary.txt", "\n".join([*lines, *notes, ""]))
@@ -106,23 +107,25 @@ def _portfolio(world: PortfolioWorld) -> tuple[envs.Portfolio, envs.Portfolio]:
     return envs.Portfolio(prices, **options).split(world.split)
 
 
-def _make_way(out: Path, config: dict[str, Any], overwrite: bool) -> None:
+def _make_way(out: folder.Folder, config: dict[str, Any]) -> None:
     """Refuse a folder that is taken, unless by this run: stopped, or finished at fewer steps."""
 
     def but_steps(config: dict[str, Any]) -> dict[str, Any]:
         return config | {"train": config.get("train", {}) | {"steps": None}}
 
-    saved, result = sorted(out.glob("checkpoints/*.irlnx")), out / "result.json"
-    if overwrite:
-        folder.check_unused(out, overwrite)
+    saved = [path for path in out.path.glob("checkpoints/*.irlnx") if path.stem.isdigit()]
+    result = out.path / "result.json"
+    out.check_replaceable()
+    if out.overwrite:
+        for path in (path for path in saved if kind_of(path) != "checkpoint"):
+            raise InputError(f"{path} is no checkpoint, or is damaged. Move it, and run again.")
         for path in saved:
-            if path.stem.isdigit():
-                path.unlink()
+            path.unlink()
     elif not saved or (
         result.exists()
         and but_steps(folder.read_record(result).get("config", {})) != but_steps(config)
     ):
-        folder.check_unused(out, overwrite)
+        out.check_unused()
 
 
 def crossed(table: pd.DataFrame) -> pd.DataFrame:

@@ -1,7 +1,5 @@
 """Running a `[paths]` config: where each of several agents goes in one grid."""
 
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
@@ -17,13 +15,13 @@ _TRIES = 500
 """Episodes drawn for each agent. Best actions can tie with going back, so the shortest is kept."""
 
 
-def run_paths(config: PathsConfig, out: Path, overwrite: bool) -> pd.DataFrame:
+def run_paths(config: PathsConfig, out: folder.Folder) -> pd.DataFrame:
     """Each agent's shortest best path, as a table and a picture."""
     task = build.build_world("world", config.world)
     if not isinstance(task, envs.Task):
         raise InputError("[paths] needs a built-in grid with a reward, such as aggregation_grid.")
     agents = {name: build.build_agent(f"paths.{name}", x) for name, x in config.paths.items()}
-    folder.check_unused(out, overwrite)
+    out.check_unused()
     columns = min(len(agents), 3)
     rows = -(-len(agents) // columns)
     figure, walks = Figure(figsize=(3.4 * columns, 2.9 * rows), layout="constrained"), {}
@@ -39,7 +37,7 @@ def run_paths(config: PathsConfig, out: Path, overwrite: bool) -> pd.DataFrame:
             ax=figure.add_subplot(rows, columns, number),
         )
     table = pd.concat(walks, names=["agent"]).reset_index("agent").drop(columns="episode")
-    with folder.staged(out, {"config": config.model_dump(mode="json", exclude_none=True)}) as draft:
+    with out.staged({"config": config.model_dump(mode="json", exclude_none=True)}) as draft:
         figure.savefig(draft / "paths.png", dpi=110)
         write_csv(draft / "paths.csv", table)
         lines = (f"{name}: {', '.join(walk['action'])}\n" for name, walk in walks.items())

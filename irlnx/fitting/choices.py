@@ -86,7 +86,7 @@ class ChoiceModel(Node):
         """From a bound reward model. `learnt` maps names in `layout` to the agent's own."""
         entries = layout.unpack(np.arange(layout.size))
         reward: _ByName | _Weighted
-        if type(model) is Linear:
+        if type(model) is Linear and model._mdp is None:
             solver = solver.padded()
             added = (0, solver.world.n_states - mdp.n_states)
             features = (

@@ -63,7 +63,7 @@ class Settings(NamedTuple):
             raise InputError(f"tolerance is {tolerance}; it must be at least 0.")
         return cls(
             covariance,
-            check_count("restarts", restarts, 0),
+            check_count("restarts", restarts, 0, 10**6),
             check_count("seed", seed, 0),
             optimizer,
             check_count("max_steps", max_steps),

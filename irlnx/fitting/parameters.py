@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
+import pandas as pd
 from jaxtyping import Bool, Float
 
 from irlnx.errors import InputError, check_choice
@@ -13,6 +14,7 @@ from irlnx.model.checks import as_numbers
 from irlnx.parameters import Range
 from irlnx.pytree import AnyArray, Node, array_module, static
 from irlnx.rewards import Unknown
+from irlnx.tables.labels import Labels
 
 _NUDGE = 0.03
 """How far inside a bound a fit starts, in unconstrained coordinates. On it the gradient is zero."""
@@ -167,6 +169,11 @@ def started_at(
     for name, value in start.items():
         check_choice(f"parameter in {keyword}=", name, unknowns)
         if isinstance(unknowns[name].start, float | np.ndarray):
+            for axis, labels in enumerate(unknowns[name].labels or ()):
+                if isinstance(value, pd.Series | pd.DataFrame) and axis < value.ndim:
+                    value = Labels(("state", "action")[axis > 0], labels, len(labels)).aligned(
+                        value, axis
+                    )
             value = as_numbers(f"{keyword}[{name!r}]", value)
         expected = jax.tree.map(np.shape, unknowns[name].start)
         if jax.tree.map(np.shape, value) != expected:

@@ -62,10 +62,13 @@ class Specification:
         for name in options:
             check_choice("keyword", name, Options.__annotations__)
         rest: dict[str, Any] = dict(options)
-        start, conditions = dict(rest.pop("start", None) or {}), tuple(conditions)
+        given, conditions = rest.pop("start", None), tuple(conditions)
+        start = {} if given is None else dict(given)
         for condition in conditions:
             _check(condition)
-        learn = tuple(dict.fromkeys([learn] if isinstance(learn, str) else learn or ()))
+        learn = tuple(
+            dict.fromkeys([learn] if isinstance(learn, str) else () if learn is None else learn)
+        )
         known = {name: None for condition in conditions for name in condition.agent.params}
         for name in learn:
             check_choice("parameter in learn=", name, known)

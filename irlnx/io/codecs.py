@@ -19,6 +19,7 @@ from irlnx.fitting.inference.diagnosis import Estimate
 from irlnx.fitting.specification import Condition, Specification
 from irlnx.model import MDP, Agent, Demonstrations, EstimatedWorld, TransitionReward
 from irlnx.model.demonstrations import Decisions
+from irlnx.model.entries import Entries
 from irlnx.tables.episodes import EpisodeLabels
 from irlnx.tables.labels import Labels
 
@@ -56,13 +57,14 @@ class Codec(NamedTuple):
 def _by_names(kind: Any, *names: str, **renamed: str) -> Codec:
     """For a class that is built from these attributes, in order.
 
-    Each of `names` is saved without its underscores, and each of `renamed` under its keyword.
+    Each of `names` is saved without its underscores, and each of `renamed` under its keyword. The
+    last ones may be absent from an older file, if the class has defaults for them.
     """
     attributes = {name.lstrip("_"): name for name in names} | renamed
     return Codec(
         kind,
         lambda value: {key: getattr(value, name) for key, name in attributes.items()},
-        lambda **fields: kind(*(fields[key] for key in attributes)),
+        lambda **fields: kind(*(fields[key] for key in attributes if key in fields)),
     )
 
 
@@ -74,13 +76,25 @@ def _labels(kind: str, index: pd.Index) -> Labels:
 def _mdp_fields(mdp: MDP) -> Fields:
     names = ("states", "actions", "terminal", "available", "initial", "horizon")
     rows = {"pair": mdp._pair, "target": mdp._target, "probability": mdp._probability}
-    return {name: getattr(mdp, name) for name in names} | rows
+    return {name: getattr(mdp, name) for name in names} | rows | {"rows": mdp._structure.rows}
 
 
-def _mdp(states: Any, actions: Any, pair: Any, target: Any, probability: Any, **rest: Any) -> MDP:
+def _mdp(
+    states: Any,
+    actions: Any,
+    pair: Any,
+    target: Any,
+    probability: Any,
+    rows: Any = None,
+    **rest: Any,
+) -> MDP:
     shape = (len(states) * len(actions), len(states))
-    entries = sparse.coo_array((probability, (pair, target)), shape)
-    return MDP._build(entries, _labels("state", states), _labels("action", actions), **rest)
+    labels = _labels("state", states), _labels("action", actions)
+    # Only `with_probabilities` stores a probability of zero, and its transition must be kept.
+    chances = probability if probability.all() else 1 / np.bincount(pair)[pair]
+    matrix = sparse.coo_array((chances, (pair, target)), shape)
+    mdp = MDP._build(Entries(matrix, *labels, rows=rows), **rest)
+    return mdp if probability.all() else mdp.with_probabilities(probability)
 
 
 def _demos_fields(demos: Demonstrations) -> Fields:
@@ -98,6 +112,16 @@ def _demos(states: Any, actions: Any, **rest: Any) -> Demonstrations:
         return Demonstrations._from_cells(*labels, **rest)
     owners = EpisodeLabels(*map(rest.pop, ("episodes", "subjects", "owner")))
     return Demonstrations._counted(*labels, Decisions(**rest), owners)
+
+
+def _linear_fields(model: rewards.Linear) -> Fields:
+    index = model._rows and model._rows.index
+    return {"features": model.features, "names": model.names, "index": index, "mdp": model._mdp}
+
+
+def _linear(features: Any, names: Any, index: Any = None, mdp: Any = None) -> rewards.Linear:
+    model = rewards.Linear(features if index is None else pd.DataFrame(features, index), names)
+    return model._with(_mdp=mdp)
 
 
 def _specification_fields(spec: Specification) -> Fields:
@@ -153,7 +177,7 @@ CODECS = {
     "Demonstrations": Codec(Demonstrations, _demos_fields, _demos),
     "EstimatedWorld": _by_names(EstimatedWorld, "mdp", "demos", "unseen"),
     "TransitionReward": _by_names(TransitionReward, "values", "expected", "_full"),
-    "Linear": _by_names(rewards.Linear, "features", "names"),
+    "Linear": Codec(rewards.Linear, _linear_fields, _linear),
     "Tabular": _by_names(rewards.Tabular, "per", "_mdp"),
     "Inputs": Codec(Specification, _specification_fields, _specification),
     "Finding": Codec(Estimate, lambda x: dict(zip(_ESTIMATE, x, strict=True)), _estimate),
@@ -180,7 +204,7 @@ CODECS = {
         lambda x: {"values": _values(x), "index": x.index, "name": x.name},
         lambda values, index, name: pd.Series(values, index, name=name),
     ),
-    "Task": _by_names(Task, "mdp", "features", "weights", "reward"),
+    "Task": _by_names(Task, "mdp", "features", "weights", "reward", "_by_transition"),
     "Dataset": _by_names(Dataset, "mdp", "demos", "features", "names", "table"),
     "Timedelta": Codec(
         datetime.timedelta, lambda x: {"nanoseconds": pd.Timedelta(x).value}, pd.Timedelta

@@ -21,6 +21,7 @@ class Cause(enum.IntEnum):
     TRUNCATED = 4
     UNSETTLED = 5
     NOT_A_NUMBER = 6
+    ENDLESS = 7
 
 
 class Status(NamedTuple):

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -58,10 +59,18 @@ class Learner(abc.ABC):
     ) -> tuple[Any, Any]:
         """What it knows after steps [rollout, envs], and the statistic it predicts of each."""
 
+    def _numbers(self, spaces: Spaces) -> float:
+        """About how many numbers one seed holds: steps, a batch's activations, and weights."""
+        widths = (math.prod(spaces.observation), *getattr(self, "hidden", ()))
+        steps = self.envs * self.rollout + getattr(self, "memory", 0)
+        batch = min(getattr(self, "batch", 0), steps)
+        weights = sum(a * b for a, b in itertools.pairwise(widths))
+        return steps * (2.0 * widths[0] + 4) + 4.0 * batch * sum(widths) + 8.0 * weights
+
     def _check_counts(self, *names: str, least: int = 1) -> None:
         for name in names:
             label = f"{type(self).__name__}'s {name}"
-            vars(self)[name] = check_count(label, getattr(self, name), least)
+            vars(self)[name] = check_count(label, getattr(self, name), least, 2**31 - 1)
 
     def _check_numbers(self, *names: str, most: float = math.inf, zero: bool = False) -> None:
         for name in names:

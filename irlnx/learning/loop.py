@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from irlnx import memory
 from irlnx.aggregators import Aggregator
 from irlnx.discounts import Discount
 from irlnx.errors import ConvergenceError, ConvergenceWarning, InputError, check_count
@@ -67,8 +68,10 @@ def train(
     >>> print(trained.episodes(0, 1).scores())
     [[0.4]]
     """
-    steps, seeds = check_count("steps", steps), check_count("seeds", seeds)
+    steps, seeds = check_count("steps", steps), check_count("seeds", seeds, most=10**5)
     pool, setup = prepare(env, aggregator, learner)
+    remedy = "Lower seeds, or the learner's envs, rollout, batch, memory or hidden."
+    memory.require(4.0 * seeds * learner._numbers(pool.spaces), f"Training {seeds:,} seeds", remedy)
     keys = seed_keys(key, seeds)
     saved = Checkpoint(checkpoint, _identity(env, setup, keys))
     log = monitor.Log.start(pool.spaces.longest, seeds, learner.envs)

@@ -174,7 +174,7 @@ class Trained:
             greedy: Play the best actions. Otherwise explore, as in training.
             env: Another environment with the same observations and actions, such as a later period.
         """
-        count, env = check_count("count", count), self.env if env is None else env
+        count, env = check_count("count", count, most=10**6), self.env if env is None else env
         pool = pool_of(env)
         setup, spaces = self._setup_in(pool.spaces), pool.spaces
         keys = seed_keys(key, self.seeds)

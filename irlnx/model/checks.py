@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from irlnx import memory
 from irlnx.errors import InputError
@@ -46,8 +47,11 @@ def terminal_mask(terminal: Any, states: Labels) -> np.ndarray:
     mask = np.zeros(len(states), bool)
     if terminal is None:
         return mask
-    if isinstance(terminal, pd.Series) and terminal.dtype == bool:
-        terminal = states.aligned(terminal)
+    if isinstance(terminal, pd.Series) and (
+        pd.api.types.is_bool_dtype(terminal)
+        or (len(terminal) == len(states) and terminal.isin([0, 1]).all())
+    ):
+        terminal = states.aligned(terminal).to_numpy(bool)
     if isinstance(terminal, list | tuple | set) and any(isinstance(x, tuple) for x in terminal):
         mask[states.find(list(terminal), lambda _: "terminal")] = True
         return mask
@@ -64,9 +68,13 @@ def terminal_mask(terminal: Any, states: Labels) -> np.ndarray:
     return mask
 
 
-def available_mask(available: Any, terminal: np.ndarray, n_actions: int) -> np.ndarray:
+def available_mask(
+    available: Any, terminal: np.ndarray, states: Labels, actions: Labels
+) -> np.ndarray:
     """The choices that really exist: none in a terminal state."""
-    shape = (len(terminal), n_actions)
+    shape = (len(states), len(actions))
+    available = available.toarray() if sparse.issparse(available) else available
+    available = actions.aligned(states.aligned(available), -1)
     mask = np.ones(shape) if available is None else as_numbers("available", available)
     check_shape("available", mask, shape, "[S, A]")
     if not np.isin(mask, (0, 1)).all():

@@ -11,12 +11,14 @@ from jaxtyping import Float, Integer
 
 from irlnx import memory
 from irlnx.errors import InputError, check_choice
-from irlnx.model.episodes import check_choices, check_steps, trajectory_positions
+from irlnx.model.episodes import check_choices, check_steps
 from irlnx.model.mdp import MDP
+from irlnx.model.trajectories import episodes_in
 from irlnx.pytree import AnyArray, Node, is_traced, member, static
 from irlnx.tables.episodes import EpisodeLabels, Place, read_log
 from irlnx.tables.labels import Labels
 from irlnx.tables.reader import Source
+from irlnx.tables.times import Timing
 
 
 class Decisions(Node):
@@ -54,7 +56,9 @@ class Demonstrations(Node):
         action: str = "action",
         *,
         time: str | bool | None = None,
+        time_origin: int | str | None = None,
         subject: str | None = None,
+        skip_missing: bool = False,
         allow_impossible: bool = False,
     ) -> Self:
         """Decisions from a file or DataFrame, one to a row.
@@ -62,19 +66,26 @@ class Demonstrations(Node):
         Args:
             source: A path or a DataFrame.
             mdp: The world, whose labels the table uses.
-            episode: The name of the column that tells episodes apart.
+            episode: The name of the column that tells episodes apart. If there is none, a column
+                such as `done` may mark where each ends.
             state: The name of the column of states.
             action: The name of the column of actions.
-            time: The name of a column that orders each episode's rows, or False for the table's
-                order. By default that order, unless a column `time` numbers the steps. Either way
-                an episode's first row is its time 0.
+            time: The name of a column that orders each episode's rows, by default `time` if there
+                is one; or False for the table's order. If it numbers the steps, gaps are kept.
+            time_origin: The number in that column that is the world's time 0, or `"episode"` for
+                each episode's first. `docs/data.md` has the default.
             subject: The name of the column that says who decided; by default `subject`, if there
                 is one. Each subject may number their episodes afresh.
+            skip_missing: Skip rows whose action is empty or NA. The others keep their times.
             allow_impossible: Accept steps to which `mdp` gives probability zero.
         """
-        log = read_log(source, episode, state, action, time, subject)
+        timing = Timing(time, time_origin, mdp.horizon, mdp.depth)
+        log = read_log(source, episode, state, action, subject, timing)
+        log = log.only(log.answered(action, mdp.actions, skip_missing))
         found = log.positions(state, mdp._states), log.positions(action, mdp._actions)
-        return cls._checked(mdp, log.episode, *found, log.place, allow_impossible, log.owners)
+        return cls._checked(
+            mdp, log.episode, *found, log.table.place, allow_impossible, log.owners, log.time
+        )
 
     @classmethod
     def from_episodes(
@@ -83,7 +94,8 @@ class Demonstrations(Node):
         """Decisions from lists of labels.
 
         Args:
-            episodes: For each episode, its (state, action) pairs in order.
+            episodes: For each episode, its (state, action) pairs in order, with None for a step
+                that was not observed.
             mdp: The world.
             allow_impossible: Accept steps to which the world gives probability zero.
 
@@ -93,7 +105,8 @@ class Demonstrations(Node):
         Demonstrations(3 decisions in 2 episodes)
         """
         try:
-            rows = [(e, t, s, a) for e, x in enumerate(episodes) for t, (s, a) in enumerate(x)]
+            steps = ((e, t, x) for e, pairs in enumerate(episodes) for t, x in enumerate(pairs))
+            rows = [(e, t, s, a) for e, t, x in steps if x is not None for s, a in [x]]
         except (TypeError, ValueError):
             raise InputError("Pass a list of episodes, each a list of (state, action).") from None
         if not rows:
@@ -106,22 +119,29 @@ class Demonstrations(Node):
         codes, names = pd.factorize(np.array(episode))
         found = mdp._states.find(state, place), mdp._actions.find(action, place)
         return cls._checked(
-            mdp, codes, *found, place, allow_impossible, EpisodeLabels(pd.Index(names))
+            mdp,
+            codes,
+            *found,
+            place,
+            allow_impossible,
+            EpisodeLabels(pd.Index(names)),
+            np.array(time),
         )
 
     @classmethod
     def from_trajectories(
-        cls, trajectories: Iterable[Any], mdp: MDP, *, allow_impossible: bool = False
+        cls, trajectories: Any, mdp: MDP, *, allow_impossible: bool = False
     ) -> Self:
-        """Decisions as the imitation library has them.
+        """Decisions as imitation or Minari has them.
 
         Args:
-            trajectories: Objects or dicts with `obs` and `acts`. Both hold positions in
-                `mdp.states` and `mdp.actions`, or one-hot rows.
+            trajectories: Objects or dicts with `obs` and `acts`, or `observations` and `actions`;
+                or one such, as imitation's `Transitions`. Both hold positions in `mdp.states` and
+                `mdp.actions`, or one-hot rows. Marks such as `dones` split them into episodes.
             mdp: The world.
             allow_impossible: Accept steps to which the world gives probability zero.
         """
-        found = (trajectory_positions(x, i, mdp) for i, x in enumerate(trajectories))
+        found = list(episodes_in(trajectories, mdp))
         episodes = (zip(mdp.states[s], mdp.actions[a], strict=True) for s, a in found)
         return cls.from_episodes(list(episodes), mdp, allow_impossible=allow_impossible)
 
@@ -134,7 +154,7 @@ class Demonstrations(Node):
                 infinite data, weighted as one episode.
             mdp: The world.
         """
-        counts = np.asarray(counts, np.float64)
+        counts = np.asarray(mdp._aligned(counts), np.float64)
         if counts.shape[1:] != (mdp.n_states, mdp.n_actions):
             raise InputError(
                 f"counts has shape {counts.shape}; it must be [T, {mdp.n_states}, {mdp.n_actions}]."
@@ -162,13 +182,15 @@ class Demonstrations(Node):
         place: Place,
         allow_impossible: bool,
         owners: EpisodeLabels | None = None,
+        time: Any = None,
     ) -> Self:
         """From positions, with episodes numbered from 0 and each one's rows together."""
         lengths = np.bincount(episode)
-        time = np.arange(len(episode)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+        if time is None:
+            time = np.arange(len(episode)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
         check_choices(mdp, time, state, action, place)
         if not allow_impossible:
-            check_steps(mdp, time, state, action, place)
+            check_steps(mdp, (np.diff(episode) == 0) & (np.diff(time) == 1), state, action, place)
         decisions = Decisions(*(x.astype(np.int32) for x in (episode, time, state, action)))
         owners = owners or EpisodeLabels(pd.RangeIndex(len(lengths)))
         return cls._counted(mdp._states, mdp._actions, decisions, owners)

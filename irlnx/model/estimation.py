@@ -14,9 +14,12 @@ from irlnx.errors import InputError, check_choice
 from irlnx.model import checks
 from irlnx.model.demonstrations import Demonstrations
 from irlnx.model.mdp import MDP
-from irlnx.tables.episodes import read_log
-from irlnx.tables.labels import Labels, labels_from, pair_name
+from irlnx.tables.episodes import Log, read_log
+from irlnx.tables.labels import Labels, as_list, as_typed, labels_from, pair_name
 from irlnx.tables.reader import Source
+from irlnx.tables.times import Timing
+
+_END = "end"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,7 +45,9 @@ def estimate_world(
     action: str = "action",
     *,
     time: str | bool | None = None,
+    time_origin: int | str | None = None,
     subject: str | None = None,
+    skip_missing: bool = False,
     end: Any = None,
     terminal: Any = None,
     available: Any = None,
@@ -54,13 +59,15 @@ def estimate_world(
     """Transition probabilities as the frequencies in a table of decisions.
 
     A decision leads to its `next_state`, if there is such a column, and otherwise to the state in
-    the episode's next row. Arguments not listed are those of `Demonstrations.from_table` and
-    `MDP.from_table`.
+    the episode's next step, if that was seen. Arguments not listed are those of
+    `Demonstrations.from_table` and `MDP.from_table`.
 
     Args:
         source: A path or a DataFrame.
         end: The label of a terminal state to which each episode's last decision leads. Without it
-            or a `next_state` column, that decision's outcome counts as unseen.
+            or a `next_state` column, that decision's outcome counts as unseen. If a column such as
+            `terminated` or `done` marks some rows, only those lead there, and it is `"end"` by
+            default.
         available: Which actions are on offer. By default all whose outcome was seen.
         unseen: What an action does in a state where its outcome was never seen: it is
             `"unavailable"`, or the agent would `"stay"`. By default the former, with a warning.
@@ -71,34 +78,51 @@ def estimate_world(
     [0.333, 0.667]
     """
     check_choice("unseen", unseen or "stay", ("unavailable", "stay"))
-    log = read_log(source, episode, state, action, time, subject)
-    explicit = "next_state" in log.table
+    timing = Timing(time, time_origin, horizon, None)
+    states, actions = (
+        x if x is None else as_list(kind, x) for kind, x in (("state", states), ("action", actions))
+    )
+    whole = read_log(source, episode, state, action, subject, timing)
+    answered = whole.answered(action, actions, skip_missing)
+    # A row with no action still shows where the decision before it led.
+    placed = answered | whole.stated(state, states)
+    log, answered = whole.only(placed), answered[placed]
+    explicit, ending = "next_state" in log.table, _ending(whole)[placed]
     if explicit and end is not None:
         raise InputError("The table has a next_state column, so drop end= and pass terminal=.")
-    named = list(log.table.cells(state).unique())
+    named = list(as_typed(log.table.cells(state).unique()))
     if explicit:
-        told = log.table.filled("next_state")[log.order]
-        outcomes = log.table.cells("next_state", optional=True).iloc[log.order][told]
-        named += list(outcomes.unique())
+        told = log.table.filled("next_state")
+        outcomes = log.table.only(told)
+        named += list(as_typed(outcomes.cells("next_state").unique()))
+    elif end is None and log.terminated is not None and (ending & answered).any():
+        end = _END
     state_labels = labels_from("state", states, named + [end] * (end is not None))
-    action_labels = labels_from("action", actions, log.table.cells(action).unique())
+    decisions = log.only(answered)
+    action_labels = labels_from("action", actions, decisions.table.cells(action).unique())
     for labels, given in ((state_labels, states), (action_labels, actions)):
         if given is None:
             _refuse_look_alikes(labels, log.table.origin)
-    here, chosen = log.positions(state, state_labels), log.positions(action, action_labels)
-    ended = checks.terminal_mask(terminal, state_labels)
-    last = np.append(np.diff(log.episode) > 0, True)
-    lands = np.where(last, -1, np.roll(here, -1))
+    here, ended = log.positions(state, state_labels), checks.terminal_mask(terminal, state_labels)
+    follows = np.append((np.diff(log.episode) == 0) & (np.diff(log.time) == 1), False)
+    lands = following = np.where(follows, np.roll(here, -1), -1)
     if explicit:
-        lands[:] = -1
-        lands[told] = state_labels.find(outcomes, lambda i: log.place(np.flatnonzero(told)[i]))
+        lands = np.full(len(here), -1)
+        lands[told] = state_labels.find(outcomes.cells("next_state"), outcomes.place)
     elif end is not None:
-        lands[last] = state_labels.find([end], lambda _: "end")[0]
-        ended[lands[last]] = True
+        at = state_labels.find([end], lambda _: "end")[0]
+        lands, ended[at] = np.where(ending & answered, at, lands), True
+    if log.terminated is not None:
+        reached = np.where(answered, lands, here)
+        ended = _with_marked(ended, log, reached, here[answered], terminal is not None)
+    starts = np.diff(log.episode, prepend=-1) > 0
+    starts &= (log.time == log.time.min()) | (horizon is None)
+    first = np.bincount(here[starts], minlength=len(state_labels))
+    here, lands, following, log = here[answered], lands[answered], following[answered], decisions
+    chosen, place = log.positions(action, action_labels), log.table.place
 
     shape = len(state_labels), len(action_labels)
-    available = action_labels.aligned(state_labels.aligned(available), 1)
-    offered = checks.available_mask(available, ended, shape[1])
+    offered = checks.available_mask(available, ended, state_labels, action_labels)
     pair, known = here * shape[1] + chosen, lands >= 0
     counts = sparse.csr_array(
         (np.ones(known.sum()), (pair[known], lands[known])), (shape[0] * shape[1], shape[0])
@@ -118,12 +142,12 @@ def estimate_world(
     else:
         for i in np.flatnonzero(np.isin(pair, missing)):
             raise InputError(
-                f"{log.place(i)}: {pair_name(state_labels, action_labels, pair[i])} is only ever "
-                "an episode's last decision, so where it leads is unknown. If episodes end there, "
+                f"{place(i)}: {pair_name(state_labels, action_labels, pair[i])} is only ever "
+                "an episode's last decision, or the last before a gap, so where it leads is "
+                "unknown. If episodes end there, "
                 "pass end='LABEL'; else add a next_state column, or pass unseen='stay'."
             )
     totals = counts.sum(1)
-    first = np.bincount(here[np.roll(last, 1)], minlength=shape[0])
     mdp = MDP.from_sparse(
         counts / np.maximum(totals, 1)[:, None],
         ended,
@@ -133,12 +157,14 @@ def estimate_world(
         states=state_labels.index,
         actions=action_labels.index,
     )
-    for i in np.flatnonzero(known & ~last & (lands != np.roll(here, -1))):
+    for i in np.flatnonzero(known & (following >= 0) & (lands != following)):
         raise InputError(
-            f"{log.place(i)}: next_state is not the state of the episode's next row. Check the "
+            f"{place(i)}: next_state is not the state of the episode's next row. Check the "
             "order of the rows, or split the episode there."
         )
-    demos = Demonstrations._checked(mdp, log.episode, here, chosen, log.place, True, log.owners)
+    demos = Demonstrations._checked(
+        mdp, log.episode, here, chosen, place, True, log.owners, log.time
+    )
     if unseen is None and len(missing):
         warnings.warn(
             f"{len(missing):,} pairs never occur, and count as unavailable, such as "
@@ -147,6 +173,30 @@ def estimate_world(
             stacklevel=2,
         )
     return EstimatedWorld(mdp, demos, report)
+
+
+def _ending(log: Log) -> np.ndarray:
+    """The rows that lead to a terminal state, if episodes end in one."""
+    last = np.append(np.diff(log.episode) > 0, True)
+    return last & ~log.truncated if log.terminated is None else log.terminated
+
+
+def _with_marked(
+    ended: np.ndarray, log: Log, reached: np.ndarray, acted_in: np.ndarray, given: bool
+) -> np.ndarray:
+    """The terminal states, with those that rows marked as terminated reach, unless `given`."""
+    marked = np.flatnonzero(log.terminated & (reached >= 0))
+    wrong = ~ended[reached[marked]] if given else np.isin(reached[marked], acted_in)
+    for row in marked[wrong][:1]:
+        text = (
+            f"{log.table.place(row)} is marked as an episode's end, but the state that it reaches "
+            f"is not terminal{'' if given else ' in other rows'}. If it was only cut off, mark it "
+            "in a column 'truncated' instead. If not, give that end a state of its own."
+        )
+        if not given:
+            raise InputError(text)
+        warnings.warn(text, stacklevel=3)
+    return ended if given else ended | np.isin(np.arange(len(ended)), reached[marked])
 
 
 def _refuse_look_alikes(labels: Labels, origin: str) -> None:

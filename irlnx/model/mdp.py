@@ -1,11 +1,10 @@
 """A tabular world, without its reward."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
@@ -14,30 +13,12 @@ from scipy import sparse
 from irlnx.errors import InputError, check_count
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.operators.edges import Edges
-from irlnx.model import checks
+from irlnx.model import checks, entries, labelled, reweighting
 from irlnx.model.structure import Structure
+from irlnx.model.transition_reward import TransitionReward, averaged
 from irlnx.pytree import AnyArray, Node, as_floats, cast, is_traced, static
-from irlnx.tables.labels import Labels, labels_from, pair_name
-from irlnx.tables.reader import Source, read_table
-
-
-class TransitionReward(Node):
-    """A reward that depends on where a step lands. It goes wherever a reward array does.
-
-    `values` is [..., N], one for each row of `MDP.transitions`; `expected` is [..., S, A].
-    """
-
-    values: Float[AnyArray, "*batch N"]
-    expected: Float[AnyArray, "*batch S A"]
-    _full: Float[AnyArray, "*batch S A S"] | None = None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape of the expected reward."""
-        return self.expected.shape
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.expected, dtype)
+from irlnx.tables.labels import Labels, pair_name
+from irlnx.tables.reader import Source
 
 
 class MDP(Node):
@@ -90,15 +71,8 @@ class MDP(Node):
         >>> MDP.from_dense([[[0.5, 0.5]], [[0, 0]]], terminal=[False, True])
         MDP(2 states, 1 action, 2 transitions, cyclic)
         """
-        if sparse.issparse(P):
-            raise InputError("P is a sparse matrix; pass it to MDP.from_sparse.")
-        p = checks.as_numbers("P", P)
-        hint = checks.dense_layout_hint(p)
-        if p.ndim != 3 or p.shape[0] != p.shape[2] or not p.size:
-            raise InputError(f"P has shape {p.shape}; it must be [S, A, S'].{hint}")
-        labels = Labels("state", states, p.shape[0]), Labels("action", actions, p.shape[1])
-        entries = sparse.coo_array(p.reshape(-1, len(p)))
-        return cls._build(entries, *labels, terminal, available, initial, horizon, hint=hint)
+        found = entries.from_dense(P, states, actions)
+        return cls._build(found, terminal, available, initial, horizon)
 
     @classmethod
     def from_sparse(
@@ -111,25 +85,19 @@ class MDP(Node):
         *,
         states: Iterable[Any] | None = None,
         actions: Iterable[Any] | None = None,
+        pairs: Any = None,
     ) -> Self:
         """A world from a SciPy sparse matrix [S * A, S], whose row s * A + a is P[s, a].
 
+        Or from a list with a matrix [S, S] for each action, as the MDP toolboxes have it. Pass the
+        list itself: stacked, its rows would be in another order. With `pairs=(states, actions)`,
+        as QuantEcon has it, the matrix has a row for each of those positions and may be dense, and
+        only they are available.
+
         Repeated entries add up, as SciPy has it. The other arguments are `from_dense`'s.
         """
-        if not sparse.issparse(matrix):
-            raise InputError("from_sparse takes a SciPy sparse matrix; else use MDP.from_dense.")
-        if matrix.ndim != 2 or 0 in matrix.shape or matrix.shape[0] % matrix.shape[1]:
-            transposed = matrix.ndim == 2 and 0 < matrix.shape[0] < matrix.shape[1]
-            raise InputError(
-                f"The matrix has shape {matrix.shape}; it must be [S * A, S]."
-                + " It looks transposed: pass matrix.T." * transposed
-            )
-        rows, n_states = matrix.shape
-        checks.check_size(n_states, rows // n_states)
-        labels = Labels("state", states, n_states), Labels("action", actions, rows // n_states)
-        entries = sparse.csr_array(matrix, dtype=np.float64, copy=True)
-        entries.sum_duplicates()
-        return cls._build(entries.tocoo(), *labels, terminal, available, initial, horizon)
+        found = entries.from_sparse(matrix, states, actions, pairs)
+        return cls._build(found, terminal, available, initial, horizon)
 
     @classmethod
     def from_table(
@@ -153,59 +121,26 @@ class MDP(Node):
         >>> MDP.from_table(pd.DataFrame(rows), terminal=["out"]).states.tolist()
         ['in', 'out']
         """
-        columns = ("state", "action", "next_state")
-        table = read_table(source, columns)
-        state, action, target = map(table.cells, columns)
-        labels = (
-            labels_from("state", states, [*state.unique(), *target.unique()]),
-            labels_from("action", actions, action.unique()),
-        )
-        shape = len(labels[0]), len(labels[1])
-        checks.check_size(*shape)
-        pair = labels[0].find(state, table.place) * shape[1]
-        pair += labels[1].find(action, table.place)
-        lands = labels[0].find(target, table.place)
-        key = pair * shape[0] + lands
-        if (again := pd.Index(key).duplicated()).any():
-            row = again.argmax()
-            raise InputError(
-                f"{table.place(row)} is a duplicate of {table.place(np.argmax(key == key[row]))}: "
-                "the same state, action and next_state. Keep one, with their total probability."
-            )
-        weighted = "probability" in table
-        probability = table.numbers("probability") if weighted else np.ones(len(table))
-        listed = np.zeros(shape, bool)
-        listed.flat[pair] = True
-        return cls._build(
-            sparse.coo_array((probability, (pair, lands)), (listed.size, shape[0])),
-            *labels,
-            terminal,
-            listed if available is None else available,
-            initial,
-            horizon,
-            hint="" if weighted else " With no 'probability' column, each row counts as certain.",
-            place=lambda row: f" ({table.place(row)})",
-        )
+        found = entries.from_table(source, states, actions)
+        return cls._build(found, terminal, available, initial, horizon)
 
     @classmethod
     def _build(
         cls,
-        entries: sparse.coo_array,
-        states: Labels,
-        actions: Labels,
+        found: entries.Entries,
         terminal: Any,
         available: Any,
         initial: Any,
         horizon: int | None,
-        hint: str = "",
-        place: Callable[[Any], str] = lambda _: "",
     ) -> Self:
+        given, states, actions, listed, hint, place, labels = found
         terminal = checks.terminal_mask(terminal, states)
-        available = actions.aligned(states.aligned(available), 1)
-        available = checks.available_mask(available, terminal, len(actions))
+        available = checks.available_mask(
+            listed if available is None else available, terminal, states, actions
+        )
         checks.check_every_state_acts(available, terminal, states)
-        kept = np.flatnonzero(available.ravel()[entries.row] & (entries.data != 0))
-        pair, target, probability = entries.row[kept], entries.col[kept], entries.data[kept]
+        kept = np.flatnonzero(available.ravel()[given.row] & (given.data != 0))
+        pair, target, probability = given.row[kept], given.col[kept], given.data[kept]
         name = functools.partial(pair_name, states, actions)
         checks.check_probabilities(
             probability,
@@ -215,15 +150,15 @@ class MDP(Node):
         )
         sums = np.bincount(pair, probability, available.size)
         for bad in np.flatnonzero(available.ravel() & (np.abs(sums - 1) > checks.SUM_TOLERANCE)):
-            rows = np.flatnonzero(entries.row == bad)
+            rows = np.flatnonzero(given.row == bad)
             remedy = "Normalise them" if sums[bad] else "Mark it unavailable, or the state terminal"
             raise InputError(
                 f"The probabilities from {name(bad)}{place(rows[0]) if rows.size else ''} sum to "
                 f"{sums[bad]:.8g}, not 1.{hint or f' {remedy}.'}"
             )
         probability = checks.normalised(probability, sums[pair])
-        matrix = sparse.csr_array((probability, (pair, target)), entries.shape)
-        structure = Structure(matrix, available)
+        matrix = sparse.csr_array((probability, (pair, target)), given.shape)
+        structure = Structure(matrix, available, None if labels is None else labels[kept])
         return cls(
             terminal,
             available,
@@ -264,8 +199,11 @@ class MDP(Node):
     @functools.cached_property
     def matrix(self) -> sparse.csr_array:
         """The transition probabilities as `from_sparse` takes them."""
+        return self._matrix_of(self._probability)
+
+    def _matrix_of(self, values: np.ndarray) -> sparse.csr_array:
         shape = (self.n_states * self.n_actions, self.n_states)
-        return sparse.csr_array((self._probability, (self._pair, self._target)), shape)
+        return sparse.csr_array((values, (self._pair, self._target)), shape)
 
     @property
     def transitions(self) -> pd.DataFrame:
@@ -288,9 +226,26 @@ class MDP(Node):
         """The same world with another horizon, or none."""
         return self._with(horizon=None if horizon is None else check_count("horizon", horizon))
 
+    def with_probabilities(self, probabilities: Any) -> Self:
+        """The same transitions with other probabilities, which may be traced and differentiated.
+
+        They are given as to `transition_reward`, and are checked and normalised like any others.
+        Traced ones that are no distribution give NaN.
+
+        >>> import irlnx, jax
+        >>> coin = MDP.from_dense([[[0.5, 0.5]], [[0, 0]]], terminal=[1])
+        >>> agent = irlnx.Agent(irlnx.discounts.Exponential(1.0))
+        >>> def tosses(p):
+        ...     world = coin.with_probabilities([p, 1 - p])
+        ...     return irlnx.q_values(world, [[1.0], [0.0]], agent)[0, 0]
+        >>> print(jax.grad(tosses)(0.5))
+        4.0
+        """
+        return self._with(**reweighting.fields(self, probabilities))
+
     def state_reward(self, reward: Any) -> Any:
         """The reward [..., S, A] that pays `reward[..., s]` for any action taken in s."""
-        reward = as_floats(self._states.aligned(reward))
+        reward = as_floats(self._states.aligned(reward, -1))
         if reward.shape[-1:] != (self.n_states,):
             raise InputError(
                 f"A state reward has shape [..., S = {self.n_states}], not {reward.shape}."
@@ -298,26 +253,13 @@ class MDP(Node):
         return reward[..., None].repeat(self.n_actions, -1)
 
     def transition_reward(self, reward: Any) -> TransitionReward:
-        """A reward from [..., S, A, S'], or from one value for each row of `transitions`."""
-        values, full = as_floats(reward), None
-        shape, count = (self.n_states, self.n_actions), len(self._pair)
-        if values.shape[-3:] == (*shape, self.n_states):
-            full = values
-            values = values[..., self._pair // shape[1], self._pair % shape[1], self._target]
-        elif values.shape[-1:] != (count,):
-            raise InputError(
-                f"A transition reward has shape [..., {shape[0]}, {shape[1]}, {shape[0]}], or "
-                f"[..., {count}] for the rows of mdp.transitions, not {values.shape}."
-            )
-        expected: Any
-        if isinstance(values, np.ndarray) and not is_traced(self):
-            expected = np.zeros((*values.shape[:-1], shape[0] * shape[1]), values.dtype)
-            np.add.at(expected.T, self._pair, (values * self._probability).T)
-        else:
-            expected = jnp.zeros_like(values, shape=(*values.shape[:-1], shape[0] * shape[1]))
-            weighted = values * jnp.asarray(self._probability, expected.dtype)
-            expected = expected.at[..., self._pair].add(weighted)
-        return TransitionReward(values, expected.reshape(*values.shape[:-1], *shape), full)
+        """A reward from [..., S, A, S'], or from one value for each row of `transitions`.
+
+        It may also be sparse, as `from_sparse` takes it, or a Series indexed by state, action and
+        next state.
+        """
+        values, full = labelled.by_transition(self, reward, "A transition reward")
+        return TransitionReward(values, averaged(self._edges, values), full)
 
     @property
     def _pair(self) -> Any:
@@ -336,19 +278,17 @@ class MDP(Node):
 
     def _placed(self, field: str, dtype: Any) -> Any:
         """A field in `dtype`, copied to the device once."""
-        if is_traced(self._dynamics.allowed):
-            return cast(getattr(self, field), dtype)
         placed = vars(self).setdefault("_on_device", {})
         if (field, dtype) not in placed:
+            if is_traced(getattr(self, field)):
+                return cast(getattr(self, field), dtype)
             with jax.ensure_compile_time_eval():
                 placed[field, dtype] = cast(getattr(self, field), dtype)
         return placed[field, dtype]
 
     def _aligned(self, table: Any) -> Any:
-        """An array [..., S, A], or a DataFrame of states by actions put in this world's order."""
-        if isinstance(table, pd.DataFrame):
-            table = self._actions.aligned(self._states.aligned(table), 1)
-        return as_floats(table)
+        """An array [..., S, A], put in this world's order if it has labels."""
+        return labelled.table(self, table)
 
     def _name(self, state: Any, action: Any) -> str:
         return pair_name(self._states, self._actions, int(state) * self.n_actions + int(action))

@@ -1,6 +1,8 @@
 """Whether and how soon a world ends, which decides the kernel that solves it."""
 
+import copy
 import functools
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -17,11 +19,22 @@ class Structure:
 
     It is part of an MDP's pytree structure. Two are equal when they call for the same compiled
     code, so worlds of one shape share it.
+
+    Attributes:
+        rows: The label of each transition's row, if the world was read from a DataFrame.
+        is_reweighted: Whether its probabilities were put on another world's transitions.
     """
 
-    def __init__(self, matrix: sparse.csr_array, available: np.ndarray) -> None:
-        self._matrix = matrix
-        self._available = available
+    def __init__(self, matrix: sparse.csr_array, available: np.ndarray, rows: Any = None) -> None:
+        self._matrix = self._chances = matrix
+        self._available, self.rows, self.is_reweighted = available, rows, False
+
+    def reweighted(self, chances: sparse.csr_array | None) -> "Structure":
+        """The same graph with these probabilities, or with unknown ones."""
+        other = copy.copy(self)
+        vars(other).pop("_lifetimes", None)
+        other._chances, other.is_reweighted = chances, True
+        return other
 
     @functools.cached_property
     def heights(self) -> np.ndarray:
@@ -39,6 +52,14 @@ class Structure:
         endless = self._rounds_to_settle(np.ones(self._available.size, int)) < 0
         return int(endless.argmax()) if endless.any() else None
 
+    def reachable(self, states: np.ndarray) -> np.ndarray:
+        """Which states can follow those in a mask, or are among them."""
+        from scipy.sparse import csgraph
+
+        moves, (count, n_actions) = self._matrix.tocoo(), self._available.shape
+        graph = sparse.csr_array((moves.data, (moves.row // n_actions, moves.col)), (count, count))
+        return csgraph.dijkstra(graph, indices=np.flatnonzero(states), min_only=True) < np.inf
+
     def lifetime(self, itemsize: int) -> int | None:
         """Steps after which every policy has all but surely ended, if at most `MAX_LIFETIME`."""
         return self._lifetimes.get(itemsize)
@@ -46,11 +67,11 @@ class Structure:
     @functools.cached_property
     def _lifetimes(self) -> dict[int, int]:
         found: dict[int, int] = {}
-        if self.endless_state is not None:
+        if self.endless_state is not None or self._chances is None:
             return found
         alive = self._available.any(1).astype(float)
         for steps in range(1, MAX_LIFETIME + 1):
-            alive = (self._matrix @ alive).reshape(self._available.shape).max(1)
+            alive = (self._chances @ alive).reshape(self._available.shape).max(1)
             # Only some lengths are used, so that similar worlds share compiled code.
             if steps % max(32, 2 ** (steps.bit_length() - 3)) == 0:
                 found = {n: steps for n, most in _NEGLIGIBLE.items() if alive.max() <= most} | found
@@ -84,8 +105,8 @@ class Structure:
 
     def _signature(self) -> tuple[object, ...]:
         if self.depth is not None:
-            return (self.depth,)
-        return self.endless_state is None, self._lifetimes
+            return self.is_reweighted, self.depth
+        return self.is_reweighted, self.endless_state is None, self._lifetimes
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Structure) and (

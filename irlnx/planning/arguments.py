@@ -20,7 +20,7 @@ def expected_reward(reward: Any) -> AnyArray:
 
 def as_expected_reward(mdp: MDP, reward: Any) -> AnyArray:
     """A caller's reward as a checked array [..., S, A]."""
-    array = mdp._aligned(expected_reward(reward))
+    array = mdp._aligned(expected_reward(_under(mdp, reward)))
     if array.shape[-2:] != (mdp.n_states, mdp.n_actions) or not array.size:
         raise InputError(
             f"The reward has shape {array.shape}; it must be [..., S, A] = [..., {mdp.n_states}, "
@@ -34,9 +34,21 @@ def as_reward(mdp: MDP, reward: Any) -> Reward:
     table = as_expected_reward(mdp, reward)
     if not isinstance(reward, TransitionReward):
         return table
+    _check_transitions(mdp, reward)
+    return TransitionReward(reward.values, table)
+
+
+def _check_transitions(mdp: MDP, reward: TransitionReward) -> None:
     if reward.values.shape[-1] != len(mdp._pair):
         raise InputError("This transition reward is another world's. Use mdp.transition_reward.")
-    return reward._with(_full=None)
+
+
+def _under(mdp: MDP, reward: Any) -> Any:
+    """A transition reward's expectation follows the probabilities that its world is given."""
+    if not (isinstance(reward, TransitionReward) and mdp._structure.is_reweighted):
+        return reward
+    _check_transitions(mdp, reward)
+    return mdp.transition_reward(reward.values)
 
 
 def dtype_of(array: Any) -> np.dtype:

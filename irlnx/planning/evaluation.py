@@ -84,10 +84,10 @@ def discounted_occupancy(mdp: MDP, policy: Any, discount: Discount) -> Array:
     if isinstance(discount, Aggregator):
         raise InputError("Occupancy can be summed under a discount, but not an aggregator.")
     shape = (*discount.batch_shape, mdp.n_states, mdp.n_actions)
-    zero = jnp.zeros(shape, dtype_of(as_policy(mdp, policy)))
-    initial = jnp.asarray(mdp.initial, zero.dtype)
+    ones = jnp.ones(shape, dtype_of(as_policy(mdp, policy)))  # At zero, nothing would diverge.
+    initial = jnp.asarray(mdp.initial, ones.dtype)
     visits = jax.grad(lambda reward: (evaluate(mdp, reward, policy, discount) * initial).sum())
-    return visits(zero)
+    return visits(ones)
 
 
 def _values(solver: Solver, policy: Array, reward: Reward, agent: Agent) -> tuple[Array, Status]:

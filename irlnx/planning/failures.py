@@ -5,8 +5,8 @@ import numpy as np
 
 from irlnx.errors import ConvergenceError, InputError
 from irlnx.kernels.status import Cause, Status
-from irlnx.model import MDP
-from irlnx.planning.arguments import Reward, expected_reward
+from irlnx.model import MDP, Agent
+from irlnx.planning.arguments import Reward, dtype_of, expected_reward
 from irlnx.pytree import is_traced
 
 _MESSAGES = {
@@ -14,13 +14,18 @@ _MESSAGES = {
         "The value diverges, or may{which}: the discount is not known to have a finite sum, and "
         "some policy never ends. Give the world a horizon, or discount more."
     ),
+    Cause.ENDLESS: (
+        "The value diverges{which}: with no discounting, the agent goes on gaining or losing for "
+        "ever from some state, or for too long to tell in {dtype}. Under backup='soft' each step "
+        "gains entropy too. Give the world a horizon, or discount."
+    ),
     Cause.OVERFLOW: (
-        "The value diverges or overflows {dtype}{which}. Scale the reward down, discount more, or "
-        "compute in float64."
+        "The value diverges or overflows {dtype}{which}. Scale the reward down, or discount more."
+        "{wider}"
     ),
     Cause.NO_FIXED_POINT: (
         "The solve did not converge{which}: its relative residual is {residual:.2g}. Give the "
-        "world a horizon, use discount.truncated(n), or compute in float64."
+        "world a horizon, or use discount.truncated(n).{wider}"
     ),
     Cause.TRUNCATED: (
         "The solve did not converge{which}: the last quarter of its look-ahead still moves Q by "
@@ -38,10 +43,11 @@ _MESSAGES = {
 }
 
 
-def raise_if_failed(mdp: MDP, reward: Reward, status: Status) -> None:
+def raise_if_failed(mdp: MDP, reward: Reward, agent: Agent, status: Status) -> None:
     """Raise for the first member of the batch that failed. A traced status is let through."""
     if is_traced(status.cause) or not (causes := np.asarray(status.cause)).any():
         return
+    jax.lax.stop_gradient(agent)._check_ranges()
     table = np.asarray(jax.lax.stop_gradient(expected_reward(reward)))
     for *_, state, action in np.argwhere(~np.isfinite(table) & np.asarray(mdp.available)):
         raise InputError(
@@ -52,6 +58,8 @@ def raise_if_failed(mdp: MDP, reward: Reward, status: Status) -> None:
     cause, residual, steps = (np.asarray(x)[index] for x in status)
     which = f" for batch member {index}" if index else ""
     message = _MESSAGES[Cause(cause)]
+    dtype = dtype_of(table)
+    wider = " Or compute in float64." * (dtype != np.float64)
     raise ConvergenceError(
-        message.format(which=which, dtype=table.dtype, residual=residual, steps=steps)
+        message.format(which=which, dtype=dtype, residual=residual, steps=steps, wider=wider)
     )

@@ -18,13 +18,15 @@ class Lookahead(NamedTuple):
         steps: How many terms are added one by one.
         has_tail: Whether a geometric series stands for the terms after those.
         approximate: Whether that series only approximates them, so that the answer needs checking.
-        endless: Whether some policy never ends, so that the discount must be summable.
+        endless: Whether some policy never ends, so that the value may diverge.
+        undiscounted: Whether the tail's rate may be 1 all the same, as in a world with a goal.
     """
 
     steps: int
     has_tail: bool = False
     approximate: bool = False
     endless: bool = False
+    undiscounted: bool = False
 
     @classmethod
     def of(cls, mdp: MDP, discount: Discount, dtype: Any) -> "Lookahead":
@@ -35,11 +37,18 @@ class Lookahead(NamedTuple):
             return cls(discount.reach)
         state = mdp._structure.endless_state
         endless = state is not None
-        if state is not None and not is_traced(discount.summable) and not np.all(discount.summable):
+        unknown = is_traced(discount.summable)
+        doubtful = endless and (unknown or not np.all(discount.summable))
+        has_goal = is_traced(mdp.terminal) or bool(mdp.terminal.any())
+        if doubtful and has_goal and discount.geometric_from is not None:
+            return cls(max(discount.geometric_from, 1), True, endless=True, undiscounted=True)
+        if doubtful and not unknown:
             raise InputError(
                 f"The value diverges, or may: {discount!r} is not known to have a finite sum, and "
                 f"from {mdp._states.name(state)} some policy never ends. Give the world a horizon, "
                 "use discount.truncated(n), or use a discount that falls faster."
+                + " If episodes end in some states, list those in terminal=."
+                * (not has_goal)
             )
         if discount.geometric_from is not None:
             return cls(max(discount.geometric_from, 1), has_tail=True, endless=endless)

@@ -5,19 +5,21 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from irlnx import compiling, memory
 from irlnx.errors import InputError
 from irlnx.kernels import scan
 from irlnx.kernels.status import Status
-from irlnx.model import MDP, Agent
+from irlnx.model import MDP, Agent, TransitionReward
 from irlnx.planning.arguments import Reward, as_expected_reward, as_reward, dtype_of
 from irlnx.planning.batching import Batch, in_chunks
 from irlnx.planning.failures import raise_if_failed
 from irlnx.planning.select import select_solver
 from irlnx.planning.solvers.base import Solver
 from irlnx.planning.vmap_rule import with_vmap_rule
+from irlnx.pytree import is_traced
 
 Query = Callable[[Solver, Any, Reward, Agent], tuple[Any, Status]]
 """A top-level function of (solver, data, reward, agent), whose results have the batch axis last."""
@@ -39,6 +41,7 @@ def prepare(
         given = ", ".join(type(argument).__name__ for argument in (mdp, reward, agent))
         raise InputError(f"Expected an MDP, a reward and an Agent, in that order, but got {given}.")
     table = as_expected_reward(mdp, reward)
+    reward = reward._with(expected=table) if isinstance(reward, TransitionReward) else table
     solver = select_solver(mdp, agent, dtype_of(table), **options)
     solver = within_memory(mdp, solver, table, agent, tables)
     return solver, as_reward(mdp, solver.reward_used(reward))
@@ -93,16 +96,32 @@ def run(
     """The result of `query`, with batch axes first. It raises if a solve is known to have failed.
 
     With `vmap`, a caller's `jax.vmap` becomes a batch axis, and `data` cannot be differentiated.
+    Nor can the world, so one whose probabilities may be traced is left to JAX's own `vmap`.
     """
 
     def compiled(fixed: Any, reward: Reward, agent: Agent) -> tuple[Any, Status]:
         work = solver.work() * Batch.of(reward, agent).size
         return compiling.run(_batched, *fixed, reward, agent, work=work, query=query)
 
+    vmap = vmap and not mdp._structure.is_reweighted
     call = functools.partial(with_vmap_rule, compiled) if vmap else compiled
-    result, status = call((solver, data), reward, agent)
-    raise_if_failed(mdp, reward, status)
+    result, status = call((solver, data), _if_in_range(reward, agent), agent)
+    raise_if_failed(mdp, reward, agent, status)
     return result
+
+
+def _if_in_range(reward: Reward, agent: Agent) -> Reward:
+    """The reward, or NaN where a traced parameter is out of its range, so that the solve fails.
+
+    JAX rebuilds an agent unchecked, as after an optimiser's update.
+    """
+    if not is_traced(agent):
+        agent._check_ranges()
+        return reward
+    factor = jnp.where(agent._in_range(), 1, jnp.nan).astype(dtype_of(reward))[..., None]
+    if isinstance(reward, TransitionReward):
+        return TransitionReward(reward.values * factor, reward.expected * factor[..., None])
+    return reward * factor[..., None]
 
 
 def _batched(solver: Solver, data: Any, reward: Reward, agent: Agent, query: Query) -> Any:

@@ -14,6 +14,8 @@ from irlnx.kernels.operators.storage import Block
 from irlnx.model import MDP
 from irlnx.pytree import AnyArray, Node, static
 
+_MANY_STATES = 4096
+
 
 class Sampler(Node):
     """Draws successors by bisecting each row's cumulative probabilities, so no row is padded."""
@@ -31,13 +33,22 @@ class Sampler(Node):
         widths = np.diff(matrix.indptr)
         total = np.concatenate([[0], np.cumsum(matrix.data)])
         within = total[1:] - np.repeat(total[matrix.indptr[:-1]], widths)
+        if not matrix.data.all():  # What rounding leaves over must not go to a last entry of zero.
+            within[total[1:] == np.repeat(total[matrix.indptr[1:]], widths)] = 1
         halvings = int(widths.max() - 1).bit_length()
         return cls(matrix.indptr, within, matrix.indices, mdp.initial, mdp.terminal, halvings)
 
     def start(self, key: Array, count: int) -> Array:
         """First states. One that is terminal would be an episode with nothing to observe."""
         weights = jnp.where(self.terminal, 0, self.initial)
-        return jax.random.choice(key, len(weights), (count,), p=weights).astype(jnp.int32)
+        if len(weights) > _MANY_STATES and weights.dtype == jnp.float32:
+            # A running sum in float32 is too coarse for so many, and one of integers is exact.
+            ends = jnp.cumsum(jnp.round(weights / weights.sum() * 2.0**31).astype(jnp.uint32))
+            draw = jax.random.randint(key, (count,), 0, ends[-1], jnp.uint32)
+            return jnp.searchsorted(ends, draw, "right").astype(jnp.int32)
+        drawn = jax.random.choice(key, len(weights), (count,), p=weights)
+        # Rounding can leave a sliver of the running sum to a state that has no weight.
+        return jnp.where(weights[drawn] > 0, drawn, weights.argmax()).astype(jnp.int32)
 
     def step(self, key: Array, pair: Array) -> Array:
         """A transition from each pair s * A + a, by its place in the matrix."""

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from irlnx import memory
 from irlnx.aggregators import Aggregator
 from irlnx.errors import InputError, check_count
 from irlnx.memory import TooLargeError
@@ -72,8 +73,15 @@ def _exact(mdp: MDP, reward: Reward, policy: Any, agent: Agent) -> Score:
 def _sampled(
     key: Array, mdp: MDP, reward: Reward, policy: Any, aggregator: Aggregator, episodes: int
 ) -> Score:
+    if is_traced(mdp._probability):
+        raise InputError(
+            "A sampled score cannot be traced in the world's probabilities. Drop episodes=, and "
+            "give the world a horizon short enough for an exact one."
+        )
     depth = mdp.horizon or mdp.depth
     steps = depth or mdp._structure.lifetime(4) or _PATIENCE
+    what = f"{episodes:,} episodes of up to {steps:,} steps"
+    memory.require(32.0 * episodes * steps, what, "Lower episodes=, or shorten the horizon.")
     state, action, edge = rollout(
         key, Sampler.of(mdp), lax.stop_gradient(policy), episodes, steps + 1
     )

@@ -182,14 +182,14 @@ def exact_solver(
     past = np.zeros(0) if past is None else as_floats(past)
     if past.ndim != 1 or len(past) >= (mdp.horizon or np.inf):
         raise InputError(f"past must be a list of rewards, fewer than the horizon, not {past!r}.")
-    if is_traced(mdp):
+    if is_traced(mdp._pair):
         raise InputError(
             "Exact expected scores list the world's histories before tracing. Close over the MDP "
             "rather than passing it as an argument to jit."
         )
     steps: Any = mdp.horizon - len(past) if mdp.horizon else mdp.depth
     successors, augmentation = _augmentation(mdp, agent.discount, steps, past, learn)
-    world = mdp._world(dtype)._with(expectation=successors)
+    world = mdp._world(dtype)._with(expectation=histories.with_probabilities(successors, mdp))
     backup = _BACKUPS[agent.backup]
     if not remembers(agent):
         kind = exact.ExactSophisticated if agent.stance == "sophisticated" else exact.ExactPlan

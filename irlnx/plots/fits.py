@@ -113,7 +113,12 @@ def reward(result: FitResult, truth: Any = None, *, ax: Axes | None = None) -> A
     if truth is not None:
         ax = canvas(ax, xlabel="true reward", ylabel="fitted reward", title="Reward of each action")
         ax.axline((0, 0), slope=1, color=TRUE, linestyle="--", linewidth=1)
-        ax.scatter(np.asarray(truth)[mdp.available], fitted[mdp.available], s=16, color=FITTED)
+        ax.scatter(
+            np.asarray(mdp._aligned(truth))[mdp.available],
+            fitted[mdp.available],
+            s=16,
+            color=FITTED,
+        )
         return ax
     ax = canvas(ax, xlabel="state", ylabel="reward", title="Fitted reward")
     lines = ax.plot(np.where(mdp.available, fitted, np.nan), "o", markersize=4)

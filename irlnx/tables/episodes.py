@@ -1,7 +1,6 @@
 """Rows of decisions, put in order of episode and of time."""
 
 import dataclasses
-import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,11 +8,28 @@ import numpy as np
 import pandas as pd
 
 from irlnx.errors import InputError
-from irlnx.tables.labels import Labels, spelling, whole_or_text
-from irlnx.tables.reader import Source, Table, column_key, read_table
+from irlnx.tables import times
+from irlnx.tables.labels import Labels, as_typed, coded, spelling, whole_or_text
+from irlnx.tables.reader import Source, read_table
+from irlnx.tables.table import Table, column_key
+from irlnx.tables.times import Timing
 
 Place = Callable[[Any], str]
 """Says where the i-th decision came from."""
+
+_TERMINATED = (
+    "terminated",
+    "terminal",
+    "terminals",
+    "termination",
+    "terminations",
+    "done",
+    "dones",
+)
+_TRUNCATED = ("truncated", "truncation", "truncations", "timeouts")
+"""The columns that mark an episode's end, if they hold only yes and no."""
+
+_MISSING = {"NA", "N/A", "NaN", "nan", "."}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -55,50 +71,132 @@ class EpisodeLabels:
 
 
 class Log(NamedTuple):
-    """A table of decisions, with its rows in order of episode and then of time."""
+    """A table of decisions, with its rows in order of episode and then of time.
+
+    Attributes:
+        table: The rows.
+        episode: Each one's episode, numbered from 0.
+        time: Each one's time in the world.
+        owners: Whose each episode is.
+        terminated: Which rows are marked as reaching a terminal state, if the table says.
+        truncated: Which are marked as cut off.
+    """
 
     table: Table
-    order: Any
     episode: np.ndarray
+    time: np.ndarray
     owners: EpisodeLabels
-
-    def place(self, i: Any) -> str:
-        """Where the i-th decision came from."""
-        return self.table.place(i if isinstance(self.order, slice) else self.order[i])
+    terminated: np.ndarray | None
+    truncated: np.ndarray
 
     def positions(self, column: str, labels: Labels) -> np.ndarray:
         """A column of labels, as positions."""
-        return labels.find(self.table.cells(column), self.table.place)[self.order]
+        return labels.find(self.table.cells(column), self.table.place)
+
+    def only(self, kept: np.ndarray) -> "Log":
+        """The rows that the mask keeps, at the times that they had."""
+        if kept.all():
+            return self
+        episode, left = pd.factorize(self.episode[kept])
+        terminated = None if self.terminated is None else self.terminated[kept]
+        return Log(
+            self.table.only(kept),
+            episode,
+            self.time[kept],
+            self.owners.only(left),
+            terminated,
+            self.truncated[kept],
+        )
+
+    def stated(self, column: str, labels: Any) -> np.ndarray:
+        """Which of a column's cells are neither empty nor, unless it is among `labels`, NA."""
+        codes, distinct = coded(self.table.cells(column, optional=True))
+        absent = _MISSING - {spelling(x) for x in (() if labels is None else labels)}
+        return (
+            self.table.filled(column) & ~np.isin(list(map(spelling, distinct)), list(absent))[codes]
+        )
+
+    def answered(self, action: str, actions: Any, skip_missing: bool) -> np.ndarray:
+        """Which rows have an action. Unless they may be skipped, the others are refused."""
+        answered = self.stated(action, actions) if skip_missing else self.table.filled(action)
+        for row in () if skip_missing else np.flatnonzero(~answered):
+            raise InputError(
+                f"{self.table.place(row)}: {action!r} is empty. Fill it in, or pass "
+                "skip_missing=True, which leaves the episode's other rows at their times."
+            )
+        if not answered.any():
+            raise InputError(f"{self.table.origin} has no decisions: every {action!r} is missing.")
+        return answered
 
 
 def read_log(
-    source: Source, episode: str, state: str, action: str, time: Any, subject: str | None
+    source: Source, episode: str, state: str, action: str, subject: str | None, timing: Timing
 ) -> Log:
     """The table, with arguments as `Demonstrations.from_table` takes them."""
-    named = [episode, state, action, *filter(None, (time, subject))]
-    table = read_table(source, named)
-    spare = {column_key(name) for name in table.other_columns(*named)}
+    named = [state, action, *filter(None, (timing.column, subject))]
+    optional = [episode, "subject", "time", "next_state", *_TERMINATED, *_TRUNCATED]
+    table = read_table(source, named if episode == "episode" else [episode, *named], optional)
+    spare = {column_key(name) for name in table.other_columns(episode, *named)}
     subject = subject or ("subject" if "subject" in spare else None)
-    episodes, names = _distinct(table, episode)
+    marks = {
+        x: flags
+        for x in (*_TERMINATED, *_TRUNCATED)
+        if x in spare and (flags := _flags(table, x)) is not None
+    }
+    if marks and episode not in table:
+        ends = np.logical_or.reduce(list(marks.values()))
+        episodes = np.cumsum(ends) - ends
+        names = pd.RangeIndex(episodes[-1] + 1)
+    else:
+        episodes, names = _distinct(table, episode)
     owners = EpisodeLabels(names)
     if subject is not None:
         whose, subjects = _distinct(table, subject)
+        if episode not in table:  # Subjects may take turns, so each one's marks are counted apart.
+            episodes = pd.Series(ends).groupby(whose).cumsum().to_numpy() - ends
         episodes, pairs = pd.factorize(whose * len(names) + episodes)
         owners = EpisodeLabels(names[pairs % len(names)], subjects, pairs // len(names))
-    if time:
-        order = _time_order(table, episodes, time)
-    elif time is None and "time" in spare:
-        order = _implied_order(table, episodes)
-    else:
-        order = _sorted(episodes)
-    return Log(table, order, episodes[order], owners)
+    timing = timing if timing.column or "time" in spare else timing._replace(column=False)
+    order, found = times.in_order(table, episodes, timing)
+    if np.any(order[1:] < order[:-1]):
+        table, episodes = table.only(order), episodes[order]
+        marks = {name: flags[order] for name, flags in marks.items()}
+    time = times.steps(found, episodes, owners.owner, timing, table.place)
+    return Log(table, episodes, time, owners, *_ends(table, episodes, marks))
+
+
+def _flags(table: Table, column: str) -> np.ndarray | None:
+    """A column of yes and no, or None if it holds anything else."""
+    codes, distinct = coded(table.cells(column, optional=True))
+    words = [spelling(x).lower() for x in distinct.tolist()]
+    yes = np.isin(words, ["1", "true", "t", "yes", "y"])
+    no = np.isin(words, ["0", "false", "f", "no", "n", "", "na", "nan", "none", "<na>"])
+    return yes[codes] if (yes | no)[codes].all() else None
+
+
+def _ends(table: Table, episodes: np.ndarray, marks: dict[str, np.ndarray]) -> tuple[Any, Any]:
+    """`terminated` and `truncated`, as a `Log` has them. Only an episode's last row can end it."""
+    for name, flags in marks.items():
+        for row in np.flatnonzero(flags[:-1] & (np.diff(episodes) == 0)):
+            raise InputError(
+                f"{table.place(row)}: {name!r} marks the end of an episode, but it goes on in "
+                f"{table.place(row + 1)}. Give what follows an episode of its own, or drop it. If "
+                "the column means something else, rename it."
+            )
+    cut = np.logical_or.reduce(
+        [np.zeros(len(table), bool), *(marks[x] for x in _TRUNCATED if x in marks)]
+    )
+    # Where both are given, "done" covers either kind of end and "terminated" only the one.
+    for name in (x for x in _TERMINATED if x in marks):
+        return marks[name] & ~cut if name.startswith("done") else marks[name], cut
+    return None, cut
 
 
 def _distinct(table: Table, column: str) -> tuple[np.ndarray, pd.Index]:
     """Each row's position among the column's labels, and those, as they first appear."""
     codes, distinct = pd.factorize(table.cells(column))
     if pd.api.types.is_numeric_dtype(distinct):
-        return codes, distinct
+        return codes, as_typed(distinct)
     if table.unit == "line":
         texts = distinct.categories[distinct.codes]
         if texts.str.fullmatch(r"0|[1-9][0-9]{0,17}").all():  # Plain numbers need no spelling.
@@ -107,58 +205,3 @@ def _distinct(table: Table, column: str) -> tuple[np.ndarray, pd.Index]:
     as_given = pd.Index(distinct.tolist(), tupleize_cols=False)[np.unique(merged, True)[1]]
     codes = codes if len(names) == len(distinct) else merged[codes]
     return codes, as_given if table.unit == "row" else whole_or_text(names)
-
-
-def _sorted(key: np.ndarray) -> Any:
-    """An index that sorts `key`, and copies nothing if it is sorted already."""
-    return slice(None) if np.all(key[1:] >= key[:-1]) else np.argsort(key, kind="stable")
-
-
-def _times(table: Table, column: str) -> Any:
-    """A column of numbers, or of dates that cannot be misread."""
-    cells = table.cells(column)
-    if pd.api.types.is_datetime64_any_dtype(cells):
-        return cells
-    if re.match(r"\d{4}-\d\d", str(cells.iloc[0]).strip()):
-        dates = pd.to_datetime(
-            cells.astype(str).str.strip(), format="ISO8601", errors="coerce", utc=True
-        )
-        for row in np.flatnonzero(dates.isna()):
-            raise InputError(
-                f"{table.place(row)}: {column!r} is not a date. Write it as 2024-01-31."
-            )
-        return dates
-    return table.numbers(column)
-
-
-def _time_order(table: Table, episodes: np.ndarray, column: str) -> Any:
-    times = pd.factorize(_times(table, column), sort=True)[0]
-    key = episodes * (times.max() + 1) + times
-    order = _sorted(key)
-    for i in np.flatnonzero(np.diff(key[order]) == 0):
-        first, second = np.arange(len(key))[order][i : i + 2]
-        raise InputError(
-            f"{table.place(second)} has the same episode and {column!r} as {table.place(first)}. "
-            "Drop one, or give each decision its own time. If episodes are numbered within "
-            "subjects, name that column in subject=."
-        )
-    return order
-
-
-def _implied_order(table: Table, episodes: np.ndarray) -> Any:
-    """A column `time` that nobody named may be a reaction time. It counts if it counts steps."""
-    order = _sorted(episodes)
-    try:
-        times = np.asarray(_times(table, "time"))
-    except InputError:
-        return order
-    within = np.diff(episodes[order]) == 0
-    if not (back := within & (times[order][1:] < times[order][:-1])).any():
-        return order
-    by_time = np.lexsort((times, episodes))
-    if times.dtype == float and np.all(np.diff(times[by_time])[within] == 1):
-        return by_time
-    raise InputError(
-        f"{table.place(np.arange(len(times))[order][back.argmax() + 1])}: 'time' is less than in "
-        "the episode's row before. Pass time='time' to sort by it, or time=False to ignore it."
-    )

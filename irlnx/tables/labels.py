@@ -19,6 +19,10 @@ _DEFUSED = re.compile(r"^'(?=[=+\-@])")
 
 def spelling(label: Any) -> str:
     """One spelling for each label: 3, 3.0 and " 3" are the same, but "007" is not 7."""
+    if isinstance(label, tuple):
+        label = tuple(x.item() if isinstance(x, np.generic) else x for x in label)
+    elif isinstance(label, str) and label.isascii() and label[:1].isalpha():
+        return label.strip()
     text = _DEFUSED.sub("", unicodedata.normalize("NFC", str(label).strip()))
     whole = _WHOLE.fullmatch(text)
     return whole[1] if whole else text
@@ -28,8 +32,16 @@ def coded(values: Any) -> tuple[np.ndarray, Any]:
     """Each value's position among the distinct ones, and those, in any order."""
     values = pd.Series(values)
     if isinstance(values.dtype, pd.CategoricalDtype) and not values.hasnans:
-        return values.cat.codes.to_numpy(), values.cat.categories
-    return pd.factorize(values, use_na_sentinel=False)
+        return values.cat.codes.to_numpy(), as_typed(values.cat.categories)
+    codes, distinct = pd.factorize(values, use_na_sentinel=False)
+    return codes, as_typed(distinct)
+
+
+def as_typed(labels: Any) -> Any:
+    """Labels in float32 as the decimals that they stand for: 0.1, and not 0.10000000149."""
+    if str(getattr(labels, "dtype", "")).lower() not in ("float32", "float[pyarrow]"):
+        return labels
+    return pd.Index(np.asarray(labels, np.float32).astype(str).astype(np.float64))
 
 
 def whole_or_text(spelt: Iterable[str]) -> pd.Index:
@@ -41,7 +53,7 @@ def whole_or_text(spelt: Iterable[str]) -> pd.Index:
 def labels_from(kind: str, given: Any, seen: Iterable[Any]) -> "Labels":
     """Those `given`; else those `seen`: sorted if all are integers, or as they first appear."""
     if given is None:
-        given = whole_or_text(dict.fromkeys(map(spelling, seen)))
+        given = whole_or_text(dict.fromkeys(map(spelling, as_typed(seen))))
         given = given.sort_values() if pd.api.types.is_integer_dtype(given) else given
     given = as_list(kind, given)
     return Labels(kind, given, len(given))
@@ -56,7 +68,7 @@ def as_list(kind: str, labels: Any) -> list[Any]:
     """Labels as a list."""
     if not isinstance(labels, Iterable):
         raise InputError(f"{kind}s must be a list of labels, not {labels!r}.")
-    return list(labels)
+    return list(as_typed(labels))
 
 
 class Labels:
@@ -92,22 +104,42 @@ class Labels:
         """How a message refers to one of them, such as `state 'home'`."""
         return f"{self.kind} {self.index[[int(position)]].tolist()[0]!r}"
 
+    def holds(self, label: Any) -> bool:
+        """Whether this is one of them."""
+        return spelling(label) in self._spelt
+
+    def says_nothing(self, index: pd.Index) -> bool:
+        """Whether an index is only pandas' default, 0, 1, 2, ..., which are not these labels."""
+        default = index.dtype.kind == "i" and index.equals(pd.RangeIndex(len(index)))
+        return default and not self.index.isin(range(len(self))).all()
+
     def aligned(self, values: Any, axis: int = 0) -> Any:
-        """A labelled Series or DataFrame with `axis` in this order. Anything else is unchanged."""
+        """A labelled Series or DataFrame with `axis` in this order, or a list of such Series.
+
+        Anything else is unchanged.
+        """
+        if (
+            isinstance(values, list | tuple)
+            and axis
+            and any(isinstance(x, pd.Series) for x in values)
+        ):
+            return [self.aligned(x, axis) for x in values]
         if not isinstance(values, pd.Series | pd.DataFrame):
             return values
         given = values.axes[axis]
-        if isinstance(given, pd.RangeIndex) and not pd.api.types.is_integer_dtype(self.index):
+        if self.says_nothing(given) and not pd.api.types.is_integer_dtype(self.index):
             return values
-        at = self.find(given.tolist(), lambda _: f"The {type(values).__name__}")
+        at = self.find(
+            given.tolist() if given.nlevels > 1 else given, lambda _: f"The {type(values).__name__}"
+        )
         for wrong in np.flatnonzero(np.bincount(at, minlength=len(self)) != 1):
             raise InputError(f"The {type(values).__name__} needs one entry for {self.name(wrong)}.")
-        return values.take(np.argsort(at), axis)
+        return values.take(np.argsort(at), axis % values.ndim)
 
     def find(self, labels: Any, place: Callable[[Any], str]) -> np.ndarray:
         """The position of each label. `place(i)` says where the i-th one came from."""
         codes, distinct = coded(labels)
-        found = self._spelt.get_indexer([spelling(label) for label in distinct])[codes]
+        found = self._spelt.get_indexer([spelling(label) for label in distinct.tolist()])[codes]
         if (found < 0).any():
             first = int(np.argmax(found < 0))
             label = spelling(distinct[codes[first]])
@@ -115,3 +147,16 @@ class Labels:
                 f"{place(first)}: unknown {self.kind} {label!r}. {choices(label, self.index)}"
             )
         return found
+
+
+class RowLabels:
+    """A DataFrame's index. It is hashable, as a pytree's structure must be."""
+
+    def __init__(self, index: pd.Index) -> None:
+        self.index = index
+
+    def __hash__(self) -> int:
+        return len(self.index)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RowLabels) and self.index.identical(other.index)

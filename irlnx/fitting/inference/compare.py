@@ -126,7 +126,8 @@ def _candidates(
         learn = {name: [x for x in wanted if x in params[name]] for name in agents}
     for name in [*learn, *models]:
         check_choice("agent", name, agents)
-    start, found = options.get("start") or {}, {}
+    given, found = options.get("start"), {}
+    start = {} if given is None else dict(given)
     for name, agent in agents.items():
         try:
             spec = Specification.of(

@@ -232,7 +232,7 @@ def verdict(
     if uncertainty is not None and not uncertainty.peaked:
         notes.append(
             "The likelihood does not curve down in every direction here, or rounding hides it, so "
-            "there are no standard errors. Try other starting values, more data, float64, or "
-            "covariance='opg'."
+            "there are no standard errors. Try other starting values, more data, or "
+            "covariance='opg'." + " Or fit in float64." * (settings.dtype != np.float64)
         )
     return True, notes

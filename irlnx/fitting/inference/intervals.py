@@ -185,7 +185,9 @@ def bootstrap(fitted: Fitted, draws: int, by_unit: sparse.csr_array, report: Rep
         return np.array([by_unit.T @ np.bincount(pick, minlength=units) for pick in picks])
 
     once, members = fitted.settings._replace(restarts=0, covariance="opg"), list[Estimate]()
-    for objectives in in_groups(fitted.objective, once, counts, check_count("draws", draws, 2)):
+    for objectives in in_groups(
+        fitted.objective, once, counts, check_count("draws", draws, 2, 10**6)
+    ):
         members += estimate(objectives, once, report, None, fitted.estimate.params)
     good = np.array([x.converged for x in members])
     _warn_of_failures(good, "bootstrap draws, which are left out")

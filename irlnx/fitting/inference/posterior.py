@@ -100,9 +100,9 @@ def posterior(
         [Condition(mdp, demos, model, agent)], learn, covariance=None, dtype=dtype, max_steps=200
     )
     sizes = {
-        "num_samples": check_count("draws", draws, 4),
-        "num_warmup": check_count("warmup", warmup),
-        "num_chains": check_count("chains", chains),
+        "num_samples": check_count("draws", draws, 4, 10**7),
+        "num_warmup": check_count("warmup", warmup, most=10**7),
+        "num_chains": check_count("chains", chains, most=10**4),
     }
     with spec.settings.precision():
         with Progress(progress) as report:

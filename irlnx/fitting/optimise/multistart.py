@@ -23,7 +23,7 @@ PLAUSIBLE = 6.0
 _DIPS = 2
 """The most dips in one parameter's profile that are followed."""
 
-_RESCALINGS = 2
+_RESCALINGS, _GUESSES = 2, 8
 
 
 class Optima(NamedTuple):
@@ -98,7 +98,7 @@ class _Search:
     @property
     def _most_ends(self) -> int:
         """All hosts must give arrays of one shape."""
-        return self.settings.restarts + 2 + _DIPS * len(self.space.searched) + _RESCALINGS
+        return self.settings.restarts + 3 + _DIPS * len(self.space.searched) + _RESCALINGS
 
     def _neutral(self, starts: np.ndarray) -> np.ndarray:
         """`starts`, with the reward's weights where its model would have them start."""
@@ -106,10 +106,30 @@ class _Search:
         neutral[:, weights] = np.array(self.space.defaults) / np.asarray(self.space.scale)[weights]
         return neutral
 
+    def _feasible(self, starts: np.ndarray, units: np.ndarray) -> np.ndarray:
+        """Where there is no likelihood yet, look for weights that have one, and descend from them.
+
+        With no discount, a soft agent's values are finite only once each step costs enough.
+        """
+        lost, weights = np.isnan(self.best.loss), list(self.space.weights)
+        found, rng, starts = np.zeros_like(lost), np.random.default_rng(0), starts.copy()
+        for _ in range(_GUESSES if weights and lost.any() else 0):
+            for move in np.outer([1, -1], 10 * rng.normal(size=len(weights))):
+                guess = starts.copy()
+                guess[:, weights] += move * units[:, weights]
+                losses = self.pool.evaluate(guess, [x.counts for x in self.pool.objectives]).loss
+                new = lost & ~found & np.isfinite(losses)
+                starts[new], found = guess[new], found | new
+            if np.array_equal(found, lost):
+                break
+        self._descend(starts[:, None], units, found[:, None])
+        return starts
+
     def _search(self, starts: np.ndarray, units: np.ndarray) -> np.ndarray:
         """Descend from the dips of each profile, and say which profiles rise towards infinity."""
         neutral, falls_away = self._neutral(starts), np.zeros(starts.shape, bool)
         self._descend(neutral[:, None], units, (neutral != starts).any(1, keepdims=True))
+        neutral = self._feasible(neutral, units)
         pool = self.pool
         if self.settings.optimizer is not None:
             pool = Pool(pool.objectives, self.settings._replace(optimizer=None), pool.report)

@@ -31,12 +31,12 @@ class Counterfactual(NamedTuple):
         self, spec: Specification, condition: int, estimates: Mapping[str, Any], steps: int | None
     ) -> pd.DataFrame:
         """What `what_if` gives at these estimates."""
-        world, paid, agent = self._applied(spec, condition, estimates)
+        world, paid, agent = self.applied(spec, condition, estimates)
         if not (steps or world.horizon or world.depth):
             steps = spec.conditions[condition].demos._steps
         return prediction.by_state(world, paid, agent, steps or None)
 
-    def _applied(
+    def applied(
         self, spec: Specification, condition: int, estimates: Mapping[str, Any]
     ) -> tuple[MDP, Any, Agent]:
         """The world, reward and agent that result."""
@@ -50,7 +50,9 @@ class Counterfactual(NamedTuple):
                 "what_if takes an MDP first. Pass other values as params={...}, a reward model as "
                 "model=, and an array as reward=."
             )
-        known = {k: Unknown(v) for k, v in (old.agent.params | dict(estimates)).items()}
+        labels = {name: unknown.labels for name, unknown in spec.unknowns.items()}
+        before = old.agent.params | dict(estimates)
+        known = {name: Unknown(value, labels=labels.get(name)) for name, value in before.items()}
         values = {k: v.start for k, v in started_at(known, self.params, "params").items()}
         own = {name: values[name] for name in self.params}
         agent = old.agent_at(values)._with_params(own)._check()

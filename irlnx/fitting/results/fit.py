@@ -216,7 +216,7 @@ class FitResult(display.Summarised):
         condition, found = self._spec.conditions[self._condition], self._estimate
         own = tuple(name + condition.suffix for name in self.agent.discount.params)
         rows = [x for x in self.table.index if x in own or x.rpartition("[")[0] in own]
-        at, t = self._entries(rows), np.arange(check_count("steps", steps) + 1)
+        at, t = self._entries(rows), np.arange(check_count("steps", steps, most=10**5) + 1)
         sure, tails = np.all(found.status[at] == "ok"), (1 + np.array([-level, level])) / 2
         methods = set(self._methods(method)[at])
         if len(at) > 1 and sure and methods == {"bootstrap"}:
@@ -281,13 +281,13 @@ class FitResult(display.Summarised):
             steps: How many decisions `visits` covers in a world with cycles and no horizon. By
                 default as many as the longest episode in the data.
         """
-        change = Counterfactual(mdp, dict(params or {}), model, reward)
+        change = Counterfactual(mdp, {} if params is None else dict(params), model, reward)
         with self._spec.settings.precision():
             first, *others = (
                 change.predicted(self._spec, self._condition, self._named(values), steps)
                 for _, values in self._estimate.accepted
             )
-        self._caution(any(x is not None for x in (mdp, params or None, model, reward)))
+        self._caution(any(x is not None for x in (mdp, change.params or None, model, reward)))
         warn_if_at_odds(first, others)
         return first
 

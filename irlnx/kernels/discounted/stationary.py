@@ -28,15 +28,15 @@ def stationary_value(
     """
     closed = ~world.terminal.any()
 
-    def operator(backup: Backup, reward: Table, rate: Array) -> Map:
+    def operator(world: Dynamics, backup: Backup, reward: Table, rate: Array) -> Map:
         return lambda v: (
             backup.value(world.action_values(reward, rate * v)) - closed * rate * v.mean()
         )
 
-    frozen = operator(*lax.stop_gradient((backup, reward, rate)))
+    frozen = operator(*lax.stop_gradient((world, backup, reward, rate)))
     size = jnp.abs(lax.stop_gradient(highest(reward)))
     values, status = newton(frozen, jnp.zeros_like(size), backup.convex, size)
-    values = implicit(operator(backup, reward, rate), values, contracts=True)
+    values = implicit(operator(world, backup, reward, rate), values, contracts=True)
     return values, closed * rate * values.mean() / jnp.where(closed, 1 - rate, 1), status
 
 

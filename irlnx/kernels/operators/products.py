@@ -1,9 +1,9 @@
-"""The expectation as a product with a constant matrix, as fast backwards as forwards.
+"""The expectation as a product with a matrix, as fast backwards as forwards.
 
 Autodiff would transpose a gather into a scatter, which is many times slower. So the product is a
 JAX primitive whose transpose gathers through a second, transposed matrix. A `custom_vjp` would do
-the same for gradients, but refuses the forward mode that Hessians need. No derivative is taken in
-the matrix itself.
+the same for gradients, but refuses the forward mode that Hessians need. A derivative in the matrix
+itself is plain JAX, and costs nothing unless it is asked for.
 """
 
 from typing import Any
@@ -95,8 +95,17 @@ def _shape(x: Any, *_: Any, rows: int, **__: Any) -> Any:
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
-    tangent = ad.instantiate_zeros(tangents[0])
-    return _product.bind(*primals, **params), _product.bind(tangent, *primals[1:], **params)
+    (x, *leaves), moved = primals, [not isinstance(t, ad.Zero) for t in tangents]
+    terms = [_product.bind(tangents[0], *leaves, **params)] if moved[0] else []
+    if any(moved[1:]):
+        # The product is linear in the weights too. Indices have no tangent, and stay as they are.
+        slopes = (
+            ad.instantiate_zeros(t) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+            for leaf, t in zip(leaves, tangents[1:], strict=True)
+        )
+        terms.append(_multiply(x, *slopes, **params))
+    product = _product.bind(*primals, **params)
+    return product, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(product)
 
 
 def _transpose(back: Any, _: Any, *leaves: Any, structure: Any, transposed: bool, rows: int) -> Any:

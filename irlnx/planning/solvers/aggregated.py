@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Float
 
 from irlnx.aggregators import Aggregator
-from irlnx.kernels.actions import Table, each
+from irlnx.kernels.actions import Table, each, highest
 from irlnx.kernels.aggregated.aggregation import unbounded
 from irlnx.kernels.aggregated.generalised_bellman import typical_size
 from irlnx.kernels.backups import Backup, greedy
@@ -51,6 +51,11 @@ def full_like(like: Table, value: Array) -> Table:
     return each(lambda x: jnp.broadcast_to(value, x.shape), like)
 
 
+def _ruled_out(q: Table) -> Table:
+    top = highest(q)
+    return each(lambda x: unbounded(x - top) == -jnp.inf, q)
+
+
 class AggregatorSolver(Solver):
     """A solver for an agent with an aggregator. A subclass defines `_q` and `_evaluate`.
 
@@ -76,7 +81,7 @@ class AggregatorSolver(Solver):
 
         def at_time(q: Table, allowed: Array, time: Array | None) -> tuple[Any, Array]:
             best = functools.partial(greedy, q, full_like(q, scale))
-            now = QAtTime(q, beta, time, lambda: each(unbounded, q), best)
+            now = QAtTime(q, beta, time, lambda: each(unbounded, q), best, _ruled_out(q))
             return observe(now), all_finite(q, allowed)
 
         allowed = self.allowed

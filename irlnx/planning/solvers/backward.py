@@ -11,6 +11,7 @@ from irlnx.kernels.backups import finite, greedy
 from irlnx.kernels.discounted import induction
 from irlnx.kernels.discounted.schedule import Schedule
 from irlnx.kernels.discounted.stationary import stationary_value
+from irlnx.kernels.discounted.undiscounted import vanishing_discount
 from irlnx.kernels.status import Status
 from irlnx.model import Agent
 from irlnx.planning.batching import map_members
@@ -45,7 +46,8 @@ class BackwardInduction(DiscountSolver):
         last, status = jnp.zeros_like(problem.reward[0]), Status.success(problem.dtype)
         levels = jnp.zeros_like(schedule.ratio)
         if self.lookahead.has_tail:
-            solve = functools.partial(stationary_value, self.world)
+            solve: Any = functools.partial(stationary_value, self.world)
+            solve = vanishing_discount(solve) if self.lookahead.undiscounted else solve
             rate = problem.discount_at(problem.discount, "tail_rate", end)
             last, level, status = map_members(solve, problem.backup, problem.reward, rate)
             levels = level * lax.cumprod(schedule.ratio, reverse=True)

@@ -29,6 +29,7 @@ class QAtTime(NamedTuple):
         time: The time, or None if Q has no time axis.
         full_q: Computes Q as a caller sees it.
         greedy: Computes the policy that plays only the best actions.
+        ruled_out: Which actions are infinitely worse than the best, if any can be.
     """
 
     q: Table
@@ -36,6 +37,7 @@ class QAtTime(NamedTuple):
     time: Array | None
     full_q: Callable[[], Table]
     greedy: Callable[[], Table]
+    ruled_out: Table | None = None
 
 
 Observe = Callable[[QAtTime], Any]

@@ -16,6 +16,7 @@ from irlnx.kernels.actions import Table, each, map_actions, mean, split, stack
 from irlnx.kernels.backups import Backup, finite, greedy
 from irlnx.kernels.discounted.evaluation import geometric_value, policy_value
 from irlnx.kernels.discounted.schedule import Schedule
+from irlnx.kernels.discounted.undiscounted import vanishing_discount
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.fixed_points import MAX_FACTORISED, relative
 from irlnx.kernels.status import Cause, Status, iterated
@@ -163,19 +164,23 @@ class DiscountSolver(Solver):
             now = world.table(policy[jnp.minimum(time, len(policy) - 1), ..., None])
             return now, mean(now, each(finite, problem.reward))
 
-        def value_within(lookahead: Lookahead) -> Array:
+        def forever(payoff: Array, rate: Array) -> tuple[Array, Status]:
+            value = geometric_value(world, world.table(policy[-1]), payoff, rate)
+            return value, Status.success(problem.dtype)
+
+        def value_within(lookahead: Lookahead) -> tuple[Array, Status]:
             steps, last = lookahead.steps, jnp.zeros_like(problem.reward[0])
+            status = Status.success(problem.dtype)
             if lookahead.has_tail:
                 steps = max(steps, len(policy))
-                tail = functools.partial(geometric_value, world, world.table(policy[-1]))
-                last = at("weight", steps) * map_members(
-                    tail, play(steps)[1], at("tail_rate", steps)
-                )
-            return policy_value(world, play, at("weight", jnp.arange(steps)), last)
+                tail = vanishing_discount(forever) if lookahead.undiscounted else forever
+                last, status = map_members(tail, play(steps)[1], at("tail_rate", steps))
+                last = at("weight", steps) * last
+            return policy_value(world, play, at("weight", jnp.arange(steps)), last), status
 
-        value, status = value_within(self.lookahead), Status.success(problem.dtype)
+        value, status = value_within(self.lookahead)
         if self.lookahead.approximate:
-            status = _truncation(value, value_within(self.lookahead.shortened()))
+            status = _truncation(value, value_within(self.lookahead.shortened())[0])
         return value, self.final_status(problem, status, jnp.isfinite(value))
 
     def final_status(self, problem: Problem, status: Status, valid: Array) -> Status:
@@ -184,7 +189,8 @@ class DiscountSolver(Solver):
         for lookahead, discount in self._discounts(problem.agent):
             if lookahead.endless:
                 summable = problem.batch.last(jnp.asarray(discount.summable), 0)
-                first = first.requiring(summable, Cause.DIVERGES)
+                has_goal = self.world.terminal.any() & lookahead.undiscounted
+                first = first.requiring(summable | has_goal, Cause.DIVERGES)
         return member_statuses(first.then(status), valid, Cause.OVERFLOW)
 
     def _discounts(self, agent: Any) -> list[tuple[Lookahead, Discount]]:

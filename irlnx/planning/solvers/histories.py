@@ -34,16 +34,19 @@ class Episodes(Node):
 
 
 def list_successors(mdp: MDP) -> Successors:
-    """Each pair's transitions, in order of their targets."""
-    numbers = mdp.matrix.copy()
-    numbers.data = np.lexsort((mdp._target, mdp._pair)) + 1.0
+    """Each pair's transitions, in order of their targets, each with a probability of 1 for now."""
+    numbers = mdp._matrix_of(np.arange(len(mdp._pair)) + 1.0)
     widest = int(np.diff(numbers.indptr).max())
     block = Block.from_rows(numbers, np.arange(numbers.shape[0]), 0, widest)
     number, target = (
         x.T.reshape(*mdp.available.shape, -1).astype(np.int32) for x in (block.weight, block.index)
     )
-    chance = np.append(0, mdp._probability)[number]
-    return Successors(np.maximum(number - 1, 0), target, chance)
+    return Successors(np.maximum(number - 1, 0), target, np.sign(number).astype(float))
+
+
+def with_probabilities(listed: Successors, mdp: MDP) -> Successors:
+    """Those, with the world's probabilities, which may be traced."""
+    return listed._with(probability=mdp._probability[listed.edge] * listed.probability)
 
 
 def _count(mdp: MDP, steps: int) -> float:
@@ -98,6 +101,13 @@ def list_episodes(mdp: MDP, table: Successors, demos: Demonstrations) -> Episode
         raise InputError(
             "A resolute agent's choices under an aggregator depend on its past, so counts are not "
             "enough. Build the demonstrations from whole episodes."
+        )
+    first = np.diff(seen.episode, prepend=-1) > 0
+    for i in np.flatnonzero(seen.time != np.where(first, 0, np.roll(seen.time, 1) + 1)):
+        raise InputError(
+            f"Episode {demos._episodes()[1].names[seen.episode[i]]} has no decision at time "
+            f"{seen.time[i] - 1}, and a resolute agent's later choices under an aggregator depend "
+            "on it. Drop that episode's rows from there on."
         )
     lands = (table.target[seen.state, seen.action] == np.roll(seen.state, -1)[:, None]) & (
         table.probability[seen.state, seen.action] > 0

@@ -9,6 +9,7 @@ from irlnx.discounts import Discount
 from irlnx.kernels.actions import Table
 from irlnx.kernels.backups import Backup
 from irlnx.kernels.discounted.stationary import IntrapersonalGame
+from irlnx.kernels.discounted.undiscounted import vanishing_discount
 from irlnx.kernels.status import Status
 from irlnx.model import Agent
 from irlnx.planning.batching import map_members
@@ -30,12 +31,17 @@ class StationaryEquilibrium(DiscountSolver):
     """A policy that is a best reply to itself, by Newton's method. There may be several."""
 
     def _solve(self, problem: Problem, record: Record) -> tuple[Any, Status]:
-        def solve(backup: Backup, reward: Table, own: Weights, *believed: Weights) -> Any:
-            game = IntrapersonalGame(self.world, backup, reward, *own)
-            return game.partly_naive(*believed[0]) if believed else game.equilibrium()
+        def solve(backup: Backup, reward: Table, weights: list[Array], rates: list[Any]) -> Any:
+            game = IntrapersonalGame(self.world, backup, reward, weights[0], rates[0])
+            return game.partly_naive(weights[1], rates[1]) if weights[1:] else game.equilibrium()
 
-        weights = [_weights(problem, *pair) for pair in self._discounts(problem.agent)]
-        q, best, status = map_members(solve, problem.backup, problem.reward, *weights)
+        discounts = self._discounts(problem.agent)
+        weights, rates = map(list, zip(*(_weights(problem, *x) for x in discounts), strict=True))
+        limit = any(lookahead.undiscounted for lookahead, _ in discounts)
+        q, best, status = map_members(
+            vanishing_discount(solve) if limit else solve,
+            *(problem.backup, problem.reward, weights, rates),
+        )
         return record(Found(q, greedy=lambda: best)), status
 
     @property

@@ -1,0 +1,52 @@
+"""Undiscounted values in a world where some policy never ends, as the limit of discounted ones.
+
+At a rate of 1 such a policy's linear system is singular, and the Bellman equation may have many
+solutions. Just below 1 it has one, V = gain / (1 - rate) + limit + O(1 - rate). A step along the
+derivative in the rate then removes the last term. If the gain is not zero, that step is as large as
+V itself, which is how divergence shows.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from irlnx.kernels.actions import stack
+from irlnx.kernels.backups import finite
+from irlnx.kernels.fixed_points import relative
+from irlnx.kernels.status import Cause
+
+_GAPS = {4: 2.0**-17, 8: 2.0**-32}
+"""How far below 1 the rate is taken, by the bytes in a float."""
+
+_LARGEST_STEPS = {4: 0.02, 8: 1e-3}
+"""The share of V that the step may be. It is about the gap times the length of an episode."""
+
+
+def vanishing_discount(solve: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple[Any, ...]]:
+    """`solve`, for rates that may be 1. They are its last argument, and a pytree.
+
+    It returns values first and a `Status` last.
+    """
+
+    def limit(*arguments: Any) -> tuple[Any, ...]:
+        *fixed, rates = arguments
+        size = jax.tree.leaves(rates)[0].dtype.itemsize
+        gaps = jax.tree.map(lambda x: jnp.where(x >= 1, _GAPS[size], 0).astype(x.dtype), rates)
+
+        def at(rates: Any) -> tuple[Any, Any]:
+            values, *rest = solve(*fixed, rates)
+            return values, rest
+
+        below = jax.tree.map(jnp.subtract, rates, gaps)
+        values, step, (*rest, status) = jax.jvp(at, (below,), (gaps,), has_aux=True)
+        needed = jnp.stack(jax.tree.leaves(gaps)).any()
+        step = jax.tree.map(lambda x: jnp.where(needed, lax.stop_gradient(x), 0), step)
+        share = relative(stack(step), finite(stack(lax.stop_gradient(values))))
+        status = status._replace(cause=jnp.where(share > _LARGEST_STEPS[size], 0, status.cause))
+        status = status.requiring(share <= _LARGEST_STEPS[size], Cause.ENDLESS)
+        return jax.tree.map(jnp.add, values, step), *rest, status
+
+    return limit

@@ -1,0 +1,82 @@
+"""Episodes as reinforcement-learning libraries hold them: imitation, Minari and D4RL."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from irlnx.errors import InputError
+from irlnx.model.mdp import MDP
+from irlnx.tables.labels import Labels
+
+_OBSERVATIONS, _ACTIONS = ("obs", "observations"), ("acts", "actions")
+_ENDS = ("dones", "terminals", "timeouts", "terminations", "truncations")
+
+
+def episodes_in(trajectories: Any, mdp: MDP) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The states and actions, as positions, of each episode in one trajectory or several."""
+    if _field(trajectories, _OBSERVATIONS) is not None or not isinstance(trajectories, Iterable):
+        trajectories = [trajectories]
+    for number, trajectory in enumerate(trajectories):
+        observations, actions = (_field(trajectory, x) for x in (_OBSERVATIONS, _ACTIONS))
+        if observations is None or actions is None:
+            raise InputError(
+                f"Trajectory {number} needs `obs` and `acts`, or `observations` and `actions`, as "
+                "attributes or keys."
+            )
+        states = _positions(observations, "obs", mdp._states, number)
+        actions = _positions(actions, "acts", mdp._actions, number)
+        if len(states) - len(actions) not in (0, 1):
+            raise InputError(
+                f"Trajectory {number} has {len(states)} obs and {len(actions)} acts. It needs an "
+                "observation before each action, and may have one after the last."
+            )
+        starts = _later_starts(trajectory, states[: len(actions)], mdp, number)
+        yield from zip(
+            np.split(states[: len(actions)], starts), np.split(actions, starts), strict=True
+        )
+
+
+def _field(trajectory: Any, names: Iterable[str]) -> Any:
+    keyed = isinstance(trajectory, Mapping)
+    found = (trajectory.get(x) if keyed else getattr(trajectory, x, None) for x in names)
+    return next((x for x in found if x is not None), None)
+
+
+def _later_starts(trajectory: Any, states: np.ndarray, mdp: MDP, number: int) -> np.ndarray:
+    """The steps that follow a mark of an episode's end, or are not where the last one led."""
+    ends = np.zeros(len(states), bool)
+    for name in _ENDS:
+        if (marks := _field(trajectory, [name])) is not None:
+            if np.size(marks) != len(states):
+                raise InputError(f"Trajectory {number} needs one of `{name}` for each action.")
+            ends |= np.ravel(marks).astype(bool)
+    ends = ends[:-1]
+    if (later := _field(trajectory, ("next_obs", "next_observations"))) is not None:
+        jumps = _positions(later, "next_obs", mdp._states, number)[: len(ends)] != states[1:]
+        for step in np.flatnonzero(jumps & ~ends)[: 1 if mdp.horizon else 0]:
+            warnings.warn(
+                f"Trajectory {number}, step {step + 1}, is not where the step before led, so it is "
+                "taken to start an episode, at time 0. Under a horizon, pass whole trajectories.",
+                stacklevel=4,
+            )
+        ends |= jumps
+    return np.flatnonzero(ends) + 1
+
+
+def _positions(given: Any, name: str, labels: Labels, number: int) -> np.ndarray:
+    values = np.asarray(given)
+    if values.shape[1:] == (len(labels),) and np.isin(values, (0, 1)).all():
+        values = np.where(values.sum(1) == 1, values.argmax(1), -1)
+    values = values[:, 0] if values.shape[1:] == (1,) else values
+    numeric = values.ndim == 1 and values.dtype.kind in "iuf"
+    valid = (
+        (values >= 0) & (values < len(labels)) & (values == values.round()) if numeric else False
+    )
+    for step in np.flatnonzero(~np.asarray(valid)):
+        raise InputError(
+            f"Trajectory {number}, step {step}: {name} must be a {labels.kind}'s position, "
+            f"from 0 to {len(labels) - 1}, or a one-hot row."
+        )
+    return values.astype(int)

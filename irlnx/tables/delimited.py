@@ -1,0 +1,161 @@
+"""Text files of cells split by a delimiter: finding the header, and checking the rows below it."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from irlnx.errors import InputError
+from irlnx.tables.table import Table, column_key, is_empty
+
+HEADER_SEARCH = 50
+"""Lines that may stand above the header."""
+
+_DELIMITERS = ",;\t| "
+_ENCODINGS = ("utf-8", "cp1252", "utf-16le", "utf-16be")
+_ADVICE = "Quote cells that hold the delimiter, and close every quote."
+
+
+class _Header(NamedTuple):
+    skipped: int
+    delimiter: str
+    names: list[str]
+
+
+def read(raw: bytes, path: Path, columns: Sequence[str], optional: Sequence[str] | None) -> Table:
+    """The file's cells as text. Of columns that will not be asked for, only the names are kept."""
+    text = _as_utf8(raw, path)
+    header = _find_header(text, columns, path)
+    body = text.split(b"\n", header.skipped + 1)[header.skipped + 1 :]
+    text, first, names = b"".join(body), header.skipped + 2, header.names
+    if _has_row_names(text, header):
+        names = ["", *names]
+    wanted = set(map(column_key, names if optional is None else [*columns, *optional]))
+    used = [i for i, name in enumerate(names) if name and column_key(name) in wanted]
+    frame = _parse(text, header, len(names), used, path)
+    frame.index += first
+    if len(frame) < text.count(b"\n") + (not text.endswith(b"\n")) and b'"' in text:
+        frame.index = first + _first_lines(text, header.delimiter, len(names), path, first)
+    empty = {i: is_empty(frame[i]) if i in used else frame[i].to_numpy() == b"" for i in frame}
+    blank = np.logical_and.reduce(list(empty.values()))
+    for line in frame.index[~empty[len(names)]]:
+        raise InputError(f"{path}: line {line} has more cells than the header. {_more(header)}")
+    for line in frame.index[empty[len(names) - 1] & ~blank] if header.delimiter == " " else ():
+        raise InputError(
+            f"{path}: line {line} has fewer cells than the header. Where spaces split the cells, "
+            "write NA for an empty one."
+        )
+    named = [i for i, name in enumerate(names) if name]
+    frame = frame[named].set_axis([names[i] for i in named], axis=1)
+    return Table(frame[~blank] if blank.any() else frame, str(path), "line", header.delimiter)
+
+
+def _as_utf8(raw: bytes, path: Path) -> bytes:
+    """The file in UTF-8, with no byte-order marks and with Unix line ends."""
+    from bs4 import UnicodeDammit
+
+    found = UnicodeDammit(raw, user_encodings=_ENCODINGS[:2])
+    text = found.unicode_markup or ""
+    if found.original_encoding not in _ENCODINGS or "\0" in text:
+        raise InputError(f"{path} is not text that irlnx can read. Save it as CSV in UTF-8.")
+    text = text.replace("\N{BYTE ORDER MARK}", "").removesuffix("\x1a")
+    return text.replace("\r\n", "\n").replace("\r", "\n").encode()
+
+
+def _split(line: bytes, delimiter: str) -> list[str]:
+    text = line[:100_000].decode(errors="replace").rstrip(" \n")
+    return [x.strip() for x in next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))]
+
+
+def _find_header(text: bytes, columns: Sequence[str], path: Path) -> _Header:
+    """The first line that names the most columns. Spaces split a title too, so they come last."""
+    wanted = set(map(column_key, columns))
+    candidates = [
+        _Header(skipped, delimiter, _split(line, delimiter))
+        for skipped, line in enumerate(itertools.islice(io.BytesIO(text), HEADER_SEARCH))
+        if line.strip()
+        for delimiter in _DELIMITERS
+    ]
+    if not candidates:
+        raise InputError(f"{path} is empty. It needs a header with {', '.join(columns)}.")
+
+    def merit(header: _Header) -> tuple[int, bool, int]:
+        found, spaces = len(wanted & set(map(column_key, header.names))), header.delimiter == " "
+        if spaces and found < len(wanted) - (len(wanted) > 2):
+            return 0, False, 0
+        return found, not spaces and len(header.names) > 1, -len(header.names) * spaces
+
+    return max(candidates, key=merit)
+
+
+def _has_row_names(body: bytes, header: _Header) -> bool:
+    """Whether rows begin with a name that has no header cell, as R's write.table has them."""
+    lines = [x.strip() for x in itertools.islice(io.BytesIO(body), HEADER_SEARCH) if x.strip()]
+    rows = [_split(line, header.delimiter) for line in lines]
+    if not rows or not all(len(row) == len(header.names) + 1 and row[-1] for row in rows):
+        return False
+    names = [row[0] for row in rows]
+    quoted = all(line.startswith(b'"') for line in lines) and len(set(names)) == len(names)
+    # Decimal commas give a comma's rows one cell too many as well.
+    counted = header.delimiter in " \t" and names == [str(i + 1) for i in range(len(names))]
+    return counted or (quoted and (header.delimiter != "," or all(map(str.isdigit, names))))
+
+
+def _more(header: _Header) -> str:
+    return f"{_ADVICE} If the first is a row name, give it a header cell."
+
+
+def _parse(body: bytes, header: _Header, width: int, used: list[int], path: Path) -> pd.DataFrame:
+    """The rows. One spare column catches a trailing delimiter. An unused cell keeps one byte."""
+    # With a first row as wide as the names, pandas takes no surplus cell for an index.
+    first = header.delimiter.join("x" * (width + 1)).encode() + b"\n"
+    try:
+        frame = pd.read_csv(
+            io.BytesIO(first + body),
+            sep=header.delimiter,
+            header=0,
+            names=range(width + 1),
+            dtype={i: object if i in used else "S1" for i in range(width + 1)},
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=header.delimiter != "\t",
+        )
+    except pd.errors.ParserError as error:
+        if line := re.search(r"in line (\d+)", str(error)):
+            cause = f"line {int(line[1]) + header.skipped} has more cells than the header"
+            raise InputError(f"{path}: {cause}. {_more(header)}") from None
+        cause = re.sub(r"row (\d+)", lambda m: f"line {int(m[1]) + 1 + header.skipped}", str(error))
+        raise InputError(f"{path}: {cause.strip()}. {_ADVICE}") from None
+    for i in frame:
+        if i in used:
+            frame[i] = pd.Categorical.from_codes(*pd.factorize(frame[i]), validate=False)
+        else:
+            frame[i] = frame[i].where(~frame[i].isin([b" ", b"\t"]), b"")
+    return frame
+
+
+def _first_lines(body: bytes, delimiter: str, width: int, path: Path, first: int) -> np.ndarray:
+    """The line on which each row starts, where some cells span several.
+
+    Two stray quotes make one cell of all between them, and its lines then each look like a row.
+    """
+    lines = body.decode().removesuffix("\n").split("\n")
+    rows, ends = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t"), [0]
+    try:
+        for _ in rows:
+            span = lines[ends[-1] : rows.line_num]
+            if len(span) > 1 and all(x.count(delimiter) >= width - 1 for x in span if x.strip()):
+                raise csv.Error
+            ends.append(rows.line_num)
+    except csv.Error:
+        raise InputError(
+            f"{path}: a quote opens on line {first + ends[-1]} and is not closed there, which "
+            'makes one cell of the rows that follow. Remove it, or write the cell as """...".'
+        ) from None
+    return np.array(ends[:-1])
