@@ -62,8 +62,8 @@ def _group_limits(root: Path) -> Iterator[int]:
     groups = {"": "/", "memory": "/"}  # In version 2 there is one tree, and it has no name.
     with contextlib.suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            groups |= dict.fromkeys(controllers.split(","), group)
+            _, controllers, place = line.split(":", 2)
+            groups |= dict.fromkeys(controllers.split(","), place)
     for tree, name in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):
         own = Path(groups[tree].lstrip("/"))
         for group in (own, *own.parents):

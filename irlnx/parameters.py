@@ -97,7 +97,7 @@ class Parametric(Node):
             jnp.all(limits.holds(value), tuple(range(-limits.ndim, 0)))
             for _, value, limits in self._entries()
         )
-        return functools.reduce(jnp.logical_and, each, True)
+        return functools.reduce(jnp.logical_and, each, jnp.array(True))
 
     def _parts(self) -> dict[str, "Parametric"]:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -183,7 +183,8 @@ def broadcast_batches(shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
 def _checked(name: str, value: Any, limits: Range) -> Any:
     """`value` in float64, so that an agent built outside x64 loses nothing."""
     if is_traced(value):
-        return jnp.asarray(value, float) if isinstance(value, list | tuple) else value
+        floating = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.floating)
+        return value if floating else jnp.asarray(value, float)
     try:
         array = np.array(value, np.float64)
     except (TypeError, ValueError):

@@ -113,9 +113,9 @@ class _OfFeatures(RewardModel):
         _mdp: The world, if the features have a row for each of its transitions.
     """
 
-    _rows: RowLabels | None = static(default=None, init=False, repr=False)
-    _mdp: MDP | None = dataclasses.field(default=None, init=False, repr=False)
     features: Any
+    _rows: RowLabels | None = static(init=False, repr=False, default=None, kw_only=True)
+    _mdp: MDP | None = dataclasses.field(init=False, repr=False, default=None, kw_only=True)
 
     def _ordered(self, mdp: MDP) -> Self:
         """The model, with its features in this world's order."""

@@ -120,4 +120,4 @@ class Problem(NamedTuple):
             vectorized=True,
             updating="deferred",
         )
-        return -found.fun, found.x
+        return -found.fun

@@ -67,8 +67,8 @@ def epic(mdp: MDP, first: Any, second: Any, gamma: float) -> Array:
     one, other = (_epic_direction(mdp, reward, gamma) for reward in rewards)
     distance = _distance(one, other, 2.0)
     if len(by_transition) == 1 and not is_traced(distance):
-        tables = (np.asarray(expected_reward(x))[..., mdp.available] for x in rewards)
-        if np.any(np.isclose(*tables).all(-1) & (np.asarray(distance) > 1e-3)):
+        a, b = (np.asarray(expected_reward(x))[..., mdp.available] for x in rewards)
+        if np.any(np.isclose(a, b).all(-1) & (np.asarray(distance) > 1e-3)):
             warnings.warn(
                 "These rewards have the same expectation, but one depends on the next state, and "
                 "EPIC counts that. To ignore it, pass mdp.transition_reward(reward).expected.",

@@ -89,7 +89,7 @@ def from_gymnasium(env: Any, *, horizon: int | None = None) -> Task:
 
 def _reward_changes(env: Any) -> list[Callable[[float], float]]:
     """What the wrappers do to a reward, from the inside out. Any other change is warned of."""
-    changes, ignored = [], []
+    changes, ignored = list[Any](), list[str]()
     while env is not getattr(env, "unwrapped", env):
         import gymnasium
 

@@ -96,7 +96,7 @@ class Fit(Section):
     search: bool | None = None
     restarts: int = 0
     intervals: Literal["auto", "wald", "profile", "bootstrap", "none"] = "auto"
-    draws: int = Field(200, le=10**6)
+    draws: int = Field(default=200, le=10**6)
     per_subject: bool = False
 
 

@@ -157,8 +157,9 @@ def _claim(out: folder.Folder, identity: dict[str, Any]) -> None:
             )
         if saved.get("versions") != identity["versions"]:
             warnings.warn(
-                f"{out.path} was begun with {saved.get('versions')}. Its saved cells are kept, and the "
-                f"rest are fitted with {identity['versions']}. To fit all anew, pass --overwrite.",
+                f"{out.path} was begun with {saved.get('versions')}. Its saved cells are kept, and "
+                f"the rest are fitted with {identity['versions']}. To fit all anew, pass "
+                "--overwrite.",
                 stacklevel=2,
             )
         return

@@ -115,8 +115,9 @@ def _spread(matrix: Any, pairs: Any) -> tuple[sparse.coo_array, np.ndarray]:
         raise InputError(f"Row {row} repeats the pair {at[:, row].astype(int).tolist()}; keep one.")
     listed = np.zeros((n_states, n_actions), bool)
     listed.flat[pair] = True
-    at = pair[entries.row], entries.col
-    return sparse.coo_array((entries.data, at), (listed.size, n_states)), listed
+    return sparse.coo_array(
+        (entries.data, (pair[entries.row], entries.col)), (listed.size, n_states)
+    ), listed
 
 
 def from_table(source: Source, states: Names, actions: Names) -> Entries:

@@ -1,5 +1,6 @@
 """Text files of cells split by a delimiter: finding the header, and checking the rows below it."""
 
+import codecs
 import csv
 import io
 import itertools
@@ -19,6 +20,7 @@ HEADER_SEARCH = 50
 
 _DELIMITERS = ",;\t| "
 _ENCODINGS = ("utf-8", "cp1252", "utf-16le", "utf-16be")
+_WORD = re.compile(r"(?!inf|nan|true|false)[a-z]", re.IGNORECASE)
 _ADVICE = "Quote cells that hold the delimiter, and close every quote."
 
 
@@ -32,17 +34,19 @@ def read(raw: bytes, path: Path, columns: Sequence[str], optional: Sequence[str]
     """The file's cells as text. Of columns that will not be asked for, only the names are kept."""
     text = _as_utf8(raw, path)
     header = _find_header(text, columns, path)
-    body = text.split(b"\n", header.skipped + 1)[header.skipped + 1 :]
-    text, first, names = b"".join(body), header.skipped + 2, header.names
-    if _has_row_names(text, header):
+    body, names = io.BytesIO(text), header.names
+    start = sum(map(len, itertools.islice(body, header.skipped)))
+    if _has_row_names(list(itertools.islice(body, 1, HEADER_SEARCH)), header):
         names = ["", *names]
     wanted = set(map(column_key, names if optional is None else [*columns, *optional]))
     used = [i for i, name in enumerate(names) if name and column_key(name) in wanted]
-    frame = _parse(text, header, len(names), used, path)
-    frame.index += first
-    if len(frame) < text.count(b"\n") + (not text.endswith(b"\n")) and b'"' in text:
-        frame.index = first + _first_lines(text, header.delimiter, len(names), path, first)
-    empty = {i: is_empty(frame[i]) if i in used else frame[i].to_numpy() == b"" for i in frame}
+    body.seek(start)
+    frame = _parse(body, header, len(names), used, path)
+    lines = text.count(b"\n", start) + (not text.endswith(b"\n")) if b'"' in text else 0
+    if len(frame) < lines:
+        frame.index = _first_lines(text[start:], header, path)
+    frame = frame.set_axis(frame.index + header.skipped + 1).iloc[1:]
+    empty = {i: is_empty(frame[i]) if i in used else _is_blank(frame[i]) for i in frame}
     blank = np.logical_and.reduce(list(empty.values()))
     for line in frame.index[~empty[len(names)]]:
         raise InputError(f"{path}: line {line} has more cells than the header. {_more(header)}")
@@ -61,11 +65,12 @@ def _as_utf8(raw: bytes, path: Path) -> bytes:
     from bs4 import UnicodeDammit
 
     found = UnicodeDammit(raw, user_encodings=_ENCODINGS[:2])
-    text = found.unicode_markup or ""
-    if found.original_encoding not in _ENCODINGS or "\0" in text:
+    text = raw if found.original_encoding == "utf-8" else (found.unicode_markup or "").encode()
+    if found.original_encoding not in _ENCODINGS or b"\0" in text:
         raise InputError(f"{path} is not text that irlnx can read. Save it as CSV in UTF-8.")
-    text = text.replace("\N{BYTE ORDER MARK}", "").removesuffix("\x1a")
-    return text.replace("\r\n", "\n").replace("\r", "\n").encode()
+    text = text if text.isascii() else text.replace(codecs.BOM_UTF8, b"")
+    text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in text else text
+    return text.removesuffix(b"\x1a")
 
 
 def _split(line: bytes, delimiter: str) -> list[str]:
@@ -94,9 +99,9 @@ def _find_header(text: bytes, columns: Sequence[str], path: Path) -> _Header:
     return max(candidates, key=merit)
 
 
-def _has_row_names(body: bytes, header: _Header) -> bool:
+def _has_row_names(lines: list[bytes], header: _Header) -> bool:
     """Whether rows begin with a name that has no header cell, as R's write.table has them."""
-    lines = [x.strip() for x in itertools.islice(io.BytesIO(body), HEADER_SEARCH) if x.strip()]
+    lines = [x.strip() for x in lines if x.strip()]
     rows = [_split(line, header.delimiter) for line in lines]
     if not rows or not all(len(row) == len(header.names) + 1 and row[-1] for row in rows):
         return False
@@ -111,20 +116,27 @@ def _more(header: _Header) -> str:
     return f"{_ADVICE} If the first is a row name, give it a header cell."
 
 
-def _parse(body: bytes, header: _Header, width: int, used: list[int], path: Path) -> pd.DataFrame:
-    """The rows. One spare column catches a trailing delimiter. An unused cell keeps one byte."""
-    # With a first row as wide as the names, pandas takes no surplus cell for an index.
-    first = header.delimiter.join("x" * (width + 1)).encode() + b"\n"
+def _parse(
+    body: io.BytesIO, header: _Header, width: int, used: list[int], path: Path
+) -> pd.DataFrame:
+    """The header and the rows. One spare column catches a trailing delimiter.
+
+    An unused cell keeps one byte. A word at its head makes pandas take a column for text, which is
+    quicker than being told to.
+    """
+    heads = [*header.names, *[""] * width]
+    kinds = {i: str if i in used else "S1" for i in range(width + 1)}
     try:
-        frame = pd.read_csv(
-            io.BytesIO(first + body),
+        return pd.read_csv(
+            body,
             sep=header.delimiter,
-            header=0,
+            header=None,
             names=range(width + 1),
-            dtype={i: object if i in used else "S1" for i in range(width + 1)},
+            dtype={i: x for i, x in kinds.items() if x is not str or not _WORD.match(heads[i])},
             na_filter=False,
             skip_blank_lines=False,
             skipinitialspace=header.delimiter != "\t",
+            low_memory=False,
         )
     except pd.errors.ParserError as error:
         if line := re.search(r"in line (\d+)", str(error)):
@@ -132,30 +144,30 @@ def _parse(body: bytes, header: _Header, width: int, used: list[int], path: Path
             raise InputError(f"{path}: {cause}. {_more(header)}") from None
         cause = re.sub(r"row (\d+)", lambda m: f"line {int(m[1]) + 1 + header.skipped}", str(error))
         raise InputError(f"{path}: {cause.strip()}. {_ADVICE}") from None
-    for i in frame:
-        if i in used:
-            frame[i] = pd.Categorical.from_codes(*pd.factorize(frame[i]), validate=False)
-        else:
-            frame[i] = frame[i].where(~frame[i].isin([b" ", b"\t"]), b"")
-    return frame
 
 
-def _first_lines(body: bytes, delimiter: str, width: int, path: Path, first: int) -> np.ndarray:
-    """The line on which each row starts, where some cells span several.
+def _is_blank(first_bytes: pd.Series) -> np.ndarray:
+    return np.asarray(first_bytes, "S1").view(np.uint8) <= ord(" ")
+
+
+def _first_lines(body: bytes, header: _Header, path: Path) -> np.ndarray:
+    """The line on which each row starts, from the header's, where some cells span several.
 
     Two stray quotes make one cell of all between them, and its lines then each look like a row.
     """
-    lines = body.decode().removesuffix("\n").split("\n")
+    lines, (skipped, delimiter, names) = body.decode().removesuffix("\n").split("\n"), header
     rows, ends = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t"), [0]
     try:
         for _ in rows:
             span = lines[ends[-1] : rows.line_num]
-            if len(span) > 1 and all(x.count(delimiter) >= width - 1 for x in span if x.strip()):
+            if len(span) > 1 and all(
+                x.count(delimiter) >= len(names) - 1 for x in span if x.strip()
+            ):
                 raise csv.Error
             ends.append(rows.line_num)
     except csv.Error:
         raise InputError(
-            f"{path}: a quote opens on line {first + ends[-1]} and is not closed there, which "
-            'makes one cell of the rows that follow. Remove it, or write the cell as """...".'
+            f"{path}: a quote opens on line {skipped + 1 + ends[-1]} and is not closed there, "
+            "which makes one cell of the rows that follow. Remove it."
         ) from None
     return np.array(ends[:-1])

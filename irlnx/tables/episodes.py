@@ -86,7 +86,7 @@ class Log(NamedTuple):
     episode: np.ndarray
     time: np.ndarray
     owners: EpisodeLabels
-    terminated: np.ndarray | None
+    terminated: Any
     truncated: np.ndarray
 
     def positions(self, column: str, labels: Labels) -> np.ndarray:
@@ -133,9 +133,9 @@ def read_log(
     source: Source, episode: str, state: str, action: str, subject: str | None, timing: Timing
 ) -> Log:
     """The table, with arguments as `Demonstrations.from_table` takes them."""
-    named = [state, action, *filter(None, (timing.column, subject))]
+    named = [action, state, *filter(None, (timing.column, subject))]
     optional = [episode, "subject", "time", "next_state", *_TERMINATED, *_TRUNCATED]
-    table = read_table(source, named if episode == "episode" else [episode, *named], optional)
+    table = read_table(source, named if episode == "episode" else [*named, episode], optional)
     spare = {column_key(name) for name in table.other_columns(episode, *named)}
     subject = subject or ("subject" if "subject" in spare else None)
     marks = {
@@ -198,9 +198,10 @@ def _distinct(table: Table, column: str) -> tuple[np.ndarray, pd.Index]:
     if pd.api.types.is_numeric_dtype(distinct):
         return codes, as_typed(distinct)
     if table.unit == "line":
-        texts = distinct.categories[distinct.codes]
-        if texts.str.fullmatch(r"0|[1-9][0-9]{0,17}").all():  # Plain numbers need no spelling.
-            return codes, texts.astype(np.int64)
+        if distinct.str.fullmatch(r"0|[1-9][0-9]{0,17}").all():  # Plain numbers need no spelling.
+            return codes, distinct.astype(np.int64)
+        if distinct.str.fullmatch(r"[0-9A-Za-z][0-9A-Za-z_:/-]*").all():  # Nor do plain words.
+            return codes, distinct
     merged, names = pd.factorize(pd.Index([spelling(name) for name in distinct.tolist()]))
     as_given = pd.Index(distinct.tolist(), tupleize_cols=False)[np.unique(merged, True)[1]]
     codes = codes if len(names) == len(distinct) else merged[codes]

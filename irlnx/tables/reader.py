@@ -126,17 +126,14 @@ def _without_repeated_headers(table: Table, columns: Sequence[str]) -> Table:
     )
     if any(map(pd.api.types.is_numeric_dtype, cells)):
         return table
-    for column in sorted(cells, key=lambda x: len(getattr(x.dtype, "categories", x))):
+    for column in cells:
         codes, distinct = pd.factorize(column[repeats], use_na_sentinel=False)
         repeats[repeats] = np.array([column_key(x) in names for x in distinct], bool)[codes]
     for row in np.flatnonzero(repeats):
-        found, header = (
-            list(map(column_key, x)) for x in (table.frame.iloc[row], table.frame.columns)
-        )
-        repeats[row] = all(column_key(x.iloc[row]) == column_key(x.name) for x in cells) and (
-            len(cells) > 1 or found == header
-        )
-        if not repeats[row] and len(set(found) & names) == len(names):
+        texts = [x for x in table.frame.iloc[row].items() if isinstance(x[1], str)]
+        own, found = ([column_key(x) for x in side] for side in zip(*texts, strict=True))
+        repeats[row] = own == found
+        if own != found and len(names.intersection(found)) == len(found):
             raise InputError(
                 f"{table.place(row)} is a header with its columns in another order. Give the "
                 "joined files one order, or join them with pandas.concat."

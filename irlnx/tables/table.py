@@ -118,6 +118,8 @@ def is_empty(cells: pd.Series) -> np.ndarray:
     """Which cells are missing, or hold only spaces."""
     if pd.api.types.is_numeric_dtype(cells) or cells.dtype.kind in "mM":
         return cells.isna().to_numpy()
+    if isinstance(cells.dtype, pd.StringDtype):
+        return (cells.isna() | (cells == "") | cells.str.isspace()).to_numpy(bool)
     codes, distinct = coded(cells)
     texts = np.asarray(distinct, object)
     blank = np.array([isinstance(x, str) and not x.strip() for x in texts], bool)

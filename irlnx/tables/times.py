@@ -52,8 +52,7 @@ def read_times(table: Table, column: str) -> Times:
     first = str(cells.iloc[0]).strip()
     if not (clock := re.fullmatch(_CLOCK, first)) and not re.match(r"\d{4}-\d\d", first):
         return Times(table.numbers(column), "numbers")
-    codes, distinct = pd.factorize(cells)
-    texts = pd.Index(np.asarray(distinct, object), dtype=str).str.strip()
+    texts = pd.Index(cells.astype(str)).str.strip()
     if clock:
         parts = texts.str.extract(f"^{_CLOCK}$")
         hours, minutes, seconds = (parts[i].astype(float) for i in range(3))
@@ -61,11 +60,11 @@ def read_times(table: Table, column: str) -> Times:
         values = (3600 * hours + 60 * minutes + seconds.fillna(0)).to_numpy()
         bad, example = np.isnan(values), "a time of day. Write it as 14:05:30"
     else:
-        dates = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=True)
+        dates = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=True, cache=False)
         values, bad, example = dates.asi8, dates.isna(), "a date. Write it as 2024-01-31"
-    for row in np.flatnonzero(bad[codes]):
+    for row in np.flatnonzero(bad):
         raise InputError(f"{table.place(row)}: {column!r} is not {example}.")
-    return Times(values[codes], "clock" if clock else "dates")
+    return Times(values, "clock" if clock else "dates")
 
 
 def in_order(table: Table, episodes: np.ndarray, timing: Timing) -> tuple[np.ndarray, Times | None]:
@@ -180,7 +179,7 @@ def _are_whole(times: Times) -> bool:
 
 def _mostly_one(gaps: np.ndarray) -> bool:
     """Whether at least half of the moves from one time to another are by 1, and some are."""
-    return 2 * np.count_nonzero(gaps == 1) >= max(np.count_nonzero(gaps), 1)
+    return 2 * int(np.sum(gaps == 1)) >= max(int(np.sum(gaps != 0)), 1)
 
 
 def _runs_on(values: np.ndarray, firsts: np.ndarray, lengths: np.ndarray, owner: Any) -> bool:

@@ -45,8 +45,8 @@ class Profile(NamedTuple):
 def profile(pool: Pool, entries: slice, starts: np.ndarray, best: Descent, units: Any) -> Profile:
     """The profile over these `entries` of the vector, which move together."""
     spaces = [x.space for x in pool.objectives]
-    grids = {id(space): space for space in spaces}
-    grids = {key: _grid(space, entries) for key, space in grids.items()}
+    distinct = {id(space): space for space in spaces}
+    grids = {key: _grid(space, entries) for key, space in distinct.items()}
     positions = np.repeat(starts[:, None], len(_SHARES), 1)
     positions[..., entries] = [grids[id(space)] for space in spaces]
     losses, held = np.full(positions.shape[:2], np.inf), units.copy()

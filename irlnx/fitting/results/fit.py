@@ -152,7 +152,9 @@ class FitResult(display.Summarised):
             with Progress() as report:
                 unions = intervals.profile_pieces(self._fitted, wanted[at], level, report)
             ends[at] = [(union[0][0], union[-1][1]) for union in unions]
-            pieces = {i: x for i, x in zip(np.flatnonzero(at), unions, strict=True) if len(x) > 1}
+            pieces = {
+                i: x for i, x in zip(np.flatnonzero(at).tolist(), unions, strict=True) if len(x) > 1
+            }
         if (at := (methods == "bootstrap") & (found.status[wanted] != UNBOUNDED)).any():
             ends[at] = intervals.percentiles(self._fitted, self._resampled(draws, by), level)[
                 wanted[at]

@@ -1,0 +1,212 @@
+"""A fit that says it converged is at the maximum, and names every other optimum that is as good."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy import optimize, special
+
+import irlnx
+from irlnx import MDP, Agent, Demonstrations, InputError, aggregators, envs
+from irlnx import discounts as D
+from irlnx.experiments import report
+from irlnx.rewards import Linear
+from tests.brute_force import KINDS, Problem
+
+NAIVE = Agent(D.Hyperbolic(0.1), "naive", backup="soft")
+SOFT = Agent(D.Exponential(0.2), backup="soft")
+ONE_STEP = MDP.from_dense(np.tile([0, 0, 0, 1.0], (4, 2, 1)), terminal=[3])
+
+
+@pytest.mark.parametrize("first", range(len(KINDS)), ids=[" ".join(kind) for kind in KINDS])
+def test_no_fit_converges_below_a_global_search(first):
+    for seed in range(first, 200, len(KINDS)):
+        problem = Problem.draw(seed)
+        result, best = problem.fit(), problem.maximum()
+        assert result.converged and abs(result.log_likelihood - best) < 0.01, seed
+
+
+def sooner_or_later(now, later, delay):
+    """A state for each question, and one for each day of waiting for each amount."""
+    rows = [(f"q{i}", "now", "end", x) for i, x in enumerate(now)]
+    rows += [
+        (f"q{i}", "wait", f"{x} in {t - 1}", 0)
+        for i, (x, t) in enumerate(zip(later, delay, strict=True))
+    ]
+    for x in set(later):
+        rows += [(f"{x} in {n}", "wait", f"{x} in {n - 1}", 0) for n in range(1, max(delay))]
+        rows.append((f"{x} in 0", "wait", "end", x))
+    table = pd.DataFrame(rows, columns=["state", "action", "next_state", "money"])
+    mdp = MDP.from_table(table, terminal=["end"])
+    return mdp, Linear.from_table(table, mdp, ["money"])
+
+
+def answers(mdp, waits, total):
+    counts = np.zeros((1, *mdp.available.shape))
+    counts[0, : len(waits)] = np.stack([total - waits, waits], 1)
+    return Demonstrations.from_counts(counts, mdp)
+
+
+def test_a_patient_subject_is_found_from_an_impatient_start_by_every_verb():
+    later, delay = (x.ravel() for x in np.meshgrid([21, 25, 40], [5, 30, 90]))
+    mdp, model = sooner_or_later([20] * 9, later, delay)
+    waits = np.round(10 * special.expit(0.5 * (later / (1 + 0.002 * delay) - 20)))
+
+    def loss(x):
+        gap = x[1] * (later / (1 + np.exp(x[0]) * delay) - 20)
+        return -np.sum(waits * special.log_expit(gap) + (10 - waits) * special.log_expit(-gap))
+
+    best = -optimize.minimize(loss, [-6, 0.5], method="Nelder-Mead").fun
+    demos, agent = answers(mdp, waits, 10), NAIVE.replace(discount=D.Hyperbolic(1.0))
+    stuck = irlnx.fit(mdp, demos, model, agent, learn="k", search=False)
+    assert stuck.log_likelihood < best - 5
+    results = [
+        irlnx.fit(mdp, demos, model, agent, learn="k"),
+        irlnx.fit_many(mdp, [demos], model, agent, learn="k")[0],
+        irlnx.fit_shared(mdp, [demos], model, agent, learn="k")[0],
+        irlnx.compare(mdp, demos, model, {"h": agent}, learn="k", folds=None).fits["h"],
+    ]
+    assert_allclose([x.log_likelihood for x in results], best, atol=1e-4)
+
+
+def test_consistent_answers_bracket_k_unless_all_are_alike():
+    now = np.array([1, 3, 5, 8])
+    mdp, model = sooner_or_later(now, [12] * 4, [4] * 4)
+    result = irlnx.fit(mdp, answers(mdp, 1 * (now < 4), 1), model, NAIVE, learn="k")
+    assert result.table.status.to_dict() == {"money": "unbounded", "k": "bracketed"}
+    assert (12 / 5 - 1) / 4 < result.params["k"] < (12 / 3 - 1) / 4
+    for k in result.intervals(names="k").loc["k", ["low", "high"]]:
+        margins = abs(12 / (1 + 4 * k) - now) * np.where(
+            (12 / (1 + 4 * k) > now) == (now < 4), 1, -1
+        )
+        least = optimize.minimize_scalar(lambda w, x=margins: -special.log_expit(w * x).sum()).fun
+        assert least == pytest.approx(1.92, abs=0.05)
+    hasty = irlnx.fit(mdp, answers(mdp, 0 * now, 1), model, NAIVE, learn="k")
+    assert "bracketed" not in hasty.table.status.tolist()
+
+
+@pytest.mark.parametrize("covariance", ["hessian", None])
+@pytest.mark.parametrize(
+    ("level", "elsewhere", "chosen"),
+    [(0, 1e9, 0), (0, 1e30, 0), (1e8, 0, 0), (0, 5e3, 500), (0, 1e10, 500)],
+    ids=["unvisited", "fill value", "shared level", "easy choice", "huge and visited"],
+)
+def test_an_extreme_feature_changes_neither_estimate_nor_error(
+    level, elsewhere, chosen, covariance
+):
+    features = np.zeros((4, 2, 2))
+    features[0, :, 0], features[1, 1, 0], features[2, 1, 1] = (level, level + 1), elsewhere, 1
+    counts = np.array([[[100, 300], [0, chosen], [60, 40], [0, 0]]])
+    demos = Demonstrations.from_counts(counts, ONE_STEP)
+    result = irlnx.fit(ONE_STEP, demos, Linear(features), SOFT, covariance=covariance)
+    assert result.converged
+    assert_allclose(result.table.estimate, np.log([3, 2 / 3]), atol=1e-4)
+    if covariance:
+        assert_allclose(result.table.stderr, [75**-0.5, 24**-0.5], rtol=1e-4)
+
+
+def test_features_that_nearly_agree_get_a_newton_step():
+    features = np.zeros((4, 2, 2))
+    features[0, 1], features[1, 1] = (1, 1), (1, 1 + 1e-4)
+    counts = np.array([[[1000, 1000], [900, 1100], [0, 0], [0, 0]]])
+    demos = Demonstrations.from_counts(counts, ONE_STEP)
+    result = irlnx.fit(ONE_STEP, demos, Linear(features), SOFT, tolerance=1e-5)
+    assert result.converged and result.params["w1"] == pytest.approx(np.log(11 / 9) * 1e4, 0.01)
+
+
+def test_two_discounts_that_fit_exactly_are_both_reported(tmp_path):
+    """An exclusion restriction, after Abbring and Daljord (2020)."""
+    work = np.array([[1 / 4, 1 / 4, 1 / 2], [0, 1 / 4, 3 / 4], [1 / 3] * 3])
+    rest, works = np.array([[0.9, 0, 0.1], [0, 0.9, 0.1], [0, 1, 0]]), np.array([0.5, 0.49, 0.1])
+
+    def gap(gamma):  # Inverting the choices gives each state's reward, and two must be equal.
+        value = np.linalg.solve(np.eye(3) - gamma * rest, -np.log(1 - works))
+        return np.subtract(*(special.logit(works) - gamma * (work - rest) @ value)[:2])
+
+    roots = [optimize.brentq(gap, *ends) for ends in ((0.1, 0.6), (0.6, 0.99))]
+    mdp = MDP.from_dense(np.stack([work, rest], 1))
+    features = np.array([[1, 0], [1, 0], [0, 1]])[:, None] * np.array([[1], [0]])
+    demos = Demonstrations.from_counts(1e7 * np.stack([works, 1 - works], 1)[None], mdp)
+    irlnx.save(tmp_path / "fit", irlnx.fit(mdp, demos, Linear(features), SOFT, learn="gamma"))
+    result = irlnx.load(tmp_path / "fit")
+    assert_allclose(result.optima["gamma"], roots, atol=1e-5)
+    assert f"gamma = {roots[1]:.4f}" in " ".join(result.notes)
+    pieces = result.intervals(names="gamma").loc["gamma", "pieces"]
+    assert [low < x < high for x, (low, high) in zip(roots, pieces, strict=True)] == [True] * 2
+    heights = result.profile("gamma", np.ravel(pieces))
+    assert_allclose(result.log_likelihood - heights, 1.92, atol=0.02)
+    result.what_if()
+    with pytest.warns(UserWarning, match="optima disagree"):
+        result.what_if(params={"w1": 2.0})
+
+
+class Stretched(D.Discount):
+    rate: float = D.parameter(0, open_low=True)
+
+    def log_weight(self, t):
+        return -jnp.sqrt(self.rate * t)
+
+
+class Rachlin(D.Discount):
+    rate: float = D.parameter(0, open_low=True)
+
+    def weight(self, t):
+        return 1 / (1 + jnp.sqrt(self.rate * t))
+
+
+@pytest.mark.parametrize("family", [Stretched, Rachlin])
+def test_a_discount_of_ones_own_has_a_gradient_at_time_zero(x64, family):
+    task = envs.random_acyclic(depth=3, width=2)
+
+    def total(rate):
+        return irlnx.q_values(task.mdp, task.reward, Agent(family(rate), "resolute")).sum()
+
+    assert_allclose(jax.grad(total)(0.3), (total(0.3001) - total(0.2999)) / 2e-4, rtol=1e-5)
+
+
+def test_parameters_out_of_range_give_no_number():
+    gym = envs.gym()
+    demos = Demonstrations.from_episodes([[("s0", "buy")]], gym.mdp)
+
+    def total(k, beta=1.0):
+        return irlnx.log_likelihood(gym.mdp, gym.reward, Agent(D.Hyperbolic(k), beta=beta), demos)
+
+    found = jax.jit(total)(np.array([1, -0.1, 1, np.inf]), np.array([1, 1, -1, 1]))
+    assert np.isnan(found).tolist() == [False, True, True, True]
+    with pytest.raises(InputError, match=r"k is -0\.1"):
+        jax.grad(total)(-0.1)
+    stepped = jax.tree.map(lambda x: x - 0.2, NAIVE)
+    with pytest.raises(InputError, match=r"k is -0\.1"):
+        irlnx.q_values(gym.mdp, gym.reward, stepped)
+
+
+def test_a_choice_that_scores_minus_infinity_has_no_likelihood():
+    gym, agent = envs.gym(), Agent(aggregators.TopK(2))
+    home, buy = (Demonstrations.from_episodes([[("s0", x)]], gym.mdp) for x in ("home", "buy"))
+    assert irlnx.log_likelihood(gym.mdp, gym.reward, agent, home) == -np.inf
+    assert irlnx.log_likelihood(gym.mdp, gym.reward, agent, buy) == 0
+    with pytest.raises(irlnx.ConvergenceError, match="fill="):
+        irlnx.fit(gym.mdp, home, Linear(gym.features), agent, covariance=None)
+
+
+def test_agents_that_tie_share_the_seed():
+    scores = {"a": [-0.5, -0.5], "b": [-0.5 + 1e-12, -0.6], "c": [-0.7, -0.7]}
+    rows = [(name, *x) for name, each in scores.items() for x in enumerate(each)]
+    table = pd.DataFrame(rows, columns=["assumed_agent", "seed", "held_out"])
+    found = report.confusion(table.assign(world="w", true_agent="a", episodes=10))
+    assert found.to_numpy().tolist() == [[1.5, 0.5, 0]]
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [optax.noisy_sgd(1.0, eta=1e-16, key=0), optax.lookahead(optax.sgd(1.0), 5, 0.5)],
+    ids=["noisy_sgd", "lookahead"],
+)
+def test_optimisers_with_a_key_or_with_two_sets_of_parameters(optimizer):
+    demos = Demonstrations.from_counts(np.array([[[100, 300], *[[0, 0]] * 3]]), ONE_STEP)
+    model = Linear(np.tile([[0], [1]], (4, 1, 1)))
+    result = irlnx.fit(ONE_STEP, demos, model, SOFT, optimizer=optimizer, covariance=None)
+    assert result.params["w0"] == pytest.approx(np.log(3), abs=1e-5)
