@@ -7,14 +7,9 @@ import numpy as np
 import pandas as pd
 
 from irlnx.errors import InputError
+from irlnx.tables.dates import read_dates
 from irlnx.tables.reader import Source, read_table
 from irlnx.tables.table import Table
-
-_NUMERIC = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%y %m %d", "%d %m %y", "%m %d %y")
-_NAMED = ("%d {} %Y", "{} %d %Y", "%d {} %y", "%y {} %d", "{} %Y")
-_DAYS = (*_NUMERIC, *(x.format(month) for x in _NAMED for month in ("%b", "%B")), "%Y%m%d")
-_FORMATS = [day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S", " %I:%M:%S %p")]
-"""Ways to write a date, once every separator is a space."""
 
 _HOLIDAY = 5
 """Days from one price to the next over the longest usual closure: Thursday to Tuesday at Easter."""
@@ -41,46 +36,10 @@ def read_prices(
             f"{table.place(row)}: {assets[column]!r} is {prices[row, column]:g}, but a price must "
             "be positive. Correct it, or leave the asset out."
         )
-    dates = _dates(table, date, date_format)
+    dates = read_dates(table, date, date_format, ", or give date_format, such as '%d/%m/%Y'")
     order = np.argsort(dates, kind="stable")
     _check_spacing(table, dates, order, max_gap)
     return pd.DataFrame(prices, dates, assets).iloc[order]
-
-
-def _dates(table: Table, column: str, date_format: str | None) -> pd.DatetimeIndex:
-    """The column, by the one format that fits all of it."""
-    cells = table.cells(column)
-    if pd.api.types.is_datetime64_any_dtype(cells):
-        return pd.DatetimeIndex(cells)
-    texts = pd.Index(cells.astype(str)).str.strip()
-
-    def read(texts: pd.Index, form: str) -> pd.DatetimeIndex:
-        try:
-            return pd.to_datetime(texts, format=form, errors="coerce", utc=True).tz_localize(None)
-        except ValueError as error:
-            raise InputError(f"date_format is {form!r}: {error}. Write it as '%d/%m/%Y'.") from None
-
-    if date_format is not None:
-        readings = [read(texts, date_format)]
-    else:
-        spaced = texts.str.replace(r"[-/.,\s]+", " ", regex=True)
-        fitting = (form for form in _FORMATS if read(spaced[:2], form).notna().any())
-        readings = [read(texts, "ISO8601"), *(read(spaced, form) for form in fitting)]
-    whole = [dates for dates in readings if not dates.hasnans]
-    if not whole:
-        row = min(readings, key=lambda dates: dates.isna().sum()).isna().argmax()
-        raise InputError(
-            f"{table.place(row)}: cannot read {column!r} {texts[row]!r} as a date in the form of "
-            "the others. Write dates as 2024-12-31, or give date_format."
-        )
-    for other in whole[1:]:
-        for row in np.flatnonzero(other != whole[0]):
-            raise InputError(
-                f"{table.place(row)}: the date {texts[row]!r} is ambiguous: it may be "
-                f"{whole[0][row]:%d %B %Y} or {other[row]:%d %B %Y}. Write dates as 2024-12-31, or "
-                "give date_format, such as '%d/%m/%Y'."
-            )
-    return whole[0]
 
 
 def _check_spacing(

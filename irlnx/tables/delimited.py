@@ -64,7 +64,7 @@ def _as_utf8(raw: bytes, path: Path) -> bytes:
     """The file in UTF-8, with no byte-order marks and with Unix line ends."""
     from bs4 import UnicodeDammit
 
-    found = UnicodeDammit(raw, user_encodings=_ENCODINGS[:2])
+    found = UnicodeDammit(raw or b"\n", user_encodings=_ENCODINGS[:2])
     text = raw if found.original_encoding == "utf-8" else (found.unicode_markup or "").encode()
     if found.original_encoding not in _ENCODINGS or b"\0" in text:
         raise InputError(f"{path} is not text that irlnx can read. Save it as CSV in UTF-8.")

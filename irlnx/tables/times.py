@@ -9,9 +9,11 @@ import numpy as np
 import pandas as pd
 
 from irlnx.errors import InputError
+from irlnx.tables.dates import read_dates
 from irlnx.tables.table import Table
 
 _CLOCK = r"(\d{1,2}):(\d\d)(?::(\d\d(?:\.\d*)?))?\s*(?:([AaPp])\.?[Mm]\.?)?"
+_DATE = r"\d{4}-\d\d|\w+[-/. ]+\w+[-/., ]+\d\d"
 _HALF_A_DAY = 12 * 3600
 
 _IGNORE = "To go by the order of the rows instead, pass time=False."
@@ -50,21 +52,16 @@ def read_times(table: Table, column: str) -> Times:
     if cells.dtype.kind in "mM":
         return Times(cells.array.asi8, "dates")
     first = str(cells.iloc[0]).strip()
-    if not (clock := re.fullmatch(_CLOCK, first)) and not re.match(r"\d{4}-\d\d", first):
+    if re.match(_DATE, first):
+        return Times(read_dates(table, column).asi8, "dates")
+    if not re.fullmatch(_CLOCK, first):
         return Times(table.numbers(column), "numbers")
-    texts = pd.Index(cells.astype(str)).str.strip()
-    if clock:
-        parts = texts.str.extract(f"^{_CLOCK}$")
-        hours, minutes, seconds = (parts[i].astype(float) for i in range(3))
-        hours = hours.where(parts[3].isna(), hours % 12 + 12 * parts[3].isin(["p", "P"]))
-        values = (3600 * hours + 60 * minutes + seconds.fillna(0)).to_numpy()
-        bad, example = np.isnan(values), "a time of day. Write it as 14:05:30"
-    else:
-        dates = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=True, cache=False)
-        values, bad, example = dates.asi8, dates.isna(), "a date. Write it as 2024-01-31"
-    for row in np.flatnonzero(bad):
-        raise InputError(f"{table.place(row)}: {column!r} is not {example}.")
-    return Times(values, "clock" if clock else "dates")
+    parts = cells.astype(str).str.strip().str.extract(f"^{_CLOCK}$")
+    hours, minutes, seconds = (parts[i].astype(float) for i in range(3))
+    hours = hours.where(parts[3].isna(), hours % 12 + 12 * parts[3].isin(["p", "P"]))
+    for row in np.flatnonzero(hours.isna()):
+        raise InputError(f"{table.place(row)}: {column!r} is no time of day. Write it as 14:05:30.")
+    return Times((3600 * hours + 60 * minutes + seconds.fillna(0)).to_numpy(), "clock")
 
 
 def in_order(table: Table, episodes: np.ndarray, timing: Timing) -> tuple[np.ndarray, Times | None]:

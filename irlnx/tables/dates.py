@@ -1,0 +1,57 @@
+"""A column of dates, in whichever one format fits all of it. A doubtful date is refused."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from irlnx.errors import InputError
+from irlnx.tables.table import Table
+
+_NUMERIC = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%y %m %d", "%d %m %y", "%m %d %y")
+_NAMED = ("%d {} %Y", "{} %d %Y", "%d {} %y", "%y {} %d", "{} %Y")
+_DAYS = (*_NUMERIC, *(x.format(month) for x in _NAMED for month in ("%b", "%B")), "%Y%m%d")
+_FORMATS = [day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S", " %I:%M:%S %p")]
+"""Ways to write a date, once every separator is a space."""
+
+
+def read_dates(
+    table: Table, column: str, date_format: str | None = None, remedy: str = ""
+) -> pd.DatetimeIndex:
+    """The column's dates. `remedy` is what else a user can do than write them as ISO does."""
+    cells = table.cells(column)
+    if pd.api.types.is_datetime64_any_dtype(cells):
+        return pd.DatetimeIndex(cells)
+    texts = pd.Index(cells.astype(str)).str.strip()
+
+    def read(texts: pd.Index, form: str) -> pd.DatetimeIndex:
+        try:
+            return pd.to_datetime(
+                texts, format=form, errors="coerce", utc=True, cache=False
+            ).tz_localize(None)
+        except ValueError as error:
+            raise InputError(f"date_format is {form!r}: {error}. Write it as '%d/%m/%Y'.") from None
+
+    if date_format is not None:
+        readings = [read(texts, date_format)]
+    elif not (iso := read(texts, "ISO8601")).hasnans and re.match(r"\d{4}-", texts[0]):
+        return iso
+    else:
+        spaced = texts.str.replace(r"[-/.,\s]+", " ", regex=True)
+        fitting = (form for form in _FORMATS if read(spaced[:2], form).notna().any())
+        readings = [iso, *(read(spaced, form) for form in fitting)]
+    whole = [dates for dates in readings if not dates.hasnans]
+    if not whole:
+        row = min(readings, key=lambda dates: dates.isna().sum()).isna().argmax()
+        raise InputError(
+            f"{table.place(row)}: cannot read {column!r} {texts[row]!r} as a date in the form of "
+            f"the others. Write dates as 2024-12-31{remedy}."
+        )
+    for other in whole[1:]:
+        for row in np.flatnonzero(other != whole[0]):
+            raise InputError(
+                f"{table.place(row)}: the date {texts[row]!r} is ambiguous: it may be "
+                f"{whole[0][row]:%d %B %Y} or {other[row]:%d %B %Y}. Write dates as 2024-12-31"
+                f"{remedy}."
+            )
+    return whole[0]
