@@ -21,8 +21,9 @@ _ROUGH_TOLERANCE = 1e-5
 
 _SKETCH_TEMPERATURE, _SKETCH_STEPS = 0.3, 30
 
-_SHARE_OF_GAP = 0.01
-"""A loss that is only to be ranked is known well enough to this share of its gap to the best."""
+_SHARE_OF_GAP, _LEAST_STEPS = 0.01, 3
+"""A loss that is only to be ranked is known well enough to this share of its gap to the best.
+L-BFGS needs a few steps before it can tell."""
 
 Row = tuple[float, float, int]
 """A stage's temperature, tolerance and most steps."""
@@ -75,10 +76,10 @@ class Stages(NamedTuple):
 
     def after(self, run: Run, now: Descent, memory: Any = None) -> Run:
         """The run once its descent has moved to `now`. `memory` is as for `restarted`."""
-        at = self._current(run)
+        at, steps = self._current(run), run.earlier_steps + now.steps
         done = (
             ((now.gradient_norm <= self.tolerance[at]) & (now.gain <= self.tolerance[at]))
-            | ((now.gain <= _SHARE_OF_GAP * (now.loss - run.best)) & (now.steps >= 3))
+            | ((now.gain <= _SHARE_OF_GAP * (now.loss - run.best)) & (steps >= _LEAST_STEPS))
             | now.stalled
             | (now.steps >= self.max_steps[at])
         )

@@ -5,6 +5,7 @@ waits for Python, which pays for a wide batch or a long vector. Both take the sa
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -34,36 +35,50 @@ class Stacked(NamedTuple):
     work: float
 
 
-def on_host(stacked: Stacked, runs: Run, stages: Stages, evaluations: int) -> Run:
-    """`runs` of L-BFGS after up to this many more evaluations each."""
-    example = stacked.objective, runs.descent.position, stages.temperature_of(runs)
-    leaves, structure = jax.tree.flatten(example)
+def on_host(stacked: Sequence[Stacked], runs: Run, stages: Stages, evaluations: int) -> Run:
+    """`runs` of L-BFGS after up to this many more evaluations each.
+
+    One of `stacked` serves them all, or each has its own. Either way they step as one batch, since
+    for a small loss the optimiser's Python costs more than an evaluation.
+    """
+    first, width = stacked[0], len(runs.stage) // len(stacked)
+    example = member((runs.descent.position, stages.temperature_of(runs)), slice(width))
+    leaves, structure = jax.tree.flatten((first.objective, *example))
     program = compiling.program(
-        _losses, structure, leaves, stacked.work, repeated=True, batched=stacked.batched
+        _losses, structure, leaves, first.work, repeated=True, batched=first.batched
     )
-    evaluate = functools.partial(program, *jax.tree.leaves(stacked.objective))
+    calls = [functools.partial(program, *jax.tree.leaves(x.objective)) for x in stacked]
+    found = np.zeros((len(calls), width, 1 + example[0].shape[1]), example[0].dtype)
     with np.errstate(all="ignore"):
         for _ in range(evaluations):
-            varying = runs.descent.trial, stages.temperature_of(runs)
-            found = np.asarray(evaluate(*(x for x in varying if x is not None)))
-            runs = stages.after(runs, lbfgs_step(runs.descent, found[:, 0], found[:, 1:]))
-            if not stages.unfinished(runs).any():
+            going = np.flatnonzero(stages.unfinished(runs).reshape(-1, width).any(1))
+            if not going.size:
                 break
+            varying = runs.descent.trial, stages.temperature_of(runs)
+            parts = [x.reshape(-1, width, *x.shape[1:]) for x in varying if x is not None]
+            found = found.copy()
+            found[going] = [calls[i](*(x[i] for x in parts)) for i in going]
+            rows = found.reshape(-1, found.shape[-1])
+            runs = stages.after(runs, lbfgs_step(runs.descent, rows[:, 0], rows[:, 1:]))
     return runs
 
 
 def on_device(
-    stacked: Stacked, runs: Run, stages: Stages, evaluations: int, optimizer: Any, mesh: Any
+    stacked: Sequence[Stacked],
+    runs: Run,
+    stages: Stages,
+    evaluations: int,
+    optimizer: Any,
+    mesh: Any,
 ) -> Run:
-    """The same in one compiled loop, for L-BFGS or an optax `optimizer`.
+    """The same for one of `stacked` in one compiled loop, for L-BFGS or an optax `optimizer`.
 
     With a `mesh`, each device steps its part of the batch and waits for no other.
     """
-    arguments = stacked.objective, runs, stages, np.int32(evaluations)
-    static = {"batched": stacked.batched, "optimizer": optimizer, "mesh": mesh}
-    return jax.device_get(
-        compiling.run(_descend, *arguments, work=stacked.work, repeated=True, **static)
-    )
+    ((objective, batched, work),) = stacked
+    arguments = objective, runs, stages, np.int32(evaluations)
+    static = {"batched": batched, "optimizer": optimizer, "mesh": mesh}
+    return jax.device_get(compiling.run(_descend, *arguments, work=work, repeated=True, **static))
 
 
 def _over_members(function: Any, objective: Objective, batched: Any, *rest: Any) -> Any:

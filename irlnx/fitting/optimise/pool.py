@@ -31,6 +31,9 @@ _HOST_PARAMETERS = 4096
 _HOST_MEMBERS = 256
 """The most parameters, and objectives in a batch, for which the optimiser runs on the host."""
 
+_IN_TURN = 16
+"""How many small objectives the host evaluates in turn, for one step of them all."""
+
 _BETWEEN_REFILLS = 8
 """Evaluations between refills of the pool."""
 
@@ -81,7 +84,9 @@ class Pool:
         host = self.width == 1 or (devices.lone_cpu() and count <= _HOST_MEMBERS)
         if host and settings.optimizer is None and self.first.space.size <= _HOST_PARAMETERS:
             self.advance: Any = placement.on_host
+            self.in_turn = _IN_TURN if self.first.work <= compiling.MEDIUM else 1
         else:
+            self.in_turn = 1
             self.advance = functools.partial(
                 placement.on_device, optimizer=settings.optimizer, mesh=self.mesh
             )
@@ -95,7 +100,8 @@ class Pool:
         for stages in plan:
             runs = annealing.restarted(runs, self._optax_memory(runs.descent))
             runs = jax.tree.map(np.array, runs._replace(stage=zeros + stages.first))
-            drain = self._one_by_one if self.width == 1 else self._together
+            alone = self.width == 1 and min(count, self.in_turn) == 1
+            drain = self._one_by_one if alone else self._together
             work = functools.partial(drain, starts.members, runs, stages, doing)
             devices.over_cores(work, count, self._least_share(count), dtype)
         return runs.descent._replace(steps=runs.steps, memory=None)
@@ -143,11 +149,16 @@ class Pool:
         stop: threading.Event,
     ) -> None:
         count = len(members)
+        single = functools.lru_cache(_IN_TURN)(lambda i: self._stacked(np.array([i])))
         while (waiting := share[runs.stage[share] < stages.length]).size and not stop.is_set():
             done = count - np.count_nonzero(stages.unfinished(runs))
             self.report(f"{doing}: {done:,} of {count:,} done", done / count)
-            at = np.resize(waiting[: self.width], self.width)
-            stacked = self._stacked(members[at])
+            if self.width == 1:
+                at = waiting[: self.in_turn]
+                stacked = [single(i) for i in members[at].tolist()]
+            else:
+                at = np.resize(waiting[: self.width], self.width)
+                stacked = [self._stacked(members[at])]
             _store(runs, at, self.advance(stacked, member(runs, at), stages, _BETWEEN_REFILLS))
 
     def _one_by_one(
@@ -164,7 +175,7 @@ class Pool:
             which = f" {at[0] + 1:,} of {len(members):,}" * (len(members) > 1)
             while not stop.is_set():
                 began = time.monotonic()
-                run = self.advance(stacked, run, stages, evaluations)
+                run = self.advance([stacked], run, stages, evaluations)
                 if not stages.unfinished(run)[0]:
                     break
                 self.report(f"{doing}{which}: {_described(run, stages)}")
