@@ -97,7 +97,8 @@ class Discount(Parametric):
 
     def tail_rate(self, t: Array) -> Array:
         """The rate of the geometric series that best stands in for d from `t` on."""
-        return jnp.minimum(self.ratio(t), 1)
+        ratio = self.ratio(t)
+        return jnp.where(ratio > 1, 1, ratio)  # A minimum would halve the gradient at 1.
 
     @property
     def reach(self) -> int | None:

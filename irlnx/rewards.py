@@ -250,7 +250,8 @@ def _named_columns(table: pd.DataFrame, names: list[str] | None) -> tuple[pd.Dat
     own = list(map(str, table.columns))
     if names is None:
         return table, None if table.columns.equals(pd.RangeIndex(len(own))) else own
-    if set(names).isdisjoint(own):
+    in_place = all(new == old or new not in own for new, old in zip(names, own, strict=False))
+    if set(names).isdisjoint(own) or (in_place and len(names) == len(own)):
         return table, names
     for name in names:
         check_choice("column of features", name, own)

@@ -116,6 +116,7 @@ WRITERS = {
     "joined.csv": lambda path: path.write_bytes(
         b"".join(x.to_csv(index=False).encode("utf-8-sig") for x in (TABLE[:2], TABLE[2:]))
     ),
+    "commas.csv": lambda path: path.write_text(TEXT.replace("x", '"a, b, c, d\ne, f, g, h, i"')),
     "lines.csv": lambda path: path.write_text(TEXT.replace("x", '"two,\nlines"')),
 }
 
@@ -141,6 +142,7 @@ def test_files(tmp_path, name):
             R_TABLE.replace('"go"\n"2', '"go"\n"2" 3').replace(' 1 "go', ' "go'),
             "cells than",
         ),
+        ("a.csv", TEXT + '8,1,0,go,"a\n8,2,0,go\n8,3,0,go,b"\n', "quote opens on line 5"),
         ("a.csv.gz", gzip.compress(TEXT.encode())[:-9], "damaged"),
         ("a.xlsx", TEXT, "damaged"),
         ("a.dta", TEXT, "damaged"),

@@ -51,6 +51,16 @@ def test_a_column_of_the_table_that_a_world_was_read_from():
     assert_array_equal(mdp.transition_reward(table.pay).values, table.pay)
     with pytest.raises(InputError, match="does not say which transition"):
         mdp.transition_reward(table.pay[::-1])
+    with pytest.warns(UserWarning, match="taken to be in the order"):
+        mdp.transition_reward(table.pay.sort_index())
+
+
+def test_the_names_of_levels_and_axes_count():
+    mdp, square = MDP.from_dense(np.full((2, 2, 2), 0.5)), pd.DataFrame([[0.0, 1], [2, 3]])
+    for reward in (square.rename_axis("action"), square.rename_axis("action").stack()):
+        assert_array_equal(as_expected_reward(mdp, reward), square.T)
+    with pytest.raises(InputError, match="is indexed by"):
+        as_expected_reward(mdp, square.stack().rename_axis(["state", "next_state"]))
 
 
 def test_starts_and_changes_by_label():
@@ -71,6 +81,7 @@ def test_starts_and_changes_by_label():
 def test_names_that_are_only_partly_columns_are_refused():
     with pytest.raises(InputError, match=r"'lft'. Did you mean 'left'"):
         Linear(FRAME, ["up", "lft"])
+    assert Linear(FRAME, ["up", "right", "down", "west"]).names[-1] == "west"
 
 
 @pytest.mark.parametrize(("world", "data"), [("f4", "f4"), ("f4", "f8"), ("f8", "f4")])

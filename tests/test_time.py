@@ -52,13 +52,17 @@ def test_each_decision_is_scored_at_its_own_step(episodes, seed):
     [
         (rows([0, 2, 3]), SIX, [0, 2, 3]),
         (rows([3, 0, 2]), OPEN, [0, 2, 3]),
-        (rows([2, 3]), SIX, [2, 3]),
         (rows([1, 2, 6]), SIX, [0, 1, 5]),
         (rows([0, 1, 2, 1, 2], [1, 1, 1, 2, 2]), OPEN, [0, 1, 2, 1, 2]),
         (rows([2001, 2002, 2004]), SIX, [0, 1, 3]),
         (rows([0, 1, 2, 3, 6, 7], [1, 1, 1, 1, 2, 2]), SIX, [0, 1, 2, 3, 0, 1]),
         (rows([310, 922, 1350]), SIX, [0, 1, 2]),
         (rows(["30/01/2024", "31/01/2024", "01/02/2024"]), SIX, [0, 1, 2]),
+        (
+            rows(pd.date_range("2024", periods=2)).convert_dtypes(dtype_backend="pyarrow"),
+            SIX,
+            [0, 1],
+        ),
         (rows(["9:59", "10:00", "10:01"]), SIX, [0, 1, 2]),
         (rows(pd.PeriodIndex(["2024-01", "2024-02", "2024-04"], freq="M")), SIX, [0, 1, 3]),
     ],
@@ -70,6 +74,9 @@ def test_steps_are_read_from_the_column(table, mdp, expected):
 @pytest.mark.parametrize(
     ("table", "message", "origin", "expected"),
     [
+        (rows([2, 3]), "taken as the step", 0, [2, 3]),
+        (rows([0, 2, 4]), "taken as the step", 0, [0, 2, 4]),
+        (rows([2001, 2002, 2003], [1, 1, 2]), "starts later", 2001, [0, 1, 2]),
         (rows([1, 2, 3]), "count from 1", 0, [1, 2, 3]),
         (rows([2001, 2002, 2002], [1, 1, 2]), "row 2: .* starts later", 2001, [0, 1, 1]),
         (rows([0, 1, 2, 3], [1, 1, 2, 2]), "row 2: .* taken as the step", "episode", [0, 1, 0, 1]),
@@ -120,7 +127,7 @@ def test_rows_either_side_of_a_gap_are_no_transition():
     remembering = Agent(irlnx.aggregators.Max(), "resolute", expectation="exact")
     with pytest.raises(InputError, match="no decision at time 1"):
         irlnx.log_likelihood(
-            SIX, np.eye(2), remembering, Demonstrations.from_table(rows([0, 2]), SIX, time="time")
+            SIX, np.eye(2), remembering, Demonstrations.from_table(rows([0, 2]), SIX, time_origin=0)
         )
 
 
@@ -137,5 +144,7 @@ def test_marks_of_an_end():
     assert told.terminal.tolist() == [False, True]
     with pytest.raises(InputError, match=r"row 1 is marked .* not terminal"):
         estimate_world(table.assign(next_state=0))
-    log = {"obs": [0] * 7, "acts": [0] * 7, "dones": table.done}
+    log = {"obs": [0] * 7, "acts": [0] * 7, "done": table.done}
     assert Demonstrations.from_trajectories([log], SIX).n_episodes == 3
+    shuffled = table.assign(time=range(7)).iloc[[1, 0, 4, 2, 6, 5, 3]]
+    assert sorted(times(shuffled, time="time", time_origin="episode")) == [0, 0, 0, 1, 1, 1, 2]

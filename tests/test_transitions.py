@@ -86,6 +86,14 @@ def test_second_derivatives_batches_and_bad_probabilities(x64, tmp_path):
     assert irlnx.load(tmp_path / "coin").transitions.probability.tolist() == [0, 1]
 
 
+def test_equal_worlds_give_equal_answers(tmp_path):
+    calm, icy = (envs.gridworld("@.G", {"G": 1.0}, slip=x, horizon=3) for x in (0.2, 0.6))
+    changed = calm.mdp.with_probabilities(icy.mdp.transitions.probability)
+    irlnx.save(tmp_path / "both", [changed, calm.reward])
+    for given in ((changed, calm.reward), irlnx.load(tmp_path / "both"), (icy.mdp, calm.reward)):
+        assert_allclose(irlnx.q_values(*given, SOFT), irlnx.q_values(*pair(icy), SOFT), rtol=1e-6)
+
+
 def test_an_aggregator_recovers_the_weights_of_a_slippery_grid(tmp_path):
     task, agent = SLIPPERY, Agent(aggregators.Max(), **SMOOTH)
     visits = irlnx.occupancy(task.mdp, irlnx.policy(task.mdp, task.reward, agent))

@@ -61,6 +61,18 @@ def test_a_soft_fit_finds_weights_at_which_the_values_exist():
     assert result.converged and abs(result.params["step"] + 3) < 3 * result.stderr["step"] < 0.3
 
 
+def test_the_gradient_in_gamma_and_a_weight_that_no_choice_depends_on(x64):
+    def value(gamma):
+        return irlnx.q_values(ROOM.mdp, ROOM.reward, Agent(D.Exponential(gamma)))[0].max()
+
+    assert_allclose(jax.grad(value)(1.0), (value(1.0) - value(1 - 1e-6)) / 1e-6, rtol=1e-4)
+    demos = irlnx.simulate(0, ROOM.mdp, ROOM.reward, Agent(ONE), 500, steps=50)
+    entered = ROOM.mdp.transition_reward(ROOM.mdp.terminal[ROOM.mdp._target]).expected
+    model = irlnx.rewards.Linear(np.dstack([ROOM.features, entered]), ["step", "goal"])
+    result = irlnx.fit(ROOM.mdp, demos, model, Agent(ONE))
+    assert result.converged and result.table.status.tolist() == ["ok", "not identified"]
+
+
 def test_a_world_too_large_to_factorise(x64):
     task = grid(24, terminal="G")
     value, matrix = np.zeros(task.mdp.n_states), task.mdp.matrix

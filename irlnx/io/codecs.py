@@ -76,25 +76,18 @@ def _labels(kind: str, index: pd.Index) -> Labels:
 def _mdp_fields(mdp: MDP) -> Fields:
     names = ("states", "actions", "terminal", "available", "initial", "horizon")
     rows = {"pair": mdp._pair, "target": mdp._target, "probability": mdp._probability}
-    return {name: getattr(mdp, name) for name in names} | rows | {"rows": mdp._structure.rows}
+    source = {"rows": mdp._structure.rows, "reweighted": mdp._structure.is_reweighted}
+    return {name: getattr(mdp, name) for name in names} | rows | source
 
 
-def _mdp(
-    states: Any,
-    actions: Any,
-    pair: Any,
-    target: Any,
-    probability: Any,
-    rows: Any = None,
-    **rest: Any,
-) -> MDP:
-    shape = (len(states) * len(actions), len(states))
+def _mdp(states: Any, actions: Any, pair: Any, target: Any, probability: Any, **rest: Any) -> MDP:
+    shape, reweighted = (len(states) * len(actions), len(states)), rest.pop("reweighted", False)
     labels = _labels("state", states), _labels("action", actions)
-    # Only `with_probabilities` stores a probability of zero, and its transition must be kept.
-    chances = probability if probability.all() else 1 / np.bincount(pair)[pair]
+    # A reweighted world keeps the transitions whose probability is zero.
+    chances = 1 / np.bincount(pair)[pair] if reweighted else probability
     matrix = sparse.coo_array((chances, (pair, target)), shape)
-    mdp = MDP._build(Entries(matrix, *labels, rows=rows), **rest)
-    return mdp if probability.all() else mdp.with_probabilities(probability)
+    mdp = MDP._build(Entries(matrix, *labels, rows=rest.pop("rows", None)), **rest)
+    return mdp.with_probabilities(probability) if reweighted else mdp
 
 
 def _demos_fields(demos: Demonstrations) -> Fields:

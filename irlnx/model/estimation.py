@@ -140,12 +140,13 @@ def estimate_world(
             (np.ones(len(missing)), (missing, missing // shape[1])), counts.shape
         )
     else:
+        ending_remedy = "pass end='LABEL'" if log.terminated is None else "mark the row as an end"
         for i in np.flatnonzero(np.isin(pair, missing)):
             raise InputError(
                 f"{place(i)}: {pair_name(state_labels, action_labels, pair[i])} is only ever "
                 "an episode's last decision, or the last before a gap, so where it leads is "
                 "unknown. If episodes end there, "
-                "pass end='LABEL'; else add a next_state column, or pass unseen='stay'."
+                f"{ending_remedy}; else add a next_state column, or pass unseen='stay'."
             )
     totals = counts.sum(1)
     mdp = MDP.from_sparse(

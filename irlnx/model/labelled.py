@@ -1,5 +1,6 @@
 """Values that come with labels, put in a world's order. A label always beats a position."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -61,14 +62,20 @@ def from_index(mdp: "MDP", index: pd.Index, rows: np.ndarray, origin: str) -> Or
     if mdp._states.says_nothing(index):
         return Ordered(rows, False)
     names = list(map(column_key, index.names))
-    if index.nlevels == 1 or mdp._states.holds(index[0]):
-        keys = [index.tolist() if index.nlevels > 1 else index]
-    elif index.nlevels > len(KEYS):
-        raise InputError(f"{origin} has {index.nlevels} index levels; use {', '.join(KEYS)}.")
-    else:
-        wanted = KEYS[: index.nlevels]
-        order = map(names.index, wanted) if set(names) == set(wanted) else range(index.nlevels)
-        keys = [index.get_level_values(i) for i in order]
+    whole = index.nlevels == 1 or mdp._states.holds(index[0])
+    wanted = KEYS[: 1 if whole else index.nlevels]
+    if (not whole and index.nlevels > len(KEYS)) or not set(names) & set(KEYS) <= set(wanted):
+        raise InputError(
+            f"{origin} is indexed by {list(index.names)}. Index it by state; by state and action; "
+            "or by state, action and next_state."
+        )
+    unnamed = (i for i, name in enumerate(names) if name not in wanted)
+    order = [names.index(key) if key in names else next(unnamed) for key in wanted]
+    keys = (
+        [index.tolist()]
+        if whole and index.nlevels > 1
+        else list(map(index.get_level_values, order))
+    )
     return from_keys(mdp, keys, rows, origin, lambda row: f"{origin}, row {index[int(row)]}")
 
 
@@ -77,6 +84,8 @@ def table(mdp: "MDP", given: Any) -> Any:
     if isinstance(given, list | tuple) and any(map(_is_table, given)):
         return np.array([table(mdp, x) for x in given])
     if isinstance(given, pd.DataFrame):
+        rows, columns = (column_key(axis.name) for axis in given.axes)
+        given = given.T if rows == "action" or columns == "state" else given
         given = mdp._actions.aligned(mdp._states.aligned(given), 1)
     elif isinstance(given, pd.Series) and given.index.nlevels > 1:
         values, by_transition = _from_series(mdp, given)
@@ -124,10 +133,17 @@ def _by_row_label(mdp: "MDP", series: pd.Series) -> pd.Series:
     """A column of `mdp.transitions`, or of the table that the world was read from, in any order."""
     numbers, index = pd.RangeIndex(len(mdp._pair)), series.index
     source = numbers if mdp._structure.rows is None else mdp._structure.rows
-    if index.equals(numbers) or index.equals(source):
-        return series
     # Were the source in another order than its labels, a number could mean a row of either.
     either = not source.is_monotonic_increasing and source.isin(numbers).all()
+    if either and index.equals(numbers):
+        warnings.warn(
+            "The Series is taken to be in the order of mdp.transitions, which is not that of the "
+            "row labels in the world's table. If it is, pass its .to_numpy(); if not, index it by "
+            "state, action and next_state.",
+            stacklevel=4,
+        )
+    if index.equals(numbers) or index.equals(source):
+        return series
     for labels in (source, numbers) if index.is_unique and not either else ():
         if labels.is_unique and labels.isin(index).all():
             return series.loc[labels]

@@ -259,7 +259,7 @@ class MDP(Node):
         next state.
         """
         values, full = labelled.by_transition(self, reward, "A transition reward")
-        return TransitionReward(values, averaged(self._edges, values), full)
+        return TransitionReward(values, averaged(self._edges, values), full)._made_for(self._edges)
 
     @property
     def _pair(self) -> Any:

@@ -8,10 +8,10 @@ import numpy as np
 
 from irlnx.errors import InputError
 from irlnx.model.mdp import MDP
+from irlnx.tables.episodes import TERMINATED, TRUNCATED
 from irlnx.tables.labels import Labels
 
 _OBSERVATIONS, _ACTIONS = ("obs", "observations"), ("acts", "actions")
-_ENDS = ("dones", "terminals", "timeouts", "terminations", "truncations")
 
 
 def episodes_in(trajectories: Any, mdp: MDP) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -47,8 +47,10 @@ def _field(trajectory: Any, names: Iterable[str]) -> Any:
 def _later_starts(trajectory: Any, states: np.ndarray, mdp: MDP, number: int) -> np.ndarray:
     """The steps that follow a mark of an episode's end, or are not where the last one led."""
     ends = np.zeros(len(states), bool)
-    for name in _ENDS:
-        if (marks := _field(trajectory, [name])) is not None:
+    for name in (*TERMINATED, *TRUNCATED):
+        if np.ndim(
+            marks := _field(trajectory, [name])
+        ):  # One flag says only how the last step ends.
             if np.size(marks) != len(states):
                 raise InputError(f"Trajectory {number} needs one of `{name}` for each action.")
             ends |= np.ravel(marks).astype(bool)

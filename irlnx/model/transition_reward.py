@@ -26,6 +26,11 @@ class TransitionReward(Node):
         """The shape of the expected reward."""
         return self.expected.shape
 
+    def _made_for(self, edges: Edges) -> "TransitionReward":
+        """This reward, noting whose transitions it is for. A copy by JAX forgets that."""
+        vars(self)["_edges"] = edges
+        return self
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.expected, dtype)
 

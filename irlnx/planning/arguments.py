@@ -44,10 +44,20 @@ def _check_transitions(mdp: MDP, reward: TransitionReward) -> None:
 
 
 def _under(mdp: MDP, reward: Any) -> Any:
-    """A transition reward's expectation follows the probabilities that its world is given."""
-    if not (isinstance(reward, TransitionReward) and mdp._structure.is_reweighted):
+    """A transition reward's expectation follows the probabilities of the world it is paid in."""
+    if not isinstance(reward, TransitionReward):
         return reward
-    _check_transitions(mdp, reward)
+    edges: Any = vars(reward).get("_edges")
+    if edges is mdp._edges:
+        return reward
+    if mdp._structure.is_reweighted:
+        _check_transitions(mdp, reward)
+    elif (
+        edges is None
+        or is_traced((edges.pair, mdp._pair))
+        or not (np.array_equal(edges.pair, mdp._pair) and np.array_equal(edges.target, mdp._target))
+    ):
+        return reward
     return mdp.transition_reward(reward.values)
 
 

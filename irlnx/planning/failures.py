@@ -17,7 +17,7 @@ _MESSAGES = {
     Cause.ENDLESS: (
         "The value diverges{which}: with no discounting, the agent goes on gaining or losing for "
         "ever from some state, or for too long to tell in {dtype}. Under backup='soft' each step "
-        "gains entropy too. Give the world a horizon, or discount."
+        "gains entropy too. Give the world a horizon, or discount.{wider}"
     ),
     Cause.OVERFLOW: (
         "The value diverges or overflows {dtype}{which}. Scale the reward down, or discount more."

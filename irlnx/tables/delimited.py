@@ -44,7 +44,9 @@ def read(raw: bytes, path: Path, columns: Sequence[str], optional: Sequence[str]
     frame = _parse(body, header, len(names), used, path)
     lines = text.count(b"\n", start) + (not text.endswith(b"\n")) if b'"' in text else 0
     if len(frame) < lines:
-        frame.index = _first_lines(text[start:], header, path)
+        needed = set(map(column_key, columns))
+        seen = {i: set(frame[i][1:]) for i in used if column_key(names[i]) in needed}
+        frame.index = _first_lines(text[start:], header, seen, path)
     frame = frame.set_axis(frame.index + header.skipped + 1).iloc[1:]
     empty = {i: is_empty(frame[i]) if i in used else _is_blank(frame[i]) for i in frame}
     blank = np.logical_and.reduce(list(empty.values()))
@@ -150,19 +152,24 @@ def _is_blank(first_bytes: pd.Series) -> np.ndarray:
     return np.asarray(first_bytes, "S1").view(np.uint8) <= ord(" ")
 
 
-def _first_lines(body: bytes, header: _Header, path: Path) -> np.ndarray:
+def _first_lines(body: bytes, header: _Header, seen: dict[int, set[str]], path: Path) -> np.ndarray:
     """The line on which each row starts, from the header's, where some cells span several.
 
-    Two stray quotes make one cell of all between them, and its lines then each look like a row.
+    Two stray quotes make one cell of all between them, and its lines then look like rows: each has
+    the header's width, or one has labels that other rows have, as `seen` gives them by column.
     """
     lines, (skipped, delimiter, names) = body.decode().removesuffix("\n").split("\n"), header
     rows, ends = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t"), [0]
+
+    def look_like_rows(span: list[list[str]]) -> bool:
+        long = (cells for cells in span[1:] if len(cells) > max(seen, default=0))
+        known = any(cells[i].strip('" ') in labels for cells in long for i, labels in seen.items())
+        return known or all(len(cells) == len(names) for cells in span)
+
     try:
         for _ in rows:
             span = lines[ends[-1] : rows.line_num]
-            if len(span) > 1 and all(
-                x.count(delimiter) >= len(names) - 1 for x in span if x.strip()
-            ):
+            if len(span) > 1 and look_like_rows([x.split(delimiter) for x in span if x.strip()]):
                 raise csv.Error
             ends.append(rows.line_num)
     except csv.Error:

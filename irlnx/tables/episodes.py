@@ -17,7 +17,7 @@ from irlnx.tables.times import Timing
 Place = Callable[[Any], str]
 """Says where the i-th decision came from."""
 
-_TERMINATED = (
+TERMINATED = (
     "terminated",
     "terminal",
     "terminals",
@@ -26,7 +26,7 @@ _TERMINATED = (
     "done",
     "dones",
 )
-_TRUNCATED = ("truncated", "truncation", "truncations", "timeouts")
+TRUNCATED = ("truncated", "truncation", "truncations", "timeouts")
 """The columns that mark an episode's end, if they hold only yes and no."""
 
 _MISSING = {"NA", "N/A", "NaN", "nan", "."}
@@ -134,28 +134,24 @@ def read_log(
 ) -> Log:
     """The table, with arguments as `Demonstrations.from_table` takes them."""
     named = [action, state, *filter(None, (timing.column, subject))]
-    optional = [episode, "subject", "time", "next_state", *_TERMINATED, *_TRUNCATED]
+    optional = [episode, "subject", "time", "next_state", *TERMINATED, *TRUNCATED]
     table = read_table(source, named if episode == "episode" else [*named, episode], optional)
     spare = {column_key(name) for name in table.other_columns(episode, *named)}
     subject = subject or ("subject" if "subject" in spare else None)
     marks = {
         x: flags
-        for x in (*_TERMINATED, *_TRUNCATED)
+        for x in (*TERMINATED, *TRUNCATED)
         if x in spare and (flags := _flags(table, x)) is not None
     }
+    whose, subjects = (0, None) if subject is None else _distinct(table, subject)
     if marks and episode not in table:
-        ends = np.logical_or.reduce(list(marks.values()))
-        episodes = np.cumsum(ends) - ends
-        names = pd.RangeIndex(episodes[-1] + 1)
+        episodes = _numbered_by_marks(table, list(marks.values()), whose, timing.column)
+        names = pd.RangeIndex(episodes.max() + 1)
     else:
         episodes, names = _distinct(table, episode)
-    owners = EpisodeLabels(names)
-    if subject is not None:
-        whose, subjects = _distinct(table, subject)
-        if episode not in table:  # Subjects may take turns, so each one's marks are counted apart.
-            episodes = pd.Series(ends).groupby(whose).cumsum().to_numpy() - ends
-        episodes, pairs = pd.factorize(whose * len(names) + episodes)
-        owners = EpisodeLabels(names[pairs % len(names)], subjects, pairs // len(names))
+    episodes, pairs = pd.factorize(whose * len(names) + episodes)
+    owner = None if subjects is None else pairs // len(names)
+    owners = EpisodeLabels(names[pairs % len(names)], subjects, owner)
     timing = timing if timing.column or "time" in spare else timing._replace(column=False)
     order, found = times.in_order(table, episodes, timing)
     if np.any(order[1:] < order[:-1]):
@@ -163,6 +159,18 @@ def read_log(
         marks = {name: flags[order] for name, flags in marks.items()}
     time = times.steps(found, episodes, owners.owner, timing, table.place)
     return Log(table, episodes, time, owners, *_ends(table, episodes, marks))
+
+
+def _numbered_by_marks(table: Table, marks: list[np.ndarray], whose: Any, time: Any) -> np.ndarray:
+    """How many of its subject's episodes ended before each row.
+
+    Rows go by a named `time` if it tells them all apart, and else as they stand.
+    """
+    rows = pd.DataFrame({"whose": whose, "ends": np.logical_or.reduce(marks)})
+    if time:
+        timed = rows.assign(time=times.read_times(table, time).values)
+        rows = rows if timed.duplicated(["whose", "time"]).any() else timed.sort_values("time")
+    return (rows.groupby("whose")["ends"].cumsum() - rows["ends"]).sort_index().to_numpy()
 
 
 def _flags(table: Table, column: str) -> np.ndarray | None:
@@ -184,10 +192,10 @@ def _ends(table: Table, episodes: np.ndarray, marks: dict[str, np.ndarray]) -> t
                 "the column means something else, rename it."
             )
     cut = np.logical_or.reduce(
-        [np.zeros(len(table), bool), *(marks[x] for x in _TRUNCATED if x in marks)]
+        [np.zeros(len(table), bool), *(marks[x] for x in TRUNCATED if x in marks)]
     )
     # Where both are given, "done" covers either kind of end and "terminated" only the one.
-    for name in (x for x in _TERMINATED if x in marks):
+    for name in (x for x in TERMINATED if x in marks):
         return marks[name] & ~cut if name.startswith("done") else marks[name], cut
     return None, cut
 

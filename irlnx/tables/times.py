@@ -50,7 +50,7 @@ def read_times(table: Table, column: str) -> Times:
     if isinstance(cells.dtype, pd.PeriodDtype):
         return Times(cells.array.asi8, "numbers")
     if cells.dtype.kind in "mM":
-        return Times(cells.array.asi8, "dates")
+        return Times(pd.Index(cells.to_numpy()).asi8, "dates")
     first = str(cells.iloc[0]).strip()
     if re.match(_DATE, first):
         return Times(read_dates(table, column).asi8, "dates")
@@ -131,14 +131,14 @@ def steps(
         return _whole_numbers(given if shared else own, place)
     late = np.flatnonzero(values[firsts] > least)
     if not fits:
-        if late.size and not running:
+        if late.size and not (running and least <= 1):
             _warn(
                 f"{place(firsts[late[0]])}: this episode starts later than others, and is taken to "
                 f"start at time 0 all the same. If it joined late, pass time_origin={least:.0f}; "
                 "if not, time_origin='episode'."
             )
         return _whole_numbers(own, place)
-    if (running or not (counts_steps or timing.column)) and np.any(given != counted):
+    if (running or not counts_steps or least > 1) and np.any(given != counted):
         _warn(
             f"{place(np.argmax(given != counted))}: the time is taken as the step within the "
             f"horizon. If it is, pass time_origin={int(least == 1)}. {_IGNORE}"

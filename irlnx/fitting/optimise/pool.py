@@ -57,6 +57,15 @@ class Starts(NamedTuple):
     best: Any = np.nan
 
 
+class _Job(NamedTuple):
+    """Descents under way, which are updated in place, and what to call them in a report."""
+
+    members: np.ndarray
+    runs: Run
+    stages: Stages
+    doing: str
+
+
 class Pool:
     """This process's objectives, and how many are evaluated at a time, and where.
 
@@ -102,7 +111,7 @@ class Pool:
             runs = jax.tree.map(np.array, runs._replace(stage=zeros + stages.first))
             alone = self.width == 1 and min(count, self.in_turn) == 1
             drain = self._one_by_one if alone else self._together
-            work = functools.partial(drain, starts.members, runs, stages, doing)
+            work = functools.partial(drain, _Job(starts.members, runs, stages, doing))
             devices.over_cores(work, count, self._least_share(count), dtype)
         return runs.descent._replace(steps=runs.steps, memory=None)
 
@@ -139,15 +148,8 @@ class Pool:
             jax.tree.unflatten(self.structure, leaves), batched, self.first.work * self.width
         )
 
-    def _together(
-        self,
-        members: np.ndarray,
-        runs: Run,
-        stages: Stages,
-        doing: str,
-        share: np.ndarray,
-        stop: threading.Event,
-    ) -> None:
+    def _together(self, job: _Job, share: np.ndarray, stop: threading.Event) -> None:
+        members, runs, stages, doing = job
         count = len(members)
         single = functools.lru_cache(_IN_TURN)(lambda i: self._stacked(np.array([i])))
         while (waiting := share[runs.stage[share] < stages.length]).size and not stop.is_set():
@@ -161,15 +163,8 @@ class Pool:
                 stacked = [self._stacked(members[at])]
             _store(runs, at, self.advance(stacked, member(runs, at), stages, _BETWEEN_REFILLS))
 
-    def _one_by_one(
-        self,
-        members: np.ndarray,
-        runs: Run,
-        stages: Stages,
-        doing: str,
-        share: np.ndarray,
-        stop: threading.Event,
-    ) -> None:
+    def _one_by_one(self, job: _Job, share: np.ndarray, stop: threading.Event) -> None:
+        members, runs, stages, doing = job
         for at in share[:, None]:
             stacked, run, evaluations = self._stacked(members[at]), member(runs, at), 8
             which = f" {at[0] + 1:,} of {len(members):,}" * (len(members) > 1)

@@ -27,7 +27,7 @@ from irlnx.fitting.results import display
 from irlnx.fitting.results.counterfactuals import Counterfactual, warn_if_at_odds
 from irlnx.fitting.results.notes import notes_on
 from irlnx.fitting.specification import Specification
-from irlnx.model import MDP, Agent, Demonstrations
+from irlnx.model import MDP, Agent, Demonstrations, TransitionReward
 from irlnx.progress import Progress
 from irlnx.rewards import RewardModel
 
@@ -120,7 +120,8 @@ class FitResult(display.Summarised):
     def reward(self) -> Any:
         """The fitted reward."""
         with self._spec.settings.precision():
-            return jax.tree.map(np.asarray, self.model(self.params))
+            reward = jax.tree.map(np.asarray, self.model(self.params))
+        return reward._made_for(self.mdp._edges) if isinstance(reward, TransitionReward) else reward
 
     def intervals(
         self,

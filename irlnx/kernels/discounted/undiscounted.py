@@ -28,23 +28,21 @@ _LARGEST_STEPS = {4: 0.02, 8: 1e-3}
 def vanishing_discount(solve: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple[Any, ...]]:
     """`solve`, for rates that may be 1. They are its last argument, and a pytree.
 
-    It returns values first and a `Status` last.
+    It returns values first and a `Status` last. Every array has the batch on its last axis.
     """
 
     def limit(*arguments: Any) -> tuple[Any, ...]:
         *fixed, rates = arguments
         size = jax.tree.leaves(rates)[0].dtype.itemsize
         gaps = jax.tree.map(lambda x: jnp.where(x >= 1, _GAPS[size], 0).astype(x.dtype), rates)
-
-        def at(rates: Any) -> tuple[Any, Any]:
-            values, *rest = solve(*fixed, rates)
-            return values, rest
-
         below = jax.tree.map(jnp.subtract, rates, gaps)
-        values, step, (*rest, status) = jax.jvp(at, (below,), (gaps,), has_aux=True)
-        needed = jnp.stack(jax.tree.leaves(gaps)).any()
-        step = jax.tree.map(lambda x: jnp.where(needed, lax.stop_gradient(x), 0), step)
-        share = relative(stack(step), finite(stack(lax.stop_gradient(values))))
+        values, *rest, status = solve(*fixed, below)
+        step = lax.cond(
+            jnp.concatenate(jax.tree.leaves(gaps)).any(),
+            lambda: jax.jvp(lambda rates: solve(*fixed, rates)[0], (below,), (gaps,))[1],
+            lambda: jax.tree.map(jnp.zeros_like, values),
+        )
+        share = jax.vmap(relative, -1)(*lax.stop_gradient((stack(step), finite(stack(values)))))
         status = status._replace(cause=jnp.where(share > _LARGEST_STEPS[size], 0, status.cause))
         status = status.requiring(share <= _LARGEST_STEPS[size], Cause.ENDLESS)
         return jax.tree.map(jnp.add, values, step), *rest, status

@@ -46,10 +46,12 @@ class BackwardInduction(DiscountSolver):
         last, status = jnp.zeros_like(problem.reward[0]), Status.success(problem.dtype)
         levels = jnp.zeros_like(schedule.ratio)
         if self.lookahead.has_tail:
-            solve: Any = functools.partial(stationary_value, self.world)
+            solve: Any = functools.partial(
+                map_members, functools.partial(stationary_value, self.world)
+            )
             solve = vanishing_discount(solve) if self.lookahead.undiscounted else solve
             rate = problem.discount_at(problem.discount, "tail_rate", end)
-            last, level, status = map_members(solve, problem.backup, problem.reward, rate)
+            last, level, status = solve(problem.backup, problem.reward, rate)
             levels = level * lax.cumprod(schedule.ratio, reverse=True)
 
         def at_time(q: Table, time: Array) -> Any:

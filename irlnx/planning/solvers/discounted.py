@@ -173,8 +173,9 @@ class DiscountSolver(Solver):
             status = Status.success(problem.dtype)
             if lookahead.has_tail:
                 steps = max(steps, len(policy))
-                tail = vanishing_discount(forever) if lookahead.undiscounted else forever
-                last, status = map_members(tail, play(steps)[1], at("tail_rate", steps))
+                tail: Any = functools.partial(map_members, forever)
+                tail = vanishing_discount(tail) if lookahead.undiscounted else tail
+                last, status = tail(play(steps)[1], at("tail_rate", steps))
                 last = at("weight", steps) * last
             return policy_value(world, play, at("weight", jnp.arange(steps)), last), status
 

@@ -1,5 +1,6 @@
 """The stationary equilibrium of a sophisticated agent in a world with cycles and no horizon."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -37,11 +38,10 @@ class StationaryEquilibrium(DiscountSolver):
 
         discounts = self._discounts(problem.agent)
         weights, rates = map(list, zip(*(_weights(problem, *x) for x in discounts), strict=True))
-        limit = any(lookahead.undiscounted for lookahead, _ in discounts)
-        q, best, status = map_members(
-            vanishing_discount(solve) if limit else solve,
-            *(problem.backup, problem.reward, weights, rates),
-        )
+        batched: Any = functools.partial(map_members, solve)
+        if any(lookahead.undiscounted for lookahead, _ in discounts):
+            batched = vanishing_discount(batched)
+        q, best, status = batched(problem.backup, problem.reward, weights, rates)
         return record(Found(q, greedy=lambda: best)), status
 
     @property
