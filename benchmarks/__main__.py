@@ -39,6 +39,7 @@ BENCHMARKS = {
         aggregators.exact_max,
         data.subjects,
         data.large_data,
+        data.wide_file,
         bandwidth.bandwidth,
     )
 }

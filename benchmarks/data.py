@@ -39,6 +39,28 @@ def subjects() -> Iterator[Row]:
     yield compare(work, "loop of fits", ours, theirs, 10, dtype="float64", difference=difference)
 
 
+def wide_file() -> Iterator[Row]:
+    """A million rows with text ids, timestamps, and four unused columns of floats."""
+    rng, rows = np.random.default_rng(0), np.arange(10**6)
+    mdp = irlnx.MDP.from_dense(
+        np.full((3, 2, 3), 1 / 3), states=["a", "b", "c"], actions=["x", "y"]
+    )
+    table = pd.DataFrame(rng.random((len(rows), 4))).assign(
+        subject=[f"user-{x:06x}" for x in rows // 200],
+        episode=[f"visit-{x:08x}" for x in rows // 10],
+        time=pd.date_range("2024", periods=len(rows), freq="7s"),
+        state=rng.choice(mdp.states, len(rows)),
+        action=rng.choice(mdp.actions, len(rows)),
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        table.to_csv(path := Path(scratch, "decisions.csv"), index=False)
+        timings = measure(
+            lambda: Demonstrations.from_table(path, mdp).n_decisions, lambda: len(pd.read_csv(path))
+        )
+    work = "loading a million decisions with text ids and timestamps"
+    yield compare(work, "pandas.read_csv", *timings, 3, faster=False, dtype="text")
+
+
 def large_data() -> Iterator[Row]:
     """100,000 episodes of 100 steps in the 1,024-state grid, with every check on."""
     mdp, reward = grid(32, STEPS), jnp.asarray(noise(1024, 4), jnp.float32)
