@@ -56,6 +56,7 @@ class Problem(NamedTuple):
     demos: object
     sizes: np.ndarray
     start: dict
+    outlier: float
 
     @classmethod
     def draw(cls, seed):
@@ -64,9 +65,10 @@ class Problem(NamedTuple):
         task = irlnx.envs.random_acyclic(seed, depth=DEPTH, width=3, actions=2, features=2)
         source = kind if rng.random() < 0.5 else KINDS[rng.integers(len(KINDS))]
         rate = 10 ** rng.uniform(-2, 1) if source[0] == "k" else rng.uniform(0.1, 1)
-        problem = cls(source, task, None, None, None)
+        problem = cls(source, task, None, None, None, None)
         chances = np.exp(problem.log_policy(np.array([*rng.normal(0, 1.5, 2), rate])[:, None]))
         here = rng.multinomial(int(10 ** rng.uniform(1.3, 3.5)), task.mdp.initial)[:-1]
+        here[0] = 0
         counts, p = np.zeros((DEPTH, *task.mdp.available.shape)), task.mdp.matrix.toarray()
         for t in range(DEPTH):
             counts[t, :-1] = chosen = rng.multinomial(here, chances[t, ..., 0])
@@ -75,7 +77,8 @@ class Problem(NamedTuple):
         start = {kind[0]: 10 ** rng.uniform(-5, 4) if kind[0] == "k" else rng.uniform(0, 1)}
         if rng.random() < 0.5:
             start |= dict(zip(("w0", "w1"), rng.normal(0, 10, 2) / sizes, strict=True))
-        return cls(kind, task, irlnx.Demonstrations.from_counts(counts, task.mdp), sizes, start)
+        demos = irlnx.Demonstrations.from_counts(counts, task.mdp)
+        return cls(kind, task, demos, sizes, start, 10 ** rng.uniform(0, 12))
 
     def log_policy(self, params):
         name, stance, backup = self.kind
@@ -88,7 +91,9 @@ class Problem(NamedTuple):
         """With badly scaled features, and from a poor start."""
         name, stance, backup = self.kind
         family = irlnx.discounts.Hyperbolic if name == "k" else irlnx.discounts.Exponential
-        model = irlnx.rewards.Linear(self.task.features * self.sizes)
+        features = self.task.features * self.sizes
+        features[0, 0, 0] *= self.outlier  # No episode starts in state 0, and none can reach it.
+        model = irlnx.rewards.Linear(features)
         agent = irlnx.Agent(family(0.5), stance, backup=backup)
         return irlnx.fit(
             self.task.mdp, self.demos, model, agent, learn=name, start=self.start, **options

@@ -113,3 +113,13 @@ def test_a_file_of_format_version_1_opens(x64):
     pd.testing.assert_frame_equal(result.table, saved["table"])
     pd.testing.assert_frame_equal(saved["batch"].table, saved["batch table"])
     assert [repr(x) for x in saved["others"]] == saved["reprs"]
+
+
+def test_a_file_of_format_version_2_opens():
+    saved = irlnx.load(ROOT / "tests" / "saved" / "version_2.irlnx")
+    pd.testing.assert_frame_equal(saved["fit"].optima, saved["optima"])
+    assert_allclose(saved["optima"]["gamma"], [0.336426, 0.947640], atol=1e-5)
+    task, world = saved["task"], saved["reweighted"]
+    for model in (*saved["models"], rewards.Linear(task.transition_features)):
+        assert_array_equal(model.bind(task.mdp)(task.weights).values, task.reward.values)
+        assert_array_equal(model.bind(world)(task.weights).values, task.reward.values[::-1])

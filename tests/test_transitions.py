@@ -142,6 +142,9 @@ def test_gymnasium_wrappers_are_applied_or_named():
     assert set(envs.from_gymnasium(scaled).reward.values.round(9)) == {-1, 5}
     with pytest.warns(UserWarning, match="StickyAction"):
         envs.from_gymnasium(wrappers.StickyAction(lake, 0.25))
+
+
+def test_a_fickle_passenger_is_refused_with_the_remedy():
     with pytest.raises(InputError, match="fickle_passenger=False"):
         envs.from_gymnasium(gymnasium.make(TAXI, fickle_passenger=True))
 

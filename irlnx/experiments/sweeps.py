@@ -52,7 +52,8 @@ def run_sweep(config: SweepConfig, out: folder.Folder) -> pd.DataFrame:
             )
             saved |= {_cell_of(row): row for row in folder.read_record(path)["cells"]}
     rows = [saved[cell] for cell in cells]
-    table = pd.DataFrame(rows, columns=columns).replace({"episodes": {"infinite": np.inf}})
+    table = pd.DataFrame(rows, columns=columns)
+    table["episodes"] = [np.inf if x == "infinite" else x for x in table["episodes"]]
     table = table.astype(dict.fromkeys(["episodes", *columns[len(KEYS) + 3 :]], float))
     summary = {
         "cells": len(table),
