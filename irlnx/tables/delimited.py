@@ -7,7 +7,7 @@ import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,7 @@ HEADER_SEARCH = 50
 
 _DELIMITERS = ",;\t| "
 _ENCODINGS = ("utf-8", "cp1252", "utf-16le", "utf-16be")
+_SHORT = 8
 _WORD = re.compile(r"(?!inf|nan|true|false)[a-z]", re.IGNORECASE)
 _ADVICE = "Quote cells that hold the delimiter, and close every quote."
 
@@ -36,12 +37,13 @@ def read(raw: bytes, path: Path, columns: Sequence[str], optional: Sequence[str]
     header = _find_header(text, columns, path)
     body, names = io.BytesIO(text), header.names
     start = sum(map(len, itertools.islice(body, header.skipped)))
-    if _has_row_names(list(itertools.islice(body, 1, HEADER_SEARCH)), header):
+    sample = [x.strip() for x in itertools.islice(body, 1, HEADER_SEARCH) if x.strip()]
+    if _has_row_names(sample, header):
         names = ["", *names]
     wanted = set(map(column_key, names if optional is None else [*columns, *optional]))
     used = [i for i, name in enumerate(names) if name and column_key(name) in wanted]
     body.seek(start)
-    frame = _parse(body, header, len(names), used, path)
+    frame = _parse(body, header, _dtypes(sample, header, len(names), used), path)
     lines = text.count(b"\n", start) + (not text.endswith(b"\n")) if b'"' in text else 0
     if len(frame) < lines:
         needed = set(map(column_key, columns))
@@ -59,7 +61,10 @@ def read(raw: bytes, path: Path, columns: Sequence[str], optional: Sequence[str]
         )
     named = [i for i, name in enumerate(names) if name]
     frame = frame[named].set_axis([names[i] for i in named], axis=1)
-    return Table(frame[~blank] if blank.any() else frame, str(path), "line", header.delimiter)
+    known = {column_key(names[i]): empty[i][~blank] for i in used}
+    return Table(
+        frame[~blank] if blank.any() else frame, str(path), "line", header.delimiter, known
+    )
 
 
 def _as_utf8(raw: bytes, path: Path) -> bytes:
@@ -103,7 +108,6 @@ def _find_header(text: bytes, columns: Sequence[str], path: Path) -> _Header:
 
 def _has_row_names(lines: list[bytes], header: _Header) -> bool:
     """Whether rows begin with a name that has no header cell, as R's write.table has them."""
-    lines = [x.strip() for x in lines if x.strip()]
     rows = [_split(line, header.delimiter) for line in lines]
     if not rows or not all(len(row) == len(header.names) + 1 and row[-1] for row in rows):
         return False
@@ -118,27 +122,32 @@ def _more(header: _Header) -> str:
     return f"{_ADVICE} If the first is a row name, give it a header cell."
 
 
-def _parse(
-    body: io.BytesIO, header: _Header, width: int, used: list[int], path: Path
-) -> pd.DataFrame:
-    """The header and the rows. One spare column catches a trailing delimiter.
+def _dtypes(sample: list[bytes], header: _Header, width: int, used: list[int]) -> list[Any]:
+    """The quickest way to read each column as text, and a spare one for a trailing delimiter.
 
-    An unused cell keeps one byte. A word at its head makes pandas take a column for text, which is
-    quicker than being told to.
+    An unused cell keeps one byte. Short cells, such as labels, make few categories. For long ones
+    it is None, since pandas is quickest left to itself, and the word at their head keeps them text.
     """
-    heads = [*header.names, *[""] * width]
-    kinds = {i: str if i in used else "S1" for i in range(width + 1)}
+    rows = [_split(line, header.delimiter) for line in sample]
+    long = {i for row in rows for i, cell in enumerate(row) if len(cell) > _SHORT}
+    words = {i for i, name in enumerate(header.names) if _WORD.match(name)}
+    kinds = {i: "category" if i not in long else None if i in words else str for i in used}
+    return [kinds.get(i, "S1") for i in range(width + 1)]
+
+
+def _parse(body: io.BytesIO, header: _Header, dtypes: list[Any], path: Path) -> pd.DataFrame:
+    """The header and the rows."""
     try:
         return pd.read_csv(
             body,
             sep=header.delimiter,
             header=None,
-            names=range(width + 1),
-            dtype={i: x for i, x in kinds.items() if x is not str or not _WORD.match(heads[i])},
+            names=range(len(dtypes)),
+            dtype={i: dtype for i, dtype in enumerate(dtypes) if dtype},
             na_filter=False,
             skip_blank_lines=False,
             skipinitialspace=header.delimiter != "\t",
-            low_memory=False,
+            low_memory=all(dtypes),  # In pieces, each would be given a type of its own.
         )
     except pd.errors.ParserError as error:
         if line := re.search(r"in line (\d+)", str(error)):

@@ -206,6 +206,7 @@ def _distinct(table: Table, column: str) -> tuple[np.ndarray, pd.Index]:
     if pd.api.types.is_numeric_dtype(distinct):
         return codes, as_typed(distinct)
     if table.unit == "line":
+        distinct = distinct.astype(str)
         if distinct.str.fullmatch(r"0|[1-9][0-9]{0,17}").all():  # Plain numbers need no spelling.
             return codes, distinct.astype(np.int64)
         if distinct.str.fullmatch(r"[0-9A-Za-z][0-9A-Za-z_:/-]*").all():  # Nor do plain words.

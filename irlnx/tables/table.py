@@ -27,7 +27,7 @@ class Table:
     origin: str
     unit: str = "row"
     delimiter: str = ","
-    _empty: dict[str, np.ndarray] = dataclasses.field(default_factory=dict, init=False)
+    _empty: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -46,13 +46,13 @@ class Table:
 
     def filled(self, column: str) -> np.ndarray:
         """Which of a column's cells are not empty."""
-        if column not in self._empty:
-            self._empty[column] = is_empty(self.cells(column, optional=True))
-        return ~self._empty[column]
+        if (key := column_key(column)) not in self._empty:
+            self._empty[key] = is_empty(self.cells(column, optional=True))
+        return ~self._empty[key]
 
     def only(self, rows: np.ndarray) -> "Table":
         """These rows, given by position or by a mask."""
-        return dataclasses.replace(self, frame=self.frame.iloc[rows])
+        return dataclasses.replace(self, frame=self.frame.iloc[rows], _empty={})
 
     def cells(self, column: str, optional: bool = False) -> pd.Series:
         """A column, none of whose cells may be empty unless they are `optional`."""
@@ -121,6 +121,8 @@ def is_empty(cells: pd.Series) -> np.ndarray:
     if isinstance(cells.dtype, pd.StringDtype):
         return (cells.isna() | (cells == "") | cells.str.isspace()).to_numpy(bool)
     codes, distinct = coded(cells)
+    if isinstance(distinct.dtype, pd.StringDtype):
+        return is_empty(pd.Series(distinct))[codes]
     texts = np.asarray(distinct, object)
     blank = np.array([isinstance(x, str) and not x.strip() for x in texts], bool)
     return (blank | pd.isna(texts))[codes]

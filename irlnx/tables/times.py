@@ -171,7 +171,7 @@ def _whole_numbers(found: np.ndarray, place: Callable[[Any], str]) -> np.ndarray
 
 
 def _are_whole(times: Times) -> bool:
-    return times.kind == "numbers" and not np.any(times.values % 1)
+    return times.kind == "numbers" and np.array_equal(times.values, times.values.round())
 
 
 def _mostly_one(gaps: np.ndarray) -> bool:
