@@ -147,7 +147,12 @@ def profile(
     ax = canvas(
         ax, xlabel=literal([name])[0], ylabel="log-likelihood, less the fit's", title="Profile"
     )
-    ax.plot(heights.index, heights, color=FITTED)
+    # Nothing is known of the stretch between the values round two optima.
+    steps = np.diff(heights.index)
+    gaps = np.flatnonzero((steps > 3 * np.median(steps)) & (len(result.optima) > 1)) + 1
+    ax.plot(
+        *(np.insert(np.asarray(x), gaps, np.nan) for x in (heights.index, heights)), color=FITTED
+    )
     ax.plot(estimate, 0, "o", color=FITTED)
     ax.axhline(-(critical(level) ** 2) / 2, color="0.6", linestyle="--", label=f"{level:.0%} level")
     ax.legend(frameon=False)
