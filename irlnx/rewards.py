@@ -143,6 +143,7 @@ class Linear(_OfFeatures):
     [[2. 3.]]
     """
 
+    features: Any
     names: Any = static(default=None)
 
     def __post_init__(self) -> None:
