@@ -14,6 +14,8 @@ import jaxlib
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
+from irlnx.sharding import on_each_shard
+
 KEPT = 64
 """How many compiled programs are kept. The one that was used longest ago is dropped first."""
 
@@ -94,7 +96,7 @@ def _kept(
 
 @functools.cache
 def _nested(function: Callable[..., Any], static: tuple[str, ...]) -> Callable[..., Any]:
-    return jax.jit(function, static_argnames=static)
+    return jax.jit(on_each_shard(function), static_argnames=static)
 
 
 def _options(work: float, repeated: bool) -> Options:

@@ -1,5 +1,6 @@
 """Where a given policy goes, and what it earns."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from irlnx import compiling, memory
+from irlnx import compiling, memory, sharding
 from irlnx.aggregators import Aggregator
 from irlnx.discounts import Discount
 from irlnx.errors import InputError
@@ -95,8 +96,12 @@ def _values(solver: Solver, policy: Array, reward: Reward, agent: Agent) -> tupl
     return status.nan_if_failed(values), status
 
 
-def _occupancy(
-    world: Dynamics, initial: Float[Array, " S"], policy: Float[Array, "times S A"], steps: int
+def _occupancy(*arguments: Any, steps: int) -> Float[Array, "T S A"]:
+    return sharding.along_batch(functools.partial(_flow, steps), ())(*arguments)
+
+
+def _flow(
+    steps: int, world: Dynamics, initial: Float[Array, " S"], policy: Float[Array, "times S A"]
 ) -> Float[Array, "T S A"]:
     policy = jnp.where(world.terminal, 0, jnp.swapaxes(policy, 1, 2))
 

@@ -8,12 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from irlnx import compiling, memory
+from irlnx import compiling, memory, sharding
 from irlnx.errors import InputError
 from irlnx.kernels import scan
 from irlnx.kernels.status import Status
 from irlnx.model import MDP, Agent, TransitionReward
-from irlnx.planning.arguments import Reward, as_expected_reward, as_reward, dtype_of
+from irlnx.planning.arguments import (
+    Reward,
+    as_expected_reward,
+    as_reward,
+    dtype_of,
+    expected_reward,
+)
 from irlnx.planning.batching import Batch, in_chunks
 from irlnx.planning.failures import raise_if_failed
 from irlnx.planning.select import select_solver
@@ -125,6 +131,14 @@ def _if_in_range(reward: Reward, agent: Agent) -> Reward:
 
 
 def _batched(solver: Solver, data: Any, reward: Reward, agent: Agent, query: Query) -> Any:
+    table, ranges = expected_reward(reward), agent._ranges()
+    leaves = (table, 2), *((x, ranges[name].ndim) for name, x in agent.params.items())
+    axes = sharding.batch_axes(len(Batch.of(reward, agent).shape), *leaves)
+    solve = sharding.along_batch(functools.partial(_in_chunks, query), axes)
+    return solve(solver, data, reward, agent)
+
+
+def _in_chunks(query: Query, solver: Solver, data: Any, reward: Reward, agent: Agent) -> Any:
     def chunk(reward: Reward, agent: Agent) -> Any:
         return jax.tree.map(Batch.of(reward, agent).first, query(solver, data, reward, agent))
 

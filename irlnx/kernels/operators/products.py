@@ -91,7 +91,7 @@ def _multiply(x: Array, *leaves: Any, structure: Any, transposed: bool, rows: in
 
 
 def _shape(x: Any, *_: Any, rows: int, **__: Any) -> Any:
-    return jax.core.ShapedArray((rows, *x.shape[1:]), x.dtype)
+    return x.update(shape=(rows, *x.shape[1:]), weak_type=False)
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
