@@ -29,6 +29,7 @@ from .model import Demonstrations as Demonstrations
 from .model import EstimatedWorld as EstimatedWorld
 from .model import TransitionReward as TransitionReward
 from .model import estimate_world as estimate_world
+from .planning import Rollout as Rollout
 from .planning import Score as Score
 from .planning import Solution as Solution
 from .planning import discounted_occupancy as discounted_occupancy
@@ -37,5 +38,6 @@ from .planning import expected_score as expected_score
 from .planning import occupancy as occupancy
 from .planning import policy as policy
 from .planning import q_values as q_values
+from .planning import rollout as rollout
 from .planning import simulate as simulate
 from .planning import solve as solve

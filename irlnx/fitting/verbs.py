@@ -18,6 +18,7 @@ from irlnx.likelihood import check_data
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.progress import Progress
 from irlnx.rewards import RewardModel
+from irlnx.tables.episodes import EpisodeLabels
 from irlnx.tables.labels import spelling
 
 if TYPE_CHECKING:
@@ -202,7 +203,10 @@ def _batch_specification(
         except InputError as error:
             raise InputError(f"Member {name!r}: {error}") from None
     if all(one.n_episodes for one in members):
-        whole = Demonstrations._joined(members, names)
+        owner = np.arange(len(members)).repeat([one.n_episodes for one in members])
+        whole = Demonstrations._joined(
+            members, EpisodeLabels(pd.RangeIndex(len(owner)), names, owner)
+        )
     else:
         # Counts cannot be joined into episodes. The longest gives the shape of them all.
         longest = max(members, key=lambda one: one._steps)

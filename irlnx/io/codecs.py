@@ -93,6 +93,7 @@ def _mdp(states: Any, actions: Any, pair: Any, target: Any, probability: Any, **
 def _demos_fields(demos: Demonstrations) -> Fields:
     labels = {"states": demos._states.index, "actions": demos._actions.index}
     if demos.n_episodes is None:
+        demos = Demonstrations.concatenate([demos]) if demos._cells is None else demos
         return labels | {"cells": demos._cells, "counts": demos._cell_counts}
     seen, owners = demos._episodes()
     whose = {"episodes": owners.names, "subjects": owners.subjects, "owner": owners.owner}

@@ -11,10 +11,10 @@ from jaxtyping import Float, Integer
 
 from irlnx import memory
 from irlnx.errors import InputError, check_choice
-from irlnx.model.episodes import check_choices, check_steps
+from irlnx.model.episodes import check_choices, check_steps, nan_if_impossible
 from irlnx.model.mdp import MDP
 from irlnx.model.trajectories import episodes_in
-from irlnx.pytree import AnyArray, Node, is_traced, member, static
+from irlnx.pytree import AnyArray, Node, array_module, is_traced, member, static
 from irlnx.tables.episodes import EpisodeLabels, Place, read_log
 from irlnx.tables.labels import Labels
 from irlnx.tables.reader import Source
@@ -35,11 +35,13 @@ class Demonstrations(Node):
 
     Build them with a `from_` method or `irlnx.simulate`. Decisions are counted once, here, so the
     cost of a likelihood does not grow with the data.
+
+    Indexing picks episodes by position: `demos[:100]`, `demos[[3, 1, 4]]` or `demos[mask]`.
     """
 
     _totals: Float[AnyArray, "S A"]
-    _cells: Integer[AnyArray, "3 cells"]
-    _cell_counts: Float[AnyArray, " cells"]
+    _cells: Integer[AnyArray, "3 cells"] | None  # None for traced counts, which are [T, S, A].
+    _cell_counts: Float[AnyArray, "*cells"]
     _decisions: Decisions | None
     _episode_labels: EpisodeLabels | None = static()
     _states: Labels = static()
@@ -151,14 +153,20 @@ class Demonstrations(Node):
 
         Args:
             counts: [T, S, A], and they may be fractions. A policy's `irlnx.occupancy` stands for
-                infinite data, weighted as one episode.
+                infinite data, weighted as one episode. They may be traced, so that one compiled
+                loss serves every data set. Those that would be refused then give NaN.
             mdp: The world.
         """
-        counts = np.asarray(mdp._aligned(counts), np.float64)
+        counts = mdp._aligned(counts)
         if counts.shape[1:] != (mdp.n_states, mdp.n_actions):
             raise InputError(
                 f"counts has shape {counts.shape}; it must be [T, {mdp.n_states}, {mdp.n_actions}]."
             )
+        if is_traced((counts, mdp.available)):
+            counts = nan_if_impossible(mdp, counts)
+            labels = mdp._states, mdp._actions
+            return cls(counts.sum(0), None, counts, None, None, *labels, len(counts))
+        counts = np.asarray(counts, np.float64)
         cells = np.argwhere(counts).T
         weights = counts[tuple(cells)]
         if not weights.size:
@@ -262,25 +270,55 @@ class Demonstrations(Node):
             by = "episode"
         return np.arange(len(owners)) if by == "episode" else owners.owner
 
-    def _only(self, kept: np.ndarray) -> Self:
-        """The episodes that the mask keeps."""
+    def __getitem__(self, episodes: Any) -> Self:
         seen, owners = self._episodes()
-        seen = member(seen, kept[seen.episode])
-        seen = seen._with(episode=(np.cumsum(kept, dtype=np.int32) - 1)[seen.episode])
-        return self._counted(self._states, self._actions, seen, owners.only(np.flatnonzero(kept)))
+        at = np.atleast_1d(np.arange(len(owners))[episodes])
+        if at.ndim > 1 or not at.size:
+            raise InputError(f"Pick a list of at least one of the {len(owners):,} episodes.")
+        starts, ends = np.searchsorted(seen.episode, [at, at + 1])
+        lengths = ends - starts
+        rows = np.repeat(starts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum())
+        seen = member(seen, rows)._with(episode=np.arange(len(at), dtype=np.int32).repeat(lengths))
+        return self._counted(self._states, self._actions, seen, owners.only(at).distinct())
 
     @classmethod
-    def _joined(cls, members: Sequence["Demonstrations"], subjects: pd.Index) -> Self:
-        """All their episodes, with each member as a subject."""
-        seen, each_owners = zip(*(one._episodes() for one in members), strict=True)
+    def concatenate(cls, parts: Iterable["Demonstrations"]) -> Self:
+        """The episodes of several, one after another. A subject's label means one subject in all.
+
+        If that would give two episodes one label, all are numbered afresh. If a part has only
+        counts, so has the result.
+
+        >>> from irlnx import envs
+        >>> episodes = [[("s0", "buy")], [("s0", "home")]]
+        >>> demos = Demonstrations.from_episodes(episodes, envs.gym().mdp)
+        >>> Demonstrations.concatenate([demos, demos[:1]]).to_frame().action.tolist()
+        ['buy', 'home', 'buy']
+        """
+        parts = list(parts)
+        if not parts or not all(isinstance(part, Demonstrations) for part in parts):
+            raise InputError("concatenate takes a list of at least one Demonstrations.")
+        labels = parts[0]._states, parts[0]._actions
+        for i in (i for i, part in enumerate(parts) if (part._states, part._actions) != labels):
+            raise InputError(
+                f"Part {i} has other states or actions than part 0. Build all for one world."
+            )
+        if any(part.n_episodes is None for part in parts):
+            counts: Any = sum(part.counts(max(x._steps for x in parts)) for part in parts)
+            if is_traced(counts):
+                raise InputError("Traced counts are arrays: add them before from_counts.")
+            cells = np.argwhere(counts := np.asarray(counts, np.float64)).T
+            return cls._from_cells(*labels, cells, counts[tuple(cells)])
+        return cls._joined(parts, EpisodeLabels.joined([part._episodes()[1] for part in parts]))
+
+    @classmethod
+    def _joined(cls, parts: Sequence["Demonstrations"], owners: EpisodeLabels) -> Self:
+        """All their episodes, under these labels."""
+        seen, each_owners = zip(*(part._episodes() for part in parts), strict=True)
         sizes = np.array(list(map(len, each_owners)), np.int32)
         firsts = np.cumsum(sizes, dtype=np.int32) - sizes
         shifted = [x._with(episode=x.episode + n) for x, n in zip(seen, firsts, strict=True)]
-        owners = EpisodeLabels(
-            pd.RangeIndex(sizes.sum()), subjects, np.arange(len(sizes)).repeat(sizes)
-        )
         whole = jax.tree.map(lambda *x: np.concatenate(x), *shifted)
-        return cls._counted(members[0]._states, members[0]._actions, whole, owners)
+        return cls._counted(parts[0]._states, parts[0]._actions, whole, owners)
 
     def counts(self, steps: int | None = None) -> Any:
         """How often each action was taken in each state, [S, A]; or by time, [steps, S, A]."""
@@ -290,6 +328,9 @@ class Demonstrations(Node):
         shape = (steps, *self._totals.shape)
         what = f"The counts of {steps:,} steps"
         memory.require(8.0 * steps * self._totals.size, what, "Shorten the horizon.", host=True)
+        if self._cells is None:
+            padding = ((0, steps - self._steps), (0, 0), (0, 0))
+            return array_module(self._cell_counts).pad(self._cell_counts, padding)
         if is_traced(self._cells):
             empty = jnp.zeros(shape, self._cell_counts.dtype)
             return empty.at[tuple(self._cells)].set(self._cell_counts, unique_indices=True)
@@ -299,7 +340,7 @@ class Demonstrations(Node):
 
     def _table(self, steps: int | None, dtype: Any) -> Any:
         """`counts` in the kernels' layout, [(T,) A, S], copied to the device once."""
-        if is_traced(self._cells):
+        if is_traced(self._totals):
             return jnp.swapaxes(self.counts(steps), -1, -2).astype(dtype)
         placed = vars(self).setdefault("_placed", {})
         if (steps, dtype) not in placed:

@@ -1,7 +1,10 @@
 """Checks that observed episodes could have happened in a world."""
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from jax import Array
+from jaxtyping import Float
 
 from irlnx.errors import InputError
 from irlnx.model.mdp import MDP
@@ -26,6 +29,13 @@ def check_choices(
             f"{place(i)}: the episode is longer than the horizon of {mdp.horizon} decisions, "
             f"since this is its time {time[i]}. Raise the horizon, or split the episode."
         )
+
+
+def nan_if_impossible(mdp: MDP, counts: Float[Array, "T S A"]) -> Float[Array, "T S A"]:
+    """Traced counts, cut to the horizon, and all NaN if known ones would have been refused."""
+    offered = mdp.available & (np.arange(len(counts)) < (mdp.horizon or np.inf))[:, None, None]
+    valid = jnp.all(jnp.where(offered, jnp.isfinite(counts) & (counts >= 0), counts == 0))
+    return jnp.where(valid, counts[: mdp.horizon], jnp.nan)
 
 
 def check_steps(

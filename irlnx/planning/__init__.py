@@ -2,10 +2,11 @@
 
 from irlnx.planning.evaluation import discounted_occupancy, evaluate, occupancy
 from irlnx.planning.scores import Score, expected_score
-from irlnx.planning.simulation import simulate
+from irlnx.planning.simulation import Rollout, rollout, simulate
 from irlnx.planning.solution import Solution, policy, q_values, solve
 
 __all__ = [
+    "Rollout",
     "Score",
     "Solution",
     "discounted_occupancy",
@@ -14,6 +15,7 @@ __all__ = [
     "occupancy",
     "policy",
     "q_values",
+    "rollout",
     "simulate",
     "solve",
 ]

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Integer
 from irlnx import compiling
 from irlnx.kernels.operators.storage import Block
 from irlnx.model import MDP
-from irlnx.pytree import AnyArray, Node, static
+from irlnx.pytree import AnyArray, Node, is_traced, static
 
 _MANY_STATES = 4096
 
@@ -29,6 +29,8 @@ class Sampler(Node):
 
     @classmethod
     def of(cls, mdp: MDP) -> "Sampler":
+        if is_traced(mdp._edges):
+            return cls._of_traced(mdp)
         matrix = mdp.matrix
         widths = np.diff(matrix.indptr)
         total = np.concatenate([[0], np.cumsum(matrix.data)])
@@ -37,6 +39,20 @@ class Sampler(Node):
             within[total[1:] == np.repeat(total[matrix.indptr[1:]], widths)] = 1
         halvings = int(widths.max() - 1).bit_length()
         return cls(matrix.indptr, within, matrix.indices, mdp.initial, mdp.terminal, halvings)
+
+    @classmethod
+    def _of_traced(cls, mdp: MDP) -> "Sampler":
+        """The same in JAX. Each row has its own running sum, since float32 could not hold one."""
+
+        def add(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+            return right[0], jnp.where(left[0] == right[0], left[1], 0) + right[1]
+
+        listed = lax.stop_gradient((mdp._pair, mdp._target, mdp._probability))
+        pair, target, probability = lax.sort(listed, num_keys=2)
+        first = jnp.searchsorted(pair, jnp.arange(mdp.available.size + 1))
+        within = lax.associative_scan(add, (pair, probability))[1]
+        within /= within[first[pair + 1] - 1]
+        return cls(first, within, target, mdp.initial, mdp.terminal, mdp.n_states.bit_length())
 
     def start(self, key: Array, count: int) -> Array:
         """First states. One that is terminal would be an episode with nothing to observe."""
@@ -88,15 +104,15 @@ def count_sampler(mdp: MDP, policy: np.ndarray) -> Callable[[np.random.Generator
     return sample
 
 
-def rollout(
+def play(
     key: Array, sampler: Sampler, policy: AnyArray, episodes: int, steps: int
 ) -> tuple[Array, Array, Array]:
     """States, actions and transitions [steps, episodes]. An ended episode stays where it is."""
     work = episodes * steps * policy.shape[-1]
-    return compiling.run(_rollout, key, sampler, policy, work=work, episodes=episodes, steps=steps)
+    return compiling.run(_play, key, sampler, policy, work=work, episodes=episodes, steps=steps)
 
 
-def _rollout(
+def _play(
     key: Array, sampler: Sampler, policy: Array, episodes: int, steps: int
 ) -> tuple[Array, Array, Array]:
     def step(state: Array, now: tuple[Array, Array]) -> tuple[Array, Any]:

@@ -14,7 +14,7 @@ from irlnx.memory import TooLargeError
 from irlnx.model import MDP, Agent, TransitionReward
 from irlnx.planning.arguments import Reward, as_key, as_policy, as_reward, dtype_of
 from irlnx.planning.evaluation import policy_values
-from irlnx.planning.sampling import Sampler, rollout
+from irlnx.planning.sampling import Sampler, play
 from irlnx.planning.select import exact_solver
 from irlnx.pytree import is_traced
 
@@ -82,9 +82,7 @@ def _sampled(
     steps = depth or mdp._structure.lifetime(4) or _PATIENCE
     what = f"{episodes:,} episodes of up to {steps:,} steps"
     memory.require(32.0 * episodes * steps, what, "Lower episodes=, or shorten the horizon.")
-    state, action, edge = rollout(
-        key, Sampler.of(mdp), lax.stop_gradient(policy), episodes, steps + 1
-    )
+    state, action, edge = play(key, Sampler.of(mdp), lax.stop_gradient(policy), episodes, steps + 1)
     live = ~jnp.asarray(mdp.terminal)[state]
     if depth is None and not is_traced(live) and live[-1].any():
         raise InputError(

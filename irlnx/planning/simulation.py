@@ -4,19 +4,48 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from jaxtyping import Bool, Integer
 
 from irlnx import compiling, memory
 from irlnx.errors import InputError, check_count
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.planning.arguments import Reward, as_expected_reward, as_key, episode_length
 from irlnx.planning.running import prepare
-from irlnx.planning.sampling import Sampler, rollout
+from irlnx.planning.sampling import Sampler, play
 from irlnx.planning.select import remembers
 from irlnx.planning.solution import policy, solve
 from irlnx.planning.solvers.exact import ExactPlan
-from irlnx.pytree import is_traced, member
+from irlnx.pytree import AnyArray, Node, array_module, is_traced, member, static
+
+
+class Rollout(Node):
+    """Episodes padded to one length, as `rollout` gives them. Under `vmap`, its axes lead.
+
+    Attributes:
+        state: The position in `mdp.states` of each step's state, and -1 once the episode has ended.
+        action: Likewise, in `mdp.actions`.
+        converged: Whether the agent's solve succeeded. If not, every episode is empty. Outside
+            `jit` it always did.
+    """
+
+    state: Integer[AnyArray, "*batch episodes steps"]
+    action: Integer[AnyArray, "*batch episodes steps"]
+    converged: Bool[AnyArray, "*batch"]
+    _shape: tuple[int, int] = static()
+
+    def counts(self) -> Array:
+        """[..., steps, S, A], as `Demonstrations.from_counts` takes them; NaN if not converged."""
+
+        @functools.partial(jnp.vectorize, signature="(e,t),(e,t),()->(t,s,a)")
+        def count(state: Array, action: Array, converged: Array) -> Array:
+            empty = jnp.zeros((state.shape[1], *self._shape), int)
+            found = empty.at[jnp.arange(len(empty)), state, action].add(state >= 0)
+            return jnp.where(converged, found.astype(float), jnp.nan)
+
+        return count(self.state, self.action, self.converged)
 
 
 def simulate(
@@ -47,40 +76,87 @@ def simulate(
     >>> simulate(0, gym.mdp, gym.reward, naive, 1, greedy=True).to_frame().action.tolist()
     ['buy', 'home']
     """
-    episodes = check_count("episodes", episodes)
     if is_traced((key, mdp, reward, agent)):
-        raise InputError("simulate gives episodes of unequal length, so call it outside jit.")
+        raise InputError(
+            "simulate gives episodes of unequal length. Under jit or vmap use irlnx.rollout."
+        )
+    drawn = _padded(key, mdp, reward, agent, episodes, steps, greedy)
+    live = drawn.state >= 0
+    return Demonstrations._checked(
+        mdp, np.nonzero(live)[0], drawn.state[live], drawn.action[live], str, allow_impossible=True
+    )
+
+
+def rollout(
+    key: Array | int,
+    mdp: MDP,
+    reward: Any,
+    agent: Agent,
+    episodes: int = 1000,
+    *,
+    steps: int | None = None,
+    greedy: bool = False,
+) -> Rollout:
+    """The episodes that `simulate` draws, in arrays of fixed shape, for `jit` and `vmap`.
+
+    The arguments are `simulate`'s. `episodes`, `steps` and `greedy` cannot be traced.
+
+    >>> from irlnx import discounts, envs
+    >>> gym = envs.gym()
+    >>> naive = Agent(discounts.Hyperbolic(k=1.0), stance="naive")
+    >>> draw = jax.jit(lambda key: rollout(key, gym.mdp, gym.reward, naive, 1, greedy=True))
+    >>> print(draw(jax.random.key(0)).action)
+    [[ 0  3 -1]]
+    """
+    return jax.tree.map(jnp.asarray, _padded(key, mdp, reward, agent, episodes, steps, greedy))
+
+
+def _padded(
+    key: Any, mdp: MDP, reward: Any, agent: Agent, episodes: int, steps: int | None, greedy: bool
+) -> Rollout:
+    """In NumPy unless something is traced, so that nothing more is compiled."""
+    episodes = check_count("episodes", episodes)
     if batch := as_expected_reward(mdp, reward).shape[:-2] or agent.batch_shape:
-        raise InputError(f"simulate takes one reward and one agent, not a batch {batch}; pick one.")
+        raise InputError(
+            f"Episodes are drawn for one reward and one agent, not a batch {batch}. Pick one, or "
+            "use jax.vmap and irlnx.rollout."
+        )
     if steps is None and not (mdp.horizon or mdp.depth):
         steps = mdp._structure.lifetime(8)
     steps, key = episode_length(mdp, steps), as_key(key)
     what = f"{episodes:,} episodes of up to {steps:,} steps"
     memory.require(48.0 * episodes * steps, what, "Lower episodes= or steps=.", host=True)
     arguments, sampler = (mdp, reward, agent), Sampler.of(mdp)
-    table = solve(*arguments, steps=steps).greedy if greedy else policy(*arguments, steps=steps)
+    if greedy:
+        solution = solve(*arguments, steps=steps)
+        chances = solution.greedy
+        if is_traced(solution):
+            chances = jnp.where(solution.converged, chances, jnp.nan)
+    else:
+        chances = policy(*arguments, steps=steps)
+    chances = _known(chances).reshape(-1, *mdp.available.shape)
     if remembers(agent):
         solver, reward = prepare(*arguments)
-        work = solver.work() + episodes * steps
         drawn = compiling.run(
             _remembering,
-            key,
-            sampler,
-            solver,
-            reward,
-            agent,
-            work=work,
+            *(key, sampler, solver, reward, agent),
+            work=solver.work() + episodes * steps,
             episodes=episodes,
             greedy=greedy,
         )
     else:
-        by_time = np.asarray(table).reshape(-1, *mdp.available.shape)
-        drawn = rollout(key, sampler, by_time, episodes, steps)[:2]
-    state, action = (np.asarray(x)[:steps].T for x in drawn)
-    live = ~mdp.terminal[state]
-    return Demonstrations._checked(
-        mdp, np.nonzero(live)[0], state[live], action[live], str, allow_impossible=True
-    )
+        drawn = play(key, sampler, chances, episodes, steps)[:2]
+    state, action = (_known(x)[:steps].T for x in drawn)
+    xp = array_module(state)
+    converged = ~xp.isnan(chances).any()
+    live = converged & ~xp.asarray(mdp.terminal)[state]
+    state, action = (xp.where(live, x, -1).astype(np.int32) for x in (state, action))
+    return Rollout(state, action, converged, mdp.available.shape)
+
+
+def _known(array: Any) -> Any:
+    """A NumPy array if its value is known. A draw has no gradient."""
+    return lax.stop_gradient(array) if is_traced(array) else np.asarray(array)
 
 
 def _remembering(

@@ -69,6 +69,28 @@ class EpisodeLabels:
         owner, kept = pd.factorize(self.owner[at])
         return EpisodeLabels(self.names[at], self.subjects[kept], owner)
 
+    def distinct(self) -> "EpisodeLabels":
+        """These labels, or numbers from 0 if two episodes would be written alike."""
+        if not self.frame().astype(str).duplicated().any():
+            return self
+        return dataclasses.replace(self, names=pd.RangeIndex(len(self)))
+
+    @classmethod
+    def joined(cls, parts: list["EpisodeLabels"]) -> "EpisodeLabels":
+        """The labels of several lists of episodes, one after another."""
+        if len({part.subjects is None for part in parts}) > 1:
+            raise InputError(
+                "Some of these demonstrations have subjects and some have none. Add a subject "
+                "column to the to_frame() of those, and read them again with from_table."
+            )
+        both = pd.concat([part.frame() for part in parts])
+        names = pd.Index(both["episode"]).rename(None)
+        if "subject" not in both:
+            return cls(names).distinct()
+        owner = pd.factorize(both["subject"].map(spelling))[0]
+        subjects = pd.Index(both["subject"])[np.unique(owner, return_index=True)[1]]
+        return cls(names, subjects.rename(None), owner).distinct()
+
 
 class Log(NamedTuple):
     """A table of decisions, with its rows in order of episode and then of time.

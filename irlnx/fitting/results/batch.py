@@ -40,11 +40,7 @@ class FitBatch(Mapping[Any, FitResult]):
         if (i := self._places.get(spelling(name))) is None:
             raise KeyError(f"There is no fit for {name!r}. {choices(name, self._names)}")
         (whole,) = self._spec.conditions
-        demos = (
-            self._demos[i]
-            if self._demos
-            else whole.demos._only(whole.demos._groups("subject") == i)
-        )
+        demos = self._demos[i] if self._demos else whole.demos[whole.demos._groups("subject") == i]
         spec = dataclasses.replace(self._spec, conditions=(whole._replace(demos=demos),))
         return FitResult(spec, self._estimates[i])
 
