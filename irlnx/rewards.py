@@ -317,7 +317,8 @@ class Network(_OfFeatures):
         return {"network": Unknown(self._weights)}
 
     def __call__(self, params: Params) -> Any:
-        output = self.trained(params)(self.features)
+        with jax.default_matmul_precision("highest"):  # Accelerators round products by default.
+            output = self.trained(params)(self.features)
         if self._mdp is not None:
             return self._mdp.transition_reward(output.reshape(self._shape))
         output = output.reshape(len(output), -1)

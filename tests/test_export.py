@@ -7,9 +7,10 @@ import pytest
 import irlnx
 from irlnx import Agent, aggregators, envs
 from irlnx import discounts as D
+from irlnx.ambiguity import observed
 from irlnx.fitting.optimise import lbfgs, search
 from irlnx.fitting.specification import Condition, Specification
-from irlnx.planning.sampling import Sampler, rollout
+from irlnx.planning.sampling import Sampler, play
 from irlnx.pytree import cast
 from tests.worlds import grid, skewed, world
 
@@ -52,7 +53,7 @@ def test_evaluation_occupancy_shaping_and_sampling():
     assert_exports(jax.value_and_grad(total), reward.astype(np.float32))
     sampler = Sampler.of(mdp)
     assert_exports(
-        lambda x: rollout(jax.random.key(0), sampler, x, 2, 3), np.ones((1, 9, 3), np.float32)
+        lambda x: play(jax.random.key(0), sampler, x, 2, 3), np.ones((1, 9, 3), np.float32)
     )
 
 
@@ -68,3 +69,26 @@ def test_the_optimiser_and_the_curvature():
 
     assert_exports(step, np.ones(4, np.float32))
     assert_exports(lambda x: objective.curvature(x, True)[:6], np.ones(4, np.float32))
+
+
+def test_a_network_multiplies_at_full_precision():
+    from flax import nnx
+
+    task = envs.random_acyclic(depth=2)
+    model = irlnx.rewards.Network(nnx.Linear(3, 1, rngs=nnx.Rngs(0)), task.features).bind(task.mdp)
+    weights = model.unknowns(task.mdp)["network"].start
+    assert_exports(jax.grad(lambda x: (model({"network": x}) ** 2).sum()), weights)
+
+
+def test_ambiguity_leaves_a_tpu_for_the_host(monkeypatch):
+    places, q_values = [], observed.q_values
+
+    def noted(*arguments, **options):
+        places.append(jax.config.jax_default_device)
+        return q_values(*arguments, **options)
+
+    monkeypatch.setattr(observed, "q_values", noted)
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    gym = envs.gym()
+    assert len(irlnx.ambiguity.null_space(gym.mdp, gym.reward, Agent(D.Hyperbolic(1.0)))) == 3
+    assert set(places) == {jax.local_devices(backend="cpu")[0]}

@@ -2,7 +2,6 @@
 
 import functools
 
-import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +13,17 @@ import irlnx
 from irlnx import Agent, InputError, discounts, envs
 from irlnx.aggregators import Max, Mean, Min, Sharpe, Sum, TopK, Variance
 from irlnx.archives import read_archive
-from irlnx.learning import PPO, TD3, Box, Environment, Gymnasium, MDPSampler, QLearning, train
+from irlnx.learning import (
+    PPO,
+    TD3,
+    Box,
+    Environment,
+    MDPSampler,
+    QLearning,
+    rounds,
+    tabular,
+    train,
+)
 from irlnx.learning.networks import Critic
 from irlnx.learning.spaces import Step
 from irlnx.learning.targets import advantage, as_aggregator, traced_targets
@@ -90,6 +99,26 @@ def on_grid(steps=64_000, **options):
     return train(0, env, EXTREMES, QLearning(exploration=0.8), steps, seeds=2, **options)
 
 
+@pytest.fixture(params=[False, True], ids=["in turn", "in parallel"])
+def either_way(request, monkeypatch):
+    """Q-learning as on a CPU, and as on an accelerator."""
+    monkeypatch.setattr(tabular, "_in_parallel", lambda: request.param)
+    compiled = rounds.advance.__wrapped__, rounds._learn.__wrapped__
+    monkeypatch.setattr(rounds, "advance", jax.jit(lambda *x: compiled[0](*x)))
+    monkeypatch.setattr(rounds, "_learn", compiled[1])
+
+
+def test_steps_of_one_entry_are_pooled():
+    rewards = np.array([1.0, 4.0, 2.0, 9.0], np.float32)
+    each = jax.vmap(lambda r: Variance().update(r, (0.0, 0.0, 0.0)))(rewards)
+    hits, pooled = tabular._pooled(
+        Variance(), jnp.array([7, 3, 7, 7]), jax.tree.map(jnp.asarray, each)
+    )
+    assert hits.tolist() == [3, 1, 3, 3]
+    spread = np.var([1, 2, 9])
+    np.testing.assert_allclose(jax.vmap(Variance().post)(pooled), [spread, 0, spread, spread], 1e-6)
+
+
 def test_q_learning_reaches_the_planner_on_the_grid():
     trained = on_grid()
     planned = irlnx.q_values(GRID.mdp, GRID.reward, Agent(EXTREMES))
@@ -102,7 +131,7 @@ def test_q_learning_reaches_the_planner_on_the_grid():
     assert episodes.demonstrations().n_decisions == episodes.lengths.sum()
 
 
-def test_q_learning_reaches_the_planner_under_chance_and_a_horizon():
+def test_q_learning_reaches_the_planner_under_chance_and_a_horizon(either_way):
     rows = [(0, 1, 1, 0.3), (0, 1, 0, 0.7), (1, 0, 2, 0.5), (0, 0, 1, 1.0), (1, 0, 0, 0.5)]
     table = pd.DataFrame(rows, columns=["state", "action", "next_state", "probability"])
     mdp = irlnx.MDP.from_table(table, terminal=[2], horizon=3)
@@ -200,58 +229,14 @@ def test_a_diverging_critic_stops_training_and_keeps_the_checkpoint(tmp_path, mo
     assert on_stake(checkpoint=tmp_path / "run.irlnx").curve.equals(on_stake().curve)
 
 
-class Dial(gymnasium.Env):
-    """Pays -1 less the distance of its action from 13, and terminates after two steps."""
-
-    observation_space = gymnasium.spaces.Discrete(3)
-
-    def __init__(self, action_space=None):
-        self.action_space = action_space or gymnasium.spaces.Box(10, 14, (1, 1))
-
-    def reset(self, *, seed=None, options=None):
-        self.turn = 0
-        return 0, {}
-
-    def step(self, action):
-        assert action in self.action_space
-        self.turn += 1
-        return self.turn, -1 - abs(action.item() - 13), self.turn == 2, False, {}
-
-
-def test_td3_learns_in_gymnasium_that_an_end_is_not_a_zero():
-    learner = TD3(hidden=(16,), batch=32, memory=500, warmup=128, learning_rate=0.02, tracking=0.1)
-    trained = train(0, Gymnasium(Dial, time_limit=5), Max(), learner, 1280)
-    episodes = trained.episodes(0, 2)
-    assert episodes.lengths.tolist() == [[2, 2]]
-    assert episodes.observations[0, 0].tolist() == np.eye(3).tolist()
-    assert episodes.scores().mean() > -1.2
-    assert trained.curve["predicted"].iloc[-1] == pytest.approx(-1.1, abs=0.3)
-
-
-@pytest.mark.parametrize(("limit", "over"), [("time_limit", False), ("horizon", True)])
-def test_gymnasium_steps_as_it_does_alone(limit, over):
-    pool, alone = Gymnasium("Pendulum-v1", **{limit: 2})._pool(), gymnasium.make("Pendulum-v1")
-    view, _ = pool.start(np.array([[[7, 0]]])), alone.reset(seed=7)
-    for _ in range(2):
-        view, step = pool.step(view, np.array([[[0.5]]]))
-        seen, reward, *_ = alone.step(np.ones(1, np.float32))
-        np.testing.assert_allclose(
-            [*step.after.observation[0, 0], step.reward[0, 0]], [*seen, reward], 1e-6
-        )
-    assert (step.ended.item(), step.over.item(), view.time.item()) == (True, over, 0)
-    np.testing.assert_array_equal(view.observation[0, 0], alone.reset()[0])
-    assert Gymnasium("Pendulum-v1").time_limit == 200
-
-
 def test_a_statistic_with_no_limit_is_warned_of():
     loop = MDPSampler(irlnx.MDP.from_dense([[[1.0]]]), [[1.0]], time_limit=4)
     with pytest.warns(irlnx.ConvergenceWarning, match="has no limit"):
         train(0, loop, Sum(), QLearning(), 1)
-    assert train(0, loop, discounts.Exponential(0.5), QLearning(decay=0), 1).q.item() == 2
+    assert train(0, loop, discounts.Exponential(0.5), QLearning(decay=0), 256).q.item() == 2
 
 
 SAMPLER = MDPSampler(GRID.mdp, GRID.reward)
-SPACES = gymnasium.spaces
 
 
 @pytest.mark.parametrize(
@@ -265,11 +250,6 @@ SPACES = gymnasium.spaces
         (lambda: train(0, SAMPLER, Sum([0.5, 0.9]), PPO(), 1), "not a batch"),
         (lambda: train(0, SAMPLER, TopK(2), PPO(), 1), "fill="),
         (lambda: train(0, SAMPLER, discounts.Hyperbolic(1.0), PPO(), 1), "truncated"),
-        (lambda: Gymnasium(Dial, horizon=2, action_space=SPACES.MultiBinary(2)), "MultiBinary"),
-        (lambda: Gymnasium(Dial, horizon=2, action_space=SPACES.Box(0, np.inf)), "finite bounds"),
-        (lambda: Gymnasium(Dial), "time_limit="),
-        (lambda: Gymnasium(Dial()), "function that makes one"),
-        (lambda: Gymnasium("Pendulm-v1"), "Did you mean"),
         (lambda: MDPSampler(GRID.mdp, np.full((12, 4), np.nan)), "state '0,0'.* is nan"),
         (lambda: Stake(), "needs a bound"),
         (lambda: PPO(trace=1.5), r"trace is 1.5; it must be one number in \[0, 1\]"),

@@ -9,6 +9,7 @@ import numpy as np
 
 from irlnx.ambiguity.linear import NullSpace, null_space, one_reward
 from irlnx.ambiguity.observed import Observation, centred
+from irlnx.ambiguity.precision import in_float64
 from irlnx.ambiguity.shaping import shape, shaping_between, why_not_shapeable
 from irlnx.model import MDP, Agent
 from irlnx.planning import solve
@@ -24,7 +25,7 @@ _SIZES = (0.01, 0.1, 0.5, 2.0, 10.0, 100.0)
 
 
 class Identified:
-    """The rewards under which an agent behaves as it does under `reward`. Use it in x64."""
+    """The rewards under which an agent behaves as it does under `reward`. Use it `in_float64`."""
 
     def __init__(self, mdp: MDP, reward: Any, agent: Agent, steps: int | None) -> None:
         self.mdp, self.agent, self.steps = mdp, agent, steps
@@ -126,7 +127,7 @@ def witness(
     >>> witness(gym.mdp, gym.reward, observed, target).changes_best
     True
     """
-    with jax.enable_x64(True):
+    with in_float64():
         rewards = Identified(mdp, reward, observed, steps)
         start = one_reward(mdp, reward, [target])
         noise = np.random.default_rng(seed).normal(size=(_DIRECTIONS, *start.shape))

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from scipy import linalg
 
 from irlnx.aggregators import Aggregator
 from irlnx.ambiguity.observed import Observation, centred
+from irlnx.ambiguity.precision import in_float64
 from irlnx.errors import InputError
 from irlnx.model import MDP, Agent, TransitionReward
 from irlnx.planning.arguments import as_expected_reward
@@ -83,7 +83,7 @@ def null_space(
     observations = [Observation(*pair, steps) for pair in _paired(mdp, agent)]
     first = observations[0].mdp
     used = np.any([seen.mdp.available for seen in observations], 0)
-    with jax.enable_x64(True):
+    with in_float64():
         point = one_reward(first, reward, [seen.agent for seen in observations], used)
         table = None if features is None else _as_features(features, first, used)
         count = int(used.sum()) if table is None else table.shape[-1]

@@ -3,13 +3,13 @@
 import dataclasses
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
 from irlnx.ambiguity.identified import Identified
+from irlnx.ambiguity.precision import in_float64
 from irlnx.discounts import Discount
 from irlnx.errors import InputError, check_chance
 from irlnx.model import MDP, Agent
@@ -63,7 +63,7 @@ def split(
         gamma: The discount of the classical shaping; by default d(1).
         steps: As for `irlnx.q_values`.
     """
-    with jax.enable_x64(True):
+    with in_float64():
         rewards = Identified(mdp, truth, agent, steps)
         if gamma is None:
             gamma = float(agent.discount(1)) if isinstance(agent.discount, Discount) else 1.0

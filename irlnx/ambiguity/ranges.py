@@ -3,12 +3,12 @@
 import dataclasses
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 
 from irlnx.ambiguity.identified import Identified
 from irlnx.ambiguity.observed import Observation
+from irlnx.ambiguity.precision import in_float64
 from irlnx.discounts import Exponential
 from irlnx.errors import ConvergenceError, InputError, check_chance
 from irlnx.model import MDP, Agent
@@ -77,7 +77,7 @@ def bounds(
         steps: How long a resolute agent is watched in a cyclic world with no horizon.
     """
     target = Agent(Exponential(check_chance("gamma", gamma)))
-    with jax.enable_x64(True), Progress() as report:
+    with in_float64(), Progress() as report:
         rewards = Identified(mdp, reward, agent, steps)
         box = _Box(rewards, low, high, report)
         entries = box.basis[:, mdp.available].T

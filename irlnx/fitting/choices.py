@@ -36,7 +36,8 @@ class _ByName(Node):
     layout: Layout = static()
 
     def __call__(self, params: Float[Array, " P"]) -> Reward:
-        return self.model(self.layout.unpack(params))
+        with jax.default_matmul_precision("highest"):
+            return self.model(self.layout.unpack(params))
 
 
 class _Weighted(Node):

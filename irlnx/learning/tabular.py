@@ -1,6 +1,7 @@
 """Q-learning on a table of statistics."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ from jax import Array, lax
 
 from irlnx.errors import InputError
 from irlnx.kernels.aggregated import aggregation
+from irlnx.kernels.operators.edges import segments
 from irlnx.learning.learner import Clock, Learner, Setup, flat
 from irlnx.learning.spaces import FLOAT, Spaces, Step, View
 from irlnx.learning.targets import average, blend, target
@@ -34,7 +36,8 @@ class QLearning(Learner):
         exploration: The chance of a uniformly random action.
         beta: If given, its other actions are drawn from softmax(beta * Q), instead of the best.
         decay: An entry's n-th step has size n^-decay. 0 suits only deterministic worlds.
-        envs: Copies of the environment for each seed.
+        envs: Copies of the environment for each seed. An accelerator learns from one step of them
+            all at once, and a CPU from each in turn.
         rollout: Steps that each takes between changes of policy.
     """
 
@@ -73,19 +76,41 @@ class QLearning(Learner):
     def _learn(
         self, setup: Setup, learnt: _State, steps: Step, key: Array, clock: Clock
     ) -> tuple[_State, Any]:
-        aggregator = setup.aggregator
+        width = self.envs if _in_parallel() else 1
+        groups = jax.tree.map(lambda x: x.reshape(-1, width, *x.shape[2:]), steps)
+        learnt, updated = lax.scan(functools.partial(self._update, setup), learnt, groups)
+        return learnt, flat(updated)
 
-        def one(learnt: _State, step: Step) -> tuple[_State, Any]:
-            table, visits = learnt
+    def _update(self, setup: Setup, learnt: _State, steps: Step) -> tuple[_State, Any]:
+        """Learn from some steps at once. Those of one entry move it towards their mean target."""
+        aggregator, (table, visits) = setup.aggregator, learnt
+
+        def aim(step: Step) -> Any:
             options = member(table, _row(setup, step.after))
             later = average(aggregator, options, _best(_scores(setup, options, step.after)))
-            at = (*_row(setup, step.before), step.action)
-            visits = visits.at[at].add(1)
-            size = visits[at].astype(FLOAT) ** -self.decay
-            new = blend(aggregator, member(table, at), target(aggregator, step, later), size)
-            return _State(jax.tree.map(lambda x, y: x.at[at].set(y), table, new), visits), new
+            return target(aggregator, step, later)
 
-        return lax.scan(one, learnt, flat(steps))
+        at = (*_row(setup, steps.before), steps.action)
+        entries = jnp.ravel_multi_index(at, visits.shape, mode="clip")
+        hits, targets = _pooled(aggregator, entries, jax.vmap(aim)(steps))
+        visits = visits.at[at].add(1)
+        size = jnp.minimum(hits * visits[at].astype(FLOAT) ** -self.decay, 1)
+        new = jax.vmap(functools.partial(blend, aggregator))(member(table, at), targets, size)
+        return _State(jax.tree.map(lambda x, y: x.at[at].set(y), table, new), visits), new
+
+
+def _in_parallel() -> bool:
+    """Whether all copies' steps are learnt from at once, which saves an accelerator launches."""
+    return jax.default_backend() != "cpu"
+
+
+def _pooled(aggregator: Any, entries: Array, targets: Any) -> tuple[Any, Any]:
+    """For each step, how many share its entry, and their mean target."""
+    if (count := len(entries)) == 1:
+        return 1, targets
+    group = jnp.unique(entries, return_inverse=True, size=count)[1]
+    hits = jnp.bincount(group, length=count)[group].astype(FLOAT)
+    return hits, member(aggregator._mix(segments(1 / hits, targets, group, count, True)), group)
 
 
 def _row(setup: Setup, view: View) -> tuple[Array, Array]:

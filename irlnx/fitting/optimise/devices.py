@@ -22,6 +22,11 @@ def mesh() -> Mesh | None:
     return Mesh(np.array(devices), (AXIS,)) if len(devices) > 1 else None
 
 
+def split(tree: Any, mesh: Mesh | None) -> Any:
+    """`tree` on the device, or with its first axis divided among those of `mesh`."""
+    return jax.device_put(tree, mesh and jax.NamedSharding(mesh, jax.P(AXIS)))
+
+
 def lone_cpu() -> bool:
     """Whether this process computes on one CPU device."""
     return jax.default_backend() == "cpu" and jax.local_device_count() == 1

@@ -73,12 +73,13 @@ def on_device(
 ) -> Run:
     """The same for one of `stacked` in one compiled loop, for L-BFGS or an optax `optimizer`.
 
-    With a `mesh`, each device steps its part of the batch and waits for no other.
+    The result stays on the device. With a `mesh`, each device steps its part of the batch and waits
+    for no other.
     """
     ((objective, batched, work),) = stacked
-    arguments = objective, runs, stages, np.int32(evaluations)
+    arguments = objective, devices.split(runs, mesh), stages, np.int32(evaluations)
     static = {"batched": batched, "optimizer": optimizer, "mesh": mesh}
-    return jax.device_get(compiling.run(_descend, *arguments, work=work, repeated=True, **static))
+    return compiling.run(_descend, *arguments, work=work, repeated=True, **static)
 
 
 def _over_members(function: Any, objective: Objective, batched: Any, *rest: Any) -> Any:

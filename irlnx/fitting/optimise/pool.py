@@ -34,8 +34,12 @@ _HOST_MEMBERS = 256
 _IN_TURN = 16
 """How many small objectives the host evaluates in turn, for one step of them all."""
 
-_BETWEEN_REFILLS = 8
-"""Evaluations between refills of the pool."""
+_BETWEEN_CHECKS = 4
+"""Evaluations between looks at which descents have ended."""
+
+_REFILL_SHARE = 0.25
+"""The share of a pool that must have ended before it is refilled. Until then the optimisers' state
+stays on the device, so each one's is copied a few times at most."""
 
 _BETWEEN_REPORTS = 0.5
 """Seconds for which a lone fit runs before it reports."""
@@ -139,7 +143,7 @@ class Pool:
     def _stacked(self, at: np.ndarray) -> Stacked:
         def chosen(column: Any) -> Any:
             leaf = column[at[0]] if self.width == 1 else np.stack([column[i] for i in at])
-            return cast(leaf, self.settings.dtype, place=self.mesh is None)
+            return devices.split(cast(leaf, self.settings.dtype, place=False), self.mesh)
 
         columns = zip(self.columns, self.differs, strict=True)
         leaves = [chosen(column) if differs else column for column, differs in columns]
@@ -153,15 +157,19 @@ class Pool:
         count = len(members)
         single = functools.lru_cache(_IN_TURN)(lambda i: self._stacked(np.array([i])))
         while (waiting := share[runs.stage[share] < stages.length]).size and not stop.is_set():
-            done = count - np.count_nonzero(stages.unfinished(runs))
-            self.report(f"{doing}: {done:,} of {count:,} done", done / count)
             if self.width == 1:
                 at = waiting[: self.in_turn]
                 stacked = [single(i) for i in members[at].tolist()]
             else:
                 at = np.resize(waiting[: self.width], self.width)
                 stacked = [self._stacked(members[at])]
-            _store(runs, at, self.advance(stacked, member(runs, at), stages, _BETWEEN_REFILLS))
+            some, enough = member(runs, at), _REFILL_SHARE if len(waiting) > len(at) else 1
+            while np.mean(runs.stage[at] == stages.length) < enough and not stop.is_set():
+                done = count - np.count_nonzero(stages.unfinished(runs))
+                self.report(f"{doing}: {done:,} of {count:,} done", done / count)
+                some = self.advance(stacked, some, stages, _BETWEEN_CHECKS)
+                runs.stage[at] = some.stage
+            _store(runs, at, jax.device_get(some))
 
     def _one_by_one(self, job: _Job, share: np.ndarray, stop: threading.Event) -> None:
         members, runs, stages, doing = job
@@ -170,7 +178,7 @@ class Pool:
             which = f" {at[0] + 1:,} of {len(members):,}" * (len(members) > 1)
             while not stop.is_set():
                 began = time.monotonic()
-                run = self.advance([stacked], run, stages, evaluations)
+                run = jax.device_get(self.advance([stacked], run, stages, evaluations))
                 if not stages.unfinished(run)[0]:
                     break
                 self.report(f"{doing}{which}: {_described(run, stages)}")

@@ -1,0 +1,69 @@
+"""Learning in Gymnasium's environments."""
+
+import gymnasium
+import numpy as np
+import pytest
+
+from irlnx import InputError
+from irlnx.aggregators import Max
+from irlnx.learning import TD3, Gymnasium, train
+
+SPACES = gymnasium.spaces
+
+
+class Dial(gymnasium.Env):
+    """Pays -1 less the distance of its action from 13, and terminates after two steps."""
+
+    observation_space = gymnasium.spaces.Discrete(3)
+
+    def __init__(self, action_space=None):
+        self.action_space = action_space or gymnasium.spaces.Box(10, 14, (1, 1))
+
+    def reset(self, *, seed=None, options=None):
+        self.turn = 0
+        return 0, {}
+
+    def step(self, action):
+        assert action in self.action_space
+        self.turn += 1
+        return self.turn, -1 - abs(action.item() - 13), self.turn == 2, False, {}
+
+
+def test_td3_learns_in_gymnasium_that_an_end_is_not_a_zero():
+    learner = TD3(hidden=(16,), batch=32, memory=500, warmup=128, learning_rate=0.02, tracking=0.1)
+    trained = train(0, Gymnasium(Dial, time_limit=5), Max(), learner, 1280)
+    episodes = trained.episodes(0, 2)
+    assert episodes.lengths.tolist() == [[2, 2]]
+    assert episodes.observations[0, 0].tolist() == np.eye(3).tolist()
+    assert episodes.scores().mean() > -1.2
+    assert trained.curve["predicted"].iloc[-1] == pytest.approx(-1.1, abs=0.3)
+
+
+@pytest.mark.parametrize(("limit", "over"), [("time_limit", False), ("horizon", True)])
+def test_gymnasium_steps_as_it_does_alone(limit, over):
+    pool, alone = Gymnasium("Pendulum-v1", **{limit: 2})._pool(), gymnasium.make("Pendulum-v1")
+    view, _ = pool.start(np.array([[[7, 0]]])), alone.reset(seed=7)
+    for _ in range(2):
+        view, step = pool.step(view, np.array([[[0.5]]]))
+        seen, reward, *_ = alone.step(np.ones(1, np.float32))
+        np.testing.assert_allclose(
+            [*step.after.observation[0, 0], step.reward[0, 0]], [*seen, reward], 1e-6
+        )
+    assert (step.ended.item(), step.over.item(), view.time.item()) == (True, over, 0)
+    np.testing.assert_array_equal(view.observation[0, 0], alone.reset()[0])
+    assert Gymnasium("Pendulum-v1").time_limit == 200
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: Gymnasium(Dial, horizon=2, action_space=SPACES.MultiBinary(2)), "MultiBinary"),
+        (lambda: Gymnasium(Dial, horizon=2, action_space=SPACES.Box(0, np.inf)), "finite bounds"),
+        (lambda: Gymnasium(Dial), "time_limit="),
+        (lambda: Gymnasium(Dial()), "function that makes one"),
+        (lambda: Gymnasium("Pendulm-v1"), "Did you mean"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(InputError, match=message):
+        call()
