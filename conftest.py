@@ -1,6 +1,8 @@
 import gc
 import os
-from importlib import metadata
+from importlib import metadata, util
+
+import pytest
 
 # Tests spend most of their time compiling, and their problems are too small to repay optimisation.
 # The quickstart in .ci/installed covers the default settings.
@@ -14,3 +16,26 @@ gc.set_threshold(200_000, 50, 100)
 os.environ.setdefault("MPLBACKEND", "agg")
 # `irlnx run` turns on the persistent cache, and tests must not write to the user's own.
 os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
+
+# A GPU image that is offline may lack these. The tests that need one are then skipped.
+OPTIONAL = ("beartype", "bs4", "gymnasium", "openpyxl", "platformdirs", "pooch", "pydantic")
+ABSENT = [name for name in OPTIONAL if util.find_spec(name) is None]
+
+
+def pytest_configure():
+    if "beartype" not in ABSENT:
+        import jaxtyping
+
+        jaxtyping.install_import_hook("irlnx.kernels", "beartype.beartype")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    for name in ABSENT if report.failed else ():
+        if f"No module named {name!r}" in report.longreprtext:
+            report.outcome, report.longrepr = "skipped", (report.fspath, 0, f"needs {name}")
+    return report
+
+
+pytest_make_collect_report = pytest_runtest_makereport

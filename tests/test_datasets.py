@@ -5,7 +5,6 @@ import threading
 
 import numpy as np
 import pandas as pd
-import pooch
 import pytest
 
 import irlnx
@@ -17,7 +16,7 @@ from irlnx.datasets.dataset import Archive
 @pytest.fixture
 def serve(tmp_path, monkeypatch):
     """Serves a folder on the loopback interface, with an empty cache."""
-    monkeypatch.setattr(pooch, "os_cache", lambda _: tmp_path / "cache")
+    monkeypatch.setattr(pytest.importorskip("pooch"), "os_cache", lambda _: tmp_path / "cache")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     servers = []
 

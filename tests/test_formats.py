@@ -4,7 +4,6 @@ import gc
 import gzip
 import warnings
 
-import gymnasium
 import numpy as np
 import pandas as pd
 import pytest
@@ -58,7 +57,7 @@ def test_state_action_pairs(x64):
 
 
 def test_minari(tmp_path, monkeypatch):
-    minari = pytest.importorskip("minari")
+    minari, gymnasium = map(pytest.importorskip, ("minari", "gymnasium"))
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     lake, steps = gymnasium.make("FrozenLake-v1"), []
     with warnings.catch_warnings(action="ignore"):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import irlnx
-from irlnx import Agent, InputError, aggregators, envs, experiments, learning, memory
+from irlnx import Agent, InputError, aggregators, envs, learning, memory
 from irlnx import discounts as D
 
 HUGE, GYM, AGENT = 10**9, envs.gym(), Agent(D.Hyperbolic(1.0), backup="soft")
@@ -54,7 +54,7 @@ def test_a_size_of_a_billion(monkeypatch, name):
 
 def test_a_sweep_of_a_billion_cells(tmp_path):
     with pytest.raises(InputError, match="cells, and the limit is 10,000,000"):
-        experiments.run("recovery", tmp_path / "out", [f"sweep.seeds={HUGE}"])
+        irlnx.experiments.run("recovery", tmp_path / "out", [f"sweep.seeds={HUGE}"])
     assert not (tmp_path / "out").exists()
 
 

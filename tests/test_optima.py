@@ -12,7 +12,6 @@ from scipy import optimize, special
 import irlnx
 from irlnx import MDP, Agent, Demonstrations, InputError, aggregators, envs
 from irlnx import discounts as D
-from irlnx.experiments import report
 from irlnx.rewards import Linear
 from tests.brute_force import KINDS, Problem
 
@@ -196,6 +195,8 @@ def test_agents_that_tie_share_the_seed():
     scores = {"a": [-0.5, -0.5], "b": [-0.5 + 1e-12, -0.6], "c": [-0.7, -0.7]}
     rows = [(name, *x) for name, each in scores.items() for x in enumerate(each)]
     table = pd.DataFrame(rows, columns=["assumed_agent", "seed", "held_out"])
+    from irlnx.experiments import report
+
     found = report.confusion(table.assign(world="w", true_agent="a", episodes=10))
     assert found.to_numpy().tolist() == [[1.5, 0.5, 0]]
 

@@ -1,6 +1,5 @@
 """Gradients in the transition probabilities, and rewards that depend on the next state."""
 
-import gymnasium
 import jax
 import numpy as np
 import pandas as pd
@@ -137,6 +136,7 @@ def test_epic_between_a_reward_and_its_expectation():
 
 
 def test_gymnasium_wrappers_are_applied_or_named():
+    gymnasium = pytest.importorskip("gymnasium")
     lake, wrappers = gymnasium.make("FrozenLake-v1"), gymnasium.wrappers
     scaled = wrappers.ClipReward(wrappers.TransformReward(lake, lambda r: 10 * r - 1), -5, 5)
     assert set(envs.from_gymnasium(scaled).reward.values.round(9)) == {-1, 5}
@@ -145,11 +145,10 @@ def test_gymnasium_wrappers_are_applied_or_named():
 
 
 def test_a_fickle_passenger_is_refused_with_the_remedy():
+    gymnasium = pytest.importorskip("gymnasium")
+    taxi = max(name for name in gymnasium.registry if name.startswith("Taxi"))
     with pytest.raises(InputError, match="fickle_passenger=False"):
-        envs.from_gymnasium(gymnasium.make(TAXI, fickle_passenger=True))
-
-
-TAXI = max(name for name in gymnasium.registry if name.startswith("Taxi"))
+        envs.from_gymnasium(gymnasium.make(taxi, fickle_passenger=True))
 
 
 def test_no_start_has_probability_zero_in_a_large_world():

@@ -35,8 +35,8 @@ def from_gymnasium(env: Any, *, horizon: int | None = None) -> Task:
     if isinstance(env, str):
         try:
             import gymnasium
-        except ImportError:
-            raise InputError("This needs Gymnasium: pip install 'irlnx[gymnasium]'.") from None
+        except ImportError as error:
+            raise InputError("This needs Gymnasium: pip install 'irlnx[gymnasium]'.") from error
         try:
             env = gymnasium.make(env)
         except gymnasium.error.Error as error:

@@ -35,10 +35,10 @@ class Gymnasium:
     ) -> None:
         try:
             import gymnasium
-        except ImportError:
+        except ImportError as error:
             raise InputError(
                 "Gymnasium is not installed: pip install 'irlnx[gymnasium]'."
-            ) from None
+            ) from error
         if isinstance(source, str):
             # The pool keeps the time itself.
             self._make = functools.partial(gymnasium.make, source, max_episode_steps=-1, **options)
