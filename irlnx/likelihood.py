@@ -1,14 +1,16 @@
 """The Boltzmann likelihood of observed decisions."""
 
+import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
 from irlnx.errors import InputError
-from irlnx.kernels.actions import Table, each, highest, mean, split_like
-from irlnx.kernels.backups import log_softmax
+from irlnx.kernels.actions import Table, each, highest, map_actions, mean, split_like
+from irlnx.kernels.operators.storage import widen
 from irlnx.kernels.status import Status
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.planning.arguments import Reward, dtype_of
@@ -58,19 +60,26 @@ def check_data(mdp: MDP, demos: Demonstrations) -> None:
 
 def total_log_probability(
     solver: Solver, counts: Float[Array, "*T A S"], reward: Reward, agent: Agent
-) -> tuple[Float[Array, " B"], Status]:
+) -> tuple[Float[Array, "*B"], Status]:
     """Each member's log-likelihood of `counts`, and NaN where the solve failed."""
 
+    def seen(like: Table, time: Array | None) -> Table:
+        # Each action is sliced by itself: XLA does not vectorise slices of a dynamic slice.
+        by_action = split_like(like, jnp.moveaxis(counts, -2, 0))
+        return map_actions(lambda x: widen(x if time is None else x[time], like[0].ndim), by_action)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)  # Or a gradient would copy the counts.
+    def weighted(log_policy: Table, time: Array | None) -> Array:
+        return mean(seen(log_policy, time), log_policy)
+
     def observe(now: QAtTime) -> Array:
-        seen = counts if now.time is None else counts[now.time]
-        seen = split_like(now.q, seen[..., None])
-        total = mean(seen, log_softmax(now.q, now.beta))
-        return (
-            total if now.ruled_out is None else jnp.where(_impossible(seen, now), -jnp.inf, total)
-        )
+        total = weighted(now.softmax.log_policy, now.time)
+        if now.ruled_out is None:
+            return total
+        return jnp.where(_impossible(seen(now.ruled_out, now.time), now), -jnp.inf, total)
 
     terms, status = solver.solve(reward, agent, observe)
-    return status.nan_if_failed(jnp.sum(terms, range(terms.ndim - 1))), status
+    return status.nan_if_failed(jnp.sum(terms, range(terms.ndim - status.cause.ndim))), status
 
 
 def _impossible(seen: Table, now: QAtTime) -> Array:

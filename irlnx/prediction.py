@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 
 from irlnx.kernels.actions import stack
-from irlnx.kernels.backups import softmax
 from irlnx.kernels.status import Status
 from irlnx.likelihood import check_data
 from irlnx.model import MDP, Agent, Demonstrations
@@ -59,6 +58,6 @@ def by_decision(mdp: MDP, reward: Any, agent: Agent, demos: Demonstrations) -> p
 
 def _tables(solver: Solver, _: None, reward: Reward, agent: Agent) -> tuple[dict[str, Any], Status]:
     def observe(now: QAtTime) -> dict[str, Any]:
-        return {"probability": stack(softmax(now.q, now.beta), 1), "q": stack(now.full_q(), 1)}
+        return {"probability": stack(now.softmax.policy, 1), "q": stack(now.full_q(), 1)}
 
     return solver.solve(reward, agent, observe)

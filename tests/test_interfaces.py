@@ -113,7 +113,7 @@ def test_a_solver_takes_an_expectation_that_is_not_linear(x64, layered):
     for _ in range(mdp.depth):
         q = reward - np.log(p @ np.exp(-0.9 * value))
         value = special.logsumexp(q, 1) * ~mdp.terminal
-    assert_allclose(found[:-1, :, 0], q[:-1])
+    assert_allclose(found[:-1], q[:-1])
 
 
 def test_the_status_names_each_members_cause():

@@ -15,9 +15,10 @@ from irlnx.compiling import compiled
 from irlnx.discounts import Discount, Exponential
 from irlnx.errors import InputError
 from irlnx.kernels.actions import Table, each, stack, total
-from irlnx.kernels.backups import finite, log_softmax
+from irlnx.kernels.backups import finite
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.fixed_points import tolerance
+from irlnx.kernels.softmax import Softmax
 from irlnx.kernels.status import Status
 from irlnx.model import MDP, Agent, TransitionReward
 from irlnx.parameters import broadcast_batches
@@ -249,7 +250,7 @@ def _as_given(q: Table, beta: Array) -> Table:
 
 @_inversion
 def _normalised(q: Table, beta: Array) -> Table:
-    return each(lambda x: x / beta, log_softmax(q, beta))
+    return each(lambda x: x / beta, Softmax.of(q, beta).log_policy)
 
 
 @_inversion

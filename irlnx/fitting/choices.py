@@ -13,7 +13,7 @@ from irlnx.fitting.inference.curvature import Curvature, differentiate, gram
 from irlnx.fitting.objective import LARGEST_BATCH, Objective
 from irlnx.fitting.parameters import Layout
 from irlnx.kernels.actions import stack
-from irlnx.kernels.backups import finite, log_softmax
+from irlnx.kernels.backups import finite
 from irlnx.likelihood import total_log_probability
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.planning.arguments import Reward
@@ -126,8 +126,8 @@ class ChoiceModel(Node):
         """log pi and beta * Q, shaped like its counts."""
 
         def observe(now: QAtTime) -> tuple[Array, Array]:
-            log_policy = stack(log_softmax(now.q, now.beta))
-            return log_policy[..., 0], (now.beta * finite(stack(now.q)))[..., 0]
+            log_policy = stack(now.softmax.log_policy)
+            return log_policy, now.beta * finite(stack(now.q.table))
 
         return self.solver.solve(*self.reward_and_agent(params), observe)[0]
 
@@ -173,7 +173,7 @@ class ChoiceLikelihood(Objective):
 
     def log_likelihood(self, params: Float[Array, " P"]) -> Float[Array, ""]:
         totals = [
-            total_log_probability(model.solver, counts, *model.reward_and_agent(params))[0][0]
+            total_log_probability(model.solver, counts, *model.reward_and_agent(params))[0]
             for model, counts in self._with_their_counts()
         ]
         return sum(totals[1:], totals[0])

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from irlnx.kernels.actions import Table, each, highest, mean, total
+from irlnx.kernels.softmax import ActionValues
 from irlnx.pytree import Node
 
 
@@ -42,34 +43,6 @@ def greedy(q: Table, reward: Table) -> Table:
     slacks = each(slack, q, reward)
     floor = highest(each(jnp.subtract, q, slacks))
     return normalised(each(lambda x, slack: (x + slack >= floor).astype(x.dtype), q, slacks))
-
-
-@jax.custom_jvp
-def _floored(gap: Array) -> Array:
-    """A finite stand-in for -inf. Its odds are still zero, so no derivative needs a mask."""
-    return jnp.maximum(gap, -(float(jnp.finfo(gap.dtype).max) ** (1 / 3)))
-
-
-_floored.defjvp(lambda primals, tangents: (_floored(*primals), tangents[0]))
-
-
-def _odds(q: Table, beta: Array) -> tuple[Array, Table, Table]:
-    """max Q, each action's gap below it, and exp(beta * gap)."""
-    top = lax.stop_gradient(highest(q))
-    gaps = each(lambda x: _floored(x - top), q)
-    return top, gaps, each(lambda gap: jnp.exp(beta * gap), gaps)
-
-
-def softmax(q: Table, beta: Array) -> Table:
-    """softmax(beta * q)."""
-    return normalised(_odds(q, beta)[2])
-
-
-def log_softmax(q: Table, beta: Array) -> Table:
-    """log softmax(beta * q), and hugely negative but finite where an action is not allowed."""
-    _, gaps, odds = _odds(q, beta)
-    level = jnp.log(total(odds))
-    return each(lambda gap: beta * gap - level, gaps)
 
 
 @jax.custom_jvp
@@ -110,23 +83,21 @@ class Backup(Node):
         beta: The inverse temperature of choices.
         smooth: Whether the policy is a smooth function of Q.
         convex: Whether V is monotone and convex in Q, so that Newton's method always converges.
-        recomputed: Whether a gradient should recompute the backup, rather than store its terms.
     """
 
     beta: Float[Array, "*#B"]
     smooth: ClassVar[bool] = True
     convex: ClassVar[bool] = True
-    recomputed: ClassVar[bool] = True
 
-    def value(self, q: Table) -> Array:
+    def value(self, q: ActionValues) -> Array:
         """V from Q."""
         raise NotImplementedError
 
-    def policy(self, q: Table, reward: Table) -> Table:
+    def policy(self, q: ActionValues, reward: Table) -> Table:
         """The later self's policy. `reward` sets the scale on which ties are judged."""
-        return softmax(q, self.beta)
+        return q.softmax(self.beta).policy
 
-    def play(self, q: Table, reward: Table) -> tuple[Table, Array]:
+    def play(self, q: ActionValues, reward: Table) -> tuple[Table, Array]:
         """The policy, and what it is expected to collect in this one step."""
         policy = self.policy(q, reward)
         return policy, mean(policy, each(finite, reward))
@@ -144,13 +115,12 @@ class Max(Backup):
     """V = max Q. The later self plays uniformly among its best actions."""
 
     smooth: ClassVar[bool] = False
-    recomputed: ClassVar[bool] = False
 
-    def value(self, q: Table) -> Array:
-        return maximum(q)
+    def value(self, q: ActionValues) -> Array:
+        return maximum(q.table)
 
-    def policy(self, q: Table, reward: Table) -> Table:
-        return greedy(q, reward)
+    def policy(self, q: ActionValues, reward: Table) -> Table:
+        return greedy(q.table, reward)
 
     def smoothed(self, temperature: Array) -> Backup:
         return Soft(self.beta / temperature)
@@ -165,22 +135,21 @@ class Boltzmann(Backup):
 
     convex: ClassVar[bool] = False
 
-    def value(self, q: Table) -> Array:
-        top, gaps, odds = _odds(q, self.beta)
-        return top + mean(odds, gaps) / total(odds)
+    def value(self, q: ActionValues) -> Array:
+        top, logits, _, policy = q.softmax(self.beta)
+        return top + mean(policy, logits) / self.beta
 
 
 class Soft(Backup):
     """V = logsumexp(beta * Q) / beta: `Boltzmann`, with a bonus of entropy / beta."""
 
-    def value(self, q: Table) -> Array:
-        top, _, odds = _odds(q, self.beta)
-        return top + jnp.log(total(odds)) / self.beta
+    def value(self, q: ActionValues) -> Array:
+        top, _, log_total, _ = q.softmax(self.beta)
+        return top + log_total / self.beta
 
-    def play(self, q: Table, reward: Table) -> tuple[Table, Array]:
-        _, gaps, odds = _odds(q, self.beta)
-        policy = normalised(odds)
-        bonus = jnp.log(total(odds)) / self.beta - mean(policy, gaps)
+    def play(self, q: ActionValues, reward: Table) -> tuple[Table, Array]:
+        _, logits, log_total, policy = q.softmax(self.beta)
+        bonus = (log_total - mean(policy, logits)) / self.beta
         return policy, mean(policy, each(finite, reward)) + bonus
 
 
@@ -190,14 +159,14 @@ class MaxWhere(Backup):
     condition: Bool[Array, "..."]
     otherwise: Backup
 
-    def value(self, q: Table) -> Array:
+    def value(self, q: ActionValues) -> Array:
         if isinstance(self.otherwise, Max):
-            return maximum(q)
-        return jnp.where(self.condition, maximum(q), self.otherwise.value(q))
+            return maximum(q.table)
+        return jnp.where(self.condition, maximum(q.table), self.otherwise.value(q))
 
-    def policy(self, q: Table, reward: Table) -> Table:
+    def policy(self, q: ActionValues, reward: Table) -> Table:
         return self.play(q, reward)[0]
 
-    def play(self, q: Table, reward: Table) -> tuple[Table, Array]:
+    def play(self, q: ActionValues, reward: Table) -> tuple[Table, Array]:
         both = Max(self.beta).play(q, reward), self.otherwise.play(q, reward)
         return jax.tree.map(functools.partial(jnp.where, self.condition), *both)

@@ -11,6 +11,9 @@ from jax import lax
 BUDGET = 2**30
 """Bytes that reverse mode may keep before the scan is checkpointed."""
 
+CACHED = 2**26
+"""Bytes of steps' inner terms beyond which computing them again is quicker than keeping them."""
+
 USUAL = 3
 """About how many arrays of the carry's size a step keeps, for each action that it looks at."""
 
@@ -24,12 +27,14 @@ def scan(
     which costs one more forward pass.
     """
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(carry))
+    if kept > 2 and length * size * kept > CACHED:
+        step = jax.checkpoint(step, prevent_cse=False)
     if length < 4 or length * size * kept <= BUDGET:
         return lax.scan(step, carry, xs, length, reverse=True)
 
     block = math.isqrt(length)
-    n_blocks, rest = divmod(length, block)
     step = jax.checkpoint(step, prevent_cse=False)
+    n_blocks, rest = divmod(length, block)
 
     @jax.checkpoint
     def run_block(carry: Any, xs: Any) -> tuple[Any, Any]:

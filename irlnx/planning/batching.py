@@ -30,29 +30,34 @@ class Batch(NamedTuple):
         """B, the number of members."""
         return math.prod(self.shape)
 
+    @property
+    def axis(self) -> tuple[int, ...]:
+        """The kernels' last axis. One member has none, since XLA would vectorise along it."""
+        return () if self.size == 1 else (self.size,)
+
     def last(self, x: Array, ndim: int) -> Array:
         """From [*batch, *rest] to [*reversed(rest), B], where `rest` has `ndim` axes.
 
-        An `x` with no batch axes gets a last axis of 1.
+        An `x` with no batch axes gets a last axis of 1, if the kernels have that axis.
         """
         rest = x.shape[x.ndim - ndim :]
+        if not self.axis:
+            return x.reshape(rest).T
         if x.ndim > ndim:
             x = jnp.broadcast_to(x, self.shape + rest)
         return x.reshape(math.prod(x.shape[: x.ndim - ndim]), *rest).T
 
     def first(self, x: Array) -> Array:
         """From [*rest, B] to [*batch, *rest]."""
-        return jnp.moveaxis(x, -1, 0).reshape(self.shape + x.shape[:-1])
+        x = jnp.moveaxis(x, -1, 0) if self.axis else x
+        return jnp.reshape(x, self.shape + jnp.shape(x)[len(self.axis) :])
 
-
-def map_members(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function` of each member along the last axis, for kernels that take one at a time."""
-    count = max(leaf.shape[-1] for leaf in jax.tree.leaves(arguments))
-    if count == 1:
-        result = function(*member(arguments, (..., 0)))
-        return jax.tree.map(lambda x: jnp.asarray(x)[..., None], result)
-    full = jax.tree.map(lambda x: jnp.broadcast_to(x, (*x.shape[:-1], count)), arguments)
-    return jax.vmap(function, in_axes=-1, out_axes=-1)(*full)
+    def map(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`function` of each member, for kernels that take one at a time."""
+        if not self.axis:
+            return function(*arguments)
+        full = jax.tree.map(lambda x: jnp.broadcast_to(x, x.shape[:-1] + self.axis), arguments)
+        return jax.vmap(function, in_axes=-1, out_axes=-1)(*full)
 
 
 def in_chunks(

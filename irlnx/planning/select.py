@@ -14,7 +14,12 @@ from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.planning.lookahead import Lookahead
 from irlnx.planning.solvers import exact, histories, offsets
 from irlnx.planning.solvers.acyclic import AcyclicInduction
-from irlnx.planning.solvers.backward import BackwardInduction, OffsetInduction, ResoluteInduction
+from irlnx.planning.solvers.backward import (
+    BackwardInduction,
+    OffsetInduction,
+    Replanning,
+    ResoluteInduction,
+)
 from irlnx.planning.solvers.base import Solver
 from irlnx.planning.solvers.discounted import as_discounting
 from irlnx.planning.solvers.stationary import StationaryEquilibrium
@@ -98,8 +103,11 @@ def _for_discount(mdp: MDP, agent: Any, dtype: Any, steps: int | None) -> Solver
     layered = fields[0].expectation.layers is not None and agent.discount.geometric_from is not None
     if one_plan and (has_horizon or not layered):
         return BackwardInduction(*fields, has_horizon)
-    if has_horizon:
-        return OffsetInduction(*fields, _offsets(agent, *fields[-2:], dtype))
+    if mdp.horizon is not None:
+        carried = _offsets(agent, *fields[-2:], dtype)
+        if isinstance(carried, offsets.NaiveOffsets) and 2 < mdp.horizon < 2 * carried.count:
+            return Replanning(*fields)
+        return OffsetInduction(*fields, carried)
     return (
         StationaryEquilibrium(*fields) if mdp.depth is None else acyclic_solver(mdp, agent, dtype)
     )

@@ -18,7 +18,7 @@ from irlnx.planning.sampling import Sampler, play
 from irlnx.planning.select import remembers
 from irlnx.planning.solution import policy, solve
 from irlnx.planning.solvers.exact import ExactPlan
-from irlnx.pytree import AnyArray, Node, array_module, is_traced, member, static
+from irlnx.pytree import AnyArray, Node, array_module, is_traced, static
 
 
 class Rollout(Node):
@@ -170,4 +170,4 @@ def _remembering(
 ) -> tuple[Array, Array]:
     first, rest = jax.random.split(key)
     sample = functools.partial(solver.sample, rest, sampler.start(first, episodes), greedy)
-    return member(solver.over_batch(sample, reward, agent), (..., 0))
+    return solver.over_batch(sample, reward, agent)

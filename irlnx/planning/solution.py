@@ -7,7 +7,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Integer
 
 from irlnx.kernels.actions import Table, stack
-from irlnx.kernels.backups import softmax
+from irlnx.kernels.operators.storage import widen
 from irlnx.kernels.status import Status
 from irlnx.model import MDP, Agent
 from irlnx.planning.arguments import Reward
@@ -120,22 +120,21 @@ def _q(solver: Solver, _: None, reward: Reward, agent: Agent) -> tuple[Array, St
 
 
 def _policy(solver: Solver, _: None, reward: Reward, agent: Agent) -> tuple[Array, Status]:
-    found, status = solver.solve(
-        reward, agent, lambda now: _array(solver, softmax(now.q, now.beta))
-    )
+    found, status = solver.solve(reward, agent, lambda now: _array(solver, now.softmax.policy))
     return status.nan_if_failed(found), status
 
 
 def _solution(solver: Solver, _: None, reward: Reward, agent: Agent) -> tuple[Solution, Status]:
     def observe(now: QAtTime) -> list[Array]:
-        policies = softmax(now.q, now.beta), now.greedy()
+        policies = now.softmax.policy, now.greedy()
         return [_array(solver, now.full_q(), 0), *(_array(solver, x) for x in policies)]
 
     (q, noisy, greedy), status = solver.solve(reward, agent, observe)
     return Solution(q, noisy, greedy, status.converged, status.residual, status.steps), status
 
 
-def _array(solver: Solver, table: Table, ended: float | None = None) -> Float[Array, "S A B"]:
+def _array(solver: Solver, table: Table, ended: float | None = None) -> Float[Array, "S A *B"]:
     """A table as an array, with `ended` in terminal states: by default, a uniform policy."""
     ended = 1 / solver.world.n_actions if ended is None else ended
-    return jnp.where(solver.world.terminal[:, None, None], ended, stack(table, 1))
+    array = stack(table, 1)
+    return jnp.where(widen(solver.world.terminal, array.ndim), ended, array)

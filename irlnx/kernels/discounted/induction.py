@@ -8,22 +8,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
-from irlnx.kernels.actions import Table, each, from_scan
+from irlnx.kernels.actions import Table, each, from_scan, map_actions
 from irlnx.kernels.backups import Backup
 from irlnx.kernels.discounted.schedule import Schedule
 from irlnx.kernels.discounted.stances import Continuation, Stance
 from irlnx.kernels.dynamics import Dynamics, Values
 from irlnx.kernels.operators.layers import Layer, store
-from irlnx.kernels.operators.storage import take
+from irlnx.kernels.operators.storage import take, widen
 from irlnx.kernels.scan import USUAL, scan
+from irlnx.kernels.softmax import ActionValues
 
-Record = Callable[[Table, Array], Any]
+Record = Callable[[ActionValues, Array], Any]
 """What to keep of Q at a time. It is computed inside the loop, so Q itself need not be stored."""
 
 
-def record_nothing(q: Table, time: Array) -> None:
+def record_nothing(q: ActionValues, time: Array) -> None:
     """The `Record` of a recursion that is run only for its last value."""
 
 
@@ -36,17 +38,48 @@ def resolute(
         V at the schedule's first time, and `record` of each time's Q, stacked.
     """
 
+    steps, keep = len(schedule), record is not record_nothing
+
     def step(later: Array, now: tuple[Schedule, Array]) -> tuple[Array, Any]:
-        value, q = now[0].step(world.expectation, backup, reward, later)
+        value, q = now[0].step(world.expectation, backup, reward, later, keep)
         return value, record(q, now[1])
 
-    if backup.recomputed:
-        step = jax.checkpoint(step, prevent_cse=False)
-    # Unless Q is recorded, a step keeps V and at most a byte more, however many actions there are.
-    steps, lean = len(schedule), record is record_nothing and world.n_actions <= 8
-    return scan(
-        step, last, (schedule, jnp.arange(steps)), steps, 2 if lean else USUAL * world.n_actions
-    )
+    kept = USUAL * world.n_actions if keep else _kept(world, backup)
+    return scan(step, last, (schedule, jnp.arange(steps)), steps, kept)
+
+
+def replanning(
+    world: Dynamics, backup: Backup, reward: Table, schedule: Schedule, record: Record
+) -> Any:
+    """`record` of a naive agent's Q at each of the schedule's times: the first of a fresh plan.
+
+    The T plans have 0 to T - 1 steps after their first. So that no work is wasted they run in T / 2
+    lanes of T - 1 steps: lane j backs up the plan with j steps, and then the one with T - 1 - j.
+    """
+    times = len(schedule)
+    at, lane = np.arange(times - 1)[::-1, None], np.arange((times + 1) // 2)
+    plans = schedule[np.where(at < lane, lane - at, times - 1 - at)]
+    plans = plans._with(ratio=jnp.where(widen(at == lane, plans.ratio.ndim), 0, plans.ratio))
+    rewards = map_actions(lambda x: x[:, None], reward)
+
+    def back_up(later: Array, now: tuple[Schedule, Array]) -> tuple[Array, Array]:
+        finished = lax.dynamic_index_in_dim(later, now[1], 1, keepdims=False)
+        return now[0].step(world.expectation, backup, rewards, later, False)[0], finished
+
+    def first_step(_: None, now: tuple[Array, Array]) -> tuple[None, Any]:
+        return None, record(
+            schedule[0].step(world.expectation, backup, reward, now[0], True)[1], now[1]
+        )
+
+    ended = jnp.zeros_like(rewards[0]).repeat(len(lane), 1)
+    longer, shorter = scan(back_up, ended, (plans, at[:, 0]), times - 1, _kept(world, backup))
+    values = jnp.concatenate([jnp.moveaxis(longer, 1, 0), shorter[len(lane) - 1 :]])
+    return lax.scan(first_step, None, (values, jnp.arange(times)))[1]
+
+
+def _kept(world: Dynamics, backup: Backup) -> int:
+    """How many arrays like V the gradient of a backup keeps. For a max, V and at most a byte."""
+    return 2 if not backup.smooth and world.n_actions <= 8 else USUAL * world.n_actions
 
 
 def over_time(
@@ -76,10 +109,10 @@ def acyclic(world: Dynamics, stance: Stance, given: Table, depth: int, invert: b
         return _over_layers(layers, position, stance, given, invert)
     if world.expectation.stacks:
         # A step outside the loop would be compiled a second time.
-        _, found = over_time(world, stance, given, depth, lambda q, _: q, invert)
+        _, found = over_time(world, stance, given, depth, lambda q, _: q.table, invert)
         return found[0]
     later, _ = over_time(world, stance, given, depth - 1, record_nothing, invert)
-    return stance.step(world.expectation, given, later, invert)[1]
+    return stance.step(world.expectation, given, later, invert)[1].table
 
 
 def _over_layers(
@@ -91,9 +124,9 @@ def _over_layers(
         known, latest, start = carry
         known = jax.tree.map(lambda x, rows: store(x, rows, start), known, latest)
         continuation, found = stance.step(layer, each(layer.select, given), known, invert)
-        return (known, continuation, layer.start), found
+        return (known, continuation, layer.start), found.table
 
     count, width = layers.states.shape
     ended = stance.ended(count * width, given), stance.ended(width, given), layers.start[0]
-    _, found = jax.lax.scan(step, ended, layers, reverse=True)
-    return each(lambda x: take(x.reshape(-1, x.shape[-1]), position), from_scan(found))
+    _, found = lax.scan(step, ended, layers, reverse=True)
+    return each(lambda x: take(x.reshape(-1, *x.shape[2:]), position), from_scan(found))

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from irlnx.kernels.actions import Table, each
 from irlnx.kernels.backups import Backup, MaxWhere, finite
 from irlnx.kernels.operators.expectation import Expectation
+from irlnx.kernels.softmax import ActionValues
 from irlnx.pytree import Node, member
 
 
@@ -22,9 +23,9 @@ class Schedule(Node):
             for a discount that never does that.
     """
 
-    weight: Float[Array, "T #B"]
-    ratio: Float[Array, "T #B"]
-    reward_weight: Float[Array, "T #B"] | None
+    weight: Float[Array, "T *#B"]
+    ratio: Float[Array, "T *#B"]
+    reward_weight: Float[Array, "T *#B"] | None
 
     def __getitem__(self, times: Any) -> "Schedule":
         return member(self, times)
@@ -32,16 +33,22 @@ class Schedule(Node):
     def __len__(self) -> int:
         return len(self.weight)
 
-    def back_up(self, backup: Backup, reward: Table, expected: Table) -> tuple[Array, Table]:
+    def back_up(self, backup: Backup, reward: Table, expected: Table) -> tuple[Array, ActionValues]:
         """V and Q at these times, where `expected` is ratio * P V one step later."""
         if (weight := self.reward_weight) is not None:
             backup = MaxWhere(backup.beta, weight == 0, backup)
             reward = each(lambda r: jnp.where(r == -jnp.inf, r, weight * finite(r)), reward)
-        q = each(jnp.add, reward, expected)
+        q = ActionValues(each(jnp.add, reward, expected))
         return backup.value(q), q
 
     def step(
-        self, expectation: Expectation, backup: Backup, reward: Table, later: Float[Array, "S B"]
-    ) -> tuple[Float[Array, "S B"], Table]:
-        """V and Q at one time, from V one step later."""
-        return self.back_up(backup, reward, expectation.expect(self.ratio * later))
+        self,
+        expectation: Expectation,
+        backup: Backup,
+        reward: Table,
+        later: Float[Array, "S *B"],
+        keep: bool,
+    ) -> tuple[Float[Array, "S *B"], ActionValues]:
+        """V and Q at one time, from V one step later. `keep` says that Q will be read."""
+        expect = expectation.stored if keep or backup.smooth else expectation.expect
+        return self.back_up(backup, reward, expect(self.ratio * later))

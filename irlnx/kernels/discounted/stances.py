@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from irlnx.kernels.actions import Table, each
+from irlnx.kernels.actions import Table, each, map_actions
 from irlnx.kernels.backups import Backup
 from irlnx.kernels.discounted.evaluation import evaluation_step
 from irlnx.kernels.discounted.schedule import Schedule
 from irlnx.kernels.operators.expectation import Expectation
+from irlnx.kernels.softmax import ActionValues
 from irlnx.pytree import Node
 
 
@@ -26,8 +27,8 @@ class Continuation(NamedTuple):
         by_offset: The values from which that self's own offsets 1 to N are computed.
     """
 
-    value: Float[Array, "S B"]
-    by_offset: Float[Array, "S N B"]
+    value: Float[Array, "S *B"]
+    by_offset: Float[Array, "S N *B"]
 
 
 class Stance(Node):
@@ -40,22 +41,24 @@ class Stance(Node):
         """N."""
         raise NotImplementedError
 
-    def continuation(self, reward: Table, q: Table, expected: Table) -> Continuation:
+    def continuation(self, reward: Table, q: ActionValues, expected: Table) -> Continuation:
         """From this self's reward and Q, [S, B], and E[by_offset(S') | s, a], [S, N, B]."""
         raise NotImplementedError
 
     def ended(self, n_states: int, like: Table) -> Continuation:
         """The continuation of states with nothing to come, with the batch and dtype of `like`."""
-        shape, dtype = (n_states, self.n_offsets, like[0].shape[-1]), like[0].dtype
-        return Continuation(jnp.zeros(shape[::2], dtype), jnp.zeros(shape, dtype))
+        value = jnp.zeros((n_states, *like[0].shape[1:]), like[0].dtype)
+        return Continuation(value, value[:, None].repeat(self.n_offsets, 1))
 
     def step(
         self, expectation: Expectation, given: Table, later: Continuation, invert: bool
-    ) -> tuple[Continuation, Table]:
+    ) -> tuple[Continuation, ActionValues]:
         """The continuation and Q, `given` the reward; or with `invert`, the reward `given` Q."""
-        found = each(jnp.subtract if invert else jnp.add, given, expectation.expect(later.value))
+        found = each(jnp.subtract if invert else jnp.add, given, expectation.stored(later.value))
         reward, q = (found, given) if invert else (given, found)
-        return self.continuation(reward, q, expectation.expect(later.by_offset)), found
+        q = ActionValues(q)
+        continuation = self.continuation(reward, q, expectation.stored(later.by_offset))
+        return continuation, ActionValues(found) if invert else q
 
 
 class Naive(Stance):
@@ -72,7 +75,7 @@ class Naive(Stance):
     def n_offsets(self) -> int:
         return len(self.schedule) - 1
 
-    def continuation(self, reward: Table, q: Table, expected: Table) -> Continuation:
+    def continuation(self, reward: Table, q: ActionValues, expected: Table) -> Continuation:
         times = self.schedule[1:]
         values, _ = times.back_up(self.backup, _for_each_offset(reward), expected)
         shifted = jnp.concatenate([values[:, 1:], values[:, -1:]], 1)
@@ -82,9 +85,9 @@ class Naive(Stance):
 class LinearDiscount(Node):
     """A discount as a linear recurrence over N terms, each with its `weight` at one step ahead."""
 
-    weight: Float[Array, "N #B"]
+    weight: Float[Array, "N *#B"]
 
-    def earlier(self, terms: Float[Array, "S N B"]) -> Continuation:
+    def earlier(self, terms: Float[Array, "S N *B"]) -> Continuation:
         """The terms' values, as the self one step earlier sees them."""
         raise NotImplementedError
 
@@ -92,9 +95,9 @@ class LinearDiscount(Node):
 class Tabulated(LinearDiscount):
     """Term n has the weight d(n). After the last, d falls geometrically at `rate`."""
 
-    rate: Float[Array, " #B"]
+    rate: Float[Array, "*#B"]
 
-    def earlier(self, terms: Float[Array, "S N B"]) -> Continuation:
+    def earlier(self, terms: Float[Array, "S N *B"]) -> Continuation:
         shifted = jnp.concatenate([terms[:, 1:], self.rate * terms[:, -1:]], 1)
         return Continuation(terms[:, 0], shifted)
 
@@ -102,9 +105,9 @@ class Tabulated(LinearDiscount):
 class SumOfExponentials(LinearDiscount):
     """d(t) = sum(weight * (1 - decay)^(t - 1)), with a term for each exponential."""
 
-    decay: Float[Array, "N #B"]
+    decay: Float[Array, "N *#B"]
 
-    def earlier(self, terms: Float[Array, "S N B"]) -> Continuation:
+    def earlier(self, terms: Float[Array, "S N *B"]) -> Continuation:
         # A rate of 1 - decay, rounded once, would be wrong in the same direction at every step.
         return Continuation(terms.sum(1), terms - self.decay * terms)
 
@@ -118,10 +121,12 @@ class Sophisticated(Stance):
     def n_offsets(self) -> int:
         return len(self.discount.weight)
 
-    def continuation(self, reward: Table, q: Table, expected: Table) -> Continuation:
+    def continuation(self, reward: Table, q: ActionValues, expected: Table) -> Continuation:
         return self.evaluate(*self.backup.play(q, reward), expected)
 
-    def evaluate(self, policy: Table, payoff: Float[Array, "S B"], expected: Table) -> Continuation:
+    def evaluate(
+        self, policy: Table, payoff: Float[Array, "S *B"], expected: Table
+    ) -> Continuation:
         """The continuation of a self that plays `policy`, and so collects `payoff` now."""
         weight, policy = self.discount.weight, _for_each_offset(policy)
         return self.discount.earlier(evaluation_step(weight, payoff[:, None], policy, expected))
@@ -140,15 +145,16 @@ class PartlyNaive(Stance):
     def n_offsets(self) -> int:
         return self.own.n_offsets + 1 + self.believed.n_offsets
 
-    def continuation(self, reward: Table, q: Table, expected: Table) -> Continuation:
+    def continuation(self, reward: Table, q: ActionValues, expected: Table) -> Continuation:
         n = self.own.n_offsets
-        play = self.backup.play(each(lambda r, x: r + x[..., n, :], reward, expected), reward)
-        own = self.own.evaluate(*play, each(lambda x: x[..., :n, :], expected))
-        believed = self.believed.evaluate(*play, each(lambda x: x[..., n + 1 :, :], expected))
+        theirs = ActionValues(map_actions(lambda r, x: r + x[:, n], reward, expected))
+        play = self.backup.play(theirs, reward)
+        own = self.own.evaluate(*play, map_actions(lambda x: x[:, :n], expected))
+        believed = self.believed.evaluate(*play, map_actions(lambda x: x[:, n + 1 :], expected))
         parts = [own.by_offset, believed.value[:, None], believed.by_offset]
         return Continuation(own.value, jnp.concatenate(parts, 1))
 
 
 def _for_each_offset(table: Table) -> Table:
     """From [S, B] to [S, 1, B]."""
-    return each(lambda x: x[..., None, :], table)
+    return map_actions(lambda x: x[:, None], table)

@@ -9,6 +9,7 @@ from irlnx.kernels.backups import Backup, finite, greedy
 from irlnx.kernels.discounted.evaluation import geometric_value, policy_value
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.fixed_points import Map, implicit, newton
+from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Status
 from irlnx.pytree import Node
 
@@ -30,7 +31,8 @@ def stationary_value(
 
     def operator(world: Dynamics, backup: Backup, reward: Table, rate: Array) -> Map:
         return lambda v: (
-            backup.value(world.action_values(reward, rate * v)) - closed * rate * v.mean()
+            backup.value(ActionValues(world.action_values(reward, rate * v)))
+            - closed * rate * v.mean()
         )
 
     frozen = operator(*lax.stop_gradient((world, backup, reward, rate)))
@@ -63,9 +65,10 @@ class IntrapersonalGame(Node):
 
     def reply(self, q: Stacked) -> Stacked:
         """Q when later selves act on `q`. Both are zero where an action is not allowed."""
-        return finite(
-            stack(self.q(*self.backup.play(self.world.mask(self.world.table(q)), self.reward)))
-        )
+        return finite(stack(self._against(self.world.mask(self.world.table(q)))))
+
+    def _against(self, q: Table) -> Table:
+        return self.q(*self.backup.play(ActionValues(q), self.reward))
 
     def equilibrium(self) -> tuple[Table, Table, Status]:
         """Q, the greedy policy and the status, at a policy that is a reply to itself."""
@@ -79,7 +82,7 @@ class IntrapersonalGame(Node):
     def partly_naive(self, weights: Array, rate: Array | None) -> tuple[Table, Table, Status]:
         """As `equilibrium`, for a self who expects the equilibrium under another discount."""
         theirs, best, status = self._with(weights=weights, rate=rate).equilibrium()
-        q = self.q(*self.backup.play(theirs, self.reward)) if self.backup.smooth else self.q(best)
+        q = self._against(theirs) if self.backup.smooth else self.q(best)
         return q, greedy(q, self.reward), status
 
     def _greedy_equilibrium(self) -> tuple[Table, Table, Status]:

@@ -28,7 +28,7 @@ _LARGEST_STEPS = {4: 0.02, 8: 1e-3}
 def vanishing_discount(solve: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple[Any, ...]]:
     """`solve`, for rates that may be 1. They are its last argument, and a pytree.
 
-    It returns values first and a `Status` last. Every array has the batch on its last axis.
+    It returns values first and a `Status` last. Any batch is on every array's last axis.
     """
 
     def limit(*arguments: Any) -> tuple[Any, ...]:
@@ -38,11 +38,12 @@ def vanishing_discount(solve: Callable[..., tuple[Any, ...]]) -> Callable[..., t
         below = jax.tree.map(jnp.subtract, rates, gaps)
         values, *rest, status = solve(*fixed, below)
         step = lax.cond(
-            jnp.concatenate(jax.tree.leaves(gaps)).any(),
+            jnp.array(list(map(jnp.any, jax.tree.leaves(gaps)))).any(),
             lambda: jax.jvp(lambda rates: solve(*fixed, rates)[0], (below,), (gaps,))[1],
             lambda: jax.tree.map(jnp.zeros_like, values),
         )
-        share = jax.vmap(relative, -1)(*lax.stop_gradient((stack(step), finite(stack(values)))))
+        by_member = jax.vmap(relative, -1) if status.cause.ndim else relative
+        share = by_member(*lax.stop_gradient((stack(step), finite(stack(values)))))
         status = status._replace(cause=jnp.where(share > _LARGEST_STEPS[size], 0, status.cause))
         status = status.requiring(share <= _LARGEST_STEPS[size], Cause.ENDLESS)
         return jax.tree.map(jnp.add, values, step), *rest, status

@@ -8,6 +8,7 @@ from jaxtyping import Float
 
 from irlnx.kernels.actions import Table
 from irlnx.kernels.aggregated.aggregation import Mean, Statistic
+from irlnx.kernels.fusion import unfused
 from irlnx.pytree import Node
 
 Update = Callable[[Array, Statistic], Statistic]
@@ -48,6 +49,10 @@ class Expectation(Node):
     def expect(self, values: Float[Array, "states *batch"]) -> Table:
         """E[values(S') | s, a]."""
         raise NotImplementedError
+
+    def stored(self, values: Float[Array, "states *batch"]) -> Table:
+        """`expect`, computed once however many loops read it."""
+        return self.expect(values) if self.stacks else unfused(self.expect, values)
 
     def expected_update(self, reward: Float[Array, "..."], infinite: bool) -> ExpectedUpdate:
         """The expectation of a function of each transition's reward and next state.

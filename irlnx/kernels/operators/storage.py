@@ -11,6 +11,7 @@ from jaxtyping import Integer, Real
 from scipy import sparse
 
 from irlnx.kernels.actions import MAX_UNROLL
+from irlnx.kernels.fusion import unfused
 from irlnx.pytree import AnyArray, Node, static
 
 _OVERFLOW_COST = 4
@@ -117,9 +118,11 @@ class BandedMatrix(Node):
     def rows(self, x: Array, fill: Any = 0) -> list[Array]:
         """The row of `x` that each weight multiplies, and `fill` beyond its ends."""
         reach = max(map(abs, self.offsets))
-        padded = lax.pad(
-            x, jnp.asarray(fill, x.dtype), [(reach, reach, 0)] + [(0, 0, 0)] * (x.ndim - 1)
-        )
+        fill = jnp.asarray(fill, x.dtype)
+        if x.ndim == 1:  # A padding loop would test each element, and this is a plain copy.
+            padded = unfused(lambda *x: jnp.concatenate(x), edge := jnp.full(reach, fill), x, edge)
+        else:
+            padded = lax.pad(x, fill, [(reach, reach, 0)] + [(0, 0, 0)] * (x.ndim - 1))
         return [padded[reach + offset :][: len(x)] for offset in self.offsets]
 
     def __matmul__(self, x: Array) -> Array:

@@ -4,6 +4,7 @@ from typing import Any
 
 from irlnx.kernels.actions import Table
 from irlnx.kernels.discounted import induction
+from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Status
 from irlnx.model import Agent
 from irlnx.planning.solvers.discounted import DiscountSolver, Found, Problem, Record
@@ -19,7 +20,7 @@ class AcyclicInduction(DiscountSolver):
 
     def _solve(self, problem: Problem, record: Record) -> tuple[Any, Status]:
         q = self._induct(problem, problem.reward, invert=False)
-        return record(Found(q)), Status.success(problem.dtype)
+        return record(Found(ActionValues(q))), Status.success(problem.dtype)
 
     def invert(self, problem: Problem, q: Table) -> Table:
         """The one reward for which the agent has this Q."""

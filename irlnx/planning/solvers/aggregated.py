@@ -14,10 +14,11 @@ from irlnx.kernels.actions import Table, each, highest
 from irlnx.kernels.aggregated.aggregation import unbounded
 from irlnx.kernels.aggregated.generalised_bellman import typical_size
 from irlnx.kernels.backups import Backup, greedy
+from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Cause, Status
 from irlnx.model import Agent, TransitionReward
 from irlnx.planning.arguments import Reward, expected_reward
-from irlnx.planning.batching import Batch, map_members
+from irlnx.planning.batching import Batch
 from irlnx.planning.solvers.base import Observe, QAtTime, Solver, all_finite, member_statuses
 from irlnx.pytree import cast, static
 
@@ -43,7 +44,7 @@ class Member(NamedTuple):
 
     def choose(self, q: Table, *_: Any) -> Table:
         """A later self's policy. It ignores the time and state that kernels also pass."""
-        return self.backup.policy(q, full_like(q, self.scale))
+        return self.backup.policy(ActionValues(q), full_like(q, self.scale))
 
 
 def full_like(like: Table, value: Array) -> Table:
@@ -81,7 +82,9 @@ class AggregatorSolver(Solver):
 
         def at_time(q: Table, allowed: Array, time: Array | None) -> tuple[Any, Array]:
             best = functools.partial(greedy, q, full_like(q, scale))
-            now = QAtTime(q, beta, time, lambda: each(unbounded, q), best, _ruled_out(q))
+            now = QAtTime(
+                ActionValues(q), beta, time, lambda: each(unbounded, q), best, _ruled_out(q)
+            )
             return observe(now), all_finite(q, allowed)
 
         allowed = self.allowed
@@ -90,15 +93,17 @@ class AggregatorSolver(Solver):
         else:
             axes = (0 if isinstance(q, tuple) else 1, 0 if allowed.ndim == 3 else None, 0)
             observed, valid = jax.vmap(at_time, axes)(q, allowed, jnp.arange(self.times))
-        return observed, member_statuses(status, valid, Cause.NOT_A_NUMBER)
+        return observed, member_statuses(Batch.of(reward, agent), status, valid, Cause.NOT_A_NUMBER)
 
     def evaluate(
         self, reward: Reward, agent: Agent, policy: Float[Array, "T S A"]
-    ) -> tuple[Float[Array, "S B"], Status]:
+    ) -> tuple[Float[Array, "S *B"], Status]:
         policy = policy.astype(expected_reward(reward).dtype)
         policy = jnp.where(self.world.terminal[:, None], 0, policy)
         values, status = self.over_batch(functools.partial(self._evaluate, policy), reward, agent)
-        return unbounded(values), member_statuses(status, ~jnp.isnan(values), Cause.NOT_A_NUMBER)
+        return unbounded(values), member_statuses(
+            Batch.of(reward, agent), status, ~jnp.isnan(values), Cause.NOT_A_NUMBER
+        )
 
     def over_batch(self, function: Callable[[Member], Any], reward: Reward, agent: Agent) -> Any:
         """`function` of each member of the batch, whose axis is last in the result."""
@@ -122,7 +127,7 @@ class AggregatorSolver(Solver):
             )
 
         temperatures = None if temperature is None else batch.last(temperature, 0)
-        return map_members(one, rewards, params, temperatures)
+        return batch.map(one, rewards, params, temperatures)
 
     @property
     def steps(self) -> int:

@@ -12,9 +12,9 @@ from irlnx.kernels.discounted import induction
 from irlnx.kernels.discounted.schedule import Schedule
 from irlnx.kernels.discounted.stationary import stationary_value
 from irlnx.kernels.discounted.undiscounted import vanishing_discount
+from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Status
 from irlnx.model import Agent
-from irlnx.planning.batching import map_members
 from irlnx.planning.solvers.discounted import (
     NEWTON_WORK,
     DiscountSolver,
@@ -47,26 +47,28 @@ class BackwardInduction(DiscountSolver):
         levels = jnp.zeros_like(schedule.ratio)
         if self.lookahead.has_tail:
             solve: Any = functools.partial(
-                map_members, functools.partial(stationary_value, self.world)
+                problem.batch.map, functools.partial(stationary_value, self.world)
             )
             solve = vanishing_discount(solve) if self.lookahead.undiscounted else solve
             rate = problem.discount_at(problem.discount, "tail_rate", end)
             last, level, status = solve(problem.backup, problem.reward, rate)
             levels = level * lax.cumprod(schedule.ratio, reverse=True)
 
-        def at_time(q: Table, time: Array) -> Any:
+        def at_time(q: ActionValues, time: Array) -> Any:
             return record(self._rescaled(problem, schedule, Found(q, time, levels[time])))
 
         if self.times is None and self.world.expectation.stacks:
             # A step outside the loop would be compiled a second time.
-            q = induction.resolute(*arguments, schedule, last, lambda q, _: q)[1][0]
-            return record(Found(q, None, levels[0])), status
+            q = induction.resolute(*arguments, schedule, last, lambda q, _: q.table)[1][0]
+            return record(Found(ActionValues(q), None, levels[0])), status
         if end > times:
             last, _ = induction.resolute(
                 *arguments, schedule[times:], last, induction.record_nothing
             )
         if self.times is None:
-            q = schedule[0].step(self.world.expectation, problem.backup, problem.reward, last)[1]
+            q = schedule[0].step(
+                self.world.expectation, problem.backup, problem.reward, last, True
+            )[1]
             return record(Found(q, None, levels[0])), status
         return induction.resolute(*arguments, schedule[:times], last, at_time)[1], status
 
@@ -94,7 +96,7 @@ class ResoluteInduction(BackwardInduction):
     """The same plan, as a resolute agent sees it: by its first self's weights at every time."""
 
     def _rescaled(self, problem: Problem, schedule: Schedule, now: Found) -> Found:
-        q, level = now.q, now.level
+        q, level = now.q.table, now.level
         alive = problem.discount_at(problem.discount, "log_weight", now.time) > -jnp.inf
         if schedule.reward_weight is None:  # Once d has ended for good, nothing is left to value.
             q, level = _scaled(q, alive), level * alive
@@ -102,7 +104,25 @@ class ResoluteInduction(BackwardInduction):
         if not problem.agent.rescale:
             unit = jnp.where(alive, schedule.weight[now.time], 1)
             q, level = _scaled(q, unit), level * unit
-        return Found(q, now.time, level, best)
+        return Found(ActionValues(q), now.time, level, best)
+
+
+class Replanning(DiscountSolver):
+    """A naive agent under a horizon, who makes a whole new plan at each time."""
+
+    def _solve(self, problem: Problem, record: Record) -> tuple[Any, Status]:
+        assert self.times is not None
+        schedule = problem.schedule(problem.discount, self.times)
+        recorded = induction.replanning(
+            self.world, problem.backup, problem.reward, schedule, lambda *x: record(Found(*x))
+        )
+        return recorded, Status.success(problem.dtype)
+
+    def memory(self, agent: Agent) -> float:
+        return self._table_memory(self.times or 1) + (self.times or 1) ** 2
+
+    def work(self) -> float:
+        return self.world.allowed.size * (self.times or 1) ** 2 / 2
 
 
 class OffsetInduction(DiscountSolver):

@@ -13,10 +13,13 @@ from jaxtyping import Bool, Float
 from irlnx.kernels.actions import Table, each, highest, split_like
 from irlnx.kernels.backups import Backup
 from irlnx.kernels.dynamics import Dynamics
+from irlnx.kernels.operators.storage import widen
+from irlnx.kernels.softmax import ActionValues, Softmax
 from irlnx.kernels.status import Cause, Status
 from irlnx.model import Agent, Demonstrations
 from irlnx.parameters import Range
 from irlnx.planning.arguments import Reward
+from irlnx.planning.batching import Batch
 from irlnx.pytree import AnyArray, Node, static
 
 
@@ -32,12 +35,17 @@ class QAtTime(NamedTuple):
         ruled_out: Which actions are infinitely worse than the best, if any can be.
     """
 
-    q: Table
-    beta: Float[Array, " #B"]
+    q: ActionValues
+    beta: Float[Array, "*#B"]
     time: Array | None
     full_q: Callable[[], Table]
     greedy: Callable[[], Table]
     ruled_out: Table | None = None
+
+    @property
+    def softmax(self) -> Softmax:
+        """The agent's choices."""
+        return self.q.softmax(self.beta)
 
 
 Observe = Callable[[QAtTime], Any]
@@ -70,7 +78,7 @@ class Solver(Node):
 
     def evaluate(
         self, reward: Reward, agent: Agent, policy: Float[Array, "T S A"]
-    ) -> tuple[Float[Array, "S B"], Status]:
+    ) -> tuple[Float[Array, "S *B"], Status]:
         """What `policy` is worth to the agent's first self, in each state."""
         raise NotImplementedError
 
@@ -140,13 +148,15 @@ class Solver(Node):
         return (seen.time, seen.action, seen.state)[self.times is None :]
 
 
-def all_finite(q: Table, allowed: Bool[AnyArray, "A S"]) -> Bool[Array, "S B"]:
+def all_finite(q: Table, allowed: Bool[AnyArray, "A S"]) -> Bool[Array, "S *B"]:
     """Where every allowed action has a finite Q."""
-    masks = split_like(q, allowed[..., None])
+    masks = split_like(q, widen(allowed, 1 + q[0].ndim))
     return ~highest(each(lambda x, ok: ok & ~jnp.isfinite(x), q, masks))
 
 
-def member_statuses(status: Status, valid: Bool[Array, "... B"], cause: Cause) -> Status:
-    """A status [B], failed with `cause` for members that are not `valid` throughout."""
-    valid = valid.reshape(-1, valid.shape[-1]).all(0)
+def member_statuses(
+    batch: Batch, status: Status, valid: Bool[Array, "..."], cause: Cause
+) -> Status:
+    """Each member's status, failed with `cause` for members that are not `valid` throughout."""
+    valid = valid.reshape(-1, *batch.axis).all(0)
     return jax.tree.map(lambda x: jnp.broadcast_to(x, valid.shape), status.requiring(valid, cause))

@@ -19,11 +19,13 @@ from irlnx.kernels.discounted.schedule import Schedule
 from irlnx.kernels.discounted.undiscounted import vanishing_discount
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.fixed_points import MAX_FACTORISED, relative
+from irlnx.kernels.operators.storage import widen
+from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Cause, Status, iterated
 from irlnx.model import Agent
 from irlnx.parameters import Range
 from irlnx.planning.arguments import Reward, expected_reward
-from irlnx.planning.batching import Batch, map_members
+from irlnx.planning.batching import Batch
 from irlnx.planning.lookahead import Lookahead
 from irlnx.planning.solvers.base import Observe, QAtTime, Solver, all_finite, member_statuses
 from irlnx.pytree import cast, static
@@ -69,9 +71,10 @@ class Problem:
             table = self.batch.last(array, 2)
         else:
             table = map_actions(functools.partial(self.batch.last, ndim=1), split(array, -1))
-        return self.world.mask(each(lambda x: jnp.where(self.world.terminal[:, None], 0, x), table))
+        ended = widen(self.world.terminal, 1 + len(self.batch.axis))
+        return self.world.mask(each(lambda x: jnp.where(ended, 0, x), table))
 
-    def discount_at(self, discount: Discount, method: str, times: Any) -> Float[Array, "*times #B"]:
+    def discount_at(self, discount: Discount, method: str, times: Any) -> Float[Array, "..."]:
         """One of a discount's functions of time, such as `"weight"`."""
         times = jnp.asarray(times, self.dtype)
         values = discount._over_batch(lambda one: getattr(one, method)(times))
@@ -110,7 +113,7 @@ class Found(NamedTuple):
         greedy: The best actions, if they are not simply those with the highest `q`.
     """
 
-    q: Table
+    q: ActionValues
     time: Array | None = None
     level: Array | float = 0.0
     greedy: Callable[[], Table] | None = None
@@ -139,8 +142,8 @@ class DiscountSolver(Solver):
         approximate = any(lookahead.approximate for lookahead, _ in self._discounts(problem.agent))
 
         def record(now: Found) -> tuple[Any, Array, Table]:
-            q = each(lambda x: x + now.level, now.q)
-            best = now.greedy or functools.partial(greedy, now.q, problem.reward)
+            q = each(lambda x: x + now.level, now.q.table)
+            best = now.greedy or functools.partial(greedy, now.q.table, problem.reward)
             observed = observe(QAtTime(now.q, problem.beta, now.time, lambda: q, best))
             return observed, all_finite(q, self.world.allowed), q if approximate else None
 
@@ -149,19 +152,20 @@ class DiscountSolver(Solver):
             believed = self.believed and self.believed.shortened()
             shorter = self._with(lookahead=self.lookahead.shortened(), believed=believed)
             status = status.then(
-                _truncation(stack(q), stack(shorter._solve(problem, record)[0][2]))
+                _truncation(problem.batch, stack(q), stack(shorter._solve(problem, record)[0][2]))
             )
         return observed, self.final_status(problem, status, valid)
 
     def evaluate(
         self, reward: Reward, agent: Agent, policy: Float[Array, "T S A"]
-    ) -> tuple[Float[Array, "S B"], Status]:
+    ) -> tuple[Float[Array, "S *B"], Status]:
         problem, world = Problem(self, reward, agent), self.world
         policy = jnp.where(world.terminal, 0, jnp.swapaxes(policy.astype(problem.dtype), 1, 2))
         at = functools.partial(problem.discount_at, problem.discount)
 
         def play(time: Any) -> tuple[Table, Array]:
-            now = world.table(policy[jnp.minimum(time, len(policy) - 1), ..., None])
+            row = policy[jnp.minimum(time, len(policy) - 1)]
+            now = world.table(widen(row, 2 + len(problem.batch.axis)))
             return now, mean(now, each(finite, problem.reward))
 
         def forever(payoff: Array, rate: Array) -> tuple[Array, Status]:
@@ -173,7 +177,7 @@ class DiscountSolver(Solver):
             status = Status.success(problem.dtype)
             if lookahead.has_tail:
                 steps = max(steps, len(policy))
-                tail: Any = functools.partial(map_members, forever)
+                tail: Any = functools.partial(problem.batch.map, forever)
                 tail = vanishing_discount(tail) if lookahead.undiscounted else tail
                 last, status = tail(play(steps)[1], at("tail_rate", steps))
                 last = at("weight", steps) * last
@@ -181,7 +185,7 @@ class DiscountSolver(Solver):
 
         value, status = value_within(self.lookahead)
         if self.lookahead.approximate:
-            status = _truncation(value, value_within(self.lookahead.shortened())[0])
+            status = _truncation(problem.batch, value, value_within(self.lookahead.shortened())[0])
         return value, self.final_status(problem, status, jnp.isfinite(value))
 
     def final_status(self, problem: Problem, status: Status, valid: Array) -> Status:
@@ -192,7 +196,7 @@ class DiscountSolver(Solver):
                 summable = problem.batch.last(jnp.asarray(discount.summable), 0)
                 has_goal = self.world.terminal.any() & lookahead.undiscounted
                 first = first.requiring(summable | has_goal, Cause.DIVERGES)
-        return member_statuses(first.then(status), valid, Cause.OVERFLOW)
+        return member_statuses(problem.batch, first.then(status), valid, Cause.OVERFLOW)
 
     def _discounts(self, agent: Any) -> list[tuple[Lookahead, Discount]]:
         """Each discount that is summed, with its look-ahead."""
@@ -243,9 +247,9 @@ def newton_memory(unknowns: int) -> int:
     return unknowns * (3 * unknowns if unknowns <= MAX_FACTORISED else _KRYLOV_VECTORS)
 
 
-def _truncation(values: Array, shorter: Array) -> Status:
+def _truncation(batch: Batch, values: Array, shorter: Array) -> Status:
     """Whether a limit has settled, by how much it moved over the last quarter of its steps."""
     values, shorter = lax.stop_gradient((finite(values), finite(shorter)))
-    moved = jax.vmap(relative, -1)(values - shorter, values)
+    moved = batch.map(relative, values - shorter, values)
     limit = math.sqrt(jnp.finfo(values.dtype).eps)
     return iterated(moved, jnp.zeros((), jnp.int32), limit, Cause.TRUNCATED)

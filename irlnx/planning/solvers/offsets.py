@@ -14,6 +14,7 @@ from jax import Array
 from irlnx.discounts import Discount
 from irlnx.kernels.discounted import stances
 from irlnx.kernels.discounted.exponentials import reciprocal
+from irlnx.kernels.operators.storage import widen
 from irlnx.planning.solvers.discounted import Problem
 
 
@@ -88,5 +89,5 @@ def hyperbolic_terms(k: Array, steps: int) -> tuple[Array, Array]:
     z = (1 + kt) / (1 + k) stays within [1, steps], so one fit of 1 / z serves every k.
     """
     weights, rates = reciprocal(steps, k.dtype.itemsize)
-    first, speed = (jnp.asarray(x[:, None], k.dtype) for x in (weights * np.exp(-rates), rates))
+    first, speed = (widen(x.astype(k.dtype), 1 + k.ndim) for x in (weights * np.exp(-rates), rates))
     return first / (1 + k), -jnp.expm1(-speed * k / (1 + k))

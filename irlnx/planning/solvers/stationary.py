@@ -11,9 +11,9 @@ from irlnx.kernels.actions import Table
 from irlnx.kernels.backups import Backup
 from irlnx.kernels.discounted.stationary import IntrapersonalGame
 from irlnx.kernels.discounted.undiscounted import vanishing_discount
+from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Status
 from irlnx.model import Agent
-from irlnx.planning.batching import map_members
 from irlnx.planning.lookahead import Lookahead
 from irlnx.planning.solvers.discounted import (
     NEWTON_WORK,
@@ -38,11 +38,11 @@ class StationaryEquilibrium(DiscountSolver):
 
         discounts = self._discounts(problem.agent)
         weights, rates = map(list, zip(*(_weights(problem, *x) for x in discounts), strict=True))
-        batched: Any = functools.partial(map_members, solve)
+        batched: Any = functools.partial(problem.batch.map, solve)
         if any(lookahead.undiscounted for lookahead, _ in discounts):
             batched = vanishing_discount(batched)
         q, best, status = batched(problem.backup, problem.reward, weights, rates)
-        return record(Found(q, greedy=lambda: best)), status
+        return record(Found(ActionValues(q), greedy=lambda: best)), status
 
     @property
     def iterates(self) -> bool:

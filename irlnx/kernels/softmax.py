@@ -1,0 +1,82 @@
+"""The Boltzmann policy of Q, which is -inf where an action is not allowed."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from irlnx.kernels.actions import Table, each, highest, mean, total
+from irlnx.kernels.fusion import unfused
+
+
+class Softmax(NamedTuple):
+    """softmax(beta * Q), and the terms from which values and likelihoods follow.
+
+    Attributes:
+        top: max Q, held constant.
+        logits: beta * (Q - top), and hugely negative but finite where an action is not allowed.
+        log_total: logsumexp(logits).
+        policy: exp(logits - log_total).
+    """
+
+    top: Array
+    logits: Table
+    log_total: Array
+    policy: Table
+
+    @classmethod
+    def of(cls, q: Table, beta: Array) -> "Softmax":
+        """From Q."""
+        top = lax.stop_gradient(highest(q))
+        logits = each(lambda x: beta * _floored(x - top), q)
+        return cls(top, logits, *_normalise(logits))
+
+    @property
+    def log_policy(self) -> Table:
+        """log pi."""
+        return each(lambda x: x - self.log_total, self.logits)
+
+
+class ActionValues:
+    """Q, which keeps its softmax so that a backup and a likelihood compute it once between them."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self._kept: tuple[Array, Softmax] | None = None
+
+    def softmax(self, beta: Array) -> Softmax:
+        """At this inverse temperature."""
+        if self._kept is None or self._kept[0] is not beta:
+            self._kept = beta, Softmax.of(self.table, beta)
+        return self._kept[1]
+
+
+@jax.custom_jvp
+def _floored(gap: Array) -> Array:
+    """A finite stand-in for -inf. Its odds are still zero, so no derivative needs a mask."""
+    return jnp.maximum(gap, -(float(jnp.finfo(gap.dtype).max) ** (1 / 3)))
+
+
+_floored.defjvp(lambda primals, tangents: (_floored(*primals), tangents[0]))
+
+
+@jax.custom_jvp
+def _normalise(logits: Table) -> tuple[Array, Table]:
+    """The log of the total odds, and the policy. Reverse mode keeps only the policy."""
+
+    def terms(logits: Table) -> tuple[Table, Array, Array]:
+        odds = each(jnp.exp, logits)
+        return odds, jnp.log(total(odds)), 1 / total(odds)
+
+    odds, log_total, scale = unfused(terms, logits) if isinstance(logits, tuple) else terms(logits)
+    return log_total, each(lambda x: x * scale, odds)
+
+
+@_normalise.defjvp
+def _normalise_jvp(
+    primals: tuple[Table], tangents: tuple[Table]
+) -> tuple[tuple[Array, Table], ...]:
+    log_total, policy = _normalise(*primals)
+    slope = mean(policy, *tangents)
+    return (log_total, policy), (slope, each(lambda p, x: p * (x - slope), policy, *tangents))
