@@ -104,6 +104,11 @@ class Aggregator(Parametric):
         """Whether it has kinks that `_smoothed` rounds off."""
         return False
 
+    @property
+    def _affine(self) -> bool:
+        """Whether the update of a mixed statistic is the mixture of the updates."""
+        return False
+
     def _smoothed(self, reward: Array, statistic: Any, width: Array | None) -> Any:
         """`update`, with each comparison blurred over about `width`."""
         return self.update(reward, statistic)
@@ -152,6 +157,7 @@ class Aggregator(Parametric):
 class _Constant(Aggregator):
     weight: Parameter = parameter()
     init = ()
+    _affine = True
 
     def __repr__(self) -> str:
         return super().__repr__().removeprefix("_Constant(weight=").removesuffix(")")
@@ -194,6 +200,10 @@ class _Combination(Aggregator):
     @property
     def _sharp(self) -> bool:
         return self.left._sharp or self.right._sharp
+
+    @property
+    def _affine(self) -> bool:
+        return self.left._affine and self.right._affine
 
     def _smoothed(self, reward: Array, statistic: Any, width: Array | None) -> Any:
         return (

@@ -13,7 +13,15 @@ from irlnx.kernels.aggregated import aggregation
 from irlnx.parameters import Parameter, parameter
 
 
-class Sum(Aggregator):
+class _OfSums(Aggregator):
+    """Its statistic stands for sums, to which an update adds."""
+
+    @property
+    def _affine(self) -> bool:
+        return type(self).__module__ == __name__  # A user's subclass may update in any way.
+
+
+class Sum(_OfSums):
     """r_0 + gamma r_1 + gamma^2 r_2 + ...
 
     Args:
@@ -30,7 +38,7 @@ class Sum(Aggregator):
         return reward + self.gamma * statistic
 
 
-class Discounted(Aggregator):
+class Discounted(_OfSums):
     """A discount that ends, such as `d.truncated(n)`, as an aggregator that can be combined.
 
     Its statistic is (U_0, U_1, ...): the sum as it looks from each distance.
@@ -61,7 +69,7 @@ def _per(total: Array, count: Array) -> Array:
     return total / jnp.where(count > 0, count, 1)
 
 
-class Mean(Aggregator):
+class Mean(_OfSums):
     """The mean reward, from the statistic (count, sum). That of no rewards is 0."""
 
     init = (0.0, 0.0)
@@ -73,7 +81,7 @@ class Mean(Aggregator):
         return _per(statistic[1], statistic[0])
 
 
-class Variance(Aggregator):
+class Variance(_OfSums):
     """The population variance of the rewards.
 
     Its statistic is (count, mean, sum of squared deviations), and is averaged by pooling. That

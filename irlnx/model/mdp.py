@@ -273,6 +273,10 @@ class MDP(Node):
     def _probability(self) -> Any:
         return self._edges.probability
 
+    @functools.cached_property
+    def _edges_to_solve(self) -> Edges:
+        return self._edges if is_traced(self._pair) else self._edges.with_gathers()
+
     def _world(self, dtype: Any) -> Dynamics:
         return self._placed("_dynamics", dtype)
 

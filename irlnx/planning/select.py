@@ -173,7 +173,7 @@ def _resolute_times(mdp: MDP, discount: Discount, dtype: Any, steps: int | None)
 
 
 def _statistic(mdp: MDP, agent: Agent, dtype: Any) -> StatisticRecursion:
-    world = mdp._world(dtype)._with(expectation=mdp._placed("_edges", dtype))
+    world = mdp._world(dtype)._with(expectation=mdp._placed("_edges_to_solve", dtype))
     depth = mdp.horizon or mdp.depth
     return StatisticRecursion(world, _BACKUPS[agent.backup], mdp.horizon, depth, len(mdp._pair))
 

@@ -1,9 +1,11 @@
 """Applying an aggregator's update, with no NaN from an infinite statistic.
 
-An aggregator is anything with `init`, `update`, `post`, `_smoothed` and `_mix`, and here it has no
-batch axes. A `width` smooths its comparisons over about that distance; None leaves them exact.
+An aggregator is anything with `init`, `update`, `post`, `_smoothed`, `_mix` and `_affine`, and here
+it has no batch axes. A `width` smooths its comparisons over about that distance; None leaves them
+exact.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -42,7 +44,11 @@ def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
         )
         return guarded(*primals), jax.jvp(function, tame, tangents)[1]
 
-    return guarded
+    @functools.wraps(function)
+    def call(aggregator: Any, *arguments: Any) -> Any:
+        return (function if aggregator._affine else guarded)(aggregator, *arguments)
+
+    return call
 
 
 @_guarded

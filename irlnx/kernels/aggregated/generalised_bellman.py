@@ -45,6 +45,7 @@ class GeneralisedBellman:
             for x in jax.tree.leaves(aggregator.init)
         )
         self.expect = world.expectation.expected_update(reward, self.infinite)
+        self.by_pair = world.table(reward, 1) if reward.ndim == 2 and aggregator._affine else None
         self.scale = typical_size(reward)
         self.real = world.table(world.allowed & ~world.terminal)
 
@@ -52,7 +53,11 @@ class GeneralisedBellman:
         """tau(s) and Q, from tau one step later."""
         aggregator = self.aggregator
         update = jax.vmap(lambda r, x: aggregation.update(aggregator, self.width, r, x))
-        by_action = self.expect(update, aggregator._mix, later)
+        if self.by_pair is None:
+            by_action = self.expect(update, aggregator._mix, later)
+        else:  # One update for each pair will do, in place of one for each transition.
+            mixed = self.expect(lambda _, x: x, aggregator._mix, later)
+            by_action = map_actions(update, self.by_pair, mixed)
         # A pair with no transitions gets a statistic that `post` is sure to accept.
         spare = update(
             jnp.zeros_like(self.world.terminal, jax.tree.leaves(later)[0].dtype), self.last

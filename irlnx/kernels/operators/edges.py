@@ -7,13 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float, Integer
 from scipy import sparse
 
 from irlnx.kernels.actions import MAX_UNROLL, split
 from irlnx.kernels.aggregated.aggregation import Mean, Statistic
+from irlnx.kernels.fusion import unfused
 from irlnx.kernels.operators.expectation import Expectation, ExpectedUpdate
+from irlnx.kernels.operators.products import Operator
 from irlnx.kernels.operators.storage import BandedMatrix, Block, stored, take, widen
 from irlnx.pytree import AnyArray, member, static
 
@@ -65,7 +67,7 @@ class Edges(Expectation):
     """The stored transitions: each one's pair s * A + a, target and probability.
 
     Where rows are short and even, `slots` has a matrix for each action whose entries number its
-    transitions from 1, with 0 for padding.
+    transitions from 1, with 0 for padding. `gathers`, if there are any, pick each slot's successor.
     """
 
     pair: Integer[AnyArray, " N"]
@@ -74,6 +76,7 @@ class Edges(Expectation):
     slots: tuple[BandedMatrix | Block, ...] | None
     shape: tuple[int, int] = static()
     stacks: bool = static(default=False)
+    gathers: tuple[Operator | None, ...] | None = None
 
     @classmethod
     def of(
@@ -96,6 +99,21 @@ class Edges(Expectation):
 
         by_action = tuple(slots(numbers[a::n_actions]) for a in range(n_actions))
         return cls(pair, target, probability, by_action, shape)
+
+    def with_gathers(self) -> "Edges":
+        """The same, with operators by which a gradient gathers where it would scatter."""
+        n_states = self.shape[0]
+
+        def gather(block: Block) -> Operator:
+            index = np.where(np.asarray(block.weight) > 0, block.index, np.arange(n_states)).ravel()
+            entries = np.ones(len(index)), index, np.arange(len(index) + 1)
+            return Operator.from_csr(sparse.csr_array(entries, (len(index), n_states)), dense=False)
+
+        if self.slots is None or n_states <= _MOST_TERMS:
+            return self
+        return self._with(
+            gathers=tuple(gather(m) if isinstance(m, Block) else None for m in self.slots)
+        )
 
     def stacked(self) -> Expectation:
         return self._with(stacks=True) if self.shape[0] <= _MOST_TERMS else self
@@ -127,16 +145,22 @@ class Edges(Expectation):
             paid = [list(take(jnp.pad(reward, (1, 0)), m.weight)) for m in self.slots]
 
         def unrolled(update: Any, mix: Any, later: Statistic) -> Any:
-            leaves, structure = jax.tree.flatten(later)
-
-            def one(matrix: Any, chances: list[Array], paid: list[Array]) -> Any:
-                landed = zip(*(matrix.rows(x, x.ravel()[0]) for x in leaves), strict=True)
+            def one(action: int) -> Any:
+                leaves, structure = jax.tree.flatten(later)
+                landed = zip(*(self._landed(action, x) for x in leaves), strict=True)
                 outcomes = [
                     update(r, jax.tree.unflatten(structure, x))
-                    for r, x in zip(paid, landed, strict=True)
+                    for r, x in zip(paid[action], landed, strict=True)
                 ]
-                return mix(mixture(chances, outcomes, infinite))
+                return mix(mixture(chances[action], outcomes, infinite))
 
-            return tuple(map(one, self.slots or (), chances, paid))
+            return tuple(map(one, range(n_actions)))
 
-        return unrolled
+        return lambda update, mix, later: unfused(functools.partial(unrolled, update, mix), later)
+
+    def _landed(self, action: int, x: Array) -> Sequence[Array]:
+        """`x` at the successor in each of an action's slots."""
+        assert self.slots is not None
+        if self.gathers is None or (gather := self.gathers[action]) is None:
+            return self.slots[action].rows(x, lax.stop_gradient(x.ravel()[0]))
+        return jnp.unstack(gather.apply(x).reshape(-1, *x.shape))

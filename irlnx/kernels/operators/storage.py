@@ -102,10 +102,12 @@ class RaggedMatrix(Node):
     def __matmul__(self, x: Array) -> Array:
         if self.extra is None:
             return self.main @ x
-        # One more gather fuses with the rest, as a scatter into the result would not. The small
-        # scatter keeps XLA from fusing the overflow's sums into every row of that gather.
-        rests = jnp.concatenate([jnp.zeros_like(x[:1]), *(block @ x for block in self.overflow)])
-        table = jnp.zeros_like(rests).at[np.arange(len(rests))].add(rests)
+
+        # One more gather fuses with the rest, as a scatter into the result would not.
+        def rests(x: Array) -> Array:
+            return jnp.concatenate([jnp.zeros_like(x[:1]), *(block @ x for block in self.overflow)])
+
+        table = unfused(rests, x)  # Or XLA would sum the overflow anew for every row.
         return self.main @ x + take(table, self.extra)
 
 
