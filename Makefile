@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NOTEBOOKS ?= notebooks/*.ipynb
 
-.PHONY: demo test lint docs notebooks peers benchmarks
+.PHONY: demo test lint docs notebooks peers benchmarks gpu-check
 
 demo: .venv/installed
 	$(BIN)/irlnx run configs/quickstart.toml --out results/quickstart --overwrite
@@ -24,7 +24,11 @@ notebooks: .venv/installed-dev
 benchmarks: .venv/installed
 	$(BIN)/python -m benchmarks
 
-peers: .peers/imitation/installed .peers/quantecon/installed .peers/econirl/installed .peers/mdpax/installed
+# In the active environment, since a GPU machine may be offline and have its own build of JAX.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check
+
+peers: $(patsubst benchmarks/peers/%.txt,.peers/%/installed,$(wildcard benchmarks/peers/*.txt))
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("irlnx needs Python 3.11 or later: make PYTHON=...")'

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import irlnx
-from benchmarks.harness import Row, agreement, compare, measure, peak, report_peak
+from benchmarks.harness import agreement, compare, measure, peak, report_peak
+from benchmarks.report import Row
 from benchmarks.worlds import STEPS, grid, noise
 from irlnx import Agent, aggregators, discounts
 

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 
 import irlnx
-from benchmarks.first_call_jobs import SWEEP
-from benchmarks.harness import Row, agreement, compare, measure
+from benchmarks.harness import agreement, compare, measure
+from benchmarks.jobs import SWEEP
+from benchmarks.report import Row
 from benchmarks.worlds import noise
 from irlnx import Agent, ambiguity, discounts
 
@@ -66,4 +67,4 @@ def _sweep(scratch: Path, backup: str) -> Row:
         ours.answer.log_likelihood, theirs.answer, 1e-9 if backup == "soft" else 1e-2
     )
     work = f"sweep of 1,000 sophisticated fits, {backup}"
-    return compare(work, "loop of fits", ours, theirs, 10, dtype="float64", difference=difference)
+    return compare(work, "loop of fits", ours, theirs, 15, dtype="float64", difference=difference)

@@ -1,52 +1,94 @@
-"""Each kernel's traffic against the memory's bandwidth.
+"""Each kernel's traffic against the device's copy bandwidth.
 
 A kernel's traffic is the least that its steps must read and write: the values in and out, the
-reward, the transitions, and any Q that it returns. Caches let it pass the bandwidth.
+reward, the transitions, and the counts that it scores. Caches let it pass the bandwidth.
 """
 
 import functools
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 import irlnx
-from benchmarks.harness import Row, measure
+from benchmarks.harness import measure
 from benchmarks.kernels import NAIVE
-from benchmarks.worlds import STEPS, grid, noise, shuffled
+from benchmarks.report import Row
+from benchmarks.worlds import STEPS, WORLDS, wandering
 from irlnx import Agent, aggregators, discounts
 
 _STREAM = 2**26
 
 
-def bandwidth() -> Iterator[Row]:
-    """The bandwidth is that of x = 0.5 x + y, in place, on arrays of 268 MB."""
+class Kernel(NamedTuple):
+    """An agent, and how many numbers each state carries from step to step.
+
+    Without a `horizon` its Q is timed, and with one its likelihood.
+    """
+
+    agent: Agent
+    carried: int
+    horizon: int | None = STEPS
+
+
+KERNELS = {
+    "naive Q, max": Kernel(NAIVE, 1, None),
+    "naive Q, soft": Kernel(NAIVE.replace(backup="soft"), 1, None),
+    "quasi-hyperbolic likelihood": Kernel(
+        Agent(discounts.QuasiHyperbolic(0.7, 0.95), backup="soft"), 1
+    ),
+    "hyperbolic likelihood": Kernel(Agent(discounts.Hyperbolic(1.0), backup="soft"), 23),
+    "variance likelihood": Kernel(Agent(aggregators.Variance()), 3),
+}
+
+
+@functools.cache
+def copy_rate() -> float:
+    """The GB read and written each second by x = 0.5 x + y, in place, on arrays of 268 MB."""
     triad = jax.jit(lambda x, y: jax.lax.fori_loop(0, 20, lambda _, x: 0.5 * x + y, x))
-    (stream,) = measure(functools.partial(triad, jnp.ones(_STREAM), jnp.ones(_STREAM)))
-    rate = 20 * 3 * 4 * _STREAM / stream.seconds / 1e9
-    plain, timed = grid(100), grid(100, STEPS)
-    biased = discounts.QuasiHyperbolic(0.7, 0.95)
-    # For each: the world, the agent, and the numbers that each state carries from step to step.
-    cases = {
-        "max backup, diagonals": (plain, NAIVE, 1),
-        "max backup, gathers": (shuffled(plain), NAIVE, 1),
-        "soft backup": (plain, NAIVE.replace(backup="soft"), 1),
-        "sophisticated, quasi-hyperbolic": (timed, Agent(biased), 2),
-        "sophisticated, sum of exponentials": (timed, Agent(discounts.Hyperbolic(1.0)), 23),
-        "statistic, variance": (timed, Agent(aggregators.Variance()), 3),
-    }
-    reward = jnp.asarray(noise(16, plain.n_states, 4), jnp.float32)
-    for name, (mdp, agent, carried) in cases.items():
-        (ours,) = measure(functools.partial(irlnx.q_values, mdp, reward, agent), budget=1.0)
-        step = reward.size * (1 + 2 * carried / 4) + mdp.matrix.nnz * (1 + ("gathers" in name))
-        moved = 4 * (STEPS * step + ours.answer.size) / ours.seconds / 1e9
-        yield Row(
-            f"{name}, 16 x 10,000 states",
-            "bandwidth",
-            "float32",
-            moved,
-            rate,
-            None,
-            False,
-            unit="GB/s",
-        )
+    (stream,) = measure(functools.partial(triad, jnp.ones(_STREAM), jnp.ones(_STREAM)), budget=1)
+    return 20 * 3 * 4 * _STREAM / stream.seconds / 1e9
+
+
+def traffic(name: str, world: str, side: int, count: int) -> Row:
+    """One kernel on `count` rewards. Its memory is what its program holds on the device."""
+    agent, carried, horizon = KERNELS[name]
+    mdp = WORLDS[world](side, horizon)
+    reward = jax.random.normal(jax.random.key(0), (count, *mdp.available.shape), jnp.float32)
+    counts = jnp.asarray(wandering(mdp).counts(horizon), jnp.float32) if horizon else None
+
+    def solve(mdp: irlnx.MDP, reward: Any, counts: Any) -> Any:
+        if counts is None:
+            return irlnx.q_values(mdp, reward, agent)
+        demos = irlnx.Demonstrations.from_counts(counts, mdp)
+        return irlnx.log_likelihood(mdp, reward, agent, demos)
+
+    # As arguments, or the world would be compiled in.
+    arguments = jax.device_put((mdp, reward, counts))
+    (ours,) = measure(functools.partial(jitted := jax.jit(solve), *arguments), budget=0.5)
+    if jnp.isnan(ours.answer).any():
+        raise AssertionError(f"{name} gave NaN.")
+    held = jitted.lower(*arguments).compile().memory_analysis()
+    fixed = mdp.matrix.nnz * (1 + (world != "grid")) + bool(horizon) * mdp.available.size
+    moved = 4 * STEPS * (reward.size + 2 * carried * count * mdp.n_states + fixed)
+    return Row(
+        f"{name}, {count:,} x {mdp.n_states:,} states, {world}: {ours.seconds * 1e3:,.1f} ms",
+        "copy bandwidth",
+        "float32",
+        moved / ours.seconds / 1e9,
+        copy_rate(),
+        None,
+        faster=False,
+        compile_seconds=ours.compile_seconds,
+        unit="GB/s",
+        device_gb=sum(getattr(held, f"{x}_size_in_bytes") for x in ("argument", "output", "temp"))
+        / 1e9,
+    )
+
+
+def bandwidth() -> Iterator[Row]:
+    """16 rewards in 10,000 states."""
+    for name in KERNELS:
+        for world in ("grid", "maze"):
+            yield traffic(name, world, 100, 16)

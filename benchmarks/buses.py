@@ -6,7 +6,8 @@ import sys
 from collections.abc import Iterator
 
 import irlnx
-from benchmarks.harness import AbsentError, Row, Timed, agreement, compare, measure, peer, process
+from benchmarks.harness import AbsentError, Timed, agreement, compare, measure, peer, process
+from benchmarks.report import Row
 from benchmarks.worlds import for_peer
 
 
@@ -30,14 +31,13 @@ def bus_fit() -> Iterator[Row]:
     warm = peer("econirl", **inputs, features=bus.features, fits=2)
     (ours,) = measure(functools.partial(fit, bus))
     # econirl's estimates are up to 1e-3 from Rust's, and its standard errors up to 2% from exact.
-    agreement(ours.answer.table["stderr"], warm["table"][1], 3e-2)
-    difference = agreement(ours.answer.table["estimate"], warm["table"][0], 1e-3)
+    estimates, errors = warm.get("table", (None, None))
+    agreement(ours.answer.table["stderr"], errors, 3e-2)
+    difference = agreement(ours.answer.table["estimate"], estimates, 1e-3)
     shared = {"dtype": "float64", "difference": difference}
-    yield compare(
-        "bus fit, warm", "econirl", ours, Timed(None, float(warm["seconds"])), 100, **shared
-    )
+    yield compare("bus fit, warm", "econirl", ours, Timed(None, warm.get("seconds")), 100, **shared)
     whole = statistics.median(process(sys.executable, "-m", "benchmarks.buses") for _ in range(3))
-    theirs = statistics.median(float(cold["process"]) for cold in colds)
+    theirs = statistics.median(cold["process"] for cold in colds) if warm else None
     yield compare(
         "bus fit, whole process", "econirl", Timed(None, whole), Timed(None, theirs), 6, **shared
     )

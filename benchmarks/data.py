@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 
 import irlnx
-from benchmarks.harness import Row, Timed, agreement, compare, measure
+from benchmarks.harness import Timed, agreement, compare, measure
+from benchmarks.report import Row
 from benchmarks.worlds import STEPS, grid, noise
 from irlnx import Agent, Demonstrations, discounts
 

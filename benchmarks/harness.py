@@ -1,10 +1,10 @@
-"""Timing, peers in their own environments, and the rows of the report."""
+"""Timing, memory, and peers in their own environments."""
 
 import argparse
 import contextlib
 import dataclasses
+import importlib
 import os
-import platform
 import resource
 import statistics
 import subprocess
@@ -18,25 +18,29 @@ from typing import Any
 import jax
 import numpy as np
 
+from benchmarks.report import Row, skip
+
 HERE = Path(__file__).parent
 PEERS = Path(os.environ.get("IRLNX_PEERS", HERE.parent / ".peers"))
 
 
 class AbsentError(Exception):
-    """A peer, or data, that a benchmark needs is not here."""
-
-
-SKIPPED: list[str] = []
+    """Data that a benchmark needs are not here."""
 
 
 @contextlib.contextmanager
 def noting_absence() -> Iterator[None]:
-    """Skip the rest of the block, with a note, if something that it needs is absent."""
+    """Skip the rest of the block, with a note, if data or a package that it needs is absent."""
     try:
         yield
-    except AbsentError as reason:
-        SKIPPED.append(str(reason))
-        print(f"Skipped: {reason}", file=sys.stderr)
+    except (AbsentError, ModuleNotFoundError) as reason:
+        skip(str(reason))
+
+
+def needs_configs() -> None:
+    """Raise here, and not in another process, if a package that `irlnx run` needs is absent."""
+    for name in ("irlnx.cli", "irlnx.experiments.schema", "platformdirs"):
+        importlib.import_module(name)
 
 
 @dataclasses.dataclass
@@ -44,34 +48,8 @@ class Timed:
     """A call's answer, its median warm time, and what its first call took beyond that."""
 
     answer: Any
-    seconds: float
+    seconds: float | None
     compile_seconds: float = 0.0
-
-
-@dataclasses.dataclass
-class Row:
-    """One ratio: `reference` / `seconds` if `faster`, and else `seconds` / `reference`."""
-
-    work: str
-    against: str
-    dtype: str
-    seconds: float
-    reference: float
-    target: float | None
-    faster: bool = True
-    compile_seconds: float = 0.0
-    difference: float | None = None
-    unit: str = "s"
-
-    @property
-    def ratio(self) -> float:
-        return self.reference / self.seconds if self.faster else self.seconds / self.reference
-
-    @property
-    def met(self) -> bool | None:
-        if self.target is None:
-            return None
-        return self.ratio >= self.target if self.faster else self.ratio <= self.target
 
 
 def compare(work: str, against: str, ours: Timed, other: Timed, target: Any, **more: Any) -> Row:
@@ -108,12 +86,6 @@ def command(module: str, about: str | None, known: Collection[str]) -> tuple[lis
     return arguments.names or list(known), arguments.out
 
 
-def machine() -> dict[str, Any]:
-    """What the figures were measured on."""
-    versions = {"jax": jax.__version__, "python": platform.python_version()}
-    return {"device": jax.devices()[0].device_kind, "cores": os.cpu_count()} | versions
-
-
 def process(python: str | Path, *arguments: Any) -> float:
     """Run a whole Python process, and give its wall time."""
     began = time.perf_counter()
@@ -124,37 +96,48 @@ def process(python: str | Path, *arguments: Any) -> float:
 
 
 def peak(module: str, *arguments: Any) -> tuple[float, float]:
-    """The peak resident GB, and the seconds, of a process that ends by calling `report_peak`."""
+    """The peak GB, and the seconds, of a process that ends by calling `report_peak`."""
     with tempfile.TemporaryDirectory() as scratch:
         seconds = process(sys.executable, "-m", module, *arguments, answer := Path(scratch, "peak"))
         return float(answer.read_text()), seconds
 
 
-def report_peak() -> None:
-    """Write this process's peak to the file that its last argument names."""
-    unit = 1 if sys.platform == "darwin" else 1024
-    gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+def device_peak() -> float:
+    """The most GB that this process has held on its accelerator, or on a CPU in all."""
+    if held := jax.devices()[0].memory_stats():
+        return held["peak_bytes_in_use"] / 1e9
     if (status := Path("/proc/self/status")).exists():
         # On Linux ru_maxrss is inherited from the parent process.
-        gigabytes = int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
-    Path(sys.argv[-1]).write_text(str(gigabytes))
+        return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9  # macOS counts bytes.
 
 
-def peer(name: str, **inputs: Any) -> dict[str, np.ndarray]:
-    """What `peers/NAME_peer.py` gives for these arrays, with its wall time as `"process"`."""
+def report_peak() -> None:
+    """Write this process's peak to the file that its last argument names."""
+    Path(sys.argv[-1]).write_text(str(device_peak()))
+
+
+def peer(name: str, **inputs: Any) -> dict[str, Any]:
+    """What `peers/NAME_peer.py` gives for these arrays, with its wall time as `"process"`.
+
+    If the peer is not installed that is noted, and the answer is empty.
+    """
     python = PEERS / name / "bin" / "python"
     if not python.exists():
-        raise AbsentError(f"{name} is not installed: run `make peers`")
+        skip(f"{name} is not installed: run `make peers`")
+        return {}
     with tempfile.TemporaryDirectory() as scratch:
         question, answer = Path(scratch, "question.npz"), Path(scratch, "answer.npz")
         np.savez(question, **inputs)
         seconds = process(python, HERE / "peers" / f"{name}_peer.py", question, answer)
         with np.load(answer) as arrays:
-            return {**arrays, "process": np.array(seconds)}
+            return {key: x[()] for key, x in arrays.items()} | {"process": seconds}
 
 
-def agreement(ours: Any, theirs: Any, tolerance: float | None = None) -> float:
+def agreement(ours: Any, theirs: Any, tolerance: float | None = None) -> float | None:
     """The largest difference, relative to the largest value. Too large a one is an error."""
+    if theirs is None:
+        return None
     ours = np.asarray(ours)
     difference = float(np.abs(ours - theirs).max() / np.abs(theirs).max())
     if not difference <= (tolerance or (1e-4 if ours.dtype == np.float32 else 1e-10)):

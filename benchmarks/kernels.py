@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import irlnx
-from benchmarks.harness import Row, Timed, agreement, compare, measure, noting_absence, peer
-from benchmarks.worlds import STEPS, for_peer, grid, noise, shuffled, with_hub
+from benchmarks.harness import Timed, agreement, compare, measure, peer
+from benchmarks.report import Row
+from benchmarks.worlds import STEPS, WORLDS, for_peer, grid, noise, wandering, with_hub
 from irlnx import Agent, discounts
 
 DTYPES = (np.float32, np.float64)
@@ -27,6 +28,7 @@ def soft_likelihood() -> Iterator[Row]:
         with jax.enable_x64(True):
             visits = np.asarray(irlnx.occupancy(mdp, np.full((side * side, 4), 0.25)))
         demos = irlnx.Demonstrations.from_counts(visits, mdp)
+        gradient = visits.sum((0, 2)) - theirs["visits"] if theirs else None
 
         def score(reward: Any, mdp: Any = mdp, demos: Any = demos) -> Any:
             return irlnx.log_likelihood(mdp, mdp.state_reward(reward), agent, demos)
@@ -39,9 +41,9 @@ def soft_likelihood() -> Iterator[Row]:
                 f"soft likelihood and gradient, {side * side:,} states",
                 "imitation",
                 ours,
-                Timed(None, float(theirs["seconds"])),
+                Timed(None, theirs.get("seconds")),
                 target,
-                difference=agreement(ours.answer[1], visits.sum((0, 2)) - theirs["visits"]),
+                difference=agreement(ours.answer[1], gradient),
             )
 
 
@@ -53,8 +55,7 @@ def naive_q() -> Iterator[Row]:
         question = for_peer(mdp) | {"rewards": rewards, "steps": STEPS}
         theirs = {"QuantEcon": peer("quantecon", **question)}
         if count > 1:
-            with noting_absence():
-                theirs["mdpax"] = peer("mdpax", **question)
+            theirs["mdpax"] = peer("mdpax", **question)
         for dtype in DTYPES:
             with jax.enable_x64(dtype == np.float64):
                 (ours,) = measure(
@@ -65,42 +66,54 @@ def naive_q() -> Iterator[Row]:
                     f"naive hyperbolic Q, {count} x 1,024 states",
                     name,
                     ours,
-                    Timed(None, float(other["seconds"])),
+                    Timed(None, other.get("seconds")),
                     target,
-                    difference=agreement(ours.answer, other["q"]),
+                    difference=agreement(ours.answer, other.get("q")),
                 )
 
 
 def gradient() -> Iterator[Row]:
     """Both passes are under `jit`. The gradient is checked against forward mode."""
-    for side, count, dtype in itertools.product((32, 100), (1, 64), DTYPES):
-        total = functools.partial(total_q, grid(side))
-        with jax.enable_x64(dtype == np.float64):
-            reward = jnp.asarray(noise(count, side * side, 4), dtype)
-            passes = jax.jit(jax.value_and_grad(total)), jax.jit(total)
-            both, forward = measure(*(functools.partial(f, reward) for f in passes))
-            slope = jax.jvp(total, (reward,), (reward,))[1]
-            difference = agreement(jnp.sum(both.answer[1] * reward), slope)
-        work = f"its value and gradient, {count} x {side * side:,} states"
+    for world, side, count in itertools.product(WORLDS, (32, 100), (1, 64)):
+        total = functools.partial(total_q, mdp := WORLDS[world](side))
+        reward = jnp.asarray(noise(count, mdp.n_states, 4), jnp.float32)
+        passes = jax.jit(jax.value_and_grad(total)), jax.jit(total)
+        both, forward = measure(*(functools.partial(f, reward) for f in passes))
+        slope = jax.jvp(total, (reward,), (reward,))[1]
+        difference = agreement(jnp.sum(both.answer[1] * reward), slope)
+        work = f"naive Q and gradient, {count} x {mdp.n_states:,} states, {world}"
         yield compare(work, "forward pass", both, forward, 4, faster=False, difference=difference)
 
 
 def total_q(mdp: irlnx.MDP, reward: Any) -> Any:
     """A number that depends on every Q of the naive agent."""
-    return irlnx.q_values(mdp, reward, NAIVE).sum()
+    return jnp.where(mdp.available, irlnx.q_values(mdp, reward, NAIVE), 0).sum()
 
 
 def vmapped() -> Iterator[Row]:
-    """The open grid is stored as diagonals, and the same grid with its states shuffled is not."""
+    """The likelihood of 64 rewards in 1,024 states, with the whole of each side under `jit`."""
+    agent = Agent(discounts.QuasiHyperbolic(0.7, 0.95), backup="soft")
     reward = jnp.asarray(noise(64, 1024, 4), jnp.float32)
-    for name, mdp in {"grid": grid(32), "shuffled grid": shuffled(grid(32))}.items():
-        q = functools.partial(irlnx.q_values, mdp, agent=NAIVE)
-        ours, batched = measure(*(functools.partial(jax.jit(f), reward) for f in (jax.vmap(q), q)))
-        work, difference = (
-            f"jax.vmap over 64 rewards, {name}",
-            agreement(ours.answer, batched.answer),
-        )
-        yield compare(work, "batch axis", ours, batched, 2, faster=False, difference=difference)
+    for world, build in WORLDS.items():
+        mdp = build(32, STEPS)
+        score = functools.partial(irlnx.log_likelihood, mdp, agent=agent, demos=wandering(mdp))
+        pairs = {
+            "vmap(f)": (score, score),
+            "vmap(jit(f))": (jax.jit(score), score),
+            "vmap(grad(f))": (jax.grad(score), jax.grad(lambda x, f=score: f(x).sum())),
+        }
+        for name, (one, batched) in pairs.items():
+            calls = (functools.partial(jax.jit(f), reward) for f in (jax.vmap(one), batched))
+            ours, other = measure(*calls)
+            yield compare(
+                f"{name} over 64 rewards, {world}",
+                "leading axis",
+                ours,
+                other,
+                1.3,
+                faster=False,
+                difference=agreement(ours.answer, other.answer),
+            )
 
 
 def skewed() -> Iterator[Row]:

@@ -5,12 +5,13 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.harness import Row
+from benchmarks.report import Row
 from irlnx.plots.style import FITTED, TRUE, canvas
 
 
 def draw(rows: Sequence[Row], title: str, path: Path) -> None:
     """A panel for speed-ups, one for costs, and one for traffic. A tick marks each target."""
+    rows = [row for row in rows if row.ratio is not None]
     panels = {
         "times faster": [row for row in rows if row.faster],
         "times the cost": [row for row in rows if not row.faster and row.unit != "GB/s"],

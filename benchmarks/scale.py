@@ -11,24 +11,29 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import irlnx
 from benchmarks.harness import (
-    Row,
     Timed,
     agreement,
     compare,
     measure,
+    needs_configs,
     peak,
     peer,
     process,
     report_peak,
 )
 from benchmarks.kernels import total_q
-from benchmarks.worlds import for_peer, grid, noise
+from benchmarks.report import Row
+from benchmarks.worlds import WORLDS, for_peer, grid, noise
 from irlnx import Agent, discounts
 
 BIASED = discounts.QuasiHyperbolic(0.7, 0.95)
+
+_PEER_SECONDS = 150
+"""When each of mdpsolver's methods is cut off."""
 
 
 def horizons() -> Iterator[Row]:
@@ -97,16 +102,40 @@ def endless() -> Iterator[Row]:
         agreement(ours.answer[0].sum(), mdp.n_states / (1 - gamma), 1e-8)
     yield compare(
         "Q and gradient, 99,856 states, no horizon, gamma 0.999",
-        f"QuantEcon's {str(theirs['method']).replace('_', ' ')}",
+        f"QuantEcon's {theirs.get('method', 'fastest').replace('_', ' ')}",
         ours,
-        Timed(None, float(theirs["seconds"])),
+        Timed(None, theirs.get("seconds")),
         1,
-        difference=agreement(ours.answer[1], theirs["v"], 1e-8),
+        difference=agreement(ours.answer[1], theirs.get("v"), 1e-8),
     )
+
+
+def patient() -> Iterator[Row]:
+    """Q alone. mdpsolver stops within 1e-6 of the values, and irlnx must be as close."""
+    agent, reward = Agent(discounts.Exponential(0.999)), noise(316 * 316, 4)
+    for world, build in WORLDS.items():
+        mdp, settings = build(316), {"gamma": 0.999, "tolerance": 1e-6, "limit": _PEER_SECONDS}
+        theirs = peer("mdpsolver", **for_peer(mdp), reward=reward, **settings)
+        with jax.enable_x64(True):
+            (ours,) = measure(functools.partial(irlnx.q_values, mdp, reward, agent))
+        values = np.asarray(ours.answer).max(1)
+        backed_up = reward + 0.999 * (mdp.matrix @ values).reshape(reward.shape)
+        error = np.abs(np.where(mdp.available, backed_up, -np.inf).max(1) - values).max() / 0.001
+        if not error <= settings["tolerance"]:
+            raise AssertionError(f"The Bellman residual bounds the error only by {error:.2g}.")
+        yield compare(
+            f"Q, 99,856 states, no horizon, gamma 0.999, {world}",
+            f"mdpsolver: {theirs.get('method', 'fastest')}",
+            ours,
+            Timed(None, theirs.get("seconds")),
+            1,
+            difference=agreement(values, theirs.get("v"), 1e-8),
+        )
 
 
 def second_run() -> Iterator[Row]:
     """Whole processes. The second must add nothing to the cache of compiled code."""
+    needs_configs()
     with tempfile.TemporaryDirectory() as scratch:
         cache, seconds, kept = Path(scratch, "cache"), [], []
         with mock.patch.dict(os.environ, JAX_COMPILATION_CACHE_DIR=str(cache)):

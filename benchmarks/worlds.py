@@ -66,13 +66,6 @@ def _tree_first(edges: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 WORLDS = {"grid": grid, "maze": maze, "roads": roads}
 
 
-def shuffled(mdp: irlnx.MDP) -> irlnx.MDP:
-    """The same world with its states in a random order."""
-    order = np.random.default_rng(0).permutation(mdp.n_states)
-    rows = (order[:, None] * mdp.n_actions + np.arange(mdp.n_actions)).ravel()
-    return irlnx.MDP.from_sparse(mdp.matrix[rows][:, order])
-
-
 def with_hub(mdp: irlnx.MDP) -> irlnx.MDP:
     """The world with a chance of 0.01 that any step resets, and one row of 1,000 successors."""
     rng, matrix = np.random.default_rng(0), (0.99 * mdp.matrix).tolil()
@@ -84,6 +77,12 @@ def with_hub(mdp: irlnx.MDP) -> irlnx.MDP:
 def noise(*shape: int) -> np.ndarray:
     """Seeded rewards that float32 holds exactly, so that both dtypes solve the same problem."""
     return np.random.default_rng(0).normal(size=shape).astype(np.float32).astype(np.float64)
+
+
+def wandering(mdp: irlnx.MDP) -> irlnx.Demonstrations:
+    """The expected counts of an agent that acts at random, in a world with a horizon."""
+    policy = mdp.available / mdp.available.sum(1, keepdims=True)
+    return irlnx.Demonstrations.from_counts(np.asarray(irlnx.occupancy(mdp, policy)), mdp)
 
 
 def for_peer(mdp: irlnx.MDP) -> dict[str, Any]:

@@ -9,7 +9,6 @@ import irlnx
 from irlnx import MDP, Agent, ConvergenceError, InputError, ambiguity, envs
 from irlnx import discounts as D
 from tests.oracle import Oracle
-from tests.test_transitions import TAXI
 from tests.worlds import grid
 
 ONE = D.Exponential(1.0)
@@ -18,10 +17,11 @@ ROOM = envs.gridworld(["@..", "..G"], terminal="G", slip=0.1, step_reward=-3.0)
 
 @pytest.mark.parametrize(("wide", "tolerance"), [(True, 1e-6), (False, 1e-3)])
 @pytest.mark.parametrize(
-    ("name", "best"), [("CliffWalking-v1", -13), (TAXI, 7.93), ("FrozenLake-v1", 14 / 17)]
+    ("name", "best"), [("CliffWalking-v1", -13), ("Taxi", 7.93), ("FrozenLake-v1", 14 / 17)]
 )
 def test_textbook_values(name, best, wide, tolerance):
-    task = envs.from_gymnasium(name)
+    known = pytest.importorskip("gymnasium").registry
+    task = envs.from_gymnasium(max(x for x in known if x.startswith(name)))
     with jax.enable_x64(wide):
         q = np.asarray(irlnx.q_values(task.mdp, task.reward, Agent(ONE)))
     assert task.mdp.initial @ q.max(1) == pytest.approx(best, abs=tolerance)

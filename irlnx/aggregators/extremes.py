@@ -24,6 +24,12 @@ def _smaller(a: Array, b: Array, width: Array | None) -> Array:
     return -_larger(-a, -b, width)
 
 
+def _discounted(gamma: Parameter, extreme: Array) -> Array:
+    """gamma * extreme, whose second derivatives are finite even if `extreme` is not."""
+    endless = jnp.isinf(extreme)
+    return jnp.where(endless, extreme, gamma * jnp.where(endless, 0, extreme))
+
+
 class _Comparing(Aggregator):
     """Its update is the limit of a smooth one."""
 
@@ -49,7 +55,7 @@ class Max(_Comparing):
     init = -np.inf
 
     def _smoothed(self, reward: Array, statistic: Any, width: Array | None) -> Any:
-        return _larger(reward, self.gamma * statistic, width)
+        return _larger(reward, _discounted(self.gamma, statistic), width)
 
 
 class Min(_Comparing):
@@ -63,7 +69,7 @@ class Min(_Comparing):
     init = np.inf
 
     def _smoothed(self, reward: Array, statistic: Any, width: Array | None) -> Any:
-        return _smaller(reward, self.gamma * statistic, width)
+        return _smaller(reward, _discounted(self.gamma, statistic), width)
 
 
 class Range(_Comparing):

@@ -225,7 +225,7 @@ def _lowered(q: Array, potential: Array, terminal: Array) -> Array:
 def _invert(mdp: MDP, table: Any, agent: Agent, query: Query) -> Array:
     table = as_expected_reward(mdp, table)
     solver = within_memory(mdp, acyclic_solver(mdp, agent, dtype_of(table)), table, agent)
-    return run(query, mdp, solver, None, table, agent, vmap=False)
+    return run(query, mdp, solver, None, table, agent)
 
 
 def _inversion(as_q: Callable[[Table, Array], Table]) -> Query:

@@ -46,7 +46,7 @@ def each(function: Callable[..., Array], *tables: Table) -> Table:
     return tuple(map(function, *tables)) if isinstance(tables[0], tuple) else function(*tables)
 
 
-def map_actions(function: Callable[..., Array], *tables: Any) -> Table:
+def map_actions(function: Callable[..., Any], *tables: Any) -> Any:
     """As `each`, for a `function` that does not broadcast. An action's entry may be a pytree."""
     if isinstance(tables[0], tuple):
         return tuple(map(function, *tables))

@@ -1,6 +1,6 @@
 """The Boltzmann policy of Q, which is -inf where an action is not allowed."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -74,9 +74,7 @@ def _normalise(logits: Table) -> tuple[Array, Table]:
 
 
 @_normalise.defjvp
-def _normalise_jvp(
-    primals: tuple[Table], tangents: tuple[Table]
-) -> tuple[tuple[Array, Table], ...]:
+def _normalise_jvp(primals: tuple[Table], tangents: tuple[Table]) -> Any:
     log_total, policy = _normalise(*primals)
     slope = mean(policy, *tangents)
     return (log_total, policy), (slope, each(lambda p, x: p * (x - slope), policy, *tangents))

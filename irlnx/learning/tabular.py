@@ -11,6 +11,7 @@ from jax import Array, lax
 from irlnx.errors import InputError
 from irlnx.kernels.aggregated import aggregation
 from irlnx.kernels.operators.edges import segments
+from irlnx.kernels.operators.gathers import Gather
 from irlnx.learning.learner import Clock, Learner, Setup, flat
 from irlnx.learning.spaces import FLOAT, Spaces, Step, View
 from irlnx.learning.targets import average, blend, target
@@ -110,7 +111,8 @@ def _pooled(aggregator: Any, entries: Array, targets: Any) -> tuple[Any, Any]:
         return 1, targets
     group = jnp.unique(entries, return_inverse=True, size=count)[1]
     hits = jnp.bincount(group, length=count)[group].astype(FLOAT)
-    return hits, member(aggregator._mix(segments(1 / hits, targets, group, count, True)), group)
+    mean = segments(1 / hits, targets, Gather(group, count), True)
+    return hits, member(aggregator._mix(mean), group)
 
 
 def _row(setup: Setup, view: View) -> tuple[Array, Array]:

@@ -13,6 +13,7 @@ from scipy import sparse
 from irlnx.errors import InputError, check_count
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.operators.edges import Edges
+from irlnx.kernels.operators.gathers import without_scatters
 from irlnx.model import checks, entries, labelled, reweighting
 from irlnx.model.structure import Structure
 from irlnx.model.transition_reward import TransitionReward, averaged
@@ -275,7 +276,11 @@ class MDP(Node):
 
     @functools.cached_property
     def _edges_to_solve(self) -> Edges:
-        return self._edges if is_traced(self._pair) else self._edges.with_gathers()
+        return without_scatters(self._edges)
+
+    @functools.cached_property
+    def _layers_to_solve(self) -> Any:
+        return without_scatters(self._dynamics.expectation.layers)
 
     def _world(self, dtype: Any) -> Dynamics:
         return self._placed("_dynamics", dtype)

@@ -50,7 +50,7 @@ def evaluate(mdp: MDP, reward: Any, policy: Any, discount: Discount | Aggregator
 
 def policy_values(mdp: MDP, solver: Solver, reward: Reward, agent: Agent, policy: Any) -> Array:
     """What a checked policy [T, S, A] is worth in each state, as this solver values it."""
-    return run(_values, mdp, solver, policy, solver.reward_used(reward), agent, vmap=False)
+    return run(_values, mdp, solver, policy, solver.reward_used(reward), agent)
 
 
 def occupancy(mdp: MDP, policy: Any, *, steps: int | None = None) -> Array:

@@ -97,21 +97,14 @@ def run(
     data: Any,
     reward: Reward,
     agent: Agent,
-    vmap: bool = True,
 ) -> Any:
-    """The result of `query`, with batch axes first. It raises if a solve is known to have failed.
-
-    With `vmap`, a caller's `jax.vmap` becomes a batch axis, and `data` cannot be differentiated.
-    Nor can the world, so one whose probabilities may be traced is left to JAX's own `vmap`.
-    """
+    """The result of `query`, with batch axes first. It raises if a solve has failed."""
 
     def compiled(fixed: Any, reward: Reward, agent: Agent) -> tuple[Any, Status]:
         work = solver.work() * Batch.of(reward, agent).size
         return compiling.run(_batched, *fixed, reward, agent, work=work, query=query)
 
-    vmap = vmap and not mdp._structure.is_reweighted
-    call = functools.partial(with_vmap_rule, compiled) if vmap else compiled
-    result, status = call((solver, data), _if_in_range(reward, agent), agent)
+    result, status = with_vmap_rule(compiled, (solver, data), _if_in_range(reward, agent), agent)
     raise_if_failed(mdp, reward, agent, status)
     return result
 

@@ -9,6 +9,7 @@ from irlnx.aggregators import Aggregator, Max, Min, Sum
 from irlnx.discounts import Discount, Hyperbolic
 from irlnx.errors import InputError, check_count
 from irlnx.kernels import backups
+from irlnx.kernels.operators.gathers import without_scatters
 from irlnx.memory import TooLargeError
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.planning.lookahead import Lookahead
@@ -116,8 +117,11 @@ def _for_discount(mdp: MDP, agent: Any, dtype: Any, steps: int | None) -> Solver
 def acyclic_solver(mdp: MDP, agent: Agent, dtype: Any) -> AcyclicInduction:
     """The solver, which can also invert, for an acyclic world with no horizon."""
     assert mdp.depth is not None
-    fields = _discount_fields(mdp, agent, dtype, None)
-    return AcyclicInduction(*fields, _offsets(agent, *fields[-2:], dtype), mdp.depth)
+    world, backup, _, own, believed = _discount_fields(mdp, agent, dtype, None)
+    layers = mdp._placed("_layers_to_solve", dtype)
+    world = world._with(expectation=world.expectation._with(layers=layers))
+    carried = _offsets(agent, own, believed, dtype)
+    return AcyclicInduction(world, backup, None, own, believed, carried, mdp.depth)
 
 
 def _discount_fields(
@@ -218,7 +222,8 @@ def _augmentation(
         size = steps * mdp.n_states * len(mdp._pair) * (steps if discounted else 1)
         if size <= MAX_EXTREME_VALUES:
             sign = -1 if isinstance(aggregator, Min) else 1
-            return histories.list_successors(mdp), exact.RunningExtreme(past, sign, discounted)
+            successors = without_scatters(histories.list_successors(mdp))
+            return successors, exact.RunningExtreme(past, sign, discounted)
         reason = f"The running extreme takes {size:,} values; the limit is {MAX_EXTREME_VALUES:,}."
     elif (too_many := histories.why_too_many(mdp, steps)) is None:
         successors = histories.list_successors(mdp)

@@ -4,7 +4,6 @@ A node is a state with a memory, and W is its expected score for the whole episo
 remembers which reward is the running max or min, and `Histories` remembers everything.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,16 +12,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Integer
 
-from irlnx.kernels.actions import Table, each, mean, split, stack
+from irlnx.kernels.actions import Table, each, map_actions, mean, split, stack
 from irlnx.kernels.aggregated import aggregation
 from irlnx.kernels.backups import finite
 from irlnx.kernels.dynamics import Dynamics
-from irlnx.kernels.operators.successors import Successors
+from irlnx.kernels.operators.storage import widen
+from irlnx.kernels.operators.successors import Successors, by_action
 from irlnx.kernels.scan import scan
 from irlnx.pytree import AnyArray, Node
 
-Act = Callable[[Table, Array, Array], Table]
-"""The policy that is played, given Q, the states, and how many decisions are left."""
+Act = Callable[[Table, Any, Array], Table]
+"""The policy that is played, given Q, an index of the states, and how many decisions are left."""
 
 Nodes = Integer[Array, " nodes"]
 Count = Integer[Array, ""] | int
@@ -72,7 +72,7 @@ class AugmentedWorld:
         successors = self.successors[state]
         later = self.value(values, time + 1, successors.target, self.after(time, state, memory))
         allowed = split(self.world.allowed[:, state])
-        expected = successors.expect_of(lambda value: value, later)
+        expected = successors.expect_of(lambda value: value, by_action(later))
         return each(lambda ok, x: jnp.where(ok, x, -jnp.inf), allowed, expected)
 
     def first_q(self, left: Count, act: Act) -> Float[Array, "A S"]:
@@ -206,21 +206,21 @@ class Extreme(AugmentedWorld):
         self.levels = jnp.concatenate([sign * before[None], later.ravel()])
 
     def values(self, left: Count, act: Act) -> Array:
-        world, states = self.world, jnp.arange(self.world.n_states)[:, None]
-        ended = jnp.broadcast_to(self.levels, (len(states), len(self.levels)))
+        ended = jnp.broadcast_to(self.levels, (self.world.n_states, len(self.levels)))
 
         def back_up(later: Array, time: Array) -> Array:
-            outcome = functools.partial(self._onward, later)
-            transitions = self.successors.target, self._number(time)
-            q = world.mask(self.successors.expect_of(outcome, *transitions))
-            onward = mean(act(q, states, left - time), each(finite, q))
-            return jnp.where(world.terminal[:, None], ended, onward)
+            q = self._q(later, time)
+            policy = map_actions(lambda x: widen(x, 2), act(q, slice(None), left - time))
+            return jnp.where(self.world.terminal[:, None], ended, mean(policy, each(finite, q)))
 
         @jax.checkpoint
         def step(later: Array, time: Array) -> tuple[Array, Array]:
             return lax.cond((time > 0) & (time < left), back_up, lambda x, _: x, later, time), later
 
         return scan(step, ended, jnp.arange(self.steps), self.steps)[1]
+
+    def first_q(self, left: Count, act: Act) -> Float[Array, "A S"]:
+        return stack(self._q(self.values(left, act)[0], 0))[..., 0]
 
     def empty(self, state: Nodes) -> Nodes:
         return jnp.zeros_like(state)
@@ -232,14 +232,22 @@ class Extreme(AugmentedWorld):
     def value(self, values: Array, time: Count, state: Array, memory: Array) -> Array:
         return values[time - 1, state, memory]
 
+    def _q(self, later: Float[Array, "S levels"], time: Count) -> Table:
+        """Q in every state and for every extreme so far, from W one step later."""
+        successors, number = self.successors, self._number(time)
+        known = lax.stop_gradient(later)[successors.target, number]
+        transitions = successors.landed(later), by_action(number), by_action(known)
+        return self.world.mask(successors.expect_of(self._onward, *transitions))
+
     def _onward(
-        self, later: Float[Array, "S levels"], state: Nodes, new: Nodes
-    ) -> Float[Array, "nodes levels"]:
-        """W on reaching each `state` with the reward `new`, for every extreme before it."""
-        kept, replaced = later[state], later[state, new][:, None]
+        self, kept: Float[Array, "S levels"], new: Nodes, known: Float[Array, " S"]
+    ) -> Float[Array, "S levels"]:
+        """W after a step with the reward `new`, from W where it lands, for every extreme before."""
+        replaced = _column(kept, new, known)
         if self.width is None:
             return jnp.where(self._beats(new[:, None], slice(None)), replaced, kept)
-        lead = jnp.clip(self.sign * (self.levels[new][:, None] - self.levels), max=1e3 * self.width)
+        level = _column(self.levels[None], new, lax.stop_gradient(self.levels)[new])
+        lead = jnp.clip(self.sign * (level - self.levels), max=1e3 * self.width)
         chance = jax.nn.sigmoid(lead / self.width)
         return chance * replaced + (1 - chance) * jnp.where(chance == 1, 0, kept)
 
@@ -249,3 +257,15 @@ class Extreme(AugmentedWorld):
 
     def _beats(self, new: Any, old: Any) -> Array:
         return self.sign * self.levels[new] > self.sign * self.levels[old]
+
+
+@jax.custom_jvp
+def _column(rows: Array, column: Nodes, known: Array) -> Array:
+    """Each row's entry in its `column`, which is `known`. An index's gradient would scatter."""
+    return known[:, None]
+
+
+@_column.defjvp
+def _column_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    chosen = primals[1][:, None] == jnp.arange(tangents[0].shape[1])
+    return _column(*primals), jnp.where(chosen, tangents[0], 0).sum(1, keepdims=True)

@@ -18,7 +18,7 @@ from irlnx.kernels.actions import Table, map_actions
 from irlnx.kernels.aggregated import aggregation
 from irlnx.kernels.aggregated.aggregation import Statistic
 from irlnx.kernels.dynamics import Dynamics
-from irlnx.kernels.operators.edges import mixture, segments
+from irlnx.kernels.operators.edges import mixture
 from irlnx.kernels.scan import scan
 from irlnx.kernels.status import Cause, Status, iterated
 from irlnx.pytree import where
@@ -70,14 +70,7 @@ class GeneralisedBellman:
             return jnp.where(real, aggregation.bounded(scores) if self.infinite else scores, 0)
 
         q = self.world.mask(map_actions(score, self.real, by_action))
-        policy = act(q, time)
-        if isinstance(policy, tuple):
-            mean = mixture(policy, list(by_action), self.infinite)
-        else:
-            n_actions, n_states = policy.shape
-            flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), by_action)
-            states = jnp.tile(jnp.arange(n_states), n_actions)
-            mean = segments(policy.ravel(), flat, states, n_states, self.infinite)
+        mean = mixture(act(q, time), by_action, self.infinite)
         return where(self.world.terminal, self.last, aggregator._mix(mean)), q
 
     def finite(self, act: Act, steps: int, last: Statistic = None) -> tuple[Statistic, Table]:

@@ -6,18 +6,17 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from irlnx.kernels.actions import Table, each, from_scan, map_actions
+from irlnx.kernels.actions import Table, map_actions
 from irlnx.kernels.backups import Backup
 from irlnx.kernels.discounted.schedule import Schedule
 from irlnx.kernels.discounted.stances import Continuation, Stance
 from irlnx.kernels.dynamics import Dynamics, Values
-from irlnx.kernels.operators.layers import Layer, store
-from irlnx.kernels.operators.storage import take, widen
+from irlnx.kernels.operators.layers import Layer
+from irlnx.kernels.operators.storage import widen
 from irlnx.kernels.scan import USUAL, scan
 from irlnx.kernels.softmax import ActionValues
 
@@ -105,28 +104,15 @@ def acyclic(world: Dynamics, stance: Stance, given: Table, depth: int, invert: b
     With layers each transition is visited once. Without, `depth` steps in all states settle them.
     """
     if world.expectation.layers is not None:
-        layers, position = world.expectation.layers
-        return _over_layers(layers, position, stance, given, invert)
+
+        def step(layer: Layer, rows: Table, later: Continuation) -> tuple[Continuation, Table]:
+            continuation, found = stance.step(layer, rows, later, invert)
+            return continuation, found.table
+
+        return world.expectation.layers.induct(step, given, stance.ended(1, given))
     if world.expectation.stacks:
         # A step outside the loop would be compiled a second time.
         _, found = over_time(world, stance, given, depth, lambda q, _: q.table, invert)
         return found[0]
     later, _ = over_time(world, stance, given, depth - 1, record_nothing, invert)
     return stance.step(world.expectation, given, later, invert)[1].table
-
-
-def _over_layers(
-    layers: Layer, position: Array, stance: Stance, given: Table, invert: bool
-) -> Table:
-    # A layer is stored at the start of the next step. Were it stored after being read from, the
-    # gradient would copy all that is known at every step.
-    def step(carry: tuple[Continuation, Continuation, Array], layer: Layer) -> tuple[Any, Table]:
-        known, latest, start = carry
-        known = jax.tree.map(lambda x, rows: store(x, rows, start), known, latest)
-        continuation, found = stance.step(layer, each(layer.select, given), known, invert)
-        return (known, continuation, layer.start), found.table
-
-    count, width = layers.states.shape
-    ended = stance.ended(count * width, given), stance.ended(width, given), layers.start[0]
-    _, found = lax.scan(step, ended, layers, reverse=True)
-    return each(lambda x: take(x.reshape(-1, *x.shape[2:]), position), from_scan(found))

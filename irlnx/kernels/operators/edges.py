@@ -11,13 +11,13 @@ from jax import Array, lax
 from jaxtyping import Float, Integer
 from scipy import sparse
 
-from irlnx.kernels.actions import MAX_UNROLL, split
+from irlnx.kernels.actions import MAX_UNROLL, Table, map_actions, split, total
 from irlnx.kernels.aggregated.aggregation import Mean, Statistic
 from irlnx.kernels.fusion import unfused
 from irlnx.kernels.operators.expectation import Expectation, ExpectedUpdate
-from irlnx.kernels.operators.products import Operator
+from irlnx.kernels.operators.gathers import Gather
 from irlnx.kernels.operators.storage import BandedMatrix, Block, stored, take, widen
-from irlnx.pytree import AnyArray, member, static
+from irlnx.pytree import AnyArray, array_module, member, static
 
 _MOST_TERMS = 64
 """Most successors, over all actions, that are written out one by one."""
@@ -32,33 +32,29 @@ def weighted(weight: AnyArray, x: Array, infinite: bool) -> Array:
     return jnp.where(endless & (weight > 0), x, weight * jnp.where(endless, 0, x))
 
 
-def mixture(weights: Sequence[Array], statistics: Sequence[Statistic], infinite: bool) -> Mean:
-    """The expectation over a few alternatives."""
+def mixture(weights: Table, statistics: Any, infinite: bool) -> Mean:
+    """The expectation over a few alternatives, which are listed in a tuple or stacked."""
 
     def mean(function: Callable[..., Any], *rows: Array) -> Any:
-        def total(*leaves: Array) -> Array:
-            terms = (weighted(w, x, infinite) for w, x in zip(weights, leaves, strict=True))
-            return functools.reduce(jnp.add, terms)
+        def term(weight: Array, statistic: Statistic) -> Any:
+            return jax.tree.map(lambda x: weighted(weight, x, infinite), function(statistic, *rows))
 
-        return jax.tree.map(total, *(function(statistic, *rows) for statistic in statistics))
+        terms = map_actions(term, weights, statistics)
+        if isinstance(weights, tuple):
+            return jax.tree.map(lambda *leaves: total(leaves), *terms)
+        return jax.tree.map(total, terms)
 
     return mean
 
 
 def segments(
-    weight: Float[AnyArray, " N"],
-    statistics: Statistic,
-    row: Integer[AnyArray, " N"],
-    count: int,
-    infinite: bool,
+    weight: Float[AnyArray, " N"], statistics: Statistic, row: Gather, infinite: bool
 ) -> Mean:
     """The expectation over a list of alternatives, each of which belongs to a `row`."""
 
     def mean(function: Callable[..., Any], *rows: Array) -> Any:
-        values = function(statistics, *(x[row] for x in rows))
-        return jax.tree.map(
-            lambda x: jax.ops.segment_sum(weighted(weight, x, infinite), row, count), values
-        )
+        values = function(statistics, *map(row.rows, rows))
+        return jax.tree.map(lambda x: row.sums(weighted(weight, x, infinite)), values)
 
     return mean
 
@@ -67,7 +63,7 @@ class Edges(Expectation):
     """The stored transitions: each one's pair s * A + a, target and probability.
 
     Where rows are short and even, `slots` has a matrix for each action whose entries number its
-    transitions from 1, with 0 for padding. `gathers`, if there are any, pick each slot's successor.
+    transitions from 1, with 0 for padding. `with_gathers` sets `gathers`.
     """
 
     pair: Integer[AnyArray, " N"]
@@ -76,7 +72,7 @@ class Edges(Expectation):
     slots: tuple[BandedMatrix | Block, ...] | None
     shape: tuple[int, int] = static()
     stacks: bool = static(default=False)
-    gathers: tuple[Operator | None, ...] | None = None
+    gathers: Any = None
 
     @classmethod
     def of(
@@ -102,33 +98,37 @@ class Edges(Expectation):
 
     def with_gathers(self) -> "Edges":
         """The same, with operators by which a gradient gathers where it would scatter."""
-        n_states = self.shape[0]
+        return self._with(gathers=self._gathers(Gather.of))
 
-        def gather(block: Block) -> Operator:
-            index = np.where(np.asarray(block.weight) > 0, block.index, np.arange(n_states)).ravel()
-            entries = np.ones(len(index)), index, np.arange(len(index) + 1)
-            return Operator.from_csr(sparse.csr_array(entries, (len(index), n_states)), dense=False)
+    def _gathers(self, gather: Callable[[Any, int], Gather]) -> Any:
+        """Those by pair and by target; or with slots, one for each action by its successors."""
+        n_states, n_actions = self.shape
+        if self.slots is None or self.stacks:
+            return gather(self.pair, n_states * n_actions), gather(self.target, n_states)
 
-        if self.slots is None or n_states <= _MOST_TERMS:
-            return self
-        return self._with(
-            gathers=tuple(gather(m) if isinstance(m, Block) else None for m in self.slots)
-        )
+        def successors(block: Block) -> Gather:
+            # Padding stays in its own state, or all of it would lead to the first.
+            xp = array_module(block.index)
+            return gather(
+                xp.where(block.weight > 0, block.index, np.arange(n_states, dtype=np.uint32)),
+                n_states,
+            )
+
+        return tuple(successors(m) if isinstance(m, Block) else None for m in self.slots)
 
     def stacked(self) -> Expectation:
-        return self._with(stacks=True) if self.shape[0] <= _MOST_TERMS else self
+        return self._with(stacks=True, gathers=None) if self.shape[0] <= _MOST_TERMS else self
 
     def expected_update(self, reward: Float[Array, "..."], infinite: bool) -> ExpectedUpdate:
         """It gives a tuple of statistics, or if tables are stacked one with the actions first."""
-        n_states, n_actions = shape = self.shape
-        by_pair = reward.ndim == 2
+        shape, n_actions = self.shape, self.shape[1]
+        by_pair, gathers = reward.ndim == 2, self.gathers or self._gathers(Gather)
 
         def listed(update: Any, mix: Any, later: Statistic) -> Any:
-            paid = reward.ravel()[self.pair] if by_pair else reward
-            outcomes = update(paid, jax.tree.map(lambda x: take(x, self.target), later))
-            mixed = mix(
-                segments(self.probability, outcomes, self.pair, n_states * n_actions, infinite)
-            )
+            pair, target = gathers
+            paid = pair.rows(reward.ravel()) if by_pair else reward
+            outcomes = update(paid, jax.tree.map(target.rows, later))
+            mixed = mix(segments(self.probability, outcomes, pair, infinite))
             mixed = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]).swapaxes(0, 1), mixed)
             return (
                 mixed
@@ -145,22 +145,23 @@ class Edges(Expectation):
             paid = [list(take(jnp.pad(reward, (1, 0)), m.weight)) for m in self.slots]
 
         def unrolled(update: Any, mix: Any, later: Statistic) -> Any:
-            def one(action: int) -> Any:
-                leaves, structure = jax.tree.flatten(later)
-                landed = zip(*(self._landed(action, x) for x in leaves), strict=True)
-                outcomes = [
-                    update(r, jax.tree.unflatten(structure, x))
-                    for r, x in zip(paid[action], landed, strict=True)
-                ]
-                return mix(mixture(chances[action], outcomes, infinite))
+            leaves, structure = jax.tree.flatten(later)
 
-            return tuple(map(one, range(n_actions)))
+            def one(slots: Any, gather: Gather | None, chances: Any, paid: list[Array]) -> Any:
+                landed = zip(*(_landed(slots, gather, x) for x in leaves), strict=True)
+                outcomes = tuple(
+                    update(r, jax.tree.unflatten(structure, x))
+                    for r, x in zip(paid, landed, strict=True)
+                )
+                return mix(mixture(tuple(chances), outcomes, infinite))
+
+            return tuple(map(one, self.slots or (), gathers, chances, paid))
 
         return lambda update, mix, later: unfused(functools.partial(unrolled, update, mix), later)
 
-    def _landed(self, action: int, x: Array) -> Sequence[Array]:
-        """`x` at the successor in each of an action's slots."""
-        assert self.slots is not None
-        if self.gathers is None or (gather := self.gathers[action]) is None:
-            return self.slots[action].rows(x, lax.stop_gradient(x.ravel()[0]))
-        return jnp.unstack(gather.apply(x).reshape(-1, *x.shape))
+
+def _landed(slots: BandedMatrix | Block, gather: Gather | None, x: Array) -> Sequence[Array]:
+    """`x` at the successor in each of an action's slots."""
+    if gather is None:
+        return slots.rows(x, lax.stop_gradient(x.ravel()[0]))
+    return jnp.unstack(gather.rows(x))

@@ -43,7 +43,7 @@ class Expectation(Node):
 
     @property
     def layers(self) -> Any:
-        """If it is cut into the layers of an acyclic world, those and each state's position."""
+        """If it is cut into the layers of an acyclic world, those `Layers`."""
         return None
 
     def expect(self, values: Float[Array, "states *batch"]) -> Table:

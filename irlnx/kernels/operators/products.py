@@ -14,23 +14,20 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jaxtyping import Float, Integer
+from jaxtyping import Float
 from scipy import sparse
 
 from irlnx.kernels.actions import MAX_UNROLL, Table, split
 from irlnx.kernels.operators.expectation import Expectation
-from irlnx.kernels.operators.layers import Layer
-from irlnx.kernels.operators.storage import BandedMatrix, RaggedMatrix, stored
+from irlnx.kernels.operators.storage import stored
 from irlnx.pytree import AnyArray, Node, static
-
-Sparse = BandedMatrix | RaggedMatrix
 
 
 class Operator(Node):
-    """A matrix, held dense or else as a sparse matrix and its transpose."""
+    """A matrix, held dense or else as a sparse matrix and its transpose, each with an `@`."""
 
     dense: Float[AnyArray, "rows columns"] | None
-    forms: tuple[Sparse, Sparse] | None
+    forms: tuple[Any, Any] | None
     shape: tuple[int, int] = static()
 
     @classmethod
@@ -56,7 +53,7 @@ class Matrices(Expectation):
     moves: tuple[Operator, ...]
     n_actions: int = static()
     stacks: bool = static(default=False)
-    layers: tuple[Layer, Integer[AnyArray, " S"]] | None = None
+    layers: Any = None
 
     @classmethod
     def from_csr(cls, matrix: sparse.csr_array, dense: bool) -> "Matrices":

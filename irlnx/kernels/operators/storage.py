@@ -18,7 +18,7 @@ _OVERFLOW_COST = 4
 """Rough cost of an entry in an overflow block, in units of one in the main block."""
 
 
-def widen(array: AnyArray, ndim: int) -> Array:
+def widen(array: AnyArray, ndim: int) -> AnyArray:
     """`array` with trailing axes of length one, to broadcast against batch axes."""
     return jnp.reshape(array, jnp.shape(array) + (1,) * (ndim - jnp.ndim(array)))
 
@@ -56,11 +56,14 @@ class Block(Node):
         """The row of `x` that each weight multiplies."""
         return [take(x, index) for index in self.index]
 
-    def __matmul__(self, x: Array) -> Array:
+    def weigh(self, rows: Array | list[Array]) -> Array:
+        """The weighted sums of such rows."""
         if len(self.index) > MAX_UNROLL:
-            rows = take(x, self.index)
             return jnp.einsum("kr,kr...->r...", self.weight, rows, precision=lax.Precision.HIGHEST)
-        return _combined(self.weight, self.rows(x))
+        return _combined(self.weight, list(rows))
+
+    def __matmul__(self, x: Array) -> Array:
+        return self.weigh(take(x, self.index) if len(self.index) > MAX_UNROLL else self.rows(x))
 
 
 class RaggedMatrix(Node):

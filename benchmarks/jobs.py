@@ -1,10 +1,11 @@
-"""Jobs that are each timed in a process of their own: `python first_call_jobs.py JOB ANSWER`.
+"""Jobs that are each timed in a process of their own: `python jobs.py JOB [ARGUMENTS] ANSWER`.
 
 They use only released names, so that any version of irlnx can run them.
 """
 
 import functools
 import json
+import runpy
 import statistics
 import sys
 import tempfile
@@ -84,16 +85,27 @@ def small_q() -> Call:
     return lambda: irlnx.q_values(task.mdp, task.reward, agent).block_until_ready()
 
 
-def large_gradient() -> Call:
-    """A sophisticated quasi-hyperbolic agent's likelihood and gradient, 4,096 states, 100 steps."""
+def likelihood(world: str, agent: str, backup: str, dtype: str) -> Call:
+    """The likelihood and its gradient under `jit`, in 4,096 states with a horizon of 100."""
     import jax
 
-    mdp = irlnx.envs.gridworld(["." * 64] * 64, slip=0.2, horizon=100).mdp
-    agent = irlnx.Agent(irlnx.discounts.QuasiHyperbolic(0.7, 0.95), backup="soft")
-    reward = jax.random.normal(jax.random.key(0), mdp.available.shape)
-    demos = irlnx.simulate(0, mdp, reward, agent, 100)
-    both = jax.jit(jax.value_and_grad(lambda r: irlnx.log_likelihood(mdp, r, agent, demos)))
-    return lambda: jax.block_until_ready(both(reward))
+    jax.config.update("jax_enable_x64", dtype == "float64")
+    # By its path, since a released source has a package of the same name.
+    worlds = runpy.run_path(str(Path(__file__).with_name("worlds.py")))
+    mdp, discounts = worlds["WORLDS"][world](64, 100), irlnx.discounts
+    objectives = {
+        "exponential": discounts.Exponential(0.95),
+        "quasi-hyperbolic": discounts.QuasiHyperbolic(0.7, 0.95),
+        "hyperbolic": discounts.Hyperbolic(1.0),
+        "variance": irlnx.aggregators.Variance(),
+        "Sharpe": irlnx.aggregators.Sharpe(),
+    }
+    *stance, objective = agent.split()
+    chooser = irlnx.Agent(objectives[objective], *stance, backup=backup)
+    demos = worlds["wandering"](mdp)
+    both = jax.jit(jax.value_and_grad(lambda r: irlnx.log_likelihood(mdp, r, chooser, demos)))
+    reward = jax.numpy.asarray(worlds["noise"](mdp.n_states, 4), dtype)
+    return lambda: float(jax.block_until_ready(both(reward))[0])
 
 
 def large_fit() -> Call:
@@ -104,24 +116,26 @@ def large_fit() -> Call:
     return lambda: irlnx.fit(task.mdp, demos, model, agent, learn="k")
 
 
-JOBS: dict[str, Callable[[], Call]] = {
+JOBS: dict[str, Callable[..., Call]] = {
     job.__name__: job
-    for job in (imports, simulate, fit, compare, subjects, small_q, large_gradient, large_fit)
+    for job in (imports, simulate, fit, compare, subjects, small_q, likelihood, large_fit)
 } | {f"sweep_{backup}": functools.partial(sweep, backup) for backup in ("soft", "max")}
 
 
 def timed(call: Call, budget: float = 2.0) -> dict[str, float]:
-    """The first call's CPU and wall time, and the median wall time of later ones."""
+    """The first call's CPU and wall time, the median time of later ones, and any answer."""
     cpu, times = time.process_time(), list[float]()
     while len(times) < 2 or sum(times[1:]) < budget:
         began = time.perf_counter()
-        call()
+        answer = call()
         times.append(time.perf_counter() - began)
         if len(times) == 1:
             cpu = time.process_time() - cpu
     warm = statistics.median(times[1:])
-    return {"cpu": cpu, "first": times[0], "warm": warm, "compile": times[0] - warm}
+    figures = {"cpu": cpu, "first": times[0], "warm": warm, "compile": times[0] - warm}
+    return figures | ({"value": answer} if isinstance(answer, float) else {})
 
 
 if __name__ == "__main__":
-    Path(sys.argv[2]).write_text(json.dumps(timed(JOBS[sys.argv[1]]())))
+    _, name, *arguments, answer = sys.argv
+    Path(answer).write_text(json.dumps(timed(JOBS[name](*arguments))))
