@@ -1,5 +1,7 @@
 """Episodes, counts and batches under JAX's transformations."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import irlnx
 from irlnx import Agent, Demonstrations, InputError, aggregators, envs
 from irlnx import discounts as D
+from tests.test_oracle import check_gradient
 from tests.test_scale import finished, python
 from tests.worlds import world
 
@@ -130,3 +133,41 @@ def test_slices_masks_and_counts_alone():
     ]:
         with pytest.raises(InputError, match=message):
             call()
+
+
+def first_axis_sizes(function, *arguments):
+    """Those of the arrays that loops carry."""
+    text = jax.jit(function).lower(*arguments).as_text()
+    loops = [line for line in text.splitlines() if "stablehlo.while" in line]
+    return {int(size) for line in loops for size in re.findall(r"tensor<(\d+)x\d+xf", line)}
+
+
+@pytest.mark.parametrize("around", [jax.jit, jax.grad, jax.value_and_grad, jax.hessian])
+def test_vmap_around_a_transformation_becomes_a_batch_axis(x64, around):
+    demos, points = (
+        irlnx.simulate(0, MDP, REWARD, AGENT, 20),
+        jnp.linspace(0.2, 2, 22).reshape(11, 2),
+    )
+
+    @around
+    def score(x):
+        agent = AGENT.replace(discount=D.Hyperbolic(x[1]))
+        return irlnx.log_likelihood(MDP, x[0] * REWARD, agent, demos)
+
+    found = jax.jit(jax.vmap(score))(points)
+    for a, b in zip(*map(jax.tree.leaves, (found, score(points[3]))), strict=True):
+        assert_allclose(a[3], b, rtol=1e-10)
+    sizes = first_axis_sizes(jax.vmap(score), points)
+    assert around is jax.hessian or (MDP.n_states in sizes and 11 not in sizes)
+
+
+def test_a_gradient_through_vmap_of_jit_reaches_what_the_members_share(x64):
+    demos, scales = irlnx.simulate(0, MDP, REWARD, AGENT, 20), jnp.array([0.5, 1.0, 2.0])
+
+    def total(k, chances):
+        mdp, agent = MDP.with_probabilities(chances), AGENT.replace(discount=D.Hyperbolic(k))
+        score = jax.jit(lambda x: irlnx.log_likelihood(mdp, x * REWARD, agent, demos))
+        return jax.vmap(score)(scales).sum()
+
+    chances = MDP.transitions.probability.to_numpy()
+    check_gradient(lambda k, x: total(k, chances * (1 + x / 100)), (0.7, 0 * chances))

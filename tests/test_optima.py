@@ -211,3 +211,22 @@ def test_optimisers_with_a_key_or_with_two_sets_of_parameters(optimizer):
     model = Linear(np.tile([[0], [1]], (4, 1, 1)))
     result = irlnx.fit(ONE_STEP, demos, model, SOFT, optimizer=optimizer, covariance=None)
     assert result.params["w0"] == pytest.approx(np.log(3), abs=1e-5)
+
+
+@pytest.mark.parametrize("seed", [0, 7])
+def test_a_discounted_maximum_is_fitted_with_its_errors(x64, seed):
+    """The statistic starts at -inf, which must reach neither the smoothed slope nor the Hessian."""
+    task = envs.random_cyclic(seed, states=5, horizon=4)
+    agent = Agent(aggregators.Max(0.7), backup="boltzmann", beta=3.0)
+    demos = irlnx.simulate(0, task.mdp, task.reward, agent, 3000)
+    result = irlnx.fit(task.mdp, demos, Linear(task.features), agent, learn="gamma")
+
+    def loss(x):
+        moved = agent.replace(discount=aggregators.Max(x[3]))
+        return -float(irlnx.log_likelihood(task.mdp, task.features @ x[:3], moved, demos))
+
+    best = optimize.minimize(loss, [*task.weights.values(), 0.7], method="Nelder-Mead")
+    assert result.log_likelihood > -best.fun - 0.01
+    assert np.all(
+        abs(result.table.estimate - [*task.weights.values(), 0.7]) < 4 * result.table.stderr
+    )

@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose
 import irlnx
 from irlnx import Agent, envs
 from irlnx import discounts as D
+from irlnx.planning.select import select_solver
+from irlnx.planning.solvers.backward import Replanning
 from tests.oracle import Oracle
 from tests.worlds import BACKUPS, STANCES, grid, skewed, world
 
@@ -200,3 +202,13 @@ def test_present_value_reading():
     agent = Agent(D.Hyperbolic(1.0), "resolute", backup="soft")
     expected = irlnx.q_values(mdp, reward, agent) / (1 + np.arange(5))[:, None, None]
     assert_allclose(irlnx.q_values(mdp, reward, agent.replace(rescale=False)), expected)
+
+
+@pytest.mark.parametrize("horizon", [3, 4, 7])
+def test_a_naive_agents_plans_share_lanes(horizon):
+    mdp, reward = skewed(70, horizon=horizon)
+    agent = Agent(D.Hyperbolic(np.array([0.3, 2.0])), "naive", BETA, "soft")
+    assert isinstance(select_solver(mdp, agent, np.dtype(float)), Replanning)
+    for k, q in zip([0.3, 2.0], irlnx.q_values(mdp, reward, agent), strict=True):
+        oracle = Oracle(mdp, reward, lambda t, k=k: 1 / (1 + k * t), "soft", BETA)
+        assert_allclose(q, [oracle.naive(horizon - t) for t in range(horizon)], atol=1e-9)

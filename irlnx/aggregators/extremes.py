@@ -16,8 +16,11 @@ def _larger(a: Array, b: Array, width: Array | None) -> Array:
     """max(a, b), rounded off within about `width` of a tie."""
     if width is None:
         return jnp.maximum(a, b)
-    gap = jnp.where(jnp.isinf(a) | jnp.isinf(b), jnp.inf, a - b)
-    return jnp.where(jnp.isinf(gap), jnp.maximum(a, b), b + width * jnp.logaddexp(gap / width, 0))
+    # From the higher one, so that the slope in one far below is exactly zero, however huge that is.
+    high, low = jnp.where(a > b, a, b), jnp.where(a > b, b, a)
+    endless = jnp.isinf(a) | jnp.isinf(b)
+    gap = jnp.where(endless, 0, low - high)
+    return high + jnp.where(endless, 0, width * jnp.log1p(jnp.exp(gap / width)))
 
 
 def _smaller(a: Array, b: Array, width: Array | None) -> Array:
