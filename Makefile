@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OUT ?= results/benchmarks
 NOTEBOOKS ?= notebooks/*.ipynb
 
 .PHONY: demo test lint docs notebooks peers benchmarks gpu-check
@@ -22,11 +23,11 @@ notebooks: .venv/installed-dev
 	printf '%s\n' $(NOTEBOOKS) | PATH="$(CURDIR)/$(BIN):$$PATH" xargs -P 2 -n 1 jupyter-execute
 
 benchmarks: .venv/installed
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks --out $(OUT)
 
 # In the active environment, since a GPU machine may be offline and have its own build of JAX.
 gpu-check:
-	$(PYTHON) -m benchmarks.gpu_check
+	$(PYTHON) -m benchmarks.gpu_check --out $(OUT)
 
 peers: $(patsubst benchmarks/peers/%.txt,.peers/%/installed,$(wildcard benchmarks/peers/*.txt))
 

@@ -230,3 +230,14 @@ def test_a_discounted_maximum_is_fitted_with_its_errors(x64, seed):
     assert np.all(
         abs(result.table.estimate - [*task.weights.values(), 0.7]) < 4 * result.table.stderr
     )
+
+
+@pytest.mark.parametrize("aggregator", [aggregators.Range(), aggregators.Variance()], ids=str)
+def test_a_fit_leaves_a_start_with_no_gradient_and_names_both_signs(aggregator):
+    task = envs.random_cyclic(10, states=5, horizon=4)
+    agent = Agent(aggregator, backup="boltzmann", beta=3.0)
+    demos = irlnx.simulate(0, task.mdp, task.reward, agent, 3000)
+    result = irlnx.fit(task.mdp, demos, Linear(task.features), agent, covariance="opg")
+    found = result.optima.sort_values("w0")[list(task.weights)]
+    truth = np.array(list(task.weights.values()))
+    assert_allclose(found, [truth, -truth], atol=0.05)

@@ -23,7 +23,7 @@ PLAUSIBLE = 6.0
 _DIPS = 2
 """The most dips in one parameter's profile that are followed."""
 
-_RESCALINGS, _GUESSES = 2, 8
+_RESCALINGS, _GUESSES, _ESCAPES = 2, 8, 6
 
 
 class Optima(NamedTuple):
@@ -98,7 +98,9 @@ class _Search:
     @property
     def _most_ends(self) -> int:
         """All hosts must give arrays of one shape."""
-        return self.settings.restarts + 3 + _DIPS * len(self.space.searched) + _RESCALINGS
+        return (
+            self.settings.restarts + 3 + _DIPS * len(self.space.searched) + _RESCALINGS + _ESCAPES
+        )
 
     def _neutral(self, starts: np.ndarray) -> np.ndarray:
         """`starts`, with the reward's weights where its model would have them start."""
@@ -125,11 +127,25 @@ class _Search:
         self._descend(starts[:, None], units, found[:, None])
         return starts
 
+    def _escaped(self, starts: np.ndarray, units: np.ndarray) -> np.ndarray:
+        """Where no weight has left its start, descend from random ones, and start from the best.
+
+        A variance or a range is the same for r and -r, so a reward of zero has no gradient.
+        """
+        weights = list(self.space.weights)
+        moved = abs(self.best.position - starts) > self.settings.tolerance * units
+        stuck = ~moved[:, weights].any(1) & bool(weights) & (self.settings.max_steps > 0)
+        moves = np.zeros((_ESCAPES // 2, starts.shape[1]))
+        moves[:, weights] = np.random.default_rng(0).normal(size=(len(moves), len(weights)))
+        tries = starts[:, None] + np.concatenate([moves, -moves]) * units[:, None]
+        self._descend(tries, units, stuck[:, None].repeat(_ESCAPES, 1))
+        return np.where(stuck[:, None], self.best.position, starts)
+
     def _search(self, starts: np.ndarray, units: np.ndarray) -> np.ndarray:
         """Descend from the dips of each profile, and say which profiles rise towards infinity."""
         neutral, falls_away = self._neutral(starts), np.zeros(starts.shape, bool)
         self._descend(neutral[:, None], units, (neutral != starts).any(1, keepdims=True))
-        neutral = self._feasible(neutral, units)
+        neutral = self._escaped(self._feasible(neutral, units), units)
         pool = self.pool
         if self.settings.optimizer is not None:
             pool = Pool(pool.objectives, self.settings._replace(optimizer=None), pool.report)
