@@ -18,7 +18,16 @@ os.environ.setdefault("MPLBACKEND", "agg")
 os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
 
 # A GPU image that is offline may lack these. The tests that need one are then skipped.
-OPTIONAL = ("beartype", "bs4", "gymnasium", "openpyxl", "platformdirs", "pooch", "pydantic")
+OPTIONAL = (
+    "beartype",
+    "bs4",
+    "gymnasium",
+    "numpyro",
+    "openpyxl",
+    "platformdirs",
+    "pooch",
+    "pydantic",
+)
 ABSENT = [name for name in OPTIONAL if util.find_spec(name) is None]
 
 

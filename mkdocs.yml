@@ -37,6 +37,7 @@ nav:
       - configs.md
       - sweeps.md
       - saving.md
+      - jax.md
       - scale.md
       - performance.md
   - glossary.md

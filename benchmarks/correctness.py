@@ -4,7 +4,7 @@ The worlds and batches are large enough for the storage and the layout that larg
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from benchmarks.harness import Timed, agreement, compare, measure
 from benchmarks.report import Row
 from benchmarks.worlds import grid, noise, roads
 from irlnx import Agent, aggregators, discounts
+from irlnx.envs import random_acyclic
 from tests.brute_force import DEPTH, Problem
 from tests.oracle import Oracle
 
@@ -24,38 +25,35 @@ _HYPERBOLIC = discounts.Hyperbolic(1.0), lambda t: 1 / (1 + t)
 _BIASED = discounts.QuasiHyperbolic(0.7, 0.5), lambda t: 0.7 * 0.5**t if t else 1
 _OWN_SUM = aggregators.Aggregator(0.0, lambda r, later: r + 0.9 * later), lambda t: 0.9**t
 
-_WORLDS: dict[str, Callable[[], irlnx.MDP]] = {
-    "diagonals": lambda: grid(10, 6),
-    "gathers": lambda: roads(10, 6),
-    "layers": lambda: irlnx.envs.random_acyclic(depth=6, width=30).mdp,
-    "dense": lambda: grid(7, 6),
-    "no horizon": lambda: roads(24),
+CASES = {
+    "diagonals": (lambda: grid(10, 6), _BIASED, "sophisticated", "soft"),
+    "gathers": (lambda: roads(10, 6), _HYPERBOLIC, "naive", "max"),
+    "layers": (lambda: random_acyclic(width=30).mdp, _HYPERBOLIC, "sophisticated", "boltzmann"),
+    "dense": (lambda: grid(7, 6), _HYPERBOLIC, "resolute", "soft"),
+    "no_horizon": (lambda: roads(24), _BIASED, "naive", "soft"),
+    "statistic": (lambda: roads(10, 6), _OWN_SUM, "sophisticated", "boltzmann"),
 }
-_CASES = [
-    ("diagonals", _BIASED, "sophisticated", "soft"),
-    ("gathers", _HYPERBOLIC, "naive", "max"),
-    ("layers", _HYPERBOLIC, "sophisticated", "boltzmann"),
-    ("dense", _HYPERBOLIC, "resolute", "soft"),
-    ("no horizon", _BIASED, "naive", "soft"),
-    ("gathers", _OWN_SUM, "sophisticated", "boltzmann"),
-]
+"""For each kind of storage: a world, an objective with its d(t), a stance and a backup."""
+
 _FAR = 40
 """Steps after which `_BIASED` gives no weight that matters."""
 
 
-def kernels() -> Iterator[Row]:
-    """The first Q of 16 rewards, and its gradient. The oracle checks the first reward."""
-    for world, (objective, d), stance, backup in _CASES:
-        mdp, agent = _WORLDS[world](), Agent(objective, stance, backup=backup)
-        rewards = noise(16, *mdp.available.shape)
-        both = jax.jit(jax.grad(functools.partial(_probe, mdp, agent), has_aux=True))
-        (ours,) = measure(functools.partial(both, jnp.asarray(rewards, jnp.float32)), budget=0)
-        gradient, q = (np.asarray(x[0]) for x in ours.answer)
-        step = 1e-6 * gradient.astype(np.float64)
-        down, exact, up = (_oracle(mdp, agent, d, rewards[0] + x * step) for x in (-1, 0, 1))
-        agreement(np.sum(gradient**2), np.sum(up**2 - down**2) / 2e-6)
-        work = f"{stance} {type(objective).__name__}, {backup}, {world}"
-        yield compare(work, "oracle", ours, Timed(None, None), None, difference=agreement(q, exact))
+def kernel(name: str) -> Iterator[Row]:
+    """The first Q of 16 rewards, and its gradient. The oracle checks the first and the last."""
+    world, (objective, d), stance, backup = CASES[name]
+    mdp, agent = world(), Agent(objective, stance, backup=backup)
+    direction, *rewards = noise(17, *mdp.available.shape)
+    both = jax.jit(jax.grad(functools.partial(_probe, mdp, agent), has_aux=True))
+    (ours,) = measure(functools.partial(both, jnp.asarray(rewards, jnp.float32)), budget=0)
+    for i in (0, -1):
+        gradient, q = (np.asarray(x[i]) for x in ours.answer)
+        step = 1e-6 * np.abs(direction) * np.where(gradient < 0, -1, 1)  # So that nothing cancels.
+        down, exact, up = (_oracle(mdp, agent, d, rewards[i] + x * step) for x in (-1, 0, 1))
+        agreement(np.sum(gradient * step), np.sum(up**2 - down**2) / 2, 1e-4)
+        difference = agreement(q, exact)
+    work = f"{stance} {type(objective).__name__}, {backup}, {name}"
+    yield compare(work, "oracle", ours, Timed(None, None), None, difference=difference)
 
 
 def _probe(mdp: irlnx.MDP, agent: Agent, rewards: Any) -> Any:
@@ -72,7 +70,7 @@ def _oracle(mdp: irlnx.MDP, agent: Agent, d: Any, reward: np.ndarray) -> np.ndar
 
 def pooled_fit(subjects: int) -> Iterator[Row]:
     """Many subjects as one batch. The first and the last must reach a global search's maximum."""
-    task = irlnx.envs.random_acyclic(0, depth=DEPTH, width=3, actions=2, features=2)
+    task = random_acyclic(0, depth=DEPTH, width=3, actions=2, features=2)
     agent = Agent(discounts.Hyperbolic(1.0), backup="soft")
     table = irlnx.simulate(0, task.mdp, task.reward, agent, 300 * subjects).to_frame()
     table["subject"] = table["episode"] // 300
@@ -89,6 +87,8 @@ def pooled_fit(subjects: int) -> Iterator[Row]:
     ends = [0, subjects - 1]
     best = [maximum(table[table["subject"] == i]) for i in ends]
     difference = agreement(ours.answer["log_likelihood"].iloc[ends], best, 1e-4)
-    work = f"`fit_many` of {subjects:,} subjects, {ours.answer['converged'].sum():,} converged"
+    if failed := (~ours.answer["converged"]).sum():
+        raise AssertionError(f"{failed:,} fits did not converge.")
+    work = f"`fit_many` of {subjects:,} subjects"
     other = Timed(None, None)
     yield compare(work, "global search", ours, other, None, dtype="default", difference=difference)

@@ -1,7 +1,7 @@
 """Check irlnx on JAX's default device in under ten minutes, offline: `make gpu-check`.
 
 It tests the kernels and a pooled fit, and then times ever wider batches and larger worlds. On a CPU
-the sizes are small. The exit status is 1 if anything fails.
+the sizes are small. The exit status is 1 if anything fails, or has no time.
 """
 
 import faulthandler
@@ -43,15 +43,15 @@ def checks(sizes: Sizes) -> dict[str, Check]:
         return lambda: [bandwidth.traffic(kernel, world, side, count)]
 
     found: dict[str, Check] = {
-        "kernels": correctness.kernels,
-        "pooled_fit": functools.partial(correctness.pooled_fit, sizes.subjects),
+        x: functools.partial(correctness.kernel, x) for x in correctness.CASES
     }
+    found["pooled_fit"] = functools.partial(correctness.pooled_fit, sizes.subjects)
     for count in sizes.rewards:
         found[f"q_{count}"] = traffic("naive Q, max", "grid", 32, count)
-        found[f"likelihood_{count}"] = traffic("quasi-hyperbolic likelihood", "maze", 32, count)
-    return found | {
-        f"side_{side}": traffic("naive Q, max", "grid", side, 1) for side in sizes.sides
-    }
+        found[f"gradient_{count}"] = traffic("quasi-hyperbolic gradient", "maze", 32, count)
+    for side in sizes.sides:
+        found[f"side_{side}"] = traffic("naive Q, max", "grid", side, 1)
+    return found
 
 
 def main() -> None:
@@ -63,6 +63,7 @@ def main() -> None:
     for name in names:
         if time.monotonic() - began > _LAST_START:
             skip(f"no time for {name}: run `python -m benchmarks.gpu_check {name}`")
+            failed = True
             continue
         try:
             for row in known[name]():

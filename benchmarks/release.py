@@ -18,7 +18,7 @@ from benchmarks.harness import HERE, process
 from benchmarks.report import skip
 
 RELEASE = "b7e1fe6"
-_REPEATS, _PATIENCE = 3, 45
+_REPEATS, _PATIENCE = 3, 20
 """A job is run three times, but is not begun again after this many seconds."""
 
 Figures = dict[str, float]

@@ -46,8 +46,9 @@ def batch_axes(rank: int, *leaves: tuple[Any, int]) -> tuple[Any, ...]:
     """The mesh axis, or None, of each of `rank` batch axes. Leaves come with their own ranks."""
     found: list[Any] = [None] * rank
     for leaf, ndim in leaves:
-        spec = tuple(jax.typeof(leaf).sharding.spec)[: leaf.ndim - ndim]
-        for at, axis in enumerate(spec, rank - leaf.ndim + ndim):
+        aval = jax.typeof(leaf)
+        spec = tuple(aval.sharding.spec)[: aval.ndim - ndim]
+        for at, axis in enumerate(spec, rank - aval.ndim + ndim):
             found[at] = found[at] or (None if axis in found else axis)
     return tuple(found)
 

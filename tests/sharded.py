@@ -64,6 +64,7 @@ def check_other_verbs():
         keys, ks = jax.device_put((keys, ks), SPLIT)
         drawn = jax.shard_map(jax.vmap(states), in_specs=SPLIT, out_specs=SPLIT)
         found = jax.vmap(visits)(ks), jax.jit(drawn)(keys, ks)
+        assert_allclose(jax.jit(jax.vmap(states))(keys, ks), expected[1])
     jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-6), found, expected)
 
 

@@ -171,3 +171,34 @@ def test_a_gradient_through_vmap_of_jit_reaches_what_the_members_share(x64):
 
     chances = MDP.transitions.probability.to_numpy()
     check_gradient(lambda k, x: total(k, chances * (1 + x / 100)), (0.7, 0 * chances))
+
+
+def test_a_solve_keeps_the_callers_settings():
+    expected = irlnx.q_values(MDP, REWARD, AGENT)
+    with jax.disable_jit():
+        assert_allclose(irlnx.q_values(MDP, jnp.asarray(REWARD), AGENT), expected, atol=1e-5)
+
+    @jax.jit
+    def precise(reward):
+        with jax.enable_x64(True):
+            return irlnx.q_values(MDP, reward.astype(float), AGENT)
+
+    assert precise(REWARD).dtype == np.float64
+    assert_allclose(precise(REWARD), expected, atol=1e-5)
+
+
+def test_a_seed_may_be_traced():
+    drawn = jax.vmap(lambda seed: irlnx.rollout(seed, MDP, REWARD, AGENT, 9))(jnp.arange(3))
+    assert_array_equal(drawn.action[2], irlnx.rollout(2, MDP, REWARD, AGENT, 9).action)
+
+
+def test_a_tiny_beta_loses_nothing_in_float32():
+    def q(beta, scale=1.0):
+        agent = Agent(D.Exponential(0.9), beta=beta, backup="boltzmann")
+        return irlnx.q_values(MDP, scale * REWARD, agent)[0, 0, 1] / scale
+
+    with jax.enable_x64(True):
+        up, middle, down = (q(beta) for beta in (2e-4, 1e-4, 1e-12))
+        slope, curve = float(middle - down) / 1e-4, float(up - 2 * middle + down) / 1e-8
+    assert_allclose(jax.jvp(jax.grad(q), (1e-6,), (1.0,)), [slope, curve], rtol=5e-3)
+    assert_allclose(q(1e-16, 1e16), q(1.0), rtol=1e-5)

@@ -241,3 +241,17 @@ def test_a_fit_leaves_a_start_with_no_gradient_and_names_both_signs(aggregator):
     found = result.optima.sort_values("w0")[list(task.weights)]
     truth = np.array(list(task.weights.values()))
     assert_allclose(found, [truth, -truth], atol=0.05)
+
+
+@pytest.mark.parametrize("options", [{"restarts": 1}, {"search": False}], ids=str)
+def test_no_option_keeps_a_fit_at_a_start_with_no_gradient(options):
+    task = envs.random_cyclic(states=6, horizon=4)
+    truth, guess = (
+        Agent(x * aggregators.Range() - aggregators.Variance(), backup="boltzmann")
+        for x in (2.0, 0.3)
+    )
+    demos = irlnx.simulate(0, task.mdp, task.reward, truth, 3000)
+    learn, agent = ("weight", guess) if "restarts" in options else ((), truth)
+    model = Linear(task.features)
+    result = irlnx.fit(task.mdp, demos, model, agent, learn=learn, covariance=None, **options)
+    assert result.log_likelihood >= irlnx.log_likelihood(task.mdp, task.reward, truth, demos)

@@ -196,6 +196,7 @@ print(table.assign(devices=jax.device_count()).to_json(double_precision=15))
 
 def test_devices_and_hosts_give_one_devices_answers(tmp_path):
     """Eleven cells divide evenly over neither four devices nor two processes."""
+    pytest.importorskip("pydantic")
     (config := tmp_path / "sweep.toml").write_text(SWEEP)
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

@@ -1,5 +1,7 @@
 """Time in the data is time in the model, and marks of an episode's end count."""
 
+from importlib.util import find_spec
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -14,6 +16,7 @@ from tests.oracle import Oracle
 
 OPEN = MDP.from_dense(np.full((2, 2, 2), 0.5))
 SIX = OPEN.with_horizon(6)
+BACKEND = "pyarrow" if find_spec("pyarrow") else "numpy_nullable"
 
 
 def rows(time, episode=1, **more):
@@ -59,7 +62,7 @@ def test_each_decision_is_scored_at_its_own_step(episodes, seed):
         (rows([310, 922, 1350]), SIX, [0, 1, 2]),
         (rows(["30/01/2024", "31/01/2024", "01/02/2024"]), SIX, [0, 1, 2]),
         (
-            rows(pd.date_range("2024", periods=2)).convert_dtypes(dtype_backend="pyarrow"),
+            rows(pd.date_range("2024", periods=2)).convert_dtypes(dtype_backend=BACKEND),
             SIX,
             [0, 1],
         ),

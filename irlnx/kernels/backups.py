@@ -136,19 +136,19 @@ class Boltzmann(Backup):
     convex: ClassVar[bool] = False
 
     def value(self, q: ActionValues) -> Array:
-        top, logits, _, policy = q.softmax(self.beta)
-        return top + mean(policy, logits) / self.beta
+        softmax = q.softmax(self.beta)
+        return softmax.top + mean(softmax.policy, softmax.gaps)
 
 
 class Soft(Backup):
     """V = logsumexp(beta * Q) / beta: `Boltzmann`, with a bonus of entropy / beta."""
 
     def value(self, q: ActionValues) -> Array:
-        top, _, log_total, _ = q.softmax(self.beta)
-        return top + log_total / self.beta
+        softmax = q.softmax(self.beta)
+        return softmax.top + softmax.log_total / self.beta
 
     def play(self, q: ActionValues, reward: Table) -> tuple[Table, Array]:
-        _, logits, log_total, policy = q.softmax(self.beta)
+        _, _, logits, log_total, policy = q.softmax(self.beta)
         bonus = (log_total - mean(policy, logits)) / self.beta
         return policy, mean(policy, each(finite, reward)) + bonus
 

@@ -15,12 +15,14 @@ class Softmax(NamedTuple):
 
     Attributes:
         top: max Q, held constant.
-        logits: beta * (Q - top), and hugely negative but finite where an action is not allowed.
+        gaps: Q - top, and hugely negative but finite where an action is not allowed.
+        logits: beta * gaps.
         log_total: logsumexp(logits).
         policy: exp(logits - log_total).
     """
 
     top: Array
+    gaps: Table
     logits: Table
     log_total: Array
     policy: Table
@@ -29,8 +31,11 @@ class Softmax(NamedTuple):
     def of(cls, q: Table, beta: Array) -> "Softmax":
         """From Q."""
         top = lax.stop_gradient(highest(q))
-        logits = each(lambda x: beta * _floored(x - top), q)
-        return cls(top, logits, *_normalise(logits))
+        most = float(jnp.finfo(top.dtype).max)
+        floor = -jnp.minimum(most ** (1 / 3) / jnp.minimum(lax.stop_gradient(beta), 1), most / 4)
+        gaps = each(lambda x: _floored(x - top, floor), q)
+        logits = each(lambda x: beta * x, gaps)
+        return cls(top, gaps, logits, *_normalise(logits))
 
     @property
     def log_policy(self) -> Table:
@@ -53,12 +58,16 @@ class ActionValues:
 
 
 @jax.custom_jvp
-def _floored(gap: Array) -> Array:
+def _floored(gap: Array, floor: Array) -> Array:
     """A finite stand-in for -inf. Its odds are still zero, so no derivative needs a mask."""
-    return jnp.maximum(gap, -(float(jnp.finfo(gap.dtype).max) ** (1 / 3)))
+    return jnp.maximum(gap, floor)
 
 
-_floored.defjvp(lambda primals, tangents: (_floored(*primals), tangents[0]))
+@_floored.defjvp
+def _floored_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    return (gap := _floored(*primals)), jnp.broadcast_to(tangents[0], gap.shape)
 
 
 @jax.custom_jvp

@@ -66,9 +66,10 @@ def dtype_of(array: Any) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(expected_reward(array).dtype)
 
 
-def as_key(key: jax.Array | int) -> jax.Array:
-    """A random key, from one or from a seed."""
-    return jax.random.key(key) if isinstance(key, int | np.integer) else key
+def as_key(key: Any) -> jax.Array:
+    """A random key, from one or from a seed, which may be traced."""
+    is_seed = np.ndim(key) == 0 and jax.dtypes.issubdtype(getattr(key, "dtype", int), np.integer)
+    return jax.random.key(key) if is_seed else key
 
 
 def episode_length(mdp: MDP, steps: int | None) -> int:

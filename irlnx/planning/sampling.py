@@ -1,5 +1,6 @@
 """Drawing the episodes of a given policy, all at once."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Integer
 
-from irlnx import compiling
+from irlnx import compiling, sharding
 from irlnx.kernels.operators.storage import Block
 from irlnx.model import MDP
 from irlnx.pytree import AnyArray, Node, is_traced, static
@@ -112,8 +113,12 @@ def play(
     return compiling.run(_play, key, sampler, policy, work=work, episodes=episodes, steps=steps)
 
 
-def _play(
-    key: Array, sampler: Sampler, policy: Array, episodes: int, steps: int
+def _play(*arguments: Any, episodes: int, steps: int) -> tuple[Array, Array, Array]:
+    return sharding.along_batch(functools.partial(_episodes, episodes, steps), ())(*arguments)
+
+
+def _episodes(
+    episodes: int, steps: int, key: Array, sampler: Sampler, policy: Array
 ) -> tuple[Array, Array, Array]:
     def step(state: Array, now: tuple[Array, Array]) -> tuple[Array, Any]:
         time, key = now

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Integer
 
-from irlnx import compiling, memory
+from irlnx import compiling, memory, sharding
 from irlnx.errors import InputError, check_count
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.planning.arguments import Reward, as_expected_reward, as_key, episode_length
@@ -149,7 +149,8 @@ def _padded(
     state, action = (_known(x)[:steps].T for x in drawn)
     xp = array_module(state)
     converged = ~xp.isnan(chances).any()
-    live = converged & ~xp.asarray(mdp.terminal)[state]
+    ended = xp.asarray(mdp.terminal).__getitem__
+    live = converged & ~(ended if xp is np else sharding.along_batch(ended, ()))(state)
     state, action = (xp.where(live, x, -1).astype(np.int32) for x in (state, action))
     return Rollout(state, action, converged, mdp.available.shape)
 

@@ -36,7 +36,7 @@ def with_vmap_rule(
     )
     rank, ndims = len(Batch.of(reward, agent).shape), list(map(jnp.ndim, members))
     missing = [rank + own - ndim for own, ndim in zip(jax.tree.leaves(ranks), ndims, strict=True)]
-    n_shared, results = len(shared), []
+    n_shared, results, x64 = len(shared), [], jax.enable_x64.value
 
     def function(*leaves: Array) -> list[Array]:
         given = leaves[n_shared:]
@@ -45,9 +45,10 @@ def with_vmap_rule(
                 jnp.expand_dims(x, range(added, added + n))
                 for x, n in zip(given, missing, strict=True)
             )
-        found = solve(
-            jax.tree.unflatten(held, leaves[:n_shared]), *jax.tree.unflatten(varying, given)
-        )
+        with jax.enable_x64(x64):  # It is traced again when lowered, outside the caller's context.
+            found = solve(
+                jax.tree.unflatten(held, leaves[:n_shared]), *jax.tree.unflatten(varying, given)
+            )
         results.append(jax.tree.structure(found))
         return jax.tree.leaves(found)
 
@@ -90,7 +91,7 @@ def _jvp(primals: Any, tangents: Any, function: Flat, n_shared: int) -> tuple[An
     """Under `vmap` the tangent is such a primitive too, though it must then solve once more."""
     moving = [i for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)]
     count, arguments = len(primals), [*primals, *(tangents[i] for i in moving)]
-    mapped = [i for i, x in enumerate(primals) if hasattr(x, "batch_dim")]
+    mapped = [i for i, x in enumerate(primals) if hasattr(x, "batch_dim")]  # `vmap`'s tracers.
 
     def both(*x: Array) -> tuple[list[Array], list[Array]]:
         return jax.jvp(_in(function, x[:count], moving), tuple(x[i] for i in moving), x[count:])

@@ -1,7 +1,7 @@
 """First and second derivatives of a log-likelihood."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -61,14 +61,17 @@ def differentiate(
         outputs = function(params)
         return -jnp.sum(counts * outputs[0]), outputs
 
-    (_, outputs), linear = jax.linearize(
-        jax.grad(total, has_aux=True) if hessian else total, params
-    )
+    differentiated = jax.grad(total, has_aux=True) if hessian else total
+
+    def along(direction: Array) -> Any:  # JAX 0.11.2 cannot linearise a fixed point's gradient.
+        return jax.jvp(differentiated, (params,), (direction,))
+
     chunk, directions = max(_AT_ONCE // counts.size, 1), jnp.eye(len(params), dtype=params.dtype)
     if chunk >= len(params):
-        rows, slopes = jax.vmap(linear)(directions)
+        (_, outputs), (rows, slopes) = jax.vmap(along, out_axes=(None, 0))(directions)
     else:
-        rows, slopes = lax.map(linear, directions, batch_size=chunk)
+        outputs = function(params)
+        rows, slopes = lax.map(lambda x: along(x)[1], directions, batch_size=chunk)
     return outputs, slopes, rows if hessian else None
 
 

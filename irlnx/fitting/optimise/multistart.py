@@ -83,6 +83,8 @@ class _Search:
         falls_away = np.zeros(starts.shape, bool)
         if settings.search:
             falls_away = self._search(starts, units)
+        else:
+            self._escaped(self._neutral(starts), units)
         for _ in range(_RESCALINGS):
             larger = scaling.units_at(self.pool, self.best.position, self.best.unit, True)
             if not (changed := (larger != self.best.unit).any(1)).any():
@@ -128,13 +130,15 @@ class _Search:
         return starts
 
     def _escaped(self, starts: np.ndarray, units: np.ndarray) -> np.ndarray:
-        """Where no weight has left its start, descend from random ones, and start from the best.
+        """Where a descent has not left these weights, try random ones, and start from the best.
 
         A variance or a range is the same for r and -r, so a reward of zero has no gradient.
         """
         weights = list(self.space.weights)
-        moved = abs(self.best.position - starts) > self.settings.tolerance * units
-        stuck = ~moved[:, weights].any(1) & bool(weights) & (self.settings.max_steps > 0)
+        stuck = np.zeros(len(starts), bool)
+        for end in self.ends if weights and self.settings.max_steps else ():
+            near = abs(end.position - starts) <= self.settings.tolerance * units
+            stuck |= near[:, weights].all(1) & np.isfinite(end.loss)
         moves = np.zeros((_ESCAPES // 2, starts.shape[1]))
         moves[:, weights] = np.random.default_rng(0).normal(size=(len(moves), len(weights)))
         tries = starts[:, None] + np.concatenate([moves, -moves]) * units[:, None]
@@ -145,7 +149,7 @@ class _Search:
         """Descend from the dips of each profile, and say which profiles rise towards infinity."""
         neutral, falls_away = self._neutral(starts), np.zeros(starts.shape, bool)
         self._descend(neutral[:, None], units, (neutral != starts).any(1, keepdims=True))
-        neutral = self._escaped(self._feasible(neutral, units), units)
+        neutral = self._feasible(self._escaped(neutral, units), units)
         pool = self.pool
         if self.settings.optimizer is not None:
             pool = Pool(pool.objectives, self.settings._replace(optimizer=None), pool.report)

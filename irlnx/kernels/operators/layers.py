@@ -103,10 +103,10 @@ class Layers(Node):
 class _ExchangingLayers(Layers):
     """`backward` has the entries of `moves` that lead to each state, one layer down."""
 
-    backward: Any = None
+    backward: Route | None = None
 
     def _scan(self, step: Step, given: Table, like: Any) -> Table:
-        def advance(carry: Any, now: tuple[Layer, Table, Route, Route]) -> tuple[Any, Table]:
+        def advance(carry: Any, now: Any) -> tuple[Any, Table]:
             layer, rows, *routes = now
             exchanged = (exchange(*x, *routes) for x in zip(*carry, strict=True))
             tables, fetched = zip(*exchanged, strict=True)

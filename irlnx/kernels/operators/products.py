@@ -84,7 +84,8 @@ def _multiply(x: Array, *leaves: Any, structure: Any, transposed: bool, rows: in
     matrix = jax.tree.unflatten(structure, leaves)
     if matrix.dense is None:
         return matrix.forms[transposed] @ x
-    return jnp.tensordot(matrix.dense, x, (1 - transposed, 0), precision=lax.Precision.HIGHEST)
+    axes = ((1 - transposed,), (0,)), ((), ())
+    return lax.dot_general(matrix.dense, x, axes, precision=lax.Precision.HIGHEST)
 
 
 def _shape(x: Any, *_: Any, rows: int, **__: Any) -> Any:
