@@ -161,6 +161,19 @@ def test_vmap_around_a_transformation_becomes_a_batch_axis(x64, around):
     assert around is jax.hessian or (MDP.n_states in sizes and 11 not in sizes)
 
 
+def test_members_that_share_a_parameter_each_have_their_own_gradient_in_it(x64):
+    demos, scales = irlnx.simulate(0, MDP, REWARD, AGENT, 20), jnp.array([0.5, 1.0, 2.0])
+
+    def score(k, scale, beta):
+        agent = AGENT.replace(discount=D.Hyperbolic(k), beta=beta)
+        return irlnx.log_likelihood(MDP, scale * REWARD, agent, demos)
+
+    slopes = jax.vmap(jax.vmap(jax.grad(score), (None, 0, None)), (None, None, 0))
+    found = jax.jit(slopes)(0.7, scales, scales[:2])
+    assert_allclose(found[1, 2], jax.grad(score)(0.7, 2.0, 1.0), rtol=1e-10)
+    check_gradient(lambda k, betas: (slopes(k, scales, betas) ** 2).sum(), (0.7, scales[:2]))
+
+
 def test_a_gradient_through_vmap_of_jit_reaches_what_the_members_share(x64):
     demos, scales = irlnx.simulate(0, MDP, REWARD, AGENT, 20), jnp.array([0.5, 1.0, 2.0])
 

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from irlnx.kernels.actions import Table, each, highest, mean, total
-from irlnx.kernels.fusion import unfused
 
 
 class Softmax(NamedTuple):
@@ -73,13 +72,9 @@ def _floored_jvp(
 @jax.custom_jvp
 def _normalise(logits: Table) -> tuple[Array, Table]:
     """The log of the total odds, and the policy. Reverse mode keeps only the policy."""
-
-    def terms(logits: Table) -> tuple[Table, Array, Array]:
-        odds = each(jnp.exp, logits)
-        return odds, jnp.log(total(odds)), 1 / total(odds)
-
-    odds, log_total, scale = unfused(terms, logits) if isinstance(logits, tuple) else terms(logits)
-    return log_total, each(lambda x: x * scale, odds)
+    odds = each(jnp.exp, logits)
+    scale = 1 / total(odds)
+    return jnp.log(total(odds)), each(lambda x: x * scale, odds)
 
 
 @_normalise.defjvp

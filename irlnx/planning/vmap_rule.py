@@ -2,17 +2,14 @@
 
 JAX's own rule puts that axis first in every loop, where the kernels want it last. So a traced solve
 is one primitive, which `vmap` finds even inside a `jit`. A `custom_vmap` would have no gradient.
-
-The primitive applies a `function` of flat lists of arrays. Its first `n_shared` arguments are the
-same for all members. The others, and its results, take any extra leading axes.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -21,6 +18,24 @@ from irlnx.planning.batching import Batch
 from irlnx.pytree import is_traced
 
 Flat = Callable[..., list[Array]]
+
+
+class _Call(NamedTuple):
+    """What the primitive applies.
+
+    Attributes:
+        function: From arrays to a list of them.
+        n_shared: How many of its first arguments are the same for all members. The others, and its
+            results, take any extra leading axes.
+        uniform: The places of those in which such an axis may have length 1, for all members.
+        tangent_of: If it takes a function's arguments and then tangents of some, that function and
+            their places. Its transpose is then that function's pullback, which compiles better.
+    """
+
+    function: Flat
+    n_shared: int
+    uniform: frozenset[int]
+    tangent_of: tuple[Flat, tuple[int, ...]] | None = None
 
 
 def with_vmap_rule(
@@ -37,14 +52,17 @@ def with_vmap_rule(
     rank, ndims = len(Batch.of(reward, agent).shape), list(map(jnp.ndim, members))
     missing = [rank + own - ndim for own, ndim in zip(jax.tree.leaves(ranks), ndims, strict=True)]
     n_shared, results, x64 = len(shared), [], jax.enable_x64.value
+    uniform = frozenset(range(n_shared + len(jax.tree.leaves(reward)), n_shared + len(members)))
 
     def function(*leaves: Array) -> list[Array]:
-        given = leaves[n_shared:]
-        if added := jnp.ndim(given[0]) - ndims[0]:  # Batch axes broadcast from the right.
-            given = tuple(
-                jnp.expand_dims(x, range(added, added + n))
-                for x, n in zip(given, missing, strict=True)
-            )
+        def aligned(place: int, ndim: int, missing: int) -> Array:
+            x, added = leaves[place], jnp.ndim(leaves[place]) - ndim
+            if added and place in uniform and set(x.shape[:added]) == {1}:
+                return x.reshape(x.shape[added:])
+            # Batch axes broadcast from the right.
+            return jnp.expand_dims(x, range(added, added + missing)) if added else x
+
+        given = map(aligned, range(n_shared, len(leaves)), ndims, missing)
         with jax.enable_x64(x64):  # It is traced again when lowered, outside the caller's context.
             found = solve(
                 jax.tree.unflatten(held, leaves[:n_shared]), *jax.tree.unflatten(varying, given)
@@ -52,28 +70,32 @@ def with_vmap_rule(
         results.append(jax.tree.structure(found))
         return jax.tree.leaves(found)
 
-    found = _solve.bind(*shared, *members, function=function, n_shared=n_shared)
+    found = _solve.bind(*shared, *members, call=_Call(function, n_shared, uniform))
     return jax.tree.unflatten(results[0], found)
 
 
-def _apply(*arguments: Array, function: Flat, n_shared: int) -> list[Array]:
-    return function(*arguments)
+def _apply(*arguments: Array, call: _Call) -> list[Array]:
+    return call.function(*arguments)
 
 
-def _shapes(*arguments: Any, function: Flat, n_shared: int) -> list[Any]:
-    return jax.make_jaxpr(function)(*arguments).out_avals
+def _shapes(*arguments: Any, call: _Call) -> list[Any]:
+    return jax.make_jaxpr(call.function)(*arguments).out_avals
 
 
-def _batch(arguments: Any, axes: Any, function: Flat, n_shared: int) -> tuple[Any, list[int]]:
+def _batch(arguments: Any, axes: Any, call: _Call) -> tuple[Any, list[int]]:
     size = next(x.shape[axis] for x, axis in zip(arguments, axes, strict=True) if axis is not None)
-    if not size or any(axis is not None for axis in axes[:n_shared]):
-        found = jax.vmap(function, tuple(axes))(*arguments)
+
+    def leading(place: int) -> Array:
+        if place < call.n_shared:
+            return arguments[place]
+        if axes[place] is not None:
+            return jnp.moveaxis(arguments[place], axes[place], 0)
+        return lax.broadcast(arguments[place], [1 if place in call.uniform else size])
+
+    if not size or any(axis is not None for axis in axes[: call.n_shared]):
+        found = jax.vmap(call.function, tuple(axes))(*arguments)
     else:
-        members = (
-            jnp.broadcast_to(x, (size, *jnp.shape(x))) if axis is None else jnp.moveaxis(x, axis, 0)
-            for x, axis in zip(arguments[n_shared:], axes[n_shared:], strict=True)
-        )
-        found = _solve.bind(*arguments[:n_shared], *members, function=function, n_shared=n_shared)
+        found = _solve.bind(*map(leading, range(len(arguments))), call=call)
     return found, [0] * len(found)
 
 
@@ -87,41 +109,50 @@ def _in(function: Flat, arguments: Sequence[Any], places: list[int]) -> Flat:
     return partial
 
 
-def _jvp(primals: Any, tangents: Any, function: Flat, n_shared: int) -> tuple[Any, Any]:
+def _jvp(primals: Any, tangents: Any, call: _Call) -> tuple[Any, Any]:
     """Under `vmap` the tangent is such a primitive too, though it must then solve once more."""
     moving = [i for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)]
-    count, arguments = len(primals), [*primals, *(tangents[i] for i in moving)]
+    count, arguments = len(primals), [*primals, *_picked(tangents, moving)]
     mapped = [i for i, x in enumerate(primals) if hasattr(x, "batch_dim")]  # `vmap`'s tracers.
 
     def both(*x: Array) -> tuple[list[Array], list[Array]]:
-        return jax.jvp(_in(function, x[:count], moving), tuple(x[i] for i in moving), x[count:])
+        return jax.jvp(_in(call.function, x[:count], moving), tuple(_picked(x, moving)), x[count:])
+
+    def floats(*x: Array) -> list[Array]:
+        return list(filter(_is_float, call.function(*x)))
 
     def slopes(*x: Array) -> list[Array]:
         return list(filter(_is_float, both(*x)[1]))
 
-    if mapped and min(mapped + moving) >= n_shared:
-        found = _solve.bind(*primals, function=function, n_shared=n_shared)
-        moved = iter(_solve.bind(*arguments, function=slopes, n_shared=n_shared))
+    if mapped and min(mapped + moving) >= call.n_shared:
+        tangent = _Call(slopes, call.n_shared, call.uniform - {*moving}, (floats, tuple(moving)))
+        found, moved = _solve.bind(*primals, call=call), iter(_solve.bind(*arguments, call=tangent))
     else:
         found, every = both(*arguments)
         moved = filter(_is_float, every)
     return found, [next(moved) if _is_float(x) else _no_tangent(x) for x in found]
 
 
-def _transpose(backs: Any, *arguments: Any, function: Flat, n_shared: int) -> list[Any]:
-    linear = [i for i, x in enumerate(arguments) if ad.is_undefined_primal(x)]
+def _transpose(backs: Any, *arguments: Any, call: _Call) -> list[Any]:
+    places = linear = [i for i, x in enumerate(arguments) if ad.is_undefined_primal(x)]
     points = [
         jnp.zeros(x.aval.shape, x.aval.dtype) if i in linear else x for i, x in enumerate(arguments)
     ]
-    used, count = [i for i, x in enumerate(backs) if not isinstance(x, ad.Zero)], len(points)
+    function, count = call.function, len(points)
+    if call.tangent_of:
+        function, moving = call.tangent_of
+        count -= len(moving)
+        places = [moving[i - count] for i in linear]
+    used = [i for i, x in enumerate(backs) if not isinstance(x, ad.Zero)]
 
     def pulled(*x: Array) -> list[Array]:
-        partial = _in(function, x[:count], linear)
-        pull = jax.vjp(lambda *y: _picked(partial(*y), used), *_picked(x, linear))[1]
+        partial = _in(function, x[:count], places)
+        pull = jax.vjp(lambda *y: _picked(partial(*y), used), *_picked(x, places))[1]
         return list(pull(list(x[count:])))
 
-    found = _solve.bind(*points, *_picked(backs, used), function=pulled, n_shared=n_shared)
-    return list(map(dict(zip(linear, found, strict=True)).get, range(count)))
+    pullback = _Call(pulled, call.n_shared, call.uniform)
+    found = _solve.bind(*points[:count], *_picked(backs, used), call=pullback)
+    return list(map(dict(zip(linear, found, strict=True)).get, range(len(arguments))))
 
 
 def _picked(items: Sequence[Any], places: list[int]) -> list[Any]:

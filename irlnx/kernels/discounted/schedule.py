@@ -50,5 +50,5 @@ class Schedule(Node):
         keep: bool,
     ) -> tuple[Float[Array, "S *B"], ActionValues]:
         """V and Q at one time, from V one step later. `keep` says that Q will be read."""
-        expect = expectation.stored if keep or backup.smooth else expectation.expect
+        expect = expectation.stored if keep else expectation.expect
         return self.back_up(backup, reward, expect(self.ratio * later))
