@@ -69,12 +69,21 @@ def _floored_jvp(
     return (gap := _floored(*primals)), jnp.broadcast_to(tangents[0], gap.shape)
 
 
+def _log(x: Array) -> Array:
+    """log x, for x of at least 1. In float64, XLA vectorises exp on a CPU but not log."""
+    if x.dtype != jnp.float64:
+        return jnp.log(x)
+    rough = jnp.log(x.astype(jnp.float32)).astype(x.dtype)
+    rest = x * jnp.exp(-rough) - 1
+    return rough + (rest - rest**2 / 2)
+
+
 @jax.custom_jvp
 def _normalise(logits: Table) -> tuple[Array, Table]:
     """The log of the total odds, and the policy. Reverse mode keeps only the policy."""
     odds = each(jnp.exp, logits)
     scale = 1 / total(odds)
-    return jnp.log(total(odds)), each(lambda x: x * scale, odds)
+    return _log(total(odds)), each(lambda x: x * scale, odds)
 
 
 @_normalise.defjvp
