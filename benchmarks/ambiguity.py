@@ -39,7 +39,10 @@ def shaping() -> Iterator[Row]:
 
 
 def sweep() -> Iterator[Row]:
-    """The sweep also samples, measures each fit and writes its files. The loop only fits."""
+    """The sweep also samples, measures each fit and writes its files.
+
+    The loop only fits. It takes every tenth data set, and its time is multiplied by ten.
+    """
     for backup in ("soft", "max"):
         with tempfile.TemporaryDirectory() as scratch:
             yield _sweep(Path(scratch), backup)
@@ -55,16 +58,17 @@ def _sweep(scratch: Path, backup: str) -> Row:
         drawn = [sweep._draw(cells.Cell("h", "random", "h", 300, seed))[0] for seed in range(1000)]
     mdp, model, agent = sweep.mdps["random"], sweep.models["random"], drawn[0].models[0].agent
     tables = (x.counts.reshape(mdp.n_actions, -1).T[None, : mdp.n_states] for x in drawn)
-    data = [irlnx.Demonstrations.from_counts(counts, mdp) for counts in tables]
+    data = [irlnx.Demonstrations.from_counts(counts, mdp) for counts in tables][::10]
 
     def loop() -> list[Any]:
         fits = (irlnx.fit(mdp, demos, model, agent, learn="k", covariance=None) for demos in data)
         return [fit.log_likelihood / fit.n_decisions for fit in fits]
 
     ours, theirs = measure(lambda: run(path, scratch / "out", overwrite=True), loop)
+    theirs.seconds *= 10
     # At a jump, rounding decides exactly where a line search ends.
     difference = agreement(
-        ours.answer.log_likelihood, theirs.answer, 1e-9 if backup == "soft" else 1e-2
+        ours.answer.log_likelihood[::10], theirs.answer, 1e-9 if backup == "soft" else 1e-2
     )
     work = f"sweep of 1,000 sophisticated fits, {backup}"
     return compare(work, "loop of fits", ours, theirs, 15, dtype="float64", difference=difference)

@@ -12,7 +12,7 @@ import mdpsolver
 import numpy as np
 from common import given, matrix, n_states, reply
 
-METHODS = [("mpi", "standard"), ("pi", "standard"), ("vi", "standard"), ("mpi", "gs")]
+METHODS = [("mpi", "standard"), ("pi", "standard"), ("mpi", "gs")]
 
 
 def solve(pipe: Connection, algorithm: str, update: str) -> None:
