@@ -12,7 +12,7 @@ import mdpsolver
 import numpy as np
 from common import given, matrix, n_states, reply
 
-METHODS = [("mpi", "standard"), ("pi", "standard"), ("mpi", "gs")]
+METHODS = [("mpi", "gs"), ("mpi", "standard"), ("pi", "standard")]
 
 
 def solve(pipe: Connection, algorithm: str, update: str) -> None:

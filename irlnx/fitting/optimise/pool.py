@@ -21,8 +21,9 @@ from irlnx.fitting.options import Settings
 from irlnx.progress import Report
 from irlnx.pytree import cast, member
 
-_CPU_WIDTH = 64
-"""How many objectives a CPU evaluates together. An accelerator takes as many as fit."""
+_CPU_WIDTH, _CPU_WIDEST = 64, 256
+"""How many objectives a CPU evaluates together, and how many if they are tiny, smooth and fill
+several such pools. An accelerator takes as many as fit."""
 
 _FEW = 8
 """On a CPU, fewer objectives than this are taken one by one."""
@@ -193,7 +194,10 @@ def _width(objective: Objective, count: int) -> tuple[int, Any]:
         return 1, None
     mesh = devices.mesh()
     n_devices = mesh.size if mesh else 1
-    most = _CPU_WIDTH if jax.default_backend() == "cpu" else objective.largest_batch
+    most = objective.largest_batch
+    if jax.default_backend() == "cpu":
+        tiny = objective.smooth and objective.work * _CPU_WIDEST <= compiling.MEDIUM
+        most = _CPU_WIDEST if tiny and count > 3 * _CPU_WIDEST * n_devices else _CPU_WIDTH
     # A power of four, so that batches of similar sizes share compiled code.
     enough = 4 ** math.ceil(math.log(-(-count // n_devices), 4))
     return n_devices * min(most, objective.largest_batch, enough), mesh
