@@ -148,9 +148,9 @@ class Soft(Backup):
         return softmax.top + softmax.log_total / self.beta
 
     def play(self, q: ActionValues, reward: Table) -> tuple[Table, Array]:
-        _, _, logits, log_total, policy = q.softmax(self.beta)
-        bonus = (log_total - mean(policy, logits)) / self.beta
-        return policy, mean(policy, each(finite, reward)) + bonus
+        softmax = q.softmax(self.beta)
+        bonus = (softmax.log_total - mean(softmax.policy, softmax.logits)) / self.beta
+        return softmax.policy, mean(softmax.policy, each(finite, reward)) + bonus
 
 
 class MaxWhere(Backup):

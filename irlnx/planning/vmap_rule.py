@@ -27,7 +27,8 @@ class _Call(NamedTuple):
         function: From arrays to a list of them.
         n_shared: How many of its first arguments are the same for all members. The others, and its
             results, take any extra leading axes.
-        uniform: The places of those in which such an axis may have length 1, for all members.
+        uniform: The places of arguments that need not be copied for each member: the agent's
+            parameters, unless they are differentiated. Their extra axes may have length 1.
         tangent_of: If it takes a function's arguments and then tangents of some, that function and
             their places. Its transpose is then that function's pullback, which compiles better.
     """

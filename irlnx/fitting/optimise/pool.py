@@ -197,10 +197,11 @@ def _width(objective: Objective, count: int) -> tuple[int, Any]:
     most = objective.largest_batch
     if jax.default_backend() == "cpu":
         tiny = objective.smooth and objective.work * _CPU_WIDEST <= compiling.MEDIUM
-        most = _CPU_WIDEST if tiny and count > 3 * _CPU_WIDEST * n_devices else _CPU_WIDTH
+        many = count > 3 * _CPU_WIDEST * n_devices
+        most = min(most, _CPU_WIDEST if tiny and many else _CPU_WIDTH)
     # A power of four, so that batches of similar sizes share compiled code.
     enough = 4 ** math.ceil(math.log(-(-count // n_devices), 4))
-    return n_devices * min(most, objective.largest_batch, enough), mesh
+    return n_devices * min(most, enough), mesh
 
 
 def _described(run: Run, stages: Stages) -> str:

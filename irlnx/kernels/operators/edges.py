@@ -101,7 +101,7 @@ class Edges(Expectation):
         return self._with(gathers=self._gathers(Gather.of))
 
     def _gathers(self, gather: Callable[[Any, int], Gather]) -> Any:
-        """Those by pair and by target; or with slots, one for each action by its successors."""
+        """The gathers by pair and by target; or with slots, one of successors for each action."""
         n_states, n_actions = self.shape
         if self.slots is None or self.stacks:
             return gather(self.pair, n_states * n_actions), gather(self.target, n_states)

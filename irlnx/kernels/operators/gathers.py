@@ -64,7 +64,7 @@ class _Rows(Node):
 
 
 class _Sums(Node):
-    """The matrix has a first column for its padding, which so meets zeros and no infinity."""
+    """Sums of rows. Padding points at an added row of zeros, since 0 * inf would be NaN."""
 
     matrix: RaggedMatrix
 

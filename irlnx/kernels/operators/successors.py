@@ -25,7 +25,7 @@ class Successors(Expectation):
         edge: Each one's number among the world's stored transitions.
         target: The state that it leads to.
         probability: Its chance.
-        gathers: For each action, K that fetch rows by its targets.
+        gathers: For each action and each of its K transitions, a `Gather` by the targets.
     """
 
     edge: Integer[AnyArray, "S A K"]
