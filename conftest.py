@@ -19,8 +19,10 @@ os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
 
 # A GPU image that is offline may lack these. The tests that need one are then skipped.
 OPTIONAL = (
+    "arviz_stats",
     "beartype",
     "bs4",
+    "formulaic",
     "gymnasium",
     "numpyro",
     "openpyxl",

@@ -9,6 +9,7 @@ from benchmarks import (
     first_calls,
     kernels,
     likelihoods,
+    people,
     picture,
     scale,
 )
@@ -39,6 +40,8 @@ BENCHMARKS = {
         aggregators.statistics,
         aggregators.exact_max,
         data.subjects,
+        people.each_subject,
+        people.mixed_logit,
         data.large_data,
         data.wide_file,
         bandwidth.bandwidth,

@@ -27,11 +27,13 @@ from irlnx.pytree import AnyArray, cast, is_traced, static
 
 __all__ = [
     "Bounded",
+    "ConstantSensitivity",
     "Discount",
     "Exponential",
     "GeneralizedHyperbolic",
     "Hyperbolic",
     "QuasiHyperbolic",
+    "Rachlin",
     "Vector",
     "parameter",
 ]
@@ -44,7 +46,7 @@ def _known_at_zero(method: Callable[[Any, Array], Array], first: float) -> Any:
 
     @functools.wraps(method)
     def guarded(self: Any, t: Array) -> Array:
-        return jnp.where(t == 0, first, method(self, jnp.where(t == 0, 1, t)))
+        return jnp.where(t == 0, first, method(self, _positive(t)))
 
     return guarded
 
@@ -81,7 +83,7 @@ class Discount(Parametric):
         return cast(self, times.dtype)._over_batch(lambda discount: discount.weight(times))
 
     def weight(self, t: Array) -> Array:
-        """d(t) for an array of whole numbers held as floats."""
+        """d(t) for an array of floats. They are whole numbers, but for dated payments."""
         if not self._has_log:
             raise InputError(f"{type(self).__name__} must define weight or log_weight.")
         return jnp.exp(self.log_weight(t))
@@ -182,7 +184,7 @@ class Exponential(_Geometric):
         return _power(self.gamma, t)
 
     def log_weight(self, t: Array) -> Array:
-        return jnp.where(t == 0, 0, jnp.maximum(t, 1) * _log(self.gamma))
+        return jnp.where(t == 0, 0, _positive(t) * _log(self.gamma))
 
     def ratio(self, t: Array) -> Array:
         return jnp.broadcast_to(self.gamma, t.shape)
@@ -210,7 +212,7 @@ class QuasiHyperbolic(_Geometric):
         return jnp.where(t == 0, 1, self.present_bias * _power(self.gamma, t))
 
     def log_weight(self, t: Array) -> Array:
-        return jnp.where(t == 0, 0, _log(self.present_bias) + jnp.maximum(t, 1) * _log(self.gamma))
+        return jnp.where(t == 0, 0, _log(self.present_bias) + _positive(t) * _log(self.gamma))
 
     def ratio(self, t: Array) -> Array:
         return jnp.where(t == 0, self.present_bias * self.gamma, self.gamma)
@@ -273,6 +275,54 @@ class GeneralizedHyperbolic(_Falling):
         return {"k": Range(margin), "s": Range(1 + margin)}
 
 
+class ConstantSensitivity(_Falling):
+    """d(t) = exp(-(kt)^s), of Ebert and Prelec (2007). It is exponential at s = 1.
+
+    Args:
+        k: The rate, above 0.
+        s: The sensitivity to time, above 0.
+
+    >>> print(ConstantSensitivity(k=1.0, s=0.5)([0, 4]))
+    [1.    0.135]
+    """
+
+    k: Parameter = parameter(0, open_low=True)
+    s: Parameter = parameter(0, open_low=True)
+
+    def log_weight(self, t: Array) -> Array:
+        return jnp.where(t == 0, 0, -_capped_exp(self.s * jnp.log(self.k * _positive(t))))
+
+    @property
+    def summable(self) -> Any:
+        return self.k > 0
+
+
+class Rachlin(_Falling):
+    """d(t) = 1 / (1 + k t^s), of Rachlin (2006). It is hyperbolic at s = 1, and summable above.
+
+    Args:
+        k: The rate, above 0.
+        s: The sensitivity to time, above 0.
+
+    >>> print(Rachlin(k=1.0, s=0.5)([0, 9]))
+    [1.   0.25]
+    """
+
+    k: Parameter = parameter(0, open_low=True)
+    s: Parameter = parameter(0, open_low=True)
+
+    def log_weight(self, t: Array) -> Array:
+        log_odds = jnp.log(self.k) + self.s * jnp.log(_positive(t))
+        return jnp.where(t == 0, 0, -jnp.logaddexp(0, log_odds))
+
+    @property
+    def summable(self) -> Any:
+        return self.s > 1
+
+    def _summable_ranges(self, margin: float) -> dict[str, Range]:
+        return self._ranges() | {"s": Range(1 + margin)}
+
+
 class Bounded(_Falling):
     """d(t) = 1 for t <= n, else 0: a planner who sees n steps ahead and discounts nothing.
 
@@ -296,6 +346,8 @@ class Bounded(_Falling):
 class Vector(Discount):
     """d(t) = weights[t], and 0 past the end. `fit` learns all but weights[0] = 1 as `"weights"`.
 
+    It is NaN between whole times.
+
     >>> print(Vector([1, 0, 0.5])([1, 2, 3]))
     [0.  0.5 0. ]
     """
@@ -308,7 +360,8 @@ class Vector(Discount):
             self._check_weights(self.weights)
 
     def weight(self, t: Array) -> Array:
-        return jnp.take(self.weights, t.astype(int), mode="fill", fill_value=0)
+        weights = jnp.take(self.weights, t.astype(int), mode="fill", fill_value=0)
+        return jnp.where(t % 1 == 0, weights, jnp.nan)
 
     @property
     def reach(self) -> int:
@@ -356,6 +409,17 @@ def _log(x: Array) -> Array:
     return jnp.where(real, jnp.log(jnp.where(real, x, 1)), -jnp.inf)
 
 
+def _capped_exp(x: Array) -> Array:
+    """exp x, held where it and its square are finite, so that no derivative is 0 * inf."""
+    return jnp.exp(jnp.minimum(x, 0.4 * np.log(jnp.finfo(x.dtype).max).item()))
+
+
 def _power(gamma: Array, t: Array) -> Array:
-    """gamma^t, written out for t < 2, where its derivatives at gamma = 0 would be 0 * inf."""
-    return jnp.where(t == 0, 1, jnp.where(t == 1, gamma, gamma ** jnp.maximum(t, 2)))
+    """gamma^t, written out for t = 0 and 1, where its derivatives at gamma = 0 would be 0 * inf."""
+    power = gamma ** jnp.where((t == 0) | (t == 1), 2, t)
+    return jnp.where(t == 0, 1, jnp.where(t == 1, gamma, power))
+
+
+def _positive(t: Array) -> Array:
+    """`t` with 1 in place of 0, for a formula whose value at 0 is not used."""
+    return jnp.where(t == 0, 1, t)

@@ -73,7 +73,7 @@ def total_log_probability(
         return mean(seen(log_policy, time), log_policy)
 
     def observe(now: QAtTime) -> Array:
-        total = weighted(now.softmax.log_policy, now.time)
+        total = weighted(now.choices.log_policy, now.time)
         if now.ruled_out is None:
             return total
         return jnp.where(_impossible(seen(now.ruled_out, now.time), now), -jnp.inf, total)

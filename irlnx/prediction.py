@@ -58,6 +58,6 @@ def by_decision(mdp: MDP, reward: Any, agent: Agent, demos: Demonstrations) -> p
 
 def _tables(solver: Solver, _: None, reward: Reward, agent: Agent) -> tuple[dict[str, Any], Status]:
     def observe(now: QAtTime) -> dict[str, Any]:
-        return {"probability": stack(now.softmax.policy, 1), "q": stack(now.full_q(), 1)}
+        return {"probability": stack(now.choices.policy, 1), "q": stack(now.full_q(), 1)}
 
     return solver.solve(reward, agent, observe)

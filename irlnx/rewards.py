@@ -14,11 +14,12 @@ from scipy.sparse import issparse
 from irlnx.errors import InputError, check_choice
 from irlnx.model import MDP, Demonstrations, labelled
 from irlnx.model.checks import as_numbers
-from irlnx.pytree import Node, static
+from irlnx.parameters import Range
+from irlnx.pytree import Node, array_module, static
 from irlnx.tables.labels import Labels, RowLabels
 from irlnx.tables.reader import Source, read_table
 
-__all__ = ["Linear", "Network", "RewardModel", "Tabular", "Unknown"]
+__all__ = ["Linear", "Network", "Power", "RewardModel", "Tabular", "Unknown"]
 
 Params = Mapping[str, Any]
 
@@ -34,12 +35,18 @@ class Unknown(NamedTuple):
         scale: The change in it that changes the reward by about 1, or None to leave it unscaled.
         used: A mask of the entries that have any meaning. The others stay where they start.
         labels: For an array, the labels along each axis.
+        low: The value that it must stay above.
     """
 
     start: Any
     scale: float | None = None
     used: Any = True
     labels: Sequence[pd.Index] | None = None
+    low: float = -np.inf
+
+    @property
+    def _range(self) -> Range | None:
+        return Range(self.low, open_low=True) if self.low > -np.inf else None
 
 
 class RewardModel(Node):
@@ -60,6 +67,10 @@ class RewardModel(Node):
     def _unknowns_given(self, mdp: MDP, demos: Demonstrations) -> dict[str, Unknown]:
         """`unknowns`, scaled by the part of the world that these decisions can depend on."""
         return self.unknowns(mdp)
+
+    def _in_states(self, states: Any) -> Self | None:
+        """The bound model for these states alone, if it can be evaluated without the others."""
+        return None
 
 
 class Tabular(RewardModel):
@@ -235,6 +246,10 @@ class Linear(_OfFeatures):
         sizes = largest * np.sqrt(np.mean((rows / np.where(largest > 0, largest, 1)) ** 2, 0))
         return {n: Unknown(0.0, 1 / (size or 1)) for n, size in zip(self.names, sizes, strict=True)}
 
+    def _in_states(self, states: Any) -> Self | None:
+        plain = self._mdp is None and type(self) in (Linear, Power)
+        return self._with(features=self.features[states]) if plain else None
+
     def __call__(self, params: Params) -> Any:
         weights = [params[name] for name in self.names]
         on_host = not any(isinstance(x, jax.Array) for x in (self.features, *weights))
@@ -244,6 +259,29 @@ class Linear(_OfFeatures):
                 raise InputError("These features have labels; call model.bind(mdp) first.")
             return pd.Series(total, self._rows.index)
         return total if self._mdp is None else self._mdp.transition_reward(total)
+
+
+class Power(Linear):
+    """A power utility: `Linear` in sign(x) |x|^exponent, for each feature x.
+
+    The arguments are `Linear`'s. Beside the weights it has one parameter, `"exponent"`, above 0.
+
+    >>> print(Power([[[4.0], [-9.0]]], names=["amount"])({"amount": 2.0, "exponent": 0.5}))
+    [[ 4. -6.]]
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if "exponent" in self.names:
+            raise InputError("Power has a parameter 'exponent' of its own. Rename that feature.")
+
+    def _scaled_by(self, rows: np.ndarray) -> dict[str, Unknown]:
+        return super()._scaled_by(rows) | {"exponent": Unknown(1.0, low=0.0)}
+
+    def __call__(self, params: Params) -> Any:
+        x, xp = self.features, array_module(self.features, params["exponent"])
+        powers = xp.sign(x) * xp.exp(params["exponent"] * xp.log(xp.where(x == 0, 1, abs(x))))
+        return Linear.__call__(self._with(features=powers), params)
 
 
 def _named_columns(table: pd.DataFrame, names: list[str] | None) -> tuple[pd.DataFrame, Any]:

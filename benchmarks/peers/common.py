@@ -10,8 +10,9 @@ import numpy as np
 from scipy import sparse
 
 given = dict(np.load(sys.argv[1]))
-matrix = sparse.csr_matrix((given["data"], given["indices"], given["indptr"]))
-n_states = matrix.shape[1]
+if "indptr" in given:
+    matrix = sparse.csr_matrix((given["data"], given["indices"], given["indptr"]))
+    n_states = matrix.shape[1]
 
 
 def timed(call: Callable[[], Any], budget: float = 3.0) -> tuple[Any, float]:

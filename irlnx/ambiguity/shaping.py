@@ -154,6 +154,11 @@ def invert(mdp: MDP, policy: Any, agent: Agent) -> Array:
             f"{mdp.n_actions}]."
         )
     check_policy(mdp, policy, positive=True)
+    if agent.lapse is not None:
+        raise InputError(
+            "invert takes a softmax policy, and this agent has lapses too. Subtract them from the "
+            "policy, and pass agent.replace(lapse=None)."
+        )
     return _invert(mdp, policy, agent, _from_policy)
 
 

@@ -18,13 +18,17 @@ Folder = str | os.PathLike[str] | None
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
-    """A world, the decisions made in it, the source's features, and the data as a table."""
+    """A world, the decisions made in it, the source's features, and the data as a table.
+
+    `unanswered` counts the rows that were skipped because they hold no decision.
+    """
 
     mdp: MDP
     demos: Demonstrations
     features: np.ndarray = dataclasses.field(repr=False)
     names: list[str]
     table: pd.DataFrame = dataclasses.field(repr=False)
+    unanswered: int = 0
 
 
 class Archive(NamedTuple):

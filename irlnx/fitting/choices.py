@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, Integer
 
 from irlnx.fitting.inference.curvature import Curvature, differentiate, gram
 from irlnx.fitting.objective import LARGEST_BATCH, Objective
@@ -16,7 +16,7 @@ from irlnx.kernels.actions import stack
 from irlnx.kernels.backups import finite
 from irlnx.likelihood import total_log_probability
 from irlnx.model import MDP, Agent, Demonstrations
-from irlnx.planning.arguments import Reward
+from irlnx.planning.arguments import Reward, expected_reward
 from irlnx.planning.running import members_that_fit, sized
 from irlnx.planning.solvers.base import QAtTime, Solver
 from irlnx.pytree import AnyArray, Node, static
@@ -30,14 +30,22 @@ _CERTAIN, _EXTREME = 20.0, 1e15
 
 
 class _ByName(Node):
-    """A reward model, as a function of the vector of parameters."""
+    """A reward model, as a function of the vector of parameters; in some `states`, or in all."""
 
     model: RewardModel
     layout: Layout = static()
+    states: Integer[AnyArray, " K"] | None = None
 
-    def __call__(self, params: Float[Array, " P"]) -> Reward:
+    def __call__(self, params: Float[Array, "*B P"]) -> Reward:
+        if params.ndim > 1:
+            return jax.vmap(self)(params)
         with jax.default_matmul_precision("highest"):
-            return self.model(self.layout.unpack(params))
+            reward = self.model(self.layout.unpack(params))
+        return reward if self.states is None else jnp.asarray(expected_reward(reward))[self.states]
+
+    def in_states(self, states: Integer[AnyArray, " K"]) -> Self:
+        model = self.model._in_states(states)
+        return self._with(states=states) if model is None else self._with(model=model)
 
 
 class _Weighted(Node):
@@ -46,12 +54,17 @@ class _Weighted(Node):
     features: Float[AnyArray, "S A F"]
     entries: tuple[int, ...] = static()
 
-    def __call__(self, params: Float[Array, " P"]) -> Reward:
+    def __call__(self, params: Float[Array, "*B P"]) -> Reward:
         count = len(self.entries)
         leading = self.entries == tuple(range(count))
-        return jnp.sum(
-            self.features * params[slice(count) if leading else np.array(self.entries)], -1
-        )
+        weights = params[..., slice(count) if leading else np.array(self.entries)]
+        if params.ndim == 1:
+            return jnp.sum(self.features * weights, -1)
+        # With the batch last, as the kernels have it, so that no transpose is left.
+        return jnp.einsum("saf,fb->asb", self.features, weights.T, precision="highest").T
+
+    def in_states(self, states: Integer[AnyArray, " K"]) -> Self:
+        return self._with(features=self.features[states])
 
 
 class ChoiceModel(Node):
@@ -113,23 +126,35 @@ class ChoiceModel(Node):
         """Where each decision is counted, among the flat counts."""
         return np.ravel_multi_index(self.solver.indices(demos), self.shape)
 
-    def reward_and_agent(self, params: Float[Array, " P"]) -> tuple[Reward, Agent]:
-        """The reward and the agent at these parameters."""
+    def in_states(self, states: Integer[AnyArray, " K"] | None) -> Self:
+        """The model of these states alone, for a `separable` solver; or given None, of all."""
+        if states is None:
+            return self
+        solver, reward = self.solver.in_states(states), self.reward.in_states(states)
+        return self._with(solver=solver, reward=reward, shape=(self.shape[0], len(states)))
+
+    def reward_and_agent(self, params: Float[Array, "*B P"]) -> tuple[Reward, Agent]:
+        """The reward and the agent at these parameters, which may have one batch axis."""
         reward = jax.tree.map(lambda x: jnp.asarray(x, params.dtype), self.reward(params))
         values = {
-            name: params[first : first + math.prod(shape)].reshape(shape)
+            name: params[..., first : first + math.prod(shape)].reshape(params.shape[:-1] + shape)
             for name, first, shape in self.learnt
         }
         return reward, self.agent._with_params(values)
 
-    def predict(self, params: Float[Array, " P"]) -> tuple[Array, Array]:
-        """log pi and beta * Q, shaped like its counts."""
+    def log_likelihood(self, counts: Float[Array, "*T A S"], params: Array) -> Float[Array, "*B"]:
+        """That of these counts, or NaN where the solve fails."""
+        return total_log_probability(self.solver, counts, *self.reward_and_agent(params))[0]
+
+    def predict(self, params: Float[Array, "*B P"]) -> tuple[Array, Array]:
+        """log pi and beta * Q, shaped like its counts, with any batch axis last."""
 
         def observe(now: QAtTime) -> tuple[Array, Array]:
-            log_policy = stack(now.softmax.log_policy)
+            log_policy = stack(now.choices.log_policy)
             return log_policy, now.beta * finite(stack(now.q.table))
 
-        return self.solver.solve(*self.reward_and_agent(params), observe)[0]
+        (log_policy, logits), status = self.solver.solve(*self.reward_and_agent(params), observe)
+        return status.nan_if_failed(log_policy), logits
 
     def curvature(self, counts: Float[Array, "*T A S"], params: Array, hessian: bool) -> Curvature:
         """As `Objective.curvature`, with expectations over the actions of each visited state."""
@@ -172,10 +197,7 @@ class ChoiceLikelihood(Objective):
         return jnp.concatenate([model.predict(params)[0].ravel() for model in self.models])
 
     def log_likelihood(self, params: Float[Array, " P"]) -> Float[Array, ""]:
-        totals = [
-            total_log_probability(model.solver, counts, *model.reward_and_agent(params))[0]
-            for model, counts in self._with_their_counts()
-        ]
+        totals = [x.log_likelihood(counts, params) for x, counts in self._with_their_counts()]
         return sum(totals[1:], totals[0])
 
     def curvature(self, params: Float[Array, " P"], hessian: bool) -> Curvature:

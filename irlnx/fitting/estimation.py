@@ -12,6 +12,7 @@ from irlnx import compiling
 from irlnx.fitting.inference.curvature import Curvature
 from irlnx.fitting.inference.diagnosis import Diagnosis, Estimate
 from irlnx.fitting.objective import Objective
+from irlnx.fitting.optimise import placement
 from irlnx.fitting.optimise.multistart import Optima, minimise
 from irlnx.fitting.options import Settings
 from irlnx.progress import Report
@@ -41,7 +42,7 @@ def estimate(
     """The maximum-likelihood estimate under each objective, with its errors and diagnosis.
 
     Args:
-        objectives: One model, with other counts in each.
+        objectives: One model, with other data in each.
         settings: How to search, and which errors to compute.
         report: Takes reports of progress.
         clusters: For each objective, its counts split into a row for each cluster.
@@ -119,28 +120,34 @@ def _compile_curvatures(
     first, count, dtype = objectives[0], len(objectives), settings.dtype
     most = max(_JACOBIANS_AT_ONCE // (first.counts.size * first.space.size), 1)
     width = min(4 ** int(np.log2(min(most, count)) // 2), 64) if first.gains_from_batching else 1
-    shared = cast(first.sized(width).with_counts(None), dtype)
-    counts = np.stack([x.counts for x in objectives]).astype(dtype)
-    leaves, structure = jax.tree.flatten(
-        (shared, counts[:width], np.zeros((width, first.space.size), dtype))
-    )
+    columns, differs = placement.leaves_of(objectives)
+    held = [x if varies else cast(x[0], dtype) for x, varies in zip(columns, differs, strict=True)]
+
+    def leaves(at: np.ndarray, params: np.ndarray) -> list[Any]:
+        def stacked(column: Any) -> Any:
+            leaf = column[at[0]] if width == 1 else np.stack([column[i] for i in at])
+            return cast(leaf, dtype, place=False)
+
+        own = (stacked(x) if varies else x for x, varies in zip(held, differs, strict=True))
+        return [*own, params.astype(dtype)]
+
+    example = leaves(np.zeros(width, int), np.zeros((width, first.space.size)))
     program: Any = compiling.program(
         _curvatures,
-        structure,
-        leaves,
+        jax.tree.structure((first.sized(width), 0)),
+        example,
         first.work * width,
+        batched=None if width == 1 else differs,
         hessian=settings.covariance != "opg",
         scores=settings.covariance == "cluster",
     )
-    compiled = thread.submit(program.lower(*leaves).compile)
+    compiled = thread.submit(program.lower(*example).compile)
 
     def curvatures(members: np.ndarray, params: np.ndarray) -> list[Curvature]:
         found = []
         for start in range(0, len(members), width):
             at = np.arange(start, start + width) % len(members)
-            some = jax.device_get(
-                compiled.result()(*leaves[:-2], counts[members[at]], params[at].astype(dtype))
-            )
+            some = jax.device_get(compiled.result()(*leaves(members[at], params[at])))
             found += [member(some, i) for i in range(width)]
         return found[: len(members)]
 
@@ -148,14 +155,10 @@ def _compile_curvatures(
 
 
 def _curvatures(
-    objective: Objective, counts: Any, params: Any, hessian: bool, scores: bool
+    objective: Objective, params: Any, batched: Any, hessian: bool, scores: bool
 ) -> Curvature:
-    def one(counts: Any, params: Any) -> Curvature:
-        curve = objective.with_counts(counts).curvature(params, hessian)
+    def one(objective: Objective, params: Any) -> Curvature:
+        curve = objective.curvature(params, hessian)
         return curve if scores else curve._replace(scores=None)
 
-    return (
-        member(one(counts[0], params[0]), None)
-        if len(counts) == 1
-        else jax.vmap(one)(counts, params)
-    )
+    return placement.over_members(one, objective, batched, params)

@@ -29,7 +29,10 @@ class Options(TypedDict, total=False):
 
 
 class Settings(NamedTuple):
-    """How an objective is maximised, and which errors are computed. `fit` documents the fields."""
+    """How an objective is maximised, and which errors are computed. `fit` documents the fields.
+
+    `anneal` is turned off to go on from an optimum, which smoothing would lead away from.
+    """
 
     covariance: str | None
     restarts: int
@@ -39,6 +42,7 @@ class Settings(NamedTuple):
     tolerance: float
     dtype: np.dtype
     search: bool
+    anneal: bool = True
 
     @classmethod
     def of(

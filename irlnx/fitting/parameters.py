@@ -19,6 +19,7 @@ from irlnx.tables.labels import Labels
 _NUDGE = 0.03
 """How far inside a bound a fit starts, in unconstrained coordinates. On it the gradient is zero."""
 
+
 Vector = Float[AnyArray, "*batch P"]
 
 
@@ -61,6 +62,7 @@ class ParameterSpace(Node):
         searched: Where each parameter that has a range begins and ends. Those are an agent's.
         weights: The entries that are single numbers with no range, such as a feature's weight.
         defaults: Where those would start, had the caller not said.
+        logarithmic: Whether those are sinh of their coordinates, rather than the coordinates.
     """
 
     low: Float[AnyArray, " P"]
@@ -71,6 +73,7 @@ class ParameterSpace(Node):
     searched: tuple[tuple[int, int], ...] = static()
     weights: tuple[int, ...] = static()
     defaults: tuple[float, ...] = static()
+    logarithmic: Bool[AnyArray, ""] = np.False_
 
     @classmethod
     def of(
@@ -119,14 +122,18 @@ class ParameterSpace(Node):
         has_low, has_high = xp.isfinite(self.low), xp.isfinite(self.high)
         low, high = xp.where(has_low, self.low, 0), xp.where(has_high, self.high, 0)
         both, bounded = has_low & has_high, has_low | has_high
-        angle, reach = xp.where(both, position, 0), xp.where(bounded & ~both, position, 0)
+        stretched = self.logarithmic & np.isin(np.arange(self.size), self.weights)
+        angle = xp.where(both, position, 0)
+        reach = xp.where((bounded & ~both) | stretched, position, 0)
         with np.errstate(over="ignore"):
-            away = xp.where(self.open_low, xp.exp(reach), xp.sinh(reach) ** 2)
+            sinh = xp.sinh(reach)
+            away = xp.where(self.open_low, xp.exp(reach), sinh**2)
+            free = self.scale * xp.where(stretched, sinh, position)
         away = xp.where(both, (high - low) * xp.sin(angle) ** 2, away)
-        return xp.where(bounded, xp.where(has_low, low + away, high - away), self.scale * position)
+        return xp.where(bounded, xp.where(has_low, low + away, high - away), free)
 
     def unconstrain(self, params: np.ndarray) -> Any:
-        """The coordinates of these parameters, moved off any bound that they are on."""
+        """The coordinates of these parameters, moved off any bound. They are not `logarithmic`."""
         has_low, has_high = np.isfinite(self.low), np.isfinite(self.high)
         away = np.where(has_low, params - self.low, self.high - params)
         with np.errstate(all="ignore"):

@@ -16,8 +16,7 @@ from irlnx.fitting.choices import ChoiceLikelihood, ChoiceModel
 from irlnx.fitting.options import Options, Settings
 from irlnx.fitting.parameters import Layout, ParameterSpace, entry_names, started_at
 from irlnx.likelihood import check_data
-from irlnx.model import MDP, Agent, Demonstrations
-from irlnx.parameters import Range
+from irlnx.model import MDP, Agent, Demonstrations, TransitionReward
 from irlnx.planning.select import select_solver
 from irlnx.rewards import RewardModel, Unknown
 from irlnx.tables.labels import spelling
@@ -71,6 +70,8 @@ class Specification:
         )
         known = {name: None for condition in conditions for name in condition.agent.params}
         for name in learn:
+            if name == "lapse" and name not in known:
+                raise InputError("To learn a lapse rate, give it a start: Agent(..., lapse=0.05).")
             check_choice("parameter in learn=", name, known)
         return cls(conditions, learn, start, Settings.of(**rest))
 
@@ -105,6 +106,9 @@ class Specification:
         for condition in self.conditions:
             starts = {name: unknowns[key].start for key, name in self._learnt(condition).items()}
             condition.agent._with_params(starts)._check()
+        for name, unknown in unknowns.items():
+            if unknown._range and not np.all(unknown._range.holds(unknown.start)):
+                raise InputError(f"start[{name!r}] must lie in {unknown._range}.")
         if not unknowns:
             raise InputError("There is nothing to fit. Name the agent's parameters in learn=.")
         return unknowns
@@ -122,7 +126,8 @@ class Specification:
     @functools.cached_property
     def objective(self) -> ChoiceLikelihood:
         """The likelihood of all the conditions' decisions."""
-        models, counts, ranges, dtype = [], [], dict[str, Range](), self.settings.dtype
+        models, counts, dtype = [], [], self.settings.dtype
+        ranges = {name: x._range for name, x in self._of_reward.items() if x._range}
         with self.settings.precision():
             for condition in self.conditions:
                 (mdp, demos, model, agent, _), learnt = condition, self._learnt(condition)
@@ -137,6 +142,26 @@ class Specification:
                     ranges[key] = ranges.get(key, limits[name]).within(limits[name])
         space = ParameterSpace.of(self.unknowns, ranges, self._of_reward)
         return ChoiceLikelihood(space, np.concatenate(counts, dtype=dtype), tuple(models))
+
+    def named(self, vector: np.ndarray) -> dict[str, Any]:
+        """A vector as parameters by name, with single numbers as floats."""
+        params = self.layout.unpack(vector)
+        return {k: float(v) if getattr(v, "shape", None) == () else v for k, v in params.items()}
+
+    def reward_at(self, params: Mapping[str, Any], condition: int = 0) -> Any:
+        """One condition's reward, in NumPy."""
+        mdp, _, model, *_ = self.conditions[condition]
+        with self.settings.precision():
+            reward = jax.tree.map(np.asarray, model.bind(mdp)(params))
+        return reward._made_for(mdp._edges) if isinstance(reward, TransitionReward) else reward
+
+    def entries(self, names: Iterable[str] | None) -> np.ndarray:
+        """The places in the vector of these estimated entries, by default all."""
+        known = self.names[self.objective.space.estimated]
+        names = list(known if names is None else [names] if isinstance(names, str) else names)
+        for name in pd.Index(names).difference(known):
+            check_choice("parameter", name, known)
+        return self.names.get_indexer(names)
 
     def clusters(self) -> list[sparse.csr_array] | None:
         """The counts of each cluster, as `estimate` takes them, if errors are to be clustered."""
@@ -165,6 +190,40 @@ class Specification:
             n_rows, n_cells = max(n_rows, groups.max() + 1), n_cells + math.prod(choices.shape)
         at = np.concatenate(rows), np.concatenate(cells)
         return sparse.csr_array((np.ones(len(at[0])), at), (n_rows, n_cells))
+
+
+def for_each_agent(
+    mdp: MDP, demos: Demonstrations, model: Any, agents: Any, learn: Any, options: Options
+) -> dict[str, Specification]:
+    """The fit of each named agent to the same decisions, all checked before any is fitted."""
+    if not isinstance(agents, Mapping) or not agents:
+        raise InputError("agents must map names to candidates, as in {'naive': Agent(...)}.")
+    models: Any = model if isinstance(model, Mapping) else dict.fromkeys(agents, model)
+    params = {name: getattr(agent, "params", {}) for name, agent in agents.items()}
+    if not isinstance(learn, Mapping):
+        wanted = [learn] if isinstance(learn, str) else list(learn)
+        for name in wanted:
+            check_choice("parameter in learn=", name, {x: 0 for p in params.values() for x in p})
+        learn = {name: [x for x in wanted if x in params[name]] for name in agents}
+    for name in [*learn, *models]:
+        check_choice("agent", name, agents)
+    given, found = options.get("start"), {}
+    start = {} if given is None else dict(given)
+    for name, agent in agents.items():
+        try:
+            spec = Specification.of(
+                [Condition(mdp, demos, models.get(name), agent)],
+                learn.get(name, ()),
+                **options | {"start": None},
+            )
+            own = {key: value for key, value in start.items() if key in spec.unknowns}
+            found[name] = dataclasses.replace(spec, start=own)
+            found[name].objective  # noqa: B018 (it raises if the agent does not suit the world)
+        except InputError as error:
+            raise InputError(f"Agent {name!r}: {error}") from None
+    for key in start:
+        check_choice("parameter in start=", key, {x: 0 for i in found.values() for x in i.unknowns})
+    return found
 
 
 def _check(condition: Condition) -> None:

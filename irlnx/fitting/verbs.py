@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from irlnx.errors import ConvergenceError, ConvergenceWarning, InputError
-from irlnx.fitting.estimation import estimate, in_groups
+from irlnx.fitting.estimation import estimate
 from irlnx.fitting.inference.diagnosis import Estimate
 from irlnx.fitting.options import Options
-from irlnx.fitting.results.batch import FitBatch
+from irlnx.fitting.results.batch import FitBatch, estimate_each
 from irlnx.fitting.results.fit import FitResult
 from irlnx.fitting.specification import Condition, Specification
 from irlnx.likelihood import check_data
@@ -157,24 +157,9 @@ def fit_many(
         **options: The other keywords of `fit`. `covariance="cluster"` clusters by episode.
     """
     spec, names, members = _batch_specification(mdp, demos, model, agent, learn, options)
-    whole, (choices,) = spec.conditions[0].demos, spec.objective.models
-    subjects = None if whole.subjects is None else spec.counts_by("subject")
-
-    def counts(at: slice) -> np.ndarray:
-        if subjects is not None:
-            return subjects[at].toarray()
-        return np.array([choices.flat(choices.solver.counts(x)) for x in (members or [])[at]])
-
-    clusters = None
-    if spec.settings.covariance == "cluster":
-        episodes, owner = spec.counts_by("episode"), whole._groups("subject")
-        clusters = [episodes[owner == i] for i in range(len(names))]
-    found: list[Estimate] = []
     with Progress(progress) as report:
-        for objectives in in_groups(spec.objective, spec.settings, counts, len(names)):
-            found += estimate(
-                objectives, spec.settings, report, clusters and clusters[len(found) :]
-            )
+        batch = estimate_each(spec, names, members, report)
+    found = batch._estimates
     if failed := [name for name, x in zip(names, found, strict=True) if not x.converged]:
         warnings.warn(
             f"{len(failed):,} of {len(names):,} fits did not converge, such as that of "
@@ -182,7 +167,7 @@ def fit_many(
             ConvergenceWarning,
             stacklevel=2,
         )
-    return FitBatch(spec, names, found, members)
+    return batch
 
 
 def _batch_specification(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,8 +15,12 @@ from irlnx.aggregators.base import _Combination, _Constant
 from irlnx.datasets import Dataset
 from irlnx.envs import Task
 from irlnx.errors import InputError
-from irlnx.fitting import Comparison, FitBatch, FitResult, Posterior
+from irlnx.fitting import Comparison, FitBatch, FitResult, PopulationResult, Posterior
 from irlnx.fitting.inference.diagnosis import Estimate
+from irlnx.fitting.population.covariates import Design
+from irlnx.fitting.population.estimation import Found
+from irlnx.fitting.population.random_effects import Posteriors
+from irlnx.fitting.population.specification import Population
 from irlnx.fitting.specification import Condition, Specification
 from irlnx.model import MDP, Agent, Demonstrations, EstimatedWorld, TransitionReward
 from irlnx.model.demonstrations import Decisions
@@ -74,7 +79,7 @@ def _labels(kind: str, index: pd.Index) -> Labels:
 
 
 def _mdp_fields(mdp: MDP) -> Fields:
-    names = ("states", "actions", "terminal", "available", "initial", "horizon")
+    names = ("states", "actions", "terminal", "available", "initial", "horizon", "delays")
     rows = {"pair": mdp._pair, "target": mdp._target, "probability": mdp._probability}
     source = {"rows": mdp._structure.rows, "reweighted": mdp._structure.is_reweighted}
     return {name: getattr(mdp, name) for name in names} | rows | source
@@ -83,10 +88,12 @@ def _mdp_fields(mdp: MDP) -> Fields:
 def _mdp(states: Any, actions: Any, pair: Any, target: Any, probability: Any, **rest: Any) -> MDP:
     shape, reweighted = (len(states) * len(actions), len(states)), rest.pop("reweighted", False)
     labels = _labels("state", states), _labels("action", actions)
+    delays = rest.pop("delays", None)
     # A reweighted world keeps the transitions whose probability is zero.
     chances = 1 / np.bincount(pair)[pair] if reweighted else probability
     matrix = sparse.coo_array((chances, (pair, target)), shape)
     mdp = MDP._build(Entries(matrix, *labels, rows=rest.pop("rows", None)), **rest)
+    mdp = mdp._with(delays=delays)
     return mdp.with_probabilities(probability) if reweighted else mdp
 
 
@@ -97,7 +104,12 @@ def _demos_fields(demos: Demonstrations) -> Fields:
         return labels | {"cells": demos._cells, "counts": demos._cell_counts}
     seen, owners = demos._episodes()
     whose = {"episodes": owners.names, "subjects": owners.subjects, "owner": owners.owner}
-    return labels | whose | {x: getattr(seen, x) for x in ("episode", "time", "state", "action")}
+    return (
+        labels
+        | whose
+        | {"truth": demos._truth}
+        | {x: getattr(seen, x) for x in ("episode", "time", "state", "action")}
+    )
 
 
 def _demos(states: Any, actions: Any, **rest: Any) -> Demonstrations:
@@ -105,7 +117,8 @@ def _demos(states: Any, actions: Any, **rest: Any) -> Demonstrations:
     if "cells" in rest:
         return Demonstrations._from_cells(*labels, **rest)
     owners = EpisodeLabels(*map(rest.pop, ("episodes", "subjects", "owner")))
-    return Demonstrations._counted(*labels, Decisions(**rest), owners)
+    truth = rest.pop("truth", None)
+    return Demonstrations._counted(*labels, Decisions(**rest), owners)._simulated_by(truth)
 
 
 def _linear_fields(model: rewards.Linear) -> Fields:
@@ -113,8 +126,8 @@ def _linear_fields(model: rewards.Linear) -> Fields:
     return {"features": model.features, "names": model.names, "index": index, "mdp": model._mdp}
 
 
-def _linear(features: Any, names: Any, index: Any = None, mdp: Any = None) -> rewards.Linear:
-    model = rewards.Linear(features if index is None else pd.DataFrame(features, index), names)
+def _linear(kind: Any, features: Any, names: Any, index: Any = None, mdp: Any = None) -> Any:
+    model = kind(features if index is None else pd.DataFrame(features, index), names)
     return model._with(_mdp=mdp)
 
 
@@ -171,7 +184,8 @@ CODECS = {
     "Demonstrations": Codec(Demonstrations, _demos_fields, _demos),
     "EstimatedWorld": _by_names(EstimatedWorld, "mdp", "demos", "unseen"),
     "TransitionReward": _by_names(TransitionReward, "values", "expected", "_full"),
-    "Linear": Codec(rewards.Linear, _linear_fields, _linear),
+    "Linear": Codec(rewards.Linear, _linear_fields, functools.partial(_linear, rewards.Linear)),
+    "Power": Codec(rewards.Power, _linear_fields, functools.partial(_linear, rewards.Power)),
     "Tabular": _by_names(rewards.Tabular, "per", "_mdp"),
     "Inputs": Codec(Specification, _specification_fields, _specification),
     "Finding": Codec(Estimate, lambda x: dict(zip(_ESTIMATE, x, strict=True)), _estimate),
@@ -179,6 +193,13 @@ CODECS = {
     "FitBatch": _by_names(
         FitBatch, inputs="_spec", names="_names", found="_estimates", demos="_demos"
     ),
+    "Design": _by_names(Design, "matrix", "terms", "variables"),
+    "Population": _by_names(
+        Population, "classes", "by_class", "designs", "varying", "correlated", "positive", "draws"
+    ),
+    "Posteriors": _by_names(Posteriors, "log_likelihood", "first", "second"),
+    "PopulationFinding": _by_names(Found, "estimate", "posteriors", "draws", "error"),
+    "PopulationResult": _by_names(PopulationResult, "_population", "_found"),
     "Comparison": _by_names(Comparison, "table", "fits", "criterion", "notes"),
     "Posterior": _by_names(
         Posterior, "table", "draws", "subjects", "divergences", "converged", "notes"
@@ -199,7 +220,7 @@ CODECS = {
         lambda values, index, name: pd.Series(values, index, name=name),
     ),
     "Task": _by_names(Task, "mdp", "features", "weights", "reward", "_by_transition"),
-    "Dataset": _by_names(Dataset, "mdp", "demos", "features", "names", "table"),
+    "Dataset": _by_names(Dataset, "mdp", "demos", "features", "names", "table", "unanswered"),
     "Timedelta": Codec(
         datetime.timedelta, lambda x: {"nanoseconds": pd.Timedelta(x).value}, pd.Timedelta
     ),

@@ -42,6 +42,35 @@ class Softmax(NamedTuple):
         return each(lambda x: x - self.log_total, self.logits)
 
 
+class Choices(NamedTuple):
+    """How an agent is seen to choose: by `softmax`, or at random with the chance `lapse`."""
+
+    q: Table
+    softmax: Softmax
+    lapse: Array | None
+
+    @property
+    def policy(self) -> Table:
+        """pi."""
+        if (lapse := self.lapse) is None:
+            return self.softmax.policy
+        allowed = each(lambda x: (x > -jnp.inf).astype(x.dtype), self.q)
+        count = total(allowed)
+        return each(lambda p, ok: p + lapse * (ok / count - p), self.softmax.policy, allowed)
+
+    @property
+    def log_policy(self) -> Table:
+        """log pi, which is finite even where pi is zero or underflows."""
+        if self.lapse is None:
+            return self.softmax.log_policy
+
+        def log(p: Array, otherwise: Array) -> Array:
+            real = p > jnp.finfo(p.dtype).tiny ** 0.4
+            return jnp.where(real, jnp.log(jnp.where(real, p, 1)), otherwise)
+
+        return each(log, self.policy, self.softmax.log_policy)
+
+
 class ActionValues:
     """Q, which keeps its softmax so that a backup and a likelihood compute it once between them."""
 

@@ -136,6 +136,8 @@ class MDPSampler(Environment):
     def __init__(self, mdp: MDP, reward: Any, *, time_limit: int | None = None) -> None:
         if not isinstance(mdp, MDP):
             raise InputError(f"MDPSampler takes an MDP and a reward, not {type(mdp).__name__}.")
+        if mdp.delays is not None:
+            raise InputError("A learner sees steps, not dated payments. Use irlnx.policy here.")
         reward = as_reward(mdp, reward)
         table = np.asarray(expected_reward(reward))
         if table.ndim > 2:

@@ -32,6 +32,8 @@ class Agent(Parametric):
             discount, but expects later selves to be sophisticated under this one. A mapping, such
             as `{"present_bias": 0.9}`, stands for its own discount with those values. In `params`
             their names start with `belief_`.
+        lapse: The chance that it picks among the available actions at random instead. It does not
+            foresee its later lapses, so Q is unchanged. If given, it is among `params`.
 
     >>> from irlnx import discounts
     >>> Agent(discounts.Hyperbolic(k=0.5), stance="naive").params
@@ -45,6 +47,7 @@ class Agent(Parametric):
     rescale: bool = static(default=True)
     expectation: str = static(default="statistic")
     belief: Any = None
+    lapse: Any = parameter(0, 1, default=None)
 
     def __post_init__(self) -> None:
         if not isinstance(self.discount, Discount | Aggregator):
@@ -105,7 +108,8 @@ class Agent(Parametric):
         return {"discount": self.discount}
 
     def _own_ranges(self) -> dict[str, Range]:
-        return {"beta": super()._own_ranges()["beta"]}
+        own = ["beta"] if self.lapse is None else ["beta", "lapse"]
+        return {name: limits for name, limits in super()._own_ranges().items() if name in own}
 
     def _entries(self) -> list[tuple[str, Any, Range]]:
         named = {} if self.belief is None else self._believed._named()

@@ -1,7 +1,7 @@
 """Observed decisions, and the counts that are all a likelihood needs of them."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -47,6 +47,7 @@ class Demonstrations(Node):
     _states: Labels = static()
     _actions: Labels = static()
     _steps: int = static()
+    _truth: ClassVar[dict[str, Any] | None] = None  # It is no field, so a copy by JAX forgets it.
 
     @classmethod
     def from_table(
@@ -248,6 +249,11 @@ class Demonstrations(Node):
     def subjects(self) -> pd.Index | None:
         """The subjects' labels, or None if they are not known."""
         return None if self._episode_labels is None else self._episode_labels.subjects
+
+    def _simulated_by(self, truth: dict[str, Any] | None) -> Self:
+        """These decisions, noting the `reward`, and the agent's `params` and `kind` of discount."""
+        vars(self)["_truth"] = truth
+        return self
 
     def _episodes(self) -> tuple[Decisions, EpisodeLabels]:
         if self._decisions is None or self._episode_labels is None:

@@ -85,7 +85,7 @@ def estimate_world(
     whole = read_log(source, episode, state, action, subject, timing)
     answered = whole.answered(action, actions, skip_missing)
     # A row with no action still shows where the decision before it led.
-    placed = answered | whole.stated(state, states)
+    placed = answered | whole.table.stated(state, states)
     log, answered = whole.only(placed), answered[placed]
     explicit, ending = "next_state" in log.table, _ending(whole)[placed]
     if explicit and end is not None:

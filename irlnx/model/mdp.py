@@ -30,6 +30,7 @@ class MDP(Node):
         available: Bool [S, A]. It is false throughout a terminal state.
         initial: The distribution [S] of the first state.
         horizon: The most decisions in an episode, or None.
+        delays: In a world from `read_choices`, when each option pays, [S, A]. Otherwise None.
 
     Probabilities are kept in float64 whatever JAX's settings, and cast when they are used.
     """
@@ -43,6 +44,7 @@ class MDP(Node):
     _states: Labels = static()
     _actions: Labels = static()
     _structure: Structure = static()
+    delays: Float[AnyArray, "S A"] | None = None
 
     @classmethod
     def from_dense(
@@ -225,6 +227,8 @@ class MDP(Node):
 
     def with_horizon(self, horizon: int | None) -> Self:
         """The same world with another horizon, or none."""
+        if self.delays is not None and horizon is not None:
+            raise InputError("A choice between dated payments is one step. Drop the horizon.")
         return self._with(horizon=None if horizon is None else check_count("horizon", horizon))
 
     def with_probabilities(self, probabilities: Any) -> Self:

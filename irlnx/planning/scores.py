@@ -54,6 +54,8 @@ def expected_score(
     """
     if not isinstance(aggregator, Aggregator):
         raise InputError("expected_score takes an aggregator. For a discount, evaluate is exact.")
+    if mdp.delays is not None:
+        raise InputError("An aggregator has no weight for a delay. Use evaluate, and a discount.")
     reward, policy = as_reward(mdp, reward), as_policy(mdp, policy)
     if episodes is None and (mdp.horizon or mdp.depth):
         with contextlib.suppress(TooLargeError):

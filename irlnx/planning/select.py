@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from irlnx.aggregators import Aggregator, Max, Min, Sum
-from irlnx.discounts import Discount, Hyperbolic
+from irlnx.discounts import Discount, Hyperbolic, Vector
 from irlnx.errors import InputError, check_count
 from irlnx.kernels import backups
 from irlnx.kernels.operators.gathers import without_scatters
@@ -23,6 +23,7 @@ from irlnx.planning.solvers.backward import (
 )
 from irlnx.planning.solvers.base import Solver
 from irlnx.planning.solvers.discounted import as_discounting
+from irlnx.planning.solvers.one_step import Ended, OneStep
 from irlnx.planning.solvers.stationary import StationaryEquilibrium
 from irlnx.planning.solvers.statistic import StatisticRecursion
 from irlnx.pytree import as_floats, is_traced
@@ -62,6 +63,10 @@ def select_solver(
             "past= is for resolute agents with an aggregator; others do not look back."
         )
     steps = steps if demos is None else demos._steps
+    if _is_one_step(mdp, agent):
+        # Decisions are counted with no time axis, unless some were made after time 0.
+        timed = agent.stance == "resolute" and (demos is None or steps != 1)
+        return _one_step(mdp, agent, dtype, 1 if timed else None)
     if not isinstance(agent.discount, Aggregator):
         return _for_discount(mdp, agent, dtype, steps)
     depth = mdp.horizon or mdp.depth
@@ -79,6 +84,8 @@ def select_solver(
 
 def select_evaluator(mdp: MDP, agent: Agent, dtype: Any) -> Solver:
     """The solver whose `evaluate` values a given policy as this agent's first self does."""
+    if _is_one_step(mdp, agent):
+        return _one_step(mdp, agent, dtype, None)
     if isinstance(agent.discount, Aggregator):
         return _statistic(mdp, agent, dtype)
     return BackwardInduction(*_discount_fields(mdp, agent, dtype, None), has_horizon=False)
@@ -91,6 +98,29 @@ def remembers(agent: Agent) -> bool:
         and agent.stance == "resolute"
         and agent.backup != "soft"
     )
+
+
+def _is_one_step(mdp: MDP, agent: Agent) -> bool:
+    if mdp.delays is not None:
+        return True
+    return mdp.depth == 1 and mdp.horizon is None and isinstance(agent.discount, Discount)
+
+
+def _one_step(mdp: MDP, agent: Agent, dtype: Any, times: int | None) -> OneStep:
+    if not isinstance(agent.discount, Discount):
+        raise InputError(
+            "An aggregator scores a sequence of rewards, and has no weight for a delay. Dated "
+            "payments need a discount, such as irlnx.discounts.Hyperbolic(0.01)."
+        )
+    tabulated = isinstance(getattr(agent.discount, "base", agent.discount), Vector)
+    if tabulated and mdp.delays is not None and not is_traced(mdp.delays):
+        for state, action in np.argwhere(np.asarray(mdp.delays) % 1):
+            raise InputError(
+                f"A Vector has weights at whole times only, and {mdp._name(state, action)} has a "
+                "delay between them. Use a smaller unit of time, or another discount."
+            )
+    world, backup = mdp._world(dtype)._with(expectation=Ended()), _BACKUPS[agent.backup]
+    return OneStep(world, backup, times, Lookahead(1), None, mdp._placed("delays", dtype))
 
 
 def _for_discount(mdp: MDP, agent: Any, dtype: Any, steps: int | None) -> Solver:
@@ -114,9 +144,11 @@ def _for_discount(mdp: MDP, agent: Any, dtype: Any, steps: int | None) -> Solver
     )
 
 
-def acyclic_solver(mdp: MDP, agent: Agent, dtype: Any) -> AcyclicInduction:
+def acyclic_solver(mdp: MDP, agent: Agent, dtype: Any) -> AcyclicInduction | OneStep:
     """The solver, which can also invert, for an acyclic world with no horizon."""
     assert mdp.depth is not None
+    if _is_one_step(mdp, agent):
+        return _one_step(mdp, agent, dtype, None)
     world, backup, _, own, believed = _discount_fields(mdp, agent, dtype, None)
     layers = mdp._placed("_layers_to_solve", dtype)
     world = world._with(expectation=world.expectation._with(layers=layers))

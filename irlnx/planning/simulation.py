@@ -82,9 +82,11 @@ def simulate(
         )
     drawn = _padded(key, mdp, reward, agent, episodes, steps, greedy)
     live = drawn.state >= 0
-    return Demonstrations._checked(
+    demos = Demonstrations._checked(
         mdp, np.nonzero(live)[0], drawn.state[live], drawn.action[live], str, allow_impossible=True
     )
+    truth = {"reward": np.array(as_expected_reward(mdp, reward)), "params": agent.params}
+    return demos._simulated_by(None if greedy else truth | {"kind": type(agent.discount).__name__})
 
 
 def rollout(

@@ -21,7 +21,7 @@ class Solution(Node):
 
     Attributes:
         q: As `q_values` gives it.
-        policy: softmax(beta * q).
+        policy: softmax(beta * q), with any lapses.
         greedy: Uniform over the best actions, or a sophisticated agent's mixed equilibrium.
         converged: Whether the answer can be trusted. Outside `jit` it always can.
         residual: The error left in a fixed point or limit, relative to the size of the values.
@@ -101,7 +101,7 @@ def policy(
 ) -> Array:
     """softmax(beta * Q) over available actions, and uniform in a terminal state.
 
-    It has the shape that `q_values` gives.
+    It has the shape that `q_values` gives, and includes any lapses.
 
     Args:
         mdp: The world.
@@ -120,13 +120,13 @@ def _q(solver: Solver, _: None, reward: Reward, agent: Agent) -> tuple[Array, St
 
 
 def _policy(solver: Solver, _: None, reward: Reward, agent: Agent) -> tuple[Array, Status]:
-    found, status = solver.solve(reward, agent, lambda now: _array(solver, now.softmax.policy))
+    found, status = solver.solve(reward, agent, lambda now: _array(solver, now.choices.policy))
     return status.nan_if_failed(found), status
 
 
 def _solution(solver: Solver, _: None, reward: Reward, agent: Agent) -> tuple[Solution, Status]:
     def observe(now: QAtTime) -> list[Array]:
-        policies = now.softmax.policy, now.greedy()
+        policies = now.choices.policy, now.greedy()
         return [_array(solver, now.full_q(), 0), *(_array(solver, x) for x in policies)]
 
     (q, noisy, greedy), status = solver.solve(reward, agent, observe)

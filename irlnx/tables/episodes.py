@@ -11,7 +11,7 @@ from irlnx.errors import InputError
 from irlnx.tables import times
 from irlnx.tables.labels import Labels, as_typed, coded, spelling, whole_or_text
 from irlnx.tables.reader import Source, read_table
-from irlnx.tables.table import Table, column_key
+from irlnx.tables.table import NO, YES, Table, column_key
 from irlnx.tables.times import Timing
 
 Place = Callable[[Any], str]
@@ -28,8 +28,6 @@ TERMINATED = (
 )
 TRUNCATED = ("truncated", "truncation", "truncations", "timeouts")
 """The columns that mark an episode's end, if they hold only yes and no."""
-
-_MISSING = {"NA", "N/A", "NaN", "nan", "."}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -130,17 +128,9 @@ class Log(NamedTuple):
             self.truncated[kept],
         )
 
-    def stated(self, column: str, labels: Any) -> np.ndarray:
-        """Which of a column's cells are neither empty nor, unless it is among `labels`, NA."""
-        codes, distinct = coded(self.table.cells(column, optional=True))
-        absent = _MISSING - {spelling(x) for x in (() if labels is None else labels)}
-        return (
-            self.table.filled(column) & ~np.isin(list(map(spelling, distinct)), list(absent))[codes]
-        )
-
     def answered(self, action: str, actions: Any, skip_missing: bool) -> np.ndarray:
         """Which rows have an action. Unless they may be skipped, the others are refused."""
-        answered = self.stated(action, actions) if skip_missing else self.table.filled(action)
+        answered = self.table.stated(action, actions) if skip_missing else self.table.filled(action)
         for row in () if skip_missing else np.flatnonzero(~answered):
             raise InputError(
                 f"{self.table.place(row)}: {action!r} is empty. Fill it in, or pass "
@@ -165,12 +155,12 @@ def read_log(
         for x in (*TERMINATED, *TRUNCATED)
         if x in spare and (flags := _flags(table, x)) is not None
     }
-    whose, subjects = (0, None) if subject is None else _distinct(table, subject)
+    whose, subjects = (0, None) if subject is None else distinct_labels(table, subject)
     if marks and episode not in table:
         episodes = _numbered_by_marks(table, list(marks.values()), whose, timing.column)
         names = pd.RangeIndex(episodes.max() + 1)
     else:
-        episodes, names = _distinct(table, episode)
+        episodes, names = distinct_labels(table, episode)
     episodes, pairs = pd.factorize(whose * len(names) + episodes)
     owner = None if subjects is None else pairs // len(names)
     owners = EpisodeLabels(names[pairs % len(names)], subjects, owner)
@@ -199,8 +189,8 @@ def _flags(table: Table, column: str) -> np.ndarray | None:
     """A column of yes and no, or None if it holds anything else."""
     codes, distinct = coded(table.cells(column, optional=True))
     words = [spelling(x).lower() for x in distinct.tolist()]
-    yes = np.isin(words, ["1", "true", "t", "yes", "y"])
-    no = np.isin(words, ["0", "false", "f", "no", "n", "", "na", "nan", "none", "<na>"])
+    yes = np.isin(words, YES)
+    no = np.isin(words, [*NO, "", "na", "nan", "none", "<na>"])
     return yes[codes] if (yes | no)[codes].all() else None
 
 
@@ -222,7 +212,7 @@ def _ends(table: Table, episodes: np.ndarray, marks: dict[str, np.ndarray]) -> t
     return None, cut
 
 
-def _distinct(table: Table, column: str) -> tuple[np.ndarray, pd.Index]:
+def distinct_labels(table: Table, column: str) -> tuple[np.ndarray, pd.Index]:
     """Each row's position among the column's labels, and those, as they first appear."""
     codes, distinct = pd.factorize(table.cells(column))
     if pd.api.types.is_numeric_dtype(distinct):

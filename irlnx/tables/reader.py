@@ -42,7 +42,7 @@ def read_table(
         table = _read_file(Path(source), columns, optional)
     else:
         raise InputError(f"Expected a path or a DataFrame, not {type(source).__name__}.")
-    if len(table):
+    if len(table) and columns:
         table = _without_repeated_headers(table, columns)
     if not len(table):
         raise InputError(f"{table.origin} has no rows; it needs at least one.")

@@ -8,10 +8,14 @@ import numpy as np
 import pandas as pd
 
 from irlnx.errors import InputError, choices
-from irlnx.tables.labels import coded
+from irlnx.tables.labels import coded, spelling
 
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 """1.234 or 1,234: a decimal in one country and a thousand in another."""
+
+_MISSING = {"NA", "N/A", "NaN", "nan", "."}
+
+YES, NO = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")
 
 
 def column_key(name: Any) -> str:
@@ -49,6 +53,37 @@ class Table:
         if (key := column_key(column)) not in self._empty:
             self._empty[key] = is_empty(self.cells(column, optional=True))
         return ~self._empty[key]
+
+    def stated(self, column: str, labels: Any = None) -> np.ndarray:
+        """Which of a column's cells are neither empty nor, unless it is among `labels`, NA."""
+        cells = self.cells(column, optional=True)
+        if pd.api.types.is_numeric_dtype(cells):
+            return self.filled(column)
+        codes, distinct = coded(cells)
+        absent = _MISSING - {spelling(x) for x in (() if labels is None else labels)}
+        return self.filled(column) & ~np.isin(list(map(spelling, distinct)), list(absent))[codes]
+
+    def values(self, column: str) -> pd.Series:
+        """A column as numbers if all that it states are, and else as it is. The rest is NaN."""
+        cells, stated = self.cells(column, optional=True), self.stated(column)
+        is_text = cells.dtype == object or isinstance(cells.dtype, pd.StringDtype)
+        if self.unit == "row" and not is_text:
+            return cells
+        values = np.full(len(self), np.nan)
+        try:
+            values[stated] = self.only(stated).numbers(column)
+        except InputError:
+            codes, distinct = coded(cells)
+            texts = np.array(list(map(spelling, distinct)), object)[codes]
+            return pd.Series(np.where(stated, texts, None), cells.index)
+        whole = stated.all() and np.all((values % 1 == 0) & (abs(values) < 2**53))
+        return pd.Series(values.astype(np.int64) if whole else values, cells.index)
+
+    def typed(self) -> pd.DataFrame:
+        """The `values` of every column that has a name of its own."""
+        keys = pd.Index(map(column_key, self.frame.columns))
+        names = self.frame.columns[~keys.duplicated(keep=False)]
+        return pd.DataFrame({name: self.values(name).array for name in names})
 
     def only(self, rows: np.ndarray) -> "Table":
         """These rows, given by position or by a mask."""

@@ -1,6 +1,7 @@
 """Ranking models of the same decisions, by information criteria and by cross-validation."""
 
 import dataclasses
+import itertools
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
@@ -8,17 +9,23 @@ from typing import Any, Unpack
 import numpy as np
 import pandas as pd
 
-from irlnx.errors import ConvergenceWarning, InputError, check_choice, check_count
+from irlnx.errors import ConvergenceWarning, InputError, check_count
 from irlnx.fitting.estimation import estimate
 from irlnx.fitting.options import Options
+from irlnx.fitting.population.estimation import estimate_population, joint
+from irlnx.fitting.population.specification import Population
 from irlnx.fitting.results import display
+from irlnx.fitting.results.batch import estimate_each
 from irlnx.fitting.results.fit import FitResult
-from irlnx.fitting.specification import Condition, Specification
+from irlnx.fitting.results.population import PopulationResult
+from irlnx.fitting.specification import Specification, for_each_agent
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.progress import Progress, Report
 from irlnx.rewards import RewardModel
 
 _COLUMNS = ["parameters", "log_likelihood", "aic", "bic", "held_out", "behind", "behind_se"]
+
+_TIE = 0.01
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -35,7 +42,7 @@ class Comparison(display.Summarised):
     """
 
     table: pd.DataFrame
-    fits: dict[str, FitResult]
+    fits: dict[str, Any]
     criterion: str
     notes: tuple[str, ...]
 
@@ -43,6 +50,39 @@ class Comparison(display.Summarised):
     def best(self) -> str:
         """The name of the first in `table`."""
         return self.table.index[0]
+
+    def by_subject(self, criterion: str = "bic") -> pd.DataFrame:
+        """The best model for each subject, from a fit of every candidate to each of them alone.
+
+        A row has each candidate's criterion, the `best`, and its `lead` over the next. Candidates
+        that tie are all named in `best`. Those with a population are left out.
+
+        Args:
+            criterion: `"bic"` or `"aic"`.
+        """
+        check_choice("criterion", criterion, ("bic", "aic"))
+        specs = {k: x._spec for k, x in self.fits.items() if isinstance(x, FitResult)}
+        if len(specs) < 2:
+            raise InputError("by_subject needs two candidates that have no population.")
+        columns, settled = {}, True
+        with Progress() as report:
+            for name, spec in specs.items():
+                demos, settings = spec.conditions[0].demos, spec.settings._replace(covariance=None)
+                demos._groups("subject")
+                names, spec = (
+                    demos.subjects.rename("subject"),
+                    dataclasses.replace(spec, settings=settings),
+                )
+                table = estimate_each(spec, names, None, report).table
+                size = self.fits[name]._n_parameters
+                columns[f"{criterion}({name})"] = _criteria(
+                    table["log_likelihood"], size, table["n_decisions"]
+                )[criterion]
+                settled &= table["converged"]
+        table = pd.DataFrame(columns)
+        gaps = table.sub(table.min(axis=1), axis=0).to_numpy()
+        best = [" = ".join(map(str, itertools.compress(specs, row <= _TIE))) for row in gaps]
+        return table.assign(best=best, lead=np.sort(gaps)[:, 1], converged=settled)
 
     def _shown(self) -> tuple[dict[str, str], pd.DataFrame, tuple[str, ...]]:
         digits = dict.fromkeys(_COLUMNS[:4], 1) | dict.fromkeys(_COLUMNS[4:], 5)
@@ -54,11 +94,12 @@ def compare(
     mdp: MDP,
     demos: Demonstrations,
     model: RewardModel | Mapping[str, RewardModel],
-    agents: Mapping[str, Agent],
+    agents: Mapping[str, Agent | Mapping[str, Agent]],
     *,
     learn: Iterable[str] | Mapping[str, Iterable[str]] = (),
     folds: int | None = 5,
     by: str | None = None,
+    populations: Mapping[str, Mapping[str, Any]] | None = None,
     progress: bool | None = None,
     **options: Unpack[Options],
 ) -> Comparison:
@@ -71,12 +112,19 @@ def compare(
         demos: The decisions.
         model: The reward model, or one for each name in `agents`.
         agents: The candidates by name. They may differ in stance, discount, aggregator or backup.
+            One may be a mapping of latent classes, as for `fit_population`.
         learn: Parameters that each learns if it has them; or a list for each name in `agents`.
         folds: How many for cross-validation, or None to rank by BIC.
         by: What is held out whole: `"subject"` or `"episode"`; by default the first that is known.
+        populations: For each candidate whose subjects differ, the keywords of `fit_population`
+            that say how, as in `{"mixed": {"varying": ["k"]}}`.
         progress: As for `fit`.
     """
-    candidates = _candidates(mdp, demos, model, agents, learn, options)
+    candidates = _candidates(mdp, demos, model, agents, learn, populations or {}, options)
+    if any(isinstance(x, Population) for x in candidates.values()):
+        if by == "episode":
+            raise InputError("A population is judged on whole subjects. Drop by='episode'.")
+        by = "subject"
     fold = None
     if folds is not None:
         units = demos._groups(by).max() + 1
@@ -89,8 +137,10 @@ def compare(
     fits, rows, scores, notes = {}, {}, {}, []
     with Progress(progress) as report:
         for name, spec in candidates.items():
-            result, settled, scores[name] = _cross_validated(name, spec, fold, by, report)
-            rows[name] = _criteria(result) | {"converged": settled}
+            validate: Any = _of_population if isinstance(spec, Population) else _cross_validated
+            result, settled, scores[name] = validate(spec, fold, by, _named(name, report))
+            notes += [f"{name}: {x}" for x in getattr(result, "_doubts", list)()]
+            rows[name] = criteria(result) | {"converged": settled}
             if np.isfinite(result.log_likelihood):
                 fits[name] = result
             if not settled:
@@ -112,48 +162,78 @@ def compare(
 
 
 def _candidates(
-    mdp: MDP, demos: Demonstrations, model: Any, agents: Any, learn: Any, options: Options
-) -> dict[str, Specification]:
-    """Every candidate's specification, all checked before any is fitted."""
-    if not isinstance(agents, Mapping) or not agents:
-        raise InputError("agents must map names to candidates, as in {'naive': Agent(...)}.")
-    models: Any = model if isinstance(model, Mapping) else dict.fromkeys(agents, model)
-    params = {name: getattr(agent, "params", {}) for name, agent in agents.items()}
-    if not isinstance(learn, Mapping):
-        wanted = [learn] if isinstance(learn, str) else list(learn)
-        for name in wanted:
-            check_choice("parameter in learn=", name, {x: 0 for p in params.values() for x in p})
-        learn = {name: [x for x in wanted if x in params[name]] for name in agents}
-    for name in [*learn, *models]:
+    mdp: MDP,
+    demos: Demonstrations,
+    model: Any,
+    agents: Any,
+    learn: Any,
+    populations: Mapping[str, Mapping[str, Any]],
+    options: Options,
+) -> dict[str, Any]:
+    """Each one's `Specification` or `Population`, all checked before any is fitted."""
+    # Classes are checked as candidates would be, so that each takes what it has of learn and start.
+    classes = {
+        (name, label): one
+        for name, agent in (agents.items() if isinstance(agents, Mapping) else ())
+        for label, one in (agent.items() if isinstance(agent, Mapping) else [(None, agent)])
+    }
+    if not populations and all(label is None for _, label in classes):
+        return for_each_agent(mdp, demos, model, agents, learn, options)
+    for name in [
+        *populations,
+        *(x for given in (model, learn) if isinstance(given, Mapping) for x in given),
+    ]:
         check_choice("agent", name, agents)
-    given, found = options.get("start"), {}
-    start = {} if given is None else dict(given)
+
+    def of_class(given: Any, name: str, label: Any) -> Any:
+        own = given.get(name, ())
+        return own.get(label, ()) if isinstance(own, Mapping) else own
+
+    models, learnt = (
+        {key: of_class(x, *key) for key in classes} if isinstance(x, Mapping) else x
+        for x in (model, learn)
+    )
+    specs, found = for_each_agent(mdp, demos, models, classes, learnt, options), dict[str, Any]()
     for name, agent in agents.items():
-        try:
-            spec = Specification.of(
-                [Condition(mdp, demos, models.get(name), agent)],
-                learn.get(name, ()),
-                **options | {"start": None},
-            )
-            own = {key: value for key, value in start.items() if key in spec.unknowns}
-            found[name] = dataclasses.replace(spec, start=own)
-            found[name].objective  # noqa: B018 (it raises if the agent does not suit the world)
-        except InputError as error:
-            raise InputError(f"Agent {name!r}: {error}") from None
-    for key in start:
-        check_choice("parameter in start=", key, {x: 0 for i in found.values() for x in i.unknowns})
+        if isinstance(agent, Mapping) or name in populations:
+            own = {
+                "" if key[1] is None else str(key[1]): x
+                for key, x in specs.items()
+                if key[0] == name
+            }
+            one_reward = not (isinstance(model, Mapping) and isinstance(model[name], Mapping))
+            for key in populations.get(name, ()):
+                check_choice("keyword in populations=", key, Population.of.__kwdefaults__)
+            found[name] = Population.of(own, one_reward, **populations.get(name, {}))
+        else:
+            found[name] = specs[name, None]
     return found
 
 
+def _named(name: str, report: Report) -> Report:
+    return lambda text, done=None: report(f"{name}: {text}", done)
+
+
+def _of_population(
+    population: Population, fold: np.ndarray | None, _: str, tell: Report
+) -> tuple[PopulationResult, bool, Any]:
+    """As `_cross_validated`. A subject who is held out has their marginal likelihood."""
+    whole = estimate_population(population, tell)
+    settled, scores = whole.estimate.converged, np.zeros(0 if fold is None else len(fold))
+    for held in () if fold is None else (fold == i for i in range(fold.max() + 1)):
+        part = estimate_population(population, tell, ~held, whole.draws)
+        scores[held] = np.logaddexp.reduce(
+            joint(population, part.estimate.params, part.posteriors), 1
+        )[held]
+        settled &= part.estimate.converged
+    return PopulationResult(population, whole), settled, scores
+
+
 def _cross_validated(
-    name: str, spec: Specification, fold: np.ndarray | None, by: str | None, report: Report
+    spec: Specification, fold: np.ndarray | None, by: str | None, tell: Report
 ) -> tuple[FitResult, bool, Any]:
     """The fit, whether all folds converged too, and each unit's held-out log-likelihood."""
     objective, settings = spec.objective, spec.settings
-
-    def tell(text: str, done: float | None = None) -> None:
-        report(f"{name}: {text}", done)
-
     (whole,) = estimate([objective], settings, tell, spec.clusters())
     if fold is None or np.isnan(whole.log_likelihood):
         return FitResult(spec, whole), whole.converged, fold if fold is None else np.nan * fold
@@ -168,14 +248,17 @@ def _cross_validated(
     return FitResult(spec, whole), all(x.converged for x in (whole, *parts)), scores
 
 
-def _criteria(result: FitResult) -> dict[str, float]:
-    rank, deviance = result._estimate.rank, -2 * result.log_likelihood
-    count = len(result.table) if rank is None else rank
+def criteria(result: Any) -> dict[str, Any]:
+    """A fit's size, log-likelihood, AIC and BIC."""
+    return _criteria(result.log_likelihood, result._n_parameters, result.n_decisions)
+
+
+def _criteria(log_likelihood: Any, parameters: int, decisions: Any) -> dict[str, Any]:
     return {
-        "parameters": count,
-        "log_likelihood": result.log_likelihood,
-        "aic": deviance + 2 * count,
-        "bic": deviance + np.log(result.n_decisions) * count,
+        "parameters": parameters,
+        "log_likelihood": log_likelihood,
+        "aic": 2 * parameters - 2 * log_likelihood,
+        "bic": np.log(decisions) * parameters - 2 * log_likelihood,
     }
 
 

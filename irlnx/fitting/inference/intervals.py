@@ -2,17 +2,20 @@
 
 import statistics
 import warnings
+from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from irlnx.errors import ConvergenceWarning, InputError, check_count
-from irlnx.fitting.estimation import estimate, in_groups, maximise
-from irlnx.fitting.inference.diagnosis import NOT_IDENTIFIED, Estimate, verdict
+from irlnx.fitting.estimation import estimate, in_groups
+from irlnx.fitting.inference.diagnosis import NOT_IDENTIFIED, SEVERAL, Estimate, verdict
 from irlnx.fitting.objective import Objective
+from irlnx.fitting.optimise.multistart import minimise
 from irlnx.fitting.options import Settings
 from irlnx.progress import Report
+from irlnx.pytree import member
 
 METHODS = ("wald", "profile", "bootstrap")
 
@@ -36,6 +39,13 @@ class Fitted(NamedTuple):
     estimate: Estimate
 
 
+Probe = tuple[Fitted, Any, Any]
+"""A fit, some of its entries, and a value at which to hold each."""
+
+Pieces = list[list[tuple[float, float]]]
+"""For each entry, its intervals."""
+
+
 def critical(level: float, clusters: int | None = None) -> float:
     """Half the width of an interval in standard errors: normal, or Student's for clusters."""
     if not 0 < level < 1:
@@ -56,19 +66,28 @@ def wald(fitted: Fitted, level: float) -> np.ndarray:
     return np.clip(ends, space.low, space.high).T
 
 
-def profile(fitted: Fitted, entries: Any, values: Any, report: Report) -> np.ndarray:
-    """The highest log-likelihood with each of `entries` held at its one of `values`."""
-    objectives, starts = [], []
-    optima = [fitted.estimate.params, *(params for _, params in fitted.estimate.rivals)]
-    for entry, value in zip(entries, values, strict=True):
-        space = fitted.objective.space.holding(entry, value)
-        objectives.append(fitted.objective._with(space=space))
-        nearest = optima[np.argmin([abs(params[entry] - value) for params in optima])]
-        starts.append(space.unconstrain(np.clip(nearest, space.low, space.high)))
-    ends = [x.best for x in maximise(objectives, np.array(starts), fitted.settings, report)]
-    good = np.array([verdict(fitted.objective, x, fitted.settings, None)[0] for x in ends])
-    _warn_of_failures(good, "points of the profile, which may be too low there")
-    return np.array([-x.loss for x in ends], np.float64) * fitted.estimate.n_decisions
+def methods(found: Estimate, method: str | None, otherwise: str) -> np.ndarray:
+    """Each entry's `method`; by default Wald's where that can be trusted, and else `otherwise`."""
+    usable = np.isfinite(found.stderr) | np.isin(found.status, (NOT_IDENTIFIED, "few clusters"))
+    chosen = np.where(usable & (found.status != SEVERAL), "wald", otherwise)
+    return chosen if method is None else np.full(len(chosen), method)
+
+
+def profile(probes: Sequence[Probe], report: Report) -> list[np.ndarray]:
+    """For each probe, the highest log-likelihood with each entry held at its one of the values."""
+    objectives, starts, (example, settings, _) = [], [], probes[0][0]
+    for (objective, _, found), entries, values in probes:
+        optima = [found.params, *(params for _, params in found.rivals)]
+        for entry, value in zip(entries, values, strict=True):
+            space = objective.space.holding(entry, value)
+            objectives.append(objective._with(space=space))
+            nearest = optima[np.argmin([abs(params[entry] - value) for params in optima])]
+            starts.append(space.unconstrain(np.clip(nearest, space.low, space.high)))
+    ends = minimise(objectives, np.array(starts), settings, report).best
+    good = [verdict(example, member(ends, i), settings, None)[0] for i in range(len(starts))]
+    _warn_of_failures(np.array(good), "points of the profile, which may be too low there")
+    losses = np.split(ends.loss.astype(np.float64), np.cumsum([len(x[1]) for x in probes])[:-1])
+    return [-x * probe[0].estimate.n_decisions for x, probe in zip(losses, probes, strict=True)]
 
 
 def within_range(fitted: Fitted, entries: Any, values: np.ndarray) -> np.ndarray:
@@ -90,18 +109,34 @@ def step_size(fitted: Fitted) -> np.ndarray:
 
 
 def profile_pieces(
-    fitted: Fitted, wanted: np.ndarray, level: float, report: Report
-) -> list[list[tuple[float, float]]]:
-    """For each entry, the intervals in which a likelihood-ratio test does not reject it.
+    jobs: Sequence[tuple[Fitted, np.ndarray]], level: float, report: Report
+) -> list[Pieces]:
+    """For each fit and each of its entries, the intervals that a likelihood-ratio test accepts.
 
-    There is one round each optimum that the test accepts, unless they overlap.
+    The fits must have one shape. Their searches go in step, so that each round is one batch.
     """
+    searches, found = [_pieces(*job, level) for job in jobs], dict[int, Pieces]()
+    answers: dict[int, Any] = dict.fromkeys(range(len(jobs)))
+    while answers:
+        probes = {}
+        for i, heights in answers.items():
+            try:
+                probes[i] = searches[i].send(heights)
+            except StopIteration as end:
+                found[i] = end.value
+        heights = profile(list(probes.values()), report) if probes else []
+        answers = dict(zip(probes, heights, strict=True))
+    return [found[i] for i in range(len(jobs))]
+
+
+def _pieces(fitted: Fitted, wanted: np.ndarray, level: float) -> Generator[Probe, Any, Pieces]:
+    """There is an interval round each optimum that the test accepts, unless they overlap."""
     found = fitted.estimate
     least = found.log_likelihood - critical(level) ** 2 / 2
     optima = [(found.log_likelihood, found.params), *(x for x in found.rivals if x[0] > least)]
     heights, centres = (np.array(x) for x in zip(*optima, strict=True))
-    ends = _profile_ends(fitted, wanted, heights, centres[:, wanted].T, level, report)
-    pieces: list[list[tuple[float, float]]] = [[] for _ in wanted]
+    ends = yield from _profile_ends(fitted, wanted, heights, centres[:, wanted].T, level)
+    pieces: Pieces = [[] for _ in wanted]
     for merged, each in zip(pieces, ends.tolist(), strict=True):
         for low, high in sorted(each):
             if merged and low <= merged[-1][1]:
@@ -111,13 +146,8 @@ def profile_pieces(
 
 
 def _profile_ends(
-    fitted: Fitted,
-    wanted: np.ndarray,
-    heights: np.ndarray,
-    centres: np.ndarray,
-    level: float,
-    report: Report,
-) -> np.ndarray:
+    fitted: Fitted, wanted: np.ndarray, heights: np.ndarray, centres: np.ndarray, level: float
+) -> Generator[Probe, Any, np.ndarray]:
     """[N, K, 2]: how far either side of K optima each entry goes before it is rejected.
 
     All ends are searched together. The outermost is kept, since a profile with jumps can cross the
@@ -130,9 +160,9 @@ def _profile_ends(
     near_depth = np.resize(np.sqrt(2 * np.maximum(best - heights, 0)).repeat(2), len(entries))
     far_depth = np.zeros(len(entries))
 
-    def probe(at: np.ndarray, values: np.ndarray) -> None:
+    def probe(at: np.ndarray, values: np.ndarray) -> Generator[Probe, Any, None]:
         nonlocal best
-        heights = profile(fitted, entries[at].repeat(values.shape[1]), values.ravel(), report)
+        heights = yield fitted, entries[at].repeat(values.shape[1]), values.ravel()
         best = np.fmax.reduce(heights, initial=best)
         depths = np.sqrt(2 * np.maximum(fitted.estimate.log_likelihood - heights, 0)).reshape(
             values.shape
@@ -152,16 +182,16 @@ def _profile_ends(
     for reach in range(_REACHES):
         if (at := np.flatnonzero(np.isnan(far) & (near != limits))).size:
             span = np.sort([near[at], limits[at]], 0)[..., None]
-            probe(at, np.clip(near[at, None] + 16**reach * steps[at], *span))
+            yield from probe(at, np.clip(near[at, None] + 16**reach * steps[at], *span))
     bracketed = np.flatnonzero(~np.isnan(far))
     for _ in range(_ZOOMS if bracketed.size else 0):
-        probe(bracketed, np.linspace(near, far, 5)[1:-1].T[bracketed])
+        yield from probe(bracketed, np.linspace(near, far, 5)[1:-1].T[bracketed])
     if (gain := best - fitted.estimate.log_likelihood) > _BETTER:
         warnings.warn(
             f"The profile reaches a log-likelihood {gain:.3g} above the "
             "fit's, so the intervals are too wide. Fit again with restarts=.",
             ConvergenceWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
     space = fitted.objective.space
     with np.errstate(all="ignore"):

@@ -108,7 +108,8 @@ def plan(objective: Objective, settings: Settings) -> list[Stages]:
     """All the stages for this objective, grouped by the program that runs them."""
     tolerance = max(settings.tolerance, _ROUGH_TOLERANCE)
     rough = [(x, tolerance, settings.max_steps // 10 + 1) for x in TEMPERATURES]
-    return _grouped(objective, settings, rough, (0.0, settings.tolerance, settings.max_steps))
+    exact = 0.0, settings.tolerance, settings.max_steps
+    return _grouped(objective, settings, rough if settings.anneal else [], exact)
 
 
 def sketch(objective: Objective, settings: Settings) -> list[Stages]:

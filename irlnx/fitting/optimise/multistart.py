@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from irlnx.fitting.objective import Objective
-from irlnx.fitting.optimise import annealing, devices, profiles, scaling
+from irlnx.fitting.optimise import annealing, devices, profiles, ridges, scaling
 from irlnx.fitting.optimise.pool import Pool, Starts
 from irlnx.fitting.optimise.search import Descent
 from irlnx.fitting.options import Settings
@@ -172,7 +172,8 @@ class _Search:
         if not wanted.any():
             return
         members, place = np.nonzero(wanted)[0], np.cumsum(wanted).reshape(wanted.shape) - 1
-        found = self.pool.run(Starts(members, positions[wanted], units[members]), self.plan)
+        starts = Starts(members, positions[wanted], units[members])
+        found = ridges.descend(self.pool, starts, self.plan, NEGLIGIBLE_GAIN / self.sizes[members])
         # Where optima are equally good the earlier stays, as does a start along a flat direction.
         margin = np.minimum(10 * self.settings.tolerance, NEGLIGIBLE_GAIN / self.sizes)
         for at, real in zip(place.T, wanted.T, strict=True):

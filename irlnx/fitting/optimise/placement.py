@@ -35,6 +35,16 @@ class Stacked(NamedTuple):
     work: float
 
 
+def leaves_of(objectives: Sequence[Objective]) -> tuple[list[Any], tuple[bool, ...]]:
+    """Each leaf of all the objectives, and whether they differ in it. Counts always may."""
+    columns = list(zip(*map(jax.tree.leaves, objectives), strict=True))
+    return columns, tuple(
+        column[0] is objectives[0].counts
+        or any(x is not column[0] and not np.array_equal(x, column[0]) for x in column)
+        for column in columns
+    )
+
+
 def on_host(stacked: Sequence[Stacked], runs: Run, stages: Stages, evaluations: int) -> Run:
     """`runs` of L-BFGS after up to this many more evaluations each.
 
@@ -82,7 +92,7 @@ def on_device(
     return compiling.run(_descend, *arguments, work=work, repeated=True, **static)
 
 
-def _over_members(function: Any, objective: Objective, batched: Any, *rest: Any) -> Any:
+def over_members(function: Any, objective: Objective, batched: Any, *rest: Any) -> Any:
     """`function(objective, *rest)` for each member. The `rest` have a leading axis."""
     if batched is None:
         return member(function(objective, *member(rest, 0)), None)
@@ -105,7 +115,7 @@ def _losses(objective: Objective, positions: Array, temperatures: Any, batched: 
         loss, gradient = jax.value_and_grad(_loss(objective, temperature))(position)
         return jnp.concatenate([loss[None], gradient])
 
-    return _over_members(one, objective, batched, positions, temperatures)
+    return over_members(one, objective, batched, positions, temperatures)
 
 
 def _descend(
@@ -139,6 +149,6 @@ def _descend(
         return (state[0] > 0) & stages.unfinished(state[1]).any()
 
     def advance(state: tuple[Array, Run]) -> tuple[Array, Run]:
-        return state[0] - 1, _over_members(step, objective, batched, state[1])
+        return state[0] - 1, over_members(step, objective, batched, state[1])
 
     return lax.while_loop(going, advance, (evaluations, runs))[1]

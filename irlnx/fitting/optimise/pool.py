@@ -83,13 +83,8 @@ class Pool:
         self.width, self.mesh = _width(objectives[0], count)
         self.first = objectives[0].sized(self.width)
         self.structure = jax.tree.structure(self.first)
-        columns = list(zip(*map(jax.tree.leaves, objectives), strict=True))
         # What all the objectives share, such as a world, is held once.
-        self.differs = tuple(
-            column[0] is self.first.counts
-            or any(x is not column[0] and not np.array_equal(x, column[0]) for x in column)
-            for column in columns
-        )
+        columns, self.differs = placement.leaves_of(objectives)
         self.counts_at = [column[0] is self.first.counts for column in columns].index(True)
         self.columns = [
             column if differs else cast(column[0], settings.dtype)
@@ -127,6 +122,15 @@ class Pool:
         other.report = lambda *_: None
         starts = Starts(np.arange(len(positions)), positions, np.ones_like(positions))
         return other.run(starts, annealing.evaluation(self.first, self.settings, exact))
+
+    def logarithmic(self) -> "Pool":
+        """The same pool, in the coordinates that `ParameterSpace.logarithmic` gives."""
+        other, space = copy.copy(self), self.first.space._with(logarithmic=np.True_)
+        leaves = jax.tree.leaves(self.first._with(space=space))
+        other.columns = [
+            new if new is np.True_ else old for new, old in zip(leaves, self.columns, strict=True)
+        ]
+        return other
 
     def _optax_memory(self, descent: Descent) -> Any:
         if self.settings.optimizer is None:

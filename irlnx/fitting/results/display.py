@@ -1,12 +1,16 @@
 """Results as text, and as tables in Jupyter: some facts, a table, and notes."""
 
+import dataclasses
 import html
+import re
 import textwrap
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from irlnx.discounts import Discount, _Truncated
 from irlnx.model import Agent
 
 _SHOWN = 30
@@ -18,23 +22,51 @@ _WIDTH = 88
 def described(agent: Agent) -> str:
     """An agent in one line."""
     stance = agent.stance if agent.belief is None else "partially naive"
-    belief = "" if agent.belief is None else f", expecting {agent._believed!r}"
-    return f"{stance}, {agent.discount!r}{belief}, beta={agent.beta:.6g}, backup={agent.backup!r}"
+    belief = "" if agent.belief is None else f"; expecting {in_words(agent._believed)}"
+    lapse = "" if agent.lapse is None else f"; lapse {agent.lapse:.4g}"
+    noise = f"inverse temperature {agent.beta:.4g}{lapse}"
+    return f"{stance}; {in_words(agent.discount)}{belief}; {noise}; {agent.backup} backup"
 
 
-def estimates(table: pd.DataFrame) -> pd.DataFrame:
-    """A fit's table, rounded."""
+def in_words(discount: Any) -> str:
+    """A discount as in `hyperbolic, k = 0.8`, or an aggregator as a config writes it."""
+    if not isinstance(discount, Discount):
+        return repr(discount)
+    if isinstance(discount, _Truncated):
+        return f"{in_words(discount.base)}, to t = {discount.n}"
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", type(discount).__name__).lower()
+    name = {"quasi hyperbolic": "quasi-hyperbolic", "rachlin": "Rachlin"}.get(name, name)
+    fields = {x.name: getattr(discount, x.name) for x in dataclasses.fields(discount)}
+    numbers = {k: x for k, x in fields.items() if isinstance(x, int | float)}
+    return ", ".join([name, *(f"{k.replace('_', ' ')} = {x:.4g}" for k, x in numbers.items())])
+
+
+def labelled(name: Any) -> Any:
+    """A parameter's name for readers, who may take a bare beta for present bias."""
+    is_beta = isinstance(name, str) and re.fullmatch(r"beta(\[.*\])?", name)
+    return f"{name} (inverse temperature)" if is_beta else name
+
+
+def same_data(one: Any, other: Any) -> bool:
+    """Whether two results are of the same decisions."""
+    return np.array_equal(one.demos.counts(), other.demos.counts())
+
+
+def estimates(table: pd.DataFrame, truth: Mapping[str, float] | None = None) -> pd.DataFrame:
+    """A fit's table, rounded, with any true values beside the estimates."""
     shown = table.assign(
         estimate=table["estimate"].map("{:.6g}".format),
         stderr=table["stderr"].map(lambda x: "-" if np.isnan(x) else f"{x:.4g}"),
     )
+    if truth and not truth.keys().isdisjoint(table.index):
+        shown.insert(1, "truth", [f"{truth[x]:.6g}" if x in truth else "-" for x in table.index])
     plain = shown["status"].isin(["ok", "unchecked"]).all()
     return shown.drop(columns="status") if plain else shown
 
 
 def _shortened(table: pd.DataFrame) -> pd.DataFrame:
     """Of a long table the end is kept: the agent's parameters are there."""
-    table = table.rename_axis(None)
+    table = table.rename_axis(None).rename(index=labelled)
     if len(table) <= _SHOWN:
         return table
     gap = pd.DataFrame("", [f"({len(table) - 15} more in .table)"], table.columns)
@@ -50,7 +82,7 @@ class Summarised:
     def summary(self) -> str:
         """The result as text."""
         facts, table, notes = self._shown()
-        lines = "\n".join(f"{name:<16}{value}" for name, value in facts.items())
+        lines = "\n".join(f"{name:<15} {value}" for name, value in facts.items())
         wrapped = [textwrap.fill(f"Note: {note}", _WIDTH, subsequent_indent="  ") for note in notes]
         return "\n\n".join([lines, _shortened(table).to_string(), *wrapped])
 

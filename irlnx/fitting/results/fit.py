@@ -18,7 +18,6 @@ from irlnx.fitting.inference import intervals
 from irlnx.fitting.inference.diagnosis import (
     BRACKETED,
     NOT_IDENTIFIED,
-    SEVERAL,
     UNBOUNDED,
     Estimate,
 )
@@ -27,9 +26,9 @@ from irlnx.fitting.results import display
 from irlnx.fitting.results.counterfactuals import Counterfactual, warn_if_at_odds
 from irlnx.fitting.results.notes import notes_on
 from irlnx.fitting.specification import Specification
-from irlnx.model import MDP, Agent, Demonstrations, TransitionReward
+from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.progress import Progress
-from irlnx.rewards import RewardModel
+from irlnx.rewards import Linear, RewardModel
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -44,12 +43,12 @@ class FitResult(display.Summarised):
     @functools.cached_property
     def params(self) -> dict[str, Any]:
         """The estimates by name."""
-        return self._named(self._estimate.params)
+        return self._spec.named(self._estimate.params)
 
     @functools.cached_property
     def stderr(self) -> dict[str, Any]:
         """Their standard errors: inf where not identified, NaN at a bound or if not computed."""
-        return self._named(self._estimate.stderr)
+        return self._spec.named(self._estimate.stderr)
 
     @functools.cached_property
     def table(self) -> pd.DataFrame:
@@ -119,9 +118,7 @@ class FitResult(display.Summarised):
     @functools.cached_property
     def reward(self) -> Any:
         """The fitted reward."""
-        with self._spec.settings.precision():
-            reward = jax.tree.map(np.asarray, self.model(self.params))
-        return reward._made_for(self.mdp._edges) if isinstance(reward, TransitionReward) else reward
+        return self._spec.reward_at(self.params, self._condition)
 
     def intervals(
         self,
@@ -151,7 +148,7 @@ class FitResult(display.Summarised):
         known, pieces = found.status[wanted] != NOT_IDENTIFIED, {}
         if (at := known & (methods == "profile")).any():
             with Progress() as report:
-                unions = intervals.profile_pieces(self._fitted, wanted[at], level, report)
+                (unions,) = intervals.profile_pieces([(self._fitted, wanted[at])], level, report)
             ends[at] = [(union[0][0], union[-1][1]) for union in unions]
             pieces = {
                 i: x for i, x in zip(np.flatnonzero(at).tolist(), unions, strict=True) if len(x) > 1
@@ -197,7 +194,7 @@ class FitResult(display.Summarised):
         if not values.size or not np.all(np.isfinite(values) & (values >= low) & (values <= high)):
             raise InputError(f"The values of {name} must be finite, and from {low:g} to {high:g}.")
         with Progress() as report:
-            heights = intervals.profile(self._fitted, [entry] * len(values), values, report)
+            (heights,) = intervals.profile([(self._fitted, [entry] * len(values), values)], report)
         return pd.Series(heights, pd.Index(values, name=name), name="log_likelihood")
 
     def discount_band(
@@ -287,7 +284,7 @@ class FitResult(display.Summarised):
         change = Counterfactual(mdp, {} if params is None else dict(params), model, reward)
         with self._spec.settings.precision():
             first, *others = (
-                change.predicted(self._spec, self._condition, self._named(values), steps)
+                change.predicted(self._spec, self._condition, self._spec.named(values), steps)
                 for _, values in self._estimate.accepted
             )
         self._caution(any(x is not None for x in (mdp, change.params or None, model, reward)))
@@ -315,33 +312,23 @@ class FitResult(display.Summarised):
     def _estimated(self) -> np.ndarray:
         return self._spec.objective.space.estimated
 
-    def _named(self, vector: np.ndarray) -> dict[str, Any]:
-        params = self._spec.layout.unpack(vector)
-        return {k: float(v) if getattr(v, "shape", None) == () else v for k, v in params.items()}
+    @property
+    def _n_parameters(self) -> int:
+        return len(self.table) if self._estimate.rank is None else self._estimate.rank
 
     def _entries(self, names: Iterable[str] | None) -> np.ndarray:
         """The places in the vector of parameters of these rows of `table`."""
         if not self.converged:
             raise InputError(f"The fit did not converge, so it has no intervals. {self.notes[0]}")
-        rows = self.table.index
-        names = list(rows if names is None else [names] if isinstance(names, str) else names)
-        for name in pd.Index(names).difference(rows):
-            check_choice("parameter", name, rows)
-        return self._spec.names.get_indexer(names)
+        return self._spec.entries(names)
 
     def _methods(self, method: str | None) -> np.ndarray:
         """How each entry's interval is found."""
         check_choice("method", method or "wald", intervals.METHODS)
         if method == "wald" and self.covariance is None:
             raise InputError("This fit has no standard errors. Use 'profile' or 'bootstrap'.")
-        status, robust = self._estimate.status, self._spec.settings.covariance == "cluster"
-        usable = np.isfinite(self._estimate.stderr) | np.isin(
-            status, (NOT_IDENTIFIED, "few clusters")
-        )
-        chosen = np.where(
-            usable & (status != SEVERAL), "wald", "bootstrap" if robust else "profile"
-        )
-        return chosen if method is None else np.full(len(status), method)
+        robust = self._spec.settings.covariance == "cluster"
+        return intervals.methods(self._estimate, method, "bootstrap" if robust else "profile")
 
     def _resampled(self, draws: int, by: str | None) -> np.ndarray:
         self._entries(())
@@ -350,6 +337,28 @@ class FitResult(display.Summarised):
                 found = intervals.bootstrap(self._fitted, draws, self._spec.counts_by(by), report)
             self._draws[draws, by] = found
         return self._draws[draws, by]
+
+    def _truth(self) -> dict[str, float]:
+        """Those true values that the fit's parameters stand for, if the data were simulated."""
+        if (truth := self.demos._truth) is None or len(self._spec.conditions) > 1:
+            return {}
+        alike = truth["kind"] == type(self.agent.discount).__name__
+        known = {
+            name: float(value)
+            for name, value in truth["params"].items()
+            if np.ndim(value) == 0 and (alike or name in ("beta", "lapse"))
+        }
+        if type(self.model) is Linear and self.model._mdp is None:
+            features, reward = (
+                x[self.mdp.available] for x in (self.model.features, truth["reward"])
+            )
+            weights, _, rank, _ = np.linalg.lstsq(features, reward)
+            if (
+                rank == len(weights)
+                and abs(features @ weights - reward).max() <= 1e-6 * abs(reward).max()
+            ):
+                known |= dict(zip(self.model.names, weights.round(12).tolist(), strict=True))
+        return known
 
     def _shown(self) -> tuple[dict[str, str], pd.DataFrame, tuple[str, ...]]:
         mean, sets = self.log_likelihood / self.n_decisions, len(self._spec.conditions)
@@ -363,7 +372,7 @@ class FitResult(display.Summarised):
             "Standard errors": f"{kind}"
             + f" ({self._estimate.clusters} clusters)" * (kind == "cluster"),
         }
-        return facts, display.estimates(self.table), self.notes
+        return facts, display.estimates(self.table, self._truth()), self.notes
 
 
 def _weights(discount: Discount, times: jax.Array) -> jax.Array:

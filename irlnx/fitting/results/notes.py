@@ -14,7 +14,12 @@ def notes_on(found: Estimate, spec: Specification) -> list[str]:
     shown = spec.objective.space.estimated
     rows, status = spec.names[shown].tolist(), found.status[shown]
     agents = [condition.agent for condition in spec.conditions]
-    return [*found.notes, *_on_rivals(found, spec), *_on_statuses(rows, status, agents)]
+    return [
+        *found.notes,
+        *_on_rivals(found, spec),
+        *on_statuses(rows, status, agents),
+        *_on_coding(found, spec),
+    ]
 
 
 def _on_rivals(found: Estimate, spec: Specification) -> list[str]:
@@ -31,7 +36,21 @@ def _on_rivals(found: Estimate, spec: Specification) -> list[str]:
     return [text] if others else []
 
 
-def _on_statuses(rows: Sequence[str], status: np.ndarray, agents: Sequence[Agent]) -> list[str]:
+def _on_coding(found: Estimate, spec: Specification) -> list[str]:
+    """A clear dislike of money is more likely a mistake in reading the choices."""
+    if spec.conditions[0].mdp.delays is None or "amount" not in spec.names:
+        return []
+    at = spec.names.get_loc("amount")
+    text = (
+        "The weight on the amount is negative. Unless the amounts are costs, check that the "
+        "choices are coded in the order of amounts=, or name them in options=."
+    )
+    return [text] if found.params[at] < -2 * found.stderr[at] else []
+
+
+def on_statuses(rows: Sequence[str], status: np.ndarray, agents: Sequence[Agent]) -> list[str]:
+    """A note for each status other than `ok` among these rows of a table."""
+
     def named(wanted: str) -> list[str]:
         return [rows[i] for i in np.flatnonzero(status == wanted).tolist()]
 

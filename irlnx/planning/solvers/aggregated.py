@@ -30,6 +30,7 @@ class Member(NamedTuple):
         reward: [S, A], or one for each transition.
         aggregator: The agent's.
         beta: The inverse temperature of its choices.
+        lapse: The chance of a random choice, if it has one.
         backup: How its later selves choose.
         width: The distance over which the aggregator's comparisons are smoothed, if they are.
         scale: The size of the rewards that may have cancelled in Q, against which ties are judged.
@@ -38,6 +39,7 @@ class Member(NamedTuple):
     reward: Float[Array, "..."]
     aggregator: Aggregator
     beta: Float[Array, ""]
+    lapse: Float[Array, ""] | None
     backup: Backup
     width: Float[Array, ""] | None
     scale: Float[Array, ""]
@@ -52,9 +54,9 @@ def full_like(like: Table, value: Array) -> Table:
     return each(lambda x: jnp.broadcast_to(value, x.shape), like)
 
 
-def _ruled_out(q: Table) -> Table:
+def _ruled_out(q: Table, lapse: Array | int) -> Table:
     top = highest(q)
-    return each(lambda x: unbounded(x - top) == -jnp.inf, q)
+    return each(lambda x: (unbounded(x - top) == -jnp.inf) & (lapse == 0), q)
 
 
 class AggregatorSolver(Solver):
@@ -76,14 +78,15 @@ class AggregatorSolver(Solver):
 
     def solve(self, reward: Reward, agent: Agent, observe: Observe) -> tuple[Any, Status]:
         def q_of(member: Member) -> tuple[Any, ...]:
-            return *self._q(member), member.beta, member.scale
+            return *self._q(member), member.beta, member.lapse, member.scale
 
-        q, status, beta, scale = self.over_batch(q_of, reward, agent)
+        q, status, beta, lapse, scale = self.over_batch(q_of, reward, agent)
 
         def at_time(q: Table, allowed: Array, time: Array | None) -> tuple[Any, Array]:
             best = functools.partial(greedy, q, full_like(q, scale))
+            ruled_out = _ruled_out(q, 0 if lapse is None else lapse)
             now = QAtTime(
-                ActionValues(q), beta, time, lambda: each(unbounded, q), best, _ruled_out(q)
+                ActionValues(q), beta, lapse, time, lambda: each(unbounded, q), best, ruled_out
             )
             return observe(now), all_finite(q, allowed)
 
@@ -123,7 +126,9 @@ class AggregatorSolver(Solver):
             if temperature is not None:
                 backup, width = backup.smoothed(temperature), temperature / own.beta
             return function(
-                Member(reward, own.discount, own.beta, backup, width, typical_size(reward))
+                Member(
+                    reward, own.discount, own.beta, own.lapse, backup, width, typical_size(reward)
+                )
             )
 
         temperatures = None if temperature is None else batch.last(temperature, 0)

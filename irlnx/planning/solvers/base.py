@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Integer
 
 from irlnx.kernels.actions import Table, each, highest, split_like
 from irlnx.kernels.backups import Backup
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.operators.storage import widen
-from irlnx.kernels.softmax import ActionValues, Softmax
+from irlnx.kernels.softmax import ActionValues, Choices
 from irlnx.kernels.status import Cause, Status
 from irlnx.model import Agent, Demonstrations
 from irlnx.parameters import Range
@@ -29,6 +29,7 @@ class QAtTime(NamedTuple):
     Attributes:
         q: Q, up to a constant that no choice depends on. It is finite for every allowed action.
         beta: The inverse temperature of choices.
+        lapse: The chance of a random choice, if the agent has one.
         time: The time, or None if Q has no time axis.
         full_q: Computes Q as a caller sees it.
         greedy: Computes the policy that plays only the best actions.
@@ -37,15 +38,16 @@ class QAtTime(NamedTuple):
 
     q: ActionValues
     beta: Float[Array, "*#B"]
+    lapse: Float[Array, "*#B"] | None
     time: Array | None
     full_q: Callable[[], Table]
     greedy: Callable[[], Table]
     ruled_out: Table | None = None
 
     @property
-    def softmax(self) -> Softmax:
-        """The agent's choices."""
-        return self.q.softmax(self.beta)
+    def choices(self) -> Choices:
+        """How the agent chooses."""
+        return Choices(self.q.table, self.q.softmax(self.beta), self.lapse)
 
 
 Observe = Callable[[QAtTime], Any]
@@ -120,6 +122,15 @@ class Solver(Node):
     def padded(self) -> Self:
         """The solver, with terminal states added if that lets it share code with similar worlds."""
         return self
+
+    def in_states(self, states: Integer[AnyArray, " K"]) -> Self:
+        """The solver for these states alone. It is defined if it is `separable`."""
+        raise NotImplementedError
+
+    @property
+    def separable(self) -> bool:
+        """Whether each state's Q depends on the reward in that state alone."""
+        return False
 
     def reward_used(self, reward: Reward) -> Reward:
         """The part of a checked reward that it reads."""

@@ -58,6 +58,7 @@ class Problem:
         assert isinstance(self.agent.discount, Discount)
         self.discount = self.agent.discount
         self.beta = self.batch.last(self.agent.beta, 0)
+        self.lapse = None if agent.lapse is None else self.batch.last(self.agent.lapse, 0)
         self.reward = self.table(reward)
         self.backup: Backup = solver.backup(self.beta)
         if solver.temperature is not None:
@@ -144,7 +145,9 @@ class DiscountSolver(Solver):
         def record(now: Found) -> tuple[Any, Array, Table]:
             q = each(lambda x: x + now.level, now.q.table)
             best = now.greedy or functools.partial(greedy, now.q.table, problem.reward)
-            observed = observe(QAtTime(now.q, problem.beta, now.time, lambda: q, best))
+            observed = observe(
+                QAtTime(now.q, problem.beta, problem.lapse, now.time, lambda: q, best)
+            )
             return observed, all_finite(q, self.world.allowed), q if approximate else None
 
         (observed, valid, q), status = self._solve(problem, record)

@@ -14,7 +14,7 @@ from irlnx.kernels.aggregated import augmented_state
 from irlnx.kernels.aggregated.augmented_state import AugmentedWorld, Tree
 from irlnx.kernels.backups import finite, greedy
 from irlnx.kernels.dynamics import Dynamics
-from irlnx.kernels.softmax import Softmax
+from irlnx.kernels.softmax import Choices, Softmax
 from irlnx.kernels.status import Status
 from irlnx.model import Agent, Demonstrations
 from irlnx.planning.solvers.aggregated import AggregatorSolver, Member, full_like
@@ -106,9 +106,8 @@ class ExactPlan(AggregatorSolver):
         def step(node: tuple[Array, Array], now: tuple[Array, Array]) -> tuple[Any, Any]:
             (state, past), (time, key) = node, now
             q = world.q(values, time, state, past)
-            policy = (
-                greedy(q, full_like(q, member.scale)) if best else Softmax.of(q, member.beta).policy
-            )
+            noisy = Choices(q, Softmax.of(q, member.beta), member.lapse)
+            policy = greedy(q, full_like(q, member.scale)) if best else noisy.policy
             joint = stack(policy, -1)[..., None] * successors.probability[state]
             slot = jax.random.categorical(key, jnp.log(joint.reshape(len(state), -1)))
             landed = successors.target.reshape(self.world.n_states, -1)[state, slot]

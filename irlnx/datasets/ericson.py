@@ -1,0 +1,31 @@
+"""Money earlier or later (Ericson, White, Laibson and Cohen 2015, Psychological Science 26(6)).
+
+The file is that of johnmyleswhite/IntertemporalChoiceHeuristics.jl, under the MIT licence.
+"""
+
+import io
+
+import pandas as pd
+
+from irlnx.datasets.dataset import Archive, Dataset, Folder
+from irlnx.datasets.payments import read_choices
+
+ARCHIVE = Archive(
+    "delay_choices",
+    "https://raw.githubusercontent.com/johnmyleswhite/IntertemporalChoiceHeuristics.jl/"
+    "6562fb1740a5e7af67b3a427a32acfd473a7e53f/data/",
+    {"choices.csv": "6e3a3f4f91baf7408001544bfa15bdb98b618ab74eb5dfa4eec0cc9135619d14"},
+)
+
+
+def delay_choices(*, folder: Folder = None) -> Dataset:
+    """23,131 choices by 939 people between `X1` at `T1` and `X2` at `T2`, from `read_choices`.
+
+    Each person saw one of five wordings, the `Condition`. Amounts run from 0.01 to 101,000.
+
+    Args:
+        folder: Where the raw file is. By default `$IRLNX_DATA`, or else it is downloaded.
+    """
+    table = pd.read_csv(io.BytesIO(ARCHIVE.read("choices.csv", folder)))
+    columns = ["X1", "X2"], ["T1", "T2"], "LaterOptionChosen", "Subject"
+    return read_choices(table, *columns)

@@ -1,0 +1,205 @@
+"""A table of choices between dated payments, as a world of one step."""
+
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from irlnx.datasets.dataset import Dataset
+from irlnx.errors import InputError
+from irlnx.model import MDP, Demonstrations
+from irlnx.tables.episodes import EpisodeLabels, distinct_labels
+from irlnx.tables.labels import Labels, as_list, coded, spelling
+from irlnx.tables.reader import Source, read_table
+from irlnx.tables.table import NO, YES, Table, column_key
+
+Columns = Sequence[str | float]
+
+_SOONER = ("sooner", "earlier", "now", "immediate", "ss")
+_LATER = ("later", "delayed", "ll")
+
+LONGEST_DELAY = 200_000
+"""Beyond this, a rate of discount for each unit of time is too near zero to search for."""
+
+
+def read_choices(
+    source: Source,
+    amounts: Columns,
+    delays: Columns,
+    choice: str,
+    subject: str | None = None,
+    *,
+    options: Iterable[Any] | None = None,
+    check: bool = True,
+) -> Dataset:
+    """Trials of "this much then, or that much later", one to a row.
+
+    An option that pays x after a delay t has Q = d(t) * weight * x. The world has a state for each
+    distinct trial and an action for each option, and the one feature is `"amount"`. The result's
+    `table` has the answered rows, indexed by subject and episode, for use as covariates.
+
+    Args:
+        source: A path or a DataFrame.
+        amounts: For each option, the column of what it pays, or a number. Where a trial lacks an
+            option, its cells are empty.
+        delays: Likewise, for when it pays: any real number from 0, in a unit of your choice.
+        choice: The column of what was chosen: the option's position from 0, its label, or the name
+            of its amount's column. Of two, it may be a yes or no for the second, or "sooner" or
+            "later". Trials in which it is empty or NA are counted, and skipped.
+        subject: The column that says who chose; by default `subject`, if there is one.
+        options: The label that `choice` has for each option, such as `[1, 2]` or `["A", "B"]`.
+        check: Whether to refuse columns that look mixed up.
+
+    >>> rows = pd.DataFrame({"x": [12, 30, 30], "days": [7.5, 90, 14], "waits": [0, None, 1]})
+    >>> data = read_choices(rows, amounts=[10, "x"], delays=[0, "days"], choice="waits")
+    >>> data.mdp.states.tolist(), data.unanswered
+    (['10 at 0 or 12 at 7.5', '10 at 0 or 30 at 14', 'end'], 1)
+    """
+    amounts, delays = _checked_columns(amounts, delays, choice, subject)
+    named = [x for x in (choice, *amounts, *delays, subject) if isinstance(x, str)]
+    whole = read_table(source, named)
+    if subject is None and "subject" in whole:
+        subject = "subject"
+    given = None if options is None else as_list("option", options)
+    labels = Labels("option", given, len(amounts))
+    answered = whole.stated(choice, given)
+    if not answered.any():
+        raise InputError(f"{whole.origin} has no decisions: every {choice!r} is missing.")
+    table = whole.only(answered)
+    paid, wait = _payments(table, amounts, delays)
+    if check:
+        _check_not_mixed_up(table, paid, wait)
+    if given is None:
+        taken = _positions(table, choice, amounts, wait)
+    else:
+        taken = labels.find(table.cells(choice), table.place)
+    for row in np.flatnonzero(np.isnan(paid[np.arange(len(table)), taken])):
+        raise InputError(
+            f"{table.place(row)}: {labels.name(taken[row])} was chosen, but its cells are empty. "
+            "Fill them in, or correct the choice."
+        )
+    mdp, features, state = _world(paid, wait, given)
+    whose, subjects = (None, None) if subject is None else distinct_labels(table, subject)
+    owners = EpisodeLabels(pd.Index(np.flatnonzero(answered)), subjects, whose)
+    demos = Demonstrations._checked(
+        mdp, np.arange(len(table)), state, taken, table.place, True, owners
+    )
+    frame = table.typed().set_axis(pd.MultiIndex.from_frame(owners.frame()))
+    return Dataset(mdp, demos, features, ["amount"], frame, len(whole) - len(table))
+
+
+def _checked_columns(amounts: Any, delays: Any, *others: Any) -> tuple[Columns, Columns]:
+    lists = [
+        list(x) if np.iterable(x) and not isinstance(x, str) else [] for x in (amounts, delays)
+    ]
+    if len(lists[0]) < 2 or len(lists[0]) != len(lists[1]):
+        raise InputError(
+            "amounts and delays each need an entry for each of two or more options, as in "
+            f"amounts=[10, 'later'], delays=[0, 'days'], not {amounts!r} and {delays!r}."
+        )
+    for x in (*lists[0], *lists[1]):
+        if not (isinstance(x, str) or (isinstance(x, numbers.Real) and np.isfinite(float(x)))):
+            raise InputError(f"amounts and delays take names of columns and numbers, not {x!r}.")
+    # Options may share an amount or a delay, but a column cannot be two kinds of thing.
+    kinds = [*lists, *([x] for x in others)]
+    keys = [k for x in kinds for k in {column_key(name) for name in x if isinstance(name, str)}]
+    for key in (key for key in keys if keys.count(key) > 1):
+        raise InputError(f"The column {key!r} is named for two things. Check the arguments.")
+    return lists[0], lists[1]
+
+
+def _payments(table: Table, amounts: Columns, delays: Columns) -> tuple[np.ndarray, np.ndarray]:
+    """Amounts and delays, [trials, options], with NaN for an option that a trial lacks."""
+    paid, wait = np.full((2, len(table), len(amounts)), np.nan)
+    for option, pair in enumerate(zip(amounts, delays, strict=True)):
+        stated = [table.stated(x) for x in pair if isinstance(x, str)]
+        offered = np.any(stated or [np.ones(len(table), bool)], 0) | (len(amounts) == 2)
+        rows = table.only(offered)
+        for values, x in zip((paid, wait), pair, strict=True):
+            values[offered, option] = rows.numbers(x) if isinstance(x, str) else x
+    for row in np.flatnonzero(np.isfinite(paid).sum(1) < 2):
+        raise InputError(f"{table.place(row)} has fewer than two options. Fill it in or drop it.")
+    for row, option in np.argwhere((wait < 0) | (wait > LONGEST_DELAY)):
+        remedy = "Give delays in a larger unit." if wait[row, option] > 0 else "Correct the row."
+        raise InputError(
+            f"{table.place(row)}: the delay {delays[option]!r} is {wait[row, option]:g}, and must "
+            f"be from 0 to {LONGEST_DELAY:,}. {remedy}"
+        )
+    return paid, wait
+
+
+def _check_not_mixed_up(table: Table, paid: np.ndarray, wait: np.ndarray) -> None:
+    """In such tasks it is the delay that is often zero, and the later payment that is larger."""
+    remedy = "If the table is meant so, pass check=False."
+    nothing = (paid == 0).any(1)
+    if nothing.mean() > 0.2 and not (wait == 0).any():
+        raise InputError(
+            f"{table.place(nothing.argmax())}: an option pays 0, as in {nothing.mean():.0%} of "
+            f"trials, and no delay is 0. Are amounts= and delays= swapped? {remedy}"
+        )
+    rows = np.arange(len(paid))
+    first, last = np.nanargmin(wait, 1), np.nanargmax(wait, 1)
+    gain = abs(paid[rows, last]) - abs(paid[rows, first])
+    if np.mean(gain < 0) > 0.5 and np.mean(gain > 0) < 0.1:
+        raise InputError(
+            f"{table.place(np.argmax(gain < 0))}: the sooner payment is the larger, as in "
+            f"{np.mean(gain < 0):.0%} of trials. List amounts= and delays= in the same order of "
+            f"options. {remedy}"
+        )
+
+
+def _positions(table: Table, choice: str, amounts: Columns, wait: np.ndarray) -> np.ndarray:
+    """Each trial's option, by the way of writing choices that fits the most rows."""
+    codes, distinct = coded(table.cells(choice))
+    words, count = [column_key(spelling(x)) for x in distinct.tolist()], len(amounts)
+    ways = [{str(i): i for i in range(count)}]
+    if count == 2:
+        ways[0] |= dict.fromkeys(NO, 0) | dict.fromkeys(YES, 1)
+        ways.append(dict.fromkeys(_SOONER, 0) | dict.fromkeys(_LATER, 1))
+    if len(set(amounts)) == count:
+        ways.append({column_key(x): i for i, x in enumerate(amounts) if isinstance(x, str)})
+    found = [np.array([way.get(word, -1) for word in words])[codes] for way in ways]
+    best = int(np.argmax([np.sum(x >= 0) for x in found]))
+    for row in np.flatnonzero(found[best] < 0):
+        raise InputError(
+            f"{table.place(row)}: {choice!r} is {spelling(distinct[codes[row]])!r}, which is no "
+            f"option. They are numbered from 0 to {count - 1}. If yours have other labels, list "
+            f"them in the order of amounts=, as in options={list(range(1, count + 1))}."
+        )
+    if count > 2 or best != 1:
+        return found[best]
+    for row in np.flatnonzero(wait[:, 0] == wait[:, 1]):
+        raise InputError(
+            f"{table.place(row)}: the delays are equal, so neither option is sooner. List the "
+            "labels in the order of amounts=, as in options=['sooner', 'later']."
+        )
+    return found[best] ^ (wait[:, 0] > wait[:, 1])
+
+
+def _world(paid: np.ndarray, wait: np.ndarray, options: Any) -> tuple[MDP, np.ndarray, np.ndarray]:
+    """The world, its features, and each trial's state. Episodes start as often as trials did."""
+    rows = pd.DataFrame(np.hstack([paid, wait]) + 0.0)
+    state = rows.groupby(list(rows), dropna=False).ngroup().to_numpy()
+    first = np.unique(state, return_index=True)[1]
+    paid, wait = (np.pad(x[first], ((0, 1), (0, 0)), constant_values=np.nan) for x in (paid, wait))
+    available = np.isfinite(paid)
+    pairs, end = np.flatnonzero(available), len(first)
+    moves = np.ones(len(pairs)), (pairs, np.full(len(pairs), end))
+    mdp = MDP.from_sparse(
+        sparse.coo_array(moves, (available.size, end + 1)),
+        ~available.any(1),
+        available,
+        np.bincount(state, minlength=end + 1) / len(state),
+        states=[*map(_described, paid[:-1].tolist(), wait[:-1].tolist()), "end"],
+        actions=options,
+    )
+    return mdp._with(delays=np.nan_to_num(wait)), np.nan_to_num(paid)[..., None], state
+
+
+def _described(paid: list[float], wait: list[float]) -> str:
+    """A trial's label has every digit, so that worlds with equal labels are the same world."""
+    payments = zip(*([repr(x).removesuffix(".0") for x in xs] for xs in (paid, wait)), strict=True)
+    return " or ".join("-" if x == "nan" else f"{x} at {t}" for x, t in payments)

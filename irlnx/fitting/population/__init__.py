@@ -1,0 +1,1 @@
+"""Subjects who differ: by covariates, by latent class, and by normal random effects."""

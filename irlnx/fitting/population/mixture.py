@@ -1,0 +1,230 @@
+"""The marginal likelihood of subjects who differ by covariates and by class."""
+
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float, Integer
+from scipy import sparse
+
+from irlnx.fitting.choices import ChoiceModel
+from irlnx.fitting.inference.curvature import Curvature, gram
+from irlnx.fitting.objective import Objective
+from irlnx.fitting.population.model import Group, Shares
+from irlnx.fitting.population.specification import Population
+from irlnx.planning.running import sized
+from irlnx.pytree import AnyArray, Node, static
+
+AT_ONCE = 2**18
+"""About how many numbers the solves of one chunk update on a CPU, to stay in its cache."""
+
+
+class Cells(Node):
+    """Decisions, sorted into cells such that one solve gives the policy for all of a cell's.
+
+    A cell is a pattern of parameters. In a world of one step it is a pattern and a state, if most
+    patterns are seen in few states.
+
+    Attributes:
+        pattern: Each cell's.
+        states: Each cell's state, or None if each has all.
+        outcome: For each of the E distinct observations, its place in the cells' counts, laid flat.
+        unit: Whose each is, in rising order.
+        count: How often each was made.
+        n_units: How many subjects or episodes there are.
+    """
+
+    pattern: Integer[AnyArray, " G"]
+    states: Integer[AnyArray, "G 1"] | None
+    outcome: Integer[AnyArray, " E"]
+    unit: Integer[AnyArray, " E"]
+    count: Float[AnyArray, " E"]
+    n_units: int = static()
+
+    @classmethod
+    def of(
+        cls, model: ChoiceModel, episodes: sparse.csr_array, pattern: np.ndarray, unit: np.ndarray
+    ) -> Self:
+        """From each episode's row of flat counts, its pattern, and its unit."""
+        seen, size, n_states = episodes.tocoo(), episodes.shape[1], model.shape[-1]
+        cell, outcome = pattern[seen.row].astype(np.int64), seen.col
+        pairs, pair = np.unique(cell * n_states + outcome % n_states, return_inverse=True)
+        patterns, states = np.arange(pattern.max() + 1), None
+        if model.solver.separable and 4 * len(pairs) < len(patterns) * n_states:
+            patterns, states = pairs // n_states, (pairs % n_states)[:, None]
+            cell, outcome, size = pair, outcome // n_states, model.shape[0]
+        shape = unit.max() + 1, len(patterns) * size
+        found = sparse.csr_array(
+            (seen.data, (unit[seen.row], cell * size + outcome)), shape
+        ).tocoo()
+        # Padded, so that data sets of about one size share compiled code.
+        padding = 0, -found.nnz % 2 ** max(found.nnz.bit_length() - 2, 0)
+        places = (np.pad(x, padding, "edge") for x in (found.col, found.row))
+        return cls(patterns, states, *places, np.pad(found.data, padding), int(shape[0]))
+
+    def map(self, function: Any, model: ChoiceModel, members: int, *by_cell: Any) -> Any:
+        """`function(model, *rows)` for each cell, of the model in that cell's states."""
+
+        def one(row: Any) -> Any:
+            return function(model.in_states(row[0]), *row[1:])
+
+        work = model.solver.work() / (1 if self.states is None else model.shape[-1])
+        return in_chunks(one, (self.states, *by_cell), chunk_size(model, work, members))
+
+    def log_likelihoods(self, model: ChoiceModel, own: Float[Array, "patterns C P"]) -> Array:
+        """[units, C], given the parameters of each pattern in each of C classes."""
+        tables = self.map(
+            lambda x, params: x.predict(params)[0], model, own.shape[1], own[self.pattern]
+        )
+        terms = self.count[:, None] * tables.reshape(-1, own.shape[1])[self.outcome]
+        return jax.ops.segment_sum(terms, self.unit, self.n_units, indices_are_sorted=True)
+
+    def work(self, model: ChoiceModel) -> float:
+        """About how many numbers one class updates."""
+        each = model.solver.work() if self.states is None else model.shape[0]
+        return len(self.pattern) * each + len(self.count)
+
+
+def chunk_size(model: ChoiceModel, work: float, members: int) -> int:
+    """How many solves of this much `work` for each of their `members` to take at once."""
+    most = model.largest_batch * model.solver.work() / work
+    most = min(most, AT_ONCE / work) if jax.default_backend() == "cpu" else most
+    return max(int(most / members), 1)
+
+
+def in_chunks(function: Any, rows: Any, size: int) -> Any:
+    """`function` of each row, `size` at a time. A gradient holds one chunk's terms at most."""
+    count = len(jax.tree.leaves(rows)[0])
+    if size >= count:
+        return jax.vmap(function)(rows)
+    # The last chunk is filled up, or it would be compiled by itself.
+    chunks = -(-count // size)
+    size = -(-count // chunks)
+    at = np.minimum(np.arange(chunks * size), count - 1).reshape(chunks, size)
+    chunk = jax.checkpoint(lambda at: jax.vmap(function)(jax.tree.map(lambda x: x[at], rows)))
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], lax.map(chunk, at))
+
+
+class Marginal(Objective):
+    """An objective whose outcomes are subjects, each of one of the `groups`' classes."""
+
+    groups: tuple[Group, ...]
+    shares: Shares
+
+    def in_order(self, by_group: list[Any]) -> Any:
+        """Arrays [..., C] for each group as one, in the order of the classes."""
+        order = np.argsort([i for group in self.groups for i in group.classes]).tolist()
+        columns = [x[..., i] for x in by_group for i in range(x.shape[-1])]
+        return jnp.stack([columns[i] for i in order], -1)
+
+    def _with_solvers(self, change: Any) -> Self:
+        models = (x.model._with(solver=change(x.model.solver)) for x in self.groups)
+        return self._with(
+            groups=tuple(x._with(model=m) for x, m in zip(self.groups, models, strict=True))
+        )
+
+    @property
+    def smooth(self) -> bool:
+        return all(x.model.solver.smooth(x.model.agent) for x in self.groups)
+
+    def smoothed(self, temperature: Float[Array, ""]) -> Self:
+        return self._with_solvers(lambda solver: solver.smoothed(temperature))
+
+    @property
+    def exact_at_zero(self) -> bool:
+        return all(x.model.solver.exact_at_zero for x in self.groups)
+
+    @property
+    def gains_from_batching(self) -> bool:
+        return False  # One evaluation is a batch already.
+
+    @property
+    def largest_batch(self) -> int:
+        return 1
+
+
+class Mixture(Marginal):
+    """Subjects with no random effects. Those with equal covariates share one solve.
+
+    Attributes:
+        x: The distinct rows of covariates.
+        cells: For each group, the decisions.
+    """
+
+    x: Float[AnyArray, "patterns X"]
+    cells: tuple[Cells, ...]
+
+    @classmethod
+    def of(cls, population: Population) -> Self:
+        """The objective in which every subject counts once."""
+        (x, pattern), specs = population.covariates, list(population.classes.values())
+        cells = (
+            Cells.of(
+                group.model, specs[group.classes[0]].counts_by("episode"), pattern, population.owner
+            )
+            for group in population.groups
+        )
+        counts = np.ones(len(population.shares.x), population.settings.dtype)
+        return cls(population.space, counts, population.groups, population.shares, x, tuple(cells))
+
+    def _own(self, group: Group, params: Array) -> Float[Array, "patterns C P"]:
+        return jax.vmap(group.own, (None, 0))(params, self.x)
+
+    def by_class(self, params: Float[Array, " P"]) -> Float[Array, "N C"]:
+        """Each subject's log-likelihood, were they of each class."""
+        pairs = zip(self.groups, self.cells, strict=True)
+        return self.in_order([x.log_likelihoods(g.model, self._own(g, params)) for g, x in pairs])
+
+    def log_probabilities(self, params: Float[Array, " P"]) -> Float[Array, " N"]:
+        return jax.nn.logsumexp(self.shares.log_priors(params) + self.by_class(params), 1)
+
+    def curvature(self, params: Float[Array, " P"], hessian: bool) -> Curvature:
+        """What can be identified is judged decision by decision, as if the classes were known.
+
+        The subjects' scores would not do: if a covariate singles one out, theirs is zero.
+        """
+        joint = self.shares.log_priors(params) + self.by_class(params)
+        weights = self.counts[:, None] * jax.nn.softmax(joint)
+        slopes = jnp.moveaxis(jax.jacfwd(self.shares.log_priors)(params), -1, 0)
+        design = gram(slopes, jnp.broadcast_to(self.counts[:, None], joint.shape))
+        parts = [(gram(slopes, weights), design, jnp.diag(design))]
+        parts += [
+            self._information(group, cells, params, weights[:, np.array(group.classes)])
+            for group, cells in zip(self.groups, self.cells, strict=True)
+        ]
+        fisher, design, effect = map(sum, zip(*parts, strict=True))
+        return (
+            super().curvature(params, hessian)._replace(fisher=fisher, design=design, effect=effect)
+        )
+
+    def _information(self, group: Group, cells: Cells, params: Array, weights: Array) -> Any:
+        """`fisher`, `design` and `effect`, with each subject counted in each class by `weights`."""
+        shape = group.model.shape if cells.states is None else (group.model.shape[0], 1)
+        terms = cells.count[:, None] * weights[cells.unit]
+        counts = jax.ops.segment_sum(terms, cells.outcome, len(cells.pattern) * math.prod(shape))
+        counts = jnp.moveaxis(counts.reshape(len(cells.pattern), *shape, -1), -1, 1)
+
+        def in_cell(model: ChoiceModel, counts: Array, x: Array) -> Any:
+            own, slopes = group.own(params, x), jax.jacfwd(group.own)(params, x)
+            curve = jax.vmap(lambda *x: model.curvature(*x, hessian=False))(counts, own)
+            fisher, design = (
+                jnp.einsum("cip,cij,cjq->pq", slopes, matrix, slopes, precision="highest")
+                for matrix in (curve.fisher, curve.design)
+            )
+            return fisher, design, (curve.effect[..., None] * slopes**2).sum((0, 1))
+
+        members = len(group.classes) * len(params)
+        found = cells.map(in_cell, group.model, members, counts, self.x[cells.pattern])
+        return tuple(x.sum(0) for x in found)
+
+    @property
+    def work(self) -> float:
+        pairs = zip(self.groups, self.cells, strict=True)
+        return sum(len(group.classes) * cells.work(group.model) for group, cells in pairs)
+
+    def sized(self, members: int) -> Self:
+        solves = members * len(self.x) * max(len(x.classes) for x in self.groups)
+        return self._with_solvers(lambda solver: sized(solver, solves))
