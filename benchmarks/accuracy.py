@@ -1,18 +1,21 @@
-"""How often intervals cover the truth, and how often `compare` finds the true stance.
+"""How often intervals cover the truth, and how often the true stance, or mix of them, is found.
 
 Run `python -m benchmarks.accuracy`. It prints Markdown tables, and saves them as JSON.
 """
 
+import itertools
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 
 import irlnx
 from benchmarks.harness import command
 from irlnx import Agent, discounts
+from irlnx.envs.task import linear_task
 from irlnx.io.files import write_json
 
 TASK = irlnx.envs.random_acyclic(5)
@@ -71,8 +74,50 @@ def stances(sets: int) -> Iterator[dict[str, Any]]:
         yield {"truth": stance, **dict(zip(("held_out", "bic"), np.mean(wins, 0), strict=True))}
 
 
+def gyms() -> irlnx.envs.Task:
+    """`envs.gym` at each of three prices, efforts and benefits. An episode is in one of the 27."""
+    terms = np.array(list(itertools.product([0.5, 1, 2], [8, 12, 17], [14, 22, 30])))
+    count, end = len(terms), 3 * len(terms)
+    moves, features = np.zeros((end + 1, 2, end + 1)), np.zeros((end + 1, 2, 3))
+    moves[np.arange(end), 0, np.minimum(np.arange(end) + count, end)] = moves[:, 1, end] = 1
+    features[np.arange(end), 0, np.arange(end) // count] = terms.T.ravel()
+    available = np.ones((end + 1, 2), bool)
+    available[2 * count :, 1] = False
+    starts = (np.arange(end + 1) < count) / count
+    mdp = irlnx.MDP.from_dense(moves, [end], available, starts, actions=["go on", "home"])
+    return linear_task(mdp, features, {"price": -1.0, "effort": -1.0, "benefit": 1.0})
+
+
+def classes(sets: int) -> Iterator[dict[str, Any]]:
+    """200 subjects of 50 episodes in `gyms`, each naive with a chance of 60%, or sophisticated.
+
+    Both classes have k = 1, so only their stances tell them apart. Each learns its own k.
+    """
+    task, stances = gyms(), ("naive", "sophisticated")
+    model = irlnx.rewards.Linear(task.features, task.names)
+    guesses = {stance: Agent(GUESS, stance) for stance in stances}
+    truth = pd.Series(task.weights | {"k[naive]": 1, "k[sophisticated]": 1, "share[naive]": 0.6})
+    estimates, covered = [], []
+    for seed in range(sets * 3 // 5):
+        naive, parts = np.random.default_rng(seed).random(200) < 0.6, []
+        for i, (stance, who) in enumerate(zip(stances, (naive, ~naive), strict=True)):
+            agent = Agent(discounts.Hyperbolic(1.0), stance)
+            rows = irlnx.simulate(2 * seed + i, task.mdp, task.reward, agent, 200 * 50).to_frame()
+            parts.append(rows.assign(subject=rows["episode"] // 50)[who[rows["episode"] // 50]])
+        demos = irlnx.Demonstrations.from_table(pd.concat(parts), task.mdp)
+        fit = irlnx.fit_population(task.mdp, demos, model, guesses, learn="k", progress=False)
+        estimates.append(fit.table["estimate"][truth.index])
+        if fit.converged:  # Otherwise it counts as a miss.
+            ends = fit.intervals().loc[truth.index]
+            covered.append((ends["low"] <= truth) & (truth <= ends["high"]))
+    for name, value in truth.items():
+        row = {"parameter": name, "truth": value, "sets": len(estimates)}
+        mean, hits = sum(estimates)[name] / len(estimates), sum(covered)[name]
+        yield row | {"mean estimate": round(mean, 4), "covered": round(hits / len(estimates), 4)}
+
+
 def main() -> None:
-    studies = {study.__name__: study for study in (coverage, stances)}
+    studies = {study.__name__: study for study in (coverage, stances, classes)}
     names, out = command("benchmarks.accuracy", __doc__, studies)
     for name in names:
         rows: list[dict[str, Any]] = []

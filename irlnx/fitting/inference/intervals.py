@@ -66,6 +66,29 @@ def wald(fitted: Fitted, level: float) -> np.ndarray:
     return np.clip(ends, space.low, space.high).T
 
 
+def normal_draws(fitted: Fitted, level: float, count: int = 256) -> np.ndarray:
+    """[count, P] from the estimates' normal law, as Krinsky and Robb (1986) draw them.
+
+    They are Sobol' points, whose percentiles settle sooner than random ones'. An entry at a bound
+    stays there, and one that has no standard error is not finite.
+    """
+    from scipy import special
+    from scipy.stats import qmc
+
+    found, everything = fitted.estimate, np.arange(fitted.objective.space.size)
+    assert found.covariance is not None
+    at = np.flatnonzero(fitted.objective.space.estimated & (found.status != "at bound"))
+    points, stderr = np.tile(found.params, (count, 1)), found.stderr[at]
+    if not np.isfinite(stderr).all():
+        return np.nan * points
+    if at.size:
+        values, axes = np.linalg.eigh(found.covariance[np.ix_(at, at)] / np.outer(stderr, stderr))
+        normal = special.ndtri(qmc.Sobol(len(at), rng=0).random(count))
+        moves = normal @ (axes * np.sqrt(values.clip(0))).T[::-1] * stderr
+        points[:, at] += moves * critical(level, found.clusters) / critical(level)
+    return within_range(fitted, everything, points.T).T
+
+
 def methods(found: Estimate, method: str | None, otherwise: str) -> np.ndarray:
     """Each entry's `method`; by default Wald's where that can be trusted, and else `otherwise`."""
     usable = np.isfinite(found.stderr) | np.isin(found.status, (NOT_IDENTIFIED, "few clusters"))

@@ -10,10 +10,10 @@ from irlnx.errors import ConvergenceError
 from irlnx.fitting.estimation import estimate, maximise
 from irlnx.fitting.inference.diagnosis import NOT_IDENTIFIED, Estimate
 from irlnx.fitting.options import Settings
+from irlnx.fitting.population.integral import Integral
 from irlnx.fitting.population.mixture import Marginal, Mixture
-from irlnx.fitting.population.quadrature import Rule
 from irlnx.fitting.population.random_effects import Posteriors, RandomEffects
-from irlnx.fitting.population.specification import MOST_DRAWS, Population
+from irlnx.fitting.population.specification import Population
 from irlnx.progress import Report
 from irlnx.pytree import cast
 
@@ -24,13 +24,14 @@ _RIVALS = 3
 """How many optima of the classes are tried again with random effects."""
 
 _SAME = 0.01
-"""Log-likelihoods this close are one optimum, and the points of an integral have settled."""
+"""Log-likelihoods this close are one optimum."""
 
-_ADAPTATIONS, _ROUNDS = 25, 12
-"""The most times that points are moved at one set of parameters, and that those are refitted."""
+_REFINEMENT, _REFINEMENTS = 4, 2
+"""An integral is checked with this many times its points, and takes them at most this often."""
 
-ACCURATE, _REFINEMENT, _REFINEMENTS = 0.1, 4, 2
-"""While this many times the points change the log-likelihood by more than that, they are used."""
+SMOOTHING = (1.0, 0.3, 0.1, 0.03)
+"""Temperatures for a likelihood with jumps. Its integral is smooth, but the gradient at each point
+says nothing of a jump between points. So the last of these is kept while the fit climbs."""
 
 
 class Found(NamedTuple):
@@ -74,17 +75,18 @@ def estimate_population(
 
 def refitted(population: Population, found: Found, held: np.ndarray, report: Report) -> float:
     """The highest log-likelihood near an estimate, with these entries held at zero."""
-    objective: Any = (
-        Mixture.of(population) if found.draws is None else RandomEffects.of(population, found.draws)
-    )
+    space, start, settings = population.space, found.estimate.params.copy(), population.settings
     for entry in held:
-        objective = objective._with(space=objective.space.holding(entry, 0.0))
-    start, settings = found.estimate.params.copy(), population.settings._replace(restarts=0)
-    start[held] = 0
+        space, start[entry] = space.holding(entry, 0.0), 0.0
     with settings.precision():
         if found.draws is None:
-            return _climbed(objective, [start], settings, report)[0][0]
-        return _settled(objective, start, _for_integrals(settings), report)[0]
+            objective = Mixture.of(population)._with(space=space)
+            return _climbed(objective, [start], settings._replace(restarts=0), report)[0][0]
+        integral = _integral(population, found.draws, settings, report)
+        integral = integral.replace(objective=integral.objective._with(space=space))
+        _, params, integral = integral.settled(start)
+        params = integral.climbed(params, integral.at(params), 1e-4)[1]
+        return integral.total(integral.replace(temperature=None).at(params))
 
 
 def _counting(objective: Any, counts: np.ndarray | None) -> Any:
@@ -230,45 +232,23 @@ def joint(
     return found
 
 
-def _height(objective: RandomEffects, params: np.ndarray, posteriors: list[Posteriors]) -> float:
-    return float(objective.counts @ np.logaddexp.reduce(joint(objective, params, posteriors), 1))
+def _integral(population: Population, draws: int, settings: Settings, report: Report) -> Integral:
+    objective = RandomEffects.of(population, min(draws, _block(population)))
+    return Integral(objective, draws, None if objective.smooth else SMOOTHING[-1], settings, report)
 
 
-def _for_integrals(settings: Settings) -> Settings:
-    """No integral is exact enough to repay a finer tolerance."""
-    return settings._replace(restarts=0, search=False, tolerance=max(settings.tolerance, 1e-6))
+def _dimensions(population: Population) -> int:
+    return max(len(group.units) for group in population.groups)
 
 
-def _adapted(objective: RandomEffects, params: np.ndarray) -> tuple[RandomEffects, float]:
-    """The objective with its points on the posteriors at `params`, and its log-likelihood there."""
-    before: Any = np.inf
-    for _ in range(_ADAPTATIONS):
-        posteriors = objective.posteriors(params)
-        now = np.logaddexp.reduce(joint(objective, params, posteriors), 1)
-        if not np.isfinite(now).all():
-            raise ConvergenceError(
-                "Some subject's likelihood is not finite at a value that their random effects can "
-                "take. Check that irlnx.solve works over the whole range of those parameters."
-            )
-        if abs(now - before).max() < _SAME * 5 and abs(np.sum(now - before)) < _SAME * 5:
-            break
-        objective, before = objective.adapted(params, posteriors), now
-    return objective, float(objective.counts @ now)
+def _block(population: Population) -> int:
+    """The points of a rough integral, with which a fit goes most of the way."""
+    return 31 if _dimensions(population) == 1 else 150
 
 
-def _settled(
-    objective: RandomEffects, params: np.ndarray, settings: Settings, report: Report
-) -> tuple[float, np.ndarray, RandomEffects]:
-    """Place the points and climb, in turns, until a climb gains nothing."""
-    settings = settings._replace(search=False)
-    for _ in range(_ROUNDS):
-        objective, before = _adapted(objective, params)
-        rough = settings._replace(tolerance=max(settings.tolerance, 1e-4))
-        ((height, params),) = _climbed(objective, [params], rough, report)
-        if height - before < 5 * _SAME:
-            break
-        settings = settings._replace(anneal=False)
-    return height, params, objective
+def allowed_error(population: Population) -> float:
+    """How far an integral's log-likelihood may be out. A grid gets there far sooner than draws."""
+    return 0.1 if _dimensions(population) < 3 else max(0.5, 0.003 * len(population.shares.x))
 
 
 def _with_random_effects(
@@ -279,25 +259,36 @@ def _with_random_effects(
     counts: np.ndarray | None,
     draws: int | None,
 ) -> Found:
-    settings, chosen = _for_integrals(settings), draws or population.draws
-    draws = chosen or Rule.usual_size(max(len(x.units) for x in population.groups))
-    objective = _counting(RandomEffects.of(population, draws), counts)
-    ends = [_settled(objective, x, settings, report) for x in starts[:_RIVALS]]
-    height, params, objective = max(ends, key=lambda end: end[0])
+    chosen, block = draws or population.draws, _block(population)
+    rough = _integral(population, min(chosen or block, block), settings, report)
+    rough, ends = rough.replace(objective=_counting(rough.objective, counts)), []
+    for params in starts[:_RIVALS]:
+        integral = rough
+        for temperature in [None] if rough.temperature is None else SMOOTHING:
+            height, params, integral = integral.replace(temperature=temperature).settled(params)
+        ends.append((height, params, integral))
+    _, params, integral = max(ends, key=lambda end: end[0])
+    if not np.array_equal(ordered := _in_order(population, params), params):
+        integral, params = integral.adapted(ordered)[0], ordered
+    easy = rough.temperature is None and _dimensions(population) < 3
+    draws = chosen or block * (1 if easy else _REFINEMENT)
     for refinement in range(_REFINEMENTS + 1):
+        if draws != integral.draws:
+            _, params, integral = integral.replace(draws=draws).settled(params)
         report("Checking the integral", None)
-        finer = objective.with_draws(min(_REFINEMENT * draws, MOST_DRAWS), seed=1)
-        error = _height(finer, params, finer.posteriors(params)) - height
-        if chosen or abs(error) <= ACCURATE or refinement == _REFINEMENTS:
+        exact = integral.replace(temperature=None)
+        finer = exact.replace(draws=_REFINEMENT * draws)
+        error = abs(exact.total(finer.at(params)) - exact.total(exact.at(params)))
+        if chosen or error <= allowed_error(population) or refinement == _REFINEMENTS:
             break
         draws *= _REFINEMENT
-        height, params, objective = _settled(
-            finer.with_draws(draws), params, settings._replace(anneal=False), report
-        )
-    if not np.array_equal(ordered := _in_order(population, params), params):
-        objective, params = _adapted(objective, ordered)[0], ordered
-    best = _diagnosed(objective, params, settings, report)
-    return Found(best, objective.posteriors(best.params), draws, abs(error))
+    best, found = integral.estimate(
+        params, draws if _dimensions(population) < 3 else max(2 * block, draws // 2)
+    )
+    if integral.temperature is not None:
+        found = exact.at(best.params)
+        best = best._replace(log_likelihood=exact.total(found))
+    return Found(best, found.posteriors, integral.draws, error)
 
 
 def _with_notes(found: Estimate, notes: list[str], unidentified: np.ndarray) -> Estimate:

@@ -18,7 +18,7 @@ from irlnx.fitting.population.specification import Population
 from irlnx.planning.running import sized
 from irlnx.pytree import AnyArray, Node, static
 
-AT_ONCE = 2**18
+_AT_ONCE = 2**17
 """About how many numbers the solves of one chunk update on a CPU, to stay in its cache."""
 
 
@@ -91,7 +91,7 @@ class Cells(Node):
 def chunk_size(model: ChoiceModel, work: float, members: int) -> int:
     """How many solves of this much `work` for each of their `members` to take at once."""
     most = model.largest_batch * model.solver.work() / work
-    most = min(most, AT_ONCE / work) if jax.default_backend() == "cpu" else most
+    most = min(most, _AT_ONCE / work) if jax.default_backend() == "cpu" else most
     return max(int(most / members), 1)
 
 

@@ -6,6 +6,7 @@ on the normal posterior that follows from it (Pinheiro and Bates 1995). The quad
 the posterior's moments, as by Naylor and Smith (1982), so it needs no derivatives.
 """
 
+import functools
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -25,40 +26,64 @@ class Rule(NamedTuple):
     points: Float[AnyArray, "D R"]
     log_weights: Float[AnyArray, " R"]
 
-    @staticmethod
-    def usual_size(dimensions: int) -> int:
-        """How many points there are by default."""
-        return {1: 31, 2: 150}.get(dimensions, 300)
-
     @classmethod
-    def of(cls, dimensions: int, size: int, seed: int = 0) -> Self:
-        """About `size` points: an even grid in one or two dimensions, and else a Halton sequence.
+    @functools.lru_cache(8)
+    def of(cls, dimensions: int, size: int) -> Self:
+        """About `size` points: an even grid in one or two dimensions, and else on spheres.
 
         Unlike Gauss-Hermite points, an even grid copes with a likelihood that has a cliff.
         """
         if dimensions == 0:
             return cls(np.zeros((0, 1)), np.zeros(1))
-        if dimensions <= 2:
-            side = size if dimensions == 1 else max(round(np.sqrt(4 * size / np.pi)), 2) + 1
-            reach = min(np.sqrt(np.pi * side / 2), 8.5 - 1.5 * dimensions)
-            axes = [np.linspace(-reach, reach, side)] * dimensions
-            points = np.reshape(np.meshgrid(*axes), (dimensions, -1))
-            points = points[:, (points**2).sum(0) <= reach**2 * (1 + 1e-9)]
-            precision = 1.0
-        else:
-            from scipy import special
-            from scipy.stats import qmc
+        points, log_weights = (_grid if dimensions < 3 else _shells)(dimensions, size)
+        log_weights -= np.logaddexp.reduce(log_weights)
+        # With an exact variance, a small random effect has no error to first order.
+        variance = np.mean(points**2 @ np.exp(log_weights))
+        return cls(points / np.sqrt(variance), log_weights)
 
-            half = qmc.Halton(dimensions, rng=seed).random(max(size // 2, 2 * dimensions))
-            # They are wider than the normal, since a posterior's tails may be too.
-            variance = 1 + dimensions**-0.5
-            points = np.sqrt(variance) * special.ndtri(np.vstack([half, 1 - half]).T)
-            precision = 1 - 1 / variance
-        log_weights = -precision * (points**2).sum(0) / 2
-        log_weights -= np.log(np.exp(log_weights).sum())
-        # With exact second moments, what error is left does not add up over subjects.
-        moments = (points * np.exp(log_weights)) @ points.T
-        return cls(np.linalg.solve(np.linalg.cholesky(moments), points), log_weights)
+    def block(self, index: int, size: int) -> "Rule":
+        """Its `index`-th run of `size` points, filled up with some that have no weight."""
+        at = slice(index * size, (index + 1) * size)
+        padding = 0, size - len(self.log_weights[at])
+        log_weights = np.pad(self.log_weights[at], padding, constant_values=-1e30)
+        return Rule(np.pad(self.points[:, at], ((0, 0), padding)), log_weights)
+
+
+def _grid(dimensions: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    side = size if dimensions == 1 else max(round(np.sqrt(4 * size / np.pi)), 2) + 1
+    reach = min(np.sqrt(np.pi * side / 2), 8.5 - 1.5 * dimensions)
+    axes = [np.linspace(-reach, reach, side)] * dimensions
+    points = np.reshape(np.meshgrid(*axes), (dimensions, -1))
+    points = points[:, (points**2).sum(0) <= reach**2 * (1 + 1e-9)]
+    return points, -(points**2).sum(0) / 2
+
+
+def _shells(dimensions: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """A spherical-radial rule (Genz and Monahan 1998): pairs of opposite points on a few spheres.
+
+    Each subject has the points turned another way, but an error in their lengths would add up over
+    subjects. So the radii are Gauss-Laguerre's. Outer spheres get more than their share of points,
+    since a posterior's tails may be wider than a normal's.
+    """
+    from scipy import special
+
+    rng, points, log_weights = np.random.default_rng(0), [], []
+    nodes, weights = special.roots_genlaguerre(max(int(np.log2(size)) - 2, 2), dimensions / 2 - 1)
+    counts = np.ceil(size / 2 * np.sqrt(weights) / np.sqrt(weights).sum() - 0.5).clip(1).astype(int)
+    for node, weight, count in zip(nodes, weights, counts, strict=True):
+        directions = _spread_out(rng.normal(size=(dimensions, count)))
+        points.append(np.sqrt(2 * node) * np.hstack([directions, -directions]))
+        log_weights.append(np.full(2 * count, np.log(weight / count)))
+    return np.hstack(points), np.concatenate(log_weights)
+
+
+def _spread_out(vectors: np.ndarray) -> np.ndarray:
+    """Unit vectors near these, whose second moments are nearly the sphere's."""
+    for _ in range(10):
+        left, _, right = np.linalg.svd(vectors, full_matrices=False)
+        vectors = left @ right
+        vectors /= np.linalg.norm(vectors, axis=0)
+    return vectors
 
 
 class Quadratic(NamedTuple):

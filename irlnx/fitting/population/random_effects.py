@@ -9,14 +9,13 @@ from jax import Array
 from jaxtyping import Float, Integer
 from scipy import sparse
 
-from irlnx import compiling, memory
+from irlnx import memory
 from irlnx.fitting import subsets
-from irlnx.fitting.inference.curvature import Curvature, gram
 from irlnx.fitting.population.mixture import Marginal, chunk_size, in_chunks
 from irlnx.fitting.population.model import Group
 from irlnx.fitting.population.quadrature import Quadratic, Rule
 from irlnx.fitting.population.specification import Population
-from irlnx.pytree import AnyArray, cast
+from irlnx.pytree import AnyArray
 
 
 class Panel(NamedTuple):
@@ -51,6 +50,14 @@ class Posteriors(NamedTuple):
     second: Float[AnyArray, "*N C D D"]
 
 
+class Evaluation(NamedTuple):
+    """Each subject's log-likelihood, its gradient, and their posteriors in each group."""
+
+    values: Float[AnyArray, " N"]
+    scores: Float[AnyArray, "N P"]
+    posteriors: list[Posteriors]
+
+
 class RandomEffects(Marginal):
     """Each subject is solved at their own points, which with the classes are a solve's batch.
 
@@ -65,20 +72,16 @@ class RandomEffects(Marginal):
     quadratics: tuple[Quadratic, ...]
 
     @classmethod
-    def of(cls, population: Population, draws: int) -> Self:
+    def of(cls, population: Population, points: int) -> Self:
         """The objective in which every subject counts once, before its points are adapted."""
         groups, subjects = population.groups, len(population.shares.x)
+        rules = tuple(Rule.of(len(x.units), points) for x in groups)
         quadratics = (Quadratic.flat(subjects, len(x.classes), len(x.units)) for x in groups)
         counts = np.ones(subjects, population.settings.dtype)
         fields = population.space, counts, groups, population.shares, _panels(population)
-        return cls(*fields, (), tuple(quadratics)).with_draws(draws)
-
-    def with_draws(self, draws: int, seed: int = 0) -> Self:
-        """The same objective, with about this many points for each subject and class."""
-        found = self._with(rules=tuple(Rule.of(len(x.units), draws, seed) for x in self.groups))
-        for panel in self.panels:
-            size = 64 * found._work_of(panel)
-            memory.require(size, f"One subject at {draws:,} draws", "Lower draws=.")
+        found = cls(*fields, rules, tuple(quadratics))
+        for panel in found.panels:
+            memory.require(64 * found._work_of(panel), "One subject's solves", "Lower draws=.")
         return found
 
     def _integrands(self, params: Array, one: Panel) -> list[tuple[Array, Array]]:
@@ -96,52 +99,29 @@ class RandomEffects(Marginal):
             found.append((points, log_weights + terms.reshape(log_weights.shape)))
         return found
 
-    def _log_probability(self, params: Array, one: Panel) -> Float[Array, ""]:
-        by_class = [jax.nn.logsumexp(terms, -1) for _, terms in self._integrands(params, one)]
+    def _subject(self, params: Array, one: Panel) -> tuple[Float[Array, ""], list[Posteriors]]:
+        found = [_moments(*integrand) for integrand in self._integrands(params, one)]
         prior = self.shares._with(x=self.shares.x[one.subject][None]).log_priors(params)[0]
-        return jax.nn.logsumexp(prior + self.in_order(by_class))
+        return jax.nn.logsumexp(prior + self.in_order([x.log_likelihood for x in found])), found
 
-    def _over_subjects(self, function: Any, passes: int = 1) -> Any:
-        """`function` of each subject, which costs this many `passes` through their solves."""
+    def _over_subjects(self, function: Any) -> Any:
         found = []
         for panel in self.panels:
-            size = min(chunk_size(x.model, self._work_of(panel), passes) for x in self.groups)
+            size = min(chunk_size(x.model, self._work_of(panel), 1) for x in self.groups)
             found.append(in_chunks(function, panel, size))
+        if len(found) == 1:
+            return found[0]
         order = jnp.argsort(jnp.concatenate([panel.subject for panel in self.panels]))
-        return jax.tree.map(lambda *x: jnp.concatenate(x)[order] if len(x) > 1 else x[0], *found)
+        return jax.tree.map(lambda *x: jnp.concatenate(x)[order], *found)
 
     def log_probabilities(self, params: Float[Array, " P"]) -> Float[Array, " N"]:
-        return _with_scores(self, params)
+        return self._over_subjects(lambda one: self._subject(params, one)[0])
 
-    def scores(self, params: Float[Array, " P"]) -> tuple[Array, Float[Array, "N P"]]:
-        """Each subject's log-likelihood and its gradient, in one pass."""
-        return self._over_subjects(
-            lambda one: jax.value_and_grad(self._log_probability)(params, one)
-        )
-
-    def curvature(self, params: Float[Array, " P"], hessian: bool) -> Curvature:
-        def of_subject(one: Panel) -> tuple[Array, Array | None]:
-            def score(params: Array) -> Array:
-                return jax.grad(self._log_probability)(params, one)
-
-            if not hessian:
-                return score(params), None
-            directions = jnp.eye(len(params), dtype=params.dtype)
-            return jax.vmap(lambda x: jax.jvp(score, (params,), (x,)), out_axes=(None, 0))(
-                directions
-            )
-
-        scores, second = self._over_subjects(of_subject, len(params) if hessian else 1)
-        second = -(self.counts[:, None, None] * second).sum(0) if hessian else None
-        outer = gram(scores.T, self.counts)
-        gradient = (scores.T * self.counts).sum(1)
-        return Curvature(gradient, second, outer, outer, outer, jnp.diag(outer), scores.T)
-
-    def posteriors(self, params: np.ndarray) -> list[Posteriors]:
-        """For each group, in NumPy."""
-        arguments = cast((self, params), self.counts.dtype)
-        found = compiling.run(_posteriors, *arguments, work=self.work, repeated=True)
-        return jax.tree.map(lambda x: np.asarray(x, np.float64), found)
+    def evaluate(self, params: Float[Array, " P"]) -> Evaluation:
+        """All that a fit needs of each subject, in one pass."""
+        both = jax.value_and_grad(self._subject, has_aux=True)
+        (values, posteriors), scores = self._over_subjects(lambda one: both(params, one))
+        return Evaluation(values, scores, posteriors)
 
     def adapted(self, params: np.ndarray, posteriors: list[Posteriors]) -> Self:
         """The objective with its points on these posteriors, which were found at `params`."""
@@ -177,29 +157,12 @@ def _in_cell(
     return group.model.in_states(states).log_likelihood(counts, group.own(params, x, effects))
 
 
-@jax.custom_jvp
-def _with_scores(objective: RandomEffects, params: Array) -> Array:
-    """Reverse mode would solve each chunk twice, so the scores are found with the values."""
-    return objective._over_subjects(lambda one: objective._log_probability(params, one))
-
-
-@_with_scores.defjvp
-def _with_scores_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    values, scores = primals[0].scores(primals[1])
-    return values, (scores * tangents[1]).sum(1)
-
-
-def _posteriors(objective: RandomEffects, params: Array) -> list[Posteriors]:
-    def moments(points: Array, terms: Array) -> Posteriors:
-        weights = jax.nn.softmax(terms)[:, None]
-        first = (points * weights).sum(-1)
-        centred = points - first[..., None]
-        second = jnp.matmul(centred * weights, centred.mT, precision="highest")
-        return Posteriors(jax.nn.logsumexp(terms, -1), first, second)
-
-    return objective._over_subjects(
-        lambda one: [moments(*x) for x in objective._integrands(params, one)]
-    )
+def _moments(points: Float[Array, "C D R"], terms: Float[Array, "C R"]) -> Posteriors:
+    total = jax.nn.logsumexp(terms, -1)
+    weights = jnp.exp(terms - total[:, None])[:, None]
+    first = (points * weights).sum(-1)
+    centred = points - first[..., None]
+    return Posteriors(total, first, jnp.matmul(centred * weights, centred.mT, precision="highest"))
 
 
 def _panels(population: Population) -> tuple[Panel, ...]:

@@ -27,6 +27,11 @@ class Counterfactual(NamedTuple):
     model: RewardModel | None
     reward: Any
 
+    @property
+    def changes(self) -> bool:
+        """Whether anything is changed."""
+        return any(x is not None for x in (self.mdp, self.params or None, self.model, self.reward))
+
     def predicted(
         self, spec: Specification, condition: int, estimates: Mapping[str, Any], steps: int | None
     ) -> pd.DataFrame:

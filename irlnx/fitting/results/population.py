@@ -269,7 +269,7 @@ class PopulationResult(display.Summarised):
             for i, j in itertools.combinations(range(len(names)), 2)
             if abs(by_class[:, i] - by_class[:, j]).mean() < _ALIKE
         ]
-        if self.integration_error > estimation.ACCURATE:
+        if self.integration_error > estimation.allowed_error(self._population):
             notes.append(
                 f"The integral is rough: with more points the log-likelihood moves by "
                 f"{self.integration_error:.2g}. Raise draws= above {self._found.draws}."

@@ -1,0 +1,212 @@
+"""Maximising a likelihood that is an integral, with one compiled program for every step.
+
+The program takes a block of points, and gives each subject's log-likelihood, score and posterior.
+A finer integral is more blocks, the scores precondition L-BFGS, and the Hessian is from their
+differences. So nothing else has to be compiled.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from scipy import sparse
+
+from irlnx import compiling
+from irlnx.errors import ConvergenceError
+from irlnx.fitting.inference.curvature import Curvature
+from irlnx.fitting.inference.diagnosis import Diagnosis, Estimate
+from irlnx.fitting.optimise import lbfgs
+from irlnx.fitting.optimise.multistart import Optima
+from irlnx.fitting.optimise.search import Descent, begin, lbfgs_step
+from irlnx.fitting.options import Settings
+from irlnx.fitting.population.quadrature import Rule
+from irlnx.fitting.population.random_effects import Evaluation, Posteriors, RandomEffects
+from irlnx.progress import Report
+from irlnx.pytree import cast, member
+
+_SETTLED, _ADAPTATIONS, _ROUNDS = 0.05, 25, 12
+"""Points are moved until the log-likelihood changes by less than this, at most so many times at
+one set of parameters, and at most at so many sets."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Integral:
+    """An objective, with as many points as are wanted.
+
+    Attributes:
+        objective: It has one block of points.
+        draws: About how many points there are in all.
+        temperature: How much maxima are smoothed, if they are.
+        settings: The fit's.
+        report: Takes reports of progress.
+    """
+
+    objective: RandomEffects
+    draws: int
+    temperature: float | None
+    settings: Settings
+    report: Report
+
+    def replace(self, **changes: Any) -> "Integral":
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)
+
+    def at(self, params: np.ndarray) -> Evaluation:
+        """The evaluation with all the points, in NumPy."""
+        objective = self.objective
+        if self.temperature is not None:
+            objective = objective.smoothed(np.array(self.temperature))
+        rules = [Rule.of(len(x.units), self.draws) for x in objective.groups]
+        sizes = [len(x.log_weights) for x in objective.rules]
+        pairs = list(zip(rules, sizes, strict=True))
+        objective, params = cast((objective, params), self.settings.dtype)
+        # The program runs briefly for its size, so it does not repay XLA's slower code generator.
+        effort: Any = {"work": min(objective.work, compiling.MEDIUM), "repeated": True}
+        blocks = []
+        for i in range(max(-(-len(rule.log_weights) // size) for rule, size in pairs)):
+            block = cast(tuple(rule.block(i, size) for rule, size in pairs), self.settings.dtype)
+            found = compiling.run(_evaluate, objective._with(rules=block), params, **effort)
+            blocks.append(jax.device_get(found))
+        with np.errstate(invalid="ignore"):
+            return _summed(jax.tree.map(lambda *x: np.stack(x, dtype=np.float64), *blocks))
+
+    def total(self, found: Evaluation) -> float:
+        """The log-likelihood of the subjects who count."""
+        return float(self.objective.counts @ found.values)
+
+    def adapted(self, params: np.ndarray) -> tuple["Integral", Evaluation]:
+        """The integral with its points on the posteriors at `params`, and its evaluation there."""
+        now, found = self, self.at(params)
+        for _ in range(_ADAPTATIONS):
+            if not (np.isfinite(found.values).all() and np.isfinite(found.scores).all()):
+                raise ConvergenceError(
+                    "A subject's likelihood is not finite at a value that their random effects "
+                    "can take. Check that irlnx.solve works over the range of those parameters."
+                )
+            now, before = (
+                now.replace(objective=now.objective.adapted(params, found.posteriors)),
+                found,
+            )
+            found = now.at(params)
+            if np.sqrt(np.mean((found.values - before.values) ** 2)) < _SETTLED / 2:
+                break
+        return now, found
+
+    def settled(self, params: np.ndarray) -> tuple[float, np.ndarray, "Integral"]:
+        """Place the points and climb, in turns. It gives the log-likelihood, where, and how."""
+        now = self
+        for _ in range(_ROUNDS):
+            now, found = now.adapted(params)
+            _, params, end = now.climbed(params, found, _SETTLED / 5)
+            if now.total(end) - now.total(found) < 10 * _SETTLED:
+                break
+        return now.total(end), params, now
+
+    def climbed(
+        self, params: np.ndarray, found: Evaluation, negligible: float
+    ) -> tuple[Descent, np.ndarray, Evaluation]:
+        """L-BFGS from `params`, where it was `found` so, until it expects a `negligible` gain.
+
+        It runs in coordinates in which the scores have unit covariance, as if its first step were
+        that of Berndt, Hall, Hall and Hausman (1974). The descent is given in the space's own.
+        """
+        space, counts = self.objective.space, self.objective.counts
+        origin = space.unconstrain(params)
+
+        def scores(position: np.ndarray, found: Evaluation) -> np.ndarray:
+            return found.scores * space.constrain(position + 1e-30j).imag * 1e30
+
+        first = scores(origin, found)
+        reach = np.where(
+            np.isfinite(space.low) | np.isfinite(space.high), 1, np.fmax(abs(origin), 1)
+        )
+        information = (first.T * counts) @ first + np.diag(reach**-2.0)
+        axes = np.linalg.inv(np.linalg.cholesky(information)).T
+        zero = np.zeros((1, len(origin)))
+        descent, end = begin(zero, lbfgs.empty(zero), zero + 1), (origin, found)
+        with np.errstate(all="ignore"):
+            while not descent.stalled[0] and descent.steps[0] < self.settings.max_steps:
+                position = origin + axes @ descent.trial[0]
+                if not np.allclose(values := space.constrain(position), params, 1e-12, 0):
+                    found, params = self.at(values), values
+                loss, slope = -self.total(found), -counts @ scores(position, found) @ axes
+                descent = lbfgs_step(descent, np.array([loss]), slope[None])
+                end = (position, found) if descent.loss[0] == loss else end
+                self.report(f"Integrating: step {descent.steps[0]}, {-descent.loss[0]:.3f}", None)
+                if (
+                    np.sum(descent.gradient**2) / 2 < negligible
+                    or descent.gain[0] < negligible / 100
+                ):
+                    break
+        position, found = end
+        mean = {"loss": -self.total(found), "gradient": -counts @ scores(position, found)}
+        mean = {name: np.asarray(x / counts.sum()) for name, x in mean.items()}
+        descent = member(descent, 0)._replace(position=position, unit=abs(np.diag(axes)), **mean)
+        return descent, np.clip(space.constrain(position), space.low, space.high), found
+
+    def estimate(self, params: np.ndarray, hessian_draws: int) -> tuple[Estimate, Evaluation]:
+        """The optimum near `params`, with errors from a Hessian that has only so many points."""
+        exact = self.temperature is None and max(len(x.units) for x in self.objective.groups) < 3
+        precise = exact and self.settings.dtype == np.float64
+        descent, params, found = self.climbed(params, self.at(params), 1e-11 if precise else 1e-4)
+        curve, clusters, kind = None, None, self.settings.covariance
+        if kind is not None:
+            outer = (found.scores.T * self.objective.counts) @ found.scores
+            rough = self.replace(draws=min(self.draws, hessian_draws))
+            hessian = None if kind == "opg" else rough._hessian(params, np.diag(outer))
+            gradient = self.objective.counts @ found.scores
+            curve = Curvature(
+                gradient, hessian, outer, outer, outer, np.diag(outer), found.scores.T
+            )
+        if kind == "cluster":
+            clusters = sparse.eye_array(len(found.values), format="csr")
+        optima = Optima(
+            descent, member(descent, None), np.ones(len(params)), np.zeros(len(params), bool)
+        )
+        # A gain that L-BFGS was told to leave must not count against it.
+        tolerance = max(self.settings.tolerance, 0.02 / self.objective.counts.sum())
+        settings = self.settings._replace(restarts=0, optimizer=None, tolerance=tolerance)
+        return Diagnosis(settings, self.objective, optima, curve, clusters).estimate(), found
+
+    def _hessian(self, params: np.ndarray, information: np.ndarray) -> np.ndarray:
+        """Minus the Hessian, by differences of the gradient. Wide ones smooth over any ripples."""
+        space, counts = self.objective.space, self.objective.counts
+        narrow = self.temperature is None and self.settings.dtype == np.float64
+        size = np.where(space.open_low, params - space.low, np.maximum(abs(params), space.scale))
+        steps = (1e-5 if narrow else 0.5) * np.minimum(1 / np.sqrt(information + 1e-300), size)
+        here, rows = counts @ self.at(params).scores, np.zeros((len(params), len(params)))
+        for i in np.flatnonzero(space.estimated & ~space.at_bound(params, self.settings.margin)):
+            self.report(f"Standard errors: {i} of {len(params)}", i / len(params))
+            room = np.array([space.high[i] - params[i], params[i] - space.low[i]]) / 2
+            ahead, behind = np.minimum(steps[i], room)
+            moves = np.eye(1, len(params), i)[0] * [[ahead], [-behind]]
+            if narrow:
+                move = moves[int(behind > ahead)]
+                rows[i] = (here - counts @ self.at(params + move).scores) / move[i]
+            else:
+                after, before = (counts @ self.at(params + move).scores for move in moves)
+                rows[i] = (before - after) / (ahead + behind)
+        return (rows + rows.T) / 2
+
+
+def _evaluate(objective: RandomEffects, params: Any) -> Evaluation:
+    return objective.evaluate(params)
+
+
+def _summed(blocks: Evaluation) -> Evaluation:
+    """The sum of the blocks that are stacked along a first axis."""
+
+    def shares(logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        total = np.logaddexp.reduce(logs)
+        return total, np.exp(logs - total)[..., None]
+
+    def mixed(parts: Posteriors) -> Posteriors:
+        total, share = shares(parts.log_likelihood)
+        first = (share * parts.first).sum(0)
+        gaps = parts.first - first
+        second = parts.second + gaps[..., None] * gaps[..., None, :]
+        return Posteriors(total, first, (share[..., None] * second).sum(0))
+
+    values, share = shares(blocks.values)
+    return Evaluation(values, (share * blocks.scores).sum(0), list(map(mixed, blocks.posteriors)))
