@@ -19,7 +19,7 @@ plugins:
             extensions: [docs/constructors.py]
             merge_init_into_class: true
             filters: ["!^_"]
-            inherited_members: [summary]
+            inherited_members: [summary, what_if, welfare, willingness_to_pay]
             members_order: source
             separate_signature: true
             show_bases: false
@@ -32,6 +32,10 @@ nav:
       - aggregators.md
       - fitting.md
       - inference.md
+      - choices.md
+      - populations.md
+      - counterfactuals.md
+      - reporting.md
       - ambiguity.md
       - learning.md
       - configs.md

@@ -1,4 +1,4 @@
-"""All that a config asks of one data set: the fit, its intervals, its rivals and its what-ifs."""
+"""All that a config asks of one data set: the fit, its intervals, rivals, populations, what-ifs."""
 
 import dataclasses
 from typing import Any
@@ -7,11 +7,15 @@ import pandas as pd
 
 from irlnx import rewards
 from irlnx.discounts import Discount
-from irlnx.errors import InputError
+from irlnx.errors import InputError, check_count
 from irlnx.experiments import build, schema
-from irlnx.fitting import Comparison, FitBatch, FitResult, compare, fit, fit_many
+from irlnx.fitting import Comparison, FitBatch, FitResult, PopulationResult, compare, fit, fit_many
+from irlnx.fitting.population.specification import MOST_CLASSES, Population
+from irlnx.fitting.population.verb import fit_checked, population_of
 from irlnx.fitting.results.counterfactuals import Counterfactual
+from irlnx.fitting.results.welfare import without
 from irlnx.fitting.specification import Condition, Specification
+from irlnx.plots.discounts import delays_of
 
 _MOST_REFITTED = 30
 """With more parameters than this, no interval is found by refitting unless that is asked for."""
@@ -27,6 +31,18 @@ class Analysis:
     comparison: Comparison | None
     subjects: FitBatch | None
     what_if: dict[str, pd.DataFrame]
+    welfare: pd.DataFrame | None
+    subject_intervals: pd.DataFrame | None
+    subject_models: pd.DataFrame | None
+    populations: dict[str, PopulationResult]
+    tests: pd.DataFrame | None
+
+    @property
+    def fits(self) -> dict[str, Any]:
+        """Every fit of all the data, by name."""
+        return (
+            self.comparison.fits if self.comparison else {"pooled": self.result}
+        ) | self.populations
 
     def summary(self) -> str:
         """All of it as text."""
@@ -41,7 +57,18 @@ class Analysis:
             parts.append(
                 f"{done.sum():,} of {len(done):,} subjects' fits converged: see subjects.csv."
             )
+        parts += [f"Population: {name}\n{fit.summary()}" for name, fit in self.populations.items()]
+        for title, table in self.small_tables().items():
+            parts.append(f"{title}\n{table.to_string(float_format='{:.5g}'.format)}")
         return "\n\n".join(parts)
+
+    def small_tables(self) -> dict[str, pd.DataFrame]:
+        """Tests, welfare and the count of each subject's best model, by title."""
+        tables = {"Likelihood-ratio tests": self.tests, "Welfare": self.welfare}
+        if self.subject_models is not None:
+            best = self.subject_models["best"].value_counts().rename("subjects")
+            tables["Best model for each subject, by BIC"] = best.to_frame()
+        return {title: table for title, table in tables.items() if table is not None}
 
 
 def analyse(config: schema.Config, study: build.Study) -> Analysis:
@@ -54,6 +81,10 @@ def analyse(config: schema.Config, study: build.Study) -> Analysis:
     if (config.fit.intervals, config.fit.covariance) == ("wald", "none"):
         raise InputError("fit.intervals = 'wald' needs standard errors. Choose a fit.covariance.")
     options["seed"] = config.seed
+    populations = {
+        name: _population(name, x, config, study, options)
+        for name, x in (config.populations or {}).items()
+    }
     if (section := config.compare) is None:
         result = fit(*data, study.agent, learn=learn, **options)
     else:
@@ -64,16 +95,106 @@ def analyse(config: schema.Config, study: build.Study) -> Analysis:
             for name, x in section.rivals.items()
         }
         learnt = {section.name: learn} | {name: x.learn for name, x in section.rivals.items()}
+        models = {section.name: study.model} | {
+            name: build.build_model(x.reward, study.world, [agents[name]])[1]
+            if x.reward
+            else study.model
+            for name, x in section.rivals.items()
+        }
         comparison = compare(
-            *data, agents, learn=learnt, folds=section.folds or None, by=section.by, **options
+            *data[:2],
+            models,
+            agents,
+            learn=learnt,
+            folds=section.folds or None,
+            by=section.by,
+            **options,
         )
         result = comparison.fits.get(section.name) or fit(
             *data, study.agent, learn=learn, **options
         )
+    by_subject: list[Any] = [None, None]
     if config.fit.per_subject:
-        subjects = fit_many(*data, study.agent, learn=learn, **options)
-    what_if = {name: result.what_if(**change) for name, change in changes.items()}
-    return Analysis(result, *_uncertainty(result, config.fit), comparison, subjects, what_if)
+        # Clusters are the pooled fit's subjects. Within one of them there are none.
+        own = options | ({"covariance": "hessian"} if options["covariance"] == "cluster" else {})
+        subjects = fit_many(*data, study.agent, learn=learn, **own)
+        if config.fit.intervals != "none" and own["covariance"] is not None:
+            by_subject[0] = subjects.intervals(
+                "profile" if config.fit.intervals == "profile" else "wald"
+            )
+        by_subject[1] = comparison and comparison.by_subject()
+    method = _method_for_changes(result, config.fit)
+    what_if = {name: result.what_if(**change, intervals=method) for name, change in changes.items()}
+    fits = {name: fit_checked(population, None) for name, population in populations.items()}
+    tests = {
+        k: x.likelihood_ratios() for k, x in fits.items() if x.converged and populations[k].designs
+    }
+    return Analysis(
+        result,
+        *_uncertainty(result, config.fit),
+        comparison,
+        subjects,
+        what_if,
+        _welfare(result, config, changes, method),
+        *by_subject,
+        fits,
+        pd.concat(tests, names=["population"]) if tests else None,
+    )
+
+
+def _population(
+    name: str,
+    section: schema.PopulationSection,
+    config: schema.Config,
+    study: build.Study,
+    options: Any,
+) -> Population:
+    """A `[populations]` entry, checked. Its covariates are by default columns of the data."""
+    key, keywords = f"populations.{name}", section.model_dump(exclude={"classes"})
+    if name in (
+        ["pooled"] if config.compare is None else [config.compare.name, *config.compare.rivals]
+    ):
+        raise InputError(f"{key} has the name of another fit. Rename one.")
+    agent: Any = study.agent
+    learn: Any = config.fit.learn
+    if isinstance(section.classes, int):
+        count = check_count(f"{key}.classes", section.classes, 2, MOST_CLASSES)
+        agent = {str(i + 1): agent for i in range(count)}
+    elif section.classes:
+        agent = {k: build.build_agent(f"{key}.classes.{k}", x) for k, x in section.classes.items()}
+        learn = {k: x.learn for k, x in section.classes.items()}
+    if section.covariates and section.subjects is None and section.trials is None:
+        if study.mdp.delays is not None and config.data is None and config.simulate is None:
+            keywords["trials"] = study.world.table
+        else:
+            raise InputError(
+                f"{key}.covariates needs a file of them, as {key}.subjects or .trials."
+            )
+    try:
+        return population_of(study.mdp, study.demos, study.model, agent, learn, options, **keywords)
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
+
+
+def _method_for_changes(result: FitResult, section: schema.Fit) -> Any:
+    """How what-ifs get their intervals, or False if they can have none."""
+    known = result.table["status"].isin(["ok", "at bound"]).all() and result.covariance is not None
+    known &= result.table["stderr"][result.table["status"] == "ok"].notna().all()
+    if section.intervals == "none" or not known or len(result.table) > _MOST_REFITTED:
+        return False
+    return "bootstrap" if section.intervals == "bootstrap" else "wald"
+
+
+def _welfare(result: FitResult, config: schema.Config, changes: Any, method: Any) -> Any:
+    """If it is asked for, that of each what-if; and what each commitment is worth."""
+    options = (config.welfare or schema.Welfare()).model_dump() | {"intervals": method}
+    tables = {} if config.welfare is None or changes else {"": result.welfare(**options)}
+    for name, section in config.what_if.items():
+        if section.removed is not None:
+            tables[name] = result.willingness_to_pay(section.removed, **options)
+        elif config.welfare is not None:
+            tables[name] = result.welfare(**changes[name], **options)
+    return pd.concat(tables, names=["scenario", "quantity"]) if tables else None
 
 
 def _uncertainty(result: FitResult, section: schema.Fit) -> tuple[Any, Any]:
@@ -86,7 +207,7 @@ def _uncertainty(result: FitResult, section: schema.Fit) -> tuple[Any, Any]:
         return None, None
     intervals, band = result.intervals(method, draws=section.draws), None
     if isinstance(result.agent.discount, Discount):
-        steps = min(result.mdp.horizon or result.mdp.depth or 30, 30)
+        steps = delays_of(result.mdp, result.demos, result.agent.discount)
         band = result.discount_band(steps, method, draws=section.draws)
     return intervals, band
 
@@ -99,11 +220,15 @@ def _change(name: str, section: schema.WhatIf, config: schema.Config, study: bui
         mdp = mdp.from_table(
             section.transitions, terminal, None, mdp.initial, mdp.horizon, **labels
         )
+    if section.removed is not None:
+        if section.model_fields_set != {"removed"}:
+            raise InputError(f"what_if.{name}.removed is a scenario by itself. Split it in two.")
+        mdp = without(mdp, section.removed)
     if section.horizon is not None:
         mdp = mdp.with_horizon(section.horizon)
     model, features = None, section.features or config.reward.features
     if isinstance(study.model, rewards.Linear) and features is not None:
-        model = rewards.Linear.from_table(features, mdp, study.model.names)
+        model = type(study.model).from_table(features, mdp, study.model.names)
     elif section.features is not None:
         raise InputError(f"what_if.{name}.features needs reward.model = 'linear'.")
     change = Counterfactual(mdp, section.params, model, None)

@@ -9,6 +9,7 @@ import pydantic
 
 from irlnx import datasets, discounts, envs, rewards
 from irlnx.aggregators import Aggregator
+from irlnx.datasets.payments import read_choices
 from irlnx.errors import InputError, check_choice
 from irlnx.experiments import schema
 from irlnx.experiments.formulas import parse_aggregator
@@ -26,6 +27,8 @@ _DISCOUNTS = {
     "hyperbolic": discounts.Hyperbolic,
     "quasi_hyperbolic": discounts.QuasiHyperbolic,
     "generalized_hyperbolic": discounts.GeneralizedHyperbolic,
+    "constant_sensitivity": discounts.ConstantSensitivity,
+    "rachlin": discounts.Rachlin,
     "bounded": discounts.Bounded,
     "vector": discounts.Vector,
 }
@@ -43,7 +46,10 @@ class Truth:
 
 @dataclasses.dataclass(frozen=True)
 class Study:
-    """Everything that one fit needs, and the pairs that an estimated world has not seen."""
+    """Everything that one fit needs, and the pairs that an estimated world has not seen.
+
+    `world` is what the config's `[world]` gave, with any features and table of its own.
+    """
 
     mdp: MDP
     demos: Demonstrations
@@ -51,6 +57,7 @@ class Study:
     agent: Agent
     truth: Truth | None
     unseen: Any = None
+    world: Any = None
 
 
 def call(key: str, function: Callable[..., Any], arguments: Mapping[str, Any], *first: Any) -> Any:
@@ -69,6 +76,8 @@ def build_world(key: str, section: schema.World) -> MDP | envs.Task | datasets.D
     arguments = dict(section.model_extra or {})
     if section.estimate:
         raise InputError(f"{key}.estimate is for a fit, with [data] to estimate the world from.")
+    if section.choices is not None:
+        return call(key, read_choices, arguments, section.choices)
     if section.name is None:
         return call(key, MDP.from_table, arguments, section.transitions)
     check_choice(f"{key}.name", section.name, _WORLDS)
@@ -89,7 +98,7 @@ def build_world(key: str, section: schema.World) -> MDP | envs.Task | datasets.D
 
 def build_agent(key: str, section: schema.AgentSection) -> Agent:
     """The agent under a config key."""
-    options = section.model_dump(exclude={"discount", "aggregator", "learn"})
+    options = section.model_dump(exclude={"discount", "aggregator", "learn", "reward"})
     if section.aggregator is not None and section.discount is None:
         return Agent(parse_aggregator(f"{key}.aggregator", section.aggregator), **options)
     if section.aggregator is not None or (named := section.discount) is None:
@@ -143,7 +152,7 @@ def build_study(config: schema.Config) -> Study:
         sizes = config.simulate.model_dump(include={"episodes", "steps"})
         demos = simulate(config.seed, mdp, truth.reward, truth.agent, **sizes)
     elif estimated is not None:
-        return Study(mdp, estimated.demos, model, agent, None, estimated.unseen)
+        return Study(mdp, estimated.demos, model, agent, None, estimated.unseen, world)
     elif config.data is not None:
         columns = config.data.model_dump(exclude={"decisions"})
         demos = Demonstrations.from_table(config.data.decisions, mdp, **columns)
@@ -151,7 +160,7 @@ def build_study(config: schema.Config) -> Study:
         demos = world.demos
     else:
         raise InputError("There are no data. Add [data] with decisions = 'FILE', or [simulate].")
-    return Study(mdp, demos, model, agent, truth)
+    return Study(mdp, demos, model, agent, truth, None, world)
 
 
 def build_model(
@@ -165,7 +174,8 @@ def build_model(
     names = section.names or every.names
     for name in names:
         check_choice("feature in reward.names", name, every.names)
-    chosen = rewards.Linear(every.features[..., [every.names.index(n) for n in names]], names)
+    kind = rewards.Power if section.model == "power" else rewards.Linear
+    chosen = kind(every.features[..., [every.names.index(n) for n in names]], names)
     return mdp, chosen._with(_mdp=every._mdp)
 
 

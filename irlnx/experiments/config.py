@@ -13,7 +13,16 @@ from irlnx.errors import InputError, choices
 Tree = dict[str, Any]
 Schema = TypeVar("Schema", bound=BaseModel)
 
-_PATHS = {"transitions", "folder", "decisions", "features", "prices"}
+_PATHS = {
+    "transitions",
+    "folder",
+    "decisions",
+    "features",
+    "prices",
+    "choices",
+    "subjects",
+    "trials",
+}
 """Keys whose text is a path: from the config's folder in the file, and from here in `--set`."""
 
 

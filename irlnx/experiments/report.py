@@ -1,8 +1,5 @@
 """A sweep's table as text, and as one HTML file that needs nothing else."""
 
-import base64
-import html
-import json
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +7,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from irlnx import plots
-from irlnx.experiments.folder import header
+from irlnx.experiments import pages
 from irlnx.experiments.schema import Plot, SweepConfig
-from irlnx.io.files import write_text
 
 _GROUPS = ["world", "true_agent", "assumed_agent", "episodes"]
 _SHOWN = [
@@ -30,13 +26,6 @@ _SHOWN = [
 _PICKED = "Seeds in which each assumed agent has the best held-out likelihood; ties are shared"
 _TIE = 1e-7
 """Log-likelihoods per decision this close differ only by where the optimiser stopped."""
-
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 72em; margin: 2em auto; padding: 0 1em }
-table { border-collapse: collapse; display: block; overflow-x: auto }
-th, td { border: 0; border-bottom: 1px solid #ddd; padding: .2em .7em; text-align: right }
-img { width: 34em; max-width: 100% }
-"""
 
 
 def medians(table: pd.DataFrame) -> pd.DataFrame:
@@ -74,19 +63,14 @@ def write(place: Path, config: SweepConfig, table: pd.DataFrame) -> None:
     """Write each plot as a PNG, and `report.html` with them inside it."""
     images = []
     for number, plot in enumerate(config.plots or [_default_plot(table)], 1):
-        figure = Figure(figsize=(6.4, 4.4))
-        figure.subplots_adjust(0.14, 0.12, 0.97, 0.92)
+        figure = Figure(figsize=(6.4, 4.4), layout="constrained")
         plots.sweep(table, plot.x, plot.y, by=plot.by, log=plot.log, ax=figure.subplots())
         figure.savefig(place / f"plot{number}.png", dpi=110)
-        data = base64.b64encode((place / f"plot{number}.png").read_bytes()).decode()
-        text = html.escape(f"{', '.join(np.atleast_1d(plot.y))} against {plot.x}")
-        images.append(f'<img alt="{text}" src="data:image/png;base64,{data}">')
-    title, causes = html.escape(config.title), _causes(table)
-    picked = confusion(table)
-    setup = header() | {"config": config.model_dump(mode="json", exclude_none=True)}
+        text = f"{', '.join(np.atleast_1d(plot.y))} against {plot.x}"
+        images.append(pages.image(place / f"plot{number}.png", text))
+    picked, causes = confusion(table), _causes(table)
     parts = [
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>',
-        f"<style>{_STYLE}</style><h1>{title}</h1><p>{_headline(table)}</p>",
+        f"<p>{_headline(table)}</p>",
         *images,
         f"<h2>{_PICKED}</h2>{picked.to_html(border=0)}" if picked is not None else "",
         "<h2>Medians over seeds</h2>",
@@ -94,11 +78,8 @@ def write(place: Path, config: SweepConfig, table: pd.DataFrame) -> None:
         "<h2>Cells that failed or did not converge</h2>" + causes.to_frame().to_html(border=0)
         if len(causes)
         else "",
-        "<details><summary>Config and versions</summary>",
-        f"<pre>{html.escape(json.dumps(setup, indent=2, ensure_ascii=False))}</pre>",
-        "</details></html>",
     ]
-    write_text(place / "report.html", "\n".join(parts))
+    pages.write(place, config.title, parts, config)
 
 
 def _labelled(table: pd.DataFrame) -> pd.DataFrame:

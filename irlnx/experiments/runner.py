@@ -29,7 +29,7 @@ def run(
     """What `irlnx run` does.
 
     It returns a table for `[sweep]`, `[paths]` or `[train]`. Otherwise it returns each case's fit
-    by name, or a single one under `""`.
+    by name, or a single one under `""`; and each population's under `"case/name"` or `"name"`.
 
     Args:
         config: A TOML file, or the name of a shipped one such as `"quickstart"`.
@@ -67,13 +67,16 @@ def _run(trees: dict[str, Tree], out: folder.Folder) -> dict[str, FitResult] | p
     analyses = {name: analyse(configs[name], study) for name, study in studies.items()}
     records = [_record(name, configs[name], studies[name], analyses[name]) for name in configs]
     with out.staged({"fits": records}) as draft:
-        write_text(draft / "summary.txt", _summary(analyses) + "\n")
+        write_text(draft / "summary.txt", _summary(analyses, studies) + "\n")
         for name, place in places.items():
             outputs.write_tables(draft / place, analyses[name], studies[name].truth)
-            outputs.write_plots(draft / place, analyses[name], studies[name].truth)
+            outputs.write_report(draft / place, analyses[name], studies[name], configs[name])
             if studies[name].unseen is not None:
                 write_csv(draft / place / "unseen.csv", studies[name].unseen)
-    return {name: found.result for name, found in analyses.items()}
+    fits: dict[str, Any] = {name: found.result for name, found in analyses.items()}
+    for case, found in analyses.items():
+        fits |= {f"{case}/{name}".removeprefix("/"): x for name, x in found.populations.items()}
+    return fits
 
 
 def _run_training(config: TrainConfig, out: folder.Folder) -> pd.DataFrame:
@@ -82,12 +85,15 @@ def _run_training(config: TrainConfig, out: folder.Folder) -> pd.DataFrame:
     return run_training(config, out)
 
 
-def _summary(analyses: dict[str, Analysis]) -> str:
+def _summary(analyses: dict[str, Analysis], studies: dict[str, Study]) -> str:
     """Every case's summary, under its name."""
-    return "\n\n".join(
-        (f"{name}\n{'=' * len(name)}\n" if name else "") + found.summary()
-        for name, found in analyses.items()
-    )
+    parts = []
+    for name, found in analyses.items():
+        skipped = getattr(studies[name].world, "unanswered", 0)
+        heading = f"{name}\n{'=' * len(name)}\n" * bool(name)
+        heading += f"Unanswered      {skipped:,} trials, which were skipped\n" * bool(skipped)
+        parts.append(heading + found.summary())
+    return "\n\n".join(parts)
 
 
 def _record(name: str, config: Config, study: Study, found: Analysis) -> dict[str, Any]:
@@ -97,6 +103,11 @@ def _record(name: str, config: Config, study: Study, found: Analysis) -> dict[st
         | {field: getattr(found.result, field) for field in fields}
         | {"intervals": None if found.intervals is None else found.intervals.to_dict("index")}
         | {"comparison": found.comparison and found.comparison.table.to_dict("index")}
+        | {
+            "populations": {
+                k: {x: getattr(fit, x) for x in fields[:5]} for k, fit in found.populations.items()
+            }
+        }
         | {"truth": study.truth and study.truth.params}
         | {"config": config.model_dump(mode="json", exclude_none=True)}
     )

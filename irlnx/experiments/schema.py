@@ -20,7 +20,7 @@ class Call(Section):
 
 
 class World(Section):
-    """A built-in world by `name`, a table of `transitions`, or one to `estimate` from the data.
+    """A built-in world by `name`, a table of `transitions` or `choices`, or one to `estimate`.
 
     The other keys are arguments.
     """
@@ -28,12 +28,19 @@ class World(Section):
     model_config = ConfigDict(extra="allow")
     name: str | None = None
     transitions: Path | None = None
+    choices: Path | None = None
     estimate: bool | None = None
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        if (self.name is not None) + (self.transitions is not None) + bool(self.estimate) != 1:
-            raise ValueError("give either name or transitions, or estimate = true")
+        if (
+            sum(
+                x is not None
+                for x in (self.name, self.transitions, self.choices, self.estimate or None)
+            )
+            != 1
+        ):
+            raise ValueError("give either name or transitions or choices, or estimate = true")
         return self
 
 
@@ -50,6 +57,7 @@ class AgentSection(Section):
     backup: str = "max"
     rescale: bool = True
     belief: dict[str, float | list[float]] | None = None
+    lapse: float | None = None
 
 
 class AssumedAgent(AgentSection):
@@ -76,7 +84,7 @@ class Simulate(Section):
 
 
 class Reward(Section):
-    model: Literal["linear", "tabular"] = "linear"
+    model: Literal["linear", "power", "tabular"] = "linear"
     features: Path | None = None
     names: list[str] | None = None
     per: Literal["state_action", "state", "next_state"] = "state_action"
@@ -100,8 +108,12 @@ class Fit(Section):
     per_subject: bool = False
 
 
+class Rival(AssumedAgent):
+    reward: Reward | None = None
+
+
 class Compare(Section):
-    rivals: dict[str, AssumedAgent] = Field(min_length=1)
+    rivals: dict[str, Rival] = Field(min_length=1)
     name: str = "agent"
     folds: int = 5
     by: Literal["subject", "episode"] | None = None
@@ -112,6 +124,25 @@ class WhatIf(Section):
     transitions: Path | None = None
     features: Path | None = None
     horizon: PositiveInt | None = None
+    removed: list[str | int | tuple[str | int, str | int]] | None = None
+
+
+class Welfare(Section):
+    preferences: Literal["first", "long_run"] = "first"
+    surplus: bool = False
+    money: str | None = None
+
+
+class PopulationSection(Section):
+    classes: int | dict[str, AssumedAgent] | None = None
+    varying: list[str] = []
+    correlated: bool = False
+    covariates: dict[str, str] = {}
+    subjects: Path | None = None
+    trials: Path | None = None
+    shared: list[str] = []
+    positive: list[str] = []
+    draws: int | None = None
 
 
 class Config(Section):
@@ -126,6 +157,9 @@ class Config(Section):
     fit: Fit = Fit()
     compare: Compare | None = None
     what_if: dict[str, WhatIf] = {}
+    welfare: Welfare | None = None
+    populations: dict[str, PopulationSection] | None = None
+    title: str | None = None
 
 
 class PathsConfig(Section):

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.colors import CenteredNorm
+from matplotlib.colors import CenteredNorm, ListedColormap, to_rgba_array
 
 from irlnx.errors import InputError
 from irlnx.model import MDP
@@ -18,11 +19,23 @@ from irlnx.model.checks import as_numbers, check_shape
 from irlnx.planning.arguments import as_policy
 from irlnx.plots.style import canvas, literal
 
-_INK = "0.15"
+_INK, _WALL = "0.1", "0.35"
+
+_COLOURS = ListedColormap(colormaps["RdBu"](np.linspace(0.18, 0.82, 255)))
+"""Its ends are pale enough for arrows and numbers to show."""
+
+_RARE = 0.02
+"""A move less likely than this has no arrow."""
 
 
 def reward_map(
-    mdp: MDP, reward: Any, *, positions: Any = None, title: str = "", ax: Axes | None = None
+    mdp: MDP,
+    reward: Any,
+    *,
+    positions: Any = None,
+    limit: float | None = None,
+    title: str = "",
+    ax: Axes | None = None,
 ) -> Axes:
     """Each state in the colour of the mean reward of the actions that most likely move into it.
 
@@ -30,26 +43,28 @@ def reward_map(
         mdp: The world.
         reward: An array [..., S, A], or a `TransitionReward`.
         positions: Each state's x and y, [S, 2]. By default its label is read as `"row,column"`.
+        limit: The colours run from -limit to limit. Give panels the same, and they share a scale.
         title: The plot's title.
         ax: The axes to draw on; by default new ones.
     """
     reward, (x, y) = np.asarray(mdp._aligned(reward)), _places(mdp, positions)
     check_shape("The reward", reward, mdp.available.shape, "[S, A]")
+    if limit is not None and not 0 < limit < np.inf:
+        raise InputError(f"limit is {limit}; it must be a size of reward, above 0.")
     likeliest = _likeliest(mdp)
     moves = mdp.available & (likeliest != np.arange(mdp.n_states)[:, None])
     pays = pd.Series(reward[moves]).groupby(likeliest[moves]).mean()
-    ax = canvas(ax, title=literal([title])[0])
-    ax.set_axis_off()
-    colours: Any = {"cmap": "RdBu", "norm": CenteredNorm(0, 1.6 * (pays.abs().max() or 1))}
+    ax = _floor(ax, x, y, positions is None, title)
+    colours: Any = {"cmap": _COLOURS, "norm": CenteredNorm(0, limit or pays.abs().max() or 1)}
     if positions is None:
         cells = np.full((y.max() + 1, x.max() + 1), np.nan)
         cells[y[pays.index], x[pays.index]] = pays
         drawn: Any = ax.imshow(cells, **colours)
     else:
         drawn = ax.scatter(x[pays.index], y[pays.index], 70, pays, edgecolors="0.7", **colours)
-    if positions is None and mdp.n_states <= 100:
+    if positions is None and max(x.max(), y.max()) < 8:
         for state, value in pays.items():
-            ax.text(x[state] - 0.44, y[state] - 0.44, f"{value:.3g}", va="top")
+            ax.text(x[state] - 0.46, y[state] - 0.46, f"{value:.3g}", va="top", fontsize="small")
     else:
         ax.figure.colorbar(drawn, ax=ax, label="reward on entering", shrink=0.8)
     return ax
@@ -62,10 +77,11 @@ def policy_map(
     *,
     time: int = 0,
     positions: Any = None,
+    limit: float | None = None,
     title: str = "",
     ax: Axes | None = None,
 ) -> Axes:
-    """An arrow for each action, towards where it most likely leads and as long as it is likely.
+    """An arrow for each action, towards where it most likely leads, longer and darker if likelier.
 
     A dot stands for staying put. With `reward`, the arrows lie over its map.
 
@@ -75,26 +91,55 @@ def policy_map(
         reward: The reward to colour the map by, if any.
         time: Which time of the policy to draw.
         positions: Each state's x and y, [S, 2]. By default its label is read as `"row,column"`.
+        limit: As for `reward_map`.
         title: The plot's title.
         ax: The axes to draw on; by default new ones.
     """
     table, (x, y) = np.asarray(as_policy(mdp, policy)), _places(mdp, positions)
     if reward is not None:
-        ax = reward_map(mdp, reward, positions=positions, title=title, ax=ax)
+        ax = reward_map(mdp, reward, positions=positions, limit=limit, title=title, ax=ax)
     else:
-        ax = canvas(ax, title=literal([title])[0])
-        ax.set_axis_off()
-        ax.scatter(x, y, 4, "0.8")
-        if positions is None:
-            ax.set(aspect="equal", xlim=(-0.5, x.max() + 0.5), ylim=(y.max() + 0.5, -0.5))
+        ax = _floor(ax, x, y, positions is None, title)
     state, action = np.nonzero(mdp.available)
     moves = pd.Series(table[min(time, len(table) - 1), state, action])
     moves = moves.groupby([state, _likeliest(mdp)[state, action]]).sum()
+    moves = moves[moves >= _RARE]
     (here, there), chance = np.array(moves.index.tolist()).T, moves.to_numpy()
-    steps = (0.6 * chance * (z[there] - z[here]) for z in (x, y))
-    scale: Any = {"angles": "xy", "scale_units": "xy", "scale": 1, "minlength": 0, "width": 0.005}
-    ax.quiver(x[here], y[here], *steps, color=_INK, **scale)
-    ax.scatter(x[here], y[here], 50 * chance * (here == there), _INK, linewidths=0)
+    # By the root of its chance, so that even an unlikely move's arrow has room for its head.
+    steps = (0.5 * np.sqrt(chance) * (z[there] - z[here]) for z in (x, y))
+    inks = to_rgba_array([_INK] * len(chance), np.clip(0.3 + chance, 0, 1))
+    width: Any = {"units": "xy", "width": 0.04} if positions is None else {"width": 0.004}
+    shape: Any = {"headwidth": 4, "headlength": 3.5, "headaxislength": 3.2, "minlength": 0}
+    ax.quiver(
+        x[here],
+        y[here],
+        *steps,
+        color=inks,
+        angles="xy",
+        scale_units="xy",
+        scale=1,
+        **width,
+        **shape,
+    )
+    size = min(60, 6000 / mdp.n_states)
+    ax.scatter(x[here], y[here], size * chance * (here == there), _INK, linewidths=0)
+    return ax
+
+
+def _floor(ax: Axes | None, x: np.ndarray, y: np.ndarray, grid: bool, title: str) -> Axes:
+    """Axes with a grid's walls and the lines between its cells, or else a dot for each state."""
+    ax = canvas(ax, title=literal([title])[0])
+    ax.set_axis_off()
+    if not grid:
+        ax.scatter(x, y, 4, "0.8")
+        return ax
+    walls = np.ones((y.max() + 1, x.max() + 1))
+    walls[y, x] = 0
+    ax.imshow(walls, cmap=ListedColormap(["white", _WALL]), vmin=0, vmax=1)
+    rows, columns = (np.arange(n + 1) - 0.5 for n in walls.shape)
+    lines: Any = {"color": "0.7", "linewidth": min(0.6, 10 / max(walls.shape)), "clip_on": False}
+    ax.hlines(rows, columns[0], columns[-1], **lines)
+    ax.vlines(columns, rows[0], rows[-1], **lines)
     return ax
 
 
@@ -104,6 +149,7 @@ def path(
     reward: Any,
     *,
     positions: Any = None,
+    limit: float | None = None,
     title: str = "",
     ax: Axes | None = None,
 ) -> Axes:
@@ -116,10 +162,11 @@ def path(
         episode: Its rows.
         reward: An array [..., S, A], or a `TransitionReward`.
         positions: Each state's x and y, [S, 2]. By default its label is read as `"row,column"`.
+        limit: As for `reward_map`.
         title: The plot's title.
         ax: The axes to draw on; by default new ones.
     """
-    ax = reward_map(mdp, reward, positions=positions, title=title, ax=ax)
+    ax = reward_map(mdp, reward, positions=positions, limit=limit, title=title, ax=ax)
     x, y = _places(mdp, positions)
     states = mdp._states.find(episode["state"], lambda _: "The episode")
     (last,) = mdp._actions.find(episode["action"].iloc[-1:], lambda _: "The episode")

@@ -25,9 +25,12 @@ def learning_curve(trained: "Trained", *, title: str = "", ax: Axes | None = Non
     """
     ax = canvas(ax, xlabel="steps", ylabel="score", title=literal([title])[0])
     points = trained.curve.query("episodes > 0").groupby("steps")
-    for column, colour in (("score", FITTED), ("predicted", TRUE)):
+    for column, colour, label in (
+        ("score", FITTED, "score"),
+        ("predicted", TRUE, "critic's prediction"),
+    ):
         values = points[column]
-        ax.plot(values.mean(), color=colour, label=column)
+        ax.plot(values.mean(), color=colour, label=label)
         ax.fill_between(
             values.min().index, values.min(), values.max(), color=colour, alpha=0.2, lw=0
         )
@@ -64,7 +67,12 @@ def trajectories(
     series.update(enumerate(np.moveaxis(seen, -1, 0)))
     for axis in (x, y):
         check_choice("axis", axis, series)
-    xlabel, ylabel = (axis if isinstance(axis, str) else f"observation[{axis}]" for axis in (x, y))
+    xlabel, ylabel = (
+        {"total": "total reward"}.get(axis, axis)
+        if isinstance(axis, str)
+        else f"entry {axis} of the observation"
+        for axis in (x, y)
+    )
     ax = canvas(ax, xlabel=xlabel, ylabel=ylabel, title=literal([title])[0])
     for (seed, episode), length in np.ndenumerate(episodes.lengths[:, :_MOST]):
         across, up = (series[axis][seed, episode, :length] for axis in (x, y))

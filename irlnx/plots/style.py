@@ -9,12 +9,12 @@ FITTED = "#0b6aa2"
 TRUE = "#d1600a"
 
 
-def canvas(ax: Axes | None, **labels: str) -> Axes:
+def canvas(ax: Axes | None, size: tuple[float, float] = (5.5, 4), **labels: str) -> Axes:
     """`ax`, or new axes, with these labels and a light frame."""
     if ax is None:
         from matplotlib import pyplot
 
-        _, ax = pyplot.subplots(figsize=(5.5, 4), layout="constrained")
+        _, ax = pyplot.subplots(figsize=size, layout="constrained")
     ax.spines[["top", "right"]].set_visible(False)
     ax.set(**labels)
     return ax

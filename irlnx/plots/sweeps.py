@@ -1,12 +1,39 @@
 """A sweep's table."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from irlnx.fitting.results.display import labelled
 from irlnx.plots.style import canvas, literal
+
+_IN_WORDS = {
+    "log_likelihood": "log-likelihood per decision",
+    "held_out": "held-out log-likelihood per decision",
+    "held_out_truth": "the true agent's held-out log-likelihood",
+    "classical": "classical shaping",
+    "further": "further shaping",
+    "error": "error that changes behaviour",
+    "distance": "distance from the true reward",
+    "shaping_distance": "distance, modulo shaping",
+    "shaping_effect": "effect of classical shaping",
+    "epic": "EPIC distance",
+    "starc": "STARC distance",
+    "null_per_state": "unseen directions per state",
+    "times_per_state": "times at which a state can be met",
+    "steps": "steps of the optimiser",
+}
+
+
+def in_words(column: str) -> str:
+    """What a column of the table holds."""
+    kind, _, name = str(column).partition("_")
+    if kind in ("fit", "true") and name not in ("", "agent"):
+        return f"{'fitted' if kind == 'fit' else 'true'} {labelled(name).replace('_', ' ')}"
+    return _IN_WORDS.get(column, str(column).replace("_", " "))
 
 
 def sweep(
@@ -20,6 +47,8 @@ def sweep(
 ) -> Axes:
     """The median and quartiles of some columns of a sweep's table.
 
+    A fitted parameter, or the held-out likelihood, has its true value drawn beside it.
+
     Args:
         table: The table.
         x: The column along the horizontal axis.
@@ -29,13 +58,13 @@ def sweep(
         ax: The axes to draw on; by default new ones.
     """
     names = [y] if isinstance(y, str) else list(y)
-    xlabel, ylabel = literal([x, ", ".join(names)])
+    xlabel, ylabel = literal([in_words(x), in_words(names[0]) if len(names) == 1 else "value"])
     ax = canvas(ax, xlabel=xlabel, ylabel=ylabel, title="Median and quartiles")
     numeric = pd.api.types.is_numeric_dtype(table[x]) and np.isfinite(table[x].dropna()).all()
     places = pd.Index(table[x].unique())
     parts = list(table.groupby(by, sort=False)) if by else [("", table)]
     series = [(name, key, part) for name in names for key, part in parts]
-    handles = []
+    handles, truths = [], []
     for i, (name, _, part) in enumerate(series):
         spread = part[name].astype(float).groupby(part[x]).quantile([0.25, 0.5, 0.75]).unstack()
         low, middle, high = spread.reindex(columns=[0.25, 0.5, 0.75]).to_numpy().T
@@ -43,6 +72,11 @@ def sweep(
         at = spread.index if numeric else places.get_indexer(spread.index) + aside
         style = "o-" if numeric else "o"
         handles.append(ax.errorbar(at, middle, [middle - low, high - middle], fmt=style, capsize=3))
+        true = "held_out_truth" if name == "held_out" else re.sub("^fit_", "true_", name)
+        if true != name and true in part and part[true].notna().any():
+            middle = part[true].astype(float).groupby(part[x]).median().reindex(spread.index)
+            line = "x--" if numeric else "x"
+            truths = ax.plot(at, middle, line, color="0.2", linewidth=1, zorder=3)
     if not numeric:
         ax.set_xticks(range(len(places)), literal(places))
         ax.set_xlim(-0.5, len(places) - 0.5)
@@ -50,7 +84,13 @@ def sweep(
         ax.set_xscale("log")
     if log and (table[names] > 0).any(axis=None):
         ax.set_yscale("log")
-    if len(series) > 1:
-        labels = [f"{name if len(names) > 1 else ''} {key}".strip() for name, key, _ in series]
-        ax.legend(handles, literal(labels), title=by, frameon=False)
+    if len(series) > 1 or truths:
+        labels = [
+            ", ".join(filter(None, [in_words(name) * (len(names) > 1), str(key)])) or "fit"
+            for name, key, _ in series
+        ]
+        title = literal([in_words(by)])[0] if by else None
+        ax.legend(
+            handles + truths, literal(labels + ["truth"] * len(truths)), title=title, frameon=False
+        )
     return ax

@@ -154,7 +154,7 @@ class Hierarchy:
         return jnp.minimum(params, space.high)
 
     def reported(self, name: str, found: Mapping[str, np.ndarray]) -> np.ndarray:
-        """A site's draws. A parameter with covariates is given where they are 0, as in a formula."""
+        """A site's draws. A parameter with covariates is given where they are all 0."""
         if name not in self.coefficients:
             return found[name]
         pairs, onto = zip(self.coefficients[name], self.means[name], strict=True), self._onto(name)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Unpack
+from typing import Any, Unpack
 
 from irlnx.errors import ConvergenceWarning
 from irlnx.fitting.options import Options
@@ -67,15 +67,8 @@ def fit_population(
         progress: As for `fit`.
         **options: The other keywords of `fit`. `restarts` is 10 for each class by default.
     """
-    if isinstance(agent, Mapping):
-        classes = {
-            str(k): x for k, x in for_each_agent(mdp, demos, model, agent, learn, options).items()
-        }
-    else:
-        classes = {"": Specification.of([Condition(mdp, demos, model, agent)], learn, **options)}
-    population = Population.of(
-        classes,
-        not isinstance(model, Mapping),
+    population = population_of(
+        *(mdp, demos, model, agent, learn, options),
         varying=varying,
         correlated=correlated,
         covariates=covariates,
@@ -85,10 +78,33 @@ def fit_population(
         positive=positive,
         draws=draws,
     )
+    return fit_checked(population, progress)
+
+
+def population_of(
+    mdp: MDP,
+    demos: Demonstrations,
+    model: Any,
+    agent: Any,
+    learn: Any,
+    options: Options,
+    **how: Any,
+) -> Population:
+    """The arguments of `fit_population`, checked."""
+    if isinstance(agent, Mapping):
+        specs = for_each_agent(mdp, demos, model, agent, learn, options)
+        classes = {str(name): spec for name, spec in specs.items()}
+    else:
+        classes = {"": Specification.of([Condition(mdp, demos, model, agent)], learn, **options)}
+    return Population.of(classes, not isinstance(model, Mapping), **how)
+
+
+def fit_checked(population: Population, progress: bool | None) -> PopulationResult:
+    """The fit, with a warning for each reason not to trust it."""
     with Progress(progress) as report:
         result = PopulationResult(population, estimate_population(population, report))
     if not result.converged:
-        warnings.warn(result.notes[0], ConvergenceWarning, stacklevel=2)
+        warnings.warn(result.notes[0], ConvergenceWarning, stacklevel=3)
     for note in result._doubts():
-        warnings.warn(note, stacklevel=2)
+        warnings.warn(note, stacklevel=3)
     return result

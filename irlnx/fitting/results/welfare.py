@@ -38,8 +38,8 @@ def _long_run(discount: Any) -> Discount:
     if stretched or type(discount) in _PATIENT_IN_THE_END:
         return discounts.Exponential(1.0)
     raise InputError(
-        f"{discount!r} has no long-run rate. Pass the discount to judge by as preferences=, such as "
-        "irlnx.discounts.Exponential(0.99)."
+        f"{discount!r} has no long-run rate. Pass the discount to judge by as preferences=, such "
+        "as irlnx.discounts.Exponential(0.99)."
     )
 
 

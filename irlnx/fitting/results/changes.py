@@ -1,0 +1,185 @@
+"""What a fit says of a change: in behaviour, in welfare, and in what a commitment is worth."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from irlnx.discounts import Discount
+from irlnx.errors import InputError, check_choice
+from irlnx.fitting.inference import intervals
+from irlnx.fitting.results import welfare
+from irlnx.fitting.results.counterfactuals import Counterfactual, warn_if_at_odds
+from irlnx.model import MDP
+from irlnx.rewards import Linear, RewardModel
+
+
+class UnderChanges:
+    """The methods of `FitResult` that ask about a change."""
+
+    def what_if(
+        self: Any,
+        mdp: MDP | None = None,
+        *,
+        params: Mapping[str, Any] | None = None,
+        model: RewardModel | None = None,
+        reward: Any = None,
+        steps: int | None = None,
+        intervals: bool | str = False,
+        level: float = 0.95,
+    ) -> pd.DataFrame:
+        """The fitted agent's `q`, `probability` and expected `visits` for each state and action.
+
+        With no arguments nothing is changed. A change warns if the fit is not identified, since
+        rewards that explain the data equally well may then predict otherwise. So does any
+        prediction on which its `optima` disagree.
+
+        Args:
+            mdp: Another world.
+            params: Other values for parameters of the reward or the agent, by name.
+            model: The reward model for a world with other states or features.
+            reward: A whole other reward.
+            steps: How many decisions `visits` covers in a world with cycles and no horizon. By
+                default as many as the longest episode in the data.
+            intervals: Whether to add `probability_low`, `probability_high` and the same for `q` and
+                `visits`. They are percentiles over draws of the parameters: from the estimates'
+                normal law (`"wald"`, or True), or from refits (`"bootstrap"`).
+            level: Their coverage.
+        """
+        change = Counterfactual(mdp, {} if params is None else dict(params), model, reward)
+
+        def predicted(estimates: dict[str, Any]) -> pd.DataFrame:
+            return change.predicted(self._spec, self._condition, estimates, steps)
+
+        with self._spec.settings.precision():
+            first, *others = (predicted(self._spec.named(x)) for _, x in self._estimate.accepted)
+        self._caution(change.changes)
+        warn_if_at_odds(first, others)
+        if intervals:
+            names = ["q", "probability", "visits"]
+            ends = self._spread(lambda x: predicted(x)[names], intervals, level)
+            for name, (low, high) in zip(names, np.moveaxis(ends, -1, 0), strict=True):
+                first[f"{name}_low"], first[f"{name}_high"] = low, high
+        return first
+
+    def welfare(
+        self: Any,
+        mdp: MDP | None = None,
+        *,
+        params: Mapping[str, Any] | None = None,
+        model: RewardModel | None = None,
+        reward: Any = None,
+        preferences: str | Discount = "first",
+        surplus: bool = False,
+        money: str | None = None,
+        intervals: bool | str = True,
+        level: float = 0.95,
+    ) -> pd.DataFrame:
+        """The expected value of an episode: as `fitted`, `changed` as by `what_if`, and the `gain`.
+
+        Each row has an `estimate`, `low` and `high`. A change to the agent alters what it does,
+        but not the preferences by which that is judged.
+
+        Args:
+            mdp: As for `what_if`.
+            params: As for `what_if`.
+            model: As for `what_if`.
+            reward: As for `what_if`.
+            preferences: `"first"`, the fitted discount as the first self has it; `"long_run"`, its
+                limit from far back, such as gamma^t for a quasi-hyperbolic agent; or any discount.
+            surplus: Whether the noise in choices is taste that counts, which adds entropy / beta at
+                each decision. If not, it is error.
+            money: The weight by which values are divided, to have them in its feature's units.
+            intervals: As for `what_if`.
+            level: Their coverage.
+        """
+        change = Counterfactual(mdp, {} if params is None else dict(params), model, reward)
+        cases = [Counterfactual(None, {}, None, None), *[change] * change.changes]
+
+        def values(estimates: dict[str, Any]) -> list[float]:
+            settings = [case.applied(self._spec, self._condition, estimates) for case in cases]
+            discount = welfare.judge(settings[0][2], preferences)
+            found = [welfare.welfare(*x, discount, surplus) for x in settings]
+            return found + [found[-1] - found[0]] * change.changes
+
+        return self._valued(values, ["fitted", "changed", "gain"], money, intervals, level)
+
+    def willingness_to_pay(
+        self: Any,
+        removed: Any,
+        *,
+        money: str | None = None,
+        preferences: str | Discount = "first",
+        surplus: bool = False,
+        intervals: bool | str = True,
+        level: float = 0.95,
+    ) -> pd.DataFrame:
+        """What a commitment is worth at the start: a world in which some actions are removed.
+
+        The row `willingness to pay` is the most that the first self would pay at once, given what
+        it expects of its later selves, so a naive agent sees nothing in it. `welfare gain` is what
+        it gains in truth. Each has an `estimate`, `low` and `high`.
+
+        Args:
+            removed: A list of actions, or of (state, action) pairs; or a bool [S, A].
+            money: As for `welfare`.
+            preferences: As for `welfare`. It bears on the gain alone.
+            surplus: Likewise. A `"soft"` agent's own expectation always has it.
+            intervals: As for `what_if`.
+            level: Their coverage.
+        """
+        worlds, condition = (
+            (self.mdp, welfare.without(self.mdp, removed)),
+            self._spec.conditions[self._condition],
+        )
+
+        def values(estimates: dict[str, Any]) -> Any:
+            agent = condition.agent_at(estimates)
+            discount = welfare.judge(agent, preferences)
+            return welfare.commitment(worlds, self.model(estimates), agent, discount, surplus)
+
+        return self._valued(values, ["willingness to pay", "welfare gain"], money, intervals, level)
+
+    def _valued(
+        self: Any, values: Any, rows: list[str], money: str | None, method: bool | str, level: float
+    ) -> pd.DataFrame:
+        """A table of some function of the parameters, in units of `money`."""
+        if money is not None:
+            check_choice(
+                "weight in money=", money, self.model.names if type(self.model) is Linear else []
+            )
+            if abs(self.params[money]) < 2 * self.stderr[money]:
+                warnings.warn(
+                    f"The weight of {money!r} may be zero, so values in its units are unbounded.",
+                    stacklevel=3,
+                )
+
+        def in_money(estimates: dict[str, Any]) -> np.ndarray:
+            return np.array(values(estimates)) / (1 if money is None else abs(estimates[money]))
+
+        with self._spec.settings.precision():
+            found = in_money(self.params)
+        self._caution(changed=True, stacklevel=4)
+        low, high = self._spread(in_money, method, level) if method else (np.nan, np.nan)
+        return pd.DataFrame({"estimate": found, "low": low, "high": high}, rows[: len(found)])
+
+    def _spread(self: Any, function: Any, method: bool | str, level: float) -> np.ndarray:
+        """The ends of an interval for some function of the parameters by name."""
+        method = "wald" if method is True else method
+        check_choice("intervals", method, ("wald", "bootstrap"))
+        self._methods(str(method)), self._entries(())
+        if method == "wald":
+            points = intervals.normal_draws(self._fitted, level)
+        else:
+            points = self._resampled(200, None)
+            points = points[~np.isnan(points).any(1)]
+        if not np.isfinite(points).all():
+            raise InputError(
+                "The data do not pin down this fit (see its table), so what follows from it has no "
+                "interval. Pass intervals=False, or fit fewer parameters."
+            )
+        with self._spec.settings.precision():
+            values = [np.asarray(function(self._spec.named(x))) for x in points]
+        return np.quantile(values, (1 + np.array([-level, level])) / 2, 0, method="hazen")

@@ -1,0 +1,152 @@
+"""A fitted discount, over the delays in the data."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from irlnx.discounts import Discount, Vector
+from irlnx.errors import InputError
+from irlnx.fitting import FitResult, PopulationResult
+from irlnx.fitting.results.display import in_words
+from irlnx.fitting.results.fit import as_delays
+from irlnx.model import MDP, Demonstrations
+from irlnx.plots.style import FITTED, TRUE, canvas, literal
+
+_MOST_MARKS = 40
+"""With more delays than this a curve has no markers, and the data are binned."""
+
+_RATIOS = 25
+"""Observed choices are pooled within this many bands of height."""
+
+
+def discount(
+    result: FitResult | PopulationResult,
+    truth: Discount | None = None,
+    *,
+    steps: int | None = None,
+    band: bool | pd.DataFrame = True,
+    ax: Axes | None = None,
+) -> Axes:
+    """The agent's d(t), beside the true one if it is known.
+
+    With two dated payments, a dot marks the d(t) at which a trial's options would tie, and its
+    colour how often the later was taken. Below the curve, the fit expects people to wait. A
+    population has a curve for the median member of each class.
+
+    Args:
+        result: A fit.
+        truth: The true discount.
+        steps: The last t; by default the longest delay, or episode, in the data.
+        band: Whether to shade a 95% band from the standard errors, where they give one. Or a band
+            from `discount_band`.
+        ax: The axes to draw on; by default new ones.
+    """
+    agents = result.agents if isinstance(result, PopulationResult) else {"": result.agent}
+    if not all(isinstance(agent.discount, Discount) for agent in agents.values()):
+        raise InputError(
+            "This agent has an aggregator, and no discount to draw. See plots.weights."
+        )
+    ax = canvas(ax, xlabel="delay t", ylabel="discount d(t)")
+    first: Any = next(iter(agents.values())).discount
+    t = delays_of(result.mdp, result.demos, first) if steps is None else as_delays(steps)
+    style = "o-" if len(t) <= _MOST_MARKS else "-"
+    if isinstance(result, PopulationResult):
+        _classes(ax, result, t, style, band is not False)
+    else:
+        ax.plot(t, first(t), style, color=FITTED, label=_label("fit", first))
+        _band(ax, result, t, band)
+        if result.agent.belief is not None:
+            ax.plot(
+                t, result.agent._believed(t), ":", color=FITTED, label="expected of later selves"
+            )
+    if isinstance(truth, Discount):
+        ax.plot(t, truth(t), "--", color=TRUE, label=_label("truth", truth))
+    if result.mdp.delays is not None and result.mdp.n_actions == 2 and len(agents) == 1:
+        reward = result.reward if isinstance(result, FitResult) else result.rewards[""]
+        _observed(ax, result.mdp, result.demos, np.asarray(reward), first, t[-1])
+    ax.set_ylim(0, 1.05)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=t[-1] >= 4, steps=[1, 2, 5, 10]))
+    ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0.2)
+    return ax
+
+
+def delays_of(mdp: MDP, demos: Demonstrations, discount: Discount) -> np.ndarray:
+    """Delays from 0 to the longest that the data have."""
+    if mdp.delays is None:
+        return np.arange(min(mdp.horizon or mdp.depth or max(demos._steps, 10), 1000) + 1)
+    longest = mdp.delays[demos.counts().any(1)].max() or 1
+    if isinstance(getattr(discount, "base", discount), Vector):
+        return np.arange(longest + 1)
+    return longest * np.linspace(0, 1, 201) ** 2  # Curves are steepest near 0.
+
+
+def _label(name: str, discount: Discount) -> str:
+    return literal([f"{name}: {in_words(discount)}"])[0]
+
+
+def _band(ax: Axes, result: FitResult, t: np.ndarray, band: Any) -> None:
+    """Any other band than Wald's takes refits, which a plot does not start."""
+    learnt = result.table[
+        [x.partition("[")[0] in result.agent.discount.params for x in result.table.index]
+    ]
+    if band is True and len(learnt):
+        if not (np.isfinite(learnt["stderr"]) & (learnt["status"] == "ok")).all():
+            ax.plot([], [], " ", label="no standard errors, so no band")
+            return
+        band = result.discount_band(t, "wald")
+    if isinstance(band, pd.DataFrame) and (band["high"] > band["low"]).any():
+        ends = band.index, band["low"], band["high"]
+        ax.fill_between(*ends, color=FITTED, alpha=0.25, linewidth=0, label="95% band")
+
+
+def _classes(ax: Axes, result: PopulationResult, t: np.ndarray, style: str, band: bool) -> None:
+    for i, (name, agent) in enumerate(result.agents.items()):
+        own: Any = agent.discount
+        who, colour = f"{name} ({result.shares[name]:.0%})" if name else "median subject", f"C{i}"
+        ax.plot(t, own(t), style, color=colour, label=_label(who, own))
+        members = result.subjects[result.subjects["class"] == name] if name else result.subjects
+        differing = [x for x in own.params if x in members and members[x].round(9).nunique() > 1]
+        if band and differing and result._scales:
+            curves = own._with_params({x: members[x].to_numpy() for x in differing})(t)
+            label = "middle 80% of subjects" if i == len(result.agents) - 1 else None
+            ends = np.quantile(curves, [0.1, 0.9], 0)
+            ax.fill_between(t, *ends, color=colour, alpha=0.2, linewidth=0, label=label)
+
+
+def _observed(
+    ax: Axes, mdp: MDP, demos: Demonstrations, reward: np.ndarray, discount: Discount, last: float
+) -> None:
+    assert mdp.delays is not None
+    counts, rows, later = demos.counts(), np.arange(mdp.n_states), mdp.delays.argmax(1)
+    sooner = np.asarray(discount(mdp.delays[rows, 1 - later])) * reward[rows, 1 - later]
+    with np.errstate(all="ignore"):
+        ties = sooner / reward[rows, later]
+    trials = pd.DataFrame(
+        {"t": mdp.delays.max(1), "tie": ties, "n": counts.sum(1), "waited": counts[rows, later]}
+    )
+    trials = trials[(trials["n"] > 0) & trials["tie"].between(0, 1.05) & (trials["t"] <= last)]
+    if not len(trials):
+        return
+    across = (
+        trials["t"]
+        if trials["t"].nunique() <= _MOST_MARKS
+        else (trials["t"] / last * _RATIOS).round()
+    )
+    weighted = trials.assign(t=trials["t"] * trials["n"], tie=trials["tie"] * trials["n"])
+    dots = weighted.groupby([across, (trials["tie"] * _RATIOS).round()]).sum()
+    drawn = ax.scatter(
+        *(dots[x] / dots["n"] for x in ("t", "tie")),
+        s=12 + 45 * np.sqrt(dots["n"] / dots["n"].max()),
+        c=dots["waited"] / dots["n"],
+        cmap="PuOr",
+        vmin=0,
+        vmax=1,
+        edgecolors="0.45",
+        linewidths=0.5,
+    )
+    ax.figure.colorbar(
+        drawn, ax=ax, label="took the later option", format=PercentFormatter(1), shrink=0.8
+    )
