@@ -67,7 +67,8 @@ def discount(
     if result.mdp.delays is not None and result.mdp.n_actions == 2 and len(agents) == 1:
         reward = result.reward if isinstance(result, FitResult) else result.rewards[""]
         _observed(ax, result.mdp, result.demos, np.asarray(reward), first, t[-1])
-    ax.set_ylim(0, 1.05)
+    lowest = ax.get_ylim()[0]  # Where little is discounted, the whole range would hide it.
+    ax.set_ylim((0, 1.05) if not 0.6 < lowest < 0.999 else (lowest, 1 + (1 - lowest) / 20))
     ax.xaxis.set_major_locator(MaxNLocator(integer=t[-1] >= 4, steps=[1, 2, 5, 10]))
     ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0.2)
     return ax
@@ -105,7 +106,10 @@ def _band(ax: Axes, result: FitResult, t: np.ndarray, band: Any) -> None:
 def _classes(ax: Axes, result: PopulationResult, t: np.ndarray, style: str, band: bool) -> None:
     for i, (name, agent) in enumerate(result.agents.items()):
         own: Any = agent.discount
-        who, colour = f"{name} ({result.shares[name]:.0%})" if name else "median subject", f"C{i}"
+        who, colour = (
+            f"class {name} ({result.shares[name]:.0%})" if name else "median subject",
+            f"C{i}",
+        )
         ax.plot(t, own(t), style, color=colour, label=_label(who, own))
         members = result.subjects[result.subjects["class"] == name] if name else result.subjects
         differing = [x for x in own.params if x in members and members[x].round(9).nunique() > 1]
@@ -136,7 +140,7 @@ def _observed(
         else (trials["t"] / last * _RATIOS).round()
     )
     weighted = trials.assign(t=trials["t"] * trials["n"], tie=trials["tie"] * trials["n"])
-    dots = weighted.groupby([across, (trials["tie"] * _RATIOS).round()]).sum()
+    dots = weighted.groupby([across, pd.cut(trials["tie"], _RATIOS, labels=False)]).sum()
     drawn = ax.scatter(
         *(dots[x] / dots["n"] for x in ("t", "tie")),
         s=12 + 45 * np.sqrt(dots["n"] / dots["n"].max()),

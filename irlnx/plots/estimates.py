@@ -81,7 +81,8 @@ def _panel(ax: Axes, rows: pd.DataFrame) -> None:
     ax.plot(rows["estimate"].where(rows["estimate"].abs() < 1e100), at, "o", color=FITTED)
     ax.plot(rows["truth"], at, "x", color=TRUE, zorder=3)
     ax.margins(x=0.25)
-    if np.prod(np.sign(ax.get_xlim())) < 0:
+    left, right = ax.get_xlim()
+    if min(abs(left), abs(right)) < 3 * (right - left):  # Zero is shown, unless it dwarfs the rest.
         ax.axvline(0, color="0.8", linewidth=1, zorder=0)
     flags = [f" ({status})" * (status not in ("ok", "unchecked")) for status in rows["status"]]
     ax.set_yticks(at, literal(rows.index.map(labelled) + flags))
