@@ -1,7 +1,6 @@
 """Choices between dated payments: reading them, and every verb on the result."""
 
 import hypothesis
-import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -66,13 +65,13 @@ def test_the_likelihood_at_real_delays_under_every_stance(discount, curve, x64):
         found = irlnx.log_likelihood(data.mdp, 0.4 * data.features[..., 0], agent, data.demos)
         assert found == pytest.approx(by_hand(rows, 0.4, curve), rel=1e-12)
     times = np.array([0, 0.5, 1.5])
-    assert_allclose(np.exp(discount.log_weight(jax.numpy.asarray(times))), curve(times))
+    assert_allclose(discount(times), curve(times))
 
 
 @pytest.mark.parametrize(("discount", "curve"), CURVES[3:])
 def test_the_new_discounts_in_a_sequential_world(discount, curve, x64):
     task = irlnx.envs.random_acyclic(0)
-    table = discounts.Vector(curve(np.arange(8.0)))
+    table = discounts.Vector(curve(np.arange(20.0)))
     for stance in ("resolute", "sophisticated"):
         one, other = (
             irlnx.q_values(task.mdp, task.reward, Agent(d, stance)) for d in (discount, table)
@@ -206,7 +205,7 @@ def test_the_other_verbs_respect_the_delays(x64, tmp_path):
     assert len(ambiguity.null_space(mdp, reward, GUESS)) == mdp.n_states - 1
     demos = irlnx.simulate(0, mdp, reward, GUESS, 20_000)
     assert demos.counts()[:, 1].sum() / 20_000 == pytest.approx(
-        mdp.initial @ policy[:, 1], abs=0.01
+        float(mdp.initial @ policy[:, 1]), abs=0.01
     )
     irlnx.save(tmp_path / "data", [data, GUESS.replace(lapse=0.1)])
     loaded, agent = irlnx.load(tmp_path / "data")
@@ -277,8 +276,8 @@ def test_the_best_model_for_each_subject():
 
 def test_a_ridge_to_infinity_is_followed_in_few_steps():
     """These choices are best fitted by amount / delay, the limit of a growing k."""
-    rows = trials(1, 200).assign(t1=lambda x: x.t1 + 1, t2=lambda x: x.t2 / 4 + 4)
-    gap = rows.x2 / rows.t2**1.5 - rows.x1 / rows.t1**1.5
+    rows = trials(1, 200).assign(t1=lambda x: x.t1 + 1, t2=lambda x: x.t1 + x.t2 / 8)
+    gap = (rows.x2 / rows.t2**1.5 - rows.x1 / rows.t1**1.5) / 2
     rows["chose"] = (np.random.default_rng(0).random(len(rows)) < special.expit(gap)) * 1
     found = irlnx.fit(*arguments(read(rows)), learn="k")
     limit = optimize.minimize_scalar(lambda b: -by_hand(rows, b, lambda t: 1 / t), (0, 1))

@@ -255,3 +255,13 @@ def test_no_option_keeps_a_fit_at_a_start_with_no_gradient(options):
     model = Linear(task.features)
     result = irlnx.fit(task.mdp, demos, model, agent, learn=learn, covariance=None, **options)
     assert result.log_likelihood >= irlnx.log_likelihood(task.mdp, task.reward, truth, demos)
+
+
+def test_a_reward_and_its_opposite_are_both_tried(x64):
+    """With the signs reversed the later self exercises, which makes buying look bad as well."""
+    gym, agent = irlnx.envs.gym(), irlnx.Agent(irlnx.discounts.QuasiHyperbolic(0.5, 0.9))
+    visits = irlnx.occupancy(gym.mdp, irlnx.policy(gym.mdp, gym.reward, agent))
+    demos = irlnx.Demonstrations.from_counts(1e4 * visits, gym.mdp)
+    model = irlnx.rewards.Linear(np.asarray(gym.reward)[..., None])
+    assert irlnx.fit(gym.mdp, demos, model, agent).params["w0"] == pytest.approx(1)
+    assert irlnx.fit(gym.mdp, demos, model, agent, search=False).params["w0"] < 0

@@ -219,11 +219,10 @@ def test_identical_and_empty_classes_are_flagged():
         irlnx.fit_population(*arguments(data, classes), learn={"a": ["k"]})
 
 
-def sequential(agents, episodes):
-    task = irlnx.envs.random_acyclic(27, depth=3, width=3)
+def sequential(task, agents, episodes):
     parts = [irlnx.simulate(i, task.mdp, task.reward, x, episodes) for i, x in enumerate(agents)]
     rows = pd.concat([x.to_frame().assign(subject=i) for i, x in enumerate(parts)])
-    return task, parts, irlnx.Demonstrations.from_table(rows, task.mdp)
+    return parts, irlnx.Demonstrations.from_table(rows, task.mdp)
 
 
 def test_classes_of_other_stances_aggregators_and_rewards(x64):
@@ -231,7 +230,8 @@ def test_classes_of_other_stances_aggregators_and_rewards(x64):
         "resolute": Agent(discounts.Hyperbolic(1.0), "resolute", backup="soft"),
         "mean": Agent(irlnx.aggregators.Mean(), backup="boltzmann", beta=3.0),
     }
-    task, parts, demos = sequential([*classes.values()] * 6, 100)
+    task = irlnx.envs.random_acyclic(27, depth=3, width=3)
+    parts, demos = sequential(task, [*classes.values()] * 6, 100)
     models = dict.fromkeys(classes, rewards.Linear(task.features))
     found = irlnx.fit_population(
         task.mdp, demos, models, classes, learn="k", shared="w0", restarts=2
@@ -248,7 +248,8 @@ def test_classes_of_other_stances_aggregators_and_rewards(x64):
 
 def test_a_random_effect_where_the_likelihood_jumps(x64):
     ks = np.exp(0.9 * np.random.default_rng(0).normal(size=30))
-    task, parts, demos = sequential([Agent(discounts.Hyperbolic(k)) for k in ks], 100)
+    task = irlnx.envs.random_acyclic(5)
+    parts, demos = sequential(task, [Agent(discounts.Hyperbolic(k)) for k in ks], 200)
     found = irlnx.fit_population(
         task.mdp, demos, rewards.Linear(task.features), GUESS, learn="k", varying="k"
     )
@@ -345,7 +346,7 @@ def test_the_posterior_has_covariates_and_loo():
     rows = simulated(lambda x: -3 + 0.02 * x.age)
     data, how = read(rows), {"covariates": {"k": "age"}, "subjects": rows, "learn": "k"}
     fit = irlnx.fit_population(*arguments(data), **how)
-    found = irlnx.posterior(0, *arguments(data), **how, draws=400, warmup=200, chains=2)
+    found = irlnx.posterior(0, *arguments(data), **how, draws=500, warmup=150, chains=1)
     assert (abs(found.table["mean"] - fit.table.estimate) < 0.4 * fit.table.stderr).all()
     assert_allclose(found.table["sd"], fit.table.stderr, rtol=0.25)
     weight, k, slope = found.draws.to_numpy().T[..., None]

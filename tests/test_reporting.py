@@ -36,7 +36,8 @@ def test_names_stay_text_in_every_format(fitted):
     ]
     assert table.statistics["b"]["BIC"] == f"{2 * np.log(240) - 2 * fitted.log_likelihood:.1f}"
     assert table.to_html().count(html.escape(NASTY)) == 2 and "<b>" not in table.to_html()
-    latex = r"\textless{}b\textgreater{}50\% \& \$x\_1\$ \textbar{} \textbackslash{}input\{a\} {[}c{]}{*}"
+    latex = r"\textless{}b\textgreater{}50\% \& \$x\_1\$ \textbar{} "
+    latex += r"\textbackslash{}input\{a\} {[}c{]}{*}"
     assert table.to_latex().count(latex) == 2
     rows = [x for x in table.to_markdown().splitlines() if x.startswith("|")]
     assert {len(re.findall(r"(?<!\\)\|", row)) for row in rows} == {4} and "<b>" not in rows[0]
@@ -71,7 +72,7 @@ def test_the_discount_spans_the_delays_with_its_band_and_the_choices(fitted, ax)
 
 def test_a_plot_starts_no_refit(monkeypatch):
     found = irlnx.fit(*arguments(read(trials()), GUESS.replace(discount=discounts.Bounded(3))))
-    rows = trials().assign(chose=lambda x: (x.x2 > x.x1 + 1) * 1)
+    rows = trials().assign(chose=lambda x: ((x.x2 > 1.5 * x.x1) | (x.t2 > 12)) * 1)
     at_bound = irlnx.fit(*arguments(read(rows)), learn="k")
     assert at_bound.table.status["k"] != "ok"
     monkeypatch.setattr(intervals, "minimise", None)

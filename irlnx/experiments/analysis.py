@@ -73,7 +73,7 @@ class Analysis:
 
 def analyse(config: schema.Config, study: build.Study) -> Analysis:
     """Do it all. What can be checked is checked before the first fit."""
-    options, comparison, subjects = build.fit_options(config.fit), None, None
+    options, comparison = build.fit_options(config.fit), None
     data, learn = (study.mdp, study.demos, study.model), options.pop("learn")
     changes = {name: _change(name, x, config, study) for name, x in config.what_if.items()}
     if config.fit.per_subject:
@@ -85,44 +85,19 @@ def analyse(config: schema.Config, study: build.Study) -> Analysis:
         name: _population(name, x, config, study, options)
         for name, x in (config.populations or {}).items()
     }
-    if (section := config.compare) is None:
-        result = fit(*data, study.agent, learn=learn, **options)
-    else:
-        if section.name in section.rivals:
-            raise InputError(f"A rival is named {section.name!r}, as [agent] is. Rename one.")
-        agents = {section.name: study.agent} | {
-            name: build.build_agent(f"compare.rivals.{name}", x)
-            for name, x in section.rivals.items()
-        }
-        learnt = {section.name: learn} | {name: x.learn for name, x in section.rivals.items()}
-        models = {section.name: study.model} | {
-            name: build.build_model(x.reward, study.world, [agents[name]])[1]
-            if x.reward
-            else study.model
-            for name, x in section.rivals.items()
-        }
-        comparison = compare(
-            *data[:2],
-            models,
-            agents,
-            learn=learnt,
-            folds=section.folds or None,
-            by=section.by,
-            **options,
-        )
-        result = comparison.fits.get(section.name) or fit(
-            *data, study.agent, learn=learn, **options
-        )
-    by_subject: list[Any] = [None, None]
+    if config.compare is not None:
+        comparison = _compared(config.compare, study, learn, options)
+    result = comparison and config.compare and comparison.fits.get(config.compare.name)
+    result = result or fit(*data, study.agent, learn=learn, **options)
+    subjects = intervals = models = None
     if config.fit.per_subject:
         # Clusters are the pooled fit's subjects. Within one of them there are none.
-        own = options | ({"covariance": "hessian"} if options["covariance"] == "cluster" else {})
+        own = options | {"covariance": "hessian"} if options["covariance"] == "cluster" else options
         subjects = fit_many(*data, study.agent, learn=learn, **own)
         if config.fit.intervals != "none" and own["covariance"] is not None:
-            by_subject[0] = subjects.intervals(
-                "profile" if config.fit.intervals == "profile" else "wald"
-            )
-        by_subject[1] = comparison and comparison.by_subject()
+            profiled = config.fit.intervals == "profile"
+            intervals = subjects.intervals("profile" if profiled else "wald")
+        models = None if comparison is None else comparison.by_subject()
     method = _method_for_changes(result, config.fit)
     what_if = {name: result.what_if(**change, intervals=method) for name, change in changes.items()}
     fits = {name: fit_checked(population, None) for name, population in populations.items()}
@@ -136,9 +111,26 @@ def analyse(config: schema.Config, study: build.Study) -> Analysis:
         subjects,
         what_if,
         _welfare(result, config, changes, method),
-        *by_subject,
+        intervals,
+        models,
         fits,
         pd.concat(tests, names=["population"]) if tests else None,
+    )
+
+
+def _compared(section: schema.Compare, study: build.Study, learn: Any, options: Any) -> Comparison:
+    """The config's agent beside its rivals."""
+    if section.name in section.rivals:
+        raise InputError(f"A rival is named {section.name!r}, as [agent] is. Rename one.")
+    agents, models = {section.name: study.agent}, {section.name: study.model}
+    for name, rival in section.rivals.items():
+        agents[name], models[name] = build.build_agent(f"compare.rivals.{name}", rival), study.model
+        if rival.reward is not None:
+            _, models[name] = build.build_model(rival.reward, study.world, [agents[name]])
+    learn = {section.name: learn} | {name: x.learn for name, x in section.rivals.items()}
+    folds = section.folds or None
+    return compare(
+        study.mdp, study.demos, models, agents, learn=learn, folds=folds, by=section.by, **options
     )
 
 

@@ -142,7 +142,8 @@ def _observed(
     weighted = trials.assign(t=trials["t"] * trials["n"], tie=trials["tie"] * trials["n"])
     dots = weighted.groupby([across, pd.cut(trials["tie"], _RATIOS, labels=False)]).sum()
     drawn = ax.scatter(
-        *(dots[x] / dots["n"] for x in ("t", "tie")),
+        dots["t"] / dots["n"],
+        dots["tie"] / dots["n"],
         s=12 + 45 * np.sqrt(dots["n"] / dots["n"].max()),
         c=dots["waited"] / dots["n"],
         cmap="PuOr",

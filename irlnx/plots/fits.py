@@ -14,6 +14,7 @@ from irlnx.model import Demonstrations
 from irlnx.planning import policy
 from irlnx.planning.select import remembers
 from irlnx.plots.style import FITTED, TRUE, canvas, literal
+from irlnx.rewards import Linear
 
 _MOST_TICKS, _MOST_DOTS, _FEW_VISITS = 30, 500, 10
 
@@ -37,8 +38,9 @@ def reward(result: FitResult, truth: Any = None, *, ax: Axes | None = None) -> A
             color=FITTED,
         )
         return ax
-    if mdp.delays is not None and getattr(result.model, "names", None) == ("amount",):
-        amounts, at = np.unique(result.model.features[mdp.available], return_index=True)
+    model = result.model
+    if mdp.delays is not None and isinstance(model, Linear) and model.names == ("amount",):
+        amounts, at = np.unique(np.asarray(model.features)[mdp.available], return_index=True)
         ax = canvas(ax, xlabel="amount", ylabel="utility", title="Fitted utility")
         ax.plot(amounts, fitted[mdp.available][at], ".-", color=FITTED)
         if amounts[0] > 0 and amounts[-1] > 1000 * amounts[0]:

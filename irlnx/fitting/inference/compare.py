@@ -9,7 +9,7 @@ from typing import Any, Unpack
 import numpy as np
 import pandas as pd
 
-from irlnx.errors import ConvergenceWarning, InputError, check_count
+from irlnx.errors import ConvergenceWarning, InputError, check_choice, check_count
 from irlnx.fitting.estimation import estimate
 from irlnx.fitting.options import Options
 from irlnx.fitting.population.estimation import estimate_population, joint
@@ -69,11 +69,9 @@ class Comparison(display.Summarised):
             for name, spec in specs.items():
                 demos, settings = spec.conditions[0].demos, spec.settings._replace(covariance=None)
                 demos._groups("subject")
-                names, spec = (
-                    demos.subjects.rename("subject"),
-                    dataclasses.replace(spec, settings=settings),
-                )
-                table = estimate_each(spec, names, None, report).table
+                subjects = pd.Index(demos.subjects, name="subject")
+                spec = dataclasses.replace(spec, settings=settings)
+                table = estimate_each(spec, subjects, None, report).table
                 size = self.fits[name]._n_parameters
                 columns[f"{criterion}({name})"] = _criteria(
                     table["log_likelihood"], size, table["n_decisions"]
@@ -193,7 +191,8 @@ def _candidates(
         {key: of_class(x, *key) for key in classes} if isinstance(x, Mapping) else x
         for x in (model, learn)
     )
-    specs, found = for_each_agent(mdp, demos, models, classes, learnt, options), dict[str, Any]()
+    specs: dict[Any, Specification] = for_each_agent(mdp, demos, models, classes, learnt, options)
+    found: dict[str, Any] = {}
     for name, agent in agents.items():
         if isinstance(agent, Mapping) or name in populations:
             own = {
@@ -203,7 +202,7 @@ def _candidates(
             }
             one_reward = not (isinstance(model, Mapping) and isinstance(model[name], Mapping))
             for key in populations.get(name, ()):
-                check_choice("keyword in populations=", key, Population.of.__kwdefaults__)
+                check_choice("keyword in populations=", key, Population.of.__kwdefaults__ or ())
             found[name] = Population.of(own, one_reward, **populations.get(name, {}))
         else:
             found[name] = specs[name, None]

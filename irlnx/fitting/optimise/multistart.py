@@ -23,6 +23,9 @@ PLAUSIBLE = 6.0
 _DIPS = 2
 """The most dips in one parameter's profile that are followed."""
 
+_LITTLE = 0.05
+"""The share of a reward at which the slope towards it is judged."""
+
 _RESCALINGS, _GUESSES, _ESCAPES = 2, 8, 6
 
 
@@ -83,6 +86,7 @@ class _Search:
         falls_away = np.zeros(starts.shape, bool)
         if settings.search:
             falls_away = self._search(starts, units)
+            self._mirrored(units)
         else:
             self._escaped(self._neutral(starts), units)
         for _ in range(_RESCALINGS):
@@ -101,7 +105,7 @@ class _Search:
     def _most_ends(self) -> int:
         """All hosts must give arrays of one shape."""
         return (
-            self.settings.restarts + 3 + _DIPS * len(self.space.searched) + _RESCALINGS + _ESCAPES
+            self.settings.restarts + 4 + _DIPS * len(self.space.searched) + _RESCALINGS + _ESCAPES
         )
 
     def _neutral(self, starts: np.ndarray) -> np.ndarray:
@@ -167,13 +171,31 @@ class _Search:
             falls_away[:, entries] = (worse | bounded).all(1, keepdims=True)
         return falls_away
 
-    def _descend(self, positions: np.ndarray, units: np.ndarray, wanted: np.ndarray) -> None:
+    def _mirrored(self, units: np.ndarray) -> None:
+        """Descend from the opposite of the best reward too, if a little of that is better than none.
+
+        Under a maximum, r and -r make later selves choose otherwise however small r is. So the loss
+        can fall on both sides of zero. Smoothing would hide that, and lead back to the first side.
+        """
+        weights = np.isin(np.arange(self.space.size), self.space.weights)
+        if self.pool.first.smooth or not weights.any() or not self.settings.max_steps:
+            return
+        counts = [x.counts for x in self.pool.objectives]
+        zero, near = (np.where(weights, x, 1) * self.best.position for x in (0, -_LITTLE))
+        before, after = (self.pool.evaluate(x, counts).loss for x in (zero, near))
+        exact = annealing.plan(self.pool.first, self.settings._replace(anneal=False))
+        self._descend(near[:, None], units, (after < before)[:, None], exact)
+
+    def _descend(
+        self, positions: np.ndarray, units: np.ndarray, wanted: np.ndarray, plan: Any = None
+    ) -> None:
         """Descend from those of `positions`, [N, K, P], that are `wanted`, and keep the best."""
         if not wanted.any():
             return
         members, place = np.nonzero(wanted)[0], np.cumsum(wanted).reshape(wanted.shape) - 1
         starts = Starts(members, positions[wanted], units[members])
-        found = ridges.descend(self.pool, starts, self.plan, NEGLIGIBLE_GAIN / self.sizes[members])
+        negligible = NEGLIGIBLE_GAIN / self.sizes[members]
+        found = ridges.descend(self.pool, starts, plan or self.plan, negligible)
         # Where optima are equally good the earlier stays, as does a start along a flat direction.
         margin = np.minimum(10 * self.settings.tolerance, NEGLIGIBLE_GAIN / self.sizes)
         for at, real in zip(place.T, wanted.T, strict=True):

@@ -56,7 +56,8 @@ class Integral:
         """The evaluation with all the points, in NumPy."""
         objective = self.objective
         if self.temperature is not None:
-            objective = objective.smoothed(np.array(self.temperature))
+            temperature: Any = np.array(self.temperature)
+            objective = objective.smoothed(temperature)
         rules = [Rule.of(len(x.units), self.draws) for x in objective.groups]
         sizes = [len(x.log_weights) for x in objective.rules]
         pairs = list(zip(rules, sizes, strict=True))
@@ -156,8 +157,9 @@ class Integral:
             rough = self.replace(draws=min(self.draws, hessian_draws))
             hessian = None if kind == "opg" else rough._hessian(params, np.diag(outer))
             gradient = self.objective.counts @ found.scores
+            fisher = outer if hessian is None else _information(outer, hessian)
             curve = Curvature(
-                gradient, hessian, outer, outer, outer, np.diag(outer), found.scores.T
+                gradient, hessian, outer, fisher, fisher, np.diag(fisher), found.scores.T
             )
         if kind == "cluster":
             clusters = sparse.eye_array(len(found.values), format="csr")
@@ -180,7 +182,7 @@ class Integral:
             self.report(f"Standard errors: {i} of {len(params)}", i / len(params))
             room = np.array([space.high[i] - params[i], params[i] - space.low[i]]) / 2
             ahead, behind = np.minimum(steps[i], room)
-            moves = np.eye(1, len(params), i)[0] * [[ahead], [-behind]]
+            moves = (np.arange(len(params)) == i) * [[ahead], [-behind]]
             if narrow:
                 move = moves[int(behind > ahead)]
                 rows[i] = (here - counts @ self.at(params + move).scores) / move[i]
@@ -188,6 +190,19 @@ class Integral:
                 after, before = (counts @ self.at(params + move).scores for move in moves)
                 rows[i] = (before - after) / (ahead + behind)
         return (rows + rows.T) / 2
+
+
+def _information(outer: np.ndarray, hessian: np.ndarray) -> np.ndarray:
+    """The scores' outer product, with the Hessian's curvature where subjects are too few to vary.
+
+    The Hessian alone would not do, since its differences blur a direction that is exactly flat.
+    """
+    unit = np.sqrt(np.fmax(np.fmax(np.diag(outer), np.diag(hessian)), 1e-300))
+    scale = np.outer(unit, unit)
+    values, vectors = np.linalg.eigh(outer / scale)
+    curved = np.sum(vectors * (hessian / scale @ vectors), 0)
+    values = np.where(curved > np.maximum(100 * values, 1e-3), curved, values)
+    return (vectors * values) @ vectors.T * scale
 
 
 def _evaluate(objective: RandomEffects, params: Any) -> Evaluation:

@@ -62,8 +62,8 @@ class Cells(Node):
         ).tocoo()
         # Padded, so that data sets of about one size share compiled code.
         padding = 0, -found.nnz % 2 ** max(found.nnz.bit_length() - 2, 0)
-        places = (np.pad(x, padding, "edge") for x in (found.col, found.row))
-        return cls(patterns, states, *places, np.pad(found.data, padding), int(shape[0]))
+        outcome, unit = (np.pad(x, padding, "edge") for x in (found.col, found.row))
+        return cls(patterns, states, outcome, unit, np.pad(found.data, padding), int(shape[0]))
 
     def map(self, function: Any, model: ChoiceModel, members: int, *by_cell: Any) -> Any:
         """`function(model, *rows)` for each cell, of the model in that cell's states."""
@@ -195,7 +195,7 @@ class Mixture(Marginal):
             self._information(group, cells, params, weights[:, np.array(group.classes)])
             for group, cells in zip(self.groups, self.cells, strict=True)
         ]
-        fisher, design, effect = map(sum, zip(*parts, strict=True))
+        fisher, design, effect = jax.tree.map(lambda *x: sum(x), *parts)
         return (
             super().curvature(params, hessian)._replace(fisher=fisher, design=design, effect=effect)
         )
@@ -209,7 +209,7 @@ class Mixture(Marginal):
 
         def in_cell(model: ChoiceModel, counts: Array, x: Array) -> Any:
             own, slopes = group.own(params, x), jax.jacfwd(group.own)(params, x)
-            curve = jax.vmap(lambda *x: model.curvature(*x, hessian=False))(counts, own)
+            curve = jax.vmap(lambda n, at: model.curvature(n, at, hessian=False))(counts, own)
             fisher, design = (
                 jnp.einsum("cip,cij,cjq->pq", slopes, matrix, slopes, precision="highest")
                 for matrix in (curve.fisher, curve.design)

@@ -110,7 +110,7 @@ class Group(Node):
             effect = 0 if one.effect is None or effects is None else effects[:, one.effect]
             moved[one.entry] = jnp.broadcast_to(one.link.bounded(centre[:, None] + effect), shape)
         # Joined from slices, since the gradient of an update in place would be a scatter.
-        parts, done = [], 0
+        parts, done = list[Array](), 0
         for entry in sorted(moved):
             parts, done = [*parts, common[done:entry], moved[entry][None]], entry + 1
         return jnp.concatenate([*parts, common[done:]]).reshape(len(common), -1).T

@@ -185,17 +185,15 @@ class Population:
         """The ranges of the entries."""
         _, links, start, scale, is_open, searched, _ = zip(*self.entries, strict=True)
         low, high = np.array(links).T
-        moved = [x.places.entries[:, one.entry] for x in self.groups for one in x.moved]
-        for at in (
-            at for at in np.unique(np.concatenate([np.zeros(0, int), *moved])) if high[at] < np.inf
-        ):
-            low[at], high[at] = (
-                low[at] + self.settings.margin / 10,
-                high[at] - self.settings.margin / 10,
-            )
-        start = np.clip(start, low, high)
+        # What differs on a logit scale must stay off both ends, where that is infinite.
+        moved = {i for x in self.groups for one in x.moved for i in x.places.entries[:, one.entry]}
+        inset = np.isin(np.arange(len(low)), list(moved)) & (high < np.inf)
+        low, high = (
+            x + sign * inset * self.settings.margin / 10 for x, sign in ((low, 1), (high, -1))
+        )
         ends = tuple((i, i + 1) for i in np.flatnonzero(searched & (low < high)).tolist())
-        return ParameterSpace(low, high, *map(np.array, (is_open, scale, start)), ends, (), ())
+        start = np.clip(start, low, high)
+        return ParameterSpace(low, high, np.array(is_open), np.array(scale), start, ends, (), ())
 
 
 def _names(given: Any) -> tuple[str, ...]:
@@ -239,7 +237,7 @@ class _Vector:
         stems = {
             int(i): k for k, x in places.items() for leaf in jax.tree.leaves(x) for i in leaf.flat
         }
-        entries, moved, coefficients, effects = [], [], [], []
+        entries, moved, coefficients, effects = [], [], [], list[tuple[str, float]]()
         # Shared parameters come first, so that the classes can share their correlations too.
         for i in sorted(stems, key=lambda i: stems[i] in population.by_class):
             keys = (spec.names[i], stems[i]) if space.estimated[i] else ()
@@ -267,7 +265,7 @@ class _Vector:
         return Group(spec.objective.models[0], rows, units, tuple(moved), (position,))
 
     def _coefficients(self, name: str, formula: str | None, unit: float) -> list[int]:
-        if formula not in self.population.designs:
+        if formula is None or formula not in self.population.designs:
             return []
         matrix, terms, _ = self.population.designs[formula]
         return [

@@ -31,9 +31,8 @@ def _long_run(discount: Any) -> Discount:
     if isinstance(discount, discounts._Truncated):
         return _long_run(discount.base).truncated(discount.n)
     if isinstance(discount, Discount) and discount.geometric_from is not None:
-        return discounts.Exponential(
-            float(discount.ratio(np.array(discount.geometric_from, float)))
-        )
+        late: Any = np.array(discount.geometric_from, float)
+        return discounts.Exponential(float(discount.ratio(late)))
     stretched = isinstance(discount, discounts.ConstantSensitivity) and discount.s < 1
     if stretched or type(discount) in _PATIENT_IN_THE_END:
         return discounts.Exponential(1.0)
