@@ -63,7 +63,8 @@ def fit_population(
         shared: Parameters that the classes have in common after all.
         positive: Weights of the reward that are positive, and so differ on a log scale.
         draws: About how many points each subject's integral has. By default they are raised, up
-            to twice, while four times as many would move the log-likelihood by over 0.1.
+            to twice, while four times as many would move the log-likelihood by over 0.1. With
+            three or more random effects, that limit is 0.003 for each subject and at least 0.5.
         progress: As for `fit`.
         **options: The other keywords of `fit`. `restarts` is 10 for each class by default.
     """
