@@ -178,6 +178,13 @@ def test_bad_tables_are_refused_with_the_line(cell, changes, message, tmp_path):
         read(tmp_path / "rows.csv", **changes)
 
 
+def test_a_row_with_no_payment_is_not_an_unanswered_trial(tmp_path):
+    path = tmp_path / "trials.csv"
+    path.write_text("screen,x,t,y\nwelcome,,,\ntrial,12,7,1\ntrial,15,9,\nThank you\n")
+    data = irlnx.read_choices(path, [10, "x"], [0, "t"], "y")
+    assert (data.demos.n_decisions, data.unanswered) == (1, 1)
+
+
 def test_choices_coded_the_other_way_are_noted():
     rows = trials()
     assert "order of amounts=" in irlnx.fit(

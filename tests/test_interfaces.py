@@ -60,7 +60,7 @@ def test_an_objective_of_ones_own_gets_estimates_errors_and_intervals(x64):
     by_subject = stats.poisson.logpmf(Y, rate).reshape(30, 10).sum(1)
     assert_allclose(POISSON.by_subject(found.params, subjects), by_subject, rtol=1e-6)
     fitted = intervals.Fitted(POISSON, settings, found)
-    ends = np.concatenate(intervals.profile_pieces(fitted, np.arange(2), 0.95, QUIET))
+    ends = np.concatenate(intervals.profile_pieces([(fitted, np.arange(2))], 0.95, QUIET)[0])
     assert_allclose(ends, intervals.wald(fitted, 0.95), atol=0.01)
 
 

@@ -311,6 +311,7 @@ def test_compare_holds_out_whole_subjects_of_a_population():
         ("I(open('x'))", None, "may use only columns"),
         ("I(age.__class__)", None, "may use only columns"),
         ("C(group, levels=['a', 'b'])", None, "cannot be used"),
+        ("group", lambda x: x.assign(group=x.group.where(x.subject != 7, "A")), "Spell them alike"),
         ("age", lambda x: x[x.subject != 7], "no row for the subject '7'"),
         ("age", lambda x: x.assign(age=x.age.where(x.subject != 7)), "'age' is missing"),
         (

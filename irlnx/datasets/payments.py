@@ -88,7 +88,10 @@ def read_choices(
         mdp, np.arange(len(table)), state, taken, table.place, True, owners
     )
     frame = table.typed().set_axis(pd.MultiIndex.from_frame(owners.frame()))
-    return Dataset(mdp, demos, features, ["amount"], frame, len(whole) - len(table))
+    # A row with no payment in it, such as a screen of instructions or a footnote, is no trial.
+    offers = [whole.stated(x) for x in (*amounts, *delays) if isinstance(x, str)]
+    unanswered = np.sum(~answered & np.any(offers or [True], 0))
+    return Dataset(mdp, demos, features, ["amount"], frame, int(unanswered))
 
 
 def _checked_columns(amounts: Any, delays: Any, *others: Any) -> tuple[Columns, Columns]:

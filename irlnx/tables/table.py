@@ -41,7 +41,8 @@ class Table:
 
     def place(self, row: Any) -> str:
         """Such as `choices.csv, line 12`."""
-        return f"{self.origin}, {self.unit} {self.frame.index[int(row)]}"
+        (label,) = self.frame.index[[int(row)]].tolist()
+        return f"{self.origin}, {self.unit} {label}"
 
     def other_columns(self, *known: str) -> list[str]:
         """The names of all columns but `known`."""

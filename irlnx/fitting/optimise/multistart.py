@@ -172,7 +172,7 @@ class _Search:
         return falls_away
 
     def _mirrored(self, units: np.ndarray) -> None:
-        """Descend from the opposite of the best reward too, if a little of that is better than none.
+        """Descend from the opposite of the best reward too, if a little of that beats none.
 
         Under a maximum, r and -r make later selves choose otherwise however small r is. So the loss
         can fall on both sides of zero. Smoothing would hide that, and lead back to the first side.

@@ -69,8 +69,22 @@ class _Matched(NamedTuple):
             is_text = pd.to_numeric(values.str.replace(",", "."), errors="coerce").isna()
             if is_text.mean() < 0.5:
                 table.numbers(name)  # It names the cell that spoils a column of numbers.
+            _check_levels(table, name, values)
         values = values.iloc[first[self.of_episode]].reset_index(drop=True)
         return values.cat.remove_unused_categories() if values.dtype == "category" else values
+
+
+def _check_levels(table: Table, name: str, values: pd.Series) -> None:
+    """Refuse levels that differ only in case or spacing: each would get its own coefficient."""
+    first: dict[str, int] = {}
+    for row in np.flatnonzero(~values.duplicated()):
+        other = first.setdefault(" ".join(str(values.iloc[row]).casefold().split()), int(row))
+        if other != row:
+            raise InputError(
+                f"{table.place(row)}: {name!r} is {values.iloc[row]!r}, and elsewhere "
+                f"{values.iloc[other]!r}. Spell them alike. If they are two levels, rename one, "
+                "or give the column the dtype 'category'."
+            )
 
 
 def designs(
