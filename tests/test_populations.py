@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from scipy import optimize, special, stats
+from scipy import optimize, sparse, special, stats
 
 import irlnx
 from irlnx import Agent, InputError, discounts, rewards
@@ -179,6 +179,33 @@ def test_no_spread_is_at_its_bound_and_a_rough_integral_is_reported():
     with pytest.warns(UserWarning) as caught:
         irlnx.fit_population(*arguments(read(rows)), learn="k", varying="k", draws=3)
     assert any("integral is rough" in str(x.message) for x in caught)
+
+
+def mixed_logit(seed, means, spreads):
+    """100 subjects choose among four options, 12 times each."""
+    rng, subject = np.random.default_rng(seed), np.arange(100).repeat(12)
+    x = rng.normal(size=(1200, 4, len(means)))
+    weights = rng.normal(means, spreads, (100, len(means)))[subject]
+    chosen = ((x * weights[:, None]).sum(-1) + rng.gumbel(size=(1200, 4))).argmax(1)
+    moves = sparse.csr_array((np.ones(4804), (np.arange(4804), np.full(4804, 1200))))
+    mdp = irlnx.MDP.from_sparse(moves, terminal=[1200])
+    rows = {"subject": subject, "episode": range(1200), "state": range(1200), "action": chosen}
+    demos = irlnx.Demonstrations.from_table(pd.DataFrame(rows), mdp)
+    return mdp, demos, rewards.Linear(np.pad(x, ((0, 1), (0, 0), (0, 0)))), GUESS
+
+
+def test_spreads_of_zero_among_several_do_not_stop_the_fit():
+    given = mixed_logit(1, [1, -1, 0.5, 2], [0, 1, 0.1, 1])
+    found = irlnx.fit_population(*given, varying=given[2].names)
+    on_a_grid = irlnx.fit_population(*given, varying=["w1", "w3"])
+    assert found.converged
+    assert found.table.status[["spread(w0)", "spread(w2)"]].tolist() == ["at bound"] * 2
+    assert_allclose(found.log_likelihood, on_a_grid.log_likelihood, atol=0.05)
+    numbers = ["estimate", "stderr"]
+    assert_allclose(found.table.loc[on_a_grid.table.index, numbers], on_a_grid.table[numbers], 0.02)
+    joined = irlnx.fit_population(*given, varying=["w0", "w1"], correlated=True)
+    assert any("singular" in note for note in joined.notes)
+    assert (joined.intervals().loc[["spread(w0)", "spread(w1)"], "low"] >= 0).all()
 
 
 def test_classes_whose_shares_have_covariates():

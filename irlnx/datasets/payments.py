@@ -90,7 +90,7 @@ def read_choices(
     frame = table.typed().set_axis(pd.MultiIndex.from_frame(owners.frame()))
     # A row with no payment in it, such as a screen of instructions or a footnote, is no trial.
     offers = [whole.stated(x) for x in (*amounts, *delays) if isinstance(x, str)]
-    unanswered = np.sum(~answered & np.any(offers or [True], 0))
+    unanswered = np.sum(~answered & np.any(offers or [~answered], 0))
     return Dataset(mdp, demos, features, ["amount"], frame, int(unanswered))
 
 

@@ -118,7 +118,7 @@ def _pooled(
             identified[at] |= found.status != NOT_IDENTIFIED
         for one in (one for one in group.moved if one.effect is not None and not one.link.name):
             size = max(abs(found.params[one.entry]) / group.units[one.effect], 1)
-            start[group.places.variances[:, one.effect]] = size**2 / 4
+            start[group.places.spreads[:, one.effect]] = size / 2
     own = np.isin(
         np.arange(space.size), [i for x in population.groups for i in x.places.entries.flat]
     )
@@ -269,14 +269,14 @@ def _with_random_effects(
         ends.append((height, params, integral))
     _, params, integral = max(ends, key=lambda end: end[0])
     if not np.array_equal(ordered := _in_order(population, params), params):
-        integral, params = integral.adapted(ordered)[0], ordered
+        integral, params = integral.adapted(ordered), ordered
     easy = rough.temperature is None and _dimensions(population) < 3
     draws = chosen or block * (1 if easy else _REFINEMENT)
     for refinement in range(_REFINEMENTS + 1):
         if draws != integral.draws:
             _, params, integral = integral.replace(draws=draws).settled(params)
         report("Checking the integral", None)
-        exact = integral.replace(temperature=None)
+        exact = integral if integral.temperature is None else integral.replace(temperature=None)
         finer = exact.replace(draws=_REFINEMENT * draws)
         error = abs(exact.total(finer.at(params)) - exact.total(exact.at(params)))
         if chosen or error <= allowed_error(population) or refinement == _REFINEMENTS:

@@ -29,6 +29,13 @@ _SETTLED, _ADAPTATIONS, _ROUNDS = 0.05, 25, 12
 """Points are moved until the log-likelihood changes by less than this, at most so many times at
 one set of parameters, and at most at so many sets."""
 
+_WIDE = 0.3
+"""The least spread at which points are placed. Under a smaller one a posterior is nearly the prior,
+so its moments would show the integral's error rather than the subject's likelihood."""
+
+_NO_GAIN = 0.002
+"""A spread that adds less than this to the log-likelihood is zero."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Integral:
@@ -47,13 +54,20 @@ class Integral:
     temperature: float | None
     settings: Settings
     report: Report
+    _last: dict[bytes, Evaluation] = dataclasses.field(default_factory=dict, init=False)
 
     def replace(self, **changes: Any) -> "Integral":
         """A copy with some fields changed."""
         return dataclasses.replace(self, **changes)
 
     def at(self, params: np.ndarray) -> Evaluation:
-        """The evaluation with all the points, in NumPy."""
+        """The evaluation with all the points, in NumPy. The last one is remembered."""
+        if (key := params.tobytes()) not in self._last:
+            self._last.clear()
+            self._last[key] = self._evaluated(params)
+        return self._last[key]
+
+    def _evaluated(self, params: np.ndarray) -> Evaluation:
         objective = self.objective
         if self.temperature is not None:
             temperature: Any = np.array(self.temperature)
@@ -76,8 +90,19 @@ class Integral:
         """The log-likelihood of the subjects who count."""
         return float(self.objective.counts @ found.values)
 
-    def adapted(self, params: np.ndarray) -> tuple["Integral", Evaluation]:
-        """The integral with its points on the posteriors at `params`, and its evaluation there."""
+    @property
+    def _spreads(self) -> np.ndarray:
+        """Which entries of the vector are spreads."""
+        places = [i for group in self.objective.groups for i in group.places.spreads.flat]
+        return np.isin(np.arange(self.objective.space.size), places)
+
+    def _widened(self, params: np.ndarray) -> np.ndarray:
+        """`params` with no spread near zero."""
+        return np.where(self._spreads & (abs(params) < _WIDE), np.copysign(_WIDE, params), params)
+
+    def adapted(self, params: np.ndarray) -> "Integral":
+        """The integral with its points on the posteriors at about `params`."""
+        params = self._widened(params)
         now, found = self, self.at(params)
         for _ in range(_ADAPTATIONS):
             if not (np.isfinite(found.values).all() and np.isfinite(found.scores).all()):
@@ -92,13 +117,17 @@ class Integral:
             found = now.at(params)
             if np.sqrt(np.mean((found.values - before.values) ** 2)) < _SETTLED / 2:
                 break
-        return now, found
+        return now
 
     def settled(self, params: np.ndarray) -> tuple[float, np.ndarray, "Integral"]:
-        """Place the points and climb, in turns. It gives the log-likelihood, where, and how."""
-        now = self
+        """Place the points and climb, in turns. It gives the log-likelihood, where, and how.
+
+        It starts with no spread near zero, where the gradient vanishes even at a minimum.
+        """
+        now, params = self, self._widened(params)
         for _ in range(_ROUNDS):
-            now, found = now.adapted(params)
+            now = now.adapted(params)
+            found = now.at(params)
             _, params, end = now.climbed(params, found, _SETTLED / 5)
             if now.total(end) - now.total(found) < 10 * _SETTLED:
                 break
@@ -123,6 +152,9 @@ class Integral:
             np.isfinite(space.low) | np.isfinite(space.high), 1, np.fmax(abs(origin), 1)
         )
         information = (first.T * counts) @ first + np.diag(reach**-2.0)
+        # A spread's scores vanish with it, and its curvature does not.
+        small = self._spreads & (abs(origin) < _WIDE)
+        information += np.diag(np.where(small, np.sqrt(counts.sum()), 0))
         axes = np.linalg.inv(np.linalg.cholesky(information)).T
         zero = np.zeros((1, len(origin)))
         descent, end = begin(zero, lbfgs.empty(zero), zero + 1), (origin, found)
@@ -152,15 +184,19 @@ class Integral:
         precise = exact and self.settings.dtype == np.float64
         descent, params, found = self.climbed(params, self.at(params), 1e-11 if precise else 1e-4)
         curve, clusters, kind = None, None, self.settings.covariance
+        space, zero = self.objective.space, np.zeros(len(params), bool)
         if kind is not None:
             outer = (found.scores.T * self.objective.counts) @ found.scores
             rough = self.replace(draws=min(self.draws, hessian_draws))
-            hessian = None if kind == "opg" else rough._hessian(params, np.diag(outer))
-            gradient = self.objective.counts @ found.scores
-            fisher = outer if hessian is None else _information(outer, hessian)
+            hessian = rough._hessian(params, np.diag(outer))
+            gradient, fisher = self.objective.counts @ found.scores, _information(outer, hessian)
             curve = Curvature(
                 gradient, hessian, outer, fisher, fisher, np.diag(fisher), found.scores.T
             )
+            gains = np.diag(hessian) * params**2 / 2
+            zero = self._spreads & (abs(params) < _WIDE) & (gains >= 0) & (gains < _NO_GAIN)
+        for entry in np.flatnonzero(zero).tolist():
+            space = space.holding(entry, 0.0)
         if kind == "cluster":
             clusters = sparse.eye_array(len(found.values), format="csr")
         optima = Optima(
@@ -169,13 +205,23 @@ class Integral:
         # A gain that L-BFGS was told to leave must not count against it.
         tolerance = max(self.settings.tolerance, 0.02 / self.objective.counts.sum())
         settings = self.settings._replace(restarts=0, optimizer=None, tolerance=tolerance)
-        return Diagnosis(settings, self.objective, optima, curve, clusters).estimate(), found
+        objective = self.objective._with(space=space)
+        best = Diagnosis(settings, objective, optima, curve, clusters).estimate()
+        if best.covariance is not None and best.rank is not None:
+            best.status[zero], best.covariance[zero], best.covariance[:, zero] = (
+                "at bound",
+                np.nan,
+                np.nan,
+            )
+            best = best._replace(rank=best.rank + int(zero.sum()))
+        return best, found
 
     def _hessian(self, params: np.ndarray, information: np.ndarray) -> np.ndarray:
         """Minus the Hessian, by differences of the gradient. Wide ones smooth over any ripples."""
         space, counts = self.objective.space, self.objective.counts
         narrow = self.temperature is None and self.settings.dtype == np.float64
         size = np.where(space.open_low, params - space.low, np.maximum(abs(params), space.scale))
+        size = np.where(self._spreads, abs(self._widened(params)) / 2, size)
         steps = (1e-5 if narrow else 0.5) * np.minimum(1 / np.sqrt(information + 1e-300), size)
         here, rows = counts @ self.at(params).scores, np.zeros((len(params), len(params)))
         for i in np.flatnonzero(space.estimated & ~space.at_bound(params, self.settings.margin)):

@@ -42,3 +42,16 @@ class Link(NamedTuple):
         """The derivative of `bounded`, where it takes this value."""
         inverse = 1 / (value - self.low) + 1 / (self.high - value)
         return 1 / inverse if self.name else np.ones_like(value)
+
+
+class Clipped(Link):
+    """A range whose ends are values like any other, as zero is for a spread. The scale is kept."""
+
+    def unbounded(self, value: Any) -> Any:
+        return value
+
+    def bounded(self, value: Any) -> Any:
+        return np.clip(value, self.low, self.high)
+
+    def slope(self, value: Any) -> Any:
+        return np.ones_like(value)

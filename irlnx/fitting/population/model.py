@@ -34,13 +34,14 @@ class Places(NamedTuple):
     Attributes:
         entries: Its P own, as a subject with average covariates has them.
         coefficients: For each that is `Moved`, those of its covariates.
-        variances: Those of its D random effects, in units of their own.
+        spreads: Those of its D random effects, in units of their own. Their signs are free, since
+            at a bound of zero the integral's error would make a kink, and trap the fit.
         correlations: Their partial correlations, row by row below the diagonal; or none.
     """
 
     entries: Integer[AnyArray, "*C P"]
     coefficients: tuple[Integer[AnyArray, "*C _"], ...]
-    variances: Integer[AnyArray, "*C D"]
+    spreads: Integer[AnyArray, "*C D"]
     correlations: Integer[AnyArray, "*C pairs"]
 
 
@@ -50,7 +51,7 @@ class Group(Node):
     Attributes:
         model: Their choices, given P parameters.
         places: Where theirs are.
-        units: The size of each random effect at a variance of 1.
+        units: The size of each random effect at a spread of 1.
         moved: Which of them differ between subjects.
         classes: Their positions among all classes.
     """
@@ -81,8 +82,8 @@ class Group(Node):
         )
 
     def spreads(self, params: Any) -> Float[AnyArray, "C D"]:
-        """The standard deviations of the random effects."""
-        return self.units * array_module(params).sqrt(params[self.places.variances] + 1e-30)
+        """The standard deviations of the random effects, give or take their signs."""
+        return self.units * params[self.places.spreads]
 
     def correlation_root(self, params: Any) -> Float[AnyArray, "C D D"]:
         """The Cholesky factor of their correlations."""

@@ -125,7 +125,7 @@ class Quadratic(NamedTuple):
         old = np.linalg.inv(self._standardised(mean, cholesky)[0])
         variances, axes = np.linalg.eigh(second + _INERTIA * old)
         precision = (axes / np.minimum(variances, 1)[..., None, :]) @ axes.mT
-        # A random effect of no size shows nothing of the likelihood.
+        # Effects that are perfectly correlated show nothing of the likelihood across their line.
         sizes = np.linalg.norm(cholesky, axis=-1, keepdims=True)
         back = np.linalg.pinv(cholesky / sizes, 1e-3) / sizes.mT
         curvature = back.mT @ (precision - np.eye(mean.shape[-1])) @ back

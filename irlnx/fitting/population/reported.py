@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from irlnx.fitting.inference.diagnosis import Estimate
-from irlnx.fitting.population.links import Link
+from irlnx.fitting.population.links import Clipped, Link
 from irlnx.fitting.population.specification import SHARE, Population
 
 _STEP = 1e-30
@@ -75,9 +75,10 @@ def reported(population: Population, params: np.ndarray) -> dict[str, tuple[Any,
             rows |= {i: (one.link.bounded(x), one.link) for i, x in zip(at, centres, strict=True)}
         spreads, roots = group.spreads(params), group.correlation_root(params)
         below = np.tril_indices(len(group.units), -1)
-        for at, values in zip(group.places.variances, spreads, strict=True):
-            rows |= {i: (x, Link(0.0)) for i, x in zip(at, values, strict=True)}
-        for at, root in zip(group.places.correlations, roots, strict=True):
+        signs = np.where(spreads.real < 0, -1, 1)
+        for at, values in zip(group.places.spreads, signs * spreads, strict=True):
+            rows |= {i: (x, Clipped(0.0)) for i, x in zip(at, values, strict=True)}
+        for at, root in zip(group.places.correlations, signs[..., None] * roots, strict=True):
             rows |= {
                 i: (x, Link(-1.0, 1.0)) for i, x in zip(at, (root @ root.T)[below], strict=False)
             }

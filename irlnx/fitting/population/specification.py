@@ -253,13 +253,13 @@ class _Vector:
                 coefficients.append(self._coefficients(name, formula, unit))
                 effects += [(name, unit)] * varies
         check_count("The number of random effects", len(effects), 0, MOST_EFFECTS)
-        variances = [self._add(Entry(f"spread({x})", Link(0.0), 1.0)) for x, _ in effects]
+        spreads = [self._add(Entry(f"spread({x})", Link(), 1.0)) for x, _ in effects]
         correlations = [
             self._add(Entry(f"correlation({a}, {b})", Link(_INSIDE - 1, 1 - _INSIDE), 0.0))
             for i, (b, _) in enumerate(effects if population.correlated else ())
             for a, _ in effects[:i]
         ]
-        found = [at for _, at in sorted(entries)], tuple(coefficients), variances, correlations
+        found = [at for _, at in sorted(entries)], tuple(coefficients), spreads, correlations
         rows = jax.tree.map(lambda x: np.array([x], int), Places(*found), is_leaf=_is_list)
         units = np.array([unit for _, unit in effects])
         return Group(spec.objective.models[0], rows, units, tuple(moved), (position,))

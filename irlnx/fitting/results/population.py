@@ -127,6 +127,8 @@ class PopulationResult(display.Summarised):
     def intervals(self, *, level: float = 0.95) -> pd.DataFrame:
         """Wald intervals, as `estimate`, `low` and `high`. They are even on the unbounded scale.
 
+        That of a spread is even on its own scale, and is cut at zero.
+
         Args:
             level: The coverage.
         """
@@ -251,7 +253,12 @@ class PopulationResult(display.Summarised):
         """What a reader should know before trusting the numbers, and what would help."""
         rows = self.table.index.tolist(), self.table["status"].to_numpy()
         statuses = on_statuses(*rows, list(self.agents.values()))
-        return (*self._found.estimate.notes, *self._doubts(), *statuses)
+        correlations = [i for x in self._population.groups for i in x.places.correlations.flat]
+        singular = [
+            "The random effects' covariance is singular: one of them follows from the others. "
+            "Drop correlated=, or let fewer parameters vary."
+        ] * ("at bound" in self._found.estimate.status[correlations])
+        return (*self._found.estimate.notes, *self._doubts(), *singular, *statuses)
 
     def _doubts(self) -> list[str]:
         """Empty and identical classes, and an integral that is not accurate."""
