@@ -351,3 +351,17 @@ def test_ericson(data):
     expected = [0.085010, 0.074795, 0.083210, 0.016137, 0.058622]
     assert_allclose(split.by_covariates("k").estimate, expected, rtol=5e-5)
     assert split.log_likelihood == pytest.approx(-15835.78340, abs=1e-5)
+
+
+def test_a_few_large_amounts_do_not_hide_the_optimum(data):
+    """This subject's amounts run from cents to tens of thousands."""
+    rows = irlnx.datasets.delay_choices(folder=data).table.query("Subject == 47")
+    rows = rows.dropna(subset="LaterOptionChosen")
+    found = irlnx.read_choices(rows, ["X1", "X2"], ["T1", "T2"], "LaterOptionChosen")
+    fitted = irlnx.fit(*arguments(found, Agent(discounts.Hyperbolic(0.1))), learn=["k"])
+    x1, x2, t1, t2, later = rows[["X1", "X2", "T1", "T2", "LaterOptionChosen"]].to_numpy(float).T
+    k, size = np.logspace(-4, 6, 400)[:, None], np.logspace(-6, 6, 400)
+    weight = np.r_[-size, size][:, None, None]
+    gap = x2 / (1 + k * t2) - x1 / (1 + k * t1)
+    best = special.log_expit(weight * gap * (2 * later - 1)).sum(-1).max()
+    assert fitted.log_likelihood == pytest.approx(best, abs=0.01)

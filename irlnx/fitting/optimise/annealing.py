@@ -25,6 +25,10 @@ _SHARE_OF_GAP, _LEAST_STEPS = 0.01, 3
 """A loss that is only to be ranked is known well enough to this share of its gap to the best.
 L-BFGS needs a few steps before it can tell."""
 
+_SHORT_STEP = 0.1
+"""Its next step must also be under this share of its distance from zero. Where a few large
+features predict their choices ever more surely, the gain looks spent before the others count."""
+
 Row = tuple[float, float, int]
 """A stage's temperature, tolerance and most steps."""
 
@@ -77,9 +81,13 @@ class Stages(NamedTuple):
     def after(self, run: Run, now: Descent, memory: Any = None) -> Run:
         """The run once its descent has moved to `now`. `memory` is as for `restarted`."""
         at, steps = self._current(run), run.earlier_steps + now.steps
+        step, reached = (
+            abs(x).sum(-1) for x in (now.search.direction, now.position * (now.unit > 0))
+        )
+        ranked = (now.gain <= _SHARE_OF_GAP * (now.loss - run.best)) & (steps >= _LEAST_STEPS)
         done = (
             ((now.gradient_norm <= self.tolerance[at]) & (now.gain <= self.tolerance[at]))
-            | ((now.gain <= _SHARE_OF_GAP * (now.loss - run.best)) & (steps >= _LEAST_STEPS))
+            | (ranked & (step <= _SHORT_STEP * reached))
             | now.stalled
             | (now.steps >= self.max_steps[at])
         )
