@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
+from scipy import sparse, special
 
 import irlnx
 from benchmarks.harness import AbsentError, peak, peer, process, report_peak
@@ -50,12 +50,13 @@ def mixed_logit() -> Iterator[Row]:
             # A spread's sign means nothing, and xlogit leaves it free.
             others = np.r_[theirs["estimates"][:6], abs(theirs["estimates"][6:])]
             gap = float(np.max(abs(ours["estimates"] - others) / ours["errors"]))
-            heights = f"{ours['log_likelihood']:.2f} against {theirs['log_likelihood']:.2f}"
-            print(
-                f"Log-likelihood {heights}; integration error {ours['error']:.2f}.", file=sys.stderr
+            mine, other = (_log_likelihood(each, **data) for each in (ours["estimates"], others))
+            claims = (
+                f"irlnx says {ours['log_likelihood']:.2f} and xlogit {theirs['log_likelihood']:.2f}"
             )
-            if gap > 1:
-                raise AssertionError(f"The estimates differ by {gap:.2g} standard errors.")
+            print(f"With more draws: {mine:.2f} and {other:.2f}; {claims}.", file=sys.stderr)
+            if mine < other - 1:
+                raise AssertionError(f"xlogit's estimates are {other - mine:.1f} nats likelier.")
         work = f"mixed logit, {subjects:,} subjects, {DRAWS} draws, whole process"
         yield Row(work, "xlogit", "float64", seconds, theirs.get("process"), 3, difference=gap)
 
@@ -66,6 +67,21 @@ def _simulated(subjects: int) -> dict[str, np.ndarray]:
     weights = rng.normal(MEANS, SPREADS, (subjects, len(MEANS)))[subject]
     utility = (features * weights[:, None]).sum(-1) + rng.gumbel(size=features.shape[:2])
     return {"features": features, "chosen": utility.argmax(1), "subject": subject}
+
+
+def _log_likelihood(
+    estimates: np.ndarray, features: np.ndarray, chosen: np.ndarray, subject: np.ndarray
+) -> float:
+    """A referee for two sets of estimates, with so many draws that its own error is small."""
+    from scipy import stats  # Not at the top, where the timed processes would pay for it.
+
+    means, spreads = np.split(estimates, 2)
+    weights = stats.qmc.MultivariateNormalQMC(means, np.diag(spreads**2), seed=0).random(2**15)
+    total = 0.0
+    for own in (subject == each for each in np.unique(subject)):
+        choices = special.log_softmax(features[own] @ weights.T, axis=1)
+        total += special.logsumexp(choices[np.arange(own.sum()), chosen[own]].sum(0))
+    return float(total - len(np.unique(subject)) * np.log(len(weights)))
 
 
 def _fit_mixed_logit(question: str, answer: str) -> None:
