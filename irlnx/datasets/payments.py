@@ -18,8 +18,8 @@ from irlnx.tables.table import NO, YES, Table, column_key
 
 Columns = Sequence[str | float]
 
-_SOONER = ("sooner", "earlier", "now", "immediate", "ss")
-_LATER = ("later", "delayed", "ll")
+_SOONER = ("sooner", "smaller sooner", "earlier", "now", "immediate", "ss")
+_LATER = ("later", "larger later", "delayed", "ll")
 
 LONGEST_DELAY = 200_000
 """Beyond this, a rate of discount for each unit of time is too near zero to search for."""
@@ -161,16 +161,23 @@ def _positions(table: Table, choice: str, amounts: Columns, wait: np.ndarray) ->
     ways = [{str(i): i for i in range(count)}]
     if count == 2:
         ways[0] |= dict.fromkeys(NO, 0) | dict.fromkeys(YES, 1)
-        ways.append(dict.fromkeys(_SOONER, 0) | dict.fromkeys(_LATER, 1))
+        ways.append({column_key(x): i for i, names in enumerate((_SOONER, _LATER)) for x in names})
     if len(set(amounts)) == count:
         ways.append({column_key(x): i for i, x in enumerate(amounts) if isinstance(x, str)})
     found = [np.array([way.get(word, -1) for word in words])[codes] for way in ways]
     best = int(np.argmax([np.sum(x >= 0) for x in found]))
+    seen = sorted(map(spelling, distinct.tolist()))
+    example = seen if len(seen) == count and not seen[0].isdigit() else list(range(1, count + 1))
     for row in np.flatnonzero(found[best] < 0):
         raise InputError(
             f"{table.place(row)}: {choice!r} is {spelling(distinct[codes[row]])!r}, which is no "
             f"option. They are numbered from 0 to {count - 1}. If yours have other labels, list "
-            f"them in the order of amounts=, as in options={list(range(1, count + 1))}."
+            f"them in the order of amounts=, as in options={example}."
+        )
+    if count > 2 and best == 0 and len(table) > 10 * count and found[0].min() > 0:
+        raise InputError(
+            f"{choice!r} is never 0, so the options may be numbered from 1. Say which, as in "
+            f"options={list(range(1, count + 1))} or options={list(range(count))}."
         )
     if count > 2 or best != 1:
         return found[best]

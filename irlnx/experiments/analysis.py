@@ -174,7 +174,7 @@ def _method_for_changes(result: FitResult, section: schema.Fit) -> Any:
     known &= result.table["stderr"][result.table["status"] == "ok"].notna().all()
     if section.intervals == "none" or not known or len(result.table) > _MOST_REFITTED:
         return False
-    return "bootstrap" if section.intervals == "bootstrap" else "wald"
+    return "bootstrap" if section.intervals == "bootstrap" else True
 
 
 def _welfare(result: FitResult, config: schema.Config, changes: Any, method: Any) -> Any:

@@ -98,6 +98,7 @@ class Fit(Section):
     learn: list[str] = []
     covariance: Literal["hessian", "opg", "sandwich", "cluster", "none"] = "hessian"
     start: dict[str, Any] = {}
+    positive: list[str] | None = None
     optimizer: Optimizer | None = None
     max_steps: int = 2000
     tolerance: float | None = None

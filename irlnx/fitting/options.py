@@ -1,6 +1,6 @@
 """The keywords that `fit` and its relatives share."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypedDict
 
 import jax
@@ -19,6 +19,7 @@ class Options(TypedDict, total=False):
 
     covariance: str | None
     start: Mapping[str, Any] | None
+    positive: Iterable[str]
     search: bool
     restarts: int
     seed: int

@@ -48,6 +48,7 @@ class Specification:
     learn: tuple[str, ...]
     start: Mapping[str, Any]
     settings: Settings
+    positive: tuple[str, ...] = ()
 
     @classmethod
     def of(
@@ -65,15 +66,13 @@ class Specification:
         start = {} if given is None else dict(given)
         for condition in conditions:
             _check(condition)
-        learn = tuple(
-            dict.fromkeys([learn] if isinstance(learn, str) else () if learn is None else learn)
-        )
+        learn, positive = as_names(learn), as_names(rest.pop("positive", None))
         known = {name: None for condition in conditions for name in condition.agent.params}
         for name in learn:
             if name == "lapse" and name not in known:
                 raise InputError("To learn a lapse rate, give it a start: Agent(..., lapse=0.05).")
             check_choice("parameter in learn=", name, known)
-        return cls(conditions, learn, start, Settings.of(**rest))
+        return cls(conditions, learn, start, Settings.of(**rest), positive)
 
     def _learnt(self, condition: Condition) -> dict[str, str]:
         """From the fit's names to the agent's own, for its parameters that are learnt."""
@@ -88,6 +87,12 @@ class Specification:
                 # Choices depend on beta * reward, so on that scale a step should be about 1.
                 new = new._replace(scale=new.scale and new.scale / agent.beta)
                 unknowns[name] = _shared(name, unknowns.get(name, new), new)
+        for name in self.positive:
+            numbers = [key for key, x in unknowns.items() if isinstance(x.start, float | int)]
+            check_choice("weight in positive=", name, numbers)
+            old = unknowns[name]
+            start = old.start if old.start > 0 else old.scale or 1.0
+            unknowns[name] = old._replace(start=float(start), low=max(old.low, 0.0))
         return unknowns
 
     @functools.cached_property
@@ -190,6 +195,13 @@ class Specification:
             n_rows, n_cells = max(n_rows, groups.max() + 1), n_cells + math.prod(choices.shape)
         at = np.concatenate(rows), np.concatenate(cells)
         return sparse.csr_array((np.ones(len(at[0])), at), (n_rows, n_cells))
+
+
+def as_names(given: Any) -> tuple[str, ...]:
+    """A name, several or None, as a tuple without repeats."""
+    return tuple(
+        dict.fromkeys([given] if isinstance(given, str) else () if given is None else given)
+    )
 
 
 def for_each_agent(

@@ -13,6 +13,7 @@ from irlnx.fitting.inference.diagnosis import Estimate
 from irlnx.fitting.options import Options
 from irlnx.fitting.results.batch import FitBatch, estimate_each
 from irlnx.fitting.results.fit import FitResult
+from irlnx.fitting.results.notes import dislikes_money
 from irlnx.fitting.specification import Condition, Specification
 from irlnx.likelihood import check_data
 from irlnx.model import MDP, Agent, Demonstrations
@@ -34,6 +35,7 @@ def fit(
     learn: Iterable[str] = (),
     covariance: str | None = "hessian",
     start: Mapping[str, Any] | None = None,
+    positive: Iterable[str] = (),
     search: bool = True,
     restarts: int = 0,
     seed: int = 0,
@@ -57,6 +59,7 @@ def fit(
             (by subject, or else by episode), or None to skip standard errors and the check of
             identification.
         start: Starting values by name. Rewards otherwise start at zero.
+        positive: Weights of the reward that are known to be above zero.
         search: Whether to look over the whole range of each parameter in `learn` for other optima.
             If not, the fit only climbs from its start.
         restarts: How many random starts to try as well, in one batch. The best is kept.
@@ -82,6 +85,7 @@ def fit(
         learn,
         covariance=covariance,
         start=start,
+        positive=positive,
         search=search,
         restarts=restarts,
         seed=seed,
@@ -165,6 +169,13 @@ def fit_many(
             f"{len(failed):,} of {len(names):,} fits did not converge, such as that of "
             f"{failed[0]!r}. The notes in .table say why.",
             ConvergenceWarning,
+            stacklevel=2,
+        )
+    if dislike := [name for name, x in zip(names, found, strict=True) if dislikes_money(x, spec)]:
+        warnings.warn(
+            f"{len(dislike):,} of {len(names):,} fits, such as that of {dislike[0]!r}, put a "
+            "negative weight on the amount. Under it the most impatient look patient. Unless the "
+            "amounts are costs, pass positive=['amount'].",
             stacklevel=2,
         )
     return batch

@@ -136,6 +136,7 @@ def _specification_fields(spec: Specification) -> Fields:
     return {name: getattr(spec.settings, name) for name in names} | {
         "arms": [dict(zip(_CONDITION, x, strict=True)) for x in spec.conditions],
         "learn": spec.learn,
+        "positive": spec.positive,
         "start": spec.objective.space.start,
         "names": spec.names,
         "dtype": spec.settings.dtype.name,
@@ -167,6 +168,8 @@ def _index(values: Any, names: list[Any]) -> pd.Index:
 
 
 def _values(labelled: pd.Index | pd.Series) -> Any:
+    if isinstance(labelled.dtype, pd.CategoricalDtype):
+        return labelled.array
     plain = isinstance(labelled.dtype, np.dtype) and labelled.dtype.kind in "biuf"
     return labelled.to_numpy() if plain else labelled.tolist()
 
@@ -219,6 +222,12 @@ CODECS = {
         lambda x: {"values": _values(x), "index": x.index, "name": x.name},
         lambda values, index, name: pd.Series(values, index, name=name),
     ),
+    "Categorical": Codec(
+        pd.Categorical,
+        lambda x: {"codes": x.codes, "categories": x.categories, "ordered": x.ordered},
+        pd.Categorical.from_codes,
+    ),
+    "Interval": _by_names(pd.Interval, "left", "right", "closed"),
     "Task": _by_names(Task, "mdp", "features", "weights", "reward", "_by_transition"),
     "Dataset": _by_names(Dataset, "mdp", "demos", "features", "names", "table", "unanswered"),
     "Timedelta": Codec(

@@ -1,5 +1,6 @@
 """A fitted discount, over the delays in the data."""
 
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from irlnx.fitting import FitResult, PopulationResult
 from irlnx.fitting.results.display import in_words
 from irlnx.fitting.results.fit import as_delays
 from irlnx.model import MDP, Demonstrations
-from irlnx.plots.style import FITTED, TRUE, canvas, literal
+from irlnx.plots.style import FITTED, TRUE, canvas, check_result, literal
 
 _MOST_MARKS = 40
 """With more delays than this a curve has no markers, and the data are binned."""
@@ -44,6 +45,7 @@ def discount(
             from `discount_band`.
         ax: The axes to draw on; by default new ones.
     """
+    check_result(result, FitResult, PopulationResult)
     agents = result.agents if isinstance(result, PopulationResult) else {"": result.agent}
     if not all(isinstance(agent.discount, Discount) for agent in agents.values()):
         raise InputError(
@@ -70,7 +72,9 @@ def discount(
     lowest = ax.get_ylim()[0]  # Where little is discounted, the whole range would hide it.
     ax.set_ylim((0, 1.05) if not 0.6 < lowest < 0.999 else (lowest, 1 + (1 - lowest) / 20))
     ax.xaxis.set_major_locator(MaxNLocator(integer=t[-1] >= 4, steps=[1, 2, 5, 10]))
-    ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0.2)
+    ax.legend(
+        frameon=False, loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0.2, fontsize="small"
+    )
     return ax
 
 
@@ -85,7 +89,7 @@ def delays_of(mdp: MDP, demos: Demonstrations, discount: Discount) -> np.ndarray
 
 
 def _label(name: str, discount: Discount) -> str:
-    return literal([f"{name}: {in_words(discount)}"])[0]
+    return literal([textwrap.fill(f"{name}: {in_words(discount)}", 48)])[0]
 
 
 def _band(ax: Axes, result: FitResult, t: np.ndarray, band: Any) -> None:
@@ -115,7 +119,7 @@ def _classes(ax: Axes, result: PopulationResult, t: np.ndarray, style: str, band
         differing = [x for x in own.params if x in members and members[x].round(9).nunique() > 1]
         if band and differing and result._scales:
             curves = own._with_params({x: members[x].to_numpy() for x in differing})(t)
-            label = "middle 80% of subjects" if i == len(result.agents) - 1 else None
+            label = "middle 80% of shrunken estimates" if i == len(result.agents) - 1 else None
             ends = np.quantile(curves, [0.1, 0.9], 0)
             ax.fill_between(t, *ends, color=colour, alpha=0.2, linewidth=0, label=label)
 

@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from irlnx.errors import check_choice
 from irlnx.fitting import FitBatch, FitResult, PopulationResult
 from irlnx.fitting.results.display import labelled
-from irlnx.plots.style import FITTED, TRUE, canvas, literal
+from irlnx.plots.style import FITTED, TRUE, canvas, check_result, literal
 
 _MOST_ROWS = 30
 
@@ -37,6 +37,7 @@ def weights(
         intervals: By default Wald's, where there are standard errors.
         ax: The axes to draw on; by default new ones.
     """
+    check_result(result, FitResult, PopulationResult)
     table = result.table[-_MOST_ROWS:]
     if intervals is None and result.covariance is not None:
         intervals = (
@@ -103,6 +104,7 @@ def subjects(result: PopulationResult | FitBatch, name: str, *, ax: Axes | None 
         name: The parameter.
         ax: The axes to draw on; by default new ones.
     """
+    check_result(result, PopulationResult, FitBatch)
     shrunken = isinstance(result, PopulationResult)
     table: Any = result.subjects if isinstance(result, PopulationResult) else result.table
     error = "sd({})" if shrunken else "se({})"

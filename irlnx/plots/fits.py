@@ -13,7 +13,7 @@ from irlnx.fitting.results.display import labelled
 from irlnx.model import Demonstrations
 from irlnx.planning import policy
 from irlnx.planning.select import remembers
-from irlnx.plots.style import FITTED, TRUE, canvas, literal
+from irlnx.plots.style import FITTED, TRUE, canvas, check_result, literal
 from irlnx.rewards import Linear
 
 _MOST_TICKS, _MOST_DOTS, _FEW_VISITS = 30, 500, 10
@@ -27,6 +27,7 @@ def reward(result: FitResult, truth: Any = None, *, ax: Axes | None = None) -> A
         truth: The true reward.
         ax: The axes to draw on; by default new ones.
     """
+    check_result(result, FitResult)
     mdp, fitted = result.mdp, np.asarray(result.reward)
     if truth is not None:
         ax = canvas(ax, xlabel="true reward", ylabel="fitted reward", title="Reward of each action")
@@ -67,6 +68,7 @@ def profile(
         level: The coverage that the line marks.
         ax: The axes to draw on; by default new ones.
     """
+    check_result(result, FitResult)
     heights = result.profile(name, values) - result.log_likelihood
     heights[estimate := result.table["estimate"][name]] = 0
     heights = heights.sort_index()
@@ -83,7 +85,8 @@ def profile(
         *(np.insert(np.asarray(x), gaps, np.nan) for x in (heights.index, heights)), color=FITTED
     )
     ax.plot(estimate, 0, "o", color=FITTED)
-    ax.axhline(-(critical(level) ** 2) / 2, color="0.6", linestyle="--", label=f"{level:.0%} level")
+    label = f"{level:.0%} level" + ", if not clustered" * (result._errors == "cluster")
+    ax.axhline(-(critical(level) ** 2) / 2, color="0.6", linestyle="--", label=label)
     ax.legend(frameon=False)
     return ax
 
@@ -101,6 +104,7 @@ def choices(
         demos: The decisions; by default those that were fitted.
         ax: The axes to draw on; by default new ones.
     """
+    check_result(result, FitResult)
     demos = demos or result.demos
     if remembers(result.agent):
         raise InputError(

@@ -5,6 +5,8 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
+from irlnx.errors import InputError
+
 FITTED = "#0b6aa2"
 TRUE = "#d1600a"
 
@@ -18,6 +20,15 @@ def canvas(ax: Axes | None, size: tuple[float, float] = (5.5, 4), **labels: str)
     ax.spines[["top", "right"]].set_visible(False)
     ax.set(**labels)
     return ax
+
+
+def check_result(result: Any, *kinds: type) -> None:
+    """Refuse a result that this plot cannot draw."""
+    if not isinstance(result, kinds):
+        raise InputError(
+            f"This plot takes a {' or a '.join(x.__name__ for x in kinds)}, not a "
+            f"{type(result).__name__}. plots.subjects draws many subjects, and fits[name] is one's."
+        )
 
 
 def literal(labels: Iterable[Any]) -> list[str]:

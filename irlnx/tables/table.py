@@ -66,11 +66,13 @@ class Table:
 
     def values(self, column: str) -> pd.Series:
         """A column as numbers if all that it states are, and else as it is. The rest is NaN."""
-        cells, stated = self.cells(column, optional=True), self.stated(column)
-        is_text = cells.dtype == object or isinstance(cells.dtype, pd.StringDtype)
+        cells = self.cells(column, optional=True)
+        is_text = isinstance(cells.dtype, pd.StringDtype) or (
+            cells.dtype == object and all(map(pd.api.types.is_hashable, cells))
+        )
         if self.unit == "row" and not is_text:
             return cells
-        values = np.full(len(self), np.nan)
+        values, stated = np.full(len(self), np.nan), self.stated(column)
         try:
             values[stated] = self.only(stated).numbers(column)
         except InputError:

@@ -165,7 +165,10 @@ class Diagnosis:
             status[lone], covariance[lone], covariance[:, lone] = "few clusters", np.nan, np.nan
             fewest = np.fmin.reduce(found.clusters[status == "ok"], initial=np.inf)
             if fewest < _FEW_CLUSTERS:
-                notes.append(f"Some errors rest on about {fewest:.0f} clusters, so they are rough.")
+                notes.append(
+                    f"Some errors rest on about {fewest:.0f} clusters, so they are rough: clusters "
+                    "count by how much each says of a parameter."
+                )
         return status, covariance, notes
 
     def _rivals(self, status: np.ndarray, covariance: np.ndarray | None) -> list[Any]:

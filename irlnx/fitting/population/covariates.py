@@ -65,6 +65,8 @@ class _Matched(NamedTuple):
                 f"{table.place(row)}: {name!r} differs from that in {table.place(first[unit[row]])}"
                 f", for one of the {self.keyword}. {remedy}"
             )
+        if values.dtype.kind in "mM":
+            raise InputError(f"The covariate {name!r} holds times. Turn it into a number of days.")
         if not pd.api.types.is_numeric_dtype(values) and values.dtype != "category":
             is_text = pd.to_numeric(values.str.replace(",", "."), errors="coerce").isna()
             if is_text.mean() < 0.5:
@@ -156,8 +158,15 @@ def _explained(where: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="error", category=errors.DataMismatchWarning):
             yield
-    except (errors.FormulaicError, errors.DataMismatchWarning, SyntaxError, TypeError) as error:
-        raise InputError(f"{where} cannot be used: {str(error).splitlines()[0]}") from None
+    except InputError:
+        raise
+    except (
+        *(errors.FormulaicError, errors.DataMismatchWarning, SyntaxError, TypeError, ValueError),
+    ) as error:
+        raise InputError(
+            f"{where} cannot be used: {str(error).splitlines()[0].rstrip('.')}. A name with spaces "
+            "or brackets goes between backticks."
+        ) from None
 
 
 def _read_by(factor: Any, where: str) -> list[str]:
@@ -178,7 +187,7 @@ def _read_by(factor: Any, where: str) -> list[str]:
         else:
             raise InputError(
                 f"{where} may use only columns, arithmetic and {', '.join(sorted(_FUNCTIONS))}. "
-                f"Compute {ast.unparse(node)} as a column first."
+                f"Compute {ast.unparse(node)} as a column first, or put a name between backticks."
             )
         for child in children:
             visit(child)
@@ -236,22 +245,27 @@ def _spelt(values: Any) -> np.ndarray:
 def _by_subject(table: Table, demos: Demonstrations) -> _Matched:
     keys = _keys(table, ["subject"])
     owner, labels = demos._groups("subject"), pd.Index(_spelt(demos.subjects))
-    index, first = table.frame.index, table.frame.iloc[:, 0]
-    if keys or table.unit != "row" or index.nlevels > 1:
-        guesses = list(keys.values()) or [first]
-    else:
+    guesses: dict[str, Any] = dict(keys)
+    if not keys:
+        index = table.frame.index
+        guesses = {
+            f"the column {name!r}": x
+            for name, x in table.typed().items()
+            if pd.api.types.is_hashable(x.iloc[0])
+        }
         # Rows that pandas merely numbered are subjects only if there is one for each.
         numbered = index.dtype.kind == "i" and len(index) != len(labels)
-        guesses = [index] if index.name else [first] if numbered else [first, index]
-    found = [labels.get_indexer(_spelt(x)) for x in guesses]
-    covering = [x for x in found if np.isin(np.arange(len(labels)), x).all()]
+        if table.unit == "row" and index.nlevels == 1 and (index.name or not numbered):
+            guesses = ({} if index.name else guesses) | {"the index": index}
+    found = {name: labels.get_indexer(_spelt(x)) for name, x in guesses.items()}
+    lacking = {name: np.setdiff1d(np.arange(len(labels)), x) for name, x in found.items()}
+    best = min(lacking, key=lambda name: len(lacking[name]))
     remedy = "Give subjects= a column, or an index, that is named 'subject' and has them all."
-    if not covering:
-        absent = labels[np.setdiff1d(np.arange(len(labels)), found[-1])[0]]
+    for absent in labels[lacking[best]]:
         raise InputError(f"{table.origin} has no row for the subject {absent!r}. {remedy}")
-    if not np.array_equal(covering[0], covering[-1]):
-        raise InputError(f"The index and the first column could both be the subjects. {remedy}")
-    return _Matched(table, covering[0], owner, "subjects")
+    for other in (x for x in found if not len(lacking[x]) and any(found[x] != found[best])):
+        raise InputError(f"{table.origin}: {best} and {other} could both be the subjects. {remedy}")
+    return _Matched(table, found[best], owner, "subjects")
 
 
 def _by_trial(table: Table, demos: Demonstrations) -> _Matched:

@@ -8,12 +8,12 @@ from scipy import sparse
 from irlnx import compiling
 from irlnx.errors import ConvergenceError
 from irlnx.fitting.estimation import estimate, maximise
-from irlnx.fitting.inference.diagnosis import NOT_IDENTIFIED, Estimate
+from irlnx.fitting.inference.diagnosis import NOT_IDENTIFIED, UNBOUNDED, Estimate
 from irlnx.fitting.options import Settings
 from irlnx.fitting.population.integral import Integral
 from irlnx.fitting.population.mixture import Marginal, Mixture
 from irlnx.fitting.population.random_effects import Posteriors, RandomEffects
-from irlnx.fitting.population.specification import Population
+from irlnx.fitting.population.specification import SHARE, Population
 from irlnx.progress import Report
 from irlnx.pytree import cast
 
@@ -28,6 +28,9 @@ _SAME = 0.01
 
 _REFINEMENT, _REFINEMENTS = 4, 2
 """An integral is checked with this many times its points, and takes them at most this often."""
+
+_SEPARATED = 100.0
+"""A standard error of log-odds beyond which the likelihood is flat: the classes are separated."""
 
 SMOOTHING = (1.0, 0.3, 0.1, 0.03)
 """Temperatures for a likelihood with jumps. Its integral is smooth, but the gradient at each point
@@ -70,7 +73,9 @@ def estimate_population(
         else:
             best = _diagnosed(mixture, _in_order(population, ends[0]), settings, report)
             found = Found(best, _known(mixture, best.params))
-    return found._replace(estimate=_with_notes(found.estimate, notes, unidentified))
+    best = _marked(found.estimate, _separating(population, found.estimate), UNBOUNDED)
+    best = _marked(best, unidentified, NOT_IDENTIFIED)
+    return found._replace(estimate=best._replace(notes=(*best.notes, *notes)))
 
 
 def refitted(population: Population, found: Found, held: np.ndarray, report: Report) -> float:
@@ -291,10 +296,20 @@ def _with_random_effects(
     return Found(best, found.posteriors, integral.draws, error)
 
 
-def _with_notes(found: Estimate, notes: list[str], unidentified: np.ndarray) -> Estimate:
-    status, covariance = found.status.copy(), found.covariance
-    if covariance is not None and unidentified.any():
-        status[unidentified], covariance = NOT_IDENTIFIED, covariance.copy()
-        covariance[unidentified] = covariance[:, unidentified] = np.nan
-        covariance[unidentified, unidentified] = np.inf
-    return found._replace(status=status, covariance=covariance, notes=(*found.notes, *notes))
+def _separating(population: Population, found: Estimate) -> np.ndarray:
+    """The entries of shares that some covariate predicts with certainty."""
+    places, entries = population.shares.places, np.zeros(len(found.params), bool)
+    if SHARE in population.designs:
+        errors = found.stderr[places] / population.space.scale[places]
+        entries[places] = (errors > _SEPARATED) & np.isfinite(errors)
+    return entries
+
+
+def _marked(found: Estimate, free: np.ndarray, why: str) -> Estimate:
+    """The estimate, with this status and an infinite error for the `free` entries."""
+    if found.covariance is None:
+        return found
+    status, covariance = np.where(free, why, found.status), found.covariance.copy()
+    covariance[free] = covariance[:, free] = np.nan
+    covariance[free, free] = np.inf
+    return found._replace(status=status, covariance=covariance)

@@ -6,8 +6,9 @@ import numpy as np
 
 from irlnx.pytree import array_module
 
-_FURTHEST = 60.0
-"""Beyond this on the unbounded scale, a parameter no longer moves, so that it cannot overflow."""
+_FURTHEST, FURTHEST_REPORTED = 60.0, 300.0
+"""Beyond this on the unbounded scale, a parameter no longer moves, so that it cannot overflow: in
+a solve, and in NumPy."""
 
 
 class Link(NamedTuple):
@@ -33,7 +34,8 @@ class Link(NamedTuple):
         if not self.name:
             return value
         xp = array_module(value)
-        odds = xp.exp(xp.clip(value, -_FURTHEST, _FURTHEST))
+        limit = FURTHEST_REPORTED if xp is np else _FURTHEST
+        odds = xp.exp(xp.clip(value, -limit, limit))
         if self.name == "logit":
             return self.low + (self.high - self.low) / (1 + 1 / odds)
         return self.low + odds if self.low > -np.inf else self.high - 1 / odds

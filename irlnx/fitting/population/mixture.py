@@ -105,7 +105,7 @@ def in_chunks(function: Any, rows: Any, size: int) -> Any:
     size = -(-count // chunks)
     at = np.minimum(np.arange(chunks * size), count - 1).reshape(chunks, size)
     chunk = jax.checkpoint(lambda at: jax.vmap(function)(jax.tree.map(lambda x: x[at], rows)))
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], lax.map(chunk, at))
+    return jax.tree.map(lambda x: x.reshape(at.size, *x.shape[2:])[:count], lax.map(chunk, at))
 
 
 class Marginal(Objective):

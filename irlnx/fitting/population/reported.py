@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from irlnx.fitting.inference.diagnosis import Estimate
-from irlnx.fitting.population.links import Clipped, Link
+from irlnx.fitting.population.links import FURTHEST_REPORTED, Clipped, Link
 from irlnx.fitting.population.specification import SHARE, Population
 
 _STEP = 1e-30
@@ -72,7 +72,9 @@ def reported(population: Population, params: np.ndarray) -> dict[str, tuple[Any,
         # The vector has the subject with average covariates, and a formula's intercept has none.
         for one, centres in zip(group.moved, group.centres(params, zero), strict=True):
             at = group.places.entries[:, one.entry]
-            rows |= {i: (one.link.bounded(x), one.link) for i, x in zip(at, centres, strict=True)}
+            lost = (abs(centres.real) > FURTHEST_REPORTED) & bool(one.link.name)
+            values = one.link.bounded(centres) * np.where(lost, np.nan, 1)
+            rows |= {i: (x, one.link) for i, x in zip(at, values, strict=True)}
         spreads, roots = group.spreads(params), group.correlation_root(params)
         below = np.tril_indices(len(group.units), -1)
         signs = np.where(spreads.real < 0, -1, 1)

@@ -16,7 +16,7 @@ from irlnx.fitting.parameters import ParameterSpace
 from irlnx.fitting.population.covariates import Design, designs, patterns
 from irlnx.fitting.population.links import Link
 from irlnx.fitting.population.model import Group, Moved, Places, Shares
-from irlnx.fitting.specification import Specification
+from irlnx.fitting.specification import Specification, as_names
 from irlnx.model import MDP, Demonstrations
 
 SHARE = "share"
@@ -91,7 +91,15 @@ class Population:
         check_count("The number of classes", len(classes), most=MOST_CLASSES)
         demos = next(iter(classes.values())).conditions[0].demos
         demos._groups("subject")
-        varying, shared, positive = map(_names, (varying, shared, positive))
+        varying, shared, positive = map(as_names, (varying, shared, positive))
+        for keyword, given, needs, needed in (
+            ("subjects", subjects is not None, "covariates", covariates),
+            ("trials", trials is not None, "covariates", covariates),
+            ("correlated", correlated, "varying", varying),
+            ("draws", draws is not None, "varying", varying),
+        ):
+            if given and not needed:
+                raise InputError(f"{keyword}= does nothing without {needs}=. Add that, or drop it.")
         known = {name: None for spec in classes.values() for name in spec.unknowns}
         rewards = {name: None for spec in classes.values() for name in spec._of_reward}
         entries = [x for spec in classes.values() for x in spec.names]
@@ -107,6 +115,10 @@ class Population:
                 ):
                     raise InputError(f"{name!r} is in {keyword}=, so add it to learn= too.")
                 check_choice(f"parameter in {keyword}=", name, dict.fromkeys(allowed))
+        if SHARE in known and SHARE in (covariates or ()):
+            raise InputError(
+                f"In covariates=, {SHARE!r} is the classes' share. Rename the feature."
+            )
         common = [*shared, *(rewards if one_reward else ())]
         found = cls(
             classes,
@@ -194,10 +206,6 @@ class Population:
         ends = tuple((i, i + 1) for i in np.flatnonzero(searched & (low < high)).tolist())
         start = np.clip(start, low, high)
         return ParameterSpace(low, high, np.array(is_open), np.array(scale), start, ends, (), ())
-
-
-def _names(given: Any) -> tuple[str, ...]:
-    return tuple(dict.fromkeys([given] if isinstance(given, str) else given or ()))
 
 
 class _Vector:

@@ -9,7 +9,7 @@ from irlnx.fitting.options import Options
 from irlnx.fitting.population.estimation import estimate_population
 from irlnx.fitting.population.specification import Population
 from irlnx.fitting.results.population import PopulationResult
-from irlnx.fitting.specification import Condition, Specification, for_each_agent
+from irlnx.fitting.specification import Condition, Specification, as_names, for_each_agent
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.progress import Progress
 from irlnx.rewards import RewardModel
@@ -29,7 +29,6 @@ def fit_population(
     subjects: Source | None = None,
     trials: Source | None = None,
     shared: Iterable[str] = (),
-    positive: Iterable[str] = (),
     draws: int | None = None,
     progress: bool | None = None,
     **options: Unpack[Options],
@@ -61,12 +60,12 @@ def fit_population(
             index or in a column `subject`.
         trials: The same for covariates of each `subject` and `episode`.
         shared: Parameters that the classes have in common after all.
-        positive: Weights of the reward that are positive, and so differ on a log scale.
         draws: About how many points each subject's integral has. By default they are raised, up
             to twice, while four times as many would move the log-likelihood by over 0.1. With
             three or more random effects, that limit is 0.003 for each subject and at least 0.5.
         progress: As for `fit`.
-        **options: The other keywords of `fit`. `restarts` is 10 for each class by default.
+        **options: The other keywords of `fit`. `restarts` is 10 for each class by default, and
+            weights that are `positive` differ on a log scale.
     """
     population = population_of(
         *(mdp, demos, model, agent, learn, options),
@@ -76,7 +75,6 @@ def fit_population(
         subjects=subjects,
         trials=trials,
         shared=shared,
-        positive=positive,
         draws=draws,
     )
     return fit_checked(population, progress)
@@ -92,6 +90,8 @@ def population_of(
     **how: Any,
 ) -> Population:
     """The arguments of `fit_population`, checked."""
+    options = options.copy()
+    how["positive"] = [*as_names(how.get("positive")), *as_names(options.pop("positive", None))]
     if isinstance(agent, Mapping):
         specs = for_each_agent(mdp, demos, model, agent, learn, options)
         classes = {str(name): spec for name, spec in specs.items()}

@@ -119,7 +119,7 @@ class UnderChanges:
         """What a commitment is worth at the start: a world in which some actions are removed.
 
         The row `willingness to pay` is the most that the first self would pay at once, given what
-        it expects of its later selves, so a naive agent sees nothing in it. `welfare gain` is what
+        it expects of its later selves, so a naive agent sees no danger. `welfare gain` is what
         it gains in truth. Each has an `estimate`, `low` and `high`.
 
         Args:
@@ -167,11 +167,19 @@ class UnderChanges:
 
     def _spread(self: Any, function: Any, method: bool | str, level: float) -> np.ndarray:
         """The ends of an interval for some function of the parameters by name."""
-        method = "wald" if method is True else method
+        bound = self.table.index[self.table["status"] == "at bound"].tolist()
+        if method is True:
+            method = "bootstrap" if bound and self.demos.n_episodes else "wald"
         check_choice("intervals", method, ("wald", "bootstrap"))
         self._methods(str(method)), self._entries(())
         if method == "wald":
             points = intervals.normal_draws(self._fitted, level)
+            if bound:
+                warnings.warn(
+                    f"These intervals take {bound[0]!r} as known, since it is at a bound, and so "
+                    "are too narrow. Use intervals='bootstrap', which needs episodes.",
+                    stacklevel=4,
+                )
         else:
             points = self._resampled(200, None)
             points = points[~np.isnan(points).any(1)]

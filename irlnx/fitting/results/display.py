@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from irlnx.discounts import Discount, _Truncated
-from irlnx.model import Agent
+from irlnx.model import MDP, Agent
 
 _SHOWN = 30
 """Most rows that a summary lists."""
@@ -19,12 +19,14 @@ _SHOWN = 30
 _WIDTH = 88
 
 
-def described(agent: Agent) -> str:
-    """An agent in one line."""
+def described(agent: Agent, mdp: MDP) -> str:
+    """An agent in one line. A choice between dated payments shows no stance or backup."""
     stance = agent.stance if agent.belief is None else "partially naive"
     belief = "" if agent.belief is None else f"; expecting {in_words(agent._believed)}"
     lapse = "" if agent.lapse is None else f"; lapse {agent.lapse:.4g}"
     noise = f"inverse temperature {agent.beta:.4g}{lapse}"
+    if mdp.delays is not None:
+        return f"{in_words(agent.discount)}; {noise}"
     return f"{stance}; {in_words(agent.discount)}{belief}; {noise}; {agent.backup} backup"
 
 
@@ -43,7 +45,7 @@ def in_words(discount: Any) -> str:
 
 def labelled(name: Any) -> Any:
     """A parameter's name for readers, who may take a bare beta for present bias."""
-    is_beta = isinstance(name, str) and re.fullmatch(r"beta(\[.*\])?", name)
+    is_beta = isinstance(name, str) and re.fullmatch(r"(spread\()?beta(\[.*\])?(\)|:.+)?", name)
     return f"{name} (inverse temperature)" if is_beta else name
 
 

@@ -316,9 +316,12 @@ class FitResult(UnderChanges, display.Summarised):
             for name, value in truth["params"].items()
             if np.ndim(value) == 0 and (alike or name in ("beta", "lapse"))
         }
-        if type(self.model) is Linear and self.model._mdp is None:
+        # Choices show beta times the reward, so at another fixed beta the true weights are others.
+        scale = 1 if "beta" in self.params else truth["params"]["beta"] / self.agent.beta
+        scales = scale == 1 or isinstance(self.agent.discount, Discount)
+        if type(self.model) is Linear and self.model._mdp is None and scales:
             features, reward = (
-                x[self.mdp.available] for x in (self.model.features, truth["reward"])
+                x[self.mdp.available] for x in (self.model.features, scale * truth["reward"])
             )
             weights, _, rank, _ = np.linalg.lstsq(features, reward)
             if (
@@ -328,11 +331,15 @@ class FitResult(UnderChanges, display.Summarised):
                 known |= dict(zip(self.model.names, weights.round(12).tolist(), strict=True))
         return known
 
+    @property
+    def _errors(self) -> str:
+        return "none" if self.covariance is None else str(self._spec.settings.covariance)
+
     def _shown(self) -> tuple[dict[str, str], pd.DataFrame, tuple[str, ...]]:
         mean, sets = self.log_likelihood / self.n_decisions, len(self._spec.conditions)
-        kind = "none" if self.covariance is None else self._spec.settings.covariance
+        kind = self._errors
         facts = {
-            "Agent": display.described(self.agent),
+            "Agent": display.described(self.agent, self.mdp),
             "Decisions": f"{self.n_decisions:,.10g}"
             + f", in {sets} sets that share the reward" * (sets > 1),
             "Log-likelihood": f"{self.log_likelihood:.3f} ({mean:.4f} per decision)",

@@ -36,16 +36,20 @@ def _on_rivals(found: Estimate, spec: Specification) -> list[str]:
     return [text] if others else []
 
 
-def _on_coding(found: Estimate, spec: Specification) -> list[str]:
-    """A clear dislike of money is more likely a mistake in reading the choices."""
+def dislikes_money(found: Estimate, spec: Specification) -> bool:
+    """Whether a fit of dated payments has a negative weight on the amount."""
     if spec.conditions[0].mdp.delays is None or "amount" not in spec.names:
-        return []
-    at = spec.names.get_loc("amount")
+        return False
+    return bool(found.params[spec.names.get_loc("amount")] < 0)
+
+
+def _on_coding(found: Estimate, spec: Specification) -> list[str]:
     text = (
         "The weight on the amount is negative. Unless the amounts are costs, check that the "
-        "choices are coded in the order of amounts=, or name them in options=."
+        "choices are coded in the order of amounts=, or name them in options=. If they are, pass "
+        "positive=['amount']: never waiting can pass for a dislike of money."
     )
-    return [text] if found.params[at] < -2 * found.stderr[at] else []
+    return [text] * dislikes_money(found, spec)
 
 
 def on_statuses(rows: Sequence[str], status: np.ndarray, agents: Sequence[Agent]) -> list[str]:

@@ -12,12 +12,16 @@ import pandas as pd
 from irlnx.errors import InputError, check_choice
 from irlnx.fitting.inference.intervals import critical
 from irlnx.fitting.population import estimation
+from irlnx.fitting.population.links import Link
 from irlnx.fitting.population.reported import Derived, by_subject, reported
 from irlnx.fitting.population.specification import SHARE, Population
 from irlnx.fitting.results import display
 from irlnx.fitting.results.notes import on_statuses
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.progress import Progress
+
+_FAR = 15.0
+"""An intercept this far from the average subject, on the unbounded scale, describes nobody."""
 
 _EMPTY, _ALIKE = 0.5, 0.01
 """A class expects fewer members than this; two give subjects log-likelihoods this close."""
@@ -142,18 +146,23 @@ class PopulationResult(display.Summarised):
             level: The coverage.
         """
         population = self._population
-        owners = {x.name.partition(":")[0]: None for x in population.entries if x.term}
-        check_choice(
-            "parameter with covariates", name, [x for x in owners if not x.startswith(f"{SHARE}[")]
-        )
-        (base,) = (i for i, x in enumerate(population.entries) if x.name == name)
-        at = [
-            i for i, x in enumerate(population.entries) if x.term and x.name.startswith(f"{name}:")
+        slopes = {
+            one.name: [
+                i
+                for i, x in enumerate(population.entries)
+                if x.term and x.name.startswith(f"{one.name}:")
+            ]
+            for one in population.entries
+            if not one.term and not one.name.startswith(f"{SHARE}[")
+        }
+        if name.partition("[")[0] == SHARE or not any(slopes.values()):
+            raise InputError(f"{name!r} is no parameter with covariates. Shares are in .subjects.")
+        check_choice("parameter with covariates", name, [k for k, x in slopes.items() if x])
+        (base,), at = (i for i, x in enumerate(population.entries) if x.name == name), slopes[name]
+        term, link = population.entries[at[0]].term, population.entries[base].link
+        design = population.designs[
+            max((k for k in population.designs if term.startswith(f"{k}:")), key=len)
         ]
-        design, link = (
-            population.designs[population.entries[at[0]].term.partition(":")[0]],
-            population.entries[base].link,
-        )
         levels = design.variables.drop_duplicates().sort_values(list(design.variables))
         x = (design.matrix - design.matrix.mean()).to_numpy()[levels.index]
         found, ends = self._found.estimate, []
@@ -179,6 +188,14 @@ class PopulationResult(display.Summarised):
         for name in weights or [None]:
             check_choice("parameter", name, self.table.index)
         at, x = self.table.index.get_indexer(list(weights)), np.array(list(weights.values()), float)
+        slopes = {one.name for one in self._population.entries if one.term}
+        for name, i in zip(weights, at, strict=True):
+            if (scale := self._reported.links[i]).name and type(scale) is Link:
+                for slope in (one for one in weights if one in slopes):
+                    raise InputError(
+                        f"{name!r} is on its own scale, and {slope!r} on the unbounded one, so "
+                        "their sum means nothing. Use by_covariates for each group's value."
+                    )
         value = x @ self._reported.values.to_numpy()[at]
         stderr = np.sqrt(max(x @ self._reported.covariance[np.ix_(at, at)] @ x, 0))
         with np.errstate(all="ignore"):
@@ -191,7 +208,9 @@ class PopulationResult(display.Summarised):
     def likelihood_ratios(self, simpler: Any = None) -> pd.DataFrame:
         """Likelihood-ratio tests, with each one's `statistic`, `df` and `p`.
 
-        By default each term of each formula is dropped in turn, and the rest are fitted again.
+        By default each term of each formula is dropped in turn, and the rest are fitted again. With
+        `covariance="cluster"` the statistic has no chi-squared law, so a term's `p` is that of an F
+        test on its clustered errors.
 
         Args:
             simpler: In place of those, a fit of the same decisions that this one contains, from
@@ -211,9 +230,22 @@ class PopulationResult(display.Summarised):
             )
         table = table.assign(statistic=2 * gaps.clip(lower=0))
         table["p"] = special.chdtrc(table["df"], table["statistic"])
+        if self._found.estimate.clusters:
+            table["p"] = [np.nan if simpler else self._clustered_p(term) for term in rows]
         if simpler is not None and len(getattr(simpler, "shares", [1])) != len(self.shares):
             table["p"] = np.nan
         return table[["log_likelihood", "statistic", "df", "p"]].rename_axis("without")
+
+    def _clustered_p(self, term: str) -> float:
+        from scipy import special
+
+        found: Any = self._found.estimate
+        at = np.flatnonzero([x.term == term for x in self._population.entries])
+        values, covariance = found.params[at], found.covariance[np.ix_(at, at)]
+        if not np.isfinite(covariance).all():
+            return np.nan
+        wald = values @ np.linalg.lstsq(covariance, values)[0]
+        return special.fdtrc(len(at), found.clusters - 1, wald / len(at))
 
     def _without_each_term(self) -> dict[str, tuple[float, int]]:
         terms = np.array([x.term for x in self._population.entries])
@@ -229,6 +261,13 @@ class PopulationResult(display.Summarised):
     def _beside(self, simpler: Any) -> tuple[float, int]:
         if not hasattr(simpler, "_n_parameters") or not display.same_data(simpler, self):
             raise InputError("simpler must be a fit of the same decisions.")
+        own, theirs = ({x.partition("[")[0] for x in fit.table.index} for fit in (self, simpler))
+        for name in sorted(theirs - own):
+            raise InputError(
+                f"This fit has no {name!r}, so it does not contain simpler. Use irlnx.compare."
+            )
+        if not simpler.converged:
+            raise InputError(f"simpler did not converge, so it is no test. {simpler.notes[0]}")
         if (df := self._n_parameters - simpler._n_parameters) < 1:
             raise InputError("simpler must have fewer parameters than this fit. Swap the two.")
         return simpler.log_likelihood, df
@@ -258,7 +297,34 @@ class PopulationResult(display.Summarised):
             "The random effects' covariance is singular: one of them follows from the others. "
             "Drop correlated=, or let fewer parameters vary."
         ] * ("at bound" in self._found.estimate.status[correlations])
-        return (*self._found.estimate.notes, *self._doubts(), *singular, *statuses)
+        return (
+            *self._found.estimate.notes,
+            *self._doubts(),
+            *self._on_covariates(),
+            *singular,
+            *statuses,
+        )
+
+    def _on_covariates(self) -> list[str]:
+        population, estimates = self._population, self.table["estimate"]
+        notes = []
+        for group in population.groups:
+            for one in (one for one in group.moved if one.link.name and np.ptp(one.columns)):
+                for at in group.places.entries[:, one.entry]:
+                    name, typical = population.entries[at].name, self._found.estimate.params[at]
+                    with np.errstate(all="ignore"):
+                        gap = one.link.unbounded(estimates[name]) - one.link.unbounded(typical)
+                    notes += [
+                        f"{name} is the value where all covariates are zero, far from any subject. "
+                        "Centre them, as in center(age)."
+                    ] * (not abs(gap) < _FAR)
+        alike = not population.varying and len(population.classes) == 1
+        if alike and population.designs and population.settings.covariance not in ("cluster", None):
+            notes.append(
+                "The errors and tests take subjects with equal covariates to be alike, and else "
+                "overstate the evidence. Add varying=, or pass covariance='cluster'."
+            )
+        return list(dict.fromkeys(notes))
 
     def _doubts(self) -> list[str]:
         """Empty and identical classes, and an integral that is not accurate."""
@@ -294,9 +360,13 @@ class PopulationResult(display.Summarised):
         )
         return list(dict.fromkeys(names))
 
+    @property
+    def _errors(self) -> str:
+        return "none" if self.covariance is None else str(self._population.settings.covariance)
+
     def _shown(self) -> tuple[dict[str, str], pd.DataFrame, tuple[str, ...]]:
         facts = {
-            f"Class {name}" if name else "Agent": display.described(agent)
+            f"Class {name}" if name else "Typical agent": display.described(agent, self.mdp)
             for name, agent in self.agents.items()
         }
         population = self._population
@@ -307,7 +377,5 @@ class PopulationResult(display.Summarised):
         if self._found.draws:
             facts["Integral"] = f"{self._found.draws:,} points, error {self.integration_error:.2g}"
         facts["Converged"] = "yes" if self.converged else "NO"
-        facts["Standard errors"] = (
-            f"{None if self.covariance is None else population.settings.covariance}".lower()
-        )
+        facts["Standard errors"] = self._errors
         return facts, display.estimates(self.table), self.notes

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from irlnx.errors import InputError, check_count
+from irlnx.errors import InputError, check_choice, check_count
 from irlnx.fitting.inference.compare import criteria
 from irlnx.fitting.results import display
 
@@ -120,6 +120,10 @@ def side_by_side(
     ):
         raise InputError("side_by_side takes fits by name, as in {'hyperbolic': result}.")
     digits, labels = check_count("digits", digits, most=15), labels or {}
+    for name in labels:
+        check_choice(
+            "parameter in labels=", name, {x: 0 for f in fits.values() for x in f.table.index}
+        )
     cells: dict[str, dict[Any, tuple[str, str]]] = {}
     for column, fit in fits.items():
         for name, value, stderr, status in fit.table.itertuples():
@@ -128,7 +132,7 @@ def side_by_side(
                 raise InputError(f"Two parameters of {column!r} have the label of {name!r}.")
             error = _rounded(stderr, digits) if status == "ok" and np.isfinite(stderr) else status
             row[column] = (
-                _rounded(value, digits),
+                _rounded(value, max(digits, _known_digits(value, stderr))),
                 "" if error in ("ok", "unchecked") else f"({error})",
             )
     rows = [[row.get(x, ("", ""))[i] for x in fits] for row in cells.values() for i in (0, 1)]
@@ -151,12 +155,23 @@ def _statistics(fit: Any) -> pd.Series:
 
 def _notes(fits: Mapping[str, Any]) -> tuple[str, ...]:
     notes, (first, *rest) = ["Standard errors are in brackets."], fits.values()
+    if len(kinds := {x._errors for x in fits.values()} - {"none"}) > 1:
+        notes.append(f"They are: {'; '.join(f'{x._errors} for {k}' for k, x in fits.items())}.")
+    elif kinds == {"cluster"}:
+        notes.append("They are clustered.")
     if scales := {x: None for fit in fits.values() for x in getattr(fit, "_scales", ())}:
-        notes.append(f"Coefficients and spreads are those of {', '.join(scales)}.")
+        notes.append(f"Coefficients and spreads are those of {', and of '.join(scales)}.")
     notes += [f"The fit of {name} did not converge." for name, x in fits.items() if not x.converged]
     if not all(display.same_data(first, other) for other in rest):
         notes.append("The fits are of different data, so their likelihoods cannot be compared.")
     return tuple(notes)
+
+
+def _known_digits(value: float, stderr: float) -> int:
+    """How many digits it takes to reach the standard error's first, so that 0.9996 is not 1.00."""
+    if not 0 < stderr < abs(value) < np.inf:
+        return 0
+    return min(int(np.floor(np.log10(abs(value))) - np.floor(np.log10(stderr))) + 1, 10)
 
 
 def _rounded(value: float, digits: int) -> str:
