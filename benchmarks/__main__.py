@@ -11,6 +11,7 @@ from benchmarks import (
     likelihoods,
     people,
     picture,
+    risk,
     scale,
 )
 from benchmarks.harness import command, noting_absence
@@ -37,6 +38,7 @@ BENCHMARKS = {
         buses.bus_fit,
         ambiguity.shaping,
         ambiguity.sweep,
+        risk.risk,
         aggregators.statistics,
         aggregators.exact_max,
         data.subjects,

@@ -7,6 +7,7 @@ from . import experiments as experiments
 from . import learning as learning
 from . import plots as plots
 from . import rewards as rewards
+from . import risk as risk
 from ._version import __version__ as __version__
 from .datasets.payments import read_choices as read_choices
 from .errors import ConvergenceError as ConvergenceError

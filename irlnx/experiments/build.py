@@ -7,8 +7,7 @@ from typing import Any
 
 import pydantic
 
-from irlnx import datasets, discounts, envs, rewards
-from irlnx.aggregators import Aggregator
+from irlnx import datasets, discounts, envs, rewards, risk
 from irlnx.datasets.payments import read_choices
 from irlnx.errors import InputError, check_choice
 from irlnx.experiments import schema
@@ -32,6 +31,7 @@ _DISCOUNTS = {
     "bounded": discounts.Bounded,
     "vector": discounts.Vector,
 }
+_RISKS = {"entropic": risk.Entropic, "cvar": risk.CVaR, "prospect": risk.Prospect}
 _OPTIMIZERS = ("adam", "adamw", "adagrad", "rmsprop", "sgd")
 
 
@@ -99,6 +99,9 @@ def build_world(key: str, section: schema.World) -> MDP | envs.Task | datasets.D
 def build_agent(key: str, section: schema.AgentSection) -> Agent:
     """The agent under a config key."""
     options = section.model_dump(exclude={"discount", "aggregator", "learn", "reward"})
+    if (attitude := section.risk) is not None:
+        check_choice(f"{key}.risk.name", attitude.name, _RISKS)
+        options["risk"] = call(f"{key}.risk", _RISKS[attitude.name], attitude.model_extra or {})
     if section.aggregator is not None and section.discount is None:
         return Agent(parse_aggregator(f"{key}.aggregator", section.aggregator), **options)
     if section.aggregator is not None or (named := section.discount) is None:
@@ -208,8 +211,9 @@ def _features(section: schema.Reward, world: Any, agents: Iterable[Agent]) -> re
             "Your own world needs reward.features, unless it is only to be fitted with "
             "reward.model = 'tabular'."
         )
-    # Only an aggregator tells a transition's reward from its expectation, which is quicker.
-    folds = any(isinstance(agent.discount, Aggregator) for agent in agents)
-    if folds and isinstance(getattr(world, "reward", None), TransitionReward):
+    # The expectation is quicker, for agents to whom it is the same.
+    if any(agent._tells_outcomes_apart for agent in agents) and isinstance(
+        getattr(world, "reward", None), TransitionReward
+    ):
         return rewards.Linear(world.transition_features).bind(world.mdp)
     return rewards.Linear(world.features, world.names)

@@ -58,6 +58,7 @@ class AgentSection(Section):
     rescale: bool = True
     belief: dict[str, float | list[float]] | None = None
     lapse: float | None = None
+    risk: Call | None = None
 
 
 class AssumedAgent(AgentSection):

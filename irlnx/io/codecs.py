@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from irlnx import aggregators, discounts, rewards
+from irlnx import aggregators, discounts, rewards, risk
 from irlnx.aggregators.base import _Combination, _Constant
 from irlnx.datasets import Dataset
 from irlnx.envs import Task
@@ -39,9 +39,9 @@ _ESTIMATE = (
 
 PARAMETRIC: dict[str, Any] = {
     name: getattr(module, name)
-    for module in (discounts, aggregators)
+    for module in (discounts, aggregators, risk)
     for name in module.__all__
-    if name not in ("Discount", "Aggregator", "parameter")
+    if name not in ("Discount", "Aggregator", "Risk", "parameter")
 } | {
     "Agent": Agent,
     "Truncated": discounts._Truncated,

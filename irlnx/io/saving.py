@@ -50,8 +50,9 @@ def load(path: str | os.PathLike[str], *, own: Iterable[Any] = ()) -> Any:
 
     Args:
         path: The file.
-        own: A file holds no code, so pass any discount, aggregator, network or reward model of
-            your own that it mentions, in the order of their mention. Their parameters are restored.
+        own: A file holds no code, so pass any discount, aggregator, risk, network or reward model
+            of your own that it mentions, in the order of their mention. Their parameters are
+            restored.
     """
     own = list(own) if isinstance(own, Iterable) else [own]
     _, record, arrays = read_archive(path, "value")

@@ -1,5 +1,7 @@
 """A world as the kernels see it: which actions are allowed, and an expectation over next states."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -63,6 +65,10 @@ class Dynamics(Node):
     def n_states(self) -> int:
         """S."""
         return len(self.terminal)
+
+    def facing(self, stakes: Any) -> "Dynamics":
+        """The world for one solve. See `Expectation.facing`."""
+        return self._with(expectation=self.expectation.facing(stakes))
 
     def table(self, array: AnyArray, axis: int = 0) -> Table:
         """An array with the actions on `axis`, as a table laid out like the expectation's."""

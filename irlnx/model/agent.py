@@ -8,6 +8,7 @@ from irlnx.discounts import Discount
 from irlnx.errors import InputError, check_choice
 from irlnx.parameters import Parameter, Parametric, Range, parameter
 from irlnx.pytree import static
+from irlnx.risk import Risk
 
 STANCES = ("resolute", "naive", "sophisticated")
 BACKUPS = ("max", "boltzmann", "soft")
@@ -34,6 +35,7 @@ class Agent(Parametric):
             their names start with `belief_`.
         lapse: The chance that it picks among the available actions at random instead. It does not
             foresee its later lapses, so Q is unchanged. If given, it is among `params`.
+        risk: One of `irlnx.risk`, to take the place of the expectation over the next state.
 
     >>> from irlnx import discounts
     >>> Agent(discounts.Hyperbolic(k=0.5), stance="naive").params
@@ -48,6 +50,7 @@ class Agent(Parametric):
     expectation: str = static(default="statistic")
     belief: Any = None
     lapse: Any = parameter(0, 1, default=None)
+    risk: Any = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.discount, Discount | Aggregator):
@@ -71,7 +74,25 @@ class Agent(Parametric):
                 )
         if self.belief is not None:
             self._check_belief()
+        if self.risk is not None:
+            self._check_risk()
         super().__post_init__()
+
+    def _check_risk(self) -> None:
+        if not isinstance(self.risk, Risk):
+            raise InputError(
+                f"risk= takes one of irlnx.risk, such as CVaR(0.5), not {self.risk!r}."
+            )
+        if not isinstance(self.discount, Discount):
+            raise InputError(
+                "risk= is for an agent with a discount. In place of Sum(gamma), use "
+                "discounts.Exponential(gamma)."
+            )
+
+    @property
+    def _tells_outcomes_apart(self) -> bool:
+        """Whether a transition's reward is more to it than the expectation of that."""
+        return isinstance(self.discount, Aggregator) or self.risk is not None
 
     def _check_belief(self) -> None:
         if self.stance != "sophisticated" or not isinstance(self.discount, Discount):
@@ -105,7 +126,7 @@ class Agent(Parametric):
         )
 
     def _parts(self) -> dict[str, Parametric]:
-        return {"discount": self.discount}
+        return {"discount": self.discount} | ({} if self.risk is None else {"risk": self.risk})
 
     def _own_ranges(self) -> dict[str, Range]:
         own = ["beta"] if self.lapse is None else ["beta", "lapse"]
@@ -124,7 +145,7 @@ class Agent(Parametric):
         return agent._with(belief=belief or None)
 
     def _check(self) -> Self:
-        whole = isinstance(self.belief, Discount)
+        belief = self.belief._check() if isinstance(self.belief, Discount) else self.belief
         return self.replace(
-            discount=self.discount._check(), belief=self.belief._check() if whole else self.belief
+            **{k: part._check() for k, part in self._parts().items()}, belief=belief
         )

@@ -13,6 +13,7 @@ from scipy import sparse
 from irlnx.errors import InputError, check_count
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.operators.edges import Edges
+from irlnx.kernels.operators.equivalents import CertaintyEquivalent
 from irlnx.kernels.operators.gathers import without_scatters
 from irlnx.model import checks, entries, labelled, reweighting
 from irlnx.model.structure import Structure
@@ -281,6 +282,16 @@ class MDP(Node):
     @functools.cached_property
     def _edges_to_solve(self) -> Edges:
         return without_scatters(self._edges)
+
+    @functools.cached_property
+    def _gambles(self) -> CertaintyEquivalent:
+        if is_traced(self._pair) and self._edges.slots is None:
+            raise InputError(
+                "Under risk, long rows of transitions are grouped before tracing. Close over the "
+                "MDP rather than passing it as an argument to jit."
+            )
+        edges = self._edges if is_traced(self._edges) else jax.tree.map(np.asarray, self._edges)
+        return without_scatters(CertaintyEquivalent.of(edges))
 
     @functools.cached_property
     def _layers_to_solve(self) -> Any:

@@ -20,9 +20,12 @@ from irlnx.planning.batching import Batch
 from irlnx.planning.running import run, sized
 from irlnx.planning.select import select_evaluator
 from irlnx.planning.solvers.base import Solver
+from irlnx.risk import Risk
 
 
-def evaluate(mdp: MDP, reward: Any, policy: Any, discount: Discount | Aggregator) -> Array:
+def evaluate(
+    mdp: MDP, reward: Any, policy: Any, discount: Discount | Aggregator, *, risk: Risk | None = None
+) -> Array:
     """The sum over t of d(t) * E[r_t] from each state at time 0, as [..., S].
 
     Args:
@@ -32,6 +35,7 @@ def evaluate(mdp: MDP, reward: Any, policy: Any, discount: Discount | Aggregator
             played from then on; elsewhere it must cover a whole episode. For a batch, use `vmap`.
         discount: Any discount, not necessarily that of the agent whose policy this is. For an
             aggregator the result is post(tau(s)), from the generalised Bellman equation.
+        risk: One of `irlnx.risk`, to take the place of the expectation at every step.
 
     >>> from irlnx import discounts, envs
     >>> task = envs.crossroads()
@@ -39,7 +43,7 @@ def evaluate(mdp: MDP, reward: Any, policy: Any, discount: Discount | Aggregator
     >>> print(evaluate(task.mdp, task.reward, always_left, discounts.Hyperbolic(1.0)))
     [0.667 1. 2. 0. 0. ]
     """
-    reward, agent = as_reward(mdp, reward), Agent(discount)
+    reward, agent = as_reward(mdp, reward), Agent(discount, risk=risk)
     dtype, members = dtype_of(reward), Batch.of(reward, agent).size
     solver = sized(select_evaluator(mdp, agent, dtype), members)
     size = members * (4 * mdp.available.size + 3 * solver.steps) * dtype.itemsize

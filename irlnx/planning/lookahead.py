@@ -10,6 +10,9 @@ from irlnx.model import MDP
 from irlnx.model.structure import MAX_LIFETIME
 from irlnx.pytree import is_traced
 
+_LONGER = 4
+"""How many times as far as the world's lifetime an agent with an attitude to risk looks."""
+
 
 class Lookahead(NamedTuple):
     """How a discounted sum is taken. It is hashable, and a new value recompiles.
@@ -17,7 +20,7 @@ class Lookahead(NamedTuple):
     Attributes:
         steps: How many terms are added one by one.
         has_tail: Whether a geometric series stands for the terms after those.
-        approximate: Whether that series only approximates them, so that the answer needs checking.
+        approximate: Whether those later terms are only approximated, so that the answer is checked.
         endless: Whether some policy never ends, so that the value may diverge.
         undiscounted: Whether the tail's rate may be 1 all the same, as in a world with a goal.
     """
@@ -29,14 +32,17 @@ class Lookahead(NamedTuple):
     undiscounted: bool = False
 
     @classmethod
-    def of(cls, mdp: MDP, discount: Discount, dtype: Any) -> "Lookahead":
-        """The shortest that sums the discount from time 0 in this world."""
+    def of(cls, mdp: MDP, discount: Discount, dtype: Any, risky: bool = False) -> "Lookahead":
+        """The shortest that sums the discount from time 0 in this world.
+
+        A `risky` agent may overweight the chance of going on, until to it an episode never ends.
+        """
         if longest := mdp.horizon or mdp.depth:
             return cls(min(longest, discount.reach or longest))
         if discount.reach is not None:
             return cls(discount.reach)
         state = mdp._structure.endless_state
-        endless = state is not None
+        endless = state is not None or (risky and discount.geometric_from is not None)
         unknown = is_traced(discount.summable)
         doubtful = endless and (unknown or not np.all(discount.summable))
         has_goal = is_traced(mdp.terminal) or bool(mdp.terminal.any())
@@ -53,7 +59,7 @@ class Lookahead(NamedTuple):
         if discount.geometric_from is not None:
             return cls(max(discount.geometric_from, 1), has_tail=True, endless=endless)
         if (lifetime := mdp._structure.lifetime(np.dtype(dtype).itemsize)) is not None:
-            return cls(lifetime)
+            return cls(_LONGER * lifetime, approximate=True) if risky else cls(lifetime)
         return cls(MAX_LIFETIME, has_tail=True, approximate=True, endless=endless)
 
     def shortened(self) -> "Lookahead":

@@ -100,10 +100,18 @@ def remembers(agent: Agent) -> bool:
     )
 
 
+def faces_risk(mdp: MDP, agent: Agent) -> bool:
+    """Whether the agent has an attitude to risk, and some action may have several outcomes."""
+    if agent.risk is None or mdp.delays is not None:
+        return False
+    return is_traced(mdp.available) or len(mdp._pair) > int(mdp.available.sum())
+
+
 def _is_one_step(mdp: MDP, agent: Agent) -> bool:
     if mdp.delays is not None:
         return True
-    return mdp.depth == 1 and mdp.horizon is None and isinstance(agent.discount, Discount)
+    plain = isinstance(agent.discount, Discount) and not faces_risk(mdp, agent)
+    return mdp.depth == 1 and mdp.horizon is None and plain
 
 
 def _one_step(mdp: MDP, agent: Agent, dtype: Any, times: int | None) -> OneStep:
@@ -150,8 +158,9 @@ def acyclic_solver(mdp: MDP, agent: Agent, dtype: Any) -> AcyclicInduction | One
     if _is_one_step(mdp, agent):
         return _one_step(mdp, agent, dtype, None)
     world, backup, _, own, believed = _discount_fields(mdp, agent, dtype, None)
-    layers = mdp._placed("_layers_to_solve", dtype)
-    world = world._with(expectation=world.expectation._with(layers=layers))
+    if world.expectation.layers is not None:
+        layers = mdp._placed("_layers_to_solve", dtype)
+        world = world._with(expectation=world.expectation._with(layers=layers))
     carried = _offsets(agent, own, believed, dtype)
     return AcyclicInduction(world, backup, None, own, believed, carried, mdp.depth)
 
@@ -160,9 +169,14 @@ def _discount_fields(
     mdp: MDP, agent: Any, dtype: Any, times: int | None
 ) -> tuple[Any, type[backups.Backup], int | None, Lookahead, Lookahead | None]:
     """The fields that every `DiscountSolver` starts with."""
-    own = Lookahead.of(mdp, agent.discount, dtype)
-    believed = None if agent.belief is None else Lookahead.of(mdp, agent._believed, dtype)
-    return mdp._world(dtype), _BACKUPS[agent.backup], times, own, believed
+    world, risky = mdp._world(dtype), faces_risk(mdp, agent)
+    if risky:
+        invariant = agent.risk.translation_invariant
+        gambles = mdp._placed("_gambles", dtype)._with(translation_invariant=invariant)
+        world = world._with(expectation=gambles)
+    own = Lookahead.of(mdp, agent.discount, dtype, risky)
+    believed = None if agent.belief is None else Lookahead.of(mdp, agent._believed, dtype, risky)
+    return world, _BACKUPS[agent.backup], times, own, believed
 
 
 def _is_consistent(agent: Any) -> bool:
@@ -176,7 +190,7 @@ def _offsets(agent: Any, own: Lookahead, believed: Lookahead | None, dtype: Any)
     naive = agent.stance == "naive" or _is_consistent(agent)
 
     def under(discount: Discount, steps: int) -> offsets.Offsets:
-        if type(discount) is Hyperbolic and not naive and steps >= 32:
+        if type(discount) is Hyperbolic and not naive and agent.risk is None and steps >= 32:
             exponentials = offsets.HyperbolicOffsets(steps, np.dtype(dtype).itemsize)
             if 2 * exponentials.count < steps:
                 return exponentials

@@ -12,6 +12,7 @@ import pandas as pd
 
 from irlnx.discounts import Discount, _Truncated
 from irlnx.model import MDP, Agent
+from irlnx.risk import Risk
 
 _SHOWN = 30
 """Most rows that a summary lists."""
@@ -24,20 +25,23 @@ def described(agent: Agent, mdp: MDP) -> str:
     stance = agent.stance if agent.belief is None else "partially naive"
     belief = "" if agent.belief is None else f"; expecting {in_words(agent._believed)}"
     lapse = "" if agent.lapse is None else f"; lapse {agent.lapse:.4g}"
+    belief += "" if agent.risk is None else f"; {in_words(agent.risk)}"
     noise = f"inverse temperature {agent.beta:.4g}{lapse}"
     if mdp.delays is not None:
-        return f"{in_words(agent.discount)}; {noise}"
+        return f"{in_words(agent.discount)}{belief}; {noise}"
     return f"{stance}; {in_words(agent.discount)}{belief}; {noise}; {agent.backup} backup"
 
 
 def in_words(discount: Any) -> str:
-    """A discount as in `hyperbolic, k = 0.8`, or an aggregator as a config writes it."""
-    if not isinstance(discount, Discount):
+    """A discount or risk as in `hyperbolic, k = 0.8`, or an aggregator as a config writes it."""
+    if not isinstance(discount, Discount | Risk):
         return repr(discount)
     if isinstance(discount, _Truncated):
         return f"{in_words(discount.base)}, to t = {discount.n}"
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", type(discount).__name__).lower()
-    name = {"quasi hyperbolic": "quasi-hyperbolic", "rachlin": "Rachlin"}.get(name, name)
+    name = {"quasi hyperbolic": "quasi-hyperbolic", "rachlin": "Rachlin", "cva r": "CVaR"}.get(
+        name, name
+    )
     fields = {x.name: getattr(discount, x.name) for x in dataclasses.fields(discount)}
     numbers = {k: x for k, x in fields.items() if isinstance(x, int | float)}
     return ", ".join([name, *(f"{k.replace('_', ' ')} = {x:.4g}" for k, x in numbers.items())])

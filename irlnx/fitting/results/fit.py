@@ -318,7 +318,7 @@ class FitResult(UnderChanges, display.Summarised):
         }
         # Choices show beta times the reward, so at another fixed beta the true weights are others.
         scale = 1 if "beta" in self.params else truth["params"]["beta"] / self.agent.beta
-        scales = scale == 1 or isinstance(self.agent.discount, Discount)
+        scales = scale == 1 or not self.agent._tells_outcomes_apart
         if type(self.model) is Linear and self.model._mdp is None and scales:
             features, reward = (
                 x[self.mdp.available] for x in (self.model.features, scale * truth["reward"])

@@ -70,7 +70,13 @@ def on_statuses(rows: Sequence[str], status: np.ndarray, agents: Sequence[Agent]
         advice = []
         if "beta" in stems:
             advice.append("Choices show only beta times the reward, so fix beta.")
-        if any(stems & (agent.params.keys() - {"beta"}) for agent in agents):
+        risks = {name for x in agents if x.risk is not None for name in x.risk.params}
+        if stems & risks:
+            advice.append(
+                "The attitude to risk is not identified: it shows only where an action has several "
+                "outcomes of different value, and loss aversion only where those differ in sign."
+            )
+        if any(stems & (agent.params.keys() - {"beta"} - risks) for agent in agents):
             advice.append(
                 "The discount is not identified: restrict the reward to fewer features, or observe "
                 "the same rewards at other delays."

@@ -9,11 +9,11 @@ from scipy import sparse
 from irlnx import discounts
 from irlnx.discounts import Discount
 from irlnx.errors import InputError, check_choice
-from irlnx.model import MDP, Agent
+from irlnx.model import MDP, Agent, TransitionReward
 from irlnx.model.entries import Entries
 from irlnx.planning import evaluate, expected_score, occupancy, policy, q_values
 from irlnx.planning.arguments import as_expected_reward
-from irlnx.planning.select import remembers
+from irlnx.planning.select import faces_risk, remembers
 
 _PATIENT_IN_THE_END = (discounts.Hyperbolic, discounts.GeneralizedHyperbolic, discounts.Rachlin)
 
@@ -55,9 +55,11 @@ def welfare(mdp: MDP, reward: Any, agent: Agent, discount: Any, surplus: bool) -
         if surplus:
             raise InputError("The logit surplus adds to a sum, not an aggregator. Drop surplus=.")
         return float(expected_score(mdp, reward, chances, discount).value)
-    value = mdp.initial @ np.asarray(evaluate(mdp, reward, chances, discount))
+    value = mdp.initial @ np.asarray(evaluate(mdp, reward, chances, discount, risk=agent.risk))
     if not surplus:
         return float(value)
+    if faces_risk(mdp, agent):
+        raise InputError("Under risk the logit surplus does not add to the value. Drop surplus=.")
     bonus = _surplus(mdp, reward, agent)
     if not finite:
         bonus = np.asarray(evaluate(mdp, mdp.state_reward(bonus), chances, discount))
@@ -123,11 +125,17 @@ def commitment(
     """What the second world is worth over the first: as the agent expects, and in truth."""
     if not isinstance(agent.discount, Discount):
         raise InputError("A payment adds to a sum, and this agent has an aggregator. Use welfare.")
-    reward = as_expected_reward(worlds[0], reward)
-    free, bound = (
-        np.array(
-            [expected_by_agent(x, reward, agent), welfare(x, reward, agent, discount, surplus)]
+    if faces_risk(worlds[0], agent) and not agent.risk.translation_invariant:
+        raise InputError(
+            f"Under {type(agent.risk).__name__} a payment changes what counts as a gain, so it is "
+            "no difference of values. Use welfare, with the changed world as mdp=."
         )
-        for x in worlds
+    rewards = [as_expected_reward(worlds[0], reward)] * 2
+    if isinstance(reward, TransitionReward):
+        kept = worlds[1].available.ravel()[worlds[0]._pair] & (worlds[0]._probability > 0)
+        rewards = [reward, worlds[1].transition_reward(reward.values[kept])]
+    free, bound = (
+        np.array([expected_by_agent(*x, agent), welfare(*x, agent, discount, surplus)])
+        for x in zip(worlds, rewards, strict=True)
     )
     return bound - free

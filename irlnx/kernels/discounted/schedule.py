@@ -50,5 +50,6 @@ class Schedule(Node):
         keep: bool,
     ) -> tuple[Float[Array, "S *B"], ActionValues]:
         """V and Q at one time, from V one step later. `keep` says that Q will be read."""
+        expectation = expectation.at_weight(self.reward_weight)
         expect = expectation.stored if keep else expectation.expect
         return self.back_up(backup, reward, expect(self.ratio * later))

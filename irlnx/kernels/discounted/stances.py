@@ -41,6 +41,11 @@ class Stance(Node):
         """N."""
         raise NotImplementedError
 
+    @property
+    def weights(self) -> Float[Array, "N *#B"] | None:
+        """The weight of this step's reward in each offset, or None if it is 1 in all."""
+        raise NotImplementedError
+
     def continuation(self, reward: Table, q: ActionValues, expected: Table) -> Continuation:
         """From this self's reward and Q, [S, B], and E[by_offset(S') | s, a], [S, N, B]."""
         raise NotImplementedError
@@ -57,7 +62,8 @@ class Stance(Node):
         found = each(jnp.subtract if invert else jnp.add, given, expectation.stored(later.value))
         reward, q = (found, given) if invert else (given, found)
         q = ActionValues(q)
-        continuation = self.continuation(reward, q, expectation.stored(later.by_offset))
+        expected = expectation.at_weight(self.weights).stored(later.by_offset)
+        continuation = self.continuation(reward, q, expected)
         return continuation, ActionValues(found) if invert else q
 
 
@@ -74,6 +80,10 @@ class Naive(Stance):
     @property
     def n_offsets(self) -> int:
         return len(self.schedule) - 1
+
+    @property
+    def weights(self) -> Float[Array, "N *#B"] | None:
+        return self.schedule[1:].reward_weight
 
     def continuation(self, reward: Table, q: ActionValues, expected: Table) -> Continuation:
         times = self.schedule[1:]
@@ -121,6 +131,10 @@ class Sophisticated(Stance):
     def n_offsets(self) -> int:
         return len(self.discount.weight)
 
+    @property
+    def weights(self) -> Float[Array, "N *#B"]:
+        return self.discount.weight
+
     def continuation(self, reward: Table, q: ActionValues, expected: Table) -> Continuation:
         return self.evaluate(*self.backup.play(q, reward), expected)
 
@@ -144,6 +158,13 @@ class PartlyNaive(Stance):
     @property
     def n_offsets(self) -> int:
         return self.own.n_offsets + 1 + self.believed.n_offsets
+
+    @property
+    def weights(self) -> Float[Array, "N *#B"]:
+        own, believed = self.own.weights, self.believed.weights
+        batch = jnp.broadcast_shapes(own.shape[1:], believed.shape[1:])
+        parts = own, jnp.ones_like(own[:1]), believed
+        return jnp.concatenate([jnp.broadcast_to(x, (len(x), *batch)) for x in parts])
 
     def continuation(self, reward: Table, q: ActionValues, expected: Table) -> Continuation:
         n = self.own.n_offsets

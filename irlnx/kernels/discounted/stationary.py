@@ -27,7 +27,7 @@ def stationary_value(
     In a world with no terminal state the level grows as 1 / (1 - rate), and no choice depends on
     it. Solving without it keeps the differences between states, which float32 would round away.
     """
-    closed = ~world.terminal.any()
+    closed = ~world.terminal.any() & world.expectation.translation_invariant
 
     def operator(world: Dynamics, backup: Backup, reward: Table, rate: Array) -> Map:
         return lambda v: (
@@ -37,7 +37,8 @@ def stationary_value(
 
     frozen = operator(*lax.stop_gradient((world, backup, reward, rate)))
     size = jnp.abs(lax.stop_gradient(highest(reward)))
-    values, status = newton(frozen, jnp.zeros_like(size), backup.convex, size)
+    monotone = backup.convex and world.expectation.linear
+    values, status = newton(frozen, jnp.zeros_like(size), monotone, size)
     values = implicit(operator(world, backup, reward, rate), values, contracts=True)
     return values, closed * rate * values.mean() / jnp.where(closed, 1 - rate, 1), status
 

@@ -1,7 +1,7 @@
 """The interface through which every recursion looks one step ahead."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from jax import Array
 from jaxtyping import Float
@@ -24,9 +24,30 @@ class Expectation(Node):
     No recursion sees transition probabilities except through this interface. So a subclass can
     put a certainty equivalent, or a regression on samples, in the expectation's place.
 
-    Two shortcuts hold only if it is linear: a policy's geometric tail (`geometric_value`), and a
-    discount taken as a sum of exponentials (`SumOfExponentials`).
+    Attributes:
+        linear: Only then is a policy's geometric tail a linear system, Newton's method sure to
+            converge, and a discount the same as a sum of exponentials.
     """
+
+    linear: ClassVar[bool] = True
+
+    @property
+    def translation_invariant(self) -> bool:
+        """Whether a constant added to the values comes out as it went in."""
+        return True
+
+    @property
+    def width(self) -> float:
+        """About how many numbers it holds for each that it gives."""
+        return 1.0
+
+    def facing(self, stakes: Any) -> "Expectation":
+        """The same for one solve's `Stakes`, which matter only if it is not linear."""
+        return self
+
+    def at_weight(self, weight: Array | None) -> "Expectation":
+        """The same for present values, to which this step adds `weight` times its reward."""
+        return self
 
     @property
     def stacks(self) -> bool:

@@ -65,7 +65,7 @@ class Successors(Expectation):
         return map_actions(action, by_action(self.probability), *tables)
 
     def average(self, chances: list[Array], outcomes: list[Array]) -> Array:
-        """The mean of K outcomes. A certainty equivalent would replace this."""
+        """The mean of K outcomes."""
         terms = (widen(p, x.ndim) * x for p, x in zip(chances, outcomes, strict=True))
         return functools.reduce(jnp.add, terms)
 

@@ -28,7 +28,7 @@ class AcyclicInduction(DiscountSolver):
 
     def _induct(self, problem: Problem, given: Table, invert: bool) -> Table:
         stance = self.offsets.stance(problem, problem.discount)
-        return induction.acyclic(self.world, stance, given, self.depth, invert)
+        return induction.acyclic(problem.world, stance, given, self.depth, invert)
 
     def memory(self, agent: Agent) -> float:
         return self._table_memory(1 + self.offsets.count)

@@ -40,15 +40,13 @@ class BackwardInduction(DiscountSolver):
     has_horizon: bool = static()
 
     def _solve(self, problem: Problem, record: Record) -> tuple[Any, Status]:
-        times, arguments = self.times or 1, (self.world, problem.backup, problem.reward)
+        times, arguments = self.times or 1, (problem.world, problem.backup, problem.reward)
         end = max(times, min(self._end, problem.discount.reach or self._end))
         schedule = problem.schedule(problem.discount, end)
         last, status = jnp.zeros_like(problem.reward[0]), Status.success(problem.dtype)
         levels = jnp.zeros_like(schedule.ratio)
         if self.lookahead.has_tail:
-            solve: Any = functools.partial(
-                problem.batch.map, functools.partial(stationary_value, self.world)
-            )
+            solve: Any = functools.partial(problem.each_member, stationary_value)
             solve = vanishing_discount(solve) if self.lookahead.undiscounted else solve
             rate = problem.discount_at(problem.discount, "tail_rate", end)
             last, level, status = solve(problem.backup, problem.reward, rate)
@@ -67,7 +65,7 @@ class BackwardInduction(DiscountSolver):
             )
         if self.times is None:
             q = schedule[0].step(
-                self.world.expectation, problem.backup, problem.reward, last, True
+                problem.world.expectation, problem.backup, problem.reward, last, True
             )[1]
             return record(Found(q, None, levels[0])), status
         return induction.resolute(*arguments, schedule[:times], last, at_time)[1], status
@@ -114,7 +112,7 @@ class Replanning(DiscountSolver):
         assert self.times is not None
         schedule = problem.schedule(problem.discount, self.times)
         recorded = induction.replanning(
-            self.world, problem.backup, problem.reward, schedule, lambda *x: record(Found(*x))
+            problem.world, problem.backup, problem.reward, schedule, lambda *x: record(Found(*x))
         )
         return recorded, Status.success(problem.dtype)
 
@@ -134,7 +132,11 @@ class OffsetInduction(DiscountSolver):
         assert self.times is not None
         stance = self.offsets.stance(problem, problem.discount)
         _, recorded = induction.over_time(
-            self.world, stance, problem.reward, self.times, lambda q, time: record(Found(q, time))
+            problem.world,
+            stance,
+            problem.reward,
+            self.times,
+            lambda q, time: record(Found(q, time)),
         )
         return recorded, Status.success(problem.dtype)
 

@@ -104,7 +104,8 @@ class Solver(Node):
 
     def smooth(self, agent: Agent) -> bool:
         """Whether the agent's Q is a smooth function of the reward and of its parameters."""
-        return self.backup.smooth and not getattr(agent.discount, "_sharp", False)
+        parts = agent.discount, agent.risk
+        return self.backup.smooth and not any(getattr(x, "_sharp", False) for x in parts)
 
     def smoothed(self, temperature: AnyArray) -> Self:
         """A twin whose Q is smooth, and tends to this one's as `temperature` falls to zero."""

@@ -19,10 +19,11 @@ from irlnx.kernels.discounted.schedule import Schedule
 from irlnx.kernels.discounted.undiscounted import vanishing_discount
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.fixed_points import MAX_FACTORISED, relative
+from irlnx.kernels.operators.equivalents import Stakes
 from irlnx.kernels.operators.storage import widen
 from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Cause, Status, iterated
-from irlnx.model import Agent
+from irlnx.model import Agent, TransitionReward
 from irlnx.parameters import Range
 from irlnx.planning.arguments import Reward, expected_reward
 from irlnx.planning.batching import Batch
@@ -48,10 +49,10 @@ def as_discounting(agent: Agent) -> Agent:
 
 
 class Problem:
-    """A batch of rewards and agents in the kernels' layout. It lives inside `jit`."""
+    """A batch of rewards and agents, and their world, in the kernels' layout. It lives in `jit`."""
 
     def __init__(self, solver: "DiscountSolver", reward: Reward, agent: Agent) -> None:
-        reward = expected_reward(reward)
+        paid, reward = reward, expected_reward(reward)
         self.world: Dynamics = solver.world
         self.batch, self.dtype = Batch.of(reward, agent), reward.dtype
         self.agent = cast(as_discounting(agent), self.dtype)
@@ -60,10 +61,28 @@ class Problem:
         self.beta = self.batch.last(self.agent.beta, 0)
         self.lapse = None if agent.lapse is None else self.batch.last(self.agent.lapse, 0)
         self.reward = self.table(reward)
+        self._world, self._stakes = solver.world, self._at_stake(paid)
+        self.world = solver.world.facing(self._stakes)
         self.backup: Backup = solver.backup(self.beta)
         if solver.temperature is not None:
             smooth = self.backup.smoothed_or_exact if solver.exact_at_zero else self.backup.smoothed
             self.backup = smooth(self.batch.last(jnp.asarray(solver.temperature, self.dtype), 0))
+
+    def _at_stake(self, paid: Reward) -> Stakes | None:
+        if (risk := self.agent.risk) is None:
+            return None
+        risk = risk._with_params({k: self.batch.last(x, 0) for k, x in risk.params.items()})
+        if not isinstance(paid, TransitionReward):
+            return Stakes(risk, self.reward, None)
+        return Stakes(risk, self.reward, self.batch.last(paid.values.astype(self.dtype), 1))
+
+    def each_member(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`function(world, *arguments)` of each member, for kernels that take one at a time."""
+        return self.batch.map(
+            lambda stakes, *own: function(self._world.facing(stakes), *own),
+            self._stakes,
+            *arguments,
+        )
 
     def table(self, array: Float[Array, "*batch S A"]) -> Table:
         """An array as a table of [S, B]: 0 in terminal states, and -inf where not allowed."""
@@ -162,7 +181,8 @@ class DiscountSolver(Solver):
     def evaluate(
         self, reward: Reward, agent: Agent, policy: Float[Array, "T S A"]
     ) -> tuple[Float[Array, "S *B"], Status]:
-        problem, world = Problem(self, reward, agent), self.world
+        problem = Problem(self, reward, agent)
+        world = problem.world
         policy = jnp.where(world.terminal, 0, jnp.swapaxes(policy.astype(problem.dtype), 1, 2))
         at = functools.partial(problem.discount_at, problem.discount)
 
@@ -171,7 +191,7 @@ class DiscountSolver(Solver):
             now = world.table(widen(row, 2 + len(problem.batch.axis)))
             return now, mean(now, each(finite, problem.reward))
 
-        def forever(payoff: Array, rate: Array) -> tuple[Array, Status]:
+        def forever(world: Dynamics, payoff: Array, rate: Array) -> tuple[Array, Status]:
             value = geometric_value(world, world.table(policy[-1]), payoff, rate)
             return value, Status.success(problem.dtype)
 
@@ -180,7 +200,7 @@ class DiscountSolver(Solver):
             status = Status.success(problem.dtype)
             if lookahead.has_tail:
                 steps = max(steps, len(policy))
-                tail: Any = functools.partial(problem.batch.map, forever)
+                tail: Any = functools.partial(problem.each_member, forever)
                 tail = vanishing_discount(tail) if lookahead.undiscounted else tail
                 last, status = tail(play(steps)[1], at("tail_rate", steps))
                 last = at("weight", steps) * last
@@ -213,9 +233,8 @@ class DiscountSolver(Solver):
     def _table_memory(self, values_per_state: int) -> float:
         """The memory of a solve that carries this many values for each state."""
         times, (n_actions, n_states) = self.times or 1, self.world.allowed.shape
-        return 2.0 * (times + values_per_state) * n_states * (n_actions + 1) + 4 * (
-            times + self.steps
-        )
+        each_state = (times + values_per_state * self.world.expectation.width) * (n_actions + 1)
+        return 2.0 * each_state * n_states + 4 * (times + self.steps)
 
     @property
     def exact_at_zero(self) -> bool:
@@ -233,7 +252,7 @@ class DiscountSolver(Solver):
         return any(x is not None and x.has_tail for x in (self.lookahead, self.believed))
 
     def reward_used(self, reward: Reward) -> Reward:
-        return expected_reward(reward)
+        return expected_reward(reward) if self.world.expectation.linear else reward
 
     def ranges(self, agent: Agent, margin: float) -> dict[str, Range]:
         ranges, discounting = agent._ranges(), as_discounting(agent)

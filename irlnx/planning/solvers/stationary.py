@@ -11,6 +11,7 @@ from irlnx.kernels.actions import Table
 from irlnx.kernels.backups import Backup
 from irlnx.kernels.discounted.stationary import IntrapersonalGame
 from irlnx.kernels.discounted.undiscounted import vanishing_discount
+from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Status
 from irlnx.model import Agent
@@ -32,13 +33,15 @@ class StationaryEquilibrium(DiscountSolver):
     """A policy that is a best reply to itself, by Newton's method. There may be several."""
 
     def _solve(self, problem: Problem, record: Record) -> tuple[Any, Status]:
-        def solve(backup: Backup, reward: Table, weights: list[Array], rates: list[Any]) -> Any:
-            game = IntrapersonalGame(self.world, backup, reward, weights[0], rates[0])
+        def solve(
+            world: Dynamics, backup: Backup, reward: Table, weights: list[Array], rates: list[Any]
+        ) -> Any:
+            game = IntrapersonalGame(world, backup, reward, weights[0], rates[0])
             return game.partly_naive(weights[1], rates[1]) if weights[1:] else game.equilibrium()
 
         discounts = self._discounts(problem.agent)
         weights, rates = map(list, zip(*(_weights(problem, *x) for x in discounts), strict=True))
-        batched: Any = functools.partial(problem.batch.map, solve)
+        batched: Any = functools.partial(problem.each_member, solve)
         if any(lookahead.undiscounted for lookahead, _ in discounts):
             batched = vanishing_discount(batched)
         q, best, status = batched(problem.backup, problem.reward, weights, rates)
