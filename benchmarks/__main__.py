@@ -37,6 +37,7 @@ BENCHMARKS = {
         first_calls.many_worlds,
         buses.bus_fit,
         ambiguity.shaping,
+        ambiguity.projection,
         ambiguity.sweep,
         risk.risk,
         aggregators.statistics,

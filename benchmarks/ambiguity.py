@@ -1,6 +1,7 @@
 """Shaping against solving, and a sweep against a loop of fits."""
 
 import functools
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,10 +11,10 @@ import jax
 import jax.numpy as jnp
 
 import irlnx
-from benchmarks.harness import agreement, compare, measure
+from benchmarks.harness import agreement, compare, measure, peak, report_peak
 from benchmarks.jobs import SWEEP
 from benchmarks.report import Row
-from benchmarks.worlds import noise
+from benchmarks.worlds import grid, noise
 from irlnx import Agent, ambiguity, discounts
 
 
@@ -36,6 +37,47 @@ def shaping() -> Iterator[Row]:
             yield compare(
                 work, "forward solve", ours, forward, 5, faster=False, difference=difference
             )
+
+
+def projection() -> Iterator[Row]:
+    """The dimension, and a projection of noise. The check is that it behaves as the reward does."""
+    for name in _SETS:
+        with jax.enable_x64(True):
+            mdp, reward, agent, other = _large_set(name)
+            forward, ours = measure(
+                functools.partial(irlnx.q_values, mdp, reward, agent),
+                functools.partial(_projected, mdp, reward, agent, other),
+            )
+            near = (irlnx.policy(mdp, x, agent) for x in (ours.answer, reward))
+            difference = agreement(*near, tolerance=1e-4)
+        work = f"projection, 100,000 states, {name}"
+        yield compare(
+            work, "forward solve", ours, forward, 200, faster=False, difference=difference
+        )
+        gigabytes, _ = peak("benchmarks.ambiguity", name)
+        yield Row("its memory", "2 GB", "float64", gigabytes, 2, 1, faster=False, unit="GB")
+
+
+_SETS = {
+    "layers, sophisticated hyperbolic": Agent(discounts.Hyperbolic(1.0), backup="soft"),
+    "layers, exponential": Agent(discounts.Exponential(0.95)),
+    "grid, exponential": Agent(discounts.Exponential(0.95), backup="soft"),
+}
+
+
+def _large_set(name: str) -> tuple[irlnx.MDP, Any, Agent, Any]:
+    if name.startswith("grid"):
+        mdp = grid(317)
+    else:
+        mdp = irlnx.envs.random_acyclic(0, depth=50, width=2000, actions=4, successors=3).mdp
+    reward, other = noise(2, *mdp.available.shape)
+    return mdp, reward, _SETS[name], other
+
+
+def _projected(mdp: irlnx.MDP, reward: Any, agent: Agent, other: Any) -> Any:
+    alike = ambiguity.identified_set(mdp, reward, agent)
+    assert alike.dimension == (~mdp.terminal).sum()
+    return alike.project(other)
 
 
 def sweep() -> Iterator[Row]:
@@ -72,3 +114,8 @@ def _sweep(scratch: Path, backup: str) -> Row:
     )
     work = f"sweep of 1,000 sophisticated fits, {backup}"
     return compare(work, "loop of fits", ours, theirs, 15, dtype="float64", difference=difference)
+
+
+if __name__ == "__main__":
+    _projected(*_large_set(sys.argv[1]))
+    report_peak()

@@ -78,7 +78,8 @@ def test_null_space_against_finite_differences(stance, time):
     flat = basis[:, mdp.available]
     assert_allclose(flat @ jacobian, 0, atol=1e-8)
     assert_allclose(flat @ flat.T, np.eye(len(basis)), atol=1e-12)
-    assert basis.local == (stance != "sophisticated") == ("local" in repr(basis))
+    curved = stance == "naive" or (stance, time) == ("resolute", "endless")
+    assert basis.local == curved == ("local" in repr(basis))
 
 
 def test_a_sophisticated_agents_null_space_is_exact():
@@ -213,13 +214,15 @@ def test_bounds_hold_for_sampled_members(stance):
     )
     agent, box = Agent(H, stance), np.abs(task.reward).max() + 0.5
     found = ambiguity.bounds(task.mdp, task.reward, agent, -box, box, gamma=0.9)
-    assert found.exact == (stance == "sophisticated") == ("Inner" not in repr(found))
+    assert found.exact == (stance != "naive") == ("Inner" not in repr(found))
     assert np.all(
         (-box - 1e-5 <= found.low) & (found.low <= task.reward) & (task.reward <= found.high)
     )
     assert np.all(found.table.high - found.table.low > 0.3)
     if found.exact:
         potentials = np.random.default_rng(0).normal(size=(2000, task.mdp.n_states))
+        if stance == "resolute":
+            potentials = potentials[:, None].repeat(3, 1)
         members = np.asarray(ambiguity.shape(task.mdp, task.reward, agent, potentials))
         members = members[np.abs(members).max((1, 2)) <= box]
         assert len(members) > 50 and np.all((found.low <= members) & (members <= found.high))
@@ -235,9 +238,9 @@ def test_an_agent_has_no_witness_against_itself():
 def test_bad_input_is_named():
     problem, cyclic = (TASK.mdp, TASK.reward), envs.random_cyclic(0)
     with pytest.raises(InputError, match=r"resolute.*null_space"):
+        ambiguity.canonical(cyclic.mdp, cyclic.reward, Agent(D.Exponential(0.9), "resolute"))
+    with pytest.raises(InputError, match=r"No reward gives this potential.*at time"):
         ambiguity.shape(*problem, Agent(H, "resolute"), POTENTIAL)
-    with pytest.raises(InputError, match=r"cycles.*null_space"):
-        ambiguity.canonical(cyclic.mdp, cyclic.reward, Agent(D.Exponential(0.9)))
     with pytest.raises(InputError, match="unroll"):
         ambiguity.shape(TASK.mdp.with_horizon(2), TASK.reward, Agent(H), POTENTIAL)
     with pytest.raises(InputError, match="potential of state 0 is not finite"):

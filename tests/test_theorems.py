@@ -140,10 +140,45 @@ def test_9_the_papers_construction_fails_for_a_late_resolute_choice():
     assert_allclose(after[0], before[0])
     assert np.abs(after[2] - before[2]).max() > 0.1
     outcome = ambiguity.witness(task.mdp, task.reward, agent, Agent(D.Exponential(0.9)))
-    assert not outcome.found and "No witness was found" in outcome.message
+    assert not outcome.found and "There is no witness" in outcome.message
 
 
 def test_9_a_resolute_agent_that_meets_each_state_at_one_time():
     task = envs.random_acyclic(0, depth=3, width=2, skip=0, anywhere=False)
     agent = Agent(D.Hyperbolic(1.0), "resolute")
     check_witness(task.mdp, task.reward, agent, Agent(D.Exponential(0.9)))
+
+
+@given(WEIGHTS)
+def test_proposition_1_only_an_exponential_discount_never_changes_its_mind(weights):
+    """1 at time t, or a little more or less than it is then worth, a step later."""
+    ratios = np.divide(weights[1:], weights[:-1])
+    t = int(np.argmax(abs(np.log(ratios / ratios[0]))))
+    moves, reward = np.zeros((t + 3, 2, t + 3)), np.zeros((t + 3, 2))
+    moves[np.arange(t + 2), :, np.arange(t + 2) + 1] = 1
+    moves[t, 0], reward[t, 0] = np.eye(t + 3)[-1], 1
+    reward[t + 1] = 1 / np.sqrt(ratios[0] * ratios[t]) * (1 + 1e-9)
+    mdp = irlnx.MDP.from_dense(moves, terminal=[t + 2], initial=0)
+    for discount, reverses in (
+        (D.Vector(weights), t > 0),
+        (D.Exponential(ratios.min().clip(max=1)), False),
+    ):
+        planned = irlnx.solve(mdp, reward, Agent(discount, "resolute")).q[t, t]
+        done = irlnx.solve(mdp, reward, Agent(discount, "naive")).q[t]
+        clear = abs(np.log(ratios[t] / ratios[0])) > 1e-6
+        assert not clear or (planned.argmax() != done.argmax()) == reverses
+
+
+@given(SEEDS)
+def test_the_patient_limit_is_the_undiscounted_value(seed):
+    """The appendix: seen from far enough, a hyperbolic discount is none, as is gamma near 1."""
+    mdp, reward = world("ending", seed)
+    policy = np.random.default_rng(seed).random(reward.shape) * mdp.available
+    policy /= policy.sum(1, keepdims=True).clip(1e-9)
+    moves = np.einsum("sa,sat->st", policy, mdp.matrix.toarray().reshape(*reward.shape, -1))
+    plain = np.linalg.solve(np.eye(len(moves)) - moves, (policy * reward).sum(1))
+    n = 10.0 ** np.arange(2, 7, 2)
+    # (1 + kn) h(t + n) is hyperbolic again, at the rate k / (1 + kn).
+    for discount in (D.Hyperbolic(1 / (1 + n)), D.Exponential(1 - 1 / n)):
+        gaps = abs(irlnx.evaluate(mdp, reward, policy, discount) - plain).max(1)
+        assert (np.diff(gaps) < 0).all() and gaps[-1] < 1e-4

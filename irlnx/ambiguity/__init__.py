@@ -1,7 +1,8 @@
 """How much of a reward behaviour reveals, after Skalse and Abate (2025)."""
 
+from irlnx.ambiguity.designs import rank_designs
 from irlnx.ambiguity.distances import epic, regret, shaping_distance, starc
-from irlnx.ambiguity.identified import Witness, witness
+from irlnx.ambiguity.identified import IdentifiedSet, identified_set
 from irlnx.ambiguity.linear import NullSpace, null_space
 from irlnx.ambiguity.parts import Split, split
 from irlnx.ambiguity.ranges import Bounds, bounds
@@ -14,9 +15,11 @@ from irlnx.ambiguity.shaping import (
     shaping_between,
     unroll,
 )
+from irlnx.ambiguity.witnesses import Witness, witness
 
 __all__ = [
     "Bounds",
+    "IdentifiedSet",
     "NullSpace",
     "Shaping",
     "Split",
@@ -24,8 +27,10 @@ __all__ = [
     "bounds",
     "canonical",
     "epic",
+    "identified_set",
     "invert",
     "null_space",
+    "rank_designs",
     "regret",
     "shape",
     "shape_classically",

@@ -17,7 +17,7 @@ from irlnx.discounts import Discount, Exponential
 from irlnx.errors import InputError, check_chance
 from irlnx.model import MDP, Agent, TransitionReward
 from irlnx.planning import evaluate, solve
-from irlnx.planning.arguments import as_expected_reward, expected_reward
+from irlnx.planning.arguments import as_expected_reward, as_reward, expected_reward
 from irlnx.pytree import array_module, is_traced
 
 
@@ -99,8 +99,9 @@ def starc(mdp: MDP, first: Any, second: Any, gamma: float) -> Array:
 def regret(mdp: MDP, truth: Any, believed: Any, agent: Agent, *, steps: int | None = None) -> Array:
     """What the agent loses under `truth` by playing its best actions under `believed`.
 
-    Both policies are valued by its own discount, from `mdp.initial`. A naive or sophisticated agent
-    does not maximise that value, so its regret can be negative. The agent has no batch axes.
+    Both policies are valued by its own discount and risk, from `mdp.initial`. A naive or
+    sophisticated agent does not maximise that value, so its regret can be negative. The agent has
+    no batch axes.
 
     Args:
         mdp: The world.
@@ -111,7 +112,7 @@ def regret(mdp: MDP, truth: Any, believed: Any, agent: Agent, *, steps: int | No
     """
     if not isinstance(agent.discount, Discount):
         raise InputError("regret needs a discount. For an aggregator, use irlnx.expected_score.")
-    level = _levelled(mdp, truth)
+    level = _levelled(mdp, truth) if agent.risk is None else as_reward(mdp, truth)
     return _earned(mdp, level, truth, agent, steps) - _earned(mdp, level, believed, agent, steps)
 
 
@@ -120,12 +121,14 @@ def _earned(mdp: MDP, truth: Any, believed: Any, agent: Agent, steps: int | None
     batch = solution.converged.shape
     timed = solution.greedy.ndim - len(batch) == 3
 
-    def values(reward: Array, policy: Array) -> Array:
-        return evaluate(mdp, reward, policy, agent.discount)
+    def values(policy: Array, table: Array, by_transition: Array | None = None) -> Array:
+        reward = table if by_transition is None else TransitionReward(by_transition, table)
+        return evaluate(mdp, reward, policy, agent.discount, risk=agent.risk)
 
-    signature = f"(s,a),({'t,' * timed}s,a)->(s)"
+    parts = [truth.expected, truth.values] if isinstance(truth, TransitionReward) else [truth]
+    signature = f"({'t,' * timed}s,a),(s,a){',(n)' * (len(parts) - 1)}->(s)"
     each = jnp.vectorize(values, signature=signature) if batch else values
-    return _from_start(each(truth, solution.greedy), mdp.initial)
+    return _from_start(each(solution.greedy, *parts), mdp.initial)
 
 
 @compiled

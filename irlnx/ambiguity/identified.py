@@ -1,27 +1,27 @@
-"""The set of rewards that behave alike, and members of it that would mislead another agent."""
+"""The set of rewards that behave alike."""
 
 import dataclasses
 import functools
 from typing import Any
 
-import jax
 import numpy as np
 
-from irlnx.ambiguity.linear import NullSpace, null_space, one_reward
+from irlnx.ambiguity import projection
+from irlnx.ambiguity.linear import MOST_ENTRIES, NullSpace, null_space, one_reward
 from irlnx.ambiguity.observed import Observation, centred
 from irlnx.ambiguity.precision import in_float64
 from irlnx.ambiguity.shaping import shape, shaping_between, why_not_shapeable
+from irlnx.errors import InputError
 from irlnx.model import MDP, Agent
-from irlnx.planning import solve
+from irlnx.planning.arguments import as_expected_reward
 
 _SAME = 1e-9
 """Two Qs count as the same within this share of their size."""
 
 _CORRECTIONS = 40
 
-_DIRECTIONS = 16
-_SIZES = (0.01, 0.1, 0.5, 2.0, 10.0, 100.0)
-"""How far a witness is looked for, in units of the reward's own size."""
+_WORTH_FORMING = 4 * 10**6
+"""The entries of a Jacobian that cost about as much as projecting one reward without it."""
 
 
 class Identified:
@@ -33,7 +33,21 @@ class Identified:
         self.observation = Observation(mdp, agent, steps)
         # Shaping keeps the policy in every state, which is too much if some are never seen.
         everywhere = np.array_equal(self.observation.seen, mdp.available)
-        self.shapeable = why_not_shapeable(mdp, agent) is None and everywhere
+        ends = mdp.depth is not None and self.observation.seen.ndim == 2
+        self.shapeable = everywhere and ends and why_not_shapeable(mdp, agent) is None
+
+    @functools.cached_property
+    def local(self) -> bool:
+        """Whether the set is curved."""
+        return not self.observation.is_affine(self.reward)
+
+    def checked(self, rewards: Any) -> np.ndarray:
+        """A caller's rewards in float64, with zero wherever they mean nothing."""
+        mdp = self.mdp
+        found = np.where(mdp.available, np.asarray(as_expected_reward(mdp, rewards), np.float64), 0)
+        for *_, state, action in np.argwhere(~np.isfinite(found)):
+            raise InputError(f"The reward of {mdp._name(state, action)} is not finite.")
+        return found
 
     @functools.cached_property
     def basis(self) -> NullSpace:
@@ -42,6 +56,12 @@ class Identified:
 
     def tangent(self, rewards: np.ndarray) -> np.ndarray:
         """The nearest points to `rewards` on the plane that touches the set at `reward`."""
+        seen, moves = self.observation.seen, (rewards - self.reward).reshape(-1, *self.reward.shape)
+        entries = seen.size * int(self.mdp.available.sum())
+        # A time axis reveals some directions very faintly, and iterating would be slow to see them.
+        if entries > MOST_ENTRIES or (seen.ndim == 2 and entries > _WORTH_FORMING * len(moves)):
+            along = projection.along_shaping if self.shapeable else projection.along_null_space
+            return self.reward + along(self.observation, self.reward, moves).reshape(rewards.shape)
         basis = np.asarray(self.basis)
         return self.reward + np.tensordot(
             np.tensordot(rewards - self.reward, basis, ((-2, -1), (1, 2))), basis, 1
@@ -53,7 +73,7 @@ class Identified:
             potential = shaping_between(self.mdp, self.reward, rewards, self.agent).potential
             return np.asarray(shape(self.mdp, self.reward, self.agent, potential))
         rewards, seen = self.tangent(rewards), self.observation
-        if not self.basis.local:
+        if not self.local:
             return rewards
         # Newton's method, with the one Jacobian at `reward` for all of them.
         axes = np.zeros((self.mdp.available.sum(), *self.reward.shape))
@@ -73,94 +93,61 @@ class Identified:
         return gap <= _SAME * max(np.abs(seen.q(self.reward)).max(), 1 / self.agent.beta)
 
 
-@dataclasses.dataclass(frozen=True)
-class Witness:
-    """The outcome of a search for a reward that looks the same and acts differently.
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class IdentifiedSet:
+    """What `identified_set` returns."""
 
-    Attributes:
-        reward: The second reward, or None if none was found.
-        observed_gap: The most that any of the observed agent's probabilities changes.
-        target_gap: The most that any of the target agent's does.
-        changes_best: Whether the target's best action changes somewhere.
-        message: The same in words.
-    """
-
-    reward: np.ndarray | None = dataclasses.field(repr=False)
-    observed_gap: float
-    target_gap: float
-    changes_best: bool
-    message: str
+    _set: Identified
 
     @property
-    def found(self) -> bool:
-        """Whether there is a `reward`."""
-        return self.reward is not None
+    def local(self) -> bool:
+        """Whether the set is curved, so that these are answers for the plane that touches it."""
+        with in_float64():
+            return self._set.local
+
+    @functools.cached_property
+    def dimension(self) -> int:
+        """The number of directions that behaviour cannot reveal: the length of `null_space`."""
+        rewards, mdp = self._set, self._set.mdp
+        if not rewards.observation.shows_all_but_a_potential():
+            with in_float64():
+                return len(rewards.basis)
+        seen = rewards.observation.seen
+        return int(mdp.available.sum() - seen.sum() + seen.any(-1).sum())
+
+    def project(self, rewards: Any) -> np.ndarray:
+        """The member that is nearest, by least squares, to each of `rewards`."""
+        with in_float64():
+            return self._set.tangent(self._set.checked(rewards))
+
+    def distance(self, rewards: Any) -> Any:
+        """The root mean square, over available actions, of each reward less its projection."""
+        gaps = self._set.checked(rewards) - self.project(rewards)
+        return np.sqrt(np.mean(gaps[..., self._set.mdp.available] ** 2, -1))
+
+    def __repr__(self) -> str:
+        return f"IdentifiedSet({'local' if self.local else 'exact'}, in {self._set.mdp!r})"
 
 
-def witness(
-    mdp: MDP,
-    reward: Any,
-    observed: Agent,
-    target: Agent,
-    *,
-    steps: int | None = None,
-    seed: int = 0,
-) -> Witness:
-    """A second reward with the same policy for `observed`, and another for `target`.
+def identified_set(
+    mdp: MDP, reward: Any, agent: Agent, *, steps: int | None = None
+) -> IdentifiedSet:
+    """The rewards under which the agent behaves as under `reward`, in worlds of any size.
 
-    Theorems 8 and 9 say that there usually is one. Candidates are drawn from the rewards that
-    `observed` cannot tell apart, and each is verified by solving, in float64. It returns the
-    smallest that clearly changes the target's best action, or else what moves its policy most.
+    It is `reward` plus `null_space`. In a large world that basis is never formed: a projection is
+    found by LSQR from derivatives of Q, to a relative error of about 1e-6.
 
     Args:
         mdp: The world.
-        reward: An array [..., S, A], or a `TransitionReward`.
-        observed: The agent whose policy must stay the same.
-        target: The agent whose policy should change.
-        steps: As for `irlnx.q_values`.
-        seed: The seed of its random draws.
+        reward: One reward.
+        agent: The agent.
+        steps: How long a resolute agent is watched in a cyclic world with no horizon.
 
     >>> import irlnx
     >>> gym = irlnx.envs.gym()
-    >>> observed = irlnx.Agent(irlnx.discounts.Hyperbolic(k=1.0))
-    >>> target = irlnx.Agent(irlnx.discounts.Exponential(0.9))
-    >>> witness(gym.mdp, gym.reward, observed, target).changes_best
-    True
+    >>> alike = identified_set(gym.mdp, gym.reward, irlnx.Agent(irlnx.discounts.Hyperbolic(1.0)))
+    >>> alike.dimension, alike.local, f"{alike.distance(gym.reward + 1):.3f}"
+    (3, False, '0.239')
     """
     with in_float64():
-        rewards = Identified(mdp, reward, observed, steps)
-        start = one_reward(mdp, reward, [target])
-        noise = np.random.default_rng(seed).normal(size=(_DIRECTIONS, *start.shape))
-        noise *= max(np.abs(start).max(), 1 / target.beta) * mdp.available
-        moves = np.multiply.outer(_SIZES, np.concatenate([noise, -noise]))
-        tried = rewards.near(start + moves.reshape(-1, *start.shape))
-        valid = rewards.holds(tried)
-        stay, _ = _changes(rewards.observation, start, tried)
-        aimed = Observation(mdp, target, steps)
-        move, flips = _changes(aimed, start, tried)
-        affine = rewards.observation.is_affine(start) and aimed.is_affine(start)
-    useful = valid & (move > 1e-6)
-    if not useful.any():
-        proven = affine and valid.all()
-        message = (
-            "There is no witness: rewards alike to the observed agent are alike to the target."
-            if proven
-            else f"No witness was found among {valid.sum()} rewards that look alike. One may exist."
-        )
-        return Witness(None, 0.0, 0.0, False, message)
-    clear = useful & flips & (move > 0.1)
-    best = int(np.argmax(clear if clear.any() else useful * move))
-    message = f"The observed policy is the same, and the target's changes by up to {move[best]:.3g}"
-    message += ", with another best action." if flips[best] else "."
-    return Witness(tried[best], float(stay[best]), float(move[best]), bool(flips[best]), message)
-
-
-def _changes(seen: Observation, start: np.ndarray, tried: np.ndarray) -> tuple[Any, Any]:
-    """How far the policy moves under each of `tried`, and whether some best action is new."""
-    before, after = (
-        jax.device_get(solve(seen.mdp, r, seen.agent, steps=seen.steps)) for r in (start, tried)
-    )
-    gap = np.abs(after.policy - before.policy)[:, seen.seen].max(1)
-    # A tie broken by rounding is no change of mind.
-    worse = before.policy < before.policy.max(-1, keepdims=True) * (1 - 1e-6)
-    return gap, ((after.greedy > 0) & worse)[:, seen.seen].any(1)
+        return IdentifiedSet(Identified(mdp, reward, agent, steps))

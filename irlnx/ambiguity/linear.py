@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
-from irlnx.aggregators import Aggregator
 from irlnx.ambiguity.observed import Observation, centred
 from irlnx.ambiguity.precision import in_float64
 from irlnx.errors import InputError
@@ -14,7 +13,7 @@ from irlnx.model import MDP, Agent, TransitionReward
 from irlnx.planning.arguments import as_expected_reward
 from irlnx.rewards import Linear
 
-_MOST_ENTRIES = 10**8
+MOST_ENTRIES = 10**8
 """Most numbers in a dense Jacobian or basis: 0.8 GB, of which a few copies are made."""
 
 
@@ -60,8 +59,8 @@ def null_space(
     """A basis [n, S, A] of the changes to the reward that behaviour cannot reveal.
 
     Behaviour is the policy wherever it can be reached from `mdp.initial`. The answer is as a rule
-    exact for a sophisticated or exponential agent. Else it is local, and its `.local` says so.
-    It is computed in float64.
+    exact for a resolute, sophisticated or exponential agent. Else it is local, and its `.local`
+    says so. It is computed in float64.
 
     Args:
         mdp: A world, or several with the same states and actions.
@@ -88,11 +87,11 @@ def null_space(
         table = None if features is None else _as_features(features, first, used)
         count = int(used.sum()) if table is None else table.shape[-1]
         rows = max(sum(seen.seen.size for seen in observations), used.size)
-        if rows * count > _MOST_ENTRIES:
+        if rows * count > MOST_ENTRIES:
             raise InputError(
                 f"The Jacobian would have {rows:,} x {count:,} entries "
                 f"({rows * count * 8e-9:.3g} GB). Pass features= to look within fewer directions, "
-                "or use ambiguity.shape, which needs no Jacobian."
+                "or use ambiguity.identified_set, which projects without it."
             )
         directions = np.zeros((count, *used.shape))
         if table is None:
@@ -113,11 +112,11 @@ def null_space(
 
 def one_reward(mdp: MDP, reward: Any, agents: Sequence[Agent], used: Any = None) -> np.ndarray:
     """A single reward in float64, with zero wherever it means nothing."""
-    folds = any(isinstance(agent.discount, Aggregator) for agent in agents)
-    by_transition = folds and isinstance(reward, TransitionReward)
+    matters = any(agent._tells_outcomes_apart for agent in agents)
+    by_transition = matters and isinstance(reward, TransitionReward)
     if by_transition and not np.allclose(reward.values, np.ravel(reward)[mdp._pair]):
         raise InputError(
-            "Ambiguity is over rewards [S, A], but an aggregator tells this reward from its "
+            "Ambiguity is over rewards [S, A], but this agent tells this reward from its "
             "expectation. Pass np.asarray(reward) to analyse the expectation."
         )
     point = np.asarray(as_expected_reward(mdp, reward), np.float64)

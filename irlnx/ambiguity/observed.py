@@ -15,7 +15,7 @@ from irlnx.discounts import Discount
 from irlnx.errors import InputError
 from irlnx.model import MDP, Agent
 from irlnx.planning import q_values, solve
-from irlnx.planning.select import remembers, select_solver
+from irlnx.planning.select import faces_risk, remembers, select_solver
 from irlnx.planning.solvers.discounted import as_discounting
 from irlnx.pytree import is_traced
 
@@ -62,10 +62,13 @@ class Observation:
     def is_affine(self, reward: Any) -> bool:
         """Whether the rewards that behave as `reward` does form a plane.
 
-        They do if all that later selves play is seen, since Q is then affine in the reward.
+        They do if all that later selves play is seen, since Q is then affine in the reward. A naive
+        agent's plans are not seen, and a certainty equivalent is not linear.
         """
         agent, discount = self.agent, as_discounting(self.agent).discount
         if not isinstance(discount, Discount) or agent.belief is not None:
+            return False
+        if faces_risk(self.mdp, agent):
             return False
         cyclic = self.mdp.horizon is None and self.mdp.depth is None
         if discount.geometric_from == 0:
@@ -74,7 +77,30 @@ class Observation:
         if cyclic and (agent.stance, agent.backup) == ("sophisticated", "max"):
             # A mixed equilibrium's mixture does not show in the Boltzmann policy.
             return bool(np.isin(solve(self.mdp, reward, agent).greedy[self.seen], (0, 1)).all())
-        return agent.stance == "sophisticated"
+        return agent.stance == "sophisticated" or (agent.stance == "resolute" and not cyclic)
+
+    def shows_all_but_a_potential(self) -> bool:
+        """Whether Q, where it is seen, is one to one with the reward there.
+
+        Each state must be seen at one time at most. Its Q is then its reward plus what follows.
+        """
+        mdp, discount = self.mdp, as_discounting(self.agent).discount
+        if not isinstance(discount, Discount) or faces_risk(mdp, self.agent):
+            return False
+        if self.seen.ndim == 2:
+            # On a cycle, a discount with flat stretches or gaps can cancel a periodic reward.
+            falls = not discount.may_revive and discount.reach is None
+            return mdp.delays is None and (mdp.depth is not None or falls)
+        weights = np.asarray(discount(np.arange(len(self.seen))))
+        return mdp.depth is not None and self.seen.sum(0).max() == 1 and bool(weights.min() > 0)
+
+    def compiled(self, function: Any, /, **static: Any) -> Any:
+        """`function(mdp, agent, *arrays, steps=, **static)` under `jit`, awaiting its arrays."""
+        static["steps"] = self.steps
+        # These solvers cannot take a traced world, so they compile anew for each.
+        if self.agent.expectation == "exact" or self.agent.risk is not None:
+            return jax.jit(functools.partial(function, self.mdp, self.agent, **static))
+        return functools.partial(_shared(function, *static), self.mdp, self.agent, **static)
 
     def gaps(self, reward: Any) -> Array:
         """Q less its mean over actions, as [..., N]: all that the policy depends on."""
@@ -85,12 +111,7 @@ class Observation:
         """The derivative of `q` along each of `directions`, [n, S, A]."""
         chunk = max(min(len(directions), _AT_ONCE // self.seen.size), 1)
         padded = np.resize(directions, (-(-len(directions) // chunk), chunk, *reward.shape))
-        slopes_at: Any = functools.partial(_slopes, self.mdp, self.agent, self.steps)
-        # Exact expectations cannot take a traced world, so they compile anew for each.
-        closed = self.agent.expectation == "exact"
-        slopes_at = (
-            jax.jit(slopes_at) if closed else functools.partial(_compiled_slopes, *slopes_at.args)
-        )
+        slopes_at = self.compiled(_slopes)
         parts = [np.asarray(slopes_at(reward, x)) for x in padded]
         slopes = np.reshape(parts, (-1, *self.seen.shape))[: len(directions)]
         return np.where(self.seen, slopes, 0)
@@ -114,14 +135,21 @@ def _where_seen(q: Array, seen: Any) -> Array:
 
 @compiled
 def _gaps(q: Array, seen: Any, entries: tuple[Array, ...]) -> Array:
-    return centred(_where_seen(q, seen), seen)[..., *entries]
+    return gaps_of(q, seen)[..., *entries]
 
 
-def _slopes(mdp: MDP, agent: Agent, steps: int | None, reward: Array, directions: Array) -> Array:
+def gaps_of(q: Array, seen: Any) -> Array:
+    """Q less its mean over actions where it is `seen`, and zero elsewhere."""
+    return centred(_where_seen(q, seen), seen)
+
+
+def _slopes(mdp: MDP, agent: Agent, reward: Array, directions: Array, *, steps: Any) -> Array:
     _, linear = jax.linearize(
         lambda r: _where_seen(q_values(mdp, r, agent, steps=steps), True), reward
     )
     return jax.vmap(linear)(directions)
 
 
-_compiled_slopes = jax.jit(_slopes, static_argnames="steps")
+@functools.cache
+def _shared(function: Any, /, *static: str) -> Any:
+    return jax.jit(function, static_argnames=static)

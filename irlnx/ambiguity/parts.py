@@ -11,9 +11,8 @@ from scipy.sparse.linalg import splu
 from irlnx.ambiguity.identified import Identified
 from irlnx.ambiguity.precision import in_float64
 from irlnx.discounts import Discount
-from irlnx.errors import InputError, check_chance
+from irlnx.errors import check_chance
 from irlnx.model import MDP, Agent
-from irlnx.planning.arguments import as_expected_reward
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -67,10 +66,9 @@ def split(
         rewards = Identified(mdp, truth, agent, steps)
         if gamma is None:
             gamma = float(agent.discount(1)) if isinstance(agent.discount, Discount) else 1.0
-        fitted = np.where(mdp.available, np.asarray(as_expected_reward(mdp, fitted), np.float64), 0)
-        for *_, state, action in np.argwhere(~np.isfinite(fitted)):
-            raise InputError(f"The fitted reward of {mdp._name(state, action)} is not finite.")
+        fitted = rewards.checked(fitted)
         twin = rewards.near(fitted) if rewards.shapeable else rewards.tangent(fitted)
+        local = rewards.local
     classical = _classical_part(mdp, twin - rewards.reward, check_chance("gamma", gamma))
     parts = {
         "classical": classical,
@@ -78,7 +76,7 @@ def split(
         "error": fitted - twin,
     }
     sizes = {k: np.sqrt(np.mean(x[..., mdp.available] ** 2, -1)) for k, x in parts.items()}
-    return Split(**parts, sizes=sizes, local=not rewards.shapeable and rewards.basis.local)
+    return Split(**parts, sizes=sizes, local=not rewards.shapeable and local)
 
 
 def _classical_part(mdp: MDP, change: np.ndarray, gamma: float) -> np.ndarray:

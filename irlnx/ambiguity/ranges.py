@@ -64,8 +64,8 @@ def bounds(
 ) -> Bounds:
     """Bounds over the rewards in [low, high] under which the agent behaves as under `reward`.
 
-    For a sophisticated or exponential agent those form a polytope, and ranges are exact by linear
-    programming. For others they are inner bounds. It solves about three programs for each entry.
+    Where `null_space` is exact those form a polytope, and ranges are exact by linear
+    programming. Elsewhere they are inner bounds. It solves about three programs for each entry.
 
     Args:
         mdp: The world.

@@ -1,4 +1,4 @@
-"""Rewards that give the same behaviour, built by backward induction (Theorem 5).
+"""Rewards that give the same behaviour, by shaping (Theorem 5).
 
 These functions take batches, and work under JAX's transformations.
 """
@@ -6,11 +6,15 @@ These functions take batches, and work under JAX's transformations.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy import sparse
 
+from irlnx.ambiguity import resolute
+from irlnx.ambiguity.linear import null_space
+from irlnx.ambiguity.observed import Observation
 from irlnx.compiling import compiled
 from irlnx.discounts import Discount, Exponential
 from irlnx.errors import InputError
@@ -25,7 +29,7 @@ from irlnx.parameters import broadcast_batches
 from irlnx.planning import q_values
 from irlnx.planning.arguments import as_expected_reward, check_policy, dtype_of
 from irlnx.planning.running import Query, run, within_memory
-from irlnx.planning.select import acyclic_solver
+from irlnx.planning.select import acyclic_solver, faces_risk, select_solver
 from irlnx.planning.solvers.discounted import Problem
 from irlnx.pytree import as_floats, is_traced
 
@@ -34,7 +38,7 @@ class Shaping(NamedTuple):
     """How near two rewards are to differing by shaping.
 
     Attributes:
-        potential: The potential [..., S] that best turns the first into the second.
+        potential: The potential [..., (T,) S] that best turns the first into the second.
         residual: The largest gap in Q that it leaves.
         equivalent: Whether that gap is no more than rounding error.
     """
@@ -47,14 +51,17 @@ class Shaping(NamedTuple):
 def shape(mdp: MDP, reward: Any, agent: Agent, potential: Any) -> Array:
     """The reward whose Q is Q - potential[s], and which therefore gives the same policy.
 
-    For a naive or sophisticated agent in an acyclic world, these are all the rewards that do
-    (Skalse and Abate 2025, Theorems 6 and 7).
+    In an acyclic world these are all the rewards that do (Skalse and Abate 2025, Theorems 6 and 7).
+    A resolute agent's Q changes with time and a reward cannot, so if it can meet a state at several
+    times, most potentials have no reward and are refused.
 
     Args:
-        mdp: An acyclic world with no horizon.
+        mdp: The world. Under a horizon the agent must be resolute or exponential, and a resolute
+            one needs a world that ends.
         reward: An array [..., S, A], or a `TransitionReward`.
-        agent: A naive or sophisticated agent with a discount.
-        potential: [..., S]. It is ignored in terminal states.
+        agent: An agent with a discount.
+        potential: [..., S]; or if Q has a time axis, [S] or [..., T, S]. It is ignored in terminal
+            states.
 
     >>> import irlnx
     >>> gym = irlnx.envs.gym()
@@ -62,6 +69,12 @@ def shape(mdp: MDP, reward: Any, agent: Agent, potential: Any) -> Array:
     >>> print(shape(gym.mdp, gym.reward, naive, [0, 0, 30, 0])[gym.mdp.available])
     [ 1.0  0.0 -1.0  0.0  0.0]
     """
+    if resolute.follows_one_plan(mdp, agent):
+        reward, seen = as_expected_reward(mdp, reward), Observation(mdp, agent)
+        change = resolute.change_of_reward(
+            seen, _as_potential(mdp, potential, ()), dtype_of(reward)
+        )
+        return jnp.where(mdp.available, reward + change, 0)
     check_shapeable(mdp, agent)
     q = q_values(mdp, reward, agent)
     potential = _as_potential(mdp, potential, q.shape[:-2])
@@ -102,42 +115,51 @@ def shaping_between(mdp: MDP, first: Any, second: Any, agent: Agent) -> Shaping:
         second: Another reward.
         agent: As for `shape`.
     """
-    check_shapeable(mdp, agent)
+    timed = resolute.follows_one_plan(mdp, agent)
+    if not timed:
+        check_shapeable(mdp, agent)
     one, other = (q_values(mdp, reward, agent) for reward in (first, second))
-    return _between(one, other, mdp.available)
+    return _between(one, other, Observation(mdp, agent).seen if timed else mdp.available)
 
 
 @compiled
 def _between(one: Array, other: Array, available: Array) -> Shaping:
-    one, other = finite(one), finite(other)
+    one, other = (jnp.where(available, x, 0) for x in (one, other))
+    axes = tuple(range(-available.ndim, 0))
     potential = (one - other).sum(-1) / jnp.maximum(available.sum(-1), 1).astype(one.dtype)
     gaps = jnp.where(available, one - other - potential[..., None], 0)
-    residual = jnp.abs(gaps).max((-2, -1))
-    size = jnp.maximum(jnp.abs(one).max((-2, -1)), jnp.abs(other).max((-2, -1)))
+    residual = jnp.abs(gaps).max(axes)
+    size = jnp.maximum(jnp.abs(one).max(axes), jnp.abs(other).max(axes))
     return Shaping(potential, residual, residual <= tolerance(one.dtype) * size)
 
 
 def canonical(mdp: MDP, reward: Any, agent: Agent) -> Array:
     """The one reward in this reward's class whose Q is log(policy) / beta.
 
-    Two rewards give the same policy exactly when their canonical forms are equal.
+    Two rewards give the same policy exactly when their canonical forms are equal. If Q has a time
+    axis there is seldom such a member, and this is the one of least norm.
 
     Args:
         mdp: As for `shape`.
         reward: An array [..., S, A], or a `TransitionReward`.
         agent: As for `shape`.
     """
+    if resolute.follows_one_plan(mdp, agent):
+        table = jnp.where(mdp.available, as_expected_reward(mdp, reward), 0)
+        with jax.ensure_compile_time_eval():
+            basis = np.asarray(null_space(mdp, np.zeros(mdp.available.shape), agent), table.dtype)
+        return table - jnp.einsum("...sa,nsa,ntb->...tb", table, basis, basis, precision="highest")
     check_shapeable(mdp, agent)
     return _invert(mdp, q_values(mdp, reward, agent), agent, _normalised)
 
 
 def invert(mdp: MDP, policy: Any, agent: Agent) -> Array:
-    """The canonical reward under which the agent plays a policy, found in one backward pass.
+    """The canonical reward under which the agent plays a policy.
 
     Args:
-        mdp: As for `shape`.
+        mdp: A world with no horizon.
         policy: [..., S, A], positive for every available action.
-        agent: As for `shape`.
+        agent: A naive or sophisticated agent with a discount.
 
     >>> import irlnx
     >>> task = irlnx.envs.crossroads()
@@ -193,20 +215,23 @@ def unroll(mdp: MDP, reward: Any) -> tuple[MDP, Any]:
 
 
 def why_not_shapeable(mdp: MDP, agent: Agent) -> str | None:
-    """What stands in the way of backward induction, if anything."""
+    """What keeps Q from determining the reward, if anything."""
     if not isinstance(agent.discount, Discount):
         return "Shaping is defined for discounts, not aggregators."
+    if faces_risk(mdp, agent) and not agent.risk.translation_invariant:
+        return f"Under {type(agent.risk).__name__} a reward does not simply add to Q."
     if agent.stance == "resolute":
-        return "A resolute agent's Q changes with time and a reward cannot, so it has no shaping."
+        return (
+            "A resolute agent's Q changes with time and a reward cannot. It has shaping only in a "
+            "world that ends and with no risk, and most policies have no reward."
+        )
     if mdp.horizon is not None:
         return "Under a horizon Q changes with time. Shape the world that ambiguity.unroll gives."
-    if mdp.depth is None:
-        return "This world has cycles, and shaping works backwards from the end."
     return None
 
 
 def check_shapeable(mdp: MDP, agent: Agent) -> None:
-    """Refuse a world or an agent that Theorem 5 does not cover."""
+    """Refuse a world or an agent for which Q does not determine the reward."""
     if reason := why_not_shapeable(mdp, agent):
         raise InputError(f"{reason} ambiguity.null_space finds what behaviour cannot reveal here.")
 
@@ -229,8 +254,12 @@ def _lowered(q: Array, potential: Array, terminal: Array) -> Array:
 
 def _invert(mdp: MDP, table: Any, agent: Agent, query: Query) -> Array:
     table = as_expected_reward(mdp, table)
-    solver = within_memory(mdp, acyclic_solver(mdp, agent, dtype_of(table)), table, agent)
-    return run(query, mdp, solver, None, table, agent)
+    choose = select_solver if mdp.depth is None else acyclic_solver
+    solver = within_memory(mdp, choose(mdp, agent, dtype_of(table)), table, agent)
+    # On cycles the inverse is a fixed point, which is found for one member at a time.
+    return run(
+        query, mdp, solver._with(chunk=1) if mdp.depth is None else solver, None, table, agent
+    )
 
 
 def _inversion(as_q: Callable[[Table, Array], Table]) -> Query:
@@ -239,11 +268,10 @@ def _inversion(as_q: Callable[[Table, Array], Table]) -> Query:
     def query(solver: Any, _: None, table: Any, agent: Agent) -> tuple[Array, Status]:
         problem = Problem(solver, table, agent)
         q = solver.world.mask(as_q(problem.reward, problem.beta))
-        reward = each(finite, solver.invert(problem, q))
-        status = solver.final_status(
-            problem, Status.success(problem.dtype), jnp.isfinite(total(reward))
-        )
-        return stack(reward, 1), status
+        reward, status = solver.invert(problem, q)
+        reward = each(finite, reward)
+        status = solver.final_status(problem, status, jnp.isfinite(total(reward)))
+        return status.nan_if_failed(stack(reward, 1)), status
 
     return query
 

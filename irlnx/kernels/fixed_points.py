@@ -201,10 +201,21 @@ def newton(
     return last.x, status.requiring(~jnp.isnan(last.residual), Cause.OVERFLOW)
 
 
-def implicit(f: Map, solution: Float[Array, "*x"], contracts: bool) -> Float[Array, "*x"]:
+def fixed_point(f: Map, start: Float[Array, "*x"], size: Array) -> Float[Array, "*x"]:
+    """`newton` and `implicit` in one, for an `f` that need not be monotone. Check what it gives."""
+
+    def search(error: Map, start: Array) -> Array:
+        return newton(lambda x: x - error(x), start, False, lax.stop_gradient(size))[0]
+
+    return implicit(f, start, False, search)
+
+
+def implicit(
+    f: Map, solution: Float[Array, "*x"], contracts: bool, search: Any = lambda _, x: x
+) -> Float[Array, "*x"]:
     """`solution`, a fixed point of `f`, with the derivatives that the equation gives it."""
 
     def tangent(linearised: Map, b: Array) -> Array:
         return solve_linear(lambda x: x - linearised(x), b, contracts)
 
-    return lax.custom_root(lambda x: x - f(x), solution, lambda _, x: x, tangent)
+    return lax.custom_root(lambda x: x - f(x), solution, search, tangent)

@@ -22,6 +22,7 @@ class Cause(enum.IntEnum):
     UNSETTLED = 5
     NOT_A_NUMBER = 6
     ENDLESS = 7
+    NO_INVERSE = 8
 
 
 class Status(NamedTuple):

@@ -36,6 +36,11 @@ _MESSAGES = {
         "{residual:.2g} of its size. The agent may stay on a cycle for ever, as under the mean on "
         "one that pays. Give the world a horizon."
     ),
+    Cause.NO_INVERSE: (
+        "No reward was found under which the agent has this Q{which}. On cycles there may be none, "
+        "or a sophisticated agent may settle on another equilibrium. ambiguity.identified_set "
+        "needs no inverse.{wider}"
+    ),
     Cause.NOT_A_NUMBER: (
         "The aggregator's score is not a number{which}. Check its update and post for 0 / 0 and "
         "inf - inf."

@@ -65,10 +65,11 @@ class IntrapersonalGame(Node):
         return self.world.action_values(self.reward, first)
 
     def reply(self, q: Stacked) -> Stacked:
-        """Q when later selves act on `q`. Both are zero where an action is not allowed."""
-        return finite(stack(self._against(self.world.mask(self.world.table(q)))))
+        """`against`, for arrays that are zero where an action is not allowed."""
+        return finite(stack(self.against(self.world.mask(self.world.table(q)))))
 
-    def _against(self, q: Table) -> Table:
+    def against(self, q: Table) -> Table:
+        """Q when later selves act on `q`."""
         return self.q(*self.backup.play(ActionValues(q), self.reward))
 
     def equilibrium(self) -> tuple[Table, Table, Status]:
@@ -83,7 +84,7 @@ class IntrapersonalGame(Node):
     def partly_naive(self, weights: Array, rate: Array | None) -> tuple[Table, Table, Status]:
         """As `equilibrium`, for a self who expects the equilibrium under another discount."""
         theirs, best, status = self._with(weights=weights, rate=rate).equilibrium()
-        q = self._against(theirs) if self.backup.smooth else self.q(best)
+        q = self.against(theirs) if self.backup.smooth else self.q(best)
         return q, greedy(q, self.reward), status
 
     def _greedy_equilibrium(self) -> tuple[Table, Table, Status]:

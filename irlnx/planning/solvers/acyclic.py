@@ -22,9 +22,8 @@ class AcyclicInduction(DiscountSolver):
         q = self._induct(problem, problem.reward, invert=False)
         return record(Found(ActionValues(q))), Status.success(problem.dtype)
 
-    def invert(self, problem: Problem, q: Table) -> Table:
-        """The one reward for which the agent has this Q."""
-        return self._induct(problem, q, invert=True)
+    def invert(self, problem: Problem, q: Table) -> tuple[Table, Status]:
+        return self._induct(problem, q, invert=True), Status.success(problem.dtype)
 
     def _induct(self, problem: Problem, given: Table, invert: bool) -> Table:
         stance = self.offsets.stance(problem, problem.discount)

@@ -1,5 +1,6 @@
 """What the solvers for agents with a discount share."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from irlnx.kernels.discounted.evaluation import geometric_value, policy_value
 from irlnx.kernels.discounted.schedule import Schedule
 from irlnx.kernels.discounted.undiscounted import vanishing_discount
 from irlnx.kernels.dynamics import Dynamics
-from irlnx.kernels.fixed_points import MAX_FACTORISED, relative
+from irlnx.kernels.fixed_points import MAX_FACTORISED, fixed_point, relative
 from irlnx.kernels.operators.equivalents import Stakes
 from irlnx.kernels.operators.storage import widen
 from irlnx.kernels.softmax import ActionValues
@@ -75,6 +76,12 @@ class Problem:
         if not isinstance(paid, TransitionReward):
             return Stakes(risk, self.reward, None)
         return Stakes(risk, self.reward, self.batch.last(paid.values.astype(self.dtype), 1))
+
+    def paying(self, reward: Float[Array, "A S *B"]) -> "Problem":
+        """The same problem with another reward. Any risk must be translation invariant."""
+        other = copy.copy(self)
+        other.reward = self.world.mask(self.world.table(reward))
+        return other
 
     def each_member(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """`function(world, *arguments)` of each member, for kernels that take one at a time."""
@@ -210,6 +217,33 @@ class DiscountSolver(Solver):
         if self.lookahead.approximate:
             status = _truncation(problem.batch, value, value_within(self.lookahead.shortened())[0])
         return value, self.final_status(problem, status, jnp.isfinite(value))
+
+    def invert(self, problem: Problem, q: Table) -> tuple[Table, Status]:
+        """The reward for which the agent has this Q, which has no time axis.
+
+        By default it is for one member, by Newton's method from the answer of an exponential agent.
+        """
+        real, wanted = self.world.allowed & ~self.world.terminal, finite(stack(q))
+
+        def image(reward: Array) -> Array:
+            found = finite(stack(self._q_given(problem.paying(reward), q)))
+            return jnp.where(real, reward + wanted - found, 0)
+
+        value = problem.backup.value(ActionValues(q))
+        later = problem.world.expectation.expect(
+            problem.discount_at(problem.discount, "weight", 1) * value
+        )
+        reward = fixed_point(image, jnp.where(real, wanted - stack(later), 0), abs(wanted).max())
+        found, status = self._solve(
+            problem.paying(reward), lambda now: stack(now.q.table) + now.level
+        )
+        error = relative(finite(found) - wanted, abs(wanted) + abs(reward))
+        same = error <= math.sqrt(jnp.finfo(problem.dtype).eps)
+        return self.world.table(reward), status.requiring(same, Cause.NO_INVERSE)
+
+    def _q_given(self, problem: Problem, q: Table) -> Table:
+        """The agent's Q, if that is `q` in every state. Knowing so may spare a solver its jumps."""
+        return self._solve(problem, lambda now: each(lambda x: x + now.level, now.q.table))[0]
 
     def final_status(self, problem: Problem, status: Status, valid: Array) -> Status:
         """Each member's status, failed if its discount diverges or a value is not `valid`."""

@@ -40,9 +40,8 @@ class OneStep(DiscountSolver):
             found = jax.tree.map(lambda x: x[None], found)
         return found, Status.success(problem.dtype)
 
-    def invert(self, problem: Problem, q: Table) -> Table:
-        """The one reward for which the agent has this Q."""
-        return self._weighed(jnp.divide, problem, q)
+    def invert(self, problem: Problem, q: Table) -> tuple[Table, Status]:
+        return self._weighed(jnp.divide, problem, q), Status.success(problem.dtype)
 
     def evaluate(
         self, reward: Reward, agent: Agent, policy: Float[Array, "T S A"]

@@ -47,6 +47,12 @@ class StationaryEquilibrium(DiscountSolver):
         q, best, status = batched(problem.backup, problem.reward, weights, rates)
         return record(Found(ActionValues(q), greedy=lambda: best)), status
 
+    def _q_given(self, problem: Problem, q: Table) -> Table:
+        if self.believed is not None or self.lookahead.undiscounted:
+            return super()._q_given(problem, q)
+        weights = _weights(problem, self.lookahead, problem.discount)
+        return IntrapersonalGame(problem.world, problem.backup, problem.reward, *weights).against(q)
+
     @property
     def iterates(self) -> bool:
         return True

@@ -1,0 +1,152 @@
+"""Which further observations would say the most of what is still unknown."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from irlnx.ambiguity.precision import in_float64
+from irlnx.errors import ConvergenceError, InputError, check_choice, check_count
+from irlnx.fitting.estimation import estimate
+from irlnx.fitting.inference.diagnosis import Estimate
+from irlnx.fitting.specification import Condition, Specification, as_names
+from irlnx.model import MDP, Agent, Demonstrations
+from irlnx.planning import occupancy, policy
+from irlnx.planning.select import remembers
+from irlnx.progress import Progress, Report
+from irlnx.rewards import RewardModel
+
+_SAME = "more of the same"
+
+
+def rank_designs(
+    mdp: MDP,
+    model: RewardModel,
+    params: Mapping[str, Any],
+    agent: Agent,
+    candidates: Mapping[str, Any],
+    *,
+    learn: Iterable[str] = (),
+    parameter: str | None = None,
+    rival: Agent | None = None,
+    episodes: int = 1000,
+    steps: int | None = None,
+) -> pd.DataFrame:
+    """What each candidate would add to watching the agent in this world, with the best first.
+
+    Nothing is simulated: each design is judged on the counts that it is expected to give. A row
+    `"more of the same"` stands for the present design twice over. Rows are in order of the last
+    column, and then of those before it.
+
+    Args:
+        mdp: The present world.
+        model: The family of rewards. With `rewards.Tabular()`, it is the whole table.
+        params: The values of its parameters that are taken as true, such as a pilot fit's.
+        agent: The agent that is taken as true.
+        candidates: By name, what would be changed in the further episodes: an `MDP`, a horizon, an
+            `Agent`, a reward model with the same parameters, or a tuple of those.
+        learn: The agents' parameters that would be fitted too. Each learns those it has, for
+            itself.
+        parameter: One whose standard error is wanted.
+        rival: An agent to tell this one from, such as the same with another stance.
+        episodes: How many there are of the present design, and of a candidate.
+        steps: Where episodes are cut off, in a cyclic world with no horizon.
+
+    Returns:
+        `unidentified`, the directions among the parameters that stay unknown; `removed`, how many
+        fewer that is than now; the expected `stderr` of `parameter`; and `evidence`, the expected
+        log-likelihood of the truth less that of the rival's best fit. Under about 2, it cannot be
+        rejected.
+    """
+    if not isinstance(candidates, Mapping) or not candidates or _SAME in candidates:
+        raise InputError("candidates must map names to designs, as in {'longer': 20}.")
+    learn, episodes = as_names(learn), check_count("episodes", episodes)
+    blank: Any = None
+    designs = {
+        name: _changed(Condition(mdp, blank, model, agent), name, x)
+        for name, x in ({_SAME: ()} | dict(candidates)).items()
+    }
+    agents = [x.agent for x in designs.values()] + [rival or agent]
+    for name in learn:
+        check_choice("parameter in learn=", name, {key: 0 for x in agents for key in x.params})
+    with in_float64(), Progress() as report:
+        designs = {name: _observed(x, params, episodes, steps) for name, x in designs.items()}
+        now, rows = designs[_SAME], dict[str, Any]()
+        before = _unidentified(*_at_truth([now], params, learn, report))
+        for name, design in designs.items():
+            spec, found = _at_truth([now, design], params, learn, report)
+            left = _unidentified(spec, found)
+            row = rows[name] = dict[str, float](unidentified=left, removed=before - left)
+            if parameter is not None:
+                row["stderr"] = found.stderr[spec.entries(parameter)[0]]
+            if rival is not None:
+                best = _best_fit([now, design], rival, learn, report)
+                row["evidence"] = max(found.log_likelihood - best, 0.0)
+    table = pd.DataFrame.from_dict(rows, "index").rename_axis("design")
+    keys = list(table.columns[:0:-1])
+    return table.sort_values(keys, ascending=[key == "stderr" for key in keys])
+
+
+def _changed(design: Condition, name: str, changes: Any) -> Condition:
+    for change in changes if isinstance(changes, tuple) else (changes,):
+        if isinstance(change, MDP):
+            design = design._replace(mdp=change)
+        elif isinstance(change, int | np.integer):
+            design = design._replace(mdp=design.mdp.with_horizon(int(change)))
+        elif isinstance(change, Agent):
+            design = design._replace(agent=change, suffix=f"[{name}]")
+        elif isinstance(change, RewardModel):
+            design = design._replace(model=change)
+        else:
+            raise InputError(
+                f"The candidate {name!r} has a {type(change).__name__}. Give an MDP, a horizon, an "
+                "Agent, a reward model, or a tuple of those."
+            )
+    return design
+
+
+def _observed(design: Condition, params: Mapping[str, Any], episodes: int, steps: Any) -> Condition:
+    """The design with the counts that it is expected to give."""
+    mdp, _, model, agent, _ = design
+    if remembers(agent):
+        raise InputError("This agent acts on its past rewards, so counts do not describe it.")
+    for name in model.unknowns(mdp):
+        if name not in params:
+            raise InputError(f"params has no value for the reward's {name!r}. Add one.")
+    steps = None if mdp.horizon or mdp.depth else steps
+    visits = occupancy(mdp, policy(mdp, model.bind(mdp)(params), agent, steps=steps), steps=steps)
+    return design._replace(demos=Demonstrations.from_counts(episodes * np.asarray(visits), mdp))
+
+
+def _at_truth(
+    designs: list[Condition], params: Mapping[str, Any], learn: tuple[str, ...], report: Report
+) -> tuple[Specification, Estimate]:
+    """With expected counts the truth is an optimum, and the outer product its information."""
+    spec = Specification.of(designs, _had_by(designs, learn), search=False, covariance="opg")
+    spec = dataclasses.replace(spec, start={name: params[name] for name in spec._of_reward})
+    (found,) = estimate([spec.objective], spec.settings._replace(anneal=False), report)
+    if found.rank is None or not found.converged:
+        raise ConvergenceError(f"The design cannot be judged. {found.notes[0]}")
+    return spec, found
+
+
+def _had_by(designs: list[Condition], learn: tuple[str, ...]) -> list[str]:
+    return [name for name in learn if any(name in x.agent.params for x in designs)]
+
+
+def _unidentified(spec: Specification, found: Estimate) -> int:
+    return int(spec.objective.space.estimated.sum()) - int(found.rank or 0)
+
+
+def _best_fit(
+    designs: list[Condition], rival: Agent, learn: tuple[str, ...], report: Report
+) -> float:
+    """The highest log-likelihood with the rival in place of the present agent."""
+    designs = [x if x.suffix else x._replace(agent=rival) for x in designs]
+    spec = Specification.of(designs, _had_by(designs, learn), covariance=None)
+    (found,) = estimate([spec.objective], spec.settings, report)
+    if not found.converged:
+        raise ConvergenceError(f"The rival's fit did not converge. {found.notes[0]}")
+    return found.log_likelihood

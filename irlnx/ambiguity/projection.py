@@ -1,0 +1,78 @@
+"""Projecting a change of the reward on those that go unseen, with no matrix formed."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from scipy.sparse import linalg
+
+from irlnx.ambiguity.observed import Observation, gaps_of
+from irlnx.ambiguity.shaping import shape
+from irlnx.errors import ConvergenceError
+from irlnx.model import MDP, Agent
+from irlnx.planning import q_values
+
+_TOLERANCE, _MOST_STEPS = 1e-7, 5000
+
+
+def along_shaping(seen: Observation, reward: np.ndarray, moves: np.ndarray) -> np.ndarray:
+    """The part of each of `moves` that some potential gives, to first order."""
+    seen.q(reward)  # Outside jit, so that a solve that fails raises.
+    return _fitted(_jacobian(_shaped, seen, reward, np.zeros(len(reward))), moves)
+
+
+def along_null_space(seen: Observation, reward: np.ndarray, moves: np.ndarray) -> np.ndarray:
+    """Each of `moves`, less its part in the row space of behaviour's Jacobian."""
+    seen.q(reward)
+    return moves - _fitted(_jacobian(_behaviour, seen, seen.seen, reward).T, moves)
+
+
+def _shaped(mdp: MDP, agent: Agent, steps: int | None, reward: Array, potential: Array) -> Array:
+    return shape(mdp, reward, agent, potential)
+
+
+def _behaviour(mdp: MDP, agent: Agent, steps: int | None, seen: Array, reward: Array) -> Array:
+    return gaps_of(q_values(mdp, reward, agent, steps=steps), seen)
+
+
+def _jacobian(function: Callable[..., Array], seen: Observation, fixed: Any, at: Any) -> Any:
+    """That of `function` in its last argument, as a SciPy operator on flat arrays."""
+    value, linear = seen.compiled(_linearised, function=function)(fixed, at)
+    return linalg.LinearOperator(
+        (value.size, at.size),
+        lambda x: np.array(_forward(linear, x.reshape(at.shape))).ravel(),
+        lambda y: np.array(_backward(linear, at, y.reshape(value.shape))).ravel(),
+        dtype=np.float64,
+    )
+
+
+def _linearised(mdp: MDP, agent: Agent, fixed: Any, at: Array, *, steps: Any, function: Any) -> Any:
+    return jax.linearize(lambda x: function(mdp, agent, steps, fixed, x), at)
+
+
+@jax.jit
+def _forward(linear: Any, x: Array) -> Array:
+    return linear(x)
+
+
+@jax.jit
+def _backward(linear: Any, like: Array, y: Array) -> Array:
+    return jax.linear_transpose(linear, like)(y)[0]
+
+
+def _fitted(operator: Any, targets: np.ndarray) -> np.ndarray:
+    """The nearest point in the operator's range to each of `targets`."""
+    found = []
+    for target in targets:
+        weights, stop, *_ = linalg.lsqr(
+            operator, target.ravel(), 0, _TOLERANCE, _TOLERANCE, iter_lim=_MOST_STEPS
+        )
+        if stop not in (0, 1, 2) or not np.isfinite(weights).all():
+            raise ConvergenceError(
+                "The projection did not converge, since behaviour reveals some directions very "
+                "faintly. Use shaping_distance, or null_space with features=."
+            )
+        found.append(operator @ weights)
+    return np.reshape(found, targets.shape)

@@ -1,0 +1,77 @@
+"""Shaping for an agent that follows one plan to the end, and so has a Q for each time.
+
+R and R + delta give it the same policy exactly when some potential, zero at the end, has
+
+    delta(s, a) = d(t + 1) / d(t) * E[potential(S', t + 1)] - potential(s, t)
+
+wherever s can be reached at time t. `docs/ambiguity.md` has the proof.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from irlnx.ambiguity.observed import Observation
+from irlnx.compiling import compiled
+from irlnx.discounts import Discount
+from irlnx.errors import InputError
+from irlnx.kernels.actions import stack
+from irlnx.kernels.dynamics import Dynamics
+from irlnx.kernels.fixed_points import tolerance
+from irlnx.model import MDP, Agent
+from irlnx.planning.select import faces_risk
+from irlnx.pytree import cast, is_traced
+
+
+def follows_one_plan(mdp: MDP, agent: Agent) -> bool:
+    """Whether it is resolute in a world that ends, or exponential under a horizon."""
+    if not isinstance(agent.discount, Discount) or mdp.delays is not None or faces_risk(mdp, agent):
+        return False
+    if agent.stance == "resolute":
+        return bool(mdp.horizon or mdp.depth)
+    return bool(mdp.horizon) and agent.discount.geometric_from == 0 and agent.belief is None
+
+
+def change_of_reward(seen: Observation, potential: Array, dtype: Any) -> Array:
+    """The delta [..., S, A] for a potential [S] or [..., T, S]. If traced, NaN if none fits."""
+    mdp, agent, times = seen.mdp, seen.agent, jnp.arange(len(seen.seen), dtype=dtype)
+    if potential.ndim > 1 and potential.shape[-2] != len(times):
+        raise InputError(
+            f"This agent's Q changes with time, so a potential is [S] or [..., T = {len(times)}, "
+            f"S], not {potential.shape}."
+        )
+    discount: Any = cast(agent.discount, dtype)
+    logs, ratios = discount._over_batch(lambda one: (one.log_weight(times), one.ratio(times)))
+    if not is_traced(logs) and np.isinf(logs).any():
+        raise InputError(
+            f"{discount!r} reaches zero before this world ends. ambiguity.null_space finds what "
+            "behaviour cannot reveal here."
+        )
+    potential = jnp.where(seen.seen.any(-1), potential, 0).astype(dtype)
+    if agent.stance == "resolute" and not agent.rescale:
+        potential = potential / jnp.exp(logs)[..., None]
+    change, by_time, conflict = _changes(mdp._world(dtype), seen.seen, potential, ratios)
+    for *batch, state, action in () if is_traced(conflict) else np.argwhere(conflict):
+        at = np.flatnonzero(seen.seen[:, state, action])
+        wanted = np.asarray(by_time)[(*batch, at, state, action)]
+        raise InputError(
+            f"No reward gives this potential: that of {mdp._name(state, action)} would have to "
+            f"change by {wanted.min():.4g} at time {at[wanted.argmin()]}, and by "
+            f"{wanted.max():.4g} at time {at[wanted.argmax()]}. ambiguity.null_space has the "
+            "changes that can be made."
+        )
+    return change * jnp.where(conflict, jnp.nan, 1).astype(dtype)
+
+
+@compiled
+def _changes(world: Dynamics, seen: Array, potential: Array, ratios: Array) -> tuple[Array, ...]:
+    """The mean change over times, that at each, and where they disagree."""
+    later = jnp.roll(potential, -1, -2).at[..., -1, :].set(0) * ratios[..., None]
+    ahead = stack(world.expectation.expect(jnp.moveaxis(later, -1, 0)), 1)
+    by_time = jnp.where(seen, jnp.moveaxis(ahead, (0, 1), (-2, -1)) - potential[..., None], 0)
+    change = by_time.sum(-3) / seen.sum(0).clip(1).astype(potential.dtype)
+    gaps = jnp.where(seen, abs(by_time - change[..., None, :, :]), 0).max(-3)
+    size = abs(potential).max((-2, -1), keepdims=True)
+    return change, by_time, gaps > 100 * tolerance(potential.dtype) * size
