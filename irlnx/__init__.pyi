@@ -5,6 +5,7 @@ from . import discounts as discounts
 from . import envs as envs
 from . import experiments as experiments
 from . import learning as learning
+from . import machines as machines
 from . import plots as plots
 from . import rewards as rewards
 from . import risk as risk

@@ -1,6 +1,7 @@
 """What an aggregator is, and arithmetic on them."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ class _Rule(NamedTuple):
 
     structure: Any
     leaves: tuple[tuple[tuple[int, ...], tuple[float, ...]], ...]
+    dtypes: tuple[np.dtype, ...]
     update: Callable[[Array, Any], Any]
     post: Callable[[Any], Array]
 
@@ -63,12 +65,14 @@ class Aggregator(Parametric):
         if not leaves or not all(np.asarray(leaf).dtype.kind in "biuf" for leaf in leaves):
             raise InputError(f"init must be a number or a pytree of numbers, not {init!r}.")
         held = tuple((np.shape(x), tuple(np.ravel(x).astype(float).tolist())) for x in leaves)
-        vars(self)["_rule"] = _Rule(structure, held, update, post)
+        vars(self)["_rule"] = _Rule(
+            structure, held, tuple(map(np.result_type, leaves)), update, post
+        )
         self.__post_init__()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not type(self).__module__.startswith("irlnx.") or self._rule is not None:
+        if self._is_own:
             jax.eval_shape(lambda: cast(self, float)._over_batch(Aggregator._check_parts))
 
     @property
@@ -116,6 +120,50 @@ class Aggregator(Parametric):
     def _mix(self, mean: Mean) -> Any:
         """The expectation of the statistic."""
         return mean(_same)
+
+    def _check_averageable(self) -> None:
+        """Refuse a statistic with an integer or a bool in it, unless that only counts."""
+        for part in self._parts().values():
+            if isinstance(part, Aggregator):
+                part._check_averageable()
+        if self._is_own and not is_traced(self) and self._has_labels:
+            raise InputError(
+                "This aggregator's statistic is not floating-point, and looks like an automaton's "
+                "state. Statistics are averaged, and the mean of two labels is no label. Put the "
+                "automaton in the world with irlnx.machines.product, or plan with "
+                "expectation='exact'. If a mean is what you want, make the statistic floats."
+            )
+
+    @property
+    def _is_own(self) -> bool:
+        return not type(self).__module__.startswith("irlnx.") or self._rule is not None
+
+    @functools.cached_property
+    def _has_labels(self) -> bool:
+        leaves, structure = jax.tree.flatten(self.init)
+        kinds = self._rule.dtypes if self._rule else map(np.result_type, leaves)
+        one = self._with_params(
+            {
+                k: np.reshape(x, (-1, *np.shape(x)[np.ndim(x) - self._ranges()[k].ndim :]))[0]
+                for k, x in self.params.items()
+            }
+        )
+        with jax.ensure_compile_time_eval():
+            first = [
+                jnp.asarray(x, float if kind.kind == "f" else int)
+                for x, kind in zip(leaves, kinds, strict=True)
+            ]
+            for reward, i in itertools.product(jnp.array([-1.0, 0.0, 1.0]), range(len(first))):
+                moved = ([x + step * (j == i) for j, x in enumerate(first)] for step in range(3))
+                new = [
+                    jax.tree.leaves(one.update(reward, jax.tree.unflatten(structure, x)))[i]
+                    for x in moved
+                ]
+                if np.asarray(new).dtype.kind != "f" and np.any(
+                    np.diff(np.array(new, int), axis=0) != 1
+                ):
+                    return True
+        return False
 
     def _check(self) -> "Aggregator":
         return self if self._rule is not None else super()._check()

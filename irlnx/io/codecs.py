@@ -22,6 +22,7 @@ from irlnx.fitting.population.estimation import Found
 from irlnx.fitting.population.random_effects import Posteriors
 from irlnx.fitting.population.specification import Population
 from irlnx.fitting.specification import Condition, Specification
+from irlnx.machines import Product
 from irlnx.model import MDP, Agent, Demonstrations, EstimatedWorld, TransitionReward
 from irlnx.model.demonstrations import Decisions
 from irlnx.model.entries import Entries
@@ -228,6 +229,7 @@ CODECS = {
         pd.Categorical.from_codes,
     ),
     "Interval": _by_names(pd.Interval, "left", "right", "closed"),
+    "Product": _by_names(Product, "mdp", "states", "reward", "_world", "_state", "_edge", "_start"),
     "Task": _by_names(Task, "mdp", "features", "weights", "reward", "_by_transition"),
     "Dataset": _by_names(Dataset, "mdp", "demos", "features", "names", "table", "unanswered"),
     "Timedelta": Codec(

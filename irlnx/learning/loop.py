@@ -110,6 +110,7 @@ def prepare(env: Any, aggregator: Any, learner: Any) -> tuple[Any, Setup]:
     learner._check(pool.spaces)
     depth = env.mdp.depth if isinstance(env, MDPSampler) else None
     objective = as_aggregator(aggregator, env.horizon or depth)
+    objective._check_averageable()
     setup = Setup(cast(objective, FLOAT), learner, pool.spaces)
     monitor.check_learnable(setup)
     return pool, setup

@@ -222,7 +222,8 @@ def _resolute_times(mdp: MDP, discount: Discount, dtype: Any, steps: int | None)
     return times
 
 
-def _statistic(mdp: MDP, agent: Agent, dtype: Any) -> StatisticRecursion:
+def _statistic(mdp: MDP, agent: Any, dtype: Any) -> StatisticRecursion:
+    agent.discount._check_averageable()
     world = mdp._world(dtype)._with(expectation=mdp._placed("_edges_to_solve", dtype))
     depth = mdp.horizon or mdp.depth
     return StatisticRecursion(world, _BACKUPS[agent.backup], mdp.horizon, depth, len(mdp._pair))

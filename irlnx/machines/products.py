@@ -1,0 +1,177 @@
+"""A world with a machine's memory in its state, and decisions lifted into it."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from irlnx.errors import InputError
+from irlnx.machines.automata import Machine
+from irlnx.model import MDP, Demonstrations, TransitionReward
+from irlnx.model.entries import Entries
+from irlnx.planning.arguments import as_reward
+from irlnx.tables.labels import Labels, as_list, spelling
+
+MOST_TRANSITIONS = 5 * 10**7
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Product:
+    """What `product` returns.
+
+    Attributes:
+        mdp: The world with memory. Its states have labels such as `"kitchen|True"`.
+        states: The `state` and `memory` of each of those.
+        reward: What the machine pays, as a `TransitionReward`, or None.
+    """
+
+    mdp: MDP
+    states: pd.DataFrame = dataclasses.field(repr=False)
+    reward: TransitionReward | None = dataclasses.field(repr=False)
+    _world: MDP = dataclasses.field(repr=False)
+    _state: np.ndarray = dataclasses.field(repr=False)
+    _edge: np.ndarray = dataclasses.field(repr=False)
+    _start: np.ndarray = dataclasses.field(repr=False)
+
+    def lift(self, given: Any) -> Any:
+        """Decisions, a reward or features of the first world, for this one.
+
+        Args:
+            given: `Demonstrations`, whose memory is found by replaying each episode; a
+                `TransitionReward`; or an array with the states on its first axis, such as a reward
+                [S, A] or features [S, A, F].
+        """
+        if isinstance(given, Demonstrations):
+            return self._replayed(given)
+        if isinstance(given, TransitionReward):
+            paid: Any = as_reward(self._world, given)
+            return self.mdp.transition_reward(paid.values[..., self._edge])
+        labelled = isinstance(given, pd.DataFrame | pd.Series)
+        array = np.asarray(self._world._states.aligned(given)) if labelled else given
+        if np.shape(array)[:1] != (self._world.n_states,) or np.ndim(array) > 3:
+            raise InputError(
+                f"lift takes an array [S = {self._world.n_states}, ...] of up to three axes, not "
+                f"{np.shape(array)}. For [S, A, S'], pass mdp.transition_reward of it."
+            )
+        return (np.asarray(array) if isinstance(array, list) else array)[self._state]
+
+    def _replayed(self, demos: Demonstrations) -> Demonstrations:
+        demos._check_world(world := self._world)
+        seen, owners = demos._episodes()
+        first = np.r_[True, np.diff(seen.episode) != 0]
+
+        def refuse(rows: np.ndarray, why: str) -> None:
+            for row in np.flatnonzero(rows):
+                whose = ", ".join(
+                    f"{k} {x!r}"
+                    for k, x in owners.frame(seen.episode[[row]]).iloc[0].astype(str).items()
+                )
+                raise InputError(
+                    f"The memory of {whose} is unknown at time {seen.time[row]}: {why}"
+                )
+
+        refuse(
+            seen.time != np.where(first, 0, np.roll(seen.time, 1) + 1),
+            "the step before is missing. Drop the episode's rows from there on.",
+        )
+        starts = self._start
+        refuse(
+            first & (starts[seen.state] < 0),
+            "it starts where the world does not. Pass anywhere=True to product.",
+        )
+        numbers = world._matrix_of((np.arange(len(world._pair)) + 1.0) * (world._probability > 0))
+        edge = numbers[np.roll(seen.state * np.int64(world.n_actions) + seen.action, 1), seen.state]
+        refuse(~first & (edge == 0), "the world has no such step. Correct the row, or the world.")
+        # A state has its transitions in one order, whatever the memory.
+        source = self.mdp._pair // world.n_actions
+        begins, rank = (
+            np.searchsorted(source, np.arange(self.mdp.n_states)),
+            np.zeros(numbers.nnz + 1, int),
+        )
+        rank[self._edge + 1] = np.arange(len(source)) - begins[source]
+        steps = np.where(first, ~starts[seen.state], rank[edge.astype(int)]).tolist()
+        targets, offsets, here = self.mdp._target.tolist(), begins.tolist(), 0
+        states = [here := ~step if step < 0 else targets[offsets[here] + step] for step in steps]
+        lifted = seen._with(state=np.array(states, np.int32))
+        return Demonstrations._counted(self.mdp._states, self.mdp._actions, lifted, owners)
+
+
+def product(mdp: MDP, machine: Machine, *, anywhere: bool = False) -> Product:
+    """The world whose states are the pairs (state, memory) that can be reached from `mdp.initial`.
+
+    Args:
+        mdp: The world. Its actions, terminal states and horizon carry over.
+        machine: What is remembered.
+        anywhere: Whether to allow too for episodes that start in any other state, as recordings
+            may. `initial` stays as it is.
+    """
+    if not isinstance(mdp, MDP) or not isinstance(machine, Machine):
+        raise InputError("product takes an MDP and then a machine, such as PreviousState().")
+    if mdp.delays is not None:
+        raise InputError("A choice between dated payments is one step, with nothing to remember.")
+    machine = machine._bound(mdp)
+    names = as_list("memory", machine.memories(mdp))
+    memories = Labels("memory", names, len(names))
+    first = np.flatnonzero((mdp.initial > 0) | (anywhere & ~mdp.terminal))
+    starts, source, edge, target = _reachable(mdp, machine, first, len(memories))
+    keys = np.unique(np.concatenate([starts, target]))
+    state, memory = np.divmod(keys, len(memories))
+    source, target = np.searchsorted(keys, [source, target])
+    action = mdp._pair[edge] % mdp.n_actions
+    shape, initial = (len(keys) * mdp.n_actions, len(keys)), np.zeros(len(keys))
+    start = np.full(mdp.n_states, -1)
+    start[first] = np.searchsorted(keys, starts)
+    initial[start[first]] = mdp.initial[first]
+    table = pd.DataFrame({"state": mdp.states[state], "memory": memories.index[memory]})
+    labels = [f"{spelling(s)}|{spelling(u)}" for s, u in table.itertuples(index=False)]
+    moves = sparse.coo_array(
+        (mdp._probability[edge], (source * mdp.n_actions + action, target)), shape
+    )
+    entries = Entries(moves, Labels("state", labels, len(labels)), mdp._actions)
+    world = MDP._build(entries, mdp.terminal[state], mdp.available[state], initial, mdp.horizon)
+    paid = machine.reward(mdp, memory[source], state[source], action, state[target])
+    reward = None if paid is None else world.transition_reward(paid)
+    return Product(world, table.set_axis(world.states), reward, mdp, state, edge, start)
+
+
+def _reachable(mdp: MDP, machine: Machine, first: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
+    """The first pairs, and each transition's source, edge in `mdp` and target, in order of source.
+
+    A pair is state * count + memory.
+    """
+
+    def pairs(state: np.ndarray, memory: Any, method: str) -> np.ndarray:
+        memory = np.asarray(memory)
+        whole = memory.dtype.kind in "biu" and memory.shape in ((), state.shape)
+        if not whole or np.any((memory < 0) | (memory >= count)):
+            raise InputError(
+                f"{type(machine).__name__}.{method} must give, for each entry of its arguments, a "
+                f"position among its {count} memories, but gave {memory!r}."
+            )
+        return state.astype(np.int64) * count + memory
+
+    edges = np.flatnonzero(mdp._probability)
+    edges = edges[np.argsort(mdp._pair[edges], kind="stable")]
+    begins = np.searchsorted(mdp._pair[edges], np.arange(mdp.n_states + 1) * mdp.n_actions)
+    frontier = starts = pairs(first, machine.start(mdp, first), "start")
+    known, found, total = set(starts.tolist()), [], 0
+    while len(frontier):
+        sizes = np.diff(begins[frontier // count + [[0], [1]]], axis=0)[0]
+        if (total := total + sizes.sum()) > MOST_TRANSITIONS:
+            raise InputError(
+                f"The product has over {MOST_TRANSITIONS:,} transitions. Remember less."
+            )
+        source, skipped = (
+            frontier.repeat(sizes),
+            begins[frontier // count] - np.cumsum(sizes) + sizes,
+        )
+        edge = edges[skipped.repeat(sizes) + np.arange(len(source))]
+        (state, action), landed = np.divmod(mdp._pair[edge], mdp.n_actions), mdp._target[edge]
+        target = pairs(landed, machine.step(mdp, source % count, state, action, landed), "step")
+        found.append([source, edge, target])
+        known |= (new := set(target.tolist()) - known)
+        frontier = np.fromiter(new, np.int64)
+    every = np.concatenate(found, 1)
+    return starts, *every[:, np.argsort(every[0], kind="stable")]
