@@ -1,6 +1,7 @@
 """Frozen dataclasses that are pytrees, and whose checks never rerun on tracers."""
 
 import dataclasses
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar, dataclass_transform
 
 import jax
@@ -107,6 +108,18 @@ def as_floats(values: Any) -> Any:
     if values.dtype in (np.float32, np.float64):
         return values
     return values.astype(np.float32 if jnp.issubdtype(values.dtype, jnp.floating) else float)
+
+
+def dtype_of_leaves(tree: Any) -> np.dtype:
+    """The dtype that holds them all."""
+    return jnp.result_type(*jax.tree.leaves(tree))
+
+
+def each_channel(function: Callable[[Any], Any], reward: Any) -> Any:
+    """`function` of a reward, or of each of its channels if it is a mapping of them."""
+    if isinstance(reward, Mapping):
+        return {name: function(channel) for name, channel in reward.items()}
+    return function(reward)
 
 
 def where(condition: Any, yes: T, no: T) -> T:

@@ -15,11 +15,12 @@ from irlnx.errors import InputError, check_choice
 from irlnx.model import MDP, Demonstrations, labelled
 from irlnx.model.checks import as_numbers
 from irlnx.parameters import Range
+from irlnx.planning.arguments import as_reward
 from irlnx.pytree import Node, array_module, static
 from irlnx.tables.labels import Labels, RowLabels
 from irlnx.tables.reader import Source, read_table
 
-__all__ = ["Linear", "Network", "Power", "RewardModel", "Tabular", "Unknown"]
+__all__ = ["Channels", "Linear", "Network", "Power", "RewardModel", "Tabular", "Unknown"]
 
 Params = Mapping[str, Any]
 
@@ -114,6 +115,44 @@ class Tabular(RewardModel):
         if self.per == "state":
             return self._mdp.state_reward(params["reward"])
         return self._mdp.transition_reward(params["reward"][..., self._mdp._target])
+
+
+class Channels(RewardModel):
+    """A reward with several channels, for an aggregator such as `Sum().of("a") - Max().of("b")`.
+
+    Args:
+        channels: By name, each one's model, or its reward if that is known. A model's parameters
+            are named after their channel, as in `"speed.w0"`.
+    """
+
+    channels: Any
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.channels, Mapping) or not self.channels:
+            raise InputError("Channels takes a dict, as in {'gain': Linear(...), 'speed': speeds}.")
+        vars(self)["channels"] = dict(self.channels)
+
+    def bind(self, mdp: MDP) -> Self:
+        def bound(name: str, channel: Any) -> Any:
+            if isinstance(channel, RewardModel):
+                return channel.bind(mdp)
+            known: Any = as_reward(mdp, channel)
+            if len(known.shape) > 2:
+                raise InputError(f"The channel {name!r} is a batch of rewards. Pick one.")
+            return known
+
+        return self._with(channels={k: bound(k, x) for k, x in self.channels.items()})
+
+    def unknowns(self, mdp: MDP) -> dict[str, Unknown]:
+        models = {k: x for k, x in self.channels.items() if isinstance(x, RewardModel)}
+        return {f"{k}.{name}": x for k in models for name, x in models[k].unknowns(mdp).items()}
+
+    def __call__(self, params: Params) -> Any:
+        def own(channel: str) -> Params:
+            prefix = f"{channel}."
+            return {k.removeprefix(prefix): x for k, x in params.items() if k.startswith(prefix)}
+
+        return {k: x(own(k)) if isinstance(x, RewardModel) else x for k, x in self.channels.items()}
 
 
 class _OfFeatures(RewardModel):

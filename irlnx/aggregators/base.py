@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from irlnx.errors import InputError
+from irlnx.errors import InputError, check_choice
 from irlnx.kernels.aggregated.aggregation import Mean, fold
 from irlnx.parameters import Parameter, Parametric, parameter
-from irlnx.pytree import as_floats, cast, is_traced, static
+from irlnx.pytree import as_floats, cast, dtype_of_leaves, each_channel, is_traced, static
 
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 
@@ -94,14 +94,62 @@ class Aggregator(Parametric):
         return statistic if self._rule is None else self._rule.post(statistic)
 
     def __call__(self, rewards: Any, lengths: Any = None) -> Array:
-        """The score of each sequence in `rewards`, [..., T], whose padding follows `lengths`."""
-        rewards = jnp.asarray(as_floats(rewards))
-        if not rewards.ndim:
+        """The score of each sequence in `rewards`, [..., T], whose padding follows `lengths`.
+
+        For an aggregator of channels, `rewards` has such an array under each one's name.
+        """
+        rewards = each_channel(lambda x: jnp.asarray(as_floats(x)), self._read(rewards))
+        ends, dtype = {x.shape[-1:] for x in jax.tree.leaves(rewards)}, dtype_of_leaves(rewards)
+        if () in ends:
             raise InputError("An aggregator scores a sequence of rewards, not a single number.")
-        lengths = jnp.asarray(rewards.shape[-1] if lengths is None else lengths)
-        if not is_traced(lengths) and np.any((lengths < 0) | (lengths > rewards.shape[-1])):
-            raise InputError(f"lengths must lie between 0 and T = {rewards.shape[-1]}.")
-        return _scores(cast(self, rewards.dtype), rewards, lengths)
+        if len(ends) > 1:
+            raise InputError(
+                "The channels have sequences of different lengths. Give each T rewards."
+            )
+        ((steps,),) = ends
+        lengths = jnp.asarray(steps if lengths is None else lengths)
+        if not is_traced(lengths) and np.any((lengths < 0) | (lengths > steps)):
+            raise InputError(f"lengths must lie between 0 and T = {steps}.")
+        return _scores(*cast((self, rewards), dtype), lengths)
+
+    def of(self, channel: str) -> "Aggregator":
+        """The same score of one channel, in a reward that is a mapping of several by name.
+
+        >>> from irlnx.aggregators import Range, Sum
+        >>> steady = Sum().of("progress") - Range().of("speed")
+        >>> print(steady({"progress": [1.0, 2.0], "speed": [3.0, 5.0]}))
+        1.0
+        """
+        if not isinstance(channel, str) or self._channels is not None:
+            raise InputError(f"of takes a channel's name, once, and not {self!r}.of({channel!r}).")
+        return _OfChannel(self, channel)
+
+    @property
+    def _channels(self) -> tuple[str, ...] | None:
+        """The channels that it reads, or None if it takes a plain reward."""
+        return None
+
+    def _for_each_channel(self, reward: Any) -> Any:
+        """The reward that it reads, with this in every channel."""
+        return dict.fromkeys(self._channels, reward) if self._channels else reward
+
+    def _read(self, reward: Any) -> Any:
+        """The part of a reward that it reads, which must be there."""
+        if not isinstance(reward, Mapping):
+            if self._channels:
+                raise InputError(
+                    f"{self!r} reads channels, so the reward must be a dict with the keys "
+                    f"{list(self._channels)}. To fit one, use irlnx.rewards.Channels."
+                )
+            return reward
+        if not self._channels:
+            raise InputError(
+                f"The reward has the channels {list(reward)}. Say which to score, as in "
+                f"({self!r}).of({next(iter(reward), 'name')!r})."
+            )
+        for name in self._channels:
+            check_choice("channel", name, reward)
+        return {name: reward[name] for name in self._channels}
 
     @property
     def _sharp(self) -> bool:
@@ -206,6 +254,7 @@ class _Constant(Aggregator):
     weight: Parameter = parameter()
     init = ()
     _affine = True
+    _channels = ()
 
     def __repr__(self) -> str:
         return super().__repr__().removeprefix("_Constant(weight=").removesuffix(")")
@@ -217,10 +266,60 @@ class _Constant(Aggregator):
         return self.weight
 
 
+class _OfChannel(Aggregator):
+    inner: Aggregator
+    channel: str = static()
+
+    def __repr__(self) -> str:
+        inner = f"({self.inner!r})" if isinstance(self.inner, _Combination) else repr(self.inner)
+        return f"{inner}.of({self.channel!r})"
+
+    @property
+    def init(self) -> Any:
+        return self.inner.init
+
+    def update(self, reward: Any, statistic: Any) -> Any:
+        return self.inner.update(reward[self.channel], statistic)
+
+    def post(self, statistic: Any) -> Array:
+        return self.inner.post(statistic)
+
+    @property
+    def _channels(self) -> tuple[str, ...]:
+        return (self.channel,)
+
+    @property
+    def _sharp(self) -> bool:
+        return self.inner._sharp
+
+    @property
+    def _affine(self) -> bool:
+        return self.inner._affine
+
+    def _smoothed(self, reward: Any, statistic: Any, width: Array | None) -> Any:
+        return self.inner._smoothed(reward[self.channel], statistic, width)
+
+    def _mix(self, mean: Mean) -> Any:
+        return self.inner._mix(mean)
+
+
 class _Combination(Aggregator):
     left: Aggregator
     right: Aggregator
     symbol: str = static()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for plain, other in ((self.left, self.right), (self.right, self.left)):
+            if plain._channels is None and other._channels:
+                raise InputError(
+                    f"{other!r} reads a channel, so {plain!r} needs one too: add .of(name)."
+                )
+
+    @property
+    def _channels(self) -> tuple[str, ...] | None:
+        left, right = self.left._channels, self.right._channels
+        return None if left is None or right is None else tuple(dict.fromkeys(left + right))
 
     def __repr__(self) -> str:
         def side(part: Aggregator, loose: str) -> str:
@@ -279,8 +378,15 @@ def _tried(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 @jax.jit
-def _scores(aggregator: Aggregator, rewards: Array, lengths: Array) -> Array:
+def _scores(aggregator: Aggregator, rewards: Any, lengths: Array) -> Array:
+    channels, structure = jax.tree.flatten(rewards)
+
     def score(one: Aggregator) -> Array:
-        return jnp.vectorize(functools.partial(fold, one), signature="(t),()->()")(rewards, lengths)
+        def sequence(length: Array, *own: Array) -> Array:
+            return fold(one, jax.tree.unflatten(structure, own), length)
+
+        return jnp.vectorize(sequence, signature=f"(){',(t)' * len(channels)}->()")(
+            lengths, *channels
+        )
 
     return aggregator._over_batch(score)

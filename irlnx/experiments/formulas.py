@@ -27,6 +27,12 @@ def parse_aggregator(key: str, formula: str) -> aggregators.Aggregator:
                 return -value(operand)
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
                 return _OPERATORS[type(op)](value(left), value(right))
+            case ast.Call(
+                ast.Attribute(ast.Call() | ast.BinOp() as inner, "of"),
+                [ast.Constant(str(channel))],
+                [],
+            ):
+                return value(inner).of(channel)
             case ast.Call(ast.Name(name), arguments, keywords):
                 check_choice(f"aggregator in {key}", name, _NAMES)
                 named = {str(keyword.arg): value(keyword.value) for keyword in keywords}
@@ -37,7 +43,7 @@ def parse_aggregator(key: str, formula: str) -> aggregators.Aggregator:
         built = value(ast.parse(formula.strip(), mode="eval").body)
         if not isinstance(built, aggregators.Aggregator):
             raise TypeError("it is only a number")
-    except (SyntaxError, TypeError, ZeroDivisionError) as error:
+    except (AttributeError, SyntaxError, TypeError, ZeroDivisionError) as error:
         raise InputError(
             f"The config key {key!r} is {formula!r}: {error}. Write it as in "
             "'Sum(0.99) - 0.5 * Variance()'."

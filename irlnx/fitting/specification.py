@@ -18,6 +18,7 @@ from irlnx.fitting.parameters import Layout, ParameterSpace, entry_names, starte
 from irlnx.likelihood import check_data
 from irlnx.model import MDP, Agent, Demonstrations, TransitionReward
 from irlnx.planning.select import select_solver
+from irlnx.pytree import each_channel
 from irlnx.rewards import RewardModel, Unknown
 from irlnx.tables.labels import spelling
 
@@ -158,7 +159,9 @@ class Specification:
         mdp, _, model, *_ = self.conditions[condition]
         with self.settings.precision():
             reward = jax.tree.map(np.asarray, model.bind(mdp)(params))
-        return reward._made_for(mdp._edges) if isinstance(reward, TransitionReward) else reward
+        return each_channel(
+            lambda x: x._made_for(mdp._edges) if isinstance(x, TransitionReward) else x, reward
+        )
 
     def entries(self, names: Iterable[str] | None) -> np.ndarray:
         """The places in the vector of these estimated entries, by default all."""

@@ -11,7 +11,7 @@ import pandas as pd
 from scipy import sparse
 
 from irlnx import aggregators, discounts, rewards, risk
-from irlnx.aggregators.base import _Combination, _Constant
+from irlnx.aggregators.base import _Combination, _Constant, _OfChannel
 from irlnx.datasets import Dataset
 from irlnx.envs import Task
 from irlnx.errors import InputError
@@ -48,6 +48,7 @@ PARAMETRIC: dict[str, Any] = {
     "Truncated": discounts._Truncated,
     "Combination": _Combination,
     "Constant": _Constant,
+    "OfChannel": _OfChannel,
 }
 """Classes that are saved as their arguments."""
 
@@ -190,6 +191,7 @@ CODECS = {
     "TransitionReward": _by_names(TransitionReward, "values", "expected", "_full"),
     "Linear": Codec(rewards.Linear, _linear_fields, functools.partial(_linear, rewards.Linear)),
     "Power": Codec(rewards.Power, _linear_fields, functools.partial(_linear, rewards.Power)),
+    "Channels": _by_names(rewards.Channels, "channels"),
     "Tabular": _by_names(rewards.Tabular, "per", "_mdp"),
     "Inputs": Codec(Specification, _specification_fields, _specification),
     "Finding": Codec(Estimate, lambda x: dict(zip(_ESTIMATE, x, strict=True)), _estimate),

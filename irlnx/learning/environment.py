@@ -1,6 +1,7 @@
 """Environments written in JAX, and many copies of one stepping together."""
 
 import dataclasses
+import functools
 import hashlib
 import re
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from irlnx.learning.spaces import FLOAT, Box, Spaces, Step, View
 from irlnx.model import MDP, TransitionReward
 from irlnx.planning.arguments import as_reward, expected_reward
 from irlnx.planning.sampling import Sampler
-from irlnx.pytree import Node, cast, static
+from irlnx.pytree import Node, cast, each_channel, member, static
 
 
 class Environment(Node):
@@ -56,7 +57,7 @@ class Environment(Node):
         raise InputError(f"{type(self).__name__} must define reset(self, key).")
 
     def step(self, key: Array, state: Any, action: Array) -> tuple[Any, Any, Any]:
-        """The next state, the reward, and whether the episode has terminated."""
+        """The next state, the reward or a dict of its channels, and whether it has terminated."""
         raise InputError(f"{type(self).__name__} must define step(self, key, state, action).")
 
     def observe(self, state: Any) -> Array:
@@ -87,7 +88,12 @@ class Environment(Node):
 
         seen, state, result = jax.eval_shape(probe, self, jax.random.key(0), action)
         shapes, first = jax.tree.map(np.shape, (result, state))
-        if shapes != (first, (), ()):
+        paid = (
+            each_channel(lambda _: (), shapes[1])
+            if isinstance(shapes, tuple) and shapes[1:]
+            else ()
+        )
+        if shapes != (first, paid, ()):
             raise InputError(
                 f"{name}.step must give (state, reward, terminated) with shapes "
                 f"{(first, (), ())}, but it gave {shapes}."
@@ -124,7 +130,7 @@ class MDPSampler(Environment):
 
     Args:
         mdp: The world. Its horizon is part of the task.
-        reward: [S, A], or from `mdp.transition_reward`.
+        reward: [S, A], or from `mdp.transition_reward`; or a dict of those, by channel.
         time_limit: By default 100 steps, if nothing else bounds an episode.
     """
 
@@ -139,18 +145,13 @@ class MDPSampler(Environment):
         if mdp.delays is not None:
             raise InputError("A learner sees steps, not dated payments. Use irlnx.policy here.")
         reward = as_reward(mdp, reward)
-        table = np.asarray(expected_reward(reward))
-        if table.ndim > 2:
-            raise InputError(f"MDPSampler takes one reward, not a batch {table.shape[:-2]}.")
-        pair = np.asarray(mdp._pair)
-        paid = reward.values if isinstance(reward, TransitionReward) else table.ravel()[pair]
-        for i in np.flatnonzero(~np.isfinite(paid)):
-            place = mdp._name(*divmod(pair[i], mdp.n_actions))
-            raise InputError(f"The reward of {place} is {paid[i]}. Make it a finite number.")
+        table = each_channel(lambda x: np.asarray(expected_reward(x)), reward)
+        if batch := expected_reward(table).shape[:-2]:
+            raise InputError(f"MDPSampler takes one reward, not a batch {batch}.")
         if time_limit is None and mdp.horizon is None:
             time_limit = mdp.depth or 100
-        in_order = np.asarray(paid)[np.lexsort((mdp._target, pair))]
-        vars(self).update(mdp=mdp, _sampler=Sampler.of(mdp), _rewards=in_order, _expected=table)
+        paid = each_channel(functools.partial(_by_transition, mdp), reward)
+        vars(self).update(mdp=mdp, _sampler=Sampler.of(mdp), _rewards=paid, _expected=table)
         vars(self).update(check_limits("MDPSampler", mdp.horizon, time_limit))
 
     def __repr__(self) -> str:
@@ -163,10 +164,10 @@ class MDPSampler(Environment):
     def reset(self, key: Array) -> Array:
         return self._sampler.start(key, 1)[0]
 
-    def step(self, key: Array, state: Array, action: Array) -> tuple[Array, Array, Array]:
+    def step(self, key: Array, state: Array, action: Array) -> tuple[Array, Any, Array]:
         edge = self._sampler.step(key, state * self.actions + action)
         landed = self._sampler.target[edge].astype(jnp.int32)
-        return landed, self._rewards[edge], self._sampler.terminal[landed]
+        return landed, member(self._rewards, edge), self._sampler.terminal[landed]
 
     def available(self, state: Array) -> Array:
         return self.mdp.available[state]
@@ -174,6 +175,16 @@ class MDPSampler(Environment):
     @property
     def _states(self) -> int:
         return self.mdp.n_states
+
+
+def _by_transition(mdp: MDP, reward: Any) -> np.ndarray:
+    """The reward of each transition, in the order in which a `Sampler` has them."""
+    pair = np.asarray(mdp._pair)
+    paid = reward.values if isinstance(reward, TransitionReward) else np.ravel(reward)[pair]
+    for i in np.flatnonzero(~np.isfinite(paid)):
+        place = mdp._name(*divmod(pair[i], mdp.n_actions))
+        raise InputError(f"The reward of {place} is {paid[i]}. Make it a finite number.")
+    return np.asarray(paid)[np.lexsort((mdp._target, pair))]
 
 
 class _Copy(NamedTuple):
@@ -227,5 +238,12 @@ class Pool(Node):
         before, after = self._view(copy.state, copy.time), self._view(state, time)
         fresh = self.env.reset(restart), 0
         state, time = jax.tree.map(lambda a, b: jnp.where(ended, a, b), fresh, (state, time))
-        step = Step(before, action, jnp.asarray(reward, FLOAT), after, over, ended)
+        step = Step(
+            before,
+            action,
+            each_channel(lambda x: jnp.asarray(x, FLOAT), reward),
+            after,
+            over,
+            ended,
+        )
         return _Copy(state, time, key), step

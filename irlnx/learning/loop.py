@@ -74,7 +74,7 @@ def train(
     memory.require(4.0 * seeds * learner._numbers(pool.spaces), f"Training {seeds:,} seeds", remedy)
     keys = seed_keys(key, seeds)
     saved = Checkpoint(checkpoint, _identity(env, setup, keys))
-    log = monitor.Log.start(pool.spaces.longest, seeds, learner.envs)
+    log = monitor.Log.start(setup, seeds, learner.envs)
     first, places, later = rounds.branch(keys, 0, (3,)).swapaxes(0, 1)
     copies = (
         pool.start(rounds.branch(places, 0, (learner.envs,))) if isinstance(pool, Pool) else None
@@ -126,7 +126,7 @@ def _runs(
     done, learnt, copies, log = run
     if copies is None and done < needed:
         copies = pool.start(rounds.branch(places, int(done), (setup.learner.envs,)))
-        log = log._replace(recent=tuple(map(np.zeros_like, log.recent)))
+        log = log._replace(recent=jax.tree.map(np.zeros_like, log.recent))
     starts = range(done, needed, stride)
     for start in starts:
         turns = np.arange(start, start + stride)
@@ -140,7 +140,8 @@ def _runs(
 
 def _identity(env: Environment | Gymnasium, setup: Setup, keys: Array) -> dict[str, str]:
     """What a checkpoint must share with this run. A score tells aggregators of one name apart."""
-    probe = float(setup.aggregator(np.array([1, -2, 4, 3], FLOAT)))
+    rewards = setup.aggregator._for_each_channel(np.array([1, -2, 4, 3], FLOAT))
+    probe = float(setup.aggregator(rewards))
     return {
         "environment": env._identity(),
         "shape": repr(setup.spaces),

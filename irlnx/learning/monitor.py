@@ -40,27 +40,31 @@ class Log(NamedTuple):
     """Whether an episode has ever been over, rather than cut short."""
 
     @classmethod
-    def start(cls, longest: int, seeds: int, envs: int) -> Self:
+    def start(cls, setup: Setup, seeds: int, envs: int) -> Self:
         """Nothing."""
-        recent = tuple(np.zeros((longest, seeds, envs), x) for x in (FLOAT, bool, bool, FLOAT))
+        shape, channels = (setup.spaces.longest, seeds, envs), setup.aggregator._for_each_channel
+        reward, *others = (np.zeros(shape, x) for x in (FLOAT, bool, bool, FLOAT))
         curve = np.zeros((0, seeds, len(COLUMNS)))
-        return cls(curve, recent, np.full(3, np.nan, FLOAT), np.False_)
+        return cls(
+            curve, (channels(reward), *others), channels(np.full(3, np.nan, FLOAT)), np.False_
+        )
 
     def after(self, setup: Setup, report: Report, steps: int) -> Self:
         """With the reports of some rounds, which bring the count of steps to `steps`."""
-        kept, *shape = self.recent[0].shape
+        kept, *shape = self.recent[1].shape
         new = report.reward, report.ended, report.first, report.predicted
-        window = [
-            np.concatenate([old, x.swapaxes(1, 2).reshape(-1, *shape)])
-            for old, x in zip(self.recent, new, strict=True)
-        ]
+        window = jax.tree.map(
+            lambda old, x: np.concatenate([old, x.swapaxes(1, 2).reshape(-1, *shape)]),
+            self.recent,
+            new,
+        )
         count, *totals = np.asarray(_tally(setup.aggregator, *window, kept), float)
         means = [total / np.where(count > 0, count, np.nan) for total in totals]
         point = np.stack([np.full_like(count, steps), count, *means], -1)
         return type(self)(
             np.concatenate([self.curve, point[None]]),
-            tuple(x[-kept:] for x in window),
-            _extremes(self.extremes, report.reward),
+            member(window, np.s_[-kept:]),
+            jax.tree.map(_extremes, self.extremes, report.reward),
             self.finished | report.over.any(),
         )
 
@@ -73,7 +77,7 @@ def _extremes(*rewards: np.ndarray) -> np.ndarray:
 
 @jax.jit
 def _tally(
-    aggregator: Aggregator, reward: Array, ended: Array, first: Array, predicted: Array, old: Array
+    aggregator: Aggregator, reward: Any, ended: Array, first: Array, predicted: Array, old: Array
 ) -> Array:
     """The count, lengths, scores and predictions of episodes that end from step `old` on."""
     nothing = aggregation.start(aggregator, FLOAT)
@@ -87,19 +91,19 @@ def _tally(
         )
         return (statistic, end, totals + jnp.where(first & (end >= old), row, 0)), None
 
-    def one(*columns: Array) -> Array:
+    def one(*columns: Any) -> Array:
         begin = nothing, jnp.int32(-1), jnp.zeros(4, FLOAT)
-        times = jnp.arange(len(reward), dtype=jnp.int32)
+        times = jnp.arange(len(ended), dtype=jnp.int32)
         return lax.scan(back, begin, (times, *columns), reverse=True)[0][2]
 
     return jax.vmap(jax.vmap(one, 1), 1)(reward, ended, first, predicted).sum(1).T
 
 
 @functools.partial(jax.jit, static_argnames="length")
-def _reach(aggregator: Aggregator, extremes: Array, length: int) -> Array:
-    runs = extremes[jnp.array([[0, 0], [1, 1], [2, 2], [0, 1]])[:, jnp.arange(length) % 2]]
+def _reach(aggregator: Aggregator, extremes: Any, length: int) -> Array:
+    runs = member(extremes, jnp.array([[0, 0], [1, 1], [2, 2], [0, 1]])[:, jnp.arange(length) % 2])
 
-    def step(later: Any, reward: Array) -> tuple[Any, Array]:
+    def step(later: Any, reward: Any) -> tuple[Any, Array]:
         statistic = aggregation.update(aggregator, None, reward, later)
         return statistic, jnp.abs(ravel_pytree(statistic)[0])
 
@@ -107,7 +111,7 @@ def _reach(aggregator: Aggregator, extremes: Array, length: int) -> Array:
     return jnp.nanmax(jax.vmap(lambda rewards: lax.scan(step, nothing, rewards)[1])(runs), 0)
 
 
-def reach(setup: Setup, extremes: np.ndarray) -> np.ndarray:
+def reach(setup: Setup, extremes: Any) -> np.ndarray:
     """The sizes [steps, entries] that the statistic takes on ever longer runs of these rewards."""
     return np.asarray(_reach(setup.aggregator, extremes, setup.spaces.horizon or _LONG))
 
@@ -116,7 +120,7 @@ def check_learnable(setup: Setup) -> None:
     """Refuse an aggregator whose statistic cannot be averaged over samples."""
     if batch := setup.aggregator.batch_shape:
         raise InputError(f"train takes one aggregator, not a batch {batch}; pick one.")
-    if np.isinf(reach(setup, np.full(3, 0.5, FLOAT))[0]).any():
+    if np.isinf(reach(setup, setup.aggregator._for_each_channel(np.full(3, 0.5, FLOAT)))[0]).any():
         raise InputError(
             f"The statistic of {setup.aggregator!r} is infinite after one reward, so it cannot be "
             "learnt from samples. Start it from a finite number, as TopK's fill= does."
@@ -139,7 +143,7 @@ def check_step(spaces: Spaces, step: Step, place: str) -> None:
         "next observation": step.after.observation,
     }
     for name, value in given.items():
-        if not np.isfinite(value).all():
+        if not np.isfinite(jax.tree.leaves(value)).all():
             raise InputError(
                 f"The environment's {name} is {str(value).replace('nan', 'NaN')} {place}, at step "
                 f"{step.before.time} of an episode, with observation {step.before.observation} and "
@@ -149,22 +153,24 @@ def check_step(spaces: Spaces, step: Step, place: str) -> None:
 
 def check_rounds(setup: Setup, report: Report, log: Log, learnt: Any, steps: np.ndarray) -> None:
     """Stop at the first fault in some rounds, each of which ends at one of `steps`."""
-    extremes = _extremes(log.extremes, report.reward)
+    extremes = jax.tree.map(_extremes, log.extremes, report.reward)
     possible = reach(setup, extremes).max(0)
     # An untrained network's outputs are of order 1, however small the rewards.
     wild = ~(report.largest <= _SLACK * np.fmax(possible, 1))
     suspect = report.suspect
-    numbers = (suspect.before.observation, suspect.reward, suspect.after.observation)
+    numbers = jax.tree.leaves(
+        (suspect.before.observation, suspect.reward, suspect.after.observation)
+    )
     faulty = np.any([~np.isfinite(x).reshape(*wild.shape[:2], -1).all(-1) for x in numbers], 0)
     for turn, seed in np.argwhere(faulty | wild.any(-1)):
         step, place = member(suspect, (turn, seed)), f"for seed {seed} by step {steps[turn]:,}"
         if faulty[turn, seed] and np.isfinite(step.action).all():
             check_step(setup.spaces, step, place)
         entry = wild[turn, seed].argmax()
-        size = report.largest[turn, seed, entry]
+        size, seen = report.largest[turn, seed, entry], np.array(jax.tree.leaves(extremes))
         raise _diverged(
             f"{place}: entry {entry} of its statistic reached {size:.3g}, where rewards from "
-            f"{extremes[0]:.3g} to {extremes[1]:.3g} give at most {possible[entry]:.3g}"
+            f"{seen.min():.3g} to {seen.max():.3g} give at most {possible[entry]:.3g}"
         )
     if _has_nan(learnt):
         raise _diverged(f"by step {steps[-1]:,}: some weights are NaN")

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from irlnx.aggregators import Aggregator, Mean, Sharpe, Variance
-from irlnx.aggregators.base import _Combination
+from irlnx.aggregators.base import _Combination, _OfChannel
 from irlnx.kernels.aggregated import aggregation
 from irlnx.learning.spaces import FLOAT
 from irlnx.learning.targets import choose
@@ -155,6 +155,8 @@ class Critic(Node):
 
 def _by_part(function: Callable[..., Any], aggregator: Aggregator, *statistics: Any) -> Any:
     """`function(part, *statistics)` for each part of a combination."""
+    if isinstance(aggregator, _OfChannel):
+        return _by_part(function, aggregator.inner, *statistics)
     if not isinstance(aggregator, _Combination):
         return function(aggregator, *statistics)
     sides = zip((aggregator.left, aggregator.right), *statistics, strict=True)

@@ -20,7 +20,7 @@ from irlnx.pytree import AnyArray, member
 class Report(NamedTuple):
     """What is kept of a round, for each seed."""
 
-    reward: Float[AnyArray, "*seeds rollout envs"]
+    reward: Any
     over: Bool[AnyArray, "*seeds rollout envs"]
     ended: Bool[AnyArray, "*seeds rollout envs"]
     first: Bool[AnyArray, "*seeds rollout envs"]
@@ -97,6 +97,7 @@ def advance(
 @jax.jit
 def _learn(setup: Setup, learnt: Any, steps: Step, keys: Array, clock: Clock) -> Any:
     def one(learnt: Any, steps: Step, key: Array) -> tuple[Any, Report]:
+        steps = steps._replace(reward=setup.aggregator._read(steps.reward))
         learnt, expected = setup.learner._learn(setup, learnt, steps, key, clock)
         scores = jax.vmap(lambda x: aggregation.post(setup.aggregator, x))(expected)
         sizes = jnp.abs(jax.vmap(lambda x: ravel_pytree(x)[0])(expected))
@@ -107,7 +108,7 @@ def _learn(setup: Setup, learnt: Any, steps: Step, keys: Array, clock: Clock) ->
             steps.over,
             steps.ended,
             steps.before.time == 0,
-            scores.reshape(steps.reward.shape),
+            scores.reshape(steps.over.shape),
             jnp.where(jnp.isnan(sizes), jnp.inf, sizes).max(0),
             member(rows, sound.argmin()),
         )

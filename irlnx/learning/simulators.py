@@ -16,7 +16,7 @@ from irlnx.pytree import member
 class Gymnasium:
     """A Gymnasium environment whose actions are a bounded `Box`, or for PPO `Discrete`.
 
-    Observations and actions are flattened.
+    Observations and actions are flattened. A reward is a number, or a dict of channels by name.
 
     Args:
         source: A registered id, or a function that makes a new environment at each call.
@@ -94,6 +94,15 @@ def _actions(name: str, space: Any) -> Box | int:
     )
 
 
+def _as_rewards(paid: tuple[Any, ...], shape: tuple[int, ...]) -> np.ndarray:
+    if np.size(paid[0]) != 1:
+        raise InputError(
+            "The environment's reward is a vector. Wrap it to give a dict of named channels, as "
+            "TransformReward(env, lambda r: dict(zip(names, r))) does."
+        )
+    return np.reshape(paid, shape).astype(FLOAT)
+
+
 class HostPool:
     """The counterpart of `Pool` for simulators, whose state stays inside them."""
 
@@ -132,14 +141,15 @@ class HostPool:
         played = self.spaces.played(np.nan_to_num(actions)).astype(space.dtype)
         played = played.reshape(-1, *space.shape)
         results = [env.step(action) for env, action in zip(self.envs, played, strict=True)]
-        seen, *signals, _ = map(list, zip(*results, strict=True))
-        reward, terminated, truncated = (np.reshape(x, time.shape) for x in signals)
+        seen, paid, *signals, _ = map(list, zip(*results, strict=True))
+        terminated, truncated = (np.reshape(x, time.shape) for x in signals)
+        reward = jax.tree.map(lambda *x: _as_rewards(x, time.shape), *paid)
         over, ended = self.spaces.endings(time, terminated.astype(bool))
         ended, after = ended | truncated.astype(bool), self._view(seen, time)
         for i in np.flatnonzero(ended):
             seen[i] = self.envs[i].reset()[0]
         now = self._view(seen, np.where(ended, 0, time)) if ended.any() else after
-        return now, Step(before, actions, reward.astype(FLOAT), after, over, ended)
+        return now, Step(before, actions, reward, after, over, ended)
 
     def close(self) -> None:
         """Release the simulators."""

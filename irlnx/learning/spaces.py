@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Bool, Float, Integer, Shaped
+from jaxtyping import Bool, Integer, Shaped
 
 from irlnx.errors import InputError
 from irlnx.pytree import AnyArray
@@ -49,12 +49,14 @@ class View(NamedTuple):
 class Step(NamedTuple):
     """One transition. `after` is where it led, even if the episode then began again.
 
+    The `reward` is an array, or a dict with one for each channel.
+
     An episode is `over` when nothing follows, and has `ended` when it is over or out of time.
     """
 
     before: View
     action: Shaped[AnyArray, "..."]
-    reward: Float[AnyArray, "*batch"]
+    reward: Any
     after: View
     over: Bool[AnyArray, "*batch"]
     ended: Bool[AnyArray, "*batch"]

@@ -94,6 +94,7 @@ class TD3(ActorCritic):
         rows = self.memory + -self.memory % (self.envs * self.rollout)
         view: Any = jnp.zeros((rows, seen), FLOAT)
         action, reward = jnp.zeros((rows, done), FLOAT), jnp.zeros(rows, FLOAT)
+        reward = setup.aggregator._for_each_channel(reward)
         return _State(
             _Policy(actor, Moments.start(seen), jnp.array(False)),
             critic,
@@ -116,8 +117,8 @@ class TD3(ActorCritic):
         new, features = flat(steps), jax.vmap(setup.spaces.features)
         before: Any = features(new.before)
         new = Step(before, new.action, new.reward, features(new.after), new.over, None)  # type: ignore[arg-type]
-        size = len(new.reward)
-        slots = len(learnt.replay.reward) // size
+        size = len(new.over)
+        slots = len(learnt.replay.over) // size
         store = functools.partial(
             lax.dynamic_update_slice_in_dim, start_index=clock.rounds % slots * size, axis=0
         )

@@ -52,30 +52,30 @@ class Episodes:
     Attributes:
         observations: [seeds, episodes, T + 1, ...], with the one that each episode ended on.
         actions: [seeds, episodes, T, ...].
-        rewards: [seeds, episodes, T].
+        rewards: [seeds, episodes, T], or a dict of those by channel.
         lengths: [seeds, episodes].
     """
 
     observations: np.ndarray
     actions: np.ndarray
-    rewards: np.ndarray
+    rewards: Any
     lengths: np.ndarray
     _env: Environment | Gymnasium
     _aggregator: Aggregator | Discount
 
     def __repr__(self) -> str:
-        return "Episodes({} seeds, {} each, up to {} steps)".format(*self.rewards.shape)
+        return "Episodes({} seeds, {} each, up to {} steps)".format(*self.actions.shape[:3])
 
     def scores(self, aggregator: Aggregator | Discount | None = None) -> np.ndarray:
         """[seeds, episodes], by the aggregator that was trained for unless another is given."""
         given = self._aggregator if aggregator is None else aggregator
-        return np.asarray(as_aggregator(given, self.rewards.shape[-1])(self.rewards, self.lengths))
+        return np.asarray(as_aggregator(given, self.actions.shape[2])(self.rewards, self.lengths))
 
     def demonstrations(self) -> Demonstrations:
         """The decisions of every seed in an `MDPSampler`, to fit or compare models on."""
         if not isinstance(self._env, MDPSampler):
             raise InputError("Demonstrations need an MDP, so only an MDPSampler's episodes do.")
-        live = np.arange(self.rewards.shape[-1]) < self.lengths[..., None]
+        live = np.arange(self.actions.shape[2]) < self.lengths[..., None]
         episode = np.repeat(np.arange(self.lengths.size), self.lengths.ravel())
         decisions = episode, self.observations[..., :-1][live], self.actions[live]
         return Demonstrations._checked(self._env.mdp, *decisions, str, allow_impossible=False)
@@ -193,11 +193,11 @@ class Trained:
         lengths = steps.ended.argmax(-1) + 1
         steps = member(steps, np.s_[:, :, : lengths.max()])
         live = np.arange(lengths.max()) < lengths[..., None]
-        for at in np.argwhere(live & ~np.isfinite(steps.reward)):
+        for at in np.argwhere(live & ~np.isfinite(jax.tree.leaves(steps.reward)).all(0)):
             monitor.check_step(spaces, member(steps, tuple(at)), f"for seed {at[0]}")
-        seen, played, rewards = (
-            np.where(live.T, x.T, 0).T
-            for x in (steps.after.observation, spaces.played(steps.action), steps.reward)
+        seen, played, rewards = jax.tree.map(
+            lambda x: np.where(live.T, x.T, 0).T,
+            (steps.after.observation, spaces.played(steps.action), steps.reward),
         )
         seen = np.concatenate([steps.before.observation[:, :, :1], seen], 2)
         return Episodes(seen, played, rewards, lengths, env, self.aggregator)

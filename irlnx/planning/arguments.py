@@ -1,5 +1,6 @@
 """Checks on the rewards, policies and episode lengths that callers bring."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -8,18 +9,33 @@ import numpy as np
 from irlnx.errors import InputError, check_count
 from irlnx.model import MDP, TransitionReward
 from irlnx.model.checks import SUM_TOLERANCE
-from irlnx.pytree import AnyArray, is_traced
+from irlnx.parameters import broadcast_batches
+from irlnx.pytree import AnyArray, array_module, each_channel, is_traced
 
-Reward = AnyArray | TransitionReward
+Reward = AnyArray | TransitionReward | dict[str, Any]
+"""A table, a reward for each transition, or one of those for each channel by name."""
 
 
 def expected_reward(reward: Any) -> AnyArray:
-    """The array [..., S, A] of a reward that may be a `TransitionReward`."""
+    """The array [..., S, A] of a reward. Channels have one shape, and the first stands for all."""
+    reward = next(iter(reward.values())) if isinstance(reward, dict) else reward
     return reward.expected if isinstance(reward, TransitionReward) else reward
+
+
+def own_axes(reward: Reward) -> Any:
+    """A pytree like a checked reward, with how many of each array's axes are not batch axes."""
+    return each_channel(
+        lambda x: TransitionReward(1, 2) if isinstance(x, TransitionReward) else 2, reward
+    )
 
 
 def as_expected_reward(mdp: MDP, reward: Any) -> AnyArray:
     """A caller's reward as a checked array [..., S, A]."""
+    if isinstance(reward, Mapping):
+        raise InputError(
+            f"This takes one reward, and was given the channels {list(reward)}. Pass one of them, "
+            "or use an agent with an aggregator of channels, such as Sum().of(name)."
+        )
     array = mdp._aligned(expected_reward(_under(mdp, reward)))
     if array.shape[-2:] != (mdp.n_states, mdp.n_actions) or not array.size:
         raise InputError(
@@ -31,11 +47,29 @@ def as_expected_reward(mdp: MDP, reward: Any) -> AnyArray:
 
 def as_reward(mdp: MDP, reward: Any) -> Reward:
     """A checked reward that keeps its value for each transition, if it has them."""
+    if isinstance(reward, Mapping):
+        return _as_channels(mdp, reward)
     table = as_expected_reward(mdp, reward)
     if not isinstance(reward, TransitionReward):
         return table
     _check_transitions(mdp, reward)
     return TransitionReward(reward.values, table)
+
+
+def _as_channels(mdp: MDP, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Each channel checked, and all with the same batch axes and dtype."""
+    if not given or not all(
+        isinstance(k, str) and not isinstance(x, Mapping) for k, x in given.items()
+    ):
+        raise InputError("A reward's channels are a dict from names to rewards [..., S, A].")
+    channels = {name: as_reward(mdp, x) for name, x in given.items()}
+    batch = broadcast_batches({k: expected_reward(x).shape[:-2] for k, x in channels.items()})
+    dtype = np.result_type(*(x.dtype for x in jax.tree.leaves(channels)))
+
+    def alike(x: Any, ndim: int) -> Any:
+        return array_module(x).broadcast_to(x, batch + x.shape[-ndim:]).astype(dtype)
+
+    return jax.tree.map(alike, channels, own_axes(channels))
 
 
 def _check_transitions(mdp: MDP, reward: TransitionReward) -> None:

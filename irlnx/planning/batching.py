@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from irlnx.model import Agent, TransitionReward
+from irlnx.model import Agent
 from irlnx.parameters import broadcast_batches
-from irlnx.planning.arguments import Reward, expected_reward
+from irlnx.planning.arguments import Reward, expected_reward, own_axes
 from irlnx.pytree import member
 
 
@@ -78,10 +78,7 @@ def in_chunks(
     params = {
         k: flat(v, ranges[k].ndim) for k, v in agent.params.items() if jnp.ndim(v) > ranges[k].ndim
     }
-    if isinstance(reward, TransitionReward):
-        rewards = TransitionReward(flat(reward.values, 1), flat(reward.expected, 2))
-    else:
-        rewards = flat(reward, 2)
+    rewards = jax.tree.map(flat, reward, own_axes(reward))
 
     @jax.checkpoint
     def chunk(at: Array) -> Any:

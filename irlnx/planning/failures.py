@@ -53,12 +53,13 @@ def raise_if_failed(mdp: MDP, reward: Reward, agent: Agent, status: Status) -> N
     if is_traced(status.cause) or not (causes := np.asarray(status.cause)).any():
         return
     jax.lax.stop_gradient(agent)._check_ranges()
-    table = np.asarray(jax.lax.stop_gradient(expected_reward(reward)))
-    for *_, state, action in np.argwhere(~np.isfinite(table) & np.asarray(mdp.available)):
-        raise InputError(
-            f"The reward of {mdp._name(state, action)} is not finite in {table.dtype}. To rule an "
-            "action out, mark it unavailable."
-        )
+    for name, channel in (reward if isinstance(reward, dict) else {"reward": reward}).items():
+        table = np.asarray(jax.lax.stop_gradient(expected_reward(channel)))
+        for *_, state, action in np.argwhere(~np.isfinite(table) & np.asarray(mdp.available)):
+            raise InputError(
+                f"The {name} of {mdp._name(state, action)} is not finite in {table.dtype}. To rule "
+                "an action out, mark it unavailable."
+            )
     index = tuple(np.argwhere(causes)[0].tolist())
     cause, residual, steps = (np.asarray(x)[index] for x in status)
     which = f" for batch member {index}" if index else ""

@@ -1,7 +1,7 @@
 """Running a solver on a batch: within memory, compiled to suit its size, and checked."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 from irlnx import compiling, memory, sharding
 from irlnx.errors import InputError
 from irlnx.kernels import scan
+from irlnx.kernels.operators.storage import widen
 from irlnx.kernels.status import Status
 from irlnx.model import MDP, Agent, TransitionReward
 from irlnx.planning.arguments import (
@@ -19,6 +20,7 @@ from irlnx.planning.arguments import (
     as_reward,
     dtype_of,
     expected_reward,
+    own_axes,
 )
 from irlnx.planning.batching import Batch, in_chunks
 from irlnx.planning.failures import raise_if_failed
@@ -46,8 +48,12 @@ def prepare(
     if not isinstance(mdp, MDP) or not isinstance(agent, Agent):
         given = ", ".join(type(argument).__name__ for argument in (mdp, reward, agent))
         raise InputError(f"Expected an MDP, a reward and an Agent, in that order, but got {given}.")
-    table = as_expected_reward(mdp, reward)
-    reward = reward._with(expected=table) if isinstance(reward, TransitionReward) else table
+    if isinstance(reward, Mapping):
+        reward = as_reward(mdp, reward)
+        table = expected_reward(reward)
+    else:
+        table = as_expected_reward(mdp, reward)
+        reward = reward._with(expected=table) if isinstance(reward, TransitionReward) else table
     solver = select_solver(mdp, agent, dtype_of(table), **options)
     solver = within_memory(mdp, solver, table, agent, tables)
     return solver, as_reward(mdp, solver.reward_used(reward))
@@ -117,10 +123,8 @@ def _if_in_range(reward: Reward, agent: Agent) -> Reward:
     if not is_traced(agent):
         agent._check_ranges()
         return reward
-    factor = jnp.where(agent._in_range(), 1, jnp.nan).astype(dtype_of(reward))[..., None]
-    if isinstance(reward, TransitionReward):
-        return TransitionReward(reward.values * factor, reward.expected * factor[..., None])
-    return reward * factor[..., None]
+    factor = jnp.where(agent._in_range(), 1, jnp.nan).astype(dtype_of(reward))
+    return jax.tree.map(lambda x, n: x * widen(factor, factor.ndim + n), reward, own_axes(reward))
 
 
 def _batched(solver: Solver, data: Any, reward: Reward, agent: Agent, query: Query) -> Any:

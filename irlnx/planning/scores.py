@@ -12,11 +12,11 @@ from irlnx.aggregators import Aggregator
 from irlnx.errors import InputError, check_count
 from irlnx.memory import TooLargeError
 from irlnx.model import MDP, Agent, TransitionReward
-from irlnx.planning.arguments import Reward, as_key, as_policy, as_reward, dtype_of
+from irlnx.planning.arguments import Reward, as_key, as_policy, as_reward, dtype_of, expected_reward
 from irlnx.planning.evaluation import policy_values
 from irlnx.planning.sampling import Sampler, play
 from irlnx.planning.select import exact_solver
-from irlnx.pytree import is_traced
+from irlnx.pytree import each_channel, is_traced
 
 _PATIENCE = 1000
 """Steps that sampled episodes are given to end, in a world that does not make them."""
@@ -92,13 +92,17 @@ def _sampled(
             "horizon."
         )
     order = np.lexsort((mdp._target, mdp._pair))
-    if isinstance(reward, TransitionReward):
-        paid = reward.values[..., order]
-    else:
-        paid = reward.reshape(*reward.shape[:-2], -1)[..., mdp._pair[order]]
-    if paid.ndim > 1 and aggregator.batch_shape:
+
+    def paid(channel: Any) -> Array:
+        if isinstance(channel, TransitionReward):
+            values = channel.values[..., order]
+        else:
+            values = channel.reshape(*channel.shape[:-2], -1)[..., mdp._pair[order]]
+        return jnp.asarray(values)[..., edge[:-1].T]
+
+    if expected_reward(reward).ndim > 2 and aggregator.batch_shape:
         raise InputError("A sampled score takes a batch of rewards or of aggregators, not of both.")
-    scores = aggregator(jnp.asarray(paid)[..., edge[:-1].T], live[:-1].sum(0))
+    scores = aggregator(each_channel(paid, reward), live[:-1].sum(0))
     if depth is None:
         scores *= jnp.where(live[-1].any(), jnp.nan, 1).astype(scores.dtype)
     value, spread = scores.mean(-1), scores.std(-1, ddof=1)

@@ -26,7 +26,7 @@ from irlnx.planning.solvers.discounted import as_discounting
 from irlnx.planning.solvers.one_step import Ended, OneStep
 from irlnx.planning.solvers.stationary import StationaryEquilibrium
 from irlnx.planning.solvers.statistic import StatisticRecursion
-from irlnx.pytree import as_floats, is_traced
+from irlnx.pytree import as_floats, each_channel, is_traced
 
 _BACKUPS = {"max": backups.Max, "boltzmann": backups.Boltzmann, "soft": backups.Soft}
 
@@ -238,15 +238,17 @@ def exact_solver(
     learn: tuple[str, ...] = (),
 ) -> exact.ExactPlan:
     """The solver for exact expected scores, or `TooLargeError`. See `select_solver`."""
-    past = np.zeros(0) if past is None else as_floats(past)
-    if past.ndim != 1 or len(past) >= (mdp.horizon or np.inf):
+    past = agent.discount._for_each_channel([]) if past is None else agent.discount._read(past)
+    past = each_channel(as_floats, past)
+    shape, *others = {x.shape for x in jax.tree.leaves(past)}
+    if others or len(shape) != 1 or shape[0] >= (mdp.horizon or np.inf):
         raise InputError(f"past must be a list of rewards, fewer than the horizon, not {past!r}.")
     if is_traced(mdp._pair):
         raise InputError(
             "Exact expected scores list the world's histories before tracing. Close over the MDP "
             "rather than passing it as an argument to jit."
         )
-    steps: Any = mdp.horizon - len(past) if mdp.horizon else mdp.depth
+    steps: Any = mdp.horizon - shape[0] if mdp.horizon else mdp.depth
     successors, augmentation = _augmentation(mdp, agent.discount, steps, past, learn)
     world = mdp._world(dtype)._with(expectation=histories.with_probabilities(successors, mdp))
     backup = _BACKUPS[agent.backup]

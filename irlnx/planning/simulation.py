@@ -18,7 +18,7 @@ from irlnx.planning.sampling import Sampler, play
 from irlnx.planning.select import remembers
 from irlnx.planning.solution import policy, solve
 from irlnx.planning.solvers.exact import ExactPlan
-from irlnx.pytree import AnyArray, Node, array_module, is_traced, static
+from irlnx.pytree import AnyArray, Node, array_module, each_channel, is_traced, static
 
 
 class Rollout(Node):
@@ -85,7 +85,10 @@ def simulate(
     demos = Demonstrations._checked(
         mdp, np.nonzero(live)[0], drawn.state[live], drawn.action[live], str, allow_impossible=True
     )
-    truth = {"reward": np.array(as_expected_reward(mdp, reward)), "params": agent.params}
+    truth = {
+        "reward": each_channel(lambda x: np.array(as_expected_reward(mdp, x)), reward),
+        "params": agent.params,
+    }
     return demos._simulated_by(None if greedy else truth | {"kind": type(agent.discount).__name__})
 
 
@@ -118,7 +121,11 @@ def _padded(
 ) -> Rollout:
     """In NumPy unless something is traced, so that nothing more is compiled."""
     episodes = check_count("episodes", episodes)
-    if batch := as_expected_reward(mdp, reward).shape[:-2] or agent.batch_shape:
+    tables = each_channel(functools.partial(as_expected_reward, mdp), reward)
+    if (
+        batch := max((x.shape[:-2] for x in jax.tree.leaves(tables)), default=())
+        or agent.batch_shape
+    ):
         raise InputError(
             f"Episodes are drawn for one reward and one agent, not a batch {batch}. Pick one, or "
             "use jax.vmap and irlnx.rollout."

@@ -13,7 +13,8 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from irlnx.model import Agent, TransitionReward
+from irlnx.model import Agent
+from irlnx.planning.arguments import own_axes
 from irlnx.planning.batching import Batch
 from irlnx.pytree import is_traced
 
@@ -47,7 +48,7 @@ def with_vmap_rule(
         return solve(fixed, reward, agent)
     (shared, held), (members, varying) = map(jax.tree.flatten, (fixed, (reward, agent)))
     ranks = (
-        TransitionReward(1, 2) if isinstance(reward, TransitionReward) else 2,
+        own_axes(reward),
         agent._with_params({name: x.ndim for name, x in agent._ranges().items()}),
     )
     rank, ndims = len(Batch.of(reward, agent).shape), list(map(jnp.ndim, members))

@@ -12,6 +12,7 @@ from irlnx.fitting.inference.intervals import critical
 from irlnx.fitting.results.display import labelled
 from irlnx.model import Demonstrations
 from irlnx.planning import policy
+from irlnx.planning.arguments import as_expected_reward
 from irlnx.planning.select import remembers
 from irlnx.plots.style import FITTED, TRUE, canvas, check_result, literal
 from irlnx.rewards import Linear
@@ -28,7 +29,7 @@ def reward(result: FitResult, truth: Any = None, *, ax: Axes | None = None) -> A
         ax: The axes to draw on; by default new ones.
     """
     check_result(result, FitResult)
-    mdp, fitted = result.mdp, np.asarray(result.reward)
+    mdp, fitted = result.mdp, np.asarray(as_expected_reward(result.mdp, result.reward))
     if truth is not None:
         ax = canvas(ax, xlabel="true reward", ylabel="fitted reward", title="Reward of each action")
         ax.axline((0, 0), slope=1, color=TRUE, linestyle="--", linewidth=1)

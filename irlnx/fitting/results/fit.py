@@ -319,7 +319,12 @@ class FitResult(UnderChanges, display.Summarised):
         # Choices show beta times the reward, so at another fixed beta the true weights are others.
         scale = 1 if "beta" in self.params else truth["params"]["beta"] / self.agent.beta
         scales = scale == 1 or not self.agent._tells_outcomes_apart
-        if type(self.model) is Linear and self.model._mdp is None and scales:
+        if (
+            type(self.model) is Linear
+            and self.model._mdp is None
+            and scales
+            and not isinstance(truth["reward"], dict)
+        ):
             features, reward = (
                 x[self.mdp.available] for x in (self.model.features, scale * truth["reward"])
             )

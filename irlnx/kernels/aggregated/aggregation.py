@@ -12,10 +12,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float
+
+from irlnx.pytree import dtype_of_leaves
 
 Statistic = Any
 """An aggregator's summary of some rewards: a pytree of arrays."""
+
+Reward = Any
+"""An array, or a dict with one for each channel."""
 
 Mean = Callable[..., Any]
 """`mean(f, *rows)` is the expectation of `f(statistic, *rows)`, with `rows` like the result."""
@@ -52,13 +56,13 @@ def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @_guarded
-def update(aggregator: Any, width: Array | None, reward: Array, statistic: Statistic) -> Statistic:
+def update(aggregator: Any, width: Array | None, reward: Reward, statistic: Statistic) -> Statistic:
     """One step of the fold."""
     if width is None:
         new = aggregator.update(reward, statistic)
     else:
         new = aggregator._smoothed(reward, statistic, width)
-    return jax.tree.map(lambda x: jnp.asarray(x, reward.dtype), new)
+    return jax.tree.map(lambda x: jnp.asarray(x, dtype_of_leaves(reward)), new)
 
 
 @_guarded
@@ -70,23 +74,31 @@ def post(aggregator: Any, statistic: Statistic) -> Array:
 def fold_onto(
     aggregator: Any,
     width: Array | None,
-    rewards: Float[Array, " T"],
+    rewards: Reward,
     length: Any,
     statistic: Statistic,
 ) -> Statistic:
     """The statistic of the first `length` of `rewards`, followed by rewards with `statistic`."""
 
-    def step(later: Any, now: tuple[Array, Array]) -> tuple[Any, None]:
+    def step(later: Any, now: tuple[Array, Reward]) -> tuple[Any, None]:
         real, reward = now
-        new = update(aggregator, width, jnp.where(real, reward, 0), later)
+        new = update(
+            aggregator, width, jax.tree.map(lambda x: jnp.where(real, x, 0), reward), later
+        )
         return jax.tree.map(lambda a, b: jnp.where(real, a, b), new, later), None
 
-    return lax.scan(step, statistic, (jnp.arange(len(rewards)) < length, rewards), reverse=True)[0]
+    real = jnp.arange(count(rewards)) < length
+    return lax.scan(step, statistic, (real, rewards), reverse=True)[0]
 
 
-def fold(aggregator: Any, rewards: Float[Array, " T"], length: Any) -> Array:
+def count(rewards: Reward) -> int:
+    """How many rewards a sequence has."""
+    return len(jax.tree.leaves(rewards)[0])
+
+
+def fold(aggregator: Any, rewards: Reward, length: Any) -> Array:
     """The score of the first `length` of `rewards`."""
-    nothing = start(aggregator, rewards.dtype)
+    nothing = start(aggregator, dtype_of_leaves(rewards))
     return post(aggregator, fold_onto(aggregator, None, rewards, length, nothing))
 
 

@@ -19,7 +19,7 @@ from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.operators.storage import widen
 from irlnx.kernels.operators.successors import Successors, by_action
 from irlnx.kernels.scan import scan
-from irlnx.pytree import AnyArray, Node
+from irlnx.pytree import AnyArray, Node, dtype_of_leaves
 
 Act = Callable[[Table, Any, Array], Table]
 """The policy that is played, given Q, an index of the states, and how many decisions are left."""
@@ -121,22 +121,22 @@ class Histories(AugmentedWorld):
         self,
         world: Dynamics,
         tree: Tree,
-        reward: Float[Array, "..."],
+        reward: aggregation.Reward,
         aggregator: Any,
         width: Array | None,
-        past: Float[Array, " past"],
+        past: aggregation.Reward,
     ) -> None:
         super().__init__(world, tree.path.shape[1])
         self.tree = tree
 
-        def score(rewards: Array, length: Array) -> Array:
+        def score(rewards: aggregation.Reward, length: Array) -> Array:
             # An empty history is never scored, and `post` need not accept it.
-            statistic = aggregation.start(aggregator, reward.dtype)
-            for part, count in ((rewards, jnp.maximum(length, 1)), (past, len(past))):
+            statistic = aggregation.start(aggregator, dtype_of_leaves(reward))
+            for part, count in ((rewards, jnp.maximum(length, 1)), (past, aggregation.count(past))):
                 statistic = aggregation.fold_onto(aggregator, width, part, count, statistic)
             return aggregation.post(aggregator, statistic)
 
-        rewards = self.successors.rewards(reward).ravel()[tree.path]
+        rewards = jax.tree.map(lambda x: self.successors.rewards(x).ravel()[tree.path], reward)
         self.scores = aggregation.bounded(jax.vmap(score)(rewards, tree.length))
 
     def values(self, left: Count, act: Act) -> Array:

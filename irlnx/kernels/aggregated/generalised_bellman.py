@@ -16,12 +16,12 @@ from jaxtyping import Float
 from irlnx.kernels import fixed_points
 from irlnx.kernels.actions import Table, map_actions
 from irlnx.kernels.aggregated import aggregation
-from irlnx.kernels.aggregated.aggregation import Statistic
+from irlnx.kernels.aggregated.aggregation import Reward, Statistic
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.operators.edges import mixture
 from irlnx.kernels.scan import scan
 from irlnx.kernels.status import Cause, Status, iterated
-from irlnx.pytree import where
+from irlnx.pytree import dtype_of_leaves, where
 
 MAX_SWEEPS = 20_000
 
@@ -33,19 +33,21 @@ Act = Callable[[Table, Any], Table]
 
 
 class GeneralisedBellman:
-    """The equation in one world. `reward` is [S, A], or one for each transition."""
+    """The equation in one world. `reward`, or each channel, is [S, A] or by transition."""
 
     def __init__(
-        self, world: Dynamics, reward: Float[Array, "..."], aggregator: Any, width: Array | None
+        self, world: Dynamics, reward: Reward, aggregator: Any, width: Array | None
     ) -> None:
         self.world, self.aggregator, self.width = world, aggregator, width
-        self.last = aggregation.start(aggregator, reward.dtype, (world.n_states,))
+        self.last = aggregation.start(aggregator, dtype_of_leaves(reward), (world.n_states,))
         self.infinite = any(
             isinstance(x, jax.core.Tracer) or np.isinf(x).any()
             for x in jax.tree.leaves(aggregator.init)
         )
         self.expect = world.expectation.expected_update(reward, self.infinite)
-        self.by_pair = world.table(reward, 1) if reward.ndim == 2 and aggregator._affine else None
+        mixes_first = getattr(reward, "ndim", 0) == 2 and aggregator._affine
+        self.by_pair = world.table(reward, 1) if mixes_first else None
+        self.nothing = jax.tree.map(lambda x: jnp.zeros_like(world.terminal, x.dtype), reward)
         self.scale = typical_size(reward)
         self.real = world.table(world.allowed & ~world.terminal)
 
@@ -59,9 +61,7 @@ class GeneralisedBellman:
             mixed = self.expect(lambda _, x: x, aggregator._mix, later)
             by_action = map_actions(update, self.by_pair, mixed)
         # A pair with no transitions gets a statistic that `post` is sure to accept.
-        spare = update(
-            jnp.zeros_like(self.world.terminal, jax.tree.leaves(later)[0].dtype), self.last
-        )
+        spare = update(self.nothing, self.last)
 
         def score(real: Array, statistic: Any) -> Array:
             scores = jax.vmap(lambda x: aggregation.post(aggregator, x))(
@@ -120,9 +120,9 @@ class GeneralisedBellman:
         )
 
 
-def typical_size(reward: Array) -> Float[Array, ""]:
+def typical_size(reward: Reward) -> Float[Array, ""]:
     """The geometric mean size of the rewards that are not zero: a scale that no outlier sets."""
-    size = jnp.abs(lax.stop_gradient(reward))
+    size = jnp.abs(ravel_pytree(lax.stop_gradient(reward))[0])
     logs = jnp.log(jnp.where(size > 0, size, 1))
     return jnp.exp(logs.sum() / jnp.maximum(jnp.count_nonzero(size), 1).astype(logs.dtype))
 

@@ -12,7 +12,7 @@ from jaxtyping import Float, Integer
 from scipy import sparse
 
 from irlnx.kernels.actions import MAX_UNROLL, Table, map_actions, split, total
-from irlnx.kernels.aggregated.aggregation import Mean, Statistic
+from irlnx.kernels.aggregated.aggregation import Mean, Reward, Statistic
 from irlnx.kernels.fusion import unfused
 from irlnx.kernels.operators.expectation import Expectation, ExpectedUpdate
 from irlnx.kernels.operators.gathers import Gather
@@ -116,17 +116,24 @@ class Edges(Expectation):
 
         return tuple(successors(m) if isinstance(m, Block) else None for m in self.slots)
 
+    def _by_slot(self, reward: Array) -> list[list[Array]]:
+        """For each action and each of its slots, the reward in every state."""
+        assert self.slots is not None
+        if reward.ndim == 2:
+            return [[r] * len(m.weight) for r, m in zip(split(reward, 1), self.slots, strict=True)]
+        return [list(take(jnp.pad(reward, (1, 0)), m.weight)) for m in self.slots]
+
     def stacked(self) -> Expectation:
         return self._with(stacks=True, gathers=None) if self.shape[0] <= _MOST_TERMS else self
 
-    def expected_update(self, reward: Float[Array, "..."], infinite: bool) -> ExpectedUpdate:
+    def expected_update(self, reward: Reward, infinite: bool) -> ExpectedUpdate:
         """It gives a tuple of statistics, or if tables are stacked one with the actions first."""
         shape, n_actions = self.shape, self.shape[1]
-        by_pair, gathers = reward.ndim == 2, self.gathers or self._gathers(Gather)
+        gathers = self.gathers or self._gathers(Gather)
 
         def listed(update: Any, mix: Any, later: Statistic) -> Any:
             pair, target = gathers
-            paid = pair.rows(reward.ravel()) if by_pair else reward
+            paid = jax.tree.map(lambda x: pair.rows(x.ravel()) if x.ndim == 2 else x, reward)
             outcomes = update(paid, jax.tree.map(target.rows, later))
             mixed = mix(segments(self.probability, outcomes, pair, infinite))
             mixed = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]).swapaxes(0, 1), mixed)
@@ -139,15 +146,14 @@ class Edges(Expectation):
         if self.slots is None or self.stacks:
             return listed
         chances = [list(take(jnp.pad(self.probability, (1, 0)), m.weight)) for m in self.slots]
-        if by_pair:
-            paid = [[r] * len(m.weight) for r, m in zip(split(reward, 1), self.slots, strict=True)]
-        else:
-            paid = [list(take(jnp.pad(reward, (1, 0)), m.weight)) for m in self.slots]
+        paid = jax.tree.transpose(
+            jax.tree.structure(reward), None, jax.tree.map(self._by_slot, reward)
+        )
 
         def unrolled(update: Any, mix: Any, later: Statistic) -> Any:
             leaves, structure = jax.tree.flatten(later)
 
-            def one(slots: Any, gather: Gather | None, chances: Any, paid: list[Array]) -> Any:
+            def one(slots: Any, gather: Gather | None, chances: Any, paid: list[Reward]) -> Any:
                 landed = zip(*(_landed(slots, gather, x) for x in leaves), strict=True)
                 outcomes = tuple(
                     update(r, jax.tree.unflatten(structure, x))

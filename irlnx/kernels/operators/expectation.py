@@ -7,11 +7,11 @@ from jax import Array
 from jaxtyping import Float
 
 from irlnx.kernels.actions import Table
-from irlnx.kernels.aggregated.aggregation import Mean, Statistic
+from irlnx.kernels.aggregated.aggregation import Mean, Reward, Statistic
 from irlnx.kernels.fusion import unfused
 from irlnx.pytree import Node
 
-Update = Callable[[Array, Statistic], Statistic]
+Update = Callable[[Reward, Statistic], Statistic]
 """An aggregator's `update(reward, statistic)`, mapped over a first axis of transitions."""
 
 ExpectedUpdate = Callable[[Update, Callable[[Mean], Statistic], Statistic], Any]
@@ -75,11 +75,11 @@ class Expectation(Node):
         """`expect`, computed once however many loops read it."""
         return self.expect(values) if self.stacks else unfused(self.expect, values)
 
-    def expected_update(self, reward: Float[Array, "..."], infinite: bool) -> ExpectedUpdate:
+    def expected_update(self, reward: Reward, infinite: bool) -> ExpectedUpdate:
         """The expectation of a function of each transition's reward and next state.
 
         Args:
-            reward: [S, A], or one for each transition.
+            reward: [S, A], or one for each transition; or such an array for each channel.
             infinite: Whether a statistic may be infinite.
         """
         raise NotImplementedError

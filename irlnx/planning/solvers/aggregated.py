@@ -20,14 +20,14 @@ from irlnx.model import Agent, TransitionReward
 from irlnx.planning.arguments import Reward, expected_reward
 from irlnx.planning.batching import Batch
 from irlnx.planning.solvers.base import Observe, QAtTime, Solver, all_finite, member_statuses
-from irlnx.pytree import cast, static
+from irlnx.pytree import cast, each_channel, static
 
 
 class Member(NamedTuple):
     """One reward and one agent of a batch.
 
     Attributes:
-        reward: [S, A], or one for each transition.
+        reward: [S, A], or one for each transition; or such an array for each channel.
         aggregator: The agent's.
         beta: The inverse temperature of its choices.
         lapse: The chance of a random choice, if it has one.
@@ -36,7 +36,7 @@ class Member(NamedTuple):
         scale: The size of the rewards that may have cancelled in Q, against which ties are judged.
     """
 
-    reward: Float[Array, "..."]
+    reward: Any
     aggregator: Aggregator
     beta: Float[Array, ""]
     lapse: Float[Array, ""] | None
@@ -112,15 +112,19 @@ class AggregatorSolver(Solver):
         """`function` of each member of the batch, whose axis is last in the result."""
         batch, table = Batch.of(reward, agent), expected_reward(reward)
         agent, temperature = cast((agent, self.temperature), table.dtype)
-        if isinstance(reward, TransitionReward):
-            rewards = batch.last(reward.values.astype(table.dtype), 1)
-        else:
+
+        def laid_out(channel: Any) -> Array:
+            if isinstance(channel, TransitionReward):
+                return batch.last(channel.values.astype(table.dtype), 1)
             real = (self.world.allowed & ~self.world.terminal).T
-            rewards = jnp.swapaxes(batch.last(jnp.where(real, table, 0), 2), 0, 1)
+            return jnp.swapaxes(batch.last(jnp.where(real, channel, 0), 2), 0, 1)
+
+        assert isinstance(agent.discount, Aggregator)
+        rewards = each_channel(laid_out, agent.discount._read(reward))
         ranges = agent._ranges()
         params = {name: batch.last(x, ranges[name].ndim) for name, x in agent.params.items()}
 
-        def one(reward: Array, params: dict[str, Array], temperature: Array | None) -> Any:
+        def one(reward: Any, params: dict[str, Array], temperature: Array | None) -> Any:
             own: Any = agent._with_params(params)
             backup, width = self.backup(own.beta), None
             if temperature is not None:

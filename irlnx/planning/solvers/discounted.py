@@ -13,6 +13,7 @@ from jaxtyping import Float
 
 from irlnx.aggregators import Sum
 from irlnx.discounts import Discount, Exponential
+from irlnx.errors import InputError
 from irlnx.kernels.actions import Table, each, map_actions, mean, split, stack
 from irlnx.kernels.backups import Backup, finite, greedy
 from irlnx.kernels.discounted.evaluation import geometric_value, policy_value
@@ -49,10 +50,19 @@ def as_discounting(agent: Agent) -> Agent:
     return agent._with(discount=discount, rescale=False)
 
 
+def _check_no_channels(reward: Reward) -> None:
+    if isinstance(reward, dict):
+        raise InputError(
+            f"The reward has the channels {list(reward)}, and this agent sums one reward. Pass one "
+            "of them, or give it an aggregator of each, as in Sum(0.9).of(name)."
+        )
+
+
 class Problem:
     """A batch of rewards and agents, and their world, in the kernels' layout. It lives in `jit`."""
 
     def __init__(self, solver: "DiscountSolver", reward: Reward, agent: Agent) -> None:
+        _check_no_channels(reward)
         paid, reward = reward, expected_reward(reward)
         self.world: Dynamics = solver.world
         self.batch, self.dtype = Batch.of(reward, agent), reward.dtype
@@ -286,6 +296,7 @@ class DiscountSolver(Solver):
         return any(x is not None and x.has_tail for x in (self.lookahead, self.believed))
 
     def reward_used(self, reward: Reward) -> Reward:
+        _check_no_channels(reward)
         return expected_reward(reward) if self.world.expectation.linear else reward
 
     def ranges(self, agent: Agent, margin: float) -> dict[str, Range]:

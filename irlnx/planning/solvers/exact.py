@@ -26,10 +26,10 @@ class Augmentation(Node):
     """What of the past is added to the state.
 
     Attributes:
-        past: The rewards before the first decision.
+        past: The rewards before the first decision, or those of each channel.
     """
 
-    past: Float[AnyArray, " past"]
+    past: Any
 
     def world(self, world: Dynamics, steps: int, member: Member) -> AugmentedWorld:
         """The augmented world for one reward and aggregator."""
@@ -78,7 +78,7 @@ class ExactPlan(AggregatorSolver):
     augmentation: Augmentation
 
     def _augmented(self, member: Member) -> AugmentedWorld:
-        world, augmentation = cast((self.world, self.augmentation), member.reward.dtype)
+        world, augmentation = cast((self.world, self.augmentation), member.scale.dtype)
         return augmentation.world(world, self.steps, member)
 
     def _q(self, member: Member) -> tuple[Table, Status]:

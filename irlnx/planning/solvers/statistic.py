@@ -38,7 +38,7 @@ class StatisticRecursion(AggregatorSolver):
         q = from_scan(equation.finite(member.choose, self.depth)[1])
         if self.times is None:
             q = map_actions(lambda x: x[0], q)
-        return q, Status.success(member.reward.dtype)
+        return q, Status.success(member.scale.dtype)
 
     def _evaluate(self, policy: Float[Array, "T S A"], member: Member) -> tuple[Array, Status]:
         def act(q: Table, time: Any) -> Table:
