@@ -74,6 +74,29 @@ def stances(sets: int) -> Iterator[dict[str, Any]]:
         yield {"truth": stance, **dict(zip(("held_out", "bic"), np.mean(wins, 0), strict=True))}
 
 
+def loss_aversion(sets: int) -> Iterator[dict[str, Any]]:
+    """The reward, k and loss aversion together, by Wald's intervals. A fit with none is a miss."""
+    truth = [*TASK.weights.values(), 1.0, 2.25]
+    for stance, episodes in itertools.product(("naive", "sophisticated"), (2000, 20_000)):
+        agent = Agent(discounts.Hyperbolic(1.0), stance, risk=irlnx.risk.Prospect(1, 2.25))
+        data = [irlnx.simulate(i, TASK.mdp, TASK.reward, agent, episodes) for i in range(sets)]
+        guess = agent.replace(discount=GUESS, risk=irlnx.risk.Prospect())
+        fits = irlnx.fit_many(TASK.mdp, data, MODEL, guess, learn=["k", "loss_aversion"])
+        ends = fits.intervals("wald")
+        hits = (
+            (ends["low"] <= truth * sets)
+            & (truth * sets <= ends["high"])
+            & (ends["status"] == "ok")
+        )
+        median = {"median loss aversion": round(fits.table["loss_aversion"].median(), 3)}
+        yield {
+            "stance": stance,
+            "episodes": episodes,
+            **hits.groupby(level=1, sort=False).mean(),
+            **median,
+        }
+
+
 def gyms() -> irlnx.envs.Task:
     """`envs.gym` at each of three prices, efforts and benefits. An episode is in one of the 27."""
     terms = np.array(list(itertools.product([0.5, 1, 2], [8, 12, 17], [14, 22, 30])))
@@ -117,7 +140,7 @@ def classes(sets: int) -> Iterator[dict[str, Any]]:
 
 
 def main() -> None:
-    studies = {study.__name__: study for study in (coverage, stances, classes)}
+    studies = {study.__name__: study for study in (coverage, stances, loss_aversion, classes)}
     names, out = command("benchmarks.accuracy", __doc__, studies)
     for name in names:
         rows: list[dict[str, Any]] = []

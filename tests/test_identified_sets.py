@@ -131,16 +131,15 @@ def test_under_risk_the_null_space_is_local_and_prospects_have_no_shaping():
 
 
 @pytest.mark.parametrize(
-    ("stance", "time"), list(itertools.product(STANCES, ["acyclic", "endless"]))
+    ("stance", "time"), list(itertools.product([*STANCES, "exponential"], ["acyclic", "endless"]))
 )
 def test_a_set_that_is_never_formed_is_the_null_space(monkeypatch, stance, time):
     mdp, reward = world(time)
     if stance == "resolute" and time == "acyclic":
         mdp = envs.random_acyclic(0, depth=4, width=2, skip=0, anywhere=False).mdp
-    agent, others = (
-        Agent(D.QuasiHyperbolic(0.5, 0.8), stance, backup="soft"),
-        RNG.normal(size=(2, *reward.shape)),
-    )
+    discount = D.Exponential(0.8) if stance == "exponential" else D.QuasiHyperbolic(0.5, 0.8)
+    agent = Agent(discount, stance.replace("exponential", "naive"), backup="soft")
+    others = RNG.normal(size=(2, *reward.shape))
     basis = ambiguity.null_space(mdp, reward, agent, steps=3)
     moves = np.einsum("bsa,nsa,ntu->btu", others - reward, basis, basis)
     monkeypatch.setattr(identified, "MOST_ENTRIES", 0)

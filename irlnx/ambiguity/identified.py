@@ -11,6 +11,7 @@ from irlnx.ambiguity.linear import MOST_ENTRIES, NullSpace, null_space, one_rewa
 from irlnx.ambiguity.observed import Observation, centred
 from irlnx.ambiguity.precision import in_float64
 from irlnx.ambiguity.shaping import shape, shaping_between, why_not_shapeable
+from irlnx.discounts import Exponential
 from irlnx.errors import InputError
 from irlnx.model import MDP, Agent
 from irlnx.planning.arguments import as_expected_reward
@@ -60,12 +61,20 @@ class Identified:
         entries = seen.size * int(self.mdp.available.sum())
         # A time axis reveals some directions very faintly, and iterating would be slow to see them.
         if entries > MOST_ENTRIES or (seen.ndim == 2 and entries > _WORTH_FORMING * len(moves)):
-            along = projection.along_shaping if self.shapeable else projection.along_null_space
-            return self.reward + along(self.observation, self.reward, moves).reshape(rewards.shape)
+            moves = self._projection(self.observation, self.reward, moves)
+            return self.reward + moves.reshape(rewards.shape)
         basis = np.asarray(self.basis)
         return self.reward + np.tensordot(
             np.tensordot(rewards - self.reward, basis, ((-2, -1), (1, 2))), basis, 1
         )
+
+    @property
+    def _projection(self) -> Any:
+        everywhere = np.array_equal(self.observation.seen, self.mdp.available)
+        exponential = type(self.agent.discount) is Exponential and self.mdp.delays is None
+        if everywhere and exponential and not self.local:
+            return projection.along_classical_shaping
+        return projection.along_shaping if self.shapeable else projection.along_null_space
 
     def near(self, rewards: np.ndarray) -> np.ndarray:
         """A member close to each of `rewards`. Where the set is curved, check it with `holds`."""

@@ -9,7 +9,7 @@ from jax import Array
 from scipy.sparse import linalg
 
 from irlnx.ambiguity.observed import Observation, gaps_of
-from irlnx.ambiguity.shaping import shape
+from irlnx.ambiguity.shaping import shape, shape_classically
 from irlnx.errors import ConvergenceError
 from irlnx.model import MDP, Agent
 from irlnx.planning import q_values
@@ -23,6 +23,11 @@ def along_shaping(seen: Observation, reward: np.ndarray, moves: np.ndarray) -> n
     return _fitted(_jacobian(_shaped, seen, reward, np.zeros(len(reward))), moves)
 
 
+def along_classical_shaping(seen: Observation, reward: np.ndarray, moves: np.ndarray) -> np.ndarray:
+    """The same for an exponential agent, for whom a step costs one backup rather than a solve."""
+    return _fitted(_jacobian(_classical, seen, reward, np.zeros(len(reward))), moves)
+
+
 def along_null_space(seen: Observation, reward: np.ndarray, moves: np.ndarray) -> np.ndarray:
     """Each of `moves`, less its part in the row space of behaviour's Jacobian."""
     seen.q(reward)
@@ -31,6 +36,10 @@ def along_null_space(seen: Observation, reward: np.ndarray, moves: np.ndarray) -
 
 def _shaped(mdp: MDP, agent: Agent, steps: int | None, reward: Array, potential: Array) -> Array:
     return shape(mdp, reward, agent, potential)
+
+
+def _classical(mdp: MDP, agent: Any, steps: int | None, reward: Array, potential: Array) -> Array:
+    return shape_classically(mdp, reward, agent.discount.gamma, potential)
 
 
 def _behaviour(mdp: MDP, agent: Agent, steps: int | None, seen: Array, reward: Array) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from irlnx.errors import ConvergenceError, InputError
 from irlnx.experiments import build
 from irlnx.experiments.measures import measure
-from irlnx.experiments.schema import SweepConfig
+from irlnx.experiments.schema import SweepConfig, World
 from irlnx.fitting.choices import ChoiceLikelihood
 from irlnx.fitting.inference.diagnosis import verdict
 from irlnx.fitting.optimise import multistart
@@ -65,7 +65,7 @@ class Experiment:
                     "Use irlnx.simulate and irlnx.fit for it."
                 )
         self.mdps, self.models, self.weights, self.rewards, self.worlds = {}, {}, {}, {}, {}
-        for name, section in config.worlds.items():
+        for name, section in _worlds(config).items():
             world = self.worlds[name] = build.build_world(f"worlds.{name}", section)
             self.mdps[name], self.models[name] = build.build_model(config.reward, world)
             truth = build.true_reward("weights", config.weights, config.reward, world)
@@ -116,13 +116,23 @@ class Experiment:
         space = self.objective(world, assumed_agent).space
         return space.unconstrain(space.start)
 
+    def located(self, cell: Cell) -> Cell:
+        """The cell, with the name of its own world if each seed has one."""
+        return (
+            cell._replace(world=f"{cell.world}[{cell.seed}]")
+            if self.config.sweep.new_worlds
+            else cell
+        )
+
     def shape(self, cell: Cell) -> Any:
         """Cells with equal shapes can be fitted as one batch."""
+        cell = self.located(cell)
         leaves, structure = jax.tree.flatten(self.objective(cell.world, cell.assumed_agent))
         return structure, tuple(map(np.shape, leaves))
 
     def run(self, cells: Sequence[Cell], report: Report) -> list[Row]:
         """Fit cells of one shape together, and measure each fit."""
+        cells = list(map(self.located, cells))
         objectives, starts, held_out, rows = zip(*map(self._draw, cells), strict=True)
         settings = self.specification(cells[0].world, cells[0].assumed_agent).settings
         descent = multistart.minimise(objectives, np.array(starts), settings, report).best
@@ -178,6 +188,19 @@ class Experiment:
             "held_out_truth": np.sum(unseen * source.log_policy) / unseen.sum(),
         }
         return _observing(objective, seen), start, _observing(objective, unseen), row
+
+
+def _worlds(config: SweepConfig) -> dict[str, World]:
+    """Each world; or with `new_worlds`, one for each seed, counting up from its own."""
+    if not config.sweep.new_worlds:
+        return config.worlds
+    for name in (name for name, x in config.worlds.items() if not str(x.name).startswith("random")):
+        raise InputError(f"sweep.new_worlds draws worlds at random, and worlds.{name} is not one.")
+    return {
+        f"{name}[{i}]": world.model_copy(update={"seed": getattr(world, "seed", 0) + i})
+        for name, world in config.worlds.items()
+        for i in range(config.sweep.seeds)
+    }
 
 
 def _observing(objective: ChoiceLikelihood, counts: np.ndarray) -> ChoiceLikelihood:

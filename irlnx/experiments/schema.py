@@ -181,6 +181,7 @@ class Sweep(Section):
     seeds: PositiveInt = 1
     steps: PositiveInt | None = None
     matched: bool = False
+    new_worlds: bool | None = None
     measures: list[Measure] = ["split", "distances", "regret"]
     gamma: float = Field(0.9, ge=0, le=1)
     start_scale: float = Field(0.0, ge=0)

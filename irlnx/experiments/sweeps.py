@@ -106,7 +106,7 @@ def _columns(experiment: Experiment) -> list[str]:
 def _batches(experiment: Experiment, cells: list[Cell]) -> Iterator[list[Cell]]:
     """The cells in batches, each of which has one shape."""
     groups: dict[Any, list[Cell]] = {}
-    for _, alike in itertools.groupby(cells, lambda cell: cell[:2]):
+    for _, alike in itertools.groupby(cells, lambda cell: experiment.located(cell)[:2]):
         members = list(alike)
         try:
             shape = experiment.shape(members[0])
