@@ -29,6 +29,8 @@ nav:
   - Manual:
       - data.md
       - agents.md
+      - risk.md
+      - memory.md
       - aggregators.md
       - fitting.md
       - inference.md
