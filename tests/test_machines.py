@@ -145,6 +145,8 @@ def test_what_leaves_the_memory_unknown_is_refused():
             found.lift(demos)
     with pytest.raises(InputError, match=r"row 3.*earlier row"):
         machines.RewardMachine.from_table(pd.concat([ERRAND, ERRAND], ignore_index=True))
+    with pytest.raises(InputError, match="both memory 'empty' and memory 'Empty'"):
+        machines.RewardMachine.from_table(ERRAND.replace({"next_memory": {"empty": "Empty"}}))
     with pytest.raises(InputError, match="No state has the event 'door'"):
         machines.product(line, machines.RewardMachine.from_table(ERRAND, {1: "key"}))
 

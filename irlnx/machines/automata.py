@@ -123,6 +123,12 @@ class RewardMachine(Machine):
                 f"{table.place(row)}: {memories.name(at[0][row])} has an earlier row for "
                 f"{kinds.name(at[1][row])}. Keep one."
             )
+        stems = memories.index.astype(str).str.normalize("NFKC").str.casefold().str.strip(" .")
+        for one in np.flatnonzero(stems.duplicated()):
+            raise InputError(
+                f"{table.origin} has both {memories.name(list(stems).index(stems[one]))} and "
+                f"{memories.name(one)}. Spell them alike, or rename one."
+            )
         # The last column is for the states that have no event.
         following = np.arange(len(memories))[:, None].repeat(len(kinds) + 1, 1)
         following[at], paid = memories.find(after, table.place), None
