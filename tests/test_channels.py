@@ -118,6 +118,8 @@ def test_q_learning_finds_the_planners_q():
     )
     assert_allclose(trained.q[0], irlnx.q_values(mdp, reward, Agent(STEADY)), atol=0.02)
     played = trained.episodes(0, 5)
+    drawn = irlnx.plots.trajectories(played, "time", "speed").lines[0].get_ydata()
+    assert_allclose(drawn, played.rewards["speed"][0, 0, : played.lengths[0, 0]])
     assert played.rewards.keys() == reward.keys() and played.scores(Max().of("idle")).shape == (
         1,
         5,

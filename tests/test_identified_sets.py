@@ -217,3 +217,9 @@ def test_the_design_that_is_picked_tells_naive_from_sophisticated():
         table.evidence["gym"], rel=0.5
     )
     assert right.stderr["k"] == pytest.approx(table.stderr["gym"], rel=0.3)
+
+
+def test_a_mixed_equilibrium_hides_one_more_direction():
+    task, agent = envs.random_cyclic(2, states=5), Agent(D.QuasiHyperbolic(0.3, 0.95))
+    found = ambiguity.identified_set(task.mdp, task.reward, agent)
+    assert found.dimension == len(ambiguity.null_space(task.mdp, task.reward, agent)) == 6

@@ -94,6 +94,15 @@ def test_planning_and_lifting_agree_with_every_history(name, seed):
         assert_allclose(total, rows.chance.sum(), rtol=1e-5)
 
 
+def test_labels_beat_positions():
+    gym = irlnx.envs.gym()
+    found, frame = (
+        machines.product(gym.mdp, Parity()),
+        pd.DataFrame(gym.reward, gym.mdp.states, gym.mdp.actions),
+    )
+    assert_allclose(found.lift({"a": frame.iloc[::-1, ::-1]})["a"], found.lift(gym.reward))
+
+
 def test_only_what_can_be_reached_is_kept():
     mdp = irlnx.envs.gridworld(["." * 100] * 100).mdp
     pairs = len(mdp.transitions[["state", "next_state"]].drop_duplicates())
@@ -147,6 +156,10 @@ def test_what_leaves_the_memory_unknown_is_refused():
         machines.RewardMachine.from_table(pd.concat([ERRAND, ERRAND], ignore_index=True))
     with pytest.raises(InputError, match="both memory 'empty' and memory 'Empty'"):
         machines.RewardMachine.from_table(ERRAND.replace({"next_memory": {"empty": "Empty"}}))
+    with pytest.raises(InputError, match="row 1: no row leads to memory 'holdng'"):
+        machines.RewardMachine.from_table(ERRAND.replace({"memory": {"holding": "holdng"}}))
+    with pytest.raises(InputError, match="Name it 'reward'"):
+        machines.RewardMachine.from_table(ERRAND.rename(columns={"reward": "Rewards"}))
     with pytest.raises(InputError, match="No state has the event 'door'"):
         machines.product(line, machines.RewardMachine.from_table(ERRAND, {1: "key"}))
 
@@ -162,6 +175,7 @@ def test_what_leaves_the_memory_unknown_is_refused():
     "automaton",
     [
         aggregators.Aggregator(0, lambda r, u: jnp.where(r > 0, 1 - u, u)),
+        aggregators.Aggregator(0, lambda r, u: jnp.where(r > 500, 2, u)),
         aggregators.Aggregator(False, lambda r, seen: (r > 0.5) | (seen > 0)),
         aggregators.Aggregator(0.0, lambda r, u: jnp.array([1, 2, 0])[u.astype(int)]),
     ],

@@ -1,18 +1,20 @@
 """Agents with an attitude to risk, against the definitions worked out one gamble at a time."""
 
 import functools
+import itertools
 
 import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import special
 
 import irlnx
-from irlnx import Agent, InputError, compiling, discounts, rewards, risk
+from irlnx import Agent, Demonstrations, InputError, compiling, discounts, rewards, risk
 from tests.oracle import Oracle
 from tests.worlds import BACKUPS, STANCES, skewed, world
 
@@ -310,3 +312,65 @@ def test_what_is_no_certainty_equivalent_is_refused():
         Agent(irlnx.aggregators.Mean(), risk=risk.CVaR(0.5))
     with pytest.raises(InputError, match="sum to 1"):
         risk.CVaR(0.5)([1, 2], [0.5, 0.6])
+
+
+def test_welfare_is_judged_by_the_fitted_attitude(x64):
+    mdp, _ = world("acyclic")
+    paid, agent = by_transition(mdp), Agent(discounts.Exponential(0.9), risk=risk.Prospect(1, 3.0))
+    demos = irlnx.simulate(0, mdp, paid, agent, 500)
+    index = pd.MultiIndex.from_frame(mdp.transitions[["state", "action", "next_state"]])
+    found = irlnx.fit(mdp, demos, rewards.Linear(pd.DataFrame({"pay": paid.values}, index)), agent)
+    neutral = irlnx.policy(mdp, found.reward, agent.replace(risk=None))
+    value = mdp.initial @ irlnx.evaluate(
+        mdp, found.reward, neutral, agent.discount, risk=agent.risk
+    )
+    changed = found.welfare(params={"loss_aversion": 1.0}, intervals=False).estimate["changed"]
+    assert changed == pytest.approx(float(value))
+
+
+def test_a_sweep_takes_risk_by_transition_and_new_worlds(tmp_path):
+    agent = 'discount = { name = "exponential", gamma = 0.9 }\nbackup = "soft"\n'
+    agent += 'risk = { name = "entropic", eta = %s }\n'
+    agents = f'[true_agents.a]\n{agent % 0.5}[assumed_agents.a]\n{agent % 0.1}learn = ["eta"]\n'
+    worlds = {
+        "grid": '[worlds.w]\nname = "gridworld"\nlayout = ["@.G", ".X."]\nslip = 0.2\nhorizon = 4\n'
+        "rewards = { G = 1.0, X = -2.0 }\n",
+        "random": 'seeds = 2\nnew_worlds = true\n[worlds.w]\nname = "random_acyclic"\ndepth = 3\n',
+    }
+    for name, text in worlds.items():
+        (tmp_path / "s.toml").write_text(f'[sweep]\nepisodes = ["infinite"]\n{text}{agents}')
+        table = irlnx.experiments.run(tmp_path / "s.toml", tmp_path / name)
+        assert_allclose(table[["fit_eta", "shaping_distance"]], [[0.5, 0]] * len(table), atol=1e-4)
+    assert table.true_w0.tolist() == [
+        irlnx.envs.random_acyclic(i, depth=3).weights["w0"] for i in (0, 1)
+    ]
+
+
+def test_a_neutral_prospect_has_the_means_slope_even_at_zero():
+    chances = jnp.array([0.1, 0.5, 0.4])
+    for outcomes in ([100.0, 0, -20], [4.0, 0, -1], [0.0, 0, 0]):
+        assert_allclose(jax.grad(risk.Prospect())(jnp.array(outcomes), chances), chances, rtol=1e-5)
+
+
+def test_someone_who_refuses_most_bets_is_not_taken_to_dislike_money(x64):
+    bets = list(itertools.product(range(10, 41, 4), range(5, 21, 2)))
+    rows = pd.DataFrame(
+        [
+            (i, *x)
+            for i, (gain, loss) in enumerate(bets)
+            for x in (("bet", "win", 0.5, gain), ("bet", "lose", 0.5, -loss), ("pass", "out", 1, 0))
+        ],
+        columns=["state", "action", "next_state", "probability", "money"],
+    )
+    mdp = irlnx.MDP.from_table(rows.drop(columns="money"), terminal=["win", "lose", "out"])
+    model, guess = (
+        rewards.Linear.from_table(rows, mdp),
+        Agent(discounts.Exponential(1.0), risk=risk.Prospect()),
+    )
+    for aversion in (3.0, 4.0, 5.0, 7.0):
+        chances = irlnx.policy(
+            mdp, model({"money": 0.5}), guess.replace(risk=risk.Prospect(1, aversion))
+        )
+        demos = Demonstrations.from_counts(1000 * irlnx.occupancy(mdp, chances), mdp)
+        found = irlnx.fit(mdp, demos, model, guess, learn="loss_aversion")
+        assert found.params == pytest.approx({"money": 0.5, "loss_aversion": aversion}, rel=1e-3)

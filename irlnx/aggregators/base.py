@@ -1,7 +1,6 @@
 """What an aggregator is, and arithmetic on them."""
 
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -17,6 +16,10 @@ from irlnx.parameters import Parameter, Parametric, parameter
 from irlnx.pytree import as_floats, cast, dtype_of_leaves, each_channel, is_traced, static
 
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+
+
+_PROBES = np.r_[np.arange(-200, 201) / 2, -1e30, 1e30]
+"""The rewards on which a statistic of integers must behave as a count does."""
 
 
 class _Rule(NamedTuple):
@@ -138,14 +141,14 @@ class Aggregator(Parametric):
         if not isinstance(reward, Mapping):
             if self._channels:
                 raise InputError(
-                    f"{self!r} reads channels, so the reward must be a dict with the keys "
+                    "The aggregator reads channels, so the reward must be a dict with the keys "
                     f"{list(self._channels)}. To fit one, use irlnx.rewards.Channels."
                 )
             return reward
         if not self._channels:
             raise InputError(
                 f"The reward has the channels {list(reward)}. Say which to score, as in "
-                f"({self!r}).of({next(iter(reward), 'name')!r})."
+                f"Mean().of({next(iter(reward), 'name')!r})."
             )
         for name in self._channels:
             check_choice("channel", name, reward)
@@ -189,29 +192,28 @@ class Aggregator(Parametric):
     @functools.cached_property
     def _has_labels(self) -> bool:
         leaves, structure = jax.tree.flatten(self.init)
-        kinds = self._rule.dtypes if self._rule else map(np.result_type, leaves)
-        one = self._with_params(
-            {
-                k: np.reshape(x, (-1, *np.shape(x)[np.ndim(x) - self._ranges()[k].ndim :]))[0]
-                for k, x in self.params.items()
-            }
-        )
-        with jax.ensure_compile_time_eval():
-            first = [
-                jnp.asarray(x, float if kind.kind == "f" else int)
-                for x, kind in zip(leaves, kinds, strict=True)
-            ]
-            for reward, i in itertools.product(jnp.array([-1.0, 0.0, 1.0]), range(len(first))):
-                moved = ([x + step * (j == i) for j, x in enumerate(first)] for step in range(3))
-                new = [
-                    jax.tree.leaves(one.update(reward, jax.tree.unflatten(structure, x)))[i]
-                    for x in moved
+        kinds = [x.kind for x in (self._rule.dtypes if self._rule else map(np.result_type, leaves))]
+
+        def steps(one: Aggregator, i: int) -> Any:
+            """How leaf i's update changes as it rises by 1. For a count, that is by 1."""
+
+            def updated(reward: Array, rise: Array) -> Any:
+                old = [
+                    jnp.asarray(x, float if k == "f" else int)
+                    for x, k in zip(leaves, kinds, strict=True)
                 ]
-                if np.asarray(new).dtype.kind != "f" and np.any(
-                    np.diff(np.array(new, int), axis=0) != 1
-                ):
-                    return True
-        return False
+                old[i] += rise
+                return jax.tree.leaves(one.update(reward, jax.tree.unflatten(structure, old)))[i]
+
+            new = jax.vmap(jax.vmap(updated, (0, None)), (None, 0))(
+                jnp.asarray(_PROBES), jnp.arange(8)
+            )
+            return jnp.ones(1) if new.dtype.kind == "f" else jnp.diff(new.astype(int), axis=0)
+
+        with jax.ensure_compile_time_eval():
+            own = cast(self, float)
+            found = (own._over_batch(functools.partial(steps, i=i)) for i in range(len(leaves)))
+            return any(np.any(np.asarray(x) != 1) for x in found)
 
     def _check(self) -> "Aggregator":
         return self if self._rule is not None else super()._check()

@@ -118,8 +118,8 @@ class IdentifiedSet:
     def dimension(self) -> int:
         """The number of directions that behaviour cannot reveal: the length of `null_space`."""
         rewards, mdp = self._set, self._set.mdp
-        if not rewards.observation.shows_all_but_a_potential():
-            with in_float64():
+        with in_float64():
+            if not rewards.observation.shows_all_but_a_potential(rewards.reward):
                 return len(rewards.basis)
         seen = rewards.observation.seen
         return int(mdp.available.sum() - seen.sum() + seen.any(-1).sum())

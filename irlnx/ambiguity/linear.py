@@ -110,11 +110,16 @@ def null_space(
     return space
 
 
+def is_a_table(mdp: MDP, reward: Any) -> bool:
+    """Whether one reward is the same wherever a step lands."""
+    return not isinstance(reward, TransitionReward) or np.allclose(
+        reward.values, np.ravel(reward)[mdp._pair]
+    )
+
+
 def one_reward(mdp: MDP, reward: Any, agents: Sequence[Agent], used: Any = None) -> np.ndarray:
     """A single reward in float64, with zero wherever it means nothing."""
-    matters = any(agent._tells_outcomes_apart for agent in agents)
-    by_transition = matters and isinstance(reward, TransitionReward)
-    if by_transition and not np.allclose(reward.values, np.ravel(reward)[mdp._pair]):
+    if any(agent._tells_outcomes_apart for agent in agents) and not is_a_table(mdp, reward):
         raise InputError(
             "Ambiguity is over rewards [S, A], but this agent tells this reward from its "
             "expectation. Pass np.asarray(reward) to analyse the expectation."

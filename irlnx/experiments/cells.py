@@ -19,7 +19,7 @@ from irlnx.fitting.options import working_dtype
 from irlnx.fitting.specification import Condition, Specification
 from irlnx.model import Demonstrations
 from irlnx.planning import occupancy, policy
-from irlnx.planning.arguments import episode_length, expected_reward
+from irlnx.planning.arguments import episode_length
 from irlnx.planning.sampling import count_sampler
 from irlnx.planning.select import remembers
 from irlnx.progress import Report
@@ -158,15 +158,16 @@ class Experiment:
         spec, mdp = self.specification(cell.world, cell.assumed_agent), self.mdps[cell.world]
         params = spec.layout.unpack(spec.objective.space.constrain(positions))
         model, agent = (
-            self.models[cell.world].bind(mdp),
+            spec.conditions[0].model.bind(mdp),
             self.agents["true_agents"][cell.true_agent],
         )
-        fitted = [expected_reward(model(member(params, i))) for i in range(len(positions))]
+        each = (model(member(params, i)) for i in range(len(positions)))
+        fitted = jax.tree.map(lambda *x: np.array(x, self.dtype), *each)
         truth, columns = self.weights[cell.world] | agent.params, dict[str, Any]()
         for name in (name for name in params if np.ndim(params[name]) == 1):
             columns |= {f"fit_{name}": params[name], f"true_{name}": truth.get(name, np.nan)}
         true_reward = self.rewards[cell.world]
-        return columns | measure(self.config, mdp, true_reward, agent, np.array(fitted, self.dtype))
+        return columns | measure(self.config, mdp, true_reward, agent, fitted)
 
     def _draw(self, cell: Cell) -> tuple[ChoiceLikelihood, np.ndarray, ChoiceLikelihood, Row]:
         """A cell's objective, start, held-out objective and row. Assumed agents share data."""

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from irlnx import ambiguity
+from irlnx.ambiguity.linear import is_a_table
 from irlnx.ambiguity.observed import reachable
 from irlnx.discounts import Exponential
 from irlnx.experiments.schema import SweepConfig
@@ -21,18 +22,20 @@ COLUMNS = {
 
 
 def measure(
-    config: SweepConfig, mdp: MDP, truth: Any, agent: Agent, fitted: np.ndarray
+    config: SweepConfig, mdp: MDP, truth: Any, agent: Agent, rewards: Any
 ) -> dict[str, Any]:
     """The config's columns, for a batch of rewards fitted to one true agent's choices."""
     wanted, gamma, steps = config.sweep.measures, config.sweep.gamma, config.sweep.steps
-    table = np.asarray(truth)
+    table, fitted = np.asarray(truth), np.asarray(rewards)
+    # Ambiguity is over tables, which to this agent are not the whole reward.
+    by_transition = agent._tells_outcomes_apart and not is_a_table(mdp, truth)
     columns: dict[str, Any] = {}
-    if "split" in wanted:
+    if "split" in wanted and not by_transition:
         columns |= ambiguity.split(mdp, fitted, truth, agent, steps=steps).sizes
     if "distances" in wanted:
         columns |= {
             "distance": np.sqrt(np.mean((fitted - table)[:, mdp.available] ** 2, 1)),
-            "shaping_distance": ambiguity.shaping_distance(mdp, fitted, truth, agent, steps=steps),
+            "shaping_distance": ambiguity.shaping_distance(mdp, rewards, truth, agent, steps=steps),
             "epic": ambiguity.epic(mdp, fitted, table, gamma),
             "starc": ambiguity.starc(mdp, fitted, table, gamma),
         }
@@ -44,7 +47,7 @@ def measure(
         columns["shaping_effect"] = ambiguity.shaping_distance(
             mdp, table, shaped, agent, steps=steps
         )
-    if "null_space" in wanted:
+    if "null_space" in wanted and not by_transition:
         times = reachable(mdp, episode_length(mdp, steps)).sum(0)
         basis = ambiguity.null_space(mdp, truth, agent, steps=steps)
         unseen = basis[:, mdp.available & (times > 0)[:, None]]

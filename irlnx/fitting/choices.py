@@ -208,6 +208,10 @@ class ChoiceLikelihood(Objective):
         return total._replace(scores=jnp.concatenate([part.scores for part in parts], 1))
 
     @property
+    def two_sided(self) -> bool:
+        return any(getattr(model.agent.risk, "_sharp", False) for model in self.models)
+
+    @property
     def smooth(self) -> bool:
         return all(model.solver.smooth(model.agent) for model in self.models)
 

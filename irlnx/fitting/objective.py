@@ -66,6 +66,11 @@ class Objective(Node):
         return self._with(counts=counts)
 
     @property
+    def two_sided(self) -> bool:
+        """Whether it has a kink at a reward of zero, and so may rise towards both r and -r."""
+        return False
+
+    @property
     def smooth(self) -> bool:
         """Whether the likelihood is free of kinks and jumps. If not, it is annealed."""
         return True

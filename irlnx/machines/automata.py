@@ -111,7 +111,12 @@ class RewardMachine(Machine):
                 of a state.
             start: The first memory; by default that of the first row.
         """
-        table = read_table(source, ["memory", "event", "next_memory"], ["reward"])
+        table = read_table(source, ["memory", "event", "next_memory"])
+        for other in table.other_columns("memory", "event", "next_memory", "reward"):
+            if "reward" not in table and "reward" in other.lower():
+                raise InputError(f"{table.origin} has a column {other!r}. Name it 'reward'.")
+        if not (events is None or isinstance(events, Mapping | pd.Series)):
+            raise InputError("events maps states to their events, as in {'0,3': 'key'}.")
         before, event, after = map(table.cells, ("memory", "event", "next_memory"))
         memories, kinds = (
             labels_from("memory", None, [*before, *after]),
@@ -136,6 +141,11 @@ class RewardMachine(Machine):
             paid = np.zeros(following.shape)
             paid[at] = table.numbers("reward")
         first = at[0][0] if start is None else memories.find([start], lambda _: "start=")[0]
+        for row in np.flatnonzero(~np.isin(at[0], [first, *following[at][following[at] != at[0]]])):
+            raise InputError(
+                f"{table.place(row)}: no row leads to {memories.name(at[0][row])}. Correct its "
+                "spelling, drop the row, or pass it as start=."
+            )
         return cls(
             memories, kinds, int(first), following, paid, None if events is None else dict(events)
         )

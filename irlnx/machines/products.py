@@ -1,6 +1,7 @@
 """A world with a machine's memory in its state, and decisions lifted into it."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -40,16 +41,21 @@ class Product:
 
         Args:
             given: `Demonstrations`, whose memory is found by replaying each episode; a
-                `TransitionReward`; or an array with the states on its first axis, such as a reward
-                [S, A] or features [S, A, F].
+                `TransitionReward`; a dict of channels; or an array with the states on its first
+                axis, such as a reward [S, A] or features [S, A, F].
         """
         if isinstance(given, Demonstrations):
             return self._replayed(given)
         if isinstance(given, TransitionReward):
             paid: Any = as_reward(self._world, given)
             return self.mdp.transition_reward(paid.values[..., self._edge])
-        labelled = isinstance(given, pd.DataFrame | pd.Series)
-        array = np.asarray(self._world._states.aligned(given)) if labelled else given
+        if isinstance(given, Mapping):
+            return {channel: self.lift(x) for channel, x in given.items()}
+        array, world = given, self._world
+        if isinstance(given, pd.DataFrame | pd.Series):
+            by_action = given.ndim == 2 and all(map(world._actions.holds, given.columns))
+            whole = by_action or given.index.nlevels > 1
+            array = np.asarray(world._aligned(given) if whole else world._states.aligned(given))
         if np.shape(array)[:1] != (self._world.n_states,) or np.ndim(array) > 3:
             raise InputError(
                 f"lift takes an array [S = {self._world.n_states}, ...] of up to three axes, not "

@@ -375,7 +375,8 @@ class Demonstrations(Node):
         if (self._states, self._actions) != (mdp._states, mdp._actions):
             raise InputError(
                 "The demonstrations were built for a world with other states or actions. Build "
-                "them again with Demonstrations.from_table(demos.to_frame(), mdp)."
+                "them again with Demonstrations.from_table(demos.to_frame(), mdp), or for a "
+                "product with a machine, with its lift."
             )
         if not is_traced((self._totals, mdp.available)):
             for state, action in np.argwhere(np.asarray(self._totals > 0) & ~mdp.available):

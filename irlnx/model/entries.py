@@ -139,7 +139,8 @@ def from_table(source: Source, states: Names, actions: Names) -> Entries:
         row = again.argmax()
         raise InputError(
             f"{table.place(row)} is a duplicate of {table.place(np.argmax(key == key[row]))}: "
-            "the same state, action and next_state. Keep one, with their total probability."
+            "the same state, action and next_state. Keep one, with their total probability. If "
+            "they pay differently, give each its own next_state."
         )
     weighted = "probability" in table
     probability = table.numbers("probability") if weighted else np.ones(len(table))

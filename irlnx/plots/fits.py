@@ -12,7 +12,6 @@ from irlnx.fitting.inference.intervals import critical
 from irlnx.fitting.results.display import labelled
 from irlnx.model import Demonstrations
 from irlnx.planning import policy
-from irlnx.planning.arguments import as_expected_reward
 from irlnx.planning.select import remembers
 from irlnx.plots.style import FITTED, TRUE, canvas, check_result, literal
 from irlnx.rewards import Linear
@@ -29,7 +28,9 @@ def reward(result: FitResult, truth: Any = None, *, ax: Axes | None = None) -> A
         ax: The axes to draw on; by default new ones.
     """
     check_result(result, FitResult)
-    mdp, fitted = result.mdp, np.asarray(as_expected_reward(result.mdp, result.reward))
+    if isinstance(result.reward, dict):
+        raise InputError("This reward has channels. See plots.weights, or a reward_map of one.")
+    mdp, fitted = result.mdp, np.asarray(result.reward)
     if truth is not None:
         ax = canvas(ax, xlabel="true reward", ylabel="fitted reward", title="Reward of each action")
         ax.axline((0, 0), slope=1, color=TRUE, linestyle="--", linewidth=1)

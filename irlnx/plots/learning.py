@@ -1,6 +1,6 @@
 """How training went, and what the agents then do."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -52,18 +52,17 @@ def trajectories(
     Args:
         episodes: The episodes of a trained agent.
         x: An entry of the observation by its position, `"time"`, `"reward"`, or the `"total"`
-            reward so far.
+            reward so far. Where the reward has channels, their names replace those two.
         y: Likewise.
         title: The plot's title.
         ax: The axes to draw on; by default new ones.
     """
-    rewards = episodes.rewards
-    seen = episodes.observations[:, :, :-1].reshape(*rewards.shape, -1)
-    series: dict[int | str, np.ndarray] = {
-        "time": np.broadcast_to(np.arange(rewards.shape[-1]), rewards.shape),
-        "reward": rewards,
-        "total": rewards.cumsum(-1),
-    }
+    rewards, shape = episodes.rewards, episodes.actions.shape[:3]
+    seen = episodes.observations[:, :, :-1].reshape(*shape, -1)
+    series: dict[Any, np.ndarray] = {"time": np.broadcast_to(np.arange(shape[-1]), shape)}
+    series |= (
+        rewards if isinstance(rewards, dict) else {"reward": rewards, "total": rewards.cumsum(-1)}
+    )
     series.update(enumerate(np.moveaxis(seen, -1, 0)))
     for axis in (x, y):
         check_choice("axis", axis, series)

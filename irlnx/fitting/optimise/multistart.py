@@ -104,9 +104,8 @@ class _Search:
     @property
     def _most_ends(self) -> int:
         """All hosts must give arrays of one shape."""
-        return (
-            self.settings.restarts + 4 + _DIPS * len(self.space.searched) + _RESCALINGS + _ESCAPES
-        )
+        dips = _DIPS * len(self.space.searched) * (1 + self.pool.first.two_sided)
+        return self.settings.restarts + 4 + dips + _RESCALINGS + _ESCAPES
 
     def _neutral(self, starts: np.ndarray) -> np.ndarray:
         """`starts`, with the reward's weights where its model would have them start."""
@@ -150,11 +149,21 @@ class _Search:
         return np.where(stuck[:, None], self.best.position, starts)
 
     def _search(self, starts: np.ndarray, units: np.ndarray) -> np.ndarray:
-        """Descend from the dips of each profile, and say which profiles rise towards infinity."""
-        neutral, falls_away = self._neutral(starts), np.zeros(starts.shape, bool)
+        """Search from neutral weights, and say which profiles rise towards infinity."""
+        neutral = self._neutral(starts)
         self._descend(neutral[:, None], units, (neutral != starts).any(1, keepdims=True))
         neutral = self._feasible(self._escaped(neutral, units), units)
-        pool = self.pool
+        falls_away = self._profiled(neutral, units)
+        if self.pool.first.two_sided and (weights := list(self.space.weights)):
+            # All the profiles left zero on one side. On the other, gains are losses.
+            opposite = neutral.copy()
+            opposite[:, weights] = -self.best.position[:, weights]
+            falls_away &= self._profiled(opposite, units)
+        return falls_away
+
+    def _profiled(self, neutral: np.ndarray, units: np.ndarray) -> np.ndarray:
+        """Descend from the dips of each profile, and say which rise towards infinity."""
+        pool, falls_away = self.pool, np.zeros(neutral.shape, bool)
         if self.settings.optimizer is not None:
             pool = Pool(pool.objectives, self.settings._replace(optimizer=None), pool.report)
         for entries in (slice(*ends) for ends in self.space.searched):

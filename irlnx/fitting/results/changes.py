@@ -100,8 +100,8 @@ class UnderChanges:
 
         def values(estimates: dict[str, Any]) -> list[float]:
             settings = [case.applied(self._spec, self._condition, estimates) for case in cases]
-            discount = welfare.judge(settings[0][2], preferences)
-            found = [welfare.welfare(*x, discount, surplus) for x in settings]
+            judge = welfare.judge(settings[0][2], preferences)
+            found = [welfare.welfare(*x, judge, surplus) for x in settings]
             return found + [found[-1] - found[0]] * change.changes
 
         return self._valued(values, ["fitted", "changed", "gain"], money, intervals, level)
@@ -137,8 +137,8 @@ class UnderChanges:
 
         def values(estimates: dict[str, Any]) -> Any:
             agent = condition.agent_at(estimates)
-            discount = welfare.judge(agent, preferences)
-            return welfare.commitment(worlds, self.model(estimates), agent, discount, surplus)
+            judge = welfare.judge(agent, preferences)
+            return welfare.commitment(worlds, self.model(estimates), agent, judge, surplus)
 
         return self._valued(values, ["willingness to pay", "welfare gain"], money, intervals, level)
 

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import pandas as pd
 
@@ -13,6 +14,7 @@ from irlnx.fitting.parameters import started_at
 from irlnx.fitting.specification import Specification
 from irlnx.model import MDP, Agent
 from irlnx.planning.arguments import as_expected_reward
+from irlnx.pytree import each_channel
 from irlnx.rewards import RewardModel, Unknown
 
 _AT_ODDS = 0.02
@@ -66,7 +68,8 @@ class Counterfactual(NamedTuple):
                 raise InputError(
                     "reward= replaces the whole reward, so drop model= and its params."
                 )
-            if as_expected_reward(world, self.reward).ndim > 2:
+            tables = each_channel(lambda x: as_expected_reward(world, x), self.reward)
+            if any(x.ndim > 2 for x in jax.tree.leaves(tables)):
                 raise InputError("what_if takes one reward [S, A], not a batch; pick one.")
             return world, self.reward, agent
         if self.model is None and (world._states, world._actions) != (

@@ -74,7 +74,8 @@ def on_statuses(rows: Sequence[str], status: np.ndarray, agents: Sequence[Agent]
         if stems & risks:
             advice.append(
                 "The attitude to risk is not identified: it shows only where an action has several "
-                "outcomes of different value, and loss aversion only where those differ in sign."
+                "outcomes of different value, and loss aversion only where those differ in sign. "
+                "If the payment itself is uncertain, give features by transition."
             )
         if any(stems & (agent.params.keys() - {"beta"} - risks) for agent in agents):
             advice.append(

@@ -18,12 +18,12 @@ from irlnx.planning.select import faces_risk, remembers
 _PATIENT_IN_THE_END = (discounts.Hyperbolic, discounts.GeneralizedHyperbolic, discounts.Rachlin)
 
 
-def judge(agent: Agent, preferences: Any) -> Any:
-    """The discount, or aggregator, by which welfare is judged."""
+def judge(agent: Agent, preferences: Any) -> Agent:
+    """The agent by whose discount, or aggregator, and attitude to risk welfare is judged."""
     if isinstance(preferences, Discount):
-        return preferences
+        return Agent(preferences, risk=agent.risk)
     check_choice("preferences", preferences, ("first", "long_run"))
-    return agent.discount if preferences == "first" else _long_run(agent.discount)
+    return agent if preferences == "first" else Agent(_long_run(agent.discount), risk=agent.risk)
 
 
 def _long_run(discount: Any) -> Discount:
@@ -42,9 +42,9 @@ def _long_run(discount: Any) -> Discount:
     )
 
 
-def welfare(mdp: MDP, reward: Any, agent: Agent, discount: Any, surplus: bool) -> float:
-    """The value under `discount`, from the start, of what the agent really does."""
-    finite = bool(mdp.horizon or mdp.depth)
+def welfare(mdp: MDP, reward: Any, agent: Agent, by: Agent, surplus: bool) -> float:
+    """The value, from the start and as judged `by` some agent, of what this one really does."""
+    discount, finite = by.discount, bool(mdp.horizon or mdp.depth)
     if remembers(agent) or (agent.stance == "resolute" and not finite):
         raise InputError(
             "This resolute agent's policy depends on its past, or on time without end, so it is no "
@@ -55,7 +55,7 @@ def welfare(mdp: MDP, reward: Any, agent: Agent, discount: Any, surplus: bool) -
         if surplus:
             raise InputError("The logit surplus adds to a sum, not an aggregator. Drop surplus=.")
         return float(expected_score(mdp, reward, chances, discount).value)
-    value = mdp.initial @ np.asarray(evaluate(mdp, reward, chances, discount, risk=agent.risk))
+    value = mdp.initial @ np.asarray(evaluate(mdp, reward, chances, discount, risk=by.risk))
     if not surplus:
         return float(value)
     if faces_risk(mdp, agent):
@@ -120,7 +120,7 @@ def without(mdp: MDP, removed: Any) -> MDP:
 
 
 def commitment(
-    worlds: tuple[MDP, MDP], reward: Any, agent: Agent, discount: Any, surplus: bool
+    worlds: tuple[MDP, MDP], reward: Any, agent: Agent, by: Agent, surplus: bool
 ) -> np.ndarray:
     """What the second world is worth over the first: as the agent expects, and in truth."""
     if not isinstance(agent.discount, Discount):
@@ -135,7 +135,7 @@ def commitment(
         kept = worlds[1].available.ravel()[worlds[0]._pair] & (worlds[0]._probability > 0)
         rewards = [reward, worlds[1].transition_reward(reward.values[kept])]
     free, bound = (
-        np.array([expected_by_agent(*x, agent), welfare(*x, agent, discount, surplus)])
+        np.array([expected_by_agent(*x, agent), welfare(*x, agent, by, surplus)])
         for x in zip(worlds, rewards, strict=True)
     )
     return bound - free

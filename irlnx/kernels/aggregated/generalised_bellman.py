@@ -121,8 +121,13 @@ class GeneralisedBellman:
 
 
 def typical_size(reward: Reward) -> Float[Array, ""]:
-    """The geometric mean size of the rewards that are not zero: a scale that no outlier sets."""
-    size = jnp.abs(ravel_pytree(lax.stop_gradient(reward))[0])
+    """The geometric mean size of the rewards that are not zero: a scale that no outlier sets.
+
+    Channels may have other units than the score, so of theirs it is the least.
+    """
+    if isinstance(reward, dict):
+        return jnp.min(jnp.array(list(map(typical_size, reward.values()))))
+    size = jnp.abs(lax.stop_gradient(reward))
     logs = jnp.log(jnp.where(size > 0, size, 1))
     return jnp.exp(logs.sum() / jnp.maximum(jnp.count_nonzero(size), 1).astype(logs.dtype))
 
