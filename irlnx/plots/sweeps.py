@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -90,7 +91,8 @@ def sweep(
             for name, key, _ in series
         ]
         title = literal([in_words(by)])[0] if by else None
-        ax.legend(
-            handles + truths, literal(labels + ["truth"] * len(truths)), title=title, frameon=False
-        )
+        # Among dots with no lines, a legend's own would pass for data.
+        beside: Any = {} if numeric else {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+        labels = literal(labels + ["truth"] * len(truths))
+        ax.legend(handles + truths, labels, title=title, frameon=False, **beside)
     return ax
