@@ -161,3 +161,11 @@ def test_a_counterfactual_does_not_take_a_bound_as_known():
     assert gain.high > gain.low
     with pytest.warns(UserWarning, match="too narrow"):
         found.welfare(intervals="wald")
+
+
+def test_a_refit_moves_a_weight_that_is_far_from_its_scale(data):
+    found = irlnx.datasets.delay_choices(folder=data)
+    given, formula = arguments(found, kind=rewards.Power), {"k": "C(Condition)"}
+    split = irlnx.fit_population(*given, learn="k", covariates=formula, subjects=found.table)
+    pooled = irlnx.fit(*given, learn="k").log_likelihood
+    assert split.likelihood_ratios().log_likelihood.item() == pytest.approx(pooled, abs=1e-3)

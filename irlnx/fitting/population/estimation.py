@@ -136,7 +136,9 @@ def _climbed(
     objective: Marginal, starts: list[np.ndarray], settings: Settings, report: Report
 ) -> list[tuple[float, np.ndarray]]:
     """The log-likelihood and the parameters at which each start ends."""
-    space, total = objective.space, float(np.sum(objective.counts))
+    # Under a small exponent a weight is far larger than its feature's size suggests.
+    space = objective.space._with(scale=np.maximum(objective.space.scale, abs(starts[0])))
+    objective, total = objective._with(space=space), float(np.sum(objective.counts))
     ends = maximise(
         [objective] * len(starts), space.unconstrain(np.array(starts)), settings, report
     )
