@@ -75,26 +75,32 @@ def stances(sets: int) -> Iterator[dict[str, Any]]:
 
 
 def loss_aversion(sets: int) -> Iterator[dict[str, Any]]:
-    """The reward, k and loss aversion together, by Wald's intervals. A fit with none is a miss."""
-    truth = [*TASK.weights.values(), 1.0, 2.25]
-    for stance, episodes in itertools.product(("naive", "sophisticated"), (2000, 20_000)):
+    """The reward, k and loss aversion together, from 2,000 episodes. No interval counts as a miss.
+
+    Payments are `uncertain` if their features are drawn for each transition. If they are `sure`,
+    only later values can be gains and losses, and say little of loss aversion.
+    """
+    truth = np.array([*TASK.weights.values(), 1.0, 2.25])
+    drawn = np.random.default_rng(0).normal(size=(*TASK.mdp.available.shape, TASK.mdp.n_states, 3))
+    models = {"uncertain": irlnx.rewards.Linear(drawn).bind(TASK.mdp), "sure": MODEL}
+    cases = [("uncertain", stance, sets, ["wald"]) for stance in ("naive", "sophisticated")]
+    for payments, stance, count, methods in [
+        *cases,
+        ("sure", "naive", sets // 5, ["wald", "profile"]),
+    ]:
         agent = Agent(discounts.Hyperbolic(1.0), stance, risk=irlnx.risk.Prospect(1, 2.25))
-        data = [irlnx.simulate(i, TASK.mdp, TASK.reward, agent, episodes) for i in range(sets)]
+        reward = models[payments](TASK.weights)
+        data = [irlnx.simulate(i, TASK.mdp, reward, agent, 2000) for i in range(count)]
         guess = agent.replace(discount=GUESS, risk=irlnx.risk.Prospect())
-        fits = irlnx.fit_many(TASK.mdp, data, MODEL, guess, learn=["k", "loss_aversion"])
-        ends = fits.intervals("wald")
-        hits = (
-            (ends["low"] <= truth * sets)
-            & (truth * sets <= ends["high"])
-            & (ends["status"] == "ok")
-        )
-        median = {"median loss aversion": round(fits.table["loss_aversion"].median(), 3)}
-        yield {
-            "stance": stance,
-            "episodes": episodes,
-            **hits.groupby(level=1, sort=False).mean(),
-            **median,
-        }
+        fits = irlnx.fit_many(TASK.mdp, data, models[payments], guess, learn=["k", "loss_aversion"])
+        for method in methods:
+            ends, true = fits.intervals(method), np.tile(truth, count)
+            covered = ((ends["low"] <= true) & (true <= ends["high"])).groupby(level=1, sort=False)
+            case = {"payments": payments, "stance": stance, "method": method, "sets": count}
+            yield case | {
+                **covered.mean(),
+                "median": round(fits.table["loss_aversion"].median(), 3),
+            }
 
 
 def gyms() -> irlnx.envs.Task:

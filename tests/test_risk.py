@@ -263,15 +263,14 @@ def test_the_best_policy_is_worth_the_best_q(x64, time):
 
 def test_a_fit_recovers_k_loss_aversion_and_the_reward(tmp_path):
     task = irlnx.envs.random_acyclic(0)
+    model = rewards.Linear(np.random.default_rng(0).normal(size=(25, 3, 25, 3))).bind(task.mdp)
     truth = Agent(discounts.Hyperbolic(1.0), backup="soft", risk=risk.Prospect(loss_aversion=2.0))
-    demos = irlnx.simulate(0, task.mdp, task.reward, truth, 20_000)
+    demos = irlnx.simulate(0, task.mdp, model(task.weights), truth, 2000)
     guess = truth.replace(discount=discounts.Hyperbolic(0.3), risk=risk.Prospect())
-    found = irlnx.fit(
-        task.mdp, demos, rewards.Linear(task.features), guess, learn=["k", "loss_aversion"]
-    )
+    found = irlnx.fit(task.mdp, demos, model, guess, learn=["k", "loss_aversion"])
     true = [*task.weights.values(), 1, 2]
     assert (abs(found.table.estimate - true) < 3 * found.table.stderr).all()
-    assert found.stderr["loss_aversion"] < 1 and "prospect, curvature = 1" in found.summary()
+    assert found.stderr["loss_aversion"] < 0.2 and "prospect, curvature = 1" in found.summary()
     irlnx.save(tmp_path / "fit", found)
     assert irlnx.load(tmp_path / "fit").agent.params == found.agent.params
 
