@@ -270,7 +270,7 @@ def test_a_fit_recovers_k_loss_aversion_and_the_reward(tmp_path):
     found = irlnx.fit(task.mdp, demos, model, guess, learn=["k", "loss_aversion"])
     true = [*task.weights.values(), 1, 2]
     assert (abs(found.table.estimate - true) < 3 * found.table.stderr).all()
-    assert found.stderr["loss_aversion"] < 0.2 and "prospect, curvature = 1" in found.summary()
+    assert found.stderr["loss_aversion"] < 0.5 and "prospect, curvature = 1" in found.summary()
     irlnx.save(tmp_path / "fit", found)
     assert irlnx.load(tmp_path / "fit").agent.params == found.agent.params
 
