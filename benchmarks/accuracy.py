@@ -83,24 +83,17 @@ def loss_aversion(sets: int) -> Iterator[dict[str, Any]]:
     truth = np.array([*TASK.weights.values(), 1.0, 2.25])
     drawn = np.random.default_rng(0).normal(size=(*TASK.mdp.available.shape, TASK.mdp.n_states, 3))
     models = {"uncertain": irlnx.rewards.Linear(drawn).bind(TASK.mdp), "sure": MODEL}
-    cases = [("uncertain", stance, sets, ["wald"]) for stance in ("naive", "sophisticated")]
-    for payments, stance, count, methods in [
-        *cases,
-        ("sure", "naive", sets // 5, ["wald", "profile"]),
-    ]:
+    cases = [("uncertain", stance, sets) for stance in ("naive", "sophisticated")]
+    for payments, stance, count in [*cases, ("sure", "naive", sets // 5)]:
         agent = Agent(discounts.Hyperbolic(1.0), stance, risk=irlnx.risk.Prospect(1, 2.25))
         reward = models[payments](TASK.weights)
         data = [irlnx.simulate(i, TASK.mdp, reward, agent, 2000) for i in range(count)]
         guess = agent.replace(discount=GUESS, risk=irlnx.risk.Prospect())
         fits = irlnx.fit_many(TASK.mdp, data, models[payments], guess, learn=["k", "loss_aversion"])
-        for method in methods:
-            ends, true = fits.intervals(method), np.tile(truth, count)
-            covered = ((ends["low"] <= true) & (true <= ends["high"])).groupby(level=1, sort=False)
-            case = {"payments": payments, "stance": stance, "method": method, "sets": count}
-            yield case | {
-                **covered.mean(),
-                "median": round(fits.table["loss_aversion"].median(), 3),
-            }
+        ends, true = fits.intervals("wald"), np.tile(truth, count)
+        covered = ((ends["low"] <= true) & (true <= ends["high"])).groupby(level=1, sort=False)
+        case = {"payments": payments, "stance": stance, "sets": count}
+        yield case | {**covered.mean(), "median": round(fits.table["loss_aversion"].median(), 3)}
 
 
 def gyms() -> irlnx.envs.Task:
