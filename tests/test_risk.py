@@ -62,7 +62,7 @@ RISKS = {
 
 
 class Risky(Oracle):
-    """MODEL's recursions in current value, with a reward for each transition."""
+    """The recursions in current value, with a reward for each transition."""
 
     def __init__(self, mdp, reward, d, rho, backup="max", beta=1.0):
         super().__init__(mdp, reward, d, backup, beta)
