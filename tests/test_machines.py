@@ -193,3 +193,9 @@ def test_a_count_is_no_label():
     mean = aggregators.Aggregator((0, 0), lambda r, x: (x[0] + 1, x[1] + r), lambda x: x[1] / x[0])
     own = jax.jit(lambda r: irlnx.q_values(mdp, r, Agent(mean)))(reward)
     assert_allclose(own, irlnx.q_values(mdp, reward, Agent(aggregators.Mean())), atol=1e-6)
+
+
+def test_an_update_that_needs_floats_may_start_from_a_whole_number():
+    mdp, reward = world("acyclic")
+    strict, loose = (aggregators.Aggregator(0, x) for x in (jax.lax.max, jnp.maximum))
+    assert_allclose(*(irlnx.q_values(mdp, reward, Agent(x)) for x in (strict, loose)))

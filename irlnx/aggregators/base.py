@@ -213,7 +213,10 @@ class Aggregator(Parametric):
         with jax.ensure_compile_time_eval():
             own = cast(self, float)
             found = (own._over_batch(functools.partial(steps, i=i)) for i in range(len(leaves)))
-            return any(np.any(np.asarray(x) != 1) for x in found)
+            try:
+                return any(np.any(np.asarray(x) != 1) for x in found)
+            except TypeError:  # An update that takes only floats, as `lax.max` does, is of numbers.
+                return False
 
     def _check(self) -> "Aggregator":
         return self if self._rule is not None else super()._check()
