@@ -33,9 +33,9 @@ class Identified:
         self.reward = one_reward(mdp, reward, [agent])
         self.observation = Observation(mdp, agent, steps)
         # Shaping keeps the policy in every state, which is too much if some are never seen.
-        everywhere = np.array_equal(self.observation.seen, mdp.available)
+        self.everywhere = np.array_equal(self.observation.seen, mdp.available)
         ends = mdp.depth is not None and self.observation.seen.ndim == 2
-        self.shapeable = everywhere and ends and why_not_shapeable(mdp, agent) is None
+        self.shapeable = self.everywhere and ends and why_not_shapeable(mdp, agent) is None
 
     @functools.cached_property
     def local(self) -> bool:
@@ -70,9 +70,8 @@ class Identified:
 
     @property
     def _projection(self) -> Any:
-        everywhere = np.array_equal(self.observation.seen, self.mdp.available)
         exponential = type(self.agent.discount) is Exponential and self.mdp.delays is None
-        if everywhere and exponential and not self.local:
+        if self.everywhere and exponential and not self.local:
             return projection.along_classical_shaping
         return projection.along_shaping if self.shapeable else projection.along_null_space
 
@@ -119,7 +118,7 @@ class IdentifiedSet:
         """The number of directions that behaviour cannot reveal: the length of `null_space`."""
         rewards, mdp = self._set, self._set.mdp
         with in_float64():
-            if not rewards.observation.shows_all_but_a_potential(rewards.reward):
+            if not rewards.observation.q_determines_reward(rewards.reward):
                 return len(rewards.basis)
         seen = rewards.observation.seen
         return int(mdp.available.sum() - seen.sum() + seen.any(-1).sum())

@@ -79,7 +79,7 @@ class Observation:
             return bool(np.isin(solve(self.mdp, reward, agent).greedy[self.seen], (0, 1)).all())
         return agent.stance == "sophisticated" or (agent.stance == "resolute" and not cyclic)
 
-    def shows_all_but_a_potential(self, reward: Any) -> bool:
+    def q_determines_reward(self, reward: Any) -> bool:
         """Whether Q, where it is seen, is one to one with the reward there.
 
         Each state must be seen at one time at most. Its Q is then its reward plus what follows.
@@ -91,9 +91,8 @@ class Observation:
             # On a cycle, a discount with flat stretches or gaps can cancel a periodic reward.
             falls = not discount.may_revive and discount.reach is None
             if mdp.depth is None and self.agent.stance == "sophisticated":
-                return falls and self.is_affine(
-                    reward
-                )  # A mixed equilibrium hides its mixture too.
+                # A mixed equilibrium hides its mixture too.
+                return falls and self.is_affine(reward)
             return mdp.delays is None and (mdp.depth is not None or falls)
         weights = np.asarray(discount(np.arange(len(self.seen))))
         return mdp.depth is not None and self.seen.sum(0).max() == 1 and bool(weights.min() > 0)

@@ -24,20 +24,19 @@ def _is_below(outcomes: Table, j: int, i: int) -> Array:
     return outcomes[j] <= outcomes[i] if j < i else outcomes[j] < outcomes[i]
 
 
+def _chance_on_side(chances: Table, outcomes: Table, i: int, below: bool) -> Array:
+    """The chance of the outcomes that rank below the i-th, or else of those above it."""
+    counted = (j != i and _is_below(outcomes, j, i) == below for j in range(len(outcomes)))
+    return total(tuple(jnp.where(x, p, 0) for x, p in zip(counted, chances, strict=True)))
+
+
 def _either_side(chances: Table, outcomes: Table) -> tuple[Table, Table]:
     """For each outcome, the chance of those that rank below it, and of those above."""
     if isinstance(outcomes, tuple):
-        return tuple(  # type: ignore[return-value]
-            tuple(
-                total(
-                    tuple(
-                        jnp.where(j != i and _is_below(outcomes, j, i) == side, p, 0)
-                        for j, p in enumerate(chances)
-                    )
-                )
-                for i in range(len(outcomes))
-            )
-            for side in (True, False)
+        places = range(len(outcomes))
+        return (
+            tuple(_chance_on_side(chances, outcomes, i, below=True) for i in places),
+            tuple(_chance_on_side(chances, outcomes, i, below=False) for i in places),
         )
     order = jnp.argsort(lax.stop_gradient(outcomes), 0)
     ordered = jnp.take_along_axis(jnp.broadcast_to(chances, outcomes.shape), order, 0)

@@ -82,9 +82,8 @@ class Product:
             seen.time != np.where(first, 0, np.roll(seen.time, 1) + 1),
             "the step before is missing. Drop the episode's rows from there on.",
         )
-        starts = self._start
         refuse(
-            first & (starts[seen.state] < 0),
+            first & (self._start[seen.state] < 0),
             "it starts where the world does not. Pass anywhere=True to product.",
         )
         numbers = world._matrix_of((np.arange(len(world._pair)) + 1.0) * (world._probability > 0))
@@ -97,7 +96,7 @@ class Product:
             np.zeros(numbers.nnz + 1, int),
         )
         rank[self._edge + 1] = np.arange(len(source)) - begins[source]
-        steps = np.where(first, ~starts[seen.state], rank[edge.astype(int)]).tolist()
+        steps = np.where(first, ~self._start[seen.state], rank[edge.astype(int)]).tolist()
         targets, offsets, here = self.mdp._target.tolist(), begins.tolist(), 0
         states = [here := ~step if step < 0 else targets[offsets[here] + step] for step in steps]
         lifted = seen._with(state=np.array(states, np.int32))

@@ -161,7 +161,11 @@ def _explained(where: str) -> Iterator[None]:
     except InputError:
         raise
     except (
-        *(errors.FormulaicError, errors.DataMismatchWarning, SyntaxError, TypeError, ValueError),
+        errors.FormulaicError,
+        errors.DataMismatchWarning,
+        SyntaxError,
+        TypeError,
+        ValueError,
     ) as error:
         raise InputError(
             f"{where} cannot be used: {str(error).splitlines()[0].rstrip('.')}. A name with spaces "

@@ -119,8 +119,8 @@ class UnderChanges:
         """What a commitment is worth at the start: a world in which some actions are removed.
 
         The row `willingness to pay` is the most that the first self would pay at once, given what
-        it expects of its later selves, so a naive agent sees no danger. `welfare gain` is what
-        it gains in truth. Each has an `estimate`, `low` and `high`.
+        it expects of its later selves, so a naive agent does not pay to avoid temptation.
+        `welfare gain` is what it gains in truth. Each has an `estimate`, `low` and `high`.
 
         Args:
             removed: A list of actions, or of (state, action) pairs; or a bool [S, A].

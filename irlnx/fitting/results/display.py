@@ -25,11 +25,11 @@ def described(agent: Agent, mdp: MDP) -> str:
     stance = agent.stance if agent.belief is None else "partially naive"
     belief = "" if agent.belief is None else f"; expecting {in_words(agent._believed)}"
     lapse = "" if agent.lapse is None else f"; lapse {agent.lapse:.4g}"
-    belief += "" if agent.risk is None else f"; {in_words(agent.risk)}"
+    risk = "" if agent.risk is None else f"; {in_words(agent.risk)}"
     noise = f"inverse temperature {agent.beta:.4g}{lapse}"
     if mdp.delays is not None:
-        return f"{in_words(agent.discount)}{belief}; {noise}"
-    return f"{stance}; {in_words(agent.discount)}{belief}; {noise}; {agent.backup} backup"
+        return f"{in_words(agent.discount)}{belief}{risk}; {noise}"
+    return f"{stance}; {in_words(agent.discount)}{belief}{risk}; {noise}; {agent.backup} backup"
 
 
 def in_words(discount: Any) -> str:

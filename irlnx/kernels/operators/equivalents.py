@@ -67,7 +67,9 @@ class Stakes(NamedTuple):
 
 
 class CertaintyEquivalent(Expectation):
-    """`expect(v)` is rho[R + v(S')] - E[R]. So the expected reward plus that is Q, as ever.
+    """A certainty equivalent rho, laid out so that the recursions can use it as an expectation.
+
+    They compute Q as E[R] + `expect(v)`, so `expect(v)` is rho[R + v(S')] - E[R].
 
     Attributes:
         groups: All pairs, with those of about as many transitions together.

@@ -87,7 +87,7 @@ class Problem:
             return Stakes(risk, self.reward, None)
         return Stakes(risk, self.reward, self.batch.last(paid.values.astype(self.dtype), 1))
 
-    def paying(self, reward: Float[Array, "A S *B"]) -> "Problem":
+    def with_reward(self, reward: Float[Array, "A S *B"]) -> "Problem":
         """The same problem with another reward. Any risk must be translation invariant."""
         other = copy.copy(self)
         other.reward = self.world.mask(self.world.table(reward))
@@ -236,7 +236,7 @@ class DiscountSolver(Solver):
         real, wanted = self.world.allowed & ~self.world.terminal, finite(stack(q))
 
         def image(reward: Array) -> Array:
-            found = finite(stack(self._q_given(problem.paying(reward), q)))
+            found = finite(stack(self._q_given(problem.with_reward(reward), q)))
             return jnp.where(real, reward + wanted - found, 0)
 
         value = problem.backup.value(ActionValues(q))
@@ -245,7 +245,7 @@ class DiscountSolver(Solver):
         )
         reward = fixed_point(image, jnp.where(real, wanted - stack(later), 0), abs(wanted).max())
         found, status = self._solve(
-            problem.paying(reward), lambda now: stack(now.q.table) + now.level
+            problem.with_reward(reward), lambda now: stack(now.q.table) + now.level
         )
         error = relative(finite(found) - wanted, abs(wanted) + abs(reward))
         same = error <= math.sqrt(jnp.finfo(problem.dtype).eps)
