@@ -79,7 +79,7 @@ def sweep(
             line = "x--" if numeric else "x"
             truths = ax.plot(at, middle, line, color="0.2", linewidth=1, zorder=3)
     if not numeric:
-        ax.set_xticks(range(len(places)), literal(places))
+        ax.set_xticks(range(len(places)), literal(places), rotation=20, ha="right")
         ax.set_xlim(-0.5, len(places) - 0.5)
     elif x == "episodes":
         ax.set_xscale("log")
