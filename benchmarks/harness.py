@@ -117,10 +117,11 @@ def report_peak() -> None:
     Path(sys.argv[-1]).write_text(str(device_peak()))
 
 
-def peer(name: str, **inputs: Any) -> dict[str, Any]:
+def peer(name: str, script: str | None = None, **inputs: Any) -> dict[str, Any]:
     """What `peers/NAME_peer.py` gives for these arrays, with its wall time as `"process"`.
 
-    If the peer is not installed that is noted, and the answer is empty.
+    A `script` stands for NAME there. If the peer is not installed that is noted, and the answer is
+    empty.
     """
     python = PEERS / name / "bin" / "python"
     if not python.exists():
@@ -129,7 +130,7 @@ def peer(name: str, **inputs: Any) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         question, answer = Path(scratch, "question.npz"), Path(scratch, "answer.npz")
         np.savez(question, **inputs)
-        seconds = process(python, HERE / "peers" / f"{name}_peer.py", question, answer)
+        seconds = process(python, HERE / "peers" / f"{script or name}_peer.py", question, answer)
         with np.load(answer) as arrays:
             return {key: x[()] for key, x in arrays.items()} | {"process": seconds}
 

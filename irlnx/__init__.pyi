@@ -20,6 +20,7 @@ from .fitting import FitResult as FitResult
 from .fitting import PopulationResult as PopulationResult
 from .fitting import Posterior as Posterior
 from .fitting import ResultsTable as ResultsTable
+from .fitting import SampledResult as SampledResult
 from .fitting import compare as compare
 from .fitting import fit as fit
 from .fitting import fit_many as fit_many
@@ -34,6 +35,7 @@ from .model import MDP as MDP
 from .model import Agent as Agent
 from .model import Demonstrations as Demonstrations
 from .model import EstimatedWorld as EstimatedWorld
+from .model import SampledWorld as SampledWorld
 from .model import TransitionReward as TransitionReward
 from .model import estimate_world as estimate_world
 from .planning import Rollout as Rollout

@@ -57,6 +57,11 @@ def run(
     return program(function, structure, leaves, work, repeated, **static)(*leaves)
 
 
+def widest_dtype() -> np.dtype:
+    """The widest float that the device computes in."""
+    return np.dtype(np.float32 if jax.default_backend() == "tpu" else np.float64)
+
+
 def compiled(function: Callable[..., T]) -> Callable[..., T]:
     """A decorator for a few array operations, which JAX would otherwise compile one by one."""
 

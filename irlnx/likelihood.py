@@ -47,7 +47,7 @@ def log_likelihood(mdp: MDP, reward: Any, agent: Agent, demos: Demonstrations) -
     return run(total_log_probability, mdp, solver, counts, reward, agent)
 
 
-def check_data(mdp: MDP, demos: Demonstrations) -> None:
+def check_data(mdp: Any, demos: Demonstrations) -> None:
     """Refuse data that are not demonstrations in this world."""
     if not isinstance(demos, Demonstrations):
         raise InputError(

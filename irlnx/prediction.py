@@ -44,14 +44,20 @@ def by_state(mdp: MDP, reward: Any, agent: Agent, steps: int | None) -> pd.DataF
 def by_decision(mdp: MDP, reward: Any, agent: Agent, demos: Demonstrations) -> pd.DataFrame:
     """The decisions, with the probability and Q of the action taken and of every action."""
     check_data(mdp, demos)
-    frame, taken = demos.to_frame(), demos._episodes()[0].action
     solver, reward = prepare(mdp, reward, agent, demos=demos)
     tables = run(_tables, mdp, solver, None, reward, agent)
     *time, _, column = solver.indices(demos)
-    found = {name: np.asarray(table)[*time, column] for name, table in tables.items()}
+    return with_decisions(demos, {k: np.asarray(x)[*time, column] for k, x in tables.items()})
+
+
+def with_decisions(demos: Demonstrations, found: dict[str, np.ndarray]) -> pd.DataFrame:
+    """The decisions, with each array [decisions, A] at the action taken and at every action."""
+    frame, taken = demos.to_frame(), demos._episodes()[0].action
     chosen = {name: x[np.arange(len(taken)), taken] for name, x in found.items()}
     every = {
-        f"{name}[{a}]": x[:, i] for name, x in found.items() for i, a in enumerate(mdp.actions)
+        f"{name}[{a}]": x[:, i]
+        for name, x in found.items()
+        for i, a in enumerate(demos._actions.index)
     }
     return pd.concat([frame, pd.DataFrame(chosen | every)], axis=1)
 

@@ -191,7 +191,7 @@ def _welfare(result: FitResult, config: schema.Config, changes: Any, method: Any
 
 def _uncertainty(result: FitResult, section: schema.Fit) -> tuple[Any, Any]:
     method = None if section.intervals == "auto" else section.intervals
-    if method is None and len(result.table) > _MOST_REFITTED:
+    if method is None and (len(result.table) > _MOST_REFITTED or result._spec.settings.stops_early):
         method = "wald"
     if method == "none" or not result.converged:
         return None, None

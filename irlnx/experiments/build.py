@@ -12,8 +12,10 @@ from irlnx.datasets.payments import read_choices
 from irlnx.errors import InputError, check_choice
 from irlnx.experiments import schema
 from irlnx.experiments.formulas import parse_aggregator
-from irlnx.model import MDP, Agent, Demonstrations, TransitionReward, estimate_world
+from irlnx.model import MDP, Agent, Demonstrations, SampledWorld, TransitionReward, estimate_world
+from irlnx.model.sampled.bases import standard_scales
 from irlnx.planning import simulate
+from irlnx.rewards.features import Coordinates, Standardised
 
 _WORLDS = {
     name: getattr(module, name)
@@ -32,6 +34,8 @@ _DISCOUNTS = {
     "vector": discounts.Vector,
 }
 _RISKS = {"entropic": risk.Entropic, "cvar": risk.CVaR, "prospect": risk.Prospect}
+_LINEAR = {"linear": rewards.Linear, "power": rewards.Power}
+_HIDDEN = [32]
 _OPTIMIZERS = ("adam", "adamw", "adagrad", "rmsprop", "sgd")
 
 
@@ -74,8 +78,9 @@ def call(key: str, function: Callable[..., Any], arguments: Mapping[str, Any], *
 def build_world(key: str, section: schema.World) -> MDP | envs.Task | datasets.Dataset:
     """The world, with whatever a built-in one brings along."""
     arguments = dict(section.model_extra or {})
-    if section.estimate:
-        raise InputError(f"{key}.estimate is for a fit, with [data] to estimate the world from.")
+    if section.estimate or section.observations is not None:
+        given = "estimate" if section.estimate else "observations"
+        raise InputError(f"{key}.{given} is for a fit, with [data] to estimate the world from.")
     if section.choices is not None:
         return call(key, read_choices, arguments, section.choices)
     if section.name is None:
@@ -138,6 +143,8 @@ def build_study(config: schema.Config) -> Study:
         arguments = columns | (config.world.model_extra or {})
         estimated = call("world", estimate_world, arguments, config.data.decisions)
         world = estimated.mdp
+    elif config.world.observations is not None and config.data is not None:
+        world, estimated = _sampled_world(config, config.data), None
     else:
         world, estimated = build_world("world", config.world), None
     rivals = {} if config.compare is None else config.compare.rivals
@@ -156,6 +163,8 @@ def build_study(config: schema.Config) -> Study:
         demos = simulate(config.seed, mdp, truth.reward, truth.agent, **sizes)
     elif estimated is not None:
         return Study(mdp, estimated.demos, model, agent, None, estimated.unseen, world)
+    elif isinstance(world, SampledWorld):
+        demos = world.demos
     elif config.data is not None:
         columns = config.data.model_dump(exclude={"decisions"})
         demos = Demonstrations.from_table(config.data.decisions, mdp, **columns)
@@ -166,10 +175,27 @@ def build_study(config: schema.Config) -> Study:
     return Study(mdp, demos, model, agent, truth, None, world)
 
 
+def _sampled_world(config: schema.Config, data: schema.Data) -> SampledWorld:
+    for key in ("what_if", "welfare", "populations"):
+        if getattr(config, key) not in (None, {}):
+            raise InputError(f"[{key}] needs a tabular world. Drop it, or world.observations.")
+    columns = data.model_dump(exclude={"decisions"}, exclude_unset=True)
+    for key in columns.keys() & {"state", "skip_missing", "allow_impossible"}:
+        raise InputError(f"With world.observations, data.{key} means nothing. Drop it.")
+    arguments = columns | (config.world.model_extra or {})
+    return call(
+        "world", SampledWorld.from_table, arguments, data.decisions, config.world.observations
+    )
+
+
 def build_model(
     section: schema.Reward, world: Any, agents: Iterable[Agent] = ()
-) -> tuple[MDP, rewards.RewardModel]:
+) -> tuple[Any, rewards.RewardModel]:
     """The world's MDP, and the reward model for these agents to fit in it."""
+    if section.hidden is not None and section.model != "network":
+        raise InputError("reward.hidden is for reward.model = 'network'. Set that, or drop it.")
+    if isinstance(world, SampledWorld):
+        return world, _of_observations(section, world)
     mdp = world if isinstance(world, MDP) else world.mdp
     if section.model == "tabular":
         return mdp, rewards.Tabular(section.per)
@@ -177,9 +203,38 @@ def build_model(
     names = section.names or every.names
     for name in names:
         check_choice("feature in reward.names", name, every.names)
-    kind = rewards.Power if section.model == "power" else rewards.Linear
-    chosen = kind(every.features[..., [every.names.index(n) for n in names]], names)
-    return mdp, chosen._with(_mdp=every._mdp)
+    features = every.features[..., [every.names.index(n) for n in names]]
+    if section.model == "network":
+        scales = standard_scales(features.reshape(-1, len(names)))
+        features = (features - features.mean(tuple(range(features.ndim - 1)))) * scales
+        return mdp, _network(section, features, len(names), 1)._with(_mdp=every._mdp)
+    return mdp, _LINEAR[section.model](features, names)._with(_mdp=every._mdp)
+
+
+def _network(section: schema.Reward, features: Any, inputs: int, outputs: int) -> rewards.Network:
+    hidden = _HIDDEN if section.hidden is None else section.hidden
+    return rewards.Network._perceptron([inputs, *hidden, outputs], features)
+
+
+def _of_observations(section: schema.Reward, world: SampledWorld) -> rewards.RewardModel:
+    """A model of some of the coordinates: for each action, or the same for all."""
+    if section.features is not None or section.model == "tabular" or section.per == "next_state":
+        raise InputError(
+            "With world.observations the reward is 'linear', 'power' or a 'network' in those "
+            "columns, per 'state_action' or 'state'. List the columns that it has in reward.names."
+        )
+    names, by_action = section.names or list(world.coordinates), section.per == "state_action"
+    for name in names:
+        check_choice("column in reward.names", name, world.coordinates)
+    columns = tuple(map(world.coordinates.index, names))
+    if section.model == "network":
+        inputs = Standardised.over(world, columns)
+        return _network(section, inputs, len(names), world.n_actions if by_action else 1)
+    if by_action:
+        names = [f"{x}[{a}]" for a in world.actions for x in ("constant", *names)][1:]
+    return _LINEAR[section.model](
+        Coordinates(columns, world.n_actions if by_action else None), names
+    )
 
 
 def true_reward(

@@ -64,6 +64,10 @@ class Experiment:
                     f"The agent {name!r} acts on its past rewards, and a sweep draws only counts. "
                     "Use irlnx.simulate and irlnx.fit for it."
                 )
+        if config.reward.model == "network":
+            raise InputError(
+                "A sweep has a column for each weight, so it takes no network. Use [cases]."
+            )
         self.mdps, self.models, self.weights, self.rewards, self.worlds = {}, {}, {}, {}, {}
         for name, section in _worlds(config).items():
             world = self.worlds[name] = build.build_world(f"worlds.{name}", section)

@@ -17,6 +17,7 @@ _PATHS = {
     "transitions",
     "folder",
     "decisions",
+    "extra",
     "features",
     "prices",
     "choices",

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -15,7 +16,8 @@ from irlnx.experiments import pages
 from irlnx.experiments.analysis import Analysis
 from irlnx.experiments.build import Study, Truth
 from irlnx.experiments.schema import Config
-from irlnx.fitting import PopulationResult, side_by_side
+from irlnx.fitting import PopulationResult, SampledResult, side_by_side
+from irlnx.fitting.results.display import reported
 from irlnx.io.files import write_csv, write_text
 from irlnx.io.saving import save
 from irlnx.planning import policy
@@ -38,8 +40,14 @@ def write_tables(place: Path, found: Analysis, truth: Truth | None) -> None:
         estimates = estimates.assign(truth=[truth.params.get(name) for name in estimates.index])
         rewards["truth"] = truth.reward
         tables["decisions"] = result.demos.to_frame()
-    tables["estimates"], tables["reward"] = estimates.reset_index(), by_pair(result.mdp, **rewards)
-    tables["policy"] = result.what_if()
+    tables["estimates"] = estimates.reset_index()
+    if isinstance(result, SampledResult):
+        tables["reward"], tables["diagnostics"] = (
+            _by_observation(result),
+            result.diagnostics.reset_index(),
+        )
+    else:
+        tables["reward"], tables["policy"] = by_pair(result.mdp, **rewards), result.what_if()
     if result.n_decisions <= _MOST_PREDICTED:
         tables["predictions"] = result.predict()
     if found.band is not None:
@@ -68,6 +76,14 @@ def write_tables(place: Path, found: Analysis, truth: Truth | None) -> None:
     for name, table in tables.items():
         write_csv(place / f"{name}.csv", table)
     save(place / "fit.irlnx", result)
+
+
+def _by_observation(result: Any) -> pd.DataFrame:
+    """Each state's observation, and the reward of each action there."""
+    world, observations = result.mdp, result.mdp.observations[:_MOST_PREDICTED]
+    names = [*world.coordinates, *(f"reward[{action}]" for action in world.actions)]
+    table = pd.DataFrame(np.hstack([observations, result.reward(observations)]), columns=names)
+    return table.reset_index(names="row" if "state" in names else "state")
 
 
 def _with_intervals(fit: PopulationResult) -> pd.DataFrame:
@@ -114,10 +130,12 @@ def _write_plots(place: Path, found: Analysis, truth: Truth | None) -> dict[str,
         pictures["discount"] = partial(plots.discount, result, true, band=band)
     if not remembers(result.agent):
         pictures["choices"] = partial(plots.choices, result)
-    if is_grid(result.mdp):
+    if reported(result).empty:
+        del pictures["estimates"]
+    if not isinstance(result, SampledResult) and is_grid(result.mdp):
         chances = policy(result.mdp, result.reward, result.agent, steps=1)
         pictures["map"] = partial(plots.policy_map, result.mdp, chances, result.reward)
-    headings, tables = {"Everyone pooled": list(pictures)}, {"estimates": result.table}
+    headings, tables = {"Everyone pooled": list(pictures)}, {"estimates": reported(result)}
     for number, (name, fit) in enumerate(found.populations.items(), 1):
         own: dict[str, Callable[..., Any]] = {"estimates": partial(plots.weights, fit)}
         if all(isinstance(agent.discount, Discount) for agent in fit.agents.values()):

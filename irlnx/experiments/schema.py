@@ -22,7 +22,8 @@ class Call(Section):
 class World(Section):
     """A built-in world by `name`, a table of `transitions` or `choices`, or one to `estimate`.
 
-    The other keys are arguments.
+    One that is known only by samples names the columns of its `observations`. The other keys are
+    arguments.
     """
 
     model_config = ConfigDict(extra="allow")
@@ -30,17 +31,21 @@ class World(Section):
     transitions: Path | None = None
     choices: Path | None = None
     estimate: bool | None = None
+    observations: list[str] | None = None
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        if (
-            sum(
-                x is not None
-                for x in (self.name, self.transitions, self.choices, self.estimate or None)
+        sources = (
+            self.name,
+            self.transitions,
+            self.choices,
+            self.estimate or None,
+            self.observations,
+        )
+        if sum(x is not None for x in sources) != 1:
+            raise ValueError(
+                "give either name or transitions or choices or observations, or estimate = true"
             )
-            != 1
-        ):
-            raise ValueError("give either name or transitions or choices, or estimate = true")
         return self
 
 
@@ -85,10 +90,11 @@ class Simulate(Section):
 
 
 class Reward(Section):
-    model: Literal["linear", "power", "tabular"] = "linear"
+    model: Literal["linear", "power", "tabular", "network"] = "linear"
     features: Path | None = None
     names: list[str] | None = None
     per: Literal["state_action", "state", "next_state"] = "state_action"
+    hidden: list[PositiveInt] | None = None
 
 
 class Optimizer(Call):
@@ -105,6 +111,10 @@ class Fit(Section):
     tolerance: float | None = None
     search: bool | None = None
     restarts: int = 0
+    penalty: float | None = None
+    batch_size: int | None = None
+    held_out: float | None = None
+    dynamics: Literal["known", "estimated"] | None = None
     intervals: Literal["auto", "wald", "profile", "bootstrap", "none"] = "auto"
     draws: int = Field(default=200, le=10**6)
     per_subject: bool = False

@@ -6,6 +6,7 @@ from irlnx.fitting.population.verb import fit_population
 from irlnx.fitting.results.batch import FitBatch
 from irlnx.fitting.results.fit import FitResult
 from irlnx.fitting.results.population import PopulationResult
+from irlnx.fitting.results.sampled import SampledResult
 from irlnx.fitting.results.tabulated import ResultsTable, side_by_side
 from irlnx.fitting.verbs import fit, fit_many, fit_shared
 
@@ -16,6 +17,7 @@ __all__ = [
     "PopulationResult",
     "Posterior",
     "ResultsTable",
+    "SampledResult",
     "compare",
     "fit",
     "fit_many",

@@ -1,4 +1,4 @@
-"""The objective for agents' choices in tabular worlds."""
+"""The objective for agents' choices ."""
 
 import math
 from typing import Any, Self
@@ -19,7 +19,8 @@ from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.planning.arguments import Reward, expected_reward
 from irlnx.planning.running import members_that_fit, sized
 from irlnx.planning.solvers.base import QAtTime, Solver
-from irlnx.pytree import AnyArray, Node, static
+from irlnx.planning.solvers.sampled import AtObservations
+from irlnx.pytree import AnyArray, Node, each_channel, static
 from irlnx.rewards import Linear, RewardModel, Tabular
 
 _FILLS_A_CORE = 2048
@@ -41,7 +42,9 @@ class _ByName(Node):
             return jax.vmap(self)(params)
         with jax.default_matmul_precision("highest"):
             reward = self.model(self.layout.unpack(params))
-        return reward if self.states is None else jnp.asarray(expected_reward(reward))[self.states]
+        if self.states is None:
+            return reward
+        return each_channel(lambda x: jnp.asarray(expected_reward(x))[self.states], reward)
 
     def in_states(self, states: Integer[AnyArray, " K"]) -> Self:
         model = self.model._in_states(states)
@@ -101,8 +104,9 @@ class ChoiceModel(Node):
         entries = layout.unpack(np.arange(layout.size))
         reward: _ByName | _Weighted
         if type(model) is Linear and model._mdp is None:
-            solver = solver.padded()
-            added = (0, solver.world.n_states - mdp.n_states)
+            padded = solver.padded()
+            added = (0, padded.world.n_states - solver.world.n_states)
+            solver = padded
             features = (
                 np.pad(model.features, (added, (0, 0), (0, 0))) if any(added) else model.features
             )
@@ -207,6 +211,17 @@ class ChoiceLikelihood(Objective):
         total = jax.tree.map(lambda *x: sum(x[1:], x[0]), *(x._replace(scores=None) for x in parts))
         return total._replace(scores=jnp.concatenate([part.scores for part in parts], 1))
 
+    def minibatch(self, outcomes: Integer[Array, " n"], weight: Array) -> Self:
+        model, count = self.models[0], len(outcomes)
+        action, column = jnp.divmod(outcomes, model.shape[-1])
+        if len(self.models) > 1 or (narrowed := model.solver.minibatch(column)) is None:
+            return super().minibatch(outcomes, weight)
+        solver, states = narrowed
+        shape, reward = (model.shape[0], count), model.reward.in_states(states)
+        counts = weight * jax.nn.one_hot(action, shape[0], dtype=self.counts.dtype, axis=0)
+        model = model._with(solver=solver, reward=reward, shape=shape)
+        return self._with(counts=counts.ravel(), held_out=None, models=(model,))
+
     @property
     def two_sided(self) -> bool:
         return any(getattr(model.agent.risk, "_sharp", False) for model in self.models)
@@ -214,6 +229,12 @@ class ChoiceLikelihood(Objective):
     @property
     def smooth(self) -> bool:
         return all(model.solver.smooth(model.agent) for model in self.models)
+
+    @property
+    def has_kinks(self) -> bool:
+        # A regression is cut to the range of the values, and a network may have ReLUs.
+        sampled = any(isinstance(model.solver, AtObservations) for model in self.models)
+        return not self.smooth or sampled or bool(self.space.nuisance)
 
     def smoothed(self, temperature: Float[Array, ""]) -> Self:
         return self._with_solvers(lambda solver: solver.smoothed(temperature))

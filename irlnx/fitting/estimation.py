@@ -10,13 +10,17 @@ from scipy import sparse
 
 from irlnx import compiling
 from irlnx.fitting.inference.curvature import Curvature
-from irlnx.fitting.inference.diagnosis import Diagnosis, Estimate
+from irlnx.fitting.inference.diagnosis import NOT_IDENTIFIED, Diagnosis, Estimate
+from irlnx.fitting.inference.nuisance import efficient
 from irlnx.fitting.objective import Objective
 from irlnx.fitting.optimise import placement
 from irlnx.fitting.optimise.multistart import Optima, minimise
 from irlnx.fitting.options import Settings
 from irlnx.progress import Report
 from irlnx.pytree import cast, member
+
+FirstStage = Callable[[Any, np.ndarray, np.ndarray], np.ndarray]
+"""From an objective, its parameters and K rows of their influence, to a covariance [K, K]."""
 
 _HELD = 2**25
 """Counts that are held at once. More members than that are fitted in groups."""
@@ -38,6 +42,7 @@ def estimate(
     report: Report,
     clusters: Sequence[sparse.csr_array] | None = None,
     start: np.ndarray | None = None,
+    first_stage: FirstStage | None = None,
 ) -> list[Estimate]:
     """The maximum-likelihood estimate under each objective, with its errors and diagnosis.
 
@@ -47,6 +52,7 @@ def estimate(
         report: Takes reports of progress.
         clusters: For each objective, its counts split into a row for each cluster.
         start: The parameters to start from, in place of the space's own.
+        first_stage: What estimated dynamics add to the errors, if they are to allow for that.
     """
     space = objectives[0].space
     starts = np.tile(
@@ -55,7 +61,7 @@ def estimate(
     affordable = space.size <= min(_MAX_PARAMETERS, _MAX_JACOBIAN / objectives[0].counts.size)
     by_cluster = list(clusters or [None] * len(objectives))
     with settings.precision(), ThreadPoolExecutor(1) as thread:
-        wanted = settings.covariance is not None and affordable
+        wanted = settings.covariance is not None and affordable and not space.nuisance
         curvatures = _compile_curvatures(objectives, settings, thread) if wanted else None
 
         def diagnoses(at: Sequence[int], optima: Sequence[Optima]) -> list[Diagnosis]:
@@ -73,7 +79,29 @@ def estimate(
                 break
             for i, new in zip(better, diagnoses(list(better), list(better.values())), strict=True):
                 found[i] = new
-    return [diagnosis.estimate() for diagnosis in found]
+        return [_concluded(diagnosis, first_stage) for diagnosis in found]
+
+
+def _concluded(diagnosis: Diagnosis, first_stage: FirstStage | None) -> Estimate:
+    """The estimate, with errors that allow for any nuisance parameters and any first stage."""
+    found, objective, space = diagnosis.estimate(), diagnosis.objective, diagnosis.space
+    influence = diagnosis.uncertainty and diagnosis.uncertainty.influence
+    if space.nuisance and diagnosis.settings.covariance is not None and found.converged:
+        free = space.estimated & ~diagnosis.at_bound
+        found = found._replace(has_error=space.has_error)
+        if (free & space.has_error).any():
+            covariance, influence = efficient(objective, found.params, free)
+            found = found._replace(covariance=covariance)
+            found.status[np.isfinite(found.stderr)] = "ok"
+            found.status[np.isinf(found.stderr)] = NOT_IDENTIFIED
+    known = np.flatnonzero((np.isfinite(found.stderr) & space.estimated)[found.covered])
+    if first_stage is None or influence is None or found.covariance is None or not known.size:
+        return found
+    covariance = found.covariance.copy()
+    covariance[np.ix_(known, known)] += first_stage(objective, found.params, influence[known])
+    wider = found._replace(covariance=covariance)
+    with np.errstate(invalid="ignore"):
+        return wider._replace(inflation=np.nan_to_num(wider.stderr / found.stderr, nan=1))
 
 
 def maximise(
@@ -159,6 +187,14 @@ def _curvatures(
 ) -> Curvature:
     def one(objective: Objective, params: Any) -> Curvature:
         curve = objective.curvature(params, hessian)
+        if objective.penalty is not None:
+            curve = _penalised(curve, objective.penalty, params)
         return curve if scores else curve._replace(scores=None)
 
     return placement.over_members(one, objective, batched, params)
+
+
+def _penalised(curve: Curvature, penalty: Any, params: Any) -> Curvature:
+    return curve._replace(
+        gradient=curve.gradient - jax.grad(penalty)(params), prior=jax.hessian(penalty)(params)
+    )

@@ -1,11 +1,12 @@
 """What optimisers and inference see of a model and its data."""
 
+import dataclasses
 from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, Integer
 from scipy import sparse
 
 from irlnx import compiling
@@ -28,10 +29,15 @@ class Objective(Node):
     Attributes:
         space: The P parameters' ranges and starting values.
         counts: How often each outcome was observed.
+        penalty: A function of the parameters that is taken from the log-likelihood, if any is.
+        held_out: The share of each count on which to judge when to stop, if any is.
     """
 
     space: ParameterSpace
     counts: Float[AnyArray, " N"]
+    _: dataclasses.KW_ONLY
+    penalty: Any = None
+    held_out: Float[AnyArray, " N"] | None = None
 
     def log_probabilities(self, params: Float[Array, " P"]) -> Float[Array, " N"]:
         """log p of every outcome. It must be finite even where the count is zero."""
@@ -42,8 +48,12 @@ class Objective(Node):
         return jnp.sum(self.counts * self.log_probabilities(params))
 
     def loss(self, position: Float[Array, " P"]) -> Float[Array, ""]:
-        """The mean negative log-likelihood, at unconstrained coordinates."""
-        return -self.log_likelihood(self.space.constrain(position)) / jnp.sum(self.counts)
+        """The mean negative log-likelihood and penalty, at unconstrained coordinates."""
+        params = self.space.constrain(position)
+        total = -self.log_likelihood(params)
+        return (total if self.penalty is None else total + self.penalty(params)) / jnp.sum(
+            self.counts
+        )
 
     def by_subject(self, params: np.ndarray, subjects: sparse.csr_array) -> np.ndarray:
         """Each subject's log-likelihood, given a row of counts for each."""
@@ -65,6 +75,10 @@ class Objective(Node):
         """The same model of other data."""
         return self._with(counts=counts)
 
+    def minibatch(self, outcomes: Integer[Array, " n"], weight: Array) -> Self:
+        """The objective of these outcomes alone, each counted `weight` times."""
+        return self.with_counts(jnp.zeros_like(self.counts).at[outcomes].add(weight))
+
     @property
     def two_sided(self) -> bool:
         """Whether it has a kink at a reward of zero, and so may rise towards both r and -r."""
@@ -74,6 +88,11 @@ class Objective(Node):
     def smooth(self) -> bool:
         """Whether the likelihood is free of kinks and jumps. If not, it is annealed."""
         return True
+
+    @property
+    def has_kinks(self) -> bool:
+        """Whether an optimum may have no zero gradient, even if annealing would not help."""
+        return not self.smooth
 
     def smoothed(self, temperature: Float[Array, ""]) -> Self:
         """A smooth objective that tends to this one as `temperature` falls to zero."""

@@ -1,11 +1,12 @@
 """The keywords that `fit` and its relatives share."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypedDict
 
 import jax
 import numpy as np
 
+from irlnx import compiling
 from irlnx.errors import InputError, check_choice, check_count
 
 if TYPE_CHECKING:
@@ -27,6 +28,10 @@ class Options(TypedDict, total=False):
     max_steps: int
     tolerance: float | None
     dtype: Any
+    penalty: float | Callable[..., Any] | None
+    batch_size: int | None
+    held_out: float | None
+    dynamics: str | None
 
 
 class Settings(NamedTuple):
@@ -44,6 +49,8 @@ class Settings(NamedTuple):
     dtype: np.dtype
     search: bool
     anneal: bool = True
+    batch_size: int | None = None
+    held_out: float | None = None
 
     @classmethod
     def of(
@@ -56,6 +63,8 @@ class Settings(NamedTuple):
         tolerance: float | None = None,
         dtype: Any = None,
         search: bool = True,
+        batch_size: int | None = None,
+        held_out: float | None = None,
     ) -> Self:
         """Checked settings, with defaults filled in."""
         dtype = working_dtype(dtype)
@@ -66,6 +75,12 @@ class Settings(NamedTuple):
             tolerance = 1e-9 if dtype == np.float64 else 1e-5
         elif not tolerance >= 0:
             raise InputError(f"tolerance is {tolerance}; it must be at least 0.")
+        if held_out is not None and not (isinstance(held_out, float) and 0 < held_out < 1):
+            raise InputError(
+                f"held_out is {held_out!r}; it must be a share of the episodes, such as 0.2."
+            )
+        if restarts and (batch_size or held_out):
+            raise InputError("With batch_size= or held_out= a fit has one start. Drop restarts=.")
         return cls(
             covariance,
             check_count("restarts", restarts, 0, 10**6),
@@ -75,7 +90,14 @@ class Settings(NamedTuple):
             float(tolerance),
             dtype,
             bool(search),
+            batch_size=None if batch_size is None else check_count("batch_size", batch_size),
+            held_out=held_out,
         )
+
+    @property
+    def stops_early(self) -> bool:
+        """Whether it takes first-order steps until they no longer help, and not to an optimum."""
+        return self.batch_size is not None or self.held_out is not None
 
     def precision(self) -> Any:
         """A context in which JAX can compute in the fit's dtype."""
@@ -90,7 +112,7 @@ class Settings(NamedTuple):
 def working_dtype(dtype: Any) -> np.dtype:
     """The dtype that was asked for, or the widest that the device computes in."""
     if dtype is None:
-        return np.dtype(np.float32 if jax.default_backend() == "tpu" else np.float64)
+        return compiling.widest_dtype()
     check_choice("dtype", np.dtype(dtype).name, ("float32", "float64"))
     return np.dtype(dtype)
 

@@ -63,6 +63,7 @@ class ParameterSpace(Node):
         weights: The entries that are single numbers with no range, such as a feature's weight.
         defaults: Where those would start, had the caller not said.
         logarithmic: Whether those are sinh of their coordinates, rather than the coordinates.
+        nuisance: Where each parameter that gets no standard errors begins and ends.
     """
 
     low: Float[AnyArray, " P"]
@@ -74,6 +75,7 @@ class ParameterSpace(Node):
     weights: tuple[int, ...] = static()
     defaults: tuple[float, ...] = static()
     logarithmic: Bool[AnyArray, ""] = np.False_
+    nuisance: tuple[tuple[int, int], ...] = static(default=())
 
     @classmethod
     def of(
@@ -83,10 +85,12 @@ class ParameterSpace(Node):
         defaults: Mapping[str, Unknown] | None = None,
     ) -> Self:
         """The space of these unknowns, which are unbounded unless they have a range."""
-        columns, searched, weights, end = [], [], {}, 0
+        columns, searched, weights, nuisance, end = [], [], {}, [], 0
         for name, unknown in unknowns.items():
             limits, first = ranges.get(name, Range()), end
             end += sum(map(np.size, jax.tree.leaves(unknown.start)))
+            if not unknown.errors:
+                nuisance.append((first, end))
             if name in ranges:
                 searched.append((first, end))
             elif isinstance(default := (defaults or unknowns)[name].start, float | int):
@@ -97,7 +101,7 @@ class ParameterSpace(Node):
                 columns.append(np.reshape(np.broadcast_arrays(*row), (len(row), -1)))
         low, high, open_low, scale, start = np.concatenate(columns, 1, dtype=np.float64)
         kinds = tuple(searched), tuple(weights), tuple(weights.values())
-        return cls(low, high, open_low > 0, scale, start, *kinds)
+        return cls(low, high, open_low > 0, scale, start, *kinds, nuisance=tuple(nuisance))
 
     @property
     def size(self) -> int:
@@ -108,6 +112,14 @@ class ParameterSpace(Node):
     def estimated(self) -> Bool[AnyArray, " P"]:
         """Which entries are not held fixed."""
         return self.low < self.high
+
+    @property
+    def has_error(self) -> Bool[np.ndarray, " P"]:
+        """Which entries are no `nuisance`."""
+        found = np.ones(self.size, bool)
+        for ends in self.nuisance:
+            found[slice(*ends)] = False
+        return found
 
     def holding(self, entry: int, value: float) -> Self:
         """The same space, with one entry held at `value`."""

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, Unpack
 
 import jax
@@ -13,14 +13,23 @@ from scipy import sparse
 
 from irlnx.errors import InputError, check_choice
 from irlnx.fitting.choices import ChoiceLikelihood, ChoiceModel
+from irlnx.fitting.estimation import estimate
+from irlnx.fitting.inference.diagnosis import NOT_IDENTIFIED, Estimate
+from irlnx.fitting.inference.dynamics import added_covariance, check_estimated
 from irlnx.fitting.options import Options, Settings
 from irlnx.fitting.parameters import Layout, ParameterSpace, entry_names, started_at
+from irlnx.fitting.penalties import check_penalty, penalty_of
 from irlnx.likelihood import check_data
-from irlnx.model import MDP, Agent, Demonstrations, TransitionReward
+from irlnx.model import MDP, Agent, Demonstrations, SampledWorld, TransitionReward
+from irlnx.planning.arguments import check_tabular
 from irlnx.planning.select import select_solver
+from irlnx.progress import Report
 from irlnx.pytree import each_channel
 from irlnx.rewards import RewardModel, Unknown
 from irlnx.tables.labels import spelling
+
+_NETWORK_TOLERANCE = 1e-4
+"""The default with hidden layers, whose loss creeps down long after the reward has settled."""
 
 
 class Condition(NamedTuple):
@@ -29,7 +38,7 @@ class Condition(NamedTuple):
     `suffix` follows the names of the agent's parameters, if other conditions have their own.
     """
 
-    mdp: MDP
+    mdp: Any
     demos: Demonstrations
     model: RewardModel
     agent: Agent
@@ -50,6 +59,8 @@ class Specification:
     start: Mapping[str, Any]
     settings: Settings
     positive: tuple[str, ...] = ()
+    penalty: Any = None
+    dynamics: str | None = None
 
     @classmethod
     def of(
@@ -73,7 +84,22 @@ class Specification:
             if name == "lapse" and name not in known:
                 raise InputError("To learn a lapse rate, give it a start: Agent(..., lapse=0.05).")
             check_choice("parameter in learn=", name, known)
-        return cls(conditions, learn, start, Settings.of(**rest), positive)
+        penalty, dynamics = rest.pop("penalty", None), rest.pop("dynamics", None)
+        check_penalty(penalty)
+        check_choice("dynamics", dynamics or "known", ("known", "estimated"))
+        for condition in conditions if dynamics == "estimated" else ():
+            check_estimated(condition.mdp)
+        if rest.get("tolerance") is None and any(x.model._default_penalty() for x in conditions):
+            rest["tolerance"] = _NETWORK_TOLERANCE
+        return cls(conditions, learn, start, Settings.of(**rest), positive, penalty, dynamics)
+
+    def check_plain(self, what: str) -> None:
+        """Refuse what only `fit` and the relatives that repeat it can do."""
+        check_tabular(self.conditions[0].mdp, what)
+        if self.penalty or self.settings.stops_early or self.allows_for_dynamics:
+            raise InputError(
+                f"{what} takes no penalty=, batch_size=, held_out= or dynamics=. Drop those."
+            )
 
     def _learnt(self, condition: Condition) -> dict[str, str]:
         """From the fit's names to the agent's own, for its parameters that are learnt."""
@@ -146,8 +172,78 @@ class Specification:
                 limits = solver.ranges(agent, self.settings.margin)
                 for key, name in learnt.items():
                     ranges[key] = ranges.get(key, limits[name]).within(limits[name])
+            penalty = penalty_of(self.penalty, self.default_penalty, self._of_reward, self.layout)
         space = ParameterSpace.of(self.unknowns, ranges, self._of_reward)
-        return ChoiceLikelihood(space, np.concatenate(counts, dtype=dtype), tuple(models))
+        whole = np.concatenate(counts, dtype=dtype)
+        held_out = self.settings.held_out and self._held_out(models, self.settings.held_out)
+        return ChoiceLikelihood(space, whole, tuple(models), penalty=penalty, held_out=held_out)
+
+    @property
+    def default_penalty(self) -> float:
+        """That on a network's weights. Counts that stand for infinite data need none."""
+        if any(not isinstance(x.demos.n_decisions, int) for x in self.conditions):
+            return 0.0
+        return max(x.model._default_penalty() for x in self.conditions)
+
+    def _held_out(self, models: Sequence[ChoiceModel], share: float) -> np.ndarray:
+        """The share of each count that is from some episodes, drawn at random."""
+        by_episode = self._counts_by("episode", models)
+        if (count := by_episode.shape[0]) < 2:
+            raise InputError(
+                "held_out= keeps whole episodes aside, and there is only one. Drop it."
+            )
+        order = np.random.default_rng(self.settings.seed).permutation(count)
+        held = order < np.clip(round(share * count), 1, count - 1)
+        return (by_episode.T @ held / by_episode.sum(0).clip(1)).astype(self.settings.dtype)
+
+    @property
+    def allows_for_dynamics(self) -> bool:
+        """Whether the errors allow for estimated transitions. By default, in a sampled world."""
+        sampled = any(isinstance(x.mdp, SampledWorld) for x in self.conditions)
+        return self.dynamics == "estimated" or (self.dynamics is None and sampled)
+
+    def estimate(
+        self, report: Report, objectives: Sequence[Any] | None = None, clusters: Any = None
+    ) -> list[Estimate]:
+        """The estimate under each of these objectives; by default, under its own."""
+
+        def select(condition: Condition) -> Any:
+            options: Any = {"demos": condition.demos, "learn": self.learn}
+            return lambda mdp: select_solver(mdp, condition.agent, self.settings.dtype, **options)
+
+        if objectives is None:
+            objectives, clusters = [self.objective], self.clusters()
+        worlds = [(x.mdp, select(x)) for x in self.conditions]
+        stage = functools.partial(added_covariance, worlds) if self.allows_for_dynamics else None
+        found = estimate(objectives, self.settings, report, clusters, first_stage=stage)
+        return list(map(self._with_free_reward, found)) if self.has_free_reward else found
+
+    @functools.cached_property
+    def has_free_reward(self) -> bool:
+        """Whether any policy can be explained under any discount (Skalse and Abate 2025).
+
+        A second world or agent that shares the reward may rule that out.
+        """
+        (mdp, _, model, *_), *others = self.conditions
+        return bool(self._traded) and not others and model._is_free(mdp)
+
+    @property
+    def _traded(self) -> list[str]:
+        """What is learnt of the agent, and a free reward can make up for: all but a lapse rate."""
+        return [name for name in self.learn if name != "lapse"]
+
+    def _with_free_reward(self, found: Estimate) -> Estimate:
+        """A network of limited size may seem to identify the agent, but only by that limit."""
+        entries = self.layout.unpack(np.arange(self.layout.size))
+        own = np.zeros(self.layout.size, bool)
+        for name in self._traded:
+            own[entries[name + self.conditions[0].suffix]] = True
+        if found.covariance is not None:
+            at, covariance = own[found.covered], found.covariance.copy()
+            covariance[at] = covariance[:, at] = np.nan
+            covariance[at, at] = np.inf
+            found = found._replace(covariance=covariance)
+        return found._replace(status=np.where(own, NOT_IDENTIFIED, found.status))
 
     def named(self, vector: np.ndarray) -> dict[str, Any]:
         """A vector as parameters by name, with single numbers as floats."""
@@ -164,9 +260,10 @@ class Specification:
         )
 
     def entries(self, names: Iterable[str] | None) -> np.ndarray:
-        """The places in the vector of these estimated entries, by default all."""
-        known = self.names[self.objective.space.estimated]
-        names = list(known if names is None else [names] if isinstance(names, str) else names)
+        """The places in the vector of these estimated entries; by default, of all with errors."""
+        space = self.objective.space
+        known, usual = self.names[space.estimated], self.names[space.estimated & space.has_error]
+        names = list(usual if names is None else [names] if isinstance(names, str) else names)
         for name in pd.Index(names).difference(known):
             check_choice("parameter", name, known)
         return self.names.get_indexer(names)
@@ -181,12 +278,15 @@ class Specification:
         By default it is subjects, if all conditions know them and there are several. A subject's
         label holds across conditions.
         """
+        return self._counts_by(by, self.objective.models)
+
+    def _counts_by(self, by: str | None, models: Sequence[ChoiceModel]) -> sparse.csr_array:
         if by is None:
             known = [condition.demos.subjects for condition in self.conditions]
             labels = {spelling(name) for x in known if x is not None for name in x}
             by = "subject" if len(labels) > 1 and all(x is not None for x in known) else "episode"
         rows, cells, subjects, n_rows, n_cells = [], [], dict[str, int](), 0, 0
-        for condition, choices in zip(self.conditions, self.objective.models, strict=True):
+        for condition, choices in zip(self.conditions, models, strict=True):
             groups = condition.demos._groups(by)
             if by == "episode" or (names := condition.demos.subjects) is None:
                 groups = groups + n_rows
@@ -242,8 +342,10 @@ def for_each_agent(
 
 
 def _check(condition: Condition) -> None:
-    if not isinstance(condition.mdp, MDP):
-        raise InputError(f"Expected an MDP first, not {type(condition.mdp).__name__}.")
+    if not isinstance(condition.mdp, MDP | SampledWorld):
+        raise InputError(
+            f"Expected an MDP or a SampledWorld first, not {type(condition.mdp).__name__}."
+        )
     if not isinstance(condition.model, RewardModel) or not isinstance(condition.agent, Agent):
         raise InputError(
             "Expected a reward model, such as irlnx.rewards.Linear(features), and then an Agent, "

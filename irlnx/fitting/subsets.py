@@ -77,7 +77,11 @@ def members(spec: Specification, rows: sparse.csr_array) -> Iterator[Members]:
     """An objective for each row of counts, as many at a time as can be fitted together."""
     whole, (model,), first = spec.objective, spec.objective.models, 0
     sizes = np.diff(visited(model, rows).indptr)
-    if not model.solver.separable or sizes.mean() * _UNEVEN > model.shape[-1]:
+    if (
+        not model.solver.separable
+        or whole.held_out is not None
+        or sizes.mean() * _UNEVEN > model.shape[-1]
+    ):
         for some in in_groups(whole, spec.settings, lambda at: rows[at].toarray(), len(sizes)):
             yield Members(first + np.arange(len(some)), some, None)
             first += len(some)

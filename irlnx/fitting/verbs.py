@@ -1,22 +1,22 @@
 """Fitting a reward, and perhaps an agent's parameters, by maximum likelihood."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import pandas as pd
 
 from irlnx.errors import ConvergenceError, ConvergenceWarning, InputError
-from irlnx.fitting.estimation import estimate
 from irlnx.fitting.inference.diagnosis import Estimate
 from irlnx.fitting.options import Options
 from irlnx.fitting.results.batch import FitBatch, estimate_each
 from irlnx.fitting.results.fit import FitResult
 from irlnx.fitting.results.notes import dislikes_money
+from irlnx.fitting.results.sampled import result_of
 from irlnx.fitting.specification import Condition, Specification
 from irlnx.likelihood import check_data
-from irlnx.model import MDP, Agent, Demonstrations
+from irlnx.model import MDP, Agent, Demonstrations, SampledWorld
 from irlnx.progress import Progress
 from irlnx.rewards import RewardModel
 from irlnx.tables.episodes import EpisodeLabels
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 def fit(
-    mdp: MDP,
+    mdp: MDP | SampledWorld,
     demos: Demonstrations,
     model: RewardModel,
     agent: Agent,
@@ -43,6 +43,10 @@ def fit(
     max_steps: int = 2000,
     tolerance: float | None = None,
     dtype: Any = None,
+    penalty: float | Callable[..., Any] | None = None,
+    batch_size: int | None = None,
+    held_out: float | None = None,
+    dynamics: str | None = None,
     progress: bool | None = None,
 ) -> FitResult:
     """The reward, and agent, under which the decisions are most likely.
@@ -67,8 +71,16 @@ def fit(
         optimizer: Any optax optimiser, in place of L-BFGS.
         max_steps: The most iterations. Under `"max"`, each stage of annealing adds up to a tenth.
         tolerance: Stop once the gradient per decision is this small: by default 1e-9, or 1e-5 in
-            float32.
+            float32, or 1e-4 for a network with hidden layers.
         dtype: By default float64, or float32 on a TPU. JAX's global settings are left alone.
+        penalty: What is taken from the log-likelihood. A number is a ridge, that times half the sum
+            of the reward's squared parameters. A function of the parameters by name can be minus
+            the log of any prior. By default a network with hidden layers gets 1, and others none.
+        batch_size: Take Adam's steps, or `optimizer`'s, on this many decisions at a time.
+        held_out: Take such steps without this share of the episodes, and stop where those are
+            predicted best.
+        dynamics: Whether errors take the transitions as `"known"`, or allow for their being
+            `"estimated"`. The default is the second for a `SampledWorld` alone.
         progress: Whether to report progress on stderr. By default, once the fit proves long.
 
     >>> import irlnx
@@ -93,8 +105,12 @@ def fit(
         max_steps=max_steps,
         tolerance=tolerance,
         dtype=dtype,
+        penalty=penalty,
+        batch_size=batch_size,
+        held_out=held_out,
+        dynamics=dynamics,
     )
-    return FitResult(spec, _estimated(spec, progress))
+    return result_of(spec, _estimated(spec, progress))
 
 
 def fit_shared(
@@ -134,7 +150,7 @@ def fit_shared(
     columns = each("mdps", mdps), demos, each("models", models), each("agents", agents), suffixes
     spec = Specification.of(map(Condition, *columns), learn, **options)
     found = _estimated(spec, progress)
-    return [FitResult(spec, found, i) for i in range(len(demos))]
+    return [result_of(spec, found, i) for i in range(len(demos))]
 
 
 def fit_many(
@@ -218,7 +234,7 @@ def _estimated(spec: Specification, progress: bool | None) -> Estimate:
             "'sandwich'."
         )
     with Progress(progress) as report:
-        (found,) = estimate([spec.objective], spec.settings, report, clusters)
+        (found,) = spec.estimate(report, [spec.objective], clusters)
     if np.isnan(found.log_likelihood):
         raise ConvergenceError(found.notes[0])
     if not found.converged:

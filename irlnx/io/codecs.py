@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import pandas as pd
 from scipy import sparse
@@ -15,7 +16,14 @@ from irlnx.aggregators.base import _Combination, _Constant, _OfChannel
 from irlnx.datasets import Dataset
 from irlnx.envs import Task
 from irlnx.errors import InputError
-from irlnx.fitting import Comparison, FitBatch, FitResult, PopulationResult, Posterior
+from irlnx.fitting import (
+    Comparison,
+    FitBatch,
+    FitResult,
+    PopulationResult,
+    Posterior,
+    SampledResult,
+)
 from irlnx.fitting.inference.diagnosis import Estimate
 from irlnx.fitting.population.covariates import Design
 from irlnx.fitting.population.estimation import Found
@@ -23,9 +31,13 @@ from irlnx.fitting.population.random_effects import Posteriors
 from irlnx.fitting.population.specification import Population
 from irlnx.fitting.specification import Condition, Specification
 from irlnx.machines import Product
-from irlnx.model import MDP, Agent, Demonstrations, EstimatedWorld, TransitionReward
+from irlnx.model import MDP, Agent, Demonstrations, EstimatedWorld, SampledWorld, TransitionReward
 from irlnx.model.demonstrations import Decisions
 from irlnx.model.entries import Entries
+from irlnx.model.sampled.bases import Approximation, Gaussians, OneHot
+from irlnx.model.sampled.ridge import Ridge
+from irlnx.model.sampled.transitions import Transitions
+from irlnx.rewards.features import Coordinates, OfFeatures, Standardised
 from irlnx.tables.episodes import EpisodeLabels
 from irlnx.tables.labels import Labels
 
@@ -35,6 +47,7 @@ _CONDITION = ("mdp", "demos", "model", "agent", "suffix")
 _ESTIMATE = (
     *("natural", "status", "covariance", "log_likelihood", "n_decisions"),
     *("converged", "steps", "notes", "rank", "clusters", "rivals", "scale"),
+    *("penalty", "has_error", "inflation"),
 )
 """The saved names of the fields of a `Condition` and of an `Estimate`, in order."""
 
@@ -51,6 +64,16 @@ PARAMETRIC: dict[str, Any] = {
     "OfChannel": _OfChannel,
 }
 """Classes that are saved as their arguments."""
+
+
+_WITNESSES = 64
+"""At how many observations a reward is saved, so that other code for it is noticed."""
+
+
+class Own(NamedTuple):
+    """A caller's function or Flax module, of which only the name is saved."""
+
+    code: Any
 
 
 class Codec(NamedTuple):
@@ -77,25 +100,30 @@ def _by_names(kind: Any, *names: str, **renamed: str) -> Codec:
 
 def _labels(kind: str, index: pd.Index) -> Labels:
     counted = index.dtype.kind == "i" and index.equals(pd.RangeIndex(len(index)))
-    return Labels(kind, None if counted else index, len(index))
+    return (
+        Labels.numbered(kind, len(index), index.name)
+        if counted
+        else Labels(kind, index, len(index))
+    )
 
 
 def _mdp_fields(mdp: MDP) -> Fields:
     names = ("states", "actions", "terminal", "available", "initial", "horizon", "delays")
     rows = {"pair": mdp._pair, "target": mdp._target, "probability": mdp._probability}
     source = {"rows": mdp._structure.rows, "reweighted": mdp._structure.is_reweighted}
+    source["observed"] = mdp._structure.observed
     return {name: getattr(mdp, name) for name in names} | rows | source
 
 
 def _mdp(states: Any, actions: Any, pair: Any, target: Any, probability: Any, **rest: Any) -> MDP:
     shape, reweighted = (len(states) * len(actions), len(states)), rest.pop("reweighted", False)
     labels = _labels("state", states), _labels("action", actions)
-    delays = rest.pop("delays", None)
+    delays, observed = rest.pop("delays", None), rest.pop("observed", None)
     # A reweighted world keeps the transitions whose probability is zero.
     chances = 1 / np.bincount(pair)[pair] if reweighted else probability
     matrix = sparse.coo_array((chances, (pair, target)), shape)
     mdp = MDP._build(Entries(matrix, *labels, rows=rest.pop("rows", None)), **rest)
-    mdp = mdp._with(delays=delays)
+    mdp, mdp._structure.observed = mdp._with(delays=delays), observed
     return mdp.with_probabilities(probability) if reweighted else mdp
 
 
@@ -123,9 +151,62 @@ def _demos(states: Any, actions: Any, **rest: Any) -> Demonstrations:
     return Demonstrations._counted(*labels, Decisions(**rest), owners)._simulated_by(truth)
 
 
+def _feature_fields(model: OfFeatures) -> Fields:
+    features = model.features if model._function is None else _code(model._function)
+    return {"features": features, "index": model._rows and model._rows.index, "mdp": model._mdp}
+
+
+def _code(value: Any) -> Any:
+    """A function is marked as the caller's own, unless it is one that a file can hold."""
+    return (
+        Own(value)
+        if callable(value) and not isinstance(value, Coordinates | Standardised)
+        else value
+    )
+
+
 def _linear_fields(model: rewards.Linear) -> Fields:
-    index = model._rows and model._rows.index
-    return {"features": model.features, "names": model.names, "index": index, "mdp": model._mdp}
+    return _feature_fields(model) | {"names": model.names}
+
+
+def _network_fields(model: rewards.Network) -> Fields:
+    module = model._layers or Own(model.trained({"network": model._weights}))
+    weights = jax.tree.leaves(model._weights)
+    return _feature_fields(model) | {"module": module, "weights": weights, "errors": model._errors}
+
+
+def _network(
+    features: Any, index: Any, mdp: Any, module: Any, weights: list[Any], errors: bool
+) -> Any:
+    features = features if index is None else pd.DataFrame(features, index)
+    if isinstance(module, tuple):
+        model = rewards.Network._perceptron(module, features)
+    else:
+        model = rewards.Network(module, features, errors=errors)
+    own, structure = jax.tree.flatten(model._weights)
+    if list(map(np.shape, own)) != list(map(np.shape, weights)):
+        raise InputError(
+            f"The module in own= has weights of shapes {list(map(np.shape, own))}, and the one "
+            f"that was saved had {list(map(np.shape, weights))}. Build it as it was."
+        )
+    return model._with(_weights=jax.tree.unflatten(structure, weights), _mdp=mdp)
+
+
+def _sampled_result_fields(result: Any) -> Fields:
+    fields = {"inputs": result._spec, "found": result._estimate, "arm": result._condition}
+    return fields | {"reward": result.reward(result.mdp.observations[:_WITNESSES])}
+
+
+def _sampled_result(inputs: Specification, found: Estimate, arm: int, reward: Any) -> SampledResult:
+    result: Any = SampledResult(inputs, found, arm)
+    now = result.reward(result.mdp.observations[:_WITNESSES])
+    same = functools.partial(np.allclose, rtol=1e-3, atol=1e-4, equal_nan=True)
+    if not jax.tree.all(jax.tree.map(same, now, reward)):
+        raise InputError(
+            "The features or module in own= give another reward than the one that was fitted. Pass "
+            "them as they were, in the order of their mention."
+        )
+    return result
 
 
 def _linear(kind: Any, features: Any, names: Any, index: Any = None, mdp: Any = None) -> Any:
@@ -134,11 +215,14 @@ def _linear(kind: Any, features: Any, names: Any, index: Any = None, mdp: Any = 
 
 
 def _specification_fields(spec: Specification) -> Fields:
-    names = ("covariance", "restarts", "seed", "max_steps", "tolerance", "search")
+    names: tuple[str, ...] = ("covariance", "restarts", "seed", "max_steps", "tolerance", "search")
+    names += ("batch_size", "held_out")
     return {name: getattr(spec.settings, name) for name in names} | {
         "arms": [dict(zip(_CONDITION, x, strict=True)) for x in spec.conditions],
         "learn": spec.learn,
         "positive": spec.positive,
+        "penalty": _code(spec.penalty),
+        "dynamics": spec.dynamics,
         "start": spec.objective.space.start,
         "names": spec.names,
         "dtype": spec.settings.dtype.name,
@@ -148,6 +232,7 @@ def _specification_fields(spec: Specification) -> Fields:
 def _specification(
     arms: list[Fields], learn: list[str], start: np.ndarray, names: pd.Index, **options: Any
 ) -> Specification:
+    options.setdefault("penalty", 0.0)  # Before there were penalties, networks had none.
     spec = Specification.of(
         [Condition(*(arm[x] for x in _CONDITION)) for arm in arms], learn, **options
     )
@@ -191,6 +276,27 @@ CODECS = {
     "TransitionReward": _by_names(TransitionReward, "values", "expected", "_full"),
     "Linear": Codec(rewards.Linear, _linear_fields, functools.partial(_linear, rewards.Linear)),
     "Power": Codec(rewards.Power, _linear_fields, functools.partial(_linear, rewards.Power)),
+    "Network": Codec(rewards.Network, _network_fields, _network),
+    "Coordinates": _by_names(Coordinates, "columns", "n_actions"),
+    "Standardised": _by_names(Standardised, "columns", "mean", "scales"),
+    "SampledWorld": _by_names(
+        SampledWorld,
+        "demos",
+        "observations",
+        "coordinates",
+        "horizon",
+        "_log",
+        "_approximation",
+        "_ridge",
+    ),
+    "Transitions": _by_names(
+        Transitions, "observation", "action", "following", "terminated", "episode", "time"
+    ),
+    "Approximation": _by_names(Approximation, "basis", "anchors", "projection", "roughness"),
+    "Gaussians": _by_names(Gaussians, "origin", "axes", "centres", "mixing", "widths"),
+    "OneHot": _by_names(OneHot, "origin", "axes", "centres", "mixing"),
+    "Ridge": _by_names(Ridge, "coefficients", "axes", "sizes", "penalties"),
+    "SampledResult": Codec(SampledResult, _sampled_result_fields, _sampled_result),
     "Channels": _by_names(rewards.Channels, "channels"),
     "Tabular": _by_names(rewards.Tabular, "per", "_mdp"),
     "Inputs": Codec(Specification, _specification_fields, _specification),

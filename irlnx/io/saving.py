@@ -12,10 +12,10 @@ import pandas as pd
 
 from irlnx.archives import read_archive, write_archive
 from irlnx.errors import InputError
-from irlnx.io.codecs import CODECS, PARAMETRIC
+from irlnx.io.codecs import CODECS, PARAMETRIC, Own
 from irlnx.parameters import Parametric
 from irlnx.pytree import is_traced
-from irlnx.rewards import RewardModel
+from irlnx.rewards import Network, RewardModel
 
 
 def save(path: str | os.PathLike[str], value: Any, *, overwrite: bool = False) -> None:
@@ -50,11 +50,12 @@ def load(path: str | os.PathLike[str], *, own: Iterable[Any] = ()) -> Any:
 
     Args:
         path: The file.
-        own: A file holds no code, so pass any discount, aggregator, risk, network or reward model
-            of your own that it mentions, in the order of their mention. Their parameters are
-            restored.
+        own: A file holds no code, so pass any discount, aggregator, risk, reward model, Flax
+            module or function of your own that it mentions, in the order of their mention. Their
+            parameters are restored.
     """
-    own = list(own) if isinstance(own, Iterable) else [own]
+    own = list(own) if isinstance(own, Iterable) and not callable(own) else [own]
+    own = [part for given in own for part in _with_parts(given)]
     _, record, arrays = read_archive(path, "value")
     try:
         return _Reader(record["objects"], arrays, own).decode(record["root"])
@@ -62,6 +63,17 @@ def load(path: str | os.PathLike[str], *, own: Iterable[Any] = ()) -> Any:
         raise InputError(f"{path}: {error}") from None
     except (LookupError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged ({error!r}). Copy or save it again.") from None
+
+
+def _with_parts(given: Any) -> list[Any]:
+    """What was passed in `own`, and the module and the function inside it if it is a model."""
+    module = [given.trained({"network": given._weights})] if isinstance(given, Network) else []
+    function = getattr(given, "_function", None) if isinstance(given, RewardModel) else None
+    return [given, *[function] * (function is not None), *module]
+
+
+def _name_of(own: Any) -> str:
+    return getattr(own, "__name__", type(own).__name__)
 
 
 class _Writer:
@@ -93,15 +105,18 @@ class _Writer:
             return items if isinstance(value, list) else {"tuple": items}
         if isinstance(value, dict):
             return {"dict": [[self.encode(k), self.encode(v)] for k, v in value.items()]}
-        if id(value) not in self._seen:
+        key = id(value.code if isinstance(value, Own) else value)
+        if key not in self._seen:
             kind, fields = _taken_apart(value)
             self.objects.append({"type": kind} | {k: self.encode(v) for k, v in fields.items()})
             # The value is kept, or another could take its id.
-            self._seen[id(value)] = value, {"object": len(self.objects) - 1}
-        return self._seen[id(value)][1]
+            self._seen[key] = value, {"object": len(self.objects) - 1}
+        return self._seen[key][1]
 
 
 def _taken_apart(value: Any) -> tuple[str, Mapping[str, Any]]:
+    if isinstance(value, Own):
+        return "own", {"name": _name_of(value.code), "params": None}
     for kind, built_in in PARAMETRIC.items():
         if type(value) is built_in:
             fields = dataclasses.fields(value)
@@ -148,10 +163,17 @@ class _Reader:
         if kind != "own":
             return (PARAMETRIC.get(kind) or CODECS[kind].build)(**fields)
         name, params = fields["name"], fields["params"]
-        matches = [x for x in self._own if type(x).__name__ == name]
-        if not matches or getattr(matches[0], "params", {}).keys() != params.keys():
+        matches = [x for x in self._own if _name_of(x) == name]
+        if not matches or (
+            params is not None and getattr(matches[0], "params", {}).keys() != params.keys()
+        ):
+            what = (
+                f"function or Network of your own, {name}"
+                if params is None
+                else f"{name} of your own"
+            )
             raise InputError(
-                f"It was saved with a {name} of your own, whose code a file cannot hold. Pass that "
+                f"It was saved with a {what}, whose code a file cannot hold. Pass that "
                 "again, as in irlnx.load(path, own=[...])."
             )
         if len(matches) > 1:

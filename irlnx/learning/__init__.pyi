@@ -1,6 +1,7 @@
 from .environment import Environment as Environment
 from .environment import MDPSampler as MDPSampler
 from .loop import train as train
+from .playing import play as play
 from .ppo import PPO as PPO
 from .simulators import Gymnasium as Gymnasium
 from .spaces import Box as Box

@@ -373,6 +373,11 @@ class Demonstrations(Node):
     def _check_world(self, mdp: MDP) -> None:
         """Refuse a world in which these decisions mean something else, or could not be made."""
         if (self._states, self._actions) != (mdp._states, mdp._actions):
+            if not isinstance(mdp, MDP):
+                raise InputError(
+                    "These are not this world's demonstrations. Pass world.demos, or some of its "
+                    "episodes, as in world.demos[:100]."
+                )
             raise InputError(
                 "The demonstrations were built for a world with other states or actions. Build "
                 "them again with Demonstrations.from_table(demos.to_frame(), mdp), or for a "

@@ -158,6 +158,7 @@ def estimate_world(
         states=state_labels.index,
         actions=action_labels.index,
     )
+    mdp._structure.observed = totals
     for i in np.flatnonzero(known & (following >= 0) & (lands != following)):
         raise InputError(
             f"{place(i)}: next_state is not the state of the episode's next row. Check the "

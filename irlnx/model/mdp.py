@@ -310,6 +310,13 @@ class MDP(Node):
                 placed[field, dtype] = cast(getattr(self, field), dtype)
         return placed[field, dtype]
 
+    def _variance(self, slopes: Float[np.ndarray, "K transitions"]) -> Float[np.ndarray, "K K"]:
+        """The covariance of K linear functions of the probabilities, if those were estimated."""
+        assert self._structure.observed is not None
+        pair, chance = self._pair, self._probability
+        means = np.array([np.bincount(pair, chance * row)[pair] for row in slopes])
+        return (slopes - means) * chance / self._structure.observed[pair] @ (slopes - means).T
+
     def _aligned(self, table: Any) -> Any:
         """An array [..., S, A], put in this world's order if it has labels."""
         return labelled.table(self, table)

@@ -23,17 +23,19 @@ class Structure:
     Attributes:
         rows: The label of each transition's row, if the world was read from a DataFrame.
         is_reweighted: Whether its probabilities were put on another world's transitions.
+        observed: How many outcomes of each pair were seen, if the probabilities are their shares.
     """
 
     def __init__(self, matrix: sparse.csr_array, available: np.ndarray, rows: Any = None) -> None:
         self._matrix = self._chances = matrix
         self._available, self.rows, self.is_reweighted = available, rows, False
+        self.observed: np.ndarray | None = None
 
     def reweighted(self, chances: sparse.csr_array | None) -> "Structure":
         """The same graph with these probabilities, or with unknown ones."""
         other = copy.copy(self)
         vars(other).pop("_lifetimes", None)
-        other._chances, other.is_reweighted = chances, True
+        other._chances, other.is_reweighted, other.observed = chances, True, None
         return other
 
     @functools.cached_property

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from irlnx.errors import InputError, check_count
-from irlnx.model import MDP, TransitionReward
+from irlnx.model import MDP, SampledWorld, TransitionReward
 from irlnx.model.checks import SUM_TOLERANCE
 from irlnx.parameters import broadcast_batches
 from irlnx.pytree import AnyArray, array_module, each_channel, is_traced
@@ -29,8 +29,18 @@ def own_axes(reward: Reward) -> Any:
     )
 
 
+def check_tabular(mdp: Any, what: str = "This") -> None:
+    """Refuse a sampled world, where a table of states is needed."""
+    if isinstance(mdp, SampledWorld):
+        raise InputError(
+            f"{what} needs a tabular world. A SampledWorld goes into fit, fit_many, fit_shared, "
+            "compare, policy and q_values; irlnx.learning.play runs a policy in an environment."
+        )
+
+
 def as_expected_reward(mdp: MDP, reward: Any) -> AnyArray:
     """A caller's reward as a checked array [..., S, A]."""
+    check_tabular(mdp)
     if isinstance(reward, Mapping):
         raise InputError(
             f"This takes one reward, and was given the channels {list(reward)}. Pass one of them, "
@@ -119,6 +129,7 @@ def episode_length(mdp: MDP, steps: int | None) -> int:
 
 def as_policy(mdp: MDP, policy: Any) -> Any:
     """A checked policy, [T, S, A]."""
+    check_tabular(mdp)
     table = mdp._aligned(policy)
     if table.ndim not in (2, 3) or table.shape[-2:] != (mdp.n_states, mdp.n_actions):
         raise InputError(

@@ -5,7 +5,7 @@ import numpy as np
 
 from irlnx.errors import ConvergenceError, InputError
 from irlnx.kernels.status import Cause, Status
-from irlnx.model import MDP, Agent
+from irlnx.model import MDP, Agent, SampledWorld
 from irlnx.planning.arguments import Reward, dtype_of, expected_reward
 from irlnx.pytree import is_traced
 
@@ -48,7 +48,7 @@ _MESSAGES = {
 }
 
 
-def raise_if_failed(mdp: MDP, reward: Reward, agent: Agent, status: Status) -> None:
+def raise_if_failed(mdp: MDP | SampledWorld, reward: Reward, agent: Agent, status: Status) -> None:
     """Raise for the first member of the batch that failed. A traced status is let through."""
     if is_traced(status.cause) or not (causes := np.asarray(status.cause)).any():
         return

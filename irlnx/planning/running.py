@@ -13,11 +13,12 @@ from irlnx.errors import InputError
 from irlnx.kernels import scan
 from irlnx.kernels.operators.storage import widen
 from irlnx.kernels.status import Status
-from irlnx.model import MDP, Agent, TransitionReward
+from irlnx.model import MDP, Agent, SampledWorld, TransitionReward
 from irlnx.planning.arguments import (
     Reward,
     as_expected_reward,
     as_reward,
+    check_tabular,
     dtype_of,
     expected_reward,
     own_axes,
@@ -45,6 +46,7 @@ def prepare(
 
     `tables` is how many arrays like Q will be returned, and `options` are `select_solver`'s.
     """
+    check_tabular(mdp)
     if not isinstance(mdp, MDP) or not isinstance(agent, Agent):
         given = ", ".join(type(argument).__name__ for argument in (mdp, reward, agent))
         raise InputError(f"Expected an MDP, a reward and an Agent, in that order, but got {given}.")
@@ -75,7 +77,12 @@ def sized(solver: Solver, members: int) -> Solver:
 
 
 def members_that_fit(
-    mdp: MDP, solver: Solver, agent: Agent, itemsize: int, results: float, gradient: bool = False
+    mdp: MDP | SampledWorld,
+    solver: Solver,
+    agent: Agent,
+    itemsize: int,
+    results: float,
+    gradient: bool = False,
 ) -> int:
     """How many members can be solved at once, beside `results` numbers. If none, it raises."""
     each = float(solver.memory(agent)) * itemsize

@@ -11,7 +11,7 @@ from irlnx.errors import InputError, check_count
 from irlnx.kernels import backups
 from irlnx.kernels.operators.gathers import without_scatters
 from irlnx.memory import TooLargeError
-from irlnx.model import MDP, Agent, Demonstrations
+from irlnx.model import MDP, Agent, Demonstrations, SampledWorld
 from irlnx.planning.lookahead import Lookahead
 from irlnx.planning.solvers import exact, histories, offsets
 from irlnx.planning.solvers.acyclic import AcyclicInduction
@@ -24,6 +24,7 @@ from irlnx.planning.solvers.backward import (
 from irlnx.planning.solvers.base import Solver
 from irlnx.planning.solvers.discounted import as_discounting
 from irlnx.planning.solvers.one_step import Ended, OneStep
+from irlnx.planning.solvers.sampled import DiscountedAtObservations, StatisticAtObservations
 from irlnx.planning.solvers.stationary import StationaryEquilibrium
 from irlnx.planning.solvers.statistic import StatisticRecursion
 from irlnx.pytree import as_floats, each_channel, is_traced
@@ -38,7 +39,7 @@ _CHECKED = 10**7
 
 
 def select_solver(
-    mdp: MDP,
+    mdp: MDP | SampledWorld,
     agent: Agent,
     dtype: Any,
     *,
@@ -63,6 +64,8 @@ def select_solver(
             "past= is for resolute agents with an aggregator; others do not look back."
         )
     steps = steps if demos is None else demos._steps
+    if isinstance(mdp, SampledWorld):
+        return _for_samples(mdp, agent, dtype, steps, demos, learn)
     if _is_one_step(mdp, agent):
         # Decisions are counted with no time axis, unless some were made after time 0.
         timed = agent.stance == "resolute" and (demos is None or steps != 1)
@@ -220,6 +223,34 @@ def _resolute_times(mdp: MDP, discount: Discount, dtype: Any, steps: int | None)
                 "it. Define log_weight for it, in place of weight."
             )
     return times
+
+
+def _for_samples(
+    world: SampledWorld,
+    agent: Any,
+    dtype: Any,
+    steps: int | None,
+    demos: Demonstrations | None,
+    learn: tuple[str, ...],
+) -> Solver:
+    aggregates = isinstance(agent.discount, Aggregator)
+    if aggregates and _acts_as_discount(agent, world.horizon or world._longest, learn):
+        agent, aggregates = as_discounting(agent), False
+    if agent.risk is not None or (aggregates and agent.expectation == "exact"):
+        raise InputError(
+            "A sampled world gives expectations, and not the whole distribution that risk= and "
+            "expectation='exact' need. Drop those, or bin the states and use irlnx.estimate_world."
+        )
+    anchors: Any = world._anchors_for(None if aggregates else agent)
+    if not aggregates:
+        return DiscountedAtObservations.of(
+            world, _for_discount(anchors, agent, dtype, steps), demos
+        )
+    agent.discount._check_averageable()
+    dynamics, depth = anchors._world(dtype), anchors.horizon or anchors.depth
+    weights = dynamics.allowed.size * dynamics.n_states
+    solver = StatisticRecursion(dynamics, _BACKUPS[agent.backup], anchors.horizon, depth, weights)
+    return StatisticAtObservations.of(world, solver, demos)
 
 
 def _statistic(mdp: MDP, agent: Any, dtype: Any) -> StatisticRecursion:

@@ -9,7 +9,8 @@ from jaxtyping import Bool, Float, Integer
 from irlnx.kernels.actions import Table, stack
 from irlnx.kernels.operators.storage import widen
 from irlnx.kernels.status import Status
-from irlnx.model import MDP, Agent
+from irlnx.model import MDP, Agent, SampledWorld
+from irlnx.planning.acting import Plan
 from irlnx.planning.arguments import Reward
 from irlnx.planning.running import prepare, run
 from irlnx.planning.solvers.base import QAtTime, Solver
@@ -59,13 +60,21 @@ def solve(
 
 
 def q_values(
-    mdp: MDP, reward: Any, agent: Agent, *, steps: int | None = None, past: Any = None
-) -> Array:
+    mdp: MDP | SampledWorld,
+    reward: Any,
+    agent: Agent,
+    *,
+    steps: int | None = None,
+    past: Any = None,
+) -> Any:
     """The agent's Q: -inf for an unavailable action, and 0 in a terminal state.
 
     It is [..., S, A], or [..., T, S, A] under a horizon and for a resolute agent, in the reward's
     dtype. Leading axes of the reward and of the agent's parameters broadcast. A solve that fails
     raises `ConvergenceError`; under `jit` or `vmap` it gives NaN.
+
+    In a `SampledWorld` the reward is a function from observations [n, D] to [n, A], or [n]. The
+    answer is then a function too: `q(obs, time=0)` is [n, A].
 
     With d the discount, P the expectation over next states, V the backup of Q and pi the policy of
     later selves, the stances of Skalse and Abate (2025) are
@@ -92,16 +101,24 @@ def q_values(
     >>> print(q_values(gym.mdp, gym.reward, naive)[0])  # buy, exercise, enjoy, home
     [ 1.0 -inf -inf 0.]
     """
+    if isinstance(mdp, SampledWorld):
+        return Plan(mdp, reward, agent, steps, past).q_values
     solver, reward = prepare(mdp, reward, agent, steps=steps, past=past)
     return run(_q, mdp, solver, None, reward, agent)
 
 
 def policy(
-    mdp: MDP, reward: Any, agent: Agent, *, steps: int | None = None, past: Any = None
-) -> Array:
+    mdp: MDP | SampledWorld,
+    reward: Any,
+    agent: Agent,
+    *,
+    steps: int | None = None,
+    past: Any = None,
+) -> Any:
     """softmax(beta * Q) over available actions, and uniform in a terminal state.
 
-    It has the shape that `q_values` gives, and includes any lapses.
+    It has the shape that `q_values` gives, or like that is a function in a `SampledWorld`. It
+    includes any lapses.
 
     Args:
         mdp: The world.
@@ -110,6 +127,8 @@ def policy(
         steps: As for `q_values`.
         past: As for `q_values`.
     """
+    if isinstance(mdp, SampledWorld):
+        return Plan(mdp, reward, agent, steps, past).policy
     solver, reward = prepare(mdp, reward, agent, steps=steps, past=past)
     return run(_policy, mdp, solver, None, reward, agent)
 

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from irlnx.errors import check_choice
 from irlnx.fitting import FitBatch, FitResult, PopulationResult
-from irlnx.fitting.results.display import labelled
+from irlnx.fitting.results.display import labelled, reported
 from irlnx.plots.style import FITTED, TRUE, canvas, check_result, literal
 
 _MOST_ROWS = 30
@@ -38,7 +38,7 @@ def weights(
         ax: The axes to draw on; by default new ones.
     """
     check_result(result, FitResult, PopulationResult)
-    table = result.table[-_MOST_ROWS:]
+    table = (shown if len(shown := reported(result)) else result.table)[-_MOST_ROWS:]
     if intervals is None and result.covariance is not None:
         intervals = (
             result.intervals("wald") if isinstance(result, FitResult) else result.intervals()

@@ -7,40 +7,38 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from irlnx.errors import InputError
-from irlnx.fitting import FitResult
+from irlnx.fitting import FitResult, SampledResult
 from irlnx.fitting.inference.intervals import critical
 from irlnx.fitting.results.display import labelled
 from irlnx.model import Demonstrations
 from irlnx.planning import policy
 from irlnx.planning.select import remembers
 from irlnx.plots.style import FITTED, TRUE, canvas, check_result, literal
-from irlnx.rewards import Linear
+from irlnx.rewards import Channels, Linear
 
 _MOST_TICKS, _MOST_DOTS, _FEW_VISITS = 30, 500, 10
+_MOST_OBSERVATIONS = 5000
 
 
 def reward(result: FitResult, truth: Any = None, *, ax: Axes | None = None) -> Axes:
     """The fitted reward against the true one if it is known, and else by state or by amount.
 
+    In a sampled world it is drawn over the first coordinate, or as its mean over actions on the
+    first two.
+
     Args:
         result: A fit.
-        truth: The true reward.
+        truth: The true reward. In a sampled world it is a function, as the fitted one is.
         ax: The axes to draw on; by default new ones.
     """
     check_result(result, FitResult)
-    if isinstance(result.reward, dict):
+    if isinstance(result.model, Channels) or isinstance(result.reward, dict):
         raise InputError("This reward has channels. See plots.weights, or a reward_map of one.")
+    if isinstance(result, SampledResult):
+        return _over_observations(result, truth, ax)
     mdp, fitted = result.mdp, np.asarray(result.reward)
     if truth is not None:
-        ax = canvas(ax, xlabel="true reward", ylabel="fitted reward", title="Reward of each action")
-        ax.axline((0, 0), slope=1, color=TRUE, linestyle="--", linewidth=1)
-        ax.scatter(
-            np.asarray(mdp._aligned(truth))[mdp.available],
-            fitted[mdp.available],
-            s=16,
-            color=FITTED,
-        )
-        return ax
+        return _against(np.asarray(mdp._aligned(truth))[mdp.available], fitted[mdp.available], ax)
     model = result.model
     if mdp.delays is not None and isinstance(model, Linear) and model.names == ("amount",):
         amounts, at = np.unique(np.asarray(model.features)[mdp.available], return_index=True)
@@ -55,6 +53,46 @@ def reward(result: FitResult, truth: Any = None, *, ax: Axes | None = None) -> A
         ax.set_xticks(range(mdp.n_states), literal(mdp.states), rotation=90)
     if mdp.n_actions <= _MOST_TICKS:
         ax.legend(lines, literal(mdp.actions), title="action", frameon=False)
+    return ax
+
+
+def _against(truth: np.ndarray, fitted: np.ndarray, ax: Axes | None) -> Axes:
+    ax = canvas(ax, xlabel="true reward", ylabel="fitted reward", title="Reward of each action")
+    ax.axline((0, 0), slope=1, color=TRUE, linestyle="--", linewidth=1)
+    ax.scatter(truth, fitted, s=16, color=FITTED)
+    return ax
+
+
+def _over_observations(result: Any, truth: Any, ax: Axes | None) -> Axes:
+    world, names = result.mdp, literal(result.mdp.coordinates)
+    states = np.unique(result.demos._episodes()[0].state)
+    seen = world.observations[np.random.default_rng(0).permutation(states)[:_MOST_OBSERVATIONS]]
+    fitted = result.reward(seen)
+    if truth is not None:
+        if not callable(truth):
+            raise InputError(
+                "In a sampled world, pass the true reward as a function of observations."
+            )
+        return _against(
+            np.broadcast_to(np.reshape(truth(seen), (len(seen), -1)), fitted.shape), fitted, ax
+        )
+    if len(names) == 1:
+        ax, order = (
+            canvas(ax, xlabel=names[0], ylabel="reward", title="Fitted reward"),
+            seen[:, 0].argsort(),
+        )
+        ax.legend(
+            ax.plot(seen[order, 0], fitted[order]),
+            literal(world.actions),
+            title="action",
+            frameon=False,
+        )
+        return ax
+    ax = canvas(ax, xlabel=names[0], ylabel=names[1], title="Fitted reward")
+    dots = ax.scatter(
+        seen[:, 0], seen[:, 1], c=fitted.mean(1), s=np.clip(2e4 / len(seen), 6, 120), linewidths=0
+    )
+    ax.figure.colorbar(dots, ax=ax, label="reward, as its mean over actions")
     return ax
 
 
@@ -113,9 +151,7 @@ def choices(
             "This agent's choices depend on its past, so they cannot be drawn by state."
         )
     ax = canvas(ax, xlabel="predicted share", ylabel="observed share", title="Choices")
-    chances = np.asarray(policy(result.mdp, result.reward, result.agent, steps=demos._steps))
-    counts = demos.counts(len(chances) if chances.ndim == 3 else None)
-    expected = (counts.sum(-1, keepdims=True) * chances).reshape(-1, *counts.shape[-2:]).sum(0)
+    expected = _expected_counts(result, demos)
     visits = demos.counts().sum(1, keepdims=True) * result.mdp.available
     seen = visits > 0
     dots = pd.DataFrame(
@@ -132,3 +168,15 @@ def choices(
     ax.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))
     ax.legend(frameon=False, loc="upper left")
     return ax
+
+
+def _expected_counts(result: FitResult, demos: Demonstrations) -> np.ndarray:
+    """How often the fit expects each action in each state, [S, A]."""
+    if isinstance(result, SampledResult):
+        found, expected = result.predict(demos), np.zeros(result.mdp.available.shape)
+        chances = found[[f"probability[{a}]" for a in result.mdp.actions]].to_numpy()
+        np.add.at(expected, found["state"].to_numpy(), chances)
+        return expected
+    chances = np.asarray(policy(result.mdp, result.reward, result.agent, steps=demos._steps))
+    counts = demos.counts(len(chances) if chances.ndim == 3 else None)
+    return (counts.sum(-1, keepdims=True) * chances).reshape(-1, *counts.shape[-2:]).sum(0)

@@ -142,11 +142,20 @@ class Log(NamedTuple):
 
 
 def read_log(
-    source: Source, episode: str, state: str, action: str, subject: str | None, timing: Timing
+    source: Source,
+    episode: str,
+    state: str | list[str],
+    action: str,
+    subject: str | None,
+    timing: Timing,
 ) -> Log:
-    """The table, with arguments as `Demonstrations.from_table` takes them."""
-    named = [action, state, *filter(None, (timing.column, subject))]
-    optional = [episode, "subject", "time", "next_state", *TERMINATED, *TRUNCATED]
+    """The table, with arguments as `Demonstrations.from_table` takes them.
+
+    A state may be several columns.
+    """
+    states, later = ([state], ["state"]) if isinstance(state, str) else (state, state)
+    named = [action, *states, *filter(None, (timing.column, subject))]
+    optional = [episode, "subject", "time", *(f"next_{x}" for x in later), *TERMINATED, *TRUNCATED]
     table = read_table(source, named if episode == "episode" else [*named, episode], optional)
     spare = {column_key(name) for name in table.other_columns(episode, *named)}
     subject = subject or ("subject" if "subject" in spare else None)

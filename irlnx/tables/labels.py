@@ -87,6 +87,13 @@ class Labels:
             twice = self._spelt[self._spelt.duplicated()][0]
             raise InputError(f"The {kind} label {twice!r} is given twice; make the labels unique.")
 
+    @classmethod
+    def numbered(cls, kind: str, count: int, name: str | None) -> "Labels":
+        """The labels 0, 1, 2, ..., which equal only those of the same `name`."""
+        labels = cls(kind, None, count)
+        labels.index = labels.index.rename(name)
+        return labels
+
     @functools.cached_property
     def _spelt(self) -> pd.Index:
         return pd.Index([spelling(label) for label in self.index])
@@ -98,7 +105,9 @@ class Labels:
         return hash((self.kind, len(self)))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Labels) and self.index.equals(other.index)
+        if not isinstance(other, Labels):
+            return False
+        return self.index.name == other.index.name and self.index.equals(other.index)
 
     def name(self, position: Any) -> str:
         """How a message refers to one of them, such as `state 'home'`."""

@@ -18,8 +18,9 @@ from irlnx.fitting.results import display
 from irlnx.fitting.results.batch import estimate_each
 from irlnx.fitting.results.fit import FitResult
 from irlnx.fitting.results.population import PopulationResult
+from irlnx.fitting.results.sampled import result_of
 from irlnx.fitting.specification import Specification, for_each_agent
-from irlnx.model import MDP, Agent, Demonstrations
+from irlnx.model import MDP, Agent, Demonstrations, SampledWorld
 from irlnx.progress import Progress, Report
 from irlnx.rewards import RewardModel
 
@@ -89,7 +90,7 @@ class Comparison(display.Summarised):
 
 
 def compare(
-    mdp: MDP,
+    mdp: MDP | SampledWorld,
     demos: Demonstrations,
     model: RewardModel | Mapping[str, RewardModel],
     agents: Mapping[str, Agent | Mapping[str, Agent]],
@@ -160,7 +161,7 @@ def compare(
 
 
 def _candidates(
-    mdp: MDP,
+    mdp: Any,
     demos: Demonstrations,
     model: Any,
     agents: Any,
@@ -233,9 +234,9 @@ def _cross_validated(
 ) -> tuple[FitResult, bool, Any]:
     """The fit, whether all folds converged too, and each unit's held-out log-likelihood."""
     objective, settings = spec.objective, spec.settings
-    (whole,) = estimate([objective], settings, tell, spec.clusters())
+    (whole,) = spec.estimate(tell)
     if fold is None or np.isnan(whole.log_likelihood):
-        return FitResult(spec, whole), whole.converged, fold if fold is None else np.nan * fold
+        return result_of(spec, whole), whole.converged, fold if fold is None else np.nan * fold
     by_unit, scores = spec.counts_by(by), np.zeros(len(fold))
     kept = (by_unit.T @ (fold != i) for i in range(fold.max() + 1))
     objectives = [objective.with_counts(counts.astype(settings.dtype)) for counts in kept]
@@ -244,7 +245,7 @@ def _cross_validated(
     with settings.precision():
         for i, part in enumerate(parts):
             scores[fold == i] = objective.by_subject(part.params, by_unit[fold == i])
-    return FitResult(spec, whole), all(x.converged for x in (whole, *parts)), scores
+    return result_of(spec, whole), all(x.converged for x in (whole, *parts)), scores
 
 
 def criteria(result: Any) -> dict[str, Any]:

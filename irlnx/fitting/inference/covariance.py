@@ -24,6 +24,7 @@ class Uncertainty(NamedTuple):
         rounded: Whether the Fisher information stands in for a Hessian that rounding would spoil.
         rank: The number of directions in which the parameters change some probability.
         clusters: The effective number of clusters that inform each entry, if there are clusters.
+        influence: How the estimates move with the gradient: the inverse of the information.
     """
 
     covariance: np.ndarray
@@ -35,6 +36,7 @@ class Uncertainty(NamedTuple):
     rounded: bool
     rank: int
     clusters: np.ndarray | None
+    influence: np.ndarray
 
 
 def assess(
@@ -72,7 +74,8 @@ def assess(
     if at_bound.any():
         basis, _ = seen_directions(influential & ~at_bound)
     # Where choices are predicted with certainty, the likelihood rises for ever, ever more slowly.
-    values, vectors = np.linalg.eigh(basis.T @ curve.fisher @ basis)
+    prior = 0 if curve.prior is None else curve.prior
+    values, vectors = np.linalg.eigh(basis.T @ (curve.fisher + prior) @ basis)
     basis = basis @ vectors
     # A choice that is nearly certain but was seen to go the other way still has a large score.
     observed = np.sum(basis * (curve.outer @ basis), 0)
@@ -84,7 +87,7 @@ def assess(
     # A level that all actions share cancels in a score, but its square swamps the Hessian.
     rounded = kind != "opg" and bool(np.any(influential & (eps * curve.effect > 1e-3 * size**2)))
     second = curve.outer if kind == "opg" else curve.fisher if rounded else curve.hessian
-    information = basis.T @ second @ basis
+    information = basis.T @ (second + prior) @ basis
     peaked = bool(
         np.isfinite(information).all() and (np.linalg.eigvalsh(information) > eps**0.5).all()
     )
@@ -110,6 +113,5 @@ def assess(
     covariance[flat, flat] = np.inf
     slope = curve.gradient @ basis
     gain = float(slope @ slope / 2)
-    return Uncertainty(
-        covariance, confounded, unbounded, basis @ slope, gain, peaked, rounded, rank, clusters
-    )
+    found = covariance, confounded, unbounded, basis @ slope, gain, peaked, rounded, rank, clusters
+    return Uncertainty(*found, basis @ inverse @ basis.T)

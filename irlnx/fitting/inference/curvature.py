@@ -28,6 +28,7 @@ class Curvature(NamedTuple):
         effect: The diagonal of `design` before the mean over actions is taken out, against which
             rounding error is judged.
         scores: The gradient of each outcome's log-probability, if errors are to be clustered.
+        prior: The Hessian of the penalty, if there is one. `gradient` then has the penalty's too.
     """
 
     gradient: Float[AnyArray, " P"]
@@ -37,6 +38,7 @@ class Curvature(NamedTuple):
     design: Float[AnyArray, "P P"]
     effect: Float[AnyArray, " P"]
     scores: Float[AnyArray, "P N"] | None = None
+    prior: Float[AnyArray, "P P"] | None = None
 
 
 def differentiate(

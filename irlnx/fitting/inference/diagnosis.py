@@ -36,6 +36,9 @@ class Estimate(NamedTuple):
     `rank` is the number of identified parameters, and `clusters` that of clusters, if known.
     `rivals` has the log-likelihood and parameters of each other plausible optimum, best first.
     `scale` is each entry's, enlarged where the choices depend on it far less than its model said.
+    `penalty` is that at the estimate, and a rival's log-likelihood is less any more of it.
+    `has_error` marks the entries that `covariance` covers, unless it covers all. `inflation` is how
+    many times as large each standard error is for the estimated dynamics.
     """
 
     params: np.ndarray
@@ -50,6 +53,14 @@ class Estimate(NamedTuple):
     clusters: int | None
     rivals: tuple[tuple[float, np.ndarray], ...] = ()
     scale: np.ndarray | None = None
+    penalty: float = 0.0
+    has_error: np.ndarray | None = None
+    inflation: np.ndarray | None = None
+
+    @property
+    def covered(self) -> np.ndarray:
+        """Which entries `covariance` has a row for."""
+        return np.ones(len(self.params), bool) if self.has_error is None else self.has_error
 
     @property
     def accepted(self) -> list[tuple[float, np.ndarray]]:
@@ -60,9 +71,10 @@ class Estimate(NamedTuple):
     @property
     def stderr(self) -> np.ndarray:
         """The standard errors."""
-        if self.covariance is None:
-            return np.full(len(self.params), np.nan)
-        return np.sqrt(np.maximum(np.diag(self.covariance), 0))
+        found = np.full(len(self.params), np.nan)
+        if self.covariance is not None:
+            found[self.covered] = np.sqrt(np.maximum(np.diag(self.covariance), 0))
+        return found
 
 
 class Diagnosis:
@@ -84,7 +96,7 @@ class Diagnosis:
         self.at_bound = self.space.at_bound(self.params, settings.margin)
         self.uncertainty: Uncertainty | None = None
         self.skipped = None
-        if kind is None or self.failed:
+        if kind is None or self.failed or self.space.nuisance:
             pass
         elif curve is None:
             self.skipped = (
@@ -103,6 +115,8 @@ class Diagnosis:
         """Where to go on from, if L-BFGS took itself to be done and the curvature disagrees."""
         best, settings = self.optima.best, self.settings
         if self.converged or self.uncertainty is None or settings.optimizer is not None:
+            return None
+        if settings.stops_early:
             return None
         if not best.stalled and best.gradient_norm > settings.tolerance:
             return None
@@ -125,19 +139,22 @@ class Diagnosis:
             notes.append(
                 f"{agreeing} of {len(gaps)} starts reached this likelihood; the rest ended lower."
             )
+        penalty = self.objective.penalty
+        paid = 0.0 if penalty is None else float(penalty(self.params.astype(self.settings.dtype)))
         return Estimate(
             self.params,
             status,
             covariance,
-            -float(best.loss) * total,
+            paid - float(best.loss) * total,
             int(total) if total.is_integer() else total,
             self.converged,
             int(best.steps),
             (*self.notes, *notes),
             self.uncertainty.rank if self.uncertainty else None,
             None if self.by_cluster is None else self.by_cluster.shape[0],
-            tuple(rival[:2] for rival in rivals),
+            tuple((paid + height, params) for height, params, _ in rivals),
             self.space.scale * self.optima.unit,
+            paid,
         )
 
     def _params(self, descent: Descent) -> np.ndarray:
@@ -180,7 +197,7 @@ class Diagnosis:
         plausible = np.flatnonzero((ends.loss - self.optima.best.loss) * self.total <= PLAUSIBLE)
         if len(plausible) < 2:
             return kept
-        judged = ~np.isin(status, (NOT_IDENTIFIED, UNBOUNDED, BRACKETED))
+        judged = ~np.isin(status, (NOT_IDENTIFIED, UNBOUNDED, BRACKETED)) & self.space.has_error
         stderr = 0 if covariance is None else np.sqrt(np.nan_to_num(np.diag(covariance)).clip(0))
         floor = np.where(np.isinf(self.space.low), self.space.scale * self.optima.unit, 1e-3)
 
@@ -205,9 +222,14 @@ def verdict(
     if np.isnan(descent.loss):
         return False, [
             "The likelihood or its gradient is not finite where the fit starts. Check that "
-            "irlnx.solve works for this agent, and that it can make every choice in the data: "
+            "irlnx.policy works for this agent, and that it can make every choice in the data: "
             "TopK needs a finite fill= for short episodes. Or pass other values in start=."
         ]
+    if settings.stops_early:
+        remedy = f"Raise max_steps above {settings.max_steps}."
+        return bool(descent.stalled), [f"The fit was still improving. {remedy}"] * (
+            not descent.stalled
+        )
     slope, searched = descent.gradient_norm, settings.optimizer is None and bool(descent.stalled)
     flat = level = slope <= max(settings.tolerance, settings.margin)
     if uncertainty is not None:
@@ -219,7 +241,7 @@ def verdict(
             f"The fit stopped where a Newton step would still gain {uncertainty.gain:.2g} in "
             "log-likelihood. Give the features like sizes, and drop those that nearly agree."
         ]
-    if not flat and searched and not objective.smooth:
+    if not flat and searched and objective.has_kinks:
         notes.append(
             "The best likelihood found is at a kink or a jump, where some comparison "
             "changes sides. Standard errors describe one side of it."

@@ -66,6 +66,16 @@ def wald(fitted: Fitted, level: float) -> np.ndarray:
     return np.clip(ends, space.low, space.high).T
 
 
+def widened(fitted: Fitted, entries: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """`ends`, [N, 2], from refits that hold the dynamics fixed, allowing for their estimation."""
+    found, space = fitted.estimate, fitted.objective.space
+    if found.inflation is None:
+        return ends
+    centre = found.params[entries, None]
+    wider = centre + (ends - centre) * found.inflation[entries, None]
+    return np.clip(wider, space.low[entries, None], space.high[entries, None])
+
+
 def normal_draws(fitted: Fitted, level: float, count: int = 256) -> np.ndarray:
     """[count, P] from the estimates' normal law, as Krinsky and Robb (1986) draw them.
 
@@ -110,7 +120,8 @@ def profile(probes: Sequence[Probe], report: Report) -> list[np.ndarray]:
     good = [verdict(example, member(ends, i), settings, None)[0] for i in range(len(starts))]
     _warn_of_failures(np.array(good), "points of the profile, which may be too low there")
     losses = np.split(ends.loss.astype(np.float64), np.cumsum([len(x[1]) for x in probes])[:-1])
-    return [-x * probe[0].estimate.n_decisions for x, probe in zip(losses, probes, strict=True)]
+    fits = (probe[0].estimate for probe in probes)
+    return [at.penalty - x * at.n_decisions for x, at in zip(losses, fits, strict=True)]
 
 
 def within_range(fitted: Fitted, entries: Any, values: np.ndarray) -> np.ndarray:

@@ -139,6 +139,7 @@ def posterior(
     spec = Specification.of(
         [Condition(mdp, demos, model, agent)], learn, covariance=None, dtype=dtype, max_steps=200
     )
+    spec.check_plain("A posterior")
     sizes = {
         "num_samples": check_count("draws", draws, 4, 10**7),
         "num_warmup": check_count("warmup", warmup, most=10**7),

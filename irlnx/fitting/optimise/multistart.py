@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from irlnx.fitting.objective import Objective
-from irlnx.fitting.optimise import annealing, devices, profiles, ridges, scaling
+from irlnx.fitting.optimise import annealing, devices, early_stopping, profiles, ridges, scaling
 from irlnx.fitting.optimise.pool import Pool, Starts
 from irlnx.fitting.optimise.search import Descent
 from irlnx.fitting.options import Settings
@@ -52,7 +52,13 @@ def minimise(
     """The optima of each objective, found from its row of unconstrained `starts`."""
 
     def share(at: np.ndarray) -> Optima:
-        return _Search([objectives[i] for i in at], settings, report).run(starts[at])
+        if not settings.stops_early:
+            return _Search([objectives[i] for i in at], settings, report).run(starts[at])
+        ends = [early_stopping.descend(objectives[i], starts[i], settings, report) for i in at]
+        best = jax.tree.map(lambda *x: np.stack(x), *ends)
+        return Optima(
+            best, member(best, np.s_[:, None]), best.unit, np.zeros(best.unit.shape, bool)
+        )
 
     with settings.precision():
         return devices.over_hosts(share, len(objectives))

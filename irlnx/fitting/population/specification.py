@@ -89,6 +89,8 @@ class Population:
     ) -> Self:
         """A checked specification. If there is `one_reward`, the classes share its parameters."""
         check_count("The number of classes", len(classes), most=MOST_CLASSES)
+        for spec in classes.values():
+            spec.check_plain("A population")
         demos = next(iter(classes.values())).conditions[0].demos
         demos._groups("subject")
         varying, shared, positive = map(as_names, (varying, shared, positive))

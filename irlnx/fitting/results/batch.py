@@ -11,11 +11,11 @@ from scipy import sparse
 
 from irlnx.errors import InputError, check_choice, choices
 from irlnx.fitting import subsets
-from irlnx.fitting.estimation import estimate
 from irlnx.fitting.inference import intervals
 from irlnx.fitting.inference.diagnosis import NOT_IDENTIFIED, Estimate
 from irlnx.fitting.results.fit import FitResult
 from irlnx.fitting.results.notes import notes_on
+from irlnx.fitting.results.sampled import result_of
 from irlnx.fitting.specification import Specification
 from irlnx.model import Demonstrations
 from irlnx.progress import Progress, Report
@@ -47,7 +47,7 @@ class FitBatch(Mapping[Any, FitResult]):
         (whole,) = self._spec.conditions
         demos = self._demos[i] if self._demos else whole.demos[whole.demos._groups("subject") == i]
         spec = dataclasses.replace(self._spec, conditions=(whole._replace(demos=demos),))
-        return FitResult(spec, self._estimates[i])
+        return result_of(spec, self._estimates[i])
 
     @functools.cached_property
     def table(self) -> pd.DataFrame:
@@ -99,7 +99,11 @@ class FitBatch(Mapping[Any, FitResult]):
                 for i, unions in zip(
                     at, intervals.profile_pieces(jobs, level, report), strict=True
                 ):
-                    ends[i, profiled[i]] = [(union[0][0], union[-1][1]) for union in unions]
+                    ends[i, profiled[i]] = intervals.widened(
+                        fits[i],
+                        wanted[profiled[i]],
+                        np.array([(x[0][0], x[-1][1]) for x in unions]),
+                    )
         columns["estimate"] = np.array([x.params[wanted] for x in found])
         columns |= {"low": ends[..., 0], "high": ends[..., 1], "method": methods, "status": status}
         index = pd.MultiIndex.from_product([self._names, spec.names[wanted]])
@@ -124,7 +128,7 @@ def estimate_each(
         clusters = [episodes[owner == i] for i in at] if clustered else None
         if clusters and columns is not None:
             clusters = [x[:, kept] for x, kept in zip(clusters, columns, strict=True)]
-        for i, one in zip(at, estimate(objectives, spec.settings, report, clusters), strict=True):
+        for i, one in zip(at, spec.estimate(report, objectives, clusters), strict=True):
             found[i] = one
     return FitBatch(spec, names, found, demos)
 

@@ -13,6 +13,7 @@ from irlnx.fitting.inference import intervals
 from irlnx.fitting.results import welfare
 from irlnx.fitting.results.counterfactuals import Counterfactual, warn_if_at_odds
 from irlnx.model import MDP
+from irlnx.planning.arguments import check_tabular
 from irlnx.rewards import Linear, RewardModel
 
 
@@ -48,6 +49,7 @@ class UnderChanges:
                 normal law (`"wald"`, or True), or from refits (`"bootstrap"`).
             level: Their coverage.
         """
+        check_tabular(self.mdp, "what_if")
         change = Counterfactual(mdp, {} if params is None else dict(params), model, reward)
 
         def predicted(estimates: dict[str, Any]) -> pd.DataFrame:
@@ -95,6 +97,7 @@ class UnderChanges:
             intervals: As for `what_if`.
             level: Their coverage.
         """
+        check_tabular(self.mdp, "welfare")
         change = Counterfactual(mdp, {} if params is None else dict(params), model, reward)
         cases = [Counterfactual(None, {}, None, None), *[change] * change.changes]
 
@@ -130,6 +133,7 @@ class UnderChanges:
             intervals: As for `what_if`.
             level: Their coverage.
         """
+        check_tabular(self.mdp, "willingness_to_pay")
         worlds, condition = (
             (self.mdp, welfare.without(self.mdp, removed)),
             self._spec.conditions[self._condition],

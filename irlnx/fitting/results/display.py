@@ -58,6 +58,13 @@ def same_data(one: Any, other: Any) -> bool:
     return np.array_equal(one.demos.counts(), other.demos.counts())
 
 
+def reported(fit: Any) -> pd.DataFrame:
+    """A fit's table, without a network's weights."""
+    if not hasattr(fit, "_spec"):
+        return fit.table
+    return fit.table[fit._spec.objective.space.has_error[fit._estimated]]
+
+
 def estimates(table: pd.DataFrame, truth: Mapping[str, float] | None = None) -> pd.DataFrame:
     """A fit's table, rounded, with any true values beside the estimates."""
     shown = table.assign(
@@ -90,7 +97,7 @@ class Summarised:
         facts, table, notes = self._shown()
         lines = "\n".join(f"{name:<15} {value}" for name, value in facts.items())
         wrapped = [textwrap.fill(f"Note: {note}", _WIDTH, subsequent_indent="  ") for note in notes]
-        return "\n\n".join([lines, _shortened(table).to_string(), *wrapped])
+        return "\n\n".join([lines, *[_shortened(table).to_string()] * bool(len(table)), *wrapped])
 
     def __repr__(self) -> str:
         return self.summary()

@@ -63,7 +63,9 @@ class FitResult(UnderChanges, display.Summarised):
         """The estimates' covariance, or None if it was not computed."""
         if (matrix := self._estimate.covariance) is None:
             return None
-        return pd.DataFrame(matrix[self._estimated][:, self._estimated], *[self.table.index] * 2)
+        covered = self._estimate.covered
+        shown, names = self._estimated[covered], self._spec.names[covered & self._estimated]
+        return pd.DataFrame(matrix[shown][:, shown], names, names)
 
     @functools.cached_property
     def optima(self) -> pd.DataFrame:
@@ -158,6 +160,12 @@ class FitResult(UnderChanges, display.Summarised):
             ends[at] = intervals.percentiles(self._fitted, self._resampled(draws, by), level)[
                 wanted[at]
             ]
+        at = methods != "wald"
+        ends[at] = intervals.widened(self._fitted, wanted[at], ends[at])
+        pieces = {
+            i: list(map(tuple, intervals.widened(self._fitted, wanted[[i]], np.array(x)).tolist()))
+            for i, x in pieces.items()
+        }
         columns = {"estimate": found.params[wanted], "low": ends[:, 0], "high": ends[:, 1]}
         columns["method"] = methods
         if pieces:
@@ -257,7 +265,10 @@ class FitResult(UnderChanges, display.Summarised):
         demos = self.demos if demos is None else demos
         self._caution(changed=False)
         with self._spec.settings.precision():
-            return prediction.by_decision(self.mdp, self.reward, self.agent, demos)
+            return self._by_decision(demos)
+
+    def _by_decision(self, demos: Demonstrations) -> pd.DataFrame:
+        return prediction.by_decision(self.mdp, self.reward, self.agent, demos)
 
     def _caution(self, changed: bool, stacklevel: int = 3) -> None:
         status = self._estimate.status[self._estimated]
@@ -338,7 +349,9 @@ class FitResult(UnderChanges, display.Summarised):
 
     @property
     def _errors(self) -> str:
-        return "none" if self.covariance is None else str(self._spec.settings.covariance)
+        if self.covariance is None:
+            return "none"
+        return "opg" if self._spec.objective.space.nuisance else str(self._spec.settings.covariance)
 
     def _shown(self) -> tuple[dict[str, str], pd.DataFrame, tuple[str, ...]]:
         mean, sets = self.log_likelihood / self.n_decisions, len(self._spec.conditions)
@@ -350,9 +363,16 @@ class FitResult(UnderChanges, display.Summarised):
             "Log-likelihood": f"{self.log_likelihood:.3f} ({mean:.4f} per decision)",
             "Converged": f"{'yes' if self.converged else 'NO'}, after {self.steps} steps",
             "Standard errors": f"{kind}"
-            + f" ({self._estimate.clusters} clusters)" * (kind == "cluster"),
+            + f" ({self._estimate.clusters} clusters)" * (kind == "cluster")
+            + ", allowing for the estimated dynamics" * (self._estimate.inflation is not None),
         }
-        return facts, display.estimates(self.table, self._truth()), self.notes
+        if hidden := len(self.table) - len(shown := display.reported(self)):
+            facts["Weights"] = f"{hidden:,}, which are in .table and have no errors"
+        if self._spec.objective.penalty is not None:
+            facts["Penalty"] = f"{self._estimate.penalty:.3f}, which is not in the log-likelihood"
+        if share := self._spec.settings.held_out:
+            facts["Stopped"] = f"where {share:.0%} of the episodes, held out, were predicted best"
+        return facts, display.estimates(shown, self._truth()), self.notes
 
 
 def as_delays(steps: Any) -> np.ndarray:

@@ -8,6 +8,12 @@ from irlnx.fitting.inference.diagnosis import SEVERAL, Estimate
 from irlnx.fitting.specification import Specification
 from irlnx.model import Agent
 
+_FREE = (
+    "The network can give each state and action a reward of its own, and then any discount "
+    "explains any policy (Skalse and Abate 2025). Make it a network of the state alone, with one "
+    "output, or use rewards.Linear."
+)
+
 
 def notes_on(found: Estimate, spec: Specification) -> list[str]:
     """What a reader should know before trusting an estimate, and what would help."""
@@ -19,6 +25,7 @@ def notes_on(found: Estimate, spec: Specification) -> list[str]:
         *_on_rivals(found, spec),
         *on_statuses(rows, status, agents),
         *_on_coding(found, spec),
+        *[_FREE] * spec.has_free_reward,
     ]
 
 

@@ -126,7 +126,7 @@ def side_by_side(
         )
     cells: dict[str, dict[Any, tuple[str, str]]] = {}
     for column, fit in fits.items():
-        for name, value, stderr, status in fit.table.itertuples():
+        for name, value, stderr, status in display.reported(fit).itertuples():
             row = cells.setdefault(labels.get(name, display.labelled(name)), {})
             if column in row:
                 raise InputError(f"Two parameters of {column!r} have the label of {name!r}.")

@@ -37,6 +37,11 @@ def start(aggregator: Any, dtype: Any, shape: tuple[int, ...] = ()) -> Statistic
     )
 
 
+def unchanged(reward: Reward, statistic: Statistic) -> Statistic:
+    """The update that leaves a statistic as it is, for an expectation of the statistic itself."""
+    return statistic
+
+
 def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, whose derivative is taken with huge numbers for infinities, to avoid 0 * inf."""
     guarded = jax.custom_jvp(function)

@@ -58,7 +58,7 @@ class GeneralisedBellman:
         if self.by_pair is None:
             by_action = self.expect(update, aggregator._mix, later)
         else:  # One update for each pair will do, in place of one for each transition.
-            mixed = self.expect(lambda _, x: x, aggregator._mix, later)
+            mixed = self.expect(aggregation.unchanged, aggregator._mix, later)
             by_action = map_actions(update, self.by_pair, mixed)
         # A pair with no transitions gets a statistic that `post` is sure to accept.
         spare = update(self.nothing, self.last)

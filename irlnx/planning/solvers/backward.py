@@ -99,10 +99,11 @@ class ResoluteInduction(BackwardInduction):
         if schedule.reward_weight is None:  # Once d has ended for good, nothing is left to value.
             q, level = _scaled(q, alive), level * alive
         best = functools.partial(greedy, q, problem.reward)
+        weight: Any = alive
         if not problem.agent.rescale:
             unit = jnp.where(alive, schedule.weight[now.time], 1)
-            q, level = _scaled(q, unit), level * unit
-        return Found(ActionValues(q), now.time, level, best)
+            q, level, weight = _scaled(q, unit), level * unit, alive * unit
+        return Found(ActionValues(q), now.time, level, best, weight)
 
 
 class Replanning(DiscountSolver):

@@ -34,6 +34,7 @@ class QAtTime(NamedTuple):
         full_q: Computes Q as a caller sees it.
         greedy: Computes the policy that plays only the best actions.
         ruled_out: Which actions are infinitely worse than the best, if any can be.
+        reward_weight: What this step's reward is multiplied by in Q, if the agent has a discount.
     """
 
     q: ActionValues
@@ -43,6 +44,7 @@ class QAtTime(NamedTuple):
     full_q: Callable[[], Table]
     greedy: Callable[[], Table]
     ruled_out: Table | None = None
+    reward_weight: Array | float = 1.0
 
     @property
     def choices(self) -> Choices:
@@ -127,6 +129,10 @@ class Solver(Node):
     def in_states(self, states: Integer[AnyArray, " K"]) -> Self:
         """The solver for these states alone. It is defined if it is `separable`."""
         raise NotImplementedError
+
+    def minibatch(self, columns: Integer[Array, " n"]) -> tuple[Self, Integer[Array, " K"]] | None:
+        """If that saves work: the solver for these columns of `counts`, and the states it reads."""
+        return None
 
     @property
     def separable(self) -> bool:

@@ -148,12 +148,14 @@ class Found(NamedTuple):
         level: A constant common to all states and actions. In a world that never ends it grows as
             1 / (1 - gamma), and added to `q` it would round away the differences between actions.
         greedy: The best actions, if they are not simply those with the highest `q`.
+        reward_weight: As in `QAtTime`.
     """
 
     q: ActionValues
     time: Array | None = None
     level: Array | float = 0.0
     greedy: Callable[[], Table] | None = None
+    reward_weight: Array | float = 1.0
 
 
 Record = Callable[[Found], Any]
@@ -181,9 +183,8 @@ class DiscountSolver(Solver):
         def record(now: Found) -> tuple[Any, Array, Table]:
             q = each(lambda x: x + now.level, now.q.table)
             best = now.greedy or functools.partial(greedy, now.q.table, problem.reward)
-            observed = observe(
-                QAtTime(now.q, problem.beta, problem.lapse, now.time, lambda: q, best)
-            )
+            shown = QAtTime(now.q, problem.beta, problem.lapse, now.time, lambda: q, best)
+            observed = observe(shown._replace(reward_weight=now.reward_weight))
             return observed, all_finite(q, self.world.allowed), q if approximate else None
 
         (observed, valid, q), status = self._solve(problem, record)

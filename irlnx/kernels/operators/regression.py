@@ -1,0 +1,91 @@
+"""The expectation as a regression of v(x') on a basis of x, for each action.
+
+Values are held at M anchor observations, and at one more state for an episode's end. They are
+projected on the basis, whose expectation one step later is a K by K matrix for each action. So a
+backup costs the same however many transitions were logged.
+
+Least squares is no contraction: where an action was seldom taken it overshoots, and the recursion
+would magnify that without end. No expectation lies outside the range of the values, so neither may
+this one. That keeps every value as bounded as in a table, at the price of being linear.
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from irlnx.kernels.actions import Table
+from irlnx.kernels.aggregated.aggregation import Reward, Statistic, unchanged
+from irlnx.kernels.operators.expectation import Expectation, ExpectedUpdate, Update
+from irlnx.kernels.operators.storage import widen
+from irlnx.pytree import AnyArray
+
+
+class Regression(Expectation):
+    """E[v(X') | x, a] = basis(x) @ coefficients[a] @ (projection @ v(anchors), v(end)).
+
+    Attributes:
+        basis: Its values wherever the expectation is wanted, and zeros for the end.
+        coefficients: Those of the next observation's basis, and last of the chance of ending.
+        projection: From values at the anchors to their least-squares weights on the basis.
+    """
+
+    basis: Float[AnyArray, "rows K"]
+    coefficients: Float[AnyArray, "A K K+1"]
+    projection: Float[AnyArray, "K M"]
+
+    linear: ClassVar[bool] = False
+
+    @property
+    def stacks(self) -> bool:
+        return True
+
+    def expect(self, values: Float[Array, "states *batch"]) -> Table:
+        weights = jnp.concatenate([product(self.projection, values[:-1]), values[-1:]])
+        by_action = jnp.swapaxes(product(self.coefficients, weights), 0, 1)
+        return self._in_range(jnp.swapaxes(product(self.basis, by_action), 0, 1), values)
+
+    def _in_range(self, expected: Array, values: Array) -> Array:
+        """`expected`, cut to what the chance of ending and the anchors' extremes allow."""
+        ending = jnp.clip(product(self.coefficients[..., -1], self.basis.T), 0, 1)
+        ending, going = (
+            widen(ending, expected.ndim),
+            widen(self.basis[:, 0] - ending, expected.ndim),
+        )
+        low, high = (
+            ending * values[-1] + going * x for x in (values[:-1].min(0), values[:-1].max(0))
+        )
+        return jnp.where(expected < low, low, jnp.where(expected > high, high, expected))
+
+    def expected_update(self, reward: Reward, infinite: bool) -> ExpectedUpdate:
+        """What does not depend on the pair is regressed once. The rest is weighed by anchor."""
+        paid = jax.tree.map(jnp.transpose, reward)
+        on_anchors = product(self.coefficients[..., :-1], self.projection)
+        on_states = jnp.concatenate([on_anchors, self.coefficients[..., -1:]], -1)
+
+        def expected(update: Update, mix: Any, later: Statistic) -> Any:
+            def mean(function: Callable[..., Any], *rows: Array) -> Any:
+                def for_pair(weights: Array, reward: Reward, *own: Array) -> Any:
+                    def spread(x: Array) -> Array:
+                        return jnp.broadcast_to(x, (len(weights), *x.shape))
+
+                    reward, own = jax.tree.map(spread, (reward, own))
+                    values = function(update(reward, later), *own)
+                    return jax.tree.map(lambda x: product(weights, x), values)
+
+                if update is unchanged and not rows:
+                    return jax.tree.map(self.expect, function(later))
+                weights = jnp.matmul(self.basis, on_states, precision=lax.Precision.HIGHEST)
+                return jax.vmap(jax.vmap(for_pair))(weights, paid, *rows)
+
+            return mix(mean)
+
+        return expected
+
+
+def product(matrix: AnyArray, x: AnyArray) -> Array:
+    """The last axis of `matrix` against the first of `x`, at full precision on any device."""
+    return jnp.tensordot(matrix, x, 1, precision=lax.Precision.HIGHEST)

@@ -1,0 +1,114 @@
+"""Trajectories of a given policy, in the form that `SampledWorld` reads."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from irlnx.errors import InputError, check_count
+from irlnx.learning.environment import Environment
+from irlnx.learning.simulators import Gymnasium
+from irlnx.learning.spaces import Step, View
+from irlnx.model.checks import SUM_TOLERANCE
+from irlnx.pytree import member
+
+_COPIES = 32
+"""How many copies of an environment step together, and so share a call of the policy."""
+
+
+def play(
+    env: str | Gymnasium | Environment,
+    policy: Callable[..., Any] | None = None,
+    *,
+    episodes: int | None = None,
+    steps: int | None = None,
+    seed: int = 0,
+) -> list[dict[str, Any]]:
+    """Trajectories, each a dict of `obs` [n + 1, D], `acts` [n], `rews` [n] and `terminal`.
+
+    `terminal` is false for an episode that a time limit cut short.
+
+    Args:
+        env: A Gymnasium id, a `Gymnasium` or an `Environment`. Its actions must be discrete.
+        policy: From observations [n, D] to actions [n], or to their probabilities [n, A]. If it has
+            an argument `time`, that gets each one's step. By default actions are uniform.
+        episodes: How many whole episodes to play.
+        steps: Or how many transitions in all, with the last episodes cut short.
+        seed: For the environment and for the policy's draws.
+
+    >>> episodes = play("CartPole-v1", lambda obs: obs[:, 3] > 0, episodes=2)
+    >>> episodes[0]["obs"].shape[1], episodes[0]["terminal"]
+    (4, True)
+    """
+    if (episodes is None) == (steps is None):
+        raise InputError("Pass either episodes= or steps=, to say how much to play.")
+    count = check_count("steps", steps) if episodes is None else check_count("episodes", episodes)
+    env = Gymnasium(env) if isinstance(env, str) else env
+    if not isinstance(env, Gymnasium | Environment):
+        raise InputError(
+            f"env is a {type(env).__name__}. Pass a Gymnasium id, an irlnx.learning.Environment, "
+            "or irlnx.learning.Gymnasium(a function that makes the environment)."
+        )
+    pool: Any = env._pool()
+    copies = min(count, _COPIES)
+    if not pool.spaces.discrete:
+        raise InputError(
+            f"{env!r} has continuous actions, and play needs discrete ones. Wrap it so that a "
+            "number picks one of a few, as gymnasium.wrappers.DiscretizeAction does."
+        )
+    # Each copy has a quota of its own, or the episodes that end first would be favoured.
+    quotas = (count + np.arange(copies)) // copies
+    rng, done, taken = np.random.default_rng(check_count("seed", seed, 0)), 0 * quotas, []
+    advance = jax.jit(pool.step) if isinstance(env, Environment) else pool.step
+    try:
+        keys = jax.random.key_data(jax.random.split(jax.random.key(seed), (1, copies)))
+        state = pool.start(keys)
+        while (going := done < quotas).any():
+            view = member(jax.device_get(pool.view(state)), 0)
+            state, step = advance(state, _chosen(policy, view, rng)[None])
+            taken.append((going, step := member(jax.device_get(step), 0)))
+            done = done + going * (True if episodes is None else step.ended)
+    finally:
+        pool.close()
+    kept, history = jax.tree.map(lambda *x: np.stack(x, 1), *taken)
+    return [x for i in range(copies) for x in _split(member(history, (i, kept[i])))]
+
+
+def _chosen(policy: Callable[..., Any] | None, view: View, rng: np.random.Generator) -> np.ndarray:
+    """An action for each copy."""
+    count, n_actions = view.available.shape
+    if policy is None:
+        found = view.available / view.available.sum(1, keepdims=True)
+    else:
+        timed = {"time": view.time} if "time" in inspect.signature(policy).parameters else {}
+        found = np.asarray(policy(view.observation.reshape(count, -1), **timed), float)
+    if found.shape == (count,) and np.isin(found, range(n_actions)).all():
+        return found.astype(np.int32)
+    if found.shape != (count, n_actions) or not np.all(
+        (found >= 0) & (abs(found.sum(1, keepdims=True) - 1) <= SUM_TOLERANCE)
+    ):
+        raise InputError(
+            f"The policy gave an array of shape {found.shape} that starts with "
+            f"{found.ravel()[:4]}. It must give {count} actions from 0 to {n_actions - 1}, or as "
+            f"many rows of {n_actions} probabilities."
+        )
+    return (found.cumsum(1)[:, :-1] <= rng.random((count, 1))).sum(1).astype(np.int32)
+
+
+def _split(steps: Step) -> list[dict[str, Any]]:
+    """One copy's steps, as trajectories."""
+    ends = np.union1d(np.flatnonzero(steps.ended) + 1, [len(steps.ended)])
+    parts = (member(steps, slice(*x)) for x in zip([0, *ends[:-1]], ends, strict=True))
+    return [
+        {
+            "obs": np.concatenate([x.before.observation, x.after.observation[-1:]]).reshape(
+                len(x.action) + 1, -1
+            ),
+            "acts": x.action,
+            "rews": x.reward,
+            "terminal": bool(x.over[-1]),
+        }
+        for x in parts
+    ]

@@ -1,0 +1,1 @@
+"""Worlds known only by samples: logged transitions, and a regression on them."""

@@ -1,0 +1,184 @@
+"""Functions of an observation on which values are regressed, and the anchors that hold values."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Float
+
+from irlnx.errors import InputError
+from irlnx.pytree import AnyArray, Node, array_module
+
+MOST_FUNCTIONS = 2048
+
+_ANCHORS_EACH = 4
+"""Anchors for each Gaussian. With as many anchors as functions, a projection would overshoot."""
+
+_WIDTH = 2.0
+"""A Gaussian's standard deviation, in distances to the neighbouring centres."""
+
+_NEGLIGIBLE = 1e-5
+"""A combination of functions is dropped if, at the anchors, it is this small beside the largest."""
+
+_DAMPING = 1e-6
+"""The ridge penalty of the projection, for each unit of roughness."""
+
+
+_MULTIPLE = 16
+"""A basis is padded with zeros to a multiple of this size, so that worlds share compiled code."""
+
+
+class Basis(Node):
+    """Some functions of coordinates, mixed so that they are orthonormal over the anchors.
+
+    The first is constant, and the others grow rougher. It computes in NumPy or in JAX.
+
+    Attributes:
+        origin: The mean observation.
+        axes: From an observation, less `origin`, to its coordinates.
+        centres: In those coordinates.
+        mixing: From the functions to the basis.
+    """
+
+    origin: Float[AnyArray, " D"]
+    axes: Float[AnyArray, "D C"]
+    centres: Float[AnyArray, "centres C"]
+    mixing: Any
+
+    def coordinates(self, observations: Float[AnyArray, "n D"]) -> Float[AnyArray, "n C"]:
+        """The observations, in units in which they spread about equally along each axis."""
+        return _matmul(observations - self.origin, self.axes)
+
+    def functions(self, coordinates: Float[AnyArray, "n C"]) -> Float[AnyArray, "n functions"]:
+        """The functions before they are mixed."""
+        raise NotImplementedError
+
+    def weighted(self, observations: Float[AnyArray, "n D"], weights: Any) -> Any:
+        """`self(observations) @ weights`, without forming the basis."""
+        mixed = _matmul(self.mixing, weights)
+        return mixed[0] + _matmul(self.functions(self.coordinates(observations)), mixed[1:])
+
+    def __call__(self, observations: Float[AnyArray, "n D"]) -> Float[AnyArray, "n K"]:
+        return self.weighted(observations, np.eye(self.mixing.shape[1], dtype=self.mixing.dtype))
+
+
+class Gaussians(Basis):
+    """A Gaussian at each centre, wider where the data are sparser, and the coordinates."""
+
+    widths: Float[AnyArray, " centres"]
+
+    def functions(self, coordinates: Float[AnyArray, "n C"]) -> Float[AnyArray, "n functions"]:
+        xp = array_module(coordinates)
+        bumps = xp.exp(_squared_distances(coordinates, self.centres) / (-2 * self.widths**2))
+        return xp.concatenate([bumps, coordinates], 1)
+
+
+class OneHot(Basis):
+    """An indicator of each centre. An observation that was never seen counts as the nearest."""
+
+    def functions(self, coordinates: Float[AnyArray, "n C"]) -> Float[AnyArray, "n functions"]:
+        nearest = _squared_distances(coordinates, self.centres).argmin(1)
+        return (nearest[:, None] == np.arange(len(self.centres))).astype(coordinates.dtype)
+
+
+class Approximation(NamedTuple):
+    """A basis, and where values are held.
+
+    Attributes:
+        basis: The basis.
+        anchors: Logged observations, spread over all that was seen.
+        projection: From values at the anchors to their weights on the basis.
+        roughness: How large a weight on each basis function makes those of the Gaussians, squared.
+            It is None if the basis is exact, so that nothing is to be smoothed.
+    """
+
+    basis: Basis
+    anchors: Float[np.ndarray, "M D"]
+    projection: Float[np.ndarray, "K M"]
+    roughness: Float[np.ndarray, " K"] | None
+
+
+def gaussians(sample: Float[np.ndarray, "n D"], axes: np.ndarray, size: int) -> Approximation:
+    """Up to `size` Gaussians, at the k-means of a sample of observations."""
+    rng, origin = np.random.default_rng(0), sample.mean(0)
+    points = (sample - origin) @ axes
+    chosen = _spread(points, _ANCHORS_EACH * size, rng)
+    centres = points[chosen[:size]]
+    for _ in range(10):
+        nearest = _squared_distances(points, centres).argmin(1)
+        counts = np.bincount(nearest, minlength=len(centres))[:, None]
+        totals = np.stack([np.bincount(nearest, x, len(centres)) for x in points.T], 1)
+        centres = np.where(counts > 0, totals / counts.clip(1), centres)
+    neighbours = np.sort(_squared_distances(centres, centres), 1)[:, 1:4]
+    widths = _WIDTH * np.sqrt(neighbours.mean(1)) if neighbours.size else np.ones(1)
+    # An anchor that stands for more data weighs more, but rare places must be fitted too.
+    owners = _squared_distances(points, points[chosen]).argmin(1)
+    weights = np.sqrt(np.bincount(owners, minlength=len(chosen)))
+    unmixed = Gaussians(origin, axes, centres, None, widths)
+    basis, projection, roughness = _orthonormal(unmixed, sample[chosen], weights)
+    damping = 1 + _DAMPING * (roughness - 1).clip(0)
+    return Approximation(basis, sample[chosen], projection / damping[:, None], roughness)
+
+
+def one_hot(observations: Float[np.ndarray, "n D"], axes: np.ndarray) -> Approximation:
+    """An indicator of each distinct observation, which makes the regression a table of counts."""
+    anchors, origin = distinct(observations)[0], observations.mean(0)
+    if len(anchors) > MOST_FUNCTIONS:
+        raise InputError(
+            f"There are {len(anchors):,} distinct observations, and a one-hot basis takes at most "
+            f"{MOST_FUNCTIONS:,}. Use basis='gaussian', or irlnx.estimate_world."
+        )
+    unmixed = OneHot(origin, axes, (anchors - origin) @ axes, None)
+    basis, projection, _ = _orthonormal(unmixed, anchors, np.ones(len(anchors)))
+    return Approximation(basis, anchors, projection, None)
+
+
+def standard_scales(observations: np.ndarray) -> np.ndarray:
+    """One over each coordinate's standard deviation, and zero if it never changes."""
+    varies = np.ptp(observations, axis=0) > 0
+    return varies / np.where(varies, observations.std(0), 1)
+
+
+def distinct(rows: Float[np.ndarray, "n D"]) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct rows, and each row's position among them."""
+    rows = np.ascontiguousarray(rows + 0.0)  # Adding zero turns -0.0 into 0.0.
+    _, first, positions = np.unique(rows.view(f"V{rows[0].nbytes}")[:, 0], True, True)
+    return rows[first], positions
+
+
+def _orthonormal(
+    basis: Basis, anchors: np.ndarray, weights: np.ndarray
+) -> tuple[Basis, np.ndarray, np.ndarray]:
+    """The basis with its `mixing`, the projection on it, and each function's roughness."""
+    weights, values = weights / weights.sum(), basis.functions(basis.coordinates(anchors))
+    mean = weights @ values
+    _, sizes, directions = np.linalg.svd(np.sqrt(weights)[:, None] * (values - mean), False)
+    kept = sizes > _NEGLIGIBLE * max(sizes[0], 1e-3)
+    spare = -(1 + kept.sum()) % _MULTIPLE
+    mixing = np.pad(directions[kept].T / sizes[kept], ((1, 0), (1, spare)))
+    mixing[0] = np.r_[1, -mean @ mixing[1:, 1:]]
+    basis = basis._with(mixing=mixing)
+    roughness = np.r_[0, (sizes[0] / sizes[kept]) ** 2, np.ones(spare)]
+    return basis, basis(anchors).T * weights, roughness
+
+
+def _spread(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """The positions of up to `count` distinct points, drawn as k-means++ draws centres."""
+    chosen, gaps = list[int](), np.full(len(points), 1e100)
+    while len(chosen) < count and gaps.max() > 1e-12:
+        totals = np.cumsum(gaps)
+        chosen.append(int(np.searchsorted(totals, rng.random() * totals[-1], "right")))
+        moves = points - points[chosen[-1]]
+        gaps = np.minimum(gaps, np.einsum("nc,nc->n", moves, moves))
+    return np.array(chosen)
+
+
+def _squared_distances(points: Any, centres: Any) -> Any:
+    return (points**2).sum(1)[:, None] + (centres**2).sum(1) - 2 * _matmul(points, centres.T)
+
+
+def _matmul(left: Any, right: Any) -> Any:
+    if array_module(left, right) is np:
+        return left @ right
+    return jnp.matmul(left, right, precision=lax.Precision.HIGHEST)

@@ -1,0 +1,326 @@
+"""A world with vector observations, known only through logged transitions."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from irlnx.errors import InputError, check_choice, check_count
+from irlnx.model.agent import Agent
+from irlnx.model.demonstrations import Decisions, Demonstrations
+from irlnx.model.sampled import bases, transitions
+from irlnx.model.sampled.anchors import Anchors
+from irlnx.model.sampled.ridge import Ridge, regress
+from irlnx.model.sampled.subspace import relevant_axes
+from irlnx.model.sampled.transitions import Transitions
+from irlnx.tables.episodes import EpisodeLabels, read_log
+from irlnx.tables.labels import Labels, labels_from
+from irlnx.tables.reader import Source
+from irlnx.tables.times import Timing
+
+MOST_ACTIONS = 64
+
+_MANY_COORDINATES = 12
+"""With more than this, the basis is learnt by default."""
+
+_SAMPLE = 20_000
+"""Observations from which the basis is laid out."""
+
+_FUNCTIONS = 127
+"""The most Gaussians by default, so that Newton's method can factorise at their anchors."""
+
+_MOST_RESIDUALS = 100_000
+"""Transitions from whose residuals the variance of the regression is worked out."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class SampledWorld:
+    """A world with vector observations and discrete actions. Build one with a `from_` method.
+
+    It goes where an `MDP` goes in `fit`, `compare`, `policy` and `q_values`. The expectation over
+    next states is a regression on the logged transitions.
+
+    Attributes:
+        demos: The demonstrated decisions. Their states are rows of `observations`.
+        observations: [S, D], where a fit needs the reward: the anchors at which values are held,
+            and then each distinct observation at which a decision was made.
+        coordinates: A name for each of the D: a table's columns, or else `"x0"`, `"x1"`, ...
+        horizon: The most decisions in an episode, or None.
+    """
+
+    demos: Demonstrations
+    observations: Float[np.ndarray, "S D"]
+    coordinates: tuple[str, ...]
+    horizon: int | None
+    _log: Transitions
+    _approximation: bases.Approximation
+    _ridge: Ridge
+
+    delays = depth = None
+
+    @classmethod
+    def from_trajectories(
+        cls,
+        trajectories: Any,
+        *,
+        extra: Any = None,
+        horizon: int | None = None,
+        actions: Iterable[Any] | None = None,
+        basis: str | None = None,
+        basis_size: int | None = None,
+    ) -> Self:
+        """A world from episodes, as imitation, Minari or `irlnx.learning.play` has them.
+
+        Args:
+            trajectories: The demonstrations: objects or dicts with `obs` [n + 1, D], `acts` [n] and
+                `terminal`, which is false if the episode was only cut short.
+            extra: Other trajectories, such as random play. They show only the dynamics.
+            horizon: The most decisions in an episode, if the agent knows of such a limit.
+            actions: The actions' labels, in order. By default they are numbered from 0.
+            basis: `"gaussian"`; `"learnt"`, which is Gaussians along only the directions that bear
+                on decisions; or `"one_hot"`. The default is one-hot for observations that are so
+                already, and learnt for over 12 coordinates.
+            basis_size: How many Gaussians; by default up to 127, as the data allow.
+
+        >>> walk = {"obs": [[0.0], [0.4], [0.1], [0.6]], "acts": [1, 0, 1], "terminal": False}
+        >>> SampledWorld.from_trajectories([walk])
+        SampledWorld(1 coordinate, 2 actions, 3 transitions, 4 basis functions)
+        """
+        parts = [transitions.from_trajectories(trajectories, "Trajectory")]
+        if extra is not None:
+            width = parts[0].observation.shape[1]
+            parts.append(transitions.from_trajectories(extra, "Extra trajectory", width))
+        seen = np.concatenate([x.action for x in parts])
+        if (
+            actions is None
+            and seen.dtype.kind in "iu"
+            and 0 <= seen.min() <= seen.max() < MOST_ACTIONS
+        ):
+            actions = range(seen.max() + 1)
+        owners = EpisodeLabels(pd.RangeIndex(parts[0].episode[-1] + 1))
+        names = [f"x{i}" for i in range(parts[0].observation.shape[1])]
+        return cls._built(parts, owners, names, actions, horizon, basis, basis_size)
+
+    @classmethod
+    def from_table(
+        cls,
+        source: Source,
+        observations: Iterable[str],
+        episode: str = "episode",
+        action: str = "action",
+        *,
+        time: str | bool | None = None,
+        time_origin: int | str | None = None,
+        subject: str | None = None,
+        terminal: bool | None = None,
+        extra: Source | None = None,
+        horizon: int | None = None,
+        actions: Iterable[Any] | None = None,
+        basis: str | None = None,
+        basis_size: int | None = None,
+    ) -> Self:
+        """A world from a file or DataFrame with a row for each decision.
+
+        A decision leads to the episode's next row; or, if there is a column `next_x` for each
+        coordinate `x`, to that. Arguments not listed are those of `from_trajectories` and
+        `Demonstrations.from_table`.
+
+        Args:
+            source: A path or a DataFrame.
+            observations: The names of the columns that make up an observation.
+            terminal: Whether nothing follows each episode's last row. It is needed unless a column
+                such as `terminated` or `truncated` says.
+            extra: Another table with the same columns, which shows only the dynamics.
+        """
+        columns = [observations] if isinstance(observations, str) else list(observations)
+        if not columns:
+            raise InputError("observations is empty. Name the columns that the agent saw.")
+        labels = None if actions is None else labels_from("action", actions, ())
+        timing = Timing(time, time_origin, horizon, None)
+        found = [
+            transitions.from_log(
+                read_log(table, episode, columns, action, whose, timing),
+                columns,
+                action,
+                labels,
+                terminal,
+            )
+            for table, whose in ((source, subject), (extra, None))
+            if table is not None
+        ]
+        order = labels and labels.index
+        return cls._built(
+            [x for x, _ in found], found[0][1], columns, order, horizon, basis, basis_size
+        )
+
+    @classmethod
+    def _built(
+        cls,
+        parts: list[Transitions],
+        owners: EpisodeLabels,
+        names: list[str],
+        actions: Any,
+        horizon: int | None,
+        basis: str | None,
+        size: int | None,
+    ) -> Self:
+        """From the demonstrations, and then any extra transitions, with their actions as labels."""
+        log, count = Transitions.joined(parts), len(parts[0].action)
+        labels = _action_labels(log, actions)
+        log = log._replace(action=labels.find(log.action, lambda i: f"Transition {i}"))
+        if horizon is not None:
+            log = _within_horizon(log, count, horizon := check_count("horizon", horizon))
+        for action in np.setdiff1d(range(len(labels)), log.action[log.has_outcome]):
+            raise InputError(
+                f"The outcome of {labels.name(action)} was never seen. Add transitions that take "
+                "it in extra=, or list only the others in actions=."
+            )
+        approximation = _approximation(log, count, basis, size)
+        ridge = regress(approximation, log.only(log.has_outcome), len(labels))
+        seen, states = bases.distinct(log.observation[:count])
+        observations = np.concatenate([approximation.anchors, seen])
+        columns = log.episode, log.time, states + len(approximation.anchors), log.action
+        decisions = Decisions(*(x[:count].astype(np.int32) for x in columns))
+        # The name keeps these decisions from being taken for another world's.
+        rows = Labels.numbered(
+            "state", len(observations), hashlib.sha256(observations.data).hexdigest()[:16]
+        )
+        demos = Demonstrations._counted(rows, labels, decisions, owners)
+        return cls(demos, observations, tuple(names), horizon, log, approximation, ridge)
+
+    @property
+    def actions(self) -> pd.Index:
+        """The actions' labels, in the order of every array."""
+        return self._actions.index
+
+    @property
+    def n_actions(self) -> int:
+        """A."""
+        return len(self._actions)
+
+    @property
+    def n_states(self) -> int:
+        """S, the length of `observations`."""
+        return len(self.observations)
+
+    @property
+    def available(self) -> np.ndarray:
+        """Bool [S, A]: every action is."""
+        return np.ones((self.n_states, self.n_actions), bool)
+
+    @property
+    def terminal(self) -> np.ndarray:
+        """Bool [S]: none of `observations` is."""
+        return np.zeros(self.n_states, bool)
+
+    @property
+    def _states(self) -> Labels:
+        return self.demos._states
+
+    @property
+    def _actions(self) -> Labels:
+        return self.demos._actions
+
+    @functools.cached_property
+    def _longest(self) -> int | None:
+        """The most decisions in a demonstrated episode, if they all terminate."""
+        log = self._log.only(slice(int(self.demos.n_decisions)))
+        ends = log.terminated.sum() == log.episode[-1] + 1
+        return int(log.time.max()) + 1 if ends else None
+
+    def _anchors_for(self, agent: Agent | None) -> Anchors:
+        """The world at its anchors, for an agent with a discount or, given None, an aggregator."""
+        discounts: Any = [] if agent is None else filter(None, [agent.discount, agent._believed])
+        endless = [x for x in discounts if x.reach is None and not np.all(x.summable)]
+        if endless and not (self.horizon or self._longest):
+            raise InputError(
+                f"The value diverges, or may: {endless[0]!r} is not known to have a finite sum, "
+                "and some demonstrations do not terminate. Say how far the agent looks, with "
+                "discount.truncated(n), or give the world a horizon."
+            )
+        depth = self._longest if (endless or agent is None) and not self.horizon else None
+        return Anchors(self._approximation, self._ridge.coefficients, self.horizon, depth)
+
+    def _at(self, observations: Any) -> Self:
+        """The world with a caller's `observations`, for a reward model to be bound to."""
+        checked = transitions.as_observations(observations, "obs", self.observations.shape[1])
+        return dataclasses.replace(self, observations=checked)
+
+    def _variance(self, slopes: np.ndarray) -> np.ndarray:
+        """The covariance of some linear functions of the regression's coefficients."""
+        rows = np.flatnonzero(self._log.has_outcome)
+        some = np.random.default_rng(0).permutation(rows)[:_MOST_RESIDUALS]
+        found = self._ridge.variance(self._approximation.basis, self._log.only(some), slopes)
+        return found * len(rows) / len(some)
+
+    def _name(self, state: Any, action: Any) -> str:
+        seen = np.array2string(self.observations[state], precision=4, separator=", ", threshold=8)
+        return f"observation {seen}, {self._actions.name(action)}"
+
+    def __repr__(self) -> str:
+        sizes = {
+            "coordinate": self.observations.shape[1],
+            "action": self.n_actions,
+            "transition": int(self._log.has_outcome.sum()),
+            "basis function": int(self._approximation.projection.any(1).sum()),
+        }
+        parts = [f"{n:,} {noun}{'s' * (n != 1)}" for noun, n in sizes.items()]
+        return f"SampledWorld({', '.join(parts)}{f', horizon {self.horizon}' * bool(self.horizon)})"
+
+
+def _action_labels(log: Transitions, given: Any) -> Labels:
+    seen = pd.unique(log.action)
+    if len(seen) > MOST_ACTIONS:
+        raise InputError(
+            f"There are {len(seen):,} different actions, and the limit is {MOST_ACTIONS}. If they "
+            "are continuous, put them in a few bins first."
+        )
+    labels = labels_from("action", given, seen)
+    if len(labels) < 2:
+        raise InputError("Only one action occurs, so there is no choice. Add others in extra=.")
+    return labels
+
+
+def _within_horizon(log: Transitions, demonstrated: int, horizon: int) -> Transitions:
+    """The log, without ends that are the horizon's doing and say nothing of the dynamics."""
+    if (longest := log.time[:demonstrated].max() + 1) > horizon:
+        raise InputError(
+            f"The longest episode has {longest} decisions, but the horizon is {horizon}. Raise the "
+            "horizon, or split the episode."
+        )
+    last = log.time == horizon - 1
+    if not log.terminated[last].all() or horizon == 1:
+        return log
+    following = np.where(last[:, None], np.nan, log.following)
+    return log._replace(following=following, terminated=log.terminated & ~last)
+
+
+def _approximation(
+    log: Transitions, demonstrated: int, kind: str | None, size: int | None
+) -> bases.Approximation:
+    onward = log.has_outcome & ~log.terminated
+    if kind is None:
+        indicators = np.isin(log.observation, (0, 1)).all() and (log.observation.sum(1) == 1).all()
+        many = log.observation.shape[1] > _MANY_COORDINATES
+        kind = "one_hot" if indicators else "learnt" if many else "gaussian"
+    check_choice("basis", kind, ("gaussian", "learnt", "one_hot"))
+    if kind == "one_hot":
+        seen = np.concatenate([log.observation, log.following[onward]])
+        return bases.one_hot(seen, np.diag(bases.standard_scales(seen)))
+    # Demonstrations get half of the basis, however much else was logged.
+    rng, extra = np.random.default_rng(0), len(onward) - demonstrated
+    rows = rng.integers(demonstrated, size=_SAMPLE)
+    if extra:
+        rows[::2] = demonstrated + rng.integers(extra, size=len(rows[::2]))
+    after = onward[rows] & (rng.random(_SAMPLE) < 0.5)
+    sample = np.where(after[:, None], log.following[rows], log.observation[rows])
+    scales = bases.standard_scales(sample)
+    axes = relevant_axes(log, demonstrated, scales) if kind == "learnt" else np.diag(scales)
+    if size is None:
+        size = int(np.clip(np.sqrt(onward.sum()), 4, _FUNCTIONS))
+    return bases.gaussians(sample, axes, check_count("basis_size", size, 1, bases.MOST_FUNCTIONS))

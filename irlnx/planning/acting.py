@@ -1,0 +1,146 @@
+"""An agent's Q and policy in a sampled world, as functions of observations."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from irlnx import compiling
+from irlnx.discounts import Discount
+from irlnx.errors import InputError
+from irlnx.kernels.status import Status
+from irlnx.model import Agent, SampledWorld
+from irlnx.planning.failures import raise_if_failed
+from irlnx.planning.select import select_solver
+from irlnx.planning.solvers.base import QAtTime
+from irlnx.planning.solvers.discounted import as_discounting
+from irlnx.planning.solvers.sampled import AtObservations, Rows
+from irlnx.pytree import cast, each_channel, member
+
+_AT_ONCE, _FAR = 4096, 10**5
+
+
+class Plan:
+    """A solved sampled world. It computes in the widest floats that the device has."""
+
+    def __init__(
+        self,
+        world: SampledWorld,
+        reward: Callable[..., Any],
+        agent: Agent,
+        steps: int | None,
+        past: Any = None,
+    ) -> None:
+        if not callable(reward) or not isinstance(agent, Agent):
+            raise InputError(
+                "A sampled world takes a reward that is a function, from observations [n, D] to "
+                f"[n, A] or [n], and an Agent; not {type(reward).__name__} and "
+                f"{type(agent).__name__}."
+            )
+        if agent.batch_shape:
+            raise InputError("A sampled world takes one agent, not a batch. Loop over them.")
+        self.world, self.reward, self.dtype = world, reward, compiling.widest_dtype()
+        anchors = world._at(world._approximation.anchors)
+        with self._precision():
+            solver: Any = select_solver(world, agent, self.dtype, steps=steps, past=past)
+            self.solver, self.agent, paid = solver, cast(agent, self.dtype), self._paid(anchors)
+            self.future, status = compiling.run(_plan, solver, paid, self.agent, work=solver.work())
+            raise_if_failed(anchors, paid, agent, status)
+
+    def q_values(self, obs: Any, time: Any = 0) -> Float[np.ndarray, "n A"]:
+        """Q at observations [n, D], or at one. `time` is a step, or one for each."""
+        return self.read(obs, time)[0]
+
+    def policy(self, obs: Any, time: Any = 0) -> Float[np.ndarray, "n A"]:
+        """The chance of each action, with arguments as for `q_values`."""
+        return self.read(obs, time)[1]
+
+    @property
+    def assumed_depth(self) -> int | None:
+        """How many steps ahead it looks, if only the length of the episodes says so."""
+        discounts = isinstance(self.agent.discount, Discount)
+        return self.world._anchors_for(self.agent if discounts else None).depth
+
+    @property
+    def reach(self) -> float:
+        """About how many steps ahead rewards matter: the sum of the discount."""
+        agent, anchors = as_discounting(self.agent), self.solver.anchors
+        if not isinstance(agent.discount, Discount):
+            return anchors.steps or 1
+        with self._precision():
+            return float(
+                np.sum(
+                    agent.discount(
+                        np.arange(
+                            _FAR if anchors.iterates and not agent.discount.reach else anchors.steps
+                        )
+                    )
+                )
+            )
+
+    def _precision(self) -> Any:
+        return jax.enable_x64(self.dtype == np.float64)
+
+    def _paid(self, world: SampledWorld) -> Any:
+        """The reward at this world's observations, checked."""
+        shape = world.available.shape
+
+        def checked(given: Any) -> np.ndarray:
+            values = np.asarray(given, self.dtype)
+            if values.shape not in (shape, shape[:1], (shape[0], 1)):
+                raise InputError(
+                    f"The reward of {shape[0]} observations has shape {values.shape}; it must be "
+                    f"[n, A] = {list(shape)}, or [n]."
+                )
+            values = np.broadcast_to(values.reshape(shape[0], -1), shape)
+            for at in np.argwhere(~np.isfinite(values)):
+                raise InputError(f"The reward of {world._name(*at)} is not finite.")
+            return values
+
+        return each_channel(checked, self.reward(world.observations))
+
+    def read(self, obs: Any, time: Any) -> Float[np.ndarray, "2 n A"]:
+        """Both Q and the policy."""
+        alone = np.shape(obs)[:2] == self.world.observations.shape[1:] != (1,)
+        here = self.world._at([obs] if alone else obs)
+        times, count = _checked_times(time, here.n_states, self.solver.anchors.times), here.n_states
+        # Powers of four, so that calls of similar sizes share compiled code.
+        size, parts = min(4 ** int(np.ceil(np.log2(count) / 2)), _AT_ONCE), []
+        with self._precision():
+            paid = self._paid(here)
+            for first in range(0, count, size):
+                at = np.minimum(first + np.arange(size), count - 1)
+                basis = self.world._approximation.basis(here.observations[at]).astype(self.dtype)
+                rows = Rows(basis[:, None], None, at[:, None].astype(np.int32), times[at])
+                arguments = self.solver.at(rows), self.future, member(paid, at), self.agent
+                parts.append(compiling.run(_read, *arguments, work=basis.size, repeated=True))
+        found = np.concatenate(parts, 1)[:, :count]
+        if np.isnan(found).any():
+            state = np.argwhere(np.isnan(found))[0, 1:]
+            raise InputError(f"Q is not a number for {here._name(*state)}. Check the aggregator.")
+        return found[:, 0] if alone else found
+
+
+def _checked_times(time: Any, count: int, times: int | None) -> np.ndarray:
+    given = np.asarray(time)
+    if given.dtype.kind not in "iu" or given.shape not in ((), (count,)) or given.min() < 0:
+        raise InputError(f"time must be a step from 0, or a list of {count}, not {time!r}.")
+    if times is not None and given.max() >= times:
+        raise InputError(
+            f"time is {given.max()}, and this agent's plan covers steps 0 to {times - 1}. If the "
+            "world has no horizon, plan further with irlnx.policy(world, reward, agent, steps=...)."
+        )
+    return np.broadcast_to(given, count).astype(np.int32)
+
+
+def _plan(solver: AtObservations, reward: Any, agent: Agent) -> tuple[Any, Status]:
+    return solver.plan(reward, agent)
+
+
+def _read(solver: AtObservations, future: Any, reward: Any, agent: Agent) -> jax.Array:
+    def observe(now: QAtTime) -> jax.Array:
+        return jax.numpy.stack([now.full_q().T, now.choices.policy.T])
+
+    return solver.read(future, reward, agent, observe)

@@ -1,0 +1,102 @@
+"""What the reward models with features share."""
+
+import dataclasses
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from irlnx.errors import InputError
+from irlnx.model import MDP, SampledWorld, labelled
+from irlnx.model.checks import as_numbers
+from irlnx.model.sampled.bases import standard_scales
+from irlnx.pytree import static
+from irlnx.rewards.base import RewardModel
+from irlnx.tables.labels import RowLabels
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Standardised:
+    """Features that are some coordinates of an observation, less a mean and times some scales."""
+
+    columns: tuple[int, ...]
+    mean: np.ndarray
+    scales: np.ndarray
+
+    @classmethod
+    def over(cls, world: SampledWorld, columns: tuple[int, ...] | None = None) -> Self:
+        """With a mean of 0 and a standard deviation of 1 over this world's anchors."""
+        columns = columns or tuple(range(len(world.coordinates)))
+        anchors = world._approximation.anchors[:, list(columns)]
+        return cls(columns, anchors.mean(0), standard_scales(anchors))
+
+    def __call__(self, observations: np.ndarray) -> np.ndarray:
+        return (observations[:, list(self.columns)] - self.mean) * self.scales
+
+
+@dataclasses.dataclass(frozen=True)
+class Coordinates:
+    """Features that are some coordinates of an observation.
+
+    Given `n_actions`, each action has its own copy of them, and each but the first a constant.
+    """
+
+    columns: tuple[int, ...]
+    n_actions: int | None
+
+    def __call__(self, observations: np.ndarray) -> np.ndarray:
+        chosen = observations[:, list(self.columns)]
+        if self.n_actions is None:
+            return chosen
+        with_one = np.pad(chosen, ((0, 0), (1, 0)), constant_values=1)
+        return np.kron(np.eye(self.n_actions), with_one[:, None])[..., 1:]
+
+
+class OfFeatures(RewardModel):
+    """A model whose features may have labels, may be by transition, or may be a function.
+
+    Attributes:
+        _rows: The index of a DataFrame of features, until the model is bound.
+        _mdp: The world, if the features have a row for each of its transitions.
+        _function: In a sampled world, what gives the features of some observations. Until the
+            model is bound, `features` is None.
+    """
+
+    features: Any
+    _rows: RowLabels | None = static(init=False, repr=False, default=None, kw_only=True)
+    _mdp: MDP | None = dataclasses.field(init=False, repr=False, default=None, kw_only=True)
+    _function: Any = static(init=False, repr=False, default=None, kw_only=True)
+
+    def _ordered(self, mdp: MDP) -> Self:
+        """The model, with its features in this world's order."""
+        if isinstance(mdp, SampledWorld) or self._function is not None:
+            return self._with(features=self._evaluated(mdp))
+        if self._mdp is not None and self._mdp._pair is not mdp._pair and self.features.ndim == 2:
+            index = pd.MultiIndex.from_frame(self._mdp.transitions[list(labelled.KEYS)])
+        elif self._rows is not None:
+            index = self._rows.index
+        else:
+            return self if self._mdp is None else self._with(_mdp=mdp)
+        values, by_transition = labelled.from_index(mdp, index, self.features, "features")
+        return self._with(features=values, _rows=None, _mdp=mdp if by_transition else None)
+
+    def _evaluated(self, world: Any) -> np.ndarray:
+        """The features of a sampled world's observations."""
+        if self._function is None:
+            raise InputError(
+                "In a SampledWorld the features must be a function, from observations [n, D] to "
+                "[n, A, F] or [n, F], so that the reward is known at new observations too."
+            )
+        if not isinstance(world, SampledWorld):
+            raise InputError(
+                "Features that are a function are for a SampledWorld. For an MDP, pass an array "
+                "[S, A, F]."
+            )
+        features = as_numbers("features", self._function(world.observations.copy()))
+        count, n_actions = world.available.shape
+        if features.shape[:-1] not in ((count,), (count, n_actions)) or not features.size:
+            raise InputError(
+                f"The features of {count} observations have shape {features.shape}; it must be "
+                f"[n, A, F] = [{count}, {n_actions}, F], or [n, F] if no action bears on them."
+            )
+        return features

@@ -1,0 +1,194 @@
+"""Rewards that are a weighted sum of features."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from scipy.sparse import issparse
+
+from irlnx.errors import InputError, check_choice
+from irlnx.model import MDP, Demonstrations, labelled
+from irlnx.model.checks import as_numbers
+from irlnx.pytree import array_module, static
+from irlnx.rewards.base import Params, Unknown
+from irlnx.rewards.features import OfFeatures
+from irlnx.tables.labels import RowLabels
+from irlnx.tables.reader import Source, read_table
+
+_SUSPECT = 1000
+"""A feature this many times larger than where decisions were made may be out of their reach."""
+
+
+class Linear(OfFeatures):
+    """features @ weights, with each weight a parameter under its feature's name.
+
+    Args:
+        features: [S, A, F]; [S, F] for features of the state alone; or [S, A, S', F] for those of
+            a transition. Or a DataFrame with a column for each, indexed by state, by state and
+            action, or by state, action and next state. For a `SampledWorld`, a function from
+            observations [n, D] to [n, A, F] or [n, F].
+        names: F names; by default a DataFrame's own, or else `"w0"`, `"w1"`, ... If they are some
+            of a DataFrame's columns, they select those.
+
+    >>> print(Linear([[[1, 0], [0, 1]]], names=["tea", "cake"])({"tea": 2.0, "cake": 3.0}))
+    [[2. 3.]]
+    """
+
+    features: Any
+    names: Any = static(default=None)
+
+    def __post_init__(self) -> None:
+        features = self.features
+        given = [self.names] if isinstance(self.names, str) else self.names
+        given = None if given is None else list(map(str, given))
+        if callable(features):
+            vars(self).update(features=None, names=given and tuple(given), _function=features)
+            return
+        if isinstance(features, pd.DataFrame):
+            features, given = _named_columns(features, given)
+            vars(self)["_rows"] = RowLabels(features.index)
+        features = as_numbers("features", features.toarray() if issparse(features) else features)
+        if features.ndim not in (2, 3, 4) or not features.size:
+            raise InputError(f"features has shape {features.shape}; it must be [S, A, F].")
+        vars(self).update(features=features, names=_names(given, features.shape[-1]))
+
+    def replace(self, **changes: Any) -> Self:
+        if self._function is not None:
+            changes = {"features": self._function} | changes
+        new = super().replace(**changes)
+        return new if "features" in changes else new._with(_rows=self._rows, _mdp=self._mdp)
+
+    @classmethod
+    def from_table(cls, source: Source, mdp: MDP, names: Iterable[str] | None = None) -> Self:
+        """Features from a table.
+
+        Args:
+            source: A file or DataFrame with a `state` column, perhaps an `action` one, and one for
+                each feature. Every available pair needs a row; or, with a `next_state` column,
+                every transition may have its own.
+            mdp: The world.
+            names: The columns that are features; by default all the others.
+        """
+        names = [names] if isinstance(names, str) else [] if names is None else list(names)
+        table = read_table(source, ["state", *names], labelled.KEYS if names else None)
+        keys = [key for key in labelled.KEYS[:2] if key in table]
+        pairs = pd.DataFrame({key: table.cells(key).to_numpy() for key in keys})
+        if len(keys) == 2 and "next_state" in table and pairs.duplicated().any():
+            keys.append("next_state")
+        names = names or table.other_columns(*keys, *["probability"] * (len(keys) == 3))
+        if not names:
+            raise InputError(f"{table.origin} has no features. Add a column for each.")
+        rows = np.stack([table.numbers(name) for name in names], -1)
+        cells = list(map(table.cells, keys))
+        values, by_transition = labelled.from_keys(mdp, cells, rows, table.origin, table.place)
+        if by_transition:
+            return cls(values, names)._with(_mdp=mdp)
+        return cls(values if len(keys) == 2 else values[:, None].repeat(mdp.n_actions, 1), names)
+
+    def bind(self, mdp: MDP) -> Self:
+        model = self._ordered(mdp)
+        model = model._with(names=_names(self.names, model.features.shape[-1]))
+        shape, features = (*mdp.available.shape, mdp.n_states), model.features
+        if model._mdp is None and features.shape[:-1] != shape[: features.ndim - 1]:
+            raise InputError(
+                f"features has shape {features.shape}; this world needs "
+                f"[S, A, F] = [{shape[0]}, {shape[1]}, F]."
+            )
+        if features.ndim == 4:
+            features = features.reshape(-1, *features.shape[2:])[mdp._pair, mdp._target]
+            model = model._with(_mdp=mdp)
+        if model._mdp is None:
+            features = features.reshape(len(features), -1, len(model.names))
+            features = np.where(mdp.available[..., None], features, 0)
+        for *at, index in np.argwhere(~np.isfinite(features)):
+            pair = at if model._mdp is None else divmod(mdp._pair[at[0]], mdp.n_actions)
+            raise InputError(
+                f"Feature {model.names[index]!r} of {mdp._name(*pair)} is not finite. Fill it in."
+            )
+        return model._with(features=features)
+
+    def unknowns(self, mdp: MDP) -> dict[str, Unknown]:
+        model = self.bind(mdp)
+        return model._scaled_by(model._rows_in(mdp, ~mdp.terminal))
+
+    def _unknowns_given(self, mdp: MDP, demos: Demonstrations) -> dict[str, Unknown]:
+        if type(self).unknowns is not Linear.unknowns or self._function is not None:
+            return self.unknowns(mdp)
+        model = self.bind(mdp)
+        rows, visited = model._rows_in(mdp, ~mdp.terminal), demos.counts().any(1)
+        if np.any(abs(rows).max(0) > _SUSPECT * abs(model._rows_in(mdp, visited)).max(0)):
+            rows = model._rows_in(mdp, mdp._structure.reachable(visited))
+        return self._scaled_by(rows)
+
+    def _rows_in(self, mdp: MDP, states: np.ndarray) -> Float[np.ndarray, "rows F"]:
+        """The features of all that can be done in these states, once it is bound."""
+        usable = mdp.available & states[:, None]
+        return self.features[usable if self._mdp is None else usable.ravel()[mdp._pair]]
+
+    def _scaled_by(self, rows: np.ndarray) -> dict[str, Unknown]:
+        largest = abs(rows).max(0)
+        sizes = largest * np.sqrt(np.mean((rows / np.where(largest > 0, largest, 1)) ** 2, 0))
+        return {n: Unknown(0.0, 1 / (size or 1)) for n, size in zip(self.names, sizes, strict=True)}
+
+    def _in_states(self, states: Any) -> Self | None:
+        plain = self._mdp is None and type(self) in (Linear, Power)
+        return self._with(features=self.features[states]) if plain else None
+
+    def __call__(self, params: Params) -> Any:
+        if self.features is None:
+            raise InputError("These features are a function; call model.bind(world) first.")
+        weights = [params[name] for name in self.names]
+        on_host = not any(isinstance(x, jax.Array) for x in (self.features, *weights))
+        total = (self.features * (np.array(weights) if on_host else jnp.stack(weights))).sum(-1)
+        if self._rows is not None and not isinstance(self._rows.index, pd.RangeIndex):
+            if not on_host:
+                raise InputError("These features have labels; call model.bind(mdp) first.")
+            return pd.Series(total, self._rows.index)
+        return total if self._mdp is None else self._mdp.transition_reward(total)
+
+
+class Power(Linear):
+    """A power utility: `Linear` in sign(x) |x|^exponent, for each feature x.
+
+    The arguments are `Linear`'s. Beside the weights it has one parameter, `"exponent"`, above 0.
+
+    >>> print(Power([[[4.0], [-9.0]]], names=["amount"])({"amount": 2.0, "exponent": 0.5}))
+    [[ 4. -6.]]
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if "exponent" in (self.names or ()):
+            raise InputError("Power has a parameter 'exponent' of its own. Rename that feature.")
+
+    def _scaled_by(self, rows: np.ndarray) -> dict[str, Unknown]:
+        return super()._scaled_by(rows) | {"exponent": Unknown(1.0, low=0.0)}
+
+    def __call__(self, params: Params) -> Any:
+        x, xp = self.features, array_module(self.features, params["exponent"])
+        powers = xp.sign(x) * xp.exp(params["exponent"] * xp.log(xp.where(x == 0, 1, abs(x))))
+        return Linear.__call__(self._with(features=powers), params)
+
+
+def _names(given: Sequence[str] | None, count: int) -> tuple[str, ...]:
+    names = tuple((f"w{i}" for i in range(count)) if given is None else given)
+    if len(names) != count or len(set(names)) != count:
+        raise InputError(f"{count} features need {count} different names, not {list(names)}.")
+    return names
+
+
+def _named_columns(table: pd.DataFrame, names: list[str] | None) -> tuple[pd.DataFrame, Any]:
+    """The columns that are features, and their names."""
+    own = list(map(str, table.columns))
+    if names is None:
+        return table, None if table.columns.equals(pd.RangeIndex(len(own))) else own
+    in_place = all(new == old or new not in own for new, old in zip(names, own, strict=False))
+    if set(names).isdisjoint(own) or (in_place and len(names) == len(own)):
+        return table, names
+    for name in names:
+        check_choice("column of features", name, own)
+    return table.set_axis(own, axis=1)[names], names
