@@ -96,18 +96,22 @@ def _summary(analyses: dict[str, Analysis], studies: dict[str, Study]) -> str:
     return "\n\n".join(parts)
 
 
+def _fields_of(fit: Any, fields: Iterable[str]) -> dict[str, Any]:
+    """These of its attributes, without a network's weights, which are in the saved fit."""
+    found = {name: getattr(fit, name) for name in fields}
+    for name in ("params", "stderr"):
+        found[name] = {k: x for k, x in found[name].items() if jax.tree_util.all_leaves([x])}
+    return found
+
+
 def _record(name: str, config: Config, study: Study, found: Analysis) -> dict[str, Any]:
     fields = ("params", "stderr", "log_likelihood", "converged", "notes", "steps", "n_decisions")
     return (
         {"case": name}
-        | {field: getattr(found.result, field) for field in fields}
+        | _fields_of(found.result, fields)
         | {"intervals": None if found.intervals is None else found.intervals.to_dict("index")}
         | {"comparison": found.comparison and found.comparison.table.to_dict("index")}
-        | {
-            "populations": {
-                k: {x: getattr(fit, x) for x in fields[:5]} for k, fit in found.populations.items()
-            }
-        }
+        | {"populations": {k: _fields_of(fit, fields[:5]) for k, fit in found.populations.items()}}
         | {"truth": study.truth and study.truth.params}
         | {"config": config.model_dump(mode="json", exclude_none=True)}
     )

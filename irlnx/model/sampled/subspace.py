@@ -110,10 +110,11 @@ def _trained(fitted: _Examples, held: _Examples, classes: int) -> tuple[Any, Flo
     (weights, _), _ = lax.scan(
         step, (weights, optimizer.init(weights)), jax.random.split(keys[3], _STEPS)
     )
-    by_input = jax.grad(lambda *x: _each(weights, _Examples(*x, *held[2:])).sum(), (0, 1))(
-        *held[:2]
-    )
-    slopes = jnp.concatenate(by_input)
+
+    def total(here: Array, move: Array) -> Array:
+        return _each(weights, held._replace(here=here, move=move)).sum()
+
+    slopes = jnp.concatenate(jax.grad(total, (0, 1))(held.here, held.move))
     return weights, slopes.T @ slopes / len(slopes)
 
 
