@@ -56,9 +56,9 @@ def field(trajectory: Any, names: Iterable[str]) -> Any:
 
 def marks(trajectory: Any, names: Iterable[str], count: int, place: str) -> dict[str, np.ndarray]:
     """Those of these flags that it has, for each step. A single flag says how the last one ends."""
-    found = {}
+    found, keyed = {}, isinstance(trajectory, Mapping)
     for name in names:
-        if (given := field(trajectory, [name])) is None:
+        if (given := trajectory.get(name) if keyed else getattr(trajectory, name, None)) is None:
             continue
         if not np.ndim(given):
             given = (np.arange(count) == count - 1) & bool(given)

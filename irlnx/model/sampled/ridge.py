@@ -1,20 +1,27 @@
 """The ridge regression of the next observation's basis on this one's, for each action."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
-from irlnx.model.sampled.bases import Approximation, Basis
+from irlnx.model.sampled.bases import Approximation, Basis, distinct
 from irlnx.model.sampled.transitions import Transitions
 
 _AT_ONCE = 2**14
 """Transitions whose basis is held at once."""
 
-_PENALTIES = 10.0 ** np.arange(0.5, 4.5, 0.5)
-"""Those tried, in transitions for each unit of roughness. Less would fit the data better,
-but swing wildly where an action was not taken."""
+_PENALTIES = 10.0 ** np.arange(-2.5, 4.5, 0.5)
+"""Those tried, in transitions for each unit of roughness. The more coordinates there are, the more
+of the space the data leave empty, where cross-validation sees no error. So each coordinate after
+the first rules out one more of the smallest, up to `_MOST_RULED_OUT`."""
+
+_MOST_RULED_OUT = 6
+
+_IMAGINED = 100.0
+"""A further penalty, worth this many transitions spread over the anchors. Without it, a close fit
+would swing wildly where an action was not taken."""
 
 _NO_PENALTY = 1e-9
 
@@ -48,10 +55,10 @@ class Ridge(NamedTuple):
         shrunk = 1 / (self.sizes[..., None] + self.penalties[:, None])
         by_residual = self.axes @ (shrunk * (self.axes.mT @ slopes))
         total = np.zeros((len(slopes), len(slopes)))
-        for action, now, later in _chunks(basis, log):
+        for action, now, later, times in _chunks(basis, log):
             residuals = later - now @ self.coefficients[action, :, :-1]
             effects = np.array([np.vecdot(now @ x[action], residuals) for x in by_residual])
-            total += effects @ effects.T
+            total += times * effects @ effects.T
         return total
 
 
@@ -65,11 +72,12 @@ def regress(approximation: Approximation, log: Transitions, n_actions: int) -> R
     size = len(projection)
     moments = np.zeros((n_actions, 2, size, size))
     squares, counts = np.zeros((n_actions, size)), np.bincount(log.action, minlength=n_actions)
-    for action, now, later in _chunks(basis, log):
-        moments[action] += now.T @ now, now.T @ later
-        squares[action] += np.einsum("nk,nk->k", later, later)
+    for action, now, later, times in _chunks(basis, log):
+        moments[action] += times * now.T @ now, times * now.T @ later
+        squares[action] += times @ later**2
+    penalties = _PENALTIES[np.clip(basis.axes.any(0).sum() - 1, 0, _MOST_RULED_OUT) :]
     fits = (
-        _for_action(gram, cross, y, n, roughness)
+        _for_action(gram, cross, y, n, roughness, penalties)
         for (gram, cross), y, n in zip(moments, squares, counts, strict=True)
     )
     coefficients, *rest = map(np.stack, zip(*fits, strict=True))
@@ -84,12 +92,15 @@ def _for_action(
     squares: np.ndarray,
     count: int,
     roughness: np.ndarray | None,
+    penalties: np.ndarray,
 ) -> tuple[np.ndarray, ...]:
     """One action's part of a `Ridge`. Generalised cross-validation picks each target's penalty."""
     exact, identity = roughness is None, np.eye(len(gram))
     roughness = np.ones(len(gram)) if roughness is None else roughness.clip(1e-6)
-    penalties = np.array([_NO_PENALTY]) if exact else _PENALTIES
-    sizes, axes = np.linalg.eigh(gram / np.sqrt(np.outer(roughness, roughness)))
+    penalties = np.array([_NO_PENALTY]) if exact else penalties
+    sizes, axes = np.linalg.eigh(
+        (gram + (not exact) * _IMAGINED * identity) / np.sqrt(np.outer(roughness, roughness))
+    )
     axes /= np.sqrt(roughness)[:, None]
     # A direction in which there are no data must not be fitted to rounding error.
     sizes = np.where(sizes > 1e-4 if exact else sizes > 0, sizes, 0)
@@ -108,11 +119,19 @@ def _for_action(
     return coefficients, axes, sizes, chosen
 
 
-def _chunks(basis: Basis, log: Transitions) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """An action, and the basis before and after some of its transitions: zero after an end."""
+def _chunks(basis: Basis, log: Transitions) -> Iterator[tuple[Any, ...]]:
+    """Some of an action's transitions: it, the basis before and after, and each one's count.
+
+    After an end the basis is zero.
+    """
     for action in np.unique(log.action).tolist():
         rows = np.flatnonzero(log.action == action)
         for first in range(0, len(rows), _AT_ONCE):
             some = log.only(rows[first : first + _AT_ONCE])
-            later = np.where(some.terminated[:, None], 0, basis(some.following))
-            yield action, basis(some.observation), later
+            # On a lattice the same transitions recur, and each is worked out once.
+            following = np.where(some.terminated[:, None], 0, some.following)
+            found, positions = distinct(
+                np.column_stack([some.observation, following, some.terminated])
+            )
+            now, later = map(basis, np.hsplit(found[:, :-1], 2))
+            yield action, now, later * (1 - found[:, -1:]), np.bincount(positions)

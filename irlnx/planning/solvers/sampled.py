@@ -205,8 +205,9 @@ class AtObservations(Solver):
         return self.anchors.memory(agent) + 4 * self.allowed.size
 
     def work(self) -> float:
-        size = len(self.anchors.world.expectation.projection)
-        return size * (self.anchors.work() + self.allowed.size)
+        # Products with stored matrices run in a library, however little the compiler optimises.
+        each = 1 if self.rows is None or self.rows.basis is None else len(self.inverse)
+        return self.anchors.work() + each * self.allowed.size
 
 
 class DiscountedAtObservations(AtObservations):
