@@ -34,6 +34,7 @@ nav:
       - aggregators.md
       - fitting.md
       - inference.md
+      - samples.md
       - choices.md
       - populations.md
       - counterfactuals.md
