@@ -34,6 +34,10 @@ _BACKUPS = {"max": backups.Max, "boltzmann": backups.Boltzmann, "soft": backups.
 MAX_EXTREME_VALUES = 2 * 10**8
 """The most values of (time, state, running extreme) that are kept."""
 
+_LOOKAHEADS = 3
+"""In a sampled world, the selves of an agent whose discount ends play a game this many times as
+long, in place of an endless one. That errs less than the regression does, and is far quicker."""
+
 _CHECKED = 10**7
 """Times at which a discount is checked for underflow."""
 
@@ -243,6 +247,10 @@ def _for_samples(
         )
     anchors: Any = world._anchors_for(None if aggregates else agent)
     if not aggregates:
+        reaches = [x.reach for x in (agent.discount, agent._believed) if x is not None]
+        plays = agent.stance == "sophisticated" and not (world.horizon or anchors.depth)
+        if plays and all(reaches) and not world._approximation.is_exact:
+            anchors = anchors._replace(depth=_LOOKAHEADS * max(reaches))
         return DiscountedAtObservations.of(
             world, _for_discount(anchors, agent, dtype, steps), demos
         )

@@ -58,6 +58,9 @@ class Regression(Expectation):
         low, high = (
             ending * values[-1] + going * x for x in (values[:-1].min(0), values[:-1].max(0))
         )
+        # Where all values are equal, as at a reward of zero, rounding must not set the gradient.
+        slack = jnp.finfo(values.dtype).eps ** 0.6 * abs(values).max(0)
+        low, high = low - slack, high + slack
         return jnp.where(expected < low, low, jnp.where(expected > high, high, expected))
 
     def expected_update(self, reward: Reward, infinite: bool) -> ExpectedUpdate:

@@ -98,6 +98,11 @@ class Approximation(NamedTuple):
     projection: Float[np.ndarray, "K M"]
     roughness: Float[np.ndarray, " K"] | None
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether the basis spans every function of the observations."""
+        return self.roughness is None
+
 
 def gaussians(sample: Float[np.ndarray, "n D"], axes: np.ndarray, size: int) -> Approximation:
     """Up to `size` Gaussians, at the k-means of a sample of observations."""
