@@ -12,6 +12,8 @@ from scipy import optimize
 import irlnx
 from irlnx import Agent, InputError, rewards
 from irlnx import discounts as D
+from irlnx.fitting.optimise import early_stopping
+from irlnx.fitting.specification import Condition, Specification
 from tests.test_sampled import drifting, gain
 
 TASK = irlnx.envs.random_acyclic(seed=0)
@@ -109,13 +111,73 @@ def test_held_out_episodes_stop_a_network_before_it_overfits(demos):
 def test_a_minibatch_in_a_sampled_world_is_the_likelihood_of_its_decisions(x64):
     world = irlnx.SampledWorld.from_trajectories(drifting(50), horizon=8)
     condition = world, world.demos, rewards.Network(perceptron(1, 3, 2)), TRUTH
-    spec = irlnx.fitting.specification.Specification.of(
-        [irlnx.fitting.specification.Condition(*condition)]
-    )
+    spec = Specification.of([Condition(*condition)])
     objective = jax.device_put(spec.objective)
     outcomes, params = np.flatnonzero(objective.counts)[[3, 200, 3, 399]], objective.space.start
     found = jax.jit(lambda x: x.minibatch(outcomes, 2.0).log_likelihood(params))(objective)
     assert_allclose(found, 2 * jax.jit(objective.log_probabilities)(params)[outcomes].sum())
+
+
+def test_a_network_is_free_only_if_it_tells_all_pairs_apart_and_the_policy_is_stationary(demos):
+    def free(model, mdp=TASK.mdp):
+        return Specification.of([Condition(mdp, demos, model, TRUTH)], ["k"]).has_free_reward
+
+    assert free(rewards.Network(perceptron(3, 4, 1), TASK.features))
+    assert not free(rewards.Network(perceptron(3, 4, 1), TASK.features), TASK.mdp.with_horizon(9))
+    assert not free(rewards.Network(perceptron(3, 4, 1), TASK.features[:, 0]))
+    flat = nnx.Sequential(perceptron(3, 4, 1), lambda x: x.reshape(TASK.reward.shape))
+    assert not free(rewards.Network(flat, TASK.features.reshape(-1, 3)))
+
+
+def test_worlds_that_share_a_network_share_its_inputs_and_errors_leave_its_penalty():
+    worlds = [
+        irlnx.SampledWorld.from_trajectories(drifting(20, push=x), horizon=8) for x in (0.5, 3)
+    ]
+    model = rewards.Network(perceptron(1, 3, 1), errors=True)
+    spec = Specification.of([Condition(x, x.demos, model, TRUTH) for x in worlds])
+    one, other = (x.model.bind(x.mdp._at([[0.7]])).features for x in spec.conditions)
+    assert one == other and spec.objective.penalty.strength.all()
+
+
+def test_each_member_of_a_batch_holds_out_episodes_of_its_own(demos, monkeypatch):
+    seen, descend = [], early_stopping.descend
+    monkeypatch.setattr(
+        early_stopping, "descend", lambda x, *rest: seen.append(x) or descend(x, *rest)
+    )
+    members = [demos[:2], demos[2:4]]
+    fits = irlnx.fit_many(
+        TASK.mdp, members, LINEAR, TRUTH, held_out=0.2, covariance=None, penalty=1
+    )
+    for objective, own in zip(seen, members, strict=True):
+        held = (
+            (objective.counts * objective.held_out)
+            .reshape(TASK.mdp.n_actions, -1)
+            .T[: TASK.mdp.n_states]
+        )
+        assert any(np.allclose(held, own[i].counts()) for i in (0, 1))
+    with pytest.raises(InputError, match="stop short"):
+        fits[0].bootstrap()
+
+
+def test_a_model_of_ones_own_follows_the_observations_of_a_sampled_world():
+    class Place(rewards.RewardModel):
+        places: np.ndarray
+
+        def unknowns(self, mdp):
+            return {"size": rewards.Unknown(0.0)}
+
+        def __call__(self, params):
+            return params["size"] * self.places * np.ones(2)
+
+    class Bound(Place):
+        def bind(self, world):
+            return Bound(world.observations)
+
+    world = irlnx.SampledWorld.from_trajectories(drifting(20), horizon=8)
+    with pytest.raises(InputError, match=r"define bind\(self, world\)"):
+        irlnx.fit(world, world.demos, Place(world.observations), TRUTH)
+    result = irlnx.fit(world, world.demos, Bound(None), TRUTH, covariance=None)
+    assert_allclose(result.reward([[2.0]]), 2 * result.params["size"])
 
 
 def test_a_config_names_a_network_and_a_sampled_world(tmp_path):

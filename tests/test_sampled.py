@@ -11,7 +11,11 @@ import irlnx
 from irlnx import Agent, InputError, SampledWorld, plots, rewards
 from irlnx import aggregators as G
 from irlnx import discounts as D
+from irlnx.fitting.inference import approximation
+from irlnx.fitting.specification import Condition, Specification
 from irlnx.model.sampled import bases
+from irlnx.planning.acting import Plan
+from irlnx.planning.select import select_solver
 from irlnx.planning.solvers import sampled
 
 SOFT = Agent(D.Hyperbolic(0.7).truncated(4), "naive", backup="soft")
@@ -168,6 +172,17 @@ def test_a_reward_and_a_discount_from_continuous_states(drift):
     assert drift.diagnostics["bias"].max() < 0.1 < drift.diagnostics["error"].min()
 
 
+def test_compare_finds_the_stance(drift):
+    agents = {x: Agent(D.Hyperbolic(0.5), x, backup="soft") for x in ("resolute", "naive")}
+    ranked = irlnx.compare(
+        drift.mdp, drift.demos[:600], drift.model, agents, folds=2, covariance=None
+    )
+    assert (
+        ranked.best == "naive"
+        and ranked.table["behind"]["resolute"] > 2 * ranked.table["behind_se"]["resolute"]
+    )
+
+
 def test_a_fitted_reward_plans_again_where_the_push_is_reversed(drift):
     world = SampledWorld.from_trajectories(drifting(4000, 1, chance=0.5, push=-0.5), horizon=8)
     chances = irlnx.policy(world, drift.reward, drift.agent)([[0.1], [-0.3]])
@@ -214,6 +229,11 @@ def test_plots_and_what_needs_a_table(drift):
         ),
         (lambda: drift.policy([[0.0, 1.0]]), r"observations are \[n, 1\]"),
         (lambda: drift.policy([[np.nan]]), "must be finite"),
+        (lambda: drift.policy([[0.0], [1.0, 2.0]]), "ragged"),
+        (
+            lambda: rewards.Linear(lambda obs: obs - obs.mean()).bind(world),
+            "which others come with",
+        ),
         (lambda: drift.policy([[0.0]], 8), "covers steps 0 to 7"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -226,7 +246,7 @@ def test_a_learnt_basis_keeps_only_what_bears_on_decisions():
     assert axes.shape == (21, 1) and not axes[1:].any()
 
 
-def test_little_support_a_poor_fit_and_a_recursion_that_would_diverge_are_reported():
+def test_little_support_and_a_poor_fit_are_reported():
     rng = np.random.default_rng(0)
     x = rng.uniform(-1, 1, (4000, 2))
     acts = (x[:, 0] > 0).astype(int)
@@ -249,6 +269,61 @@ def test_little_support_a_poor_fit_and_a_recursion_that_would_diverge_are_report
     text = " ".join(result.notes)
     assert "Little support" in text and "the expectation is off by" in text
     assert np.abs(result.q_values(x)).max() < 9 * 20 + 20
+
+
+def test_a_regression_that_would_diverge_is_held_in_range_and_reported():
+    x = np.random.default_rng(0).normal(size=(2000, 1))
+    acts = np.arange(2000) % 2
+    world = SampledWorld.from_trajectories(
+        {"obs": x, "acts": acts, "next_obs": 1.5 * x, "dones": 0 * acts}, basis_size=1
+    )
+    plan = Plan(world, lambda obs: obs, Agent(D.Bounded(30), "naive"), None)
+    assert approximation.growth(plan) > 100
+    assert "recursion diverges" in " ".join(
+        approximation.notes(plan, approximation.diagnostics(plan, world.demos))
+    )
+    assert np.abs(plan.q_values(x)).max() < 2 * 31 * np.abs(1.5 * x).max()
+
+
+def test_the_gradient_is_right_at_a_reward_of_zero(x64):
+    world = SampledWorld.from_trajectories(drifting(300), horizon=8)
+    spec = Specification.of([Condition(world, world.demos, rewards.Linear(place_and_push), SOFT)])
+    slope = jax.jit(jax.grad(jax.device_put(spec.objective).loss))
+    assert_allclose(slope(np.zeros(2)), slope(np.full(2, 1e-5)), rtol=0.05)
+
+
+def test_a_fitted_agent_looks_as_far_ahead_as_it_did_in_the_fit():
+    episodes = [x | {"terminal": True} for x in drifting(100)]
+    world = SampledWorld.from_trajectories(episodes, basis_size=4)
+    agent = Agent(D.Exponential(0.9), backup="soft")
+    depths = [
+        select_solver(world, x, np.float32, learn=learn).assumed_depth
+        for x, learn in [
+            (agent, ()),
+            (Agent(G.Sum(0.9)), ()),
+            (Agent(D.Exponential(1.0)), ("gamma",)),
+            (Agent(D.Exponential(1.0)), ()),
+            *((Agent(D.GeneralizedHyperbolic(1.0, s)), ("s",)) for s in (0.5, 2.0)),
+        ]
+    ]
+    assert depths == [None, None, None, 8, 8, 8]
+
+
+def test_a_finite_game_is_as_good_as_the_equilibrium(x64, monkeypatch):
+    monkeypatch.setattr(bases.Approximation, "is_exact", False)
+    (table, world), agent = both(LOG), Agent(D.Hyperbolic(0.7).truncated(4), backup="soft")
+    found = irlnx.q_values(world, looked_up(REWARD), agent)(STATES)
+    assert 0 < np.abs(found - irlnx.q_values(table.mdp, REWARD, agent)[:6]).max() < 1e-4
+
+
+def test_a_rare_reset_leaks_no_value():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 1, 2000)
+    resets = (x > 0.7) & (rng.random(2000) < 0.05)
+    log = {"obs": x, "acts": resets, "next_obs": np.where(resets, 0.1, x), "dones": 0 * resets}
+    world = SampledWorld.from_trajectories(log)
+    q = irlnx.q_values(world, lambda obs: 1000 + obs, Agent(D.Bounded(1), "naive"))([0.3, 0.9])
+    assert_allclose(q, 2000 + np.array([[0.6, 0.4], [1.8, 1.0]]), atol=0.02)
 
 
 def test_a_geometric_tail_needs_no_look_ahead_and_others_do():

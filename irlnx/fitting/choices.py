@@ -1,4 +1,4 @@
-"""The objective for agents' choices ."""
+"""The objective for agents' choices."""
 
 import math
 from typing import Any, Self

@@ -92,7 +92,7 @@ def _concluded(diagnosis: Diagnosis, first_stage: FirstStage | None) -> Estimate
         if (free & space.has_error).any():
             covariance, influence = efficient(objective, found.params, free)
             found = found._replace(covariance=covariance)
-            found.status[np.isfinite(found.stderr)] = "ok"
+            found.status[np.isfinite(found.stderr) & (found.status == "unchecked")] = "ok"
             found.status[np.isinf(found.stderr)] = NOT_IDENTIFIED
     known = np.flatnonzero((np.isfinite(found.stderr) & space.estimated)[found.covered])
     if first_stage is None or influence is None or found.covariance is None or not known.size:

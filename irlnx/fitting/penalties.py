@@ -1,6 +1,6 @@
 """What is taken from the log-likelihood to keep a fit tame: minus the log of a prior."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import jax
@@ -12,7 +12,6 @@ from jaxtyping import Float
 from irlnx.errors import InputError
 from irlnx.fitting.parameters import Layout
 from irlnx.pytree import AnyArray, Node, static
-from irlnx.rewards import Unknown
 
 
 class Ridge(Node):
@@ -45,9 +44,9 @@ def check_penalty(given: Any) -> None:
 
 
 def penalty_of(
-    given: Any, default: float, of_reward: Mapping[str, Unknown], layout: Layout
+    given: Any, by_default: Collection[str], of_reward: Iterable[str], layout: Layout
 ) -> Ridge | OwnPenalty | None:
-    """The penalty that was `given`; or if none was, a `default` one on networks' weights."""
+    """The penalty that was `given`; or if none was, one of 1 on the parameters `by_default`."""
     if callable(given):
         penalty = OwnPenalty(given, layout)
         try:
@@ -61,7 +60,7 @@ def penalty_of(
             raise InputError(f"The penalty has shape {shape}. Sum it to one number.")
         return penalty
     strength, entries = np.zeros(layout.size), layout.unpack(np.arange(layout.size))
-    for name, unknown in of_reward.items():
+    for name in of_reward:
         for at in jax.tree.leaves(entries[name]):
-            strength[at] = default * (not unknown.errors) if given is None else given
+            strength[at] = (name in by_default) if given is None else given
     return Ridge(strength) if strength.any() else None

@@ -14,8 +14,10 @@ from scipy import sparse
 from irlnx.errors import InputError, check_choice
 from irlnx.fitting.choices import ChoiceLikelihood, ChoiceModel
 from irlnx.fitting.estimation import estimate
-from irlnx.fitting.inference.diagnosis import NOT_IDENTIFIED, Estimate
+from irlnx.fitting.inference.diagnosis import Estimate
 from irlnx.fitting.inference.dynamics import added_covariance, check_estimated
+from irlnx.fitting.inference.nuisance import as_unidentified
+from irlnx.fitting.optimise.early_stopping import holding_out
 from irlnx.fitting.options import Options, Settings
 from irlnx.fitting.parameters import Layout, ParameterSpace, entry_names, started_at
 from irlnx.fitting.penalties import check_penalty, penalty_of
@@ -78,6 +80,8 @@ class Specification:
         start = {} if given is None else dict(given)
         for condition in conditions:
             _check(condition)
+        for world in [x.mdp for x in conditions if isinstance(x.mdp, SampledWorld)][:1]:
+            conditions = tuple(x._replace(model=x.model._pinned(world)) for x in conditions)
         learn, positive = as_names(learn), as_names(rest.pop("positive", None))
         known = {name: None for condition in conditions for name in condition.agent.params}
         for name in learn:
@@ -89,7 +93,7 @@ class Specification:
         check_choice("dynamics", dynamics or "known", ("known", "estimated"))
         for condition in conditions if dynamics == "estimated" else ():
             check_estimated(condition.mdp)
-        if rest.get("tolerance") is None and any(x.model._default_penalty() for x in conditions):
+        if rest.get("tolerance") is None and any(x.model._penalised() for x in conditions):
             rest["tolerance"] = _NETWORK_TOLERANCE
         return cls(conditions, learn, start, Settings.of(**rest), positive, penalty, dynamics)
 
@@ -164,6 +168,8 @@ class Specification:
             for condition in self.conditions:
                 (mdp, demos, model, agent, _), learnt = condition, self._learnt(condition)
                 solver = select_solver(mdp, agent, dtype, demos=demos, learn=self.learn)
+                if isinstance(mdp, SampledWorld):
+                    _check_follows_observations(mdp, model, self._of_reward)
                 choices = ChoiceModel.of(
                     mdp, solver, model.bind(mdp), agent, self.layout, learnt, dtype
                 )
@@ -172,29 +178,20 @@ class Specification:
                 limits = solver.ranges(agent, self.settings.margin)
                 for key, name in learnt.items():
                     ranges[key] = ranges.get(key, limits[name]).within(limits[name])
-            penalty = penalty_of(self.penalty, self.default_penalty, self._of_reward, self.layout)
+            penalty = penalty_of(self.penalty, self._penalised, self._of_reward, self.layout)
         space = ParameterSpace.of(self.unknowns, ranges, self._of_reward)
         whole = np.concatenate(counts, dtype=dtype)
-        held_out = self.settings.held_out and self._held_out(models, self.settings.held_out)
-        return ChoiceLikelihood(space, whole, tuple(models), penalty=penalty, held_out=held_out)
+        objective = ChoiceLikelihood(space, whole, tuple(models), penalty=penalty)
+        if self.settings.held_out is None:
+            return objective
+        return holding_out(objective, self._counts_by("episode", models), self.settings)
 
     @property
-    def default_penalty(self) -> float:
-        """That on a network's weights. Counts that stand for infinite data need none."""
+    def _penalised(self) -> set[str]:
+        """What has a penalty by default. Counts that stand for infinite data need none."""
         if any(not isinstance(x.demos.n_decisions, int) for x in self.conditions):
-            return 0.0
-        return max(x.model._default_penalty() for x in self.conditions)
-
-    def _held_out(self, models: Sequence[ChoiceModel], share: float) -> np.ndarray:
-        """The share of each count that is from some episodes, drawn at random."""
-        by_episode = self._counts_by("episode", models)
-        if (count := by_episode.shape[0]) < 2:
-            raise InputError(
-                "held_out= keeps whole episodes aside, and there is only one. Drop it."
-            )
-        order = np.random.default_rng(self.settings.seed).permutation(count)
-        held = order < np.clip(round(share * count), 1, count - 1)
-        return (by_episode.T @ held / by_episode.sum(0).clip(1)).astype(self.settings.dtype)
+            return set()
+        return {name for x in self.conditions for name in x.model._penalised()}
 
     @property
     def allows_for_dynamics(self) -> bool:
@@ -216,34 +213,26 @@ class Specification:
         worlds = [(x.mdp, select(x)) for x in self.conditions]
         stage = functools.partial(added_covariance, worlds) if self.allows_for_dynamics else None
         found = estimate(objectives, self.settings, report, clusters, first_stage=stage)
-        return list(map(self._with_free_reward, found)) if self.has_free_reward else found
+        if not self.has_free_reward:
+            return found
+        traded = np.zeros(self.layout.size, bool)
+        for name in set(self.learn) - {"lapse"}:
+            traded[
+                self.layout.unpack(np.arange(self.layout.size))[name + self.conditions[0].suffix]
+            ] = True
+        return [as_unidentified(x, traded) for x in found]
 
     @functools.cached_property
     def has_free_reward(self) -> bool:
-        """Whether any policy can be explained under any discount (Skalse and Abate 2025).
+        """Whether the reward can make up for all that is learnt of the agent, but for its lapses.
 
-        A second world or agent that shares the reward may rule that out.
+        A free one explains any stationary policy under any discount (Skalse and Abate 2025). A
+        network may seem not to, but only for lack of size. A second world or agent may rule it out.
         """
         (mdp, _, model, *_), *others = self.conditions
-        return bool(self._traded) and not others and model._is_free(mdp)
-
-    @property
-    def _traded(self) -> list[str]:
-        """What is learnt of the agent, and a free reward can make up for: all but a lapse rate."""
-        return [name for name in self.learn if name != "lapse"]
-
-    def _with_free_reward(self, found: Estimate) -> Estimate:
-        """A network of limited size may seem to identify the agent, but only by that limit."""
-        entries = self.layout.unpack(np.arange(self.layout.size))
-        own = np.zeros(self.layout.size, bool)
-        for name in self._traded:
-            own[entries[name + self.conditions[0].suffix]] = True
-        if found.covariance is not None:
-            at, covariance = own[found.covered], found.covariance.copy()
-            covariance[at] = covariance[:, at] = np.nan
-            covariance[at, at] = np.inf
-            found = found._replace(covariance=covariance)
-        return found._replace(status=np.where(own, NOT_IDENTIFIED, found.status))
+        if others or not set(self.learn) - {"lapse"}:
+            return False
+        return not self.objective.models[0].solver.varies_in_time and model._is_free(mdp)
 
     def named(self, vector: np.ndarray) -> dict[str, Any]:
         """A vector as parameters by name, with single numbers as floats."""
@@ -354,6 +343,20 @@ def _check(condition: Condition) -> None:
     if batch := condition.agent.batch_shape:
         raise InputError(f"A fit starts from one agent, not a batch {batch}; pick one.")
     check_data(condition.mdp, condition.demos)
+
+
+def _check_follows_observations(
+    world: SampledWorld, model: RewardModel, unknowns: Mapping[str, Unknown]
+) -> None:
+    """Refuse a model that could be fitted, but would have no reward at other observations."""
+    few: Any = world._at(world.observations[:2])
+    reward = model.bind(few)({name: x.start for name, x in unknowns.items()})
+    for shape in {np.shape(x) for x in jax.tree.leaves(reward)} - {few.available.shape}:
+        raise InputError(
+            f"Bound to {few.n_states} observations, {type(model).__name__} gives a reward of shape "
+            f"{shape}; it must be [S, A] = {list(few.available.shape)}. In a sampled world, define "
+            "bind(self, world) to return the model of world.observations."
+        )
 
 
 def _shared(name: str, old: Unknown, new: Unknown) -> Unknown:

@@ -232,7 +232,12 @@ def _specification_fields(spec: Specification) -> Fields:
 def _specification(
     arms: list[Fields], learn: list[str], start: np.ndarray, names: pd.Index, **options: Any
 ) -> Specification:
-    options.setdefault("penalty", 0.0)  # Before there were penalties, networks had none.
+    if (
+        "penalty" not in options
+    ):  # In format 1 a network had no penalty, and its weights had errors.
+        options["penalty"] = 0.0
+        for arm in (x for x in arms if isinstance(x["model"], rewards.Network)):
+            arm["model"] = arm["model"]._with(_errors=True)
     spec = Specification.of(
         [Condition(*(arm[x] for x in _CONDITION)) for arm in arms], learn, **options
     )

@@ -15,7 +15,7 @@ from irlnx.errors import InputError
 from irlnx.io.codecs import CODECS, PARAMETRIC, Own
 from irlnx.parameters import Parametric
 from irlnx.pytree import is_traced
-from irlnx.rewards import Network, RewardModel
+from irlnx.rewards import Channels, Network, RewardModel
 
 
 def save(path: str | os.PathLike[str], value: Any, *, overwrite: bool = False) -> None:
@@ -66,7 +66,9 @@ def load(path: str | os.PathLike[str], *, own: Iterable[Any] = ()) -> Any:
 
 
 def _with_parts(given: Any) -> list[Any]:
-    """What was passed in `own`, and the module and the function inside it if it is a model."""
+    """What was passed in `own`, and the modules and functions inside it if it is a model."""
+    if isinstance(given, Channels):
+        return [given, *(part for x in given.channels.values() for part in _with_parts(x))]
     module = [given.trained({"network": given._weights})] if isinstance(given, Network) else []
     function = getattr(given, "_function", None) if isinstance(given, RewardModel) else None
     return [given, *[function] * (function is not None), *module]

@@ -45,6 +45,8 @@ def play(
     if (episodes is None) == (steps is None):
         raise InputError("Pass either episodes= or steps=, to say how much to play.")
     count = check_count("steps", steps) if episodes is None else check_count("episodes", episodes)
+    if policy is not None and not callable(policy):
+        raise InputError(f"policy must be a function of observations, not {type(policy).__name__}.")
     env = Gymnasium(env) if isinstance(env, str) else env
     if not isinstance(env, Gymnasium | Environment):
         raise InputError(
@@ -83,7 +85,10 @@ def _chosen(policy: Callable[..., Any] | None, view: View, rng: np.random.Genera
         found = view.available / view.available.sum(1, keepdims=True)
     else:
         timed = {"time": view.time} if "time" in inspect.signature(policy).parameters else {}
-        found = np.asarray(policy(view.observation.reshape(count, -1), **timed), float)
+        given = policy(view.observation.reshape(count, -1), **timed)
+        if isinstance(given, tuple):
+            raise InputError("The policy gave a tuple. Pass lambda obs: policy(obs)[0].")
+        found = np.asarray(given, float)
     if found.shape == (count,) and np.isin(found, range(n_actions)).all():
         return found.astype(np.int32)
     if found.shape != (count, n_actions) or not np.all(

@@ -75,14 +75,20 @@ def _later_starts(trajectory: Any, states: np.ndarray, mdp: MDP, place: str) -> 
     ends = ends[:-1]
     if (later := field(trajectory, NEXT)) is not None:
         jumps = _positions(later, "next_obs", mdp._states, place)[: len(ends)] != states[1:]
-        for step in np.flatnonzero(jumps & ~ends)[: 1 if mdp.horizon else 0]:
-            warnings.warn(
-                f"{place}, step {step + 1}, is not where the step before led, so it is "
-                "taken to start an episode, at time 0. Under a horizon, pass whole trajectories.",
-                stacklevel=4,
-            )
+        if mdp.horizon:
+            warn_of_jumps(jumps & ~ends, place)
         ends |= jumps
     return np.flatnonzero(ends) + 1
+
+
+def warn_of_jumps(jumps: np.ndarray, place: str) -> None:
+    """Where time matters, a step that does not follow from the last, with no end between."""
+    for step in np.flatnonzero(jumps)[:1]:
+        warnings.warn(
+            f"{place}, step {step + 1}, is not where the step before led, so it is taken to start "
+            "an episode, at time 0. Under a horizon, pass whole trajectories.",
+            stacklevel=5,
+        )
 
 
 def _positions(given: Any, name: str, labels: Labels, place: str) -> np.ndarray:

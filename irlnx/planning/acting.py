@@ -58,27 +58,15 @@ class Plan:
         return self.read(obs, time)[1]
 
     @property
-    def assumed_depth(self) -> int | None:
-        """How many steps ahead it looks, if only the length of the episodes says so."""
-        discounts = isinstance(self.agent.discount, Discount)
-        return self.world._anchors_for(self.agent if discounts else None).depth
-
-    @property
     def reach(self) -> float:
         """About how many steps ahead rewards matter: the sum of the discount."""
-        agent, anchors = as_discounting(self.agent), self.solver.anchors
-        if not isinstance(agent.discount, Discount):
-            return anchors.steps or 1
+        anchors = self.solver.anchors
         with self._precision():
-            return float(
-                np.sum(
-                    agent.discount(
-                        np.arange(
-                            _FAR if anchors.iterates and not agent.discount.reach else anchors.steps
-                        )
-                    )
-                )
-            )
+            discount = as_discounting(self.agent).discount
+            if not isinstance(discount, Discount):
+                return anchors.steps or 1
+            steps = _FAR if anchors.iterates and discount.reach is None else anchors.steps
+            return float(np.sum(discount(np.arange(steps))))
 
     def _precision(self) -> Any:
         return jax.enable_x64(self.dtype == np.float64)
@@ -99,12 +87,12 @@ class Plan:
                 raise InputError(f"The reward of {world._name(*at)} is not finite.")
             return values
 
-        return each_channel(checked, self.reward(world.observations))
+        return each_channel(checked, world._evaluated(self.reward, "The reward"))
 
     def read(self, obs: Any, time: Any) -> Float[np.ndarray, "2 n A"]:
         """Both Q and the policy."""
-        alone = np.shape(obs)[:2] == self.world.observations.shape[1:] != (1,)
-        here = self.world._at([obs] if alone else obs)
+        alone = self.world._is_one(obs)
+        here = self.world._at(obs)
         times, count = _checked_times(time, here.n_states, self.solver.anchors.times), here.n_states
         # Powers of four, so that calls of similar sizes share compiled code.
         size, parts = min(4 ** int(np.ceil(np.log2(count) / 2)), _AT_ONCE), []

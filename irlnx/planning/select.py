@@ -245,20 +245,43 @@ def _for_samples(
             "A sampled world gives expectations, and not the whole distribution that risk= and "
             "expectation='exact' need. Drop those, or bin the states and use irlnx.estimate_world."
         )
-    anchors: Any = world._anchors_for(None if aggregates else agent)
+    assumed = None if world.horizon else _assumed_depth(world, agent, learn)
+    anchors: Any = world._anchors(assumed)
     if not aggregates:
         reaches = [x.reach for x in (agent.discount, agent._believed) if x is not None]
-        plays = agent.stance == "sophisticated" and not (world.horizon or anchors.depth)
+        plays = agent.stance == "sophisticated" and not (world.horizon or assumed)
         if plays and all(reaches) and not world._approximation.is_exact:
-            anchors = anchors._replace(depth=_LOOKAHEADS * max(reaches))
-        return DiscountedAtObservations.of(
-            world, _for_discount(anchors, agent, dtype, steps), demos
-        )
+            anchors = world._anchors(_LOOKAHEADS * max(reaches))
+        inner = _for_discount(anchors, agent, dtype, steps)
+        return DiscountedAtObservations.of(world, inner, assumed, demos)
     agent.discount._check_averageable()
     dynamics, depth = anchors._world(dtype), anchors.horizon or anchors.depth
     weights = dynamics.allowed.size * dynamics.n_states
     solver = StatisticRecursion(dynamics, _BACKUPS[agent.backup], anchors.horizon, depth, weights)
-    return StatisticAtObservations.of(world, solver, demos)
+    return StatisticAtObservations.of(world, solver, assumed, demos)
+
+
+def _assumed_depth(world: SampledWorld, agent: Any, learn: tuple[str, ...]) -> int | None:
+    """The longest episode, if all terminate and the agent sets no bound of its own.
+
+    It must not depend on what is learnt, or a fitted agent would plan otherwise than in its fit.
+    """
+    if isinstance(agent.discount, Aggregator):
+        return world._longest
+    depth = None
+    for discount, rate in ((agent.discount, "gamma"), (agent._believed, "belief_gamma")):
+        if discount is None or discount.reach is not None:
+            continue
+        summable = bool(np.all(discount.summable))
+        if not summable and world._longest is None:
+            raise InputError(
+                f"The value diverges, or may: {discount!r} is not known to have a finite sum, and "
+                "some demonstrations do not terminate. Say how far the agent looks, with "
+                "discount.truncated(n), or give the world a horizon."
+            )
+        if discount.geometric_from is None or not (summable or rate in learn):
+            depth = world._longest
+    return depth
 
 
 def _statistic(mdp: MDP, agent: Any, dtype: Any) -> StatisticRecursion:

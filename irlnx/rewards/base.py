@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from irlnx.errors import InputError, check_choice
-from irlnx.model import MDP, Demonstrations
+from irlnx.model import MDP, Demonstrations, SampledWorld
 from irlnx.parameters import Range
 from irlnx.planning.arguments import as_reward, check_tabular
 from irlnx.pytree import static
@@ -68,9 +68,13 @@ class RewardModel(OpenNode):
         """The bound model for these states alone, if it can be evaluated without the others."""
         return None
 
-    def _default_penalty(self) -> float:
-        """The ridge penalty on those of its parameters that get no errors, unless one is given."""
-        return 0.0
+    def _pinned(self, world: SampledWorld) -> Self:
+        """The model with whatever it takes from a world fixed, so that it is the same in others."""
+        return self
+
+    def _penalised(self) -> list[str]:
+        """Its parameters that have a penalty by default."""
+        return []
 
     def _is_free(self, mdp: MDP) -> bool:
         """Whether it is a network that can give each state and action a reward of its own."""
@@ -157,8 +161,13 @@ class Channels(RewardModel):
     def _models(self) -> dict[str, RewardModel]:
         return {k: x for k, x in self.channels.items() if isinstance(x, RewardModel)}
 
-    def _default_penalty(self) -> float:
-        return max((x._default_penalty() for x in self._models.values()), default=0.0)
+    def _pinned(self, world: SampledWorld) -> Self:
+        return self._with(
+            channels=self.channels | {k: x._pinned(world) for k, x in self._models.items()}
+        )
+
+    def _penalised(self) -> list[str]:
+        return [f"{k}.{name}" for k, model in self._models.items() for name in model._penalised()]
 
     def _is_free(self, mdp: MDP) -> bool:
         return any(x._is_free(mdp) for x in self._models.values())

@@ -92,7 +92,7 @@ class OfFeatures(RewardModel):
                 "Features that are a function are for a SampledWorld. For an MDP, pass an array "
                 "[S, A, F]."
             )
-        features = as_numbers("features", self._function(world.observations.copy()))
+        features = as_numbers("features", world._evaluated(self._function, "The features"))
         count, n_actions = world.available.shape
         if features.shape[:-1] not in ((count,), (count, n_actions)) or not features.size:
             raise InputError(

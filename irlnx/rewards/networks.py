@@ -98,13 +98,17 @@ class Network(OfFeatures):
     def unknowns(self, mdp: MDP) -> dict[str, Unknown]:
         return {"network": Unknown(self._weights, errors=self._errors)}
 
+    def _pinned(self, world: SampledWorld) -> Self:
+        plain = self.features is None and self._function is None
+        return self._with(_function=Standardised.over(world)) if plain else self
+
     def _with_inputs(self, mdp: MDP) -> Self:
+        if isinstance(mdp, SampledWorld):
+            model = self._pinned(mdp)._ordered(mdp)
+            return model._with(features=_finite(model.features))
         if self.features is None and self._function is None:
-            if not isinstance(mdp, SampledWorld):
-                raise InputError("In an MDP a network needs features: Network(module, features).")
-            return self._with(_function=Standardised.over(mdp))._ordered(mdp)
-        model = self._ordered(mdp)
-        return model if self._function is None else model._with(features=_finite(model.features))
+            raise InputError("In an MDP a network needs features: Network(module, features).")
+        return self._ordered(mdp)
 
     def _in_states(self, states: Any) -> Self | None:
         if self._function is None:  # A module of a whole table may look across its states.
@@ -115,12 +119,16 @@ class Network(OfFeatures):
     def _has_hidden_layer(self) -> bool:
         return sum(np.ndim(x) > 1 for x in jax.tree.leaves(self._weights)) > 1
 
-    def _default_penalty(self) -> float:
-        return float(self._has_hidden_layer)
+    def _penalised(self) -> list[str]:
+        return ["network"] * self._has_hidden_layer
 
     def _is_free(self, mdp: MDP) -> bool:
         model = self.bind(mdp)
-        if not self._has_hidden_layer or model._mdp is not None:
+        if (
+            not self._has_hidden_layer
+            or model._mdp is not None
+            or len(model.features) != mdp.n_states
+        ):
             return False
         # An anchor may be an observation at which a decision was made, too.
         first = len(mdp._approximation.anchors) if isinstance(mdp, SampledWorld) else 0

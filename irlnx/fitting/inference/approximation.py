@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from scipy import spatial
 
-from irlnx.model import Demonstrations
+from irlnx.model import Demonstrations, SampledWorld
 from irlnx.model.sampled.ridge import regress
 from irlnx.model.sampled.transitions import Transitions
 from irlnx.planning.acting import Plan
@@ -13,8 +13,8 @@ _MOST_CHECKED, _MOST_FITTED = 8192, 200_000
 
 _HELD_OUT = 0.2
 
-_LEAST_SUPPORT = 2.0
-"""A prediction that is as good as fewer transitions than this has little support."""
+_LEAST_SUPPORT = 2
+"""An action has little support where fewer transitions than this show it."""
 
 _UNSUPPORTED, _BIASED, _GROWS = 0.05, 0.25, 2.0
 """The share of choices, the bias in log-odds, and the growth of an error, that get a note."""
@@ -26,7 +26,7 @@ def diagnostics(plan: Plan, demos: Demonstrations) -> pd.DataFrame:
     some = rng.permutation(len(seen.state))[:_MOST_CHECKED]
     observations, log = world.observations[seen.state[some]], world._log
     policy = plan.policy(observations, seen.time[some])
-    weak = world._ridge.support(world._approximation.basis(observations)) < _LEAST_SUPPORT
+    weak = _support(world, observations) < _LEAST_SUPPORT
     error, bias = _held_out_errors(plan, rng) * float(plan.agent.beta)
     columns = {
         "transitions": np.bincount(log.action[log.has_outcome], minlength=world.n_actions),
@@ -34,6 +34,19 @@ def diagnostics(plan: Plan, demos: Demonstrations) -> pd.DataFrame:
         "unsupported": (policy * weak).sum(0) / policy.sum(0).clip(1e-300),
     }
     return pd.DataFrame(columns | {"error": error, "bias": bias}, world.actions.rename("action"))
+
+
+def _support(world: SampledWorld, observations: np.ndarray) -> np.ndarray:
+    """How many transitions of each action have the same nearest centre as each observation."""
+    basis, log = world._approximation.basis, world._log.only(world._log.has_outcome)
+
+    def cells(points: np.ndarray) -> np.ndarray:
+        parts = np.array_split(basis.coordinates(points), len(points) // _MOST_CHECKED + 1)
+        return np.concatenate(list(map(basis.nearest, parts)))
+
+    counts = np.zeros((len(basis.centres), world.n_actions))
+    np.add.at(counts, (cells(log.observation), log.action), 1)
+    return counts[cells(observations)]
 
 
 def _held_out_errors(plan: Plan, rng: np.random.Generator) -> np.ndarray:
@@ -112,7 +125,7 @@ def notes(plan: Plan, table: pd.DataFrame) -> list[str]:
             "times, and only the range of the values holds it. Log more transitions of every "
             "action, lower basis_size, or look fewer steps ahead with discount.truncated(n)."
         )
-    if (depth := plan.assumed_depth) is not None:
+    if (depth := plan.solver.assumed_depth) is not None:
         found.append(
             f"The agent looks {depth} steps ahead, the length of the longest episode. To say "
             "otherwise, use discount.truncated(n) or give the world a horizon."

@@ -11,6 +11,7 @@ import pandas as pd
 
 from irlnx.errors import ConvergenceWarning, InputError, check_choice, check_count
 from irlnx.fitting.estimation import estimate
+from irlnx.fitting.optimise.early_stopping import holding_out
 from irlnx.fitting.options import Options
 from irlnx.fitting.population.estimation import estimate_population, joint
 from irlnx.fitting.population.specification import Population
@@ -240,6 +241,11 @@ def _cross_validated(
     by_unit, scores = spec.counts_by(by), np.zeros(len(fold))
     kept = (by_unit.T @ (fold != i) for i in range(fold.max() + 1))
     objectives = [objective.with_counts(counts.astype(settings.dtype)) for counts in kept]
+    if settings.held_out:
+        episodes, of_episode = spec.counts_by("episode"), fold[spec.conditions[0].demos._groups(by)]
+        objectives = [
+            holding_out(x, episodes[of_episode != i], settings) for i, x in enumerate(objectives)
+        ]
     # Folds start afresh: from the estimate, what they never see would keep its held-out value.
     parts = estimate(objectives, settings._replace(covariance=None), tell)
     with settings.precision():

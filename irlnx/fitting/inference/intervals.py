@@ -109,6 +109,7 @@ def methods(found: Estimate, method: str | None, otherwise: str) -> np.ndarray:
 def profile(probes: Sequence[Probe], report: Report) -> list[np.ndarray]:
     """For each probe, the highest log-likelihood with each entry held at its one of the values."""
     objectives, starts, (example, settings, _) = [], [], probes[0][0]
+    _check_refits(settings)
     for (objective, _, found), entries, values in probes:
         optima = [found.params, *(params for _, params in found.rivals)]
         for entry, value in zip(entries, values, strict=True):
@@ -240,6 +241,7 @@ def bootstrap(fitted: Fitted, draws: int, by_unit: sparse.csr_array, report: Rep
 
     `by_unit` has a row of counts for each subject or episode that is resampled.
     """
+    _check_refits(fitted.settings)
     rng = np.random.default_rng(fitted.settings.seed)
     if (units := by_unit.shape[0]) < 2:
         raise InputError("A bootstrap resamples subjects or episodes, and there is only one.")
@@ -271,6 +273,14 @@ def percentiles(fitted: Fitted, drawn: np.ndarray, level: float) -> np.ndarray:
         for limit, tail in ((space.low, (1 - level) / 2), (space.high, (1 + level) / 2))
     )
     return np.stack(list(ends), 1)
+
+
+def _check_refits(settings: Settings) -> None:
+    if settings.stops_early:
+        raise InputError(
+            "A profile or a bootstrap needs fits that reach their optimum, and with batch_size= or "
+            "held_out= they stop short. Use 'wald', or fit without those."
+        )
 
 
 def _warn_of_failures(good: np.ndarray, what: str) -> None:

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from irlnx import compiling
+from irlnx.fitting.inference.diagnosis import NOT_IDENTIFIED, Estimate
 from irlnx.fitting.objective import Objective
 from irlnx.fitting.optimise.early_stopping import minibatch
 from irlnx.pytree import cast
@@ -81,6 +82,16 @@ def efficient(objective: Objective, params: np.ndarray, free: np.ndarray) -> Eff
     covariance[places[~known], places[~known]] = np.inf
     influence[places] = rows @ directions
     return Efficient(covariance, influence)
+
+
+def as_unidentified(found: Estimate, entries: np.ndarray) -> Estimate:
+    """The estimate, with the entries in this mask known not to be identified."""
+    if found.covariance is not None:
+        at, covariance = entries[found.covered], found.covariance.copy()
+        covariance[at] = covariance[:, at] = np.nan
+        covariance[at, at] = np.inf
+        found = found._replace(covariance=covariance)
+    return found._replace(status=np.where(entries, NOT_IDENTIFIED, found.status))
 
 
 def _scores(objective: Objective, params: Array, directions: Array, seen: Array) -> Array:

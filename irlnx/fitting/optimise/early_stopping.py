@@ -5,12 +5,13 @@ the descent goes back to its best point and takes shorter steps. After the short
 """
 
 import functools
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from scipy import sparse
 
 from irlnx import compiling
 from irlnx.errors import InputError
@@ -20,6 +21,8 @@ from irlnx.fitting.optimise.search import PATIENCE, Descent, begin
 from irlnx.fitting.options import Settings
 from irlnx.progress import Report
 from irlnx.pytree import cast
+
+T = TypeVar("T", bound=Objective)
 
 _BETWEEN_CHECKS, _CHECKS = 20, 4
 """Steps between two looks at the progress, and the looks without any that end a stage."""
@@ -36,15 +39,25 @@ _JUDGED = 20_000
 """With minibatches, progress is judged on a fixed sample of at most this many decisions."""
 
 
+def holding_out(objective: T, by_episode: sparse.csr_array, settings: Settings) -> T:
+    """The objective, with some of its episodes held out. `by_episode` has the counts of each."""
+    if settings.held_out is None:
+        return objective
+    if (count := by_episode.shape[0]) < 2:
+        raise InputError(
+            "held_out= keeps whole episodes aside, and a fit here has only one. Drop it, or give "
+            "each fit several."
+        )
+    order = np.random.default_rng(settings.seed).permutation(count)
+    held = order < np.clip(round(settings.held_out * count), 1, count - 1)
+    shares = by_episode.T @ held / by_episode.sum(0).clip(1)
+    return objective._with(held_out=shares.astype(settings.dtype))
+
+
 def descend(objective: Objective, start: np.ndarray, settings: Settings, report: Report) -> Descent:
     """The best point met, with its loss on all the data. It has `stalled` unless steps ran out."""
     share = 0 if objective.held_out is None else objective.held_out
     fitted, held = objective.counts * (1 - share), objective.counts * share
-    if not fitted.any() or (settings.held_out and not held.any()):
-        raise InputError(
-            "Some of these data have no episodes left to fit, or none to hold out. Use more "
-            "episodes, or drop held_out=."
-        )
     objective, key = cast(objective, settings.dtype), jax.random.key(settings.seed)
     learning = objective.with_counts(cast(fitted, settings.dtype))
     judge = (

@@ -13,6 +13,7 @@ from irlnx.errors import InputError, check_choice, choices
 from irlnx.fitting import subsets
 from irlnx.fitting.inference import intervals
 from irlnx.fitting.inference.diagnosis import NOT_IDENTIFIED, Estimate
+from irlnx.fitting.optimise.early_stopping import holding_out
 from irlnx.fitting.results.fit import FitResult
 from irlnx.fitting.results.notes import notes_on
 from irlnx.fitting.results.sampled import result_of
@@ -122,9 +123,12 @@ def estimate_each(
     """The fit of each subject in `spec`, or of each of `demos` if they were given apart."""
     found: list[Any] = [None] * len(names)
     clustered = spec.settings.covariance == "cluster"
-    if clustered:
+    if clustered or spec.settings.held_out:
         episodes, owner = spec.counts_by("episode"), spec.conditions[0].demos._groups("subject")
     for at, objectives, columns in subsets.members(spec, _counts(spec, demos)):
+        if spec.settings.held_out:
+            pairs = zip(objectives, at, strict=True)
+            objectives = [holding_out(x, episodes[owner == i], spec.settings) for x, i in pairs]
         clusters = [episodes[owner == i] for i in at] if clustered else None
         if clusters and columns is not None:
             clusters = [x[:, kept] for x, kept in zip(clusters, columns, strict=True)]

@@ -64,13 +64,10 @@ class SampledResult(FitResult):
     def diagnostics(self) -> pd.DataFrame:
         """For each action, how well the regression stands in for the dynamics.
 
-        | column | holds |
-        |---|---|
-        | `transitions` | how many were logged |
-        | `taken` | how often the fitted agent takes it, where the demonstrations were |
-        | `unsupported` | the share of those times at which about two transitions or fewer inform it
-        | | `error` | the root mean square error in beta * E[V(x')], on held-out episodes |
-        | `bias` | the part of that which is the regression's, and not the world's randomness |
+        The columns are `transitions`, how many were logged; `taken`, how often the fitted agent
+        takes it where the demonstrations were; `unsupported`, the share of those times at which
+        fewer than two transitions inform it; `error`, the root mean square error in beta * E[V(x')]
+        on held-out episodes; and `bias`, the part of that which is not the world's randomness.
         """
         return approximation.diagnostics(self._plan, self.demos)
 

@@ -58,10 +58,7 @@ class Regression(Expectation):
         low, high = (
             ending * values[-1] + going * x for x in (values[:-1].min(0), values[:-1].max(0))
         )
-        # Where all values are equal, as at a reward of zero, rounding must not set the gradient.
-        slack = jnp.finfo(values.dtype).eps ** 0.6 * abs(values).max(0)
-        low, high = low - slack, high + slack
-        return jnp.where(expected < low, low, jnp.where(expected > high, high, expected))
+        return _within(expected, low, high)
 
     def expected_update(self, reward: Reward, infinite: bool) -> ExpectedUpdate:
         """What does not depend on the pair is regressed once. The rest is weighed by anchor."""
@@ -77,7 +74,9 @@ class Regression(Expectation):
 
                     reward, own = jax.tree.map(spread, (reward, own))
                     values = function(update(reward, later), *own)
-                    return jax.tree.map(lambda x: product(weights, x), values)
+                    return jax.tree.map(
+                        lambda x: _within(product(weights, x), x.min(0), x.max(0)), values
+                    )
 
                 if update is unchanged and not rows:
                     return jax.tree.map(self.expect, function(later))
@@ -87,6 +86,12 @@ class Regression(Expectation):
             return mix(mean)
 
         return expected
+
+
+def _within(x: Array, low: Array, high: Array) -> Array:
+    # Where the two are equal, as at a reward of zero, rounding must not set the gradient.
+    slack = jnp.finfo(x.dtype).eps ** 0.6 * lax.stop_gradient(abs(low) + abs(high))
+    return jnp.where(x < low - slack, low, jnp.where(x > high + slack, high, x))
 
 
 def product(matrix: AnyArray, x: AnyArray) -> Array:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Float
+from jaxtyping import Float, Integer
 
 from irlnx.errors import InputError
 from irlnx.pytree import AnyArray, Node, array_module
@@ -50,6 +50,10 @@ class Basis(Node):
         """The observations, in units in which they spread about equally along each axis."""
         return _matmul(observations - self.origin, self.axes)
 
+    def nearest(self, coordinates: Float[AnyArray, "n C"]) -> Integer[AnyArray, " n"]:
+        """The centre that is nearest to each."""
+        return _squared_distances(coordinates, self.centres).argmin(1)
+
     def functions(self, coordinates: Float[AnyArray, "n C"]) -> Float[AnyArray, "n functions"]:
         """The functions before they are mixed."""
         raise NotImplementedError
@@ -78,8 +82,9 @@ class OneHot(Basis):
     """An indicator of each centre. An observation that was never seen counts as the nearest."""
 
     def functions(self, coordinates: Float[AnyArray, "n C"]) -> Float[AnyArray, "n functions"]:
-        nearest = _squared_distances(coordinates, self.centres).argmin(1)
-        return (nearest[:, None] == np.arange(len(self.centres))).astype(coordinates.dtype)
+        return (self.nearest(coordinates)[:, None] == np.arange(len(self.centres))).astype(
+            coordinates.dtype
+        )
 
 
 class Approximation(NamedTuple):

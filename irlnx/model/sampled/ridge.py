@@ -19,9 +19,9 @@ the first rules out one more of the smallest, up to `_MOST_RULED_OUT`."""
 
 _MOST_RULED_OUT = 6
 
-_IMAGINED = 100.0
-"""A further penalty, worth this many transitions spread over the anchors. Without it, a close fit
-would swing wildly where an action was not taken."""
+_IMAGINED, _MOST_IMAGINED = 0.005, 100
+"""A further penalty is worth this share of an action's transitions, up to so many, spread over the
+anchors. Without it, a close fit would swing wildly where the action was not taken."""
 
 _NO_PENALTY = 1e-9
 
@@ -41,11 +41,6 @@ class Ridge(NamedTuple):
     axes: Float[np.ndarray, "A K K"]
     sizes: Float[np.ndarray, "A K"]
     penalties: Float[np.ndarray, "A K"]
-
-    def support(self, basis: Float[np.ndarray, "n K"]) -> Float[np.ndarray, "n A"]:
-        """One over the leverage: how many logged transitions each prediction is as good as."""
-        spread = (basis @ self.axes) ** 2 / (self.sizes + self.penalties.min())[:, None]
-        return 1 / spread.sum(-1).T
 
     def variance(
         self, basis: Basis, log: Transitions, slopes: Float[np.ndarray, "P A K K+1"]
@@ -98,8 +93,9 @@ def _for_action(
     exact, identity = roughness is None, np.eye(len(gram))
     roughness = np.ones(len(gram)) if roughness is None else roughness.clip(1e-6)
     penalties = np.array([_NO_PENALTY]) if exact else penalties
+    imagined = 0 if exact else min(_IMAGINED * count, _MOST_IMAGINED)
     sizes, axes = np.linalg.eigh(
-        (gram + (not exact) * _IMAGINED * identity) / np.sqrt(np.outer(roughness, roughness))
+        (gram + imagined * identity) / np.sqrt(np.outer(roughness, roughness))
     )
     axes /= np.sqrt(roughness)[:, None]
     # A direction in which there are no data must not be fitted to rounding error.
@@ -107,15 +103,16 @@ def _for_action(
     shrunk = (sizes > 0) / (sizes + penalties[:, None])
     left = np.maximum(1 - (sizes * shrunk).sum(1) / max(count, 1), 1e-3)
 
-    def towards(stays: int) -> tuple[float, np.ndarray, np.ndarray]:
-        along = axes.T @ (cross - stays * gram)
-        total = squares + stays * np.diag(gram - 2 * cross)
+    def towards(prior: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        along = axes.T @ (cross - gram @ prior)
+        total = squares + np.diag(prior.T @ (gram @ prior - 2 * cross))
         errors = (total - (shrunk * (2 - sizes * shrunk)) @ along**2) / left[:, None] ** 2
         best = errors.argmin(0)
-        coefficients = stays * identity + axes @ (shrunk[best].T * along)
+        coefficients = prior + axes @ (shrunk[best].T * along)
         return errors.min(0)[1:] @ (1 / roughness[1:]), coefficients, penalties[best]
 
-    _, coefficients, chosen = min(map(towards, (1,) if exact else (1, 0)), key=lambda x: x[0])
+    priors = [identity] if exact else [identity, np.outer(identity[0], cross[0] / max(count, 1))]
+    _, coefficients, chosen = min(map(towards, priors), key=lambda x: x[0])
     return coefficients, axes, sizes, chosen
 
 

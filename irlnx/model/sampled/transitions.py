@@ -8,7 +8,7 @@ import pandas as pd
 from jaxtyping import Bool, Float, Integer
 
 from irlnx.errors import InputError
-from irlnx.model.trajectories import NEXT, each_trajectory, field, marks
+from irlnx.model.trajectories import NEXT, each_trajectory, field, marks, warn_of_jumps
 from irlnx.tables.episodes import TERMINATED, TRUNCATED, EpisodeLabels, Log
 from irlnx.tables.labels import Labels
 
@@ -43,21 +43,39 @@ class Transitions(NamedTuple):
         parts = [x._replace(episode=x.episode + n) for x, n in zip(parts, firsts, strict=False)]
         return cls._make(map(np.concatenate, zip(*parts, strict=True)))
 
+    def check_within(self, horizon: int) -> None:
+        """Refuse an episode that is longer."""
+        if (longest := self.time.max() + 1) > horizon:
+            raise InputError(
+                f"The longest episode has {longest} decisions, but the horizon is {horizon}. Raise "
+                "the horizon, or split the episode."
+            )
+
+    def without_ends_at(self, horizon: int) -> "Transitions":
+        """If every episode that reaches the horizon terminates there, that is no dynamics."""
+        last = self.time == horizon - 1
+        if not self.terminated[last].all() or horizon == 1:
+            return self
+        following = np.where(last[:, None], np.nan, self.following)
+        return self._replace(following=following, terminated=self.terminated & ~last)
+
     @property
     def has_outcome(self) -> Bool[np.ndarray, " N"]:
         """Where it is known what the decision led to."""
         return self.terminated | ~np.isnan(self.following[:, 0])
 
 
-def from_trajectories(trajectories: Any, noun: str, width: int | None = None) -> Transitions:
+def from_trajectories(
+    trajectories: Any, noun: str, width: int | None = None, timed: bool = False
+) -> Transitions:
     """The transitions of one trajectory or several, whose observations all have one `width`."""
-    parts = list(_each(trajectories, noun, width))
+    parts = list(_each(trajectories, noun, width, timed))
     if not parts:
         raise InputError(f"There are no data: pass at least one {noun.lower()} with an action.")
     return Transitions.joined(parts)
 
 
-def _each(trajectories: Any, noun: str, width: int | None) -> Iterator[Transitions]:
+def _each(trajectories: Any, noun: str, width: int | None, timed: bool) -> Iterator[Transitions]:
     for name, trajectory, observations, actions in each_trajectory(trajectories, noun):
         actions = _discrete(actions, name)
         if not (count := len(actions)):
@@ -77,7 +95,10 @@ def _each(trajectories: Any, noun: str, width: int | None) -> Iterator[Transitio
         elif len(given := as_observations(given, f"{name}: next_obs", width)) != count:
             raise InputError(f"{name} needs one of `next_obs` for each action.")
         else:
-            ends[:-1] |= (given[:-1] != following[:-1]).any(1)
+            jumps = (given[:-1] != following[:-1]).any(1)
+            if timed:
+                warn_of_jumps(jumps & ~ends[:-1], name)
+            ends[:-1] |= jumps
             following = given
         episode = np.cumsum(ends) - ends
         time = np.arange(count) - np.searchsorted(episode, episode)
@@ -188,7 +209,7 @@ def from_log(
         following[told] = np.stack([table.only(told).numbers(f"next_{x}") for x in columns], 1)
     terminated = log.terminated
     if terminated is None:
-        terminated = last & ~log.truncated & (terminal is not False)
+        terminated = last & ~log.truncated & (terminal is None or bool(terminal))
     # A last row with no action shows where the decision before it led.
     terminated = terminated | (follows & np.roll(terminated & ~answered, -1))
     kept = log.only(answered)

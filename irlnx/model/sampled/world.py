@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +11,6 @@ import pandas as pd
 from jaxtyping import Float
 
 from irlnx.errors import InputError, check_choice, check_count
-from irlnx.model.agent import Agent
 from irlnx.model.demonstrations import Decisions, Demonstrations
 from irlnx.model.sampled import bases, transitions
 from irlnx.model.sampled.anchors import Anchors
@@ -19,7 +18,7 @@ from irlnx.model.sampled.ridge import Ridge, regress
 from irlnx.model.sampled.subspace import relevant_axes
 from irlnx.model.sampled.transitions import Transitions
 from irlnx.tables.episodes import EpisodeLabels, read_log
-from irlnx.tables.labels import Labels, labels_from
+from irlnx.tables.labels import Labels, as_list, labels_from
 from irlnx.tables.reader import Source
 from irlnx.tables.times import Timing
 
@@ -33,6 +32,9 @@ _SAMPLE = 20_000
 
 _FUNCTIONS = 127
 """The most Gaussians by default, so that Newton's method can factorise at their anchors."""
+
+_PROBED = 40
+"""How many observations a caller's function is also given alone."""
 
 _MOST_RESIDUALS = 100_000
 """Transitions from whose residuals the variance of the regression is worked out."""
@@ -81,7 +83,8 @@ class SampledWorld:
                 `terminal`, which is false if the episode was only cut short.
             extra: Other trajectories, such as random play. They show only the dynamics.
             horizon: The most decisions in an episode, if the agent knows of such a limit.
-            actions: The actions' labels, in order. By default they are numbered from 0.
+            actions: The actions' labels, in order; by default 0, 1, 2, ... `acts` holds those, or
+                positions among them if none is a number.
             basis: `"gaussian"`; `"learnt"`, which is Gaussians along only the directions that bear
                 on decisions; or `"one_hot"`. The default is one-hot for observations that are so
                 already, and learnt for over 12 coordinates.
@@ -91,7 +94,7 @@ class SampledWorld:
         >>> SampledWorld.from_trajectories([walk])
         SampledWorld(1 coordinate, 2 actions, 3 transitions, 4 basis functions)
         """
-        parts = [transitions.from_trajectories(trajectories, "Trajectory")]
+        parts = [transitions.from_trajectories(trajectories, "Trajectory", timed=bool(horizon))]
         if extra is not None:
             width = parts[0].observation.shape[1]
             parts.append(transitions.from_trajectories(extra, "Extra trajectory", width))
@@ -102,6 +105,12 @@ class SampledWorld:
             and 0 <= seen.min() <= seen.max() < MOST_ACTIONS
         ):
             actions = range(seen.max() + 1)
+        elif actions is not None:
+            actions = as_list("action", actions)
+            in_words = all(isinstance(x, str) and not x.isdigit() for x in actions)
+            if in_words and seen.dtype.kind in "iu" and np.isin(seen, range(len(actions))).all():
+                named = np.array(actions, object)
+                parts = [x._replace(action=named[x.action.astype(int)]) for x in parts]
         owners = EpisodeLabels(pd.RangeIndex(parts[0].episode[-1] + 1))
         names = [f"x{i}" for i in range(parts[0].observation.shape[1])]
         return cls._built(parts, owners, names, actions, horizon, basis, basis_size)
@@ -140,6 +149,8 @@ class SampledWorld:
         columns = [observations] if isinstance(observations, str) else list(observations)
         if not columns:
             raise InputError("observations is empty. Name the columns that the agent saw.")
+        if terminal not in (None, True, False):
+            raise InputError(f"terminal is {terminal!r}; it must be True or False.")
         labels = None if actions is None else labels_from("action", actions, ())
         timing = Timing(time, time_origin, horizon, None)
         found = [
@@ -170,11 +181,12 @@ class SampledWorld:
         size: int | None,
     ) -> Self:
         """From the demonstrations, and then any extra transitions, with their actions as labels."""
+        if horizon is not None:
+            parts[0].check_within(horizon := check_count("horizon", horizon))
+            parts = [part.without_ends_at(horizon) for part in parts]
         log, count = Transitions.joined(parts), len(parts[0].action)
         labels = _action_labels(log, actions)
         log = log._replace(action=labels.find(log.action, lambda i: f"Transition {i}"))
-        if horizon is not None:
-            log = _within_horizon(log, count, horizon := check_count("horizon", horizon))
         for action in np.setdiff1d(range(len(labels)), log.action[log.has_outcome]):
             raise InputError(
                 f"The outcome of {labels.name(action)} was never seen. Add transitions that take "
@@ -233,23 +245,36 @@ class SampledWorld:
         ends = log.terminated.sum() == log.episode[-1] + 1
         return int(log.time.max()) + 1 if ends else None
 
-    def _anchors_for(self, agent: Agent | None) -> Anchors:
-        """The world at its anchors, for an agent with a discount or, given None, an aggregator."""
-        discounts: Any = [] if agent is None else filter(None, [agent.discount, agent._believed])
-        endless = [x for x in discounts if x.reach is None and not np.all(x.summable)]
-        if endless and not (self.horizon or self._longest):
-            raise InputError(
-                f"The value diverges, or may: {endless[0]!r} is not known to have a finite sum, "
-                "and some demonstrations do not terminate. Say how far the agent looks, with "
-                "discount.truncated(n), or give the world a horizon."
-            )
-        depth = self._longest if (endless or agent is None) and not self.horizon else None
+    def _anchors(self, depth: int | None) -> Anchors:
+        """The world at its anchors, where episodes are taken to end within any `depth`."""
         return Anchors(self._approximation, self._ridge.coefficients, self.horizon, depth)
+
+    def _evaluated(self, function: Callable[[np.ndarray], Any], what: str) -> Any:
+        """A caller's function of `observations`, if each row of its answer depends on one alone."""
+        found = function(self.observations.copy())
+        if self.n_states > _PROBED:
+            few = function(self.observations[-_PROBED:].copy())
+            pairs = zip(
+                *(x.values() if isinstance(x, Mapping) else [x] for x in (found, few)), strict=True
+            )
+            if not all(_ends_with(np.asarray(whole), np.asarray(part)) for whole, part in pairs):
+                raise InputError(
+                    f"{what} of an observation must not depend on which others come with it, as "
+                    "happens if it takes their mean or draws at random. Use fixed numbers there."
+                )
+        return found
 
     def _at(self, observations: Any) -> Self:
         """The world with a caller's `observations`, for a reward model to be bound to."""
-        checked = transitions.as_observations(observations, "obs", self.observations.shape[1])
+        given = [observations] if self._is_one(observations) else observations
+        checked = transitions.as_observations(given, "obs", len(self.coordinates))
         return dataclasses.replace(self, observations=checked)
+
+    def _is_one(self, observations: Any) -> bool:
+        """Whether it is a single vector. Where observations are single numbers, a list is many."""
+        width = len(self.coordinates)
+        few = hasattr(observations, "__len__") and len(observations) == width > 1
+        return few and all(np.ndim(x) == 0 for x in observations)
 
     def _variance(self, slopes: np.ndarray) -> np.ndarray:
         """The covariance of some linear functions of the regression's coefficients."""
@@ -273,6 +298,14 @@ class SampledWorld:
         return f"SampledWorld({', '.join(parts)}{f', horizon {self.horizon}' * bool(self.horizon)})"
 
 
+def _ends_with(whole: np.ndarray, part: np.ndarray) -> bool:
+    """Whether the last rows are `part`, up to rounding. What is no table of numbers is let by."""
+    if whole.dtype.kind not in "biuf" or not whole.ndim or part.shape != whole[-_PROBED:].shape:
+        return True
+    size = np.abs(np.nan_to_num(part, posinf=0, neginf=0) * 1.0).max(initial=0)
+    return np.allclose(part, whole[-_PROBED:], 1e-3, 1e-5 * size, equal_nan=True)
+
+
 def _action_labels(log: Transitions, given: Any) -> Labels:
     seen = pd.unique(log.action)
     if len(seen) > MOST_ACTIONS:
@@ -284,20 +317,6 @@ def _action_labels(log: Transitions, given: Any) -> Labels:
     if len(labels) < 2:
         raise InputError("Only one action occurs, so there is no choice. Add others in extra=.")
     return labels
-
-
-def _within_horizon(log: Transitions, demonstrated: int, horizon: int) -> Transitions:
-    """The log, without ends that are the horizon's doing and say nothing of the dynamics."""
-    if (longest := log.time[:demonstrated].max() + 1) > horizon:
-        raise InputError(
-            f"The longest episode has {longest} decisions, but the horizon is {horizon}. Raise the "
-            "horizon, or split the episode."
-        )
-    last = log.time == horizon - 1
-    if not log.terminated[last].all() or horizon == 1:
-        return log
-    following = np.where(last[:, None], np.nan, log.following)
-    return log._replace(following=following, terminated=log.terminated & ~last)
 
 
 def _approximation(

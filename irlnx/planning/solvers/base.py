@@ -100,6 +100,11 @@ class Solver(Node):
         raise NotImplementedError
 
     @property
+    def varies_in_time(self) -> bool:
+        """Whether the policy depends on the time."""
+        return self.times is not None
+
+    @property
     def iterates(self) -> bool:
         """Whether it loops until it converges, so that a batch waits for its slowest member."""
         return False

@@ -25,7 +25,7 @@ from irlnx.planning.arguments import Reward, expected_reward
 from irlnx.planning.batching import Batch
 from irlnx.planning.solvers.aggregated import AggregatorSolver, Member
 from irlnx.planning.solvers.base import Observe, QAtTime, Solver
-from irlnx.pytree import AnyArray, Node, cast, each_channel, member
+from irlnx.pytree import AnyArray, Node, cast, each_channel, member, static
 
 _BLOCK = 1024
 """The most observations that are taken at once."""
@@ -110,18 +110,28 @@ class AtObservations(Solver):
     Attributes:
         anchors: The solver at the anchors.
         inverse: The pseudo-inverse of the basis at the anchors.
+        assumed_depth: How many steps ahead it looks, if only the length of the episodes says so.
         rows: Where Q is wanted.
     """
 
     anchors: Any
     inverse: Float[AnyArray, "K M"]
+    assumed_depth: int | None = static()
     rows: Any = None
 
     @classmethod
-    def of(cls, world: SampledWorld, anchors: Solver, demos: Demonstrations | None) -> Self:
+    def of(
+        cls,
+        world: SampledWorld,
+        anchors: Solver,
+        assumed_depth: int | None,
+        demos: Demonstrations | None,
+    ) -> Self:
         """For these decisions. With none it can `plan`, and be given rows by `at`."""
         basis = np.asarray(anchors.world.expectation.basis)  # type: ignore[attr-defined]
-        solver = cls(anchors.world, anchors.backup, None, anchors, np.linalg.pinv(basis[:-1]))
+        solver = cls(
+            anchors.world, anchors.backup, None, anchors, np.linalg.pinv(basis[:-1]), assumed_depth
+        )
         return solver if demos is None else solver.at(Rows.of(world, *solver._wanted(demos)))
 
     def at(self, rows: Rows) -> Self:
@@ -146,6 +156,10 @@ class AtObservations(Solver):
             raise InputError("A sampled world takes one reward and one agent, not a batch.")
         future, status = self.plan(member(reward, slice(self.n_anchors)), agent)
         return self.read(future, member(reward, self.rows.states.ravel()), agent, observe), status
+
+    @property
+    def varies_in_time(self) -> bool:
+        return self.anchors.times is not None
 
     @property
     def n_anchors(self) -> int:
