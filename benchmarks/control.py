@@ -1,13 +1,16 @@
 """Rewards from 20 expert episodes of a Gymnasium task, beside imitation's AIRL and cloning."""
 
 import functools
+import itertools
 import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
+from flax import nnx
 
 import irlnx
 from benchmarks.experts import EXPERTS
@@ -17,7 +20,7 @@ from irlnx.learning import Gymnasium, play
 
 SEEDS, EPISODES, TRIALS, AIRL_STEPS = 5, 20, 100, 200_000
 
-RANDOM_STEPS = 50_000
+RANDOM_STEPS, GUIDED_STEPS = 50_000, 20_000
 
 AGENT = irlnx.Agent(irlnx.discounts.Exponential(0.99).truncated(20), "naive", backup="soft")
 
@@ -32,47 +35,54 @@ CHANGES = {
 
 def control(out: Path) -> Iterator[dict[str, Any]]:
     """Mean returns of each method's likeliest action, and the CPU seconds that training took."""
-    for seed, (task, expert) in ((seed, x) for seed in range(SEEDS) for x in EXPERTS.items()):
+    for seed, (task, expert) in itertools.product(range(SEEDS), EXPERTS.items()):
         episodes = play(task, expert, episodes=EPISODES, seed=seed)
-        theirs, (result, seconds) = (
-            _imitation(task, seed, episodes, out),
-            _fitted(task, seed, episodes),
-        )
-        for i, (name, changes) in enumerate({"": {}, **CHANGES.get(task, {})}.items()):
-            env, policy = Gymnasium(functools.partial(_changed, task, changes)), result.policy
+        theirs = _imitation(task, seed, episodes, out)
+        results, seconds = _fits(task, seed, episodes)
+        seconds |= {name: x for name, x in theirs.items() if name.endswith("seconds")}
+        for i, (case, changes) in enumerate({"": {}, **CHANGES.get(task, {})}.items()):
+            env = Gymnasium(functools.partial(_changed, task, changes))
+            fitted = {name: x.policy for name, x in results.items()}
             if changes:
-                world = irlnx.SampledWorld.from_trajectories(
-                    play(env, steps=RANDOM_STEPS, seed=100 + seed)
-                )
-                policy = irlnx.policy(world, result.reward, AGENT)
-            policies = {
-                "random": None,
-                "expert": expert,
-                "irlnx": lambda x, f=policy: f(x).argmax(1),
-            }
-            row = {k: _mean_return(env, x, seed) for k, x in policies.items()}
-            row |= {k: theirs[k][i] for k in ("BC", "AIRL") if theirs}
-            times = seconds | {k: x for k, x in theirs.items() if k.endswith("seconds")}
-            yield (
-                {"case": f"{task} {name}".strip(), "seed": seed} | row | ({} if changes else times)
-            )
+                logged = play(env, steps=RANDOM_STEPS, seed=100 + seed)
+                world = irlnx.SampledWorld.from_trajectories(logged)
+                fitted = {name: irlnx.policy(world, x.reward, AGENT) for name, x in results.items()}
+            policies = {"random": None, "expert": expert}
+            policies |= {name: lambda x, f=f: f(x).argmax(1) for name, f in fitted.items()}
+            row = {name: _mean_return(env, x, seed) for name, x in policies.items()}
+            row |= {name: theirs[name][i] for name in ("BC", "AIRL") if theirs}
+            row |= {} if changes else seconds
+            yield {"case": f"{task} {case}".strip(), "seed": seed} | row
 
 
-def _fitted(task: str, seed: int, episodes: list[Any]) -> tuple[Any, dict[str, float]]:
-    """A network of the observation alone. Its time includes the random play, and all compiling."""
-    import jax
-    from flax import nnx
+def _fits(task: str, seed: int, episodes: list[Any]) -> tuple[dict[str, Any], dict[str, float]]:
+    """Three fits, and the CPU seconds of each with the play and the compiling that it needs."""
+    began = time.process_time()
+    extra = play(task, steps=RANDOM_STEPS, seed=100 + seed)
+    playing, results, seconds = time.process_time() - began, {}, {}
+    for name, by_action in {"r(x)": False, "r(x, a)": True}.items():
+        jax.clear_caches()
+        began = time.process_time()
+        results[name] = _fit(episodes, extra, seed, by_action)
+        seconds[f"{name} seconds"] = playing + time.process_time() - began
 
-    jax.clear_caches()
-    began, rngs = time.process_time(), nnx.Rngs(seed)
-    world = irlnx.SampledWorld.from_trajectories(
-        episodes, extra=play(task, steps=RANDOM_STEPS, seed=100 + seed)
-    )
+    def guide(obs: np.ndarray) -> np.ndarray:
+        odds = results["r(x, a)"].policy(obs)
+        return 0.7 * odds + 0.3 / odds.shape[1]
+
+    extra += play(task, guide, steps=GUIDED_STEPS, seed=300 + seed)
+    results["refitted"] = _fit(episodes, extra, seed, by_action=True)
+    return results, seconds | {"refitted seconds": playing + time.process_time() - began}
+
+
+def _fit(episodes: list[Any], extra: list[Any], seed: int, by_action: bool) -> Any:
+    world, rngs = irlnx.SampledWorld.from_trajectories(episodes, extra=extra), nnx.Rngs(seed)
     module = nnx.Sequential(
-        nnx.Linear(len(world.coordinates), 32, rngs=rngs), nnx.tanh, nnx.Linear(32, 1, rngs=rngs)
+        nnx.Linear(len(world.coordinates), 32, rngs=rngs),
+        nnx.tanh,
+        nnx.Linear(32, world.n_actions if by_action else 1, rngs=rngs),
     )
-    result = irlnx.fit(world, world.demos, irlnx.rewards.Network(module), AGENT, max_steps=200)
-    return result, {"irlnx seconds": time.process_time() - began}
+    return irlnx.fit(world, world.demos, irlnx.rewards.Network(module), AGENT, max_steps=200)
 
 
 def _changed(task: str, changes: dict[str, float]) -> Any:
