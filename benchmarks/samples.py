@@ -77,7 +77,8 @@ def buses(_: Path) -> Rows:
         table = irlnx.datasets.rust_bus(groups).table.query("month > 0")
         world = SampledWorld.from_table(table, "mileage", "bus", "replace", terminal=False)
         agent = Agent(discounts.Exponential(0.9999), backup="soft")
-        found = irlnx.fit(world, world.demos, rewards.Linear(costs, ["RC", "theta11"]), agent)
+        model = rewards.Linear(costs, ["RC", "theta11"])
+        found = irlnx.fit(world, world.demos, model, agent, positive=model.names)
         errors = {f"se({name})": x for name, x in found.stderr.items()}
         yield {"case": case, "log_likelihood": found.log_likelihood} | found.params | errors
 

@@ -203,7 +203,7 @@ def test_a_network(demos):
     module = nnx.Linear(3, 1, use_bias=False, rngs=nnx.Rngs(0))
     before = np.array(module.kernel[...])
     result = irlnx.fit(TASK.mdp, demos, rewards.Network(module, TASK.features), TRUTH, learn=["k"])
-    best = irlnx.fit(TASK.mdp, demos, LINEAR, TRUTH, learn=["k"])
+    best = irlnx.fit(TASK.mdp, demos, LINEAR, TRUTH, learn=["k"], covariance="opg")
     kernel = result.model.trained(result.params).kernel[...]
     assert_allclose(kernel[:, 0], best.table.estimate[:3], rtol=1e-5)
     assert_allclose(result.stderr["k"], best.stderr["k"], rtol=1e-5)

@@ -172,6 +172,15 @@ def test_a_reward_and_a_discount_from_continuous_states(drift):
     assert drift.diagnostics["bias"].max() < 0.1 < drift.diagnostics["error"].min()
 
 
+def test_a_discount_that_only_the_regression_pins_down_is_reported():
+    # With no horizon the log-odds are one number, which cannot tell k from the reward's scale.
+    world = SampledWorld.from_trajectories(drifting(300, chance=0.7))
+    model = rewards.Linear(lambda obs: obs, ["place"])
+    learnt = irlnx.fit(world, world.demos, model, SOFT, learn=["k"], search=False)
+    assert any(note.startswith("Weakly identified: place, k.") for note in learnt.notes)
+    assert not irlnx.fit(world, world.demos, model, SOFT).notes
+
+
 def test_compare_finds_the_stance(drift):
     agents = {x: Agent(D.Hyperbolic(0.5), x, backup="soft") for x in ("resolute", "naive")}
     ranked = irlnx.compare(
@@ -358,7 +367,8 @@ def test_rusts_buses_from_raw_mileage(data):
         ]
 
     agent = Agent(D.Exponential(0.9999), backup="soft")
-    result = irlnx.fit(world, world.demos, rewards.Linear(costs, ["RC", "theta11"]), agent)
+    model = rewards.Linear(costs, ["RC", "theta11"])
+    result = irlnx.fit(world, world.demos, model, agent, positive=model.names)
     assert result.converged and np.all(
         abs(result.table["estimate"] - [10.075, 2.293]) < [1.582, 0.639]
     )

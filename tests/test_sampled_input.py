@@ -167,6 +167,15 @@ def test_bad_trajectories_are_named(trajectories, message):
         ),
         (lambda x: x.assign(action=x["v"]), {}, "row 0: .* discrete"),
         (lambda x: x.assign(next_x=0.0), {}, "no column 'next_v'"),
+        (lambda x: x, {"terminal": "done"}, "name it 'terminated'"),
+        *(
+            (
+                lambda x, slip=slip: x.assign(action=[slip, "go", "stay", *x["action"][3:]]),
+                {},
+                f"'{slip}' and 'go' look like one",
+            )
+            for slip in ("Go", "go.", "\uff47\uff4f")
+        ),
         (lambda x: x, {"horizon": 5}, "6 decisions, but the horizon is 5"),
         (lambda x: x, {"basis": "gausian"}, "Did you mean 'gaussian'"),
     ],
@@ -174,6 +183,22 @@ def test_bad_trajectories_are_named(trajectories, message):
 def test_bad_tables_are_named(change, options, message):
     with pytest.raises(InputError, match=message):
         SampledWorld.from_table(change(frame()), ["x", "v"], **options)
+
+
+@pytest.mark.parametrize("code", [-999, 9999])
+def test_a_code_for_a_missing_value_is_warned_of(code):
+    table = frame().assign(v=lambda x: x["v"].mask(x.index == 2, code))
+    with pytest.warns(UserWarning, match=f"'v' is {code} in decision 2"):
+        SampledWorld.from_table(table, ["x", "v"])
+
+
+def test_episodes_numbered_within_an_unnamed_subject_are_warned_of():
+    one = frame().query("action != ''").drop(columns="terminated")
+    table = pd.concat([one.assign(who=name) for name in "ab"], ignore_index=True)
+    with pytest.warns(UserWarning, match="row 18 is taken to go on .* row 4. .* subject="):
+        SampledWorld.from_table(table, ["x", "v"], terminal=False)
+    world = SampledWorld.from_table(table, ["x", "v"], terminal=False, subject="who")
+    assert "28 transitions" in repr(world)
 
 
 def test_play_is_what_gymnasium_does():

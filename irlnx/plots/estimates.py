@@ -82,6 +82,8 @@ def _panel(ax: Axes, rows: pd.DataFrame) -> None:
     ax.plot(rows["estimate"].where(rows["estimate"].abs() < 1e100), at, "o", color=FITTED)
     ax.plot(rows["truth"], at, "x", color=TRUE, zorder=3)
     ax.margins(x=0.25)
+    if (rows["status"] == "at bound").all() and rows[["low", "high"]].isna().all(axis=None):
+        ax.update_datalim([(0, 0), (1, 0)])  # Or the axis would magnify a rounding error.
     left, right = ax.get_xlim()
     if min(abs(left), abs(right)) < 3 * (right - left):  # Zero is shown, unless it dwarfs the rest.
         ax.axvline(0, color="0.8", linewidth=1, zorder=0)

@@ -166,7 +166,7 @@ def choices(
     sizes = 10 + 60 * dots["n"] / dots["n"].max()
     ax.scatter(*shares, s=sizes, color=FITTED, alpha=0.6, linewidths=0, label=label)
     ax.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))
-    ax.legend(frameon=False, loc="upper left")
+    ax.legend(loc="lower right", fontsize="small")
     return ax
 
 

@@ -89,6 +89,11 @@ class Network(OfFeatures):
             return model._with(
                 _shape=shape if by_transition else pairs, _mdp=mdp if by_transition else None
             )
+        if isinstance(mdp, SampledWorld):
+            raise InputError(
+                f"The module gives shape {output.shape[1:]} for an observation. Give it 1 output, "
+                f"or {mdp.n_actions}: one for each action."
+            )
         raise InputError(
             f"The module's output has shape {output.shape}; it must be "
             + (f"[N] = {shapes[0]}" if by_row else f"[S, A] = {pairs}, [S] or [S, A, S']")

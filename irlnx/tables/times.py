@@ -69,6 +69,7 @@ def in_order(table: Table, episodes: np.ndarray, timing: Timing) -> tuple[np.nda
     order, column = np.argsort(episodes, kind="stable"), timing.column or "time"
     within = np.diff(episodes[order]) == 0
     if not timing.column and (timing.column is False or "time" not in table):
+        _warn_of_blocks(table, order, within)
         return order, None
     try:
         times = read_times(table, column)
@@ -101,6 +102,18 @@ def in_order(table: Table, episodes: np.ndarray, timing: Timing) -> tuple[np.nda
             f"date, as in 2024-01-31 23:59. {_IGNORE}"
         )
     return by_time, times
+
+
+def _warn_of_blocks(table: Table, order: np.ndarray, within: np.ndarray) -> None:
+    """Episodes may take turns, row by row. One that comes back after a block is likelier two."""
+    jumps = within & (np.diff(order) > 1)
+    if 0 < 2 * jumps.sum() < within.sum():
+        warnings.warn(
+            f"{table.place(order[jumps.argmax() + 1])} is taken to go on with the episode that "
+            f"stopped in {table.place(order[jumps.argmax()])}. If episodes are numbered within "
+            "subjects, name that column in subject=. If it does go on, sort the rows by episode.",
+            stacklevel=5,
+        )
 
 
 def steps(

@@ -1,5 +1,8 @@
 """How far a sampled world's regression can be trusted, for the values of one fitted agent."""
 
+import dataclasses
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 from scipy import spatial
@@ -27,7 +30,7 @@ def diagnostics(plan: Plan, demos: Demonstrations) -> pd.DataFrame:
     observations, log = world.observations[seen.state[some]], world._log
     policy = plan.policy(observations, seen.time[some])
     weak = _support(world, observations) < _LEAST_SUPPORT
-    error, bias = _held_out_errors(plan, rng) * float(plan.agent.beta)
+    error, bias = _held_out_errors(plan) * float(plan.agent.beta)
     columns = {
         "transitions": np.bincount(log.action[log.has_outcome], minlength=world.n_actions),
         "taken": policy.mean(0),
@@ -49,14 +52,23 @@ def _support(world: SampledWorld, observations: np.ndarray) -> np.ndarray:
     return counts[cells(observations)]
 
 
-def _held_out_errors(plan: Plan, rng: np.random.Generator) -> np.ndarray:
-    """Each action's error and bias, when the regression is fitted again without some episodes.
+class HeldOut(NamedTuple):
+    """A world whose regression was fitted again without some episodes.
 
-    Randomness gives neighbouring transitions independent residuals, and a poor fit gives them the
-    same one. So the mean product of neighbours' residuals is the squared bias.
+    Attributes:
+        world: That world.
+        tested: Transitions that it did not see.
+        added_noise: The variance of its change, over that of the whole regression.
     """
-    world, (basis, anchors, projection, _) = plan.world, plan.world._approximation
-    log, found = world._log, np.full((2, world.n_actions), np.nan)
+
+    world: SampledWorld
+    tested: Transitions
+    added_noise: float
+
+
+def held_out(world: SampledWorld) -> HeldOut | None:
+    """None if there are too few transitions to split."""
+    log, rng = world._log, np.random.default_rng(0)
     count = int(log.episode[-1]) + 1
     if count >= 1 / _HELD_OUT:
         held = (rng.permutation(count) < _HELD_OUT * count)[log.episode]
@@ -66,14 +78,30 @@ def _held_out_errors(plan: Plan, rng: np.random.Generator) -> np.ndarray:
     def drawn(mask: np.ndarray, most: int) -> Transitions:
         return log.only(rng.permutation(np.flatnonzero(mask & log.has_outcome))[:most])
 
+    fitted, tested = drawn(~held, _MOST_FITTED), drawn(held, _MOST_CHECKED)
+    if not len(fitted.action) or not len(tested.action):
+        return None
+    ridge = regress(world._approximation, fitted, world.n_actions)
+    added_noise = log.has_outcome.sum() / len(fitted.action) - 1
+    return HeldOut(dataclasses.replace(world, _ridge=ridge), tested, added_noise)
+
+
+def _held_out_errors(plan: Plan) -> np.ndarray:
+    """Each action's error and bias, on episodes that the regression did not see.
+
+    Randomness gives neighbouring transitions independent residuals, and a poor fit gives them the
+    same one. So the mean product of neighbours' residuals is the squared bias.
+    """
+    world, (basis, anchors, projection, _) = plan.world, plan.world._approximation
+    found = np.full((2, world.n_actions), np.nan)
+    if (split := held_out(world)) is None:
+        return found
+
     def value(observations: np.ndarray) -> np.ndarray:
         q, policy = plan.read(observations, min(1, (plan.solver.anchors.times or 1) - 1))
         return np.sum(policy * np.where(policy > 0, q, 0), 1)
 
-    fitted, tested = drawn(~held, _MOST_FITTED), drawn(held, _MOST_CHECKED)
-    if not len(fitted.action) or not len(tested.action):
-        return found
-    coefficients = regress(world._approximation, fitted, world.n_actions).coefficients
+    tested, coefficients = split.tested, split.world._ridge.coefficients
     expected = basis(tested.observation) @ (coefficients[..., :-1] @ projection @ value(anchors)).T
     following = np.where(tested.terminated[:, None], tested.observation, tested.following)
     actual = np.where(tested.terminated, 0, value(following))

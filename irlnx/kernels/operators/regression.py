@@ -91,7 +91,9 @@ class Regression(Expectation):
 def _within(x: Array, low: Array, high: Array) -> Array:
     # Where the two are equal, as at a reward of zero, rounding must not set the gradient.
     slack = jnp.finfo(x.dtype).eps ** 0.6 * lax.stop_gradient(abs(low) + abs(high))
-    return jnp.where(x < low - slack, low, jnp.where(x > high + slack, high, x))
+    # The cut is continuous, or the recursion might have no fixed point.
+    low, high = low - slack, high + slack
+    return jnp.where(x < low, low, jnp.where(x > high, high, x))
 
 
 def product(matrix: AnyArray, x: AnyArray) -> Array:

@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from irlnx.errors import InputError, check_choice, check_count
 from irlnx.model.demonstrations import Decisions, Demonstrations
-from irlnx.model.sampled import bases, transitions
+from irlnx.model.sampled import bases, screening, transitions
 from irlnx.model.sampled.anchors import Anchors
 from irlnx.model.sampled.ridge import Ridge, regress
 from irlnx.model.sampled.subspace import relevant_axes
@@ -83,8 +83,8 @@ class SampledWorld:
                 `terminal`, which is false if the episode was only cut short.
             extra: Other trajectories, such as random play. They show only the dynamics.
             horizon: The most decisions in an episode, if the agent knows of such a limit.
-            actions: The actions' labels, in order; by default 0, 1, 2, ... `acts` holds those, or
-                positions among them if none is a number.
+            actions: The actions' labels, in order; by default 0, 1, 2, ..., or words as they first
+                appear. `acts` holds those, or positions among them if none is a number.
             basis: `"gaussian"`; `"learnt"`, which is Gaussians along only the directions that bear
                 on decisions; or `"one_hot"`. The default is one-hot for observations that are so
                 already, and learnt for over 12 coordinates.
@@ -150,7 +150,10 @@ class SampledWorld:
         if not columns:
             raise InputError("observations is empty. Name the columns that the agent saw.")
         if terminal not in (None, True, False):
-            raise InputError(f"terminal is {terminal!r}; it must be True or False.")
+            raise InputError(
+                f"terminal is {terminal!r}; it must be True or False. If a column marks the ends, "
+                "name it 'terminated' and drop terminal=."
+            )
         labels = None if actions is None else labels_from("action", actions, ())
         timing = Timing(time, time_origin, horizon, None)
         found = [
@@ -192,6 +195,7 @@ class SampledWorld:
                 f"The outcome of {labels.name(action)} was never seen. Add transitions that take "
                 "it in extra=, or list only the others in actions=."
             )
+        screening.warn_of_outliers(log, names)
         approximation = _approximation(log, count, basis, size)
         ridge = regress(approximation, log.only(log.has_outcome), len(labels))
         seen, states = bases.distinct(log.observation[:count])
@@ -260,7 +264,8 @@ class SampledWorld:
             if not all(_ends_with(np.asarray(whole), np.asarray(part)) for whole, part in pairs):
                 raise InputError(
                     f"{what} of an observation must not depend on which others come with it, as "
-                    "happens if it takes their mean or draws at random. Use fixed numbers there."
+                    "happens if it takes their mean or draws at random. It is given rows [n, D], "
+                    "so a coordinate is obs[:, 0]."
                 )
         return found
 
@@ -314,6 +319,8 @@ def _action_labels(log: Transitions, given: Any) -> Labels:
             "are continuous, put them in a few bins first."
         )
     labels = labels_from("action", given, seen)
+    if given is None:
+        screening.check_spellings(labels.index)
     if len(labels) < 2:
         raise InputError("Only one action occurs, so there is no choice. Add others in extra=.")
     return labels
