@@ -37,10 +37,14 @@ def _world(stance: str, seed: int, irrelevant: int = 0) -> SampledWorld:
 def _recovered(seeds: int, irrelevant: int) -> Rows:
     for seed, stance in ((seed, stance) for seed in range(seeds) for stance in STANCES):
         world = _world(stance, seed, irrelevant)
-        found = irlnx.fit(world, world.demos, MODEL, _agent(stance, 0.3), learn=["k"], search=False)
+        for search in (False, True):  # The default search takes long, so a climb comes first.
+            guess = _agent(stance, 0.3)
+            found = irlnx.fit(world, world.demos, MODEL, guess, learn=["k"], search=search)
+            if np.isfinite(found.stderr["k"]):
+                break
         low, high = found.intervals("wald", names="k").iloc[0, 1:3] if found.converged else (0, 0)
         row = {"k": found.params["k"], "stderr": found.stderr["k"], "covered": low <= 1 <= high}
-        yield {"case": stance, "seed": seed, "converged": found.converged} | row
+        yield {"case": stance, "seed": seed, "converged": found.converged, "search": search} | row
 
 
 def hidden_lattice(_: Path) -> Rows:
