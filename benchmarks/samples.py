@@ -3,6 +3,7 @@
 Each benchmark prints a table, and saves its rows as CSV.
 """
 
+import itertools
 import sys
 import time
 import warnings
@@ -25,12 +26,13 @@ Rows = Iterator[dict[str, Any]]
 MODEL = rewards.Linear(lattice.features, lattice.NAMES)
 
 
-def _agent(stance: str, k: float) -> Agent:
-    return Agent(discounts.Hyperbolic(k), stance)
+def _agent(stance: str, k: float, backup: str = "max") -> Agent:
+    return Agent(discounts.Hyperbolic(k), stance, backup=backup)
 
 
-def _world(stance: str, seed: int, irrelevant: int = 0) -> SampledWorld:
-    episodes = lattice.trajectories(lattice.simulated(_agent(stance, 1.0), seed), seed, irrelevant)
+def _world(stance: str, seed: int, irrelevant: int = 0, backup: str = "max") -> SampledWorld:
+    demos = lattice.simulated(_agent(stance, 1.0, backup), seed)
+    episodes = lattice.trajectories(demos, seed, irrelevant)
     return SampledWorld.from_trajectories(episodes, horizon=lattice.HORIZON)
 
 
@@ -58,14 +60,16 @@ def irrelevant_coordinates(_: Path) -> Rows:
 
 
 def stances(_: Path) -> Rows:
-    """Whether the true stance has the least BIC."""
-    agents = {stance: _agent(stance, 0.3) for stance in STANCES}
-    for seed, stance in ((seed, stance) for seed in range(10) for stance in STANCES):
-        world, options = _world(stance, seed), {"folds": None, "search": False, "covariance": None}
+    """Whether the true stance has the least BIC. Under max, two of the three nearly agree."""
+    options = {"folds": None, "search": False, "covariance": None}
+    for backup, seed, stance in itertools.product(("boltzmann", "max"), range(10), STANCES):
+        world = _world(stance, seed, backup=backup)
+        agents = {x: _agent(x, 0.3, backup) for x in STANCES}
         ranked = irlnx.compare(world, world.demos, MODEL, agents, learn=["k"], **options)
         heights = ranked.table["log_likelihood"]
         lead = heights[stance] - heights.drop(stance).max()
-        yield {"case": stance, "seed": seed, "first": ranked.best == stance, "lead": lead}
+        case = f"{stance}, {backup}"
+        yield {"case": case, "seed": seed, "first": ranked.best == stance, "lead": lead}
 
 
 def buses(_: Path) -> Rows:
