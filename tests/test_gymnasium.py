@@ -4,9 +4,10 @@ import gymnasium
 import numpy as np
 import pytest
 
-from irlnx import InputError
-from irlnx.aggregators import Max
-from irlnx.learning import TD3, Gymnasium, train
+from irlnx import ConvergenceWarning, InputError
+from irlnx.aggregators import Max, Min, Sum, Variance
+from irlnx.learning import TD3, Gymnasium, endless, rounds, train
+from irlnx.learning.loop import prepare
 
 SPACES = gymnasium.spaces
 
@@ -26,7 +27,7 @@ class Dial(gymnasium.Env):
     def step(self, action):
         assert action in self.action_space
         self.turn += 1
-        return self.turn, -1 - abs(action.item() - 13), self.turn == 2, False, {}
+        return self.turn, -1 - abs(action.item() - 13), self.turn == 2, False, {"turn": self.turn}
 
 
 def test_td3_learns_in_gymnasium_that_an_end_is_not_a_zero():
@@ -36,7 +37,42 @@ def test_td3_learns_in_gymnasium_that_an_end_is_not_a_zero():
     assert episodes.lengths.tolist() == [[2, 2]]
     assert episodes.observations[0, 0].tolist() == np.eye(3).tolist()
     assert episodes.scores().mean() > -1.2
+    assert [(len(x["obs"]), x["terminal"]) for x in episodes.trajectories()] == [(3, True)] * 2
     assert trained.curve["predicted"].iloc[-1] == pytest.approx(-1.1, abs=0.3)
+
+
+def test_channels_come_from_the_info():
+    pool = Gymnasium(Dial, time_limit=5, info_channels=["turn"])._pool()
+    _, step = pool.step(pool.start(np.zeros((1, 1, 2), int)), np.zeros((1, 1, 1)))
+    assert step.reward == {"reward": -2, "turn": 1}
+    pool = Gymnasium(Dial, time_limit=5, info_channels="turns")._pool()
+    with pytest.raises(InputError, match="Did you mean 'turn'"):
+        pool.step(pool.start(np.zeros((1, 1, 2), int)), np.zeros((1, 1, 1)))
+
+
+@pytest.mark.parametrize(
+    ("objective", "message"),
+    [
+        (Max(0.99), r"Max\(gamma=0.99\) is the same for every policy"),
+        (Sum(0.99) - Variance(), r"statistic of Variance\(\) has no limit"),
+    ],
+)
+def test_an_ill_posed_objective_is_warned_of_before_any_learning(objective, message, monkeypatch):
+    monkeypatch.setattr(rounds, "advance", None)
+    with pytest.raises(ConvergenceWarning, match=f"{message}.* horizon="):
+        train(0, Gymnasium("Pendulum-v1", time_limit=9), objective, TD3(hidden=()), 10**6)
+
+
+@pytest.mark.parametrize(
+    ("env", "objective"),
+    [
+        (Gymnasium("Pendulum-v1", time_limit=9), Sum(0.9999) + Min(0.99)),
+        (Gymnasium("Pendulum-v1", horizon=9), Max(0.99) - Variance()),
+        (Gymnasium(Dial, time_limit=9), Max(0.99) - Variance()),
+    ],
+)
+def test_a_well_posed_objective_is_not(env, objective):
+    assert endless.warning_before(env, prepare(env, objective, TD3())[1]) is None
 
 
 @pytest.mark.parametrize(("limit", "over"), [("time_limit", False), ("horizon", True)])

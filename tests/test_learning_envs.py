@@ -7,8 +7,11 @@ import pytest
 from scipy import optimize
 
 from irlnx import InputError, experiments
-from irlnx.envs import Market, Portfolio, Wind
+from irlnx.aggregators import Sum
+from irlnx.envs import DifferentialSharpe, Market, Portfolio, Wind
 from irlnx.experiments import config, training
+from irlnx.experiments.periods import periods
+from irlnx.learning import PPO, train
 from tests.conftest import ROOT
 
 PRICES = np.array([[10, 20], [11, 19], [12, 21], [9, 22.5], [10, 20]])
@@ -101,10 +104,77 @@ def test_bad_prices_are_named(tmp_path, dates, price, message):
 
 
 @pytest.mark.parametrize("name", ["grid", "wind", "portfolio", "pendulum"])
-def test_shipped_configs_build_their_worlds(name):
+def test_shipped_configs_build_their_worlds_and_are_well_posed(name):
     tree = config.load(ROOT / f"configs/train_{name}.toml")[""]
-    env, later = training._environments(config.validated(training.TrainConfig, tree))
+    ((env, _, later),) = periods(config.validated(training.TrainConfig, tree))
     assert (later is not env) == (name == "portfolio")
+    assert env.horizon or env.mdp.terminal.any()
+
+
+def test_windows_follow_one_another_and_see_no_later_day():
+    days = np.arange(1, 41)
+    whole = Portfolio(np.cumprod(np.c_[1 + np.r_[0, days], np.ones(41)], 0), lookback=2, horizon=4)
+    for window, last in zip(whole.windows(10, 3, 5, count=2), (35, 40), strict=True):
+        spans = [(last - 19, last - 8), (last - 9, last - 5), (last - 6, last)]
+        for period, (first, end) in zip(window, spans, strict=True):
+            np.testing.assert_allclose(period.returns[:, 0], range(first, end + 1))
+        assert [period.horizon for period in window] == [4, 3, 5]
+    with pytest.raises(InputError, match=r"= 45\. Lower count"):
+        whole.windows(10, 3, 5, count=6)
+
+
+def test_the_differential_ratio_is_the_slope_of_the_moving_one():
+    prices = Market().prices(days=20)
+    env = DifferentialSharpe(Portfolio(prices, cost=0, lookback=19, horizon=1), rate=0.1)
+    returns = (prices[1:] / prices[:-1] - 1).mean(1)
+    state, paid, _ = env.step(None, env.reset(jax.random.key(0)), np.zeros(4))
+
+    def ratio(rate):
+        weights = np.r_[np.full(19, (1 - rate) / 19), rate]
+        return weights @ returns / np.sqrt(weights @ returns**2 - (weights @ returns) ** 2)
+
+    assert paid["return"] == pytest.approx(returns[-1], rel=1e-4)
+    assert paid["differential"] == pytest.approx((ratio(1e-6) - ratio(-1e-6)) / 2e-6, rel=1e-3)
+    assert env.observe(state)[-2] == pytest.approx(
+        0.9 * returns[:-1].mean() + 0.1 * returns[-1], rel=1e-3
+    )
+
+
+def test_a_run_saved_without_pairs_resumes_as_it_began(tmp_path, monkeypatch):
+    env, learner = Portfolio(PRICES, lookback=0, horizon=2), PPO(hidden=(), envs=4, rollout=2)
+
+    def run(steps, name):
+        return train(0, env, Sum(), learner, steps, checkpoint=tmp_path / name).curve
+
+    with monkeypatch.context() as unpaired:
+        unpaired.setattr(Portfolio, "_exogenous", False)
+        run(8, "old"), run(8, "same")
+        expected = run(80, "same")
+    assert run(80, "old").equals(expected)
+
+
+def test_a_config_picks_by_validation_in_each_window(tmp_path):
+    changes = [
+        "world.name = 'portfolio'\nworld.cost = 0\nworld.horizon = 4\nworld.market.days = 99",
+        "world.windows = {train=60, validate=9, test=9, count=2}",
+        "train={steps=640, learner={name='ppo', hidden=[], envs=4, rollout=4, learning_rate=0.1}}",
+        "objectives={sum='Sum()'}",
+    ]
+    (tmp_path / "run.toml").write_text("\n".join(changes))
+    scores = experiments.run(tmp_path / "run.toml", tmp_path / "out").set_index("agent")
+    prices = Market().prices(days=99)
+    equal = (prices[1:] / prices[:-1] - 1).mean(1)[-18:].reshape(2, 9).sum(1)
+    np.testing.assert_allclose(scores["score"]["equal weights"], equal, rtol=1e-4)
+
+    earlier, between, _ = Portfolio(prices, cost=0, horizon=4).windows(60, 9, 9, 2)[1]
+    learner = PPO(hidden=(), envs=4, rollout=4, learning_rate=0.1)
+    options = {"validation": between, "checkpoint": tmp_path / "out/checkpoints/1.irlnx"}
+    trained = train(0, earlier, Sum(), learner, 640, **options)
+    tried = trained.curve["validation"]
+    kept = trained.episodes(0, 10, env=between).scores().mean()
+    assert kept == pytest.approx(tried.max()) and kept > tried.iloc[-1]
+    with pytest.raises(InputError, match="another run: its validation is Portfolio"):
+        train(0, earlier, Sum(), learner, 640, checkpoint=options["checkpoint"])
 
 
 def test_a_config_trains_resumes_and_is_not_replaced(tmp_path):
@@ -126,6 +196,7 @@ def test_a_config_trains_resumes_and_is_not_replaced(tmp_path):
     first = pd.read_csv(out / "curves.csv")
     run("train.steps=51_000")
     assert pd.read_csv(out / "curves.csv")[:-1].equals(first)
+    assert len(run("train.steps=51_000", "objectives.again='Mean()'")) == 4
     with pytest.raises(InputError, match="already exists"):
         run("objectives.mean='Max()'")
 
@@ -140,6 +211,8 @@ def test_a_config_trains_resumes_and_is_not_replaced(tmp_path):
         ("world.costs=0.1", "Unknown config key 'world.costs'. Did you mean 'cost'"),
         ("world.date_format='%d'", "world.prices"),
         ("world.prices=absent.csv", "Cannot read absent.csv"),
+        ("world.windows.count=2", "both world.windows and world.split"),
+        ("world.differential_rate=0.1", "lookback of at least 10"),
         ("world.split=0.00001", "shorten the horizon"),
         ("objectives.sum=Summ()", "Did you mean 'Sum'"),
     ],

@@ -2,13 +2,14 @@
 
 from irlnx.envs.grids import aggregation_grid, gridworld, restaurants
 from irlnx.envs.paper import chain, crossroads, delay, gym, tempt
-from irlnx.envs.portfolio import Market, Portfolio
+from irlnx.envs.portfolio import DifferentialSharpe, Market, Portfolio
 from irlnx.envs.random_worlds import random_acyclic, random_cyclic
 from irlnx.envs.task import Task
 from irlnx.envs.toy_text import from_gymnasium
 from irlnx.envs.wind import Wind
 
 __all__ = [
+    "DifferentialSharpe",
     "Market",
     "Portfolio",
     "Task",

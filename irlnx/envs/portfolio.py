@@ -19,6 +19,8 @@ from irlnx.tables.reader import Source
 
 _COST, _LOOKBACK, _HORIZON = 0.0005, 2, 64
 
+_LEAST_VARIANCE = 1e-10
+
 
 class Portfolio(Environment):
     """Each day, divide wealth among assets. The reward is the day's return, net of costs.
@@ -41,6 +43,8 @@ class Portfolio(Environment):
     returns: Any
     cost: Any
     lookback: int = static()
+
+    _exogenous = True
 
     def __init__(
         self,
@@ -97,7 +101,7 @@ class Portfolio(Environment):
 
     def __repr__(self) -> str:
         days, assets = self.returns.shape
-        return f"Portfolio({assets} assets, {days:,} days, horizon {self.horizon})"
+        return f"{type(self).__name__}({assets} assets, {days:,} days, horizon {self.horizon})"
 
     def split(self, share: float = 0.7) -> tuple[Self, Self]:
         """The first `share` of the days to train on, and the rest as one episode to score."""
@@ -105,20 +109,54 @@ class Portfolio(Environment):
         if not (0 < share < 1 and days - (cut := round(share * days)) >= 2):
             raise InputError(f"Splitting {days} days at {share} must leave 2 or more on each side.")
         self._check_length(f"The first {share:g} of the prices", cut)
-        later = self._with(returns=self.returns[cut - self.lookback :], horizon=days - cut)
-        return self._with(returns=self.returns[:cut]), later
+        return self._with(returns=self.returns[:cut]), self._episode(cut, days)
+
+    def windows(
+        self, train: int = 1260, validate: int = 252, test: int = 252, count: int = 10
+    ) -> list[tuple[Self, Self, Self]]:
+        """Rolling windows: periods to train on, to pick a policy by, and to score it in.
+
+        The test periods follow one another, up to the last day. Each of those, and each period of
+        validation, is one episode. A period sees the `lookback` days before it.
+
+        Args:
+            train: Days to train on.
+            validate: Days after those, for `train(..., validation=)`.
+            test: Days after those in turn.
+            count: How many windows.
+        """
+        given = {"train": train, "validate": validate, "test": test, "count": count}
+        train, validate, test, count = (check_count(*x) for x in given.items())
+        days, needed = len(self.returns), self.lookback + train + validate + count * test
+        if days < needed:
+            raise InputError(
+                f"The prices give {days:,} daily returns, and these windows need lookback + train "
+                f"+ validate + count * test = {needed:,}. Lower count, or shorten the periods."
+            )
+        self._check_length("The days to train on", self.lookback + train)
+        return [
+            (
+                self._episode(day - validate - train, day - validate)._with(horizon=self.horizon),
+                self._episode(day - validate, day),
+                self._episode(day, day + test),
+            )
+            for day in range(days - count * test, days, test)
+        ]
+
+    def _episode(self, first: int, end: int) -> Self:
+        return self._with(returns=self.returns[first - self.lookback : end], horizon=end - first)
 
     @property
     def actions(self) -> Box:
         return Box(np.full(self.returns.shape[1], -4), 4)
 
-    def reset(self, key: Array) -> tuple[Array, Array]:
+    def reset(self, key: Array) -> Any:
         days, assets = self.returns.shape
         when, what = jax.random.split(key)
         day = jax.random.randint(when, (), self.lookback, days - (self.horizon or 0) + 1)
         return day, jax.nn.softmax(jax.random.normal(what, (assets,)))
 
-    def step(self, key: Array, state: Any, action: Array) -> tuple[Any, Array, bool]:
+    def step(self, key: Array, state: Any, action: Array) -> tuple[Any, Any, bool]:
         (day, held), weights = state, jax.nn.softmax(action)
         returns = jnp.asarray(self.returns)[day]
         gain, fee = (weights * returns).sum(), self.cost * jnp.abs(weights - held).sum()
@@ -126,8 +164,10 @@ class Portfolio(Environment):
 
     def observe(self, state: Any) -> Array:
         day, held = state
-        past = lax.dynamic_slice_in_dim(self.returns, day - self.lookback, self.lookback)
-        return jnp.concatenate([held, past.ravel()])
+        return jnp.concatenate([held, self._past(day).ravel()])
+
+    def _past(self, day: Array) -> Array:
+        return lax.dynamic_slice_in_dim(self.returns, day - self.lookback, self.lookback)
 
     def _check_length(self, what: str, days: int) -> None:
         if days < (needed := self.lookback + (self.horizon or 0)):
@@ -135,6 +175,50 @@ class Portfolio(Environment):
                 f"{what} give {days} daily returns, and an episode needs lookback + horizon = "
                 f"{needed}. Add earlier prices, or shorten the horizon."
             )
+
+
+class DifferentialSharpe(Portfolio):
+    """A portfolio whose reward has two channels: the `"return"`, and its `"differential"`.
+
+    That is the differential Sharpe ratio (Moody and Saffell 1998), the usual way to have a sum
+    stand for the ratio. With A and B the moving averages of the return r and of its square, it is
+
+        (B (r - A) - A (r^2 - B) / 2) / (B - A^2)^1.5
+
+    They start as those of equal weights over the look-back, and they end each observation.
+
+    Args:
+        portfolio: The portfolio, with a `lookback` of at least 10.
+        rate: The weight of the latest day in A and B.
+    """
+
+    rate: Any
+
+    def __init__(self, portfolio: Portfolio, rate: float = 1 / 252) -> None:
+        if type(portfolio) is not Portfolio or portfolio.lookback < 10:
+            raise InputError(
+                "The differential ratio starts from past returns, so it needs a plain Portfolio "
+                "with a lookback of at least 10."
+            )
+        if not 0 < rate < 1:
+            raise InputError(f"rate is {rate}; it must lie in (0, 1). For a year, write 0.004.")
+        vars(self).update(vars(portfolio), rate=float(rate))
+
+    def reset(self, key: Array) -> Any:
+        day, held = super().reset(key)
+        past = self._past(day).mean(1)
+        return (day, held), jnp.array([past.mean(), (past**2).mean()])
+
+    def step(self, key: Array, state: Any, action: Array) -> tuple[Any, Any, bool]:
+        (after, paid, _), moments = super().step(key, state[0], action), state[1]
+        (mean, square), change = moments, jnp.array([paid, paid**2]) - moments
+        variance = jnp.maximum(square - mean**2, _LEAST_VARIANCE)
+        differential = (square * change[0] - mean * change[1] / 2) / variance**1.5
+        rewards = {"return": paid, "differential": differential}
+        return (after, moments + self.rate * change), rewards, False
+
+    def observe(self, state: Any) -> Array:
+        return jnp.concatenate([super().observe(state[0]), state[1]])
 
 
 @dataclasses.dataclass(frozen=True)

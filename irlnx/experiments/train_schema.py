@@ -1,7 +1,7 @@
 """The keys of a `[train]` config. `docs/learning.md` describes each."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
@@ -40,7 +40,10 @@ class PortfolioWorld(Section):
 
     prices: Path | None = None
     market: MarketSection = MarketSection()
+    dataset: Literal["sp500"] | None = None
     split: float = 0.7
+    windows: dict[str, PositiveInt] | None = None
+    differential_rate: float | None = None
     date: str | None = None
     assets: list[str] | None = None
     date_format: str | None = None

@@ -1,117 +1,128 @@
 """Running a `[train]` config: an agent for each objective, each scored on all of them."""
 
+import itertools
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from irlnx import envs, learning, plots
+from irlnx import learning, plots
 from irlnx.archives import kind_of
 from irlnx.errors import ConvergenceWarning, InputError, check_choice
 from irlnx.experiments import build, folder
-from irlnx.experiments.config import validated
+from irlnx.experiments.periods import periods
 from irlnx.experiments.schema import AgentSection
-from irlnx.experiments.train_schema import PortfolioTable, PortfolioWorld, TrainConfig
+from irlnx.experiments.train_schema import TrainConfig
 from irlnx.io.files import write_csv, write_text
+from irlnx.learning import endless, rounds
+from irlnx.learning.learner import Setup
 from irlnx.learning.loop import prepare
+from irlnx.learning.targets import as_aggregator
+from irlnx.learning.trained import seed_keys
 from irlnx.plots.learning import learning_curve, trajectories
+from irlnx.pytree import member
 
 _LEARNERS = {"q_learning": learning.QLearning, "ppo": learning.PPO, "td3": learning.TD3}
-_TABLE_KEYS = {"date", "assets", "date_format", "max_gap"}
 
 
 def run_training(config: TrainConfig, out: folder.Folder) -> pd.DataFrame:
-    """Train, or resume. The table has the mean `score` of each `agent`, `seed` and `objective`."""
+    """Train, or resume. The table has the mean `score` of each `agent`, `seed` and `objective`.
+
+    Rolling windows add a column `window`, and an agent that holds equal weights.
+    """
     plan = config.train
     check_choice("train.learner.name", plan.learner.name, _LEARNERS)
     settings = plan.learner.model_extra or {}
     learner = build.call("train.learner", _LEARNERS[plan.learner.name], settings)
-    env, later = _environments(config)
+    windows = periods(config)
+    env, validation, test = windows[-1]
     objectives = {
         name: build.build_agent(f"objectives.{name}", AgentSection(**dict(section))).discount
         for name, section in config.objectives.items()
     }
-    for objective in objectives.values():
-        entries = math.prod(prepare(env, objective, learner)[0].spaces.observation)
-    for axis in plan.plot:
-        check_choice("axis in train.plot", axis, ["time", "reward", "total", *range(entries)])
+    setups = {name: prepare(env, x, learner)[1] for name, x in objectives.items()}
+    _check_axes(plan.plot, list(setups.values()))
     record = {"config": config.model_dump(mode="json", exclude_none=True)}
     _make_way(out, record["config"])
+    for name, setup in setups.items():  # Before any agent is trained, and not in its turn.
+        if warning := endless.warning_before(env, setup):
+            warnings.warn(f"objectives.{name}: {warning}", ConvergenceWarning, stacklevel=2)
 
-    trained, notes = {}, []
-    for number, (name, objective) in enumerate(objectives.items()):
-        file = out.path / "checkpoints" / f"{number}.irlnx"
+    rows, curves, notes, trained, played = [], {}, [], {}, {}
+    for number, ((agent, objective), (window, period)) in enumerate(
+        itertools.product(objectives.items(), enumerate(windows))
+    ):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", ConvergenceWarning)
-            trained[name] = learning.train(
-                config.seed, env, objective, learner, plan.steps, seeds=plan.seeds, checkpoint=file
+            warnings.filterwarnings("ignore", f".* {endless.PROBE}")
+            trained[agent] = found = learning.train(
+                config.seed,
+                period.train,
+                objective,
+                learner,
+                plan.steps,
+                seeds=plan.seeds,
+                validation=period.validate,
+                checkpoint=out.path / "checkpoints" / f"{number}.irlnx",
             )
-        notes += [f"{name}: {warning.message}" for warning in caught]
-    count = plan.episodes if later is env else 1
-    played = {name: x.episodes(config.seed + 1, count, env=later) for name, x in trained.items()}
-    rows = [
-        (agent, seed, name, score)
-        for agent, episodes in played.items()
-        for name, objective in objectives.items()
-        for seed, score in enumerate(episodes.scores(objective).mean(1))
-    ]
-    table = pd.DataFrame(rows, columns=["agent", "seed", "objective", "score"])
-    curves = pd.concat({name: x.curve for name, x in trained.items()}, names=["agent"])
-    lines = [f"Mean score (standard error over seeds) in {later!r}\n", crossed(table).to_string()]
+        notes += [f"{agent}: {warning.message}" for warning in caught]
+        count = plan.episodes if test is env else 1
+        played[agent] = found.episodes(config.seed + 1, count, env=period.test)
+        curves[agent, window] = found.curve
+        rows += [
+            (agent, seed, name, score, window)
+            for name, x in objectives.items()
+            for seed, score in enumerate(played[agent].scores(x).mean(1))
+        ]
+    for window, period in enumerate(windows if validation else ()):
+        paid = _under_equal_weights(period.test)
+        scores = {name: as_aggregator(x, test.horizon)(paid) for name, x in objectives.items()}
+        rows += [("equal weights", 0, name, float(x), window) for name, x in scores.items()]
+    table = pd.DataFrame(rows, columns=["agent", "seed", "objective", "score", "window"])
+    curve = pd.concat(curves, names=["agent", "window"]).reset_index(["agent", "window"])
+    if validation is None:
+        table, curve = (x.drop(columns="window") for x in (table, curve))
+    over = f"{len(windows)} windows" if validation else "seeds"
+    lines = [f"Mean score (standard error over {over}) in {test!r}\n", crossed(table).to_string()]
     with out.staged(record | {"notes": notes}) as draft:
         write_csv(draft / "scores.csv", table)
-        write_csv(draft / "curves.csv", curves.reset_index("agent"))
+        write_csv(draft / "curves.csv", curve)
         write_text(draft / "summary.txt", "\n".join([*lines, *notes, ""]))
         _panels(draft / "curves.png", trained, learning_curve, share=False)
         _panels(draft / "trajectories.png", played, _painter(config, env), share=True)
     return table
 
 
-def _environments(config: TrainConfig) -> tuple[Any, Any]:
-    """The environment to train in, and the one to be scored in."""
-    name, arguments = config.world.name, dict(config.world.model_extra or {})
-    if name is not None:
-        check_choice("world.name", name, ["wind", "portfolio", "gymnasium", *build._WORLDS])
-    env: Any
-    if name == "portfolio":
-        return _portfolio(validated(PortfolioTable, {"world": arguments}).world)
-    if name == "wind":
-        env = build.call("world", envs.Wind, arguments)
-    elif name == "gymnasium":
-        if not isinstance(source := arguments.pop("id", None), str):
-            raise InputError("The config needs the key 'world.id', such as 'Pendulum-v1'.")
-        env = learning.Gymnasium(source, **arguments)
-    else:
-        limit = arguments.pop("time_limit", None)
-        section = type(config.world)(name=name, transitions=config.world.transitions, **arguments)
-        world: Any = build.build_world("world", section)
-        _, reward = build.true_reward("weights", config.weights, config.reward, world)
-        env = learning.MDPSampler(getattr(world, "mdp", world), reward, time_limit=limit)
-    return env, env
+def _check_axes(axes: Iterable[Any], setups: list[Setup]) -> None:
+    channels = [name for setup in setups for name in setup.aggregator._channels or ()]
+    paid = [*channels, *(f"total {name}" for name in channels)] or ["reward", "total"]
+    entries = range(math.prod(setups[0].spaces.observation))
+    for axis in axes:
+        check_choice("axis in train.plot", axis, dict.fromkeys(["time", *paid, *entries]))
 
 
-def _portfolio(world: PortfolioWorld) -> tuple[envs.Portfolio, envs.Portfolio]:
-    options = world.model_dump(exclude={"prices", "market", "split"}, exclude_none=True)
-    if world.prices is not None:
-        if "market" in world.model_fields_set:
-            raise InputError("The config has both world.prices and world.market; keep one.")
-        return envs.Portfolio.from_table(world.prices, **options).split(world.split)
-    for key in sorted(_TABLE_KEYS & options.keys()):
-        raise InputError(f"world.{key} describes a file of prices. Name one with world.prices.")
-    market = envs.Market(**world.market.model_dump(exclude={"seed", "days"}, exclude_none=True))
-    prices = market.prices(world.market.seed, world.market.days)
-    return envs.Portfolio(prices, **options).split(world.split)
+def _under_equal_weights(portfolio: Any) -> Any:
+    """The rewards [T] of going back to equal weights each day."""
+    pool = portfolio._pool()
+    zeros = np.zeros((portfolio.horizon, 1, 1, pool.spaces.n_actions), np.float32)
+    steps = rounds.open_loop(pool, pool.start(seed_keys(0, 1)[None]), zeros)
+    return member(steps.reward, np.s_[:, 0, 0])
 
 
 def _make_way(out: folder.Folder, config: dict[str, Any]) -> None:
-    """Refuse a folder that is taken, unless by this run: stopped, or finished at fewer steps."""
+    """Refuse a folder that is taken, unless by this run: stopped, or with less asked of it."""
 
     def but_steps(config: dict[str, Any]) -> dict[str, Any]:
         return config | {"train": config.get("train", {}) | {"steps": None}}
+
+    def goes_on_from(old: dict[str, Any]) -> bool:
+        first = itertools.islice(config["objectives"].items(), len(old.get("objectives", ())))
+        return but_steps(old) == but_steps(config | {"objectives": dict(first)})
 
     saved = [path for path in out.path.glob("checkpoints/*.irlnx") if path.stem.isdigit()]
     result = out.path / "result.json"
@@ -122,14 +133,18 @@ def _make_way(out: folder.Folder, config: dict[str, Any]) -> None:
         for path in saved:
             path.unlink()
     elif not saved or (
-        result.exists()
-        and but_steps(folder.read_record(result).get("config", {})) != but_steps(config)
+        result.exists() and not goes_on_from(folder.read_record(result).get("config", {}))
     ):
         out.check_unused()
 
 
 def crossed(table: pd.DataFrame) -> pd.DataFrame:
-    """Agents by objectives: the mean score over seeds, and its standard error, as text."""
+    """Agents by objectives: the mean score over seeds, and its standard error, as text.
+
+    Where there are windows, the seeds of each are averaged first, since they share its days.
+    """
+    if "window" in table:
+        table = table.groupby(["agent", "objective", "window"], sort=False).mean().reset_index()
 
     def cell(scores: pd.Series) -> str:
         return f"{scores.mean():.4g}" + (f" ({scores.sem():.2g})" if len(scores) > 1 else "")

@@ -16,14 +16,21 @@ _KIND = "checkpoint"
 _INTERVAL = 10.0
 """The fewest seconds between saves, since a replay memory is large."""
 
+_MOST_SPENT = 0.05
+"""The greatest share of the time that goes on saving."""
+
 
 class Run(NamedTuple):
-    """All that changes in training. `copies` is None for simulators, which cannot be saved."""
+    """All that changes in training.
+
+    `copies` is None for simulators, which cannot be saved. `best` is a policy, under validation.
+    """
 
     rounds: Any
     learnt: Any
     copies: Any
     log: Log
+    best: Any = None
 
 
 class Checkpoint:
@@ -63,12 +70,14 @@ class Checkpoint:
         """Save the last run that was kept."""
         run, self._unsaved = self._unsaved, None
         if self.path is not None and run is not None:
+            began = time.monotonic()
             arrays = {name: np.asarray(x) for name, x in _named(run).items()}
             try:
                 write_archive(self.path, _KIND, self.identity, arrays)
             except OSError as error:
                 raise InputError(f"Cannot write {self.path}: {error}. Check the path.") from None
-            self._due = time.monotonic() + _INTERVAL
+            now = time.monotonic()
+            self._due = now + max(_INTERVAL, (now - began) / _MOST_SPENT)
 
 
 def _named(run: Run) -> dict[str, Any]:

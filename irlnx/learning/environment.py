@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import re
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +43,9 @@ class Environment(Node):
 
     horizon: int | None = static(default=None, kw_only=True)
     time_limit: int | None = static(default=None, kw_only=True)
+
+    _exogenous: ClassVar[bool] = False
+    """Whether rewards are mostly luck that no action affects, as a market's are."""
 
     def __post_init__(self) -> None:
         vars(self).update(check_limits(type(self).__name__, self.horizon, self.time_limit))

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import optax
@@ -24,11 +24,12 @@ class Clock(NamedTuple):
 
 
 class Setup(Node):
-    """Who learns what, and in which spaces."""
+    """Who learns what, and in which spaces. If `paired`, copies 2i and 2i + 1 share their luck."""
 
     aggregator: Aggregator
     learner: Any = static()
     spaces: Spaces = static()
+    paired: bool = static(default=False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,9 @@ class Learner(abc.ABC):
 
     envs: int
     rollout: int
+
+    _compares_pairs: ClassVar[bool] = False
+    """Whether it gains from pairs of copies that draw the same random numbers."""
 
     def __post_init__(self) -> None:
         self._check_counts("envs", "rollout")
@@ -86,14 +90,16 @@ class Learner(abc.ABC):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ActorCritic(Learner):
-    """A learner with networks, which descend by Adam at a rate that falls linearly to zero."""
+    """A learner with networks, which descend by Adam at a rate that changes linearly."""
 
     hidden: tuple[int, ...] = (64, 64)
     learning_rate: float
+    final_learning_rate: float = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_numbers("learning_rate")
+        self._check_numbers("final_learning_rate", zero=True)
         if not isinstance(self.hidden, list | tuple):
             raise InputError(f"hidden lists layers' widths, as in (64, 64), not {self.hidden!r}.")
         vars(self)["hidden"] = tuple(check_count("A hidden width", n) for n in self.hidden)
@@ -105,7 +111,7 @@ class ActorCritic(Learner):
     def _descend(self, loss: Any, weights: Any, moments: Any, clock: Clock) -> tuple[Any, Any]:
         """The weights and the optimiser's state after one step down `loss`."""
         direction, moments = self._optimizer.update(jax.grad(loss)(weights), moments)
-        rate = self.learning_rate * (1 - clock.share)
+        rate = self.learning_rate * (1 - clock.share) + self.final_learning_rate * clock.share
         return optax.tree.add_scale(weights, -rate, direction), moments
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +14,16 @@ from irlnx import memory
 from irlnx.aggregators import Aggregator
 from irlnx.discounts import Discount
 from irlnx.errors import ConvergenceError, ConvergenceWarning, InputError, check_count
-from irlnx.learning import monitor, rounds
+from irlnx.learning import endless, monitor, rounds
 from irlnx.learning.checkpoints import Checkpoint, Run
 from irlnx.learning.environment import Environment, MDPSampler, Pool
 from irlnx.learning.learner import Clock, Learner, Setup
 from irlnx.learning.simulators import Gymnasium
 from irlnx.learning.spaces import FLOAT
+from irlnx.learning.tabular import QLearning
 from irlnx.learning.targets import as_aggregator
-from irlnx.learning.trained import Trained, pool_of, seed_keys
+from irlnx.learning.trained import Trained, pool_of, seed_keys, setup_in
+from irlnx.learning.validation import validated
 from irlnx.progress import Progress
 from irlnx.pytree import cast
 
@@ -40,6 +42,7 @@ def train(
     steps: int,
     *,
     seeds: int = 1,
+    validation: Environment | Gymnasium | None = None,
     checkpoint: str | Path | None = None,
     progress: bool | None = None,
 ) -> Trained:
@@ -53,6 +56,8 @@ def train(
         steps: Steps in the environment for each seed. They are rounded up to whole rounds, the
             same number for each point of the curve.
         seeds: How many agents learn side by side, independently.
+        validation: An environment with the same observations and actions, such as a later period.
+            Each seed keeps the policy that scored best there, of those at the points of its curve.
         checkpoint: A file to save the run in. If it exists the run resumes from it, and a larger
             `steps` takes it further.
         progress: True to report from the start, False for never, and None once the run is long.
@@ -70,19 +75,34 @@ def train(
     """
     steps, seeds = check_count("steps", steps), check_count("seeds", seeds, most=10**5)
     pool, setup = prepare(env, aggregator, learner)
+    if validation is not None:
+        if isinstance(learner, QLearning):
+            raise InputError("QLearning converges on its own MDP's values, so drop validation=.")
+        setup_in(setup, pool_of(validation).spaces)
     remedy = "Lower seeds, or the learner's envs, rollout, batch, memory or hidden."
     memory.require(4.0 * seeds * learner._numbers(pool.spaces), f"Training {seeds:,} seeds", remedy)
     keys = seed_keys(key, seeds)
-    saved = Checkpoint(checkpoint, _identity(env, setup, keys))
-    log = monitor.Log.start(setup, seeds, learner.envs)
+    saved = Checkpoint(checkpoint, _identity(env, setup, keys, validation))
+    log = monitor.Log.start(setup, seeds, learner.envs, validation is not None)
     first, places, later = rounds.branch(keys, 0, (3,)).swapaxes(0, 1)
-    copies = (
-        pool.start(rounds.branch(places, 0, (learner.envs,))) if isinstance(pool, Pool) else None
-    )
-    run = saved.resume(Run(np.int64(0), rounds.start(setup, first), copies, log))
+    copies = pool.start(_copy_keys(setup, places, 0)) if isinstance(pool, Pool) else None
+    learnt = rounds.start(setup, first)
+    best = None if validation is None else learnt.policy
+    run = saved.resume(Run(np.int64(0), learnt, copies, log, best))
+    if setup.paired:  # A run that was saved with no pairs goes on without.
+        setup = setup._with(paired=np.array_equal(run.copies.key[:, ::2], run.copies.key[:, 1::2]))
+
+    def trained(run: Run) -> Trained:
+        return Trained(env, aggregator, learner, setup, run.learnt, run.log.curve)
+
+    def finish(run: Run) -> Run:
+        return run if validation is None else validated(run, trained(run), validation)
+
+    if warning := not run.rounds and endless.warning_before(env, setup):
+        warnings.warn(warning, ConvergenceWarning, stacklevel=2)
     with contextlib.closing(pool), Progress(progress) as show:
         try:
-            for run in _runs(pool, setup, run, places, later, steps):  # noqa: B020
+            for run in _runs(pool, setup, run, places, later, steps, finish):  # noqa: B020
                 saved.keep(run)
                 show(_status(run, steps))
         except (InputError, ConvergenceError) as error:
@@ -92,14 +112,11 @@ def train(
             raise type(error)(f"{error} {checkpoint} holds the run as of step {done:,}.") from None
         finally:
             saved.flush()
-    if monitor.is_unbounded(setup, run.log):
-        warnings.warn(
-            f"No episode terminated, so the statistic of {aggregator!r} has no limit and the "
-            "estimates will not settle. Discount the rewards, or set a horizon.",
-            ConvergenceWarning,
-            stacklevel=2,
-        )
-    return Trained(env, aggregator, learner, setup, run.learnt, run.log.curve)
+    if warning := endless.warning_after(setup, run.log):
+        warnings.warn(warning, ConvergenceWarning, stacklevel=2)
+    if validation is not None:
+        run = run._replace(learnt=run.learnt._replace(policy=run.best))
+    return trained(run)
 
 
 def prepare(env: Any, aggregator: Any, learner: Any) -> tuple[Any, Setup]:
@@ -111,21 +128,34 @@ def prepare(env: Any, aggregator: Any, learner: Any) -> tuple[Any, Setup]:
     depth = env.mdp.depth if isinstance(env, MDPSampler) else None
     objective = as_aggregator(aggregator, env.horizon or depth)
     objective._check_averageable()
-    setup = Setup(cast(objective, FLOAT), learner, pool.spaces)
+    paired = isinstance(env, Environment) and env._exogenous and learner._compares_pairs
+    setup = Setup(cast(objective, FLOAT), learner, pool.spaces, paired and learner.envs % 2 == 0)
     monitor.check_learnable(setup)
     return pool, setup
 
 
+def _copy_keys(setup: Setup, places: Array, done: int) -> Array:
+    """A key for each copy of the environment, [seeds, envs]."""
+    keys = rounds.branch(places, done, (setup.learner.envs,))
+    return keys[:, ::2].repeat(2, 1) if setup.paired else keys
+
+
 def _runs(
-    pool: Any, setup: Setup, run: Run, places: Array, keys: Array, steps: int
+    pool: Any,
+    setup: Setup,
+    run: Run,
+    places: Array,
+    keys: Array,
+    steps: int,
+    finish: Callable[[Run], Run],
 ) -> Iterator[Run]:
-    """The run at each later point of its curve, once it has passed its checks."""
+    """The run at each later point of its curve, once it has passed its checks and `finish`."""
     size = setup.learner.envs * setup.learner.rollout
     needed = -(-steps // size)
     stride = min(-(-needed // _POINTS), max(_MOST_STEPS // (size * len(keys)), 1))
-    done, learnt, copies, log = run
+    done, learnt, copies, log, best = run
     if copies is None and done < needed:
-        copies = pool.start(rounds.branch(places, int(done), (setup.learner.envs,)))
+        copies = pool.start(_copy_keys(setup, places, int(done)))
         log = log._replace(recent=jax.tree.map(np.zeros_like, log.recent))
     starts = range(done, needed, stride)
     for start in starts:
@@ -135,25 +165,29 @@ def _runs(
         report, counts = jax.device_get(report), (turns + 1) * size
         monitor.check_rounds(setup, report, log, learnt, counts)
         log = log.after(setup, report, counts[-1])
-        yield Run(turns[-1] + 1, learnt, None if run.copies is None else copies, log)
+        now = finish(Run(turns[-1] + 1, learnt, None if run.copies is None else copies, log, best))
+        log, best = now.log, now.best
+        yield now
 
 
-def _identity(env: Environment | Gymnasium, setup: Setup, keys: Array) -> dict[str, str]:
+def _identity(env: Any, setup: Setup, keys: Array, validation: Any) -> dict[str, Any]:
     """What a checkpoint must share with this run. A score tells aggregators of one name apart."""
     rewards = setup.aggregator._for_each_channel(np.array([1, -2, 4, 3], FLOAT))
     probe = float(setup.aggregator(rewards))
     return {
         "environment": env._identity(),
+        "validation": validation and f"{validation._identity()}, {pool_of(validation).spaces}",
         "shape": repr(setup.spaces),
         "aggregator": f"{setup.aggregator!r}, which scores {probe:.3g} on [1, -2, 4, 3]",
-        "learner": repr(setup.learner),
+        # Checkpoints of format 1 have no such setting, and ran with this value of it.
+        "learner": repr(setup.learner).replace(", final_learning_rate=0.0,", ","),
         "number of seeds": str(len(keys)),
         "key": str(np.asarray(keys)[0].tolist()),
     }
 
 
 def _status(run: Run, steps: int) -> str:
-    point = dict(zip(monitor.COLUMNS, run.log.curve[-1].T, strict=True))
+    point = dict(zip(monitor.COLUMNS, run.log.curve[-1].T, strict=False))
     scores = point["score"][point["episodes"] > 0]
     score = f", score {scores.mean():.4g}" if scores.size else ""
     return f"Training: {min(point['steps'][0], steps):,.0f} of {steps:,} steps{score}"

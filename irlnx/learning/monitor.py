@@ -1,6 +1,5 @@
 """Watching a run: its learning curve, and the faults that stop it."""
 
-import functools
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -10,6 +9,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from irlnx.aggregators import Aggregator
+from irlnx.compiling import compiled
 from irlnx.errors import ConvergenceError, InputError
 from irlnx.kernels.aggregated import aggregation
 from irlnx.learning.learner import Setup
@@ -18,12 +18,13 @@ from irlnx.learning.spaces import FLOAT, Spaces, Step
 from irlnx.learning.targets import choose
 from irlnx.pytree import member
 
-COLUMNS = ("steps", "episodes", "length", "score", "predicted")
+COLUMNS = ("steps", "episodes", "length", "score", "predicted", "validation")
+"""Those of a learning curve. Only a run that is validated has the last."""
 
 _SLACK = 100
 """A critic has diverged when it predicts this many times more than the rewards could give."""
 
-_LONG = 10_000
+LONG = 10_000
 """Rewards that stand for an episode with no end."""
 
 
@@ -40,11 +41,11 @@ class Log(NamedTuple):
     """Whether an episode has ever been over, rather than cut short."""
 
     @classmethod
-    def start(cls, setup: Setup, seeds: int, envs: int) -> Self:
+    def start(cls, setup: Setup, seeds: int, envs: int, validated: bool) -> Self:
         """Nothing."""
         shape, channels = (setup.spaces.longest, seeds, envs), setup.aggregator._for_each_channel
         reward, *others = (np.zeros(shape, x) for x in (FLOAT, bool, bool, FLOAT))
-        curve = np.zeros((0, seeds, len(COLUMNS)))
+        curve = np.zeros((0, seeds, len(COLUMNS) - (not validated)))
         return cls(
             curve, (channels(reward), *others), channels(np.full(3, np.nan, FLOAT)), np.False_
         )
@@ -60,16 +61,18 @@ class Log(NamedTuple):
         )
         count, *totals = np.asarray(_tally(setup.aggregator, *window, kept), float)
         means = [total / np.where(count > 0, count, np.nan) for total in totals]
-        point = np.stack([np.full_like(count, steps), count, *means], -1)
+        point = np.stack([np.full_like(count, steps), count, *means, np.nan * count], -1)
+        point = point[:, : self.curve.shape[-1]]
         return type(self)(
             np.concatenate([self.curve, point[None]]),
             member(window, np.s_[-kept:]),
-            jax.tree.map(_extremes, self.extremes, report.reward),
+            jax.tree.map(extremes_of, self.extremes, report.reward),
             self.finished | report.over.any(),
         )
 
 
-def _extremes(*rewards: np.ndarray) -> np.ndarray:
+def extremes_of(*rewards: np.ndarray) -> np.ndarray:
+    """The least of the finite rewards, the greatest, and the nearest to zero."""
     seen = np.concatenate([x[np.isfinite(x)] for x in rewards])
     seen = seen if seen.size else np.zeros(1, FLOAT)
     return np.array([seen.min(), seen.max(), seen[np.abs(seen).argmin()]])
@@ -99,21 +102,30 @@ def _tally(
     return jax.vmap(jax.vmap(one, 1), 1)(reward, ended, first, predicted).sum(1).T
 
 
-@functools.partial(jax.jit, static_argnames="length")
-def _reach(aggregator: Aggregator, extremes: Any, length: int) -> Array:
-    runs = member(extremes, jnp.array([[0, 0], [1, 1], [2, 2], [0, 1]])[:, jnp.arange(length) % 2])
+def long_runs(aggregator: Aggregator, extremes: Any, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """The statistic's greatest sizes [length, entries], and its scores [runs, length].
 
-    def step(later: Any, reward: Any) -> tuple[Any, Array]:
+    The runs repeat each of the extremes in turn, and the last alternates the least and greatest.
+    """
+    runs = member(extremes, np.array([[0, 0], [1, 1], [2, 2], [0, 1]])[:, np.arange(length) % 2])
+    return jax.device_get(_long_runs(aggregator, runs))
+
+
+@compiled
+def _long_runs(aggregator: Aggregator, runs: Any) -> tuple[Array, Array]:
+    def step(later: Any, reward: Any) -> tuple[Any, tuple[Array, Array]]:
         statistic = aggregation.update(aggregator, None, reward, later)
-        return statistic, jnp.abs(ravel_pytree(statistic)[0])
+        size = jnp.abs(ravel_pytree(statistic)[0])
+        return statistic, (size, aggregation.post(aggregator, statistic))
 
     nothing = aggregation.start(aggregator, FLOAT)
-    return jnp.nanmax(jax.vmap(lambda rewards: lax.scan(step, nothing, rewards)[1])(runs), 0)
+    sizes, scores = jax.vmap(lambda rewards: lax.scan(step, nothing, rewards)[1])(runs)
+    return jnp.nanmax(sizes, 0), scores
 
 
 def reach(setup: Setup, extremes: Any) -> np.ndarray:
     """The sizes [steps, entries] that the statistic takes on ever longer runs of these rewards."""
-    return np.asarray(_reach(setup.aggregator, extremes, setup.spaces.horizon or _LONG))
+    return long_runs(setup.aggregator, extremes, setup.spaces.horizon or LONG)[0]
 
 
 def check_learnable(setup: Setup) -> None:
@@ -125,14 +137,6 @@ def check_learnable(setup: Setup) -> None:
             f"The statistic of {setup.aggregator!r} is infinite after one reward, so it cannot be "
             "learnt from samples. Start it from a finite number, as TopK's fill= does."
         )
-
-
-def is_unbounded(setup: Setup, log: Log) -> bool:
-    """Whether nothing has ever ended the task, and the statistic grows for as long as it lasts."""
-    if log.finished or setup.spaces.horizon:
-        return False
-    sizes = reach(setup, log.extremes)
-    return bool((sizes[-1] > 1.9 * sizes[_LONG // 2]).any())
 
 
 def check_step(spaces: Spaces, step: Step, place: str) -> None:
@@ -153,7 +157,7 @@ def check_step(spaces: Spaces, step: Step, place: str) -> None:
 
 def check_rounds(setup: Setup, report: Report, log: Log, learnt: Any, steps: np.ndarray) -> None:
     """Stop at the first fault in some rounds, each of which ends at one of `steps`."""
-    extremes = jax.tree.map(_extremes, log.extremes, report.reward)
+    extremes = jax.tree.map(extremes_of, log.extremes, report.reward)
     possible = reach(setup, extremes).max(0)
     # An untrained network's outputs are of order 1, however small the rewards.
     wild = ~(report.largest <= _SLACK * np.fmax(possible, 1))

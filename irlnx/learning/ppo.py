@@ -59,7 +59,8 @@ class PPO(ActorCritic):
         envs: Copies of the environment for each seed.
         rollout: Steps that each takes in a round.
         hidden: The widths of the actor's hidden layers, and of the critic's.
-        learning_rate: Adam's at the start. It falls linearly to zero.
+        learning_rate: Adam's at the start.
+        final_learning_rate: Where it has gone, linearly, by the end.
         epochs: Passes over each round's steps.
         batch: Steps in a gradient, or all of a round's if those are fewer.
         trace: The lambda of TD(lambda): 0 trusts the critic, and 1 the rewards that were seen.
@@ -77,6 +78,8 @@ class PPO(ActorCritic):
     clip: float = 0.2
     entropy: float = 0.0
     noise: float = 0.5
+
+    _compares_pairs = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -125,6 +128,10 @@ class PPO(ActorCritic):
         trace = functools.partial(traced_targets, aggregator, trace=self.trace)
         targets = flat(jax.vmap(trace, 1, 1)(steps, later))
         gains = jax.vmap(functools.partial(advantage, aggregator))(expected, targets)
+        if setup.paired:
+            # A twin met the same luck, and explored by itself. So its gain is a baseline that takes
+            # away the luck and adds no bias (Mao et al. 2019).
+            gains -= gains.reshape(-1, 2)[:, ::-1].ravel()
         # Over the whole round: a batch's own spread would shrink the rare losses that set risk.
         gains = (gains - gains.mean()) / (gains.std() + 1e-12)
         critic = critic.rescaled(critic.scale_for(aggregator, before, targets))

@@ -10,6 +10,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Bool, Float
 
+from irlnx import compiling
 from irlnx.kernels.aggregated import aggregation
 from irlnx.learning.environment import Pool
 from irlnx.learning.learner import Clock, Setup, flat
@@ -71,10 +72,34 @@ def collect(
 ) -> tuple[Any, Step]:
     """Steps [T, seeds, envs], from keys [seeds, T, envs]."""
 
+    leaves, structure = jax.tree.flatten((setup, policy))
+    choose = _act_on_leaves(structure, greedy)
+
     def step(copies: Any, keys: Array) -> tuple[Any, Step]:
-        return pool.step(copies, act(setup, policy, pool.view(copies), keys, greedy))
+        return pool.step(copies, choose(leaves, pool.view(copies), keys))
 
     return pool.scan(step, copies, keys.swapaxes(0, 1))
+
+
+@functools.lru_cache(compiling.KEPT)
+def _act_on_leaves(structure: Any, greedy: bool) -> Callable[..., Array]:
+    """`act` for a flattened setup and policy. Flattening a network takes longer than running it."""
+    return jax.jit(lambda leaves, *rest: act(*jax.tree.unflatten(structure, leaves), *rest, greedy))
+
+
+@_compiled_if_possible()
+def open_loop(pool: Any, copies: Any, noise: Any) -> Step:
+    """Steps [T, seeds, envs] with no policy, from a number in [-1, 1] for each entry of an action.
+
+    Of discrete actions, the available one with the greatest number is taken.
+    """
+
+    def step(copies: Any, noise: Any) -> tuple[Any, Step]:
+        if not pool.spaces.discrete:
+            return pool.step(copies, noise)
+        return pool.step(copies, (pool.view(copies).available * (2 + noise)).argmax(-1))
+
+    return pool.scan(step, copies, noise)[1]
 
 
 @_compiled_if_possible()

@@ -1,13 +1,13 @@
 """Gymnasium environments, which step in Python between the compiled parts of a round."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
-from irlnx.errors import InputError
+from irlnx.errors import InputError, check_choice
 from irlnx.learning.environment import check_limits
 from irlnx.learning.spaces import FLOAT, Box, Spaces, Step, View
 from irlnx.pytree import member
@@ -22,6 +22,8 @@ class Gymnasium:
         source: A registered id, or a function that makes a new environment at each call.
         horizon: The most steps in an episode, as part of the task. It replaces an id's time limit.
         time_limit: By default the registered one. It, and any other truncation, bootstraps.
+        info_channels: Keys of a step's `info`, such as `"x_velocity"`. The reward is then a dict
+            of those, with the environment's own as `"reward"`.
         options: Passed to `gymnasium.make`, or to the function.
     """
 
@@ -31,6 +33,7 @@ class Gymnasium:
         *,
         horizon: int | None = None,
         time_limit: int | None = None,
+        info_channels: Iterable[str] = (),
         **options: Any,
     ) -> None:
         try:
@@ -50,7 +53,8 @@ class Gymnasium:
                 f"makes one, such as lambda: gymnasium.make(...), not {source!r}."
             )
         self._name = source if isinstance(source, str) else getattr(source, "__name__", "function")
-        self._options = options
+        self._channels = (info_channels,) if isinstance(info_channels, str) else (*info_channels,)
+        self._options = options | ({"info_channels": self._channels} if self._channels else {})
         try:
             env = self._make()
         except (gymnasium.error.Error, TypeError) as error:
@@ -78,7 +82,7 @@ class Gymnasium:
 
     def _pool(self) -> "HostPool":
         spaces = Spaces((self._size,), None, self.actions, self.horizon, self.time_limit)
-        return HostPool(self._make, spaces)
+        return HostPool(self._make, spaces, self._channels)
 
 
 def _actions(name: str, space: Any) -> Box | int:
@@ -106,10 +110,10 @@ def _as_rewards(paid: tuple[Any, ...], shape: tuple[int, ...]) -> np.ndarray:
 class HostPool:
     """The counterpart of `Pool` for simulators, whose state stays inside them."""
 
-    def __init__(self, make: Callable[[], Any], spaces: Spaces) -> None:
+    def __init__(self, make: Callable[[], Any], spaces: Spaces, channels: tuple[str, ...]) -> None:
         from gymnasium.spaces import flatten
 
-        self.make, self.spaces, self.flatten = make, spaces, flatten
+        self.make, self.spaces, self.channels, self.flatten = make, spaces, channels, flatten
         self.envs: list[Any] = []
 
     @staticmethod
@@ -141,7 +145,9 @@ class HostPool:
         played = self.spaces.played(np.nan_to_num(actions)).astype(space.dtype)
         played = played.reshape(-1, *space.shape)
         results = [env.step(action) for env, action in zip(self.envs, played, strict=True)]
-        seen, paid, *signals, _ = map(list, zip(*results, strict=True))
+        seen, paid, *signals, infos = map(list, zip(*results, strict=True))
+        if self.channels:
+            paid = [self._with_channels(*pair) for pair in zip(paid, infos, strict=True)]
         terminated, truncated = (np.reshape(x, time.shape) for x in signals)
         reward = jax.tree.map(lambda *x: _as_rewards(x, time.shape), *paid)
         over, ended = self.spaces.endings(time, terminated.astype(bool))
@@ -155,6 +161,13 @@ class HostPool:
         """Release the simulators."""
         while self.envs:
             self.envs.pop().close()
+
+    def _with_channels(self, reward: Any, info: dict[str, Any]) -> dict[str, Any]:
+        own = reward if isinstance(reward, dict) else {"reward": reward}
+        numbers = [name for name, x in info.items() if np.isscalar(x) and name not in own]
+        for name in self.channels:
+            check_choice("number in the step's info", name, numbers)
+        return own | {name: info[name] for name in self.channels}
 
     def _view(self, seen: list[Any], time: np.ndarray) -> View:
         space = self.envs[0].observation_space

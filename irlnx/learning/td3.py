@@ -49,7 +49,8 @@ class TD3(ActorCritic):
         envs: Copies of the environment for each seed.
         rollout: Steps that each takes in a round.
         hidden: The widths of the actor's hidden layers, and of the critics'.
-        learning_rate: Adam's at the start. It falls linearly to zero.
+        learning_rate: Adam's at the start.
+        final_learning_rate: Where it has gone, linearly, by the end.
         updates: The critics' gradient steps for each step in the environment.
         batch: Past steps in a gradient.
         memory: How many past steps are kept.

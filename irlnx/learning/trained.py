@@ -62,6 +62,7 @@ class Episodes:
     lengths: np.ndarray
     _env: Environment | Gymnasium
     _aggregator: Aggregator | Discount
+    _terminal: Any = None
 
     def __repr__(self) -> str:
         return "Episodes({} seeds, {} each, up to {} steps)".format(*self.actions.shape[:3])
@@ -71,10 +72,25 @@ class Episodes:
         given = self._aggregator if aggregator is None else aggregator
         return np.asarray(as_aggregator(given, self.actions.shape[2])(self.rewards, self.lengths))
 
+    def trajectories(self) -> list[dict[str, Any]]:
+        """The episodes of every seed as `play` gives them, to build a `SampledWorld` from."""
+        return [
+            {
+                "obs": self.observations[at][: n + 1],
+                "acts": self.actions[at][:n],
+                "rews": member(self.rewards, (*at, slice(n))),
+                "terminal": bool(self._terminal[at]),
+            }
+            for at, n in np.ndenumerate(self.lengths)
+        ]
+
     def demonstrations(self) -> Demonstrations:
         """The decisions of every seed in an `MDPSampler`, to fit or compare models on."""
         if not isinstance(self._env, MDPSampler):
-            raise InputError("Demonstrations need an MDP, so only an MDPSampler's episodes do.")
+            raise InputError(
+                "Demonstrations need an MDP, so only an MDPSampler's episodes do. Pass "
+                "trajectories() to irlnx.SampledWorld.from_trajectories."
+            )
         live = np.arange(self.actions.shape[2]) < self.lengths[..., None]
         episode = np.repeat(np.arange(self.lengths.size), self.lengths.ravel())
         decisions = episode, self.observations[..., :-1][live], self.actions[live]
@@ -106,10 +122,11 @@ class Trained:
         """A row for each `seed` and count of `steps`, on the `episodes` since the row before.
 
         It has their mean `length` and `score`, with exploration, and the mean score that the
-        critic `predicted` at their starts. Those are NaN where no episode ended.
+        critic `predicted` at their starts. Those are NaN where no episode ended. Any
+        `validation` is the score there, without exploration.
         """
-        rows = self._curve.swapaxes(0, 1).reshape(-1, len(monitor.COLUMNS))
-        table = pd.DataFrame(rows, columns=monitor.COLUMNS)
+        rows = np.concatenate(self._curve.swapaxes(0, 1))
+        table = pd.DataFrame(rows, columns=monitor.COLUMNS[: rows.shape[1]])
         table.insert(0, "seed", np.arange(self.seeds).repeat(len(self._curve)))
         return table.astype({"steps": int, "episodes": int})
 
@@ -176,7 +193,7 @@ class Trained:
         """
         count, env = check_count("count", count, most=10**6), self.env if env is None else env
         pool = pool_of(env)
-        setup, spaces = self._setup_in(pool.spaces), pool.spaces
+        setup, spaces = setup_in(self._setup, pool.spaces), pool.spaces
         keys = seed_keys(key, self.seeds)
         blocks: list[Step] = []
         with contextlib.closing(pool):
@@ -200,18 +217,20 @@ class Trained:
             (steps.after.observation, spaces.played(steps.action), steps.reward),
         )
         seen = np.concatenate([steps.before.observation[:, :, :1], seen], 2)
-        return Episodes(seen, played, rewards, lengths, env, self.aggregator)
+        terminal = (steps.over & live).any(-1)
+        return Episodes(seen, played, rewards, lengths, env, self.aggregator, terminal)
 
-    def _setup_in(self, spaces: Spaces) -> Setup:
-        """The setup in other spaces. A network's clock stretches to any horizon."""
-        own = self._setup.spaces
-        like = dataclasses.replace(spaces, time_limit=own.time_limit)
-        pace = 1.0
-        if own.horizon and spaces.horizon and not isinstance(self.learner, QLearning):
-            like, pace = (
-                dataclasses.replace(like, horizon=own.horizon),
-                own.horizon / spaces.horizon,
-            )
-        if like != own:
-            raise InputError(f"The agents learnt in {own}, and cannot act in {spaces}.")
-        return self._setup._with(spaces=dataclasses.replace(own, pace=pace))
+
+def setup_in(setup: Setup, spaces: Spaces) -> Setup:
+    """The setup in other spaces. A network's clock stretches to any horizon."""
+    own = setup.spaces
+    like = dataclasses.replace(spaces, time_limit=own.time_limit)
+    pace = 1.0
+    if own.horizon and spaces.horizon and not isinstance(setup.learner, QLearning):
+        like, pace = (
+            dataclasses.replace(like, horizon=own.horizon),
+            own.horizon / spaces.horizon,
+        )
+    if like != own:
+        raise InputError(f"The agents learnt in {own}, and cannot act in {spaces}.")
+    return setup._with(spaces=dataclasses.replace(own, pace=pace))

@@ -28,7 +28,10 @@ def learning_curve(trained: "Trained", *, title: str = "", ax: Axes | None = Non
     for column, colour, label in (
         ("score", FITTED, "score"),
         ("predicted", TRUE, "critic's prediction"),
+        ("validation", "C2", "validation"),
     ):
+        if column not in trained.curve:
+            continue
         values = points[column]
         ax.plot(values.mean(), color=colour, label=label)
         ax.fill_between(
@@ -52,7 +55,8 @@ def trajectories(
     Args:
         episodes: The episodes of a trained agent.
         x: An entry of the observation by its position, `"time"`, `"reward"`, or the `"total"`
-            reward so far. Where the reward has channels, their names replace those two.
+            reward so far. Where the reward has channels, the name of one replaces those two, as
+            in `"speed"` and `"total speed"`.
         y: Likewise.
         title: The plot's title.
         ax: The axes to draw on; by default new ones.
@@ -60,9 +64,10 @@ def trajectories(
     rewards, shape = episodes.rewards, episodes.actions.shape[:3]
     seen = episodes.observations[:, :, :-1].reshape(*shape, -1)
     series: dict[Any, np.ndarray] = {"time": np.broadcast_to(np.arange(shape[-1]), shape)}
-    series |= (
-        rewards if isinstance(rewards, dict) else {"reward": rewards, "total": rewards.cumsum(-1)}
-    )
+    if isinstance(rewards, dict):
+        series |= rewards | {f"total {name}": x.cumsum(-1) for name, x in rewards.items()}
+    else:
+        series |= {"reward": rewards, "total": rewards.cumsum(-1)}
     series.update(enumerate(np.moveaxis(seen, -1, 0)))
     for axis in (x, y):
         check_choice("axis", axis, series)
