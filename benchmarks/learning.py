@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 
 import irlnx
-from benchmarks.harness import command, machine
+from benchmarks.harness import command
+from benchmarks.report import machine
 from irlnx import envs, experiments, learning
 from irlnx.aggregators import Max, Mean, Min, Sharpe, Sum
 from irlnx.experiments.training import crossed
@@ -38,7 +39,8 @@ def grid() -> Outcome:
     """Q-learning's table against the planner's."""
     task, figures = envs.aggregation_grid(), {}
     env, start = learning.MDPSampler(task.mdp, task.reward), task.mdp.states.get_loc("0,0")
-    for aggregator in (Sum(0.9), Max(0.9), Min(0.9), Mean(), 0.7 * Min() + 0.3 * Max()):
+    mixed = [a * Min() + b * Max() for a, b in ((0.7, 0.3), (0.4, 0.6), (0.1, 0.9))]
+    for aggregator in (Sum(0.9), Max(0.9), Min(0.9), Mean(), Min(), Max(), *mixed):
         q = learning.train(0, env, aggregator, learning.QLearning(), 100_000, seeds=SEEDS).q
         planned = np.asarray(irlnx.q_values(task.mdp, task.reward, irlnx.Agent(aggregator)))
         for action in ("right", "down"):
@@ -94,7 +96,7 @@ def wind() -> Outcome:
 
 def portfolio() -> Outcome:
     """The Sharpe agent should reach 90% of the best Sharpe ratio, and beat the sum's agent."""
-    market, table = envs.Market(), run("train_portfolio")
+    market, table = envs.Market(), run("train_portfolio_costs")
     later = envs.Portfolio(market.prices()).split(0.5)[1]
     returns = later.returns[later.lookback :]
     weights = {"best": market.best_weights, "equal": np.full(len(market.means), 0.25)}
