@@ -38,8 +38,8 @@ def play(
         steps: Or how many transitions in all, with the last episodes cut short.
         seed: For the environment and for the policy's draws.
 
-    >>> episodes = play("CartPole-v1", lambda obs: obs[:, 3] > 0, episodes=2)
-    >>> episodes[0]["obs"].shape[1], episodes[0]["terminal"]
+    >>> (episode,) = play("CartPole-v1", lambda obs: obs[:, 3] > 0, episodes=1)
+    >>> episode["obs"].shape[1], episode["terminal"]
     (4, True)
     """
     if (episodes is None) == (steps is None):
