@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -32,6 +33,9 @@ _POINTS = 50
 
 _MOST_STEPS = 2**22
 """Steps of all seeds between two points, so that their rewards take little memory."""
+
+_LATER_DEFAULTS = r", (final_learning_rate=0\.0|n_steps=1|pessimism=1\.0)(?=[,)])"
+"""Settings that checkpoints of format 1 do not name, at the values that they ran with."""
 
 
 def train(
@@ -179,8 +183,7 @@ def _identity(env: Any, setup: Setup, keys: Array, validation: Any) -> dict[str,
         "validation": validation and f"{validation._identity()}, {pool_of(validation).spaces}",
         "shape": repr(setup.spaces),
         "aggregator": f"{setup.aggregator!r}, which scores {probe:.3g} on [1, -2, 4, 3]",
-        # Checkpoints of format 1 have no such setting, and ran with this value of it.
-        "learner": repr(setup.learner).replace(", final_learning_rate=0.0,", ","),
+        "learner": re.sub(_LATER_DEFAULTS, "", repr(setup.learner)),
         "number of seeds": str(len(keys)),
         "key": str(np.asarray(keys)[0].tolist()),
     }

@@ -81,7 +81,8 @@ class Moments(Node):
 class Critic(Node):
     """Predicts the whole statistic, by regression on standardised coordinates of it.
 
-    Of several networks, it believes the one whose statistic scores least.
+    Of several networks, it believes the one whose statistic scores least, or with a `pessimism`
+    of 0, their mean.
     """
 
     networks: tuple[Perceptron, ...]
@@ -99,12 +100,14 @@ class Critic(Node):
         """The first network alone."""
         return self._with(networks=self.networks[:1])
 
-    def __call__(self, aggregator: Aggregator, x: Array) -> Any:
-        worst, *others = (self._statistic(aggregator, network(x)) for network in self.networks)
-        for other in others:
-            lower = aggregation.post(aggregator, other) < aggregation.post(aggregator, worst)
-            worst = choose(lower, other, worst)
-        return worst
+    def __call__(self, aggregator: Aggregator, x: Array, pessimism: float = 1.0) -> Any:
+        outputs = [network(x) for network in self.networks]
+        scores = [aggregation.post(aggregator, self._statistic(aggregator, y)) for y in outputs]
+        worst, least = outputs[0], scores[0]
+        for output, score in zip(outputs[1:], scores[1:], strict=True):
+            worst, least = choose(score < least, (output, score), (worst, least))
+        believed = pessimism * worst + (1 - pessimism) * sum(outputs) / len(outputs)
+        return self._statistic(aggregator, believed)
 
     def steadied(self, aggregator: Aggregator, statistic: Any) -> Any:
         """A prediction whose score has a safe slope. See `_floored`."""

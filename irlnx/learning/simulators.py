@@ -104,16 +104,14 @@ def _as_rewards(paid: tuple[Any, ...], shape: tuple[int, ...]) -> np.ndarray:
             "The environment's reward is a vector. Wrap it to give a dict of named channels, as "
             "TransformReward(env, lambda r: dict(zip(names, r))) does."
         )
-    return np.reshape(paid, shape).astype(FLOAT)
+    return np.array(paid, FLOAT).reshape(shape)
 
 
 class HostPool:
     """The counterpart of `Pool` for simulators, whose state stays inside them."""
 
     def __init__(self, make: Callable[[], Any], spaces: Spaces, channels: tuple[str, ...]) -> None:
-        from gymnasium.spaces import flatten
-
-        self.make, self.spaces, self.channels, self.flatten = make, spaces, channels, flatten
+        self.make, self.spaces, self.channels = make, spaces, channels
         self.envs: list[Any] = []
 
     @staticmethod
@@ -123,7 +121,7 @@ class HostPool:
         for i in range(len(jax.tree.leaves(inputs)[0])):
             carry, output = function(carry, member(inputs, i))
             outputs.append(output)
-        return carry, jax.tree.map(lambda *rows: np.stack(rows), *outputs)
+        return carry, jax.tree.map(lambda *rows: np.array(rows), *outputs)
 
     def start(self, keys: Any) -> View:
         """A fresh simulator for each key."""
@@ -142,16 +140,16 @@ class HostPool:
         actions, time = np.asarray(actions), before.time + 1
         space = self.envs[0].action_space
         # Simulators can crash on NaN. The step keeps it, so that training stops with the cause.
-        played = self.spaces.played(np.nan_to_num(actions)).astype(space.dtype)
+        played = self.spaces.played(np.where(np.isnan(actions), 0, actions)).astype(space.dtype)
         played = played.reshape(-1, *space.shape)
         results = [env.step(action) for env, action in zip(self.envs, played, strict=True)]
         seen, paid, *signals, infos = map(list, zip(*results, strict=True))
         if self.channels:
             paid = [self._with_channels(*pair) for pair in zip(paid, infos, strict=True)]
-        terminated, truncated = (np.reshape(x, time.shape) for x in signals)
+        terminated, truncated = (np.array(x, bool).reshape(time.shape) for x in signals)
         reward = jax.tree.map(lambda *x: _as_rewards(x, time.shape), *paid)
-        over, ended = self.spaces.endings(time, terminated.astype(bool))
-        ended, after = ended | truncated.astype(bool), self._view(seen, time)
+        over, ended = self.spaces.endings(time, terminated)
+        ended, after = ended | truncated, self._view(seen, time)
         for i in np.flatnonzero(ended):
             seen[i] = self.envs[i].reset()[0]
         now = self._view(seen, np.where(ended, 0, time)) if ended.any() else after
@@ -170,7 +168,10 @@ class HostPool:
         return own | {name: info[name] for name in self.channels}
 
     def _view(self, seen: list[Any], time: np.ndarray) -> View:
-        space = self.envs[0].observation_space
-        flat = np.array([self.flatten(space, x) for x in seen], FLOAT).reshape(*time.shape, -1)
+        from gymnasium import spaces
+
+        if not isinstance(space := self.envs[0].observation_space, spaces.Box):
+            seen = [spaces.flatten(space, x) for x in seen]
+        flat = np.array(seen, FLOAT).reshape(*time.shape, -1)
         every = np.ones((*time.shape, self.spaces.n_actions), bool)
         return View(flat, time, every if self.spaces.discrete else None)

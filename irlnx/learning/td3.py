@@ -14,7 +14,7 @@ from irlnx.kernels.aggregated import aggregation
 from irlnx.learning.learner import ActorCritic, Clock, Setup, flat
 from irlnx.learning.networks import Critic, Moments, Perceptron
 from irlnx.learning.spaces import FLOAT, Spaces, Step, View
-from irlnx.learning.targets import target
+from irlnx.learning.targets import choose, target
 from irlnx.pytree import member
 
 _DELAY = 2
@@ -43,7 +43,7 @@ class _State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TD3(ActorCritic):
-    """TD3, for continuous actions. Its twin critics predict tau(s, a), and the lower score counts.
+    """TD3, for continuous actions. Its twin critics predict tau(s, a).
 
     Args:
         envs: Copies of the environment for each seed.
@@ -58,6 +58,9 @@ class TD3(ActorCritic):
         noise: The standard deviation of exploration, as a share of half the actions' range.
         smoothing: Likewise, of the noise on a target's action.
         tracking: How far the target networks move towards the others at each step of the actor.
+        n_steps: The most rewards in a target, before the critics' estimate of the rest.
+        pessimism: Where that estimate lies between the twins' mean, at 0, and the lower, at 1.
+            With no discount to shrink it the lower's bias adds up, so give such objectives 0.
     """
 
     envs: int = 4
@@ -70,14 +73,17 @@ class TD3(ActorCritic):
     noise: float = 0.2
     smoothing: float = 0.2
     tracking: float = 0.02
+    n_steps: int = 1
+    pessimism: float = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_counts("batch", "memory")
+        self._check_counts("batch", "memory", "n_steps")
         self._check_counts("warmup", least=0)
         self._check_numbers("updates")
         self._check_numbers("noise", "smoothing", zero=True)
         self._check_numbers("tracking", most=1)
+        self._check_numbers("pessimism", most=1, zero=True)
 
     def _check(self, spaces: Spaces) -> None:
         if spaces.discrete:
@@ -95,13 +101,13 @@ class TD3(ActorCritic):
         rows = self.memory + -self.memory % (self.envs * self.rollout)
         view: Any = jnp.zeros((rows, seen), FLOAT)
         action, reward = jnp.zeros((rows, done), FLOAT), jnp.zeros(rows, FLOAT)
-        reward = setup.aggregator._for_each_channel(reward)
+        reward, flags = setup.aggregator._for_each_channel(reward), jnp.zeros(rows, bool)
         return _State(
             _Policy(actor, Moments.start(seen), jnp.array(False)),
             critic,
             _Networks(actor, critic),
             _Networks(self._optimizer.init(actor), self._optimizer.init(critic)),
-            Step(view, action, reward, view, jnp.zeros(rows, bool), None),
+            Step(view, action, reward, view, flags, flags if self.n_steps > 1 else None),
         )
 
     def _act(self, setup: Setup, policy: _Policy, view: View, key: Array, greedy: bool) -> Array:
@@ -117,7 +123,9 @@ class TD3(ActorCritic):
     ) -> tuple[_State, Any]:
         new, features = flat(steps), jax.vmap(setup.spaces.features)
         before: Any = features(new.before)
-        new = Step(before, new.action, new.reward, features(new.after), new.over, None)  # type: ignore[arg-type]
+        # A target stops at the end of a round too: the next row in memory may be from any time.
+        ended = new.ended.at[-self.envs :].set(True) if self.n_steps > 1 else None
+        new = Step(before, new.action, new.reward, features(new.after), new.over, ended)  # type: ignore[arg-type]
         size = len(new.over)
         slots = len(learnt.replay.over) // size
         store = functools.partial(
@@ -128,13 +136,11 @@ class TD3(ActorCritic):
         inputs, warm = learnt.policy.inputs.seen(before), (clock.rounds + 1) > self.warmup // size
 
         def draw(key: Array, lagging: _Networks) -> tuple[Array, Array, Any]:
-            rows, noise = jax.random.split(key)
-            past = member(replay, jax.random.randint(rows, (self.batch,), 0, filled))
-            x, targets = (
-                inputs.standard(past.before),
-                self._targets(setup, lagging, past, inputs.standard(past.after), noise),
-            )
-            return x, jnp.hstack([x, past.action]), targets
+            picks, noise = jax.random.split(key)
+            rows = jax.random.randint(picks, (self.batch,), 0, filled)
+            x = inputs.standard(replay.before[rows])
+            targets = self._targets(setup, lagging, replay, rows, inputs, noise)
+            return x, jnp.hstack([x, replay.action[rows]]), targets
 
         carry = _Networks(learnt.policy.actor, learnt.critic), learnt.lagging, learnt.optimizers
         practise = functools.partial(self._practise, setup, draw, key, clock)
@@ -144,15 +150,36 @@ class TD3(ActorCritic):
         return _State(_Policy(actor, inputs, warm), critic, lagging, optimizers, replay), expected
 
     def _targets(
-        self, setup: Setup, lagging: _Networks, past: Step, after: Array, key: Array
+        self,
+        setup: Setup,
+        lagging: _Networks,
+        replay: Any,
+        rows: Array,
+        inputs: Moments,
+        key: Array,
     ) -> Any:
-        noise = self.smoothing * jax.random.normal(key, past.action.shape, FLOAT).clip(-2.5, 2.5)
+        """The statistic of up to `n_steps` rewards from each row on, and of the estimated rest."""
+        aggregator, path = setup.aggregator, [rows]
+        for _ in range(self.n_steps - 1):  # A copy's next step is `envs` rows on.
+            path.append(jnp.where(replay.ended[path[-1]], path[-1], path[-1] + self.envs))
+        last = member(replay, path[-1])
+        after = inputs.standard(last.after)
+        noise = self.smoothing * jax.random.normal(key, last.action.shape, FLOAT).clip(-2.5, 2.5)
         action = (jnp.tanh(lagging.actor(after)) + noise).clip(-1, 1)
 
-        def one(step: Step, x: Array) -> Any:
-            return target(setup.aggregator, step, lagging.critic(setup.aggregator, x))
+        def bootstrap(step: Step, x: Array) -> Any:
+            return target(aggregator, step, lagging.critic(aggregator, x, self.pessimism))
 
-        return jax.vmap(one)(past, jnp.hstack([after, action]))
+        def prepend(later: Any, step: Step) -> Any:
+            return choose(step.ended, later, target(aggregator, step, later))
+
+        def back(later: Any, rows: Array) -> tuple[Any, None]:
+            return jax.vmap(prepend)(later, member(replay, rows)), None
+
+        targets = jax.vmap(bootstrap)(last, jnp.hstack([after, action]))
+        if self.n_steps == 1:
+            return targets
+        return lax.scan(back, targets, jnp.stack(path[:-1]), reverse=True)[0]
 
     def _practise(self, setup: Setup, draw: Any, key: Array, clock: Clock, carry: Any) -> Any:
         """A round's gradient steps, on batches from `draw`."""
