@@ -197,6 +197,9 @@ def test_a_config_trains_resumes_and_is_not_replaced(tmp_path):
     run("train.steps=51_000")
     assert pd.read_csv(out / "curves.csv")[:-1].equals(first)
     assert len(run("train.steps=51_000", "objectives.again='Mean()'")) == 4
+    scored = run("train.steps=51_000", "objectives.again='Mean()'", "metrics.total='Sum()'")
+    assert set(scored["agent"]) == {"mean", "again"}
+    assert scored.query("objective == 'total'")["score"].tolist() == [2, 2]  # 5 steps of 0.4.
     with pytest.raises(InputError, match="already exists"):
         run("objectives.mean='Max()'")
 
@@ -215,6 +218,9 @@ def test_a_config_trains_resumes_and_is_not_replaced(tmp_path):
         ("world.differential_rate=0.1", "lookback of at least 10"),
         ("world.split=0.00001", "shorten the horizon"),
         ("objectives.sum=Summ()", "Did you mean 'Sum'"),
+        ("metrics.sum=Mean()", "metrics.sum has the name of an objective"),
+        ("metrics.fast=Max().of('speed')", "metrics.fast: .*channel"),
+        ("objectives.sum=Max().of('speed')", "objectives.sum: .*channel"),
     ],
 )
 def test_bad_configs_are_named_before_any_work(tmp_path, change, message):

@@ -17,6 +17,9 @@ def _as_table(objective: Any) -> Any:
     return {"aggregator": objective} if isinstance(objective, str) else objective
 
 
+Objectives = dict[str, Annotated[Objective, BeforeValidator(_as_table)]]
+
+
 class Train(Section):
     learner: Call
     steps: PositiveInt
@@ -65,6 +68,7 @@ class TrainConfig(Section):
     seed: int = Field(0, ge=0)
     world: World
     train: Train
-    objectives: dict[str, Annotated[Objective, BeforeValidator(_as_table)]] = Field(min_length=1)
+    objectives: Objectives = Field(min_length=1)
+    metrics: Objectives | None = None
     reward: Reward = Reward()
     weights: dict[str, float] = Field(default_factory=dict)

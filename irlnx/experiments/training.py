@@ -1,9 +1,10 @@
 """Running a `[train]` config: an agent for each objective, each scored on all of them."""
 
+import contextlib
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,9 @@ from irlnx.errors import ConvergenceWarning, InputError, check_choice
 from irlnx.experiments import build, folder
 from irlnx.experiments.periods import periods
 from irlnx.experiments.schema import AgentSection
-from irlnx.experiments.train_schema import TrainConfig
+from irlnx.experiments.train_schema import Objectives, Train, TrainConfig
 from irlnx.io.files import write_csv, write_text
 from irlnx.learning import endless, rounds
-from irlnx.learning.learner import Setup
 from irlnx.learning.loop import prepare
 from irlnx.learning.targets import as_aggregator
 from irlnx.learning.trained import seed_keys
@@ -41,12 +41,11 @@ def run_training(config: TrainConfig, out: folder.Folder) -> pd.DataFrame:
     learner = build.call("train.learner", _LEARNERS[plan.learner.name], settings)
     windows = periods(config)
     env, validation, test = windows[-1]
-    objectives = {
-        name: build.build_agent(f"objectives.{name}", AgentSection(**dict(section))).discount
-        for name, section in config.objectives.items()
-    }
+    objectives = _built("objectives", config.objectives)
     setups = {name: prepare(env, x, learner)[1] for name, x in objectives.items()}
-    _check_axes(plan.plot, list(setups.values()))
+    sample = _rewards_of_zero_actions(env, 1)
+    columns = _columns(objectives, _built("metrics", config.metrics or {}), sample)
+    axes = _axes(plan, sample, math.prod(next(iter(setups.values())).spaces.observation))
     record = {"config": config.model_dump(mode="json", exclude_none=True)}
     _make_way(out, record["config"])
     for name, setup in setups.items():  # Before any agent is trained, and not in its turn.
@@ -76,12 +75,12 @@ def run_training(config: TrainConfig, out: folder.Folder) -> pd.DataFrame:
         curves[agent, window] = found.curve
         rows += [
             (agent, seed, name, score, window)
-            for name, x in objectives.items()
+            for name, x in columns.items()
             for seed, score in enumerate(played[agent].scores(x).mean(1))
         ]
     for window, period in enumerate(windows if validation else ()):
-        paid = _under_equal_weights(period.test)
-        scores = {name: as_aggregator(x, test.horizon)(paid) for name, x in objectives.items()}
+        paid = _rewards_of_zero_actions(period.test, period.test.horizon)
+        scores = {name: as_aggregator(x, test.horizon)(paid) for name, x in columns.items()}
         rows += [("equal weights", 0, name, float(x), window) for name, x in scores.items()]
     table = pd.DataFrame(rows, columns=["agent", "seed", "objective", "score", "window"])
     curve = pd.concat(curves, names=["agent", "window"]).reset_index(["agent", "window"])
@@ -94,35 +93,59 @@ def run_training(config: TrainConfig, out: folder.Folder) -> pd.DataFrame:
         write_csv(draft / "curves.csv", curve)
         write_text(draft / "summary.txt", "\n".join([*lines, *notes, ""]))
         _panels(draft / "curves.png", trained, learning_curve, share=False)
-        _panels(draft / "trajectories.png", played, _painter(config, env), share=True)
+        _panels(draft / "trajectories.png", played, _painter(plan, axes, env), share=True)
     return table
 
 
-def _check_axes(axes: Iterable[Any], setups: list[Setup]) -> None:
-    channels = [name for setup in setups for name in setup.aggregator._channels or ()]
-    paid = [*channels, *(f"total {name}" for name in channels)] or ["reward", "total"]
-    entries = range(math.prod(setups[0].spaces.observation))
-    for axis in axes:
-        check_choice("axis in train.plot", axis, dict.fromkeys(["time", *paid, *entries]))
+def _built(table: str, sections: Objectives) -> dict[str, Any]:
+    return {
+        name: build.build_agent(f"{table}.{name}", AgentSection(**dict(section))).discount
+        for name, section in sections.items()
+    }
 
 
-def _under_equal_weights(portfolio: Any) -> Any:
-    """The rewards [T] of going back to equal weights each day."""
-    pool = portfolio._pool()
-    zeros = np.zeros((portfolio.horizon, 1, 1, pool.spaces.n_actions), np.float32)
-    steps = rounds.open_loop(pool, pool.start(seed_keys(0, 1)[None]), zeros)
+def _columns(objectives: dict[str, Any], metrics: dict[str, Any], rewards: Any) -> dict[str, Any]:
+    """All that agents are scored by. Each is tried on the rewards, to fail before any training."""
+    for name in objectives.keys() & metrics.keys():
+        raise InputError(f"metrics.{name} has the name of an objective. Rename it.")
+    for name, x in (objectives | metrics).items():
+        try:
+            as_aggregator(x, 1)(rewards)
+        except InputError as error:
+            table = "metrics" if name in metrics else "objectives"
+            raise InputError(f"{table}.{name}: {error}") from error
+    return objectives | metrics
+
+
+def _axes(plan: Train, rewards: Any, entries: int) -> tuple[Any, Any]:
+    """Those of `train.plot`. By default, time and the reward or its first channel."""
+    paid = ["reward", "total"]
+    if isinstance(rewards, dict):
+        paid = [*rewards, *(f"total {name}" for name in rewards)]
+    if "plot" not in plan.model_fields_set and "reward" not in paid:
+        return "time", paid[0]
+    for axis in plan.plot:
+        check_choice("axis in train.plot", axis, dict.fromkeys(["time", *paid, *range(entries)]))
+    return plan.plot
+
+
+def _rewards_of_zero_actions(env: Any, length: int) -> Any:
+    """The rewards [length] of actions of 0, which in a portfolio are equal weights."""
+    with contextlib.closing(env._pool()) as pool:
+        zeros = np.zeros((length, 1, 1, pool.spaces.n_actions), np.float32)
+        steps = rounds.open_loop(pool, pool.start(seed_keys(0, 1)[None]), zeros)
     return member(steps.reward, np.s_[:, 0, 0])
 
 
 def _make_way(out: folder.Folder, config: dict[str, Any]) -> None:
     """Refuse a folder that is taken, unless by this run: stopped, or with less asked of it."""
 
-    def but_steps(config: dict[str, Any]) -> dict[str, Any]:
-        return config | {"train": config.get("train", {}) | {"steps": None}}
+    def fixed(config: dict[str, Any]) -> dict[str, Any]:
+        return config | {"train": config.get("train", {}) | {"steps": None}, "metrics": None}
 
     def goes_on_from(old: dict[str, Any]) -> bool:
         first = itertools.islice(config["objectives"].items(), len(old.get("objectives", ())))
-        return but_steps(old) == but_steps(config | {"objectives": dict(first)})
+        return fixed(old) == fixed(config | {"objectives": dict(first)})
 
     saved = [path for path in out.path.glob("checkpoints/*.irlnx") if path.stem.isdigit()]
     result = out.path / "result.json"
@@ -152,11 +175,11 @@ def crossed(table: pd.DataFrame) -> pd.DataFrame:
     return table.groupby(["agent", "objective"], sort=False)["score"].agg(cell).unstack(sort=False)
 
 
-def _painter(config: TrainConfig, env: Any) -> Callable[..., Any]:
+def _painter(plan: Train, axes: tuple[Any, Any], env: Any) -> Callable[..., Any]:
     """Draws one agent's episodes: a path in a grid, and otherwise the axes in `train.plot`."""
 
     def lines(episodes: learning.Episodes, **options: Any) -> None:
-        trajectories(episodes, *config.train.plot, **options)
+        trajectories(episodes, *axes, **options)
 
     def path(episodes: learning.Episodes, **options: Any) -> None:
         steps = episodes.demonstrations().to_frame()
@@ -165,7 +188,7 @@ def _painter(config: TrainConfig, env: Any) -> Callable[..., Any]:
 
     labels = env.mdp.states.astype(str) if isinstance(env, learning.MDPSampler) else pd.Index([""])
     is_grid = labels.str.fullmatch(r"\d+,\d+").all()
-    return path if is_grid and "plot" not in config.train.model_fields_set else lines
+    return path if is_grid and "plot" not in plan.model_fields_set else lines
 
 
 def _panels(file: Path, results: dict[str, Any], draw: Callable[..., Any], share: bool) -> None:
