@@ -1,15 +1,20 @@
-"""Train agents over 5 seeds, print a Markdown table of how well they did, and save it as JSON.
+"""Train agents, print a Markdown table of how well they did, and save it as JSON.
 
-Those that compare objectives run a shipped config, so `irlnx run` gives the same agents.
+Those that compare objectives run a shipped config, so `irlnx run` gives the same agents. Its folder
+is kept among the results, and a second run resumes from it: delete it to measure afresh.
 """
 
-import tempfile
+import itertools
 import time
+import tomllib
+import warnings
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 import irlnx
+from benchmarks import hills
 from benchmarks.harness import command
 from benchmarks.report import machine
 from irlnx import envs, experiments, learning
@@ -23,10 +28,28 @@ Outcome = tuple[str, pd.DataFrame, bool | None]
 """A caption, figures for each seed (agent, seed, objective, score), and whether they met a goal."""
 
 
-def run(config: str, *overrides: str) -> pd.DataFrame:
+def run(config: str, out: Path) -> pd.DataFrame:
     """The scores of a shipped config."""
-    with tempfile.TemporaryDirectory() as out:
-        return experiments.run(config, out, [f"train.seeds={SEEDS}", *overrides])
+    return experiments.run(config, out / config)
+
+
+def scores(table: pd.DataFrame, agent: str, objective: str) -> pd.Series:
+    """One cell's figure for each seed."""
+    return table["score"][(table["agent"] == agent) & (table["objective"] == objective)]
+
+
+def each_is_best(table: pd.DataFrame) -> bool:
+    """Whether each agent is best on its own objective, or within noise of the best.
+
+    Noise is 2 standard errors of a difference between agents as steady as the best one. Counting
+    an agent's own scatter would let it pass by being erratic.
+    """
+    met = True
+    for objective, part in table[table["objective"].isin(table["agent"])].groupby("objective"):
+        by_agent = part.groupby("agent")["score"]
+        mean, error = by_agent.mean(), by_agent.sem()
+        met &= mean.max() - mean[objective] <= 2 * np.sqrt(2) * error[mean.idxmax()] + 1e-4
+    return bool(met)
 
 
 def by_seed(figures: dict[tuple[str, str], np.ndarray]) -> pd.DataFrame:
@@ -35,7 +58,7 @@ def by_seed(figures: dict[tuple[str, str], np.ndarray]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["agent", "seed", "objective", "score"])
 
 
-def grid() -> Outcome:
+def grid(out: Path) -> Outcome:
     """Q-learning's table against the planner's."""
     task, figures = envs.aggregation_grid(), {}
     env, start = learning.MDPSampler(task.mdp, task.reward), task.mdp.states.get_loc("0,0")
@@ -51,7 +74,7 @@ def grid() -> Outcome:
     return f"Q at the start; the largest error in any entry is {worst:.1e}", table, worst < 1e-3
 
 
-def pendulum() -> Outcome:
+def pendulum(out: Path) -> Outcome:
     """TD3 and PPO under the discounted sum, to show that the learners themselves are sound."""
     env = learning.Gymnasium("Pendulum-v1")
     plans = {
@@ -69,34 +92,81 @@ def pendulum() -> Outcome:
     )
 
 
-def pendulum_objectives() -> Outcome:
+def pendulum_objectives(out: Path) -> Outcome:
     """TD3 under the five objectives."""
-    return "Scores", run("train_pendulum"), None
+    return "Scores", run("train_pendulum", out), None
 
 
-def lunar_lander() -> Outcome:
-    """The five objectives. It needs Box2D."""
-    return "Scores", run("train_lunar_lander"), None
+def lunar_lander(out: Path) -> Outcome:
+    """Each agent should be best on its objective, and the sum's return 200. It needs Box2D."""
+    table = run("train_lunar_lander_cpu", out)
+    return "Scores", table, each_is_best(table) and scores(table, "sum", "return").mean() >= 200
 
 
-def wind() -> Outcome:
-    """Each agent should be best on its objective, or within noise of the best.
-
-    Noise is 2 standard errors of a difference between agents as steady as the best one. Counting
-    an agent's own scatter would let it pass by being erratic.
-    """
-    table, met = run("train_wind"), True
-    for objective, part in table.groupby("objective"):
-        scores = part.groupby("agent")["score"]
-        mean, error = scores.mean(), scores.sem()
-        noise = 2 * np.sqrt(2) * error[mean.idxmax()]
-        met &= mean.max() - mean[objective] <= noise + 1e-4
-    return "Scores", table, met
+def _of_the_sum(config: str, out: Path, steps: int) -> pd.DataFrame:
+    """The return over 20 episodes of one seed of a config's first agent, the discounted sum's."""
+    tree = tomllib.loads((Path(__file__).parents[1] / "configs" / f"{config}.toml").read_text())
+    settings = {key: x for key, x in tree["train"]["learner"].items() if key != "name"}
+    env, learner = learning.Gymnasium(tree["world"]["id"]), learning.TD3(**settings)
+    trained = learning.train(0, env, Sum(0.99), learner, steps, checkpoint=out / f"{config}.irlnx")
+    played = trained.episodes(1, 20)
+    figures = {"sum": played.scores(), "return": played.scores(Sum()), "steps": played.lengths}
+    return by_seed({("sum", name): x.mean(1) for name, x in figures.items()})
 
 
-def portfolio() -> Outcome:
+def hopper(out: Path) -> Outcome:
+    """At the authors' settings, the sum's agent should return 1,000. It needs MuJoCo."""
+    table = _of_the_sum("train_hopper", out, 2_000_000)
+    return "Scores", table, scores(table, "sum", "return").mean() >= 1000
+
+
+def ant(out: Path) -> Outcome:
+    """The authors' settings, for long enough to show that they run. It needs MuJoCo."""
+    return "Scores", _of_the_sum("train_ant", out, 80_000), None
+
+
+def speed_range(out: Path) -> Outcome:
+    """A penalty on the range of Hopper's speed. It needs MuJoCo."""
+    table = run("train_speed_range", out)
+    return "Scores", table, each_is_best(table)
+
+
+def wind(out: Path) -> Outcome:
+    """Each agent should be best on its objective, and no seed be left in a far corner."""
+    table, averse = run("train_wind", out), "mean - 0.2 variance"
+    worst = scores(table, averse, averse).min()
+    return (
+        f"The worst seed of {averse} scores {worst:.1f}",
+        table,
+        each_is_best(table) and worst > 60,
+    )
+
+
+def stocks(out: Path) -> Outcome:
+    """Ten test years of real prices. It needs skfolio."""
+    table = run("train_stocks", out)
+    years = table.query("objective == 'yearly Sharpe ratio'").groupby(["agent", "window"])["score"]
+    spread = years.mean().groupby("agent").std().round(2).to_dict()
+    return f"The ratio's standard deviations over the years are {spread}", table, None
+
+
+def hidden_aggregator(out: Path) -> Outcome:
+    """The aggregator that an agent was trained for should rank first on its episodes."""
+    rows, right, runs = [], 0, list(itertools.product(range(3), hills.OBJECTIVES))
+    for seed, truth in runs:
+        with warnings.catch_warnings(action="ignore", category=irlnx.ConvergenceWarning):
+            ranked = hills.compared(truth, 2 * seed)
+        right += ranked.best == truth
+        bic = ranked.table["bic"][list(hills.OBJECTIVES)]
+        rows += [(truth, seed, name, x) for name, x in (bic - bic.min()).items()]
+        print(f"{truth}, seed {seed}:", ranked.table[["bic", "converged"]].to_dict(), flush=True)
+    table = pd.DataFrame(rows, columns=["agent", "seed", "objective", "score"])
+    return f"BIC above the best; the truth is first in {right} of {len(runs)}", table, None
+
+
+def portfolio(out: Path) -> Outcome:
     """The Sharpe agent should reach 90% of the best Sharpe ratio, and beat the sum's agent."""
-    market, table = envs.Market(), run("train_portfolio_costs")
+    market, table = envs.Market(), run("train_portfolio_costs", out)
     later = envs.Portfolio(market.prices()).split(0.5)[1]
     returns = later.returns[later.lookback :]
     weights = {"best": market.best_weights, "equal": np.full(len(market.means), 0.25)}
@@ -111,7 +181,20 @@ def portfolio() -> Outcome:
 
 
 BENCHMARKS = {
-    f.__name__: f for f in (grid, pendulum, pendulum_objectives, lunar_lander, wind, portfolio)
+    f.__name__: f
+    for f in (
+        grid,
+        pendulum,
+        pendulum_objectives,
+        lunar_lander,
+        hopper,
+        ant,
+        speed_range,
+        wind,
+        portfolio,
+        stocks,
+        hidden_aggregator,
+    )
 }
 
 
@@ -126,7 +209,7 @@ def main() -> None:
     names, out = command("benchmarks.learning", __doc__, BENCHMARKS)
     for name in names:
         began = time.perf_counter()
-        caption, table, met = BENCHMARKS[name]()
+        caption, table, met = BENCHMARKS[name](out)
         seconds = time.perf_counter() - began
         verdict = "" if met is None else " Goal met." if met else " Goal **missed**."
         print(f"{name}, {seconds:.0f} s. {caption}.{verdict}\n\n{markdown(table)}\n", flush=True)

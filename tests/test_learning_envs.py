@@ -11,7 +11,7 @@ from irlnx.aggregators import Sum
 from irlnx.envs import DifferentialSharpe, Market, Portfolio, Wind
 from irlnx.experiments import config, training
 from irlnx.experiments.periods import periods
-from irlnx.learning import PPO, train
+from irlnx.learning import PPO, QLearning, train
 from tests.conftest import ROOT
 
 PRICES = np.array([[10, 20], [11, 19], [12, 21], [9, 22.5], [10, 20]])
@@ -202,6 +202,25 @@ def test_a_config_trains_resumes_and_is_not_replaced(tmp_path):
     assert scored.query("objective == 'total'")["score"].tolist() == [2, 2]  # 5 steps of 0.4.
     with pytest.raises(InputError, match="already exists"):
         run("objectives.mean='Max()'")
+    same = "train.steps=51_000", "objectives.again='Mean()'"
+    assert len(run(*same, f"train.learner.envs={QLearning().envs}")) == 4
+    with pytest.raises(InputError, match="its learner"):
+        run(*same, "train.learner.envs=3")
+    with pytest.raises(InputError, match=r"drop train\.keep_best"):
+        run(*same, "train.keep_best=true")
+
+
+def test_a_config_keeps_each_seeds_best_policy(tmp_path):
+    """Wind is deterministic, so the policy that is kept scores what it did in validation."""
+    (tmp_path / "wind.toml").write_text(
+        'world = { name = "wind", horizon = 8 }\nobjectives.mean = "Mean()"\n[train]\n'
+        'learner = { name = "ppo", envs = 2, rollout = 8, hidden = [4], learning_rate = 0.1 }\n'
+        "steps = 320\nseeds = 3\nkeep_best = true\n"
+    )
+    scores = experiments.run(tmp_path / "wind.toml", tmp_path / "out")["score"]
+    seen = pd.read_csv(tmp_path / "out/curves.csv").groupby("seed")["validation"]
+    np.testing.assert_allclose(scores, seen.max(), rtol=1e-4)
+    assert (seen.last() < seen.max() - 0.1).any()
 
 
 @pytest.mark.parametrize(

@@ -277,6 +277,7 @@ def test_little_support_and_a_poor_fit_are_reported():
         )
     text = " ".join(result.notes)
     assert "Little support" in text and "the expectation is off by" in text
+    assert "np.int" not in text
     assert np.abs(result.q_values(x)).max() < 9 * 20 + 20
 
 

@@ -23,6 +23,7 @@ Objectives = dict[str, Annotated[Objective, BeforeValidator(_as_table)]]
 class Train(Section):
     learner: Call
     steps: PositiveInt
+    keep_best: bool | None = None
     seeds: PositiveInt = 1
     episodes: int = Field(10, gt=0, le=10**6)
     plot: tuple[int | str, int | str] = ("time", "reward")

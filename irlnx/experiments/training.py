@@ -39,6 +39,8 @@ def run_training(config: TrainConfig, out: folder.Folder) -> pd.DataFrame:
     check_choice("train.learner.name", plan.learner.name, _LEARNERS)
     settings = plan.learner.model_extra or {}
     learner = build.call("train.learner", _LEARNERS[plan.learner.name], settings)
+    if plan.keep_best and isinstance(learner, learning.QLearning):
+        raise InputError("Q-learning converges on its MDP's values, so drop train.keep_best.")
     windows = periods(config)
     env, validation, test = windows[-1]
     objectives = _built("objectives", config.objectives)
@@ -66,7 +68,7 @@ def run_training(config: TrainConfig, out: folder.Folder) -> pd.DataFrame:
                 learner,
                 plan.steps,
                 seeds=plan.seeds,
-                validation=period.validate,
+                validation=period.validate or (period.train if plan.keep_best else None),
                 checkpoint=out.path / "checkpoints" / f"{number}.irlnx",
             )
         notes += [f"{agent}: {warning.message}" for warning in caught]
@@ -141,7 +143,9 @@ def _make_way(out: folder.Folder, config: dict[str, Any]) -> None:
     """Refuse a folder that is taken, unless by this run: stopped, or with less asked of it."""
 
     def fixed(config: dict[str, Any]) -> dict[str, Any]:
-        return config | {"train": config.get("train", {}) | {"steps": None}, "metrics": None}
+        # A checkpoint itself refuses a change to the last two.
+        free = dict.fromkeys(["steps", "learner", "keep_best"])
+        return config | {"train": config.get("train", {}) | free, "metrics": None}
 
     def goes_on_from(old: dict[str, Any]) -> bool:
         first = itertools.islice(config["objectives"].items(), len(old.get("objectives", ())))

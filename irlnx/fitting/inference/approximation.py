@@ -135,7 +135,7 @@ def notes(plan: Plan, table: pd.DataFrame) -> list[str]:
     """Each reason not to trust the fit, and what would help."""
     found, weights = [], table["taken"]
     if (share := weights @ table["unsupported"]) > _UNSUPPORTED:
-        worst = (weights * table["unsupported"]).idxmax()
+        worst = table.index.tolist()[(weights * table["unsupported"]).argmax()]
         found.append(
             f"Little support: {share:.0%} of the fitted agent's choices, most of all "
             f"action {worst!r}, are where hardly any logged transition shows what follows. Add "
