@@ -41,6 +41,7 @@ nav:
       - reporting.md
       - ambiguity.md
       - learning.md
+      - learning-results.md
       - configs.md
       - sweeps.md
       - saving.md

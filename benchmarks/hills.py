@@ -38,18 +38,27 @@ class Hills(learning.Environment):
         return (state + move).clip(-1, 1), features(state) @ WEIGHTS, False
 
 
-def compared(objective: str, key: int) -> Any:
-    """The objectives, ranked on the places and moves of an agent that PPO trained for one.
+MODELS = {
+    "weights learnt": irlnx.rewards.Linear(features, NAMES),
+    "reward known": irlnx.rewards.Linear(lambda obs: features(obs) @ WEIGHTS[:, None], ["scale"]),
+}
+
+
+def observed(objective: str, key: int, steps: int = 300_000) -> irlnx.SampledWorld:
+    """The places and moves in 500 episodes of an agent that PPO trained for an objective.
 
     Its bonus for entropy keeps it trying every move, so its own episodes show the dynamics.
     """
     env, learner = Hills(horizon=HORIZON), learning.PPO(envs=64, rollout=48, entropy=0.3)
-    trained = learning.train(key, env, OBJECTIVES[objective], learner, 300_000, progress=False)
+    trained = learning.train(key, env, OBJECTIVES[objective], learner, steps, progress=False)
     episodes = trained.episodes(key + 1, 500, greedy=False).trajectories()
-    world = irlnx.SampledWorld.from_trajectories(episodes, horizon=HORIZON)
+    return irlnx.SampledWorld.from_trajectories(episodes, horizon=HORIZON)
+
+
+def compared(world: irlnx.SampledWorld, model: Any) -> Any:
+    """The objectives, ranked by BIC."""
     agents = {name: irlnx.Agent(x, backup="boltzmann") for name, x in OBJECTIVES.items()}
-    model = irlnx.rewards.Linear(features, NAMES)
     # The others scale with the reward, so their beta is not identified. A variance does not.
     learn = {name: ["beta"] if "variance" in name else [] for name in agents}
-    options = {"folds": None, "search": False, "max_steps": 50, "progress": False}
-    return irlnx.compare(world, world.demos, model, agents, learn=learn, **options)
+    quick = {"folds": None, "search": False, "max_steps": 50, "covariance": None}
+    return irlnx.compare(world, world.demos, model, agents, learn=learn, progress=False, **quick)

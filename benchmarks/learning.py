@@ -152,16 +152,19 @@ def stocks(out: Path) -> Outcome:
 
 def hidden_aggregator(out: Path) -> Outcome:
     """The aggregator that an agent was trained for should rank first on its episodes."""
-    rows, right, runs = [], 0, list(itertools.product(range(3), hills.OBJECTIVES))
-    for seed, truth in runs:
-        with warnings.catch_warnings(action="ignore", category=irlnx.ConvergenceWarning):
-            ranked = hills.compared(truth, 2 * seed)
-        right += ranked.best == truth
-        bic = ranked.table["bic"][list(hills.OBJECTIVES)]
-        rows += [(truth, seed, name, x) for name, x in (bic - bic.min()).items()]
-        print(f"{truth}, seed {seed}:", ranked.table[["bic", "converged"]].to_dict(), flush=True)
+    rows = []
+    for seed, truth in itertools.product(range(3), hills.OBJECTIVES):
+        world = hills.observed(truth, 2 * seed)
+        for label, model in hills.MODELS.items():
+            with warnings.catch_warnings(action="ignore", category=irlnx.ConvergenceWarning):
+                ranked = hills.compared(world, model).table.loc[list(hills.OBJECTIVES)]
+            gaps, agent = ranked["bic"] - ranked["bic"][truth], f"{truth}, {label}"
+            rows += [(agent, seed, name, x) for name, x in gaps.items()]
+            rows += [(agent, seed, "truth first", float(gaps.idxmin() == truth))]
+            rows += [(agent, seed, "fits converged", float(ranked["converged"].sum()))]
+            print(f"{agent}, seed {seed}: {gaps.round().to_dict()}", flush=True)
     table = pd.DataFrame(rows, columns=["agent", "seed", "objective", "score"])
-    return f"BIC above the best; the truth is first in {right} of {len(runs)}", table, None
+    return "BIC above that of the true aggregator", table, None
 
 
 def portfolio(out: Path) -> Outcome:
