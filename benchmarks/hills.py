@@ -44,13 +44,13 @@ MODELS = {
 }
 
 
-def observed(objective: str, key: int, steps: int = 300_000) -> irlnx.SampledWorld:
+def observed(objective: str, key: int) -> irlnx.SampledWorld:
     """The places and moves in 500 episodes of an agent that PPO trained for an objective.
 
     Its bonus for entropy keeps it trying every move, so its own episodes show the dynamics.
     """
     env, learner = Hills(horizon=HORIZON), learning.PPO(envs=64, rollout=48, entropy=0.3)
-    trained = learning.train(key, env, OBJECTIVES[objective], learner, steps, progress=False)
+    trained = learning.train(key, env, OBJECTIVES[objective], learner, 300_000, progress=False)
     episodes = trained.episodes(key + 1, 500, greedy=False).trajectories()
     return irlnx.SampledWorld.from_trajectories(episodes, horizon=HORIZON)
 

@@ -63,6 +63,11 @@ def test_an_ill_posed_objective_is_warned_of_before_any_learning(objective, mess
         train(0, Gymnasium("Pendulum-v1", time_limit=9), objective, TD3(hidden=()), 10**6)
 
 
+def test_a_horizon_past_the_time_limit_ends_nothing():
+    env = Gymnasium("Pendulum-v1", horizon=20, time_limit=9)
+    assert "in place of time_limit" in endless.warning_before(env, prepare(env, Sum(), TD3())[1])
+
+
 @pytest.mark.parametrize(
     ("env", "objective"),
     [

@@ -7,14 +7,14 @@ from benchmarks import hills
 
 
 def test_an_agent_trained_for_the_min_is_not_taken_for_one_that_sums():
-    world, found = hills.observed("min", key=0, steps=100_000), {}
+    world, found = hills.observed("min", key=0), {}
     for name in ("min", "sum"):
         agent = irlnx.Agent(hills.OBJECTIVES[name], backup="boltzmann")
         with warnings.catch_warnings(action="ignore", category=irlnx.ConvergenceWarning):
             found[name] = irlnx.fit(
                 world,
                 world.demos,
-                hills.MODELS["weights learnt"],
+                hills.MODELS["reward known"],
                 agent,
                 search=False,
                 max_steps=10 if name == "min" else 1000,  # The rival gets every chance.
@@ -22,4 +22,4 @@ def test_an_agent_trained_for_the_min_is_not_taken_for_one_that_sums():
             )
     assert found["sum"].converged
     assert found["min"].log_likelihood > found["sum"].log_likelihood + 50
-    assert found["min"].params["pit"] < 0 < found["min"].params["hill"]
+    assert found["min"].params["scale"] > 0

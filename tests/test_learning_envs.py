@@ -1,17 +1,19 @@
 """Wind, the portfolio and its prices, and `[train]` configs."""
 
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import optimize
 
-from irlnx import InputError, experiments
+from irlnx import InputError, experiments, plots
 from irlnx.aggregators import Sum
 from irlnx.envs import DifferentialSharpe, Market, Portfolio, Wind
 from irlnx.experiments import config, training
 from irlnx.experiments.periods import periods
-from irlnx.learning import PPO, QLearning, train
+from irlnx.learning import PPO, QLearning, train, validation
 from tests.conftest import ROOT
 
 PRICES = np.array([[10, 20], [11, 19], [12, 21], [9, 22.5], [10, 20]])
@@ -171,8 +173,9 @@ def test_a_config_picks_by_validation_in_each_window(tmp_path):
     options = {"validation": between, "checkpoint": tmp_path / "out/checkpoints/1.irlnx"}
     trained = train(0, earlier, Sum(), learner, 640, **options)
     tried = trained.curve["validation"]
-    kept = trained.episodes(0, 10, env=between).scores().mean()
-    assert kept == pytest.approx(tried.max()) and kept > tried.iloc[-1]
+    kept, fresh = (trained.episodes(k, 10, env=between).scores() for k in (validation._KEY, 0))
+    assert kept.mean() == pytest.approx(tried.max()) and kept.mean() > tried.iloc[-1]
+    assert (kept != fresh).any()
     with pytest.raises(InputError, match="another run: its validation is Portfolio"):
         train(0, earlier, Sum(), learner, 640, checkpoint=options["checkpoint"])
 
@@ -200,14 +203,29 @@ def test_a_config_trains_resumes_and_is_not_replaced(tmp_path):
     scored = run("train.steps=51_000", "objectives.again='Mean()'", "metrics.total='Sum()'")
     assert set(scored["agent"]) == {"mean", "again"}
     assert scored.query("objective == 'total'")["score"].tolist() == [2, 2]  # 5 steps of 0.4.
-    with pytest.raises(InputError, match="already exists"):
+    with pytest.raises(InputError, match=r"already exists.* differs in objectives"):
         run("objectives.mean='Max()'")
     same = "train.steps=51_000", "objectives.again='Mean()'"
     assert len(run(*same, f"train.learner.envs={QLearning().envs}")) == 4
+    run(*same, "train.episodes=2", "train.plot=['time', 'total']", "train.steps=2000")
+    assert "mean: It had already trained for 5" in (out / "summary.txt").read_text()
     with pytest.raises(InputError, match="its learner"):
         run(*same, "train.learner.envs=3")
     with pytest.raises(InputError, match=r"drop train\.keep_best"):
         run(*same, "train.keep_best=true")
+
+
+def test_a_run_that_overwrote_another_and_was_stopped_resumes(tmp_path, monkeypatch):
+    (tmp_path / "grid.toml").write_text(
+        'world.name = "aggregation_grid"\nobjectives.mean = "Mean()"\n'
+        'train = { learner = { name = "q_learning" }, steps = 50_000, episodes = 1 }\n'
+    )
+    where = tmp_path / "grid.toml", tmp_path / "out"
+    experiments.run(*where)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(training, "crossed", lambda table: 1 / 0)
+        experiments.run(*where, ["seed=1"], overwrite=True)
+    assert experiments.run(*where, ["seed=1"])["score"].tolist() == pytest.approx([0.4])
 
 
 def test_a_config_keeps_each_seeds_best_policy(tmp_path):
@@ -221,6 +239,12 @@ def test_a_config_keeps_each_seeds_best_policy(tmp_path):
     seen = pd.read_csv(tmp_path / "out/curves.csv").groupby("seed")["validation"]
     np.testing.assert_allclose(scores, seen.max(), rtol=1e-4)
     assert (seen.last() < seen.max() - 0.1).any()
+
+
+def test_the_curve_has_validation_where_no_episode_of_training_ended():
+    curve = pd.DataFrame({"steps": 8, "episodes": [0, 1], "score": [0, 5], "validation": [2, 4]})
+    lines = plots.learning_curve(SimpleNamespace(curve=curve.assign(predicted=1))).lines
+    assert [line.get_ydata().tolist() for line in lines] == [[5], [1], [3]]
 
 
 @pytest.mark.parametrize(

@@ -142,7 +142,8 @@ class Aggregator(Parametric):
             if self._channels:
                 raise InputError(
                     "The aggregator reads channels, so the reward must be a dict with the keys "
-                    f"{list(self._channels)}. To fit one, use irlnx.rewards.Channels."
+                    f"{list(self._channels)}. To fit one, use irlnx.rewards.Channels; for a single "
+                    "reward, drop .of()."
                 )
             return reward
         if not self._channels:

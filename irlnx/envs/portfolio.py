@@ -133,7 +133,7 @@ class Portfolio(Environment):
                 f"The prices give {days:,} daily returns, and these windows need lookback + train "
                 f"+ validate + count * test = {needed:,}. Lower count, or shorten the periods."
             )
-        self._check_length("The days to train on", self.lookback + train)
+        self._check_length("The days to train on", self.lookback + train, "Raise train")
         return [
             (
                 self._episode(day - validate - train, day - validate)._with(horizon=self.horizon),
@@ -169,11 +169,11 @@ class Portfolio(Environment):
     def _past(self, day: Array) -> Array:
         return lax.dynamic_slice_in_dim(self.returns, day - self.lookback, self.lookback)
 
-    def _check_length(self, what: str, days: int) -> None:
+    def _check_length(self, what: str, days: int, remedy: str = "Add earlier prices") -> None:
         if days < (needed := self.lookback + (self.horizon or 0)):
             raise InputError(
                 f"{what} give {days} daily returns, and an episode needs lookback + horizon = "
-                f"{needed}. Add earlier prices, or shorten the horizon."
+                f"{needed}. {remedy}, or shorten the horizon."
             )
 
 
@@ -198,7 +198,7 @@ class DifferentialSharpe(Portfolio):
         if type(portfolio) is not Portfolio or portfolio.lookback < 10:
             raise InputError(
                 "The differential ratio starts from past returns, so it needs a plain Portfolio "
-                "with a lookback of at least 10."
+                "with a lookback of at least 10. Raise lookback, or world.lookback in a config."
             )
         if not 0 < rate < 1:
             raise InputError(f"rate is {rate}; it must lie in (0, 1). For a year, write 0.004.")

@@ -94,6 +94,12 @@ class Folder:
             if reason := self._why_kept(name, manifest):
                 raise InputError(f"{reason}. Move it, or name another folder.")
 
+    def drop_record(self) -> None:
+        """Delete `result.json`, which no longer describes the work here. The other results stay."""
+        if (self.path / _RESULT).exists():
+            self._record(self._manifest())
+            (self.path / _RESULT).unlink()
+
     @contextlib.contextmanager
     def staged(self, record: dict[str, Any]) -> Iterator[Path]:
         """A scratch folder whose files, and `record` as `result.json`, move in on success.

@@ -43,6 +43,8 @@ def run_training(config: TrainConfig, out: folder.Folder) -> pd.DataFrame:
         raise InputError("Q-learning converges on its MDP's values, so drop train.keep_best.")
     windows = periods(config)
     env, validation, test = windows[-1]
+    if plan.keep_best is False and validation is not None:
+        raise InputError("Windows always keep the best policy in validation. Drop train.keep_best.")
     objectives = _built("objectives", config.objectives)
     setups = {name: prepare(env, x, learner)[1] for name, x in objectives.items()}
     sample = _rewards_of_zero_actions(env, 1)
@@ -72,6 +74,10 @@ def run_training(config: TrainConfig, out: folder.Folder) -> pd.DataFrame:
                 checkpoint=out.path / "checkpoints" / f"{number}.irlnx",
             )
         notes += [f"{agent}: {warning.message}" for warning in caught]
+        # A run is rounded up to whole points of its curve, each a fiftieth of it.
+        done, size = found.curve["steps"].max(), learner.envs * learner.rollout
+        if done > 1.02 * plan.steps + 2 * size:
+            notes.append(f"{agent}: It had already trained for {done:,} steps, past train.steps.")
         count = plan.episodes if test is env else 1
         played[agent] = found.episodes(config.seed + 1, count, env=period.test)
         curves[agent, window] = found.curve
@@ -88,8 +94,8 @@ def run_training(config: TrainConfig, out: folder.Folder) -> pd.DataFrame:
     curve = pd.concat(curves, names=["agent", "window"]).reset_index(["agent", "window"])
     if validation is None:
         table, curve = (x.drop(columns="window") for x in (table, curve))
-    over = f"{len(windows)} windows" if validation else "seeds"
-    lines = [f"Mean score (standard error over {over}) in {test!r}\n", crossed(table).to_string()]
+    over = f"{len(windows)} windows), the last" if validation else "seeds)"
+    lines = [f"Mean score (standard error over {over} in {test!r}\n", crossed(table).to_string()]
     with out.staged(record | {"notes": notes}) as draft:
         write_csv(draft / "scores.csv", table)
         write_csv(draft / "curves.csv", curve)
@@ -141,16 +147,6 @@ def _rewards_of_zero_actions(env: Any, length: int) -> Any:
 
 def _make_way(out: folder.Folder, config: dict[str, Any]) -> None:
     """Refuse a folder that is taken, unless by this run: stopped, or with less asked of it."""
-
-    def fixed(config: dict[str, Any]) -> dict[str, Any]:
-        # A checkpoint itself refuses a change to the last two.
-        free = dict.fromkeys(["steps", "learner", "keep_best"])
-        return config | {"train": config.get("train", {}) | free, "metrics": None}
-
-    def goes_on_from(old: dict[str, Any]) -> bool:
-        first = itertools.islice(config["objectives"].items(), len(old.get("objectives", ())))
-        return fixed(old) == fixed(config | {"objectives": dict(first)})
-
     saved = [path for path in out.path.glob("checkpoints/*.irlnx") if path.stem.isdigit()]
     result = out.path / "result.json"
     out.check_replaceable()
@@ -159,10 +155,25 @@ def _make_way(out: folder.Folder, config: dict[str, Any]) -> None:
             raise InputError(f"{path} is no checkpoint, or is damaged. Move it, and run again.")
         for path in saved:
             path.unlink()
-    elif not saved or (
-        result.exists() and not goes_on_from(folder.read_record(result).get("config", {}))
-    ):
+        if saved:
+            out.drop_record()
+    elif not saved:
         out.check_unused()
+    elif result.exists():
+        old = _fixed(folder.read_record(result).get("config", {}))
+        first = itertools.islice(config["objectives"].items(), len(old.get("objectives", ())))
+        new = _fixed(config | {"objectives": dict(first)})
+        if changed := sorted(key for key in old | new if old.get(key) != new.get(key)):
+            raise InputError(
+                f"{out.path} already exists, from a run that differs in {', '.join(changed)}. Name "
+                "another folder, or pass --overwrite, which deletes its trained agents."
+            )
+
+
+def _fixed(config: dict[str, Any]) -> dict[str, Any]:
+    """What a run that resumes may not change. A checkpoint checks the rest of `[train]` itself."""
+    seeds = {"train.seeds": config.get("train", {}).get("seeds")}
+    return {key: x for key, x in config.items() if key not in ("train", "metrics")} | seeds
 
 
 def crossed(table: pd.DataFrame) -> pd.DataFrame:

@@ -48,7 +48,7 @@ class Checkpoint:
             self.keep(fresh)
             return fresh
         _, record, arrays = read_archive(self.path, _KIND)
-        advice = "Name another file, or delete this one to start again."
+        advice = "Go back to that, name another file or folder, or delete this file to start again."
         for name, ours in self.identity.items():
             if (theirs := record.get(name)) != ours:
                 raise InputError(

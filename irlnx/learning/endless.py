@@ -28,7 +28,9 @@ PROBE = "random play"
 def warning_before(env: Environment | Gymnasium, setup: Setup) -> str | None:
     """What is wrong with the objective, if a little random play suggests that nothing ends."""
     aggregator, spaces = setup.aggregator, setup.spaces
-    if spaces.horizon or (isinstance(env, MDPSampler) and np.any(env.mdp.terminal)):
+    if spaces.horizon == spaces.longest or (
+        isinstance(env, MDPSampler) and np.any(env.mdp.terminal)
+    ):
         return None
     of_either_sign = np.array([[1, 2, 1], [-2, -1, -1]], FLOAT)
     if not any(_flaws(aggregator, aggregator._for_each_channel(x)) for x in of_either_sign):
@@ -47,7 +49,7 @@ def warning_before(env: Environment | Gymnasium, setup: Setup) -> str | None:
 
 def warning_after(setup: Setup, log: monitor.Log) -> str | None:
     """What is wrong with the objective, if nothing ended in all of training."""
-    if log.finished or setup.spaces.horizon:
+    if log.finished or setup.spaces.horizon == setup.spaces.longest:
         return None
     return _warning(setup.aggregator, log.extremes, "in training")
 
@@ -57,7 +59,8 @@ def _warning(aggregator: Aggregator, extremes: Any, when: str) -> str | None:
         return None
     return (
         f"No episode terminated {when}, and a time limit only cuts one short. If none ever "
-        f"does, {'; and '.join(flaws)}. Make the limit part of the task, with horizon=."
+        f"does, {'; and '.join(flaws)}. Make the limit part of the task, with horizon= in place of "
+        "time_limit=."
     )
 
 

@@ -163,6 +163,10 @@ class HostPool:
     def _with_channels(self, reward: Any, info: dict[str, Any]) -> dict[str, Any]:
         own = reward if isinstance(reward, dict) else {"reward": reward}
         numbers = [name for name, x in info.items() if np.isscalar(x) and name not in own]
+        if not numbers:
+            raise InputError(
+                "This environment's step gives no number in its info. Drop info_channels."
+            )
         for name in self.channels:
             check_choice("number in the step's info", name, numbers)
         return own | {name: info[name] for name in self.channels}

@@ -58,7 +58,8 @@ class TD3(ActorCritic):
         noise: The standard deviation of exploration, as a share of half the actions' range.
         smoothing: Likewise, of the noise on a target's action.
         tracking: How far the target networks move towards the others at each step of the actor.
-        n_steps: The most rewards in a target, before the critics' estimate of the rest.
+        n_steps: The most rewards in a target, before the critics' estimate of the rest. A target
+            stops at the end of its round too, so keep `rollout` several times as large.
         pessimism: Where that estimate lies between the twins' mean, at 0, and the lower, at 1.
             With no discount to shrink it the lower's bias adds up, so give such objectives 0.
     """

@@ -11,10 +11,14 @@ from irlnx.pytree import where
 
 _EPISODES = 10
 
+_KEY = 1_946_203_587
+"""One that nobody scores with: the episodes that picked a policy would flatter it."""
+
 
 def validated(run: Run, trained: Trained, env: Any) -> Run:
     """The run, with a score in `env` at its latest point, and each seed's best policy so far."""
-    scores, curve = trained.episodes(0, _EPISODES, env=env).scores().mean(1), run.log.curve.copy()
+    scores = trained.episodes(_KEY, _EPISODES, env=env).scores().mean(1)
+    curve = run.log.curve.copy()
     record = np.fmax.reduce(curve[:-1, :, -1], initial=np.nan)
     better = (scores > record) | np.isnan(record)
     curve[-1, :, -1] = scores

@@ -24,15 +24,16 @@ def learning_curve(trained: "Trained", *, title: str = "", ax: Axes | None = Non
         ax: The axes to draw on; by default new ones.
     """
     ax = canvas(ax, xlabel="steps", ylabel="score", title=literal([title])[0])
-    points = trained.curve.query("episodes > 0").groupby("steps")
+    curve = trained.curve
     for column, colour, label in (
         ("score", FITTED, "score"),
         ("predicted", TRUE, "critic's prediction"),
         ("validation", "C2", "validation"),
     ):
-        if column not in trained.curve:
+        if column not in curve:
             continue
-        values = points[column]
+        known = curve if column == "validation" else curve.query("episodes > 0")
+        values = known.groupby("steps")[column]
         ax.plot(values.mean(), color=colour, label=label)
         ax.fill_between(
             values.min().index, values.min(), values.max(), color=colour, alpha=0.2, lw=0
