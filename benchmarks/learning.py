@@ -122,7 +122,7 @@ def hopper(out: Path) -> Outcome:
 
 def ant(out: Path) -> Outcome:
     """The authors' settings, for long enough to show that they run. It needs MuJoCo."""
-    return "Scores", _of_the_sum("train_ant", out, 80_000), None
+    return "Scores", _of_the_sum("train_ant", out, 60_000), None
 
 
 def speed_range(out: Path) -> Outcome:

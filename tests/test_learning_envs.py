@@ -242,9 +242,10 @@ def test_a_config_keeps_each_seeds_best_policy(tmp_path):
 
 
 def test_the_curve_has_validation_where_no_episode_of_training_ended():
-    curve = pd.DataFrame({"steps": 8, "episodes": [0, 1], "score": [0, 5], "validation": [2, 4]})
-    lines = plots.learning_curve(SimpleNamespace(curve=curve.assign(predicted=1))).lines
-    assert [line.get_ydata().tolist() for line in lines] == [[5], [1], [3]]
+    rows = [(8, 0, 0, 0, 2), (8, 1, 5, -999, 4), (16, 1, 6, 1, 7)]
+    curve = pd.DataFrame(rows, columns=["steps", "episodes", "score", "predicted", "validation"])
+    lines = plots.learning_curve(SimpleNamespace(curve=curve)).lines
+    assert [line.get_ydata().tolist() for line in lines] == [[5, 6], [1], [3, 7]]
 
 
 @pytest.mark.parametrize(

@@ -116,10 +116,11 @@ def advance(
         learnt, report = _learn(setup, learnt, steps, drawn[:, 0, 0], clock)
         return (learnt, copies), report
 
-    return pool.scan(one, state, clocks)
+    # Rounds overwrite what is learnt, and the caller keeps its own as the last good state.
+    return pool.scan(one, (jax.tree.map(jnp.array, state[0]), state[1]), clocks)
 
 
-@jax.jit
+@functools.partial(jax.jit, donate_argnames="learnt")  # Or each round would copy a replay memory.
 def _learn(setup: Setup, learnt: Any, steps: Step, keys: Array, clock: Clock) -> Any:
     def one(learnt: Any, steps: Step, key: Array) -> tuple[Any, Report]:
         steps = steps._replace(reward=setup.aggregator._read(steps.reward))

@@ -24,15 +24,16 @@ def learning_curve(trained: "Trained", *, title: str = "", ax: Axes | None = Non
         ax: The axes to draw on; by default new ones.
     """
     ax = canvas(ax, xlabel="steps", ylabel="score", title=literal([title])[0])
-    curve = trained.curve
-    for column, colour, label in (
-        ("score", FITTED, "score"),
-        ("predicted", TRUE, "critic's prediction"),
-        ("validation", "C2", "validation"),
+    scored = trained.curve.query("episodes > 0")
+    # An untrained critic can be so far off, as with a ratio, that nothing else would show.
+    later = scored[scored["steps"] > trained.curve["steps"].min()]
+    for known, column, colour, label in (
+        (scored, "score", FITTED, "score"),
+        (later, "predicted", TRUE, "critic's prediction"),
+        (trained.curve, "validation", "C2", "validation"),
     ):
-        if column not in curve:
+        if column not in known:
             continue
-        known = curve if column == "validation" else curve.query("episodes > 0")
         values = known.groupby("steps")[column]
         ax.plot(values.mean(), color=colour, label=label)
         ax.fill_between(
