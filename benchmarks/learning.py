@@ -116,7 +116,7 @@ def _of_the_sum(config: str, out: Path, steps: int) -> pd.DataFrame:
 
 def hopper(out: Path) -> Outcome:
     """At the authors' settings, the sum's agent should return 1,000. It needs MuJoCo."""
-    table = _of_the_sum("train_hopper", out, 2_000_000)
+    table = _of_the_sum("train_hopper", out, 1_000_000)
     return "Scores", table, scores(table, "sum", "return").mean() >= 1000
 
 
