@@ -6,7 +6,6 @@ is kept among the results, and a second run resumes from it: delete it to measur
 
 import itertools
 import time
-import tomllib
 import warnings
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from benchmarks.harness import command
 from benchmarks.report import machine
 from irlnx import envs, experiments, learning
 from irlnx.aggregators import Max, Mean, Min, Sharpe, Sum
+from irlnx.experiments.config import load, locate
 from irlnx.experiments.training import crossed
 from irlnx.io.files import write_json
 
@@ -103,9 +103,9 @@ def lunar_lander(out: Path) -> Outcome:
     return "Scores", table, each_is_best(table) and scores(table, "sum", "return").mean() >= 200
 
 
-def _of_the_sum(config: str, out: Path, steps: int) -> pd.DataFrame:
-    """The return over 20 episodes of one seed of a config's first agent, the discounted sum's."""
-    tree = tomllib.loads((Path(__file__).parents[1] / "configs" / f"{config}.toml").read_text())
+def _train_sum_agent(config: str, out: Path, steps: int) -> pd.DataFrame:
+    """Train one seed for the discounted sum with a config's TD3, and score 20 episodes."""
+    tree = load(locate(config))[""]
     settings = {key: x for key, x in tree["train"]["learner"].items() if key != "name"}
     env, learner = learning.Gymnasium(tree["world"]["id"]), learning.TD3(**settings)
     trained = learning.train(0, env, Sum(0.99), learner, steps, checkpoint=out / f"{config}.irlnx")
@@ -116,13 +116,13 @@ def _of_the_sum(config: str, out: Path, steps: int) -> pd.DataFrame:
 
 def hopper(out: Path) -> Outcome:
     """At the authors' settings, the sum's agent should return 1,000. It needs MuJoCo."""
-    table = _of_the_sum("train_hopper", out, 1_000_000)
+    table = _train_sum_agent("train_hopper", out, 1_000_000)
     return "Scores", table, scores(table, "sum", "return").mean() >= 1000
 
 
 def ant(out: Path) -> Outcome:
     """The authors' settings, for long enough to show that they run. It needs MuJoCo."""
-    return "Scores", _of_the_sum("train_ant", out, 60_000), None
+    return "Scores", _train_sum_agent("train_ant", out, 60_000), None
 
 
 def speed_range(out: Path) -> Outcome:

@@ -21,7 +21,7 @@ from irlnx.experiments.schema import AgentSection
 from irlnx.experiments.train_schema import Objectives, Train, TrainConfig
 from irlnx.io.files import write_csv, write_text
 from irlnx.learning import endless, rounds
-from irlnx.learning.loop import prepare
+from irlnx.learning.loop import _POINTS, prepare
 from irlnx.learning.targets import as_aggregator
 from irlnx.learning.trained import seed_keys
 from irlnx.plots.learning import learning_curve, trajectories
@@ -45,11 +45,13 @@ def run_training(config: TrainConfig, out: folder.Folder) -> pd.DataFrame:
     env, validation, test = windows[-1]
     if plan.keep_best is False and validation is not None:
         raise InputError("Windows always keep the best policy in validation. Drop train.keep_best.")
-    objectives = _built("objectives", config.objectives)
+    objectives = _build_objectives("objectives", config.objectives)
     setups = {name: prepare(env, x, learner)[1] for name, x in objectives.items()}
     sample = _rewards_of_zero_actions(env, 1)
-    columns = _columns(objectives, _built("metrics", config.metrics or {}), sample)
-    axes = _axes(plan, sample, math.prod(next(iter(setups.values())).spaces.observation))
+    columns = _checked_scores(
+        objectives, _build_objectives("metrics", config.metrics or {}), sample
+    )
+    axes = _plot_axes(plan, sample, math.prod(next(iter(setups.values())).spaces.observation))
     record = {"config": config.model_dump(mode="json", exclude_none=True)}
     _make_way(out, record["config"])
     for name, setup in setups.items():  # Before any agent is trained, and not in its turn.
@@ -74,9 +76,9 @@ def run_training(config: TrainConfig, out: folder.Folder) -> pd.DataFrame:
                 checkpoint=out.path / "checkpoints" / f"{number}.irlnx",
             )
         notes += [f"{agent}: {warning.message}" for warning in caught]
-        # A run is rounded up to whole points of its curve, each a fiftieth of it.
+        # A run is rounded up to whole rounds, and to whole points of its curve.
         done, size = found.curve["steps"].max(), learner.envs * learner.rollout
-        if done > 1.02 * plan.steps + 2 * size:
+        if done > (1 + 1 / _POINTS) * plan.steps + 2 * size:
             notes.append(f"{agent}: It had already trained for {done:,} steps, past train.steps.")
         count = plan.episodes if test is env else 1
         played[agent] = found.episodes(config.seed + 1, count, env=period.test)
@@ -94,8 +96,9 @@ def run_training(config: TrainConfig, out: folder.Folder) -> pd.DataFrame:
     curve = pd.concat(curves, names=["agent", "window"]).reset_index(["agent", "window"])
     if validation is None:
         table, curve = (x.drop(columns="window") for x in (table, curve))
-    over = f"{len(windows)} windows), the last" if validation else "seeds)"
-    lines = [f"Mean score (standard error over {over} in {test!r}\n", crossed(table).to_string()]
+    over, where = (f"{len(windows)} windows", ", the last in") if validation else ("seeds", " in")
+    heading = f"Mean score (standard error over {over}){where} {test!r}\n"
+    lines = [heading, crossed(table).to_string()]
     with out.staged(record | {"notes": notes}) as draft:
         write_csv(draft / "scores.csv", table)
         write_csv(draft / "curves.csv", curve)
@@ -105,15 +108,17 @@ def run_training(config: TrainConfig, out: folder.Folder) -> pd.DataFrame:
     return table
 
 
-def _built(table: str, sections: Objectives) -> dict[str, Any]:
+def _build_objectives(table: str, sections: Objectives) -> dict[str, Any]:
     return {
         name: build.build_agent(f"{table}.{name}", AgentSection(**dict(section))).discount
         for name, section in sections.items()
     }
 
 
-def _columns(objectives: dict[str, Any], metrics: dict[str, Any], rewards: Any) -> dict[str, Any]:
-    """All that agents are scored by. Each is tried on the rewards, to fail before any training."""
+def _checked_scores(
+    objectives: dict[str, Any], metrics: dict[str, Any], rewards: Any
+) -> dict[str, Any]:
+    """The objectives and the metrics, once each has shown that it can score these rewards."""
     for name in objectives.keys() & metrics.keys():
         raise InputError(f"metrics.{name} has the name of an objective. Rename it.")
     for name, x in (objectives | metrics).items():
@@ -125,8 +130,8 @@ def _columns(objectives: dict[str, Any], metrics: dict[str, Any], rewards: Any) 
     return objectives | metrics
 
 
-def _axes(plan: Train, rewards: Any, entries: int) -> tuple[Any, Any]:
-    """Those of `train.plot`. By default, time and the reward or its first channel."""
+def _plot_axes(plan: Train, rewards: Any, entries: int) -> tuple[Any, Any]:
+    """The axes of `train.plot`, checked. By default, time and the reward or its first channel."""
     paid = ["reward", "total"]
     if isinstance(rewards, dict):
         paid = [*rewards, *(f"total {name}" for name in rewards)]
@@ -160,9 +165,9 @@ def _make_way(out: folder.Folder, config: dict[str, Any]) -> None:
     elif not saved:
         out.check_unused()
     elif result.exists():
-        old = _fixed(folder.read_record(result).get("config", {}))
+        old = _keys_to_match(folder.read_record(result).get("config", {}))
         first = itertools.islice(config["objectives"].items(), len(old.get("objectives", ())))
-        new = _fixed(config | {"objectives": dict(first)})
+        new = _keys_to_match(config | {"objectives": dict(first)})
         if changed := sorted(key for key in old | new if old.get(key) != new.get(key)):
             raise InputError(
                 f"{out.path} already exists, from a run that differs in {', '.join(changed)}. Name "
@@ -170,8 +175,8 @@ def _make_way(out: folder.Folder, config: dict[str, Any]) -> None:
             )
 
 
-def _fixed(config: dict[str, Any]) -> dict[str, Any]:
-    """What a run that resumes may not change. A checkpoint checks the rest of `[train]` itself."""
+def _keys_to_match(config: dict[str, Any]) -> dict[str, Any]:
+    """The keys that must be unchanged to resume. Each checkpoint checks its own learner."""
     seeds = {"train.seeds": config.get("train", {}).get("seeds")}
     return {key: x for key, x in config.items() if key not in ("train", "metrics")} | seeds
 

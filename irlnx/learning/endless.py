@@ -28,9 +28,7 @@ PROBE = "random play"
 def warning_before(env: Environment | Gymnasium, setup: Setup) -> str | None:
     """What is wrong with the objective, if a little random play suggests that nothing ends."""
     aggregator, spaces = setup.aggregator, setup.spaces
-    if spaces.horizon == spaces.longest or (
-        isinstance(env, MDPSampler) and np.any(env.mdp.terminal)
-    ):
+    if spaces.reaches_horizon or (isinstance(env, MDPSampler) and np.any(env.mdp.terminal)):
         return None
     of_either_sign = np.array([[1, 2, 1], [-2, -1, -1]], FLOAT)
     if not any(_flaws(aggregator, aggregator._for_each_channel(x)) for x in of_either_sign):
@@ -49,7 +47,7 @@ def warning_before(env: Environment | Gymnasium, setup: Setup) -> str | None:
 
 def warning_after(setup: Setup, log: monitor.Log) -> str | None:
     """What is wrong with the objective, if nothing ended in all of training."""
-    if log.finished or setup.spaces.horizon == setup.spaces.longest:
+    if log.finished or setup.spaces.reaches_horizon:
         return None
     return _warning(setup.aggregator, log.extremes, "in training")
 

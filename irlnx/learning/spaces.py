@@ -82,6 +82,11 @@ class Spaces:
         return min(n for n in (self.horizon, self.time_limit) if n)
 
     @property
+    def reaches_horizon(self) -> bool:
+        """Whether there is a horizon, and no time limit comes before it."""
+        return self.horizon == self.longest
+
+    @property
     def discrete(self) -> bool:
         """Whether actions are numbered."""
         return not isinstance(self.actions, Box)

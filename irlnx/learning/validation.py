@@ -12,7 +12,7 @@ from irlnx.pytree import where
 _EPISODES = 10
 
 _KEY = 1_946_203_587
-"""One that nobody scores with: the episodes that picked a policy would flatter it."""
+"""The seed of validation episodes. It is unusual so that a user's test episodes are other ones."""
 
 
 def validated(run: Run, trained: Trained, env: Any) -> Run:
