@@ -18,6 +18,7 @@ from irlnx.experiments import config
 from tests.release import interface, jobs
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("release/*/interface.json"))
+STUDIES = sorted(Path(__file__).parent.glob("release/*/studies.irlnx"))
 
 
 @pytest.fixture(scope="module", params=RELEASES, ids=lambda folder: folder.name)
@@ -116,19 +117,37 @@ def test_a_half_finished_sweep_goes_on(release, promised, tmp_path):
     assert_allclose(now[likelihoods], old[likelihoods], atol=2e-3)
 
 
+def assert_table_is_as_saved(table, path):
+    old = pd.read_csv(path, index_col=0)
+    assert table.index.astype(str).tolist() == old.index.astype(str).tolist()
+    numbers = old.select_dtypes("number").dropna(axis=1, how="all").columns
+    assert_allclose(table[numbers].astype(float), old[numbers], rtol=1e-12)
+
+
 def test_saved_results_open_whole(release, promised):
     results = irlnx.load(release / "results.irlnx")
     assert results.keys() == {"fit", "sharp", "shared", "batch", "comparison", "posterior"}
     for name, result in results.items():
         table = (result[0] if isinstance(result, list) else result).table
-        old = pd.read_csv(release / f"{name}.csv", index_col=0)
-        assert table.index.astype(str).tolist() == old.index.astype(str).tolist()
-        numbers = old.select_dtypes("number").dropna(axis=1, how="all").columns
-        assert_allclose(table[numbers].astype(float), old[numbers], rtol=1e-12)
+        assert_table_is_as_saved(table, release / f"{name}.csv")
     assert_has_columns(promised["columns"], interface.columns(results))
     member = next(iter(results["batch"].values()))
     for fit in (results["fit"], results["sharp"], member, results["comparison"].fits["mean"]):
         assert np.log(fit.predict().probability).sum() == pytest.approx(fit.log_likelihood)
+
+
+@pytest.mark.parametrize("path", STUDIES, ids=lambda path: path.parent.name)
+def test_saved_studies_open_whole(path):
+    studies = irlnx.load(path, own=[jobs.place])
+    assert len(studies) == 8
+    for name, result in studies.items():
+        assert_table_is_as_saved(result.table, path.with_name(f"{name}.csv"))
+    for name in ("pooled", "backwards", "estimated", "sampled"):
+        fit = studies[name]
+        assert np.log(fit.predict().probability).sum() == pytest.approx(fit.log_likelihood)
+    for name in studies.keys() - {"each"}:
+        ends = studies[name].intervals()
+        assert np.all((ends["low"] <= ends["estimate"]) & (ends["estimate"] <= ends["high"]))
 
 
 @pytest.mark.parametrize("learner", ["q_learning", "ppo", "td3"])

@@ -1,4 +1,7 @@
-"""Small jobs that use only released names, so that every version can run them."""
+"""Small jobs that use only released names, so that every later version can run them."""
+
+import numpy as np
+import pandas as pd
 
 import irlnx
 from irlnx import Agent, aggregators, discounts, envs, learning, rewards
@@ -71,6 +74,50 @@ def fitted():
         "shared": irlnx.fit_shared(task.mdp, [demos] * 2, data[2], [agent] * 2, learn="k"),
         "batch": irlnx.fit_many(*data, agent),
         "comparison": irlnx.compare(*data, rivals, learn="k", folds=2),
+    }
+
+
+def place(obs):
+    """The features of the sampled world in `studies`."""
+    return obs
+
+
+def studies():
+    """Fits of dated payments, populations, an estimated world and a sampled world."""
+    rng = np.random.default_rng(0)
+    later, days = rng.uniform(10, 30, 240), rng.uniform(1, 180, 240)
+    k = np.exp(rng.normal(-4.5, 1, 12)).repeat(20)
+    waits = later / (1 + k * days) - 10 + rng.logistic(size=240) > 0
+    rows = pd.DataFrame({"subject": np.arange(240) // 20, "x": later, "t": days, "waits": waits})
+    choices = irlnx.read_choices(rows, amounts=[10, "x"], delays=[0, "t"], choice="waits")
+    backwards = irlnx.read_choices(
+        rows.assign(waits=~waits), amounts=[10, "x"], delays=[0, "t"], choice="waits"
+    )
+    model, agent = rewards.Linear(choices.features, ["amount"]), Agent(discounts.Hyperbolic(0.01))
+    data, people = (choices.mdp, choices.demos, model), pd.DataFrame({"age": np.arange(12.0)})
+
+    task, soft = envs.random_cyclic(0, states=4), Agent(discounts.Exponential(0.9), backup="soft")
+    walks = irlnx.simulate(0, task.mdp, task.reward, soft, 40, steps=20).to_frame()
+    labels = {"states": task.mdp.states, "actions": task.mdp.actions}
+    estimated = irlnx.estimate_world(walks, unseen="stay", **labels)
+
+    acts = rng.random((30, 10)) < 0.7
+    obs = np.cumsum(np.c_[rng.normal(size=30), acts - 0.5 + rng.normal(0, 0.1, acts.shape)], 1)
+    sampled = irlnx.SampledWorld.from_trajectories(
+        [{"obs": x[:, None], "acts": a, "terminal": False} for x, a in zip(obs, acts, strict=True)]
+    )
+    short = Agent(discounts.Hyperbolic(1.0).truncated(3), "naive", backup="soft")
+    return {
+        "pooled": irlnx.fit(*data, agent, learn="k"),
+        "backwards": irlnx.fit(backwards.mdp, backwards.demos, model, agent),
+        "each": irlnx.fit_many(*data, agent, learn="k"),
+        "effects": irlnx.fit_population(
+            *data, agent, learn="k", varying="k", covariates={"k": "age"}, subjects=people
+        ),
+        "weights": irlnx.fit_population(*data, agent, varying="amount"),
+        "classes": irlnx.fit_population(*data, {"a": agent, "b": agent}, learn="k"),
+        "estimated": irlnx.fit(estimated.mdp, estimated.demos, rewards.Linear(task.features), soft),
+        "sampled": irlnx.fit(sampled, sampled.demos, rewards.Linear(place, ["place"]), short),
     }
 
 

@@ -18,7 +18,9 @@ def record(folder):
         0, fit.mdp, fit.demos, fit.model, fit.agent, varying="tea", draws=20, warmup=50, chains=2
     )
     irlnx.save(folder / "results.irlnx", results)
-    for name, result in results.items():
+    studies = jobs.studies()
+    irlnx.save(folder / "studies.irlnx", studies)
+    for name, result in (results | studies).items():
         table = (result[0] if isinstance(result, list) else result).table
         table.to_csv(folder / f"{name}.csv")
     for learner in ("q_learning", "ppo", "td3"):
