@@ -15,7 +15,7 @@ import numpy as np
 from irlnx._version import __version__
 from irlnx.errors import InputError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _RECORD = "irlnx.json"
 

@@ -48,6 +48,7 @@ _ESTIMATE = (
     *("natural", "status", "covariance", "log_likelihood", "n_decisions"),
     *("converged", "steps", "notes", "rank", "clusters", "rivals", "scale"),
     *("penalty", "has_error", "inflation"),
+    *("model_covariance", "design_effect", "degrees", "effective_parameters", "correction"),
 )
 """The saved names of the fields of a `Condition` and of an `Estimate`, in order."""
 

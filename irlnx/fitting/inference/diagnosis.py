@@ -39,6 +39,11 @@ class Estimate(NamedTuple):
     `penalty` is that at the estimate, and a rival's log-likelihood is less any more of it.
     `has_error` marks the entries that `covariance` covers, unless it covers all. `inflation` is how
     many times as large each standard error is for the estimated dynamics.
+
+    `model_covariance` is what the likelihood's curvature implies, with independent decisions and
+    known dynamics. `design_effect` is how many times as large each variance is between clusters,
+    `degrees` the degrees of freedom of each error, and `effective_parameters` the design effects'
+    sum over directions. `correction` is an uncertain bias that intervals must reach over too.
     """
 
     params: np.ndarray
@@ -56,6 +61,11 @@ class Estimate(NamedTuple):
     penalty: float = 0.0
     has_error: np.ndarray | None = None
     inflation: np.ndarray | None = None
+    model_covariance: np.ndarray | None = None
+    design_effect: np.ndarray | None = None
+    degrees: np.ndarray | None = None
+    effective_parameters: float | None = None
+    correction: np.ndarray | None = None
 
     @property
     def covered(self) -> np.ndarray:

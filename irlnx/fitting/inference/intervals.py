@@ -63,6 +63,8 @@ def wald(fitted: Fitted, level: float) -> np.ndarray:
     ends = fitted.estimate.params + critical(level, fitted.estimate.clusters) * np.outer(
         [-1, 1], fitted.estimate.stderr
     )
+    if (correction := fitted.estimate.correction) is not None:
+        ends += [np.minimum(correction, 0), np.maximum(correction, 0)]
     return np.clip(ends, space.low, space.high).T
 
 
