@@ -241,7 +241,7 @@ def uneven():
 def test_a_subject_costs_their_own_trials_and_gets_their_own_fit(uneven, covariance):
     rows, data = uneven
     batch = irlnx.fit_many(*arguments(data), learn="k", covariance=covariance)
-    members = subsets.members(batch._spec, batch._spec.counts_by("subject"))
+    members = subsets.members(batch._spec, batch._spec.units.counts("subject"))
     assert sorted(x.objectives[0].counts.size for x in members) == [60, 240]
     for name in (1, 5):
         alone = irlnx.fit(

@@ -11,7 +11,7 @@ from scipy import sparse
 from irlnx.datasets.dataset import Dataset
 from irlnx.errors import InputError
 from irlnx.model import MDP, Demonstrations
-from irlnx.tables.episodes import EpisodeLabels, distinct_labels
+from irlnx.tables.episodes import EpisodeLabels, distinct_labels, sampling_weights
 from irlnx.tables.labels import Labels, as_list, coded, spelling
 from irlnx.tables.reader import Source, read_table
 from irlnx.tables.table import NO, YES, Table, column_key
@@ -32,6 +32,7 @@ def read_choices(
     choice: str,
     subject: str | None = None,
     *,
+    weight: str | None = None,
     options: Iterable[Any] | None = None,
     check: bool = True,
 ) -> Dataset:
@@ -50,6 +51,7 @@ def read_choices(
             of its amount's column. Of two, it may be a yes or no for the second, or "sooner" or
             "later". Trials in which it is empty or NA are counted, and skipped.
         subject: The column that says who chose; by default `subject`, if there is one.
+        weight: A column of sampling weights, as for `Demonstrations.from_table`.
         options: The label that `choice` has for each option, such as `[1, 2]` or `["A", "B"]`.
         check: Whether to refuse columns that look mixed up.
 
@@ -58,8 +60,8 @@ def read_choices(
     >>> data.mdp.states.tolist(), data.unanswered
     (['10 at 0 or 12 at 7.5', '10 at 0 or 30 at 14', 'end'], 1)
     """
-    amounts, delays = _checked_columns(amounts, delays, choice, subject)
-    named = [x for x in (choice, *amounts, *delays, subject) if isinstance(x, str)]
+    amounts, delays = _checked_columns(amounts, delays, choice, subject, weight)
+    named = [x for x in (choice, *amounts, *delays, subject, weight) if isinstance(x, str)]
     whole = read_table(source, named)
     if subject is None and "subject" in whole:
         subject = "subject"
@@ -81,9 +83,10 @@ def read_choices(
             f"{table.place(row)}: {labels.name(taken[row])} was chosen, but its cells are empty. "
             "Fill them in, or correct the choice."
         )
-    mdp, features, state = _world(paid, wait, given)
+    weights = None if weight is None else sampling_weights(table, weight, np.arange(len(table)))
+    mdp, features, state = _world(paid, wait, given, weights)
     whose, subjects = (None, None) if subject is None else distinct_labels(table, subject)
-    owners = EpisodeLabels(pd.Index(np.flatnonzero(answered)), subjects, whose)
+    owners = EpisodeLabels(pd.Index(np.flatnonzero(answered)), subjects, whose, weights)
     demos = Demonstrations._checked(
         mdp, np.arange(len(table)), state, taken, table.place, True, owners
     )
@@ -189,7 +192,9 @@ def _positions(table: Table, choice: str, amounts: Columns, wait: np.ndarray) ->
     return found[best] ^ (wait[:, 0] > wait[:, 1])
 
 
-def _world(paid: np.ndarray, wait: np.ndarray, options: Any) -> tuple[MDP, np.ndarray, np.ndarray]:
+def _world(
+    paid: np.ndarray, wait: np.ndarray, options: Any, weights: np.ndarray | None
+) -> tuple[MDP, np.ndarray, np.ndarray]:
     """The world, its features, and each trial's state. Episodes start as often as trials did."""
     rows = pd.DataFrame(np.hstack([paid, wait]) + 0.0)
     state = rows.groupby(list(rows), dropna=False).ngroup().to_numpy()
@@ -198,11 +203,12 @@ def _world(paid: np.ndarray, wait: np.ndarray, options: Any) -> tuple[MDP, np.nd
     available = np.isfinite(paid)
     pairs, end = np.flatnonzero(available), len(first)
     moves = np.ones(len(pairs)), (pairs, np.full(len(pairs), end))
+    starts = np.bincount(state, weights, end + 1)
     mdp = MDP.from_sparse(
         sparse.coo_array(moves, (available.size, end + 1)),
         ~available.any(1),
         available,
-        np.bincount(state, minlength=end + 1) / len(state),
+        starts / starts.sum(),
         states=[*map(_described, paid[:-1].tolist(), wait[:-1].tolist()), "end"],
         actions=options,
     )

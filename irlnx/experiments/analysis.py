@@ -10,15 +10,13 @@ from irlnx.discounts import Discount
 from irlnx.errors import InputError, check_count
 from irlnx.experiments import build, schema
 from irlnx.fitting import Comparison, FitBatch, FitResult, PopulationResult, compare, fit, fit_many
+from irlnx.fitting.inference.intervals import MOST_REFITTED
 from irlnx.fitting.population.specification import MOST_CLASSES, Population
 from irlnx.fitting.population.verb import fit_checked, population_of
 from irlnx.fitting.results.counterfactuals import Counterfactual
 from irlnx.fitting.results.welfare import without
 from irlnx.fitting.specification import Condition, Specification
 from irlnx.plots.discounts import delays_of
-
-_MOST_REFITTED = 30
-"""With more parameters than this, no interval is found by refitting unless that is asked for."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +45,7 @@ class Analysis:
     def summary(self) -> str:
         """All of it as text."""
         parts = [self.result.summary()]
-        if self.intervals is not None and len(self.intervals) <= _MOST_REFITTED:
+        if self.intervals is not None and len(self.intervals) <= MOST_REFITTED:
             shown = self.intervals.drop(columns="estimate").rename_axis(None)
             parts.append(f"95% intervals\n{shown.to_string(float_format='{:.5g}'.format)}")
         if self.comparison is not None:
@@ -92,11 +90,11 @@ def analyse(config: schema.Config, study: build.Study) -> Analysis:
     subjects = intervals = models = None
     if config.fit.per_subject:
         # Clusters are the pooled fit's subjects. Within one of them there are none.
-        own = options | {"covariance": "hessian"} if options["covariance"] == "cluster" else options
+        own = options | {"covariance": "auto"} if options["covariance"] == "cluster" else options
         subjects = fit_many(*data, study.agent, learn=learn, **own)
         if config.fit.intervals != "none" and own["covariance"] is not None:
-            profiled = config.fit.intervals == "profile"
-            intervals = subjects.intervals("profile" if profiled else "wald")
+            named = config.fit.intervals in ("wald", "profile")
+            intervals = subjects.intervals(config.fit.intervals if named else None)
         models = None if comparison is None else comparison.by_subject()
     method = _method_for_changes(result, config.fit)
     what_if = {name: result.what_if(**change, intervals=method) for name, change in changes.items()}
@@ -172,7 +170,7 @@ def _method_for_changes(result: FitResult, section: schema.Fit) -> Any:
     """How what-ifs get their intervals, or False if they can have none."""
     known = result.table["status"].isin(["ok", "at bound"]).all() and result.covariance is not None
     known &= result.table["stderr"][result.table["status"] == "ok"].notna().all()
-    if section.intervals == "none" or not known or len(result.table) > _MOST_REFITTED:
+    if section.intervals == "none" or not known or len(result.table) > MOST_REFITTED:
         return False
     return "bootstrap" if section.intervals == "bootstrap" else True
 
@@ -191,7 +189,7 @@ def _welfare(result: FitResult, config: schema.Config, changes: Any, method: Any
 
 def _uncertainty(result: FitResult, section: schema.Fit) -> tuple[Any, Any]:
     method = None if section.intervals == "auto" else section.intervals
-    if method is None and (len(result.table) > _MOST_REFITTED or result._spec.settings.stops_early):
+    if method is None and (len(result.table) > MOST_REFITTED or result._spec.settings.stops_early):
         method = "wald"
     if method == "none" or not result.converged:
         return None, None

@@ -78,6 +78,7 @@ class Data(Section):
     time: str | bool | None = None
     time_origin: int | Literal["episode"] | None = None
     subject: str | None = None
+    weight: str | None = None
     skip_missing: bool | None = None
     allow_impossible: bool = False
 
@@ -103,7 +104,7 @@ class Optimizer(Call):
 
 class Fit(Section):
     learn: list[str] = []
-    covariance: Literal["hessian", "opg", "sandwich", "cluster", "none"] = "hessian"
+    covariance: Literal["auto", "hessian", "opg", "sandwich", "cluster", "none"] = "auto"
     start: dict[str, Any] = {}
     positive: list[str] | None = None
     optimizer: Optimizer | None = None

@@ -6,21 +6,19 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy import sparse
 
 from irlnx import compiling
+from irlnx.fitting.inference.clusters import Clusters
 from irlnx.fitting.inference.curvature import Curvature
 from irlnx.fitting.inference.diagnosis import NOT_IDENTIFIED, Diagnosis, Estimate
-from irlnx.fitting.inference.nuisance import efficient
+from irlnx.fitting.inference.dynamics import FirstStage
+from irlnx.fitting.inference.nuisance import between_clusters, efficient
 from irlnx.fitting.objective import Objective
 from irlnx.fitting.optimise import placement
 from irlnx.fitting.optimise.multistart import Optima, minimise
 from irlnx.fitting.options import Settings
 from irlnx.progress import Report
 from irlnx.pytree import cast, member
-
-FirstStage = Callable[[Any, np.ndarray, np.ndarray], np.ndarray]
-"""From an objective, its parameters and K rows of their influence, to a covariance [K, K]."""
 
 _HELD = 2**25
 """Counts that are held at once. More members than that are fitted in groups."""
@@ -40,7 +38,7 @@ def estimate(
     objectives: Sequence[Objective],
     settings: Settings,
     report: Report,
-    clusters: Sequence[sparse.csr_array] | None = None,
+    clusters: Sequence[Clusters | None] | None = None,
     start: np.ndarray | None = None,
     first_stage: FirstStage | None = None,
 ) -> list[Estimate]:
@@ -50,9 +48,9 @@ def estimate(
         objectives: One model, with other data in each.
         settings: How to search, and which errors to compute.
         report: Takes reports of progress.
-        clusters: For each objective, its counts split into a row for each cluster.
+        clusters: For each objective, its independent units, unless those are its outcomes.
         start: The parameters to start from, in place of the space's own.
-        first_stage: What estimated dynamics add to the errors, if they are to allow for that.
+        first_stage: The worlds, if the errors are to allow for their being estimated.
     """
     space = objectives[0].space
     starts = np.tile(
@@ -62,7 +60,8 @@ def estimate(
     by_cluster = list(clusters or [None] * len(objectives))
     with settings.precision(), ThreadPoolExecutor(1) as thread:
         wanted = settings.covariance is not None and affordable and not space.nuisance
-        curvatures = _compile_curvatures(objectives, settings, thread) if wanted else None
+        scores = any(x is not None for x in by_cluster)
+        curvatures = _compile_curvatures(objectives, settings, scores, thread) if wanted else None
 
         def diagnoses(at: Sequence[int], optima: Sequence[Optima]) -> list[Diagnosis]:
             params = [space.constrain(x.best.position) for x in optima]
@@ -79,10 +78,10 @@ def estimate(
                 break
             for i, new in zip(better, diagnoses(list(better), list(better.values())), strict=True):
                 found[i] = new
-        return [_concluded(diagnosis, first_stage) for diagnosis in found]
+        return [concluded(diagnosis, first_stage) for diagnosis in found]
 
 
-def _concluded(diagnosis: Diagnosis, first_stage: FirstStage | None) -> Estimate:
+def concluded(diagnosis: Diagnosis, first_stage: FirstStage | None) -> Estimate:
     """The estimate, with errors that allow for any nuisance parameters and any first stage."""
     found, objective, space = diagnosis.estimate(), diagnosis.objective, diagnosis.space
     influence = diagnosis.uncertainty and diagnosis.uncertainty.influence
@@ -94,14 +93,20 @@ def _concluded(diagnosis: Diagnosis, first_stage: FirstStage | None) -> Estimate
             found = found._replace(covariance=covariance)
             found.status[np.isfinite(found.stderr) & (found.status == "unchecked")] = "ok"
             found.status[np.isinf(found.stderr)] = NOT_IDENTIFIED
+            if diagnosis.clusters is not None:
+                found = between_clusters(found, objective, influence, diagnosis.clusters)
     known = np.flatnonzero((np.isfinite(found.stderr) & space.estimated)[found.covered])
     if first_stage is None or influence is None or found.covariance is None or not known.size:
         return found
     covariance = found.covariance.copy()
-    covariance[np.ix_(known, known)] += first_stage(objective, found.params, influence[known])
+    added = first_stage.covariance(objective, found.params, np.nan_to_num(influence))
+    covariance[np.ix_(known, known)] += added[np.ix_(known, known)]
     wider = found._replace(covariance=covariance)
     with np.errstate(invalid="ignore"):
-        return wider._replace(inflation=np.nan_to_num(wider.stderr / found.stderr, nan=1))
+        inflation = wider.stderr / found.stderr
+    # An entry with no standard error, such as one at a bound, is taken to suffer as the worst does.
+    inflation[~np.isfinite(inflation)] = np.max(inflation[np.isfinite(inflation)], initial=1)
+    return wider._replace(inflation=inflation)
 
 
 def maximise(
@@ -142,7 +147,7 @@ def in_groups(
 
 
 def _compile_curvatures(
-    objectives: Sequence[Objective], settings: Settings, thread: ThreadPoolExecutor
+    objectives: Sequence[Objective], settings: Settings, scores: bool, thread: ThreadPoolExecutor
 ) -> Callable[[np.ndarray, np.ndarray], list[Curvature]]:
     """From some objectives' places and parameters to their curvature. A `thread` compiles it."""
     first, count, dtype = objectives[0], len(objectives), settings.dtype
@@ -167,7 +172,7 @@ def _compile_curvatures(
         first.work * width,
         batched=None if width == 1 else differs,
         hessian=settings.covariance != "opg",
-        scores=settings.covariance == "cluster",
+        scores=scores,
     )
     compiled = thread.submit(program.lower(*example).compile)
 
@@ -189,7 +194,7 @@ def _curvatures(
         curve = objective.curvature(params, hessian)
         if objective.penalty is not None:
             curve = _penalised(curve, objective.penalty, params)
-        return curve if scores else curve._replace(scores=None)
+        return curve if scores else curve._replace(scores=None, pieces=None)
 
     return placement.over_members(one, objective, batched, params)
 

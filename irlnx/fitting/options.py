@@ -12,7 +12,7 @@ from irlnx.errors import InputError, check_choice, check_count
 if TYPE_CHECKING:
     import optax
 
-COVARIANCES = ("hessian", "opg", "sandwich", "cluster")
+COVARIANCES = ("auto", "hessian", "opg", "sandwich", "cluster")
 
 
 class Options(TypedDict, total=False):
@@ -20,7 +20,7 @@ class Options(TypedDict, total=False):
 
     covariance: str | None
     start: Mapping[str, Any] | None
-    positive: Iterable[str]
+    positive: Iterable[str] | None
     search: bool
     restarts: int
     seed: int
@@ -55,7 +55,7 @@ class Settings(NamedTuple):
     @classmethod
     def of(
         cls,
-        covariance: str | None = "hessian",
+        covariance: str | None = "auto",
         restarts: int = 0,
         seed: int = 0,
         optimizer: Any = None,

@@ -139,7 +139,7 @@ class ParameterSpace(Node):
         reach = xp.where((bounded & ~both) | stretched, position, 0)
         with np.errstate(over="ignore"):
             sinh = xp.sinh(reach)
-            away = xp.where(self.open_low, xp.exp(reach), sinh**2)
+            away = xp.where(self.open_low, xp.exp(reach), self.scale * sinh**2)
             free = self.scale * xp.where(stretched, sinh, position)
         away = xp.where(both, (high - low) * xp.sin(angle) ** 2, away)
         return xp.where(bounded, xp.where(has_low, low + away, high - away), free)
@@ -151,7 +151,7 @@ class ParameterSpace(Node):
         with np.errstate(all="ignore"):
             angle = np.arcsin(np.sqrt(away / (self.high - self.low)))
             angle = np.select([~(angle > 0), angle >= np.pi / 2], [_NUDGE, angle - _NUDGE], angle)
-            reach = np.where(self.open_low, np.log(away), np.arcsinh(np.sqrt(away)))
+            reach = np.where(self.open_low, np.log(away), np.arcsinh(np.sqrt(away / self.scale)))
         reach = np.where(away > 0, reach, _NUDGE)
         return np.select(
             [has_low & has_high, has_low | has_high], [angle, reach], params / self.scale
@@ -161,7 +161,7 @@ class ParameterSpace(Node):
         """Which entries sit on a bound, or have run off towards the open end of a half-line."""
         away = np.minimum(params - self.low, self.high - params)
         with np.errstate(all="ignore"):
-            unit = np.where(self.open_low, self.start - self.low, 1)
+            unit = np.where(self.open_low, self.start - self.low, self.scale)
         off = np.isfinite(away) & (away > np.maximum(unit, 1) / closeness)
         return ((away <= closeness * unit) | off) & self.estimated
 

@@ -2,25 +2,25 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, Unpack
 
 import jax
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from irlnx.errors import InputError, check_choice
 from irlnx.fitting.choices import ChoiceLikelihood, ChoiceModel
 from irlnx.fitting.estimation import estimate
+from irlnx.fitting.inference.clusters import Clusters
 from irlnx.fitting.inference.diagnosis import Estimate
-from irlnx.fitting.inference.dynamics import added_covariance, check_estimated
+from irlnx.fitting.inference.dynamics import FirstStage, check_estimated, is_estimated
 from irlnx.fitting.inference.nuisance import as_unidentified
 from irlnx.fitting.optimise.early_stopping import holding_out
 from irlnx.fitting.options import Options, Settings
 from irlnx.fitting.parameters import Layout, ParameterSpace, entry_names, started_at
 from irlnx.fitting.penalties import check_penalty, penalty_of
+from irlnx.fitting.units import Units, needs_clusters
 from irlnx.likelihood import check_data
 from irlnx.model import MDP, Agent, Demonstrations, SampledWorld, TransitionReward
 from irlnx.planning.arguments import check_tabular
@@ -28,7 +28,9 @@ from irlnx.planning.select import select_solver
 from irlnx.progress import Report
 from irlnx.pytree import each_channel
 from irlnx.rewards import RewardModel, Unknown
-from irlnx.tables.labels import spelling
+
+MONEY = "amount"
+"""The feature that `read_choices` gives."""
 
 _NETWORK_TOLERANCE = 1e-4
 """The default with hidden layers, whose loss creeps down long after the reward has settled."""
@@ -82,7 +84,8 @@ class Specification:
             _check(condition)
         for world in [x.mdp for x in conditions if isinstance(x.mdp, SampledWorld)][:1]:
             conditions = tuple(x._replace(model=x.model._pinned(world)) for x in conditions)
-        learn, positive = as_names(learn), as_names(rest.pop("positive", None))
+        learn, positive = as_names(learn), rest.pop("positive", None)
+        positive = money_in(conditions, start) if positive is None else as_names(positive)
         known = {name: None for condition in conditions for name in condition.agent.params}
         for name in learn:
             if name == "lapse" and name not in known:
@@ -91,19 +94,25 @@ class Specification:
         penalty, dynamics = rest.pop("penalty", None), rest.pop("dynamics", None)
         check_penalty(penalty)
         check_choice("dynamics", dynamics or "known", ("known", "estimated"))
-        for condition in conditions if dynamics == "estimated" else ():
-            check_estimated(condition.mdp)
+        if dynamics == "estimated":
+            check_estimated([x.mdp for x in conditions])
         if rest.get("tolerance") is None and any(x.model._penalised() for x in conditions):
             rest["tolerance"] = _NETWORK_TOLERANCE
-        return cls(conditions, learn, start, Settings.of(**rest), positive, penalty, dynamics)
+        settings = Settings.of(**rest)
+        if settings.covariance not in ("auto", "cluster", None) and any(
+            x.demos._weighted for x in conditions
+        ):
+            raise InputError(
+                f"covariance={settings.covariance!r} would take a sampling weight for that many "
+                "decisions, and give errors that are too small. Drop it."
+            )
+        return cls(conditions, learn, start, settings, positive, penalty, dynamics)
 
     def check_plain(self, what: str) -> None:
         """Refuse what only `fit` and the relatives that repeat it can do."""
         check_tabular(self.conditions[0].mdp, what)
-        if self.penalty or self.settings.stops_early or self.allows_for_dynamics:
-            raise InputError(
-                f"{what} takes no penalty=, batch_size=, held_out= or dynamics=. Drop those."
-            )
+        if self.penalty or self.settings.stops_early:
+            raise InputError(f"{what} takes no penalty=, batch_size= or held_out=. Drop those.")
 
     def _learnt(self, condition: Condition) -> dict[str, str]:
         """From the fit's names to the agent's own, for its parameters that are learnt."""
@@ -180,11 +189,15 @@ class Specification:
                     ranges[key] = ranges.get(key, limits[name]).within(limits[name])
             penalty = penalty_of(self.penalty, self._penalised, self._of_reward, self.layout)
         space = ParameterSpace.of(self.unknowns, ranges, self._of_reward)
+        if MONEY in self.positive and self.conditions[0].mdp.delays is not None:
+            # A choice between payments is a logit in this weight, so it has one optimum.
+            entry = int(self.layout.unpack(np.arange(space.size))[MONEY])
+            space = space._with(searched=tuple(x for x in space.searched if x[0] != entry))
         whole = np.concatenate(counts, dtype=dtype)
         objective = ChoiceLikelihood(space, whole, tuple(models), penalty=penalty)
         if self.settings.held_out is None:
             return objective
-        return holding_out(objective, self._counts_by("episode", models), self.settings)
+        return holding_out(objective, self._units(models).counts("episode"), self.settings)
 
     @property
     def _penalised(self) -> set[str]:
@@ -195,24 +208,28 @@ class Specification:
 
     @property
     def allows_for_dynamics(self) -> bool:
-        """Whether the errors allow for estimated transitions. By default, in a sampled world."""
-        sampled = any(isinstance(x.mdp, SampledWorld) for x in self.conditions)
-        return self.dynamics == "estimated" or (self.dynamics is None and sampled)
+        """Whether the errors allow for estimated transitions, as they do if there are any."""
+        return self.dynamics != "known" and any(is_estimated(x.mdp) for x in self.conditions)
+
+    @functools.cached_property
+    def first_stage(self) -> FirstStage | None:
+        """The worlds, if the errors allow for their being estimated."""
+        if not self.allows_for_dynamics:
+            return None
+        options: Any = {"dtype": self.settings.dtype, "learn": self.learn}
+        solvers = [
+            functools.partial(select_solver, agent=x.agent, demos=x.demos, **options)
+            for x in self.conditions
+        ]
+        return FirstStage([x.mdp for x in self.conditions], solvers)
 
     def estimate(
         self, report: Report, objectives: Sequence[Any] | None = None, clusters: Any = None
     ) -> list[Estimate]:
         """The estimate under each of these objectives; by default, under its own."""
-
-        def select(condition: Condition) -> Any:
-            options: Any = {"demos": condition.demos, "learn": self.learn}
-            return lambda mdp: select_solver(mdp, condition.agent, self.settings.dtype, **options)
-
         if objectives is None:
-            objectives, clusters = [self.objective], self.clusters()
-        worlds = [(x.mdp, select(x)) for x in self.conditions]
-        stage = functools.partial(added_covariance, worlds) if self.allows_for_dynamics else None
-        found = estimate(objectives, self.settings, report, clusters, first_stage=stage)
+            objectives, clusters = [self.objective], [self.clusters()]
+        found = estimate(objectives, self.settings, report, clusters, first_stage=self.first_stage)
         if not self.has_free_reward:
             return found
         traded = np.zeros(self.layout.size, bool)
@@ -257,36 +274,33 @@ class Specification:
             check_choice("parameter", name, known)
         return self.names.get_indexer(names)
 
-    def clusters(self) -> list[sparse.csr_array] | None:
-        """The counts of each cluster, as `estimate` takes them, if errors are to be clustered."""
-        return [self.counts_by()] if self.settings.covariance == "cluster" else None
+    def clusters(self) -> Clusters | None:
+        """The independent units, if the errors are to come from the variation between those."""
+        if needs_clusters(self.settings.covariance, [x.demos for x in self.conditions]):
+            return self.units.clusters()
+        return None
 
-    def counts_by(self, by: str | None = None) -> sparse.csr_array:
-        """The objective's counts for each `"subject"` or `"episode"`, a row to each.
+    @property
+    def units(self) -> Units:
+        """The objective's counts, by subject or by episode."""
+        return self._units(self.objective.models)
 
-        By default it is subjects, if all conditions know them and there are several. A subject's
-        label holds across conditions.
-        """
-        return self._counts_by(by, self.objective.models)
+    def _units(self, models: Sequence[ChoiceModel]) -> Units:
+        return Units([x.demos for x in self.conditions], models)
 
-    def _counts_by(self, by: str | None, models: Sequence[ChoiceModel]) -> sparse.csr_array:
-        if by is None:
-            known = [condition.demos.subjects for condition in self.conditions]
-            labels = {spelling(name) for x in known if x is not None for name in x}
-            by = "subject" if len(labels) > 1 and all(x is not None for x in known) else "episode"
-        rows, cells, subjects, n_rows, n_cells = [], [], dict[str, int](), 0, 0
-        for condition, choices in zip(self.conditions, models, strict=True):
-            groups = condition.demos._groups(by)
-            if by == "episode" or (names := condition.demos.subjects) is None:
-                groups = groups + n_rows
-            else:
-                places = [subjects.setdefault(spelling(name), len(subjects)) for name in names]
-                groups = np.array(places)[groups]
-            rows.append(groups[condition.demos._episodes()[0].episode])
-            cells.append(n_cells + choices.flat_indices(condition.demos))
-            n_rows, n_cells = max(n_rows, groups.max() + 1), n_cells + math.prod(choices.shape)
-        at = np.concatenate(rows), np.concatenate(cells)
-        return sparse.csr_array((np.ones(len(at[0])), at), (n_rows, n_cells))
+
+def money_in(conditions: Iterable[Condition], start: Mapping[str, Any]) -> tuple[str, ...]:
+    """The weights that are positive by default: that of the amount of a dated payment.
+
+    Were it free, a dislike of money with no discounting would explain someone who never waits. A
+    caller who starts it below zero has costs in mind.
+    """
+    for mdp, _, model, *_ in conditions:
+        if mdp.delays is not None and MONEY in model.unknowns(mdp):
+            weight = start.get(MONEY, model.unknowns(mdp)[MONEY].start)
+            if np.ndim(weight) == 0 and not (isinstance(weight, int | float) and weight < 0):
+                return (MONEY,)
+    return ()
 
 
 def as_names(given: Any) -> tuple[str, ...]:

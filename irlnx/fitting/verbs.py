@@ -12,7 +12,6 @@ from irlnx.fitting.inference.diagnosis import Estimate
 from irlnx.fitting.options import Options
 from irlnx.fitting.results.batch import FitBatch, estimate_each
 from irlnx.fitting.results.fit import FitResult
-from irlnx.fitting.results.notes import dislikes_money
 from irlnx.fitting.results.sampled import result_of
 from irlnx.fitting.specification import Condition, Specification
 from irlnx.likelihood import check_data
@@ -33,9 +32,9 @@ def fit(
     agent: Agent,
     *,
     learn: Iterable[str] = (),
-    covariance: str | None = "hessian",
+    covariance: str | None = "auto",
     start: Mapping[str, Any] | None = None,
-    positive: Iterable[str] = (),
+    positive: Iterable[str] | None = None,
     search: bool = True,
     restarts: int = 0,
     seed: int = 0,
@@ -59,11 +58,13 @@ def fit(
         model: The family of rewards; see `irlnx.rewards`.
         agent: The agent. Its parameters stay fixed, or are where those in `learn` start.
         learn: Names from `agent.params`, such as `"k"` or `"beta"`. Each stays within its range.
-        covariance: `"hessian"`, `"opg"` (the outer product of scores), `"sandwich"`, `"cluster"`
-            (by subject, or else by episode), or None to skip standard errors and the check of
-            identification.
+        covariance: By default `"cluster"` if the data have several subjects or sampling weights,
+            and else `"hessian"`. Clusters are subjects, or else episodes. `"hessian"`, `"opg"` (the
+            outer product of scores) and `"sandwich"` take each decision as independent. None skips
+            standard errors and the check of identification.
         start: Starting values by name. Rewards otherwise start at zero.
-        positive: Weights of the reward that are known to be above zero.
+        positive: Weights of the reward that are known to be above zero. By default that is the
+            `"amount"` of a dated payment, and `[]` frees it.
         search: Whether to look over the whole range of each parameter in `learn` for other optima.
             If not, the fit only climbs from its start.
         restarts: How many random starts to try as well, in one batch. The best is kept.
@@ -80,7 +81,7 @@ def fit(
         held_out: Take such steps without this share of the episodes, and stop where those are
             predicted best.
         dynamics: Whether errors take the transitions as `"known"`, or allow for their being
-            `"estimated"`. The default is the second for a `SampledWorld` alone.
+            `"estimated"`. By default they allow for that in any world that was.
         progress: Whether to report progress on stderr. By default, once the fit proves long.
 
     >>> import irlnx
@@ -174,7 +175,7 @@ def fit_many(
         agent: As for `fit`.
         learn: As for `fit`.
         progress: As for `fit`.
-        **options: The other keywords of `fit`. `covariance="cluster"` clusters by episode.
+        **options: The other keywords of `fit`, whose defaults hold for each member by itself.
     """
     spec, names, members = _batch_specification(mdp, demos, model, agent, learn, options)
     with Progress(progress) as report:
@@ -185,13 +186,6 @@ def fit_many(
             f"{len(failed):,} of {len(names):,} fits did not converge, such as that of "
             f"{failed[0]!r}. The notes in .table say why.",
             ConvergenceWarning,
-            stacklevel=2,
-        )
-    if dislike := [name for name, x in zip(names, found, strict=True) if dislikes_money(x, spec)]:
-        warnings.warn(
-            f"{len(dislike):,} of {len(names):,} fits, such as that of {dislike[0]!r}, put a "
-            "negative weight on the amount. Under it the most impatient look patient. Unless the "
-            "amounts are costs, pass positive=['amount'].",
             stacklevel=2,
         )
     return batch
@@ -216,9 +210,11 @@ def _batch_specification(
             raise InputError(f"Member {name!r}: {error}") from None
     if all(one.n_episodes for one in members):
         owner = np.arange(len(members)).repeat([one.n_episodes for one in members])
-        whole = Demonstrations._joined(
-            members, EpisodeLabels(pd.RangeIndex(len(owner)), names, owner)
-        )
+        weights = None
+        if any(one._weighted for one in members):
+            weights = np.concatenate([_episode_weights(one) for one in members])
+        labels = EpisodeLabels(pd.RangeIndex(len(owner)), names, owner, weights)
+        whole = Demonstrations._joined(members, labels)
     else:
         # Counts cannot be joined into episodes. The longest gives the shape of them all.
         longest = max(members, key=lambda one: one._steps)
@@ -226,15 +222,20 @@ def _batch_specification(
     return Specification.of([Condition(mdp, whole, model, agent)], learn, **options), names, members
 
 
+def _episode_weights(demos: Demonstrations) -> np.ndarray:
+    owners = demos._episodes()[1]
+    return np.ones(len(owners)) if owners.weights is None else owners.weights
+
+
 def _estimated(spec: Specification, progress: bool | None) -> Estimate:
     clusters = spec.clusters()
-    if clusters and clusters[0].shape[0] < 2:
+    if clusters is not None and clusters.size < 2:
         raise InputError(
             "covariance='cluster' needs several subjects, or episodes, and there is one. Use "
             "'sandwich'."
         )
     with Progress(progress) as report:
-        (found,) = spec.estimate(report, [spec.objective], clusters)
+        (found,) = spec.estimate(report, [spec.objective], [clusters])
     if np.isnan(found.log_likelihood):
         raise ConvergenceError(found.notes[0])
     if not found.converged:

@@ -135,6 +135,7 @@ def _demos_fields(demos: Demonstrations) -> Fields:
         return labels | {"cells": demos._cells, "counts": demos._cell_counts}
     seen, owners = demos._episodes()
     whose = {"episodes": owners.names, "subjects": owners.subjects, "owner": owners.owner}
+    whose["weights"] = owners.weights
     return (
         labels
         | whose
@@ -147,7 +148,9 @@ def _demos(states: Any, actions: Any, **rest: Any) -> Demonstrations:
     labels = _labels("state", states), _labels("action", actions)
     if "cells" in rest:
         return Demonstrations._from_cells(*labels, **rest)
-    owners = EpisodeLabels(*map(rest.pop, ("episodes", "subjects", "owner")))
+    owners = EpisodeLabels(
+        *map(rest.pop, ("episodes", "subjects", "owner")), rest.pop("weights", None)
+    )
     truth = rest.pop("truth", None)
     return Demonstrations._counted(*labels, Decisions(**rest), owners)._simulated_by(truth)
 
@@ -223,7 +226,7 @@ def _specification_fields(spec: Specification) -> Fields:
         "learn": spec.learn,
         "positive": spec.positive,
         "penalty": _code(spec.penalty),
-        "dynamics": spec.dynamics,
+        "dynamics": "estimated" if spec.allows_for_dynamics else "known",
         "start": spec.objective.space.start,
         "names": spec.names,
         "dtype": spec.settings.dtype.name,
@@ -239,9 +242,12 @@ def _specification(
         options["penalty"] = 0.0
         for arm in (x for x in arms if isinstance(x["model"], rewards.Network)):
             arm["model"] = arm["model"]._with(_errors=True)
-    spec = Specification.of(
-        [Condition(*(arm[x] for x in _CONDITION)) for arm in arms], learn, **options
-    )
+    # Before format 3 a table of transitions was taken as known by default, and money had no sign.
+    if options.get("dynamics") is None and isinstance(arms[0]["mdp"], MDP):
+        options["dynamics"] = "known"
+    options.setdefault("positive", ())
+    conditions = [Condition(*(arm[x] for x in _CONDITION)) for arm in arms]
+    spec = Specification.of(conditions, learn, **options)
     if not spec.names.equals(names):
         raise InputError(
             "The reward model in own= has other parameters than the one that was fitted."

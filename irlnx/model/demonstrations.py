@@ -61,6 +61,7 @@ class Demonstrations(Node):
         time: str | bool | None = None,
         time_origin: int | str | None = None,
         subject: str | None = None,
+        weight: str | None = None,
         skip_missing: bool = False,
         allow_impossible: bool = False,
     ) -> Self:
@@ -79,11 +80,13 @@ class Demonstrations(Node):
                 each episode's first. `docs/data.md` has the default.
             subject: The name of the column that says who decided; by default `subject`, if there
                 is one. Each subject may number their episodes afresh.
+            weight: The name of a column with each episode's sampling weight, such as the inverse
+                of its subject's chance of being surveyed. Only their ratios matter.
             skip_missing: Skip rows whose action is empty or NA. The others keep their times.
             allow_impossible: Accept steps to which `mdp` gives probability zero.
         """
         timing = Timing(time, time_origin, mdp.horizon, mdp.depth)
-        log = read_log(source, episode, state, action, subject, timing)
+        log = read_log(source, episode, state, action, subject, timing, weight)
         log = log.only(log.answered(action, mdp.actions, skip_missing))
         found = log.positions(state, mdp._states), log.positions(action, mdp._actions)
         return cls._checked(
@@ -209,11 +212,13 @@ class Demonstrations(Node):
         cls, states: Labels, actions: Labels, seen: Decisions, owners: EpisodeLabels
     ) -> Self:
         flat = (seen.time.astype(np.int64) * len(states) + seen.state) * len(actions) + seen.action
+        weights = _of_decisions(seen, owners)
         if flat.max() < 4 * len(flat):
-            counts = np.bincount(flat)
+            counts = np.bincount(flat, weights)
             distinct, counts = np.flatnonzero(counts), counts[counts > 0]
         else:
-            distinct, counts = np.unique(flat, return_counts=True)
+            distinct, cell = np.unique(flat, return_inverse=True)
+            counts = np.bincount(cell, weights)
         cells = np.unravel_index(distinct, (seen.time.max() + 1, len(states), len(actions)))
         return cls._from_cells(states, actions, np.array(cells), counts.astype(float), seen, owners)
 
@@ -237,6 +242,8 @@ class Demonstrations(Node):
     @property
     def n_decisions(self) -> float:
         """How many decisions there are: an int, unless counts were fractions."""
+        if self._decisions is not None:
+            return len(self._decisions.episode)
         total = float(self._totals.sum())
         return int(total) if total.is_integer() else total
 
@@ -249,6 +256,18 @@ class Demonstrations(Node):
     def subjects(self) -> pd.Index | None:
         """The subjects' labels, or None if they are not known."""
         return None if self._episode_labels is None else self._episode_labels.subjects
+
+    @property
+    def _weighted(self) -> bool:
+        """Whether some episodes have a larger sampling weight than others."""
+        weights = None if self._episode_labels is None else self._episode_labels.weights
+        return weights is not None and bool(np.ptp(weights))
+
+    def _weights(self) -> Float[np.ndarray, " decisions"]:
+        """What each decision counts for, which is 1 on average."""
+        seen, owners = self._episodes()
+        weights = _of_decisions(seen, owners)
+        return np.ones(len(seen.episode)) if weights is None else weights
 
     def _simulated_by(self, truth: dict[str, Any] | None) -> Self:
         """These decisions, noting the `reward`, and the agent's `params` and `kind` of discount."""
@@ -327,7 +346,10 @@ class Demonstrations(Node):
         return cls._counted(parts[0]._states, parts[0]._actions, whole, owners)
 
     def counts(self, steps: int | None = None) -> Any:
-        """How often each action was taken in each state, [S, A]; or by time, [steps, S, A]."""
+        """How often each action was taken in each state, [S, A]; or by time, [steps, S, A].
+
+        With sampling weights a decision counts for its weight, scaled to be 1 on average.
+        """
         if steps is None:
             return self._totals
         self._check_length(steps)
@@ -357,10 +379,13 @@ class Demonstrations(Node):
     def to_frame(self) -> pd.DataFrame:
         """The decisions with their labels, as `from_table` takes them."""
         seen, owners = self._episodes()
-        return owners.frame(seen.episode).assign(
+        frame = owners.frame(seen.episode).assign(
             time=seen.time,
             state=self._states.index[seen.state],
             action=self._actions.index[seen.action],
+        )
+        return (
+            frame if owners.weights is None else frame.assign(weight=owners.weights[seen.episode])
         )
 
     def _check_length(self, steps: int) -> None:
@@ -396,3 +421,11 @@ class Demonstrations(Node):
         episodes = "" if self.n_episodes is None else f" in {self.n_episodes:,} episodes"
         subjects = "" if self.subjects is None else f" by {len(self.subjects):,} subjects"
         return f"Demonstrations({self.n_decisions:,.10g} decisions{episodes}{subjects})"
+
+
+def _of_decisions(seen: Decisions, owners: EpisodeLabels) -> np.ndarray | None:
+    """Each decision's sampling weight over their mean, or None if all count alike."""
+    if owners.weights is None or not np.ptp(owners.weights):
+        return None
+    weights = owners.weights[seen.episode]
+    return weights / weights.mean()

@@ -47,6 +47,7 @@ def estimate_world(
     time: str | bool | None = None,
     time_origin: int | str | None = None,
     subject: str | None = None,
+    weight: str | None = None,
     skip_missing: bool = False,
     end: Any = None,
     terminal: Any = None,
@@ -60,7 +61,8 @@ def estimate_world(
 
     A decision leads to its `next_state`, if there is such a column, and otherwise to the state in
     the episode's next step, if that was seen. Arguments not listed are those of
-    `Demonstrations.from_table` and `MDP.from_table`.
+    `Demonstrations.from_table` and `MDP.from_table`. Sampling weights bear on the decisions and
+    on where episodes start, but not on the transitions, which are the same for everyone.
 
     Args:
         source: A path or a DataFrame.
@@ -82,7 +84,7 @@ def estimate_world(
     states, actions = (
         x if x is None else as_list(kind, x) for kind, x in (("state", states), ("action", actions))
     )
-    whole = read_log(source, episode, state, action, subject, timing)
+    whole = read_log(source, episode, state, action, subject, timing, weight)
     answered = whole.answered(action, actions, skip_missing)
     # A row with no action still shows where the decision before it led.
     placed = answered | whole.table.stated(state, states)
@@ -117,7 +119,8 @@ def estimate_world(
         ended = _with_marked(ended, log, reached, here[answered], terminal is not None)
     starts = np.diff(log.episode, prepend=-1) > 0
     starts &= (log.time == log.time.min()) | (horizon is None)
-    first = np.bincount(here[starts], minlength=len(state_labels))
+    shares = None if log.owners.weights is None else log.owners.weights[log.episode[starts]]
+    first = np.bincount(here[starts], shares, len(state_labels))
     here, lands, following, log = here[answered], lands[answered], following[answered], decisions
     chosen, place = log.positions(action, action_labels), log.table.place
 

@@ -34,15 +34,14 @@ def weights(
     Args:
         result: A fit.
         truth: True values by name.
-        intervals: By default Wald's, where there are standard errors.
+        intervals: By default the result's own, if it has standard errors.
         ax: The axes to draw on; by default new ones.
     """
     check_result(result, FitResult, PopulationResult)
     table = (shown if len(shown := reported(result)) else result.table)[-_MOST_ROWS:]
     if intervals is None and result.covariance is not None:
-        intervals = (
-            result.intervals("wald") if isinstance(result, FitResult) else result.intervals()
-        )
+        names = {"names": table.index} if isinstance(result, FitResult) and len(shown) else {}
+        intervals = result.intervals(**names)
     ends = pd.DataFrame(np.nan, table.index, ["low", "high"]) if intervals is None else intervals
     table = table.join(ends[["low", "high"]].replace([-np.inf, np.inf], np.nan))
     table["truth"] = [(truth or {}).get(name, np.nan) for name in table.index]

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from irlnx.errors import InputError
 from irlnx.fitting import FitResult, SampledResult
-from irlnx.fitting.inference.intervals import critical
+from irlnx.fitting.inference.fitted import critical
 from irlnx.fitting.results.display import labelled
 from irlnx.model import Demonstrations
 from irlnx.planning import policy

@@ -38,11 +38,13 @@ class EpisodeLabels:
         names: Each episode's label, which is unique within its subject.
         subjects: The subjects' labels, if they are known.
         owner: Each episode's position in `subjects`.
+        weights: Each episode's sampling weight, as it was given, if any were.
     """
 
     names: pd.Index
     subjects: pd.Index | None = None
     owner: Any = None
+    weights: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.names)
@@ -52,7 +54,9 @@ class EpisodeLabels:
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
-            isinstance(other, EpisodeLabels) and self.frame().equals(other.frame())
+            isinstance(other, EpisodeLabels)
+            and self.frame().equals(other.frame())
+            and np.array_equal(np.asarray(self.weights), np.asarray(other.weights))
         )
 
     def frame(self, at: Any = slice(None)) -> pd.DataFrame:
@@ -62,10 +66,11 @@ class EpisodeLabels:
 
     def only(self, at: np.ndarray) -> "EpisodeLabels":
         """The labels of these episodes."""
+        weights = None if self.weights is None else self.weights[at]
         if self.subjects is None:
-            return EpisodeLabels(self.names[at])
+            return EpisodeLabels(self.names[at], weights=weights)
         owner, kept = pd.factorize(self.owner[at])
-        return EpisodeLabels(self.names[at], self.subjects[kept], owner)
+        return EpisodeLabels(self.names[at], self.subjects[kept], owner, weights)
 
     def distinct(self) -> "EpisodeLabels":
         """These labels, or numbers from 0 if two episodes would be written alike."""
@@ -81,13 +86,20 @@ class EpisodeLabels:
                 "Some of these demonstrations have subjects and some have none. Add a subject "
                 "column to the to_frame() of those, and read them again with from_table."
             )
+        weighted = [part.weights for part in parts if part.weights is not None]
+        if 0 < len(weighted) < len(parts):
+            raise InputError(
+                "Some of these demonstrations have sampling weights and some have none. Add a "
+                "column of weights to the to_frame() of those, and read them again with from_table."
+            )
+        weights = np.concatenate(weighted) if weighted else None
         both = pd.concat([part.frame() for part in parts])
         names = pd.Index(both["episode"]).rename(None)
         if "subject" not in both:
-            return cls(names).distinct()
+            return cls(names, weights=weights).distinct()
         owner = pd.factorize(both["subject"].map(spelling))[0]
         subjects = pd.Index(both["subject"])[np.unique(owner, return_index=True)[1]]
-        return cls(names, subjects.rename(None), owner).distinct()
+        return cls(names, subjects.rename(None), owner, weights).distinct()
 
 
 class Log(NamedTuple):
@@ -148,13 +160,14 @@ def read_log(
     action: str,
     subject: str | None,
     timing: Timing,
+    weight: str | None = None,
 ) -> Log:
     """The table, with arguments as `Demonstrations.from_table` takes them.
 
     A state may be several columns.
     """
     states, later = ([state], ["state"]) if isinstance(state, str) else (state, state)
-    named = [action, *states, *filter(None, (timing.column, subject))]
+    named = [action, *states, *filter(None, (timing.column, subject, weight))]
     optional = [episode, "subject", "time", *(f"next_{x}" for x in later), *TERMINATED, *TRUNCATED]
     table = read_table(source, named if episode == "episode" else [*named, episode], optional)
     spare = {column_key(name) for name in table.other_columns(episode, *named)}
@@ -172,7 +185,8 @@ def read_log(
         episodes, names = distinct_labels(table, episode)
     episodes, pairs = pd.factorize(whose * len(names) + episodes)
     owner = None if subjects is None else pairs // len(names)
-    owners = EpisodeLabels(names[pairs % len(names)], subjects, owner)
+    weights = None if weight is None else sampling_weights(table, weight, episodes)
+    owners = EpisodeLabels(names[pairs % len(names)], subjects, owner, weights)
     timing = timing if timing.column or "time" in spare else timing._replace(column=False)
     order, found = times.in_order(table, episodes, timing)
     if np.any(order[1:] < order[:-1]):
@@ -180,6 +194,25 @@ def read_log(
         marks = {name: flags[order] for name, flags in marks.items()}
     time = times.steps(found, episodes, owners.owner, timing, table.place)
     return Log(table, episodes, time, owners, *_ends(table, episodes, marks))
+
+
+def sampling_weights(table: Table, column: str, episodes: np.ndarray) -> np.ndarray:
+    """Each episode's weight, from a column that repeats it in each of the episode's rows."""
+    weights = table.numbers(column)
+    for row in np.flatnonzero(~(np.isfinite(weights) & (weights > 0))):
+        raise InputError(
+            f"{table.place(row)}: the weight {column!r} is {weights[row]:g}, and must be above "
+            "zero. Correct it, or drop the rows that are not to count."
+        )
+    first = np.unique(episodes, return_index=True)[1]
+    for row in np.flatnonzero(weights != weights[first][episodes]):
+        other = first[episodes[row]]
+        raise InputError(
+            f"{table.place(row)}: the weight {column!r} is {weights[row]:g}, but it is "
+            f"{weights[other]:g} in {table.place(other)}, of the same episode. Episodes are "
+            "sampled whole, so give each one weight."
+        )
+    return weights[first]
 
 
 def _numbered_by_marks(table: Table, marks: list[np.ndarray], whose: Any, time: Any) -> np.ndarray:

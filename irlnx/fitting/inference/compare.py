@@ -238,11 +238,14 @@ def _cross_validated(
     (whole,) = spec.estimate(tell)
     if fold is None or np.isnan(whole.log_likelihood):
         return result_of(spec, whole), whole.converged, fold if fold is None else np.nan * fold
-    by_unit, scores = spec.counts_by(by), np.zeros(len(fold))
+    by_unit, scores = spec.units.counts(by), np.zeros(len(fold))
     kept = (by_unit.T @ (fold != i) for i in range(fold.max() + 1))
     objectives = [objective.with_counts(counts.astype(settings.dtype)) for counts in kept]
     if settings.held_out:
-        episodes, of_episode = spec.counts_by("episode"), fold[spec.conditions[0].demos._groups(by)]
+        episodes, of_episode = (
+            spec.units.counts("episode"),
+            fold[spec.conditions[0].demos._groups(by)],
+        )
         objectives = [
             holding_out(x, episodes[of_episode != i], settings) for i, x in enumerate(objectives)
         ]

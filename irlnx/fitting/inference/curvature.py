@@ -6,12 +6,26 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float
+from jaxtyping import Float, Integer
 
 from irlnx.pytree import AnyArray
 
 _AT_ONCE = 10**6
 """Entries of a Jacobian to compute in one pass."""
+
+
+class Pieces(NamedTuple):
+    """Each subject's information, as a weighted sum of outer products.
+
+    Attributes:
+        scores: The M vectors.
+        owner: The subject to whom each belongs.
+        weight: How much each counts.
+    """
+
+    scores: Float[AnyArray, "P M"]
+    owner: Integer[AnyArray, " M"]
+    weight: Float[AnyArray, " M"]
 
 
 class Curvature(NamedTuple):
@@ -29,6 +43,7 @@ class Curvature(NamedTuple):
             rounding error is judged.
         scores: The gradient of each outcome's log-probability, if errors are to be clustered.
         prior: The Hessian of the penalty, if there is one. `gradient` then has the penalty's too.
+        pieces: Each subject's information, if the outcomes are subjects and errors are clustered.
     """
 
     gradient: Float[AnyArray, " P"]
@@ -39,6 +54,7 @@ class Curvature(NamedTuple):
     effect: Float[AnyArray, " P"]
     scores: Float[AnyArray, "P N"] | None = None
     prior: Float[AnyArray, "P P"] | None = None
+    pieces: Pieces | None = None
 
 
 def differentiate(

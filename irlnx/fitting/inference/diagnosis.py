@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
+from irlnx.fitting.inference.clusters import Clusters
 from irlnx.fitting.inference.covariance import Uncertainty, assess
 from irlnx.fitting.inference.curvature import Curvature
 from irlnx.fitting.objective import Objective
@@ -17,6 +17,9 @@ NOT_IDENTIFIED, UNBOUNDED = "not identified", "unbounded"
 BRACKETED, SEVERAL = "bracketed", "several optima"
 """The statuses of estimates that the data do not pin down."""
 
+FEW_CLUSTERS, NO_CURVATURE = "few clusters", "no curvature"
+"""The statuses of estimates that have no standard error for another reason."""
+
 NOT_REJECTED = 1.92
 """How far below the best in log-likelihood a 95% likelihood-ratio test accepts a value."""
 
@@ -25,9 +28,6 @@ _SAME_OPTIMUM = 0.05
 
 _APART, _FAR = 0.02, 1e4
 """Optima are one if they differ by less than this share, or have both run off this far."""
-
-_LEAST_CLUSTERS, _FEW_CLUSTERS = 2.5, 25
-"""With fewer effective clusters than these, a standard error is withheld, or is called rough."""
 
 
 class Estimate(NamedTuple):
@@ -75,8 +75,24 @@ class Estimate(NamedTuple):
     @property
     def accepted(self) -> list[tuple[float, np.ndarray]]:
         """This optimum, and the rivals that a 95% likelihood-ratio test does not reject."""
-        least = self.log_likelihood - NOT_REJECTED
+        noise = 1.0 if self.design_effect is None else max(self.design_effect.max(), 1)
+        least = self.log_likelihood - NOT_REJECTED * noise
         return [(self.log_likelihood, self.params), *(x for x in self.rivals if x[0] >= least)]
+
+    @property
+    def degrees_of_freedom(self) -> np.ndarray:
+        """Those of each standard error, which are infinite unless it comes from clusters."""
+        if self.degrees is not None:
+            return self.degrees
+        return np.full(len(self.params), self.clusters - 1.0 if self.clusters else np.inf)
+
+    @property
+    def widening(self) -> np.ndarray:
+        """How many times as large each error is as the likelihood's own shape says."""
+        found = np.ones(len(self.params))
+        if self.design_effect is not None:
+            found *= np.sqrt(self.design_effect)
+        return found if self.inflation is None else found * self.inflation
 
     @property
     def stderr(self) -> np.ndarray:
@@ -96,10 +112,10 @@ class Diagnosis:
         objective: Objective,
         optima: Optima,
         curve: Curvature | None,
-        by_cluster: sparse.csr_array | None,
+        clusters: Clusters | None,
     ) -> None:
         self.settings, self.objective, self.optima = settings, objective, optima
-        self.space, self.by_cluster = objective.space, by_cluster
+        self.space, self.clusters = objective.space, clusters
         self.total = float(np.sum(objective.counts, dtype=np.float64))
         self.failed, kind = np.isnan(optima.best.loss), settings.covariance
         self.params = self._params(optima.best) * (np.nan if self.failed else 1)
@@ -115,7 +131,7 @@ class Diagnosis:
         elif np.isfinite(curve.design).all() and np.isfinite(curve.fisher).all():
             eps = float(np.finfo(settings.dtype).eps)
             masks = self.space.estimated, self.at_bound
-            self.uncertainty = assess(curve, kind, *masks, eps, by_cluster)
+            self.uncertainty = assess(curve, kind, *masks, eps, clusters)
         else:
             self.skipped = "the policy's derivatives are not finite here"
         self.converged, self.notes = verdict(objective, optima.best, settings, self.uncertainty)
@@ -138,8 +154,9 @@ class Diagnosis:
         status, covariance, notes = self._statuses()
         rivals = self._rivals(status, covariance) if self.converged else []
         best, total = self.optima.best, self.total
+        noise = 1.0 if self.uncertainty is None else max(self.uncertainty.design_effect.max(), 1)
         for log_likelihood, _, differs in rivals:
-            if log_likelihood >= -best.loss * total - NOT_REJECTED:
+            if log_likelihood >= -best.loss * total - NOT_REJECTED * noise:
                 status[differs] = SEVERAL
         if self.skipped:
             notes.append(f"Standard errors and identification were skipped: {self.skipped}.")
@@ -151,20 +168,28 @@ class Diagnosis:
             )
         penalty = self.objective.penalty
         paid = 0.0 if penalty is None else float(penalty(self.params.astype(self.settings.dtype)))
-        return Estimate(
+        found = Estimate(
             self.params,
             status,
             covariance,
             paid - float(best.loss) * total,
-            int(total) if total.is_integer() else total,
+            as_count(total, self.settings.dtype),
             self.converged,
             int(best.steps),
             (*self.notes, *notes),
             self.uncertainty.rank if self.uncertainty else None,
-            None if self.by_cluster is None else self.by_cluster.shape[0],
+            None if self.clusters is None else self.clusters.size,
             tuple((paid + height, params) for height, params, _ in rivals),
             self.space.scale * self.optima.unit,
             paid,
+        )
+        if covariance is None or (known := self.uncertainty) is None:
+            return found
+        found = found._replace(model_covariance=known.influence, design_effect=known.design_effect)
+        if known.between is None:
+            return found
+        return found._replace(
+            degrees=known.between.degrees, effective_parameters=known.between.effective_parameters
         )
 
     def _params(self, descent: Descent) -> np.ndarray:
@@ -187,15 +212,11 @@ class Diagnosis:
                 "Standard errors use the Fisher information, since a feature's level dwarfs its "
                 "differences between actions, and would round the Hessian away."
             )
-        if found.clusters is not None:
-            lone = (status == "ok") & (found.clusters < _LEAST_CLUSTERS)
-            status[lone], covariance[lone], covariance[:, lone] = "few clusters", np.nan, np.nan
-            fewest = np.fmin.reduce(found.clusters[status == "ok"], initial=np.inf)
-            if fewest < _FEW_CLUSTERS:
-                notes.append(
-                    f"Some errors rest on about {fewest:.0f} clusters, so they are rough: clusters "
-                    "count by how much each says of a parameter."
-                )
+        if found.between is not None:
+            alone = (status == "ok") & found.between.alone
+            status[alone], covariance[alone], covariance[:, alone] = FEW_CLUSTERS, np.nan, np.nan
+        if not found.peaked:
+            status[(status == "ok") & self.space.estimated] = NO_CURVATURE
         return status, covariance, notes
 
     def _rivals(self, status: np.ndarray, covariance: np.ndarray | None) -> list[Any]:
@@ -223,6 +244,12 @@ class Diagnosis:
             if new and verdict(self.objective, end, self.settings, None)[0]:
                 kept.append((-float(end.loss) * self.total, params, differs(params, self.params)))
         return kept
+
+
+def as_count(total: float, dtype: Any) -> float:
+    """A sum of counts, as an int if it is whole. Weighted counts are whole but for rounding."""
+    whole = round(total)
+    return whole if abs(total - whole) <= 8 * np.finfo(dtype).eps * total else total
 
 
 def verdict(

@@ -5,6 +5,7 @@ the likelihood's mixed derivative in the parameters and in the transitions. The 
 decision leads is uncorrelated with the noise in the decision, so the two variances add.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,91 +16,138 @@ from jaxtyping import Float
 
 from irlnx import compiling
 from irlnx.errors import InputError
-from irlnx.fitting.choices import ChoiceLikelihood, ChoiceModel
-from irlnx.likelihood import total_log_probability
+from irlnx.fitting.choices import ChoiceModel
+from irlnx.fitting.objective import Objective
 from irlnx.model import MDP, SampledWorld, TransitionReward
 from irlnx.planning.solvers.base import Solver
-from irlnx.pytree import cast, each_channel
+from irlnx.pytree import Node, cast, each_channel
 
 Select = Callable[[MDP], Solver]
-"""A condition's solver, for its world with other probabilities."""
+"""A model's solver, for its world with other probabilities."""
 
 
-def check_estimated(mdp: MDP | SampledWorld) -> None:
-    """Refuse a world that does not know what it was estimated from."""
-    if isinstance(mdp, MDP) and mdp._structure.observed is None:
+def is_estimated(mdp: MDP | SampledWorld) -> bool:
+    """Whether the world knows what its transitions were estimated from."""
+    return isinstance(mdp, SampledWorld) or mdp._structure.observed is not None
+
+
+def check_estimated(worlds: Sequence[MDP | SampledWorld]) -> None:
+    """Refuse worlds of which none knows that."""
+    if not any(map(is_estimated, worlds)):
         raise InputError(
             "dynamics='estimated' needs a world from estimate_world, or a SampledWorld. This one's "
             "probabilities were given, so drop it."
         )
 
 
-def added_covariance(
-    worlds: Sequence[tuple[Any, Select]],
-    objective: ChoiceLikelihood,
-    params: np.ndarray,
-    influence: Float[np.ndarray, "K P"],
-) -> Float[np.ndarray, "K K"]:
-    """The covariance that these worlds' errors give to `influence` @ the likelihood's gradient."""
-    slopes: dict[int, Any] = {}
-    for (world, select), part in zip(worlds, objective._with_their_counts(), strict=True):
-        arguments: Any = cast((*part, params, influence), objective.counts.dtype)
-        if isinstance(world, SampledWorld):
-            found = compiling.run(_in_regression, *arguments, work=objective.work)
-        elif (
-            isinstance(world, MDP)
-            and world._structure.observed is not None
-            and not part[0].solver.separable
-        ):
-            found = _in_probabilities(world, select, *arguments)
-        else:
-            continue
-        # Conditions in one world share its errors.
-        slopes[id(world)] = world, slopes.get(id(world), (0, 0))[1] + np.asarray(found, np.float64)
-    zero = np.zeros((len(influence),) * 2)
-    return sum((world._variance(found) for world, found in slopes.values()), zero)
+@dataclasses.dataclass(frozen=True, eq=False)
+class FirstStage:
+    """The worlds of an objective, some of which were estimated.
+
+    Attributes:
+        worlds: For each `ChoiceModel` in the objective, in order, its world.
+        solvers: For each, how its solver is chosen.
+    """
+
+    worlds: Sequence[Any]
+    solvers: Sequence[Select]
+
+    def slopes(
+        self, objective: Objective, params: np.ndarray, influence: Float[np.ndarray, "K P"]
+    ) -> list[tuple[Any, np.ndarray]]:
+        """Each estimated world, and how `influence` @ the gradient moves with its estimates."""
+        arguments: Any = cast((objective, params, influence), objective.counts.dtype)
+        found: dict[int, Any] = {}
+        for world, model in zip(self.worlds, _models(objective), strict=True):
+            # Models in one world share its errors, so they are differentiated together.
+            if id(world) not in found and is_estimated(world) and not model.solver.separable:
+                places = tuple(j for j, x in enumerate(self.worlds) if x is world)
+                # A table's layout is compiled in, whereas one program serves all sampled worlds.
+                stage = None if isinstance(world, SampledWorld) else self
+                moves = compiling.run(
+                    _mixed, *arguments, work=objective.work, places=places, stage=stage
+                )
+                found[id(world)] = world, np.asarray(moves, np.float64)
+        return list(found.values())
+
+    def covariance(
+        self, objective: Objective, params: np.ndarray, influence: Float[np.ndarray, "K P"]
+    ) -> Float[np.ndarray, "K K"]:
+        """The covariance that the worlds' errors give to `influence` @ the gradient."""
+        parts = (world._variance(x) for world, x in self.slopes(objective, params, influence))
+        return sum(parts, np.zeros((len(influence), len(influence))))
+
+
+def _is_model(x: Any) -> bool:
+    return isinstance(x, ChoiceModel)
+
+
+def _models(objective: Objective) -> list[Any]:
+    return [x for x in jax.tree.leaves(objective, _is_model) if _is_model(x)]
 
 
 def _mixed(
-    function: Callable[..., Array], params: Array, estimates: Any, directions: Array
+    objective: Objective,
+    params: Array,
+    directions: Array,
+    places: tuple[int, ...],
+    stage: FirstStage | None,
 ) -> Array:
-    """How the gradient in the estimates changes as the parameters move along each direction."""
+    """How the gradient in one world's estimates changes as the parameters move in each direction.
+
+    The models at `places` are in that world. It is a sampled one if there is no `stage`.
+    """
+    models = _models(objective)
+    if stage is None:
+        given = models[places[0]].solver.anchors.world.expectation.coefficients
+    else:
+        given = stage.worlds[places[0]]._probability.astype(params.dtype)
+
+    def with_estimates(i: int, estimates: Array) -> ChoiceModel:
+        if i not in places:
+            return models[i]
+        if stage is None:
+            return models[i]._with(solver=models[i].solver.with_estimates(estimates))
+        return _in_world(models[i], stage.worlds[i].with_probabilities(estimates), stage.solvers[i])
+
+    def total(params: Array, estimates: Array) -> Array:
+        changed = (with_estimates(i, estimates) for i in range(len(models)))
+        moved = jax.tree.map(
+            lambda x: next(changed) if _is_model(x) else x, objective, is_leaf=_is_model
+        )
+        return moved.log_likelihood(params)
 
     def slope(params: Array) -> Array:
-        return jax.grad(function, 1)(params, estimates)
+        return jax.grad(total, 1)(params, given)
 
     return lax.map(lambda x: jax.jvp(slope, (params,), (x,))[1], directions)
 
 
-def _in_regression(model: Any, counts: Array, params: Array, directions: Array) -> Array:
-    def total(params: Array, coefficients: Array) -> Array:
-        solver = model.solver.with_estimates(coefficients)
-        return model._with(solver=solver).log_likelihood(counts, params)
+def _in_world(model: Any, world: MDP, select: Select) -> ChoiceModel:
+    """The model, in its own world with other probabilities."""
+    old, expectation = model.solver.world, select(world).world.expectation
+    if old.n_states != world.n_states:
+        expectation = expectation.padded(old.n_states)
+    solver = model.solver._with(world=old._with(expectation=expectation))
+    return model._with(solver=solver, reward=_PaidIn(world, model.reward))
 
-    return _mixed(total, params, model.solver.anchors.world.expectation.coefficients, directions)
+
+class _PaidIn(Node):
+    """A `ChoiceModel`'s reward, in its world with other probabilities."""
+
+    world: MDP
+    reward: Any
+
+    def __call__(self, params: Array) -> Any:
+        return paid_in(self.world, self.reward(params))
 
 
-def _in_probabilities(
-    mdp: MDP, select: Select, model: ChoiceModel, counts: Array, params: Array, directions: Array
-) -> Array:
-    def total(params: Array, probabilities: Array) -> Array:
-        world, (reward, agent) = (
-            mdp.with_probabilities(probabilities),
-            model.reward_and_agent(params),
-        )
-        solver = model.solver._with(world=select(world).world)
+def paid_in(world: MDP, reward: Any) -> Any:
+    """The reward, with what it pays by transition averaged under this world's probabilities."""
 
-        def paid(channel: Any) -> Any:  # A small world was padded, and this one is not.
-            if isinstance(channel, TransitionReward):
-                return world.transition_reward(channel.values)
-            return channel[: mdp.n_states]
+    def averaged(channel: Any) -> Any:
+        if isinstance(channel, TransitionReward):
+            return world.transition_reward(channel.values)
+        return channel
 
-        own = (
-            counts
-            if model.shape[-1] == select(mdp).allowed.shape[-1]
-            else counts[..., : mdp.n_states]
-        )
-        return total_log_probability(solver, own, each_channel(paid, reward), agent)[0]
-
-    given = mdp._probability.astype(params.dtype)
-    return jax.jit(lambda *x: _mixed(total, *x))(params, given, directions)
+    return each_channel(averaged, reward)

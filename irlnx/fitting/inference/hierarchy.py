@@ -55,7 +55,9 @@ class Hierarchy:
         self.varying, self.priors = list(dict.fromkeys(varying)), dict[str, Any]()
         for name, at in self.places.items():
             low, high, scale = space.low[at[0]], space.high[at[0]], float(scales[at[0]])
-            if np.isfinite(high):
+            if name in spec.positive:
+                default, scale = distributions.HalfNormal(5 * scale), 1.0
+            elif np.isfinite(high):
                 default = distributions.Uniform(low, high)
             elif np.isfinite(low):
                 shift = distributions.transforms.AffineTransform(
@@ -92,7 +94,7 @@ class Hierarchy:
             self.cells = self._cells(np.zeros(episodes, int))
 
     def _cells(self, unit: np.ndarray) -> Cells:
-        return Cells.of(self.model, self.spec.counts_by("episode"), self.pattern, unit)
+        return Cells.of(self.model, self.spec.units.counts("episode"), self.pattern, unit)
 
     def _add(self, name: str, prior: Any, size: int, low: float, high: float) -> None:
         from numpyro import distributions

@@ -1,294 +1,134 @@
-"""Confidence intervals: from standard errors, from the profile likelihood, and by the bootstrap."""
+"""Which kind of confidence interval each estimate gets, and its ends.
 
-import statistics
-import warnings
-from collections.abc import Generator, Sequence
-from typing import Any, NamedTuple
+Wald's interval is right where the log-likelihood is a parabola, and that is checked at the
+interval's own ends. Elsewhere the default is the profile, widened for few decisions by a posterior.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
+from jaxtyping import Float
 
-from irlnx.errors import ConvergenceWarning, InputError, check_count
-from irlnx.fitting.estimation import estimate, in_groups
-from irlnx.fitting.inference.diagnosis import NOT_IDENTIFIED, SEVERAL, Estimate, verdict
-from irlnx.fitting.objective import Objective
-from irlnx.fitting.optimise.multistart import minimise
-from irlnx.fitting.options import Settings
+from irlnx.fitting.inference import profiles, weak_prior
+from irlnx.fitting.inference.diagnosis import (
+    BRACKETED,
+    NO_CURVATURE,
+    NOT_IDENTIFIED,
+    SEVERAL,
+    UNBOUNDED,
+)
+from irlnx.fitting.inference.fitted import Fitted
+from irlnx.fitting.optimise.multistart import losses
 from irlnx.progress import Report
-from irlnx.pytree import member
 
 METHODS = ("wald", "profile", "bootstrap")
 
-_LADDER = np.array([0.5, 1, 1.5, 2, 2.5, 3, 4, 8])
-"""Distances from the estimate, in standard errors, at which a profile is first taken."""
+WITH_POSTERIOR = "profile and posterior"
+"""The method of a default interval that spans both."""
 
-_REACHES = 5
-"""How many times the ladder is stretched, 16-fold, before an interval is called endless."""
+MOST_REFITTED = 30
+"""With more parameters than this, a weight that has a standard error gets Wald's interval."""
 
-_ZOOMS = 2
+_PARABOLA = 0.08
+"""The share by which the root of the deviance at the end of Wald's interval may be out."""
 
-_BETTER = 0.05
-"""A gain in log-likelihood that shows the estimate not to be the optimum."""
-
-
-class Fitted(NamedTuple):
-    """An objective, how it was maximised, and the result."""
-
-    objective: Objective
-    settings: Settings
-    estimate: Estimate
+_WITHOUT_ERRORS = ("unchecked", "at bound", UNBOUNDED, BRACKETED, SEVERAL, NO_CURVATURE)
+"""The statuses under which a profile can say what a standard error cannot."""
 
 
-Probe = tuple[Fitted, Any, Any]
-"""A fit, some of its entries, and a value at which to hold each."""
+class Intervals(NamedTuple):
+    """The intervals of K entries of one fit.
 
-Pieces = list[list[tuple[float, float]]]
-"""For each entry, its intervals."""
-
-
-def critical(level: float, clusters: int | None = None) -> float:
-    """Half the width of an interval in standard errors: normal, or Student's for clusters."""
-    if not 0 < level < 1:
-        raise InputError(f"level is {level}; it must lie between 0 and 1, such as 0.95.")
-    if not clusters:
-        return statistics.NormalDist().inv_cdf((1 + level) / 2)
-    from scipy import special
-
-    return float(special.stdtrit(clusters - 1, (1 + level) / 2))
-
-
-def wald(fitted: Fitted, level: float) -> np.ndarray:
-    """[P, 2]: the estimate give or take its standard error, cut to its range."""
-    space = fitted.objective.space
-    ends = fitted.estimate.params + critical(level, fitted.estimate.clusters) * np.outer(
-        [-1, 1], fitted.estimate.stderr
-    )
-    if (correction := fitted.estimate.correction) is not None:
-        ends += [np.minimum(correction, 0), np.maximum(correction, 0)]
-    return np.clip(ends, space.low, space.high).T
-
-
-def widened(fitted: Fitted, entries: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """`ends`, [N, 2], from refits that hold the dynamics fixed, allowing for their estimation."""
-    found, space = fitted.estimate, fitted.objective.space
-    if found.inflation is None:
-        return ends
-    centre = found.params[entries, None]
-    wider = centre + (ends - centre) * found.inflation[entries, None]
-    return np.clip(wider, space.low[entries, None], space.high[entries, None])
-
-
-def normal_draws(fitted: Fitted, level: float, count: int = 256) -> np.ndarray:
-    """[count, P] from the estimates' normal law, as Krinsky and Robb (1986) draw them.
-
-    They are Sobol' points, whose percentiles settle sooner than random ones'. An entry at a bound
-    stays there, and one that has no standard error is not finite.
+    Attributes:
+        ends: Their outermost ends.
+        methods: How each was found.
+        pieces: For each that is in several, by its position among the K, those.
     """
-    from scipy import special
-    from scipy.stats import qmc
 
-    found, everything = fitted.estimate, np.arange(fitted.objective.space.size)
-    assert found.covariance is not None
-    at = np.flatnonzero(fitted.objective.space.estimated & (found.status != "at bound"))
-    points, stderr = np.tile(found.params, (count, 1)), found.stderr[at]
-    if not np.isfinite(stderr).all():
-        return np.nan * points
-    if at.size:
-        values, axes = np.linalg.eigh(found.covariance[np.ix_(at, at)] / np.outer(stderr, stderr))
-        normal = special.ndtri(qmc.Sobol(len(at), rng=0).random(count))
-        moves = normal @ (axes * np.sqrt(values.clip(0))).T[::-1] * stderr
-        points[:, at] += moves * critical(level, found.clusters) / critical(level)
-    return within_range(fitted, everything, points.T).T
+    ends: Float[np.ndarray, "K 2"]
+    methods: np.ndarray
+    pieces: dict[int, profiles.Pieces]
 
 
-def methods(found: Estimate, method: str | None, otherwise: str) -> np.ndarray:
-    """Each entry's `method`; by default Wald's where that can be trusted, and else `otherwise`."""
-    usable = np.isfinite(found.stderr) | np.isin(found.status, (NOT_IDENTIFIED, "few clusters"))
-    chosen = np.where(usable & (found.status != SEVERAL), "wald", otherwise)
-    return chosen if method is None else np.full(len(chosen), method)
+def find(
+    fits: Sequence[Fitted], wanted: np.ndarray, method: str | None, level: float, report: Report
+) -> list[Intervals]:
+    """Wald's or the profile's intervals, or by default the right one, for fits of one shape."""
+    if method is None:
+        profiled = _needs_profile(fits, wanted, level)
+    else:
+        profiled = np.full((len(fits), len(wanted)), method == "profile")
+    found = [
+        Intervals(x.wald(level)[wanted], np.where(own, "profile", "wald").astype(object), {})
+        for x, own in zip(fits, profiled, strict=True)
+    ]
+    for fitted, own in zip(fits, profiled, strict=True):
+        own &= fitted.estimate.converged & (fitted.estimate.status[wanted] != NOT_IDENTIFIED)
+    rows = np.flatnonzero(profiled.any(1))
+    jobs = [(fits[i], wanted[profiled[i]]) for i in rows]
+    for i, unions in zip(rows, profiles.accepted(jobs, level, report) if jobs else (), strict=True):
+        at = np.flatnonzero(profiled[i])
+        if method is None:
+            unions = _widened(fits[i], wanted[at], unions, level)
+            if weak_prior.applies(fits[i]):
+                found[i].methods[at] = WITH_POSTERIOR
+        found[i].ends[at] = [(union[0][0], union[-1][1]) for union in unions]
+        found[i].pieces.update({j: x for j, x in zip(at.tolist(), unions, strict=True) if x[1:]})
+    return found
 
 
-def profile(probes: Sequence[Probe], report: Report) -> list[np.ndarray]:
-    """For each probe, the highest log-likelihood with each entry held at its one of the values."""
-    objectives, starts, (example, settings, _) = [], [], probes[0][0]
-    _check_refits(settings)
-    for (objective, _, found), entries, values in probes:
-        optima = [found.params, *(params for _, params in found.rivals)]
-        for entry, value in zip(entries, values, strict=True):
-            space = objective.space.holding(entry, value)
-            objectives.append(objective._with(space=space))
-            nearest = optima[np.argmin([abs(params[entry] - value) for params in optima])]
-            starts.append(space.unconstrain(np.clip(nearest, space.low, space.high)))
-    ends = minimise(objectives, np.array(starts), settings, report).best
-    good = [verdict(example, member(ends, i), settings, None)[0] for i in range(len(starts))]
-    _warn_of_failures(np.array(good), "points of the profile, which may be too low there")
-    losses = np.split(ends.loss.astype(np.float64), np.cumsum([len(x[1]) for x in probes])[:-1])
-    fits = (probe[0].estimate for probe in probes)
-    return [at.penalty - x * at.n_decisions for x, at in zip(losses, fits, strict=True)]
+def _widened(
+    fitted: Fitted, entries: np.ndarray, unions: list[profiles.Pieces], level: float
+) -> list[profiles.Pieces]:
+    """Profile intervals, reaching further where the chi-squared law cannot be trusted."""
+    if weak_prior.applies(fitted):
+        others = weak_prior.credible(fitted, level)[entries]
+    elif not fitted.objective.smooth:
+        # A fit rises to the top of whichever jump noise has raised, so its profile falls too fast.
+        others = fitted.wald(level)[entries]
+        others[~np.isfinite(fitted.estimate.stderr[entries])] = np.nan
+    else:
+        return unions
+    for union, (low, high) in zip(unions, others.tolist(), strict=True):
+        union[0] = float(np.fmin(low, union[0][0])), union[0][1]
+        union[-1] = union[-1][0], float(np.fmax(high, union[-1][1]))
+    return unions
 
 
-def within_range(fitted: Fitted, entries: Any, values: np.ndarray) -> np.ndarray:
-    """`values`, [N, K], cut to the ranges of `entries` and kept off an open end."""
-    space = fitted.objective.space
-    with np.errstate(invalid="ignore"):
-        gap = np.where(
-            space.open_low, fitted.settings.margin * (fitted.estimate.params - space.low), 0
-        )
-    return np.clip(values, (space.low + gap)[entries, None], space.high[entries, None])
-
-
-def step_size(fitted: Fitted) -> np.ndarray:
-    """Each entry's standard error, or failing that a small step."""
-    found = fitted.estimate
-    scale = fitted.objective.space.scale if found.scale is None else found.scale
-    small = 0.05 * np.maximum(np.abs(found.params), scale)
-    return np.where(np.isfinite(found.stderr) & (found.stderr > 0), found.stderr, small)
-
-
-def profile_pieces(
-    jobs: Sequence[tuple[Fitted, np.ndarray]], level: float, report: Report
-) -> list[Pieces]:
-    """For each fit and each of its entries, the intervals that a likelihood-ratio test accepts.
-
-    The fits must have one shape. Their searches go in step, so that each round is one batch.
-    """
-    searches, found = [_pieces(*job, level) for job in jobs], dict[int, Pieces]()
-    answers: dict[int, Any] = dict.fromkeys(range(len(jobs)))
-    while answers:
-        probes = {}
-        for i, heights in answers.items():
-            try:
-                probes[i] = searches[i].send(heights)
-            except StopIteration as end:
-                found[i] = end.value
-        heights = profile(list(probes.values()), report) if probes else []
-        answers = dict(zip(probes, heights, strict=True))
-    return [found[i] for i in range(len(jobs))]
-
-
-def _pieces(fitted: Fitted, wanted: np.ndarray, level: float) -> Generator[Probe, Any, Pieces]:
-    """There is an interval round each optimum that the test accepts, unless they overlap."""
-    found = fitted.estimate
-    least = found.log_likelihood - critical(level) ** 2 / 2
-    optima = [(found.log_likelihood, found.params), *(x for x in found.rivals if x[0] > least)]
-    heights, centres = (np.array(x) for x in zip(*optima, strict=True))
-    ends = yield from _profile_ends(fitted, wanted, heights, centres[:, wanted].T, level)
-    pieces: Pieces = [[] for _ in wanted]
-    for merged, each in zip(pieces, ends.tolist(), strict=True):
-        for low, high in sorted(each):
-            if merged and low <= merged[-1][1]:
-                low, high = merged[-1][0], max(high, merged.pop()[1])
-            merged.append((low, high))
-    return pieces
-
-
-def _profile_ends(
-    fitted: Fitted, wanted: np.ndarray, heights: np.ndarray, centres: np.ndarray, level: float
-) -> Generator[Probe, Any, np.ndarray]:
-    """[N, K, 2]: how far either side of K optima each entry goes before it is rejected.
-
-    All ends are searched together. The outermost is kept, since a profile with jumps can cross the
-    threshold more than once. A search that gets halfway to the next optimum stops there.
-    """
-    entries, sides = wanted.repeat(2 * len(heights)), np.tile([-1.0, 1.0], centres.size)
-    threshold, best = critical(level), fitted.estimate.log_likelihood
-    # Each end lies between `near`, which is accepted, and `far`. Their depths are sqrt(deviance).
-    near, far = centres.repeat(2), np.full(len(entries), np.nan)
-    near_depth = np.resize(np.sqrt(2 * np.maximum(best - heights, 0)).repeat(2), len(entries))
-    far_depth = np.zeros(len(entries))
-
-    def probe(at: np.ndarray, values: np.ndarray) -> Generator[Probe, Any, None]:
-        nonlocal best
-        heights = yield fitted, entries[at].repeat(values.shape[1]), values.ravel()
-        best = np.fmax.reduce(heights, initial=best)
-        depths = np.sqrt(2 * np.maximum(fitted.estimate.log_likelihood - heights, 0)).reshape(
-            values.shape
-        )
-        for i, row, depth in zip(at, values, depths, strict=True):
-            last = max(np.flatnonzero(depth <= threshold), default=-1)
-            if last >= 0:
-                near[i], near_depth[i] = row[last], depth[last]
-            if last + 1 < len(row):
-                far[i], far_depth[i] = row[last + 1], depth[last + 1]
-
-    limits = within_range(fitted, entries, sides[:, None] * np.inf)[:, 0]
-    outward = sides[:, None] * centres.repeat(2 * len(heights), 0)
-    following = sides * np.where(outward > (sides * near)[:, None], outward, np.inf).min(1)
-    limits = np.where(np.isfinite(following), (near + following) / 2, limits)
-    steps = (sides * step_size(fitted)[entries])[:, None] * _LADDER
-    for reach in range(_REACHES):
-        if (at := np.flatnonzero(np.isnan(far) & (near != limits))).size:
-            span = np.sort([near[at], limits[at]], 0)[..., None]
-            yield from probe(at, np.clip(near[at, None] + 16**reach * steps[at], *span))
-    bracketed = np.flatnonzero(~np.isnan(far))
-    for _ in range(_ZOOMS if bracketed.size else 0):
-        yield from probe(bracketed, np.linspace(near, far, 5)[1:-1].T[bracketed])
-    if (gain := best - fitted.estimate.log_likelihood) > _BETTER:
-        warnings.warn(
-            f"The profile reaches a log-likelihood {gain:.3g} above the "
-            "fit's, so the intervals are too wide. Fit again with restarts=.",
-            ConvergenceWarning,
-            stacklevel=5,
-        )
-    space = fitted.objective.space
-    with np.errstate(all="ignore"):
-        share = np.nan_to_num((threshold - near_depth) / (far_depth - near_depth))
-    endless = np.where(sides < 0, space.low[entries], space.high[entries])
-    endless = np.where(np.isfinite(following), limits, endless)
-    return np.where(np.isnan(far), endless, near + share * (far - near)).reshape(*centres.shape, 2)
-
-
-def bootstrap(fitted: Fitted, draws: int, by_unit: sparse.csr_array, report: Report) -> np.ndarray:
-    """[draws, P]: estimates from resampled data; NaN if a fit failed, inf if not identified.
-
-    `by_unit` has a row of counts for each subject or episode that is resampled.
-    """
-    _check_refits(fitted.settings)
-    rng = np.random.default_rng(fitted.settings.seed)
-    if (units := by_unit.shape[0]) < 2:
-        raise InputError("A bootstrap resamples subjects or episodes, and there is only one.")
-
-    def counts(at: slice) -> np.ndarray:
-        picks = (rng.integers(0, units, units) for _ in range(at.start, at.stop))
-        return np.array([by_unit.T @ np.bincount(pick, minlength=units) for pick in picks])
-
-    once, members = fitted.settings._replace(restarts=0, covariance="opg"), list[Estimate]()
-    for objectives in in_groups(
-        fitted.objective, once, counts, check_count("draws", draws, 2, 10**6)
-    ):
-        members += estimate(objectives, once, report, None, fitted.estimate.params)
-    good = np.array([x.converged for x in members])
-    _warn_of_failures(good, "bootstrap draws, which are left out")
-    unidentified = np.array([x.status == NOT_IDENTIFIED for x in members])
-    return np.where(
-        good[:, None], np.where(unidentified, np.inf, [x.params for x in members]), np.nan
-    )
-
-
-def percentiles(fitted: Fitted, drawn: np.ndarray, level: float) -> np.ndarray:
-    """[P, 2] from the bootstrap. A draw that leaves an entry free counts at both ends of it."""
-    space, drawn = fitted.objective.space, drawn[~np.isnan(drawn).any(1)]
-    if not len(drawn):
-        return np.full((len(space.low), 2), np.nan)
-    ends = (
-        np.quantile(np.where(np.isinf(drawn), limit, drawn), tail, 0, method="inverted_cdf")
-        for limit, tail in ((space.low, (1 - level) / 2), (space.high, (1 + level) / 2))
-    )
-    return np.stack(list(ends), 1)
-
-
-def _check_refits(settings: Settings) -> None:
-    if settings.stops_early:
-        raise InputError(
-            "A profile or a bootstrap needs fits that reach their optimum, and with batch_size= or "
-            "held_out= they stop short. Use 'wald', or fit without those."
-        )
-
-
-def _warn_of_failures(good: np.ndarray, what: str) -> None:
-    if not good.all():
-        warnings.warn(
-            f"The fit did not converge for {np.sum(~good)} of {len(good)} {what}.",
-            ConvergenceWarning,
-            stacklevel=4,
-        )
+def _needs_profile(fits: Sequence[Fitted], wanted: np.ndarray, level: float) -> np.ndarray:
+    """[fits, K]: where Wald's interval does not exist, or is not borne out by the likelihood."""
+    space, settings = fits[0].objective.space, fits[0].settings
+    needed = np.array([np.isin(x.estimate.status[wanted], _WITHOUT_ERRORS) for x in fits])
+    if settings.stops_early or space.nuisance:
+        return needed & np.array([~np.isfinite(x.estimate.stderr[wanted]) for x in fits])
+    affordable = np.isfinite(space.low) | (space.estimated.sum() <= MOST_REFITTED)
+    checks, objectives, positions, expected = [], [], [], []
+    for i, fitted in enumerate(fits):
+        found, depths = fitted.estimate, fitted.depths(level)
+        doubtful = (found.status[wanted] == "ok") & affordable[wanted]
+        if "at bound" in found.status:
+            needed[i] |= doubtful  # The standard errors hold that entry fixed.
+        elif found.model_covariance is not None:
+            for j in np.flatnonzero(doubtful):
+                # The others move with this one as they would along a parabola's profile.
+                path = found.model_covariance[wanted[j]]
+                ends = found.params + np.outer(
+                    [-1, 1], path * depths[wanted[j]] / np.sqrt(path[wanted[j]])
+                )
+                if np.all(((ends > space.low) & (ends < space.high)) | ~space.estimated):
+                    checks += [(i, j)] * 2
+                    objectives += [fitted.objective] * 2
+                    positions += list(space.unconstrain(ends))
+                    expected += [depths[wanted[j]]] * 2
+                else:
+                    needed[i, j] = True
+    if checks:
+        with settings.precision():
+            means = losses(objectives, np.array(positions), settings)
+        for (i, j), objective, mean, depth in zip(checks, objectives, means, expected, strict=True):
+            found = fits[i].estimate
+            height = found.penalty - float(mean) * np.sum(objective.counts, dtype=np.float64)
+            reached = np.sqrt(2 * max(found.log_likelihood - height, 0))
+            needed[i, j] |= not abs(reached / depth - 1) < _PARABOLA
+    return needed

@@ -12,7 +12,8 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from irlnx import compiling
-from irlnx.fitting.inference.diagnosis import NOT_IDENTIFIED, Estimate
+from irlnx.fitting.inference.clusters import Clusters, clustered
+from irlnx.fitting.inference.diagnosis import FEW_CLUSTERS, NOT_IDENTIFIED, Estimate
 from irlnx.fitting.objective import Objective
 from irlnx.fitting.optimise.early_stopping import minibatch
 from irlnx.pytree import cast
@@ -82,6 +83,27 @@ def efficient(objective: Objective, params: np.ndarray, free: np.ndarray) -> Eff
     covariance[places[~known], places[~known]] = np.inf
     influence[places] = rows @ directions
     return Efficient(covariance, influence)
+
+
+def between_clusters(
+    found: Estimate, objective: Objective, influence: Float[np.ndarray, "K P"], clusters: Clusters
+) -> Estimate:
+    """The estimate, with the errors of `efficient` replaced by those between clusters."""
+    assert found.covariance is not None
+    known = np.flatnonzero(np.isfinite(np.diag(found.covariance)))
+    if not known.size:
+        return found
+    block, entries = np.ix_(known, known), np.flatnonzero(found.covered)[known]
+    model, outcomes = found.covariance[block], np.arange(objective.counts.size)
+    arguments = cast((objective, found.params, influence[known], outcomes), objective.counts.dtype)
+    moves = np.asarray(compiling.run(_scores, *arguments, work=objective.work * len(known)))
+    between = clustered(np.linalg.cholesky(model), np.linalg.solve(model, moves), clusters)
+    covariance, status = found.covariance.copy(), found.status.copy()
+    covariance[block] = np.where(between.alone | between.alone[:, None], np.nan, between.covariance)
+    status[entries[between.alone]] = FEW_CLUSTERS
+    degrees = np.full(len(status), clusters.size - 1.0)
+    degrees[entries] = between.degrees
+    return found._replace(covariance=covariance, status=status, degrees=degrees)
 
 
 def as_unidentified(found: Estimate, entries: np.ndarray) -> Estimate:

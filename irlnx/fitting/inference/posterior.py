@@ -15,7 +15,7 @@ from irlnx.fitting.estimation import estimate
 from irlnx.fitting.inference.hierarchy import Hierarchy
 from irlnx.fitting.population.covariates import designs
 from irlnx.fitting.results import display
-from irlnx.fitting.specification import Condition, Specification
+from irlnx.fitting.specification import MONEY, Condition, Specification
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.planning.arguments import as_key
 from irlnx.progress import Progress
@@ -117,7 +117,8 @@ def posterior(
         learn: As for `fit`.
         priors: NumPyro distributions by name; one for an array holds for each entry. By default a
             reward's is normal, at 5 times the size that changes the reward by 1 / beta; a bounded
-            parameter's is uniform; and a positive one's is LogNormal(0, 1.5).
+            parameter's is uniform; and a positive one's is LogNormal(0, 1.5). That of the
+            `"amount"` of a dated payment is cut to the half above zero.
         varying: Parameters of which each subject has their own. They are normal on the scale on
             which the prior has no bounds, such as log k. The prior of their standard deviation
             there is `priors["spread(k)"]`, by default half-normal at 1 or at that size.
@@ -137,9 +138,19 @@ def posterior(
     except ImportError:
         raise InputError("posterior needs NumPyro: pip install 'irlnx[numpyro]'.") from None
     spec = Specification.of(
-        [Condition(mdp, demos, model, agent)], learn, covariance=None, dtype=dtype, max_steps=200
+        [Condition(mdp, demos, model, agent)],
+        learn,
+        covariance=None,
+        dtype=dtype,
+        max_steps=200,
+        positive=() if MONEY in (priors or ()) else None,
     )
     spec.check_plain("A posterior")
+    if demos._weighted:
+        raise InputError(
+            "A posterior cannot allow for sampling weights, and would be too narrow. Use irlnx.fit "
+            "or irlnx.fit_population, or read the data without weight=."
+        )
     sizes = {
         "num_samples": check_count("draws", draws, 4, 10**7),
         "num_warmup": check_count("warmup", warmup, most=10**7),

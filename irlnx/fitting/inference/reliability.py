@@ -11,7 +11,7 @@ import pandas as pd
 
 from irlnx.fitting.inference import approximation
 from irlnx.fitting.inference.diagnosis import NOT_IDENTIFIED
-from irlnx.fitting.inference.intervals import Fitted, step_size
+from irlnx.fitting.inference.fitted import Fitted
 from irlnx.model import Demonstrations, SampledWorld
 from irlnx.planning.acting import Plan
 
@@ -47,7 +47,7 @@ def noise_shares(
         return np.log(np.maximum(policies, 1e-30))
 
     # As small as rounding allows, or a later self might change its best action within one.
-    steps = np.finfo(fitted.settings.dtype).eps ** (1 / 3) * step_size(fitted)
+    steps = np.finfo(fitted.settings.dtype).eps ** (1 / 3) * fitted.step_size
     steps = np.where(found.params + steps > space.high, -steps, steps)
     moved = found.params + np.diag(steps)[free]
     clean, noisy = np.stack([log_policies(x) for x in (found.params, *moved)], 1)

@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from irlnx import compiling
 from irlnx.errors import ConvergenceError
@@ -71,7 +70,7 @@ def estimate_population(
         if population.varying:
             found = _with_random_effects(population, ends, settings, report, counts, draws)
         else:
-            best = _diagnosed(mixture, _in_order(population, ends[0]), settings, report)
+            best = _diagnosed(population, mixture, _in_order(population, ends[0]), settings, report)
             found = Found(best, _known(mixture, best.params))
     best = _marked(found.estimate, _separating(population, found.estimate), UNBOUNDED)
     best = _marked(best, unidentified, NOT_IDENTIFIED)
@@ -94,12 +93,9 @@ def refitted(population: Population, found: Found, held: np.ndarray, report: Rep
         return integral.total(integral.replace(temperature=None).at(params))
 
 
-def _counting(objective: Any, counts: np.ndarray | None) -> Any:
-    return (
-        objective
-        if counts is None
-        else objective.with_counts(counts.astype(objective.counts.dtype))
-    )
+def _counting(objective: Any, kept: np.ndarray | None) -> Any:
+    """The objective of those subjects whom the mask keeps, or given None of all."""
+    return objective if kept is None else objective.with_counts(objective.counts * kept)
 
 
 def _pooled(
@@ -114,7 +110,8 @@ def _pooled(
     for group in population.groups[::-1]:
         spec, objective = specs[group.classes[0]], specs[group.classes[0]].objective
         if counts is not None:
-            objective = _counting(objective, spec.counts_by("subject").T @ counts)
+            kept = spec.units.counts("subject").T @ counts
+            objective = objective.with_counts(kept.astype(settings.dtype))
         (found,) = estimate([objective], settings, report)
         if np.isnan(found.log_likelihood):
             raise ConvergenceError(found.notes[0])
@@ -206,12 +203,15 @@ def _in_order(population: Population, params: np.ndarray) -> np.ndarray:
 
 
 def _diagnosed(
-    objective: Marginal, params: np.ndarray, settings: Settings, report: Report
+    population: Population,
+    objective: Marginal,
+    params: np.ndarray,
+    settings: Settings,
+    report: Report,
 ) -> Estimate:
-    clustered = settings.covariance == "cluster"
-    clusters = [sparse.eye_array(len(objective.counts), format="csr")] if clustered else None
+    clusters = [population.clusters if settings.covariance else None]
     settings = settings._replace(restarts=0, search=False, anneal=False)
-    (found,) = estimate([objective], settings, report, clusters, params)
+    (found,) = estimate([objective], settings, report, clusters, params, population.first_stage)
     if np.isnan(found.log_likelihood):
         raise ConvergenceError(found.notes[0])
     return found
@@ -290,7 +290,10 @@ def _with_random_effects(
             break
         draws *= _REFINEMENT
     best, found = integral.estimate(
-        params, draws if _dimensions(population) < 3 else max(2 * block, draws // 2)
+        params,
+        draws if _dimensions(population) < 3 else max(2 * block, draws // 2),
+        population.clusters if settings.covariance else None,
+        population.first_stage,
     )
     if integral.temperature is not None:
         found = exact.at(best.params)

@@ -10,12 +10,14 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy import sparse
 
 from irlnx import compiling
 from irlnx.errors import ConvergenceError
-from irlnx.fitting.inference.curvature import Curvature
+from irlnx.fitting.estimation import concluded
+from irlnx.fitting.inference.clusters import Clusters
+from irlnx.fitting.inference.curvature import Curvature, Pieces
 from irlnx.fitting.inference.diagnosis import Diagnosis, Estimate
+from irlnx.fitting.inference.dynamics import FirstStage
 from irlnx.fitting.optimise import lbfgs
 from irlnx.fitting.optimise.multistart import Optima
 from irlnx.fitting.optimise.search import Descent, begin, lbfgs_step
@@ -67,11 +69,15 @@ class Integral:
             self._last[key] = self._evaluated(params)
         return self._last[key]
 
+    @property
+    def _smoothed(self) -> RandomEffects:
+        if self.temperature is None:
+            return self.objective
+        temperature: Any = np.array(self.temperature)
+        return self.objective.smoothed(temperature)
+
     def _evaluated(self, params: np.ndarray) -> Evaluation:
-        objective = self.objective
-        if self.temperature is not None:
-            temperature: Any = np.array(self.temperature)
-            objective = objective.smoothed(temperature)
+        objective = self._smoothed
         rules = [Rule.of(len(x.units), self.draws) for x in objective.groups]
         sizes = [len(x.log_weights) for x in objective.rules]
         pairs = list(zip(rules, sizes, strict=True))
@@ -178,35 +184,42 @@ class Integral:
         descent = member(descent, 0)._replace(position=position, unit=abs(np.diag(axes)), **mean)
         return descent, np.clip(space.constrain(position), space.low, space.high), found
 
-    def estimate(self, params: np.ndarray, hessian_draws: int) -> tuple[Estimate, Evaluation]:
+    def estimate(
+        self,
+        params: np.ndarray,
+        hessian_draws: int,
+        clusters: Clusters | None,
+        first_stage: FirstStage | None,
+    ) -> tuple[Estimate, Evaluation]:
         """The optimum near `params`, with errors from a Hessian that has only so many points."""
         exact = self.temperature is None and max(len(x.units) for x in self.objective.groups) < 3
         precise = exact and self.settings.dtype == np.float64
         descent, params, found = self.climbed(params, self.at(params), 1e-11 if precise else 1e-4)
-        curve, clusters, kind = None, None, self.settings.covariance
+        curve, kind = None, self.settings.covariance
         space, zero = self.objective.space, np.zeros(len(params), bool)
         if kind is not None:
             outer = (found.scores.T * self.objective.counts) @ found.scores
             rough = self.replace(draws=min(self.draws, hessian_draws))
-            hessian = rough._hessian(params, np.diag(outer))
+            hessians = rough._hessians(params, np.diag(outer))
+            hessian = np.tensordot(self.objective.counts, hessians, 1)
             gradient, fisher = self.objective.counts @ found.scores, _information(outer, hessian)
             curve = Curvature(
                 gradient, hessian, outer, fisher, fisher, np.diag(fisher), found.scores.T
             )
+            if clusters is not None:
+                curve = curve._replace(pieces=_pieces(hessians, self.objective.counts))
             gains = np.diag(hessian) * params**2 / 2
             zero = self._spreads & (abs(params) < _WIDE) & (gains >= 0) & (gains < _NO_GAIN)
         for entry in np.flatnonzero(zero).tolist():
             space = space.holding(entry, 0.0)
-        if kind == "cluster":
-            clusters = sparse.eye_array(len(found.values), format="csr")
         optima = Optima(
             descent, member(descent, None), np.ones(len(params)), np.zeros(len(params), bool)
         )
         # A gain that L-BFGS was told to leave must not count against it.
         tolerance = max(self.settings.tolerance, 0.02 / self.objective.counts.sum())
         settings = self.settings._replace(restarts=0, optimizer=None, tolerance=tolerance)
-        objective = self.objective._with(space=space)
-        best = Diagnosis(settings, objective, optima, curve, clusters).estimate()
+        objective = self._smoothed._with(space=space)
+        best = concluded(Diagnosis(settings, objective, optima, curve, clusters), first_stage)
         if best.covariance is not None and best.rank is not None:
             best.status[zero], best.covariance[zero], best.covariance[:, zero] = (
                 "at bound",
@@ -216,14 +229,15 @@ class Integral:
             best = best._replace(rank=best.rank + int(zero.sum()))
         return best, found
 
-    def _hessian(self, params: np.ndarray, information: np.ndarray) -> np.ndarray:
-        """Minus the Hessian, by differences of the gradient. Wide ones smooth over any ripples."""
-        space, counts = self.objective.space, self.objective.counts
+    def _hessians(self, params: np.ndarray, information: np.ndarray) -> np.ndarray:
+        """Minus each subject's Hessian, by differences of scores. Wide ones smooth any ripples."""
+        space = self.objective.space
         narrow = self.temperature is None and self.settings.dtype == np.float64
         size = np.where(space.open_low, params - space.low, np.maximum(abs(params), space.scale))
         size = np.where(self._spreads, abs(self._widened(params)) / 2, size)
         steps = (1e-5 if narrow else 0.5) * np.minimum(1 / np.sqrt(information + 1e-300), size)
-        here, rows = counts @ self.at(params).scores, np.zeros((len(params), len(params)))
+        here = self.at(params).scores
+        rows = np.zeros((*here.shape, len(params)))
         for i in np.flatnonzero(space.estimated & ~space.at_bound(params, self.settings.margin)):
             self.report(f"Standard errors: {i} of {len(params)}", i / len(params))
             room = np.array([space.high[i] - params[i], params[i] - space.low[i]]) / 2
@@ -231,11 +245,20 @@ class Integral:
             moves = (np.arange(len(params)) == i) * [[ahead], [-behind]]
             if narrow:
                 move = moves[int(behind > ahead)]
-                rows[i] = (here - counts @ self.at(params + move).scores) / move[i]
+                rows[:, i] = (here - self.at(params + move).scores) / move[i]
             else:
-                after, before = (counts @ self.at(params + move).scores for move in moves)
-                rows[i] = (before - after) / (ahead + behind)
-        return (rows + rows.T) / 2
+                after, before = (self.at(params + move).scores for move in moves)
+                rows[:, i] = (before - after) / (ahead + behind)
+        return (rows + rows.mT) / 2
+
+
+def _pieces(hessians: np.ndarray, counts: np.ndarray) -> Pieces:
+    """Each subject's information: the part of their Hessian in which the likelihood curves down."""
+    unit = np.sqrt(abs(np.diagonal(hessians, 0, 1, 2)).mean(0) + 1e-300)
+    values, vectors = np.linalg.eigh(np.nan_to_num(hessians / unit / unit[:, None]))
+    scores = (vectors.mT * unit).reshape(-1, len(unit)).T
+    owner = np.arange(len(counts)).repeat(len(unit))
+    return Pieces(scores, owner, (values.clip(0) * counts[:, None]).ravel())
 
 
 def _information(outer: np.ndarray, hessian: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from jaxtyping import Float, Integer
 from scipy import sparse
 
 from irlnx.fitting.choices import ChoiceModel
-from irlnx.fitting.inference.curvature import Curvature, gram
+from irlnx.fitting.inference.curvature import Curvature, Pieces, differentiate, gram
 from irlnx.fitting.objective import Objective
 from irlnx.fitting.population.model import Group, Shares
 from irlnx.fitting.population.specification import Population
@@ -76,11 +76,19 @@ class Cells(Node):
 
     def log_likelihoods(self, model: ChoiceModel, own: Float[Array, "patterns C P"]) -> Array:
         """[units, C], given the parameters of each pattern in each of C classes."""
+        return self.totals(self.log_probabilities(model, own))
+
+    def log_probabilities(self, model: ChoiceModel, own: Float[Array, "patterns C P"]) -> Array:
+        """[E, C]: that of each distinct observation."""
         tables = self.map(
             lambda x, params: x.predict(params)[0], model, own.shape[1], own[self.pattern]
         )
-        terms = self.count[:, None] * tables.reshape(-1, own.shape[1])[self.outcome]
-        return jax.ops.segment_sum(terms, self.unit, self.n_units, indices_are_sorted=True)
+        return tables.reshape(-1, own.shape[1])[self.outcome]
+
+    def totals(self, terms: Float[Array, "E C"]) -> Float[Array, "units C"]:
+        """Each unit's sum over its observations."""
+        counted = self.count[:, None] * terms
+        return jax.ops.segment_sum(counted, self.unit, self.n_units, indices_are_sorted=True)
 
     def work(self, model: ChoiceModel) -> float:
         """About how many numbers one class updates."""
@@ -159,15 +167,13 @@ class Mixture(Marginal):
 
     @classmethod
     def of(cls, population: Population) -> Self:
-        """The objective in which every subject counts once."""
-        (x, pattern), specs = population.covariates, list(population.classes.values())
+        """The objective in which each subject has their weight."""
+        x, pattern = population.covariates
         cells = (
-            Cells.of(
-                group.model, specs[group.classes[0]].counts_by("episode"), pattern, population.owner
-            )
+            Cells.of(group.model, population.episodes(group), pattern, population.owner)
             for group in population.groups
         )
-        counts = np.ones(len(population.shares.x), population.settings.dtype)
+        counts = population.weights.astype(population.settings.dtype)
         return cls(population.space, counts, population.groups, population.shares, x, tuple(cells))
 
     def _own(self, group: Group, params: Array) -> Float[Array, "patterns C P"]:
@@ -186,18 +192,32 @@ class Mixture(Marginal):
 
         The subjects' scores would not do: if a covariate singles one out, theirs is zero.
         """
-        joint = self.shares.log_priors(params) + self.by_class(params)
+        pairs = list(zip(self.groups, self.cells, strict=True))
+
+        def outputs(params: Array) -> tuple[Array, ...]:
+            terms = [x.log_probabilities(g.model, self._own(g, params)) for g, x in pairs]
+            priors = self.shares.log_priors(params)
+            joint = priors + self.in_order(list(map(Cells.totals, self.cells, terms)))
+            return jax.nn.logsumexp(joint, 1), joint, priors, *terms
+
+        (_, joint, *_), (scores, _, slopes, *moves), second = differentiate(
+            outputs, self.counts, params, hessian
+        )
         weights = self.counts[:, None] * jax.nn.softmax(joint)
-        slopes = jnp.moveaxis(jax.jacfwd(self.shares.log_priors)(params), -1, 0)
         design = gram(slopes, jnp.broadcast_to(self.counts[:, None], joint.shape))
         parts = [(gram(slopes, weights), design, jnp.diag(design))]
-        parts += [
-            self._information(group, cells, params, weights[:, np.array(group.classes)])
-            for group, cells in zip(self.groups, self.cells, strict=True)
-        ]
-        fisher, design, effect = jax.tree.map(lambda *x: sum(x), *parts)
-        return (
-            super().curvature(params, hessian)._replace(fisher=fisher, design=design, effect=effect)
+        pieces = [_pieces(slopes, jnp.arange(len(weights)), weights)]
+        for (group, cells), own in zip(pairs, moves, strict=True):
+            shares = weights[:, np.array(group.classes)]
+            parts.append(self._information(group, cells, params, shares))
+            pieces.append(_pieces(own, cells.unit, cells.count[:, None] * shares[cells.unit]))
+        return Curvature(
+            jnp.sum(scores * self.counts, 1),
+            second,
+            gram(scores, self.counts),
+            *jax.tree.map(lambda *x: sum(x), *parts),
+            scores=scores,
+            pieces=jax.tree.map(lambda *x: jnp.concatenate(x, -1), *pieces),
         )
 
     def _information(self, group: Group, cells: Cells, params: Array, weights: Array) -> Any:
@@ -228,3 +248,9 @@ class Mixture(Marginal):
     def sized(self, members: int) -> Self:
         solves = members * len(self.x) * max(len(x.classes) for x in self.groups)
         return self._with_solvers(lambda solver: sized(solver, solves))
+
+
+def _pieces(scores: Float[Array, "P M C"], owner: Any, weights: Float[Array, "M C"]) -> Pieces:
+    return Pieces(
+        scores.reshape(len(scores), -1), jnp.repeat(owner, weights.shape[1]), weights.ravel()
+    )

@@ -73,11 +73,11 @@ class RandomEffects(Marginal):
 
     @classmethod
     def of(cls, population: Population, points: int) -> Self:
-        """The objective in which every subject counts once, before its points are adapted."""
+        """The objective in which each subject has their weight, before its points are adapted."""
         groups, subjects = population.groups, len(population.shares.x)
         rules = tuple(Rule.of(len(x.units), points) for x in groups)
         quadratics = (Quadratic.flat(subjects, len(x.classes), len(x.units)) for x in groups)
-        counts = np.ones(subjects, population.settings.dtype)
+        counts = population.weights.astype(population.settings.dtype)
         fields = population.space, counts, groups, population.shares, _panels(population)
         found = cls(*fields, rules, tuple(quadratics))
         for panel in found.panels:
@@ -166,14 +166,14 @@ def _moments(points: Float[Array, "C D R"], terms: Float[Array, "C R"]) -> Poste
 
 
 def _panels(population: Population) -> tuple[Panel, ...]:
-    (x, pattern), specs = population.covariates, list(population.classes.values())
+    x, pattern = population.covariates
     keys, cell = np.unique(population.owner * len(x) + pattern, return_inverse=True)
     # A last, empty cell pads those who have fewer.
     sums = sparse.csr_array(
         (np.ones(len(cell)), (cell, np.arange(len(cell)))), (len(keys) + 1, len(cell))
     )
     models = [group.model for group in population.groups]
-    rows = [sums @ specs[group.classes[0]].counts_by("episode") for group in population.groups]
+    rows = [sums @ population.episodes(group) for group in population.groups]
     lengths = np.bincount(keys // len(x))
     firsts = np.cumsum(lengths) - lengths
     widths = np.diff(subsets.visited(models[0], rows[0]).indptr)[:-1]

@@ -9,14 +9,18 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from irlnx.errors import InputError, check_choice, check_count
+from irlnx.fitting.inference.clusters import Clusters
+from irlnx.fitting.inference.dynamics import FirstStage
 from irlnx.fitting.options import Settings
 from irlnx.fitting.parameters import ParameterSpace
 from irlnx.fitting.population.covariates import Design, designs, patterns
 from irlnx.fitting.population.links import Link
 from irlnx.fitting.population.model import Group, Moved, Places, Shares
 from irlnx.fitting.specification import Specification, as_names
+from irlnx.fitting.units import needs_clusters
 from irlnx.model import MDP, Demonstrations
 
 SHARE = "share"
@@ -131,7 +135,7 @@ class Population:
             positive,
             None if draws is None else check_count("draws", draws, 3, MOST_DRAWS),
         )
-        found.groups, found.shares  # noqa: B018 (they raise if the parameters do not fit together)
+        found.groups, found.shares, found.weights  # noqa: B018 (they raise if they cannot be made)
         return found
 
     @property
@@ -153,6 +157,41 @@ class Population:
     def owner(self) -> np.ndarray:
         """Each episode's subject."""
         return self.demos._groups("subject")
+
+    @functools.cached_property
+    def weights(self) -> np.ndarray:
+        """Each subject's sampling weight, which is 1 on average."""
+        owners = self.demos._episodes()[1]
+        if owners.weights is None:
+            return np.ones(self.owner.max() + 1)
+        found = owners.weights[np.unique(self.owner, return_index=True)[1]]
+        for episode in np.flatnonzero(owners.weights != found[self.owner]):
+            raise InputError(
+                f"Subject {owners.frame([episode])['subject'][0]} has several sampling weights. A "
+                "population samples whole subjects, so give each one weight."
+            )
+        return found / found.mean()
+
+    @property
+    def clusters(self) -> Clusters | None:
+        """The subjects, if the errors are to come from the variation between them."""
+        if needs_clusters(self.settings.covariance, [self.demos]):
+            return Clusters.of_subjects(self.weights)
+        return None
+
+    @functools.cached_property
+    def first_stage(self) -> FirstStage | None:
+        """The world of each group, if the errors allow for its being estimated."""
+        specs = list(self.classes.values())
+        stages: list[Any] = [specs[group.classes[0]].first_stage for group in self.groups]
+        if stages[0] is None:
+            return None
+        return FirstStage([self.mdp] * len(stages), [x.solvers[0] for x in stages])
+
+    def episodes(self, group: Group) -> sparse.csr_array:
+        """The counts of a group's model in each episode, without sampling weights."""
+        spec = list(self.classes.values())[group.classes[0]]
+        return spec.units.counts("episode", weighted=False)
 
     @functools.cached_property
     def covariates(self) -> tuple[np.ndarray, np.ndarray]:

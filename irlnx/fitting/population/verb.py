@@ -91,7 +91,9 @@ def population_of(
 ) -> Population:
     """The arguments of `fit_population`, checked."""
     options = options.copy()
-    how["positive"] = [*as_names(how.get("positive")), *as_names(options.pop("positive", None))]
+    how["positive"] = [*as_names(how.get("positive")), *as_names(options.get("positive"))]
+    if options.get("positive") is not None:
+        options["positive"] = ()  # They are the population's, since some classes may lack them.
     if isinstance(agent, Mapping):
         specs = for_each_agent(mdp, demos, model, agent, learn, options)
         classes = {str(name): spec for name, spec in specs.items()}

@@ -12,12 +12,15 @@ from scipy import sparse
 from irlnx.errors import InputError, check_choice, choices
 from irlnx.fitting import subsets
 from irlnx.fitting.inference import intervals
-from irlnx.fitting.inference.diagnosis import NOT_IDENTIFIED, Estimate
+from irlnx.fitting.inference.clusters import Clusters
+from irlnx.fitting.inference.diagnosis import Estimate
+from irlnx.fitting.inference.fitted import Fitted
 from irlnx.fitting.optimise.early_stopping import holding_out
 from irlnx.fitting.results.fit import FitResult
 from irlnx.fitting.results.notes import notes_on
 from irlnx.fitting.results.sampled import result_of
 from irlnx.fitting.specification import Specification
+from irlnx.fitting.units import Units, needs_clusters
 from irlnx.model import Demonstrations
 from irlnx.progress import Progress, Report
 from irlnx.tables.labels import spelling
@@ -72,8 +75,8 @@ class FitBatch(Mapping[Any, FitResult]):
         A member whose fit did not converge has NaN for both ends.
 
         Args:
-            method: `"wald"` or `"profile"`. The default is Wald's where there is a standard error
-                and one optimum, and elsewhere the profile. All profiles are found as one batch.
+            method: `"wald"` or `"profile"`. The default is that of `FitResult.intervals`. All
+                profiles are found as one batch.
             level: The coverage.
             names: Some of the parameters; by default all.
         """
@@ -81,32 +84,21 @@ class FitBatch(Mapping[Any, FitResult]):
         check_choice("method", method or "wald", ("wald", "profile"))
         if method == "wald" and spec.settings.covariance is None:
             raise InputError("These fits have no standard errors. Use 'profile'.")
-        wanted, columns = spec.entries(names), dict[str, Any]()
-        status = np.array([x.status[wanted] for x in found])
-        methods = np.array([intervals.methods(x, method, "profile")[wanted] for x in found])
-        fits = [intervals.Fitted(spec.objective, spec.settings, x) for x in found]
-        ends = np.array([intervals.wald(x, level)[wanted] for x in fits])
-        profiled = (methods == "profile") & (status != NOT_IDENTIFIED)
-        rows = np.flatnonzero(profiled.any(1) & [x.converged for x in found])
+        wanted, own = spec.entries(names), dict[int, intervals.Intervals]()
         with Progress() as report:
-            for some in (
-                subsets.members(spec, _counts(spec, self._demos)[rows]) if rows.size else ()
-            ):
-                at = rows[some.rows]
-                jobs = [
-                    (fits[i]._replace(objective=x), wanted[profiled[i]])
-                    for i, x in zip(at, some.objectives, strict=True)
-                ]
-                for i, unions in zip(
-                    at, intervals.profile_pieces(jobs, level, report), strict=True
-                ):
-                    ends[i, profiled[i]] = intervals.widened(
-                        fits[i],
-                        wanted[profiled[i]],
-                        np.array([(x[0][0], x[-1][1]) for x in unions]),
-                    )
-        columns["estimate"] = np.array([x.params[wanted] for x in found])
-        columns |= {"low": ends[..., 0], "high": ends[..., 1], "method": methods, "status": status}
+            for some in subsets.members(spec, _counts(spec, self._demos)):
+                pairs = zip(some.objectives, some.rows, strict=True)
+                fits = [Fitted(objective, spec.settings, found[i]) for objective, i in pairs]
+                each = intervals.find(fits, wanted, method, level, report)
+                own.update(zip(some.rows.tolist(), each, strict=True))
+        ends = np.array([own[i].ends for i in range(len(found))])
+        columns = {
+            "estimate": np.array([x.params[wanted] for x in found]),
+            "low": ends[..., 0],
+            "high": ends[..., 1],
+            "method": np.array([own[i].methods for i in range(len(found))]),
+            "status": np.array([x.status[wanted] for x in found]),
+        }
         index = pd.MultiIndex.from_product([self._names, spec.names[wanted]])
         return pd.DataFrame({name: x.ravel() for name, x in columns.items()}, index)
 
@@ -122,25 +114,62 @@ def estimate_each(
 ) -> FitBatch:
     """The fit of each subject in `spec`, or of each of `demos` if they were given apart."""
     found: list[Any] = [None] * len(names)
-    clustered = spec.settings.covariance == "cluster"
-    if clustered or spec.settings.held_out:
-        episodes, owner = spec.counts_by("episode"), spec.conditions[0].demos._groups("subject")
+    clusters = _clusters(spec, demos)
+    if spec.settings.held_out:
+        episodes, owner = spec.units.counts("episode"), spec.conditions[0].demos._groups("subject")
     for at, objectives, columns in subsets.members(spec, _counts(spec, demos)):
         if spec.settings.held_out:
             pairs = zip(objectives, at, strict=True)
             objectives = [holding_out(x, episodes[owner == i], spec.settings) for x, i in pairs]
-        clusters = [episodes[owner == i] for i in at] if clustered else None
-        if clusters and columns is not None:
-            clusters = [x[:, kept] for x, kept in zip(clusters, columns, strict=True)]
-        for i, one in zip(at, spec.estimate(report, objectives, clusters), strict=True):
+        own = [clusters.get(i) for i in at.tolist()]
+        for j, one in enumerate(own):
+            if one is not None and columns is not None:
+                own[j] = one._replace(counts=one.counts[:, columns[j]])
+        for i, one in zip(at, spec.estimate(report, objectives, own), strict=True):
             found[i] = one
     return FitBatch(spec, names, found, demos)
 
 
 def _counts(spec: Specification, demos: Sequence[Demonstrations] | None) -> sparse.csr_array:
-    """A row for each member."""
-    if demos is None or spec.conditions[0].demos.subjects is not None:
-        return spec.counts_by("subject")
+    """A row for each member, which sums to their decisions however those are weighted."""
+    whole = spec.conditions[0].demos
+    if demos is None or whole.subjects is not None:
+        rows = spec.units.counts("subject")
+        if not whole._weighted:
+            return rows
+        sizes = spec.units.counts("subject", weighted=False).sum(1)
+        return sparse.diags_array(sizes / rows.sum(1), format="csr") @ rows
     (model,) = spec.objective.models
-    rows = [sparse.csr_array(model.flat(model.solver.counts(x))[None]) for x in demos]
-    return sparse.vstack(rows, "csr")
+    each = [sparse.csr_array(model.flat(model.solver.counts(x))[None]) for x in demos]
+    return sparse.vstack(each, "csr")
+
+
+def _clusters(spec: Specification, demos: Sequence[Demonstrations] | None) -> dict[int, Clusters]:
+    """The independent units of those members whose errors come from the variation between them."""
+    whole, kind = spec.conditions[0].demos, spec.settings.covariance
+    if demos is not None and whole.subjects is None:
+        return {
+            i: Units([one], spec.objective.models).clusters()
+            for i, one in enumerate(demos)
+            if needs_clusters(kind, [one])
+        }
+    owner = whole._groups("subject")
+    if demos is not None:
+        wanted = [i for i, one in enumerate(demos) if needs_clusters(kind, [one])]
+    elif kind == "auto" and whole._weighted:
+        distinct = pd.Series(whole._episodes()[1].weights).groupby(owner).nunique()
+        wanted = np.flatnonzero(distinct > 1).tolist()
+    else:
+        wanted = list(range(owner.max() + 1)) if kind == "cluster" else []
+    if not wanted:
+        return {}
+    weighted, plain = (spec.units.counts("episode", weighted=x) for x in (True, False))
+    episodes, found = pd.Series(owner).groupby(owner).indices, {}
+    for i in wanted:
+        at = episodes[i]
+        unit = np.arange(len(at)) if demos is None else demos[i]._groups(None)
+        sums = sparse.csr_array((np.ones(len(at)), (unit, np.arange(len(at)))))
+        counts, sizes = sums @ weighted[at], sums @ plain[at].sum(1)
+        counts *= sizes.sum() / counts.sum()
+        found[i] = Clusters(counts, counts.sum(1) / sizes)
+    return found

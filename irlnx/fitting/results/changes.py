@@ -1,5 +1,6 @@
 """What a fit says of a change: in behaviour, in welfare, and in what a commitment is worth."""
 
+import functools
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -9,12 +10,14 @@ import pandas as pd
 
 from irlnx.discounts import Discount
 from irlnx.errors import InputError, check_choice
-from irlnx.fitting.inference import intervals
+from irlnx.fitting.inference import bootstrap, draws
 from irlnx.fitting.results import welfare
-from irlnx.fitting.results.counterfactuals import Counterfactual, warn_if_at_odds
+from irlnx.fitting.results.counterfactuals import Counterfactual, Redrawn, warn_if_at_odds
 from irlnx.model import MDP
 from irlnx.planning.arguments import check_tabular
 from irlnx.rewards import Linear, RewardModel
+
+_DRAWS = 256
 
 
 class UnderChanges:
@@ -45,15 +48,16 @@ class UnderChanges:
             steps: How many decisions `visits` covers in a world with cycles and no horizon. By
                 default as many as the longest episode in the data.
             intervals: Whether to add `probability_low`, `probability_high` and the same for `q` and
-                `visits`. They are percentiles over draws of the parameters: from the estimates'
-                normal law (`"wald"`, or True), or from refits (`"bootstrap"`).
+                `visits`. They are percentiles over draws of the parameters, and of the world if
+                it was estimated. The draws match the default intervals (True), or Wald's
+                (`"wald"`), or are refits (`"bootstrap"`).
             level: Their coverage.
         """
         check_tabular(self.mdp, "what_if")
         change = Counterfactual(mdp, {} if params is None else dict(params), model, reward)
 
-        def predicted(estimates: dict[str, Any]) -> pd.DataFrame:
-            return change.predicted(self._spec, self._condition, estimates, steps)
+        def predicted(estimates: dict[str, Any], redrawn: Redrawn = _as_it_is) -> pd.DataFrame:
+            return change.predicted(self._spec, self._condition, estimates, steps, redrawn)
 
         with self._spec.settings.precision():
             first, *others = (predicted(self._spec.named(x)) for _, x in self._estimate.accepted)
@@ -61,7 +65,7 @@ class UnderChanges:
         warn_if_at_odds(first, others)
         if intervals:
             names = ["q", "probability", "visits"]
-            ends = self._spread(lambda x: predicted(x)[names], intervals, level)
+            ends = self._spread(lambda *x: predicted(*x)[names], intervals, level)
             for name, (low, high) in zip(names, np.moveaxis(ends, -1, 0), strict=True):
                 first[f"{name}_low"], first[f"{name}_high"] = low, high
         return first
@@ -101,8 +105,9 @@ class UnderChanges:
         change = Counterfactual(mdp, {} if params is None else dict(params), model, reward)
         cases = [Counterfactual(None, {}, None, None), *[change] * change.changes]
 
-        def values(estimates: dict[str, Any]) -> list[float]:
-            settings = [case.applied(self._spec, self._condition, estimates) for case in cases]
+        def values(estimates: dict[str, Any], redrawn: Redrawn) -> list[float]:
+            applied = (case.applied(self._spec, self._condition, estimates) for case in cases)
+            settings = [(*redrawn(world, paid), agent) for world, paid, agent in applied]
             judge = welfare.judge(settings[0][2], preferences)
             found = [welfare.welfare(*x, judge, surplus) for x in settings]
             return found + [found[-1] - found[0]] * change.changes
@@ -139,10 +144,12 @@ class UnderChanges:
             self._spec.conditions[self._condition],
         )
 
-        def values(estimates: dict[str, Any]) -> Any:
+        def values(estimates: dict[str, Any], redrawn: Redrawn) -> Any:
             agent = condition.agent_at(estimates)
             judge = welfare.judge(agent, preferences)
-            return welfare.commitment(worlds, self.model(estimates), agent, judge, surplus)
+            free, reward = redrawn(worlds[0], self.model(estimates))
+            bound, _ = redrawn(worlds[1], None)
+            return welfare.commitment((free, bound), reward, agent, judge, surplus)
 
         return self._valued(values, ["willingness to pay", "welfare gain"], money, intervals, level)
 
@@ -160,8 +167,9 @@ class UnderChanges:
                     stacklevel=3,
                 )
 
-        def in_money(estimates: dict[str, Any]) -> np.ndarray:
-            return np.array(values(estimates)) / (1 if money is None else abs(estimates[money]))
+        def in_money(estimates: dict[str, Any], redrawn: Redrawn = _as_it_is) -> np.ndarray:
+            unit = 1 if money is None else abs(estimates[money])
+            return np.array(values(estimates, redrawn)) / unit
 
         with self._spec.settings.precision():
             found = in_money(self.params)
@@ -170,28 +178,43 @@ class UnderChanges:
         return pd.DataFrame({"estimate": found, "low": low, "high": high}, rows[: len(found)])
 
     def _spread(self: Any, function: Any, method: bool | str, level: float) -> np.ndarray:
-        """The ends of an interval for some function of the parameters by name."""
-        bound = self.table.index[self.table["status"] == "at bound"].tolist()
-        if method is True:
-            method = "bootstrap" if bound and self.demos.n_episodes else "wald"
-        check_choice("intervals", method, ("wald", "bootstrap"))
-        self._methods(str(method)), self._entries(())
-        if method == "wald":
-            points = intervals.normal_draws(self._fitted, level)
-            if bound:
-                warnings.warn(
-                    f"These intervals take {bound[0]!r} as known, since it is at a bound, and so "
-                    "are too narrow. Use intervals='bootstrap', which needs episodes.",
-                    stacklevel=4,
-                )
-        else:
-            points = self._resampled(200, None)
-            points = points[~np.isnan(points).any(1)]
-        if not np.isfinite(points).all():
+        """The ends of an interval for a function of the parameters by name, and of `Redrawn`."""
+        drawn = self._drawn(method, level, _DRAWS, 200)
+        if not np.isfinite(drawn.params).all():
             raise InputError(
                 "The data do not pin down this fit (see its table), so what follows from it has no "
                 "interval. Pass intervals=False, or fit fewer parameters."
             )
+        own, values = [x for x in drawn.worlds if x.world is self.mdp], []
         with self._spec.settings.precision():
-            values = [np.asarray(function(self._spec.named(x))) for x in points]
+            for i, params in enumerate(drawn.params):
+                redrawn = functools.partial(own[0].applied, draw=i) if own else _as_it_is
+                values.append(np.asarray(function(self._spec.named(params), redrawn)))
         return np.quantile(values, (1 + np.array([-level, level])) / 2, 0, method="hazen")
+
+    def _drawn(self: Any, method: bool | str, level: float, count: int, refits: int) -> draws.Draws:
+        """`count` draws of all that was estimated, or for the bootstrap so many `refits`."""
+        spec, fitted, found = self._spec, self._fitted, self._estimate
+        episodes, at_bound = (
+            [x.demos.n_episodes for x in spec.conditions],
+            found.status == "at bound",
+        )
+        self._entries(())
+        if method is True and (self.covariance is None or at_bound.any()) and all(episodes):
+            method = "bootstrap" if spec.units.counts().shape[0] > 1 else method
+        if method is not True:
+            check_choice("intervals", method, ("wald", "bootstrap"))
+        if method == "bootstrap":
+            expansion = bootstrap.expansion(level, spec.units.counts().shape[0])
+            refitted = self._resampled(refits, None)
+            return draws.resampled(fitted, refitted, expansion, spec.first_stage, episodes)
+        self._check_method("wald")
+        reach = np.where(at_bound, 0, fitted.half_widths(level) * found.stderr)
+        ends = found.params[:, None] + np.outer(reach, [-1, 1])
+        if method is True and not np.isinf(reach[self._estimated]).any():
+            ends[spec.entries(None)] = self.intervals(level=level)[["low", "high"]]
+        return draws.normal(fitted, ends, level, count, spec.first_stage, episodes)
+
+
+def _as_it_is(world: MDP, reward: Any) -> tuple[MDP, Any]:
+    return world, reward

@@ -1,7 +1,7 @@
 """A fitted model under a changed world, reward or agent."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +20,9 @@ from irlnx.rewards import RewardModel, Unknown
 _AT_ODDS = 0.02
 """A difference in probability at which two optima disagree."""
 
+Redrawn = Callable[[MDP, Any], tuple[MDP, Any]]
+"""From a world and a reward to the same, with one draw's values for what was estimated of it."""
+
 
 class Counterfactual(NamedTuple):
     """The arguments of `FitResult.what_if`."""
@@ -35,10 +38,16 @@ class Counterfactual(NamedTuple):
         return any(x is not None for x in (self.mdp, self.params or None, self.model, self.reward))
 
     def predicted(
-        self, spec: Specification, condition: int, estimates: Mapping[str, Any], steps: int | None
+        self,
+        spec: Specification,
+        condition: int,
+        estimates: Mapping[str, Any],
+        steps: int | None,
+        redrawn: Redrawn,
     ) -> pd.DataFrame:
         """What `what_if` gives at these estimates."""
         world, paid, agent = self.applied(spec, condition, estimates)
+        world, paid = redrawn(world, paid)
         if not (steps or world.horizon or world.depth):
             steps = spec.conditions[condition].demos._steps
         return prediction.by_state(world, paid, agent, steps or None)

@@ -14,18 +14,20 @@ import pandas as pd
 from irlnx import compiling, prediction
 from irlnx.discounts import Discount
 from irlnx.errors import ConvergenceWarning, InputError, check_choice, check_count
-from irlnx.fitting.inference import intervals
+from irlnx.fitting.inference import bootstrap, intervals, profiles
 from irlnx.fitting.inference.diagnosis import (
     BRACKETED,
+    FEW_CLUSTERS,
     NOT_IDENTIFIED,
     UNBOUNDED,
     Estimate,
 )
-from irlnx.fitting.inference.intervals import Fitted
+from irlnx.fitting.inference.fitted import Fitted
 from irlnx.fitting.results import display
 from irlnx.fitting.results.changes import UnderChanges
-from irlnx.fitting.results.notes import notes_on
+from irlnx.fitting.results.notes import notes_on, on_coding
 from irlnx.fitting.specification import Specification
+from irlnx.fitting.units import needs_clusters
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.model.checks import as_numbers
 from irlnx.progress import Progress
@@ -96,7 +98,8 @@ class FitResult(UnderChanges, display.Summarised):
     @functools.cached_property
     def notes(self) -> tuple[str, ...]:
         """What a reader should know before trusting the numbers, and what would help."""
-        return tuple(notes_on(self._estimate, self._spec))
+        coding = on_coding(self.mdp, self.demos, self.model)
+        return (*notes_on(self._estimate, self._spec), *coding)
 
     @property
     def mdp(self) -> MDP:
@@ -139,38 +142,32 @@ class FitResult(UnderChanges, display.Summarised):
 
         Args:
             method: `"wald"`, from the standard errors; `"profile"`, by likelihood ratio; or
-                `"bootstrap"`, by percentiles. The default is `"wald"` where there is a standard
-                error and one optimum. Elsewhere it is the profile, or with clusters the bootstrap.
+                `"bootstrap"`, by percentiles. By default each parameter gets what is right for it:
+                Wald's where the log-likelihood is a parabola, and elsewhere the profile, which for
+                few decisions is widened to span a posterior's interval too.
             level: The coverage.
             names: Some of the rows of `table`; by default all.
             draws: For the bootstrap, how many.
             by: For the bootstrap, `"subject"` or `"episode"`; by default subjects, if known.
         """
-        spec, found, wanted = self._spec, self._estimate, self._entries(names)
-        methods, ends = self._methods(method)[wanted], intervals.wald(self._fitted, level)[wanted]
-        known, pieces = found.status[wanted] != NOT_IDENTIFIED, {}
-        if (at := known & (methods == "profile")).any():
+        found, wanted = self._estimate, self._entries(names)
+        self._check_method(method)
+        resampled = self._bootstrapped(method)[wanted]
+        ends, methods = self._fitted.wald(level)[wanted], np.full(len(wanted), "bootstrap", object)
+        pieces = {}
+        if (at := np.flatnonzero(~resampled)).size:
             with Progress() as report:
-                (unions,) = intervals.profile_pieces([(self._fitted, wanted[at])], level, report)
-            ends[at] = [(union[0][0], union[-1][1]) for union in unions]
-            pieces = {
-                i: x for i, x in zip(np.flatnonzero(at).tolist(), unions, strict=True) if len(x) > 1
-            }
-        if (at := (methods == "bootstrap") & (found.status[wanted] != UNBOUNDED)).any():
-            ends[at] = intervals.percentiles(self._fitted, self._resampled(draws, by), level)[
-                wanted[at]
-            ]
-        at = methods != "wald"
-        ends[at] = intervals.widened(self._fitted, wanted[at], ends[at])
-        pieces = {
-            i: list(map(tuple, intervals.widened(self._fitted, wanted[[i]], np.array(x)).tolist()))
-            for i, x in pieces.items()
-        }
+                (own,) = intervals.find([self._fitted], wanted[at], method, level, report)
+            ends[at], methods[at] = own.ends, own.methods
+            pieces = {at[i]: x for i, x in own.pieces.items()}
+        if (at := resampled & (found.status[wanted] != UNBOUNDED)).any():
+            drawn, units = self._resampled(draws, by), self._spec.units.counts(by).shape[0]
+            ends[at] = bootstrap.percentiles(self._fitted, drawn, level, units)[wanted[at]]
         columns = {"estimate": found.params[wanted], "low": ends[:, 0], "high": ends[:, 1]}
         columns["method"] = methods
         if pieces:
             columns["pieces"] = [pieces.get(i, [tuple(x)]) for i, x in enumerate(ends.tolist())]
-        return pd.DataFrame(columns, spec.names[wanted])
+        return pd.DataFrame(columns, self._spec.names[wanted])
 
     def bootstrap(self, draws: int = 200, *, by: str | None = None) -> pd.DataFrame:
         """The estimates from `draws` resamplings of whole subjects or episodes, as one batch.
@@ -194,16 +191,16 @@ class FitResult(UnderChanges, display.Summarised):
         """
         spec, found, (entry,) = self._spec, self._estimate, self._entries([name])
         if values is None:
-            span = intervals.step_size(self._fitted)[entry] * np.linspace(-4, 4, 33)
+            span = self._fitted.step_size[entry] * np.linspace(-4, 4, 33)
             span *= 1 if np.isfinite(found.stderr[entry]) else 5
             around = np.add.outer([params[entry] for _, params in found.accepted], span).ravel()
-            values = np.unique(intervals.within_range(self._fitted, [entry], around))
+            values = np.unique(self._fitted.within_range([entry], around))
         values, space = np.atleast_1d(values).astype(float), spec.objective.space
         low, high = space.low[entry], space.high[entry]
         if not values.size or not np.all(np.isfinite(values) & (values >= low) & (values <= high)):
             raise InputError(f"The values of {name} must be finite, and from {low:g} to {high:g}.")
         with Progress() as report:
-            (heights,) = intervals.profile([(self._fitted, [entry] * len(values), values)], report)
+            heights = profiles.curve(self._fitted, entry, values, report)
         return pd.Series(heights, pd.Index(values, name=name), name="log_likelihood")
 
     def discount_band(
@@ -227,16 +224,10 @@ class FitResult(UnderChanges, display.Summarised):
         rows = [x for x in self.table.index if x in own or x.rpartition("[")[0] in own]
         at, t = self._entries(rows), as_delays(steps)
         sure, tails = np.all(found.status[at] == "ok"), (1 + np.array([-level, level])) / 2
-        methods = set(self._methods(method)[at])
-        if len(at) > 1 and sure and methods == {"bootstrap"}:
-            points = self._resampled(draws, None)[:, at]
+        self._check_method(method)
+        if len(at) > 1 and sure and self.covariance is not None and method != "profile":
+            points = self._drawn(method or True, level, 4096, draws).params[:, at]
             points = points[np.isfinite(points).all(1)]
-        elif len(at) > 1 and sure and methods == {"wald"} and self.covariance is not None:
-            spread = (
-                self.covariance.loc[rows, rows]
-                * (intervals.critical(level, found.clusters) / intervals.critical(level)) ** 2
-            )
-            points = np.random.default_rng(0).multivariate_normal(found.params[at], spread, 4000)
         else:
             ends = self.intervals(method, level=level, names=rows, draws=draws)[["low", "high"]]
             ranges = np.stack([self._spec.objective.space.low, self._spec.objective.space.high], 1)
@@ -244,7 +235,7 @@ class FitResult(UnderChanges, display.Summarised):
             corners = itertools.product(*ends.to_numpy()) if len(at) <= 8 else ends.to_numpy().T
             points, tails = np.clip(list(corners), -1e12, 1e12), np.array([0, 1])
         vectors = np.tile(found.params, (len(points), 1))
-        vectors[:, at] = intervals.within_range(self._fitted, at, points.T).T
+        vectors[:, at] = self._fitted.within_range(at, points.T).T
         discounts = condition.agent_at(self._spec.layout.unpack(np.vstack([found.params, vectors])))
         with self._spec.settings.precision():
             found_curves = compiling.run(
@@ -301,19 +292,28 @@ class FitResult(UnderChanges, display.Summarised):
             raise InputError(f"The fit did not converge, so it has no intervals. {self.notes[0]}")
         return self._spec.entries(names)
 
-    def _methods(self, method: str | None) -> np.ndarray:
-        """How each entry's interval is found."""
+    def _check_method(self, method: str | None) -> None:
         check_choice("method", method or "wald", intervals.METHODS)
         if method == "wald" and self.covariance is None:
             raise InputError("This fit has no standard errors. Use 'profile' or 'bootstrap'.")
-        robust = self._spec.settings.covariance == "cluster"
-        return intervals.methods(self._estimate, method, "bootstrap" if robust else "profile")
+
+    def _bootstrapped(self, method: str | None) -> np.ndarray:
+        """Which entries get the bootstrap's interval.
+
+        By default they are those that need clusters, if the fit has not measured how those vary.
+        """
+        found, demos = self._estimate, [x.demos for x in self._spec.conditions]
+        if method is not None:
+            return np.full(len(found.params), method == "bootstrap")
+        clustered = needs_clusters(self._spec.settings.covariance or "auto", demos)
+        unmeasured = clustered and found.degrees is None and all(x.n_episodes for x in demos)
+        return unmeasured & np.isnan(found.stderr) & (found.status != FEW_CLUSTERS)
 
     def _resampled(self, draws: int, by: str | None) -> np.ndarray:
         self._entries(())
         if (draws, by) not in self._draws:
             with Progress() as report:
-                found = intervals.bootstrap(self._fitted, draws, self._spec.counts_by(by), report)
+                found = bootstrap.resample(self._fitted, draws, self._spec.units.counts(by), report)
             self._draws[draws, by] = found
         return self._draws[draws, by]
 
@@ -351,7 +351,11 @@ class FitResult(UnderChanges, display.Summarised):
     def _errors(self) -> str:
         if self.covariance is None:
             return "none"
-        return "opg" if self._spec.objective.space.nuisance else str(self._spec.settings.covariance)
+        if self._estimate.clusters:
+            return "cluster"
+        if self._spec.objective.space.nuisance:
+            return "opg"
+        return str(self._spec.settings.covariance).replace("auto", "hessian")
 
     def _shown(self) -> tuple[dict[str, str], pd.DataFrame, tuple[str, ...]]:
         mean, sets = self.log_likelihood / self.n_decisions, len(self._spec.conditions)

@@ -1,12 +1,17 @@
 """What the status of each estimate means, and what would help."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from irlnx.fitting.inference.diagnosis import SEVERAL, Estimate
-from irlnx.fitting.specification import Specification
-from irlnx.model import Agent
+from irlnx.fitting.specification import MONEY, Specification
+from irlnx.model import Agent, Demonstrations
+from irlnx.rewards import RewardModel
+
+_REVERSED = 3.0
+"""How many standard errors below zero a trend must be to show that the coding is reversed."""
 
 _FREE = (
     "The network can give each state and action a reward of its own, and then any discount "
@@ -24,8 +29,8 @@ def notes_on(found: Estimate, spec: Specification) -> list[str]:
         *found.notes,
         *_on_rivals(found, spec),
         *on_statuses(rows, status, agents),
-        *_on_coding(found, spec),
-        *[_FREE] * spec.has_free_reward,
+        *_on_fractions(spec),
+        *([_FREE] if spec.has_free_reward else []),
     ]
 
 
@@ -43,20 +48,40 @@ def _on_rivals(found: Estimate, spec: Specification) -> list[str]:
     return [text] if others else []
 
 
-def dislikes_money(found: Estimate, spec: Specification) -> bool:
-    """Whether a fit of dated payments has a negative weight on the amount."""
-    if spec.conditions[0].mdp.delays is None or "amount" not in spec.names:
-        return False
-    return bool(found.params[spec.names.get_loc("amount")] < 0)
+def on_coding(mdp: Any, demos: Demonstrations, model: RewardModel) -> list[str]:
+    """A note if the choices between dated payments look as if they were coded in reverse.
+
+    Whatever the discount, a later payment should be taken more often where it adds more.
+    """
+    if mdp.delays is None or mdp.n_actions != 2 or MONEY not in getattr(model, "names", ()):
+        return []
+    paid, wait = np.asarray(model.features)[..., model.names.index(MONEY)], np.asarray(mdp.delays)
+    counts, dated = np.asarray(demos.counts()), np.all(paid > 0, 1) & (wait[:, 0] != wait[:, 1])
+    later, rows = wait[dated].argmax(1), np.arange(dated.sum())
+    paid, wait, counts = paid[dated], wait[dated], counts[dated]
+    rate = np.log(paid[rows, later] / paid[rows, 1 - later]) / np.ptp(wait, 1)
+    rank, size, waited = rate.argsort().argsort(), counts.sum(1), counts[rows, later]
+    if not size.sum():
+        return []
+    rank, share = rank - size @ rank / size.sum(), waited.sum() / size.sum()
+    # This is Cochran and Armitage's test for a trend in a share.
+    if waited @ rank >= -_REVERSED * np.sqrt(share * (1 - share) * (size @ rank**2)):
+        return []
+    return [
+        "The later payment is taken less often where waiting pays more. Check that the choices "
+        "are coded in the order of amounts=, or name them in options=. If the amounts are costs, "
+        "make them negative."
+    ]
 
 
-def _on_coding(found: Estimate, spec: Specification) -> list[str]:
-    text = (
-        "The weight on the amount is negative. Unless the amounts are costs, check that the "
-        "choices are coded in the order of amounts=, or name them in options=. If they are, pass "
-        "positive=['amount']: never waiting can pass for a dislike of money."
-    )
-    return [text] * dislikes_money(found, spec)
+def _on_fractions(spec: Specification) -> list[str]:
+    totals = (x.demos.counts() for x in spec.conditions if x.demos.n_episodes is None)
+    if spec.settings.covariance is None or all(np.all(x % 1 == 0) for x in totals):
+        return []
+    return [
+        "Some counts are fractions, and the errors are those of that many independent decisions. "
+        "If they come from sampling weights, read the decisions with weight= instead."
+    ]
 
 
 def on_statuses(rows: Sequence[str], status: np.ndarray, agents: Sequence[Agent]) -> list[str]:
@@ -97,7 +122,9 @@ def on_statuses(rows: Sequence[str], status: np.ndarray, agents: Sequence[Agent]
     if names := named("unbounded"):
         notes.append(
             f"Unbounded: {listing(names)}. Some choices are predicted with certainty, so values "
-            "further out always fit better. Get more data, or use fewer parameters."
+            "further out always fit better. If the demonstrations are optimal, more of them will "
+            "not change that: pass penalty=1, a normal prior, for finite weights. .intervals() "
+            "gives the values that the data rule out."
         )
     if names := named("bracketed"):
         notes.append(
@@ -106,8 +133,9 @@ def on_statuses(rows: Sequence[str], status: np.ndarray, agents: Sequence[Agent]
         )
     if names := named("few clusters"):
         notes.append(
-            f"Too few clusters: {listing(names)}. One or two supply nearly all that is known of "
-            "it, so a clustered error would be far too small. Pool it, or use 'sandwich'."
+            f"Too few clusters: {listing(names)}. One subject or episode supplies most of what is "
+            "known of it, so nothing shows how another would differ. Observe more of them, or "
+            "pass covariance='hessian' for an error that holds for these alone."
         )
     if names := named("at bound"):
         notes.append(

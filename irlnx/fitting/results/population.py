@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from irlnx.errors import InputError, check_choice
-from irlnx.fitting.inference.intervals import critical
+from irlnx.fitting.inference.fitted import critical
 from irlnx.fitting.population import estimation
 from irlnx.fitting.population.links import Link
 from irlnx.fitting.population.reported import Derived, by_subject, reported
@@ -362,7 +362,11 @@ class PopulationResult(display.Summarised):
 
     @property
     def _errors(self) -> str:
-        return "none" if self.covariance is None else str(self._population.settings.covariance)
+        if self.covariance is None:
+            return "none"
+        if self._found.estimate.clusters:
+            return "cluster"
+        return str(self._population.settings.covariance).replace("auto", "hessian")
 
     def _shown(self) -> tuple[dict[str, str], pd.DataFrame, tuple[str, ...]]:
         facts = {

@@ -20,7 +20,7 @@ from scipy import sparse
 from irlnx.kernels.actions import MAX_UNROLL, Table, split
 from irlnx.kernels.operators.expectation import Expectation
 from irlnx.kernels.operators.storage import stored
-from irlnx.pytree import AnyArray, Node, static
+from irlnx.pytree import AnyArray, Node, is_traced, static
 
 
 class Operator(Node):
@@ -69,8 +69,9 @@ class Matrices(Expectation):
         if (dense := self.moves[0].dense) is None:
             return None
         added = (0, n_states - dense.shape[1])
-        by_action = np.asarray(dense).reshape(self.n_actions, -1, dense.shape[1])
-        dense = np.pad(by_action, ((0, 0), added, added)).reshape(-1, n_states)
+        by_action = dense.reshape(self.n_actions, -1, dense.shape[1])
+        xp = jnp if is_traced(dense) else np
+        dense = xp.pad(by_action, ((0, 0), added, added)).reshape(-1, n_states)
         return self._with(moves=(Operator(dense, None, dense.shape),))
 
     def expect(self, values: Float[Array, "states *batch"]) -> Table:

@@ -126,6 +126,7 @@ class SampledWorld:
         time: str | bool | None = None,
         time_origin: int | str | None = None,
         subject: str | None = None,
+        weight: str | None = None,
         terminal: bool | None = None,
         extra: Source | None = None,
         horizon: int | None = None,
@@ -158,13 +159,13 @@ class SampledWorld:
         timing = Timing(time, time_origin, horizon, None)
         found = [
             transitions.from_log(
-                read_log(table, episode, columns, action, whose, timing),
+                read_log(table, episode, columns, action, whose, timing, weighted),
                 columns,
                 action,
                 labels,
                 terminal,
             )
-            for table, whose in ((source, subject), (extra, None))
+            for table, whose, weighted in ((source, subject, weight), (extra, None, None))
             if table is not None
         ]
         order = labels and labels.index

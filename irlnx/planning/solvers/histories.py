@@ -122,7 +122,8 @@ def list_episodes(mdp: MDP, table: Successors, demos: Demonstrations) -> Episode
     codes[seen.episode, seen.time] = np.stack(
         [seen.state, seen.action * width + lands.argmax(1)], 1
     )
-    codes, column, repeats = np.unique(codes, axis=0, return_inverse=True, return_counts=True)
+    codes, column = np.unique(codes, axis=0, return_inverse=True)
+    repeats = np.bincount(column.ravel(), demos._weights()[first])
     state, slot = codes.T
-    counts = (slot[:, None] // width == np.arange(mdp.n_actions)[:, None]) * repeats.astype(float)
+    counts = (slot[:, None] // width == np.arange(mdp.n_actions)[:, None]) * repeats
     return Episodes(np.maximum(state, 0), np.maximum(slot, 0), counts, column.ravel())

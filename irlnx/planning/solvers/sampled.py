@@ -189,7 +189,7 @@ class AtObservations(Solver):
     def counts(self, demos: Demonstrations) -> Float[np.ndarray, "A rows"]:
         shape = self.allowed.shape
         flat = np.ravel_multi_index(self.indices(demos), shape)
-        return np.bincount(flat, minlength=self.allowed.size).reshape(shape).astype(float)
+        return np.bincount(flat, demos._weights(), self.allowed.size).reshape(shape)
 
     def smoothed(self, temperature: AnyArray) -> Self:
         return self._with(anchors=self.anchors.smoothed(temperature), temperature=temperature)
