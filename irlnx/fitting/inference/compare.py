@@ -11,6 +11,7 @@ import pandas as pd
 
 from irlnx.errors import ConvergenceWarning, InputError, check_choice, check_count
 from irlnx.fitting.estimation import estimate
+from irlnx.fitting.inference.fitted import critical
 from irlnx.fitting.optimise.early_stopping import holding_out
 from irlnx.fitting.options import Options
 from irlnx.fitting.population.estimation import estimate_population, joint
@@ -25,7 +26,17 @@ from irlnx.model import MDP, Agent, Demonstrations, SampledWorld
 from irlnx.progress import Progress, Report
 from irlnx.rewards import RewardModel
 
-_COLUMNS = ["parameters", "log_likelihood", "aic", "bic", "held_out", "behind", "behind_se"]
+_COLUMNS = {
+    "parameters": 1,
+    "effective_parameters": 1,
+    "log_likelihood": 1,
+    "aic": 1,
+    "bic": 1,
+    "held_out": 5,
+    "behind": 5,
+    "behind_se": 5,
+}
+"""The numbers in a comparison's table, and the decimals to which each is shown."""
 
 _TIE = 0.01
 
@@ -36,6 +47,7 @@ class Comparison(display.Summarised):
 
     Attributes:
         table: A row for each candidate, best first. `parameters` counts those that are identified.
+            With clusters, `aic` and `bic` charge for the `effective_parameters` instead.
             `held_out` is the cross-validated log-likelihood per decision, `behind` how far that is
             below the best, and `behind_se` the standard error of that gap.
         fits: Each candidate's fit to all the data, unless it failed.
@@ -85,8 +97,7 @@ class Comparison(display.Summarised):
         return table.assign(best=best, lead=np.sort(gaps)[:, 1], converged=settled)
 
     def _shown(self) -> tuple[dict[str, str], pd.DataFrame, tuple[str, ...]]:
-        digits = dict.fromkeys(_COLUMNS[:4], 1) | dict.fromkeys(_COLUMNS[4:], 5)
-        table = self.table.round(digits).dropna(axis=1, how="all")
+        table = self.table.round(_COLUMNS).dropna(axis=1, how="all")
         return {"Best": f"{self.best}, by {self.criterion}"}, table, self.notes
 
 
@@ -148,15 +159,18 @@ def compare(
                 notes.append(f"The fit of {name!r} did not converge {cause}")
                 warnings.warn(notes[-1], ConvergenceWarning, stacklevel=2)
     table = pd.DataFrame.from_dict(rows, orient="index").reindex(columns=[*_COLUMNS, "converged"])
+    if table["effective_parameters"].eq(table["parameters"]).all():
+        table = table.drop(columns="effective_parameters")
     table = table.rename_axis("agent").sort_values("bic", kind="stable")
     if fold is None:
         return Comparison(table, fits, "bic", tuple(notes))
-    sizes = np.bincount(demos._groups(by)[demos._episodes()[0].episode])
+    sizes = np.bincount(demos._groups(by)[demos._episodes()[0].episode], demos._weights())
     table = _with_held_out(table, pd.DataFrame(scores), sizes)
-    if close := table.index[1:][table["behind"][1:] <= 2 * table["behind_se"][1:] + 1e-9].tolist():
+    reach = critical(0.95, len(sizes) - 1) * table["behind_se"]
+    if close := table.index[1:][(table["behind"] <= reach + 1e-9)[1:]].tolist():
         notes.append(
             f"The data do not tell {table.index[0]!r} from {', '.join(map(repr, close))}: the gap "
-            "is within two standard errors."
+            "is within its 95% interval of zero."
         )
     return Comparison(table, fits, "held_out", tuple(notes))
 
@@ -227,6 +241,10 @@ def _of_population(
             joint(population, part.estimate.params, part.posteriors), 1
         )[held]
         settled &= part.estimate.converged
+    if fold is not None and population.demos._weighted:
+        # As in a pooled fit, the weights are scaled to be 1 for the average decision.
+        decisions = np.bincount(population.owner[population.demos._episodes()[0].episode])
+        scores *= population.weights / np.average(population.weights, weights=decisions)
     return PopulationResult(population, whole), settled, scores
 
 
@@ -258,16 +276,22 @@ def _cross_validated(
 
 
 def criteria(result: Any) -> dict[str, Any]:
-    """A fit's size, log-likelihood, AIC and BIC."""
-    return _criteria(result.log_likelihood, result._n_parameters, result.n_decisions)
+    """A fit's size, log-likelihood, AIC and BIC.
+
+    Where clusters differ, a useless parameter raises the likelihood by more than it would with
+    independent decisions. So it is the effective parameters that are charged for, as by Takeuchi
+    (1976) and by Gao and Song (2010), and BIC's sample size is the number of clusters.
+    """
+    effective, units = result._evidence
+    sizes = {"parameters": result._n_parameters, "effective_parameters": effective}
+    return sizes | _criteria(result.log_likelihood, effective, units)
 
 
-def _criteria(log_likelihood: Any, parameters: int, decisions: Any) -> dict[str, Any]:
+def _criteria(log_likelihood: Any, parameters: float, units: Any) -> dict[str, Any]:
     return {
-        "parameters": parameters,
         "log_likelihood": log_likelihood,
         "aic": 2 * parameters - 2 * log_likelihood,
-        "bic": np.log(decisions) * parameters - 2 * log_likelihood,
+        "bic": np.log(units) * parameters - 2 * log_likelihood,
     }
 
 

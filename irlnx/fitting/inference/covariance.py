@@ -115,6 +115,9 @@ def assess(
         axes = basis @ np.linalg.cholesky(inverse)
         between = clustered(axes, curve.scores, clusters, curve.prior, curve.pieces)
         covariance = between.covariance
+        # Entries at a bound count too, each as much as the others do on average.
+        mean = between.effective_parameters / axes.shape[1] if axes.size else 1.0
+        between = between._replace(effective_parameters=rank * mean)
     with np.errstate(invalid="ignore", divide="ignore"):
         design_effect = np.diag(covariance) / np.diag(influence)
     if clusters is not None and at_bound.any():

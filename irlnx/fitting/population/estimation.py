@@ -1,5 +1,6 @@
 """The search for a population's best fit: everyone pooled, then classes, then random effects."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,11 +78,13 @@ def estimate_population(
     return found._replace(estimate=best._replace(notes=(*best.notes, *notes)))
 
 
-def refitted(population: Population, found: Found, held: np.ndarray, report: Report) -> float:
-    """The highest log-likelihood near an estimate, with these entries held at zero."""
+def refitted(
+    population: Population, found: Found, held: Mapping[int, float], report: Report
+) -> float:
+    """The highest log-likelihood near an estimate, with these entries held at these values."""
     space, start, settings = population.space, found.estimate.params.copy(), population.settings
-    for entry in held:
-        space, start[entry] = space.holding(entry, 0.0), 0.0
+    for entry, value in held.items():
+        space, start[entry] = space.holding(entry, value), value
     with settings.precision():
         if found.draws is None:
             objective = Mixture.of(population)._with(space=space)

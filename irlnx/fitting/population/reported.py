@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from irlnx.fitting.inference.diagnosis import Estimate
+from irlnx.fitting.inference.fitted import critical
 from irlnx.fitting.population.links import FURTHEST_REPORTED, Clipped, Link
 from irlnx.fitting.population.specification import SHARE, Population
 
@@ -14,12 +15,13 @@ _STEP = 1e-30
 
 
 class Derived(NamedTuple):
-    """Functions of the estimates: their values, covariance, status and ranges."""
+    """Functions of the estimates: their values, covariance, status, ranges and freedom."""
 
     values: pd.Series
     covariance: np.ndarray
     status: np.ndarray
     links: list[Link]
+    degrees: np.ndarray
 
     @classmethod
     def of(cls, function: Any, found: Estimate) -> "Derived":
@@ -39,18 +41,23 @@ class Derived(NamedTuple):
             free = (slopes != 0) @ np.isinf(variances)
             covariance[free, free] = np.inf
         values, links = zip(*rows.values(), strict=True)
-        return cls(pd.Series(values, list(rows), float), covariance, status, list(links))
+        degrees = np.where(slopes != 0, found.degrees_of_freedom, np.inf).min(1)
+        return cls(pd.Series(values, list(rows), float), covariance, status, list(links), degrees)
 
     @property
     def stderr(self) -> np.ndarray:
         """The standard errors."""
         return np.sqrt(np.maximum(np.diag(self.covariance), 0))
 
-    def intervals(self, half_width: float) -> pd.DataFrame:
-        """Wald's, this many standard errors either side on the unbounded scale."""
+    def intervals(self, level: float) -> pd.DataFrame:
+        """Wald's, which are even on the unbounded scale."""
         ends = []
-        for value, stderr, link in zip(
-            self.values.to_numpy(), self.stderr, self.links, strict=True
+        for value, stderr, link, half_width in zip(
+            self.values.to_numpy(),
+            self.stderr,
+            self.links,
+            critical(level, self.degrees),
+            strict=True,
         ):
             with np.errstate(all="ignore"):
                 reach = half_width * stderr / link.slope(value) * np.array([-1, 1])

@@ -229,6 +229,11 @@ class Population:
         return [at for _, at in sorted(itertools.chain(*pairs), key=lambda pair: pair[0])]
 
     @property
+    def spreads(self) -> list[int]:
+        """Where the spreads of the random effects are in the vector."""
+        return sorted({int(i) for group in self.groups for i in group.places.spreads.flat})
+
+    @property
     def shares(self) -> Shares:
         """The chances of the classes."""
         return self._vector.shares

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from irlnx.discounts import Discount, _Truncated
+from irlnx.fitting.inference.diagnosis import Estimate
 from irlnx.model import MDP, Agent
 from irlnx.risk import Risk
 
@@ -45,6 +46,13 @@ def in_words(discount: Any) -> str:
     fields = {x.name: getattr(discount, x.name) for x in dataclasses.fields(discount)}
     numbers = {k: x for k, x in fields.items() if isinstance(x, int | float)}
     return ", ".join([name, *(f"{k.replace('_', ' ')} = {x:.4g}" for k, x in numbers.items())])
+
+
+def errors(kind: str, found: Estimate) -> str:
+    """What a fit's standard errors allow for."""
+    if kind == "cluster":
+        kind += f" ({found.clusters:,} clusters)"
+    return kind if found.inflation is None else f"{kind}, allowing for the estimated dynamics"
 
 
 def labelled(name: Any) -> Any:

@@ -286,6 +286,15 @@ class FitResult(UnderChanges, display.Summarised):
     def _n_parameters(self) -> int:
         return len(self.table) if self._estimate.rank is None else self._estimate.rank
 
+    @property
+    def _evidence(self) -> tuple[float, float]:
+        """The effective number of parameters, and the number of independent units."""
+        found, demos = self._estimate, [x.demos for x in self._spec.conditions]
+        units: float | None = found.clusters
+        if self._spec.settings.covariance is None and needs_clusters("auto", demos):
+            units = self._spec.units.clusters().size
+        return found.effective_parameters or self._n_parameters, units or self.n_decisions
+
     def _entries(self, names: Iterable[str] | None) -> np.ndarray:
         """The places in the vector of parameters of these rows of `table`."""
         if not self.converged:
@@ -359,16 +368,13 @@ class FitResult(UnderChanges, display.Summarised):
 
     def _shown(self) -> tuple[dict[str, str], pd.DataFrame, tuple[str, ...]]:
         mean, sets = self.log_likelihood / self.n_decisions, len(self._spec.conditions)
-        kind = self._errors
         facts = {
             "Agent": display.described(self.agent, self.mdp),
             "Decisions": f"{self.n_decisions:,.10g}"
             + f", in {sets} sets that share the reward" * (sets > 1),
             "Log-likelihood": f"{self.log_likelihood:.3f} ({mean:.4f} per decision)",
             "Converged": f"{'yes' if self.converged else 'NO'}, after {self.steps} steps",
-            "Standard errors": f"{kind}"
-            + f" ({self._estimate.clusters} clusters)" * (kind == "cluster")
-            + ", allowing for the estimated dynamics" * (self._estimate.inflation is not None),
+            "Standard errors": display.errors(self._errors, self._estimate),
         }
         if hidden := len(self.table) - len(shown := display.reported(self)):
             facts["Weights"] = f"{hidden:,}, which are in .table and have no errors"

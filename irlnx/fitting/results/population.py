@@ -11,7 +11,7 @@ import pandas as pd
 
 from irlnx.errors import InputError, check_choice
 from irlnx.fitting.inference.fitted import critical
-from irlnx.fitting.population import estimation
+from irlnx.fitting.population import estimation, inference
 from irlnx.fitting.population.links import Link
 from irlnx.fitting.population.reported import Derived, by_subject, reported
 from irlnx.fitting.population.specification import SHARE, Population
@@ -129,14 +129,56 @@ class PopulationResult(display.Summarised):
         return {name: spec.named(params[at]) for (name, spec), at in pairs}
 
     def intervals(self, *, level: float = 0.95) -> pd.DataFrame:
-        """Wald intervals, as `estimate`, `low` and `high`. They are even on the unbounded scale.
+        """Confidence intervals, as `estimate`, `low` and `high`.
 
-        That of a spread is even on its own scale, and is cut at zero.
+        They are Wald's on the unbounded scale. That of a spread is from a chi-squared law, and that
+        of an estimate at a bound is from the profile likelihood.
 
         Args:
             level: The coverage.
         """
-        return self._reported.intervals(self._half_width(level)).rename_axis("parameter")
+        self._check_errors()
+        population, found = self._population, self._found.estimate
+        ends = self._reported.intervals(level).rename_axis("parameter")
+        for i, entry in enumerate(population.entries):
+            if entry.name not in ends.index:
+                continue
+            value, stderr, status = self.table.loc[entry.name]
+            if i in population.spreads and np.isfinite(stderr):
+                own = inference.spread_interval(value, stderr, self._members(i), level)
+            elif found.status[i] == "at bound" and i in self._reported_as_they_are:
+                with Progress() as report:
+                    own = inference.from_bound(population, self._found, i, level, report)
+                own *= self._reported_as_they_are[i]
+            elif status == "at bound":
+                own = np.array(self._reported.links[ends.index.get_loc(entry.name)])
+            else:
+                continue
+            ends.loc[entry.name, ["low", "high"]] = own
+        return ends
+
+    def _members(self, spread: int) -> float:
+        """The effective number of subjects in the classes that have this spread."""
+        weights, shares = self._population.weights, self.shares.to_numpy()
+        own = [
+            shares[position]
+            for group in self._population.groups
+            for position, places in zip(group.classes, group.places.spreads, strict=True)
+            if spread in places
+        ]
+        return sum(own) * len(weights) / np.mean(weights**2)
+
+    @functools.cached_property
+    def _reported_as_they_are(self) -> dict[int, float]:
+        """The entries of the vector whose rows of `table` depend on no other, with their units."""
+        found = {}
+        for group in self._population.groups:
+            with_covariates = [one.entry for one in group.moved if np.ptp(one.columns)]
+            own = np.delete(group.places.entries, with_covariates, 1)
+            found |= dict.fromkeys(own.ravel().tolist(), 1.0)
+            for places in group.places.spreads:
+                found |= dict(zip(places.tolist(), group.units.tolist(), strict=True))
+        return found
 
     def by_covariates(self, name: str, *, level: float = 0.95) -> pd.DataFrame:
         """The median subject's value, with its interval, at each distinct row of its covariates.
@@ -145,6 +187,7 @@ class PopulationResult(display.Summarised):
             name: A row of `table` that has covariates, such as `"k"` or `"k[naive]"`.
             level: The coverage.
         """
+        self._check_errors()
         population = self._population
         slopes = {
             one.name: [
@@ -172,7 +215,7 @@ class PopulationResult(display.Summarised):
                 own = link.bounded(link.unbounded(params[base]) + rows @ params[at])
                 return {i: (value, link) for i, value in enumerate(own)}
 
-            ends.append(Derived.of(values, found).intervals(self._half_width(level)))
+            ends.append(Derived.of(values, found).intervals(level))
         return pd.concat(ends).set_axis(levels.set_index(list(levels)).index)
 
     def contrast(self, weights: Mapping[str, float], *, level: float = 0.95) -> pd.Series:
@@ -184,7 +227,7 @@ class PopulationResult(display.Summarised):
         """
         from scipy import special
 
-        half_width = self._half_width(level)
+        self._check_errors()
         for name in weights or [None]:
             check_choice("parameter", name, self.table.index)
         at, x = self.table.index.get_indexer(list(weights)), np.array(list(weights.values()), float)
@@ -198,30 +241,26 @@ class PopulationResult(display.Summarised):
                     )
         value = x @ self._reported.values.to_numpy()[at]
         stderr = np.sqrt(max(x @ self._reported.covariance[np.ix_(at, at)] @ x, 0))
+        degrees = self._reported.degrees[at].min()
+        half_width = critical(level, degrees)
         with np.errstate(all="ignore"):
-            p = 2 * special.stdtr(
-                (self._found.estimate.clusters or np.inf) - 1, -abs(value) / stderr
-            )
+            p = 2 * special.stdtr(degrees, -abs(value) / stderr)
         ends = {"low": value - half_width * stderr, "high": value + half_width * stderr}
         return pd.Series({"estimate": value, "stderr": stderr, **ends, "p": p})
 
     def likelihood_ratios(self, simpler: Any = None) -> pd.DataFrame:
         """Likelihood-ratio tests, with each one's `statistic`, `df` and `p`.
 
-        By default each term of each formula is dropped in turn, and the rest are fitted again. With
-        `covariance="cluster"` the statistic has no chi-squared law, so a term's `p` is that of an F
-        test on its clustered errors.
+        By default each term of each formula is dropped in turn, and the rest are fitted again. Each
+        `p` allows for all that the standard errors do, and for a spread's bound at zero.
 
         Args:
             simpler: In place of those, a fit of the same decisions that this one contains, from
-                `fit` or `fit_population`. If it lacks a random effect, `p` is too large, since a
-                spread cannot be negative. If it has fewer classes there is no `p`: use `compare`.
+                `fit` or `fit_population`. If it has fewer classes there is no `p`: use `compare`.
         """
-        from scipy import special
-
         self._check_converged()
         rows = self._without_each_term() if simpler is None else {"simpler": self._beside(simpler)}
-        table = pd.DataFrame.from_dict(rows, "index", columns=["log_likelihood", "df"])
+        table = pd.DataFrame.from_dict(rows, "index", columns=["log_likelihood", "df", "tested"])
         gaps = self.log_likelihood - table["log_likelihood"]
         for name in table.index[gaps < -0.05 - self.integration_error]:
             raise InputError(
@@ -229,36 +268,27 @@ class PopulationResult(display.Summarised):
                 "Either this one does not contain it, or it needs a fit with more restarts=."
             )
         table = table.assign(statistic=2 * gaps.clip(lower=0))
-        table["p"] = special.chdtrc(table["df"], table["statistic"])
-        if self._found.estimate.clusters:
-            table["p"] = [np.nan if simpler else self._clustered_p(term) for term in rows]
+        table["p"] = [
+            inference.p_value(self._population, self._found.estimate, *row)
+            for row in table[["tested", "df", "statistic"]].itertuples(index=False)
+        ]
         if simpler is not None and len(getattr(simpler, "shares", [1])) != len(self.shares):
             table["p"] = np.nan
         return table[["log_likelihood", "statistic", "df", "p"]].rename_axis("without")
 
-    def _clustered_p(self, term: str) -> float:
-        from scipy import special
-
-        found: Any = self._found.estimate
-        at = np.flatnonzero([x.term == term for x in self._population.entries])
-        values, covariance = found.params[at], found.covariance[np.ix_(at, at)]
-        if not np.isfinite(covariance).all():
-            return np.nan
-        wald = values @ np.linalg.lstsq(covariance, values)[0]
-        return special.fdtrc(len(at), found.clusters - 1, wald / len(at))
-
-    def _without_each_term(self) -> dict[str, tuple[float, int]]:
+    def _without_each_term(self) -> dict[str, tuple[float, int, np.ndarray]]:
         terms = np.array([x.term for x in self._population.entries])
         if not any(terms):
             raise InputError("This fit has no covariates to drop. Pass a simpler fit to test.")
         held = {str(term): np.flatnonzero(terms == term) for term in terms if term}
         with Progress() as report:
+            refit = functools.partial(estimation.refitted, self._population, self._found)
             return {
-                term: (estimation.refitted(self._population, self._found, at, report), len(at))
+                term: (refit(dict.fromkeys(at.tolist(), 0.0), report), len(at), at)
                 for term, at in held.items()
             }
 
-    def _beside(self, simpler: Any) -> tuple[float, int]:
+    def _beside(self, simpler: Any) -> tuple[float, int, np.ndarray]:
         if not hasattr(simpler, "_n_parameters") or not display.same_data(simpler, self):
             raise InputError("simpler must be a fit of the same decisions.")
         own, theirs = ({x.partition("[")[0] for x in fit.table.index} for fit in (self, simpler))
@@ -270,22 +300,33 @@ class PopulationResult(display.Summarised):
             raise InputError(f"simpler did not converge, so it is no test. {simpler.notes[0]}")
         if (df := self._n_parameters - simpler._n_parameters) < 1:
             raise InputError("simpler must have fewer parameters than this fit. Swap the two.")
-        return simpler.log_likelihood, df
+        # What the classes share in the simpler fit is tested too, by its name in each class.
+        added = [x.name not in simpler.table.index for x in self._population.entries]
+        return simpler.log_likelihood, df, np.flatnonzero(added & self._population.space.estimated)
 
     @property
     def _n_parameters(self) -> int:
         rank = self._found.estimate.rank
         return int(self._population.space.estimated.sum()) if rank is None else rank
 
+    @property
+    def _evidence(self) -> tuple[float, float]:
+        """The effective number of parameters, and the number of independent units."""
+        population, effective = self._population, self._found.estimate.effective_parameters
+        # Where the model itself says how subjects differ, the two counts differ only by noise.
+        modelled = population.varying or len(population.classes) > 1
+        if effective is None or (modelled and not self.demos._weighted):
+            effective = self._n_parameters
+        return effective, len(population.weights)
+
     def _check_converged(self) -> None:
         if not self.converged:
             raise InputError(f"The fit did not converge, so it has no tests. {self.notes[0]}")
 
-    def _half_width(self, level: float) -> float:
+    def _check_errors(self) -> None:
         self._check_converged()
         if self.covariance is None:
             raise InputError("This fit has no standard errors. Fit it with a covariance=.")
-        return critical(level, self._found.estimate.clusters)
 
     @functools.cached_property
     def notes(self) -> tuple[str, ...]:
@@ -318,12 +359,6 @@ class PopulationResult(display.Summarised):
                         f"{name} is the value where all covariates are zero, far from any subject. "
                         "Centre them, as in center(age)."
                     ] * (not abs(gap) < _FAR)
-        alike = not population.varying and len(population.classes) == 1
-        if alike and population.designs and population.settings.covariance not in ("cluster", None):
-            notes.append(
-                "The errors and tests take subjects with equal covariates to be alike, and else "
-                "overstate the evidence. Add varying=, or pass covariance='cluster'."
-            )
         return list(dict.fromkeys(notes))
 
     def _doubts(self) -> list[str]:
@@ -381,5 +416,5 @@ class PopulationResult(display.Summarised):
         if self._found.draws:
             facts["Integral"] = f"{self._found.draws:,} points, error {self.integration_error:.2g}"
         facts["Converged"] = "yes" if self.converged else "NO"
-        facts["Standard errors"] = self._errors
+        facts["Standard errors"] = display.errors(self._errors, self._found.estimate)
         return facts, display.estimates(self.table), self.notes
