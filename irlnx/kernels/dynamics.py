@@ -66,6 +66,11 @@ class Dynamics(Node):
         """S."""
         return len(self.terminal)
 
+    @property
+    def closed(self) -> Any:
+        """Whether no episode can end, so that a constant added to all values changes no choice."""
+        return ~self.terminal.any() & self.expectation.translation_invariant
+
     def facing(self, stakes: Any) -> "Dynamics":
         """The world for one solve. See `Expectation.facing`."""
         return self._with(expectation=self.expectation.facing(stakes))

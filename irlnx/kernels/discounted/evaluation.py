@@ -47,21 +47,37 @@ def policy_value(
 
 def geometric_value(
     world: Dynamics, policy: Table, payoff: Float[Array, " S"], rate: Float[Array, ""]
-) -> Float[Array, " S"]:
-    """The sum over t of rate^t * E[payoff(S_t)] under a stationary policy; NaN if none is found."""
-    if not world.expectation.linear:
-        return _fixed_value(world, policy, payoff, rate)
+) -> tuple[Float[Array, " S"], Array]:
+    """The sum over t of rate^t * E[payoff(S_t)] under a stationary policy; NaN if none is found.
 
-    def onward(values: Array) -> Array:
-        return rate * mean(policy, world.expectation.expect(values))
+    It is given as values plus a level common to all states. See `level_of`.
+    """
+    if world.expectation.linear:
+        values = solve_linear(_onward(world, policy, rate), payoff, contracts=True)
+        return values, level_of(world, values, rate)
 
-    return solve_linear(onward, payoff, contracts=True)
-
-
-def _fixed_value(*arguments: Any) -> Float[Array, " S"]:
     def operator(world: Dynamics, policy: Table, payoff: Array, rate: Array) -> Map:
-        return lambda v: payoff + mean(policy, world.expectation.expect(rate * v))
+        return lambda v: payoff + _onward(world, policy, rate)(v)
 
-    frozen = lax.stop_gradient(arguments)
+    frozen = lax.stop_gradient((world, policy, payoff, rate))
     values, status = newton(operator(*frozen), frozen[2], False, jnp.abs(frozen[2]))
-    return status.nan_if_failed(implicit(operator(*arguments), values, contracts=True))
+    values = implicit(operator(world, policy, payoff, rate), values, contracts=True)
+    return status.nan_if_failed(values), level_of(world, values, rate)
+
+
+def _onward(world: Dynamics, policy: Table, rate: Array) -> Map:
+    return lambda v: mean(policy, world.expectation.expect(rate * v)) - drift(world, v, rate)
+
+
+def drift(world: Dynamics, values: Float[Array, " S"], rate: Array) -> Array:
+    """What is taken from every value at each step, to keep them from growing together."""
+    return world.closed * rate * values.mean()
+
+
+def level_of(world: Dynamics, values: Float[Array, " S"], rate: Array) -> Array:
+    """What must be added to `values` that were solved for with their `drift` taken away.
+
+    In a world with no terminal state this level grows as 1 / (1 - rate), and no choice depends on
+    it. Solving without it keeps the differences between states, which float32 would round away.
+    """
+    return drift(world, values, rate) / jnp.where(world.closed, 1 - rate, 1)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float
 
 from irlnx.kernels.actions import Table, each
@@ -32,6 +32,15 @@ class Schedule(Node):
 
     def __len__(self) -> int:
         return len(self.weight)
+
+    def annuities(self, beyond: Array) -> Float[Array, "T *#B"]:
+        """At each time the current value of a reward of 1 a step, given that after the last."""
+
+        def earlier(later: Array, now: Schedule) -> tuple[Array, Array]:
+            value = (1 if now.reward_weight is None else now.reward_weight) + now.ratio * later
+            return value, value
+
+        return lax.scan(earlier, beyond + jnp.zeros_like(self.ratio[0]), self, reverse=True)[1]
 
     def back_up(self, backup: Backup, reward: Table, expected: Table) -> tuple[Array, ActionValues]:
         """V and Q at these times, where `expected` is ratio * P V one step later."""

@@ -6,7 +6,7 @@ from jaxtyping import Float
 
 from irlnx.kernels.actions import Table, each, highest, mean, stack
 from irlnx.kernels.backups import Backup, finite, greedy
-from irlnx.kernels.discounted.evaluation import geometric_value, policy_value
+from irlnx.kernels.discounted.evaluation import drift, geometric_value, level_of, policy_value
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.fixed_points import Map, implicit, newton
 from irlnx.kernels.softmax import ActionValues
@@ -22,17 +22,12 @@ _BEST_REPLIES = 64
 def stationary_value(
     world: Dynamics, backup: Backup, reward: Table, rate: Float[Array, ""]
 ) -> tuple[Float[Array, " S"], Array, Status]:
-    """The V with V = backup(reward + rate * P V), as values plus a level common to all states.
-
-    In a world with no terminal state the level grows as 1 / (1 - rate), and no choice depends on
-    it. Solving without it keeps the differences between states, which float32 would round away.
-    """
-    closed = ~world.terminal.any() & world.expectation.translation_invariant
+    """The V with V = backup(reward + rate * P V), as values plus a level common to all states."""
 
     def operator(world: Dynamics, backup: Backup, reward: Table, rate: Array) -> Map:
         return lambda v: (
             backup.value(ActionValues(world.action_values(reward, rate * v)))
-            - closed * rate * v.mean()
+            - drift(world, v, rate)
         )
 
     frozen = operator(*lax.stop_gradient((world, backup, reward, rate)))
@@ -40,13 +35,14 @@ def stationary_value(
     monotone = backup.convex and world.expectation.linear
     values, status = newton(frozen, jnp.zeros_like(size), monotone, size)
     values = implicit(operator(world, backup, reward, rate), values, contracts=True)
-    return values, closed * rate * values.mean() / jnp.where(closed, 1 - rate, 1), status
+    return values, level_of(world, values, rate), status
 
 
 class IntrapersonalGame(Node):
     """The game between a sophisticated agent's selves.
 
     `weights` is d(1), ..., d(N). With a `rate`, d falls geometrically from d(N) on; else it ends.
+    Its methods give Q less a level that is common to all states, as `geometric_value` does.
     """
 
     world: Dynamics
@@ -57,37 +53,44 @@ class IntrapersonalGame(Node):
 
     def q(self, policy: Table, payoff: Array | None = None) -> Table:
         """Q when every later self plays `policy`, and collects `payoff` in each state."""
+        return self._q_and_level(policy, payoff)[0]
+
+    def _q_and_level(self, policy: Table, payoff: Array | None = None) -> tuple[Table, Array]:
         gain = mean(policy, each(finite, self.reward)) if payoff is None else payoff
-        last = gain if self.rate is None else geometric_value(self.world, policy, gain, self.rate)
+        last, level = gain, jnp.zeros((), gain.dtype)
+        if self.rate is not None:
+            last, level = geometric_value(self.world, policy, gain, self.rate)
         first = policy_value(
             self.world, lambda _: (policy, gain), self.weights[:-1], self.weights[-1] * last
         )
-        return self.world.action_values(self.reward, first)
+        return self.world.action_values(self.reward, first), self.weights[-1] * level
 
     def reply(self, q: Stacked) -> Stacked:
         """`against`, for arrays that are zero where an action is not allowed."""
-        return finite(stack(self.against(self.world.mask(self.world.table(q)))))
+        return finite(stack(self.against(self.world.mask(self.world.table(q)))[0]))
 
-    def against(self, q: Table) -> Table:
-        """Q when later selves act on `q`."""
-        return self.q(*self.backup.play(ActionValues(q), self.reward))
+    def against(self, q: Table) -> tuple[Table, Array]:
+        """Q and its level, when later selves act on `q`."""
+        return self._q_and_level(*self.backup.play(ActionValues(q), self.reward))
 
-    def equilibrium(self) -> tuple[Table, Table, Status]:
-        """Q, the greedy policy and the status, at a policy that is a reply to itself."""
+    def equilibrium(self) -> tuple[Table, Array, Table, Status]:
+        """Q, its level, the greedy policy and the status, at a policy that is a reply to itself."""
         if not self.backup.smooth:
             return self._greedy_equilibrium()
         frozen = lax.stop_gradient(self)
         found, status = newton(frozen.reply, jnp.zeros_like(stack(self.reward)), monotone=False)
         q = self.world.mask(self.world.table(implicit(self.reply, found, contracts=False)))
-        return q, greedy(q, self.reward), status
+        return q, self.against(q)[1], greedy(q, self.reward), status
 
-    def partly_naive(self, weights: Array, rate: Array | None) -> tuple[Table, Table, Status]:
+    def partly_naive(
+        self, weights: Array, rate: Array | None
+    ) -> tuple[Table, Array, Table, Status]:
         """As `equilibrium`, for a self who expects the equilibrium under another discount."""
-        theirs, best, status = self._with(weights=weights, rate=rate).equilibrium()
-        q = self.against(theirs) if self.backup.smooth else self.q(best)
-        return q, greedy(q, self.reward), status
+        theirs, _, best, status = self._with(weights=weights, rate=rate).equilibrium()
+        q, level = self.against(theirs) if self.backup.smooth else self._q_and_level(best)
+        return q, level, greedy(q, self.reward), status
 
-    def _greedy_equilibrium(self) -> tuple[Table, Table, Status]:
+    def _greedy_equilibrium(self) -> tuple[Table, Array, Table, Status]:
         """Best replies find most equilibria. Where they cycle, Newton's method finds a mixed one.
 
         Its unknown z projects onto the simplex as the policy. An action is then used only if it is
@@ -112,7 +115,7 @@ class IntrapersonalGame(Node):
         z, status = newton(normal_map(frozen), reply, False, size)
         z = implicit(normal_map(self), z, contracts=False)
         policy = self.world.table(jnp.where(pure, reply, self._project(z)))
-        return self.q(policy), policy, status._replace(steps=status.steps + rounds)
+        return *self._q_and_level(policy), policy, status._replace(steps=status.steps + rounds)
 
     def _best_replies(self) -> tuple[Stacked, Array, Array]:
         """Iterated best replies from uniform play: their limit, or the mean of their cycle."""

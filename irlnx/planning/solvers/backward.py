@@ -1,6 +1,7 @@
 """Backward induction over time."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -21,6 +22,7 @@ from irlnx.planning.solvers.discounted import (
     Found,
     Problem,
     Record,
+    geometric_sum,
     newton_memory,
 )
 from irlnx.planning.solvers.offsets import Offsets
@@ -44,13 +46,16 @@ class BackwardInduction(DiscountSolver):
         end = max(times, min(self._end, problem.discount.reach or self._end))
         schedule = problem.schedule(problem.discount, end)
         last, status = jnp.zeros_like(problem.reward[0]), Status.success(problem.dtype)
-        levels = jnp.zeros_like(schedule.ratio)
+        levels, beyond = jnp.zeros_like(schedule.ratio), jnp.zeros((), problem.dtype)
         if self.lookahead.has_tail:
             solve: Any = functools.partial(problem.each_member, stationary_value)
             solve = vanishing_discount(solve) if self.lookahead.undiscounted else solve
             rate = problem.discount_at(problem.discount, "tail_rate", end)
             last, level, status = solve(problem.backup, problem.reward, rate)
             levels = level * lax.cumprod(schedule.ratio, reverse=True)
+            beyond = geometric_sum(rate)
+        if problem.common is not None:
+            levels += problem.common * schedule.annuities(beyond)
 
         def at_time(q: ActionValues, time: Array) -> Any:
             return record(self._rescaled(problem, schedule, Found(q, time, levels[time])))
@@ -112,8 +117,9 @@ class Replanning(DiscountSolver):
     def _solve(self, problem: Problem, record: Record) -> tuple[Any, Status]:
         assert self.times is not None
         schedule = problem.schedule(problem.discount, self.times)
+        at_time = _under_horizon(problem, self.times, record)
         recorded = induction.replanning(
-            problem.world, problem.backup, problem.reward, schedule, lambda *x: record(Found(*x))
+            problem.world, problem.backup, problem.reward, schedule, at_time
         )
         return recorded, Status.success(problem.dtype)
 
@@ -132,12 +138,9 @@ class OffsetInduction(DiscountSolver):
     def _solve(self, problem: Problem, record: Record) -> tuple[Any, Status]:
         assert self.times is not None
         stance = self.offsets.stance(problem, problem.discount)
+        at_time = _under_horizon(problem, self.times, record)
         _, recorded = induction.over_time(
-            problem.world,
-            stance,
-            problem.reward,
-            self.times,
-            lambda q, time: record(Found(q, time)),
+            problem.world, stance, problem.reward, self.times, at_time
         )
         return recorded, Status.success(problem.dtype)
 
@@ -146,6 +149,15 @@ class OffsetInduction(DiscountSolver):
 
     def work(self) -> float:
         return self.world.allowed.size * (self.times or 1) * (1 + self.offsets.count)
+
+
+def _under_horizon(problem: Problem, times: int, record: Record) -> Callable[..., Any]:
+    """`record` of a Q and its time, for selves who each discount from their own present."""
+    if problem.common is None:
+        return lambda q, time: record(Found(q, time))
+    weights = problem.discount_at(problem.discount, "weight", jnp.arange(times))
+    levels = problem.common * jnp.cumsum(weights, 0)[::-1]
+    return lambda q, time: record(Found(q, time, levels[time]))
 
 
 def _scaled(q: Table, factor: Array) -> Table:

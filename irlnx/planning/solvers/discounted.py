@@ -14,7 +14,7 @@ from jaxtyping import Float
 from irlnx.aggregators import Sum
 from irlnx.discounts import Discount, Exponential
 from irlnx.errors import InputError
-from irlnx.kernels.actions import Table, each, map_actions, mean, split, stack
+from irlnx.kernels.actions import Table, each, highest, map_actions, mean, split, stack
 from irlnx.kernels.backups import Backup, finite, greedy
 from irlnx.kernels.discounted.evaluation import geometric_value, policy_value
 from irlnx.kernels.discounted.schedule import Schedule
@@ -59,7 +59,13 @@ def _check_no_channels(reward: Reward) -> None:
 
 
 class Problem:
-    """A batch of rewards and agents, and their world, in the kernels' layout. It lives in `jit`."""
+    """A batch of rewards and agents, and their world, in the kernels' layout. It lives in `jit`.
+
+    Attributes:
+        common: What was taken from every reward of each member, if the problem is `centred`.
+    """
+
+    common: Float[Array, "*B"] | None = None
 
     def __init__(self, solver: "DiscountSolver", reward: Reward, agent: Agent) -> None:
         _check_no_channels(reward)
@@ -91,6 +97,20 @@ class Problem:
         """The same problem with another reward. Any risk must be translation invariant."""
         other = copy.copy(self)
         other.reward = self.world.mask(self.world.table(reward))
+        return other
+
+    def centred(self) -> "Problem":
+        """The problem without what every step pays anyway, if that could spoil its precision.
+
+        Where no episode can end, a constant in the reward changes no choice. But summed over many
+        steps it would swamp the differences between actions in float32. A solver adds its worth
+        back as a `Found.level`.
+        """
+        if self.dtype == jnp.float64 or not self.world.expectation.translation_invariant:
+            return self
+        best, other = lax.stop_gradient(highest(self.reward)), copy.copy(self)
+        other.common = jnp.where(self.world.closed, jnp.clip(0, best.min(0), best.max(0)), 0)
+        other.reward = each(lambda x: x - other.common, self.reward)
         return other
 
     def each_member(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -177,7 +197,7 @@ class DiscountSolver(Solver):
         raise NotImplementedError
 
     def solve(self, reward: Reward, agent: Agent, observe: Observe) -> tuple[Any, Status]:
-        problem = Problem(self, reward, agent)
+        problem = Problem(self, reward, agent).centred()
         approximate = any(lookahead.approximate for lookahead, _ in self._discounts(problem.agent))
 
         def record(now: Found) -> tuple[Any, Array, Table]:
@@ -210,8 +230,8 @@ class DiscountSolver(Solver):
             return now, mean(now, each(finite, problem.reward))
 
         def forever(world: Dynamics, payoff: Array, rate: Array) -> tuple[Array, Status]:
-            value = geometric_value(world, world.table(policy[-1]), payoff, rate)
-            return value, Status.success(problem.dtype)
+            value, level = geometric_value(world, world.table(policy[-1]), payoff, rate)
+            return value + level, Status.success(problem.dtype)
 
         def value_within(lookahead: Lookahead) -> tuple[Array, Status]:
             steps, last = lookahead.steps, jnp.zeros_like(problem.reward[0])
@@ -308,6 +328,11 @@ class DiscountSolver(Solver):
             if lookahead.endless:
                 ranges |= {prefix + k: x for k, x in discount._summable_ranges(margin).items()}
         return ranges
+
+
+def geometric_sum(rate: Array) -> Array:
+    """1 + rate + rate^2 + ..., or 1 where that diverges."""
+    return 1 / jnp.where(rate < 1, 1 - rate, 1)
 
 
 def newton_memory(unknowns: int) -> int:

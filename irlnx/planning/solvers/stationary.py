@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from irlnx.discounts import Discount
-from irlnx.kernels.actions import Table
+from irlnx.kernels.actions import Table, each
 from irlnx.kernels.backups import Backup
 from irlnx.kernels.discounted.stationary import IntrapersonalGame
 from irlnx.kernels.discounted.undiscounted import vanishing_discount
@@ -22,6 +22,7 @@ from irlnx.planning.solvers.discounted import (
     Found,
     Problem,
     Record,
+    geometric_sum,
     newton_memory,
 )
 
@@ -44,14 +45,19 @@ class StationaryEquilibrium(DiscountSolver):
         batched: Any = functools.partial(problem.each_member, solve)
         if any(lookahead.undiscounted for lookahead, _ in discounts):
             batched = vanishing_discount(batched)
-        q, best, status = batched(problem.backup, problem.reward, weights, rates)
-        return record(Found(ActionValues(q), greedy=lambda: best)), status
+        q, level, best, status = batched(problem.backup, problem.reward, weights, rates)
+        if problem.common is not None:
+            tail = 1 if rates[0] is None else geometric_sum(rates[0])
+            level += problem.common * (1 + weights[0][:-1].sum(0) + weights[0][-1] * tail)
+        return record(Found(ActionValues(q), None, level, lambda: best)), status
 
     def _q_given(self, problem: Problem, q: Table) -> Table:
         if self.believed is not None or self.lookahead.undiscounted:
             return super()._q_given(problem, q)
         weights = _weights(problem, self.lookahead, problem.discount)
-        return IntrapersonalGame(problem.world, problem.backup, problem.reward, *weights).against(q)
+        game = IntrapersonalGame(problem.world, problem.backup, problem.reward, *weights)
+        found, level = game.against(q)
+        return each(lambda x: x + level, found)
 
     @property
     def iterates(self) -> bool:
