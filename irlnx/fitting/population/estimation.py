@@ -92,7 +92,7 @@ def refitted(
         integral = _integral(population, found.draws, settings, report)
         integral = integral.replace(objective=integral.objective._with(space=space))
         _, params, integral = integral.settled(start)
-        params = integral.climbed(params, integral.at(params), 1e-4)[1]
+        _, params, _, integral = integral.polished(params, 1e-4)
         return integral.total(integral.replace(temperature=None).at(params))
 
 
@@ -258,7 +258,22 @@ def _block(population: Population) -> int:
 
 def allowed_error(population: Population) -> float:
     """How far an integral's log-likelihood may be out. A grid gets there far sooner than draws."""
-    return 0.1 if _dimensions(population) < 3 else max(0.5, 0.003 * len(population.shares.x))
+    dimensions, subjects = _dimensions(population), len(population.weights)
+    if dimensions < 3:
+        return 0.1
+    return max(0.1, 0.001 * subjects) if dimensions == 3 else max(0.5, 0.003 * subjects)
+
+
+def _first_draws(population: Population, rough: Integral, params: np.ndarray) -> int:
+    """How many points to try first. Jumps and cliffs need more, and so do many dimensions."""
+    draws = _block(population)
+    if _dimensions(population) >= 3:
+        draws *= _REFINEMENT
+    if rough.temperature is not None:
+        return draws if _dimensions(population) >= 3 else draws * _REFINEMENT
+    usual = rough if draws == rough.draws else rough.replace(draws=draws)
+    has_cliffs = usual.steadied(params).objective.is_pinned
+    return draws * _REFINEMENT if has_cliffs else draws
 
 
 def _with_random_effects(
@@ -280,21 +295,22 @@ def _with_random_effects(
     _, params, integral = max(ends, key=lambda end: end[0])
     if not np.array_equal(ordered := _in_order(population, params), params):
         integral, params = integral.adapted(ordered), ordered
-    easy = rough.temperature is None and _dimensions(population) < 3
-    draws = chosen or block * (1 if easy else _REFINEMENT)
+    draws = chosen or _first_draws(population, integral, params)
     for refinement in range(_REFINEMENTS + 1):
         if draws != integral.draws:
             _, params, integral = integral.replace(draws=draws).settled(params)
         report("Checking the integral", None)
         exact = integral if integral.temperature is None else integral.replace(temperature=None)
         finer = exact.replace(draws=_REFINEMENT * draws)
-        error = abs(exact.total(finer.at(params)) - exact.total(exact.at(params)))
+        moves = exact.objective.counts * (finer.at(params).values - exact.at(params).values)
+        # Subjects' errors may cancel here by chance, and yet they would mislead the climb.
+        error = float(max(abs(moves.sum()), np.linalg.norm(moves)))
         if chosen or error <= allowed_error(population) or refinement == _REFINEMENTS:
             break
         draws *= _REFINEMENT
     best, found = integral.estimate(
         params,
-        draws if _dimensions(population) < 3 else max(2 * block, draws // 2),
+        draws if _dimensions(population) <= 3 else max(2 * block, draws // 2),
         population.clusters if settings.covariance else None,
         population.first_stage,
     )

@@ -23,7 +23,7 @@ from irlnx.fitting.optimise.multistart import Optima
 from irlnx.fitting.optimise.search import Descent, begin, lbfgs_step
 from irlnx.fitting.options import Settings
 from irlnx.fitting.population.quadrature import Rule
-from irlnx.fitting.population.random_effects import Evaluation, Posteriors, RandomEffects
+from irlnx.fitting.population.random_effects import Evaluation, Pins, Posteriors, RandomEffects
 from irlnx.progress import Report
 from irlnx.pytree import cast, member
 
@@ -34,6 +34,9 @@ one set of parameters, and at most at so many sets."""
 _WIDE = 0.3
 """The least spread at which points are placed. Under a smaller one a posterior is nearly the prior,
 so its moments would show the integral's error rather than the subject's likelihood."""
+
+_STEADIER = 0.05
+"""Points are pinned if that shrinks the volume that the scores span by this share."""
 
 _NO_GAIN = 0.002
 """A spread that adds less than this to the log-likelihood is zero."""
@@ -109,7 +112,8 @@ class Integral:
     def adapted(self, params: np.ndarray) -> "Integral":
         """The integral with its points on the posteriors at about `params`."""
         params = self._widened(params)
-        now, found = self, self.at(params)
+        now = self._unpinned(params)
+        found = now.at(params)
         for _ in range(_ADAPTATIONS):
             if not (np.isfinite(found.values).all() and np.isfinite(found.scores).all()):
                 raise ConvergenceError(
@@ -124,6 +128,42 @@ class Integral:
             if np.sqrt(np.mean((found.values - before.values) ** 2)) < _SETTLED / 2:
                 break
         return now
+
+    def _unpinned(self, params: np.ndarray) -> "Integral":
+        if not self.objective.is_pinned:
+            return self
+        return self.replace(objective=self.objective.pinned(params, Pins.none))
+
+    def steadied(self, params: np.ndarray) -> "Integral":
+        """The integral with its points pinned at `params`, if that takes noise out of its scores.
+
+        Both kinds estimate the same scores, so those that vary less between subjects are better.
+        """
+        moving = self._unpinned(params)
+        pinned = self.replace(objective=self.objective.pinned(params))
+        if not pinned.objective.is_pinned:
+            return moving
+        loose, steady = (x.at(params).scores for x in (moving, pinned))
+        _, sizes, axes = np.linalg.svd(
+            loose / (unit := np.linalg.norm(loose, axis=0) + 1e-300), False
+        )
+        seen = sizes > 1e-6 * sizes[0]
+        ratios = np.linalg.svdvals(np.nan_to_num(steady / unit) @ axes[seen].T / sizes[seen])
+        return pinned if np.log(ratios + 1e-300).sum() < -_STEADIER else moving
+
+    def polished(
+        self, params: np.ndarray, negligible: float
+    ) -> tuple[Descent, np.ndarray, Evaluation, "Integral"]:
+        """As `climbed`, from near the optimum and free of ripples. It gives the integral too."""
+        now = self.steadied(params)
+        for _ in range(_ROUNDS):
+            if now.objective.is_pinned:
+                now = now.adapted(params).steadied(params)
+            before = now.at(params)
+            descent, params, found = now.climbed(params, before, negligible)
+            if not now.objective.is_pinned or now.total(found) - now.total(before) < _SETTLED / 2:
+                break
+        return descent, params, found, now
 
     def settled(self, params: np.ndarray) -> tuple[float, np.ndarray, "Integral"]:
         """Place the points and climb, in turns. It gives the log-likelihood, where, and how.
@@ -194,14 +234,17 @@ class Integral:
         """The optimum near `params`, with errors from a Hessian that has only so many points."""
         exact = self.temperature is None and max(len(x.units) for x in self.objective.groups) < 3
         precise = exact and self.settings.dtype == np.float64
-        descent, params, found = self.climbed(params, self.at(params), 1e-11 if precise else 1e-4)
+        descent, params, found, final = self.polished(params, 1e-11 if precise else 1e-4)
         curve, kind = None, self.settings.covariance
         space, zero = self.objective.space, np.zeros(len(params), bool)
         if kind is not None:
             outer = (found.scores.T * self.objective.counts) @ found.scores
-            rough = self.replace(draws=min(self.draws, hessian_draws))
+            rough = final.replace(draws=min(self.draws, hessian_draws))
             hessians = rough._hessians(params, np.diag(outer))
             hessian = np.tensordot(self.objective.counts, hessians, 1)
+            if rough.draws < self.draws and _curves_up(hessian):
+                hessians = final._hessians(params, np.diag(outer))
+                hessian = np.tensordot(self.objective.counts, hessians, 1)
             gradient, fisher = self.objective.counts @ found.scores, _information(outer, hessian)
             curve = Curvature(
                 gradient, hessian, outer, fisher, fisher, np.diag(fisher), found.scores.T
@@ -218,7 +261,7 @@ class Integral:
         # A gain that L-BFGS was told to leave must not count against it.
         tolerance = max(self.settings.tolerance, 0.02 / self.objective.counts.sum())
         settings = self.settings._replace(restarts=0, optimizer=None, tolerance=tolerance)
-        objective = self._smoothed._with(space=space)
+        objective = final._smoothed._with(space=space)
         best = concluded(Diagnosis(settings, objective, optima, curve, clusters), first_stage)
         if best.covariance is not None and best.rank is not None:
             best.status[zero], best.covariance[zero], best.covariance[:, zero] = (
@@ -250,6 +293,12 @@ class Integral:
                 after, before = (self.at(params + move).scores for move in moves)
                 rows[:, i] = (before - after) / (ahead + behind)
         return (rows + rows.mT) / 2
+
+
+def _curves_up(hessian: np.ndarray) -> bool:
+    """Whether the likelihood seems to in some direction, as ripples in an integral make it."""
+    unit = np.sqrt(abs(np.diag(hessian)) + 1e-300)
+    return bool(np.linalg.eigvalsh(np.nan_to_num(hessian / np.outer(unit, unit)))[0] < -1e-6)
 
 
 def _pieces(hessians: np.ndarray, counts: np.ndarray) -> Pieces:

@@ -19,6 +19,12 @@ from irlnx.pytree import AnyArray
 _INERTIA = 0.1
 """The share of a posterior's old covariance that is added to the new, lest it collapse."""
 
+_FILLS_A_BALL = 500
+"""The fewest points with which a grid beats spheres in three dimensions."""
+
+_REACH, _STRETCH = 8.0, 0.7
+"""How many standard deviations such a grid reaches, and how fast its spacing grows on the way."""
+
 
 class Rule(NamedTuple):
     """Points and weights for the mean of a function of D standard normals."""
@@ -29,13 +35,18 @@ class Rule(NamedTuple):
     @classmethod
     @functools.lru_cache(8)
     def of(cls, dimensions: int, size: int) -> Self:
-        """About `size` points: an even grid in one or two dimensions, and else on spheres.
+        """About `size` points: a grid in up to three dimensions, and else on spheres.
 
         Unlike Gauss-Hermite points, an even grid copes with a likelihood that has a cliff.
         """
         if dimensions == 0:
             return cls(np.zeros((0, 1)), np.zeros(1))
-        points, log_weights = (_grid if dimensions < 3 else _shells)(dimensions, size)
+        if dimensions < 3:
+            points, log_weights = _grid(dimensions, size)
+        elif dimensions == 3 and size >= _FILLS_A_BALL:
+            points, log_weights = _stretched_grid(size)
+        else:
+            points, log_weights = _shells(dimensions, size)
         log_weights -= np.logaddexp.reduce(log_weights)
         # With an exact variance, a small random effect has no error to first order.
         variance = np.mean(points**2 @ np.exp(log_weights))
@@ -56,6 +67,21 @@ def _grid(dimensions: int, size: int) -> tuple[np.ndarray, np.ndarray]:
     points = np.reshape(np.meshgrid(*axes), (dimensions, -1))
     points = points[:, (points**2).sum(0) <= reach**2 * (1 + 1e-9)]
     return points, -(points**2).sum(0) / 2
+
+
+def _stretched_grid(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """An even grid in a ball, stretched outwards so that few points reach far into the tails.
+
+    Where parameters trade off along a curve, a posterior has much wider tails than a normal's.
+    """
+    radius = np.arcsinh(_STRETCH * _REACH)
+    axis = np.linspace(-radius, radius, round(np.cbrt(6 * size / np.pi)) + 1)
+    even = np.reshape(np.meshgrid(axis, axis, axis), (3, -1))
+    even = even[:, (even**2).sum(0) <= radius**2]
+    lengths = np.maximum(np.linalg.norm(even, axis=0), 1e-9)
+    factors = np.sinh(lengths) / lengths
+    points = even * factors / _STRETCH
+    return points, np.log(factors**2 * np.cosh(lengths)) - (points**2).sum(0) / 2
 
 
 def _shells(dimensions: int, size: int) -> tuple[np.ndarray, np.ndarray]:

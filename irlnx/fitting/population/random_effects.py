@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, Integer
+from jaxtyping import Bool, Float, Integer
 from scipy import sparse
 
 from irlnx import memory
@@ -16,6 +16,9 @@ from irlnx.fitting.population.model import Group
 from irlnx.fitting.population.quadrature import Quadratic, Rule
 from irlnx.fitting.population.specification import Population
 from irlnx.pytree import AnyArray
+
+_NARROW = 0.1
+"""A spread, in its own units, below which points must move with it."""
 
 
 class Panel(NamedTuple):
@@ -58,6 +61,64 @@ class Evaluation(NamedTuple):
     posteriors: list[Posteriors]
 
 
+class Pins(NamedTuple):
+    """Which of a group's random effects have points that stay put as the parameters change.
+
+    Points that move with the parameters cross any cliff in a subject's likelihood, which puts
+    ripples in the integral and noise in its derivatives. Points that stay are only weighted anew.
+    But those cannot follow a spread to zero, nor far from where they were placed.
+
+    Attributes:
+        params: Where they were placed.
+        effects: Which effects' points stay.
+        correlations: For each class, whether they stay as its correlations change too.
+    """
+
+    params: Float[AnyArray, " P"]
+    effects: Bool[AnyArray, "C D"]
+    correlations: Bool[AnyArray, " C"]
+
+    @classmethod
+    def none(cls, group: Group, params: np.ndarray) -> "Pins":
+        """Those under which all points move."""
+        shape = len(group.classes), len(group.units)
+        return cls(params, np.zeros(shape, bool), np.zeros(shape[0], bool))
+
+    @classmethod
+    def at(cls, group: Group, params: np.ndarray) -> "Pins":
+        """Those of every effect whose law is far enough from having no width."""
+        effects = abs(params[group.places.spreads]) > _NARROW
+        room = np.diagonal(group.correlation_root(params), 0, 1, 2) > _NARROW
+        return cls(params, effects, np.all(effects & room, 1))
+
+    def placed(
+        self, group: Group, quadratic: Quadratic, rule: Rule, params: Array, average: Array
+    ) -> tuple[Float[Array, "C D R"], Float[Array, "C R"]]:
+        """One subject's points z, under which their effects are L z, and the log of each weight."""
+        mean, spread = group.means(params, average), group.spreads(params)
+        old_mean = jnp.where(self.effects, group.means(self.params, average), mean)
+        old_spread = jnp.where(self.effects, group.spreads(self.params), spread)
+        root = group.correlation_root(params)
+        old_root = jnp.where(
+            self.correlations[:, None, None], group.correlation_root(self.params), root
+        )
+        old, log_weights = quadratic.placed(rule, old_mean, old_spread[..., None] * old_root)
+
+        # The same values of the effects, as the present law would have drawn them.
+        unit = jnp.where(self.effects, spread, 1)
+        shift, ratio = (old_mean - mean) / unit, jnp.where(self.effects, old_spread / unit, 1)
+        if group.places.correlations.size:
+            inverse = jnp.linalg.inv(root)
+            turn = jnp.matmul(inverse, ratio[..., None] * old_root, precision="highest")
+            points = jnp.matmul(turn, old, precision="highest")
+            points += jnp.matmul(inverse, shift[..., None], precision="highest")
+            ratio = jnp.diagonal(turn, 0, 1, 2)
+        else:
+            points = shift[..., None] + ratio[..., None] * old
+        volume = jnp.log(abs(ratio)).sum(-1, keepdims=True)
+        return points, log_weights + volume + (old**2 - points**2).sum(-2) / 2
+
+
 class RandomEffects(Marginal):
     """Each subject is solved at their own points, which with the classes are a solve's batch.
 
@@ -65,11 +126,13 @@ class RandomEffects(Marginal):
         panels: The subjects.
         rules: For each group, the points of the integral.
         quadratics: For each group, what places those for each subject and class.
+        pins: For each group, which of them stay put.
     """
 
     panels: tuple[Panel, ...]
     rules: tuple[Rule, ...]
     quadratics: tuple[Quadratic, ...]
+    pins: tuple[Pins, ...]
 
     @classmethod
     def of(cls, population: Population, points: int) -> Self:
@@ -79,7 +142,8 @@ class RandomEffects(Marginal):
         quadratics = (Quadratic.flat(subjects, len(x.classes), len(x.units)) for x in groups)
         counts = population.weights.astype(population.settings.dtype)
         fields = population.space, counts, groups, population.shares, _panels(population)
-        found = cls(*fields, rules, tuple(quadratics))
+        pins = tuple(Pins.none(x, np.asarray(population.space.start)) for x in groups)
+        found = cls(*fields, rules, tuple(quadratics), pins)
         for panel in found.panels:
             memory.require(64 * found._work_of(panel), "One subject's solves", "Lower draws=.")
         return found
@@ -87,13 +151,12 @@ class RandomEffects(Marginal):
     def _integrands(self, params: Array, one: Panel) -> list[tuple[Array, Array]]:
         """For each group, one subject's points z [C, D, R] and the log of each term [C, R]."""
         found = []
-        for group, rule, quadratics, states, counts in zip(
-            self.groups, self.rules, self.quadratics, one.states, one.counts, strict=True
+        for group, rule, quadratics, pins, states, counts in zip(
+            self.groups, self.rules, self.quadratics, self.pins, one.states, one.counts, strict=True
         ):
             own = jax.tree.map(lambda x: x[one.subject], quadratics)
-            cholesky = group.cholesky(params)
-            points, log_weights = own.placed(rule, group.means(params, one.average), cholesky)
-            effects = jnp.matmul(cholesky, points, precision="highest")
+            points, log_weights = pins.placed(group, own, rule, params, one.average)
+            effects = jnp.matmul(group.cholesky(params), points, precision="highest")
             by_cell = jax.vmap(_in_cell, (None, None, None, 0, 0, 0))
             terms = by_cell(group, params, effects, one.x, states, counts).sum(0)
             found.append((points, log_weights + terms.reshape(log_weights.shape)))
@@ -133,6 +196,15 @@ class RandomEffects(Marginal):
             for group, old, found in zip(self.groups, self.quadratics, posteriors, strict=True)
         )
         return self._with(quadratics=tuple(quadratics))
+
+    def pinned(self, params: np.ndarray, pins: Any = Pins.at) -> Self:
+        """The objective with its points kept where they lie at `params`, as far as they can be."""
+        return self._with(pins=tuple(pins(group, params) for group in self.groups))
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether any points stay put."""
+        return any(x.effects.any() for x in self.pins)
 
     def _work_of(self, panel: Panel) -> float:
         """For one of its subjects."""
