@@ -16,7 +16,8 @@ import irlnx
 from irlnx import Agent, aggregators, compiling, envs, rewards
 from irlnx import discounts as D
 from irlnx.fitting.estimation import estimate
-from irlnx.fitting.inference import intervals
+from irlnx.fitting.inference import profiles
+from irlnx.fitting.inference.fitted import Fitted
 from irlnx.fitting.objective import Objective
 from irlnx.fitting.optimise import lbfgs, multistart, pool
 from irlnx.fitting.options import Settings
@@ -59,9 +60,9 @@ def test_an_objective_of_ones_own_gets_estimates_errors_and_intervals(x64):
     subjects = sparse.csr_array((np.ones(300), (np.arange(300) // 10, np.arange(300))))
     by_subject = stats.poisson.logpmf(Y, rate).reshape(30, 10).sum(1)
     assert_allclose(POISSON.by_subject(found.params, subjects), by_subject, rtol=1e-6)
-    fitted = intervals.Fitted(POISSON, settings, found)
-    ends = np.concatenate(intervals.profile_pieces([(fitted, np.arange(2))], 0.95, QUIET)[0])
-    assert_allclose(ends, intervals.wald(fitted, 0.95), atol=0.01)
+    fitted = Fitted(POISSON, settings, found)
+    ends = np.concatenate(profiles.accepted([(fitted, np.arange(2))], 0.95, QUIET)[0])
+    assert_allclose(ends, fitted.wald(0.95), atol=0.01)
 
 
 def test_host_and_device_take_the_same_steps(x64, monkeypatch):

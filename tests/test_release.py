@@ -18,6 +18,9 @@ from irlnx.experiments import config
 from tests.release import interface, jobs
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("release/*/interface.json"))
+CHANGED_DEFAULTS = {"covariance": ("'hessian'", "'auto'"), "positive": ("()", "None")}
+"""Each keyword whose default has changed, from what to what. CHANGELOG.md has the upgrade steps."""
+
 STUDIES = sorted(Path(__file__).parent.glob("release/*/studies.irlnx"))
 
 
@@ -38,7 +41,9 @@ def still_accepts(old, new):
     kept = all(
         name in now
         and now[name][0] in (kind, "POSITIONAL_OR_KEYWORD")
-        and default in (None, now[name][1])
+        and (
+            default in (None, now[name][1]) or CHANGED_DEFAULTS.get(name) == (default, now[name][1])
+        )
         for name, kind, default in old
     )
     added = [x for x in new if x[0] not in {name for name, *_ in old}]
@@ -77,7 +82,9 @@ def test_configs_and_flags(promised):
     assert old.keys() - now.keys() == set()
     for key, facts in old.items():
         assert set(facts["words"]) <= set(now[key]["words"]), key
-        assert facts["required"] or facts["default"] == now[key]["default"], key
+        defaults = facts["default"], now[key]["default"]
+        announced = CHANGED_DEFAULTS.get(key.removeprefix("fit.")) == defaults
+        assert facts["required"] or defaults[0] == defaults[1] or announced, key
     required = (key for key in now.keys() - old.keys() if now[key]["required"])
     assert [key for key in required if "." not in (x := key.rpartition(".")[0]) or x in old] == []
     assert set(promised["config names"]) <= set(interface.config_names())

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Integer
 
-from irlnx.fitting.inference.curvature import Curvature, differentiate, gram
+from irlnx.fitting.inference.curvature import Curvature, Pieces, differentiate, gram
 from irlnx.fitting.objective import LARGEST_BATCH, Objective
 from irlnx.fitting.parameters import Layout
 from irlnx.kernels.actions import stack
@@ -171,6 +171,9 @@ class ChoiceModel(Node):
         extreme = jnp.max(-log_policy * allowed, -2, keepdims=True) / _CERTAIN
         even = visits / allowed.sum(-2, keepdims=True) / jnp.clip(extreme, 1, _EXTREME) ** 2
         mean = (scores * allowed).sum(-2, keepdims=True) / allowed.sum(-2, keepdims=True)
+        # A situation is numbered as the outcome of taking its first action.
+        outcomes = jnp.arange(counts.size).reshape(counts.shape)
+        situation = jnp.broadcast_to(outcomes[..., :1, :], counts.shape).ravel()
         return Curvature(
             (scores * counts).reshape(len(params), -1).sum(1),
             second,
@@ -179,6 +182,7 @@ class ChoiceModel(Node):
             gram(scores - mean, even),
             (even * logits**2).reshape(len(params), -1).sum(1),
             scores.reshape(len(params), -1),
+            pieces=Pieces(None, (allowed * jnp.exp(log_policy)).ravel(), situation, situation),
         )
 
 
@@ -208,8 +212,16 @@ class ChoiceLikelihood(Objective):
         parts: list[Any] = [
             x.curvature(counts, params, hessian) for x, counts in self._with_their_counts()
         ]
-        total = jax.tree.map(lambda *x: sum(x[1:], x[0]), *(x._replace(scores=None) for x in parts))
-        return total._replace(scores=jnp.concatenate([part.scores for part in parts], 1))
+        sums = (x._replace(scores=None, pieces=None) for x in parts)
+        firsts = np.cumsum([0, *(x.scores.shape[1] for x in parts[:-1])]).tolist()
+        situation = jnp.concatenate(
+            [x.pieces.situation + n for x, n in zip(parts, firsts, strict=True)]
+        )
+        chances = jnp.concatenate([x.pieces.weight for x in parts])
+        return jax.tree.map(lambda *x: sum(x[1:], x[0]), *sums)._replace(
+            scores=jnp.concatenate([x.scores for x in parts], 1),
+            pieces=Pieces(None, chances, situation, situation),
+        )
 
     def minibatch(self, outcomes: Integer[Array, " n"], weight: Array) -> Self:
         model, count = self.models[0], len(outcomes)

@@ -81,7 +81,7 @@ def clustered(
         scores: The gradient of each outcome's log-probability.
         clusters: Whose the outcomes are.
         prior: The Hessian of the penalty, which counts as information from outside the clusters.
-        pieces: Where each cluster's information comes from, if not from the outcomes' scores.
+        pieces: The information that is expected of an outcome. By default it is that of its score.
     """
     scores, size = axes.T @ scores, axes.shape[1]
     outside = np.zeros((size, size)) if prior is None else axes.T @ prior @ axes
@@ -89,9 +89,8 @@ def clustered(
         outside = outside + (scores * clusters.loose) @ scores.T
     parts, owners = scores, clusters.counts
     if pieces is not None:
-        parts = axes.T @ pieces.scores
-        places = pieces.owner.astype(int), np.arange(len(pieces.owner))
-        owners = sparse.csr_array((pieces.weight, places), (clusters.size, parts.shape[1]))
+        parts = scores if pieces.scores is None else axes.T @ pieces.scores
+        owners = clusters.counts @ _by_outcome(pieces)
 
     # Under a penalty, or at a bound, the totals do not sum to zero.
     totals, sizes = clusters.counts @ scores.T, clusters.counts.sum(1)
@@ -114,6 +113,14 @@ def clustered(
         degrees = _degrees(shares / shares.sum(0), clusters.weights, np.diag(covariance) / own)
     alone = np.sum(axes @ unchecked * axes, 1) > own / 2
     return Clustered(covariance, degrees, alone, float(np.trace(meat)))
+
+
+def _by_outcome(pieces: Pieces) -> sparse.csr_array:
+    """[N, M]: how much of each piece one observation of each outcome brings."""
+    situation, of_outcome = (np.asarray(x, int) for x in (pieces.situation, pieces.of_outcome))
+    places = np.arange(len(situation))
+    shape = int(of_outcome.max()) + 1, len(places)
+    return sparse.csr_array((pieces.weight, (situation, places)), shape)[of_outcome]
 
 
 def _unshrunk(

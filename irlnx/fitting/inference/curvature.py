@@ -15,17 +15,22 @@ _AT_ONCE = 10**6
 
 
 class Pieces(NamedTuple):
-    """Each subject's information, as a weighted sum of outer products.
+    """The information that an observation is expected to bring, in each situation.
+
+    A situation is a state at a time, or a subject if those are the outcomes. Its information is a
+    weighted sum of outer products.
 
     Attributes:
-        scores: The M vectors.
-        owner: The subject to whom each belongs.
+        scores: The M vectors, or None if they are the scores of the N outcomes.
         weight: How much each counts.
+        situation: That to which each belongs.
+        of_outcome: The situation in which each outcome occurs.
     """
 
-    scores: Float[AnyArray, "P M"]
-    owner: Integer[AnyArray, " M"]
+    scores: Float[AnyArray, "P M"] | None
     weight: Float[AnyArray, " M"]
+    situation: Integer[AnyArray, " M"]
+    of_outcome: Integer[AnyArray, " N"]
 
 
 class Curvature(NamedTuple):
@@ -43,7 +48,7 @@ class Curvature(NamedTuple):
             rounding error is judged.
         scores: The gradient of each outcome's log-probability, if errors are to be clustered.
         prior: The Hessian of the penalty, if there is one. `gradient` then has the penalty's too.
-        pieces: Each subject's information, if the outcomes are subjects and errors are clustered.
+        pieces: `fisher` by situation, if errors are to be clustered and the objective knows that.
     """
 
     gradient: Float[AnyArray, " P"]

@@ -189,7 +189,7 @@ class _Ends:
 
         reach = (fitted.half_widths(level) * found.stderr)[self.entries]
         reach = reach * self.line.slope(params[optimum, self.entries])
-        self.step = np.where(reach > 0, np.minimum(reach, 1), 0.2)
+        self.step = np.where(reach > 0, np.clip(reach, 1e-9, 1), 0.2)
 
     def _depth(self, heights: np.ndarray) -> np.ndarray:
         return np.sqrt(2 * np.maximum(self.fitted.estimate.log_likelihood - heights, 0))
@@ -197,7 +197,7 @@ class _Ends:
     def rounds(self) -> Generator[Probe, Points, None]:
         """Step outwards until each end is passed, and then close in on it."""
         step = self.sides * self.step
-        while (at := np.flatnonzero(np.isnan(self.far) & (self.near != self.limit))).size:
+        while (at := np.flatnonzero(np.isnan(self.far) & self._has_room())).size:
             span = np.sort([self.near[at], self.limit[at]], 0)[..., None]
             yield from self._probe(
                 at, np.clip(self.near[at, None] + step[at, None] * _LADDER, *span)
@@ -214,6 +214,10 @@ class _Ends:
             yield from self._probe(
                 at, self.near[at, None] + shares * (self.far - self.near)[at, None]
             )
+
+    def _has_room(self) -> np.ndarray:
+        """Which searches have not yet reached their limit."""
+        return self.sides * (self.limit - self.near) > 0
 
     def _share(self) -> np.ndarray:
         """How far from `near` to `far` the depth would reach the threshold, were it straight."""

@@ -250,7 +250,7 @@ class Integral:
                 gradient, hessian, outer, fisher, fisher, np.diag(fisher), found.scores.T
             )
             if clusters is not None:
-                curve = curve._replace(pieces=_pieces(hessians, self.objective.counts))
+                curve = curve._replace(pieces=_pieces(hessians))
             gains = np.diag(hessian) * params**2 / 2
             zero = self._spreads & (abs(params) < _WIDE) & (gains >= 0) & (gains < _NO_GAIN)
         for entry in np.flatnonzero(zero).tolist():
@@ -301,13 +301,13 @@ def _curves_up(hessian: np.ndarray) -> bool:
     return bool(np.linalg.eigvalsh(np.nan_to_num(hessian / np.outer(unit, unit)))[0] < -1e-6)
 
 
-def _pieces(hessians: np.ndarray, counts: np.ndarray) -> Pieces:
+def _pieces(hessians: np.ndarray) -> Pieces:
     """Each subject's information: the part of their Hessian in which the likelihood curves down."""
     unit = np.sqrt(abs(np.diagonal(hessians, 0, 1, 2)).mean(0) + 1e-300)
     values, vectors = np.linalg.eigh(np.nan_to_num(hessians / unit / unit[:, None]))
     scores = (vectors.mT * unit).reshape(-1, len(unit)).T
-    owner = np.arange(len(counts)).repeat(len(unit))
-    return Pieces(scores, owner, (values.clip(0) * counts[:, None]).ravel())
+    subjects = np.arange(len(hessians))
+    return Pieces(scores, values.clip(0).ravel(), subjects.repeat(len(unit)), subjects)
 
 
 def _information(outer: np.ndarray, hessian: np.ndarray) -> np.ndarray:

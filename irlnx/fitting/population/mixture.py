@@ -76,18 +76,24 @@ class Cells(Node):
 
     def log_likelihoods(self, model: ChoiceModel, own: Float[Array, "patterns C P"]) -> Array:
         """[units, C], given the parameters of each pattern in each of C classes."""
-        return self.totals(self.log_probabilities(model, own))
+        return self.totals(self.tables(model, own))
 
-    def log_probabilities(self, model: ChoiceModel, own: Float[Array, "patterns C P"]) -> Array:
-        """[E, C]: that of each distinct observation."""
+    def tables(self, model: ChoiceModel, own: Float[Array, "patterns C P"]) -> Float[Array, "O C"]:
+        """The log-probability of every outcome in every cell."""
         tables = self.map(
             lambda x, params: x.predict(params)[0], model, own.shape[1], own[self.pattern]
         )
-        return tables.reshape(-1, own.shape[1])[self.outcome]
+        return tables.reshape(-1, own.shape[1])
 
-    def totals(self, terms: Float[Array, "E C"]) -> Float[Array, "units C"]:
+    def alternatives(self, model: ChoiceModel) -> Integer[Array, "E A"]:
+        """For each observation, the outcomes that each action would have been."""
+        actions, stride = model.shape[-2], model.shape[-1] if self.states is None else 1
+        taken = self.outcome // stride % actions
+        return self.outcome[:, None] + (jnp.arange(actions) - taken[:, None]) * stride
+
+    def totals(self, tables: Float[Array, "O C"]) -> Float[Array, "units C"]:
         """Each unit's sum over its observations."""
-        counted = self.count[:, None] * terms
+        counted = self.count[:, None] * tables[self.outcome]
         return jax.ops.segment_sum(counted, self.unit, self.n_units, indices_are_sorted=True)
 
     def work(self, model: ChoiceModel) -> float:
@@ -195,29 +201,31 @@ class Mixture(Marginal):
         pairs = list(zip(self.groups, self.cells, strict=True))
 
         def outputs(params: Array) -> tuple[Array, ...]:
-            terms = [x.log_probabilities(g.model, self._own(g, params)) for g, x in pairs]
+            tables = [x.tables(g.model, self._own(g, params)) for g, x in pairs]
             priors = self.shares.log_priors(params)
-            joint = priors + self.in_order(list(map(Cells.totals, self.cells, terms)))
-            return jax.nn.logsumexp(joint, 1), joint, priors, *terms
+            joint = priors + self.in_order(list(map(Cells.totals, self.cells, tables)))
+            return jax.nn.logsumexp(joint, 1), joint, priors, *tables
 
-        (_, joint, *_), (scores, _, slopes, *moves), second = differentiate(
+        (_, joint, priors, *tables), (scores, _, slopes, *moves), second = differentiate(
             outputs, self.counts, params, hessian
         )
         weights = self.counts[:, None] * jax.nn.softmax(joint)
         design = gram(slopes, jnp.broadcast_to(self.counts[:, None], joint.shape))
         parts = [(gram(slopes, weights), design, jnp.diag(design))]
-        pieces = [_pieces(slopes, jnp.arange(len(weights)), weights)]
-        for (group, cells), own in zip(pairs, moves, strict=True):
-            shares = weights[:, np.array(group.classes)]
-            parts.append(self._information(group, cells, params, shares))
-            pieces.append(_pieces(own, cells.unit, cells.count[:, None] * shares[cells.unit]))
+        subjects, chances = jnp.arange(len(joint)), jax.nn.softmax(joint)
+        pieces = [_flat(slopes, jnp.exp(priors), subjects)]
+        for (group, cells), table, own in zip(pairs, tables, moves, strict=True):
+            classes, at = np.array(group.classes), cells.alternatives(group.model)
+            parts.append(self._information(group, cells, params, weights[:, classes]))
+            visits = cells.count[:, None] * chances[:, classes][cells.unit]
+            pieces.append(_flat(own[:, at], visits[:, None] * jnp.exp(table[at]), cells.unit))
         return Curvature(
             jnp.sum(scores * self.counts, 1),
             second,
             gram(scores, self.counts),
             *jax.tree.map(lambda *x: sum(x), *parts),
             scores=scores,
-            pieces=jax.tree.map(lambda *x: jnp.concatenate(x, -1), *pieces),
+            pieces=Pieces(*jax.tree.map(lambda *x: jnp.concatenate(x, -1), *pieces), subjects),
         )
 
     def _information(self, group: Group, cells: Cells, params: Array, weights: Array) -> Any:
@@ -250,7 +258,8 @@ class Mixture(Marginal):
         return self._with_solvers(lambda solver: sized(solver, solves))
 
 
-def _pieces(scores: Float[Array, "P M C"], owner: Any, weights: Float[Array, "M C"]) -> Pieces:
-    return Pieces(
-        scores.reshape(len(scores), -1), jnp.repeat(owner, weights.shape[1]), weights.ravel()
-    )
+def _flat(
+    scores: Float[Array, "P M *more"], weights: Float[Array, "M *more"], subject: Any
+) -> tuple[Array, Array, Array]:
+    """The first fields of `Pieces`, from arrays that have several for each of M rows."""
+    return scores.reshape(len(scores), -1), weights.ravel(), jnp.repeat(subject, weights[0].size)
