@@ -93,7 +93,6 @@ def _label(name: str, discount: Discount) -> str:
 
 
 def _band(ax: Axes, result: FitResult, t: np.ndarray, band: Any) -> None:
-    """Any other band than Wald's takes refits, which a plot does not start."""
     learnt = result.table[
         [x.partition("[")[0] in result.agent.discount.params for x in result.table.index]
     ]
@@ -101,7 +100,7 @@ def _band(ax: Axes, result: FitResult, t: np.ndarray, band: Any) -> None:
         if not (np.isfinite(learnt["stderr"]) & (learnt["status"] == "ok")).all():
             ax.plot([], [], " ", label="no standard errors, so no band")
             return
-        band = result.discount_band(t, "wald")
+        band = result.discount_band(t)
     if isinstance(band, pd.DataFrame) and (band["high"] > band["low"]).any():
         ends = band.index, band["low"], band["high"]
         ax.fill_between(*ends, color=FITTED, alpha=0.25, linewidth=0, label="95% band")

@@ -84,8 +84,9 @@ def _widened(
     """Profile intervals, reaching further where the chi-squared law cannot be trusted."""
     if weak_prior.applies(fitted):
         others = weak_prior.credible(fitted, level)[entries]
-    elif not fitted.objective.smooth:
-        # A fit rises to the top of whichever jump noise has raised, so its profile falls too fast.
+    elif fitted.estimate.clusters or not fitted.objective.smooth:
+        # A profile has the skew of independent decisions, which need not be that between clusters.
+        # And a fit rises to the top of whichever jump noise has raised, so it falls too fast there.
         others = fitted.wald(level)[entries]
         others[~np.isfinite(fitted.estimate.stderr[entries])] = np.nan
     else:

@@ -208,7 +208,13 @@ def _concluded(model: Hierarchy, found: dict[str, np.ndarray], divergences: int)
     index = pd.MultiIndex.from_product(map(range, values.shape[:2]), names=["chain", "draw"])
     draws = pd.DataFrame(values.reshape(len(index), -1), index, names)
     pointwise = functools.partial(model.pointwise, found)
-    return Posterior(table, draws, subjects, divergences, not notes, tuple(notes), pointwise)
+    converged, named = not notes, model.spec.conditions[0].demos.subjects
+    if not model.varying and named is not None and len(named) > 1:
+        notes.append(
+            "This is the posterior given that subjects with equal covariates are alike. To learn of "
+            "a population whose members differ, name what differs in varying=."
+        )
+    return Posterior(table, draws, subjects, divergences, converged, tuple(notes), pointwise)
 
 
 def _summarised(values: np.ndarray, index: pd.Index) -> pd.DataFrame:

@@ -161,11 +161,15 @@ class UnderChanges:
             check_choice(
                 "weight in money=", money, self.model.names if type(self.model) is Linear else []
             )
-            if abs(self.params[money]) < 2 * self.stderr[money]:
-                warnings.warn(
-                    f"The weight of {money!r} may be zero, so values in its units are unbounded.",
-                    stacklevel=3,
-                )
+        boundless = False
+        if money is not None:
+            reach = self._fitted.half_widths(level)[self._spec.names.get_loc(money)]
+            boundless = abs(self.params[money]) < reach * self.stderr[money]
+        if boundless:
+            warnings.warn(
+                f"The weight of {money!r} may be zero, so values in its units are unbounded.",
+                stacklevel=3,
+            )
 
         def in_money(estimates: dict[str, Any], redrawn: Redrawn = _as_it_is) -> np.ndarray:
             unit = 1 if money is None else abs(estimates[money])
@@ -175,6 +179,8 @@ class UnderChanges:
             found = in_money(self.params)
         self._caution(changed=True, stacklevel=4)
         low, high = self._spread(in_money, method, level) if method else (np.nan, np.nan)
+        if boundless:
+            low, high = np.where(low < 0, -np.inf, low), np.where(high > 0, np.inf, high)
         return pd.DataFrame({"estimate": found, "low": low, "high": high}, rows[: len(found)])
 
     def _spread(self: Any, function: Any, method: bool | str, level: float) -> np.ndarray:
