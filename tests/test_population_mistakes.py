@@ -44,12 +44,13 @@ def test_an_intercept_far_from_the_subjects_is_right_and_noted(by_age):
     assert np.isnan(fitted("born", PEOPLE.assign(born=1e5 - PEOPLE.age)).params["k"])
 
 
-def test_tests_allow_for_clusters_or_say_that_they_do_not(by_age):
-    assert any("overstate" in note for note in by_age.notes)
-    found = fitted(covariance="cluster")
-    t = found.params["k:age"] / found.stderr["k:age"]
-    assert found.likelihood_ratios().p.item() == pytest.approx(2 * stats.t.sf(t, N - 1))
-    table = irlnx.side_by_side({"plain": by_age, "robust": found})
+def test_tests_allow_for_clusters_by_default(by_age):
+    plain = fitted(covariance="hessian")
+    test, unadjusted = (x.likelihood_ratios().iloc[0] for x in (by_age, plain))
+    assert unadjusted.p == pytest.approx(stats.chi2.sf(test.statistic, 1))
+    adjusted = test.statistic * (plain.stderr["k:age"] / by_age.stderr["k:age"]) ** 2
+    assert stats.f.sf(adjusted, 1, N - 1) <= test.p <= stats.f.sf(adjusted, 1, N / 4)
+    table = irlnx.side_by_side({"plain": plain, "robust": by_age})
     assert "They are: hessian for plain; cluster for robust." in table.notes
 
 
@@ -115,9 +116,9 @@ def test_the_truth_is_shown_at_the_fits_inverse_temperature():
 def test_someone_who_never_waits_is_not_called_patient(tmp_path):
     rows = ROWS[ROWS.subject.isin([3, 4])]
     data = read(rows.assign(chose=rows.chose * (rows.subject == 3)))
-    with pytest.warns(UserWarning, match="1 of 2 fits.*positive="):
-        free = irlnx.fit_many(*arguments(data), learn="k")
-    bound = irlnx.fit_many(*arguments(data), learn="k", positive="amount")
+    free = irlnx.fit_many(*arguments(data), learn="k", positive=[])
+    bound = irlnx.fit_many(*arguments(data), learn="k")
+    assert free[4].params["amount"] < 0
     assert bound[3].params == pytest.approx(free[3].params, rel=1e-4)
     assert bound[4].params["amount"] > 0 and bound[4].params["k"] > 5 * bound[3].params["k"]
     irlnx.save(tmp_path / "fits", bound)

@@ -13,6 +13,9 @@ from tests.test_choices import GUESS, arguments, read, trials
 
 N = 40
 
+PLAIN = {"covariance": "hessian", "positive": []}
+"""Under these the errors are the inverse Hessian, and the weight of money has no log scale."""
+
 
 def chances(rows, weight, k):
     """The log-probability of each choice. The parameters may have leading axes."""
@@ -60,7 +63,9 @@ def by_covariates():
     data, people = read(rows), rows.groupby("subject")[["age", "group"]].first()
     tables = {"subjects": people.sample(frac=1, random_state=0), "trials": data.table}
     formulas = {"k": "age + C(group) + tired", "amount": "age"}
-    return rows, irlnx.fit_population(*arguments(data), learn="k", covariates=formulas, **tables)
+    return rows, irlnx.fit_population(
+        *arguments(data), learn="k", covariates=formulas, **tables, **PLAIN
+    )
 
 
 def test_covariates_of_subjects_and_trials(by_covariates):
@@ -89,7 +94,7 @@ def test_a_contrast_is_a_coefficient_under_another_reference(by_covariates):
     data = read(rows)
     formulas = {"k": "age + C(group, contr.treatment('c')) + tired", "amount": "age"}
     other = irlnx.fit_population(
-        *arguments(data), learn="k", covariates=formulas, trials=data.table
+        *arguments(data), learn="k", covariates=formulas, trials=data.table, **PLAIN
     )
     contrast = found.contrast({"k:C(group)[T.b]": 1, "k:C(group)[T.c]": -1})
     (row,) = other.table.filter(like="[T.b]", axis=0).itertuples()
@@ -102,7 +107,7 @@ def varied():
     rows = simulated(lambda x: -2.3 + 0.8 * x.z + 0.4 * (x.tired > 0.5))
     data = read(rows)
     formula = {"covariates": {"k": "I(tired > 0.5)"}, "trials": data.table}
-    return rows, irlnx.fit_population(*arguments(data), learn="k", varying="k", **formula)
+    return rows, irlnx.fit_population(*arguments(data), learn="k", varying="k", **formula, **PLAIN)
 
 
 def test_a_random_effect_and_shrunken_estimates(varied):
@@ -214,7 +219,11 @@ def test_classes_whose_shares_have_covariates():
     formula = {"covariates": {"share": "age"}, "subjects": rows}
     fits = [
         irlnx.fit_population(
-            *arguments(data, dict(zip("xy", agents, strict=True))), learn="k", seed=seed, **formula
+            *arguments(data, dict(zip("xy", agents, strict=True))),
+            learn="k",
+            seed=seed,
+            **formula,
+            **PLAIN,
         )
         for seed, agents in enumerate([(GUESS, GUESS), (GUESS, Agent(discounts.Hyperbolic(0.01)))])
     ]

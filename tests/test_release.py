@@ -83,7 +83,7 @@ def test_configs_and_flags(promised):
     for key, facts in old.items():
         assert set(facts["words"]) <= set(now[key]["words"]), key
         defaults = facts["default"], now[key]["default"]
-        announced = CHANGED_DEFAULTS.get(key.removeprefix("fit.")) == defaults
+        announced = CHANGED_DEFAULTS.get(key.rpartition(".")[2]) == defaults
         assert facts["required"] or defaults[0] == defaults[1] or announced, key
     required = (key for key in now.keys() - old.keys() if now[key]["required"])
     assert [key for key in required if "." not in (x := key.rpartition(".")[0]) or x in old] == []

@@ -148,9 +148,8 @@ def _demos(states: Any, actions: Any, **rest: Any) -> Demonstrations:
     labels = _labels("state", states), _labels("action", actions)
     if "cells" in rest:
         return Demonstrations._from_cells(*labels, **rest)
-    owners = EpisodeLabels(
-        *map(rest.pop, ("episodes", "subjects", "owner")), rest.pop("weights", None)
-    )
+    names, subjects, owner = map(rest.pop, ("episodes", "subjects", "owner"))
+    owners = EpisodeLabels(names, subjects, owner, rest.pop("weights", None))
     truth = rest.pop("truth", None)
     return Demonstrations._counted(*labels, Decisions(**rest), owners)._simulated_by(truth)
 

@@ -84,7 +84,8 @@ def _with_worlds(
 ) -> tuple[list[WorldDraws], np.ndarray, np.ndarray]:
     """Draws of the estimated tables, how far each moves the estimates, and its covariance."""
     found, size = fitted.estimate, fitted.objective.space.size
-    worlds, moves, covariance = [], np.zeros((count, size)), np.zeros((size, size))
+    worlds: list[WorldDraws] = []
+    moves, covariance = np.zeros((count, size)), np.zeros((size, size))
     if stage is None:
         return worlds, moves, covariance
     slopes, rng = {}, np.random.default_rng(fitted.settings.seed)

@@ -125,7 +125,8 @@ def _mixed(
 
 def _in_world(model: Any, world: MDP, select: Select) -> ChoiceModel:
     """The model, in its own world with other probabilities."""
-    old, expectation = model.solver.world, select(world).world.expectation
+    old = model.solver.world
+    expectation: Any = select(world).world.expectation
     if old.n_states != world.n_states:
         expectation = expectation.padded(old.n_states)
     solver = model.solver._with(world=old._with(expectation=expectation))

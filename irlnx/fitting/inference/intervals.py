@@ -65,7 +65,7 @@ def find(
     ]
     for fitted, own in zip(fits, profiled, strict=True):
         own &= fitted.estimate.converged & (fitted.estimate.status[wanted] != NOT_IDENTIFIED)
-    rows = np.flatnonzero(profiled.any(1))
+    rows = np.flatnonzero(profiled.any(1)).tolist()
     jobs = [(fits[i], wanted[profiled[i]]) for i in rows]
     for i, unions in zip(rows, profiles.accepted(jobs, level, report) if jobs else (), strict=True):
         at = np.flatnonzero(profiled[i])

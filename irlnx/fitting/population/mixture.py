@@ -219,14 +219,11 @@ class Mixture(Marginal):
             parts.append(self._information(group, cells, params, weights[:, classes]))
             visits = cells.count[:, None] * chances[:, classes][cells.unit]
             pieces.append(_flat(own[:, at], visits[:, None] * jnp.exp(table[at]), cells.unit))
-        return Curvature(
-            jnp.sum(scores * self.counts, 1),
-            second,
-            gram(scores, self.counts),
-            *jax.tree.map(lambda *x: sum(x), *parts),
-            scores=scores,
-            pieces=Pieces(*jax.tree.map(lambda *x: jnp.concatenate(x, -1), *pieces), subjects),
-        )
+        fisher, design, effect = jax.tree.map(lambda *x: sum(x), *parts)
+        vectors, shares, owners = jax.tree.map(lambda *x: jnp.concatenate(x, -1), *pieces)
+        gradient, outer = jnp.sum(scores * self.counts, 1), gram(scores, self.counts)
+        curve = Curvature(gradient, second, outer, fisher, design, effect, scores)
+        return curve._replace(pieces=Pieces(vectors, shares, owners, subjects))
 
     def _information(self, group: Group, cells: Cells, params: Array, weights: Array) -> Any:
         """`fisher`, `design` and `effect`, with each subject counted in each class by `weights`."""

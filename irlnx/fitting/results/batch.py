@@ -125,8 +125,8 @@ def estimate_each(
         for j, one in enumerate(own):
             if one is not None and columns is not None:
                 own[j] = one._replace(counts=one.counts[:, columns[j]])
-        for i, one in zip(at, spec.estimate(report, objectives, own), strict=True):
-            found[i] = one
+        for i, estimate in zip(at, spec.estimate(report, objectives, own), strict=True):
+            found[i] = estimate
     return FitBatch(spec, names, found, demos)
 
 

@@ -215,6 +215,12 @@ class UnderChanges:
             refitted = self._resampled(refits, None)
             return draws.resampled(fitted, refitted, expansion, spec.first_stage, episodes)
         self._check_method("wald")
+        if method == "wald" and at_bound.any():
+            warnings.warn(
+                f"Wald's intervals take {spec.names[at_bound][0]!r} as known, since it is at a "
+                "bound, and so are too narrow. Drop intervals='wald'.",
+                stacklevel=5,
+            )
         reach = np.where(at_bound, 0, fitted.half_widths(level) * found.stderr)
         ends = found.params[:, None] + np.outer(reach, [-1, 1])
         if method is True and not np.isinf(reach[self._estimated]).any():

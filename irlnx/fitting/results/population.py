@@ -171,7 +171,7 @@ class PopulationResult(display.Summarised):
     @functools.cached_property
     def _reported_as_they_are(self) -> dict[int, float]:
         """The entries of the vector whose rows of `table` depend on no other, with their units."""
-        found = {}
+        found: dict[int, float] = {}
         for group in self._population.groups:
             with_covariates = [one.entry for one in group.moved if np.ptp(one.columns)]
             own = np.delete(group.places.entries, with_covariates, 1)
