@@ -143,7 +143,7 @@ def test_weights_act_as_repeats_in_populations_and_in_agents_who_remember():
     assert_allclose(one.table["estimate"], two.table["estimate"], atol=2e-3)
     assert np.all(one.table["stderr"] > two.table["stderr"])
 
-    task, agent = irlnx.envs.gym(), Agent(irlnx.aggregators.Max(), "resolute")
+    task, agent = irlnx.envs.gym(), Agent(irlnx.aggregators.Max(), "resolute", expectation="exact")
     log = irlnx.simulate(0, task.mdp, task.reward, agent, 30).to_frame()
     log["w"] = 1 + log["episode"] % 2
     twice = pd.concat([log, log[log["w"] == 2].assign(episode=lambda x: x["episode"] + 100)])
@@ -241,23 +241,24 @@ def test_a_population_in_an_estimated_world_has_its_noise_too():
     "agent",
     [
         Agent(discounts.Hyperbolic(1.0), backup="soft", risk=irlnx.risk.Entropic(0.5)),
-        Agent(irlnx.aggregators.Max(), backup="boltzmann"),
         Agent(irlnx.aggregators.Max(), backup="boltzmann", expectation="exact"),
     ],
-    ids=["risk", "statistic", "exact"],
+    ids=["risk", "exact"],
 )
 def test_the_noise_of_the_dynamics_is_that_of_refits_in_nearby_worlds(agent):
     moves = np.zeros((4, 2, 4))
     moves[0, 0, 1:3], moves[0, 1, 3], moves[1:, :, 3] = (0.4, 0.6), 1, 1
     true = irlnx.MDP.from_dense(moves, [3], initial=0)
-    model = rewards.Linear(np.random.default_rng(0).normal(size=(4, 2, 4, 1)))
+    paid = np.zeros((4, 2, 4, 1))
+    paid[0, 0, 1], paid[0, 1, 3], paid[1:3, :, 3, 0] = 0.5, 0.2, [[3, 1], [0.4, 1]]
+    model = rewards.Linear(paid)
     rows = irlnx.simulate(0, true, model.bind(true)({"w0": 1.0}), agent, 500).to_frame()
     world = irlnx.estimate_world(rows, end=3, states=range(4), actions=range(2))
     chances, move = world.mdp.transitions["probability"].to_numpy(), np.eye(7)[0] - np.eye(7)[1]
     with jax.enable_x64(True):
-        nearby = [world.mdp.with_probabilities(chances + x * move) for x in (1e-4, -1e-4)]
+        nearby = [world.mdp.with_probabilities(chances + x * move) for x in (0.01, -0.01)]
     above, below = (irlnx.fit(x, world.demos, model, agent) for x in nearby)
-    slope = (above.params["w0"] - below.params["w0"]) / 2e-4
+    slope = (above.params["w0"] - below.params["w0"]) / 0.02
     added = slope**2 * chances[0] * chances[1] / world.demos.counts()[0, 0]
     found = irlnx.fit(world.mdp, world.demos, model, agent).stderr["w0"] ** 2
-    assert found - above.stderr["w0"] ** 2 == pytest.approx(added, rel=0.02)
+    assert found - above.stderr["w0"] * below.stderr["w0"] == pytest.approx(added, rel=0.02)

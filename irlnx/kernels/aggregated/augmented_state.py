@@ -235,7 +235,7 @@ class Extreme(AugmentedWorld):
     def _q(self, later: Float[Array, "S levels"], time: Count) -> Table:
         """Q in every state and for every extreme so far, from W one step later."""
         successors, number = self.successors, self._number(time)
-        known = lax.stop_gradient(later)[successors.target, number]
+        known = later[successors.target, number]
         transitions = successors.landed(later), by_action(number), by_action(known)
         return self.world.mask(successors.expect_of(self._onward, *transitions))
 
@@ -246,7 +246,7 @@ class Extreme(AugmentedWorld):
         replaced = _column(kept, new, known)
         if self.width is None:
             return jnp.where(self._beats(new[:, None], slice(None)), replaced, kept)
-        level = _column(self.levels[None], new, lax.stop_gradient(self.levels)[new])
+        level = _column(self.levels[None], new, self.levels[new])
         lead = jnp.clip(self.sign * (level - self.levels), max=1e3 * self.width)
         chance = jax.nn.sigmoid(lead / self.width)
         return chance * replaced + (1 - chance) * jnp.where(chance == 1, 0, kept)
@@ -261,7 +261,11 @@ class Extreme(AugmentedWorld):
 
 @jax.custom_jvp
 def _column(rows: Array, column: Nodes, known: Array) -> Array:
-    """Each row's entry in its `column`, which is `known`. An index's gradient would scatter."""
+    """Each row's entry in its `column`, which is `known`. An index's gradient would scatter.
+
+    The rule below ignores the tangent of `known`, which must have one all the same: for a second
+    derivative through a loop, JAX differentiates this body and not the rule.
+    """
     return known[:, None]
 
 
