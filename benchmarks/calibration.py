@@ -67,7 +67,7 @@ def log_odds(k: Any, weight: Any) -> np.ndarray:
 
 
 def answers(rng: np.random.Generator, k: Any, weight: Any, **columns: Any) -> Any:
-    """The data of people who each answer the 27 questions. `columns` has a value for each person."""
+    """The data of people who each answer the 27 questions. `columns` have a value for each."""
     waits = rng.logistic(size=log_odds(k, weight).shape) < log_odds(k, weight)
     people = len(waits)
     questions = {"now": NOW, "later": LATER, "days": DAYS}

@@ -83,7 +83,7 @@ def test_walds_interval_is_the_default_only_where_the_likelihood_is_a_parabola()
 
 
 def test_a_fold_in_the_model_is_identified():
-    """Three parameters for three chances, which none fits exactly. The Jacobian is then singular."""
+    """Three parameters for three chances, with no exact fit, so the Jacobian is singular."""
     keep = [[0.9, 0, 0.1], [0, 0.9, 0.1], [0, 1, 0]]
     moves = np.stack([keep, [[0.25, 0.25, 0.5], [0, 0.25, 0.75], [0.25, 0.25, 0.5]]], 1)
     features, chances = np.zeros((3, 2, 2)), np.array([0.5, 0.48, 0.1])

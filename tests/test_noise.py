@@ -177,7 +177,7 @@ def test_bad_weights_are_refused_with_their_place():
     uneven = irlnx.Demonstrations.from_table(rows.assign(w=rows.index + 1), WORLD, weight="w")
     with pytest.raises(InputError, match="Subject 0 has several sampling weights"):
         irlnx.fit_population(WORLD, uneven, MODEL, AGENT, varying="a")
-    with pytest.raises(InputError, match="too small. Drop it"):
+    with pytest.raises(InputError, match="too small"):
         irlnx.fit(WORLD, uneven, MODEL, AGENT, covariance="hessian")
 
 

@@ -211,8 +211,8 @@ def _concluded(model: Hierarchy, found: dict[str, np.ndarray], divergences: int)
     converged, named = not notes, model.spec.conditions[0].demos.subjects
     if not model.varying and named is not None and len(named) > 1:
         notes.append(
-            "This is the posterior given that subjects with equal covariates are alike. To learn of "
-            "a population whose members differ, name what differs in varying=."
+            "This is the posterior given that subjects with equal covariates are alike. To learn "
+            "of a population whose members differ, name what differs in varying=."
         )
     return Posterior(table, draws, subjects, divergences, converged, tuple(notes), pointwise)
 

@@ -1,7 +1,6 @@
 """The discounted value of a given policy. A sophisticated agent values its later selves' so."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
