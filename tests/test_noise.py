@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import linalg, optimize, special, stats
 
 import irlnx
+from benchmarks.calibration import answers, arguments
 from irlnx import Agent, InputError, discounts, rewards
 
 STATES = 12
@@ -214,6 +215,11 @@ def test_an_estimated_world_adds_its_noise_to_errors_and_to_welfare():
     ends = result.welfare(money="prize").loc["fitted"]
     wanted = 2 * 1.96 * 10 * np.sqrt(q * p * (1 - q * p) / 2000)
     assert ends["high"] - ends["low"] == pytest.approx(wanted, rel=0.1)
+    # A world that differs only by rounding shares its noise, so the gain has none.
+    nearly = world.mdp.with_probabilities(world.mdp.transitions["probability"].to_numpy("float32"))
+    assert abs(result.welfare(nearly).loc["gain"]).max() < 1e-5
+    single = irlnx.fit(world.mdp, world.demos, model, AGENT, dtype="float32")
+    assert single.stderr["prize"] == pytest.approx(result.stderr["prize"], rel=1e-3)
     # The world's noise moves the weight so as to leave the chance of playing as it was seen.
     playing = result.what_if(intervals=True).query("state == 'offer' and action == 'play'").iloc[0]
     wanted = 2 * 1.96 * np.sqrt(q * (1 - q) / 2000)
@@ -262,3 +268,47 @@ def test_the_noise_of_the_dynamics_is_that_of_refits_in_nearby_worlds(agent):
     added = slope**2 * chances[0] * chances[1] / world.demos.counts()[0, 0]
     found = irlnx.fit(world.mdp, world.demos, model, agent).stderr["w0"] ** 2
     assert found - above.stderr["w0"] * below.stderr["w0"] == pytest.approx(added, rel=0.02)
+
+
+def test_a_population_and_a_pooled_fit_weigh_subjects_of_unequal_size_alike():
+    rows = choices(9, 12).query("w > 1 or episode % 4 == 0")
+    pooled, people = (
+        fitted(rows, "w"),
+        pd.DataFrame({"x": np.arange(12) % 3}).rename_axis("subject"),
+    )
+    result = irlnx.fit_population(
+        WORLD, pooled.demos, MODEL, AGENT, covariates={"a": "x"}, subjects=people
+    )
+    assert_allclose(result.likelihood_ratios(pooled), result.likelihood_ratios(), rtol=1e-5)
+
+
+def test_weights_hold_between_the_sets_of_a_shared_fit():
+    rows = choices(10, 10).assign(w=lambda x: np.where(x["subject"] < 4, 10.0, 1.0))
+    whole = fitted(rows, "w")
+    parts = [whole.demos[:160], whole.demos[160:]]
+    shared = irlnx.fit_shared(WORLD, parts, MODEL, AGENT)[0]
+    assert_allclose(shared.table[["estimate", "stderr"]], whole.table[["estimate", "stderr"]], 1e-5)
+
+
+def test_a_profile_allows_for_subjects_even_if_no_errors_were_asked_for():
+    rows = choices(11, 12)
+    ends = [
+        fitted(rows, covariance=x).intervals("profile")[["low", "high"]] for x in ("auto", None)
+    ]
+    assert_allclose(*ends, rtol=1e-3)
+
+
+def test_what_follows_from_an_endless_interval_still_has_one():
+    given = arguments(answers(np.random.default_rng(0), [0.003, 0.05], 0.3))
+    result = irlnx.fit(*given, learn="k")
+    assert result.intervals().loc["k", "high"] == np.inf
+    ends = result.welfare().loc["fitted"]
+    assert ends["low"] < ends["estimate"] < ends["high"]
+
+
+def test_a_band_needs_errors_for_the_discount_alone():
+    data = answers(np.random.default_rng(0), np.full(30, 0.01), 0.3)
+    model = rewards.Linear(np.pad(data.features, ((0, 0), (0, 0), (0, 1))), ["amount", "idle"])
+    agent = Agent(discounts.Rachlin(0.01, 1.0))
+    band = irlnx.fit(data.mdp, data.demos, model, agent, learn=["k", "s"]).discount_band([50])
+    assert band["low"].item() < 1 / 1.5 < band["high"].item() < band["low"].item() + 0.1

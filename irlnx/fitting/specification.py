@@ -20,7 +20,7 @@ from irlnx.fitting.optimise.early_stopping import holding_out
 from irlnx.fitting.options import Options, Settings
 from irlnx.fitting.parameters import Layout, ParameterSpace, entry_names, started_at
 from irlnx.fitting.penalties import check_penalty, penalty_of
-from irlnx.fitting.units import Units, needs_clusters
+from irlnx.fitting.units import Units, is_weighted, needs_clusters, relative_weights
 from irlnx.likelihood import check_data
 from irlnx.model import MDP, Agent, Demonstrations, SampledWorld, TransitionReward
 from irlnx.planning.arguments import check_tabular
@@ -99,9 +99,8 @@ class Specification:
         if rest.get("tolerance") is None and any(x.model._penalised() for x in conditions):
             rest["tolerance"] = _NETWORK_TOLERANCE
         settings = Settings.of(**rest)
-        if settings.covariance not in ("auto", "cluster", None) and any(
-            x.demos._weighted for x in conditions
-        ):
+        weighted = is_weighted([x.demos for x in conditions])
+        if weighted and settings.covariance not in ("auto", "cluster", None):
             raise InputError(
                 f"covariance={settings.covariance!r} would take a sampling weight for that many "
                 "decisions, and give errors that are too small. Drop it."
@@ -193,7 +192,8 @@ class Specification:
             # A choice between payments is a logit in this weight, so it has one optimum.
             entry = int(self.layout.unpack(np.arange(space.size))[MONEY])
             space = space._with(searched=tuple(x for x in space.searched if x[0] != entry))
-        whole = np.concatenate(counts, dtype=dtype)
+        scales = relative_weights([x.demos for x in self.conditions])
+        whole = np.concatenate([x * n for x, n in zip(scales, counts, strict=True)], dtype=dtype)
         objective = ChoiceLikelihood(space, whole, tuple(models), penalty=penalty)
         if self.settings.held_out is None:
             return objective

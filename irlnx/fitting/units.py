@@ -20,7 +20,23 @@ def needs_clusters(covariance: str | None, demos: Sequence[Demonstrations]) -> b
     """
     if covariance != "auto":
         return covariance == "cluster"
-    return _several_subjects(demos) or any(x._weighted for x in demos)
+    return _several_subjects(demos) or is_weighted(demos)
+
+
+def is_weighted(demos: Sequence[Demonstrations]) -> bool:
+    """Whether some decisions have a larger sampling weight than others."""
+    return any(x._weighted for x in demos) or not np.allclose(relative_weights(demos), 1)
+
+
+def relative_weights(demos: Sequence[Demonstrations]) -> np.ndarray:
+    """What the average decision of each set counts for. Their weights have one scale, if given."""
+    means, sizes = np.ones(len(demos)), np.zeros(len(demos))
+    for i, one in enumerate(demos):
+        if one.n_episodes is not None and (weights := one._episodes()[1].weights) is not None:
+            means[i], sizes[i] = weights[one._episodes()[0].episode].mean(), one.n_decisions
+    if np.count_nonzero(sizes) < 2:
+        return np.ones(len(demos))
+    return np.where(sizes > 0, means / np.average(means, weights=sizes), 1)
 
 
 def _several_subjects(demos: Sequence[Demonstrations]) -> bool:
@@ -52,7 +68,7 @@ class Units(NamedTuple):
             self.demos[0]._episodes()
         counts, loose = self._counts(None, weighted=True), None
         weights = np.ones(counts.shape[0])
-        if any(x._weighted for x in self.demos):
+        if is_weighted(self.demos):
             weights = counts.sum(1) / self._counts(None, weighted=False).sum(1)
         if any(x.n_episodes is None for x in self.demos):
             pairs = zip(self.demos, self.models, strict=True)
@@ -64,7 +80,8 @@ class Units(NamedTuple):
         by_subject = by == "subject" or (by is None and _several_subjects(self.demos))
         rows, cells, weights, n_cells = [], [], [], 0
         places, n_rows = dict[str, int](), 0
-        for demos, model in zip(self.demos, self.models, strict=True):
+        scales = relative_weights(self.demos)
+        for demos, model, scale in zip(self.demos, self.models, scales, strict=True):
             if demos.n_episodes is not None:
                 demos._groups(by)  # It raises if the subjects that are asked for are not named.
                 if by_subject and demos.subjects is not None:
@@ -76,7 +93,7 @@ class Units(NamedTuple):
                     groups = n_rows + demos._groups("episode")
                 rows.append(groups[demos._episodes()[0].episode])
                 cells.append(n_cells + model.flat_indices(demos))
-                weights.append(demos._weights() if weighted else np.ones(len(rows[-1])))
+                weights.append(scale * demos._weights() if weighted else np.ones(len(rows[-1])))
                 n_rows = max(n_rows, int(groups.max()) + 1)
             n_cells += math.prod(model.shape)
         at = np.concatenate(rows), np.concatenate(cells)

@@ -12,6 +12,7 @@ from irlnx.fitting.inference.diagnosis import Estimate
 from irlnx.fitting.options import Options
 from irlnx.fitting.results.batch import FitBatch, estimate_each
 from irlnx.fitting.results.fit import FitResult
+from irlnx.fitting.results.notes import on_coding
 from irlnx.fitting.results.sampled import result_of
 from irlnx.fitting.specification import Condition, Specification
 from irlnx.likelihood import check_data
@@ -64,7 +65,7 @@ def fit(
             standard errors and the check of identification.
         start: Starting values by name. Rewards otherwise start at zero.
         positive: Weights of the reward that are known to be above zero. By default that is the
-            `"amount"` of a dated payment, and `[]` frees it.
+            `"amount"` of a dated payment, which is free if a list leaves it out.
         search: Whether to look over the whole range of each parameter in `learn` for other optima.
             If not, the fit only climbs from its start.
         restarts: How many random starts to try as well, in one batch. The best is kept.
@@ -188,6 +189,8 @@ def fit_many(
             ConvergenceWarning,
             stacklevel=2,
         )
+    for note in on_coding(mdp, spec.conditions[0].demos, model):
+        warnings.warn(note, stacklevel=2)
     return batch
 
 

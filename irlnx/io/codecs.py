@@ -112,19 +112,20 @@ def _mdp_fields(mdp: MDP) -> Fields:
     names = ("states", "actions", "terminal", "available", "initial", "horizon", "delays")
     rows = {"pair": mdp._pair, "target": mdp._target, "probability": mdp._probability}
     source = {"rows": mdp._structure.rows, "reweighted": mdp._structure.is_reweighted}
-    source["observed"] = mdp._structure.observed
+    source |= {"observed": mdp._structure.observed, "started": mdp._structure.started}
     return {name: getattr(mdp, name) for name in names} | rows | source
 
 
 def _mdp(states: Any, actions: Any, pair: Any, target: Any, probability: Any, **rest: Any) -> MDP:
     shape, reweighted = (len(states) * len(actions), len(states)), rest.pop("reweighted", False)
     labels = _labels("state", states), _labels("action", actions)
-    delays, observed = rest.pop("delays", None), rest.pop("observed", None)
+    delays, observed, started = (rest.pop(x, None) for x in ("delays", "observed", "started"))
     # A reweighted world keeps the transitions whose probability is zero.
     chances = 1 / np.bincount(pair)[pair] if reweighted else probability
     matrix = sparse.coo_array((chances, (pair, target)), shape)
     mdp = MDP._build(Entries(matrix, *labels, rows=rest.pop("rows", None)), **rest)
-    mdp, mdp._structure.observed = mdp._with(delays=delays), observed
+    mdp = mdp._with(delays=delays)
+    mdp._structure.observed, mdp._structure.started = observed, started
     return mdp.with_probabilities(probability) if reweighted else mdp
 
 

@@ -377,7 +377,10 @@ class Demonstrations(Node):
         return placed[steps, dtype]
 
     def to_frame(self) -> pd.DataFrame:
-        """The decisions with their labels, as `from_table` takes them."""
+        """The decisions with their labels, as `from_table` takes them.
+
+        Any sampling weights are in a column that `weight="weight"` reads.
+        """
         seen, owners = self._episodes()
         frame = owners.frame(seen.episode).assign(
             time=seen.time,
@@ -407,6 +410,7 @@ class Demonstrations(Node):
                 "The demonstrations were built for a world with other states or actions. Build "
                 "them again with Demonstrations.from_table(demos.to_frame(), mdp), or for a "
                 "product with a machine, with its lift."
+                + (" Pass weight='weight' to keep their weights." if self._weighted else "")
             )
         if not is_traced((self._totals, mdp.available)):
             for state, action in np.argwhere(np.asarray(self._totals > 0) & ~mdp.available):

@@ -119,7 +119,8 @@ def estimate_world(
         ended = _with_marked(ended, log, reached, here[answered], terminal is not None)
     starts = np.diff(log.episode, prepend=-1) > 0
     starts &= (log.time == log.time.min()) | (horizon is None)
-    shares = None if log.owners.weights is None else log.owners.weights[log.episode[starts]]
+    weights = np.ones(len(log.owners)) if log.owners.weights is None else log.owners.weights
+    shares = weights[log.episode[starts]]
     first = np.bincount(here[starts], shares, len(state_labels))
     here, lands, following, log = here[answered], lands[answered], following[answered], decisions
     chosen, place = log.positions(action, action_labels), log.table.place
@@ -162,6 +163,7 @@ def estimate_world(
         actions=action_labels.index,
     )
     mdp._structure.observed = totals
+    mdp._structure.started = float(shares.sum() ** 2 / (shares @ shares))
     for i in np.flatnonzero(known & (following >= 0) & (lands != following)):
         raise InputError(
             f"{place(i)}: next_state is not the state of the episode's next row. Check the "

@@ -56,6 +56,8 @@ def _checked(mdp: "MDP", chances: np.ndarray) -> np.ndarray:
 
 def _traced(mdp: "MDP", chances: Any) -> Any:
     """Normalised as known ones are, and NaN where those would be refused."""
-    sums = jax.ops.segment_sum(chances, mdp._pair, mdp.available.size)[mdp._pair]
+    # A copy, since JAX remembers the width that it gave an array's integers in another precision.
+    pair = np.array(mdp._pair, np.int32)
+    sums = jax.ops.segment_sum(chances, pair, mdp.available.size)[pair]
     valid = jnp.all((chances >= 0) & (jnp.abs(sums - 1) <= checks.SUM_TOLERANCE))
     return chances / sums * jnp.where(valid, 1, jnp.nan).astype(chances.dtype)

@@ -24,12 +24,14 @@ class Structure:
         rows: The label of each transition's row, if the world was read from a DataFrame.
         is_reweighted: Whether its probabilities were put on another world's transitions.
         observed: How many outcomes of each pair were seen, if the probabilities are their shares.
+        started: The effective number of episodes from which such a world's starts were counted.
     """
 
     def __init__(self, matrix: sparse.csr_array, available: np.ndarray, rows: Any = None) -> None:
         self._matrix = self._chances = matrix
         self._available, self.rows, self.is_reweighted = available, rows, False
         self.observed: np.ndarray | None = None
+        self.started: float | None = None
 
     def reweighted(self, chances: sparse.csr_array | None) -> "Structure":
         """The same graph with these probabilities, or with unknown ones."""

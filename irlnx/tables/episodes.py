@@ -90,7 +90,7 @@ class EpisodeLabels:
         if 0 < len(weighted) < len(parts):
             raise InputError(
                 "Some of these demonstrations have sampling weights and some have none. Add a "
-                "column of weights to the to_frame() of those, and read them again with from_table."
+                "column of weights to the to_frame() of those, and read them again with weight=."
             )
         weights = np.concatenate(weighted) if weighted else None
         both = pd.concat([part.frame() for part in parts])

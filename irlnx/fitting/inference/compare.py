@@ -145,19 +145,22 @@ def compare(
                 "Lower folds, or pass folds=None."
             )
         fold = np.random.default_rng(options.get("seed", 0)).permutation(units) % folds
-    fits, rows, scores, notes = {}, {}, {}, []
+    fits, results, scores, notes = {}, {}, {}, []
     with Progress(progress) as report:
         for name, spec in candidates.items():
             validate: Any = _of_population if isinstance(spec, Population) else _cross_validated
             result, settled, scores[name] = validate(spec, fold, by, _named(name, report))
             notes += [f"{name}: {x}" for x in getattr(result, "_doubts", list)()]
-            rows[name] = criteria(result) | {"converged": settled}
+            results[name] = result, settled
             if np.isfinite(result.log_likelihood):
                 fits[name] = result
             if not settled:
                 cause = "in some folds." if result.converged else f"at all. {result.notes[0]}"
                 notes.append(f"The fit of {name!r} did not converge {cause}")
                 warnings.warn(notes[-1], ConvergenceWarning, stacklevel=2)
+    effects = [(x._evidence[0] or 0) / max(x._n_parameters, 1) for x in fits.values()]
+    effect = max(effects, default=1)
+    rows = {k: criteria(x, effect) | {"converged": ok} for k, (x, ok) in results.items()}
     table = pd.DataFrame.from_dict(rows, orient="index").reindex(columns=[*_COLUMNS, "converged"])
     if table["effective_parameters"].eq(table["parameters"]).all():
         table = table.drop(columns="effective_parameters")
@@ -241,10 +244,8 @@ def _of_population(
             joint(population, part.estimate.params, part.posteriors), 1
         )[held]
         settled &= part.estimate.converged
-    if fold is not None and population.demos._weighted:
-        # As in a pooled fit, the weights are scaled to be 1 for the average decision.
-        decisions = np.bincount(population.owner[population.demos._episodes()[0].episode])
-        scores *= population.weights / np.average(population.weights, weights=decisions)
+    if fold is not None:
+        scores *= population.weights
     return PopulationResult(population, whole), settled, scores
 
 
@@ -275,23 +276,27 @@ def _cross_validated(
     return result_of(spec, whole), all(x.converged for x in (whole, *parts)), scores
 
 
-def criteria(result: Any) -> dict[str, Any]:
+def criteria(result: Any, design_effect: float = 1.0) -> dict[str, Any]:
     """A fit's size, log-likelihood, AIC and BIC.
 
     Where clusters differ, a useless parameter raises the likelihood by more than it would with
     independent decisions. So it is the effective parameters that are charged for, as by Takeuchi
-    (1976) and by Gao and Song (2010), and BIC's sample size is the number of clusters.
+    (1976) and by Gao and Song (2010), and BIC's sample size is the number of clusters. A fit that
+    has not measured its own effective parameters has `design_effect` times its count.
     """
-    effective, units = result._evidence
+    measured, units = result._evidence
+    # With few clusters the measure is noisy, and differences between them cannot lessen the noise.
+    effective = max(measured or design_effect * result._n_parameters, result._n_parameters)
     sizes = {"parameters": result._n_parameters, "effective_parameters": effective}
     return sizes | _criteria(result.log_likelihood, effective, units)
 
 
 def _criteria(log_likelihood: Any, parameters: float, units: Any) -> dict[str, Any]:
+    # With under eight units, the logarithm would make BIC more lenient than AIC.
     return {
         "log_likelihood": log_likelihood,
         "aic": 2 * parameters - 2 * log_likelihood,
-        "bic": np.log(units) * parameters - 2 * log_likelihood,
+        "bic": np.maximum(np.log(units), 2) * parameters - 2 * log_likelihood,
     }
 
 

@@ -81,7 +81,7 @@ def assess(
 
     basis, unseen = seen_directions(influential)
     confounded, rank = (estimated & ~influential) | involved(unseen), basis.shape[1]
-    unbound = basis
+    with_bounds = basis
     if at_bound.any():
         basis, _ = seen_directions(influential & ~at_bound)
     # Where choices are predicted with certainty, the likelihood rises for ever, ever more slowly.
@@ -121,7 +121,7 @@ def assess(
     with np.errstate(invalid="ignore", divide="ignore"):
         design_effect = np.diag(covariance) / np.diag(influence)
     if clusters is not None and at_bound.any():
-        design_effect[at_bound] = _design_effect(curve, unbound, clusters, eps)[at_bound]
+        design_effect[at_bound] = _design_effect(curve, with_bounds, clusters, eps)[at_bound]
     flat, covariance = confounded | unbounded, covariance.copy()
     covariance[flat | at_bound] = covariance[:, flat | at_bound] = np.nan
     covariance[flat, flat] = np.inf
@@ -129,9 +129,19 @@ def assess(
     unknown = flat | ~np.isfinite(design_effect)
     design_effect[unknown] = np.max(design_effect[~unknown], initial=1)
     slope = curve.gradient @ basis
-    gain = float(slope @ slope / 2)
-    found = covariance, confounded, unbounded, basis @ slope, gain, peaked, rounded, rank
-    return Uncertainty(*found, influence, design_effect, between)
+    return Uncertainty(
+        covariance=covariance,
+        confounded=confounded,
+        unbounded=unbounded,
+        step=basis @ slope,
+        gain=float(slope @ slope / 2),
+        peaked=peaked,
+        rounded=rounded,
+        rank=rank,
+        influence=influence,
+        design_effect=design_effect,
+        between=between,
+    )
 
 
 def _design_effect(curve: Any, basis: np.ndarray, clusters: Clusters, eps: float) -> np.ndarray:

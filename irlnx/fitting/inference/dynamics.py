@@ -6,6 +6,7 @@ decision leads is uncorrelated with the noise in the decision, so the two varian
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -52,6 +53,20 @@ class FirstStage:
     worlds: Sequence[Any]
     solvers: Sequence[Select]
 
+    def __hash__(self) -> int:
+        return hash(self._layouts)
+
+    def __eq__(self, other: object) -> bool:
+        """Whether compiled code for one serves the other, given objectives of one structure."""
+        return isinstance(other, FirstStage) and self._layouts == other._layouts
+
+    @functools.cached_property
+    def _layouts(self) -> tuple[bytes, ...]:
+        """Which transitions each table has, whatever their probabilities."""
+        tables = (x for x in self.worlds if isinstance(x, MDP))
+        arrays = (y for x in tables for y in (x._pair, x._target, x.available, x.horizon or 0))
+        return tuple(np.asarray(x).tobytes() for x in arrays)
+
     def slopes(
         self, objective: Objective, params: np.ndarray, influence: Float[np.ndarray, "K P"]
     ) -> list[tuple[Any, np.ndarray]]:
@@ -64,8 +79,11 @@ class FirstStage:
                 places = tuple(j for j, x in enumerate(self.worlds) if x is world)
                 # A table's layout is compiled in, whereas one program serves all sampled worlds.
                 stage = None if isinstance(world, SampledWorld) else self
+                chances = (
+                    None if stage is None else world._probability.astype(objective.counts.dtype)
+                )
                 moves = compiling.run(
-                    _mixed, *arguments, work=objective.work, places=places, stage=stage
+                    _mixed, *arguments, chances, work=objective.work, places=places, stage=stage
                 )
                 found[id(world)] = world, np.asarray(moves, np.float64)
         return list(found.values())
@@ -90,18 +108,20 @@ def _mixed(
     objective: Objective,
     params: Array,
     directions: Array,
+    probabilities: Array | None,
     places: tuple[int, ...],
     stage: FirstStage | None,
 ) -> Array:
     """How the gradient in one world's estimates changes as the parameters move in each direction.
 
-    The models at `places` are in that world. It is a sampled one if there is no `stage`.
+    The models at `places` are in that world. If it is a sampled one, there is no `stage` and
+    there are no `probabilities`.
     """
     models = _models(objective)
     if stage is None:
         given = models[places[0]].solver.anchors.world.expectation.coefficients
     else:
-        given = stage.worlds[places[0]]._probability.astype(params.dtype)
+        given = probabilities
 
     def with_estimates(i: int, estimates: Array) -> ChoiceModel:
         if i not in places:

@@ -101,7 +101,9 @@ def _needs_profile(fits: Sequence[Fitted], wanted: np.ndarray, level: float) -> 
     """[fits, K]: where Wald's interval does not exist, or is not borne out by the likelihood."""
     space, settings = fits[0].objective.space, fits[0].settings
     needed = np.array([np.isin(x.estimate.status[wanted], _WITHOUT_ERRORS) for x in fits])
-    if settings.stops_early or space.nuisance:
+    if settings.stops_early:
+        return np.zeros_like(needed)
+    if space.nuisance:
         return needed & np.array([~np.isfinite(x.estimate.stderr[wanted]) for x in fits])
     affordable = np.isfinite(space.low) | (space.estimated.sum() <= MOST_REFITTED)
     checks, objectives, positions, expected = [], [], [], []

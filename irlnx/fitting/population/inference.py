@@ -30,7 +30,7 @@ def p_value(
     from scipy import special
 
     if spreads := int(np.isin(tested, population.spreads).sum()):
-        statistic /= np.mean(population.weights**2)
+        statistic /= population.weighting_effect
         laws = np.arange(spreads + 1)
         chances = np.array([math.comb(spreads, i) for i in laws]) / 2**spreads
         tails = np.nan_to_num(special.chdtrc(df - laws, statistic))
@@ -84,7 +84,7 @@ def from_bound(
     fitted = Fitted(Mixture.of(population), population.settings, estimate)
     threshold, space = fitted.depths(level)[entry], population.space
     if entry in population.spreads:
-        threshold = fitted.half_widths(level)[entry] * np.sqrt(np.mean(population.weights**2))
+        threshold = fitted.half_widths(level)[entry] * np.sqrt(population.weighting_effect)
         low, high, origin, guess = 0.0, np.inf, 0.0, 0.3
     else:
         low, high, origin = space.low[entry], space.high[entry], estimate.params[entry]

@@ -160,7 +160,7 @@ class Population:
 
     @functools.cached_property
     def weights(self) -> np.ndarray:
-        """Each subject's sampling weight, which is 1 on average."""
+        """Each subject's sampling weight. As in a pooled fit, the average decision has 1."""
         owners = self.demos._episodes()[1]
         if owners.weights is None:
             return np.ones(self.owner.max() + 1)
@@ -170,7 +170,12 @@ class Population:
                 f"Subject {owners.frame([episode])['subject'][0]} has several sampling weights. A "
                 "population samples whole subjects, so give each one weight."
             )
-        return found / found.mean()
+        return found / owners.weights[self.demos._episodes()[0].episode].mean()
+
+    @property
+    def weighting_effect(self) -> float:
+        """How many times as large the weights make a likelihood ratio, where the model is true."""
+        return float(self.weights @ self.weights / self.weights.sum())
 
     @property
     def clusters(self) -> Clusters | None:

@@ -198,34 +198,47 @@ class UnderChanges:
                 values.append(np.asarray(function(self._spec.named(params), redrawn)))
         return np.quantile(values, (1 + np.array([-level, level])) / 2, 0, method="hazen")
 
-    def _drawn(self: Any, method: bool | str, level: float, count: int, refits: int) -> draws.Draws:
-        """`count` draws of all that was estimated, or for the bootstrap so many `refits`."""
+    def _drawn(
+        self: Any, method: bool | str, level: float, count: int, refits: int, entries: Any = None
+    ) -> draws.Draws:
+        """`count` draws, or so many `refits`, of some entries; by default of all and the world."""
         spec, fitted, found = self._spec, self._fitted, self._estimate
-        episodes, at_bound = (
-            [x.demos.n_episodes for x in spec.conditions],
-            found.status == "at bound",
-        )
-        self._entries(())
-        if method is True and (self.covariance is None or at_bound.any()) and all(episodes):
-            method = "bootstrap" if spec.units.counts().shape[0] > 1 else method
-        if method is not True:
-            check_choice("intervals", method, ("wald", "bootstrap"))
+        at = np.flatnonzero(self._estimated) if entries is None else entries
+        at_bound = at[found.status[at] == "at bound"]
+        method = self._way_to_draw(method, bool(at_bound.size))
         if method == "bootstrap":
             expansion = bootstrap.expansion(level, spec.units.counts().shape[0])
             refitted = self._resampled(refits, None)
-            return draws.resampled(fitted, refitted, expansion, spec.first_stage, episodes)
-        self._check_method("wald")
-        if method == "wald" and at_bound.any():
+            return draws.resampled(fitted, at, refitted[:, at], expansion, spec.first_stage)
+        reach = np.outer(fitted.half_widths(level) * found.stderr, [-1, 1])
+        ends = found.params[:, None] + reach
+        if method == "wald" and at_bound.size:
             warnings.warn(
-                f"Wald's intervals take {spec.names[at_bound][0]!r} as known, since it is at a "
+                f"Wald's intervals take {spec.names[at_bound[0]]!r} as known, since it is at a "
                 "bound, and so are too narrow. Drop intervals='wald'.",
                 stacklevel=5,
             )
-        reach = np.where(at_bound, 0, fitted.half_widths(level) * found.stderr)
-        ends = found.params[:, None] + np.outer(reach, [-1, 1])
-        if method is True and not np.isinf(reach[self._estimated]).any():
-            ends[spec.entries(None)] = self.intervals(level=level)[["low", "high"]]
-        return draws.normal(fitted, ends, level, count, spec.first_stage, episodes)
+            at = np.setdiff1d(at, at_bound)
+        if np.isinf(found.stderr[at]).any() or not found.covered[at].all():
+            return draws.Draws.none(fitted)
+        if method == "default":
+            ends[at] = self.intervals(level=level, names=spec.names[at])[["low", "high"]]
+        stage = spec.first_stage if entries is None else None
+        return draws.normal(fitted, at, ends[at], level, count, stage, skewed=method == "default")
+
+    def _way_to_draw(self: Any, method: bool | str, at_bound: bool) -> str:
+        """`"bootstrap"`, `"wald"`, or `"default"` for draws that match the default intervals."""
+        self._entries(())
+        if method is not True:
+            check_choice("intervals", method, ("wald", "bootstrap"))
+            self._check_method(method)
+            return str(method)
+        has_episodes = all(x.demos.n_episodes for x in self._spec.conditions)
+        can_resample = has_episodes and self._spec.units.counts().shape[0] > 1
+        if can_resample and (at_bound or self.covariance is None):
+            return "bootstrap"
+        self._check_method("wald")
+        return "default"
 
 
 def _as_it_is(world: MDP, reward: Any) -> tuple[MDP, Any]:

@@ -14,6 +14,7 @@ import pandas as pd
 from irlnx import compiling, prediction
 from irlnx.discounts import Discount
 from irlnx.errors import ConvergenceWarning, InputError, check_choice, check_count
+from irlnx.fitting.estimation import estimate
 from irlnx.fitting.inference import bootstrap, intervals, profiles
 from irlnx.fitting.inference.diagnosis import (
     BRACKETED,
@@ -153,16 +154,17 @@ class FitResult(UnderChanges, display.Summarised):
         found, wanted = self._estimate, self._entries(names)
         self._check_method(method)
         resampled = self._bootstrapped(method)[wanted]
-        ends, methods = self._fitted.wald(level)[wanted], np.full(len(wanted), "bootstrap", object)
+        fitted = self._with_its_noise
+        ends, methods = fitted.wald(level)[wanted], np.full(len(wanted), "bootstrap", object)
         pieces = {}
         if (at := np.flatnonzero(~resampled)).size:
             with Progress() as report:
-                (own,) = intervals.find([self._fitted], wanted[at], method, level, report)
+                (own,) = intervals.find([fitted], wanted[at], method, level, report)
             ends[at], methods[at] = own.ends, own.methods
             pieces = {at[i]: x for i, x in own.pieces.items()}
         if (at := resampled & (found.status[wanted] != UNBOUNDED)).any():
             drawn, units = self._resampled(draws, by), self._spec.units.counts(by).shape[0]
-            ends[at] = bootstrap.percentiles(self._fitted, drawn, level, units)[wanted[at]]
+            ends[at] = bootstrap.percentiles(fitted, drawn, level, units)[wanted[at]]
         columns = {"estimate": found.params[wanted], "low": ends[:, 0], "high": ends[:, 1]}
         columns["method"] = methods
         if pieces:
@@ -225,10 +227,10 @@ class FitResult(UnderChanges, display.Summarised):
         at, t = self._entries(rows), as_delays(steps)
         sure, tails = np.all(found.status[at] == "ok"), (1 + np.array([-level, level])) / 2
         self._check_method(method)
-        if len(at) > 1 and sure and self.covariance is not None and method != "profile":
-            points = self._drawn(method or True, level, 4096, draws).params[:, at]
-            points = points[np.isfinite(points).all(1)]
-        else:
+        points = np.full((1, len(at)), np.nan)
+        if len(at) > 1 and sure and method != "profile":
+            points = self._drawn(method or True, level, 4096, draws, at).params[:, at]
+        if not np.isfinite(points).all():
             ends = self.intervals(method, level=level, names=rows, draws=draws)[["low", "high"]]
             ranges = np.stack([self._spec.objective.space.low, self._spec.objective.space.high], 1)
             ends = ends.where(ends.notna(), ranges[at])
@@ -242,8 +244,10 @@ class FitResult(UnderChanges, display.Summarised):
                 _weights, discounts.discount, t, work=len(vectors) * len(t)
             )
         curves = np.broadcast_to(found_curves, (1 + len(vectors), len(t)))
-        estimate, (low, high) = curves[0], np.nanquantile(curves[1:], tails, 0)
-        return pd.DataFrame({"estimate": estimate, "low": low, "high": high}, pd.Index(t, name="t"))
+        low, high = np.nanquantile(curves[1:], tails, 0)
+        return pd.DataFrame(
+            {"estimate": curves[0], "low": low, "high": high}, pd.Index(t, name="t")
+        )
 
     def predict(self, demos: Demonstrations | None = None) -> pd.DataFrame:
         """A row for each decision, by default of the fitted data, with its `probability` and `q`.
@@ -278,6 +282,25 @@ class FitResult(UnderChanges, display.Summarised):
     def _fitted(self) -> Fitted:
         return Fitted(self._spec.objective, self._spec.settings, self._estimate)
 
+    @functools.cached_property
+    def _with_its_noise(self) -> Fitted:
+        """`_fitted`, with what clusters and the dynamics add, even if errors were not asked for."""
+        spec, fitted = self._spec, self._fitted
+        if spec.settings.covariance is not None or spec.settings.stops_early:
+            return fitted
+        clustered = needs_clusters("auto", [x.demos for x in spec.conditions])
+        if not (clustered or spec.allows_for_dynamics):
+            return fitted
+        settings = spec.settings._replace(covariance="auto", restarts=0, search=False, anneal=False)
+        clusters, start = [spec.units.clusters() if clustered else None], self._estimate.params
+        with Progress() as report:
+            (again,) = estimate(
+                [spec.objective], settings, report, clusters, start, spec.first_stage
+            )
+        names = ("clusters", "degrees", "design_effect", "inflation")
+        noise = {name: getattr(again, name) for name in names}
+        return fitted._replace(estimate=self._estimate._replace(**noise))
+
     @property
     def _estimated(self) -> np.ndarray:
         return self._spec.objective.space.estimated
@@ -287,13 +310,13 @@ class FitResult(UnderChanges, display.Summarised):
         return len(self.table) if self._estimate.rank is None else self._estimate.rank
 
     @property
-    def _evidence(self) -> tuple[float, float]:
-        """The effective number of parameters, and the number of independent units."""
+    def _evidence(self) -> tuple[float | None, float]:
+        """The effective number of parameters if it was measured, and that of independent units."""
         found, demos = self._estimate, [x.demos for x in self._spec.conditions]
         units: float | None = found.clusters
         if self._spec.settings.covariance is None and needs_clusters("auto", demos):
             units = self._spec.units.clusters().size
-        return found.effective_parameters or self._n_parameters, units or self.n_decisions
+        return found.effective_parameters, units or self.n_decisions
 
     def _entries(self, names: Iterable[str] | None) -> np.ndarray:
         """The places in the vector of parameters of these rows of `table`."""
@@ -311,9 +334,9 @@ class FitResult(UnderChanges, display.Summarised):
 
         By default they are those that need clusters, if the fit has not measured how those vary.
         """
-        found, demos = self._estimate, [x.demos for x in self._spec.conditions]
-        if method is not None:
-            return np.full(len(found.params), method == "bootstrap")
+        if method is not None or self._spec.settings.stops_early:
+            return np.full(self._spec.layout.size, method == "bootstrap")
+        found, demos = self._with_its_noise.estimate, [x.demos for x in self._spec.conditions]
         clustered = needs_clusters(self._spec.settings.covariance or "auto", demos)
         unmeasured = clustered and found.degrees is None and all(x.n_episodes for x in demos)
         return unmeasured & np.isnan(found.stderr) & (found.status != FEW_CLUSTERS)

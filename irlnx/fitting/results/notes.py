@@ -53,9 +53,14 @@ def on_coding(mdp: Any, demos: Demonstrations, model: RewardModel) -> list[str]:
 
     Whatever the discount, a later payment should be taken more often where it adds more.
     """
-    if mdp.delays is None or mdp.n_actions != 2 or MONEY not in getattr(model, "names", ()):
+    if (
+        mdp.delays is None
+        or mdp.n_actions != 2
+        or MONEY not in (getattr(model, "names", None) or ())
+    ):
         return []
-    paid, wait = np.asarray(model.features)[..., model.names.index(MONEY)], np.asarray(mdp.delays)
+    bound: Any = model.bind(mdp)
+    paid, wait = np.asarray(bound.features)[..., bound.names.index(MONEY)], np.asarray(mdp.delays)
     counts, dated = np.asarray(demos.counts()), np.all(paid > 0, 1) & (wait[:, 0] != wait[:, 1])
     later, rows = wait[dated].argmax(1), np.arange(dated.sum())
     paid, wait, counts = paid[dated], wait[dated], counts[dated]

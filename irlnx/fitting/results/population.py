@@ -16,7 +16,7 @@ from irlnx.fitting.population.links import Link
 from irlnx.fitting.population.reported import Derived, by_subject, reported
 from irlnx.fitting.population.specification import SHARE, Population
 from irlnx.fitting.results import display
-from irlnx.fitting.results.notes import on_statuses
+from irlnx.fitting.results.notes import on_coding, on_statuses
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.progress import Progress
 
@@ -166,7 +166,7 @@ class PopulationResult(display.Summarised):
             for position, places in zip(group.classes, group.places.spreads, strict=True)
             if spread in places
         ]
-        return sum(own) * len(weights) / np.mean(weights**2)
+        return sum(own) * weights.sum() ** 2 / (weights @ weights)
 
     @functools.cached_property
     def _reported_as_they_are(self) -> dict[int, float]:
@@ -252,7 +252,8 @@ class PopulationResult(display.Summarised):
         """Likelihood-ratio tests, with each one's `statistic`, `df` and `p`.
 
         By default each term of each formula is dropped in turn, and the rest are fitted again. Each
-        `p` allows for all that the standard errors do, and for a spread's bound at zero.
+        `p` allows for all that the standard errors do. That of a spread allows instead for its
+        bound at zero, and takes the simpler model as saying all of how subjects differ.
 
         Args:
             simpler: In place of those, a fit of the same decisions that this one contains, from
@@ -310,14 +311,14 @@ class PopulationResult(display.Summarised):
         return int(self._population.space.estimated.sum()) if rank is None else rank
 
     @property
-    def _evidence(self) -> tuple[float, float]:
-        """The effective number of parameters, and the number of independent units."""
+    def _evidence(self) -> tuple[float | None, float]:
+        """As `FitResult._evidence`."""
         population, effective = self._population, self._found.estimate.effective_parameters
         # Where the model itself says how subjects differ, the two counts differ only by noise.
-        modelled = population.varying or len(population.classes) > 1
-        if effective is None or (modelled and not self.demos._weighted):
+        if (population.varying or len(population.classes) > 1) and not self.demos._weighted:
             effective = self._n_parameters
-        return effective, len(population.weights)
+        by_subject = population.settings.covariance in ("auto", "cluster", None)
+        return effective, len(population.weights) if by_subject else self.n_decisions
 
     def _check_converged(self) -> None:
         if not self.converged:
@@ -344,6 +345,7 @@ class PopulationResult(display.Summarised):
             *self._on_covariates(),
             *singular,
             *statuses,
+            *on_coding(*next(iter(self._population.classes.values())).conditions[0][:3]),
         )
 
     def _on_covariates(self) -> list[str]:
