@@ -180,10 +180,11 @@ def _cvar(alpha: Array, chances: Table, outcomes: Table) -> Array:
     def share(p: Array, below: Array) -> Array:
         # At alpha = 1 the best outcome must count as cut despite rounding, or there is no slope.
         room, rounding = alpha - below, 4 * jnp.finfo(p.dtype).eps
-        return jnp.where(room > p + rounding, p, jnp.where(room > 0, room, 0))
+        # Written so, the slope is exactly zero while alpha is below the worst outcome's chance.
+        return jnp.where(room > p + rounding, p / alpha, jnp.where(room > 0, 1 - below / alpha, 0))
 
     shares = each(share, chances, ranks.chance_below(chances, outcomes))
-    return outcomes[0] + mean(shares, each(lambda x: x - outcomes[0], outcomes)) / alpha
+    return outcomes[0] + mean(shares, each(lambda x: x - outcomes[0], outcomes))
 
 
 class Prospect(_OfTables):

@@ -9,6 +9,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Integer
 
+from irlnx.aggregators import Sum
+from irlnx.discounts import Exponential
 from irlnx.fitting.inference.curvature import Curvature, Pieces, differentiate, gram
 from irlnx.fitting.objective import LARGEST_BATCH, Objective
 from irlnx.fitting.parameters import Layout
@@ -119,6 +121,25 @@ class ChoiceModel(Node):
         shape = (solver.times or 0, *solver.allowed.shape[-2:])[solver.times is None :]
         most = members_that_fit(mdp, solver, agent, dtype.itemsize, 0, gradient=True)
         return cls(solver, reward, agent, tuple(places), shape, min(most, LARGEST_BATCH))
+
+    @property
+    def anneals(self) -> bool:
+        """Whether it has a maximum to smooth. A temperature does nothing to an attitude to risk."""
+        if self.agent.risk is None:
+            return not self.solver.smooth(self.agent)
+        return self._has_later_selves and not self.solver.backup.smooth
+
+    @property
+    def has_jumps(self) -> bool:
+        """Whether Q jumps where a later self, who wants something else, changes its mind."""
+        agent = self.agent
+        if agent.stance != "sophisticated" or self.solver.backup.smooth or not self.anneals:
+            return False
+        return agent.belief is not None or not isinstance(agent.discount, Exponential | Sum)
+
+    @property
+    def _has_later_selves(self) -> bool:
+        return self.solver.steps > 1 or self.solver.iterates
 
     def flat(self, counts: Float[np.ndarray, "*T A S"]) -> Float[np.ndarray, " N"]:
         """The solver's counts, padded like its world and laid flat."""
@@ -246,7 +267,24 @@ class ChoiceLikelihood(Objective):
     def has_kinks(self) -> bool:
         # A regression is cut to the range of the values, and a network may have ReLUs.
         sampled = any(isinstance(model.solver, AtObservations) for model in self.models)
-        return not self.smooth or sampled or bool(self.space.nuisance)
+        return super().has_kinks or sampled or bool(self.space.nuisance)
+
+    @property
+    def anneals(self) -> bool:
+        return any(model.anneals for model in self.models)
+
+    @property
+    def keeps_kinks(self) -> bool:
+        return super().keeps_kinks or (self.two_sided and not self.smooth)
+
+    @property
+    def has_jumps(self) -> bool:
+        return any(model.has_jumps for model in self.models)
+
+    @property
+    def rugged(self) -> bool:
+        has_steps = any(x.has_jumps and x.agent.belief is not None for x in self.models)
+        return has_steps or (self.two_sided and not self.smooth)
 
     def smoothed(self, temperature: Float[Array, ""]) -> Self:
         return self._with_solvers(lambda solver: solver.smoothed(temperature))

@@ -12,6 +12,7 @@ from scipy import sparse
 from irlnx import compiling
 from irlnx.fitting.inference.curvature import Curvature, differentiate, gram
 from irlnx.fitting.parameters import ParameterSpace
+from irlnx.fitting.penalties import OwnPenalty
 from irlnx.pytree import AnyArray, Node, cast
 
 LARGEST_BATCH = 4096
@@ -86,13 +87,33 @@ class Objective(Node):
 
     @property
     def smooth(self) -> bool:
-        """Whether the likelihood is free of kinks and jumps. If not, it is annealed."""
+        """Whether the likelihood is free of kinks and jumps."""
         return True
 
     @property
     def has_kinks(self) -> bool:
         """Whether an optimum may have no zero gradient, even if annealing would not help."""
+        return not self.smooth or self.keeps_kinks
+
+    @property
+    def anneals(self) -> bool:
+        """Whether `smoothed` changes the likelihood, so that annealing can help."""
         return not self.smooth
+
+    @property
+    def keeps_kinks(self) -> bool:
+        """Whether it may have kinks that `smoothed` leaves, as a caller's own penalty may."""
+        return isinstance(self.penalty, OwnPenalty)
+
+    @property
+    def has_jumps(self) -> bool:
+        """Whether the likelihood may jump, so that small optima may lie side by side."""
+        return False
+
+    @property
+    def rugged(self) -> bool:
+        """Whether it often has optima that annealing and a coarse profile do not find."""
+        return False
 
     def smoothed(self, temperature: Float[Array, ""]) -> Self:
         """A smooth objective that tends to this one as `temperature` falls to zero."""

@@ -8,7 +8,7 @@ from irlnx.fitting.inference.clusters import Clusters
 from irlnx.fitting.inference.covariance import Uncertainty, assess
 from irlnx.fitting.inference.curvature import Curvature
 from irlnx.fitting.objective import Objective
-from irlnx.fitting.optimise.multistart import NEGLIGIBLE_GAIN, PLAUSIBLE, Optima
+from irlnx.fitting.optimise.multistart import NEGLIGIBLE_GAIN, NOT_REJECTED, PLAUSIBLE, Optima
 from irlnx.fitting.optimise.search import Descent
 from irlnx.fitting.options import Settings
 from irlnx.pytree import member
@@ -19,9 +19,6 @@ BRACKETED, SEVERAL = "bracketed", "several optima"
 
 FEW_CLUSTERS, NO_CURVATURE = "few clusters", "no curvature"
 """The statuses of estimates that have no standard error for another reason."""
-
-NOT_REJECTED = 1.92
-"""How far below the best in log-likelihood a 95% likelihood-ratio test accepts a value."""
 
 _SAME_OPTIMUM = 0.05
 """Starts that end this close in log-likelihood count as agreeing."""
@@ -158,6 +155,11 @@ class Diagnosis:
         for log_likelihood, _, differs in rivals:
             if log_likelihood >= -best.loss * total - NOT_REJECTED * noise:
                 status[differs] = SEVERAL
+        if self.optima.doubtful:
+            notes.append(
+                "The search may have missed the best optimum: it found this one late, or only "
+                "once. To search on from here, fit again with start=result.params and a new seed=."
+            )
         if self.skipped:
             notes.append(f"Standard errors and identification were skipped: {self.skipped}.")
         gaps = (self.optima.ends.loss[: self.settings.restarts + 1] - best.loss) * total
@@ -207,6 +209,8 @@ class Diagnosis:
         status[~self.at_bound], covariance, notes = "ok", found.covariance, []
         status[found.unbounded], status[found.confounded] = UNBOUNDED, NOT_IDENTIFIED
         status[found.unbounded & self.optima.falls_away] = BRACKETED
+        # A step function has no slope anywhere, and may still bound its parameter.
+        status[found.confounded & self.optima.best.no_slope & self.optima.rejects] = BRACKETED
         if found.rounded:
             notes.append(
                 "Standard errors use the Fisher information, since a feature's level dwarfs its "

@@ -128,7 +128,7 @@ def sketch(objective: Objective, settings: Settings) -> list[Stages]:
 
 def evaluation(objective: Objective, settings: Settings, exact: bool = True) -> list[Stages]:
     """The plan that takes no step. It finds the loss and gradient, `exact` or fully smoothed."""
-    if exact or objective.smooth:
+    if exact or not objective.anneals:
         return _grouped(objective, settings, [], (0.0, 0.0, 0))
     return [_stages([(TEMPERATURES[0], 0.0, 0)], settings, True)]
 
@@ -136,9 +136,9 @@ def evaluation(objective: Objective, settings: Settings, exact: bool = True) -> 
 def _grouped(
     objective: Objective, settings: Settings, rough: list[Row], exact: Row
 ) -> list[Stages]:
-    if objective.exact_at_zero and not objective.smooth:
+    if objective.exact_at_zero and objective.anneals:
         return [_stages([*rough, exact], settings, True)]
-    smoothed = [_stages(rough, settings, True)] if rough and not objective.smooth else []
+    smoothed = [_stages(rough, settings, True)] if rough and objective.anneals else []
     return [*smoothed, _stages([exact], settings, False)]
 
 

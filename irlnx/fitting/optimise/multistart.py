@@ -1,13 +1,25 @@
 """The search for an objective's best optimum, and for others that are nearly as good."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from irlnx.fitting.objective import Objective
-from irlnx.fitting.optimise import annealing, devices, early_stopping, profiles, ridges, scaling
+from irlnx.fitting.optimise import (
+    annealing,
+    devices,
+    early_stopping,
+    evolution,
+    jumps,
+    kinks,
+    profiles,
+    ridges,
+    scaling,
+    steps,
+)
+from irlnx.fitting.optimise.landscape import Landscape
 from irlnx.fitting.optimise.pool import Pool, Starts
 from irlnx.fitting.optimise.search import Descent
 from irlnx.fitting.options import Settings
@@ -26,6 +38,21 @@ _DIPS = 2
 _LITTLE = 0.05
 """The share of a reward at which the slope towards it is judged."""
 
+NOT_REJECTED = 1.92
+"""How far below the best in log-likelihood a 95% likelihood-ratio test accepts a value."""
+
+_NOTICEABLE = 0.01
+"""A gain in log-likelihood that shows an optimum to be another one, and calls for a new round."""
+
+_ROUNDS, _QUIET_ROUNDS = 6, 3
+"""The most rounds of evolution, and the most in a row that find nothing better."""
+
+_AGREEING = 2
+"""How many populations must end at a rugged loss's best optimum. A step function needs double."""
+
+_MOST_EVOLVED, _MOST_WORK = 12, 2**16
+"""The most parameters, and numbers updated by an evaluation, for which populations are evolved."""
+
 _RESCALINGS, _GUESSES, _ESCAPES = 2, 8, 6
 
 
@@ -38,12 +65,18 @@ class Optima(NamedTuple):
             The loss is NaN where there was none.
         unit: The units in which the search began.
         falls_away: Which entries of the agent's are known to fit worse as they go to infinity.
+        rejects: Which entries of the agent's fit more than `NOT_REJECTED` worse somewhere in their
+            range, with the rest fitted again. An entry that has `no_slope` at the best optimum is
+            always checked, by a full descent. Any other is judged by the search's rough profile.
+        doubtful: Whether the search was still finding better points when it had to stop.
     """
 
     best: Descent
     ends: Descent
     unit: np.ndarray
     falls_away: np.ndarray
+    rejects: np.ndarray | np.bool_ = np.False_
+    doubtful: np.ndarray | np.bool_ = np.False_
 
 
 def minimise(
@@ -56,9 +89,8 @@ def minimise(
             return _Search([objectives[i] for i in at], settings, report).run(starts[at])
         ends = [early_stopping.descend(objectives[i], starts[i], settings, report) for i in at]
         best = jax.tree.map(lambda *x: np.stack(x), *ends)
-        return Optima(
-            best, member(best, np.s_[:, None]), best.unit, np.zeros(best.unit.shape, bool)
-        )
+        none = np.zeros(best.unit.shape, bool)
+        return Optima(best, member(best, np.s_[:, None]), best.unit, none, none, none.any(1))
 
     with settings.precision():
         return devices.over_hosts(share, len(objectives))
@@ -81,7 +113,10 @@ class _Search:
         self.pool, self.settings = Pool(objectives, settings, report), settings
         self.plan, self.space = annealing.plan(self.pool.first, settings), objectives[0].space
         self.sizes = np.array([np.sum(x.counts) for x in objectives], np.float64)
+        self.exact = annealing.plan(self.pool.first, settings._replace(anneal=False))
         self.ends: list[Descent] = []
+        self.rejects = np.zeros((len(objectives), self.space.size), bool)
+        self.doubtful = np.zeros(len(objectives), bool)
 
     def run(self, starts: np.ndarray) -> Optima:
         size, settings = starts.shape[1], self.settings
@@ -103,15 +138,30 @@ class _Search:
             self._descend(self.best.position[:, None], larger, changed[:, None])
             if np.array_equal(before, self.best.loss, equal_nan=True):
                 break
+        if settings.max_steps and settings.optimizer is None:
+            if settings.search:
+                self._try_steps()
+                self._evolve()
+            self._follow_kinks()
+            self._bracket_steps()
         padding = self._most_ends - len(self.ends)
         ends = self.ends + [self.best._replace(loss=np.nan * self.best.loss)] * padding
-        return Optima(self.best, jax.tree.map(lambda *x: np.stack(x, 1), *ends), units, falls_away)
+        stacked = jax.tree.map(lambda *x: np.stack(x, 1), *ends)
+        return Optima(self.best, stacked, units, falls_away, self.rejects, self.doubtful)
 
     @property
     def _most_ends(self) -> int:
         """All hosts must give arrays of one shape."""
         dips = _DIPS * len(self.space.searched) * (1 + self.pool.first.two_sided)
-        return self.settings.restarts + 4 + dips + _RESCALINGS + _ESCAPES
+        return (
+            self.settings.restarts
+            + 5
+            + dips
+            + _RESCALINGS
+            + _ESCAPES
+            + 2 * _ROUNDS
+            + steps.BEST * len(self.space.searched)
+        )
 
     def _neutral(self, starts: np.ndarray) -> np.ndarray:
         """`starts`, with the reward's weights where its model would have them start."""
@@ -159,17 +209,20 @@ class _Search:
         neutral = self._neutral(starts)
         self._descend(neutral[:, None], units, (neutral != starts).any(1, keepdims=True))
         neutral = self._feasible(self._escaped(neutral, units), units)
-        falls_away = self._profiled(neutral, units)
+        falls_away, self.rejects = self._profiled(neutral, units)
         if self.pool.first.two_sided and (weights := list(self.space.weights)):
             # All the profiles left zero on one side. On the other, gains are losses.
             opposite = neutral.copy()
             opposite[:, weights] = -self.best.position[:, weights]
-            falls_away &= self._profiled(opposite, units)
+            also_falls_away, also_rejects = self._profiled(opposite, units)
+            falls_away &= also_falls_away
+            self.rejects &= also_rejects
         return falls_away
 
-    def _profiled(self, neutral: np.ndarray, units: np.ndarray) -> np.ndarray:
-        """Descend from the dips of each profile, and say which rise towards infinity."""
-        pool, falls_away = self.pool, np.zeros(neutral.shape, bool)
+    def _profiled(self, neutral: np.ndarray, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Descend from the dips of each profile, and return `falls_away` and `rejects`."""
+        pool = self.pool
+        falls_away, rejects = np.zeros((2, *neutral.shape), bool)
         if self.settings.optimizer is not None:
             pool = Pool(pool.objectives, self.settings._replace(optimizer=None), pool.report)
         for entries in (slice(*ends) for ends in self.space.searched):
@@ -181,10 +234,12 @@ class _Search:
             limit = np.nan_to_num(self.best.loss + PLAUSIBLE / self.sizes, nan=np.inf)
             positions = np.take_along_axis(found.positions, lowest[..., None], 1)
             self._descend(positions, units, promise < limit[:, None])
-            worse = (found.losses[:, [0, -1]] - self.best.loss[:, None]) * self.sizes[:, None] > 0.1
+            drops = (found.losses - self.best.loss[:, None]) * self.sizes[:, None]
+            rejects[:, entries] = (np.isfinite(drops) & (drops > NOT_REJECTED)).any(1)[:, None]
+            worse = drops[:, [0, -1]] > 0.1
             bounded = np.isfinite([self.space.low[entries.start], self.space.high[entries.start]])
             falls_away[:, entries] = (worse | bounded).all(1, keepdims=True)
-        return falls_away
+        return falls_away, rejects
 
     def _mirrored(self, units: np.ndarray) -> None:
         """Descend from the opposite of the best reward too, if a little of that beats none.
@@ -198,15 +253,129 @@ class _Search:
         counts = [x.counts for x in self.pool.objectives]
         zero, near = (np.where(weights, x, 1) * self.best.position for x in (0, -_LITTLE))
         before, after = (self.pool.evaluate(x, counts).loss for x in (zero, near))
-        exact = annealing.plan(self.pool.first, self.settings._replace(anneal=False))
-        self._descend(near[:, None], units, (after < before)[:, None], exact)
+        self._descend(near[:, None], units, (after < before)[:, None], self.exact)
+
+    def _evolve(self) -> None:
+        """Evolve populations, in rounds, until enough of them have ended at the best optimum."""
+        first, count = self.pool.first, len(self.sizes)
+        if self.space.size > _MOST_EVOLVED or first.work > _MOST_WORK:
+            return
+        if not (first.rugged or first.has_jumps):
+            return
+        going = np.isfinite(self.best.loss)
+        agreeing, quiet, improved = np.zeros(count), np.zeros(count), np.zeros(count, bool)
+        for turn in range(_ROUNDS):
+            before = self.best.loss
+            losses = self._evolve_once(np.flatnonzero(going), turn)
+            gained = (before - self.best.loss) * self.sizes > _NOTICEABLE
+            gaps = (losses - self.best.loss[:, None]) * self.sizes[:, None]
+            at_best = np.sum(gaps <= _NOTICEABLE, 1)
+            # The population that found an optimum does not count as confirming it.
+            agreeing = np.where(gained, np.maximum(at_best - 1, 0), agreeing + at_best)
+            quiet, improved = np.where(gained, 0, quiet + 1), improved | gained
+            if first.rugged:
+                needed = np.where(self.best.no_slope.any(1), 2 * _AGREEING, _AGREEING)
+                going &= (agreeing < needed) & (quiet < _QUIET_ROUNDS)
+            else:
+                going &= gained
+            if not going.any():
+                break
+        self.doubtful |= gained | (first.rugged & improved & (agreeing == 0))
+
+    def _evolve_once(self, members: np.ndarray, turn: int) -> np.ndarray:
+        """Evolve each member's populations, descend from their best points, and return the losses.
+
+        A `rugged` objective gets one population near its best optimum and one that is scattered.
+        Any other gets the first of those, and only if its loss jumps down near that optimum.
+        """
+        pool, best, rugged = self.pool, self.best, self.pool.first.rugged
+        winners = np.repeat(best.position[:, None], 2, 1)
+        losses = np.full(winners.shape[:2], np.inf)
+        if not members.size:
+            return losses
+        axes = jumps.error_axes(pool, members, member(best, members), self.sizes[members])
+        if not rugged:
+            drops = jumps.drops_nearby(pool, members, member(best, members), axes)
+            members, axes = members[drops], axes[drops]
+        for i, own_axes in zip(members, axes, strict=True):
+            rng, own = np.random.default_rng([self.settings.seed, turn]), member(best, i)
+            landscape = self._landscape(i)
+            populations = [landscape.near(own.position, own_axes, own.no_slope, rng)]
+            if rugged:
+                populations.append(landscape.scattered(own.position, rng))
+            tolerance = (0.5 if rugged else 2) * _NOTICEABLE / self.sizes[i]
+            for j, points in enumerate(populations):
+                point, loss = evolution.evolve(landscape.losses, points, rng, tolerance, own.loss)
+                winners[i, j], losses[i, j] = landscape.positions(point), loss
+        # A point that is only a little worse than the best is that optimum again.
+        gaps = (losses - best.loss[:, None]) * self.sizes[:, None]
+        wanted = (gaps < 0) | (rugged & (gaps > _NOTICEABLE) & (gaps < NOT_REJECTED))
+        return np.fmin(losses, self._descend(winners, best.unit, wanted, self.exact))
+
+    def _landscape(self, i: int) -> Landscape:
+        return Landscape(self.pool.objectives[i].space, self.best.unit[i], self.pool.losses(i))
+
+    def _scans(self) -> Iterator[tuple[int, dict[int, steps.Scan]]]:
+        """Yield each single number that has a range, with its scans where it has no slope."""
+        if not (self.pool.first.rugged or self.pool.first.has_jumps):
+            return
+        for entry in [first for first, end in self.space.searched if end == first + 1]:
+            free = np.array([x.space.estimated[entry] for x in self.pool.objectives])
+            flat = free & self.best.no_slope[:, entry] & np.isfinite(self.best.loss)
+            scans = {
+                i: steps.scan(self._landscape(i), member(self.best, i), entry, self.sizes[i])
+                for i in np.flatnonzero(flat).tolist()
+            }
+            yield entry, scans
+
+    def _try_steps(self) -> None:
+        """Descend from the best other steps of each parameter that has no slope."""
+        for _, scans in self._scans():
+            positions, real = steps.starts(self.best, scans)
+            self._descend(positions, self.best.unit, real, self.exact)
+
+    def _bracket_steps(self) -> None:
+        """Move each parameter with no slope to the middle of its step, and see if it `rejects`."""
+        for entry, scans in self._scans():
+            plans = [self.exact, self.plan]
+            highest = steps.profile_maximum(self.pool, self.best, scans, entry, plans)
+            rejects = (highest - self.best.loss) * self.sizes > NOT_REJECTED
+            position = self.best.position.copy()
+            for i, scan in scans.items():
+                position[i, entry], self.rejects[i, entry] = scan.centre, rejects[i]
+            self.best = self.best._replace(position=position)
+
+    def _follow_kinks(self) -> None:
+        """Where L-BFGS has stopped on kinks that annealing leaves, go on by full BFGS."""
+        best, settings = self.best, self.settings
+        if not self.pool.first.keeps_kinks or self.space.nuisance:
+            return
+        stuck = jumps.on_kink(self.pool, best)
+        if self.space.size > kinks.MOST_PARAMETERS:
+            self.doubtful |= stuck
+            return
+        positions = best.position.astype(np.float64)
+        for i in np.flatnonzero(stuck):
+            positions[i], ended = kinks.descend(
+                self.pool.loss_and_gradient(i),
+                positions[i],
+                best.unit[i].astype(np.float64),
+                negligible=0.01 * NEGLIGIBLE_GAIN / self.sizes[i],
+                max_steps=settings.max_steps * (1 + self.space.size // 100),
+            )
+            self.doubtful[i] |= not ended
+        self._descend(positions[:, None], best.unit, stuck[:, None], self.exact)
 
     def _descend(
         self, positions: np.ndarray, units: np.ndarray, wanted: np.ndarray, plan: Any = None
-    ) -> None:
-        """Descend from those of `positions`, [N, K, P], that are `wanted`, and keep the best."""
+    ) -> np.ndarray:
+        """Descend from those of `positions`, [N, K, P], that are `wanted`, and keep the best.
+
+        Returns:
+            [N, K]: the loss at which each descent ended, and NaN where there was none.
+        """
         if not wanted.any():
-            return
+            return np.full(wanted.shape, np.nan)
         members, place = np.nonzero(wanted)[0], np.cumsum(wanted).reshape(wanted.shape) - 1
         starts = Starts(members, positions[wanted], units[members])
         negligible = NEGLIGIBLE_GAIN / self.sizes[members]
@@ -220,3 +389,4 @@ class _Search:
             better = end.loss < np.nan_to_num(self.best.loss, nan=np.inf) - margin
             self.best = where(better, end, self.best)
             self.ends.append(end)
+        return np.where(wanted, found.loss[place], np.nan)

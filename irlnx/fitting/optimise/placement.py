@@ -5,7 +5,7 @@ waits for Python, which pays for a wide batch or a long vector. Both take the sa
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +19,9 @@ from irlnx.fitting.optimise import devices, first_order
 from irlnx.fitting.optimise.annealing import Run, Stages
 from irlnx.fitting.optimise.search import lbfgs_step
 from irlnx.pytree import member
+
+POINTS = 64
+"""How many positions are evaluated in one call, where no gradient is wanted."""
 
 
 class Stacked(NamedTuple):
@@ -92,6 +95,39 @@ def on_device(
     return compiling.run(_descend, *arguments, work=work, repeated=True, **static)
 
 
+def one_at_a_time(
+    objective: Objective, temperature: np.ndarray | None, dtype: Any
+) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
+    """A function from a position to the loss and gradient, by the program of a lone fit."""
+
+    def function(position: np.ndarray) -> tuple[float, np.ndarray]:
+        varying = [position[None].astype(dtype), temperature]
+        (found,) = np.asarray(program(*fixed, *jax.tree.leaves(varying)), np.float64)
+        return found[0], found[1:]
+
+    example = np.zeros((1, objective.space.size), dtype)
+    leaves, structure = jax.tree.flatten((objective, example, temperature))
+    program = compiling.program(
+        _losses, structure, leaves, objective.work, repeated=True, batched=None
+    )
+    fixed = jax.tree.leaves(objective)
+    return function
+
+
+def many_at_a_time(objective: Objective, dtype: Any) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from positions [N, P] to their losses. It computes no gradient."""
+
+    def function(positions: np.ndarray) -> np.ndarray:
+        padded = np.resize(positions, (-(-len(positions) // POINTS), *example.shape))
+        found = [program(*leaves[:-1], some) for some in padded.astype(dtype)]
+        return np.concatenate(found, dtype=np.float64)[: len(positions)]
+
+    example = np.zeros((POINTS, objective.space.size), dtype)
+    leaves, structure = jax.tree.flatten((objective, example))
+    program = compiling.program(_values, structure, leaves, objective.work * POINTS, repeated=True)
+    return function
+
+
 def over_members(function: Any, objective: Objective, batched: Any, *rest: Any) -> Any:
     """`function(objective, *rest)` for each member. The `rest` have a leading axis."""
     if batched is None:
@@ -116,6 +152,12 @@ def _losses(objective: Objective, positions: Array, temperatures: Any, batched: 
         return jnp.concatenate([loss[None], gradient])
 
     return over_members(one, objective, batched, positions, temperatures)
+
+
+def _values(objective: Objective, positions: Array) -> Array:
+    if objective.gains_from_batching and objective.largest_batch >= POINTS:
+        return jax.vmap(objective.loss)(positions)
+    return lax.map(objective.loss, positions)
 
 
 def _descend(

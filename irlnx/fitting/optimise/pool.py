@@ -5,7 +5,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -74,7 +74,7 @@ class _Job(NamedTuple):
 class Pool:
     """This process's objectives, and how many are evaluated at a time, and where.
 
-    Whatever is asked of one pool runs the same compiled code.
+    All the descents and evaluations of one pool run the same compiled code.
     """
 
     def __init__(self, objectives: Sequence[Objective], settings: Settings, report: Report) -> None:
@@ -82,7 +82,8 @@ class Pool:
         count = len(objectives) * (settings.restarts + 1)
         self.width, self.mesh = _width(objectives[0], count)
         self.first = objectives[0].sized(self.width)
-        self.structure = jax.tree.structure(self.first)
+        self.structure_for = functools.cache(lambda n: jax.tree.structure(objectives[0].sized(n)))
+        self.structure = self.structure_for(self.width)
         # What all the objectives share, such as a world, is held once.
         columns, self.differs = placement.leaves_of(objectives)
         self.counts_at = [column[0] is self.first.counts for column in columns].index(True)
@@ -122,6 +123,31 @@ class Pool:
         other.report = lambda *_: None
         starts = Starts(np.arange(len(positions)), positions, np.ones_like(positions))
         return other.run(starts, annealing.evaluation(self.first, self.settings, exact))
+
+    def probe(self, members: np.ndarray, positions: np.ndarray) -> Descent:
+        """The loss and gradient of each of these objectives at its K `positions`, [N, K, P]."""
+        count, each, size = positions.shape
+        rows = positions.reshape(-1, size)
+        starts = Starts(members.repeat(each), rows, np.ones_like(rows))
+        found = self.run(starts, annealing.evaluation(self.first, self.settings), "Searching")
+        return jax.tree.map(lambda x: x.reshape(count, each, *x.shape[1:]), found)
+
+    def loss_and_gradient(self, member: int) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
+        """A function from one position to one objective's loss and gradient."""
+        objective, dtype = self._alone(member, 1), self.settings.dtype
+        (stages,) = annealing.evaluation(objective, self.settings)
+        temperature = None if stages.temperature is None else np.zeros(1, dtype)
+        return placement.one_at_a_time(objective, temperature, dtype)
+
+    def losses(self, member: int) -> Callable[[np.ndarray], np.ndarray]:
+        """A function from positions [N, P] to one objective's losses. It has its own program."""
+        return placement.many_at_a_time(self._alone(member, placement.POINTS), self.settings.dtype)
+
+    def _alone(self, member: int, width: int) -> Objective:
+        """One objective on the device, in the form that suits evaluating `width` points at once."""
+        columns = zip(self.columns, self.differs, strict=True)
+        leaves = [cast(x[member], self.settings.dtype) if differs else x for x, differs in columns]
+        return jax.tree.unflatten(self.structure_for(width), leaves)
 
     def logarithmic(self) -> "Pool":
         """The same pool, in the coordinates that `ParameterSpace.logarithmic` gives."""

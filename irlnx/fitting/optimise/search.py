@@ -73,6 +73,11 @@ class Descent(NamedTuple):
         return abs(self.gradient * self.unit).max(-1)
 
     @property
+    def no_slope(self) -> AnyArray:
+        """Which entries have a gradient of exactly zero, as on a step function."""
+        return self.gradient == 0
+
+    @property
     def stalled(self) -> AnyArray:
         """Whether no step helps any more."""
         return self.idle_steps >= PATIENCE
