@@ -14,6 +14,9 @@ _RADII = np.geomspace(0.2, 2.6, 8)
 _DROP = 0.7
 """A probe lies beyond a jump if the loss has risen by less than this share of what was expected."""
 
+_BACK = 1e-4
+"""The most log-likelihood, and the longest move in units, that a step back from a jump may take."""
+
 _FEW = 8
 """For fewer objectives than this, probes are too few to repay compiling a program of their own."""
 
@@ -60,6 +63,26 @@ def drops_nearby(pool: Pool, members: np.ndarray, best: Descent, axes: np.ndarra
     rounding = pool.settings.tolerance / _RADII[0] ** 2
     expected = np.concatenate([np.zeros_like(rises[:, :1]), rises[:, :-1]], 1)
     return (rises < _DROP * expected - rounding).any((1, 2))
+
+
+def stepped_back(pool: Pool, best: Descent, sizes: np.ndarray) -> Descent:
+    """Move each optimum that may lie on the edge of a jump a little way back from that edge.
+
+    A descent ends within rounding of the edge, so another program, or another dtype, could put the
+    same parameters on the worse side. The descent was heading over the edge, so uphill leads back.
+    """
+    members = np.flatnonzero(on_kink(pool, best))
+    if not members.size:
+        return best
+    slope = (best.gradient * best.unit)[members]
+    norm = np.linalg.norm(slope, axis=1)
+    length = np.minimum(_BACK / (norm * sizes[members]), _BACK)
+    moved = best.position[members] + (length / norm)[:, None] * slope * best.unit[members]
+    found = pool.probe(members, moved[:, None]).loss[:, 0]
+    same_side = (found - best.loss[members]) * sizes[members] <= 2 * _BACK
+    position, loss = best.position.copy(), best.loss.copy()
+    position[members[same_side]], loss[members[same_side]] = moved[same_side], found[same_side]
+    return best._replace(position=position, loss=loss)
 
 
 def on_kink(pool: Pool, ends: Descent) -> np.ndarray:

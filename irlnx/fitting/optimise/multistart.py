@@ -143,6 +143,8 @@ class _Search:
                 self._try_steps()
                 self._evolve()
             self._follow_kinks()
+            if self.pool.first.has_jumps:
+                self.best = jumps.stepped_back(self.pool, self.best, self.sizes)
             self._bracket_steps()
         padding = self._most_ends - len(self.ends)
         ends = self.ends + [self.best._replace(loss=np.nan * self.best.loss)] * padding
@@ -250,9 +252,8 @@ class _Search:
         weights = np.isin(np.arange(self.space.size), self.space.weights)
         if self.pool.first.smooth or not weights.any() or not self.settings.max_steps:
             return
-        counts = [x.counts for x in self.pool.objectives]
         zero, near = (np.where(weights, x, 1) * self.best.position for x in (0, -_LITTLE))
-        before, after = (self.pool.evaluate(x, counts).loss for x in (zero, near))
+        before, after = self.pool.probe(np.arange(len(zero)), np.stack([zero, near], 1)).loss.T
         self._descend(near[:, None], units, (after < before)[:, None], self.exact)
 
     def _evolve(self) -> None:

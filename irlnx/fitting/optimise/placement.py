@@ -5,6 +5,7 @@ waits for Python, which pays for a wide batch or a long vector. Both take the sa
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -90,7 +91,9 @@ def on_device(
     for no other.
     """
     ((objective, batched, work),) = stacked
-    arguments = objective, devices.split(runs, mesh), stages, np.int32(evaluations)
+    if mesh is not None:
+        runs = devices.split(runs, mesh)
+    arguments = objective, runs, stages, np.int32(evaluations)
     static = {"batched": batched, "optimizer": optimizer, "mesh": mesh}
     return compiling.run(_descend, *arguments, work=work, repeated=True, **static)
 
@@ -99,32 +102,31 @@ def one_at_a_time(
     objective: Objective, temperature: np.ndarray | None, dtype: Any
 ) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
     """A function from a position to the loss and gradient, by the program of a lone fit."""
-
-    def function(position: np.ndarray) -> tuple[float, np.ndarray]:
-        varying = [position[None].astype(dtype), temperature]
-        (found,) = np.asarray(program(*fixed, *jax.tree.leaves(varying)), np.float64)
-        return found[0], found[1:]
-
-    example = np.zeros((1, objective.space.size), dtype)
+    example, own_leaves = np.zeros((1, objective.space.size), dtype), jax.tree.leaves(objective)
     leaves, structure = jax.tree.flatten((objective, example, temperature))
     program = compiling.program(
         _losses, structure, leaves, objective.work, repeated=True, batched=None
     )
-    fixed = jax.tree.leaves(objective)
+
+    def function(position: np.ndarray) -> tuple[float, np.ndarray]:
+        varying = jax.tree.leaves((position[None].astype(dtype), temperature))
+        (found,) = np.asarray(program(*own_leaves, *varying), np.float64)
+        return found[0], found[1:]
+
     return function
 
 
-def many_at_a_time(objective: Objective, dtype: Any) -> Callable[[np.ndarray], np.ndarray]:
-    """A function from positions [N, P] to their losses. It computes no gradient."""
+def many_at_a_time(like: Objective, dtype: Any) -> Callable[[list[Any], np.ndarray], np.ndarray]:
+    """A function from the leaves of an objective `like` this, and positions [N, P], to losses."""
+    example = np.zeros((POINTS, like.space.size), dtype)
+    leaves, structure = jax.tree.flatten((like, example))
+    program = compiling.program(_values, structure, leaves, like.work * POINTS, repeated=True)
 
-    def function(positions: np.ndarray) -> np.ndarray:
-        padded = np.resize(positions, (-(-len(positions) // POINTS), *example.shape))
-        found = [program(*leaves[:-1], some) for some in padded.astype(dtype)]
+    def function(own_leaves: list[Any], positions: np.ndarray) -> np.ndarray:
+        padded = np.resize(positions, (math.ceil(len(positions) / POINTS), *example.shape))
+        found = [np.asarray(program(*own_leaves, some)) for some in padded.astype(dtype)]
         return np.concatenate(found, dtype=np.float64)[: len(positions)]
 
-    example = np.zeros((POINTS, objective.space.size), dtype)
-    leaves, structure = jax.tree.flatten((objective, example))
-    program = compiling.program(_values, structure, leaves, objective.work * POINTS, repeated=True)
     return function
 
 

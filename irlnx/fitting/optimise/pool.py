@@ -82,8 +82,7 @@ class Pool:
         count = len(objectives) * (settings.restarts + 1)
         self.width, self.mesh = _width(objectives[0], count)
         self.first = objectives[0].sized(self.width)
-        self.structure_for = functools.cache(lambda n: jax.tree.structure(objectives[0].sized(n)))
-        self.structure = self.structure_for(self.width)
+        self.structure = jax.tree.structure(self.first)
         # What all the objectives share, such as a world, is held once.
         columns, self.differs = placement.leaves_of(objectives)
         self.counts_at = [column[0] is self.first.counts for column in columns].index(True)
@@ -141,13 +140,22 @@ class Pool:
 
     def losses(self, member: int) -> Callable[[np.ndarray], np.ndarray]:
         """A function from positions [N, P] to one objective's losses. It has its own program."""
-        return placement.many_at_a_time(self._alone(member, placement.POINTS), self.settings.dtype)
+        return functools.partial(self._many_at_a_time, self._leaves(member))
+
+    @functools.cached_property
+    def _many_at_a_time(self) -> Callable[[list[Any], np.ndarray], np.ndarray]:
+        return placement.many_at_a_time(self._alone(0, placement.POINTS), self.settings.dtype)
 
     def _alone(self, member: int, width: int) -> Objective:
-        """One objective on the device, in the form that suits evaluating `width` points at once."""
-        columns = zip(self.columns, self.differs, strict=True)
-        leaves = [cast(x[member], self.settings.dtype) if differs else x for x, differs in columns]
-        return jax.tree.unflatten(self.structure_for(width), leaves)
+        """One objective, in the form that suits evaluating `width` positions at once."""
+        structure = jax.tree.structure(self.objectives[0].sized(width))
+        return jax.tree.unflatten(structure, self._leaves(member))
+
+    def _leaves(self, member: int) -> list[Any]:
+        return [
+            cast(column[member], self.settings.dtype, place=False) if differs else column
+            for column, differs in zip(self.columns, self.differs, strict=True)
+        ]
 
     def logarithmic(self) -> "Pool":
         """The same pool, in the coordinates that `ParameterSpace.logarithmic` gives."""
