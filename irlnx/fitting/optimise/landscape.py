@@ -5,7 +5,6 @@ of its distance from the bound. Ridges on which only a product or a ratio matter
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -20,6 +19,12 @@ _LIMIT = 14.0
 
 _LINEAR = 0.3
 """The size of a weight, in its unit, below which its scale is linear and not logarithmic."""
+
+_BANDS = ((0, 1), (0, 0.03), (0.97, 1))
+"""The whole of a range and its two ends, as shares of the way across it."""
+
+MOST_POPULATIONS = len(_BANDS) + 1
+"""How many populations `near` and `scattered` give at most."""
 
 _CANDIDATES = 8
 """Each point of a scattered population is the best of this many random ones."""
@@ -67,17 +72,24 @@ class Landscape:
         reach = np.where(self._free, _WIDE / 2, _WIDE)
         return np.where(self._between, np.arcsin(np.sqrt(shares)), reach * (2 * shares - 1))
 
-    def near(self, best: np.ndarray, axes: np.ndarray, flat: np.ndarray, rng: Any) -> np.ndarray:
-        """A population round the position `best`, over the values that the data allow.
+    def near(
+        self, best: np.ndarray, axes: np.ndarray, flat: np.ndarray, rng: np.random.Generator
+    ) -> list[np.ndarray]:
+        """Populations round the position `best`, over the values that the data allow.
 
         `axes` has a row for each move of one standard error. The `flat` entries have no standard
-        error, and are spread over their whole range.
+        error, so one population spreads them over their whole range. Two more hold them at the ends
+        of that range, where a later self is nearest to changing its mind.
         """
-        sizes = rng.uniform(0.5, 2.5, (SIZE, 1))
-        points = self.points(best + sizes * rng.normal(size=(SIZE, len(axes))) @ axes)
-        return np.where(flat, self.across(rng.random(points.shape)), points)
+        populations = []
+        for low, high in _BANDS if flat.any() else _BANDS[:1]:
+            sizes = rng.uniform(0.5, 2.5, (SIZE, 1))
+            points = self.points(best + sizes * rng.normal(size=(SIZE, len(axes))) @ axes)
+            spread = self.across(rng.uniform(low, high, points.shape))
+            populations.append(np.where(flat, spread, points))
+        return populations
 
-    def scattered(self, best: np.ndarray, rng: Any) -> np.ndarray:
+    def scattered(self, best: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """A population over the whole space.
 
         Each coordinate is anywhere in its range, or as often is of about the same size as at the

@@ -19,7 +19,7 @@ from irlnx.fitting.optimise import (
     scaling,
     steps,
 )
-from irlnx.fitting.optimise.landscape import Landscape
+from irlnx.fitting.optimise.landscape import MOST_POPULATIONS, Landscape
 from irlnx.fitting.optimise.pool import Pool, Starts
 from irlnx.fitting.optimise.search import Descent
 from irlnx.fitting.options import Settings
@@ -113,6 +113,7 @@ class _Search:
         self.pool, self.settings = Pool(objectives, settings, report), settings
         self.plan, self.space = annealing.plan(self.pool.first, settings), objectives[0].space
         self.sizes = np.array([np.sum(x.counts) for x in objectives], np.float64)
+        self.estimated = np.array([x.space.estimated for x in objectives])
         self.exact = annealing.plan(self.pool.first, settings._replace(anneal=False))
         self.ends: list[Descent] = []
         self.rejects = np.zeros((len(objectives), self.space.size), bool)
@@ -124,6 +125,7 @@ class _Search:
         noise = np.random.default_rng(settings.seed).normal(size=(settings.restarts, size))
         tries = starts[:, None] + np.pad(noise, ((1, 0), (0, 0))) * units[:, None]
         self._descend(tries, units, np.ones(tries.shape[:2], bool))
+        self._keep_start(starts, units)
         falls_away = np.zeros(starts.shape, bool)
         if settings.search:
             falls_away = self._search(starts, units)
@@ -155,21 +157,30 @@ class _Search:
     def _most_ends(self) -> int:
         """All hosts must give arrays of one shape."""
         dips = _DIPS * len(self.space.searched) * (1 + self.pool.first.two_sided)
-        return (
-            self.settings.restarts
-            + 5
-            + dips
-            + _RESCALINGS
-            + _ESCAPES
-            + 2 * _ROUNDS
-            + steps.BEST * len(self.space.searched)
-        )
+        rugged = MOST_POPULATIONS * _ROUNDS + steps.BEST * len(self.space.searched)
+        if not (self.pool.first.rugged or self.pool.first.has_jumps):
+            rugged = 0
+        return self.settings.restarts + 6 + dips + rugged + _RESCALINGS + _ESCAPES
+
+    @property
+    def _flat(self) -> np.ndarray:
+        """[N, P]: which of the entries that are estimated have no slope at the best optimum."""
+        return self.estimated & self.best.no_slope & np.isfinite(self.best.loss)[:, None]
 
     def _neutral(self, starts: np.ndarray) -> np.ndarray:
         """`starts`, with the reward's weights where its model would have them start."""
         neutral, weights = starts.copy(), list(self.space.weights)
         neutral[:, weights] = np.array(self.space.defaults) / np.asarray(self.space.scale)[weights]
         return neutral
+
+    def _keep_start(self, starts: np.ndarray, units: np.ndarray) -> None:
+        """Where annealing has ended below the weights that a caller gave, descend without it."""
+        given = np.flatnonzero((self._neutral(starts) != starts).any(1))
+        if not (given.size and self.pool.first.anneals and self.settings.anneal):
+            return
+        lost = np.zeros((len(starts), 1), bool)
+        lost[given] = self.pool.probe(given, starts[given, None]).loss < self.best.loss[given, None]
+        self._descend(starts[:, None], units, lost, self.exact)
 
     def _feasible(self, starts: np.ndarray, units: np.ndarray) -> np.ndarray:
         """Where there is no likelihood yet, look for weights that have one, and descend from them.
@@ -275,7 +286,7 @@ class _Search:
             agreeing = np.where(gained, np.maximum(at_best - 1, 0), agreeing + at_best)
             quiet, improved = np.where(gained, 0, quiet + 1), improved | gained
             if first.rugged:
-                needed = np.where(self.best.no_slope.any(1), 2 * _AGREEING, _AGREEING)
+                needed = np.where(self._flat.any(1), 2 * _AGREEING, _AGREEING)
                 going &= (agreeing < needed) & (quiet < _QUIET_ROUNDS)
             else:
                 going &= gained
@@ -286,12 +297,12 @@ class _Search:
     def _evolve_once(self, members: np.ndarray, turn: int) -> np.ndarray:
         """Evolve each member's populations, descend from their best points, and return the losses.
 
-        A `rugged` objective gets one population near its best optimum and one that is scattered.
-        Any other gets the first of those, and only if its loss jumps down near that optimum.
+        A `rugged` objective gets populations near its best optimum, and one that is scattered.
+        Any other gets only the first kind, and only if its loss jumps down near that optimum.
         """
         pool, best, rugged = self.pool, self.best, self.pool.first.rugged
-        winners = np.repeat(best.position[:, None], 2, 1)
-        losses = np.full(winners.shape[:2], np.inf)
+        winners = np.repeat(best.position[:, None], MOST_POPULATIONS, 1)
+        losses, flat = np.full(winners.shape[:2], np.inf), self._flat
         if not members.size:
             return losses
         axes = jumps.error_axes(pool, members, member(best, members), self.sizes[members])
@@ -301,7 +312,7 @@ class _Search:
         for i, own_axes in zip(members, axes, strict=True):
             rng, own = np.random.default_rng([self.settings.seed, turn]), member(best, i)
             landscape = self._landscape(i)
-            populations = [landscape.near(own.position, own_axes, own.no_slope, rng)]
+            populations = landscape.near(own.position, own_axes, flat[i], rng)
             if rugged:
                 populations.append(landscape.scattered(own.position, rng))
             tolerance = (0.5 if rugged else 2) * _NOTICEABLE / self.sizes[i]
@@ -321,11 +332,9 @@ class _Search:
         if not (self.pool.first.rugged or self.pool.first.has_jumps):
             return
         for entry in [first for first, end in self.space.searched if end == first + 1]:
-            free = np.array([x.space.estimated[entry] for x in self.pool.objectives])
-            flat = free & self.best.no_slope[:, entry] & np.isfinite(self.best.loss)
             scans = {
                 i: steps.scan(self._landscape(i), member(self.best, i), entry, self.sizes[i])
-                for i in np.flatnonzero(flat).tolist()
+                for i in np.flatnonzero(self._flat[:, entry]).tolist()
             }
             yield entry, scans
 

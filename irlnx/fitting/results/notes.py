@@ -128,8 +128,8 @@ def on_statuses(rows: Sequence[str], status: np.ndarray, agents: Sequence[Agent]
         )
     if names := named("bracketed"):
         notes.append(
-            f"Bracketed: {listing(names)}. A whole range of values predicts the choices with "
-            "certainty, and the estimate is one of them. .intervals() gives the ends."
+            f"Bracketed: {listing(names)}. A whole range of values explains the choices equally "
+            "well, and the estimate is one of them. .intervals() gives the ends."
         )
     if names := named("few clusters"):
         notes.append(
