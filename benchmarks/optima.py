@@ -71,7 +71,9 @@ class Problem(NamedTuple):
         if self.lasso:
             options["penalty"] = _lasso(self.lasso)
         model = irlnx.rewards.Linear(self.features)
-        return irlnx.fit(self.mdp, self.demos, model, self.agent, learn=self.learn, **options)
+        return irlnx.fit(
+            self.mdp, self.demos, model, self.agent, learn=self.learn, progress=False, **options
+        )
 
     def height(self, result: Any) -> float:
         """The log-likelihood less the penalty at a fit's estimate, computed afresh."""
@@ -338,7 +340,8 @@ def outcome(problem: Problem, best: float) -> dict[str, Any]:
     seconds = time.process_time() - began
     doubts = any(note.startswith("The search may have missed") for note in result.notes)
     warned = doubts or not result.converged
-    return {"gap": best - problem.height(result), "warned": warned, "seconds": seconds}
+    gap = best - problem.height(result)
+    return {"best": best, "gap": gap, "warned": warned, "seconds": seconds}
 
 
 def summary(family: str, fits: list[dict[str, Any]]) -> dict[str, Any]:
@@ -351,7 +354,7 @@ def summary(family: str, fits: list[dict[str, Any]]) -> dict[str, Any]:
         "short and says so": int(np.sum((gaps > TOLERANCE) & warned)),
         "warns in vain": int(np.sum((gaps <= TOLERANCE) & warned)),
         "above the search": int(np.sum(gaps < -TOLERANCE)),
-        "largest gap": round(max(gaps.max(), 0.0), 3),
+        "largest gap": round(max(float(gaps.max()), 0.0), 3),
         "median CPU seconds": round(float(np.median([fit["seconds"] for fit in fits])), 2),
     }
 

@@ -221,15 +221,17 @@ class Prospect(_OfTables):
 def _prospect(risk: Prospect, chances: Table, gains: Any, losses: Any, outcomes: Table) -> Array:
     def term(x: Array, as_gain: Array, as_loss: Array) -> Array:
         weight = jnp.where(x >= 0, as_gain, -risk.loss_aversion * as_loss)
-        return weight * _power(jnp.where(x >= 0, x, -x) * (1 / size), risk.curvature)
+        return weight * _power(jnp.where(x >= 0, x, -x) * (1 / size), curvature)
 
+    # The inverse utility magnifies rounding by 1 / c, which a fit would take for a better model.
+    curvature = jnp.maximum(risk.curvature, float(jnp.finfo(outcomes[0].dtype).eps) ** 0.5)
     # Outcomes are in units of the largest, so that no power overflows.
     size = (
         lax.stop_gradient(highest(each(abs, outcomes))) + jnp.finfo(outcomes[0].dtype).tiny ** 0.4
     )
     value = total(each(term, outcomes, gains(each(jnp.negative, outcomes)), losses(outcomes)))
     gain = value >= 0
-    amount = _power(value * jnp.where(gain, 1, -1 / risk.loss_aversion), 1 / risk.curvature)
+    amount = _power(value * jnp.where(gain, 1, -1 / risk.loss_aversion), 1 / curvature)
     return jnp.where(
         _agree(outcomes), mean(chances, outcomes), jnp.where(gain, size, -size) * amount
     )

@@ -10,8 +10,10 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special
 
 import irlnx
-from irlnx import MDP, Agent, Demonstrations, InputError, aggregators, envs
+from benchmarks import optima
+from irlnx import MDP, Agent, Demonstrations, InputError, aggregators, envs, risk
 from irlnx import discounts as D
+from irlnx.fitting.optimise import multistart
 from irlnx.rewards import Linear
 from tests.brute_force import KINDS, Problem
 
@@ -265,3 +267,92 @@ def test_a_reward_and_its_opposite_are_both_tried(x64):
     model = irlnx.rewards.Linear(np.asarray(gym.reward)[..., None])
     assert irlnx.fit(gym.mdp, demos, model, agent).params["w0"] == pytest.approx(1)
     assert irlnx.fit(gym.mdp, demos, model, agent, search=False).params["w0"] < 0
+
+
+@pytest.mark.parametrize(
+    ("family", "seeds"),
+    [
+        (optima.cvar_gambles, [5, 14]),
+        (optima.prospect_two, [67]),
+        (optima.beliefs, [11, 25]),
+        (optima.sophisticated, [97, 288]),
+    ],
+    ids=lambda x: getattr(x, "__name__", ""),
+)
+def test_a_fit_crosses_kinks_and_jumps_to_the_best_optimum(x64, family, seeds):
+    """On these seeds, annealing and a coarse profile end at a lower optimum."""
+    for problem in map(family, seeds):
+        result = problem.fit(covariance=None)
+        assert result.converged and not any("may have missed" in x for x in result.notes)
+        assert result.log_likelihood > problem.global_search(runs=1)[0] - 0.01
+        # An estimate on the very edge of a jump could fall on its other side here.
+        assert problem.height(result) == pytest.approx(result.log_likelihood, abs=1e-6)
+
+
+def test_a_search_that_was_cut_short_says_so_and_its_remedy_works(x64, monkeypatch):
+    problem = optima.sophisticated(288)
+    monkeypatch.setattr(multistart, "_ROUNDS", 1)
+    first = problem.fit(covariance=None)
+    assert any(x.startswith("The search may have missed") for x in first.notes)
+    again = problem.fit(covariance=None, start=first.params, seed=1)
+    assert again.log_likelihood > first.log_likelihood - 1e-3
+    assert not any("may have missed" in x for x in again.notes)
+    unsearched = problem.fit(covariance=None, start=first.params, search=False)
+    assert unsearched.log_likelihood > first.log_likelihood - 1e-3
+
+
+def test_an_optimum_on_many_kinks_of_a_penalty_is_reached_and_has_converged():
+    rng, count = np.random.default_rng(0), 40
+    features = rng.normal(size=(60, count)) + rng.normal(size=(60, 1))
+    taken = rng.binomial(50, special.expit(features[:, :3].sum(1) / 2))
+
+    def loss(parts):  # Each weight is a positive part less a negative one, so this is smooth.
+        odds = features @ (parts[:count] - parts[count:])
+        slope = features.T @ (50 * special.expit(odds) - taken)
+        fit = taken @ special.log_expit(odds) + (50 - taken) @ special.log_expit(-odds)
+        return 30 * parts.sum() - fit, np.concatenate([30 + slope, 30 - slope])
+
+    bounds, precise = [(0, None)] * 2 * count, {"ftol": 1e-15}
+    best = optimize.minimize(loss, np.zeros(2 * count), jac=True, bounds=bounds, options=precise).x
+    mdp = MDP.from_dense(np.tile(np.eye(61)[60], (61, 2, 1)), terminal=[60])
+    model = Linear(np.pad(features[:, None], ((0, 1), (1, 0), (0, 0))))
+
+    def lasso(params):
+        return 30 * jnp.abs(jnp.stack(list(params.values()))).sum()
+
+    result = irlnx.fit(mdp, answers(mdp, taken, 50), model, SOFT, penalty=lasso, covariance=None)
+    assert result.converged
+    assert_allclose(result.table.estimate, best[:count] - best[count:], atol=1e-5)
+
+
+def test_a_belief_under_the_max_backup_is_bracketed_by_the_later_selves_thresholds():
+    """A pass costs 1 and is worth 12. It is used if the believed bias times 12 beats the effort."""
+    efforts, count = np.array([3, 6, 7.2, 9.6]), 4
+    moves, paid = np.zeros((3 * count + 1, 2, 3 * count + 1)), np.zeros((3 * count + 1, 2, 1))
+    live = np.arange(3 * count)
+    moves[live, 0, np.minimum(live + count, 3 * count)] = moves[:, 1, -1] = 1
+    paid[live, 0, 0] = np.concatenate([[-1] * count, -efforts, [12] * count])
+    mdp = MDP.from_dense(moves, terminal=[3 * count])
+    # The subject expects to use the pass at the first three efforts, so 0.6 < belief < 0.8.
+    worth = -1 + 0.5 * (12 - efforts) * (efforts < 9)
+    demos = answers(mdp, np.round(200 * special.expit(-worth)), 200)
+    agent = Agent(D.QuasiHyperbolic(0.5, 1.0), belief={"present_bias": 0.65})
+    name = "belief_present_bias"
+    unsearched = irlnx.fit(mdp, demos, Linear(paid), agent, learn=name, search=False)
+    assert unsearched.table.status.to_dict() == {"w0": "ok", name: "bracketed"}
+    assert unsearched.params[name] == pytest.approx(0.7, abs=0.005)
+    assert_allclose(unsearched.intervals(names=name)[["low", "high"]], [[0.6, 0.8]], atol=1e-3)
+    # Choices made just before the reward involve no later self.
+    counts = np.zeros((1, *mdp.available.shape))
+    counts[0, 2 * count] = 30, 10
+    late = irlnx.fit(mdp, Demonstrations.from_counts(counts, mdp), Linear(paid), agent, learn=name)
+    assert late.table.status[name] == "not identified"
+
+
+def test_rounding_gives_an_attitude_to_risk_no_slope_and_no_better_fit(x64):
+    outcomes, chances = np.array([0.7, 2.3, 5.1]), np.array([0.3, 0.3, 0.4])
+    slope = jax.vmap(jax.grad(lambda x: risk.CVaR(x)(np.roll(outcomes, 1), chances)))
+    assert not slope(np.linspace(0.001, 0.29, 30)).any()
+    # As the curvature falls to zero, the utility tends to the logarithm.
+    found = risk.Prospect(curvature=1e-15)(outcomes, chances)
+    assert found == pytest.approx(np.exp(chances @ np.log(outcomes)), rel=1e-6)

@@ -13,9 +13,6 @@ SIZE = 64
 
 _MOST_GENERATIONS = 200
 
-_LEADERS = 32
-"""Each trial starts from one of this many best points."""
-
 _CROSSOVER = 0.9
 """The chance that a coordinate takes part in a move."""
 
@@ -32,11 +29,12 @@ def evolve(
     rng: np.random.Generator,
     tolerance: float,
     best: float,
+    thorough: bool,
 ) -> tuple[np.ndarray, float]:
     """Evolve a population until its losses agree, and return its best point and that point's loss.
 
-    Each point is challenged by a trial: one of the better points, moved by a random share of the
-    difference between two others. The trial takes its place unless it is worse.
+    Each point is challenged by a trial: another point, moved by a random share of the difference
+    between two more. The trial takes its place unless it is worse.
 
     Args:
         losses_at: From points [SIZE, P] to their losses, with inf where there is none.
@@ -44,6 +42,8 @@ def evolve(
         rng: The source of the moves.
         tolerance: How closely the better half of the losses must agree.
         best: The lowest loss that is already known.
+        thorough: Whether trials start from any point. If not, they start from the better half,
+            which converges sooner and overlooks more.
     """
     losses = losses_at(points)
     for _ in range(_MOST_GENERATIONS):
@@ -52,7 +52,7 @@ def evolve(
         allowed = _FINER * tolerance if lowest < best else tolerance
         if np.isinf(lowest) or median - lowest <= max(allowed, _SHARE_OF_GAP * (lowest - best)):
             break
-        leaders = points[order[rng.integers(_LEADERS, size=SIZE)]]
+        leaders = points[order[rng.integers(SIZE if thorough else SIZE // 2, size=SIZE)]]
         differences = points[rng.permutation(SIZE)] - points[rng.permutation(SIZE)]
         moved = leaders + rng.uniform(0.3, 1, (SIZE, 1)) * differences
         trials = np.where(rng.random(points.shape) < _CROSSOVER, moved, points)

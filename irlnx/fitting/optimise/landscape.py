@@ -26,6 +26,9 @@ _BANDS = ((0, 1), (0, 0.03), (0.97, 1))
 MOST_POPULATIONS = len(_BANDS) + 1
 """How many populations `near` and `scattered` give at most."""
 
+_BLUR = 0.5
+"""The largest deviation of the noise that is added to a point."""
+
 _CANDIDATES = 8
 """Each point of a scattered population is the best of this many random ones."""
 
@@ -88,6 +91,10 @@ class Landscape:
             spread = self.across(rng.uniform(low, high, points.shape))
             populations.append(np.where(flat, spread, points))
         return populations
+
+    def blurred(self, points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """The points with noise added. On a kink, standard errors are no guide to the spread."""
+        return points + rng.uniform(0, _BLUR, (SIZE, 1)) * rng.normal(size=points.shape)
 
     def scattered(self, best: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """A population over the whole space.

@@ -48,7 +48,7 @@ _ROUNDS, _QUIET_ROUNDS = 6, 3
 """The most rounds of evolution, and the most in a row that find nothing better."""
 
 _AGREEING = 2
-"""How many populations must end at a rugged loss's best optimum. A step function needs double."""
+"""How many populations must end at a rugged loss's best optimum, if that is smooth."""
 
 _MOST_EVOLVED, _MOST_WORK = 12, 2**16
 """The most parameters, and numbers updated by an evaluation, for which populations are evolved."""
@@ -286,8 +286,9 @@ class _Search:
             agreeing = np.where(gained, np.maximum(at_best - 1, 0), agreeing + at_best)
             quiet, improved = np.where(gained, 0, quiet + 1), improved | gained
             if first.rugged:
-                needed = np.where(self._flat.any(1), 2 * _AGREEING, _AGREEING)
-                going &= (agreeing < needed) & (quiet < _QUIET_ROUNDS)
+                # Round a step or a kink there are many optima, and agreement comes too easily.
+                crowded = self._flat.any(1) | jumps.on_kink(self.pool, self.best)
+                going &= (crowded | (agreeing < _AGREEING)) & (quiet < _QUIET_ROUNDS)
             else:
                 going &= gained
             if not going.any():
@@ -313,11 +314,15 @@ class _Search:
             rng, own = np.random.default_rng([self.settings.seed, turn]), member(best, i)
             landscape = self._landscape(i)
             populations = landscape.near(own.position, own_axes, flat[i], rng)
+            if rugged and jumps.on_kink(pool, own):
+                populations = [landscape.blurred(points, rng) for points in populations]
             if rugged:
                 populations.append(landscape.scattered(own.position, rng))
             tolerance = (0.5 if rugged else 2) * _NOTICEABLE / self.sizes[i]
             for j, points in enumerate(populations):
-                point, loss = evolution.evolve(landscape.losses, points, rng, tolerance, own.loss)
+                point, loss = evolution.evolve(
+                    landscape.losses, points, rng, tolerance, own.loss, thorough=turn > 0
+                )
                 winners[i, j], losses[i, j] = landscape.positions(point), loss
         # A point that is only a little worse than the best is that optimum again.
         gaps = (losses - best.loss[:, None]) * self.sizes[:, None]

@@ -23,7 +23,8 @@ def descend(pool: Pool, starts: Starts, plan: list[Stages], negligible: np.ndarr
     """
     space, settings = pool.first.space, pool.settings
     may_crawl = space.weights and space.searched and space.size <= _FEW_PARAMETERS
-    if not (may_crawl and pool.first.smooth and settings.optimizer is None):
+    one_stage = sum(stages.length - stages.first for stages in plan) == 1
+    if not (may_crawl and one_stage and settings.optimizer is None):
         return pool.run(starts, plan)
 
     def at_most(steps: int) -> list[Stages]:
