@@ -13,7 +13,7 @@ import irlnx
 from benchmarks import optima
 from irlnx import MDP, Agent, Demonstrations, InputError, aggregators, envs, risk
 from irlnx import discounts as D
-from irlnx.fitting.optimise import multistart
+from irlnx.fitting.optimise import rounds
 from irlnx.rewards import Linear
 from tests.brute_force import KINDS, Problem
 
@@ -291,7 +291,7 @@ def test_a_fit_crosses_kinks_and_jumps_to_the_best_optimum(x64, family, seeds):
 
 def test_a_search_that_was_cut_short_says_so_and_its_remedy_works(x64, monkeypatch):
     problem = optima.sophisticated(288)
-    monkeypatch.setattr(multistart, "_ROUNDS", 1)
+    monkeypatch.setattr(rounds, "MOST_ROUNDS", 1)
     first = problem.fit(covariance=None)
     assert any(x.startswith("The search may have missed") for x in first.notes)
     again = problem.fit(covariance=None, start=first.params, seed=1)

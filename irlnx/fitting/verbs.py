@@ -68,7 +68,7 @@ def fit(
         search: Whether to look over the whole range of each parameter in `learn` for other optima.
             If not, the fit only climbs from its start.
         restarts: How many random starts to try as well, in one batch. The best is kept.
-        seed: For the restarts, and for any bootstrap of the result.
+        seed: For the restarts and the search, and for any bootstrap of the result.
         optimizer: Any optax optimiser, in place of L-BFGS.
         max_steps: The most iterations. Under `"max"`, each stage of annealing adds up to a tenth.
         tolerance: Stop once the gradient per decision is this small: by default 1e-9, or 1e-5 in

@@ -11,11 +11,11 @@ from irlnx.fitting.optimise import (
     annealing,
     devices,
     early_stopping,
-    evolution,
     jumps,
     kinks,
     profiles,
     ridges,
+    rounds,
     scaling,
     steps,
 )
@@ -41,18 +41,6 @@ _LITTLE = 0.05
 NOT_REJECTED = 1.92
 """How far below the best in log-likelihood a 95% likelihood-ratio test accepts a value."""
 
-_NOTICEABLE = 0.01
-"""A gain in log-likelihood that shows an optimum to be another one, and calls for a new round."""
-
-_ROUNDS, _QUIET_ROUNDS = 6, 3
-"""The most rounds of evolution, and the most in a row that find nothing better."""
-
-_AGREEING = 2
-"""How many populations must end at a rugged loss's best optimum, if that is smooth."""
-
-_MOST_EVOLVED, _MOST_WORK = 12, 2**16
-"""The most parameters, and numbers updated by an evaluation, for which populations are evolved."""
-
 _RESCALINGS, _GUESSES, _ESCAPES = 2, 8, 6
 
 
@@ -67,8 +55,10 @@ class Optima(NamedTuple):
         falls_away: Which entries of the agent's are known to fit worse as they go to infinity.
         rejects: Which entries of the agent's fit more than `NOT_REJECTED` worse somewhere in their
             range, with the rest fitted again. An entry that has `no_slope` at the best optimum is
-            always checked, by a full descent. Any other is judged by the search's rough profile.
-        doubtful: Whether the search was still finding better points when it had to stop.
+            checked by full descents, even with no search. Any other is judged by the rough profile
+            of the search.
+        doubtful: Whether the search may have missed the best optimum. It was still finding better
+            points when it had to stop, or it could not find its best one a second time.
     """
 
     best: Descent
@@ -108,6 +98,8 @@ def losses(objectives: Sequence[Objective], positions: np.ndarray, settings: Set
 
 class _Search:
     """This process's objectives, and the best descent of each so far."""
+
+    best: Descent
 
     def __init__(self, objectives: Sequence[Objective], settings: Settings, report: Report) -> None:
         self.pool, self.settings = Pool(objectives, settings, report), settings
@@ -157,7 +149,7 @@ class _Search:
     def _most_ends(self) -> int:
         """All hosts must give arrays of one shape."""
         dips = _DIPS * len(self.space.searched) * (1 + self.pool.first.two_sided)
-        rugged = MOST_POPULATIONS * _ROUNDS + steps.BEST * len(self.space.searched)
+        rugged = MOST_POPULATIONS * rounds.MOST_ROUNDS + steps.BEST * len(self.space.searched)
         if not (self.pool.first.rugged or self.pool.first.has_jumps):
             rugged = 0
         return self.settings.restarts + 6 + dips + rugged + _RESCALINGS + _ESCAPES
@@ -268,66 +260,21 @@ class _Search:
         self._descend(near[:, None], units, (after < before)[:, None], self.exact)
 
     def _evolve(self) -> None:
-        """Evolve populations, in rounds, until enough of them have ended at the best optimum."""
-        first, count = self.pool.first, len(self.sizes)
-        if self.space.size > _MOST_EVOLVED or first.work > _MOST_WORK:
+        """Evolve populations in rounds, and descend from the best point of each."""
+        if not rounds.suit(self.pool.first):
             return
-        if not (first.rugged or first.has_jumps):
-            return
-        going = np.isfinite(self.best.loss)
-        agreeing, quiet, improved = np.zeros(count), np.zeros(count), np.zeros(count, bool)
-        for turn in range(_ROUNDS):
-            before = self.best.loss
-            losses = self._evolve_once(np.flatnonzero(going), turn)
-            gained = (before - self.best.loss) * self.sizes > _NOTICEABLE
-            gaps = (losses - self.best.loss[:, None]) * self.sizes[:, None]
-            at_best = np.sum(gaps <= _NOTICEABLE, 1)
-            # The population that found an optimum does not count as confirming it.
-            agreeing = np.where(gained, np.maximum(at_best - 1, 0), agreeing + at_best)
-            quiet, improved = np.where(gained, 0, quiet + 1), improved | gained
-            if first.rugged:
-                # Round a step or a kink there are many optima, and agreement comes too easily.
-                crowded = self._flat.any(1) | jumps.on_kink(self.pool, self.best)
-                going &= (crowded | (agreeing < _AGREEING)) & (quiet < _QUIET_ROUNDS)
-            else:
-                going &= gained
-            if not going.any():
+        state = rounds.Rounds(self.pool, self.best, self.sizes)
+        for turn in range(rounds.MOST_ROUNDS):
+            if not state.going.any():
                 break
-        self.doubtful |= gained | (first.rugged & improved & (agreeing == 0))
-
-    def _evolve_once(self, members: np.ndarray, turn: int) -> np.ndarray:
-        """Evolve each member's populations, descend from their best points, and return the losses.
-
-        A `rugged` objective gets populations near its best optimum, and one that is scattered.
-        Any other gets only the first kind, and only if its loss jumps down near that optimum.
-        """
-        pool, best, rugged = self.pool, self.best, self.pool.first.rugged
-        winners = np.repeat(best.position[:, None], MOST_POPULATIONS, 1)
-        losses, flat = np.full(winners.shape[:2], np.inf), self._flat
-        if not members.size:
-            return losses
-        axes = jumps.error_axes(pool, members, member(best, members), self.sizes[members])
-        if not rugged:
-            drops = jumps.drops_nearby(pool, members, member(best, members), axes)
-            members, axes = members[drops], axes[drops]
-        for i, own_axes in zip(members, axes, strict=True):
-            rng, own = np.random.default_rng([self.settings.seed, turn]), member(best, i)
-            landscape = self._landscape(i)
-            populations = landscape.near(own.position, own_axes, flat[i], rng)
-            if rugged and jumps.on_kink(pool, own):
-                populations = [landscape.blurred(points, rng) for points in populations]
-            if rugged:
-                populations.append(landscape.scattered(own.position, rng))
-            tolerance = (0.5 if rugged else 2) * _NOTICEABLE / self.sizes[i]
-            for j, points in enumerate(populations):
-                point, loss = evolution.evolve(
-                    landscape.losses, points, rng, tolerance, own.loss, thorough=turn > 0
-                )
-                winners[i, j], losses[i, j] = landscape.positions(point), loss
-        # A point that is only a little worse than the best is that optimum again.
-        gaps = (losses - best.loss[:, None]) * self.sizes[:, None]
-        wanted = (gaps < 0) | (rugged & (gaps > _NOTICEABLE) & (gaps < NOT_REJECTED))
-        return np.fmin(losses, self._descend(winners, best.unit, wanted, self.exact))
+            before = self.best
+            winners, losses = state.evolve(before, self._flat, turn)
+            # A point that is only a little worse than the best is that optimum again.
+            gaps = (losses - before.loss[:, None]) * self.sizes[:, None]
+            rivals = state.rugged & (gaps > rounds.NOTICEABLE) & (gaps < NOT_REJECTED)
+            ends = self._descend(winners, before.unit, (gaps < 0) | rivals, self.exact)
+            state.record(before, self.best, self._flat, np.fmin(losses, ends))
+        self.doubtful |= state.doubtful
 
     def _landscape(self, i: int) -> Landscape:
         return Landscape(self.pool.objectives[i].space, self.best.unit[i], self.pool.losses(i))
@@ -370,7 +317,7 @@ class _Search:
             self.doubtful |= stuck
             return
         positions = best.position.astype(np.float64)
-        for i in np.flatnonzero(stuck):
+        for i in np.flatnonzero(stuck).tolist():
             positions[i], ended = kinks.descend(
                 self.pool.loss_and_gradient(i),
                 positions[i],
