@@ -273,7 +273,7 @@ def test_a_reward_and_its_opposite_are_both_tried(x64):
     ("family", "seeds"),
     [
         (optima.cvar_gambles, [5, 14]),
-        (optima.prospect_two, [67]),
+        (optima.prospect_world, [20]),
         (optima.beliefs, [11, 25]),
         (optima.sophisticated, [97, 288]),
     ],
