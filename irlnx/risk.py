@@ -180,10 +180,11 @@ def _cvar(alpha: Array, chances: Table, outcomes: Table) -> Array:
     def share(p: Array, below: Array) -> Array:
         # At alpha = 1 the best outcome must count as cut despite rounding, or there is no slope.
         room, rounding = alpha - below, 4 * jnp.finfo(p.dtype).eps
-        return jnp.where(room > p + rounding, p, jnp.where(room > 0, room, 0))
+        # Written so, the slope is exactly zero while alpha is below the worst outcome's chance.
+        return jnp.where(room > p + rounding, p / alpha, jnp.where(room > 0, 1 - below / alpha, 0))
 
     shares = each(share, chances, ranks.chance_below(chances, outcomes))
-    return outcomes[0] + mean(shares, each(lambda x: x - outcomes[0], outcomes)) / alpha
+    return outcomes[0] + mean(shares, each(lambda x: x - outcomes[0], outcomes))
 
 
 class Prospect(_OfTables):
@@ -220,15 +221,17 @@ class Prospect(_OfTables):
 def _prospect(risk: Prospect, chances: Table, gains: Any, losses: Any, outcomes: Table) -> Array:
     def term(x: Array, as_gain: Array, as_loss: Array) -> Array:
         weight = jnp.where(x >= 0, as_gain, -risk.loss_aversion * as_loss)
-        return weight * _power(jnp.where(x >= 0, x, -x) * (1 / size), risk.curvature)
+        return weight * _power(jnp.where(x >= 0, x, -x) * (1 / size), curvature)
 
+    # The inverse utility magnifies rounding by 1 / c, which a fit would take for a better model.
+    curvature = jnp.maximum(risk.curvature, float(jnp.finfo(outcomes[0].dtype).eps) ** 0.5)
     # Outcomes are in units of the largest, so that no power overflows.
     size = (
         lax.stop_gradient(highest(each(abs, outcomes))) + jnp.finfo(outcomes[0].dtype).tiny ** 0.4
     )
     value = total(each(term, outcomes, gains(each(jnp.negative, outcomes)), losses(outcomes)))
     gain = value >= 0
-    amount = _power(value * jnp.where(gain, 1, -1 / risk.loss_aversion), 1 / risk.curvature)
+    amount = _power(value * jnp.where(gain, 1, -1 / risk.loss_aversion), 1 / curvature)
     return jnp.where(
         _agree(outcomes), mean(chances, outcomes), jnp.where(gain, size, -size) * amount
     )

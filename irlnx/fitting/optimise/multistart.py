@@ -1,13 +1,25 @@
 """The search for an objective's best optimum, and for others that are nearly as good."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from irlnx.fitting.objective import Objective
-from irlnx.fitting.optimise import annealing, devices, early_stopping, profiles, ridges, scaling
+from irlnx.fitting.optimise import (
+    annealing,
+    devices,
+    early_stopping,
+    jumps,
+    kinks,
+    profiles,
+    ridges,
+    rounds,
+    scaling,
+    steps,
+)
+from irlnx.fitting.optimise.landscape import MOST_POPULATIONS, Landscape
 from irlnx.fitting.optimise.pool import Pool, Starts
 from irlnx.fitting.optimise.search import Descent
 from irlnx.fitting.options import Settings
@@ -26,6 +38,9 @@ _DIPS = 2
 _LITTLE = 0.05
 """The share of a reward at which the slope towards it is judged."""
 
+NOT_REJECTED = 1.92
+"""How far below the best in log-likelihood a 95% likelihood-ratio test accepts a value."""
+
 _RESCALINGS, _GUESSES, _ESCAPES = 2, 8, 6
 
 
@@ -38,12 +53,20 @@ class Optima(NamedTuple):
             The loss is NaN where there was none.
         unit: The units in which the search began.
         falls_away: Which entries of the agent's are known to fit worse as they go to infinity.
+        rejects: Which entries of the agent's fit more than `NOT_REJECTED` worse somewhere in their
+            range, with the rest fitted again. An entry that has `no_slope` at the best optimum is
+            checked by full descents, even with no search. Any other is judged by the rough profile
+            of the search.
+        doubtful: Whether the search may have missed the best optimum. It was still finding better
+            points when it had to stop, or it could not find its best one a second time.
     """
 
     best: Descent
     ends: Descent
     unit: np.ndarray
     falls_away: np.ndarray
+    rejects: np.ndarray | np.bool_ = np.False_
+    doubtful: np.ndarray | np.bool_ = np.False_
 
 
 def minimise(
@@ -56,9 +79,8 @@ def minimise(
             return _Search([objectives[i] for i in at], settings, report).run(starts[at])
         ends = [early_stopping.descend(objectives[i], starts[i], settings, report) for i in at]
         best = jax.tree.map(lambda *x: np.stack(x), *ends)
-        return Optima(
-            best, member(best, np.s_[:, None]), best.unit, np.zeros(best.unit.shape, bool)
-        )
+        none = np.zeros(best.unit.shape, bool)
+        return Optima(best, member(best, np.s_[:, None]), best.unit, none, none, none.any(1))
 
     with settings.precision():
         return devices.over_hosts(share, len(objectives))
@@ -77,11 +99,17 @@ def losses(objectives: Sequence[Objective], positions: np.ndarray, settings: Set
 class _Search:
     """This process's objectives, and the best descent of each so far."""
 
+    best: Descent
+
     def __init__(self, objectives: Sequence[Objective], settings: Settings, report: Report) -> None:
         self.pool, self.settings = Pool(objectives, settings, report), settings
         self.plan, self.space = annealing.plan(self.pool.first, settings), objectives[0].space
         self.sizes = np.array([np.sum(x.counts) for x in objectives], np.float64)
+        self.estimated = np.array([x.space.estimated for x in objectives])
+        self.exact = annealing.plan(self.pool.first, settings._replace(anneal=False))
         self.ends: list[Descent] = []
+        self.rejects = np.zeros((len(objectives), self.space.size), bool)
+        self.doubtful = np.zeros(len(objectives), bool)
 
     def run(self, starts: np.ndarray) -> Optima:
         size, settings = starts.shape[1], self.settings
@@ -89,6 +117,7 @@ class _Search:
         noise = np.random.default_rng(settings.seed).normal(size=(settings.restarts, size))
         tries = starts[:, None] + np.pad(noise, ((1, 0), (0, 0))) * units[:, None]
         self._descend(tries, units, np.ones(tries.shape[:2], bool))
+        self._keep_start(starts, units)
         falls_away = np.zeros(starts.shape, bool)
         if settings.search:
             falls_away = self._search(starts, units)
@@ -103,21 +132,47 @@ class _Search:
             self._descend(self.best.position[:, None], larger, changed[:, None])
             if np.array_equal(before, self.best.loss, equal_nan=True):
                 break
+        if settings.max_steps and settings.optimizer is None:
+            if settings.search:
+                self._try_steps()
+                self._evolve()
+            self._follow_kinks()
+            if self.pool.first.has_jumps:
+                self.best = jumps.stepped_back(self.pool, self.best, self.sizes)
+            self._bracket_steps()
         padding = self._most_ends - len(self.ends)
         ends = self.ends + [self.best._replace(loss=np.nan * self.best.loss)] * padding
-        return Optima(self.best, jax.tree.map(lambda *x: np.stack(x, 1), *ends), units, falls_away)
+        stacked = jax.tree.map(lambda *x: np.stack(x, 1), *ends)
+        return Optima(self.best, stacked, units, falls_away, self.rejects, self.doubtful)
 
     @property
     def _most_ends(self) -> int:
         """All hosts must give arrays of one shape."""
         dips = _DIPS * len(self.space.searched) * (1 + self.pool.first.two_sided)
-        return self.settings.restarts + 4 + dips + _RESCALINGS + _ESCAPES
+        rugged = MOST_POPULATIONS * rounds.MOST_ROUNDS + steps.BEST * len(self.space.searched)
+        if not (self.pool.first.rugged or self.pool.first.has_jumps):
+            rugged = 0
+        return self.settings.restarts + 6 + dips + rugged + _RESCALINGS + _ESCAPES
+
+    @property
+    def _flat(self) -> np.ndarray:
+        """[N, P]: which of the entries that are estimated have no slope at the best optimum."""
+        return self.estimated & self.best.no_slope & np.isfinite(self.best.loss)[:, None]
 
     def _neutral(self, starts: np.ndarray) -> np.ndarray:
         """`starts`, with the reward's weights where its model would have them start."""
         neutral, weights = starts.copy(), list(self.space.weights)
         neutral[:, weights] = np.array(self.space.defaults) / np.asarray(self.space.scale)[weights]
         return neutral
+
+    def _keep_start(self, starts: np.ndarray, units: np.ndarray) -> None:
+        """Where annealing has ended below the weights that a caller gave, descend without it."""
+        given = np.flatnonzero((self._neutral(starts) != starts).any(1))
+        if not (given.size and self.pool.first.anneals and self.settings.anneal):
+            return
+        lost = np.zeros((len(starts), 1), bool)
+        lost[given] = self.pool.probe(given, starts[given, None]).loss < self.best.loss[given, None]
+        self._descend(starts[:, None], units, lost, self.exact)
 
     def _feasible(self, starts: np.ndarray, units: np.ndarray) -> np.ndarray:
         """Where there is no likelihood yet, look for weights that have one, and descend from them.
@@ -159,17 +214,20 @@ class _Search:
         neutral = self._neutral(starts)
         self._descend(neutral[:, None], units, (neutral != starts).any(1, keepdims=True))
         neutral = self._feasible(self._escaped(neutral, units), units)
-        falls_away = self._profiled(neutral, units)
+        falls_away, self.rejects = self._profiled(neutral, units)
         if self.pool.first.two_sided and (weights := list(self.space.weights)):
             # All the profiles left zero on one side. On the other, gains are losses.
             opposite = neutral.copy()
             opposite[:, weights] = -self.best.position[:, weights]
-            falls_away &= self._profiled(opposite, units)
+            also_falls_away, also_rejects = self._profiled(opposite, units)
+            falls_away &= also_falls_away
+            self.rejects &= also_rejects
         return falls_away
 
-    def _profiled(self, neutral: np.ndarray, units: np.ndarray) -> np.ndarray:
-        """Descend from the dips of each profile, and say which rise towards infinity."""
-        pool, falls_away = self.pool, np.zeros(neutral.shape, bool)
+    def _profiled(self, neutral: np.ndarray, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Descend from the dips of each profile, and return `falls_away` and `rejects`."""
+        pool = self.pool
+        falls_away, rejects = np.zeros((2, *neutral.shape), bool)
         if self.settings.optimizer is not None:
             pool = Pool(pool.objectives, self.settings._replace(optimizer=None), pool.report)
         for entries in (slice(*ends) for ends in self.space.searched):
@@ -181,10 +239,12 @@ class _Search:
             limit = np.nan_to_num(self.best.loss + PLAUSIBLE / self.sizes, nan=np.inf)
             positions = np.take_along_axis(found.positions, lowest[..., None], 1)
             self._descend(positions, units, promise < limit[:, None])
-            worse = (found.losses[:, [0, -1]] - self.best.loss[:, None]) * self.sizes[:, None] > 0.1
+            drops = (found.losses - self.best.loss[:, None]) * self.sizes[:, None]
+            rejects[:, entries] = (np.isfinite(drops) & (drops > NOT_REJECTED)).any(1)[:, None]
+            worse = drops[:, [0, -1]] > 0.1
             bounded = np.isfinite([self.space.low[entries.start], self.space.high[entries.start]])
             falls_away[:, entries] = (worse | bounded).all(1, keepdims=True)
-        return falls_away
+        return falls_away, rejects
 
     def _mirrored(self, units: np.ndarray) -> None:
         """Descend from the opposite of the best reward too, if a little of that beats none.
@@ -195,18 +255,89 @@ class _Search:
         weights = np.isin(np.arange(self.space.size), self.space.weights)
         if self.pool.first.smooth or not weights.any() or not self.settings.max_steps:
             return
-        counts = [x.counts for x in self.pool.objectives]
         zero, near = (np.where(weights, x, 1) * self.best.position for x in (0, -_LITTLE))
-        before, after = (self.pool.evaluate(x, counts).loss for x in (zero, near))
-        exact = annealing.plan(self.pool.first, self.settings._replace(anneal=False))
-        self._descend(near[:, None], units, (after < before)[:, None], exact)
+        before, after = self.pool.probe(np.arange(len(zero)), np.stack([zero, near], 1)).loss.T
+        self._descend(near[:, None], units, (after < before)[:, None], self.exact)
+
+    def _evolve(self) -> None:
+        """Evolve populations in rounds, and descend from the best point of each."""
+        if not rounds.suit(self.pool.first):
+            return
+        state = rounds.Rounds(self.pool, self.best, self.sizes)
+        for turn in range(rounds.MOST_ROUNDS):
+            if not state.going.any():
+                break
+            before = self.best
+            winners, losses = state.evolve(before, self._flat, turn)
+            # A point that is only a little worse than the best is that optimum again.
+            gaps = (losses - before.loss[:, None]) * self.sizes[:, None]
+            rivals = state.rugged & (gaps > rounds.NOTICEABLE) & (gaps < NOT_REJECTED)
+            ends = self._descend(winners, before.unit, (gaps < 0) | rivals, self.exact)
+            state.record(before, self.best, self._flat, np.fmin(losses, ends))
+        self.doubtful |= state.doubtful
+
+    def _landscape(self, i: int) -> Landscape:
+        return Landscape(self.pool.objectives[i].space, self.best.unit[i], self.pool.losses(i))
+
+    def _scans(self) -> Iterator[tuple[int, dict[int, steps.Scan]]]:
+        """Yield each single number that has a range, with its scans where it has no slope."""
+        if not (self.pool.first.rugged or self.pool.first.has_jumps):
+            return
+        for entry in [first for first, end in self.space.searched if end == first + 1]:
+            scans = {
+                i: steps.scan(self._landscape(i), member(self.best, i), entry, self.sizes[i])
+                for i in np.flatnonzero(self._flat[:, entry]).tolist()
+            }
+            yield entry, scans
+
+    def _try_steps(self) -> None:
+        """Descend from the best other steps of each parameter that has no slope."""
+        for _, scans in self._scans():
+            positions, real = steps.starts(self.best, scans)
+            self._descend(positions, self.best.unit, real, self.exact)
+
+    def _bracket_steps(self) -> None:
+        """Move each parameter with no slope to the middle of its step, and see if it `rejects`."""
+        for entry, scans in self._scans():
+            plans = [self.exact, self.plan]
+            highest = steps.profile_maximum(self.pool, self.best, scans, entry, plans)
+            rejects = (highest - self.best.loss) * self.sizes > NOT_REJECTED
+            position = self.best.position.copy()
+            for i, scan in scans.items():
+                position[i, entry], self.rejects[i, entry] = scan.centre, rejects[i]
+            self.best = self.best._replace(position=position)
+
+    def _follow_kinks(self) -> None:
+        """Where L-BFGS has stopped on kinks that annealing leaves, go on by full BFGS."""
+        best, settings = self.best, self.settings
+        if not self.pool.first.keeps_kinks or self.space.nuisance:
+            return
+        stuck = jumps.on_kink(self.pool, best)
+        if self.space.size > kinks.MOST_PARAMETERS:
+            self.doubtful |= stuck
+            return
+        positions = best.position.astype(np.float64)
+        for i in np.flatnonzero(stuck).tolist():
+            positions[i], ended = kinks.descend(
+                self.pool.loss_and_gradient(i),
+                positions[i],
+                best.unit[i].astype(np.float64),
+                negligible=0.01 * NEGLIGIBLE_GAIN / self.sizes[i],
+                max_steps=settings.max_steps * (1 + self.space.size // 100),
+            )
+            self.doubtful[i] |= not ended
+        self._descend(positions[:, None], best.unit, stuck[:, None], self.exact)
 
     def _descend(
         self, positions: np.ndarray, units: np.ndarray, wanted: np.ndarray, plan: Any = None
-    ) -> None:
-        """Descend from those of `positions`, [N, K, P], that are `wanted`, and keep the best."""
+    ) -> np.ndarray:
+        """Descend from those of `positions`, [N, K, P], that are `wanted`, and keep the best.
+
+        Returns:
+            [N, K]: the loss at which each descent ended, and NaN where there was none.
+        """
         if not wanted.any():
-            return
+            return np.full(wanted.shape, np.nan)
         members, place = np.nonzero(wanted)[0], np.cumsum(wanted).reshape(wanted.shape) - 1
         starts = Starts(members, positions[wanted], units[members])
         negligible = NEGLIGIBLE_GAIN / self.sizes[members]
@@ -220,3 +351,4 @@ class _Search:
             better = end.loss < np.nan_to_num(self.best.loss, nan=np.inf) - margin
             self.best = where(better, end, self.best)
             self.ends.append(end)
+        return np.where(wanted, found.loss[place], np.nan)

@@ -5,7 +5,8 @@ waits for Python, which pays for a wide batch or a long vector. Both take the sa
 """
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,9 @@ from irlnx.fitting.optimise import devices, first_order
 from irlnx.fitting.optimise.annealing import Run, Stages
 from irlnx.fitting.optimise.search import lbfgs_step
 from irlnx.pytree import member
+
+POINTS = 64
+"""How many positions are evaluated in one call, where no gradient is wanted."""
 
 
 class Stacked(NamedTuple):
@@ -87,9 +91,43 @@ def on_device(
     for no other.
     """
     ((objective, batched, work),) = stacked
-    arguments = objective, devices.split(runs, mesh), stages, np.int32(evaluations)
+    if mesh is not None:
+        runs = devices.split(runs, mesh)
+    arguments = objective, runs, stages, np.int32(evaluations)
     static = {"batched": batched, "optimizer": optimizer, "mesh": mesh}
     return compiling.run(_descend, *arguments, work=work, repeated=True, **static)
+
+
+def one_at_a_time(
+    objective: Objective, temperature: np.ndarray | None, dtype: Any
+) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
+    """A function from a position to the loss and gradient, by the program of a lone fit."""
+    example, own_leaves = np.zeros((1, objective.space.size), dtype), jax.tree.leaves(objective)
+    leaves, structure = jax.tree.flatten((objective, example, temperature))
+    program = compiling.program(
+        _losses, structure, leaves, objective.work, repeated=True, batched=None
+    )
+
+    def function(position: np.ndarray) -> tuple[float, np.ndarray]:
+        varying = jax.tree.leaves((position[None].astype(dtype), temperature))
+        (found,) = np.asarray(program(*own_leaves, *varying), np.float64)
+        return found[0], found[1:]
+
+    return function
+
+
+def many_at_a_time(like: Objective, dtype: Any) -> Callable[[list[Any], np.ndarray], np.ndarray]:
+    """A function from the leaves of an objective `like` this, and positions [N, P], to losses."""
+    example = np.zeros((POINTS, like.space.size), dtype)
+    leaves, structure = jax.tree.flatten((like, example))
+    program = compiling.program(_values, structure, leaves, like.work * POINTS, repeated=True)
+
+    def function(own_leaves: list[Any], positions: np.ndarray) -> np.ndarray:
+        padded = np.resize(positions, (math.ceil(len(positions) / POINTS), *example.shape))
+        found = [np.asarray(program(*own_leaves, some)) for some in padded.astype(dtype)]
+        return np.concatenate(found, dtype=np.float64)[: len(positions)]
+
+    return function
 
 
 def over_members(function: Any, objective: Objective, batched: Any, *rest: Any) -> Any:
@@ -116,6 +154,12 @@ def _losses(objective: Objective, positions: Array, temperatures: Any, batched: 
         return jnp.concatenate([loss[None], gradient])
 
     return over_members(one, objective, batched, positions, temperatures)
+
+
+def _values(objective: Objective, positions: Array) -> Array:
+    if objective.gains_from_batching and objective.largest_batch >= POINTS:
+        return jax.vmap(objective.loss)(positions)
+    return lax.map(objective.loss, positions)
 
 
 def _descend(

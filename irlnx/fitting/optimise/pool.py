@@ -5,7 +5,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -74,7 +74,7 @@ class _Job(NamedTuple):
 class Pool:
     """This process's objectives, and how many are evaluated at a time, and where.
 
-    Whatever is asked of one pool runs the same compiled code.
+    All the descents and evaluations of one pool run the same compiled code.
     """
 
     def __init__(self, objectives: Sequence[Objective], settings: Settings, report: Report) -> None:
@@ -122,6 +122,40 @@ class Pool:
         other.report = lambda *_: None
         starts = Starts(np.arange(len(positions)), positions, np.ones_like(positions))
         return other.run(starts, annealing.evaluation(self.first, self.settings, exact))
+
+    def probe(self, members: np.ndarray, positions: np.ndarray) -> Descent:
+        """The loss and gradient of each of these objectives at its K `positions`, [N, K, P]."""
+        count, each, size = positions.shape
+        rows = positions.reshape(-1, size)
+        starts = Starts(members.repeat(each), rows, np.ones_like(rows))
+        found = self.run(starts, annealing.evaluation(self.first, self.settings), "Searching")
+        return jax.tree.map(lambda x: x.reshape(count, each, *x.shape[1:]), found)
+
+    def loss_and_gradient(self, member: int) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
+        """A function from one position to one objective's loss and gradient."""
+        objective, dtype = self._alone(member, 1), self.settings.dtype
+        (stages,) = annealing.evaluation(objective, self.settings)
+        temperature = None if stages.temperature is None else np.zeros(1, dtype)
+        return placement.one_at_a_time(objective, temperature, dtype)
+
+    def losses(self, member: int) -> Callable[[np.ndarray], np.ndarray]:
+        """A function from positions [N, P] to one objective's losses. It has its own program."""
+        return functools.partial(self._many_at_a_time, self._leaves(member))
+
+    @functools.cached_property
+    def _many_at_a_time(self) -> Callable[[list[Any], np.ndarray], np.ndarray]:
+        return placement.many_at_a_time(self._alone(0, placement.POINTS), self.settings.dtype)
+
+    def _alone(self, member: int, width: int) -> Objective:
+        """One objective, in the form that suits evaluating `width` positions at once."""
+        structure = jax.tree.structure(self.objectives[0].sized(width))
+        return jax.tree.unflatten(structure, self._leaves(member))
+
+    def _leaves(self, member: int) -> list[Any]:
+        return [
+            cast(column[member], self.settings.dtype, place=False) if differs else column
+            for column, differs in zip(self.columns, self.differs, strict=True)
+        ]
 
     def logarithmic(self) -> "Pool":
         """The same pool, in the coordinates that `ParameterSpace.logarithmic` gives."""
