@@ -310,5 +310,8 @@ def test_a_band_needs_errors_for_the_discount_alone():
     data = answers(np.random.default_rng(0), np.full(30, 0.01), 0.3)
     model = rewards.Linear(np.pad(data.features, ((0, 0), (0, 0), (0, 1))), ["amount", "idle"])
     agent = Agent(discounts.Rachlin(0.01, 1.0))
-    band = irlnx.fit(data.mdp, data.demos, model, agent, learn=["k", "s"]).discount_band([50])
-    assert band["low"].item() < 1 / 1.5 < band["high"].item() < band["low"].item() + 0.1
+    bands = [
+        irlnx.fit(data.mdp, data.demos, x, agent, learn=["k", "s"]).discount_band([50], "wald")
+        for x in (model, arguments(data)[2])
+    ]
+    assert_allclose(*bands, rtol=1e-3)

@@ -79,7 +79,7 @@ def test_consistent_answers_bracket_k_unless_all_are_alike():
     result = irlnx.fit(mdp, answers(mdp, 1 * (now < 4), 1), model, NAIVE, learn="k")
     assert result.table.status.to_dict() == {"money": "unbounded", "k": "bracketed"}
     assert (12 / 5 - 1) / 4 < result.params["k"] < (12 / 3 - 1) / 4
-    for k in result.intervals(names="k").loc["k", ["low", "high"]]:
+    for k in result.intervals("profile", names="k").loc["k", ["low", "high"]]:
         margins = abs(12 / (1 + 4 * k) - now) * np.where(
             (12 / (1 + 4 * k) > now) == (now < 4), 1, -1
         )

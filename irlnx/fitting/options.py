@@ -38,6 +38,7 @@ class Settings(NamedTuple):
     """How an objective is maximised, and which errors are computed. `fit` documents the fields.
 
     `anneal` is turned off to go on from an optimum, which smoothing would lead away from.
+    `evolve` is turned off for the many points of a profile, which each start near their optimum.
     """
 
     covariance: str | None
@@ -51,6 +52,7 @@ class Settings(NamedTuple):
     anneal: bool = True
     batch_size: int | None = None
     held_out: float | None = None
+    evolve: bool = True
 
     @classmethod
     def of(

@@ -57,7 +57,7 @@ class Points(NamedTuple):
 
 def _probed(probes: Sequence[Probe], report: Report) -> list[Points]:
     """The points of several probes, fitted as one batch."""
-    objectives, starts, settings = [], [], probes[0].fitted.settings
+    objectives, starts, settings = [], [], probes[0].fitted.settings._replace(evolve=False)
     probes[0].fitted.check_refits()
     for fitted, entries, values, near in probes:
         for entry, value, start in zip(entries, values, near, strict=True):

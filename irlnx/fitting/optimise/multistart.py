@@ -261,7 +261,7 @@ class _Search:
 
     def _evolve(self) -> None:
         """Evolve populations in rounds, and descend from the best point of each."""
-        if not rounds.suit(self.pool.first):
+        if not (self.settings.evolve and rounds.suit(self.pool.first)):
             return
         state = rounds.Rounds(self.pool, self.best, self.sizes)
         for turn in range(rounds.MOST_ROUNDS):
