@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 import irlnx
-from benchmarks import control, lattice
+from benchmarks import control, drift, lattice
 from benchmarks.harness import command, noting_absence, peak, report_peak
 from irlnx import Agent, SampledWorld, discounts, rewards
 from irlnx.io.files import write_csv
@@ -59,6 +59,16 @@ def irrelevant_coordinates(_: Path) -> Rows:
     return _recovered(5, 20)
 
 
+def drifting(_: Path) -> Rows:
+    """How often default 95% intervals cover in continuous worlds, and how often there is none."""
+    for case, design in drift.DESIGNS.items():
+        for seed in range(1000, 1300 if case == "plane" else 1050):
+            found, truth = drift.study(seed, design)
+            ends, row = found.intervals(), {"case": case, "seed": seed}
+            row |= {name: ends["low"][name] <= x <= ends["high"][name] for name, x in truth.items()}
+            yield row | {"no interval": ends["low"].isna().mean()}
+
+
 def stances(_: Path) -> Rows:
     """Whether the true stance has the least BIC. Under max, two of the three nearly agree."""
     options = {"folds": None, "search": False, "covariance": None}
@@ -86,7 +96,7 @@ def buses(_: Path) -> Rows:
         world = SampledWorld.from_table(table, "mileage", "bus", "replace", terminal=False)
         agent = Agent(discounts.Exponential(0.9999), backup="soft")
         model = rewards.Linear(costs, ["RC", "theta11"])
-        found = irlnx.fit(world, world.demos, model, agent, positive=model.names)
+        found = irlnx.fit(world, world.demos, model, agent)
         errors = {f"se({name})": x for name, x in found.stderr.items()}
         yield {"case": case, "log_likelihood": found.log_likelihood} | found.params | errors
 
@@ -117,7 +127,15 @@ def _fit_at_scale(transitions: int) -> None:
 
 BENCHMARKS = {
     f.__name__: f
-    for f in (hidden_lattice, irrelevant_coordinates, stances, buses, control.control, scale)
+    for f in (
+        hidden_lattice,
+        irrelevant_coordinates,
+        stances,
+        drifting,
+        buses,
+        control.control,
+        scale,
+    )
 }
 
 

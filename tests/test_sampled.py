@@ -106,7 +106,7 @@ def test_errors_grow_by_the_spread_that_other_transitions_would_cause(tmp_path):
     irlnx.save(tmp_path / "world", table)
     table, options = irlnx.load(tmp_path / "world"), {"learn": ["k"], "search": False}
     data = table.demos, rewards.Linear(FEATURES), SOFT
-    known, wider = (irlnx.fit(table.mdp, *data, dynamics=x, **options) for x in (None, "estimated"))
+    known, wider = (irlnx.fit(table.mdp, *data, dynamics=x, **options) for x in ("known", None))
     counts, chances = table.demos.counts().astype(int).ravel(), table.mdp.matrix.toarray()
 
     def refitted():
@@ -174,10 +174,11 @@ def test_a_reward_and_a_discount_from_continuous_states(drift):
 
 def test_a_discount_that_only_the_regression_pins_down_is_reported():
     # With no horizon the log-odds are one number, which cannot tell k from the reward's scale.
-    world = SampledWorld.from_trajectories(drifting(300, chance=0.7))
+    world = SampledWorld.from_trajectories(drifting(300, 9, chance=0.7), basis_size=48)
     model = rewards.Linear(lambda obs: obs, ["place"])
     learnt = irlnx.fit(world, world.demos, model, SOFT, learn=["k"], search=False)
-    assert any(note.startswith("Weakly identified: place, k.") for note in learnt.notes)
+    assert (learnt.table["status"] == "poor dynamics").all()
+    assert any("hold the agent's parameters fixed" in note for note in learnt.notes)
     assert not irlnx.fit(world, world.demos, model, SOFT).notes
 
 
@@ -369,7 +370,7 @@ def test_rusts_buses_from_raw_mileage(data):
 
     agent = Agent(D.Exponential(0.9999), backup="soft")
     model = rewards.Linear(costs, ["RC", "theta11"])
-    result = irlnx.fit(world, world.demos, model, agent, positive=model.names)
+    result = irlnx.fit(world, world.demos, model, agent)
     assert result.converged and np.all(
         abs(result.table["estimate"] - [10.075, 2.293]) < [1.582, 0.639]
     )

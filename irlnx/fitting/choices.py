@@ -1,5 +1,6 @@
 """The objective for agents' choices."""
 
+import functools
 import math
 from typing import Any, Self
 
@@ -28,6 +29,9 @@ _FILLS_A_CORE = 2048
 
 _CERTAIN, _EXTREME = 20.0, 1e15
 """Log-odds beyond which a choice is as good as certain, and the most that they are scaled by."""
+
+_ENDINGS = (0.1, 0.02)
+"""The chances of ending at each step with which a fit in a sampled world is first made easier."""
 
 
 class _ByName(Node):
@@ -259,6 +263,11 @@ class ChoiceLikelihood(Objective):
     def work(self) -> float:
         return sum(model.solver.work() for model in self.models)
 
+    def easier(self) -> list[Self]:
+        if not any(_may_fold(model.solver) for model in self.models):
+            return []
+        return [self._with_solvers(functools.partial(_ending, x)) for x in _ENDINGS]
+
     def sized(self, members: int) -> Self:
         return self._with_solvers(lambda solver: sized(solver, members))
 
@@ -272,3 +281,15 @@ class ChoiceLikelihood(Objective):
     @property
     def largest_batch(self) -> int:
         return min(model.largest_batch for model in self.models)
+
+
+def _may_fold(solver: Solver) -> bool:
+    """Whether it seeks a regression's fixed point, of which there may be several."""
+    return isinstance(solver, AtObservations) and solver.iterates and not solver.regression.linear
+
+
+def _ending(chance: float, solver: Any) -> Solver:
+    """Return the solver with this further chance of ending at each step, if it `_may_fold`."""
+    if not _may_fold(solver):
+        return solver
+    return solver.with_regression(solver.regression.ending(chance))

@@ -12,7 +12,9 @@ from irlnx.fitting.inference.clusters import Clusters
 from irlnx.fitting.inference.curvature import Curvature
 from irlnx.fitting.inference.diagnosis import NOT_IDENTIFIED, Diagnosis, Estimate
 from irlnx.fitting.inference.dynamics import FirstStage
+from irlnx.fitting.inference.fitted import Fitted
 from irlnx.fitting.inference.nuisance import between_clusters, efficient
+from irlnx.fitting.inference.reliability import allowing_for_bias
 from irlnx.fitting.objective import Objective
 from irlnx.fitting.optimise import placement
 from irlnx.fitting.optimise.multistart import Optima, minimise
@@ -99,14 +101,17 @@ def concluded(diagnosis: Diagnosis, first_stage: FirstStage | None) -> Estimate:
     if first_stage is None or influence is None or found.covariance is None or not known.size:
         return found
     covariance = found.covariance.copy()
-    added = first_stage.covariance(objective, found.params, np.nan_to_num(influence))
+    influence = np.nan_to_num(influence)
+    slopes = first_stage.slopes(objective, found.params, influence)
+    added = sum((world._variance(x) for world, x in slopes), np.zeros_like(covariance))
     covariance[np.ix_(known, known)] += added[np.ix_(known, known)]
     wider = found._replace(covariance=covariance)
     with np.errstate(invalid="ignore"):
         inflation = wider.stderr / found.stderr
     # An entry with no standard error, such as one at a bound, is taken to suffer as the worst does.
     inflation[~np.isfinite(inflation)] = np.max(inflation[np.isfinite(inflation)], initial=1)
-    return wider._replace(inflation=inflation)
+    fitted = Fitted(objective, diagnosis.settings, wider._replace(inflation=inflation))
+    return allowing_for_bias(fitted, first_stage.worlds, slopes, influence)
 
 
 def maximise(

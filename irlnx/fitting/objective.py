@@ -108,6 +108,10 @@ class Objective(Node):
         """About how many numbers an evaluation updates, which sets the compiler's effort."""
         return np.size(self.counts)
 
+    def easier(self) -> list[Self]:
+        """Return any objectives of the same shape whose optima lead towards this one's."""
+        return []
+
     def sized(self, members: int) -> Self:
         """The same objective and leaves, in the form that suits evaluating this many at once."""
         return self

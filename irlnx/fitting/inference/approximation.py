@@ -1,8 +1,5 @@
 """How far a sampled world's regression can be trusted, for the values of one fitted agent."""
 
-import dataclasses
-from typing import NamedTuple
-
 import numpy as np
 import pandas as pd
 from scipy import spatial
@@ -52,22 +49,11 @@ def _support(world: SampledWorld, observations: np.ndarray) -> np.ndarray:
     return counts[cells(observations)]
 
 
-class HeldOut(NamedTuple):
-    """A world whose regression was fitted again without some episodes.
+def _held_out(world: SampledWorld) -> tuple[np.ndarray, Transitions] | None:
+    """Return the coefficients without some episodes, and those episodes' transitions.
 
-    Attributes:
-        world: That world.
-        tested: Transitions that it did not see.
-        added_noise: The variance of its change, over that of the whole regression.
+    Return None if there are too few transitions to split.
     """
-
-    world: SampledWorld
-    tested: Transitions
-    added_noise: float
-
-
-def held_out(world: SampledWorld) -> HeldOut | None:
-    """None if there are too few transitions to split."""
     log, rng = world._log, np.random.default_rng(0)
     count = int(log.episode[-1]) + 1
     if count >= 1 / _HELD_OUT:
@@ -81,9 +67,7 @@ def held_out(world: SampledWorld) -> HeldOut | None:
     fitted, tested = drawn(~held, _MOST_FITTED), drawn(held, _MOST_CHECKED)
     if not len(fitted.action) or not len(tested.action):
         return None
-    ridge = regress(world._approximation, fitted, world.n_actions)
-    added_noise = log.has_outcome.sum() / len(fitted.action) - 1
-    return HeldOut(dataclasses.replace(world, _ridge=ridge), tested, added_noise)
+    return regress(world._approximation, fitted, world.n_actions).coefficients, tested
 
 
 def _held_out_errors(plan: Plan) -> np.ndarray:
@@ -94,14 +78,14 @@ def _held_out_errors(plan: Plan) -> np.ndarray:
     """
     world, (basis, anchors, projection, _) = plan.world, plan.world._approximation
     found = np.full((2, world.n_actions), np.nan)
-    if (split := held_out(world)) is None:
+    if (split := _held_out(world)) is None:
         return found
 
     def value(observations: np.ndarray) -> np.ndarray:
         q, policy = plan.read(observations, min(1, (plan.solver.anchors.times or 1) - 1))
         return np.sum(policy * np.where(policy > 0, q, 0), 1)
 
-    tested, coefficients = split.tested, split.world._ridge.coefficients
+    coefficients, tested = split
     expected = basis(tested.observation) @ (coefficients[..., :-1] @ projection @ value(anchors)).T
     following = np.where(tested.terminated[:, None], tested.observation, tested.following)
     actual = np.where(tested.terminated, 0, value(following))
@@ -144,8 +128,8 @@ def notes(plan: Plan, table: pd.DataFrame) -> list[str]:
     if (bias := np.sqrt(weights @ table["bias"].fillna(0) ** 2)) > _BIASED:
         found.append(
             f"On held-out episodes the expectation is off by about {bias:.2g} in log-odds, beyond "
-            "the world's randomness (see .diagnostics). The errors do not cover that. Raise "
-            "basis_size and log more transitions, and see if the estimates move."
+            "the world's randomness (see .diagnostics), and so may the policy be. Raise "
+            "basis_size, and log more transitions."
         )
     if (factor := growth(plan)) > _GROWS:
         found.append(

@@ -17,7 +17,7 @@ NOT_IDENTIFIED, UNBOUNDED = "not identified", "unbounded"
 BRACKETED, SEVERAL = "bracketed", "several optima"
 """The statuses of estimates that the data do not pin down."""
 
-FEW_CLUSTERS, NO_CURVATURE = "few clusters", "no curvature"
+FEW_CLUSTERS, NO_CURVATURE, POOR_DYNAMICS = "few clusters", "no curvature", "poor dynamics"
 """The statuses of estimates that have no standard error for another reason."""
 
 NOT_REJECTED = 1.92

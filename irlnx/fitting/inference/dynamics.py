@@ -70,13 +70,6 @@ class FirstStage:
                 found[id(world)] = world, np.asarray(moves, np.float64)
         return list(found.values())
 
-    def covariance(
-        self, objective: Objective, params: np.ndarray, influence: Float[np.ndarray, "K P"]
-    ) -> Float[np.ndarray, "K K"]:
-        """The covariance that the worlds' errors give to `influence` @ the gradient."""
-        parts = (world._variance(x) for world, x in self.slopes(objective, params, influence))
-        return sum(parts, np.zeros((len(influence), len(influence))))
-
 
 def _is_model(x: Any) -> bool:
     return isinstance(x, ChoiceModel)
@@ -99,7 +92,7 @@ def _mixed(
     """
     models = _models(objective)
     if stage is None:
-        given = models[places[0]].solver.anchors.world.expectation.coefficients
+        given = models[places[0]].solver.regression.estimates
     else:
         given = stage.worlds[places[0]]._probability.astype(params.dtype)
 
@@ -107,7 +100,9 @@ def _mixed(
         if i not in places:
             return models[i]
         if stage is None:
-            return models[i]._with(solver=models[i].solver.with_estimates(estimates))
+            solver = models[i].solver
+            regression = solver.regression.with_estimates(estimates)
+            return models[i]._with(solver=solver.with_regression(regression))
         return _in_world(models[i], stage.worlds[i].with_probabilities(estimates), stage.solvers[i])
 
     def total(params: Array, estimates: Array) -> Array:

@@ -1,73 +1,108 @@
-"""How much of the information about each parameter is only noise in a sampled world's regression.
+"""Errors that allow for the bias of a sampled world's regression, or none if it is too uncertain.
 
-Where the decisions hardly tell parameters apart, that noise does it for them. The likelihood then
-has a sharp peak in the wrong place, as it does in a regression with weak instruments.
+`bias.measure` corrects for shrinkage and noise. What the basis cannot represent at all has no such
+correction, but its size can be gauged, and the errors are widened by that much.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-import pandas as pd
+from jaxtyping import Float
 
-from irlnx.fitting.inference import approximation
-from irlnx.fitting.inference.diagnosis import NOT_IDENTIFIED
+from irlnx.fitting.inference import bias
+from irlnx.fitting.inference.diagnosis import POOR_DYNAMICS, Estimate
 from irlnx.fitting.inference.fitted import Fitted
-from irlnx.model import Demonstrations, SampledWorld
-from irlnx.planning.acting import Plan
+from irlnx.model import SampledWorld
 
-_MOST_PARAMETERS, _DECISIONS = 32, 4096
+_BY_ANCHORS, _BY_CELLS = 2.0, 3.0
+"""The bias that a poor basis leaves, as a multiple of each of the two standard deviations that show
+it. These are rounded from simulations with irrelevant coordinates, and with rough dynamics."""
 
-_TOO_MUCH = 0.05
-"""The share that gets a note."""
+_BY_CHANCE = 1.2
+"""Randomness alone may give the cells' sums up to this many times the regression's variance."""
 
-Planner = Callable[[SampledWorld, np.ndarray], Plan]
-"""The plan in a world, for a vector of parameters."""
+_MOST_MISFIT, _MOST_CORRECTION = 1.5, 3.0
+"""The largest such bias, and the largest correction, that get an interval, in standard errors."""
+
+_MOST_NOISE = 0.6
+"""The largest share of the information on a parameter that may be the regression's noise."""
+
+_COARSE = (
+    "Poor dynamics: the basis is too coarse for {what}, so no parameter has an error or an "
+    "interval. Leave out coordinates that do not matter, or let basis='learnt' find them. If all "
+    "matter, raise basis_size, and log more transitions in extra= to go with it."
+)
+
+_NOISY = (
+    "Poor dynamics: the logged transitions say too little for some parameters to have an error or "
+    "an interval. Log many more in extra=, with every action, or hold the agent's parameters fixed."
+)
 
 
-def noise_shares(
-    fitted: Fitted, world: SampledWorld, demos: Demonstrations, plan: Planner
-) -> np.ndarray:
-    """For each entry, the share of its Fisher information that is noise, or 0 if not worked out.
+def allowing_for_bias(
+    fitted: Fitted,
+    worlds: Sequence[Any],
+    slopes: Sequence[tuple[Any, np.ndarray]],
+    influence: Float[np.ndarray, "K P"],
+) -> Estimate:
+    """Return the estimate with its correction and wider errors, if any world is a sampled one.
 
-    Fitting the regression without some episodes adds a known part of its noise to every score.
+    Args:
+        fitted: The fit, with errors that allow for the noise in the dynamics.
+        worlds: The world of each of the objective's models.
+        slopes: What `FirstStage.slopes` gives for `influence`.
+        influence: How each entry that the covariance covers moves with the gradient.
     """
-    space, found, rng = fitted.objective.space, fitted.estimate, np.random.default_rng(0)
-    free, shares = np.flatnonzero(space.estimated), np.zeros(space.size)
-    checkable = found.converged and found.inflation is not None and not space.nuisance
-    if not checkable or len(free) > _MOST_PARAMETERS or NOT_IDENTIFIED in found.status:
-        return shares
-    if (split := approximation.held_out(world)) is None:
-        return shares
-    seen = demos._episodes()[0]
-    some = rng.permutation(len(seen.state))[:_DECISIONS]
-    visited = world.observations[seen.state[some]], seen.time[some]
+    found = fitted.estimate
+    if not any(isinstance(world, SampledWorld) for world in worlds):
+        return found
+    assert found.covariance is not None and found.inflation is not None
+    known = np.isfinite(found.stderr) & (found.stderr > 0) & fitted.objective.space.estimated
+    if not known.any():
+        return found
+    rows, stderr = known[found.covered], found.stderr[known]
 
-    def log_policies(params: np.ndarray) -> np.ndarray:
-        policies = [plan(x, params).policy(*visited) for x in (world, split.world)]
-        return np.log(np.maximum(policies, 1e-30))
+    by_anchors, by_cells = np.zeros((2, len(stderr)))
+    for world, own in slopes:
+        if isinstance(world, SampledWorld):
+            by_anchors += world._variance_by_anchors(own[rows])
+            by_cells += world._variance_by_cells(own[rows])
+    by_cells -= _BY_CHANCE * stderr**2 * (1 - found.inflation[known] ** -2)
+    # A misfit that shows in one parameter biases the others too, so the worst stands for all.
+    of_values = _BY_ANCHORS * np.sqrt(np.max(by_anchors / stderr**2))
+    of_dynamics = _BY_CELLS * np.sqrt(np.max(by_cells / stderr**2, initial=0))
+    misfit = np.hypot(of_values, of_dynamics)
+    if misfit > _MOST_MISFIT:
+        what = "the agent's values" if of_values > of_dynamics else "the transitions"
+        return _withheld(found, fitted.objective.space.estimated, _COARSE.format(what=what))
 
-    # As small as rounding allows, or a later self might change its best action within one.
-    steps = np.finfo(fitted.settings.dtype).eps ** (1 / 3) * fitted.step_size
-    steps = np.where(found.params + steps > space.high, -steps, steps)
-    moved = found.params + np.diag(steps)[free]
-    clean, noisy = np.stack([log_policies(x) for x in (found.params, *moved)], 1)
-    chances, scores = np.exp(clean[0]), clean[1:] - clean[0]
-    information, noise = (
-        np.einsum("na,ina,jna->ij", chances, x, x) for x in (scores, noisy[1:] - noisy[0] - scores)
+    step, shares = bias.measure(fitted, worlds, influence[rows])
+    correction, widening = np.zeros(len(known)), np.hypot(1, misfit)
+    # The curvature that is only noise has made the step too short.
+    correction[known] = step / (1 - shares.clip(0, _MOST_NOISE))
+    trusted = (shares <= _MOST_NOISE) & (abs(correction[known]) <= _MOST_CORRECTION * stderr)
+    found = found._replace(
+        covariance=found.covariance * widening**2,
+        inflation=found.inflation * widening,
+        correction=correction,
     )
-    # Each entry is moved with the others following it, as along its profile.
-    along = np.linalg.pinv(information)
-    whole, part = (np.diag(along @ x @ along) for x in (information, noise / split.added_noise))
-    shares[free] = np.minimum(part / whole.clip(1e-300), 1)
-    return shares
+    poor = np.zeros(len(known), bool)
+    poor[known] = ~trusted
+    return _withheld(found, poor, _NOISY) if poor.any() else found
 
 
-def notes(shares: pd.Series) -> list[str]:
-    """A note on those parameters of which too much is noise."""
-    if (weak := shares[shares > _TOO_MUCH]).empty:
-        return []
-    return [
-        f"Weakly identified: {', '.join(weak.index)}. About {weak.max():.0%} of the information on "
-        f"{weak.idxmax()} is noise in the estimated dynamics, which biases these beyond their "
-        "intervals. Hold the agent's parameters fixed, or log many more transitions in extra=."
-    ]
+def _withheld(found: Estimate, poor: np.ndarray, note: str) -> Estimate:
+    """Return the estimate with no errors for the `poor` entries."""
+    assert found.covariance is not None
+    poor = poor & found.covered & ~np.isinf(found.stderr)
+    covariance, rows = found.covariance.copy(), poor[found.covered]
+    covariance[rows] = covariance[:, rows] = np.nan
+    # A correction of NaN leaves no ends to an interval of any kind.
+    correction = np.where(poor, np.nan, 0 if found.correction is None else found.correction)
+    return found._replace(
+        covariance=covariance,
+        status=np.where(poor, POOR_DYNAMICS, found.status),
+        correction=correction,
+        notes=(*found.notes, note),
+    )

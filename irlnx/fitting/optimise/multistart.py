@@ -8,6 +8,7 @@ import numpy as np
 
 from irlnx.fitting.objective import Objective
 from irlnx.fitting.optimise import annealing, devices, early_stopping, profiles, ridges, scaling
+from irlnx.fitting.optimise.continuation import approach
 from irlnx.fitting.optimise.pool import Pool, Starts
 from irlnx.fitting.optimise.search import Descent
 from irlnx.fitting.options import Settings
@@ -80,12 +81,14 @@ class _Search:
     def __init__(self, objectives: Sequence[Objective], settings: Settings, report: Report) -> None:
         self.pool, self.settings = Pool(objectives, settings, report), settings
         self.plan, self.space = annealing.plan(self.pool.first, settings), objectives[0].space
+        self.defaults = self.space.defaults / np.asarray(self.space.scale)[list(self.space.weights)]
         self.sizes = np.array([np.sum(x.counts) for x in objectives], np.float64)
         self.ends: list[Descent] = []
 
     def run(self, starts: np.ndarray) -> Optima:
         size, settings = starts.shape[1], self.settings
         units = scaling.units_at(self.pool, self._neutral(starts), np.ones(starts.shape), False)
+        starts = self._approached(starts, units)
         noise = np.random.default_rng(settings.seed).normal(size=(settings.restarts, size))
         tries = starts[:, None] + np.pad(noise, ((1, 0), (0, 0))) * units[:, None]
         self._descend(tries, units, np.ones(tries.shape[:2], bool))
@@ -116,8 +119,18 @@ class _Search:
     def _neutral(self, starts: np.ndarray) -> np.ndarray:
         """`starts`, with the reward's weights where its model would have them start."""
         neutral, weights = starts.copy(), list(self.space.weights)
-        neutral[:, weights] = np.array(self.space.defaults) / np.asarray(self.space.scale)[weights]
+        neutral[:, weights] = self.defaults
         return neutral
+
+    def _approached(self, starts: np.ndarray, units: np.ndarray) -> np.ndarray:
+        """Fit the neutral weights to any easier objectives, and move the starts that had them."""
+        neutral = self._neutral(starts)
+        fresh = (starts == neutral).all(1, keepdims=True)
+        if not fresh.any() and not self.settings.search:
+            return starts
+        moved = approach(self.pool, neutral, units)
+        self.defaults = moved[:, list(self.space.weights)]
+        return np.where(fresh, moved, starts)
 
     def _feasible(self, starts: np.ndarray, units: np.ndarray) -> np.ndarray:
         """Where there is no likelihood yet, look for weights that have one, and descend from them.

@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from irlnx import prediction
 from irlnx.errors import ConvergenceError
-from irlnx.fitting.inference import approximation, reliability
+from irlnx.fitting.inference import approximation
 from irlnx.fitting.inference.diagnosis import Estimate
 from irlnx.fitting.results.fit import FitResult
 from irlnx.fitting.results.notes import notes_on
@@ -23,7 +23,7 @@ from irlnx.planning.acting import Plan
 
 _FOLD = (
     "The fit may have stopped where the regression's recursion has several solutions, and not at "
-    "the optimum. Name the weights whose signs you know in positive=, or lower basis_size."
+    "the optimum. Drop any start=, lower basis_size, or use discount.truncated(n)."
 )
 
 
@@ -37,11 +37,8 @@ class SampledResult(FitResult):
     @functools.cached_property
     def reward(self) -> Callable[[Any], Any]:
         """The fitted reward, as a function from observations [n, D] to [n, A]."""
-        return self._reward_at(self.params)
-
-    def _reward_at(self, params: dict[str, Any]) -> Callable[[Any], Any]:
         world: Any = self.mdp
-        model, precision = self.model, self._spec.settings.precision
+        model, params, precision = self.model, self.params, self._spec.settings.precision
 
         def reward(obs: Any) -> Any:
             with precision():
@@ -86,25 +83,14 @@ class SampledResult(FitResult):
         if np.isnan(self.log_likelihood):
             return tuple(own)
         try:
-            own += approximation.notes(self._plan, self.diagnostics)
-            return (*own, *reliability.notes(self._noise_shares))
+            return (*own, *approximation.notes(self._plan, self.diagnostics))
         except ConvergenceError as error:
             return (*own, f"{error} {_FOLD}")
 
     @functools.cached_property
-    def _noise_shares(self) -> pd.Series:
-        world: Any = self.mdp
-        found = reliability.noise_shares(self._fitted, world, self.demos, self._plan_at)
-        return pd.Series(found, self._spec.names)
-
-    @functools.cached_property
     def _plan(self) -> Plan:
-        return self._plan_at(self.mdp, self._estimate.params)
-
-    def _plan_at(self, world: Any, vector: np.ndarray) -> Plan:
-        params = self._spec.named(vector)
-        agent = self._spec.conditions[self._condition].agent_at(params)
-        return Plan(world, self._reward_at(params), agent, world.demos._steps)
+        world: Any = self.mdp
+        return Plan(world, self.reward, self.agent, world.demos._steps)
 
     def _by_decision(self, demos: Demonstrations) -> pd.DataFrame:
         check_data(self.mdp, demos)

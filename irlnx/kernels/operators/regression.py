@@ -14,14 +14,21 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jaxtyping import Float
+from jaxtyping import Float, Integer
 
 from irlnx.kernels.actions import Table
 from irlnx.kernels.aggregated.aggregation import Reward, Statistic, unchanged
 from irlnx.kernels.operators.expectation import Expectation, ExpectedUpdate, Update
 from irlnx.kernels.operators.storage import widen
-from irlnx.pytree import AnyArray
+from irlnx.pytree import AnyArray, array_module
+
+_NEVER = 1e-8
+"""A smaller frequency is rounding error."""
+
+_SPARSE = 0.1
+"""The largest share of the states for which gathering successors beats a matrix product."""
 
 
 class Regression(Expectation):
@@ -42,6 +49,31 @@ class Regression(Expectation):
     @property
     def stacks(self) -> bool:
         return True
+
+    @property
+    def estimates(self) -> Float[Array, " estimates"]:
+        """All that was estimated from data, laid flat: the coefficients, then the projection."""
+        return jnp.concatenate([self.coefficients.ravel(), self.projection.ravel()])
+
+    def with_estimates(self, estimates: Float[Array, " estimates"]) -> "Regression":
+        """Return the regression with other `estimates`."""
+        coefficients, projection = jnp.split(estimates, [self.coefficients.size])
+        moved = self._with(projection=projection.reshape(self.projection.shape))
+        return moved.with_coefficients(coefficients.reshape(self.coefficients.shape))
+
+    def with_coefficients(self, coefficients: Float[AnyArray, "A K K+1"]) -> "Regression":
+        """Return the regression with other coefficients."""
+        return self._with(coefficients=coefficients)
+
+    def ending(self, chance: float) -> "Regression":
+        """Return the regression of a world in which each step has this further chance of ending."""
+        coefficients = (1 - chance) * np.asarray(self.coefficients)
+        coefficients[:, 0, -1] += chance  # The first function of the basis is 1.
+        return self.with_coefficients(coefficients)
+
+    def at(self, basis: Float[AnyArray, "rows K"]) -> "Regression":
+        """Return the same expectation from other observations, given the basis there."""
+        return Regression(basis, self.coefficients, self.projection)
 
     def expect(self, values: Float[Array, "states *batch"]) -> Table:
         weights = jnp.concatenate([product(self.projection, values[:-1]), values[-1:]])
@@ -86,6 +118,58 @@ class Regression(Expectation):
             return mix(mean)
 
         return expected
+
+
+class Frequencies(Regression):
+    """A regression on a one-hot basis. That is a table of frequencies, and is applied as one.
+
+    Attributes:
+        successors: The states that may follow each pair, padded with some that do not; or None
+            for all states.
+        chances: Their probabilities.
+    """
+
+    successors: Integer[AnyArray, "A rows width"] | None
+    chances: Float[AnyArray, "A rows width"]
+
+    linear: ClassVar[bool] = True
+
+    @classmethod
+    def of(cls, regression: Regression) -> "Frequencies":
+        """Return the table of a regression whose arrays are NumPy's."""
+        chances = _on_states(regression)
+        width = 2 ** int(np.ceil(np.log2(np.sum(chances > _NEVER, -1).max())))
+        fields = regression.basis, regression.coefficients, regression.projection
+        if width > _SPARSE * chances.shape[-1]:
+            return cls(*fields, None, chances)
+        successors = np.argsort(-chances, -1)[..., :width].astype(np.int32)
+        return cls(*fields, successors, np.take_along_axis(chances, successors, -1))
+
+    def with_coefficients(self, coefficients: Float[AnyArray, "A K K+1"]) -> "Frequencies":
+        moved = self._with(coefficients=coefficients)
+        chances = _on_states(moved)
+        if self.successors is not None:
+            chances = array_module(chances).take_along_axis(chances, self.successors, -1)
+        return moved._with(chances=chances)
+
+    def expect(self, values: Float[Array, "states *batch"]) -> Table:
+        if self.successors is None:
+            return product(self.chances, values)
+        following = values[self.successors]
+        return jnp.sum(widen(self.chances, following.ndim) * following, 2)
+
+
+def _on_states(regression: Regression) -> Float[AnyArray, "A rows states"]:
+    """Return the weight of each state's value in each expectation, in NumPy if it can be."""
+    basis, coefficients, projection = (
+        regression.basis,
+        regression.coefficients,
+        regression.projection,
+    )
+    xp = array_module(coefficients)
+    with jax.default_matmul_precision("highest"):
+        on_anchors = coefficients[..., :-1] @ xp.asarray(projection)
+        return xp.asarray(basis) @ xp.concatenate([on_anchors, coefficients[..., -1:]], -1)
 
 
 def _within(x: Array, low: Array, high: Array) -> Array:

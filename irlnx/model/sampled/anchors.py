@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from irlnx.kernels.dynamics import Dynamics
-from irlnx.kernels.operators.regression import Regression
+from irlnx.kernels.operators.regression import Frequencies, Regression
 from irlnx.model.sampled.bases import Approximation
 from irlnx.pytree import cast
 
@@ -55,4 +55,6 @@ class Anchors(NamedTuple):
         regression = Regression(
             np.pad(basis(anchors), ((0, 1), (0, 0))), self.coefficients, projection
         )
+        if self.approximation.is_exact:
+            regression = Frequencies.of(regression)
         return cast(Dynamics(allowed, self.terminal, regression), dtype)

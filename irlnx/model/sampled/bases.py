@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from jax import lax
 from jaxtyping import Float, Integer
 
@@ -15,8 +16,8 @@ MOST_FUNCTIONS = 2048
 _ANCHORS_EACH = 4
 """Anchors for each Gaussian. With as many anchors as functions, a projection would overshoot."""
 
-_WIDTH = 2.0
-"""A Gaussian's standard deviation, in distances to the neighbouring centres."""
+_WIDTHS = (2.0, 1.0)
+"""The standard deviations that Gaussians may have, in distances to the neighbouring centres."""
 
 _NEGLIGIBLE = 1e-5
 """A combination of functions is dropped if, at the anchors, it is this small beside the largest."""
@@ -24,6 +25,8 @@ _NEGLIGIBLE = 1e-5
 _DAMPING = 1e-6
 """The ridge penalty of the projection, for each unit of roughness."""
 
+_LEAST_LEFT = 0.25
+"""The least share of its residual that an anchor is taken to keep after the fit."""
 
 _MULTIPLE = 16
 """A basis is padded with zeros to a multiple of this size, so that worlds share compiled code."""
@@ -52,7 +55,7 @@ class Basis(Node):
 
     def nearest(self, coordinates: Float[AnyArray, "n C"]) -> Integer[AnyArray, " n"]:
         """The centre that is nearest to each."""
-        return _squared_distances(coordinates, self.centres).argmin(1)
+        return _nearest(coordinates, self.centres)
 
     def functions(self, coordinates: Float[AnyArray, "n C"]) -> Float[AnyArray, "n functions"]:
         """The functions before they are mixed."""
@@ -60,11 +63,14 @@ class Basis(Node):
 
     def weighted(self, observations: Float[AnyArray, "n D"], weights: Any) -> Any:
         """`self(observations) @ weights`, without forming the basis."""
-        mixed = _matmul(self.mixing, weights)
-        return mixed[0] + _matmul(self.functions(self.coordinates(observations)), mixed[1:])
+        return self._mixed(observations, _matmul(self.mixing, weights))
 
     def __call__(self, observations: Float[AnyArray, "n D"]) -> Float[AnyArray, "n K"]:
-        return self.weighted(observations, np.eye(self.mixing.shape[1], dtype=self.mixing.dtype))
+        return self._mixed(observations, self.mixing)
+
+    def _mixed(self, observations: Float[AnyArray, "n D"], mixing: Any) -> Any:
+        """A constant and the functions, times `mixing`."""
+        return mixing[0] + _matmul(self.functions(self.coordinates(observations)), mixing[1:])
 
 
 class Gaussians(Basis):
@@ -74,7 +80,7 @@ class Gaussians(Basis):
 
     def functions(self, coordinates: Float[AnyArray, "n C"]) -> Float[AnyArray, "n functions"]:
         xp = array_module(coordinates)
-        bumps = xp.exp(_squared_distances(coordinates, self.centres) / (-2 * self.widths**2))
+        bumps = xp.exp(squared_distances(coordinates, self.centres) / (-2 * self.widths**2))
         return xp.concatenate([bumps, coordinates], 1)
 
 
@@ -85,6 +91,10 @@ class OneHot(Basis):
         return (self.nearest(coordinates)[:, None] == np.arange(len(self.centres))).astype(
             coordinates.dtype
         )
+
+    def _mixed(self, observations: Float[AnyArray, "n D"], mixing: Any) -> Any:
+        nearest = self.nearest(self.coordinates(observations))
+        return mixing[0] + array_module(nearest).asarray(mixing)[1 + nearest]
 
 
 class Approximation(NamedTuple):
@@ -108,32 +118,53 @@ class Approximation(NamedTuple):
         """Whether the basis spans every function of the observations."""
         return self.roughness is None
 
+    def variance(self, slopes: Float[np.ndarray, "P K M"]) -> Float[np.ndarray, " P"]:
+        """The variances that the choice of anchors gives to P linear functions of `projection`.
 
-def gaussians(sample: Float[np.ndarray, "n D"], axes: np.ndarray, size: int) -> Approximation:
-    """Up to `size` Gaussians, at the k-means of a sample of observations."""
+        Where the basis cannot follow the values, other anchors would give it other weights. This is
+        the jackknife's estimate of that, which leaves out one anchor at a time.
+        """
+        if self.is_exact:
+            return np.zeros(len(slopes))
+        at_anchors = self.basis(self.anchors)
+        leverage = np.vecdot(at_anchors, self.projection.T)
+        residuals = slopes - (slopes @ self.projection.T) @ at_anchors.T
+        effects = np.sum(self.projection * residuals, 1) / (1 - leverage).clip(_LEAST_LEFT)
+        return np.sum(effects**2, 1)
+
+
+def gaussians(sample: Float[np.ndarray, "n D"], axes: np.ndarray, size: int) -> list[Approximation]:
+    """Up to `size` Gaussians at the k-means of a sample of observations: broad, and narrow."""
     rng, origin = np.random.default_rng(0), sample.mean(0)
-    points = (sample - origin) @ axes
-    chosen = _spread(points, _ANCHORS_EACH * size, rng)
+    sample, positions = distinct(sample)
+    points, times = (sample - origin) @ axes, np.bincount(positions)
+    chosen = _spread(points, times, _ANCHORS_EACH * size, rng)
     centres = points[chosen[:size]]
     for _ in range(10):
-        nearest = _squared_distances(points, centres).argmin(1)
-        counts = np.bincount(nearest, minlength=len(centres))[:, None]
-        totals = np.stack([np.bincount(nearest, x, len(centres)) for x in points.T], 1)
+        nearest = _nearest(points, centres)
+        counts = np.bincount(nearest, times, len(centres))[:, None]
+        totals = np.stack([np.bincount(nearest, times * x, len(centres)) for x in points.T], 1)
         centres = np.where(counts > 0, totals / counts.clip(1), centres)
-    neighbours = np.sort(_squared_distances(centres, centres), 1)[:, 1:4]
-    widths = _WIDTH * np.sqrt(neighbours.mean(1)) if neighbours.size else np.ones(1)
+    neighbours = np.sort(squared_distances(centres, centres), 1)[:, 1:4]
+    spacing = np.sqrt(neighbours.mean(1)) if neighbours.size else np.full(1, 0.5)
     # An anchor that stands for more data weighs more, but rare places must be fitted too.
-    owners = _squared_distances(points, points[chosen]).argmin(1)
-    weights = np.sqrt(np.bincount(owners, minlength=len(chosen)))
-    unmixed = Gaussians(origin, axes, centres, None, widths)
-    basis, projection, roughness = _orthonormal(unmixed, sample[chosen], weights)
-    damping = 1 + _DAMPING * (roughness - 1).clip(0)
-    return Approximation(basis, sample[chosen], projection / damping[:, None], roughness)
+    weights = np.sqrt(np.bincount(_nearest(points, points[chosen]), times, len(chosen)))
+    anchors, found = sample[chosen], []
+    for width in _WIDTHS:
+        unmixed = Gaussians(origin, axes, centres, None, width * spacing)
+        basis, projection, roughness = _orthonormal(unmixed, anchors, weights)
+        damping = 1 + _DAMPING * (roughness - 1).clip(0)
+        found.append(Approximation(basis, anchors, projection / damping[:, None], roughness))
+    return found
 
 
 def one_hot(observations: Float[np.ndarray, "n D"], axes: np.ndarray) -> Approximation:
-    """An indicator of each distinct observation, which makes the regression a table of counts."""
-    anchors, origin = distinct(observations)[0], observations.mean(0)
+    """An indicator of each distinct observation, which makes the regression a table of counts.
+
+    Observations that differ only where `axes` is zero count as one.
+    """
+    positions = distinct(observations[:, axes.any(1)])[1]
+    anchors, origin = observations[_firsts(positions)], observations.mean(0)
     if len(anchors) > MOST_FUNCTIONS:
         raise InputError(
             f"There are {len(anchors):,} distinct observations, and a one-hot basis takes at most "
@@ -151,10 +182,20 @@ def standard_scales(observations: np.ndarray) -> np.ndarray:
 
 
 def distinct(rows: Float[np.ndarray, "n D"]) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct rows, and each row's position among them."""
-    rows = np.ascontiguousarray(rows + 0.0)  # Adding zero turns -0.0 into 0.0.
-    _, first, positions = np.unique(rows.view(f"V{rows[0].nbytes}")[:, 0], True, True)
-    return rows[first], positions
+    """The distinct rows as they first appear, and each row's position among them."""
+    positions = np.zeros(len(rows), np.int64)
+    for column in rows.T:
+        # Adding zero turns -0.0 into 0.0.
+        codes, values = pd.factorize(column + 0.0, use_na_sentinel=False)
+        positions, found = pd.factorize(positions * len(values) + codes)
+        if len(found) == len(rows):
+            break
+    return rows[_firsts(positions)], positions
+
+
+def _firsts(positions: np.ndarray) -> np.ndarray:
+    """Where each position first appears, given that they do so in rising order."""
+    return np.flatnonzero(np.diff(np.maximum.accumulate(positions), prepend=-1))
 
 
 def _orthonormal(
@@ -173,18 +214,27 @@ def _orthonormal(
     return basis, basis(anchors).T * weights, roughness
 
 
-def _spread(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """The positions of up to `count` distinct points, drawn as k-means++ draws centres."""
+def _spread(
+    points: np.ndarray, times: np.ndarray, count: int, rng: np.random.Generator
+) -> np.ndarray:
+    """The positions of up to `count` points, each seen so many `times`, drawn as by k-means++."""
     chosen, gaps = list[int](), np.full(len(points), 1e100)
     while len(chosen) < count and gaps.max() > 1e-12:
-        totals = np.cumsum(gaps)
+        totals = np.cumsum(times * gaps)
         chosen.append(int(np.searchsorted(totals, rng.random() * totals[-1], "right")))
         moves = points - points[chosen[-1]]
         gaps = np.minimum(gaps, np.einsum("nc,nc->n", moves, moves))
     return np.array(chosen)
 
 
-def _squared_distances(points: Any, centres: Any) -> Any:
+def _nearest(points: Any, centres: Any) -> Any:
+    distances = _matmul(points, -2 * centres.T)
+    distances += (centres**2).sum(1)
+    return distances.argmin(1)
+
+
+def squared_distances(points: Any, centres: Any) -> Any:
+    """From each of the points, by row, to each of the centres."""
     return (points**2).sum(1)[:, None] + (centres**2).sum(1) - 2 * _matmul(points, centres.T)
 
 

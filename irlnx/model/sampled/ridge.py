@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
+from scipy import sparse
 
 from irlnx.model.sampled.bases import Approximation, Basis, distinct
 from irlnx.model.sampled.transitions import Transitions
@@ -24,6 +25,28 @@ _IMAGINED, _MOST_IMAGINED = 0.005, 100
 anchors. Without it, a close fit would swing wildly where the action was not taken."""
 
 _NO_PENALTY = 1e-9
+
+_UNSMOOTHED = 0.1
+"""The share of its penalty with which a regression is fitted again to its own residuals."""
+
+_SIGNS = np.array([[1, 1, -1, -1], [1, -1, 1, -1], [1, -1, -1, 1]])
+"""The three ways to set one half of the transitions against the other, by quarters."""
+
+
+class Variations(NamedTuple):
+    """What a second look at the residuals shows of the regression's errors.
+
+    Attributes:
+        unsmoothed: The coefficients with nearly all of the penalty's shrinkage undone.
+        errors: Uncorrelated draws of the error that the world's randomness leaves in those.
+        cell_basis: The mean basis over each action's transitions from nearest to each anchor.
+        cell_residuals: The sum of those transitions' residuals under `unsmoothed`.
+    """
+
+    unsmoothed: Float[np.ndarray, "A K K+1"]
+    errors: Float[np.ndarray, "draws A K K+1"]
+    cell_basis: Float[np.ndarray, "A M K"]
+    cell_residuals: Float[np.ndarray, "A M K"]
 
 
 class Ridge(NamedTuple):
@@ -46,15 +69,60 @@ class Ridge(NamedTuple):
         self, basis: Basis, log: Transitions, slopes: Float[np.ndarray, "P A K K+1"]
     ) -> Float[np.ndarray, "P P"]:
         """The covariance of P linear functions of the coefficients, from the residuals in `log`."""
-        slopes = slopes[..., :-1] - slopes[..., -1:] * (np.arange(slopes.shape[-2]) == 0)
-        shrunk = 1 / (self.sizes[..., None] + self.penalties[:, None])
-        by_residual = self.axes @ (shrunk * (self.axes.mT @ slopes))
+        by_residual = self._by_residual(slopes)
         total = np.zeros((len(slopes), len(slopes)))
-        for action, now, later, times in _chunks(basis, log):
+        for action, _, now, later, times in _chunks(basis, log):
             residuals = later - now @ self.coefficients[action, :, :-1]
             effects = np.array([np.vecdot(now @ x[action], residuals) for x in by_residual])
             total += times * effects @ effects.T
         return total
+
+    def variance_by_cells(
+        self, variations: Variations, slopes: Float[np.ndarray, "P A K K+1"]
+    ) -> Float[np.ndarray, " P"]:
+        """Return the variances of P linear functions, with residuals summed by nearest anchor.
+
+        They exceed those of `variance` only if neighbours' residuals agree, as a poor fit makes
+        them do.
+        """
+        weights = variations.cell_basis @ self._by_residual(slopes)
+        return np.sum(np.vecdot(weights, variations.cell_residuals) ** 2, (1, 2))
+
+    def _by_residual(self, slopes: np.ndarray) -> Float[np.ndarray, "P A K K"]:
+        """Return the slopes in the product of a transition's basis and its residuals."""
+        slopes = slopes[..., :-1] - slopes[..., -1:] * (np.arange(slopes.shape[-2]) == 0)
+        shrunk = 1 / (self.sizes[..., None] + self.penalties[:, None])
+        return self.axes @ (shrunk * (self.axes.mT @ slopes))
+
+    def variations(self, approximation: Approximation, log: Transitions) -> Variations:
+        """Regress the residuals in `log` on the basis again, with a smaller penalty.
+
+        The result is what shrinkage took away. Its difference between two halves of the
+        transitions has the variance of the regression's own error.
+        """
+        basis, anchors, projection, _ = approximation
+        quarter = np.random.default_rng(0).permutation(len(log.action)) % 4
+        moments = np.zeros((4, *self.axes.shape))
+        cell_basis, cell_residuals = np.zeros((2, len(self.axes), *projection.T.shape))
+        cells = basis._with(centres=basis.coordinates(anchors))
+        for i in range(4):
+            for action, start, now, later, times in _chunks(basis, log.only(quarter == i)):
+                residuals = later - now @ self.coefficients[action, :, :-1]
+                moments[i, action] += times * now.T @ residuals
+                places = cells.nearest(basis.coordinates(start)), np.arange(len(start))
+                sums = sparse.csr_array((times, places), (len(anchors), len(start)))
+                cell_basis[action] += sums @ now
+                cell_residuals[action] += sums @ residuals
+        sizes = self.sizes[..., None]
+        shrunk = (sizes > 0) / (sizes + _UNSMOOTHED * self.penalties[:, None])
+        changes = self.axes @ (shrunk * (self.axes.mT @ moments))
+        cell_residuals -= cell_basis @ changes.sum(0)
+        # The first function is 1, so its sum is the count.
+        cell_basis /= cell_basis[..., :1].clip(1)
+        # What is added to the chance of going on is taken from that of ending.
+        changes = np.concatenate([changes, -changes[..., :1]], -1)
+        errors = np.tensordot(_SIGNS, changes, 1)
+        return Variations(self.coefficients + changes.sum(0), errors, cell_basis, cell_residuals)
 
 
 def regress(approximation: Approximation, log: Transitions, n_actions: int) -> Ridge:
@@ -67,7 +135,7 @@ def regress(approximation: Approximation, log: Transitions, n_actions: int) -> R
     size = len(projection)
     moments = np.zeros((n_actions, 2, size, size))
     squares, counts = np.zeros((n_actions, size)), np.bincount(log.action, minlength=n_actions)
-    for action, now, later, times in _chunks(basis, log):
+    for action, _, now, later, times in _chunks(basis, log):
         moments[action] += times * now.T @ now, times * now.T @ later
         squares[action] += times @ later**2
     penalties = _PENALTIES[np.clip(basis.axes.any(0).sum() - 1, 0, _MOST_RULED_OUT) :]
@@ -117,18 +185,18 @@ def _for_action(
 
 
 def _chunks(basis: Basis, log: Transitions) -> Iterator[tuple[Any, ...]]:
-    """Some of an action's transitions: it, the basis before and after, and each one's count.
+    """Yield some distinct transitions of one action at a time.
 
-    After an end the basis is zero.
+    Each chunk has the action, the observations, the basis before and after, and each transition's
+    count. After an end the basis is zero.
     """
     for action in np.unique(log.action).tolist():
-        rows = np.flatnonzero(log.action == action)
-        for first in range(0, len(rows), _AT_ONCE):
-            some = log.only(rows[first : first + _AT_ONCE])
-            # On a lattice the same transitions recur, and each is worked out once.
-            following = np.where(some.terminated[:, None], 0, some.following)
-            found, positions = distinct(
-                np.column_stack([some.observation, following, some.terminated])
-            )
-            now, later = map(basis, np.hsplit(found[:, :-1], 2))
-            yield action, now, later * (1 - found[:, -1:]), np.bincount(positions)
+        own = log.only(np.flatnonzero(log.action == action))
+        # On a lattice the same transitions recur, and each is worked out once.
+        following = np.where(own.terminated[:, None], 0, own.following)
+        found, positions = distinct(np.column_stack([own.observation, following, own.terminated]))
+        times = np.bincount(positions)
+        for first in range(0, len(found), _AT_ONCE):
+            some = slice(first, first + _AT_ONCE)
+            start, end = np.hsplit(found[some, :-1], 2)
+            yield action, start, basis(start), basis(end) * (1 - found[some, -1:]), times[some]

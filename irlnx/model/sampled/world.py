@@ -10,12 +10,11 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from irlnx.errors import InputError, check_choice, check_count
+from irlnx.errors import InputError, check_count
 from irlnx.model.demonstrations import Decisions, Demonstrations
-from irlnx.model.sampled import bases, screening, transitions
+from irlnx.model.sampled import bases, screening, selection, transitions
 from irlnx.model.sampled.anchors import Anchors
-from irlnx.model.sampled.ridge import Ridge, regress
-from irlnx.model.sampled.subspace import relevant_axes
+from irlnx.model.sampled.ridge import Ridge, Variations, regress
 from irlnx.model.sampled.transitions import Transitions
 from irlnx.tables.episodes import EpisodeLabels, read_log
 from irlnx.tables.labels import Labels, as_list, labels_from
@@ -23,15 +22,6 @@ from irlnx.tables.reader import Source
 from irlnx.tables.times import Timing
 
 MOST_ACTIONS = 64
-
-_MANY_COORDINATES = 12
-"""With more than this, the basis is learnt by default."""
-
-_SAMPLE = 20_000
-"""Observations from which the basis is laid out."""
-
-_FUNCTIONS = 127
-"""The most Gaussians by default, so that Newton's method can factorise at their anchors."""
 
 _PROBED = 40
 """How many observations a caller's function is also given alone."""
@@ -86,9 +76,10 @@ class SampledWorld:
             actions: The actions' labels, in order; by default 0, 1, 2, ..., or words as they first
                 appear. `acts` holds those, or positions among them if none is a number.
             basis: `"gaussian"`; `"learnt"`, which is Gaussians along only the directions that bear
-                on decisions; or `"one_hot"`. The default is one-hot for observations that are so
-                already, and learnt for over 12 coordinates.
-            basis_size: How many Gaussians; by default up to 127, as the data allow.
+                on decisions; or `"one_hot"`. By default, observations that take few values get a
+                one-hot basis unless Gaussians predict held-out transitions clearly better, and
+                with over 12 coordinates the directions are learnt.
+            basis_size: How many Gaussians. By default held-out error decides, up to 127.
 
         >>> walk = {"obs": [[0.0], [0.4], [0.1], [0.6]], "acts": [1, 0, 1], "terminal": False}
         >>> SampledWorld.from_trajectories([walk])
@@ -197,7 +188,7 @@ class SampledWorld:
                 "it in extra=, or list only the others in actions=."
             )
         screening.warn_of_outliers(log, names)
-        approximation = _approximation(log, count, basis, size)
+        approximation = selection.choose(log, count, basis, size)
         ridge = regress(approximation, log.only(log.has_outcome), len(labels))
         seen, states = bases.distinct(log.observation[:count])
         observations = np.concatenate([approximation.anchors, seen])
@@ -282,12 +273,31 @@ class SampledWorld:
         few = hasattr(observations, "__len__") and len(observations) == width > 1
         return few and all(np.ndim(x) == 0 for x in observations)
 
-    def _variance(self, slopes: np.ndarray) -> np.ndarray:
-        """The covariance of some linear functions of the regression's coefficients."""
+    def _variance(self, slopes: Float[np.ndarray, "P estimates"]) -> Float[np.ndarray, "P P"]:
+        """The covariance that randomness gives to linear functions of `Regression.estimates`."""
         rows = np.flatnonzero(self._log.has_outcome)
         some = np.random.default_rng(0).permutation(rows)[:_MOST_RESIDUALS]
-        found = self._ridge.variance(self._approximation.basis, self._log.only(some), slopes)
+        basis, (in_coefficients, _) = self._approximation.basis, self._split(slopes)
+        found = self._ridge.variance(basis, self._log.only(some), in_coefficients)
         return found * len(rows) / len(some)
+
+    def _variance_by_anchors(self, slopes: np.ndarray) -> Float[np.ndarray, " P"]:
+        """Their variances over other anchors. It shows values that the basis cannot follow."""
+        return self._approximation.variance(self._split(slopes)[1])
+
+    def _variance_by_cells(self, slopes: np.ndarray) -> Float[np.ndarray, " P"]:
+        """Their variances by `Ridge.variance_by_cells`. It shows dynamics that it cannot follow."""
+        return self._ridge.variance_by_cells(self._variations, self._split(slopes)[0])
+
+    def _split(self, slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the slopes in the coefficients, and those in the projection."""
+        coefficients, projection = self._ridge.coefficients, self._approximation.projection
+        first, second = np.split(slopes, [coefficients.size], 1)
+        return first.reshape(-1, *coefficients.shape), second.reshape(-1, *projection.shape)
+
+    @functools.cached_property
+    def _variations(self) -> Variations:
+        return self._ridge.variations(self._approximation, self._log.only(self._log.has_outcome))
 
     def _name(self, state: Any, action: Any) -> str:
         seen = np.array2string(self.observations[state], precision=4, separator=", ", threshold=8)
@@ -325,29 +335,3 @@ def _action_labels(log: Transitions, given: Any) -> Labels:
     if len(labels) < 2:
         raise InputError("Only one action occurs, so there is no choice. Add others in extra=.")
     return labels
-
-
-def _approximation(
-    log: Transitions, demonstrated: int, kind: str | None, size: int | None
-) -> bases.Approximation:
-    onward = log.has_outcome & ~log.terminated
-    if kind is None:
-        indicators = np.isin(log.observation, (0, 1)).all() and (log.observation.sum(1) == 1).all()
-        many = log.observation.shape[1] > _MANY_COORDINATES
-        kind = "one_hot" if indicators else "learnt" if many else "gaussian"
-    check_choice("basis", kind, ("gaussian", "learnt", "one_hot"))
-    if kind == "one_hot":
-        seen = np.concatenate([log.observation, log.following[onward]])
-        return bases.one_hot(seen, np.diag(bases.standard_scales(seen)))
-    # Demonstrations get half of the basis, however much else was logged.
-    rng, extra = np.random.default_rng(0), len(onward) - demonstrated
-    rows = rng.integers(demonstrated, size=_SAMPLE)
-    if extra:
-        rows[::2] = demonstrated + rng.integers(extra, size=len(rows[::2]))
-    after = onward[rows] & (rng.random(_SAMPLE) < 0.5)
-    sample = np.where(after[:, None], log.following[rows], log.observation[rows])
-    scales = bases.standard_scales(sample)
-    axes = relevant_axes(log, demonstrated, scales) if kind == "learnt" else np.diag(scales)
-    if size is None:
-        size = int(np.clip(np.sqrt(onward.sum()), 4, _FUNCTIONS))
-    return bases.gaussians(sample, axes, check_count("basis_size", size, 1, bases.MOST_FUNCTIONS))

@@ -14,7 +14,7 @@ from irlnx.kernels.actions import Table
 from irlnx.kernels.aggregated.generalised_bellman import GeneralisedBellman
 from irlnx.kernels.backups import greedy
 from irlnx.kernels.dynamics import Dynamics
-from irlnx.kernels.operators.regression import product
+from irlnx.kernels.operators.regression import Regression, product
 from irlnx.kernels.scan import scan
 from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Cause, Status
@@ -166,10 +166,14 @@ class AtObservations(Solver):
         """M."""
         return self.anchors.world.n_states - 1
 
-    def with_estimates(self, coefficients: Array) -> Self:
-        """The solver, with other coefficients in its regression."""
-        world = self.anchors.world
-        world = world._with(expectation=world.expectation._with(coefficients=coefficients))
+    @property
+    def regression(self) -> Regression:
+        """The expectation at the anchors."""
+        return self.anchors.world.expectation
+
+    def with_regression(self, regression: Regression) -> Self:
+        """Return the solver with another regression on the same basis."""
+        world = self.anchors.world._with(expectation=regression)
         return self._with(anchors=self.anchors._with(world=world))
 
     def minibatch(self, columns: Integer[Array, " n"]) -> tuple[Self, Integer[Array, " states"]]:
@@ -295,7 +299,7 @@ class _LastStep(AggregatorSolver):
 
         def backed_up(inputs: Array, time: Array, reward: Any) -> Array:
             basis = inputs if rows.basis is None else rows.basis(inputs)
-            here = world._with(expectation=regression._with(basis=basis))
+            here = world._with(expectation=regression.at(basis))
             equation = GeneralisedBellman(here, reward, one.aggregator, one.width)
             later = member(self.future, time if self.whole.anchors.times else 0)
             return equation.step(later, one.choose, 0)[1].T
