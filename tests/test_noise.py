@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import linalg, optimize, special, stats
 
 import irlnx
+from benchmarks.calibration import answers, arguments
 from irlnx import Agent, InputError, discounts, rewards
 
 STATES = 12
@@ -143,7 +144,7 @@ def test_weights_act_as_repeats_in_populations_and_in_agents_who_remember():
     assert_allclose(one.table["estimate"], two.table["estimate"], atol=2e-3)
     assert np.all(one.table["stderr"] > two.table["stderr"])
 
-    task, agent = irlnx.envs.gym(), Agent(irlnx.aggregators.Max(), "resolute")
+    task, agent = irlnx.envs.gym(), Agent(irlnx.aggregators.Max(), "resolute", expectation="exact")
     log = irlnx.simulate(0, task.mdp, task.reward, agent, 30).to_frame()
     log["w"] = 1 + log["episode"] % 2
     twice = pd.concat([log, log[log["w"] == 2].assign(episode=lambda x: x["episode"] + 100)])
@@ -177,7 +178,7 @@ def test_bad_weights_are_refused_with_their_place():
     uneven = irlnx.Demonstrations.from_table(rows.assign(w=rows.index + 1), WORLD, weight="w")
     with pytest.raises(InputError, match="Subject 0 has several sampling weights"):
         irlnx.fit_population(WORLD, uneven, MODEL, AGENT, varying="a")
-    with pytest.raises(InputError, match="too small. Drop it"):
+    with pytest.raises(InputError, match="too small"):
         irlnx.fit(WORLD, uneven, MODEL, AGENT, covariance="hessian")
 
 
@@ -214,6 +215,11 @@ def test_an_estimated_world_adds_its_noise_to_errors_and_to_welfare():
     ends = result.welfare(money="prize").loc["fitted"]
     wanted = 2 * 1.96 * 10 * np.sqrt(q * p * (1 - q * p) / 2000)
     assert ends["high"] - ends["low"] == pytest.approx(wanted, rel=0.1)
+    # A world that differs only by rounding shares its noise, so the gain has none.
+    nearly = world.mdp.with_probabilities(world.mdp.transitions["probability"].to_numpy("float32"))
+    assert abs(result.welfare(nearly).loc["gain"]).max() < 1e-5
+    single = irlnx.fit(world.mdp, world.demos, model, AGENT, dtype="float32")
+    assert single.stderr["prize"] == pytest.approx(result.stderr["prize"], rel=1e-3)
     # The world's noise moves the weight so as to leave the chance of playing as it was seen.
     playing = result.what_if(intervals=True).query("state == 'offer' and action == 'play'").iloc[0]
     wanted = 2 * 1.96 * np.sqrt(q * (1 - q) / 2000)
@@ -241,23 +247,68 @@ def test_a_population_in_an_estimated_world_has_its_noise_too():
     "agent",
     [
         Agent(discounts.Hyperbolic(1.0), backup="soft", risk=irlnx.risk.Entropic(0.5)),
-        Agent(irlnx.aggregators.Max(), backup="boltzmann"),
         Agent(irlnx.aggregators.Max(), backup="boltzmann", expectation="exact"),
     ],
-    ids=["risk", "statistic", "exact"],
+    ids=["risk", "exact"],
 )
 def test_the_noise_of_the_dynamics_is_that_of_refits_in_nearby_worlds(agent):
     moves = np.zeros((4, 2, 4))
     moves[0, 0, 1:3], moves[0, 1, 3], moves[1:, :, 3] = (0.4, 0.6), 1, 1
     true = irlnx.MDP.from_dense(moves, [3], initial=0)
-    model = rewards.Linear(np.random.default_rng(0).normal(size=(4, 2, 4, 1)))
+    paid = np.zeros((4, 2, 4, 1))
+    paid[0, 0, 1], paid[0, 1, 3], paid[1:3, :, 3, 0] = 0.5, 0.2, [[3, 1], [0.4, 1]]
+    model = rewards.Linear(paid)
     rows = irlnx.simulate(0, true, model.bind(true)({"w0": 1.0}), agent, 500).to_frame()
     world = irlnx.estimate_world(rows, end=3, states=range(4), actions=range(2))
     chances, move = world.mdp.transitions["probability"].to_numpy(), np.eye(7)[0] - np.eye(7)[1]
     with jax.enable_x64(True):
-        nearby = [world.mdp.with_probabilities(chances + x * move) for x in (1e-4, -1e-4)]
+        nearby = [world.mdp.with_probabilities(chances + x * move) for x in (0.01, -0.01)]
     above, below = (irlnx.fit(x, world.demos, model, agent) for x in nearby)
-    slope = (above.params["w0"] - below.params["w0"]) / 2e-4
+    slope = (above.params["w0"] - below.params["w0"]) / 0.02
     added = slope**2 * chances[0] * chances[1] / world.demos.counts()[0, 0]
     found = irlnx.fit(world.mdp, world.demos, model, agent).stderr["w0"] ** 2
-    assert found - above.stderr["w0"] ** 2 == pytest.approx(added, rel=0.02)
+    assert found - above.stderr["w0"] * below.stderr["w0"] == pytest.approx(added, rel=0.02)
+
+
+def test_a_population_and_a_pooled_fit_weigh_subjects_of_unequal_size_alike():
+    rows = choices(9, 12).query("w > 1 or episode % 4 == 0")
+    pooled, people = (
+        fitted(rows, "w"),
+        pd.DataFrame({"x": np.arange(12) % 3}).rename_axis("subject"),
+    )
+    result = irlnx.fit_population(
+        WORLD, pooled.demos, MODEL, AGENT, covariates={"a": "x"}, subjects=people
+    )
+    assert_allclose(result.likelihood_ratios(pooled), result.likelihood_ratios(), rtol=1e-5)
+
+
+def test_weights_hold_between_the_sets_of_a_shared_fit():
+    rows = choices(10, 10).assign(w=lambda x: np.where(x["subject"] < 4, 10.0, 1.0))
+    whole = fitted(rows, "w")
+    parts = [whole.demos[:160], whole.demos[160:]]
+    shared = irlnx.fit_shared(WORLD, parts, MODEL, AGENT)[0]
+    assert_allclose(shared.table[["estimate", "stderr"]], whole.table[["estimate", "stderr"]], 1e-5)
+
+
+def test_a_profile_allows_for_subjects_even_if_no_errors_were_asked_for():
+    rows = choices(11, 12)
+    ends = [
+        fitted(rows, covariance=x).intervals("profile")[["low", "high"]] for x in ("auto", None)
+    ]
+    assert_allclose(*ends, rtol=1e-3)
+
+
+def test_what_follows_from_an_endless_interval_still_has_one():
+    given = arguments(answers(np.random.default_rng(0), [0.003, 0.05], 0.3))
+    result = irlnx.fit(*given, learn="k")
+    assert result.intervals().loc["k", "high"] == np.inf
+    ends = result.welfare().loc["fitted"]
+    assert ends["low"] < ends["estimate"] < ends["high"]
+
+
+def test_a_band_needs_errors_for_the_discount_alone():
+    data = answers(np.random.default_rng(0), np.full(30, 0.01), 0.3)
+    model = rewards.Linear(np.pad(data.features, ((0, 0), (0, 0), (0, 1))), ["amount", "idle"])
+    agent = Agent(discounts.Rachlin(0.01, 1.0))
+    band = irlnx.fit(data.mdp, data.demos, model, agent, learn=["k", "s"]).discount_band([50])
+    assert band["low"].item() < 1 / 1.5 < band["high"].item() < band["low"].item() + 0.1

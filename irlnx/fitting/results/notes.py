@@ -53,9 +53,14 @@ def on_coding(mdp: Any, demos: Demonstrations, model: RewardModel) -> list[str]:
 
     Whatever the discount, a later payment should be taken more often where it adds more.
     """
-    if mdp.delays is None or mdp.n_actions != 2 or MONEY not in getattr(model, "names", ()):
+    if (
+        mdp.delays is None
+        or mdp.n_actions != 2
+        or MONEY not in (getattr(model, "names", None) or ())
+    ):
         return []
-    paid, wait = np.asarray(model.features)[..., model.names.index(MONEY)], np.asarray(mdp.delays)
+    bound: Any = model.bind(mdp)
+    paid, wait = np.asarray(bound.features)[..., bound.names.index(MONEY)], np.asarray(mdp.delays)
     counts, dated = np.asarray(demos.counts()), np.all(paid > 0, 1) & (wait[:, 0] != wait[:, 1])
     later, rows = wait[dated].argmax(1), np.arange(dated.sum())
     paid, wait, counts = paid[dated], wait[dated], counts[dated]
@@ -128,8 +133,8 @@ def on_statuses(rows: Sequence[str], status: np.ndarray, agents: Sequence[Agent]
         )
     if names := named("bracketed"):
         notes.append(
-            f"Bracketed: {listing(names)}. A whole range of values predicts the choices with "
-            "certainty, and the estimate is one of them. .intervals() gives the ends."
+            f"Bracketed: {listing(names)}. A whole range of values explains the choices equally "
+            "well, and the estimate is one of them. .intervals() gives the ends."
         )
     if names := named("few clusters"):
         notes.append(
