@@ -20,6 +20,7 @@ import pandas as pd
 from scipy import optimize, special
 
 import irlnx
+from benchmarks import drift
 from benchmarks.harness import command
 from irlnx import Agent, discounts, rewards
 from irlnx.envs.task import linear_task
@@ -275,6 +276,13 @@ def risk(seeds: Sequence[int], payments: str) -> Outcomes:
     return each_covered(fits, [task.weights | {"k": 1.0, "loss_aversion": 2.25}] * len(seeds))
 
 
+def sampled_world(seeds: Sequence[int]) -> Outcomes:
+    """An agent that drifts in a plane whose dynamics are a regression. See `benchmarks.drift`."""
+    for seed in seeds:
+        result, truth = drift.study(seed)
+        yield covered(result.intervals(), truth)
+
+
 DESIGNS: dict[str, Callable[[Sequence[int]], Outcomes]] = {
     "one_person": one_person,
     "naive": functools.partial(one_agent, stance="naive"),
@@ -282,6 +290,7 @@ DESIGNS: dict[str, Callable[[Sequence[int]], Outcomes]] = {
     **{f"subjects_{n}": functools.partial(subjects, count=n) for n in (8, 60, 500)},
     "weighted": weighted,
     "estimated_world": estimated_world,
+    "sampled_world": sampled_world,
     "uncertain_payments": functools.partial(risk, payments="uncertain"),
     "sure_payments": functools.partial(risk, payments="sure"),
     "classes": classes,

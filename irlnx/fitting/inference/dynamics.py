@@ -111,10 +111,7 @@ def _mixed(
     there are no `probabilities`.
     """
     models = _models(objective)
-    if stage is None:
-        given = models[places[0]].solver.regression.estimates
-    else:
-        given = probabilities
+    given = models[places[0]].solver.regression.estimates if stage is None else probabilities
 
     def with_estimates(i: int, estimates: Array) -> ChoiceModel:
         if i not in places:

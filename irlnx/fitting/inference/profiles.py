@@ -15,7 +15,14 @@ from irlnx.progress import Report
 from irlnx.pytree import member
 
 _LADDER = np.array([0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 4])
-"""Where a profile is first taken, as multiples of the distance at which its end is expected."""
+"""Where a profile is first taken, as multiples of the distance at which its end is expected.
+Every other one will do for a profile that has no jumps."""
+
+_QUICK_STEPS = 100
+"""The most steps of a fit that only climbs from its neighbour."""
+
+_MISSED = 0.02
+"""The share by which a full search must lessen the depth at an end, to show that a climb failed."""
 
 _STRETCH, _REACH = 8, 14.0
 """The ladder grows by this factor, until it is this far along the line beyond the estimate and the
@@ -39,12 +46,16 @@ Pieces = list[tuple[float, float]]
 
 
 class Probe(NamedTuple):
-    """K fits of one objective, each with an entry held at a value, and where each starts."""
+    """K fits of one objective, each with an entry held at a value, and where each starts.
+
+    They search for the best optimum as the fit did if they are `thorough`, and else only climb.
+    """
 
     fitted: Fitted
     entries: Integer[np.ndarray, " K"]
     values: Float[np.ndarray, " K"]
     starts: Float[np.ndarray, "K P"]
+    thorough: bool = True
 
 
 class Points(NamedTuple):
@@ -56,10 +67,17 @@ class Points(NamedTuple):
 
 
 def _probed(probes: Sequence[Probe], report: Report) -> list[Points]:
-    """The points of several probes, fitted as one batch."""
+    """The points of several probes that are equally thorough, fitted as one batch."""
     objectives, starts, settings = [], [], probes[0].fitted.settings._replace(evolve=False)
     probes[0].fitted.check_refits()
-    for fitted, entries, values, near in probes:
+    if not probes[0].thorough:
+        steps = (
+            min(settings.max_steps, _QUICK_STEPS)
+            if settings.optimizer is None
+            else settings.max_steps
+        )
+        settings = settings._replace(search=False, restarts=0, max_steps=steps)
+    for fitted, entries, values, near, _ in probes:
         for entry, value, start in zip(entries, values, near, strict=True):
             space = fitted.objective.space.holding(entry, value)
             objectives.append(fitted.objective._with(space=space))
@@ -131,8 +149,10 @@ def accepted(
                 probes[i] = running[i].send(points)
             except StopIteration:
                 continue
-        found = _probed(list(probes.values()), report) if probes else []
-        answers = dict(zip(probes, found, strict=True))
+        answers = {}
+        for thorough in (False, True):
+            if some := {i: x for i, x in probes.items() if x.thorough == thorough}:
+                answers.update(zip(some, _probed(list(some.values()), report), strict=True))
     if (gain := max(search.gain for search in searches)) > _BETTER:
         warnings.warn(
             f"The profile reaches a log-likelihood {gain:.3g} above the fit's, so the intervals "
@@ -195,25 +215,48 @@ class _Ends:
         return np.sqrt(2 * np.maximum(self.fitted.estimate.log_likelihood - heights, 0))
 
     def rounds(self) -> Generator[Probe, Points, None]:
+        """Find the ends by quick climbs, and check each by a full search.
+
+        Where that finds a better optimum, the end is looked for again with full searches.
+        """
+        yield from self._find(thorough=False)
+        if not (at := np.flatnonzero(~np.isnan(self.far))).size:
+            return
+        ends = np.where(self._gap() > _CLOSE * self.threshold, self.far, self._crossing())[at]
+        points = yield self._at(at, ends[:, None], thorough=True)
+        depths, self.sound[at] = self._depth(points.heights), points.converged
+        missed = depths < (1 - _MISSED) * self.threshold[at]
+        again = at[missed]
+        self.near[again], self.near_depth[again] = ends[missed], depths[missed]
+        self.starts[again], self.far[again] = points.params[missed], np.nan
+        self.far_depth[again] = np.nan
+        yield from self._find(thorough=True)
+
+    def _find(self, thorough: bool) -> Generator[Probe, Points, None]:
         """Step outwards until each end is passed, and then close in on it."""
         step = self.sides * self.step
+        ladder = _LADDER if self.fitted.objective.has_jumps else _LADDER[1::2]
         while (at := np.flatnonzero(np.isnan(self.far) & self._has_room())).size:
             span = np.sort([self.near[at], self.limit[at]], 0)[..., None]
-            yield from self._probe(
-                at, np.clip(self.near[at, None] + step[at, None] * _LADDER, *span)
-            )
+            places = np.clip(self.near[at, None] + step[at, None] * ladder, *span)
+            yield from self._probe(at, places, thorough)
             step *= _STRETCH
         for _ in range(_ZOOMS):
-            gap = np.fmin(self.threshold - self.near_depth, self.far_depth - self.threshold)
             distance = np.minimum(abs(self.far - self.centre), 1)
             wide = abs(self.far - self.near) > _NARROW * distance
-            if not (at := np.flatnonzero(wide & (gap > _CLOSE * self.threshold))).size:
+            if not (at := np.flatnonzero(wide & (self._gap() > _CLOSE * self.threshold))).size:
                 break
             # The two others make sure of progress where the profile is far from a parabola.
             shares = np.sort(np.stack(np.broadcast_arrays(1 / 3, 2 / 3, self._share()[at]), 1))
-            yield from self._probe(
-                at, self.near[at, None] + shares * (self.far - self.near)[at, None]
-            )
+            places = self.near[at, None] + shares * (self.far - self.near)[at, None]
+            yield from self._probe(at, places, thorough)
+
+    def _gap(self) -> np.ndarray:
+        """How far from the threshold the depth is, on whichever side is nearer to it."""
+        return np.fmin(self.threshold - self.near_depth, self.far_depth - self.threshold)
+
+    def _crossing(self) -> np.ndarray:
+        return self.near + self._share() * (self.far - self.near)
 
     def _has_room(self) -> np.ndarray:
         """Which searches have not yet reached their limit."""
@@ -225,12 +268,18 @@ class _Ends:
             share = (self.threshold - self.near_depth) / (self.far_depth - self.near_depth)
         return np.clip(np.nan_to_num(share, nan=0.5), 0, 1)
 
-    def _probe(self, at: np.ndarray, places: np.ndarray) -> Generator[Probe, Points, None]:
-        """Fit at a row of places, in outward order, for each of these ends, and move its sides."""
+    def _at(self, at: np.ndarray, places: np.ndarray, thorough: bool) -> Probe:
+        """The fits at a row of places for each of these ends."""
         entries, count = self.entries[at], places.shape[1]
         values = self.fitted.within_range(entries, self.line.only(at).value(places.T).T)
         starts = self.starts[at].repeat(count, 0)
-        points = yield Probe(self.fitted, entries.repeat(count), values.ravel(), starts)
+        return Probe(self.fitted, entries.repeat(count), values.ravel(), starts, thorough)
+
+    def _probe(
+        self, at: np.ndarray, places: np.ndarray, thorough: bool
+    ) -> Generator[Probe, Points, None]:
+        """Fit at a row of places, in outward order, for each of these ends, and move its sides."""
+        points, count = (yield self._at(at, places, thorough)), places.shape[1]
         gains = points.heights - self.fitted.estimate.log_likelihood
         self.gain = np.fmax.reduce(gains, initial=self.gain)
         depths = self._depth(points.heights).reshape(places.shape)
@@ -248,7 +297,7 @@ class _Ends:
         space = self.fitted.objective.space
         endless = np.where(self.sides < 0, space.low[self.entries], space.high[self.entries])
         endless = np.where(self.meets, self.line.value(self.limit), endless)
-        crossing = self.line.value(self.near + self._share() * (self.far - self.near))
+        crossing = self.line.value(self._crossing())
         ends = np.where(np.isnan(self.far), endless, crossing).reshape(-1, 2)
         ends = self.fitted.corrected(self.entries[::2], ends).reshape(self.shape)
         found: list[Pieces] = []
