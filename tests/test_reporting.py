@@ -80,6 +80,17 @@ def test_plots_take_a_fit_with_no_standard_error_for_its_discount():
             assert draw(result, ax=Figure().subplots()).get_children()
 
 
+def test_subjects_have_their_intervals_and_an_endless_one_has_an_arrow(ax):
+    rows = trials().assign(chose=lambda x: x.chose * (x.subject > 1))
+    fits = irlnx.fit_many(*arguments(read(rows)), learn="k")
+    ends = fits.intervals(names="k").sort_values("estimate")[["low", "high"]].to_numpy()
+    drawn = [line[:, 1] for line in plots.subjects(fits, "k", ax=ax).collections[0].get_segments()]
+    assert ends[-1, 1] == np.inf
+    assert_allclose(drawn, ends.clip(*ax.get_ylim()))
+    panel = plots.weights(fits[1], ax=Figure().subplots()).child_axes[-1]
+    assert ">" in [line.get_marker() for line in panel.lines]
+
+
 def test_estimates_of_other_scales_have_their_own_axes(fitted, ax):
     panels = plots.weights(fitted, ax=ax).child_axes
     assert [x.get_yticklabels()[0].get_text() for x in panels] == ["amount", "k"]

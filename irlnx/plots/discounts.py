@@ -22,6 +22,9 @@ _MOST_MARKS = 40
 _RATIOS = 25
 """Observed choices are pooled within this many bands of height."""
 
+_HAVE_INTERVALS = ("ok", "bracketed", "unbounded", "at bound", "several optima")
+"""The statuses under which the interval of a discount's parameter says something."""
+
 
 def discount(
     result: FitResult | PopulationResult,
@@ -41,7 +44,7 @@ def discount(
         result: A fit.
         truth: The true discount.
         steps: The last t; by default the longest delay, or episode, in the data.
-        band: Whether to shade a 95% band from the standard errors, where they give one. Or a band
+        band: Whether to shade a 95% band, if the fit has errors and is identified. Or a band
             from `discount_band`.
         ax: The axes to draw on; by default new ones.
     """
@@ -97,7 +100,7 @@ def _band(ax: Axes, result: FitResult, t: np.ndarray, band: Any) -> None:
         [x.partition("[")[0] in result.agent.discount.params for x in result.table.index]
     ]
     if band is True and len(learnt):
-        if not (np.isfinite(learnt["stderr"]) & (learnt["status"] == "ok")).all():
+        if result.covariance is None or not learnt["status"].isin(_HAVE_INTERVALS).all():
             ax.plot([], [], " ", label="no standard errors, so no band")
             return
         band = result.discount_band(t)

@@ -1,7 +1,6 @@
 """Estimates with their intervals, and how they differ between subjects."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -43,7 +42,7 @@ def weights(
         names = {"names": table.index} if isinstance(result, FitResult) and len(shown) else {}
         intervals = result.intervals(**names)
     ends = pd.DataFrame(np.nan, table.index, ["low", "high"]) if intervals is None else intervals
-    table = table.join(ends[["low", "high"]].replace([-np.inf, np.inf], np.nan))
+    table = table.join(ends[["low", "high"]])
     table["truth"] = [(truth or {}).get(name, np.nan) for name in table.index]
     panels = _panels(table)
     height = len(table) + _GAP * len(panels)
@@ -77,7 +76,8 @@ def _panels(table: pd.DataFrame) -> list[pd.DataFrame]:
 
 def _panel(ax: Axes, rows: pd.DataFrame) -> None:
     at = np.arange(len(rows))
-    ax.plot(rows[["low", "high"]].T, [at, at], "|-", color=FITTED)
+    ends = rows[["low", "high"]].to_numpy(float).T
+    ax.plot(np.where(np.isinf(ends), np.nan, ends), [at, at], "|-", color=FITTED)
     ax.plot(rows["estimate"].where(rows["estimate"].abs() < 1e100), at, "o", color=FITTED)
     ax.plot(rows["truth"], at, "x", color=TRUE, zorder=3)
     ax.margins(x=0.25)
@@ -86,6 +86,13 @@ def _panel(ax: Axes, rows: pd.DataFrame) -> None:
     left, right = ax.get_xlim()
     if min(abs(left), abs(right)) < 3 * (right - left):  # Zero is shown, unless it dwarfs the rest.
         ax.axvline(0, color="0.8", linewidth=1, zorder=0)
+    edges = np.array(ax.get_xlim())
+    for row in np.flatnonzero(np.isinf(ends).any(0)):
+        ax.plot(np.clip(ends[:, row], *edges), [row, row], "-", color=FITTED, scalex=False)
+        for edge, arrow, endless in zip(edges, "<>", np.isinf(ends[:, row]), strict=True):
+            if endless:
+                ax.plot(edge, row, arrow, color=FITTED, clip_on=False, scalex=False)
+    ax.set_xlim(*edges)
     flags = [f" ({status})" * (status not in ("ok", "unchecked")) for status in rows["status"]]
     ax.set_yticks(at, literal(rows.index.map(labelled) + flags))
     ax.set_ylim(len(rows) - 0.5, -0.5)
@@ -97,33 +104,36 @@ def _panel(ax: Axes, rows: pd.DataFrame) -> None:
 
 
 def subjects(result: PopulationResult | FitBatch, name: str, *, ax: Axes | None = None) -> Axes:
-    """Each subject's estimate of one parameter, in rising order, give or take its error.
+    """Each subject's estimate of one parameter, in rising order, with its uncertainty.
 
     Args:
-        result: A population's fit, whose estimates are shrunken; or separate fits, of which those
-            with no standard error are left out and counted.
+        result: A population's fit, whose estimates are shrunken; or separate fits, which have their
+            95% intervals. An estimate that the data do not pin down has its interval alone.
         name: The parameter.
         ax: The axes to draw on; by default new ones.
     """
     check_result(result, PopulationResult, FitBatch)
-    shrunken = isinstance(result, PopulationResult)
-    table: Any = result.subjects if isinstance(result, PopulationResult) else result.table
-    error = "sd({})" if shrunken else "se({})"
-    check_choice("parameter", name, [x for x in table if error.format(x) in table])
-    shown = table[np.isfinite(table[error.format(name)])].sort_values(name)
-    value, spread = shown[name].to_numpy(), shown[error.format(name)].to_numpy()
-    left_out = f" ({len(table) - len(shown):,} with no standard error left out)" * (
-        len(shown) < len(table)
-    )
-    kind = "Shrunken estimates, with one SD" if shrunken else "Separate fits, with one SE"
-    ax = canvas(
-        ax, xlabel=f"subjects in order{left_out}", ylabel=literal([labelled(name)])[0], title=kind
-    )
-    ends = value + np.outer([-1, 1], spread)
-    if len(shown) and value.min() > 0 and value.max() > 20 * value.min():
+    if isinstance(result, PopulationResult):
+        shown, title = _shrunken(result, name), "Shrunken estimates, with one SD"
+    else:
+        shown, title = _separate(result, name), "Separate fits, with 95% intervals"
+    ax = canvas(ax, xlabel="subjects in order", ylabel=literal([labelled(name)])[0], title=title)
+    value, ends = shown["estimate"].to_numpy(), shown[["low", "high"]].to_numpy().T
+    known, finite = value[np.isfinite(value)], ends[np.isfinite(ends)]
+    # An interval that reaches zero runs off the foot of a log scale, but a negative end has none.
+    if (
+        known.size
+        and finite.min(initial=0) >= 0
+        and _spans_decades(np.append(known, finite[finite > 0]))
+    ):
         ax.set_yscale("log")
-        ax.set_ylim(value.min() / 3, value.max() * 3)
-        ends = value * np.exp(np.outer([-1, 1], np.minimum(spread / value, 30)))
+        ax.set_ylim(known.min() / 5, known.max() * 10)
+    elif finite.size and np.ptp(finite):
+        # A few very wide intervals must not flatten the rest.
+        low, high = np.quantile(finite, [0.02, 0.98], method="nearest")
+        low, high = known.min(initial=low), known.max(initial=high)
+        ax.set_ylim(low - (high - low) / 10, high + (high - low) / 10)
+    ends = np.clip(ends, *ax.get_ylim())
     groups = shown["class"].to_numpy() if "class" in shown else np.full(len(shown), "")
     rank, many = np.arange(1, len(shown) + 1), len(shown) > 100
     labels = list(result.shares.index) if isinstance(result, PopulationResult) else [""]
@@ -136,3 +146,30 @@ def subjects(result: PopulationResult | FitBatch, name: str, *, ax: Axes | None 
         ax.legend(handles, literal(labels), title="likeliest class", frameon=False)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     return ax
+
+
+def _spans_decades(values: np.ndarray) -> bool:
+    return bool(values.min() > 0 and values.max() > 20 * values.min())
+
+
+def _shrunken(result: PopulationResult, name: str) -> pd.DataFrame:
+    """The subjects in order, each with their `estimate`, and a `low` and `high` one SD from it."""
+    table = result.subjects
+    check_choice("parameter", name, [x for x in table if f"sd({x})" in table])
+    table = table[np.isfinite(table[f"sd({name})"])].sort_values(name)
+    value, moves = table[name].to_numpy(), np.outer([-1, 1], table[f"sd({name})"])
+    low, high = value + moves
+    if len(table) and _spans_decades(value):
+        low, high = value * np.exp(np.clip(moves / value, -30, 30))
+    return table.assign(estimate=value, low=low, high=high)
+
+
+def _separate(result: FitBatch, name: str) -> pd.DataFrame:
+    """The same, with each one's interval. An arbitrary estimate is NaN, and is placed by that."""
+    check_choice("parameter", name, [x for x in result.table if f"se({x})" in result.table])
+    table = result.intervals(names=[name])
+    arbitrary = table["status"].isin(["unbounded", "bracketed", "not identified", "at bound"])
+    places = table["estimate"].clip(table["low"], table["high"])
+    return table.assign(estimate=table["estimate"].mask(arbitrary)).iloc[
+        places.to_numpy().argsort()
+    ]

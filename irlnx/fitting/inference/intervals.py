@@ -24,9 +24,6 @@ from irlnx.progress import Report
 
 METHODS = ("wald", "profile", "bootstrap")
 
-WITH_POSTERIOR = "profile and posterior"
-"""The method of a default interval that spans both."""
-
 MOST_REFITTED = 30
 """With more parameters than this, a weight that has a standard error gets Wald's interval."""
 
@@ -70,31 +67,26 @@ def find(
     for i, unions in zip(rows, profiles.accepted(jobs, level, report) if jobs else (), strict=True):
         at = np.flatnonzero(profiled[i])
         if method is None:
-            unions = _widened(fits[i], wanted[at], unions, level)
-            if weak_prior.applies(fits[i]):
-                found[i].methods[at] = WITH_POSTERIOR
+            name, others = _beside_profile(fits[i], level)
+            for j, union, (low, high) in zip(at, unions, others[wanted[at]].tolist(), strict=True):
+                if not np.isnan(low):
+                    union[0] = min(low, union[0][0]), union[0][1]
+                    union[-1] = union[-1][0], max(high, union[-1][1])
+                    found[i].methods[j] = f"profile and {name}"
         found[i].ends[at] = [(union[0][0], union[-1][1]) for union in unions]
         found[i].pieces.update({j: x for j, x in zip(at.tolist(), unions, strict=True) if x[1:]})
     return found
 
 
-def _widened(
-    fitted: Fitted, entries: np.ndarray, unions: list[profiles.Pieces], level: float
-) -> list[profiles.Pieces]:
-    """Profile intervals, reaching further where the chi-squared law cannot be trusted."""
+def _beside_profile(fitted: Fitted, level: float) -> tuple[str, Float[np.ndarray, "P 2"]]:
+    """The other kind of interval that a default one spans, and its ends, or NaN if none."""
     if weak_prior.applies(fitted):
-        others = weak_prior.credible(fitted, level)[entries]
-    elif fitted.estimate.clusters or not fitted.objective.smooth:
-        # A profile has the skew of independent decisions, which need not be that between clusters.
-        # And a fit rises to the top of whichever jump noise has raised, so it falls too fast there.
-        others = fitted.wald(level)[entries]
-        others[~np.isfinite(fitted.estimate.stderr[entries])] = np.nan
-    else:
-        return unions
-    for union, (low, high) in zip(unions, others.tolist(), strict=True):
-        union[0] = float(np.fmin(low, union[0][0])), union[0][1]
-        union[-1] = union[-1][0], float(np.fmax(high, union[-1][1]))
-    return unions
+        return "posterior", weak_prior.credible(fitted, level)
+    # A profile has the skew of independent decisions, which need not be that between clusters.
+    # And a fit rises to the top of whichever jump noise has raised, so it falls too fast there.
+    doubtful = bool(fitted.estimate.clusters) or not fitted.objective.smooth
+    usable = doubtful & np.isfinite(fitted.estimate.stderr)
+    return "wald", np.where(usable[:, None], fitted.wald(level), np.nan)
 
 
 def _needs_profile(fits: Sequence[Fitted], wanted: np.ndarray, level: float) -> np.ndarray:

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from irlnx.fitting.inference.diagnosis import Estimate
+from irlnx.fitting.inference.diagnosis import FEW_CLUSTERS, Estimate
 from irlnx.fitting.inference.fitted import Fitted
 from irlnx.fitting.population.estimation import Found, refitted
 from irlnx.fitting.population.mixture import Mixture
@@ -18,48 +18,49 @@ _REFITS, _CLOSE = 12, 0.01
 """The most refits that look for the end of a profile, and the share by which its depth may err."""
 
 
-def p_value(
+def likelihood_ratio(
     population: Population, found: Estimate, tested: np.ndarray, df: int, statistic: float
-) -> float:
-    """That of a likelihood-ratio test of the entries that are `tested`.
+) -> tuple[float, float]:
+    """The p-value of a test of some entries, and the design effect that divides its statistic.
 
-    With m spreads among them, each is estimated at zero half the time, so the statistic has a
-    binomial mixture of chi-squared laws (Self and Liang 1987). Otherwise it is divided by the mean
-    design effect, and referred to an F law (Thomas and Rao 1987).
+    With m spreads among those that are `tested`, each is estimated at zero half the time, so the
+    statistic has a binomial mixture of chi-squared laws (Self and Liang 1987). Otherwise it is
+    referred to an F law (Thomas and Rao 1987).
     """
     from scipy import special
 
     if spreads := int(np.isin(tested, population.spreads).sum()):
-        statistic /= population.weighting_effect
-        laws = np.arange(spreads + 1)
+        laws, effect = np.arange(spreads + 1), population.weighting_effect
         chances = np.array([math.comb(spreads, i) for i in laws]) / 2**spreads
-        tails = np.nan_to_num(special.chdtrc(df - laws, statistic))
-        return float(chances @ tails) if statistic > 0 else 1.0
+        tails = np.nan_to_num(special.chdtrc(df - laws, statistic / effect))
+        return float(chances @ tails) if statistic > 0 else 1.0, effect
+    effects = _design_effects(population, found, tested, statistic)
+    # Unequal design effects widen the statistic's law, as fewer degrees of freedom would.
+    effect, degrees = float(effects.mean()), found.degrees_of_freedom[tested].min()
+    freedom, ratio = df * effect**2 / np.mean(effects**2), statistic / (df * effect)
+    if np.isinf(degrees):
+        return float(special.chdtrc(freedom, ratio * freedom)), effect
+    return float(special.fdtrc(freedom, freedom * degrees, ratio)), effect
+
+
+def _design_effects(
+    population: Population, found: Estimate, tested: np.ndarray, statistic: float
+) -> np.ndarray:
+    """How many times the model's the variance is, along each principal axis of these entries."""
     if found.covariance is None:
         # Nothing was measured of how subjects vary, so only a model of that has a test.
         modelled = population.varying or len(population.classes) > 1
-        return float(special.chdtrc(df, statistic)) if modelled else np.nan
+        return np.array([1.0 if modelled else np.nan])
     if found.clusters is None and found.inflation is None:
-        return float(special.chdtrc(df, statistic))
-    block, degrees = np.ix_(tested, tested), found.degrees_of_freedom[tested].min()
-    covariance = found.covariance[block]
-    if found.model_covariance is None:  # Then Wald's statistic is all that there is.
-        if not np.isfinite(covariance).all():
-            return np.nan
-        values, effects = found.params[tested], np.ones(df)
-        statistic = values @ np.linalg.lstsq(covariance, values)[0]
-    elif np.isfinite(covariance).all():
-        effects = np.linalg.eigvals(np.linalg.solve(found.model_covariance[block], covariance)).real
-    elif "few clusters" in found.status[tested]:
-        return np.nan
-    else:
-        effects = np.full(df, np.max(found.widening[tested]) ** 2)
-    # Unequal design effects widen the statistic's law, as fewer degrees of freedom would.
-    freedom = df * effects.mean() ** 2 / np.mean(effects**2)
-    ratio = statistic / (df * effects.mean())
-    if np.isinf(degrees):
-        return float(special.chdtrc(freedom, ratio * freedom))
-    return float(special.fdtrc(freedom, freedom * degrees, ratio))
+        return np.ones(1)
+    block = np.ix_(tested, tested)
+    covariance, values = found.covariance[block], found.params[tested]
+    if not np.isfinite(covariance).all():
+        unknown = found.model_covariance is None or FEW_CLUSTERS in found.status[tested]
+        return np.array([np.nan if unknown else np.max(found.widening[tested]) ** 2])
+    if found.model_covariance is None:  # Then it is what turns the statistic into Wald's.
+        return np.array([statistic / (values @ np.linalg.lstsq(covariance, values)[0])])
+    return np.linalg.eigvals(np.linalg.solve(found.model_covariance[block], covariance)).real
 
 
 def spread_interval(spread: float, stderr: float, subjects: float, level: float) -> np.ndarray:

@@ -28,7 +28,7 @@ from irlnx.fitting.results import display
 from irlnx.fitting.results.changes import UnderChanges
 from irlnx.fitting.results.notes import notes_on, on_coding
 from irlnx.fitting.specification import Specification
-from irlnx.fitting.units import needs_clusters
+from irlnx.fitting.units import is_weighted, needs_clusters
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.model.checks import as_numbers
 from irlnx.progress import Progress
@@ -399,6 +399,8 @@ class FitResult(UnderChanges, display.Summarised):
             "Converged": f"{'yes' if self.converged else 'NO'}, after {self.steps} steps",
             "Standard errors": display.errors(self._errors, self._estimate),
         }
+        if is_weighted([x.demos for x in self._spec.conditions]):
+            facts["Decisions"] += ", with sampling weights"
         if hidden := len(self.table) - len(shown := display.reported(self)):
             facts["Weights"] = f"{hidden:,}, which are in .table and have no errors"
         if self._spec.objective.penalty is not None:

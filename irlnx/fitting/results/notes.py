@@ -127,9 +127,9 @@ def on_statuses(rows: Sequence[str], status: np.ndarray, agents: Sequence[Agent]
     if names := named("unbounded"):
         notes.append(
             f"Unbounded: {listing(names)}. Some choices are predicted with certainty, so values "
-            "further out always fit better. If the demonstrations are optimal, more of them will "
-            "not change that: pass penalty=1, a normal prior, for finite weights. .intervals() "
-            "gives the values that the data rule out."
+            "further out always fit better, and more decisions of that kind will not change it. "
+            ".intervals() gives the values that the data rule out. For a finite reward, pass "
+            "penalty=1. That is a normal prior, and any bound that it adds is not from the data."
         )
     if names := named("bracketed"):
         notes.append(

@@ -249,7 +249,7 @@ class PopulationResult(display.Summarised):
         return pd.Series({"estimate": value, "stderr": stderr, **ends, "p": p})
 
     def likelihood_ratios(self, simpler: Any = None) -> pd.DataFrame:
-        """Likelihood-ratio tests, with each one's `statistic`, `df` and `p`.
+        """Likelihood-ratio tests, with each one's `statistic`, `df`, `design_effect` and `p`.
 
         By default each term of each formula is dropped in turn, and the rest are fitted again. Each
         `p` allows for all that the standard errors do. That of a spread allows instead for its
@@ -269,13 +269,16 @@ class PopulationResult(display.Summarised):
                 "Either this one does not contain it, or it needs a fit with more restarts=."
             )
         table = table.assign(statistic=2 * gaps.clip(lower=0))
-        table["p"] = [
-            inference.p_value(self._population, self._found.estimate, *row)
+        tests = [
+            inference.likelihood_ratio(self._population, self._found.estimate, *row)
             for row in table[["tested", "df", "statistic"]].itertuples(index=False)
         ]
+        table[["p", "design_effect"]] = tests
         if simpler is not None and len(getattr(simpler, "shares", [1])) != len(self.shares):
             table["p"] = np.nan
-        return table[["log_likelihood", "statistic", "df", "p"]].rename_axis("without")
+        return table[["log_likelihood", "statistic", "df", "design_effect", "p"]].rename_axis(
+            "without"
+        )
 
     def _without_each_term(self) -> dict[str, tuple[float, int, np.ndarray]]:
         terms = np.array([x.term for x in self._population.entries])
@@ -414,6 +417,8 @@ class PopulationResult(display.Summarised):
         if self._scales:
             facts["Differences in"] = ", ".join(self._scales)
         facts["Decisions"] = f"{self.n_decisions:,.10g}, by {len(population.shares.x):,} subjects"
+        if self.demos._weighted:
+            facts["Decisions"] += ", with sampling weights"
         facts["Log-likelihood"] = f"{self.log_likelihood:.3f}"
         if self._found.draws:
             facts["Integral"] = f"{self._found.draws:,} points, error {self.integration_error:.2g}"

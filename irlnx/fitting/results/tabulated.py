@@ -158,7 +158,16 @@ def _notes(fits: Mapping[str, Any]) -> tuple[str, ...]:
     if len(kinds := {x._errors for x in fits.values()} - {"none"}) > 1:
         notes.append(f"They are: {'; '.join(f'{x._errors} for {k}' for k, x in fits.items())}.")
     elif kinds == {"cluster"}:
-        notes.append("They are clustered.")
+        by_subject = all(
+            x.demos.subjects is not None and x.demos.subjects.size > 1 for x in fits.values()
+        )
+        notes.append("They are clustered by subject." if by_subject else "They are clustered.")
+    if any(x.demos._weighted for x in fits.values()):
+        notes.append("Decisions have sampling weights.")
+    sizes = [criteria(x) for x in fits.values()]
+    if any(x["effective_parameters"] != x["parameters"] for x in sizes):
+        listed = ", ".join(f"{x['effective_parameters']:.1f}" for x in sizes)
+        notes.append(f"AIC and BIC charge for the effective parameters: {listed}.")
     if scales := {x: None for fit in fits.values() for x in getattr(fit, "_scales", ())}:
         notes.append(f"Coefficients and spreads are those of {', and of '.join(scales)}.")
     notes += [f"The fit of {name} did not converge." for name, x in fits.items() if not x.converged]
