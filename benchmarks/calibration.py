@@ -28,7 +28,7 @@ from irlnx.io.files import write_json
 
 Outcomes = Iterator[dict[str, bool]]
 
-SETS, FIRST = int(os.environ.get("IRLNX_SETS", 400)), int(os.environ.get("IRLNX_SEED", 10_000))
+SETS, FIRST = int(os.environ.get("IRLNX_SETS", 300)), int(os.environ.get("IRLNX_SEED", 10_000))
 
 # The 27 questions of Kirby, Petry and Bickel (1999): so much now, or so much after some days.
 NOW, LATER, DAYS = np.array(

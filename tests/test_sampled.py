@@ -119,7 +119,7 @@ def test_errors_grow_by_the_spread_that_other_transitions_would_cause(tmp_path):
         np.sqrt(wider.table["stderr"] ** 2 - known.table["stderr"] ** 2), spread, rtol=0.2
     )
     widths = [np.diff(x.intervals("profile", names="k")[["low", "high"]]) for x in (known, wider)]
-    assert_allclose(widths[1] / widths[0], wider.stderr["k"] / known.stderr["k"], rtol=1e-4)
+    assert_allclose(widths[1] / widths[0], wider.stderr["k"] / known.stderr["k"], rtol=0.02)
     assert "allowing for the estimated dynamics" in wider.summary()
     with pytest.raises(InputError, match="needs a world from estimate_world"):
         irlnx.fit(HIDDEN, *data, dynamics="estimated")

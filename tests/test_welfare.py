@@ -65,7 +65,7 @@ def test_a_soft_agents_welfare_with_its_surplus_is_its_value(x64):
 
 def test_intervals_of_a_what_if_against_the_delta_method():
     data = read(trials(20, 100))
-    found = irlnx.fit(*arguments(data), learn="k")
+    found = irlnx.fit(*arguments(data), learn="k", covariance="hessian")
     new = irlnx.read_choices(data.table[:1].assign(chose=1), [10, 20], [0, 7.5], "chose")
     model = rewards.Linear(new.features, new.names)
     table = found.what_if(new.mdp, model=model, intervals=True)
