@@ -117,7 +117,7 @@ def test_under_risk_the_null_space_is_local_and_prospects_have_no_shaping():
     basis = ambiguity.null_space(mdp, reward, agent)
     moved = [
         ambiguity.shaping_distance(mdp, reward, reward + h * basis.sum(0), agent)
-        for h in (1e-4, 1e-3)
+        for h in (1e-6, 1e-5)
     ]
     assert basis.local and moved[1] / moved[0] == pytest.approx(100, rel=0.05)
     with pytest.raises(InputError, match=r"Prospect.*null_space"):

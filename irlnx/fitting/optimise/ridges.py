@@ -22,7 +22,10 @@ def descend(pool: Pool, starts: Starts, plan: list[Stages], negligible: np.ndarr
     It has stalled once as many steps again lower its loss by a `negligible` amount.
     """
     space, settings = pool.first.space, pool.settings
-    may_crawl = space.weights and space.searched and space.size <= _FEW_PARAMETERS
+    # The weight of money is none of `space.weights`: it is positive, so its scale is a log already.
+    unsearched = space.size - sum(end - first for first, end in space.searched)
+    has_weights = space.weights or (unsearched and np.isfinite(space.low).all())
+    may_crawl = has_weights and space.searched and space.size <= _FEW_PARAMETERS
     one_stage = sum(stages.length - stages.first for stages in plan) == 1
     if not (may_crawl and one_stage and settings.optimizer is None):
         return pool.run(starts, plan)
