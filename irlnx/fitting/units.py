@@ -59,13 +59,13 @@ class Units(NamedTuple):
         By default they are by subject, wherever those are named, if there are several.
         """
         for demos in self.demos:
-            demos._episodes()
+            demos._episodes()  # It raises if the decisions are known only by their counts.
         return self._counts(by, weighted)
 
     def clusters(self) -> Clusters:
         """The default units. Decisions that are known only by their counts belong to none."""
         if all(x.n_episodes is None for x in self.demos):
-            self.demos[0]._episodes()
+            self.demos[0]._episodes()  # It raises, since there are then no units at all.
         counts, loose = self._counts(None, weighted=True), None
         weights = np.ones(counts.shape[0])
         if is_weighted(self.demos):

@@ -165,7 +165,11 @@ def _shrunken(result: PopulationResult, name: str) -> pd.DataFrame:
 
 
 def _separate(result: FitBatch, name: str) -> pd.DataFrame:
-    """The same, with each one's interval. An arbitrary estimate is NaN, and is placed by that."""
+    """Each subject's own `estimate` of a parameter and its 95% interval, in rising order.
+
+    Where the data do not pin an estimate down, it is NaN, so that only its interval is drawn. That
+    subject is still sorted by the value at which their fit stopped, cut to their interval.
+    """
     check_choice("parameter", name, [x for x in result.table if f"se({x})" in result.table])
     table = result.intervals(names=[name])
     arbitrary = table["status"].isin(["unbounded", "bracketed", "not identified", "at bound"])

@@ -199,13 +199,17 @@ def read_log(
 def sampling_weights(table: Table, column: str, episodes: np.ndarray) -> np.ndarray:
     """Each episode's weight, from a column that repeats it in each of the episode's rows."""
     weights = table.numbers(column)
-    for row in np.flatnonzero(~(np.isfinite(weights) & (weights > 0))):
+    invalid = ~(np.isfinite(weights) & (weights > 0))
+    if invalid.any():
+        row = invalid.argmax()
         raise InputError(
             f"{table.place(row)}: the weight {column!r} is {weights[row]:g}, and must be above "
             "zero. Correct it, or drop the rows that are not to count."
         )
     first = np.unique(episodes, return_index=True)[1]
-    for row in np.flatnonzero(weights != weights[first][episodes]):
+    differs = weights != weights[first][episodes]
+    if differs.any():
+        row = differs.argmax()
         other = first[episodes[row]]
         raise InputError(
             f"{table.place(row)}: the weight {column!r} is {weights[row]:g}, but it is "

@@ -39,7 +39,10 @@ class Clusters(NamedTuple):
 
     @classmethod
     def of_subjects(cls, weights: np.ndarray) -> "Clusters":
-        """The clusters of an objective whose outcomes are subjects, with these weights."""
+        """One cluster for each subject of a population, given each subject's sampling weight.
+
+        A population's likelihood has one term for each subject, so each cluster holds one term.
+        """
         weights = np.asarray(weights, np.float64)
         return cls(sparse.diags_array(weights, format="csr"), weights)
 

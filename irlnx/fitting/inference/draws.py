@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Integer
 
-from irlnx.fitting.inference.dynamics import FirstStage, paid_in
+from irlnx.fitting.inference.dynamics import FirstStage, is_estimated, paid_in
 from irlnx.fitting.inference.fitted import Fitted, critical
 from irlnx.model import MDP
 
@@ -110,7 +110,7 @@ def _with_worlds(
             )
         slopes = {id(world): x for world, x in pairs}
     for world in {id(x): x for x in stage.worlds if isinstance(x, MDP)}.values():
-        if world._structure.observed is None:
+        if not is_estimated(world):
             continue
         worlds.append(WorldDraws.of(world, count, rng))
         if id(world) in slopes:

@@ -17,6 +17,7 @@ from irlnx.fitting.inference.diagnosis import (
     NOT_IDENTIFIED,
     SEVERAL,
     UNBOUNDED,
+    Estimate,
 )
 from irlnx.fitting.inference.fitted import Fitted
 from irlnx.fitting.optimise.multistart import losses
@@ -106,11 +107,7 @@ def _needs_profile(fits: Sequence[Fitted], wanted: np.ndarray, level: float) -> 
             needed[i] |= doubtful  # The standard errors hold that entry fixed.
         elif found.model_covariance is not None:
             for j in np.flatnonzero(doubtful):
-                # The others move with this one as they would along a parabola's profile.
-                path = found.model_covariance[wanted[j]]
-                ends = found.params + np.outer(
-                    [-1, 1], path * depths[wanted[j]] / np.sqrt(path[wanted[j]])
-                )
+                ends = _ends_of_parabola(found, wanted[j], depths[wanted[j]])
                 if np.all(((ends > space.low) & (ends < space.high)) | ~space.estimated):
                     checks += [(i, j)] * 2
                     objectives += [fitted.objective] * 2
@@ -127,3 +124,14 @@ def _needs_profile(fits: Sequence[Fitted], wanted: np.ndarray, level: float) -> 
             reached = np.sqrt(2 * max(found.log_likelihood - height, 0))
             needed[i, j] |= not abs(reached / depth - 1) < _PARABOLA
     return needed
+
+
+def _ends_of_parabola(found: Estimate, entry: int, depth: float) -> Float[np.ndarray, "2 P"]:
+    """The parameters at which one entry's profile would reach this root of the deviance.
+
+    There is a row for each side of the estimate. The other entries move with this one as they would
+    if the log-likelihood were a parabola.
+    """
+    assert found.model_covariance is not None
+    path = found.model_covariance[entry]
+    return found.params + np.outer([-1, 1], path * depth / np.sqrt(path[entry]))

@@ -14,7 +14,8 @@ SIZE = 64
 _MOST_GENERATIONS = 200
 
 _CROSSOVER = 0.9
-"""The chance that a coordinate takes part in a move."""
+"""The chance that each coordinate of a trial point comes from the proposed move. Otherwise it keeps
+the value of the point that the trial challenges."""
 
 _SHARE_OF_GAP = 0.1
 """A population has settled on a worse optimum once its losses agree to this share of the gap."""

@@ -71,7 +71,11 @@ class Landscape:
         return np.where(np.isnan(found), np.inf, found)
 
     def across(self, shares: np.ndarray) -> np.ndarray:
-        """The points that lie these `shares` of the way across each parameter's range."""
+        """Map numbers from 0 to 1, one for each parameter, to points of the landscape.
+
+        0 is the low end of a parameter's range and 1 the high end. A range with no end is cut to
+        the span in which random starts lie, and is crossed evenly on its logarithmic scale.
+        """
         reach = np.where(self._free, _WIDE / 2, _WIDE)
         return np.where(self._between, np.arcsin(np.sqrt(shares)), reach * (2 * shares - 1))
 

@@ -36,7 +36,10 @@ _WIDE = 0.3
 so its moments would show the integral's error rather than the subject's likelihood."""
 
 _STEADIER = 0.05
-"""Points are pinned if that shrinks the volume that the scores span by this share."""
+"""How much less noisy the subjects' scores must be with the points pinned, for that to be chosen.
+
+The measure is the fall in the log of the product of the scores' singular values, so 0.05 means that
+their spread shrinks by about 5% over all directions together."""
 
 _NO_GAIN = 0.002
 """A spread that adds less than this to the log-likelihood is zero."""
@@ -154,7 +157,16 @@ class Integral:
     def polished(
         self, params: np.ndarray, negligible: float
     ) -> tuple[Descent, np.ndarray, Evaluation, "Integral"]:
-        """As `climbed`, from near the optimum and free of ripples. It gives the integral too."""
+        """Climb the last of the way to the optimum from `params`, which must be near it.
+
+        If the scores are less noisy with the integral's points pinned, the points are placed,
+        pinned and climbed on in turns, until a turn gains little. Each climb stops once it expects
+        a `negligible` gain in log-likelihood.
+
+        Returns:
+            The last descent, the parameters at which it ended, the evaluation there, and the
+            integral with its points as they then lay.
+        """
         now = self.steadied(params)
         for _ in range(_ROUNDS):
             if now.objective.is_pinned:

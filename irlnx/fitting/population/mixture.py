@@ -79,7 +79,11 @@ class Cells(Node):
         return self.totals(self.tables(model, own))
 
     def tables(self, model: ChoiceModel, own: Float[Array, "patterns C P"]) -> Float[Array, "O C"]:
-        """The log-probability of every outcome in every cell."""
+        """The log-probability of each action in each cell's states, under each of C classes.
+
+        `own` has the parameters of each pattern of covariates in each class. The result has a row
+        for every cell, time, action and state, observed or not, and `outcome` indexes those rows.
+        """
         tables = self.map(
             lambda x, params: x.predict(params)[0], model, own.shape[1], own[self.pattern]
         )

@@ -165,7 +165,9 @@ class Population:
         if owners.weights is None:
             return np.ones(self.owner.max() + 1)
         found = owners.weights[np.unique(self.owner, return_index=True)[1]]
-        for episode in np.flatnonzero(owners.weights != found[self.owner]):
+        differs = owners.weights != found[self.owner]
+        if differs.any():
+            episode = differs.argmax()
             raise InputError(
                 f"Subject {owners.frame([episode])['subject'][0]} has several sampling weights. A "
                 "population samples whole subjects, so give each one weight."

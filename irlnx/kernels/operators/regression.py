@@ -62,7 +62,10 @@ class Regression(Expectation):
         return moved.with_coefficients(coefficients.reshape(self.coefficients.shape))
 
     def with_coefficients(self, coefficients: Float[AnyArray, "A K K+1"]) -> "Regression":
-        """Return the regression with other coefficients."""
+        """A copy that predicts the next values with these coefficients in place of its own.
+
+        Inference uses it to see how a likelihood would change under another estimate.
+        """
         return self._with(coefficients=coefficients)
 
     def ending(self, chance: float) -> "Regression":
