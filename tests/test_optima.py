@@ -289,6 +289,15 @@ def test_a_fit_crosses_kinks_and_jumps_to_the_best_optimum(x64, family, seeds):
         assert problem.height(result) == pytest.approx(result.log_likelihood, abs=1e-6)
 
 
+def test_a_fit_finds_the_optimum_at_an_infinite_loss_aversion(x64):
+    """The wide optimum, at a loss aversion of 5, is lower than this point on the way there."""
+    problem = optima.prospect_four(1032)
+    on_the_way = problem.heights(np.array([[0.593], [3.188], [99.9], [1.967], [2.698]]))[0]
+    result = problem.fit()
+    assert result.log_likelihood > on_the_way and result.params["loss_aversion"] > 100
+    assert (abs(result.optima["loss_aversion"] - 5.13) < 0.05).any()
+
+
 def test_a_search_that_was_cut_short_says_so_and_its_remedy_works(x64, monkeypatch):
     problem = optima.sophisticated(288)
     monkeypatch.setattr(rounds, "MOST_ROUNDS", 1)

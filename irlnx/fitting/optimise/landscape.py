@@ -100,6 +100,15 @@ class Landscape:
         """The points with noise added. On a kink, standard errors are no guide to the spread."""
         return points + rng.uniform(0, _BLUR, (SIZE, 1)) * rng.normal(size=points.shape)
 
+    def held_far(self, best: np.ndarray, entry: int, rng: np.random.Generator) -> np.ndarray:
+        """A scattered population in which one entry is at the high end of the span of `across`.
+
+        Evolution moves points by their differences, so that entry stays where it is.
+        """
+        points = self.scattered(best, rng)
+        points[:, entry] = self.across(np.ones(len(best)))[entry]
+        return points
+
     def scattered(self, best: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """A population over the whole space.
 

@@ -152,7 +152,8 @@ class _Search:
     def _most_ends(self) -> int:
         """All hosts must give arrays of one shape."""
         dips = _DIPS * len(self.space.searched) * (1 + self.pool.first.two_sided)
-        rugged = MOST_POPULATIONS * rounds.MOST_ROUNDS + steps.BEST * len(self.space.searched)
+        rugged = MOST_POPULATIONS * rounds.MOST_ROUNDS
+        rugged += (1 + steps.BEST) * len(self.space.searched)
         if not (self.pool.first.rugged or self.pool.first.has_jumps):
             rugged = 0
         return self.settings.restarts + 6 + dips + rugged + _RESCALINGS + _ESCAPES
@@ -276,6 +277,10 @@ class _Search:
         """Evolve populations in rounds, and descend from the best point of each."""
         if not (self.settings.evolve and rounds.suit(self.pool.first)):
             return
+        if self.pool.first.rugged:
+            winners, losses = rounds.far_optima(self.pool, self.best, self.sizes)
+            gaps = (losses - self.best.loss[:, None]) * self.sizes[:, None]
+            self._descend(winners, self.best.unit, gaps < NOT_REJECTED, self.exact)
         state = rounds.Rounds(self.pool, self.best, self.sizes)
         for turn in range(rounds.MOST_ROUNDS):
             if not state.going.any():

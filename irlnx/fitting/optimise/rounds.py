@@ -30,6 +30,35 @@ def suit(objective: Objective) -> bool:
     return small and (objective.rugged or objective.has_jumps)
 
 
+def far_optima(pool: Pool, best: Descent, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Evolve a population with each parameter that has no upper bound held at a large value.
+
+    With few decisions the likelihood may be highest in a limit, such as that of an infinite loss
+    aversion. The way there is narrow, so a population that is free to move seldom finds it.
+
+    Returns:
+        Each population's best position, [N, K, P], and its loss, or inf where there is none.
+    """
+    space = pool.first.space
+    entries = [
+        first for first, end in space.searched if end == first + 1 and np.isinf(space.high[first])
+    ]
+    winners = np.repeat(best.position[:, None], len(entries), 1)
+    losses = np.full(winners.shape[:2], np.inf)
+    for i in np.flatnonzero(np.isfinite(best.loss)).tolist():
+        rng, own = np.random.default_rng(pool.settings.seed), member(best, i)
+        own_space, tolerance = pool.objectives[i].space, 5 * NOTICEABLE / sizes[i]
+        landscape = Landscape(own_space, own.unit, pool.losses(i))
+        for j, entry in enumerate(entries):
+            if own_space.estimated[entry]:
+                points = landscape.held_far(own.position, entry, rng)
+                point, losses[i, j] = evolution.evolve(
+                    landscape.losses, points, rng, tolerance, own.loss, thorough=False
+                )
+                winners[i, j] = landscape.positions(point)
+    return winners, losses
+
+
 class Rounds:
     """The state of the rounds for N objectives, which have `sizes` decisions.
 
