@@ -84,7 +84,9 @@ class Units(NamedTuple):
         for demos, model, scale in zip(self.demos, self.models, scales, strict=True):
             if demos.n_episodes is not None:
                 demos._groups(by)  # It raises if the subjects that are asked for are not named.
-                if by_subject and demos.subjects is not None:
+                if by_subject and demos.subjects is not None and len(self.demos) == 1:
+                    groups = demos._groups("subject")
+                elif by_subject and demos.subjects is not None:
                     names = [spelling(name) for name in demos.subjects]
                     new = [name for name in names if name not in places]
                     places |= dict(zip(new, range(n_rows, n_rows + len(new)), strict=True))
