@@ -4,6 +4,9 @@ import contextlib
 import io
 import json
 import os
+import shutil
+import sys
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -21,36 +24,72 @@ _RECORD = "irlnx.json"
 
 
 @contextlib.contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """A temporary path that replaces `path` if the block succeeds."""
+def atomic(path: Path, overwrite: bool = True) -> Iterator[Path]:
+    """Yield a temporary path, and move it to `path` if the block succeeds.
+
+    A symbolic link is followed, and a file that is replaced passes on its permissions. Each call
+    has a private folder for its draft, so that several may write to one path at once. Without
+    `overwrite`, all but the first of them raise FileExistsError.
+    """
+    path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{os.getpid()}.{path.name}")
-    try:
-        yield draft
+    with tempfile.TemporaryDirectory(prefix=".draft", dir=path.parent) as folder:
+        yield (draft := Path(folder, path.name))
         with draft.open("r+b") as file:
             os.fsync(file.fileno())
+        if not overwrite:
+            path.touch(exist_ok=False)
+        elif path.exists():
+            _copy_permissions(path, draft)
         draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    """Give `new` the mode and access list of `old`, and if allowed its group and owner."""
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            os.chown(new, -1, old.stat().st_gid)
+            os.chown(new, old.stat().st_uid, -1)
+    shutil.copystat(old, new)
+    os.utime(new)  # copystat has copied the time of the last change too.
 
 
 def write_archive(
-    path: str | os.PathLike[str], kind: str, record: Mapping[str, Any], arrays: Mapping[str, Any]
+    path: str | os.PathLike[str],
+    kind: str,
+    record: Mapping[str, Any],
+    arrays: Mapping[str, Any],
+    overwrite: bool = True,
 ) -> None:
     """Write the file whole or not at all. `kind` says what it holds."""
-    if (path := Path(path).expanduser()).is_dir():
+    path = Path(path).expanduser()
+    header = {"format_version": FORMAT_VERSION, "irlnx": __version__, "kind": kind}
+    try:
+        _check_place(path)
+        with (
+            atomic(path, overwrite) as draft,
+            zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+        ):
+            archive.writestr(_RECORD, json.dumps(header | {"record": record}))
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                    np.save(file, np.asarray(array), allow_pickle=False)
+    except OSError as error:
+        if isinstance(error, FileExistsError) and not overwrite:
+            raise InputError(
+                f"{path} already exists. Name another file, or pass overwrite=True."
+            ) from None
+        raise InputError(f"Cannot write {path}: {error.strerror}. Name another place.") from None
+
+
+def _check_place(path: Path) -> None:
+    """Refuse a path at which no regular file can be written."""
+    if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file.")
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is a device or a pipe. Name a file.")
     if blocking := next((x for x in path.parents if x.is_file()), None):
         raise InputError(f"Cannot write {path}: {blocking} is a file. Name another folder.")
-    header = {"format_version": FORMAT_VERSION, "irlnx": __version__, "kind": kind}
-    with (
-        atomic(path) as draft,
-        zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
-    ):
-        archive.writestr(_RECORD, json.dumps(header | {"record": record}))
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                np.save(file, np.asarray(array), allow_pickle=False)
 
 
 def kind_of(path: Path) -> str | None:

@@ -1,15 +1,18 @@
 """The `irlnx` command. It imports JAX only once there is work to do."""
 
 import io
+import re
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from irlnx._version import __version__
 from irlnx.errors import ConvergenceError, InputError
+
+_UNREADABLE = re.compile(r"Error reading persistent compilation cache entry for '(?P<program>.+?)'")
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -33,6 +36,31 @@ def _keep_compiled_code() -> None:
             return
         jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    """Print a warning in one line, unless it is of a damaged cache entry that can be deleted."""
+    unreadable = _UNREADABLE.match(str(message))
+    if not (unreadable and _forget_compiled_code(unreadable["program"])):
+        typer.echo(f"Warning: {message}", err=True)
+
+
+def _forget_compiled_code(program: str) -> bool:
+    """Delete a program's entries from JAX's persistent cache, and return whether that succeeded.
+
+    JAX never replaces an entry, even one that it cannot read. It writes the missing one as soon as
+    it has compiled the program again.
+    """
+    import jax
+
+    folder = Path(jax.config.values["jax_compilation_cache_dir"])
+    try:
+        for entry in folder.iterdir():
+            if entry.name.startswith(f"{program}-"):
+                entry.unlink(missing_ok=True)
+    except OSError:
+        return False
+    return True
 
 
 @app.callback()
@@ -70,7 +98,7 @@ def run(
     _keep_compiled_code()
     try:
         with warnings.catch_warnings(action="default", category=UserWarning):
-            warnings.showwarning = lambda text, *_, **__: typer.echo(f"Warning: {text}", err=True)
+            warnings.showwarning = _show_warning
             results = runner.run(config, out, overrides or (), overwrite=overwrite)
     except (InputError, OSError, ConvergenceError) as error:
         typer.echo(f"Error: {error}", err=True)

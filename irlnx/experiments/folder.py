@@ -13,10 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from irlnx._version import __version__
+from irlnx.archives import atomic
 from irlnx.errors import InputError
 from irlnx.io.files import write_json
 
 FORMAT_VERSION = 1
+
+OVERWRITE = "--overwrite (in Python, overwrite=True)"
 
 _RESULT, _MANIFEST, _LOCK, _DRAFT = "result.json", ".irlnx.json", ".irlnx.lock", ".irlnx-draft-"
 
@@ -83,7 +86,7 @@ class Folder:
         taken = any(name != _LOCK and not _LEFT_BY_A_KILL.fullmatch(name) for name in names)
         if taken and not self.overwrite:
             raise InputError(
-                f"{self.path} already exists and is not empty. Name another, or pass --overwrite."
+                f"{self.path} already exists and is not empty. Name another, or pass {OVERWRITE}."
             )
         self.check_replaceable()
 
@@ -121,8 +124,8 @@ class Folder:
             before = {x: [_digest(self.path / x)] for x in new if (self.path / x).exists()}
             self._record(old | {x: [*before.get(x, []), *(new[x] or [])] for x in new})
             for name in new:
-                (self.path / name).parent.mkdir(exist_ok=True)
-                (draft / name).replace(self.path / name)
+                with atomic(self.path / name) as moved:
+                    shutil.move(draft / name, moved)
         for name in stale:
             (self.path / name).unlink(missing_ok=True)
         self._record({name: x for name, x in old.items() if name not in stale} | new)
@@ -152,8 +155,13 @@ class Folder:
                 files = dict.fromkeys([*read_record(self.path / _RESULT)["files"], _RESULT])
         except (OSError, InputError, KeyError, TypeError):
             return {}
-        inside = self.path.resolve()
-        return {k: v for k, v in files.items() if (inside / k).resolve().is_relative_to(inside)}
+        return {name: x for name, x in files.items() if self._may_be_ours(name, x)}
+
+    def _may_be_ours(self, name: str, digests: list[str] | None) -> bool:
+        """Tell whether a listed file is in the folder. With digests, it may be a link out of it."""
+        path = self.path / name
+        place = path if digests is None else path.parent
+        return place.resolve().is_relative_to(self.path.resolve())
 
     def _record(self, manifest: Manifest) -> None:
         write_json(self.path / _MANIFEST, {"format_version": FORMAT_VERSION, "files": manifest})
