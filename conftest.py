@@ -21,7 +21,6 @@ os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
 OPTIONAL = (
     "arviz_stats",
     "beartype",
-    "bs4",
     "formulaic",
     "gymnasium",
     "numpyro",
@@ -33,7 +32,19 @@ OPTIONAL = (
 ABSENT = [name for name in OPTIONAL if util.find_spec(name) is None]
 
 
-def pytest_configure():
+def pytest_addoption(parser):
+    parser.addoption(
+        "--accelerator",
+        action="store_true",
+        help="Take the code path of a GPU, whatever the device is.",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("accelerator"):
+        import jax
+
+        jax.default_backend = lambda: "gpu"
     if "beartype" not in ABSENT:
         import jaxtyping
 

@@ -1,10 +1,13 @@
-"""The kernels and a pooled fit against the tests' oracles, in float32 on JAX's default device.
+"""The kernels and some fits against oracles and the truth, on JAX's default device.
 
 The worlds and batches are large enough for the storage and the layout that large jobs use.
 """
 
 import functools
+import tempfile
+import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -34,6 +37,20 @@ CASES = {
     "statistic": (lambda: roads(10, 6), _OWN_SUM, "sophisticated", "boltzmann"),
 }
 """For each kind of storage: a world, an objective with its d(t), a stance and a backup."""
+
+AGENTS = {
+    "exponential": Agent(discounts.Exponential(0.9), backup="soft"),
+    "resolute": Agent(_HYPERBOLIC[0], "resolute", backup="boltzmann"),
+    "naive": Agent(_HYPERBOLIC[0], "naive", lapse=0.05),
+    "sophisticated": Agent(_BIASED[0]),
+    "partly_naive": Agent(_BIASED[0], backup="soft", belief={"present_bias": 0.9}),
+    "risk": Agent(_HYPERBOLIC[0], backup="soft", risk=irlnx.risk.Entropic(0.5)),
+    "mean": Agent(aggregators.Mean(), backup="boltzmann"),
+    "exact_max": Agent(aggregators.Max(), backup="boltzmann", expectation="exact"),
+    "exact_mean": Agent(aggregators.Mean(), "naive", backup="boltzmann", expectation="exact"),
+    "resolute_min": Agent(aggregators.Min(), "resolute", backup="boltzmann", expectation="exact"),
+}
+"""Each stance, a belief, a risk, and each way to plan under an aggregator."""
 
 _FAR = 40
 """Steps after which `_BIASED` gives no weight that matters."""
@@ -66,6 +83,32 @@ def _oracle(mdp: irlnx.MDP, agent: Agent, d: Any, reward: np.ndarray) -> np.ndar
     oracle, left = Oracle(mdp, reward, d, agent.backup), mdp.horizon or mdp.depth or _FAR
     q = oracle.sophisticated(left) if agent.stance == "sophisticated" else oracle.naive(left)
     return np.where(mdp.available, q, 0)
+
+
+def agent_fit(name: str) -> Iterator[Row]:
+    """Fit the reward to one kind of agent's decisions, which are read from a CSV file.
+
+    The estimates must be within four standard errors of the true weights.
+    """
+    task, agent = random_acyclic(0, depth=3, width=2, actions=2, features=2), AGENTS[name]
+    model = irlnx.rewards.Linear(task.features)
+    with tempfile.TemporaryDirectory() as folder:
+        simulated = irlnx.simulate(0, task.mdp, model(task.weights), agent, 4000)
+        simulated.to_frame().to_csv(path := Path(folder, "decisions.csv"), index=False)
+        demos = irlnx.Demonstrations.from_table(path, task.mdp)
+    began = time.perf_counter()
+    result = irlnx.fit(task.mdp, demos, model, agent, search=False)
+    ours = Timed(result, time.perf_counter() - began)
+    table = result.table.assign(truth=task.weights)
+    errors = (table["estimate"] - table["truth"]).abs()
+    if (
+        not result.converged
+        or not (errors < 4 * table["stderr"]).all()
+        or table["stderr"].max() > 1
+    ):
+        raise AssertionError(f"The fit has missed the truth:\n{table}")
+    work, other = f"first `fit`, {name}", Timed(None, None)
+    yield compare(work, "the truth", ours, other, None, dtype="default", difference=errors.max())
 
 
 def pooled_fit(subjects: int) -> Iterator[Row]:

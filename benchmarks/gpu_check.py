@@ -1,7 +1,8 @@
 """Check irlnx on JAX's default device in under ten minutes, offline: `make gpu-check`.
 
-It tests the kernels and a pooled fit, and then times ever wider batches and larger worlds. On a CPU
-the sizes are small. The exit status is 1 if anything fails, or has no time.
+It tests the kernels, a fit of each kind of agent and a pooled fit, and then times ever wider
+batches and larger worlds. On a CPU the sizes are small. The exit status is 1 if anything fails, or
+has no time.
 """
 
 import faulthandler
@@ -45,6 +46,8 @@ def checks(sizes: Sizes) -> dict[str, Check]:
     found: dict[str, Check] = {
         x: functools.partial(correctness.kernel, x) for x in correctness.CASES
     }
+    for name in correctness.AGENTS:
+        found[f"fit_{name}"] = functools.partial(correctness.agent_fit, name)
     found["pooled_fit"] = functools.partial(correctness.pooled_fit, sizes.subjects)
     for count in sizes.rewards:
         found[f"q_{count}"] = traffic("naive Q, max", "grid", 32, count)

@@ -87,6 +87,16 @@ def test_layers_on_an_accelerator_fit_in_batches_and_invert(monkeypatch):
     assert_allclose(measured(), expected, atol=1e-12, equal_nan=False)
 
 
+def test_a_small_aggregator_fit_on_an_accelerator(monkeypatch):
+    """With one step and a sure outcome, the mean is the reward, and the fit is a plain logit."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    mdp = irlnx.MDP.from_dense(np.broadcast_to([0.0, 1.0], (2, 2, 2)), terminal=[1])
+    demos = irlnx.Demonstrations.from_episodes([[(0, 0)]] * 10 + [[(0, 1)]] * 30, mdp)
+    model = irlnx.rewards.Linear(np.array([[[0.0], [1.0]]] * 2), ["w"])
+    result = irlnx.fit(mdp, demos, model, Agent(aggregators.Mean(), backup="boltzmann"))
+    assert_allclose([result.params["w"], result.stderr["w"]], [np.log(3), (1 / 10 + 1 / 30) ** 0.5])
+
+
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=40))
 def test_a_gather_and_its_sums_keep_infinities(index):
     gather, x = cast(Gather.of(np.array(index), 4), float), np.array([-np.inf, 1, np.inf, 2])

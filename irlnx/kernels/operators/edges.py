@@ -124,12 +124,14 @@ class Edges(Expectation):
         return [list(take(jnp.pad(reward, (1, 0)), m.weight)) for m in self.slots]
 
     def stacked(self) -> Expectation:
-        return self._with(stacks=True, gathers=None) if self.shape[0] <= _MOST_TERMS else self
+        return self._with(stacks=True) if self.shape[0] <= _MOST_TERMS else self
 
     def expected_update(self, reward: Reward, infinite: bool) -> ExpectedUpdate:
         """It gives a tuple of statistics, or if tables are stacked one with the actions first."""
         shape, n_actions = self.shape, self.shape[1]
-        gathers = self.gathers or self._gathers(Gather)
+        # A stacked world is too small to gain from `gathers`. It keeps them only so that all forms
+        # of a solver have the same leaves.
+        gathers = self.gathers if self.gathers and not self.stacks else self._gathers(Gather)
 
         def listed(update: Any, mix: Any, later: Statistic) -> Any:
             pair, target = gathers
