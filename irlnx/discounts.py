@@ -23,7 +23,7 @@ from jaxtyping import Float
 
 from irlnx.errors import InputError, check_count
 from irlnx.parameters import Parameter, Parametric, Range, parameter
-from irlnx.pytree import AnyArray, cast, is_traced, static
+from irlnx.pytree import AnyArray, at_full_precision, cast, is_traced, static
 
 __all__ = [
     "Bounded",
@@ -61,9 +61,13 @@ class Discount(Parametric):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        if cls.__module__ == __name__:
+            return
         for name, first in (("weight", 1), ("log_weight", 0)):
-            if name in vars(cls) and cls.__module__ != __name__:
+            if name in vars(cls):
                 setattr(cls, name, _known_at_zero(vars(cls)[name], first))
+        for name in vars(cls).keys() & {"weight", "log_weight", "ratio", "tail_rate"}:
+            setattr(cls, name, at_full_precision(vars(cls)[name]))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -71,6 +75,7 @@ class Discount(Parametric):
             times = jnp.arange(_CHECKED_TIMES, dtype=float)
             self._check_weights(cast(self, float)._over_batch(lambda x: x._as_written(times)))
 
+    @at_full_precision
     def _as_written(self, t: Array) -> Array:
         """d(t) by a subclass's own formula, even at t = 0."""
         if type(self).weight is Discount.weight and self._has_log:

@@ -1,6 +1,7 @@
 """Frozen dataclasses that are pytrees, and whose checks never rerun on tracers."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar, dataclass_transform
 
@@ -91,6 +92,17 @@ def cast(tree: T, dtype: Any, place: bool = True) -> T:
         return jax.device_put(leaf) if place else leaf
 
     return jax.tree.map(convert, tree)
+
+
+def at_full_precision(function: Callable[..., T]) -> Callable[..., T]:
+    """Wrap a user's function so that a GPU or a TPU does not round its float32 matrix products."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> T:
+        with jax.default_matmul_precision("highest"):
+            return function(*arguments, **keywords)
+
+    return call
 
 
 def array_module(*arrays: Any) -> Any:

@@ -28,7 +28,7 @@ from irlnx.kernels import ranks
 from irlnx.kernels.actions import Table, each, highest, mean, split, stack, total
 from irlnx.kernels.backups import tie_tolerance
 from irlnx.parameters import Parameter, Parametric, parameter
-from irlnx.pytree import as_floats, cast, is_traced
+from irlnx.pytree import as_floats, at_full_precision, cast, is_traced
 
 __all__ = ["CVaR", "Entropic", "Prospect", "Risk", "parameter"]
 
@@ -74,6 +74,7 @@ class Risk(Parametric):
         """The equivalent as a pytree function of the outcomes. Tables have an entry for each."""
         return Partial(_one_by_one, self, chances)
 
+    @at_full_precision
     def _check_promises(self) -> None:
         def own(x: Any) -> np.ndarray:
             arguments = jnp.asarray(x, float), jnp.array([0.25, 0.75, 0.0])
@@ -94,7 +95,8 @@ def _one_by_one(risk: Risk, chances: Table, outcomes: Table) -> Array:
         # A standard deviation has no derivative at a sure amount, so a coin toss stands in there.
         toss = jnp.arange(len(x), dtype=x.dtype), jnp.full_like(p, 1 / len(p))
         gamble = (jnp.where(sure, *pair) for pair in zip(toss, (x, p), strict=True))
-        return jnp.where(sure, jnp.sum(p * x), risk._filled(iter(values)).equivalent(*gamble))
+        equivalent = at_full_precision(risk._filled(iter(values)).equivalent)
+        return jnp.where(sure, jnp.sum(p * x), equivalent(*gamble))
 
     if len(outcomes) == 1:
         return outcomes[0]

@@ -1,6 +1,7 @@
 """The kernels and their gradients lower for GPUs and TPUs, with every product at full precision."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -9,6 +10,8 @@ from irlnx import Agent, aggregators, envs
 from irlnx import discounts as D
 from irlnx.ambiguity import observed
 from irlnx.fitting.optimise import lbfgs, search
+from irlnx.fitting.parameters import Layout
+from irlnx.fitting.penalties import OwnPenalty
 from irlnx.fitting.specification import Condition, Specification
 from irlnx.planning.sampling import Sampler, play
 from irlnx.pytree import cast
@@ -78,6 +81,52 @@ def test_a_network_multiplies_at_full_precision():
     model = irlnx.rewards.Network(nnx.Linear(3, 1, rngs=nnx.Rngs(0)), task.features).bind(task.mdp)
     weights = model.unknowns(task.mdp)["network"].start
     assert_exports(jax.grad(lambda x: (model({"network": x}) ** 2).sum()), weights)
+
+
+class Mixture(D.Discount):
+    def weight(self, t):
+        return jnp.array([0.5, 0.9]) ** t[..., None] @ jnp.array([0.5, 0.5])
+
+
+class Downside(irlnx.risk.Risk):
+    def equivalent(self, outcomes, probabilities):
+        return probabilities @ jnp.minimum(outcomes, probabilities @ outcomes)
+
+
+class Product(irlnx.rewards.RewardModel):
+    def __call__(self, params):
+        return np.ones((9, 3, 2), np.float32) @ params["w"]
+
+
+class Drift(irlnx.learning.Environment):
+    def step(self, key, state, action):
+        return jnp.eye(2) @ state, state @ state, False
+
+
+TWO_SUMS = aggregators.Aggregator(
+    np.zeros(2), lambda r, later: r + jnp.diag(jnp.array([0.5, 0.9])) @ later, lambda x: x @ x
+)
+
+
+@pytest.mark.parametrize(
+    "agent",
+    [
+        Agent(Mixture(), "naive", risk=Downside()),
+        Agent(TWO_SUMS, backup="boltzmann"),
+    ],
+    ids=["discount and risk", "aggregator"],
+)
+def test_an_agent_of_your_own_multiplies_at_full_precision(agent):
+    mdp, reward = world("acyclic")
+    slope = jax.grad(lambda reward: (irlnx.policy(mdp, reward, agent) ** 2).sum())
+    assert_exports(slope, np.float32(reward))
+
+
+def test_other_code_of_your_own_multiplies_at_full_precision():
+    layout, two = Layout.of({"w": irlnx.rewards.Unknown(np.zeros(2))}), np.ones(2, np.float32)
+    assert_exports(OwnPenalty(lambda params: params["w"] @ params["w"], layout).__call__, two)
+    assert_exports(lambda w: Product()({"w": w}), two)
+    assert_exports(lambda state: Drift(horizon=2).step(None, state, 0), two)
 
 
 def test_ambiguity_leaves_a_tpu_for_the_host(monkeypatch):

@@ -46,8 +46,7 @@ class _ByName(Node):
     def __call__(self, params: Float[Array, "*B P"]) -> Reward:
         if params.ndim > 1:
             return jax.vmap(self)(params)
-        with jax.default_matmul_precision("highest"):
-            reward = self.model(self.layout.unpack(params))
+        reward = self.model(self.layout.unpack(params))
         if self.states is None:
             return reward
         return each_channel(lambda x: jnp.asarray(expected_reward(x))[self.states], reward)

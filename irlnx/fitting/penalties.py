@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from irlnx.errors import InputError
 from irlnx.fitting.parameters import Layout
-from irlnx.pytree import AnyArray, Node, static
+from irlnx.pytree import AnyArray, Node, at_full_precision, static
 
 
 class Ridge(Node):
@@ -30,7 +30,8 @@ class OwnPenalty(Node):
     layout: Layout = static()
 
     def __call__(self, params: Float[Array, " P"]) -> Float[Array, ""]:
-        return jnp.asarray(self.function(self.layout.unpack(params)), params.dtype)
+        penalty = at_full_precision(self.function)(self.layout.unpack(params))
+        return jnp.asarray(penalty, params.dtype)
 
 
 def check_penalty(given: Any) -> None:

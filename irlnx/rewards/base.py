@@ -1,5 +1,6 @@
 """What every reward model offers, and the models that need no features."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -10,7 +11,7 @@ from irlnx.errors import InputError, check_choice
 from irlnx.model import MDP, Demonstrations, SampledWorld
 from irlnx.parameters import Range
 from irlnx.planning.arguments import as_reward, check_tabular
-from irlnx.pytree import static
+from irlnx.pytree import at_full_precision, static
 from irlnx.rewards.attributes import OpenNode
 from irlnx.tables.labels import Labels
 
@@ -47,6 +48,12 @@ class RewardModel(OpenNode):
     It declares its data as fields, like a dataclass, or assigns them in an `__init__`. After that
     it is frozen. In a `SampledWorld`, `bind` must give a model of the world's `observations`.
     """
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for name in ("bind", "__call__"):
+            if inspect.isfunction(method := vars(cls).get(name)):
+                setattr(cls, name, at_full_precision(method))
 
     def bind(self, mdp: MDP) -> Self:
         """This model, checked against a world and ready to be called."""

@@ -157,8 +157,7 @@ class Network(OfFeatures):
             ) from error
 
     def __call__(self, params: Params) -> Any:
-        with jax.default_matmul_precision("highest"):  # Accelerators round products by default.
-            output = self.trained(params)(self.features)
+        output = self.trained(params)(self.features)
         if self._mdp is not None:
             return self._mdp.transition_reward(output.reshape(self._shape))
         output = output.reshape(len(output), -1)

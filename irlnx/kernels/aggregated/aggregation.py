@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from irlnx.pytree import dtype_of_leaves
+from irlnx.pytree import at_full_precision, dtype_of_leaves
 
 Statistic = Any
 """An aggregator's summary of some rewards: a pytree of arrays."""
@@ -64,16 +64,17 @@ def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
 def update(aggregator: Any, width: Array | None, reward: Reward, statistic: Statistic) -> Statistic:
     """One step of the fold."""
     if width is None:
-        new = aggregator.update(reward, statistic)
+        new = at_full_precision(aggregator.update)(reward, statistic)
     else:
-        new = aggregator._smoothed(reward, statistic, width)
+        new = at_full_precision(aggregator._smoothed)(reward, statistic, width)
     return jax.tree.map(lambda x: jnp.asarray(x, dtype_of_leaves(reward)), new)
 
 
 @_guarded
 def post(aggregator: Any, statistic: Statistic) -> Array:
     """The score."""
-    return jnp.asarray(aggregator.post(statistic), jax.tree.leaves(statistic)[0].dtype)
+    score = at_full_precision(aggregator.post)(statistic)
+    return jnp.asarray(score, jax.tree.leaves(statistic)[0].dtype)
 
 
 def fold_onto(
