@@ -199,6 +199,11 @@ def test_a_formula_is_fitted_and_never_executed(small, tmp_path):
         assert message in run(small, tmp_path / "no", "--set", f"agent.aggregator={formula}").stderr
 
 
+def test_the_folder_for_the_results_must_be_named():
+    result = CliRunner().invoke(app, ["run", "quickstart"], catch_exceptions=False)
+    assert result.exit_code == 2 and "Missing option" in result.output
+
+
 def test_imports_stay_light():
     script = """
 import sys
