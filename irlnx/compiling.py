@@ -50,11 +50,16 @@ def run(
         repeated: Whether it will run so often that even a small job repays light optimisation.
         **static: Hashable keywords. A new value compiles anew.
     """
-    if get_opaque_trace_state() != _TOP_LEVEL:
+    if is_transformed():
         # Under a caller's jit, grad or vmap, JAX takes compiler options from the caller alone.
         return _nested(function, tuple(static))(*arguments, **static)
     leaves, structure = jax.tree.flatten(arguments)
     return program(function, structure, leaves, work, repeated, **static)(*leaves)
+
+
+def is_transformed() -> bool:
+    """Tell whether the caller is inside a JAX transformation, such as jit, grad or vmap."""
+    return get_opaque_trace_state() != _TOP_LEVEL
 
 
 def widest_dtype() -> np.dtype:

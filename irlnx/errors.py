@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class InputError(ValueError):
@@ -31,6 +32,12 @@ def check_choice(name: str, given: object, known: Iterable[object]) -> None:
         raise InputError(f"Unknown {name} {given!r}. {choices(given, known)}")
 
 
+def check_type(name: str, given: object, kind: Any, wanted: str) -> None:
+    """Refuse an argument that is no instance of `kind`. `wanted` describes one that is."""
+    if not isinstance(given, kind):
+        raise InputError(f"{name} must be {wanted}, not {type(given).__name__}.")
+
+
 def check_count(name: str, given: object, least: int = 1, most: int | None = None) -> int:
     """`given` as an int, if it is a whole number from `least` to `most`."""
     if isinstance(given, bool) or not hasattr(given, "__index__") or given.__index__() < least:
@@ -42,6 +49,6 @@ def check_count(name: str, given: object, least: int = 1, most: int | None = Non
 
 def check_chance(name: str, value: float) -> float:
     """`value`, if it is a probability."""
-    if getattr(value, "ndim", 0) or not 0 <= value <= 1:
+    if getattr(value, "ndim", 0) or not hasattr(value, "__float__") or not 0 <= value <= 1:
         raise InputError(f"{name} is {value}; it must be one number in [0, 1].")
     return value

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from irlnx.errors import InputError
+from irlnx.errors import InputError, check_type
 from irlnx.kernels.actions import Table, each, highest, map_actions, mean, split_like
 from irlnx.kernels.operators.storage import widen
 from irlnx.kernels.status import Status
-from irlnx.model import MDP, Agent, Demonstrations
+from irlnx.model import MDP, Agent, Demonstrations, SampledWorld
 from irlnx.planning.arguments import Reward, dtype_of
 from irlnx.planning.running import prepare, run
 from irlnx.planning.solvers.base import QAtTime, Solver
@@ -49,6 +49,7 @@ def log_likelihood(mdp: MDP, reward: Any, agent: Agent, demos: Demonstrations) -
 
 def check_data(mdp: Any, demos: Demonstrations) -> None:
     """Refuse data that are not demonstrations in this world."""
+    check_type("The world", mdp, MDP | SampledWorld, "an MDP, such as a task's .mdp")
     if not isinstance(demos, Demonstrations):
         raise InputError(
             f"Expected Demonstrations, not {type(demos).__name__}. For a table use "

@@ -1,5 +1,6 @@
 """A size past its limit is refused before anything is allocated."""
 
+import functools
 import sys
 import types
 
@@ -84,3 +85,39 @@ def test_float64_is_advised_only_to_those_without_it(wide):
         largest = np.finfo(np.float64 if wide else np.float32).max
         irlnx.q_values(LOOP.mdp.with_horizon(3), np.full((12, 3), largest), AGENT)
     assert ("compute in float64" in str(error.value)) != wide
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: irlnx.q_values(LOOP.mdp.with_horizon(10**30), LOOP.reward, AGENT),
+        lambda: irlnx.ambiguity.unroll(LOOP.mdp.with_horizon(10**15), LOOP.reward),
+        lambda: irlnx.simulate(10**30, GYM.mdp, GYM.reward, AGENT),
+        lambda: irlnx.fit(*DATA, batch_size=10**30),
+        lambda: functools.reduce(lambda x, _: x + x, range(8), aggregators.Max()),
+    ],
+    ids=["horizon", "unroll", "seed", "batch_size", "terms"],
+)
+def test_a_size_that_no_machine_holds(call):
+    with pytest.raises(InputError, match=r"would take about|limit is|at most|below 2"):
+        call()
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "message"),
+    [
+        ("a = " + "[" * 2000 + "]" * 2000, [], "more than 32 deep"),
+        ("a." * 500 + "a = 1", [], "more than 32 deep"),
+        ("", ["a." * 2000 + "a=1"], "more than 32 deep"),
+        ("", ["agent.aggregator=" + "-" * 1500 + "Sum()"], "Write it as in"),
+        ("", ["agent.aggregator=" + "Max() + " * 2000 + "1"], "16,001 characters"),
+        ("", ["reward.model=network", "reward.hidden=[1000000, 1000000]"], "Lower reward.hidden"),
+        ("episode,state,action\n" * 500_000, [], "too much for a config"),
+    ],
+    ids=["arrays", "keys", "override", "signs", "formula", "network", "data"],
+)
+def test_a_config_that_is_too_large(text, overrides, message, tmp_path):
+    start = 'world.name = "gym"\nagent.aggregator = "Sum()"\n'
+    (path := tmp_path / "config.toml").write_text(start + text)
+    with pytest.raises(InputError, match=message):
+        irlnx.experiments.run(path, tmp_path / "out", overrides)

@@ -17,6 +17,8 @@ from irlnx.pytree import as_floats, cast, dtype_of_leaves, each_channel, is_trac
 
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 
+_MOST_TERMS = 128
+
 
 _PROBES = np.r_[np.arange(-200, 201) / 2, -1e30, 1e30]
 """The rewards on which a statistic of integers must behave as a count does."""
@@ -315,12 +317,21 @@ class _Combination(Aggregator):
     symbol: str = static()
 
     def __post_init__(self) -> None:
+        if self._terms > _MOST_TERMS:
+            raise InputError(
+                f"Arithmetic can combine at most {_MOST_TERMS} aggregators and numbers. Write one "
+                "Aggregator whose statistic is an array."
+            )
         super().__post_init__()
         for plain, other in ((self.left, self.right), (self.right, self.left)):
             if plain._channels is None and other._channels:
                 raise InputError(
                     f"{other!r} reads a channel, so {plain!r} needs one too: add .of(name)."
                 )
+
+    @property
+    def _terms(self) -> int:
+        return sum(x._terms if isinstance(x, _Combination) else 1 for x in (self.left, self.right))
 
     @property
     def _channels(self) -> tuple[str, ...] | None:

@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 
 from irlnx.ambiguity.precision import in_float64
-from irlnx.errors import ConvergenceError, InputError, check_choice, check_count
+from irlnx.errors import ConvergenceError, InputError, check_choice, check_count, check_type
 from irlnx.fitting.estimation import estimate
 from irlnx.fitting.inference.diagnosis import Estimate
-from irlnx.fitting.specification import Condition, Specification, as_names
+from irlnx.fitting.specification import Condition, Specification, as_names, by_name
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.planning import occupancy, policy
+from irlnx.planning.arguments import check_agent, check_tabular
 from irlnx.planning.select import remembers
 from irlnx.progress import Progress, Report
 from irlnx.rewards import RewardModel
@@ -62,7 +63,12 @@ def rank_designs(
     """
     if not isinstance(candidates, Mapping) or not candidates or _SAME in candidates:
         raise InputError("candidates must map names to designs, as in {'longer': 20}.")
-    learn, episodes = as_names(learn), check_count("episodes", episodes)
+    check_tabular(mdp, "rank_designs")
+    check_type("model", model, RewardModel, "a reward model, such as Linear(features)")
+    check_agent(agent)
+    check_agent(rival or agent)
+    params, learn = by_name("params", params), as_names(learn, "learn")
+    episodes = check_count("episodes", episodes)
     blank: Any = None
     designs = {
         name: _changed(Condition(mdp, blank, model, agent), name, x)

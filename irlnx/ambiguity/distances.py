@@ -16,8 +16,16 @@ from irlnx.compiling import compiled
 from irlnx.discounts import Discount, Exponential
 from irlnx.errors import InputError, check_chance
 from irlnx.model import MDP, Agent, TransitionReward
+from irlnx.model.checks import as_numbers
 from irlnx.planning import evaluate, solve
-from irlnx.planning.arguments import as_expected_reward, as_reward, expected_reward
+from irlnx.planning.arguments import (
+    as_expected_reward,
+    as_reward,
+    as_table,
+    check_agent,
+    check_tabular,
+    expected_reward,
+)
 from irlnx.pytree import array_module, is_traced
 
 
@@ -90,6 +98,9 @@ def starc(mdp: MDP, first: Any, second: Any, gamma: float) -> Array:
         second: Another reward.
         gamma: The discount of the advantages.
     """
+    check_tabular(mdp)
+    if not is_traced(gamma):
+        as_numbers("gamma", gamma)
     if gamma == 1 and mdp.horizon and not mdp.terminal.any():
         raise InputError("STARC ignores the horizon, so in this world it needs gamma below 1.")
     one, other = (_starc_direction(mdp.with_horizon(None), r, gamma) for r in (first, second))
@@ -110,6 +121,7 @@ def regret(mdp: MDP, truth: Any, believed: Any, agent: Agent, *, steps: int | No
         agent: The agent.
         steps: As for `irlnx.q_values`.
     """
+    check_agent(agent)
     if not isinstance(agent.discount, Discount):
         raise InputError("regret needs a discount. For an aggregator, use irlnx.expected_score.")
     level = _levelled(mdp, truth) if agent.risk is None else as_reward(mdp, truth)
@@ -151,7 +163,7 @@ def _for_epic(mdp: MDP, reward: Any) -> Any:
     """A checked table, or a `TransitionReward`, which an array [..., S, A, S'] becomes."""
     if isinstance(reward, TransitionReward):
         return reward._with(expected=as_expected_reward(mdp, reward))
-    array = mdp._aligned(reward)
+    array = as_table(mdp, reward)
     full = array.shape[-3:] == (*mdp.available.shape, mdp.n_states)
     return mdp.transition_reward(array) if full else as_expected_reward(mdp, array)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from irlnx.ambiguity import projection
-from irlnx.ambiguity.linear import MOST_ENTRIES, NullSpace, null_space, one_reward
+from irlnx.ambiguity.linear import MOST_ENTRIES, NullSpace, check_not_traced, null_space, one_reward
 from irlnx.ambiguity.observed import Observation, centred
 from irlnx.ambiguity.precision import in_float64
 from irlnx.ambiguity.shaping import shape, shaping_between, why_not_shapeable
@@ -44,6 +44,7 @@ class Identified:
 
     def checked(self, rewards: Any) -> np.ndarray:
         """A caller's rewards in float64, with zero wherever they mean nothing."""
+        check_not_traced(rewards)
         mdp = self.mdp
         found = np.where(mdp.available, np.asarray(as_expected_reward(mdp, rewards), np.float64), 0)
         for *_, state, action in np.argwhere(~np.isfinite(found)):

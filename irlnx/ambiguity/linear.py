@@ -8,10 +8,11 @@ from scipy import linalg
 
 from irlnx.ambiguity.observed import Observation, centred
 from irlnx.ambiguity.precision import in_float64
-from irlnx.errors import InputError
+from irlnx.errors import InputError, check_type
 from irlnx.model import MDP, Agent, TransitionReward
-from irlnx.planning.arguments import as_expected_reward
-from irlnx.rewards import Linear
+from irlnx.planning.arguments import as_expected_reward, check_agent, check_tabular
+from irlnx.pytree import is_traced
+from irlnx.rewards import Linear, RewardModel
 
 MOST_ENTRIES = 10**8
 """Most numbers in a dense Jacobian or basis: 0.8 GB, of which a few copies are made."""
@@ -88,10 +89,16 @@ def null_space(
         count = int(used.sum()) if table is None else table.shape[-1]
         rows = max(sum(seen.seen.size for seen in observations), used.size)
         if rows * count > MOST_ENTRIES:
+            if table is None:
+                remedy = (
+                    "ambiguity.null_space with features= looks within fewer directions, and "
+                    "ambiguity.identified_set(...).project does without it."
+                )
+            else:
+                remedy = "Pass fewer features."
             raise InputError(
                 f"The Jacobian would have {rows:,} x {count:,} entries "
-                f"({rows * count * 8e-9:.3g} GB). Pass features= to look within fewer directions, "
-                "or use ambiguity.identified_set, which projects without it."
+                f"({rows * count * 8e-9:.3g} GB). {remedy}"
             )
         directions = np.zeros((count, *used.shape))
         if table is None:
@@ -119,6 +126,10 @@ def is_a_table(mdp: MDP, reward: Any) -> bool:
 
 def one_reward(mdp: MDP, reward: Any, agents: Sequence[Agent], used: Any = None) -> np.ndarray:
     """A single reward in float64, with zero wherever it means nothing."""
+    check_tabular(mdp)
+    for agent in agents:
+        check_agent(agent)
+    check_not_traced(reward)
     if any(agent._tells_outcomes_apart for agent in agents) and not is_a_table(mdp, reward):
         raise InputError(
             "Ambiguity is over rewards [S, A], but this agent tells this reward from its "
@@ -131,6 +142,15 @@ def one_reward(mdp: MDP, reward: Any, agents: Sequence[Agent], used: Any = None)
     return np.where(mdp.available if used is None else used, point, 0)
 
 
+def check_not_traced(reward: Any) -> None:
+    """Refuse a reward that NumPy cannot read, since it is inside a JAX transformation."""
+    if is_traced(reward):
+        raise InputError(
+            "This analysis runs in NumPy, so call it outside jit, grad and vmap. "
+            "ambiguity.shaping_distance can be traced."
+        )
+
+
 def _paired(mdp: Any, agent: Any) -> list[tuple[MDP, Agent]]:
     worlds, agents = (list(x) if isinstance(x, Sequence) else [x] for x in (mdp, agent))
     count = max(len(worlds), len(agents))
@@ -138,12 +158,16 @@ def _paired(mdp: Any, agent: Any) -> list[tuple[MDP, Agent]]:
         raise InputError(
             f"Got {len(worlds)} worlds and {len(agents)} agents. Give as many of each, or one."
         )
+    for world in worlds:
+        check_tabular(world)
     if any((w._states, w._actions) != (worlds[0]._states, worlds[0]._actions) for w in worlds):
         raise InputError("Worlds that share a reward need the same states and actions.")
     return [(worlds[i % len(worlds)], agents[i % len(agents)]) for i in range(count)]
 
 
 def _as_features(features: Any, mdp: MDP, used: np.ndarray) -> np.ndarray:
+    if isinstance(features, RewardModel):
+        check_type("features", features, Linear, "an array [S, A, F] or a Linear model")
     model = features if isinstance(features, Linear) else Linear(features)
     model = model.bind(mdp._with(available=used))
     if model._mdp is None:

@@ -15,6 +15,7 @@ from irlnx.discounts import Discount
 from irlnx.errors import InputError
 from irlnx.model import MDP, Agent
 from irlnx.planning import q_values, solve
+from irlnx.planning.arguments import check_agent, check_tabular
 from irlnx.planning.select import faces_risk, remembers, select_solver
 from irlnx.planning.solvers.discounted import as_discounting
 from irlnx.pytree import is_traced
@@ -42,6 +43,8 @@ class Observation:
     """
 
     def __init__(self, mdp: MDP, agent: Agent, steps: int | None = None) -> None:
+        check_tabular(mdp)
+        check_agent(agent)
         self.mdp, self.agent, self.steps = mdp, agent, steps
         if is_traced(mdp):
             raise InputError(

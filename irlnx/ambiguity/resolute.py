@@ -21,12 +21,15 @@ from irlnx.kernels.actions import stack
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.fixed_points import tolerance
 from irlnx.model import MDP, Agent
+from irlnx.planning.arguments import check_agent, check_tabular
 from irlnx.planning.select import faces_risk
 from irlnx.pytree import cast, is_traced
 
 
 def follows_one_plan(mdp: MDP, agent: Agent) -> bool:
     """Whether it is resolute in a world that ends, or exponential under a horizon."""
+    check_tabular(mdp)
+    check_agent(agent)
     if not isinstance(agent.discount, Discount) or mdp.delays is not None or faces_risk(mdp, agent):
         return False
     if agent.stance == "resolute":

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from scipy import sparse
 
+from irlnx import memory
 from irlnx.ambiguity import resolute
 from irlnx.ambiguity.linear import null_space
 from irlnx.ambiguity.observed import Observation
@@ -27,7 +28,14 @@ from irlnx.kernels.status import Status
 from irlnx.model import MDP, Agent, TransitionReward
 from irlnx.parameters import broadcast_batches
 from irlnx.planning import q_values
-from irlnx.planning.arguments import as_expected_reward, check_policy, dtype_of
+from irlnx.planning.arguments import (
+    as_expected_reward,
+    as_table,
+    check_agent,
+    check_policy,
+    check_tabular,
+    dtype_of,
+)
 from irlnx.planning.running import Query, run, within_memory
 from irlnx.planning.select import acyclic_solver, faces_risk, select_solver
 from irlnx.planning.solvers.discounted import Problem
@@ -169,7 +177,7 @@ def invert(mdp: MDP, policy: Any, agent: Agent) -> Array:
     [0.900 0.100]
     """
     check_shapeable(mdp, agent)
-    policy = mdp._aligned(policy)
+    policy = as_table(mdp, policy, "policy")
     if policy.shape[-2:] != mdp.available.shape:
         raise InputError(
             f"The policy has shape {policy.shape}; it must be [..., S, A] = [..., {mdp.n_states}, "
@@ -193,8 +201,11 @@ def unroll(mdp: MDP, reward: Any) -> tuple[MDP, Any]:
         mdp: A world with a horizon.
         reward: An array [..., S, A], or a `TransitionReward`.
     """
+    check_tabular(mdp)
     if mdp.horizon is None:
         raise InputError("Only a world with a horizon can be unrolled. Use mdp.with_horizon(n).")
+    size = 200.0 * mdp.horizon * (len(mdp._pair) + mdp.n_states)
+    memory.require(size, "The unrolled world", "Shorten the horizon.", host=True)
     times = mdp.horizon + 1
     available = np.tile(mdp.available, (times, 1))
     available[-mdp.n_states :] = False
@@ -232,6 +243,8 @@ def why_not_shapeable(mdp: MDP, agent: Agent) -> str | None:
 
 def check_shapeable(mdp: MDP, agent: Agent) -> None:
     """Refuse a world or an agent for which Q does not determine the reward."""
+    check_tabular(mdp)
+    check_agent(agent)
     if reason := why_not_shapeable(mdp, agent):
         raise InputError(f"{reason} ambiguity.null_space finds what behaviour cannot reveal here.")
 

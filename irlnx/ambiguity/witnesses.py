@@ -10,6 +10,7 @@ from irlnx.ambiguity.identified import Identified
 from irlnx.ambiguity.linear import one_reward
 from irlnx.ambiguity.observed import Observation
 from irlnx.ambiguity.precision import in_float64
+from irlnx.errors import check_count
 from irlnx.model import MDP, Agent
 from irlnx.planning import solve
 
@@ -77,7 +78,9 @@ def witness(
     with in_float64():
         rewards = Identified(mdp, reward, observed, steps)
         start = one_reward(mdp, reward, [target])
-        noise = np.random.default_rng(seed).normal(size=(_DIRECTIONS, *start.shape))
+        noise = np.random.default_rng(check_count("seed", seed, 0)).normal(
+            size=(_DIRECTIONS, *start.shape)
+        )
         noise *= max(np.abs(start).max(), 1 / target.beta) * mdp.available
         moves = np.multiply.outer(_SIZES, np.concatenate([noise, -noise]))
         tried = rewards.near(start + moves.reshape(-1, *start.shape))

@@ -127,9 +127,19 @@ def _compared(section: schema.Compare, study: build.Study, learn: Any, options: 
             _, models[name] = build.build_model(rival.reward, study.world, [agents[name]])
     learn = {section.name: learn} | {name: x.learn for name, x in section.rivals.items()}
     folds = section.folds or None
-    return compare(
-        study.mdp, study.demos, models, agents, learn=learn, folds=folds, by=section.by, **options
-    )
+    try:
+        return compare(
+            study.mdp,
+            study.demos,
+            models,
+            agents,
+            learn=learn,
+            folds=folds,
+            by=section.by,
+            **options,
+        )
+    except InputError as error:  # TOML has no None.
+        raise InputError(str(error).replace("pass folds=None", "set compare.folds = 0")) from None
 
 
 def _population(

@@ -2,15 +2,17 @@
 
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import pydantic
 
-from irlnx import datasets, discounts, envs, rewards, risk
+from irlnx import datasets, discounts, envs, memory, rewards, risk
 from irlnx.datasets.payments import read_choices
 from irlnx.errors import InputError, check_choice
 from irlnx.experiments import schema
+from irlnx.experiments.config import naming_keys
 from irlnx.experiments.formulas import parse_aggregator
 from irlnx.model import MDP, Agent, Demonstrations, SampledWorld, TransitionReward, estimate_world
 from irlnx.model.sampled.bases import standard_scales
@@ -36,6 +38,8 @@ _DISCOUNTS = {
 _RISKS = {"entropic": risk.Entropic, "cvar": risk.CVaR, "prospect": risk.Prospect}
 _LINEAR = {"linear": rewards.Linear, "power": rewards.Power}
 _HIDDEN = [32]
+_BYTES_PER_WEIGHT = 200
+"""A weight in float64, with its gradient and the past steps that L-BFGS keeps."""
 _OPTIMIZERS = ("adam", "adamw", "adagrad", "rmsprop", "sgd")
 
 
@@ -160,7 +164,8 @@ def build_study(config: schema.Config) -> Study:
         )
         truth = Truth(real, reward, weights | real.params)
         sizes = config.simulate.model_dump(include={"episodes", "steps"})
-        demos = simulate(config.seed, mdp, truth.reward, truth.agent, **sizes)
+        with naming_keys("simulate", config.simulate):
+            demos = simulate(config.seed, mdp, truth.reward, truth.agent, **sizes)
     elif estimated is not None:
         return Study(mdp, estimated.demos, model, agent, None, estimated.unseen, world)
     elif isinstance(world, SampledWorld):
@@ -213,7 +218,11 @@ def build_model(
 
 def _network(section: schema.Reward, features: Any, inputs: int, outputs: int) -> rewards.Network:
     hidden = _HIDDEN if section.hidden is None else section.hidden
-    return rewards.Network._perceptron([inputs, *hidden, outputs], features)
+    layers = [inputs, *hidden, outputs]
+    weights = sum((left + 1) * right for left, right in itertools.pairwise(layers))
+    what = f"Fitting a network of {weights:,} weights"
+    memory.require(_BYTES_PER_WEIGHT * weights, what, "Lower reward.hidden.")
+    return rewards.Network._perceptron(layers, features)
 
 
 def _of_observations(section: schema.Reward, world: SampledWorld) -> rewards.RewardModel:

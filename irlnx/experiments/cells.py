@@ -66,7 +66,8 @@ class Experiment:
                 )
         if config.reward.model == "network":
             raise InputError(
-                "A sweep has a column for each weight, so it takes no network. Use [cases]."
+                "A sweep has a column for each weight, so it takes no network. Choose another "
+                "reward.model, or fit the network in a config with no [sweep]."
             )
         self.mdps, self.models, self.weights, self.rewards, self.worlds = {}, {}, {}, {}, {}
         for name, section in _worlds(config).items():

@@ -1,5 +1,7 @@
 """Reading a TOML config, with its cases and the overrides from the command line."""
 
+import contextlib
+import re
 import tomllib
 import typing
 from collections.abc import Iterable, Iterator
@@ -12,6 +14,9 @@ from irlnx.errors import InputError, choices
 
 Tree = dict[str, Any]
 Schema = TypeVar("Schema", bound=BaseModel)
+
+_LARGEST, _DEEPEST = 10**7, 32
+"""The most bytes in a config, and the most levels of tables and arrays."""
 
 _PATHS = {
     "transitions",
@@ -44,10 +49,18 @@ def locate(config: str | Path) -> Path:
 
 def load(path: Path, overrides: Iterable[str] = ()) -> dict[str, Tree]:
     """Each case's settings by name. A config with no `[cases]` has one, named `""`."""
+    if (size := path.stat().st_size) > _LARGEST:
+        raise InputError(
+            f"{path} has {size / 1e6:,.0f} MB, which is too much for a config. Name a TOML file, "
+            "and put the path of the data in that."
+        )
     try:
         tree = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+    except ValueError as error:
         raise InputError(f"{path} is not valid TOML in UTF-8: {error}.") from None
+    except RecursionError:
+        raise _too_deep(path) from None
+    _check_depth(tree, path)
     tree = _anchored(tree, path.parent)
     cases = tree.pop("cases", None) or {"": {}}
     if not isinstance(cases, dict) or not all(isinstance(case, dict) for case in cases.values()):
@@ -84,6 +97,16 @@ def validated(schema: type[Schema], tree: Tree) -> Schema:
         raise InputError("\n".join(_explained(schema, problem) for problem in problems)) from None
 
 
+@contextlib.contextmanager
+def naming_keys(table: str, section: BaseModel) -> Iterator[None]:
+    """Make refusals name a table's keys, such as `sweep.steps`, in place of Python's keywords."""
+    try:
+        yield
+    except InputError as error:
+        keyword = rf"\b({'|'.join(type(section).model_fields)})=(?=[ .,]|$)"
+        raise type(error)(re.sub(keyword, rf"{table}.\1", str(error))) from None
+
+
 def _explained(schema: Any, problem: Any) -> str:
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "missing":
@@ -107,11 +130,30 @@ def _parsed(override: str) -> Tree:
         raise InputError(f"--set takes key=value, such as agent.beta=2, not {override!r}.")
     try:
         value = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
+    except ValueError:
         value = text.strip()
+    except RecursionError:
+        raise _too_deep("An override") from None
     for part in reversed(key.strip().split(".")):
         value = {part: value}
+    _check_depth(value, "An override")
     return _anchored(value, Path())
+
+
+def _check_depth(value: Any, origin: object, depth: int = 0) -> None:
+    """Refuse tables and arrays that are nested more deeply than any setting needs."""
+    if depth > _DEEPEST:
+        raise _too_deep(origin)
+    if isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            _check_depth(part, origin, depth + 1)
+
+
+def _too_deep(origin: object) -> InputError:
+    return InputError(
+        f"{origin} nests tables or arrays more than {_DEEPEST} deep, and no key takes that. Check "
+        "its brackets and dots."
+    )
 
 
 def _anchored(tree: Tree, folder: Path) -> Tree:

@@ -8,6 +8,7 @@ from irlnx import aggregators
 from irlnx.errors import InputError, check_choice
 
 _NAMES = sorted(set(aggregators.__all__) - {"Aggregator", "Discounted", "parameter"})
+_LONGEST = 2000
 _OPERATORS: dict[type, Any] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -39,11 +40,16 @@ def parse_aggregator(key: str, formula: str) -> aggregators.Aggregator:
                 return getattr(aggregators, name)(*map(value, arguments), **named)
         raise SyntaxError(f"cannot use {ast.unparse(node)!r}")
 
+    if len(formula) > _LONGEST:
+        raise InputError(
+            f"The config key {key!r} has {len(formula):,} characters, and the limit is "
+            f"{_LONGEST:,}. Use fewer terms."
+        )
     try:
         built = value(ast.parse(formula.strip(), mode="eval").body)
         if not isinstance(built, aggregators.Aggregator):
             raise TypeError("it is only a number")
-    except (AttributeError, SyntaxError, TypeError, ZeroDivisionError) as error:
+    except (AttributeError, ArithmeticError, RecursionError, SyntaxError, TypeError) as error:
         raise InputError(
             f"The config key {key!r} is {formula!r}: {error}. Write it as in "
             "'Sum(0.99) - 0.5 * Variance()'."

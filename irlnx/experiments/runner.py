@@ -1,20 +1,21 @@
 """Running a config: fit each case, and write what was found."""
 
 import contextlib
+import os
 import re
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import pandas as pd
 
-from irlnx.errors import InputError
+from irlnx.errors import InputError, check_type
 from irlnx.experiments import folder, outputs
 from irlnx.experiments.analysis import Analysis, analyse
 from irlnx.experiments.build import Study, build_study
-from irlnx.experiments.config import Tree, load, locate, paths_in, validated
+from irlnx.experiments.config import Tree, load, locate, naming_keys, paths_in, validated
 from irlnx.experiments.schema import Config, PathsConfig, SweepConfig
 from irlnx.experiments.sweeps import run_sweep
 from irlnx.experiments.train_schema import TrainConfig
@@ -38,6 +39,10 @@ def run(
         overwrite: Replace what irlnx wrote in `out` before. Without it, a sweep or a
             training run resumes.
     """
+    check_type("config", config, str | os.PathLike, "a TOML file's path, or a shipped one's name")
+    check_type("out", out, str | os.PathLike, "a folder's path")
+    if isinstance(overrides, str | Mapping):
+        raise InputError("overrides must be a list of texts, as in ['agent.beta=2'].")
     trees = load(path := locate(config), overrides)
     with contextlib.ExitStack() as stack:
         # Under jax.distributed every process takes part, and only the first one's files are kept.
@@ -64,7 +69,10 @@ def _run(trees: dict[str, Tree], out: folder.Folder) -> dict[str, FitResult] | p
         raise InputError(f"The cases {list(places)} would share a folder. Rename one.")
     out.check_unused()
     studies = {name: build_study(config) for name, config in configs.items()}
-    analyses = {name: analyse(configs[name], study) for name, study in studies.items()}
+    analyses = {}
+    for name, study in studies.items():
+        with naming_keys("fit", configs[name].fit):
+            analyses[name] = analyse(configs[name], study)
     records = [_record(name, configs[name], studies[name], analyses[name]) for name in configs]
     with out.staged({"fits": records}) as draft:
         write_text(draft / "summary.txt", _summary(analyses, studies) + "\n")

@@ -1,7 +1,7 @@
 """The keys of a config. `docs/configs.md` describes each."""
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
@@ -95,7 +95,7 @@ class Reward(Section):
     features: Path | None = None
     names: list[str] | None = None
     per: Literal["state_action", "state", "next_state"] = "state_action"
-    hidden: list[PositiveInt] | None = None
+    hidden: list[PositiveInt] | None = Field(default=None, max_length=100)
 
 
 class Optimizer(Call):
@@ -188,7 +188,9 @@ Measure = Literal["split", "distances", "regret", "null_space", "shaping"]
 
 
 class Sweep(Section):
-    episodes: list[PositiveInt | Literal["infinite"]] = Field(min_length=1)
+    episodes: list[Annotated[int, Field(gt=0, le=10**15)] | Literal["infinite"]] = Field(
+        min_length=1
+    )
     seeds: PositiveInt = 1
     steps: PositiveInt | None = None
     matched: bool = False

@@ -75,14 +75,16 @@ class Settings(NamedTuple):
             _check_optimizer(optimizer)
         if tolerance is None:
             tolerance = 1e-9 if dtype == np.float64 else 1e-5
-        elif not tolerance >= 0:
-            raise InputError(f"tolerance is {tolerance}; it must be at least 0.")
+        elif not hasattr(tolerance, "__float__") or not tolerance >= 0:
+            raise InputError(f"tolerance is {tolerance!r}; it must be a number of at least 0.")
         if held_out is not None and not (isinstance(held_out, float) and 0 < held_out < 1):
             raise InputError(
                 f"held_out is {held_out!r}; it must be a share of the episodes, such as 0.2."
             )
         if restarts and (batch_size or held_out):
             raise InputError("With batch_size= or held_out= a fit has one start. Drop restarts=.")
+        if batch_size is not None:
+            batch_size = check_count("batch_size", batch_size, most=10**8)
         return cls(
             covariance,
             check_count("restarts", restarts, 0, 10**6),
@@ -92,7 +94,7 @@ class Settings(NamedTuple):
             float(tolerance),
             dtype,
             bool(search),
-            batch_size=None if batch_size is None else check_count("batch_size", batch_size),
+            batch_size=batch_size,
             held_out=held_out,
         )
 
@@ -115,7 +117,11 @@ def working_dtype(dtype: Any) -> np.dtype:
     """The dtype that was asked for, or the widest that the device computes in."""
     if dtype is None:
         return compiling.widest_dtype()
-    check_choice("dtype", np.dtype(dtype).name, ("float32", "float64"))
+    try:
+        name = np.dtype(dtype).name
+    except TypeError:
+        name = dtype
+    check_choice("dtype", name, ("float32", "float64"))
     return np.dtype(dtype)
 
 

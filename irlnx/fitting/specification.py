@@ -9,7 +9,8 @@ import jax
 import numpy as np
 import pandas as pd
 
-from irlnx.errors import InputError, check_choice
+from irlnx import compiling
+from irlnx.errors import InputError, check_choice, check_type
 from irlnx.fitting.choices import ChoiceLikelihood, ChoiceModel
 from irlnx.fitting.estimation import estimate
 from irlnx.fitting.inference.clusters import Clusters
@@ -75,17 +76,23 @@ class Specification:
         **options: Unpack[Options],
     ) -> Self:
         """A checked specification."""
+        if compiling.is_transformed():
+            raise InputError(
+                "A fit runs its own optimiser, and cannot be inside jit, grad or vmap. To "
+                "differentiate, use irlnx.log_likelihood. For many data sets, use irlnx.fit_many."
+            )
         for name in options:
             check_choice("keyword", name, Options.__annotations__)
         rest: dict[str, Any] = dict(options)
-        given, conditions = rest.pop("start", None), tuple(conditions)
-        start = {} if given is None else dict(given)
+        start, conditions = by_name("start", rest.pop("start", None)), tuple(conditions)
         for condition in conditions:
             _check(condition)
         for world in [x.mdp for x in conditions if isinstance(x.mdp, SampledWorld)][:1]:
             conditions = tuple(x._replace(model=x.model._pinned(world)) for x in conditions)
-        learn, positive = as_names(learn), rest.pop("positive", None)
-        positive = money_in(conditions, start) if positive is None else as_names(positive)
+        learn, positive = as_names(learn, "learn"), rest.pop("positive", None)
+        positive = (
+            money_in(conditions, start) if positive is None else as_names(positive, "positive")
+        )
         known = {name: None for condition in conditions for name in condition.agent.params}
         for name in learn:
             if name == "lapse" and name not in known:
@@ -269,7 +276,7 @@ class Specification:
         """The places in the vector of these estimated entries; by default, of all with errors."""
         space = self.objective.space
         known, usual = self.names[space.estimated], self.names[space.estimated & space.has_error]
-        names = list(usual if names is None else [names] if isinstance(names, str) else names)
+        names = list(usual if names is None else _listed(names, "names"))
         for name in pd.Index(names).difference(known):
             check_choice("parameter", name, known)
         return self.names.get_indexer(names)
@@ -303,11 +310,27 @@ def money_in(conditions: Iterable[Condition], start: Mapping[str, Any]) -> tuple
     return ()
 
 
-def as_names(given: Any) -> tuple[str, ...]:
-    """A name, several or None, as a tuple without repeats."""
-    return tuple(
-        dict.fromkeys([given] if isinstance(given, str) else () if given is None else given)
-    )
+def as_names(given: Any, keyword: str) -> tuple[str, ...]:
+    """Return a keyword's name, several names or None, as a tuple without repeats."""
+    return () if given is None else tuple(dict.fromkeys(_listed(given, keyword)))
+
+
+def _listed(given: Any, keyword: str) -> list[str]:
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    for name in names:
+        check_type(f"Each entry of {keyword}=", name, str, "the name of a parameter")
+    return names
+
+
+def by_name(keyword: str, given: Any) -> dict[str, Any]:
+    """Return a keyword's mapping from names of parameters, or None, as a dict."""
+    try:
+        return {} if given is None else dict(given)
+    except (TypeError, ValueError):
+        raise InputError(
+            f"{keyword}= must be a dict with the names of parameters as its keys, not "
+            f"{type(given).__name__}."
+        ) from None
 
 
 def for_each_agent(
@@ -319,14 +342,13 @@ def for_each_agent(
     models: Any = model if isinstance(model, Mapping) else dict.fromkeys(agents, model)
     params = {name: getattr(agent, "params", {}) for name, agent in agents.items()}
     if not isinstance(learn, Mapping):
-        wanted = [learn] if isinstance(learn, str) else list(learn)
+        wanted = as_names(learn, "learn")
         for name in wanted:
             check_choice("parameter in learn=", name, {x: 0 for p in params.values() for x in p})
         learn = {name: [x for x in wanted if x in params[name]] for name in agents}
     for name in [*learn, *models]:
         check_choice("agent", name, agents)
-    given, found = options.get("start"), {}
-    start = {} if given is None else dict(given)
+    start, found = by_name("start", options.get("start")), {}
     for name, agent in agents.items():
         try:
             spec = Specification.of(

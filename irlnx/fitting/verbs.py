@@ -198,6 +198,11 @@ def _batch_specification(
     mdp: MDP, demos: Any, model: RewardModel, agent: Agent, learn: Iterable[str], options: Options
 ) -> tuple[Specification, pd.Index, list[Demonstrations] | None]:
     """The fit of all the data together, the members' names, and the members if given apart."""
+    if isinstance(mdp, Sequence | Mapping):
+        raise InputError(
+            "fit_many fits all its members in one world. For a reward in each of several worlds, "
+            "call irlnx.fit on each. For one reward in them all, use irlnx.fit_shared."
+        )
     if not isinstance(demos, Sequence | Mapping):
         spec = Specification.of([Condition(mdp, demos, model, agent)], learn, **options)
         demos._groups("subject")

@@ -13,11 +13,12 @@ from irlnx.errors import InputError
 from irlnx.kernels.status import Status
 from irlnx.model import Agent, SampledWorld
 from irlnx.planning.failures import raise_if_failed
+from irlnx.planning.running import members_that_fit
 from irlnx.planning.select import select_solver
 from irlnx.planning.solvers.base import QAtTime
 from irlnx.planning.solvers.discounted import as_discounting
 from irlnx.planning.solvers.sampled import AtObservations, Rows
-from irlnx.pytree import cast, each_channel, member
+from irlnx.pytree import at_full_precision, cast, each_channel, member
 
 _AT_ONCE, _FAR = 4096, 10**5
 
@@ -45,6 +46,8 @@ class Plan:
         anchors = world._at(world._approximation.anchors)
         with self._precision():
             solver: Any = select_solver(world, agent, self.dtype, steps=steps, past=past)
+            # This refuses a solve that memory cannot hold.
+            members_that_fit(world, solver, agent, self.dtype.itemsize, 0)
             self.solver, self.agent, paid = solver, cast(agent, self.dtype), self._paid(anchors)
             self.future, status = compiling.run(_plan, solver, paid, self.agent, work=solver.work())
             raise_if_failed(anchors, paid, agent, status)
@@ -87,7 +90,7 @@ class Plan:
                 raise InputError(f"The reward of {world._name(*at)} is not finite.")
             return values
 
-        return each_channel(checked, world._evaluated(self.reward, "The reward"))
+        return each_channel(checked, world._evaluated(at_full_precision(self.reward), "The reward"))
 
     def read(self, obs: Any, time: Any) -> Float[np.ndarray, "2 n A"]:
         """Both Q and the policy."""

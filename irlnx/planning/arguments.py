@@ -6,14 +6,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from irlnx.errors import InputError, check_count
-from irlnx.model import MDP, SampledWorld, TransitionReward
+from irlnx.errors import InputError, check_count, check_type
+from irlnx.model import MDP, Agent, SampledWorld, TransitionReward
 from irlnx.model.checks import SUM_TOLERANCE
 from irlnx.parameters import broadcast_batches
 from irlnx.pytree import AnyArray, array_module, each_channel, is_traced
 
 Reward = AnyArray | TransitionReward | dict[str, Any]
 """A table, a reward for each transition, or one of those for each channel by name."""
+
+_EXAMPLES = {"reward": "a fit's .reward", "policy": "irlnx.policy(mdp, reward, agent)"}
 
 
 def expected_reward(reward: Any) -> AnyArray:
@@ -30,12 +32,32 @@ def own_axes(reward: Reward) -> Any:
 
 
 def check_tabular(mdp: Any, what: str = "This") -> None:
-    """Refuse a sampled world, where a table of states is needed."""
+    """Refuse anything but an MDP, where a table of states is needed."""
     if isinstance(mdp, SampledWorld):
         raise InputError(
             f"{what} needs a tabular world. A SampledWorld goes into fit, fit_many, fit_shared, "
             "compare, policy and q_values; irlnx.learning.play runs a policy in an environment."
         )
+    check_type("The world", mdp, MDP, "an MDP, such as a task's .mdp")
+
+
+def check_agent(agent: Any) -> None:
+    """Refuse anything but an Agent."""
+    check_type("The agent", agent, Agent, "an Agent, such as irlnx.Agent(discount)")
+
+
+def as_table(mdp: MDP, given: Any, name: str = "reward") -> Any:
+    """Return a caller's `"reward"` or `"policy"` as an array, in this world's order."""
+    check_tabular(mdp)
+    try:
+        return mdp._aligned(given)
+    except InputError:
+        raise
+    except (TypeError, ValueError):
+        raise InputError(
+            f"The {name} must be an array of numbers [S, A], such as {_EXAMPLES[name]}, and this "
+            f"{type(given).__name__} is not one."
+        ) from None
 
 
 def as_expected_reward(mdp: MDP, reward: Any) -> AnyArray:
@@ -46,7 +68,7 @@ def as_expected_reward(mdp: MDP, reward: Any) -> AnyArray:
             f"This takes one reward, and was given the channels {list(reward)}. Pass one of them, "
             "or use an agent with an aggregator of channels, such as Sum().of(name)."
         )
-    array = mdp._aligned(expected_reward(_under(mdp, reward)))
+    array = as_table(mdp, expected_reward(_under(mdp, reward)))
     if array.shape[-2:] != (mdp.n_states, mdp.n_actions) or not array.size:
         raise InputError(
             f"The reward has shape {array.shape}; it must be [..., S, A] = [..., {mdp.n_states}, "
@@ -112,8 +134,15 @@ def dtype_of(array: Any) -> np.dtype:
 
 def as_key(key: Any) -> jax.Array:
     """A random key, from one or from a seed, which may be traced."""
-    is_seed = np.ndim(key) == 0 and jax.dtypes.issubdtype(getattr(key, "dtype", int), np.integer)
-    return jax.random.key(key) if is_seed else key
+    if isinstance(key, int) and not -(2**63) <= key < 2**63:
+        raise InputError("A seed must be below 2**63. Take a smaller one.")
+    dtype = getattr(key, "dtype", int if isinstance(key, int) else object)
+    is_integer = jax.dtypes.issubdtype(dtype, np.integer)
+    if not is_integer and not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        raise InputError(
+            f"The key must be a JAX random key or a whole number, not {type(key).__name__}."
+        )
+    return jax.random.key(key) if is_integer and np.ndim(key) == 0 else key
 
 
 def episode_length(mdp: MDP, steps: int | None) -> int:
@@ -129,8 +158,7 @@ def episode_length(mdp: MDP, steps: int | None) -> int:
 
 def as_policy(mdp: MDP, policy: Any) -> Any:
     """A checked policy, [T, S, A]."""
-    check_tabular(mdp)
-    table = mdp._aligned(policy)
+    table = as_table(mdp, policy, "policy")
     if table.ndim not in (2, 3) or table.shape[-2:] != (mdp.n_states, mdp.n_actions):
         raise InputError(
             f"The policy has shape {table.shape}; it must be [S, A] or [T, S, A] with S = "

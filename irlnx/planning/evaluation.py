@@ -11,16 +11,25 @@ from jaxtyping import Float
 from irlnx import compiling, memory, sharding
 from irlnx.aggregators import Aggregator
 from irlnx.discounts import Discount
-from irlnx.errors import InputError
+from irlnx.errors import InputError, check_type
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.status import Status
 from irlnx.model import MDP, Agent
-from irlnx.planning.arguments import Reward, as_policy, as_reward, dtype_of, episode_length
+from irlnx.planning.arguments import (
+    Reward,
+    as_policy,
+    as_reward,
+    check_tabular,
+    dtype_of,
+    episode_length,
+)
 from irlnx.planning.batching import Batch
 from irlnx.planning.running import run, sized
 from irlnx.planning.select import select_evaluator
 from irlnx.planning.solvers.base import Solver
 from irlnx.risk import Risk
+
+_A_DISCOUNT = "one such as irlnx.discounts.Exponential(0.9), or an agent's .discount"
 
 
 def evaluate(
@@ -43,6 +52,7 @@ def evaluate(
     >>> print(evaluate(task.mdp, task.reward, always_left, discounts.Hyperbolic(1.0)))
     [0.667 1. 2. 0. 0. ]
     """
+    check_type("discount", discount, Discount | Aggregator, _A_DISCOUNT)
     reward, agent = as_reward(mdp, reward), Agent(discount, risk=risk)
     dtype, members = dtype_of(reward), Batch.of(reward, agent).size
     solver = sized(select_evaluator(mdp, agent, dtype), members)
@@ -88,6 +98,8 @@ def discounted_occupancy(mdp: MDP, policy: Any, discount: Discount) -> Array:
     """
     if isinstance(discount, Aggregator):
         raise InputError("Occupancy can be summed under a discount, but not an aggregator.")
+    check_type("discount", discount, Discount, _A_DISCOUNT)
+    check_tabular(mdp)
     shape = (*discount.batch_shape, mdp.n_states, mdp.n_actions)
     ones = jnp.ones(shape, dtype_of(as_policy(mdp, policy)))  # At zero, nothing would diverge.
     initial = jnp.asarray(mdp.initial, ones.dtype)

@@ -46,10 +46,10 @@ def prepare(
 
     `tables` is how many arrays like Q will be returned, and `options` are `select_solver`'s.
     """
-    check_tabular(mdp)
-    if not isinstance(mdp, MDP) or not isinstance(agent, Agent):
+    if not isinstance(mdp, MDP | SampledWorld) or not isinstance(agent, Agent):
         given = ", ".join(type(argument).__name__ for argument in (mdp, reward, agent))
         raise InputError(f"Expected an MDP, a reward and an Agent, in that order, but got {given}.")
+    check_tabular(mdp)
     if isinstance(reward, Mapping):
         reward = as_reward(mdp, reward)
         table = expected_reward(reward)
@@ -88,11 +88,14 @@ def members_that_fit(
     each = float(solver.memory(agent)) * itemsize
     if gradient:
         each += min(each * solver.steps / (solver.times or 1), scan.BUDGET)
-    remedy = "Solve fewer rewards and agents in one call, or use float32."
-    if each > results * itemsize / 4:
+    if each <= results * itemsize / 4:
+        remedy = "Solve fewer rewards and agents in one call."
+    elif mdp.horizon:
+        remedy = "Shorten the horizon, or drop it and use a discount with a finite sum."
+    elif solver.times:
+        remedy = "Follow the agent for fewer steps, or use fewer states."
+    else:
         remedy = "Shorten the look-ahead, or use fewer states."
-        if mdp.horizon:
-            remedy = "Shorten the horizon, or drop it and use a discount with a finite sum."
     span = (
         f" at each of {solver.times:,} times"
         if solver.times

@@ -12,7 +12,15 @@ from irlnx.aggregators import Aggregator
 from irlnx.errors import InputError, check_count
 from irlnx.memory import TooLargeError
 from irlnx.model import MDP, Agent, TransitionReward
-from irlnx.planning.arguments import Reward, as_key, as_policy, as_reward, dtype_of, expected_reward
+from irlnx.planning.arguments import (
+    Reward,
+    as_key,
+    as_policy,
+    as_reward,
+    check_tabular,
+    dtype_of,
+    expected_reward,
+)
 from irlnx.planning.evaluation import policy_values
 from irlnx.planning.sampling import Sampler, play
 from irlnx.planning.select import exact_solver
@@ -54,6 +62,7 @@ def expected_score(
     """
     if not isinstance(aggregator, Aggregator):
         raise InputError("expected_score takes an aggregator. For a discount, evaluate is exact.")
+    check_tabular(mdp)
     if mdp.delays is not None:
         raise InputError("An aggregator has no weight for a delay. Use evaluate, and a discount.")
     reward, policy = as_reward(mdp, reward), as_policy(mdp, policy)
@@ -77,8 +86,8 @@ def _sampled(
 ) -> Score:
     if is_traced(mdp._probability):
         raise InputError(
-            "A sampled score cannot be traced in the world's probabilities. Drop episodes=, and "
-            "give the world a horizon short enough for an exact one."
+            "A sampled score cannot be traced in the world's probabilities. Give the world a "
+            "horizon short enough for an exact one, and leave episodes at its default."
         )
     depth = mdp.horizon or mdp.depth
     steps = depth or mdp._structure.lifetime(4) or _PATIENCE

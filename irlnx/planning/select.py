@@ -41,6 +41,9 @@ long, in place of an endless one. That errs less than the regression does, and i
 _CHECKED = 10**7
 """Times at which a discount is checked for underflow."""
 
+_MOST_STEPS_AS_EXPONENTIALS = 10**12
+"""Beyond this no short sum of exponentials is accurate, and no memory would hold the solve."""
+
 
 def select_solver(
     mdp: MDP | SampledWorld,
@@ -197,7 +200,8 @@ def _offsets(agent: Any, own: Lookahead, believed: Lookahead | None, dtype: Any)
     naive = agent.stance == "naive" or _is_consistent(agent)
 
     def under(discount: Discount, steps: int) -> offsets.Offsets:
-        if type(discount) is Hyperbolic and not naive and agent.risk is None and steps >= 32:
+        linear = type(discount) is Hyperbolic and not naive and agent.risk is None
+        if linear and 32 <= steps <= _MOST_STEPS_AS_EXPONENTIALS:
             exponentials = offsets.HyperbolicOffsets(steps, np.dtype(dtype).itemsize)
             if 2 * exponentials.count < steps:
                 return exponentials

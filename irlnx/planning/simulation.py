@@ -11,7 +11,7 @@ from jaxtyping import Bool, Integer
 
 from irlnx import compiling, memory, sharding
 from irlnx.errors import InputError, check_count
-from irlnx.model import MDP, Agent, Demonstrations
+from irlnx.model import MDP, Agent, Demonstrations, SampledWorld
 from irlnx.planning.arguments import Reward, as_expected_reward, as_key, episode_length
 from irlnx.planning.running import prepare
 from irlnx.planning.sampling import Sampler, play
@@ -120,6 +120,13 @@ def _padded(
     key: Any, mdp: MDP, reward: Any, agent: Agent, episodes: int, steps: int | None, greedy: bool
 ) -> Rollout:
     """In NumPy unless something is traced, so that nothing more is compiled."""
+    if not isinstance(mdp, MDP | SampledWorld) or not isinstance(agent, Agent):
+        given = ", ".join(type(argument).__name__ for argument in (key, mdp, reward, agent))
+        raise InputError(
+            f"Expected a key, an MDP, a reward and an Agent, in that order, but got {given}. To "
+            "turn a policy into data, use Demonstrations.from_counts(irlnx.occupancy(mdp, policy), "
+            "mdp)."
+        )
     episodes = check_count("episodes", episodes)
     tables = each_channel(functools.partial(as_expected_reward, mdp), reward)
     if (

@@ -8,8 +8,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from irlnx.aggregators import Aggregator
 from irlnx.discounts import Discount, Vector
-from irlnx.errors import InputError
+from irlnx.errors import InputError, check_type
 from irlnx.fitting import FitResult, PopulationResult
 from irlnx.fitting.results.display import in_words
 from irlnx.fitting.results.fit import as_delays
@@ -49,6 +50,8 @@ def discount(
         ax: The axes to draw on; by default new ones.
     """
     check_result(result, FitResult, PopulationResult)
+    # A true aggregator has no curve, so only the fit is drawn.
+    check_type("truth", truth, Discount | Aggregator | None, "a discount, such as agent.discount")
     agents = result.agents if isinstance(result, PopulationResult) else {"": result.agent}
     if not all(isinstance(agent.discount, Discount) for agent in agents.values()):
         raise InputError(

@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from irlnx.errors import check_choice
 from irlnx.fitting import FitBatch, FitResult, PopulationResult
 from irlnx.fitting.results.display import labelled, reported
+from irlnx.fitting.specification import by_name
 from irlnx.plots.style import FITTED, TRUE, canvas, check_result, literal
 
 _MOST_ROWS = 30
@@ -43,7 +44,8 @@ def weights(
         intervals = result.intervals(**names)
     ends = pd.DataFrame(np.nan, table.index, ["low", "high"]) if intervals is None else intervals
     table = table.join(ends[["low", "high"]])
-    table["truth"] = [(truth or {}).get(name, np.nan) for name in table.index]
+    truth = by_name("truth", truth)
+    table["truth"] = [truth.get(name, np.nan) for name in table.index]
     panels = _panels(table)
     height = len(table) + _GAP * len(panels)
     title = "Estimates" + ", with 95% intervals" * (intervals is not None)

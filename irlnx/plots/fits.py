@@ -10,8 +10,10 @@ from irlnx.errors import InputError
 from irlnx.fitting import FitResult, SampledResult
 from irlnx.fitting.inference.fitted import critical
 from irlnx.fitting.results.display import labelled
+from irlnx.likelihood import check_data
 from irlnx.model import Demonstrations
 from irlnx.planning import policy
+from irlnx.planning.arguments import as_table
 from irlnx.planning.select import remembers
 from irlnx.plots.style import FITTED, TRUE, canvas, check_result, literal
 from irlnx.rewards import Channels, Linear
@@ -38,7 +40,7 @@ def reward(result: FitResult, truth: Any = None, *, ax: Axes | None = None) -> A
         return _over_observations(result, truth, ax)
     mdp, fitted = result.mdp, np.asarray(result.reward)
     if truth is not None:
-        return _against(np.asarray(mdp._aligned(truth))[mdp.available], fitted[mdp.available], ax)
+        return _against(np.asarray(as_table(mdp, truth))[mdp.available], fitted[mdp.available], ax)
     model = result.model
     if mdp.delays is not None and isinstance(model, Linear) and model.names == ("amount",):
         amounts, at = np.unique(np.asarray(model.features)[mdp.available], return_index=True)
@@ -145,7 +147,8 @@ def choices(
         ax: The axes to draw on; by default new ones.
     """
     check_result(result, FitResult)
-    demos = demos or result.demos
+    demos = result.demos if demos is None else demos
+    check_data(result.mdp, demos)
     if remembers(result.agent):
         raise InputError(
             "This agent's choices depend on its past, so they cannot be drawn by state."

@@ -16,7 +16,7 @@ from matplotlib.colors import CenteredNorm, ListedColormap, to_rgba_array
 from irlnx.errors import InputError
 from irlnx.model import MDP
 from irlnx.model.checks import as_numbers, check_shape
-from irlnx.planning.arguments import as_policy
+from irlnx.planning.arguments import as_policy, as_table
 from irlnx.plots.style import canvas, literal
 
 _INK, _WALL = "0.1", "0.35"
@@ -47,7 +47,7 @@ def reward_map(
         title: The plot's title.
         ax: The axes to draw on; by default new ones.
     """
-    reward, (x, y) = np.asarray(mdp._aligned(reward)), _places(mdp, positions)
+    reward, (x, y) = np.asarray(as_table(mdp, reward)), _places(mdp, positions)
     check_shape("The reward", reward, mdp.available.shape, "[S, A]")
     if limit is not None and not 0 < limit < np.inf:
         raise InputError(f"limit is {limit}; it must be a size of reward, above 0.")
@@ -166,6 +166,11 @@ def path(
         title: The plot's title.
         ax: The axes to draw on; by default new ones.
     """
+    if not isinstance(episode, pd.DataFrame) or {"state", "action"} - set(episode) or episode.empty:
+        raise InputError(
+            "episode must be a table of one episode's decisions, with the columns state and "
+            "action, such as demos[:1].to_frame()."
+        )
     ax = reward_map(mdp, reward, positions=positions, limit=limit, title=title, ax=ax)
     x, y = _places(mdp, positions)
     states = mdp._states.find(episode["state"], lambda _: "The episode")

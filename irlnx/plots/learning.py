@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from irlnx.errors import check_choice
+from irlnx import learning
+from irlnx.errors import InputError, check_choice, check_type
 from irlnx.plots.style import FITTED, TRUE, canvas, literal
 
 if TYPE_CHECKING:
@@ -23,6 +24,10 @@ def learning_curve(trained: "Trained", *, title: str = "", ax: Axes | None = Non
         title: The plot's title.
         ax: The axes to draw on; by default new ones.
     """
+    if not hasattr(trained, "curve"):
+        raise InputError(
+            f"This plot takes what irlnx.learning.train returns, not a {type(trained).__name__}."
+        )
     ax = canvas(ax, xlabel="steps", ylabel="score", title=literal([title])[0])
     scored = trained.curve.query("episodes > 0")
     # An untrained critic can be so far off, as with a ratio, that nothing else would show.
@@ -63,6 +68,7 @@ def trajectories(
         title: The plot's title.
         ax: The axes to draw on; by default new ones.
     """
+    check_type("episodes", episodes, learning.Episodes, "the Episodes of a trained agent")
     rewards, shape = episodes.rewards, episodes.actions.shape[:3]
     seen = episodes.observations[:, :, :-1].reshape(*shape, -1)
     series: dict[Any, np.ndarray] = {"time": np.broadcast_to(np.arange(shape[-1]), shape)}

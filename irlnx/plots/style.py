@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
-from irlnx.errors import InputError
+from irlnx.errors import InputError, check_type
 
 FITTED = "#0b6aa2"
 TRUE = "#d1600a"
@@ -17,6 +17,7 @@ def canvas(ax: Axes | None, size: tuple[float, float] = (5.5, 4), **labels: str)
         from matplotlib import pyplot
 
         _, ax = pyplot.subplots(figsize=size, layout="constrained")
+    check_type("ax", ax, Axes, "Matplotlib's Axes, such as figure.add_subplot()")
     ax.spines[["top", "right"]].set_visible(False)
     ax.set(**labels)
     return ax

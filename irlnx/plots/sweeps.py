@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from irlnx.errors import check_choice, check_type
 from irlnx.fitting.results.display import labelled
 from irlnx.plots.style import canvas, literal
 
@@ -58,7 +59,10 @@ def sweep(
         log: Whether the vertical axis is logarithmic.
         ax: The axes to draw on; by default new ones.
     """
+    check_type("table", table, pd.DataFrame, "a DataFrame, such as pd.read_csv('cells.csv')")
     names = [y] if isinstance(y, str) else list(y)
+    for column in (x, *names, by or x):
+        check_choice("column", column, table.columns)
     xlabel, ylabel = literal([in_words(x), in_words(names[0]) if len(names) == 1 else "value"])
     ax = canvas(ax, xlabel=xlabel, ylabel=ylabel, title="Median and quartiles")
     numeric = pd.api.types.is_numeric_dtype(table[x]) and np.isfinite(table[x].dropna()).all()

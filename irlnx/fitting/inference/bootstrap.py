@@ -18,7 +18,10 @@ def resample(fitted: Fitted, draws: int, by_unit: sparse.csr_array, report: Repo
     fitted.check_refits()
     rng = np.random.default_rng(fitted.settings.seed)
     if (units := by_unit.shape[0]) < 2:
-        raise InputError("A bootstrap resamples subjects or episodes, and there is only one.")
+        raise InputError(
+            "A bootstrap resamples subjects or episodes, and there is only one. Use the default "
+            "intervals instead."
+        )
 
     def counts(at: slice) -> np.ndarray:
         picks = (rng.integers(0, units, units) for _ in range(at.start, at.stop))

@@ -141,8 +141,8 @@ def compare(
         units = demos._groups(by).max() + 1
         if units < check_count("folds", folds, 2):
             raise InputError(
-                f"{folds} folds need as many {by or 'subject or episode'}s, and there are {units}. "
-                "Lower folds, or pass folds=None."
+                f"{folds} folds need as many {by or 'subjects or episode'}s, and there are "
+                f"{units}. Lower folds, or pass folds=None."
             )
         fold = np.random.default_rng(options.get("seed", 0)).permutation(units) % folds
     fits, results, scores, notes = {}, {}, {}, []

@@ -264,7 +264,7 @@ def verdict(
         return False, [
             "The likelihood or its gradient is not finite where the fit starts. Check that "
             "irlnx.policy works for this agent, and that it can make every choice in the data: "
-            "TopK needs a finite fill= for short episodes. Or pass other values in start=."
+            "TopK needs a finite fill= for short episodes. Or start from other values."
         ]
     if settings.stops_early:
         remedy = f"Raise max_steps above {settings.max_steps}."

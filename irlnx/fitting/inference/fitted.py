@@ -19,7 +19,7 @@ def critical(level: float, degrees: Any = np.inf) -> Any:
     """Half the width of an interval in standard errors, by Student's law."""
     from scipy import special
 
-    if not 0 < level < 1:
+    if not hasattr(level, "__float__") or not 0 < level < 1:
         raise InputError(f"level is {level}; it must lie between 0 and 1, such as 0.95.")
     tail = (1 + level) / 2
     return np.where(np.isinf(degrees), special.ndtri(tail), special.stdtrit(degrees, tail))[()]
@@ -129,7 +129,8 @@ class Fitted(NamedTuple):
         if self.settings.stops_early:
             raise InputError(
                 "A profile or a bootstrap needs fits that reach their optimum, and with "
-                "batch_size= or held_out= they stop short. Use 'wald', or fit without those."
+                "batch_size= or held_out= they stop short. Fit without those, or use the "
+                "intervals 'wald' of a fit with standard errors."
             )
 
 

@@ -1,5 +1,6 @@
 """The NumPyro model of a fit: its priors, and how subjects differ."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,39 @@ from irlnx.fitting.population.mixture import Cells
 from irlnx.fitting.specification import Specification
 from irlnx.planning.running import sized
 from irlnx.pytree import cast, member
+
+_NEAR_A_BOUND = 8.0
+"""On the unbounded scale of a flat prior with a bound, chains start no further out than this."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Chains:
+    """A sampler's draws, with all that gives their likelihoods. A file can hold it.
+
+    Attributes:
+        spec: The world, the decisions and the model.
+        mode: The vector of parameters near which the chains started.
+        varying: The parameters of which each subject has their own.
+        designs: Each formula's design, by the name of its parameter.
+        bounds: The support of each prior. It sets the scale on which subjects differ.
+        sites: The draws of each site, [chains, draws, ...].
+    """
+
+    spec: Specification
+    mode: np.ndarray
+    varying: list[str]
+    designs: dict[str, Design]
+    bounds: dict[str, tuple[float, float]]
+    sites: dict[str, np.ndarray]
+
+    def log_likelihoods(self) -> np.ndarray:
+        """Compute each episode's log-likelihood under each draw, as [episodes, chains, draws]."""
+        from numpyro.distributions import ImproperUniform
+
+        with self.spec.settings.precision():
+            flat = {name: ImproperUniform(_support(*x), (), ()) for name, x in self.bounds.items()}
+            model = Hierarchy(self.spec, np.ones(len(self.mode)), flat, self.varying, self.designs)
+        return model.pointwise(self.sites)
 
 
 class Hierarchy:
@@ -53,6 +87,8 @@ class Hierarchy:
             k: [f"{k}:{column}" for column in x.matrix] for k, x in designs.items()
         }
         self.varying, self.priors = list(dict.fromkeys(varying)), dict[str, Any]()
+        self.bounds: dict[str, tuple[float, float]] = {}
+        self.units: dict[str, float] = {}
         for name, at in self.places.items():
             low, high, scale = space.low[at[0]], space.high[at[0]], float(scales[at[0]])
             if name in spec.positive:
@@ -68,15 +104,14 @@ class Hierarchy:
                 )
             else:
                 default = distributions.Normal(0.0, 5 * scale)
-            self._add(name, priors.get(name, default), len(at), low, high)
+            self._add(name, priors.get(name, default), len(at), low, high, scale)
             if name in varying:
                 spread = f"spread({name})"
-                self._add(
-                    spread, priors.get(spread, distributions.HalfNormal(scale)), len(at), 0, np.inf
-                )
+                default = distributions.HalfNormal(scale)
+                self._add(spread, priors.get(spread, default), len(at), 0, np.inf, scale)
             for column, x in designs[name].matrix.items() if name in designs else ():
                 site, default = f"{name}:{column}", distributions.Normal(0.0, scale / x.std())
-                self._add(site, priors.get(site, default), 1, -np.inf, np.inf)
+                self._add(site, priors.get(site, default), 1, -np.inf, np.inf, scale / x.std())
         for name in priors:
             check_choice("parameter in priors=", name, self.priors)
         self._find_patterns(designs)
@@ -96,13 +131,15 @@ class Hierarchy:
     def _cells(self, unit: np.ndarray) -> Cells:
         return Cells.of(self.model, self.spec.units.counts("episode"), self.pattern, unit)
 
-    def _add(self, name: str, prior: Any, size: int, low: float, high: float) -> None:
+    def _add(self, name: str, prior: Any, size: int, low: float, high: float, scale: float) -> None:
+        """Add a site of `size` entries within bounds. A change of `scale` in one matters."""
         from numpyro import distributions
 
         if not isinstance(prior, distributions.Distribution) or prior.is_discrete or prior.shape():
             raise InputError(f"The prior of {name!r} must be NumPyro's, for one real number.")
-        least = getattr(prior.support, "lower_bound", -np.inf)
-        most = getattr(prior.support, "upper_bound", np.inf)
+        support = getattr(prior.support, "base_constraint", prior.support)  # A flat prior wraps it.
+        least = getattr(support, "lower_bound", -np.inf)
+        most = getattr(support, "upper_bound", np.inf)
         slack = 2 * self.spec.settings.margin * (high < 1)
         if least < low or most > high + slack:
             raise InputError(
@@ -110,11 +147,14 @@ class Hierarchy:
                 f"from {low:.10g} to {high:.10g}. Choose another, or truncate it."
             )
         self.priors[name] = prior.expand([size]).to_event(1)
+        self.bounds[name] = float(least), float(most)
+        self.units[name] = scale if np.isinf(self.bounds[name]).all() else 1.0
 
     def _onto(self, name: str) -> Any:
+        """Return the map from the scale on which a site's prior has no bounds."""
         from numpyro.distributions import biject_to
 
-        return biject_to(self.priors[name].support)
+        return biject_to(_support(*self.bounds[name]))
 
     def __call__(self) -> None:
         import numpyro
@@ -181,19 +221,43 @@ class Hierarchy:
 
     def starts(self, key: jax.Array, mode: np.ndarray, chains: int) -> dict[str, Any]:
         """Unconstrained values for each chain, scattered round the mode as far as priors allow."""
+        from numpyro.distributions import biject_to
+
         found, rng = {}, np.random.default_rng(int(jax.random.bits(key, dtype=jnp.uint32)))
         for name, prior in self.priors.items():
-            typical = np.asarray(self._onto(name).inv(prior.sample(key, (1000,))))
-            low, middle, high = np.nanquantile(typical, [0.02, 0.3, 0.98], 0)
-            centre = (
-                self._onto(name).inv(mode[self.places[name]]) if name in self.places else middle
-            )
+            unconstrain = biject_to(prior.support).inv
+            centre = np.full(prior.event_shape, np.nan)
+            if name in self.places:
+                centre = np.asarray(unconstrain(mode[self.places[name]]))
+            try:
+                typical = np.asarray(unconstrain(prior.sample(key, (1000,))))
+                low, middle, high = np.nanquantile(typical, [0.02, 0.3, 0.98], 0)
+            except NotImplementedError:
+                low, middle, high = self._range_of_flat_prior(name, centre)
             centre = np.clip(np.where(np.isnan(centre), middle, centre), low, high)
             found[name] = centre + 0.03 * (high - low) * rng.normal(size=(chains, len(centre)))
         for name in self.varying:
             shape = (chains, self.owner.max() + 1, len(self.places[name]))
             found[f"offsets({name})"] = 0.1 * rng.normal(size=shape)
         return {name: jnp.asarray(x if chains > 1 else x[0]) for name, x in found.items()}
+
+    def _range_of_flat_prior(self, name: str, mode: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Return a low, a middle and a high start for a site whose prior cannot be sampled."""
+        middle = np.where(np.isfinite(mode), mode, 0)
+        if not np.isinf(self.bounds[name]).all():
+            middle = np.clip(middle, -_NEAR_A_BOUND, _NEAR_A_BOUND)
+        return middle - 2 * self.units[name], middle, middle + 2 * self.units[name]
+
+
+def _support(low: float, high: float) -> Any:
+    """Return NumPyro's constraint for the numbers between two bounds, which may be infinite."""
+    from numpyro.distributions import constraints
+
+    if np.isfinite(low):
+        return (
+            constraints.interval(low, high) if np.isfinite(high) else constraints.greater_than(low)
+        )
+    return constraints.less_than(high) if np.isfinite(high) else constraints.real
 
 
 def _by_unit(cells: Cells, model: ChoiceModel, params: Any) -> Any:

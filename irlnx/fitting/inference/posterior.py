@@ -1,21 +1,21 @@
 """Posteriors by NumPyro's NUTS, pooled or with a hierarchy over subjects."""
 
 import dataclasses
-import functools
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
 
+from irlnx import memory
 from irlnx.errors import ConvergenceError, ConvergenceWarning, InputError, check_count
 from irlnx.fitting.estimation import estimate
-from irlnx.fitting.inference.hierarchy import Hierarchy
+from irlnx.fitting.inference.hierarchy import Chains, Hierarchy
 from irlnx.fitting.population.covariates import designs
 from irlnx.fitting.results import display
-from irlnx.fitting.specification import MONEY, Condition, Specification
+from irlnx.fitting.specification import MONEY, Condition, Specification, as_names, by_name
 from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.planning.arguments import as_key
 from irlnx.progress import Progress
@@ -47,27 +47,32 @@ class Posterior(display.Summarised):
     divergences: int
     converged: bool
     notes: tuple[str, ...]
-    _pointwise: Callable[[], np.ndarray] | None = None
+    _chains: Chains | None = None
 
     def loo(self) -> pd.Series:
         """Leave-one-episode-out cross-validation, by ArviZ's Pareto-smoothed importance sampling.
 
         It gives `elpd`, the expected log-likelihood of new episodes by the same subjects, with its
         `stderr`; `p_loo`, the effective number of parameters; and how many episodes are
-        `unreliable`, with a Pareto k above 0.7. It warns if any are.
+        `unreliable`. It warns if any are. Those have a Pareto k above ArviZ's threshold for S
+        draws, which is 1 - 1 / log10(S) and at most 0.7.
         """
         try:
             from arviz_stats.base import array_stats
         except ImportError:
             raise InputError("loo needs ArviZ: pip install 'irlnx[numpyro]'.") from None
-        if self._pointwise is None:
-            raise InputError("A file does not hold each draw's likelihoods. Call loo before save.")
-        heights = self._pointwise()
+        if self._chains is None:
+            raise InputError(
+                "This posterior is from a file of format 1 or 2, which lacks the decisions that "
+                "loo needs. Call irlnx.posterior again."
+            )
+        heights = self._chains.log_likelihoods()
         elpd, shape, size = heights.mean((1, 2)), *np.zeros((2, len(heights)))
         # An episode that is certain under every draw has no tail to fit.
         if (varies := np.ptp(heights, (1, 2)) > 1e-9).any():
             elpd[varies], shape[varies], size[varies] = array_stats.loo(heights[varies])
-        if unreliable := np.sum(~(shape <= 0.7)):
+        threshold = min(1 - 1 / np.log10(len(self.draws)), 0.7)
+        if unreliable := np.sum(varies & ~(shape <= threshold)):
             warnings.warn(
                 f"{unreliable:,} episodes sway the posterior too much for this estimate of leaving "
                 "them out. Raise draws, or use irlnx.compare.",
@@ -118,7 +123,8 @@ def posterior(
         priors: NumPyro distributions by name; one for an array holds for each entry. By default a
             reward's is normal, at 5 times the size that changes the reward by 1 / beta; a bounded
             parameter's is uniform; and a positive one's is LogNormal(0, 1.5). That of the
-            `"amount"` of a dated payment is cut to the half above zero.
+            `"amount"` of a dated payment is cut to the half above zero. NumPyro's
+            `ImproperUniform` is a flat prior.
         varying: Parameters of which each subject has their own. They are normal on the scale on
             which the prior has no bounds, such as log k. The prior of their standard deviation
             there is `priors["spread(k)"]`, by default half-normal at 1 or at that size.
@@ -137,13 +143,14 @@ def posterior(
         from numpyro import infer
     except ImportError:
         raise InputError("posterior needs NumPyro: pip install 'irlnx[numpyro]'.") from None
+    priors, varying = by_name("priors", priors), as_names(varying, "varying")
     spec = Specification.of(
         [Condition(mdp, demos, model, agent)],
         learn,
         covariance=None,
         dtype=dtype,
         max_steps=200,
-        positive=() if MONEY in (priors or ()) else None,
+        positive=() if MONEY in priors else None,
     )
     spec.check_plain("A posterior")
     if demos._weighted:
@@ -156,27 +163,36 @@ def posterior(
         "num_warmup": check_count("warmup", warmup, most=10**7),
         "num_chains": check_count("chains", chains, most=10**4),
     }
-    formulas = designs(covariates, demos, subjects, trials)
+    key, formulas = as_key(key), designs(covariates, demos, subjects, trials)
+    for keyword, names in (("priors", priors), ("varying", varying), ("covariates", formulas)):
+        if fixed := [x for x in names if x in agent.params and x not in spec.learn]:
+            raise InputError(f"{fixed[0]!r} is in {keyword}=, so add it to learn= too.")
+    own = len(varying) * (demos._groups("subject").max() + 1) if varying else 0
+    size = 32.0 * chains * draws * (spec.layout.size + own)
+    memory.require(size, "The draws", "Lower draws= or chains=.", host=True)
     with spec.settings.precision():
         with Progress(progress) as report:
             (mode,) = estimate([spec.objective], spec.settings, report)
         if np.isnan(mode.log_likelihood):
             raise ConvergenceError(mode.notes[0])
-        varying = [varying] if isinstance(varying, str) else list(varying)
-        hierarchy = Hierarchy(spec, mode.scale, dict(priors or {}), varying, formulas)
+        hierarchy = Hierarchy(spec, mode.scale, priors, list(varying), formulas)
         dense = [tuple(hierarchy.priors)] if spec.objective.space.estimated.sum() <= 50 else False
         kernel = infer.NUTS(hierarchy, dense_mass=dense, target_accept_prob=0.9)
         sampler = infer.MCMC(
             kernel, **sizes, chain_method="vectorized", progress_bar=bool(progress)
         )
-        first, rest = jax.random.split(as_key(key))
+        first, rest = jax.random.split(key)
         sampler.run(rest, init_params=hierarchy.starts(first, mode.params, chains))
         found = jax.device_get(sampler.get_samples(group_by_chain=True))
         divergences = int(sampler.get_extra_fields()["diverging"].sum())
-        return _concluded(hierarchy, found, divergences)
+        sites = {name: x for name, x in found.items() if not name.startswith("own(")}
+        kept = Chains(spec, mode.params, hierarchy.varying, dict(formulas), hierarchy.bounds, sites)
+        return _concluded(hierarchy, found, divergences, kept)
 
 
-def _concluded(model: Hierarchy, found: dict[str, np.ndarray], divergences: int) -> Posterior:
+def _concluded(
+    model: Hierarchy, found: dict[str, np.ndarray], divergences: int, chains: Chains
+) -> Posterior:
     labels = {name: model.spec.names[at].tolist() for name, at in model.places.items()}
     labels |= {f"spread({k})": [f"spread({x})" for x in labels[k]] for k in model.varying}
     labels |= {name: [name] for columns in model.coefficients.values() for name in columns}
@@ -207,14 +223,13 @@ def _concluded(model: Hierarchy, found: dict[str, np.ndarray], divergences: int)
         warnings.warn(" ".join(notes), ConvergenceWarning, stacklevel=3)
     index = pd.MultiIndex.from_product(map(range, values.shape[:2]), names=["chain", "draw"])
     draws = pd.DataFrame(values.reshape(len(index), -1), index, names)
-    pointwise = functools.partial(model.pointwise, found)
     converged, named = not notes, model.spec.conditions[0].demos.subjects
     if not model.varying and named is not None and len(named) > 1:
         notes.append(
             "This is the posterior given that subjects with equal covariates are alike. To learn "
             "of a population whose members differ, name what differs in varying=."
         )
-    return Posterior(table, draws, subjects, divergences, converged, tuple(notes), pointwise)
+    return Posterior(table, draws, subjects, divergences, converged, tuple(notes), chains)
 
 
 def _summarised(values: np.ndarray, index: pd.Index) -> pd.DataFrame:

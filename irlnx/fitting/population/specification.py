@@ -97,7 +97,8 @@ class Population:
             spec.check_plain("A population")
         demos = next(iter(classes.values())).conditions[0].demos
         demos._groups("subject")
-        varying, shared, positive = map(as_names, (varying, shared, positive))
+        varying, shared = as_names(varying, "varying"), as_names(shared, "shared")
+        positive = as_names(positive, "positive")
         for keyword, given, needs, needed in (
             ("subjects", subjects is not None, "covariates", covariates),
             ("trials", trials is not None, "covariates", covariates),

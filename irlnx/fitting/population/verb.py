@@ -91,7 +91,9 @@ def population_of(
 ) -> Population:
     """The arguments of `fit_population`, checked."""
     options = options.copy()
-    how["positive"] = [*as_names(how.get("positive")), *as_names(options.get("positive"))]
+    how["positive"] = [
+        name for x in (how, options) for name in as_names(x.get("positive"), "positive")
+    ]
     if options.get("positive") is not None:
         options["positive"] = ()  # They are the population's, since some classes may lack them.
     if isinstance(agent, Mapping):

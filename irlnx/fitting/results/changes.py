@@ -13,6 +13,7 @@ from irlnx.errors import InputError, check_choice
 from irlnx.fitting.inference import bootstrap, draws
 from irlnx.fitting.results import welfare
 from irlnx.fitting.results.counterfactuals import Counterfactual, Redrawn, warn_if_at_odds
+from irlnx.fitting.specification import by_name
 from irlnx.model import MDP
 from irlnx.planning.arguments import check_tabular
 from irlnx.rewards import Linear, RewardModel
@@ -54,7 +55,7 @@ class UnderChanges:
             level: Their coverage.
         """
         check_tabular(self.mdp, "what_if")
-        change = Counterfactual(mdp, {} if params is None else dict(params), model, reward)
+        change = Counterfactual(mdp, by_name("params", params), model, reward)
 
         def predicted(estimates: dict[str, Any], redrawn: Redrawn = _as_it_is) -> pd.DataFrame:
             return change.predicted(self._spec, self._condition, estimates, steps, redrawn)
@@ -102,7 +103,7 @@ class UnderChanges:
             level: Their coverage.
         """
         check_tabular(self.mdp, "welfare")
-        change = Counterfactual(mdp, {} if params is None else dict(params), model, reward)
+        change = Counterfactual(mdp, by_name("params", params), model, reward)
         cases = [Counterfactual(None, {}, None, None), *[change] * change.changes]
 
         def values(estimates: dict[str, Any], redrawn: Redrawn) -> list[float]:
@@ -231,14 +232,16 @@ class UnderChanges:
         self._entries(())
         if method is not True:
             check_choice("intervals", method, ("wald", "bootstrap"))
-            self._check_method(method)
-            return str(method)
+        if method == "bootstrap":
+            return "bootstrap"
         has_episodes = all(x.demos.n_episodes for x in self._spec.conditions)
         can_resample = has_episodes and self._spec.units.counts().shape[0] > 1
-        if can_resample and (at_bound or self.covariance is None):
+        if method is True and can_resample and (at_bound or self.covariance is None):
             return "bootstrap"
-        self._check_method("wald")
-        return "default"
+        if self.covariance is None:
+            other = "'bootstrap'" if can_resample else "False"
+            raise InputError(f"This fit has no standard errors. Pass intervals={other}.")
+        return "wald" if method == "wald" else "default"
 
 
 def _as_it_is(world: MDP, reward: Any) -> tuple[MDP, Any]:

@@ -63,8 +63,8 @@ class Counterfactual(NamedTuple):
             self.reward, RewardModel
         ):
             raise InputError(
-                "what_if takes an MDP first. Pass other values as params={...}, a reward model as "
-                "model=, and an array as reward=."
+                "The first argument is a changed MDP. Pass other values as params={...}, a reward "
+                "model as model=, and an array as reward=."
             )
         labels = {name: unknown.labels for name, unknown in spec.unknowns.items()}
         before = old.agent.params | dict(estimates)
@@ -79,7 +79,7 @@ class Counterfactual(NamedTuple):
                 )
             tables = each_channel(lambda x: as_expected_reward(world, x), self.reward)
             if any(x.ndim > 2 for x in jax.tree.leaves(tables)):
-                raise InputError("what_if takes one reward [S, A], not a batch; pick one.")
+                raise InputError("reward= takes one reward [S, A], not a batch; pick one.")
             return world, self.reward, agent
         if self.model is None and (world._states, world._actions) != (
             old.mdp._states,

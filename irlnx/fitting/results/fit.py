@@ -197,7 +197,7 @@ class FitResult(UnderChanges, display.Summarised):
             span *= 1 if np.isfinite(found.stderr[entry]) else 5
             around = np.add.outer([params[entry] for _, params in found.accepted], span).ravel()
             values = np.unique(self._fitted.within_range([entry], around))
-        values, space = np.atleast_1d(values).astype(float), spec.objective.space
+        values, space = np.atleast_1d(as_numbers("values", values)), spec.objective.space
         low, high = space.low[entry], space.high[entry]
         if not values.size or not np.all(np.isfinite(values) & (values >= low) & (values <= high)):
             raise InputError(f"The values of {name} must be finite, and from {low:g} to {high:g}.")

@@ -16,6 +16,7 @@ from irlnx.model.sampled import bases, screening, selection, transitions
 from irlnx.model.sampled.anchors import Anchors
 from irlnx.model.sampled.ridge import Ridge, Variations, regress
 from irlnx.model.sampled.transitions import Transitions
+from irlnx.pytree import is_traced
 from irlnx.tables.episodes import EpisodeLabels, read_log
 from irlnx.tables.labels import Labels, as_list, labels_from
 from irlnx.tables.reader import Source
@@ -263,6 +264,11 @@ class SampledWorld:
 
     def _at(self, observations: Any) -> Self:
         """The world with a caller's `observations`, for a reward model to be bound to."""
+        if is_traced(observations):
+            raise InputError(
+                "A sampled world's reward, policy and Q take observations in NumPy, and cannot be "
+                "traced. Call them outside jit, grad and vmap: they take many rows at once."
+            )
         given = [observations] if self._is_one(observations) else observations
         checked = transitions.as_observations(given, "obs", len(self.coordinates))
         return dataclasses.replace(self, observations=checked)
