@@ -1,6 +1,7 @@
 import html.parser
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -110,6 +111,34 @@ def test_a_failed_cell_is_recorded_and_the_rest_go_on(small, tmp_path):
     assert table[table.failed].cause.str.contains("InputError: The value diverges").all()
     assert_allclose(table[~table.failed].fit_k, whole.fit_k)
     assert "value diverges" in (tmp_path / "report.html").read_text()
+
+
+def test_cells_that_failed_for_want_of_room_are_fitted_by_the_next_run(
+    small, tmp_path, monkeypatch
+):
+    path, whole, table = small
+    real, fitted = cells.Experiment.run, []
+
+    def recorded(experiment, some, report):
+        fitted.extend(some)
+        return real(experiment, some, report)
+
+    def without_room(*_):
+        raise MemoryError
+
+    shutil.copytree(whole, out := tmp_path / "out")
+    first, second = sorted(out.glob("cells/*.json"))[:2]
+    first.unlink()
+    # A release saved its failures among the other cells.
+    record = json.loads(second.read_text())
+    failure = {"failed": True, "converged": False, "cause": "OSError: No space left on device"}
+    record["cells"] = [{k: row[k] for k in cells.Cell._fields} | failure for row in record["cells"]]
+    second.write_text(json.dumps(record))
+    monkeypatch.setattr(cells.Experiment, "run", without_room)
+    assert experiments.run(path, out).cause.str.startswith("MemoryError").sum() == 8
+    monkeypatch.setattr(cells.Experiment, "run", recorded)
+    pd.testing.assert_frame_equal(experiments.run(path, out), table)
+    assert len(fitted) == 8
 
 
 def test_the_report_is_self_contained_and_labels_stay_text(small):

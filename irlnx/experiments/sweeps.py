@@ -16,6 +16,7 @@ from irlnx import memory
 from irlnx.errors import InputError, check_choice
 from irlnx.experiments import folder, measures, report
 from irlnx.experiments.cells import Cell, Experiment, Row
+from irlnx.experiments.config import naming_keys
 from irlnx.experiments.schema import SweepConfig
 from irlnx.fitting.optimise.devices import from_first_host
 from irlnx.io.files import plain, write_csv, write_json, write_text
@@ -31,7 +32,8 @@ _FITS = ("log_likelihood", "held_out", "held_out_truth")
 def run_sweep(config: SweepConfig, out: folder.Folder) -> pd.DataFrame:
     """Fit every cell that `out` does not hold yet, and write the table and the report."""
     cells = list(_cells(config))
-    experiment, batches = Experiment(config), out.path / "cells"
+    with naming_keys("sweep", config.sweep):
+        experiment, batches = Experiment(config), out.path / "cells"
     columns = _columns(experiment)
     for plot in config.plots:
         for name in (plot.x, *np.atleast_1d(plot.y).tolist(), plot.by or plot.x):
@@ -40,18 +42,19 @@ def run_sweep(config: SweepConfig, out: folder.Folder) -> pd.DataFrame:
     _claim(out, {"config": resolved, "inputs": _fingerprint(experiment)})
     paths = sorted(batches.glob(_BATCH_FILES))
     rows = from_first_host([row for path in paths for row in folder.read_record(path)["cells"]])
-    saved = {_cell_of(row): row for row in rows}
+    # A cell may have failed only for want of memory or disk, so each run tries it again.
+    done = {_cell_of(row): row for row in rows if not row["failed"]}
     free = (path for n in itertools.count() if not (path := batches / f"{n:05}.json").exists())
     with jax.enable_x64(experiment.dtype == np.float64), Progress() as progress:
-        for batch in _batches(experiment, [cell for cell in cells if cell not in saved]):
-            status = f"{len(saved):,} of {len(cells):,} cells saved."
-            found = _attempt(experiment, batch, progress, status, len(saved) / len(cells))
-            found = [cell._asdict() | row for cell, row in zip(batch, found, strict=True)]
-            write_json(
-                path := next(free), {"format_version": folder.FORMAT_VERSION, "cells": found}, None
-            )
-            saved |= {_cell_of(row): row for row in folder.read_record(path)["cells"]}
-    rows = [saved[cell] for cell in cells]
+        for batch in _batches(experiment, [cell for cell in cells if cell not in done]):
+            status = f"{len(done):,} of {len(cells):,} cells done."
+            found = _attempt(experiment, batch, progress, status, len(done) / len(cells))
+            found = plain([cell._asdict() | row for cell, row in zip(batch, found, strict=True)])
+            if fitted := [row for row in found if not row["failed"]]:
+                record = {"format_version": folder.FORMAT_VERSION, "cells": fitted}
+                write_json(next(free), record, None)
+            done |= {_cell_of(row): row for row in found}
+    rows = [done[cell] for cell in cells]
     table = pd.DataFrame(rows, columns=columns)
     table["episodes"] = [np.inf if x == "infinite" else x for x in table["episodes"]]
     table = table.astype(dict.fromkeys(["episodes", *columns[len(KEYS) + 3 :]], float))
@@ -154,13 +157,13 @@ def _claim(out: folder.Folder, identity: dict[str, Any]) -> None:
         ):
             raise InputError(
                 f"{out.path} holds a sweep with other {key}, so it cannot be resumed. Name another "
-                "folder, or pass --overwrite."
+                f"folder, or pass {folder.OVERWRITE}."
             )
         if saved.get("versions") != identity["versions"]:
             warnings.warn(
                 f"{out.path} was begun with {saved.get('versions')}. Its saved cells are kept, and "
                 f"the rest are fitted with {identity['versions']}. To fit all anew, pass "
-                "--overwrite.",
+                f"{folder.OVERWRITE}.",
                 stacklevel=2,
             )
         return
