@@ -1,5 +1,8 @@
 """Clusters, intervals, batches, shared rewards and comparisons, against a logit worked by hand."""
 
+import types
+import warnings
+
 import jax
 import numpy as np
 import pandas as pd
@@ -266,14 +269,37 @@ def test_the_posterior_against_quadrature():
         irlnx.posterior(0, MDP, demos, model, AGENT, learn="k", priors={"k": dist.Normal()})
 
 
-def test_a_hierarchy_finds_how_much_subjects_differ():
-    pytest.importorskip("numpyro")
+def test_a_hierarchy_under_flat_priors_finds_how_much_subjects_differ(tmp_path):
+    dist = pytest.importorskip("numpyro.distributions")
+    supports = {"b": dist.constraints.real, "spread(a)": dist.constraints.positive}
+    flat = {name: dist.ImproperUniform(x, (), ()) for name, x in supports.items()}
     found = irlnx.posterior(
-        0, MDP, DEMOS, MODEL, AGENT, varying="a", draws=400, warmup=200, chains=2
+        0, MDP, DEMOS, MODEL, AGENT, priors=flat, varying="a", draws=400, warmup=200, chains=2
     )
     spread = found.table.loc["spread(a)"]
     assert 0.4 < spread.low < TASTES[:, 0].std() < spread.high
     assert np.corrcoef(found.subjects["mean"], TASTES[:, 0])[0, 1] > 0.8
+    assert found.table.loc["b"].low < -0.5 < found.table.loc["b"].high
+    irlnx.save(tmp_path / "file", found)
+    means = irlnx.load(tmp_path / "file")._chains.log_likelihoods().mean((1, 2))
+    own = found.subjects["mean"].to_numpy()[ROWS.subject]
+    odds = own * X[ROWS.state, 0] + found.table["mean"]["b"] * X[ROWS.state, 1]
+    assert np.corrcoef(means, special.log_expit((2 * ROWS.action - 1) * odds))[0, 1] > 0.99
+
+
+@pytest.mark.parametrize(("draws", "unreliable"), [(100, 1), (4000, 0)])
+def test_loo_needs_a_lighter_tail_with_fewer_draws(draws, unreliable):
+    """The importance ratios are quantiles of a Pareto law with k = 0.62.
+
+    ArviZ's threshold is 0.5 for 100 draws, and 0.7 for 4,000.
+    """
+    pytest.importorskip("arviz_stats")
+    logs = -np.log(stats.genpareto.ppf((np.arange(draws) + 0.5) / draws, 0.62, loc=1))
+    chains = types.SimpleNamespace(log_likelihoods=lambda: logs[None, None])
+    found = irlnx.Posterior(None, pd.DataFrame(index=range(draws)), None, 0, True, (), chains)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert found.loo().unreliable == unreliable
+    assert len(caught) == unreliable
 
 
 @pytest.mark.parametrize(
@@ -281,7 +307,7 @@ def test_a_hierarchy_finds_how_much_subjects_differ():
     [
         (lambda r: r.intervals("exact"), "Unknown method"),
         (lambda r: r.intervals(level=95), "level is 95"),
-        (lambda r: r.what_if({"a": 0}), "takes an MDP first"),
+        (lambda r: r.what_if({"a": 0}), "first argument is a changed MDP"),
         (lambda r: r.what_if(reward=r.reward, params={"a": 0}), "replaces the whole reward"),
         (lambda r: r.predict(ROWS), "Expected Demonstrations"),
         (lambda r: r.profile("c"), "Unknown parameter 'c'"),

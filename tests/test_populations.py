@@ -379,7 +379,7 @@ def test_a_file_of_subjects_is_matched_by_label(tmp_path):
     assert one.log_likelihood == pytest.approx(other.log_likelihood)
 
 
-def test_the_posterior_has_covariates_and_loo():
+def test_the_posterior_has_covariates_and_loo_even_after_loading(tmp_path):
     rows = simulated(lambda x: -3 + 0.02 * x.age)
     data, how = read(rows), {"covariates": {"k": "age"}, "subjects": rows, "learn": "k"}
     fit = irlnx.fit_population(*arguments(data), **how)
@@ -389,5 +389,6 @@ def test_the_posterior_has_covariates_and_loo():
     weight, k, slope = found.draws.to_numpy().T[..., None]
     logs = chances(rows, weight, k * np.exp(slope * rows.age.to_numpy()))
     plain = -(special.logsumexp(-logs, 0) - np.log(len(logs))).sum()
-    loo = found.loo()
+    irlnx.save(tmp_path / "file", found)
+    loo = irlnx.load(tmp_path / "file").loo()
     assert loo.elpd == pytest.approx(plain, abs=0.1) and loo.p_loo == pytest.approx(3, abs=1)

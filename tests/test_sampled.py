@@ -211,7 +211,7 @@ def test_a_fit_is_saved_with_its_world_and_knows_its_own_features(drift, tmp_pat
         return 2 * place_and_push(obs)
 
     doubled.__name__ = "place_and_push"
-    with pytest.raises(InputError, match="another reward than the one that was fitted"):
+    with pytest.raises(InputError, match="another reward than the one that was saved"):
         irlnx.load(path, own=doubled)
 
 

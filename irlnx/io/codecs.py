@@ -25,11 +25,13 @@ from irlnx.fitting import (
     SampledResult,
 )
 from irlnx.fitting.inference.diagnosis import Estimate
+from irlnx.fitting.inference.hierarchy import Chains
 from irlnx.fitting.population.covariates import Design
 from irlnx.fitting.population.estimation import Found
 from irlnx.fitting.population.random_effects import Posteriors
 from irlnx.fitting.population.specification import Population
 from irlnx.fitting.specification import Condition, Specification
+from irlnx.io.own_code import check_outputs
 from irlnx.machines import Product
 from irlnx.model import MDP, Agent, Demonstrations, EstimatedWorld, SampledWorld, TransitionReward
 from irlnx.model.demonstrations import Decisions
@@ -65,10 +67,6 @@ PARAMETRIC: dict[str, Any] = {
     "OfChannel": _OfChannel,
 }
 """Classes that are saved as their arguments."""
-
-
-_WITNESSES = 64
-"""At how many observations a reward is saved, so that other code for it is noticed."""
 
 
 class Own(NamedTuple):
@@ -196,20 +194,14 @@ def _network(
     return model._with(_weights=jax.tree.unflatten(structure, weights), _mdp=mdp)
 
 
-def _sampled_result_fields(result: Any) -> Fields:
-    fields = {"inputs": result._spec, "found": result._estimate, "arm": result._condition}
-    return fields | {"reward": result.reward(result.mdp.observations[:_WITNESSES])}
-
-
-def _sampled_result(inputs: Specification, found: Estimate, arm: int, reward: Any) -> SampledResult:
+def _sampled_result(
+    inputs: Specification, found: Estimate, arm: int, reward: Any = None
+) -> SampledResult:
     result: Any = SampledResult(inputs, found, arm)
-    now = result.reward(result.mdp.observations[:_WITNESSES])
-    same = functools.partial(np.allclose, rtol=1e-3, atol=1e-4, equal_nan=True)
-    if not jax.tree.all(jax.tree.map(same, now, reward)):
-        raise InputError(
-            "The features or module in own= give another reward than the one that was fitted. Pass "
-            "them as they were, in the order of their mention."
-        )
+    if reward is not None:  # Format 2 has the reward at the first observations, and no outputs.
+        saved = jax.tree.leaves(reward)
+        now = jax.tree.leaves(result.reward(result.mdp.observations[: len(saved[0])]))
+        check_outputs({"reward": now}, {"reward": saved})
     return result
 
 
@@ -250,7 +242,8 @@ def _specification(
     spec = Specification.of(conditions, learn, **options)
     if not spec.names.equals(names):
         raise InputError(
-            "The reward model in own= has other parameters than the one that was fitted."
+            f"The reward model in own= has the parameters {spec.names[:8].tolist()}, and the one "
+            f"that was fitted had {names[:8].tolist()}. Build it as it was."
         )
     return dataclasses.replace(spec, start=spec.layout.unpack(start))
 
@@ -308,7 +301,9 @@ CODECS = {
     "Gaussians": _by_names(Gaussians, "origin", "axes", "centres", "mixing", "widths"),
     "OneHot": _by_names(OneHot, "origin", "axes", "centres", "mixing"),
     "Ridge": _by_names(Ridge, "coefficients", "axes", "sizes", "penalties"),
-    "SampledResult": Codec(SampledResult, _sampled_result_fields, _sampled_result),
+    "SampledResult": _by_names(
+        SampledResult, inputs="_spec", found="_estimate", arm="_condition"
+    )._replace(build=_sampled_result),
     "Channels": _by_names(rewards.Channels, "channels"),
     "Tabular": _by_names(rewards.Tabular, "per", "_mdp"),
     "Inputs": Codec(Specification, _specification_fields, _specification),
@@ -326,8 +321,9 @@ CODECS = {
     "PopulationResult": _by_names(PopulationResult, "_population", "_found"),
     "Comparison": _by_names(Comparison, "table", "fits", "criterion", "notes"),
     "Posterior": _by_names(
-        Posterior, "table", "draws", "subjects", "divergences", "converged", "notes"
+        Posterior, "table", "draws", "subjects", "divergences", "converged", "notes", "_chains"
     ),
+    "Chains": _by_names(Chains, "spec", "mode", "varying", "designs", "bounds", "sites"),
     "Index": Codec(pd.Index, lambda x: {"values": _values(x), "names": list(x.names)}, _index),
     "DataFrame": Codec(
         pd.DataFrame,

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,11 +10,13 @@ import numpy as np
 import pandas as pd
 
 from irlnx.archives import read_archive, write_archive
-from irlnx.errors import InputError
+from irlnx.errors import InputError, check_type
+from irlnx.io import own_code
 from irlnx.io.codecs import CODECS, PARAMETRIC, Own
 from irlnx.parameters import Parametric
 from irlnx.pytree import is_traced
 from irlnx.rewards import Channels, Network, RewardModel
+from irlnx.rewards.features import OfFeatures
 
 
 def save(path: str | os.PathLike[str], value: Any, *, overwrite: bool = False) -> None:
@@ -38,11 +39,15 @@ def save(path: str | os.PathLike[str], value: Any, *, overwrite: bool = False) -
         raise InputError(
             f"save takes the path first, and then the value, not {type(path).__name__}."
         )
-    if Path(path).expanduser().is_file() and not overwrite:
-        raise InputError(f"{path} already exists. Name another file, or pass overwrite=True.")
     writer = _Writer()
-    root = writer.encode(value)
-    write_archive(path, "value", {"root": root, "objects": writer.objects}, writer.arrays)
+    try:
+        root = writer.encode(value)
+    except RecursionError:
+        raise InputError(
+            "The value contains itself, or is nested hundreds deep. Save its parts in a flat dict."
+        ) from None
+    record = {"root": root, "objects": writer.objects, "outputs": writer.outputs()}
+    write_archive(path, "value", record, writer.arrays, overwrite)
 
 
 def load(path: str | os.PathLike[str], *, own: Iterable[Any] = ()) -> Any:
@@ -52,16 +57,17 @@ def load(path: str | os.PathLike[str], *, own: Iterable[Any] = ()) -> Any:
         path: The file.
         own: A file holds no code, so pass any discount, aggregator, risk, reward model, Flax
             module or function of your own that it mentions, in the order of their mention. Their
-            parameters are restored.
+            parameters are restored. Code that gives other values than the saved code is refused.
     """
+    check_type("path", path, str | os.PathLike, "a file's path")
     own = list(own) if isinstance(own, Iterable) and not callable(own) else [own]
     own = [part for given in own for part in _with_parts(given)]
     _, record, arrays = read_archive(path, "value")
     try:
-        return _Reader(record["objects"], arrays, own).decode(record["root"])
+        return _Reader(record, arrays, own).decode(record["root"])
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    except (LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{path}: {error}") from error.__cause__
+    except (LookupError, RecursionError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged ({error!r}). Copy or save it again.") from None
 
 
@@ -69,13 +75,36 @@ def _with_parts(given: Any) -> list[Any]:
     """What was passed in `own`, and the modules and functions inside it if it is a model."""
     if isinstance(given, Channels):
         return [given, *(part for x in given.channels.values() for part in _with_parts(x))]
-    module = [given.trained({"network": given._weights})] if isinstance(given, Network) else []
-    function = getattr(given, "_function", None) if isinstance(given, RewardModel) else None
-    return [given, *[function] * (function is not None), *module]
+    parts = [given]
+    if isinstance(given, OfFeatures) and given._function is not None:
+        parts.append(given._function)
+    if isinstance(given, Network):
+        parts.append(given.trained({"network": given._weights}))
+    return parts
 
 
 def _name_of(own: Any) -> str:
     return getattr(own, "__name__", type(own).__name__)
+
+
+def _with_own_code(objects: list[dict[str, Any]]) -> set[int]:
+    """Return the numbers of the objects that are a user's code, or that contain some."""
+    found: set[int] = set()
+
+    def mentions(node: Any) -> bool:
+        match node:
+            case {"object": number}:
+                return number in found
+            case dict():
+                return any(map(mentions, node.values()))
+            case list():
+                return any(map(mentions, node))
+        return False
+
+    for number, record in enumerate(objects):
+        if record["type"] == "own" or (found and mentions(record)):
+            found.add(number)
+    return found
 
 
 class _Writer:
@@ -115,6 +144,12 @@ class _Writer:
             self._seen[key] = value, {"object": len(self.objects) - 1}
         return self._seen[key][1]
 
+    def outputs(self) -> Any:
+        """Encode what each object that contains a user's code computes, by the object's number."""
+        values = {reference["object"]: value for value, reference in self._seen.values()}
+        numbers = sorted(_with_own_code(self.objects))
+        return self.encode({number: own_code.outputs_of(values[number]) for number in numbers})
+
 
 def _taken_apart(value: Any) -> tuple[str, Mapping[str, Any]]:
     if isinstance(value, Own):
@@ -137,13 +172,23 @@ def _taken_apart(value: Any) -> tuple[str, Mapping[str, Any]]:
 
 
 class _Reader:
+    """Builds the objects of a record in order, and then decodes values that refer to them."""
+
     def __init__(
-        self, objects: list[Any], arrays: Mapping[str, np.ndarray], own: list[Any]
+        self, record: Mapping[str, Any], arrays: Mapping[str, np.ndarray], own: list[Any]
     ) -> None:
         self._arrays, self._own, self._objects = arrays, own, list[Any]()
-        for record in objects:
-            fields = {k: self.decode(v) for k, v in record.items() if k != "type"}
-            self._objects.append(self._built(record["type"], fields))
+        outputs, with_own_code = (
+            self.decode(record.get("outputs")),
+            _with_own_code(record["objects"]),
+        )
+        for number, saved in enumerate(record["objects"]):
+            fields = {k: self.decode(v) for k, v in saved.items() if k != "type"}
+            if number in with_own_code:
+                built = self._checked(saved["type"], fields, outputs and outputs[number])
+            else:
+                built = self._built(saved["type"], fields)
+            self._objects.append(built)
 
     def decode(self, node: Any) -> Any:
         match node:
@@ -160,6 +205,22 @@ class _Reader:
             case {"object": number}:
                 return self._objects[number]
         return node
+
+    def _checked(self, kind: str, fields: dict[str, Any], outputs: own_code.Outputs | None) -> Any:
+        """Build an object that contains a user's code, and check that code against the file."""
+        try:
+            built = self._built(kind, fields)
+            if outputs is None:  # Formats 1 and 2 have none.
+                own_code.check_likelihood(built)
+            else:
+                own_code.check_outputs(own_code.outputs_of(built), outputs)
+        except InputError:
+            raise
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise InputError(
+                f"The code in own= fails on what was saved ({error!r}). {own_code.REMEDY}"
+            ) from error
+        return built
 
     def _built(self, kind: str, fields: dict[str, Any]) -> Any:
         if kind != "own":

@@ -1,0 +1,127 @@
+"""Checking that the code passed to `load` computes what the code in a saved object did.
+
+A file cannot hold a user's code. It holds some of that code's outputs, which `load` computes again.
+The inputs at which they are computed are part of the file format.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from irlnx import compiling
+from irlnx.aggregators import Aggregator
+from irlnx.discounts import Discount
+from irlnx.errors import InputError
+from irlnx.fitting import FitBatch, FitResult, PopulationResult, Posterior
+from irlnx.fitting.specification import Specification
+from irlnx.model import MDP, TransitionReward
+from irlnx.pytree import at_full_precision, cast, each_channel
+from irlnx.rewards import Network
+from irlnx.risk import Risk
+
+Outputs = dict[str, list[np.ndarray]]
+"""Arrays under the name of what gave them, such as `"reward"` or `"discount"`."""
+
+REMEDY = "Pass the code as it was, with the same data and settings, in the order of its mention."
+
+_TIMES = np.r_[np.arange(32), 2 ** np.arange(5, 15)]
+_WAVE = np.sin(np.arange(1, 25) ** 2).reshape(4, 6)
+_REWARDS = np.multiply.outer([0.1, 1, 30], [_WAVE, abs(_WAVE)]).reshape(-1, 6)
+"""Sequences of rewards, or outcomes of gambles: of three sizes, and of both signs or positive."""
+
+_PROBABILITIES = np.arange(1, 7) / 21
+
+
+def outputs_of(value: Any) -> Outputs:
+    """Compute what the code in `value` gives: at the estimates of a result, or at fixed inputs."""
+    outputs: Outputs = {}
+    with jax.enable_x64(compiling.widest_dtype() == np.float64), np.errstate(all="ignore"):
+        for name, output in _outputs(value):
+            outputs.setdefault(name, []).extend(map(np.asarray, jax.tree.leaves(output)))
+    return outputs
+
+
+def check_outputs(now: Outputs, saved: Outputs) -> None:
+    """Refuse code whose outputs are not the saved ones, up to rounding in float32."""
+    for name, arrays in saved.items():
+        others = now.get(name, [])
+        if len(others) != len(arrays) or not all(map(_agree, others, arrays)):
+            raise InputError(
+                f"The code in own= gives another {name} than the one that was saved. {REMEDY}"
+            )
+
+
+def check_likelihood(value: Any) -> None:
+    """Refuse code that gives a tabular fit another log-likelihood, for a file with no outputs.
+
+    A likelihood with jumps is not compared. Its optimum may lie at one, and another machine's
+    rounding may then put it on the other side.
+    """
+    fit = _representative(value) if isinstance(value, FitBatch) else value
+    if not isinstance(fit, FitResult) or not isinstance(fit.mdp, MDP):
+        return
+    spec, saved = fit._spec, fit.log_likelihood
+    if spec.objective.has_jumps or not np.isfinite(saved):
+        return
+    with spec.settings.precision():
+        arguments = cast((spec.objective.sized(1), fit._estimate.params), spec.settings.dtype)
+        now = float(compiling.run(_log_likelihood, *arguments, work=spec.objective.work))
+    if not np.isclose(now, saved, rtol=1e-4, atol=1e-2):
+        raise InputError(
+            f"The code in own= gives a log-likelihood of {now:.3f}, and the fit had {saved:.3f}. "
+            f"{REMEDY}"
+        )
+
+
+def _log_likelihood(objective: Any, params: jax.Array) -> jax.Array:
+    return objective.log_likelihood(params)
+
+
+def _agree(now: np.ndarray, saved: np.ndarray) -> bool:
+    size = np.max(abs(saved[np.isfinite(saved)]), initial=0)
+    return now.shape == saved.shape and np.allclose(now, saved, 1e-3, 1e-5 * size, equal_nan=True)
+
+
+def _outputs(value: Any) -> Iterator[tuple[str, Any]]:
+    match value:
+        case Discount():
+            yield "discount", value(_TIMES)
+        case Aggregator():
+            lengths = 1 + np.arange(len(_REWARDS)) % 5
+            yield "aggregator's score", value(value._for_each_channel(_REWARDS), lengths)
+        case Risk():
+            yield "certainty equivalent", value(_REWARDS, _PROBABILITIES)
+        case Network() if value._function is None and value.features is not None:
+            module = value.trained({"network": value._weights})
+            yield "reward", at_full_precision(module)(value.features)
+        case FitResult():
+            yield from _at_estimates(value._spec, value.params)
+        case FitBatch():
+            yield from _outputs(_representative(value))
+        case PopulationResult():
+            for name, params in value._typical().items():
+                yield from _at_estimates(value._population.classes[name], params)
+        case Posterior() if value._chains is not None:
+            spec = value._chains.spec
+            yield from _at_estimates(spec, spec.named(value._chains.mode))
+
+
+def _at_estimates(spec: Specification, params: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for i, condition in enumerate(spec.conditions):
+        yield "reward", each_channel(_values, spec.reward_at(params, i))
+        agent = condition.agent_at(params)
+        yield from _outputs(agent.discount)
+        yield from _outputs(agent.risk)
+    if callable(spec.penalty):
+        yield "penalty", at_full_precision(spec.penalty)(params)
+
+
+def _values(reward: Any) -> Any:
+    return reward.values if isinstance(reward, TransitionReward) else reward
+
+
+def _representative(batch: FitBatch) -> FitResult:
+    """Return the member that stands for a batch: the first that converged, if any did."""
+    return batch[batch._names[np.argmax([x.converged for x in batch._estimates])]]
