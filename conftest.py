@@ -13,6 +13,8 @@ os.environ.setdefault("XLA_FLAGS", flags)
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 # Tracing makes millions of objects, and each full collection walks all of them.
 gc.set_threshold(200_000, 50, 100)
+# Each core runs tests of its own, and OpenBLAS's threads spin while they wait for a free one.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("MPLBACKEND", "agg")
 # `irlnx run` turns on the persistent cache, and tests must not write to the user's own.
 os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")

@@ -19,6 +19,14 @@ def x64():
         yield
 
 
+@pytest.fixture
+def optimised(monkeypatch):
+    """Compile irlnx's programs with optimisation, for a test that spends its time running them."""
+    monkeypatch.setattr(
+        "irlnx.compiling._options", lambda *_: (("xla_backend_optimization_level", 2),)
+    )
+
+
 @pytest.fixture(scope="session")
 def data():
     """The folder of real data: $IRLNX_DATA, or shared/data beside the checkout."""

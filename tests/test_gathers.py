@@ -31,8 +31,8 @@ CASES = {
         Agent(aggregators.Max(k) - aggregators.Variance(), backup="boltzmann"),
     ),
     "statistic in slots": lambda k: (
-        envs.random_cyclic(states=70, horizon=3).mdp,
-        Agent(aggregators.Max(k) - aggregators.Variance(), backup="boltzmann"),
+        envs.random_cyclic(states=70, actions=2, horizon=3).mdp,
+        Agent(aggregators.Max(k) - aggregators.Mean(), backup="boltzmann"),
     ),
     "extreme": lambda k: (
         world("horizon")[0],

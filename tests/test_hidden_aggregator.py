@@ -6,7 +6,7 @@ import irlnx
 from benchmarks import hills
 
 
-def test_an_agent_trained_for_the_min_is_not_taken_for_one_that_sums():
+def test_an_agent_trained_for_the_min_is_not_taken_for_one_that_sums(optimised):
     world, found = hills.observed("min", key=0), {}
     for name in ("min", "sum"):
         agent = irlnx.Agent(hills.OBJECTIVES[name], backup="boltzmann")

@@ -142,6 +142,7 @@ def test_a_spread_at_zero_has_a_mixture_for_its_test_and_a_profile_for_its_inter
     assert drop == pytest.approx(stats.t.ppf(0.975, 29) ** 2 / 2, rel=0.1)
 
 
+@pytest.mark.usefixtures("optimised")
 def test_random_effects_whose_likelihood_has_cliffs_reach_their_optimum_with_true_errors():
     """People who are nearly consistent, and who differ in two parameters that trade off."""
     rng = np.random.default_rng(0)

@@ -199,6 +199,7 @@ def mixed_logit(seed, means, spreads):
     return mdp, demos, rewards.Linear(np.pad(x, ((0, 1), (0, 0), (0, 0)))), GUESS
 
 
+@pytest.mark.usefixtures("optimised")
 def test_spreads_of_zero_among_several_do_not_stop_the_fit():
     given = mixed_logit(1, [1, -1, 0.5, 2], [0, 1, 0.1, 1])
     found = irlnx.fit_population(*given, varying=given[2].names)
@@ -282,6 +283,7 @@ def test_classes_of_other_stances_aggregators_and_rewards(x64):
     assert {"w0", "w1[mean]", "k[resolute]"} <= found.params.keys()
 
 
+@pytest.mark.usefixtures("optimised")
 def test_a_random_effect_where_the_likelihood_jumps(x64):
     ks = np.exp(0.9 * np.random.default_rng(0).normal(size=30))
     task = irlnx.envs.random_acyclic(5)
