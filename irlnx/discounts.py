@@ -23,7 +23,7 @@ from jaxtyping import Float
 
 from irlnx.errors import InputError, check_count
 from irlnx.parameters import Parameter, Parametric, Range, parameter
-from irlnx.pytree import AnyArray, at_full_precision, cast, is_traced, static
+from irlnx.pytree import AnyArray, at_full_precision, cast, is_traced, keep_full_precision, static
 
 __all__ = [
     "Bounded",
@@ -66,8 +66,7 @@ class Discount(Parametric):
         for name, first in (("weight", 1), ("log_weight", 0)):
             if name in vars(cls):
                 setattr(cls, name, _known_at_zero(vars(cls)[name], first))
-        for name in vars(cls).keys() & {"weight", "log_weight", "ratio", "tail_rate"}:
-            setattr(cls, name, at_full_precision(vars(cls)[name]))
+        keep_full_precision(cls, "weight", "log_weight", "ratio", "tail_rate")
 
     def __post_init__(self) -> None:
         super().__post_init__()

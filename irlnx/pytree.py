@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar, dataclass_transform
 
@@ -103,6 +104,13 @@ def at_full_precision(function: Callable[..., T]) -> Callable[..., T]:
             return function(*arguments, **keywords)
 
     return call
+
+
+def keep_full_precision(cls: type, *methods: str) -> None:
+    """Wrap in `at_full_precision` each of these methods that the class itself defines."""
+    for name in methods:
+        if inspect.isfunction(method := vars(cls).get(name)):
+            setattr(cls, name, at_full_precision(method))
 
 
 def array_module(*arrays: Any) -> Any:

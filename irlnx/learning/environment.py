@@ -16,7 +16,7 @@ from irlnx.learning.spaces import FLOAT, Box, Spaces, Step, View
 from irlnx.model import MDP, TransitionReward
 from irlnx.planning.arguments import as_reward, expected_reward
 from irlnx.planning.sampling import Sampler
-from irlnx.pytree import Node, at_full_precision, cast, each_channel, member, static
+from irlnx.pytree import Node, cast, each_channel, keep_full_precision, member, static
 
 
 class Environment(Node):
@@ -49,8 +49,7 @@ class Environment(Node):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        for name in vars(cls).keys() & {"reset", "step", "observe", "available"}:
-            setattr(cls, name, at_full_precision(vars(cls)[name]))
+        keep_full_precision(cls, "reset", "step", "observe")
 
     def __post_init__(self) -> None:
         vars(self).update(check_limits(type(self).__name__, self.horizon, self.time_limit))

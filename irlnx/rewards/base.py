@@ -1,6 +1,5 @@
 """What every reward model offers, and the models that need no features."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -11,7 +10,7 @@ from irlnx.errors import InputError, check_choice
 from irlnx.model import MDP, Demonstrations, SampledWorld
 from irlnx.parameters import Range
 from irlnx.planning.arguments import as_reward, check_tabular
-from irlnx.pytree import at_full_precision, static
+from irlnx.pytree import keep_full_precision, static
 from irlnx.rewards.attributes import OpenNode
 from irlnx.tables.labels import Labels
 
@@ -51,9 +50,7 @@ class RewardModel(OpenNode):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        for name in ("bind", "__call__"):
-            if inspect.isfunction(method := vars(cls).get(name)):
-                setattr(cls, name, at_full_precision(method))
+        keep_full_precision(cls, "bind", "__call__")
 
     def bind(self, mdp: MDP) -> Self:
         """This model, checked against a world and ready to be called."""
