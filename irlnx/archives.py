@@ -32,13 +32,15 @@ def atomic(path: Path, overwrite: bool = True) -> Iterator[Path]:
     `overwrite`, all but the first of them raise FileExistsError.
     """
     path = Path(os.path.realpath(path))
+    if not overwrite and path.exists():
+        raise FileExistsError(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".draft", dir=path.parent) as folder:
         yield (draft := Path(folder, path.name))
         with draft.open("r+b") as file:
             os.fsync(file.fileno())
         if not overwrite:
-            path.touch(exist_ok=False)
+            path.touch(exist_ok=False)  # Another writer may have made it meanwhile.
         elif path.exists():
             _copy_permissions(path, draft)
         draft.replace(path)

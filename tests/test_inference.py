@@ -1,7 +1,6 @@
 """Clusters, intervals, batches, shared rewards and comparisons, against a logit worked by hand."""
 
 import types
-import warnings
 
 import jax
 import numpy as np
@@ -287,19 +286,21 @@ def test_a_hierarchy_under_flat_priors_finds_how_much_subjects_differ(tmp_path):
     assert np.corrcoef(means, special.log_expit((2 * ROWS.action - 1) * odds))[0, 1] > 0.99
 
 
-@pytest.mark.parametrize(("draws", "unreliable"), [(100, 1), (4000, 0)])
-def test_loo_needs_a_lighter_tail_with_fewer_draws(draws, unreliable):
-    """The importance ratios are quantiles of a Pareto law with k = 0.62.
-
-    ArviZ's threshold is 0.5 for 100 draws, and 0.7 for 4,000.
-    """
+def with_a_pareto_tail(draws):
+    """Make a posterior whose importance ratios are quantiles of a Pareto law with k = 0.62."""
     pytest.importorskip("arviz_stats")
     logs = -np.log(stats.genpareto.ppf((np.arange(draws) + 0.5) / draws, 0.62, loc=1))
     chains = types.SimpleNamespace(log_likelihoods=lambda: logs[None, None])
-    found = irlnx.Posterior(None, pd.DataFrame(index=range(draws)), None, 0, True, (), chains)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        assert found.loo().unreliable == unreliable
-    assert len(caught) == unreliable
+    return irlnx.Posterior(None, pd.DataFrame(index=range(draws)), None, 0, True, (), chains)
+
+
+def test_loo_needs_a_lighter_tail_with_fewer_draws():
+    """ArviZ's threshold is 0.5 for 100 draws, and 0.7 for 4,000."""
+    with pytest.raises(InputError, match="with more draws="):
+        with_a_pareto_tail(20).loo()
+    with pytest.warns(UserWarning, match="1 episodes sway"):
+        assert with_a_pareto_tail(100).loo().unreliable == 1
+    assert with_a_pareto_tail(4000).loo().unreliable == 0
 
 
 @pytest.mark.parametrize(

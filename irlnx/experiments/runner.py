@@ -15,7 +15,7 @@ from irlnx.errors import InputError, check_type
 from irlnx.experiments import folder, outputs
 from irlnx.experiments.analysis import Analysis, analyse
 from irlnx.experiments.build import Study, build_study
-from irlnx.experiments.config import Tree, load, locate, naming_keys, paths_in, validated
+from irlnx.experiments.config import Tree, load, locate, paths_in, validated
 from irlnx.experiments.schema import Config, PathsConfig, SweepConfig
 from irlnx.experiments.sweeps import run_sweep
 from irlnx.experiments.train_schema import TrainConfig
@@ -69,10 +69,7 @@ def _run(trees: dict[str, Tree], out: folder.Folder) -> dict[str, FitResult] | p
         raise InputError(f"The cases {list(places)} would share a folder. Rename one.")
     out.check_unused()
     studies = {name: build_study(config) for name, config in configs.items()}
-    analyses = {}
-    for name, study in studies.items():
-        with naming_keys("fit", configs[name].fit):
-            analyses[name] = analyse(configs[name], study)
+    analyses = {name: analyse(configs[name], study) for name, study in studies.items()}
     records = [_record(name, configs[name], studies[name], analyses[name]) for name in configs]
     with out.staged({"fits": records}) as draft:
         write_text(draft / "summary.txt", _summary(analyses, studies) + "\n")

@@ -17,6 +17,7 @@ from irlnx.errors import InputError
 from irlnx.fitting import FitBatch, FitResult, PopulationResult, Posterior
 from irlnx.fitting.specification import Specification
 from irlnx.model import MDP, TransitionReward
+from irlnx.parameters import Parametric
 from irlnx.pytree import at_full_precision, cast, each_channel
 from irlnx.rewards import Network
 from irlnx.risk import Risk
@@ -112,10 +113,16 @@ def _at_estimates(spec: Specification, params: Mapping[str, Any]) -> Iterator[tu
     for i, condition in enumerate(spec.conditions):
         yield "reward", each_channel(_values, spec.reward_at(params, i))
         agent = condition.agent_at(params)
-        yield from _outputs(agent.discount)
-        yield from _outputs(agent.risk)
+        for part in filter(_has_own_code, agent._parts().values()):
+            yield from _outputs(part)
     if callable(spec.penalty):
         yield "penalty", at_full_precision(spec.penalty)(params)
+
+
+def _has_own_code(part: Parametric) -> bool:
+    """Tell whether a user wrote some of this discount, aggregator or risk."""
+    built_in = type(part).__module__.startswith("irlnx.") and type(part) is not Aggregator
+    return not built_in or any(map(_has_own_code, part._parts().values()))
 
 
 def _values(reward: Any) -> Any:

@@ -70,7 +70,13 @@ class Posterior(display.Summarised):
         elpd, shape, size = heights.mean((1, 2)), *np.zeros((2, len(heights)))
         # An episode that is certain under every draw has no tail to fit.
         if (varies := np.ptp(heights, (1, 2)) > 1e-9).any():
-            elpd[varies], shape[varies], size[varies] = array_stats.loo(heights[varies])
+            try:
+                elpd[varies], shape[varies], size[varies] = array_stats.loo(heights[varies])
+            except ValueError as error:
+                raise InputError(
+                    f"ArviZ cannot fit a tail to these {len(self.draws):,} draws ({error}). Call "
+                    "irlnx.posterior with more draws= and warmup=."
+                ) from None
         threshold = min(1 - 1 / np.log10(len(self.draws)), 0.7)
         if unreliable := np.sum(varies & ~(shape <= threshold)):
             warnings.warn(
