@@ -21,7 +21,6 @@ os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
 OPTIONAL = (
     "arviz_stats",
     "beartype",
-    "bs4",
     "formulaic",
     "gymnasium",
     "numpyro",

@@ -15,7 +15,7 @@ from irlnx.envs import from_gymnasium
 GYM = envs.gym().mdp
 ROWS = pd.DataFrame(
     {
-        "subject": ["NA", "NA", "007", "007", "007"],
+        "subject": ["NA", "NA", "jb", "jb", "jb"],
         "episode": [1, 1, 1, 1, 2],
         "time": [0, 1, 0, 1, 0],
         "state": ["s0", "s1", "s0", "s1", "s0"],

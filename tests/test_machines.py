@@ -160,7 +160,7 @@ def test_what_leaves_the_memory_unknown_is_refused():
         machines.RewardMachine.from_table(ERRAND.replace({"memory": {"holding": "holdng"}}))
     with pytest.raises(InputError, match="Name it 'reward'"):
         machines.RewardMachine.from_table(ERRAND.rename(columns={"reward": "Rewards"}))
-    with pytest.raises(InputError, match="No state has the event 'door'"):
+    with pytest.raises(InputError, match="no state has the event 'door'"):
         machines.product(line, machines.RewardMachine.from_table(ERRAND, {1: "key"}))
 
     class Lost(Parity):
@@ -188,9 +188,12 @@ def test_an_automaton_is_not_averaged(automaton):
     assert np.isfinite(exact[mdp.available]).all()
 
 
-def test_a_count_is_no_label():
+def test_a_count_must_be_a_float():
     mdp, reward = world("acyclic")
-    mean = aggregators.Aggregator((0, 0), lambda r, x: (x[0] + 1, x[1] + r), lambda x: x[1] / x[0])
+    rule = lambda r, x: (x[0] + 1, x[1] + r), lambda x: x[1] / x[0]
+    with pytest.raises(InputError, match=r"start it at 0\.0"):
+        irlnx.q_values(mdp, reward, Agent(aggregators.Aggregator((0, 0), *rule)))
+    mean = aggregators.Aggregator((0.0, 0), *rule)
     own = jax.jit(lambda r: irlnx.q_values(mdp, r, Agent(mean)))(reward)
     assert_allclose(own, irlnx.q_values(mdp, reward, Agent(aggregators.Mean())), atol=1e-6)
 
@@ -199,3 +202,58 @@ def test_an_update_that_needs_floats_may_start_from_a_whole_number():
     mdp, reward = world("acyclic")
     strict, loose = (aggregators.Aggregator(0, x) for x in (jax.lax.max, jnp.maximum))
     assert_allclose(*(irlnx.q_values(mdp, reward, Agent(x)) for x in (strict, loose)))
+
+
+CORRIDOR = irlnx.MDP.from_table(
+    pd.DataFrame(
+        [(s, a, min(max(s + d, 0), 4)) for s in range(5) for a, d in (("left", -1), ("right", 1))],
+        columns=["state", "action", "next_state"],
+    ),
+    initial=0,
+)
+OFFICE = {1: ["coffee", "plant"], 2: "mail", 3: {"coffee"}, 4: "front door"}
+
+
+def office(rows, **options):
+    table = pd.DataFrame(rows, columns=["memory", "event", "next_memory", "reward"])
+    return machines.product(CORRIDOR, machines.RewardMachine.from_table(table, OFFICE, **options))
+
+
+@pytest.mark.parametrize(
+    ("condition", "cells"),
+    [
+        ("coffee", {1, 3}),
+        ("coffee and not plant", {3}),
+        ("coffee&!plant", {3}),
+        ("NOT (coffee or mail)", {0, 4}),
+        ("front door | plant & coffee", {1, 4}),
+    ],
+)
+def test_a_condition_on_events_pays_where_it_holds(condition, cells):
+    world = office([["a", condition, "a", 1]])
+    paid_in = world.mdp.transitions["next_state"][world.reward.values > 0]
+    assert set(world.states["state"][paid_in]) == cells
+
+
+def test_conditions_that_are_wrong_or_clash_are_refused():
+    for condition, message in {"coffee and": "cannot read", "cofee or mail": "'coffee'"}.items():
+        with pytest.raises(InputError, match=message):
+            office([["a", condition, "b", 1]])
+    with pytest.raises(InputError, match=r"row 1.*state 1.*'\(coffee\) and not \(plant\)'"):
+        office([["a", "plant", "broken", 0], ["a", "coffee", "b", 1]])
+    world = office([["a", "plant", "broken", 0], ["a", "(coffee) and not (plant)", "b", 1]])
+    assert set(world.states["memory"]) == {"a", "broken"}
+
+
+def test_a_terminal_memory_ends_the_episode():
+    """Coffee is one step away and the door four, so the payment is discounted three times."""
+    rows = [["empty", "coffee", "holding", 0], ["holding", "front door", "done", 1]]
+    world = office(rows, terminal="done")
+    assert list(world.mdp.states[world.mdp.terminal]) == ["4|done"]
+    for gamma in (0.9, 1.0):
+        q = irlnx.q_values(world.mdp, world.reward, Agent(irlnx.discounts.Exponential(gamma)))
+        assert q[world.mdp.initial.argmax()].max() == pytest.approx(gamma**3, abs=1e-4)
+    walk = [(s, "right") for s in range(5)]
+    assert world.lift(irlnx.Demonstrations.from_episodes([walk[:4]], CORRIDOR)).n_decisions == 4
+    with pytest.raises(InputError, match="time 4: the machine has ended"):
+        world.lift(irlnx.Demonstrations.from_episodes([walk], CORRIDOR))

@@ -18,10 +18,6 @@ from irlnx.pytree import as_floats, cast, dtype_of_leaves, each_channel, is_trac
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 
 
-_PROBES = np.r_[np.arange(-200, 201) / 2, -1e30, 1e30]
-"""The rewards on which a statistic of integers must behave as a count does."""
-
-
 class _Rule(NamedTuple):
     """A user's three parts. `init` is kept as plain numbers, so that it can be hashed."""
 
@@ -174,16 +170,16 @@ class Aggregator(Parametric):
         return mean(_same)
 
     def _check_averageable(self) -> None:
-        """Refuse a statistic with an integer or a bool in it, unless that only counts."""
+        """Refuse a statistic with an integer or a bool in it."""
         for part in self._parts().values():
             if isinstance(part, Aggregator):
                 part._check_averageable()
         if self._is_own and not is_traced(self) and self._has_labels:
             raise InputError(
-                "This aggregator's statistic is not floating-point, and looks like an automaton's "
-                "state. Statistics are averaged, and the mean of two labels is no label. Put the "
-                "automaton in the world with irlnx.machines.product, or plan with "
-                "expectation='exact'. If a mean is what you want, make the statistic floats."
+                "This aggregator's statistic has an integer or a bool in it, as an automaton's "
+                "state has. Statistics are averaged, and the mean of two labels is no label. Put "
+                "the automaton in the world with irlnx.machines.product, or plan with "
+                "expectation='exact'. If it is a count, start it at 0.0 and keep it a float."
             )
 
     @property
@@ -192,32 +188,20 @@ class Aggregator(Parametric):
 
     @functools.cached_property
     def _has_labels(self) -> bool:
+        """Whether `update` leaves some part of the statistic an integer or a bool."""
         leaves, structure = jax.tree.flatten(self.init)
         kinds = [x.kind for x in (self._rule.dtypes if self._rule else map(np.result_type, leaves))]
 
-        def steps(one: Aggregator, i: int) -> Any:
-            """How leaf i's update changes as it rises by 1. For a count, that is by 1."""
+        def updated(one: Aggregator) -> Any:
+            pairs = zip(leaves, kinds, strict=True)
+            start = [jnp.asarray(x, float if kind == "f" else int) for x, kind in pairs]
+            return one.update(jnp.zeros(()), jax.tree.unflatten(structure, start))
 
-            def updated(reward: Array, rise: Array) -> Any:
-                old = [
-                    jnp.asarray(x, float if k == "f" else int)
-                    for x, k in zip(leaves, kinds, strict=True)
-                ]
-                old[i] += rise
-                return jax.tree.leaves(one.update(reward, jax.tree.unflatten(structure, old)))[i]
-
-            new = jax.vmap(jax.vmap(updated, (0, None)), (None, 0))(
-                jnp.asarray(_PROBES), jnp.arange(8)
-            )
-            return jnp.ones(1) if new.dtype.kind == "f" else jnp.diff(new.astype(int), axis=0)
-
-        with jax.ensure_compile_time_eval():
-            own = cast(self, float)
-            found = (own._over_batch(functools.partial(steps, i=i)) for i in range(len(leaves)))
-            try:
-                return any(np.any(np.asarray(x) != 1) for x in found)
-            except TypeError:  # An update that takes only floats, as `lax.max` does, is of numbers.
-                return False
+        try:
+            result = jax.eval_shape(lambda: cast(self, float)._over_batch(updated))
+        except TypeError:  # An update that takes only floats, as `lax.max` does, is of numbers.
+            return False
+        return any(x.dtype.kind != "f" for x in jax.tree.leaves(result))
 
     def _check(self) -> "Aggregator":
         return self if self._rule is not None else super()._check()

@@ -81,11 +81,12 @@ def shape(mdp: MDP, reward: Any, agent: Agent, potential: Any) -> Array:
     return _invert(mdp, _lowered(q, potential, mdp.terminal), agent, _as_given)
 
 
-def shape_classically(mdp: MDP, reward: Any, gamma: Any, potential: Any) -> Array:
+def shape_classically(mdp: MDP, reward: Any, gamma: Any, potential: Any) -> Any:
     """r + gamma * E[potential(S')] - potential(s), with no potential in terminal states.
 
     This is the shaping of Ng, Harada and Russell (1999). It leaves an agent's policy unchanged only
-    if it discounts by `Exponential(gamma)`, and there is no horizon.
+    if it discounts by `Exponential(gamma)`, and there is no horizon. A `TransitionReward` stays by
+    transition, and each one gets the potential of its own next state.
 
     Args:
         mdp: The world.
@@ -93,9 +94,13 @@ def shape_classically(mdp: MDP, reward: Any, gamma: Any, potential: Any) -> Arra
         gamma: The discount for which it is neutral.
         potential: [..., S].
     """
-    reward = as_expected_reward(mdp, reward)
-    potential = _as_potential(mdp, potential, reward.shape[:-2])
-    return _classical(mdp._world(dtype_of(reward)), reward, Exponential(gamma).gamma, potential)
+    table, gamma = as_expected_reward(mdp, reward), Exponential(gamma).gamma
+    potential = _as_potential(mdp, potential, table.shape[:-2])
+    if isinstance(reward, TransitionReward):
+        potential = jnp.where(mdp.terminal, 0, potential).astype(dtype_of(table))
+        ahead = jnp.asarray(gamma, potential.dtype)[..., None] * potential[..., mdp._target]
+        return mdp.transition_reward(reward.values + ahead) - potential[..., None]
+    return _classical(mdp._world(dtype_of(table)), table, gamma, potential)
 
 
 @compiled

@@ -9,6 +9,7 @@ import pandas as pd
 
 from irlnx.errors import InputError
 from irlnx.model import MDP
+from irlnx.model.expected_features import ExpectedFeatures
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -17,7 +18,8 @@ class Task:
 
     Attributes:
         mdp: The world.
-        features: [S, A, F]. Where they depend on the next state, this is their expectation.
+        features: [S, A, F]. Where they depend on the next state, this is their expectation, but
+            `Linear` and `features @ weights` still pay each transition its own reward.
         weights: The true weight of each feature, by name.
         reward: The reward that they give.
     """
@@ -27,6 +29,10 @@ class Task:
     weights: dict[str, float]
     reward: Any = dataclasses.field(repr=False)
     _by_transition: np.ndarray | None = dataclasses.field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self._by_transition is not None and len(self.mdp._pair) > self.mdp.available.sum():
+            vars(self)["features"] = ExpectedFeatures.of(self.mdp, self._by_transition)
 
     @property
     def transition_features(self) -> pd.DataFrame:

@@ -271,4 +271,4 @@ def _features(section: schema.Reward, world: Any, agents: Iterable[Agent]) -> re
         getattr(world, "reward", None), TransitionReward
     ):
         return rewards.Linear(world.transition_features).bind(world.mdp)
-    return rewards.Linear(world.features, world.names)
+    return rewards.Linear(np.asarray(world.features), world.names)

@@ -25,8 +25,8 @@ from irlnx.fitting import (
     SampledResult,
 )
 from irlnx.fitting.inference.diagnosis import Estimate
-from irlnx.fitting.population.covariates import Design
 from irlnx.fitting.population.estimation import Found
+from irlnx.fitting.population.formulas import Design
 from irlnx.fitting.population.random_effects import Posteriors
 from irlnx.fitting.population.specification import Population
 from irlnx.fitting.specification import Condition, Specification

@@ -8,7 +8,8 @@ The product is a world whose states are pairs (state, memory), so every agent an
 [False, True, False, True, True]
 """
 
-from irlnx.machines.automata import HasVisited, Machine, PreviousState, RewardMachine
+from irlnx.machines.automata import HasVisited, Machine, PreviousState
 from irlnx.machines.products import Product, product
+from irlnx.machines.reward_machines import RewardMachine
 
 __all__ = ["HasVisited", "Machine", "PreviousState", "Product", "RewardMachine", "product"]

@@ -10,9 +10,12 @@ from scipy import sparse
 
 from irlnx.errors import InputError
 from irlnx.machines.automata import Machine
-from irlnx.model import MDP, Demonstrations, TransitionReward
+from irlnx.model import MDP, Demonstrations, TransitionReward, labelled
+from irlnx.model.checks import as_numbers
 from irlnx.model.entries import Entries
+from irlnx.model.expected_features import ExpectedFeatures, has_transitions
 from irlnx.planning.arguments import as_reward
+from irlnx.rewards import Linear
 from irlnx.tables.labels import Labels, as_list, spelling
 
 MOST_TRANSITIONS = 5 * 10**7
@@ -42,7 +45,8 @@ class Product:
         Args:
             given: `Demonstrations`, whose memory is found by replaying each episode; a
                 `TransitionReward`; a dict of channels; or an array with the states on its first
-                axis, such as a reward [S, A] or features [S, A, F].
+                axis, such as a reward [S, A] or features [S, A, F]. Features may also be by
+                transition, in any form that `Linear` takes.
         """
         if isinstance(given, Demonstrations):
             return self._replayed(given)
@@ -51,17 +55,37 @@ class Product:
             return self.mdp.transition_reward(paid.values[..., self._edge])
         if isinstance(given, Mapping):
             return {channel: self.lift(x) for channel, x in given.items()}
+        if has_transitions(given):
+            return ExpectedFeatures.of(
+                self.mdp, Linear(given).bind(self._world).features[self._edge]
+            )
         array, world = given, self._world
+        if isinstance(given, pd.DataFrame) and not all(map(world._actions.holds, given.columns)):
+            return self._lifted_features(given)
+        if isinstance(given, pd.Series) and given.index.nlevels == len(labelled.KEYS):
+            return self.lift(world.transition_reward(given))
         if isinstance(given, pd.DataFrame | pd.Series):
-            by_action = given.ndim == 2 and all(map(world._actions.holds, given.columns))
-            whole = by_action or given.index.nlevels > 1
+            whole = given.ndim == 2 or given.index.nlevels > 1
             array = np.asarray(world._aligned(given) if whole else world._states.aligned(given))
+        if np.ndim(array) == 4:
+            return self._by_transition(Linear(array).bind(world).features)
         if np.shape(array)[:1] != (self._world.n_states,) or np.ndim(array) > 3:
             raise InputError(
-                f"lift takes an array [S = {self._world.n_states}, ...] of up to three axes, not "
+                f"lift takes an array [S = {self._world.n_states}, ...] of up to four axes, not "
                 f"{np.shape(array)}. For [S, A, S'], pass mdp.transition_reward of it."
             )
         return (np.asarray(array) if isinstance(array, list) else array)[self._state]
+
+    def _lifted_features(self, given: pd.DataFrame) -> Any:
+        """Lift features that are indexed by state, by state and action, or by transition."""
+        rows = as_numbers("The DataFrame", given)
+        values, by_transition = labelled.from_index(self._world, given.index, rows, "The DataFrame")
+        return self._by_transition(values, given.columns) if by_transition else values[self._state]
+
+    def _by_transition(self, rows: np.ndarray, names: Any = None) -> pd.DataFrame:
+        """Lift features that have a row for each of the first world's transitions."""
+        index = pd.MultiIndex.from_frame(self.mdp.transitions[list(labelled.KEYS)])
+        return pd.DataFrame(rows[self._edge], index, names)
 
     def _replayed(self, demos: Demonstrations) -> Demonstrations:
         demos._check_world(world := self._world)
@@ -69,7 +93,8 @@ class Product:
         first = np.r_[True, np.diff(seen.episode) != 0]
 
         def refuse(rows: np.ndarray, why: str) -> None:
-            for row in np.flatnonzero(rows):
+            if rows.any():
+                row = rows.argmax()
                 whose = ", ".join(
                     f"{k} {x!r}"
                     for k, x in owners.frame(seen.episode[[row]]).iloc[0].astype(str).items()
@@ -97,8 +122,17 @@ class Product:
         )
         rank[self._edge + 1] = np.arange(len(source)) - begins[source]
         steps = np.where(first, ~self._start[seen.state], rank[edge.astype(int)]).tolist()
-        targets, offsets, here = self.mdp._target.tolist(), begins.tolist(), 0
-        states = [here := ~step if step < 0 else targets[offsets[here] + step] for step in steps]
+        targets, offsets, ended = self.mdp._target.tolist(), begins.tolist(), self.mdp.terminal
+        states, here = [], 0
+        for row, step in enumerate(steps):
+            here = ~step if step < 0 else targets[offsets[here] + step]
+            if ended[here]:
+                refuse(
+                    np.arange(len(steps)) == row,
+                    "the machine has ended the episode. Drop the episode's rows from there on, or "
+                    "make that memory not terminal.",
+                )
+            states.append(here)
         lifted = seen._with(state=np.array(states, np.int32))
         return Demonstrations._counted(self.mdp._states, self.mdp._actions, lifted, owners)
 
@@ -107,7 +141,8 @@ def product(mdp: MDP, machine: Machine, *, anywhere: bool = False) -> Product:
     """The world whose states are the pairs (state, memory) that can be reached from `mdp.initial`.
 
     Args:
-        mdp: The world. Its actions, terminal states and horizon carry over.
+        mdp: The world. Its actions, terminal states and horizon carry over. An episode also ends
+            in a terminal memory of the machine's.
         machine: What is remembered.
         anywhere: Whether to allow too for episodes that start in any other state, as recordings
             may. `initial` stays as it is.
@@ -135,7 +170,8 @@ def product(mdp: MDP, machine: Machine, *, anywhere: bool = False) -> Product:
         (mdp._probability[edge], (source * mdp.n_actions + action, target)), shape
     )
     entries = Entries(moves, Labels("state", labels, len(labels)), mdp._actions)
-    world = MDP._build(entries, mdp.terminal[state], mdp.available[state], initial, mdp.horizon)
+    terminal = mdp.terminal[state] | np.asarray(machine.terminal(mdp, memory), bool)
+    world = MDP._build(entries, terminal, mdp.available[state], initial, mdp.horizon)
     paid = machine.reward(mdp, memory[source], state[source], action, state[target])
     reward = None if paid is None else world.transition_reward(paid)
     return Product(world, table.set_axis(world.states), reward, mdp, state, edge, start)
@@ -164,6 +200,7 @@ def _reachable(mdp: MDP, machine: Machine, first: np.ndarray, count: int) -> tup
     known, found, total = set(starts.tolist()), [], 0
     while len(frontier):
         sizes = np.diff(begins[frontier // count + [[0], [1]]], axis=0)[0]
+        sizes = np.where(machine.terminal(mdp, frontier % count), 0, sizes)
         if (total := total + sizes.sum()) > MOST_TRANSITIONS:
             raise InputError(
                 f"The product has over {MOST_TRANSITIONS:,} transitions. Remember less."

@@ -70,16 +70,17 @@ def estimate_world(
             or a `next_state` column, that decision's outcome counts as unseen. If a column such as
             `terminated` or `done` marks some rows, only those lead there, and it is `"end"` by
             default.
-        available: Which actions are on offer. By default all whose outcome was seen.
-        unseen: What an action does in a state where its outcome was never seen: it is
-            `"unavailable"`, or the agent would `"stay"`. By default the former, with a warning.
-            If it was in truth available, that pulls the fitted rewards towards zero.
+        available: Which actions are on offer. All that it lists are kept.
+        unseen: What an action does in a state where its outcome was never seen: the agent would
+            `"stay"` there, the episode would `"end"`, or the action is `"unavailable"`. Without
+            `available` the default is the last, with a warning. If the action was in truth on
+            offer, that pulls the fitted rewards towards zero.
 
     >>> rows = {"episode": [1, 1, 2], "state": "in", "action": ["wait", "wait", "wait"]}
     >>> estimate_world(pd.DataFrame(rows), end="out").mdp.transitions.probability.tolist()
     [0.333, 0.667]
     """
-    check_choice("unseen", unseen or "stay", ("unavailable", "stay"))
+    check_choice("unseen", unseen or "stay", ("unavailable", "stay", "end"))
     timing = Timing(time, time_origin, horizon, None)
     states, actions = (
         x if x is None else as_list(kind, x) for kind, x in (("state", states), ("action", actions))
@@ -87,14 +88,20 @@ def estimate_world(
     whole = read_log(source, episode, state, action, subject, timing, weight)
     answered = whole.answered(action, actions, skip_missing)
     # A row with no action still shows where the decision before it led.
-    placed = answered | whole.table.stated(state, states)
+    placed = whole.table.stated(state, states)
+    if (answered & ~placed).any():
+        raise InputError(
+            f"{whole.table.absence(state, np.argmax(answered & ~placed))}. Fill it in, or empty "
+            "the row's action too and pass skip_missing=True. If it is a state, list all the "
+            "states in states=."
+        )
     log, answered = whole.only(placed), answered[placed]
     explicit, ending = "next_state" in log.table, _ending(whole)[placed]
     if explicit and end is not None:
         raise InputError("The table has a next_state column, so drop end= and pass terminal=.")
     named = list(as_typed(log.table.cells(state).unique()))
     if explicit:
-        told = log.table.filled("next_state")
+        told = log.table.stated("next_state", states)
         outcomes = log.table.only(told)
         named += list(as_typed(outcomes.cells("next_state").unique()))
     elif end is None and log.terminated is not None and (ending & answered).any():
@@ -105,6 +112,7 @@ def estimate_world(
     for labels, given in ((state_labels, states), (action_labels, actions)):
         if given is None:
             _refuse_look_alikes(labels, log.table.origin)
+    checks.check_size(len(state_labels), len(action_labels))
     here, ended = log.positions(state, state_labels), checks.terminal_mask(terminal, state_labels)
     follows = np.append((np.diff(log.episode) == 0) & (np.diff(log.time) == 1), False)
     lands = following = np.where(follows, np.roll(here, -1), -1)
@@ -139,19 +147,32 @@ def estimate_world(
             "chosen": np.bincount(pair, minlength=counts.shape[0])[missing],
         }
     )
-    if unseen == "stay":
-        counts += sparse.csr_array(
-            (np.ones(len(missing)), (missing, missing // shape[1])), counts.shape
+    if unseen in ("stay", "end"):
+        targets = missing // shape[1] if unseen == "stay" else _end_state(ended, end, state_labels)
+        guesses = np.ones(len(missing)), (missing, np.broadcast_to(targets, missing.shape))
+        counts += sparse.csr_array(guesses, counts.shape)
+    elif np.isin(pair, missing).any():
+        i = np.isin(pair, missing).argmax()
+        if explicit:
+            remedy = "Fill in its next_state"
+        elif log.terminated is not None:
+            remedy = "If episodes end there, mark the row as an end; else add a next_state column"
+        elif end is None:
+            remedy = "If episodes end there, pass end='LABEL'; else add a next_state column"
+        else:
+            remedy = "Add a next_state column"
+        raise InputError(
+            f"{place(i)}: {pair_name(state_labels, action_labels, pair[i])} is only ever an "
+            "episode's last decision, or the last before a gap, so where it leads is unknown. "
+            f"{remedy}, or pass unseen='stay'."
         )
-    else:
-        ending_remedy = "pass end='LABEL'" if log.terminated is None else "mark the row as an end"
-        for i in np.flatnonzero(np.isin(pair, missing)):
-            raise InputError(
-                f"{place(i)}: {pair_name(state_labels, action_labels, pair[i])} is only ever "
-                "an episode's last decision, or the last before a gap, so where it leads is "
-                "unknown. If episodes end there, "
-                f"{ending_remedy}; else add a next_state column, or pass unseen='stay'."
-            )
+    elif available is not None and len(missing):
+        raise InputError(
+            f"available= lists {len(missing):,} pairs that nobody chose, such as "
+            f"{pair_name(state_labels, action_labels, missing[0])}, so where they lead is unknown. "
+            "Pass unseen='end' if they end the episode, or unseen='stay' if they leave the state "
+            "as it is. If they were not on offer, take them out of available=."
+        )
     totals = counts.sum(1)
     mdp = MDP.from_sparse(
         counts / np.maximum(totals, 1)[:, None],
@@ -164,10 +185,11 @@ def estimate_world(
     )
     mdp._structure.observed = totals
     mdp._structure.started = float(shares.sum() ** 2 / (shares @ shares))
-    for i in np.flatnonzero(known & (following >= 0) & (lands != following)):
+    jumps = known & (following >= 0) & (lands != following)
+    if jumps.any():
         raise InputError(
-            f"{place(i)}: next_state is not the state of the episode's next row. Check the "
-            "order of the rows, or split the episode there."
+            f"{place(jumps.argmax())}: next_state is not the state of the episode's next row. "
+            "Check the order of the rows, or split the episode there."
         )
     demos = Demonstrations._checked(
         mdp, log.episode, here, chosen, place, True, log.owners, log.time
@@ -176,10 +198,24 @@ def estimate_world(
         warnings.warn(
             f"{len(missing):,} pairs never occur, and count as unavailable, such as "
             f"{pair_name(state_labels, action_labels, missing[0])}. They are in .unseen. If they "
-            "were on offer, that biases the rewards. Pass unseen='unavailable' or unseen='stay'.",
+            "were not on offer, pass unseen='unavailable'. If they were, this biases the rewards: "
+            "say where they lead, with unseen='stay' or unseen='end'.",
             stacklevel=2,
         )
     return EstimatedWorld(mdp, demos, report)
+
+
+def _end_state(ended: np.ndarray, end: Any, states: Labels) -> np.ndarray:
+    """Return the position of the terminal state to which `unseen="end"` leads."""
+    if end is not None:
+        return states.find([end], lambda _: "end")
+    if not ended.any():
+        raise InputError(
+            "unseen='end' needs a terminal state. Name one with end=, or with terminal= if the "
+            "table has a next_state column."
+        )
+    # No decision is made in a terminal state, so any of them serves.
+    return np.flatnonzero(ended)[:1]
 
 
 def _ending(log: Log) -> np.ndarray:

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 KEYS = ("state", "action", "next_state")
 
+_TIMES = ("time", "t", "step", "period")
+_NO_TIME = "A reward cannot depend on the time, unless that is made part of the state."
+
 
 class Ordered(NamedTuple):
     """Rows in a world's order: [S, F], [S, A, F], or with `by_transition` [N, F]."""
@@ -38,10 +41,13 @@ def from_keys(
     shape = tuple(map(len, labels))
     at = [x.find(key, place) for x, key in zip(labels, keys, strict=True)]
     given = pd.Index(np.ravel_multi_index(at, shape))
-    for row in np.flatnonzero(given.duplicated()):
+    if given.has_duplicates:
+        remedy = (
+            " If they differ by where the step lands, add a next_state." if len(keys) == 2 else ""
+        )
         raise InputError(
-            f"{place(row)} is a duplicate of an earlier row; keep one."
-            + " If they differ by where the step lands, add a next_state." * (len(keys) == 2)
+            f"{place(given.duplicated().argmax())} is a duplicate of an earlier row; keep one."
+            f"{remedy} {_NO_TIME}"
         )
     if len(keys) == 3:
         wanted, needed = np.asarray(mdp._pair, np.int64) * mdp.n_states + mdp._target, True
@@ -49,10 +55,13 @@ def from_keys(
         needed = mdp.available.ravel() if len(keys) == 2 else ~mdp.terminal
         wanted = np.arange(len(needed))
     found = given.get_indexer(wanted)
-    for missing in wanted[(found < 0) & needed]:
-        names = (x.name(i) for x, i in zip(labels, np.unravel_index(missing, shape), strict=True))
+    missing = wanted[(found < 0) & needed]
+    if missing.size:
+        first = np.unravel_index(missing[0], shape)
+        names = (x.name(i) for x, i in zip(labels, first, strict=True))
         words = (x + name for x, name in zip(("", "", "next "), names, strict=False))
-        raise InputError(f"{origin} has no row for {', '.join(words)}. Add one.")
+        remedy = "Add one, with zeros if nothing is paid there."
+        raise InputError(f"{origin} has no row for {', '.join(words)}. {remedy}")
     values = np.where(found[:, None] < 0, 0, rows[found])
     return Ordered(values.reshape(*shape, -1) if len(keys) == 2 else values, len(keys) == 3)
 
@@ -64,19 +73,33 @@ def from_index(mdp: "MDP", index: pd.Index, rows: np.ndarray, origin: str) -> Or
     names = list(map(column_key, index.names))
     whole = index.nlevels == 1 or mdp._states.holds(index[0])
     wanted = KEYS[: 1 if whole else index.nlevels]
-    if (not whole and index.nlevels > len(KEYS)) or not set(names) & set(KEYS) <= set(wanted):
+    unnamed = [i for i, name in enumerate(names) if name not in wanted]
+    fits = set(names) & set(KEYS) <= set(wanted) and (whole or index.nlevels <= len(KEYS))
+    order = [names.index(key) if key in names else unnamed.pop(0) for key in wanted]
+    if not fits or not (whole or all(_may_be(index.names[i], i, n) for n, i in enumerate(order))):
         raise InputError(
             f"{origin} is indexed by {list(index.names)}. Index it by state; by state and action; "
-            "or by state, action and next_state."
+            f"or by state, action and next_state, and give the levels those names. {_NO_TIME}"
         )
-    unnamed = (i for i, name in enumerate(names) if name not in wanted)
-    order = [names.index(key) if key in names else next(unnamed) for key in wanted]
     keys = (
         [index.tolist()]
         if whole and index.nlevels > 1
         else list(map(index.get_level_values, order))
     )
     return from_keys(mdp, keys, rows, origin, lambda row: f"{origin}, row {index[int(row)]}")
+
+
+def _may_be(name: Any, level: int, key: int) -> bool:
+    """Say whether the index level of this name and position may stand for `KEYS[key]`.
+
+    A level with a name of the user's own, such as "mileage", may be the state or the action if it
+    is in their place. A third level could be anything, so its name must say that it comes next.
+    """
+    if name is None or column_key(name) == KEYS[key]:
+        return True
+    if level != key or column_key(name) in _TIMES:
+        return False
+    return KEYS[key] != "next_state" or column_key(name).startswith("next")
 
 
 def table(mdp: "MDP", given: Any) -> Any:

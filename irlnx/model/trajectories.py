@@ -1,4 +1,8 @@
-"""Episodes as reinforcement-learning libraries hold them: imitation, Minari and D4RL."""
+"""Episodes as reinforcement-learning libraries hold them.
+
+imitation and Minari have an object for each episode. D4RL and stable-baselines have flat arrays,
+with marks between the episodes. IQ-Learn has one dict, with a list of episodes under each key.
+"""
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,18 +12,30 @@ import numpy as np
 
 from irlnx.errors import InputError
 from irlnx.model.mdp import MDP
-from irlnx.tables.episodes import TERMINATED, TRUNCATED
+from irlnx.tables.episodes import STARTS, TERMINATED, TRUNCATED
 from irlnx.tables.labels import Labels
 
-_OBSERVATIONS, _ACTIONS = ("obs", "observations"), ("acts", "actions")
-NEXT = ("next_obs", "next_observations")
+_OBSERVATIONS, _ACTIONS = ("obs", "observations", "states"), ("acts", "actions")
+NEXT = ("next_obs", "next_observations", "next_states")
+
+_LASTS = ("is_last", "episode_ends", "episode_terminals")
+"""Marks of an episode's last step that do not say how it ended."""
+
+_EPISODES = ("episode", "episode_id", "episode_ids", "episode_index")
+"""Arrays that label each step's episode."""
 
 
 def each_trajectory(
     trajectories: Any, noun: str = "Trajectory"
 ) -> Iterator[tuple[str, Any, Any, Any]]:
     """For one trajectory or each of several: a name, itself, its observations and actions."""
-    if field(trajectories, _OBSERVATIONS) is not None or not isinstance(trajectories, Iterable):
+    if isinstance(trajectories, Mapping) and _lists_episodes(trajectories):
+        trajectories = _each_listed(trajectories)
+    elif (
+        isinstance(trajectories, Mapping)
+        or field(trajectories, _OBSERVATIONS) is not None
+        or not isinstance(trajectories, Iterable)
+    ):
         trajectories = [trajectories]
     for number, trajectory in enumerate(trajectories):
         observations, actions = (field(trajectory, x) for x in (_OBSERVATIONS, _ACTIONS))
@@ -29,6 +45,38 @@ def each_trajectory(
                 "attributes or keys."
             )
         yield f"{noun} {number}", trajectory, observations, actions
+
+
+def _lists_episodes(data: Mapping[str, Any]) -> bool:
+    """Say whether a dict's entries are by episode: if it has their lengths, or lists of marks."""
+    actions, lengths = field(data, _ACTIONS), field(data, ["lengths"])
+    if actions is None:
+        return False
+    if np.ndim(lengths) == 1:
+        return len(lengths) == len(actions) and any(np.ndim(x) for x in actions)
+    flags = field(data, (*TERMINATED, *TRUNCATED, *STARTS))
+    ragged = isinstance(flags, list | tuple) or getattr(flags, "dtype", None) == np.object_
+    return ragged and any(np.size(x) > 1 for x in flags)
+
+
+def _each_listed(data: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield a dict for each episode, cut to its length if the arrays are padded."""
+    count = len(field(data, _ACTIONS))
+    names = (*_OBSERVATIONS, *_ACTIONS, *NEXT, *TERMINATED, *TRUNCATED, *STARTS, *_LASTS, "infos")
+    fields = {name: data[name] for name in names if name in data}
+    listed = {name: x for name, x in fields.items() if isinstance(x, list | tuple) or np.ndim(x)}
+    for name, episodes in listed.items():
+        if len(episodes) != count:
+            raise InputError(
+                f"`{name}` has {len(episodes)} entries, and the actions are of {count} episodes. "
+                "Give it one entry for each episode."
+            )
+    for i in range(count):
+        episode = fields | {name: episodes[i] for name, episodes in listed.items()}
+        padding = len(field(episode, _ACTIONS)) - data["lengths"][i] if "lengths" in data else 0
+        if padding > 0:
+            episode |= {x: episode[x][:-padding] for x in listed if np.ndim(episode[x])}
+        yield episode
 
 
 def episodes_in(trajectories: Any, mdp: MDP) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -54,25 +102,49 @@ def field(trajectory: Any, names: Iterable[str]) -> Any:
     return next((x for x in found if x is not None), None)
 
 
-def marks(trajectory: Any, names: Iterable[str], count: int, place: str) -> dict[str, np.ndarray]:
-    """Those of these flags that it has, for each step. A single flag says how the last one ends."""
-    found, keyed = {}, isinstance(trajectory, Mapping)
+def marks(
+    trajectory: Any, names: Iterable[str], lasts: np.ndarray, place: str
+) -> dict[str, np.ndarray]:
+    """Return those of these flags that it has, with a value for each step.
+
+    A single flag holds at each step that is among `lasts`, the last steps of its episodes.
+    """
+    found = {}
     for name in names:
-        if (given := trajectory.get(name) if keyed else getattr(trajectory, name, None)) is None:
+        if (given := field(trajectory, [name])) is None:
             continue
         if not np.ndim(given):
-            given = (np.arange(count) == count - 1) & bool(given)
-        if np.size(given) != count:
+            given = lasts & bool(given)
+        if np.size(given) != len(lasts):
             raise InputError(f"{place} needs one of `{name}` for each action.")
         found[name] = np.ravel(given).astype(bool)
     return found
 
 
+def last_steps(trajectory: Any, count: int, place: str) -> np.ndarray:
+    """Mark each episode's last step, by all that divides episodes without saying how they end."""
+    final = np.arange(count) == count - 1
+    lasts = np.any([final, *marks(trajectory, _LASTS, final, place).values()], 0)
+    for starts in marks(trajectory, STARTS, np.zeros(count, bool), place).values():
+        lasts[:-1] |= starts[1:]
+    labels, lengths = field(trajectory, _EPISODES), field(trajectory, ["lengths"])
+    if np.ndim(labels) and np.size(labels) == count:
+        lasts[:-1] |= np.ravel(labels)[1:] != np.ravel(labels)[:-1]
+    if np.ndim(lengths) == 1:
+        if np.sum(lengths) != count:
+            raise InputError(
+                f"{place} has {count} actions, and its `lengths` sum to {np.sum(lengths)}. Give "
+                "the number of actions in each episode, or drop `lengths`."
+            )
+        lasts[np.cumsum(lengths, dtype=int) - 1] = True
+    return lasts
+
+
 def _later_starts(trajectory: Any, states: np.ndarray, mdp: MDP, place: str) -> np.ndarray:
     """The steps that follow a mark of an episode's end, or are not where the last one led."""
-    flags = marks(trajectory, (*TERMINATED, *TRUNCATED), len(states), place)
-    ends = np.logical_or.reduce([np.zeros(len(states), bool), *flags.values()])
-    ends = ends[:-1]
+    lasts = last_steps(trajectory, len(states), place)
+    flags = marks(trajectory, (*TERMINATED, *TRUNCATED), lasts, place)
+    ends = np.any([lasts, *flags.values()], 0)[:-1]
     if (later := field(trajectory, NEXT)) is not None:
         jumps = _positions(later, "next_obs", mdp._states, place)[: len(ends)] != states[1:]
         if mdp.horizon:

@@ -1,32 +1,66 @@
 """A reward that depends on where a step lands."""
 
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from jaxtyping import Float
 
+from irlnx.errors import InputError
 from irlnx.kernels.operators.edges import Edges
-from irlnx.pytree import AnyArray, Node, is_traced, member
+from irlnx.pytree import AnyArray, Node, array_module, is_traced, member
+
+_ELEMENTWISE = (np.where, np.clip, np.round, np.nan_to_num)
+"""NumPy's functions that act on each entry alone, although they are no ufuncs."""
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[..., "TransitionReward"]:
+    """Return the method that applies NumPy's or JAX's function of this name to each transition."""
+
+    def method(*operands: Any) -> "TransitionReward":
+        return _on_each_transition(name, operands[::-1] if reflected else operands)
+
+    return method
 
 
 class TransitionReward(Node):
     """A reward that depends on where a step lands. It goes wherever a reward array does.
 
-    `values` is [..., N], one for each row of `MDP.transitions`; `expected` is [..., S, A]. An index
-    into its batch axes gives another `TransitionReward`, and any other indexes `expected`.
+    `values` is [..., N], one for each row of `MDP.transitions`; `expected` is [..., S, A].
+
+    Arithmetic with numbers, arrays [..., S, A] and other such rewards acts on each transition, and
+    so do NumPy's elementwise functions. An index into its batch axes gives another
+    `TransitionReward`. Any other index, and `numpy.asarray`, give the expectation.
+
+    >>> import irlnx
+    >>> coin = irlnx.MDP.from_dense([[[0.5, 0.5]], [[0, 0]]], terminal=[1])
+    >>> fee = np.array([[1.0], [0.0]])
+    >>> (coin.transition_reward([10.0, -10.0]) - fee).values.tolist()
+    [9.0, -11.0]
     """
 
     values: Float[AnyArray, "*batch N"]
     expected: Float[AnyArray, "*batch S A"]
     _full: Float[AnyArray, "*batch S A S"] | None = None
 
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
+    __neg__, __abs__ = _operator("negative"), _operator("absolute")
+
+    __pandas_priority__ = 5000  # A DataFrame's operators then defer to those above.
+
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the expected reward."""
         return self.expected.shape
 
-    def _made_for(self, edges: Edges) -> "TransitionReward":
+    def _made_for(self, edges: Edges | None) -> "TransitionReward":
         """This reward, noting whose transitions it is for. A copy by JAX forgets that."""
         vars(self)["_edges"] = edges
         return self
@@ -34,13 +68,31 @@ class TransitionReward(Node):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.expected, dtype)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        gives_floats = any(x.endswith("->d") for x in ufunc.types) and ufunc.signature is None
+        if method != "__call__" or not gives_floats:
+            return getattr(ufunc, method)(*_expectations(operands), **options)
+        if options:
+            raise InputError(
+                "An array cannot hold a reward for each transition. Write `total = table + reward` "
+                "in place of `table += reward`, or use reward.expected."
+            )
+        return _on_each_transition(ufunc, operands)
+
+    def __array_function__(self, function: Any, _: Any, operands: Any, options: Any) -> Any:
+        if function in _ELEMENTWISE:
+            return _on_each_transition(function, operands, **options)
+        if function is np.stack and len(operands) == 1 and not options.get("axis"):
+            return stacked(operands[0])
+        return function(*_expectations(operands), **_expectations(options))
+
     def __getitem__(self, index: Any) -> Any:
         parts = index if isinstance(index, tuple) else (index,)
         axes = sum(
             np.ndim(x) if getattr(x, "dtype", None) == np.bool_ else x is not None for x in parts
         )
         if axes <= len(self.shape) - 2 and not any(x is Ellipsis for x in parts):
-            return member(self, index)
+            return member(self, index)._made_for(vars(self).get("_edges"))
         return self.expected[index]
 
 
@@ -55,3 +107,93 @@ def averaged(edges: Edges, values: Float[AnyArray, "*batch N"]) -> Float[AnyArra
         total = jnp.zeros_like(values, shape=flat)
         total = total.at[..., edges.pair].add(values * jnp.asarray(edges.probability, total.dtype))
     return total.reshape(*values.shape[:-1], *edges.shape)
+
+
+def stacked(rewards: Any) -> TransitionReward:
+    """Stack rewards, of which at least one is by transition, along a new first batch axis."""
+
+    def stack(*parts: Any) -> Any:
+        xp = array_module(*parts)
+        return xp.stack(xp.broadcast_arrays(*parts))
+
+    return _on_each_transition(stack, rewards)
+
+
+def _on_each_transition(function: Any, operands: Any, **options: Any) -> TransitionReward:
+    """Apply an elementwise function, or NumPy's or JAX's of that name, to each transition."""
+    rewards = [x for x in operands if isinstance(x, TransitionReward)]
+    edges = _shared_edges(rewards)
+    operands = [x if isinstance(x, TransitionReward) else _checked(x, edges) for x in operands]
+    if isinstance(function, str):
+        function = getattr(array_module(*jax.tree.leaves(operands)), function)
+
+    def by_transition(x: Any) -> Any:
+        if isinstance(x, TransitionReward):
+            return x.values
+        if not np.ndim(x):
+            return x
+        table = array_module(x).broadcast_to(x, (*x.shape[:-2], *edges.shape))
+        return (
+            array_module(x, edges.pair).asarray(table).reshape(*x.shape[:-2], -1)[..., edges.pair]
+        )
+
+    def in_full(x: Any) -> Any:
+        if isinstance(x, TransitionReward):
+            return x._full
+        return x[..., None] if np.ndim(x) else x
+
+    values, full = function(*map(by_transition, operands), **options), None
+    if all(x._full is not None for x in rewards):
+        with np.errstate(all="ignore"):  # It has entries for transitions that cannot happen.
+            full = function(*map(in_full, operands), **options)
+    return TransitionReward(values, averaged(edges, values), full)._made_for(edges)
+
+
+def _shared_edges(rewards: list[TransitionReward]) -> Edges:
+    """Return the transitions that all these rewards are for."""
+    known = [edges for x in rewards if (edges := vars(x).get("_edges")) is not None]
+    if not known:
+        raise InputError(
+            "This reward was loaded or passed through JAX, and no longer knows its world. Compute "
+            "with mdp.transition_reward(reward.values) in its place."
+        )
+    first = known[0]
+    alike = all(x.values.shape[-1] == len(first.pair) for x in rewards)
+    for other in known[1:]:
+        if other is not first and not is_traced((first.pair, other.pair)):
+            alike &= np.array_equal(first.pair, other.pair)
+            alike &= np.array_equal(first.target, other.target)
+    if not alike:
+        raise InputError(
+            "These rewards are for different transitions. Make both with one world's "
+            "transition_reward."
+        )
+    return first
+
+
+def _checked(operand: Any, edges: Edges) -> Any:
+    """Return a number, or an array that broadcasts to [..., S, A]."""
+    if isinstance(operand, pd.Series | pd.DataFrame):
+        raise InputError(
+            "A reward by transition cannot be matched to a table's labels. Put the table in the "
+            "order of mdp.states and mdp.actions, and use its .to_numpy()."
+        )
+    if isinstance(operand, list | tuple):
+        operand = np.asarray(operand)
+    sizes = zip(np.shape(operand)[::-1], edges.shape[::-1], strict=False)
+    if any(size not in (1, wanted) for size, wanted in sizes):
+        raise InputError(
+            f"A reward by transition combines with an array [..., S, A] = [..., {edges.shape[0]}, "
+            f"{edges.shape[1]}], not {np.shape(operand)}. Convert that with mdp.state_reward or "
+            "mdp.transition_reward."
+        )
+    return operand
+
+
+def _expectations(tree: Any) -> Any:
+    """Replace each reward by transition among these arguments by its expectation."""
+    return jax.tree.map(
+        lambda x: x.expected if isinstance(x, TransitionReward) else x,
+        tree,
+        is_leaf=lambda x: isinstance(x, TransitionReward),
+    )

@@ -9,6 +9,7 @@ import numpy as np
 from irlnx.errors import InputError, check_count
 from irlnx.model import MDP, SampledWorld, TransitionReward
 from irlnx.model.checks import SUM_TOLERANCE
+from irlnx.model.transition_reward import stacked
 from irlnx.parameters import broadcast_batches
 from irlnx.pytree import AnyArray, array_module, each_channel, is_traced
 
@@ -59,11 +60,22 @@ def as_reward(mdp: MDP, reward: Any) -> Reward:
     """A checked reward that keeps its value for each transition, if it has them."""
     if isinstance(reward, Mapping):
         return _as_channels(mdp, reward)
+    reward = as_batch(mdp, reward)
     table = as_expected_reward(mdp, reward)
     if not isinstance(reward, TransitionReward):
         return table
     _check_transitions(mdp, reward)
     return TransitionReward(reward.values, table)
+
+
+def as_batch(mdp: MDP, reward: Any) -> Any:
+    """Stack a list of rewards, if any of them is by transition. Return anything else as it is."""
+    if not isinstance(reward, list | tuple) or TransitionReward not in map(type, reward):
+        return reward
+    members = [as_reward(mdp, x) for x in reward]
+    return stacked(
+        [x._made_for(mdp._edges) if isinstance(x, TransitionReward) else x for x in members]
+    )
 
 
 def _as_channels(mdp: MDP, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from irlnx.kernels.status import Status
 from irlnx.model import MDP, Agent, SampledWorld, TransitionReward
 from irlnx.planning.arguments import (
     Reward,
+    as_batch,
     as_expected_reward,
     as_reward,
     check_tabular,
@@ -54,6 +55,7 @@ def prepare(
         reward = as_reward(mdp, reward)
         table = expected_reward(reward)
     else:
+        reward = as_batch(mdp, reward)
         table = as_expected_reward(mdp, reward)
         reward = reward._with(expected=table) if isinstance(reward, TransitionReward) else table
     solver = select_solver(mdp, agent, dtype_of(table), **options)

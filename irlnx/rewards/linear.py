@@ -13,6 +13,7 @@ from scipy.sparse import issparse
 from irlnx.errors import InputError, check_choice
 from irlnx.model import MDP, Demonstrations, labelled
 from irlnx.model.checks import as_numbers
+from irlnx.model.expected_features import has_transitions
 from irlnx.pytree import array_module, static
 from irlnx.rewards.base import Params, Unknown
 from irlnx.rewards.features import OfFeatures
@@ -48,7 +49,9 @@ class Linear(OfFeatures):
         if callable(features):
             vars(self).update(features=None, names=given and tuple(given), _function=features)
             return
-        if isinstance(features, pd.DataFrame):
+        if has_transitions(features):
+            vars(self)["_mdp"], features = features.mdp, features.by_transition
+        elif isinstance(features, pd.DataFrame):
             features, given = _named_columns(features, given)
             vars(self)["_rows"] = RowLabels(features.index)
         features = as_numbers("features", features.toarray() if issparse(features) else features)
@@ -69,21 +72,24 @@ class Linear(OfFeatures):
         Args:
             source: A file or DataFrame with a `state` column, perhaps an `action` one, and one for
                 each feature. Every available pair needs a row; or, with a `next_state` column,
-                every transition may have its own.
+                every transition does.
             mdp: The world.
-            names: The columns that are features; by default all the others.
+            names: The columns that are features. By default all the others are, except the
+                `probability` of a transition.
         """
         names = [names] if isinstance(names, str) else [] if names is None else list(names)
         table = read_table(source, ["state", *names], labelled.KEYS if names else None)
-        keys = [key for key in labelled.KEYS[:2] if key in table]
-        pairs = pd.DataFrame({key: table.cells(key).to_numpy() for key in keys})
-        if len(keys) == 2 and "next_state" in table and pairs.duplicated().any():
-            keys.append("next_state")
+        keys = [key for key in labelled.KEYS if key in table]
+        if keys == ["state", "next_state"]:
+            raise InputError(
+                f"{table.origin} has a column 'next_state' and no column 'action'. Add that, or "
+                "drop 'next_state' if the features are of the state alone."
+            )
         names = names or table.other_columns(*keys, *["probability"] * (len(keys) == 3))
         if not names:
             raise InputError(f"{table.origin} has no features. Add a column for each.")
         rows = np.stack([table.numbers(name) for name in names], -1)
-        cells = list(map(table.cells, keys))
+        cells = list(map(table.cells, keys or ["state"]))
         values, by_transition = labelled.from_keys(mdp, cells, rows, table.origin, table.place)
         if by_transition:
             return cls(values, names)._with(_mdp=mdp)

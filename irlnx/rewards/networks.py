@@ -12,6 +12,7 @@ from scipy.sparse import issparse
 
 from irlnx.errors import InputError
 from irlnx.model import MDP, SampledWorld
+from irlnx.model.expected_features import has_transitions
 from irlnx.model.sampled.bases import distinct
 from irlnx.pytree import static
 from irlnx.rewards.base import Params, Unknown
@@ -48,16 +49,18 @@ class Network(OfFeatures):
             raise InputError(f"Network takes a flax.nnx.Module, not {type(module).__name__}.")
         rows = RowLabels(features.index) if isinstance(features, pd.DataFrame) else None
         function = features if callable(features) else None
+        module, mdp = nnx.clone(module), None
+        module.eval()
         if features is None or function is not None:
             features = None
+        elif has_transitions(features) and _maps_rows(module, features.by_transition):
+            features, mdp = _finite(features.by_transition), features.mdp
         else:
             features = _finite(np.asarray(features.toarray() if issparse(features) else features))
-        module = nnx.clone(module)
-        module.eval()
         parts: Any = nnx.split(module, nnx.Param, ...)
         graph, weights, rest = parts
         vars(self).update(features=features, _weights=weights, _rest=rest, _graph=graph, _shape=())
-        vars(self).update(_rows=rows, _mdp=None, _function=function)
+        vars(self).update(_rows=rows, _mdp=mdp, _function=function)
         vars(self).update(_errors=bool(errors), _layers=None)
 
     @classmethod
@@ -163,6 +166,16 @@ class Network(OfFeatures):
             return self._mdp.transition_reward(output.reshape(self._shape))
         output = output.reshape(len(output), -1)
         return jnp.broadcast_to(output, self._shape or output.shape)
+
+
+def _maps_rows(module: Any, rows: np.ndarray) -> bool:
+    """Say whether a module gives a number for each row. If not, it was built for a whole table."""
+    from flax import nnx
+
+    try:
+        return nnx.eval_shape(lambda m: m(rows), module).shape in ((len(rows),), (len(rows), 1))
+    except (TypeError, ValueError):
+        return False
 
 
 def _finite(features: np.ndarray) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Text files of cells split by a delimiter: finding the header, and checking the rows below it."""
 
-import codecs
 import csv
 import io
 import itertools
@@ -9,17 +8,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import charset_normalizer
 import numpy as np
 import pandas as pd
 
 from irlnx.errors import InputError
+from irlnx.tables import quotes
 from irlnx.tables.table import Table, column_key, is_empty
 
 HEADER_SEARCH = 50
 """Lines that may stand above the header."""
 
 _DELIMITERS = ",;\t| "
-_ENCODINGS = ("utf-8", "cp1252", "utf-16le", "utf-16be")
+
+_ENCODINGS = ["utf_16", "utf_8", "cp1252"]
+"""In order of preference. Nearly any bytes are valid Windows-1252, so it comes last."""
+
 _SHORT = 8
 _WORD = re.compile(r"(?!inf|nan|true|false)[a-z]", re.IGNORECASE)
 _ADVICE = "Quote cells that hold the delimiter, and close every quote."
@@ -34,65 +38,85 @@ class _Header(NamedTuple):
 def read(raw: bytes, path: Path, columns: Sequence[str], optional: Sequence[str] | None) -> Table:
     """The file's cells as text. Of columns that will not be asked for, only the names are kept."""
     text = _as_utf8(raw, path)
-    header = _find_header(text, columns, path)
-    body, names = io.BytesIO(text), header.names
-    start = sum(map(len, itertools.islice(body, header.skipped)))
-    sample = [x.strip() for x in itertools.islice(body, 1, HEADER_SEARCH) if x.strip()]
-    if _has_row_names(sample, header):
+    head = [line.decode() for line in itertools.islice(io.BytesIO(text), 2 * HEADER_SEARCH)]
+    header = _find_header(head, columns, path)
+    start, names = len("".join(head[: header.skipped]).encode()), header.names
+    lines = head[header.skipped : header.skipped + HEADER_SEARCH]
+    sample = _first_rows(lines, header.delimiter, HEADER_SEARCH)[1:]
+    if _has_row_names(sample, lines, header):
         names = ["", *names]
-    wanted = set(map(column_key, names if optional is None else [*columns, *optional]))
-    used = [i for i, name in enumerate(names) if name and column_key(name) in wanted]
+    keys, needed = list(map(column_key, names)), set(map(column_key, columns))
+    wanted = set(keys) if optional is None else needed | set(map(column_key, optional))
+    used = {i for i, key in enumerate(keys) if key and key in wanted}
+    body = io.BytesIO(text)
     body.seek(start)
     frame = _parse(body, header, _dtypes(sample, header, len(names), used), path)
-    lines = text.count(b"\n", start) + (not text.endswith(b"\n")) if b'"' in text else 0
-    if len(frame) < lines:
-        needed = set(map(column_key, columns))
-        seen = {i: set(frame[i][1:]) for i in used if column_key(names[i]) in needed}
-        frame.index = _first_lines(text[start:], header, seen, path)
+    if b'"' in text and len(frame) < text.count(b"\n", start) + (not text.endswith(b"\n")):
+        known = {i: frame[i][1:] for i in used if keys[i] in needed}
+        frame.index = quotes.first_lines(
+            text[start:].decode(), header.delimiter, len(names), known, str(path), header.skipped
+        )
     frame = frame.set_axis(frame.index + header.skipped + 1).iloc[1:]
     empty = {i: is_empty(frame[i]) if i in used else _is_blank(frame[i]) for i in frame}
     blank = np.logical_and.reduce(list(empty.values()))
-    for line in frame.index[~empty[len(names)]]:
+    too_long, too_short = ~empty[len(names)], empty[len(names) - 1] & ~blank
+    if too_long.any():
+        line = frame.index[too_long.argmax()]
         raise InputError(f"{path}: line {line} has more cells than the header. {_more(header)}")
-    for line in frame.index[empty[len(names) - 1] & ~blank] if header.delimiter == " " else ():
+    if header.delimiter == " " and too_short.any():
         raise InputError(
-            f"{path}: line {line} has fewer cells than the header. Where spaces split the cells, "
-            "write NA for an empty one."
+            f"{path}: line {frame.index[too_short.argmax()]} has fewer cells than the header. "
+            "Where spaces split the cells, write NA for an empty one."
         )
     named = [i for i, name in enumerate(names) if name]
     frame = frame[named].set_axis([names[i] for i in named], axis=1)
-    known = {column_key(names[i]): empty[i][~blank] for i in used}
     return Table(
-        frame[~blank] if blank.any() else frame, str(path), "line", header.delimiter, known
+        frame[~blank] if blank.any() else frame,
+        str(path),
+        unit="line",
+        delimiter=header.delimiter,
+        sample=[cell for row in sample for cell in row],
+        _empty={keys[i]: empty[i][~blank] for i in used},
     )
 
 
 def _as_utf8(raw: bytes, path: Path) -> bytes:
-    """The file in UTF-8, with no byte-order marks and with Unix line ends."""
-    from bs4 import UnicodeDammit
-
-    found = UnicodeDammit(raw or b"\n", user_encodings=_ENCODINGS[:2])
-    text = raw if found.original_encoding == "utf-8" else (found.unicode_markup or "").encode()
-    if found.original_encoding not in _ENCODINGS or b"\0" in text:
+    """Return the file in UTF-8, with Unix line ends."""
+    # A table is not prose, so no reading is ruled out, or ranked, by how much it looks like prose.
+    readings = charset_normalizer.from_bytes(
+        raw, cp_isolation=_ENCODINGS, threshold=np.inf, preemptive_behaviour=False
+    )
+    reading = min(readings, key=lambda x: _ENCODINGS.index(x.encoding), default=None)
+    if reading is None or "\0" in str(reading):
         raise InputError(f"{path} is not text that irlnx can read. Save it as CSV in UTF-8.")
-    text = text if text.isascii() else text.replace(codecs.BOM_UTF8, b"")
-    text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in text else text
-    return text.removesuffix(b"\x1a")
+    return re.sub(rb"\r\n?", b"\n", reading.output())
 
 
-def _split(line: bytes, delimiter: str) -> list[str]:
-    text = line[:100_000].decode(errors="replace").rstrip(" \n")
-    return [x.strip() for x in next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))]
+def _first_rows(lines: list[str], delimiter: str, count: int) -> list[list[str]]:
+    """Split the first rows that are not blank. A cell too long for `csv` ends them early."""
+    if delimiter == " ":
+        lines = [line.rstrip(" \n") + "\n" for line in lines]
+    reader, rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), []
+    try:
+        for row in reader:
+            if "".join(row).strip():
+                rows.append([cell.strip() for cell in row])
+            if len(rows) == count:
+                break
+    except csv.Error:
+        pass
+    return rows
 
 
-def _find_header(text: bytes, columns: Sequence[str], path: Path) -> _Header:
+def _find_header(lines: list[str], columns: Sequence[str], path: Path) -> _Header:
     """The first line that names the most columns. Spaces split a title too, so they come last."""
     wanted = set(map(column_key, columns))
     candidates = [
-        _Header(skipped, delimiter, _split(line, delimiter))
-        for skipped, line in enumerate(itertools.islice(io.BytesIO(text), HEADER_SEARCH))
-        if line.strip()
+        _Header(skipped, delimiter, names)
+        for skipped, line in enumerate(lines[:HEADER_SEARCH])
         for delimiter in _DELIMITERS
+        if line.replace(delimiter, "").replace('"', "").strip()
+        for names in _first_rows(lines[skipped:], delimiter, 1)
     ]
     if not candidates:
         raise InputError(f"{path} is empty. It needs a header with {', '.join(columns)}.")
@@ -106,13 +130,13 @@ def _find_header(text: bytes, columns: Sequence[str], path: Path) -> _Header:
     return max(candidates, key=merit)
 
 
-def _has_row_names(lines: list[bytes], header: _Header) -> bool:
+def _has_row_names(rows: list[list[str]], lines: list[str], header: _Header) -> bool:
     """Whether rows begin with a name that has no header cell, as R's write.table has them."""
-    rows = [_split(line, header.delimiter) for line in lines]
     if not rows or not all(len(row) == len(header.names) + 1 and row[-1] for row in rows):
         return False
     names = [row[0] for row in rows]
-    quoted = all(line.startswith(b'"') for line in lines) and len(set(names)) == len(names)
+    quoted = sum(line.lstrip().startswith('"') for line in lines[1:]) >= len(rows)
+    quoted &= len(set(names)) == len(names)
     # Decimal commas give a comma's rows one cell too many as well.
     counted = header.delimiter in " \t" and names == [str(i + 1) for i in range(len(names))]
     return counted or (quoted and (header.delimiter != "," or all(map(str.isdigit, names))))
@@ -122,13 +146,12 @@ def _more(header: _Header) -> str:
     return f"{_ADVICE} If the first is a row name, give it a header cell."
 
 
-def _dtypes(sample: list[bytes], header: _Header, width: int, used: list[int]) -> list[Any]:
+def _dtypes(rows: list[list[str]], header: _Header, width: int, used: set[int]) -> list[Any]:
     """The quickest way to read each column as text, and a spare one for a trailing delimiter.
 
     An unused cell keeps one byte. Short cells, such as labels, make few categories. For long ones
     it is None, since pandas is quickest left to itself, and the word at their head keeps them text.
     """
-    rows = [_split(line, header.delimiter) for line in sample]
     long = {i for row in rows for i, cell in enumerate(row) if len(cell) > _SHORT}
     words = {i for i, name in enumerate(header.names) if _WORD.match(name)}
     kinds = {i: "category" if i not in long else None if i in words else str for i in used}
@@ -159,31 +182,3 @@ def _parse(body: io.BytesIO, header: _Header, dtypes: list[Any], path: Path) -> 
 
 def _is_blank(first_bytes: pd.Series) -> np.ndarray:
     return np.asarray(first_bytes, "S1").view(np.uint8) <= ord(" ")
-
-
-def _first_lines(body: bytes, header: _Header, seen: dict[int, set[str]], path: Path) -> np.ndarray:
-    """The line on which each row starts, from the header's, where some cells span several.
-
-    Two stray quotes make one cell of all between them, and its lines then look like rows: each has
-    the header's width, or one has labels that other rows have, as `seen` gives them by column.
-    """
-    lines, (skipped, delimiter, names) = body.decode().removesuffix("\n").split("\n"), header
-    rows, ends = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t"), [0]
-
-    def look_like_rows(span: list[list[str]]) -> bool:
-        long = (cells for cells in span[1:] if len(cells) > max(seen, default=0))
-        known = any(cells[i].strip('" ') in labels for cells in long for i, labels in seen.items())
-        return known or all(len(cells) == len(names) for cells in span)
-
-    try:
-        for _ in rows:
-            span = lines[ends[-1] : rows.line_num]
-            if len(span) > 1 and look_like_rows([x.split(delimiter) for x in span if x.strip()]):
-                raise csv.Error
-            ends.append(rows.line_num)
-    except csv.Error:
-        raise InputError(
-            f"{path}: a quote opens on line {skipped + 1 + ends[-1]} and is not closed there, "
-            "which makes one cell of the rows that follow. Remove it."
-        ) from None
-    return np.array(ends[:-1])

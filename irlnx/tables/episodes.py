@@ -9,9 +9,9 @@ import pandas as pd
 
 from irlnx.errors import InputError
 from irlnx.tables import times
-from irlnx.tables.labels import Labels, as_typed, coded, spelling, whole_or_text
+from irlnx.tables.labels import Labels, as_typed, coded, spelling, texts_of, whole_or_text
 from irlnx.tables.reader import Source, read_table
-from irlnx.tables.table import NO, YES, Table, column_key
+from irlnx.tables.table import MISSING, NO, YES, Table, column_key
 from irlnx.tables.times import Timing
 
 Place = Callable[[Any], str]
@@ -23,11 +23,17 @@ TERMINATED = (
     "terminals",
     "termination",
     "terminations",
+    "is_terminal",
     "done",
     "dones",
 )
 TRUNCATED = ("truncated", "truncation", "truncations", "timeouts")
 """The columns that mark an episode's end, if they hold only yes and no."""
+
+STARTS = ("episode_starts", "episode_start", "is_first")
+"""Those that mark an episode's first step."""
+
+_MARKS = (*TERMINATED, *TRUNCATED, *STARTS)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -142,12 +148,16 @@ class Log(NamedTuple):
 
     def answered(self, action: str, actions: Any, skip_missing: bool) -> np.ndarray:
         """Which rows have an action. Unless they may be skipped, the others are refused."""
-        answered = self.table.stated(action, actions) if skip_missing else self.table.filled(action)
-        for row in () if skip_missing else np.flatnonzero(~answered):
-            raise InputError(
-                f"{self.table.place(row)}: {action!r} is empty. Fill it in, or pass "
-                "skip_missing=True, which leaves the episode's other rows at their times."
+        answered = self.table.stated(action, actions)
+        if not skip_missing and not answered.all():
+            row = answered.argmin()
+            remedy = (
+                "Fill it in, or pass skip_missing=True, which leaves the episode's other rows at "
+                "their times."
             )
+            if actions is None and self.table.filled(action)[row]:
+                remedy += " If it is an action, list all the actions in actions=."
+            raise InputError(f"{self.table.absence(action, row)}. {remedy}")
         if not answered.any():
             raise InputError(f"{self.table.origin} has no decisions: every {action!r} is missing.")
         return answered
@@ -168,18 +178,14 @@ def read_log(
     """
     states, later = ([state], ["state"]) if isinstance(state, str) else (state, state)
     named = [action, *states, *filter(None, (timing.column, subject, weight))]
-    optional = [episode, "subject", "time", *(f"next_{x}" for x in later), *TERMINATED, *TRUNCATED]
+    optional = [episode, "subject", "time", *(f"next_{x}" for x in later), *_MARKS]
     table = read_table(source, named if episode == "episode" else [*named, episode], optional)
     spare = {column_key(name) for name in table.other_columns(episode, *named)}
     subject = subject or ("subject" if "subject" in spare else None)
-    marks = {
-        x: flags
-        for x in (*TERMINATED, *TRUNCATED)
-        if x in spare and (flags := _flags(table, x)) is not None
-    }
+    marks = {x: flags for x in _MARKS if x in spare and (flags := _flags(table, x)) is not None}
     whose, subjects = (0, None) if subject is None else distinct_labels(table, subject)
     if marks and episode not in table:
-        episodes = _numbered_by_marks(table, list(marks.values()), whose, timing.column)
+        episodes = _numbered_by_marks(table, marks, whose, timing.column)
         names = pd.RangeIndex(episodes.max() + 1)
     else:
         episodes, names = distinct_labels(table, episode)
@@ -219,35 +225,55 @@ def sampling_weights(table: Table, column: str, episodes: np.ndarray) -> np.ndar
     return weights[first]
 
 
-def _numbered_by_marks(table: Table, marks: list[np.ndarray], whose: Any, time: Any) -> np.ndarray:
-    """How many of its subject's episodes ended before each row.
+def _numbered_by_marks(
+    table: Table, marks: dict[str, np.ndarray], whose: Any, time: Any
+) -> np.ndarray:
+    """Number each subject's episodes from 0, by the marks of where they start and end.
 
     Rows go by a named `time` if it tells them all apart, and else as they stand.
     """
-    rows = pd.DataFrame({"whose": whose, "ends": np.logical_or.reduce(marks)})
+    rows = pd.DataFrame({"whose": whose, "starts": False, "ends": False}, range(len(table)))
+    for name, flags in marks.items():
+        rows["starts" if name in STARTS else "ends"] |= flags
     if time:
         timed = rows.assign(time=times.read_times(table, time).values)
         rows = rows if timed.duplicated(["whose", "time"]).any() else timed.sort_values("time")
-    return (rows.groupby("whose")["ends"].cumsum() - rows["ends"]).sort_index().to_numpy()
+    starts = rows["starts"] | rows.groupby("whose")["ends"].shift(fill_value=True)
+    return starts.groupby(rows["whose"]).cumsum().sort_index().to_numpy() - 1
 
 
 def _flags(table: Table, column: str) -> np.ndarray | None:
-    """A column of yes and no, or None if it holds anything else."""
+    """Read a column of yes and no. Return None if it plainly holds something else, as a count."""
     codes, distinct = coded(table.cells(column, optional=True))
     words = [spelling(x).lower() for x in distinct.tolist()]
     yes = np.isin(words, YES)
-    no = np.isin(words, [*NO, "", "na", "nan", "none", "<na>"])
-    return yes[codes] if (yes | no)[codes].all() else None
+    known = (yes | np.isin(words, [*NO, "", *map(str.lower, MISSING)]))[codes]
+    if known.all():
+        return yes[codes]
+    # It may be a mark with a slip in it, or one in another language, such as WAHR and FALSCH.
+    unread = ~known & pd.to_numeric(pd.Series(words), errors="coerce").isna().to_numpy()[codes]
+    if unread.any() and (known.mean() > 0.5 or len(words) <= 2):
+        row = unread.argmax()
+        raise InputError(
+            f"{table.place(row)}: {column!r} is {spelling(distinct[codes[row]])!r}. If the column "
+            "marks where episodes start or end, write 1 and 0 in it. If not, rename it."
+        )
+    return None
 
 
 def _ends(table: Table, episodes: np.ndarray, marks: dict[str, np.ndarray]) -> tuple[Any, Any]:
-    """`terminated` and `truncated`, as a `Log` has them. Only an episode's last row can end it."""
+    """Return `terminated` and `truncated`, as a `Log` has them. No mark may be in mid-episode."""
     for name, flags in marks.items():
-        for row in np.flatnonzero(flags[:-1] & (np.diff(episodes) == 0)):
+        divides = (flags[1:] if name in STARTS else flags[:-1]) & (np.diff(episodes) == 0)
+        if divides.any():
+            before, after = table.place(divides.argmax()), table.place(divides.argmax() + 1)
+            if name in STARTS:
+                cause = f"{after}: {name!r} marks the start of an episode, but it began by {before}"
+            else:
+                cause = f"{before}: {name!r} marks the end of an episode, but it goes on in {after}"
             raise InputError(
-                f"{table.place(row)}: {name!r} marks the end of an episode, but it goes on in "
-                f"{table.place(row + 1)}. Give what follows an episode of its own, or drop it. If "
-                "the column means something else, rename it."
+                f"{cause}. Give what follows an episode of its own, or drop it. If the column "
+                "means something else, rename it."
             )
     cut = np.logical_or.reduce(
         [np.zeros(len(table), bool), *(marks[x] for x in TRUNCATED if x in marks)]
@@ -263,6 +289,15 @@ def distinct_labels(table: Table, column: str) -> tuple[np.ndarray, pd.Index]:
     codes, distinct = pd.factorize(table.cells(column))
     if pd.api.types.is_numeric_dtype(distinct):
         return codes, as_typed(distinct)
+    texts = texts_of(distinct)
+    missing = texts.isin(MISSING)
+    if missing.any() and texts[~missing].str.fullmatch("[A-Za-z]{2,3}").any():
+        missing &= texts != "NA"  # Among other people's initials, these are someone's too.
+    if missing.any():
+        raise InputError(
+            f"{table.absence(column, missing[codes].argmax())}. Fill it in or drop the row. If it "
+            "is a name, spell it in another way."
+        )
     if table.unit == "line":
         distinct = distinct.astype(str)
         if distinct.str.fullmatch(r"0|[1-9][0-9]{0,17}").all():  # Plain numbers need no spelling.

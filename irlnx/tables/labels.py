@@ -37,6 +37,13 @@ def coded(values: Any) -> tuple[np.ndarray, Any]:
     return codes, as_typed(distinct)
 
 
+def texts_of(values: pd.Index) -> pd.Index:
+    """Return each value that is text without the spaces round it, and "" for any other."""
+    if isinstance(values.dtype, pd.StringDtype):
+        return values.fillna("").str.strip()
+    return pd.Index([x.strip() if isinstance(x, str) else "" for x in values], dtype=object)
+
+
 def as_typed(labels: Any) -> Any:
     """Labels in float32 as the decimals that they stand for: 0.1, and not 0.10000000149."""
     if str(getattr(labels, "dtype", "")).lower() not in ("float32", "float[pyarrow]"):

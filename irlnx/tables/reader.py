@@ -10,11 +10,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
 import pandas as pd
 
 from irlnx.errors import InputError
-from irlnx.tables import delimited
+from irlnx.tables import delimited, headers, stata
 from irlnx.tables.table import Table, column_key
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
@@ -37,23 +36,40 @@ def read_table(
         optional: All others that may be asked for. By default any may.
     """
     if isinstance(source, pd.DataFrame):
-        table = Table(_with_levels(source, [*columns, *(optional or _USUAL_LEVELS)]), "The table")
+        table = _of_frame(source, [*columns, *(optional or _USUAL_LEVELS)], "The table")
     elif isinstance(source, str | os.PathLike):
         table = _read_file(Path(source), columns, optional)
     else:
         raise InputError(f"Expected a path or a DataFrame, not {type(source).__name__}.")
+    for column in columns:
+        table.check_single(column)
+    table = headers.without_qualtrics_rows(table, columns)
     if len(table) and columns:
-        table = _without_repeated_headers(table, columns)
+        table = headers.without_repeats(table, columns)
     if not len(table):
         raise InputError(f"{table.origin} has no rows; it needs at least one.")
     return table
 
 
-def _with_levels(frame: pd.DataFrame, wanted: Sequence[str]) -> pd.DataFrame:
-    """The frame, with a column for each level of its index that is wanted, as in a panel."""
+def _of_frame(frame: pd.DataFrame, wanted: Sequence[str], origin: str) -> Table:
+    """Return the frame's table, with a column for each wanted level of its index, as in a panel."""
     missing = set(map(column_key, wanted)) - set(map(column_key, frame.columns))
     levels = [name for name in frame.index.names if column_key(name) in missing]
-    return frame.assign(**{str(name): frame.index.get_level_values(name) for name in levels})
+    frame = frame.assign(**{str(name): frame.index.get_level_values(name) for name in levels})
+    if any(isinstance(dtype, pd.ArrowDtype) for dtype in frame.dtypes):
+        columns = {i: _without_arrow(cells) for i, (_, cells) in enumerate(frame.items())}
+        frame = pd.DataFrame(columns, frame.index).set_axis(frame.columns, axis=1)
+    return Table(frame, origin)
+
+
+def _without_arrow(cells: pd.Series) -> Any:
+    """Return a column's values in one of pandas' own types, on which every operation works."""
+    if not isinstance(cells.dtype, pd.ArrowDtype):
+        return cells.array
+    import pyarrow
+
+    values = pyarrow.array(cells.array)
+    return values.to_pandas(date_as_object=False, integer_object_nulls=True).array
 
 
 def _read_file(path: Path, columns: Sequence[str], optional: Sequence[str] | None) -> Table:
@@ -68,10 +84,9 @@ def _read_file(path: Path, columns: Sequence[str], optional: Sequence[str] | Non
             suffix = Path(path.stem).suffix.lower()
         if raw.startswith(b"PAR1"):
             frame = pd.read_parquet(io.BytesIO(raw))
-            return Table(_with_levels(frame, [*columns, *(optional or _USUAL_LEVELS)]), str(path))
+            return _of_frame(frame, [*columns, *(optional or _USUAL_LEVELS)], str(path))
         if suffix == ".dta":
-            frame = pd.read_stata(io.BytesIO(raw))
-            return Table(frame.set_axis(frame.index + 1), str(path))
+            return stata.read(raw, path)
         if package := _WORKBOOKS.get(suffix, ""):
             sheets = pd.read_excel(
                 io.BytesIO(raw), None, header=None, dtype=object, na_filter=False
@@ -91,21 +106,23 @@ def _read_file(path: Path, columns: Sequence[str], optional: Sequence[str] | Non
         zipfile.BadZipFile,
     ) as error:
         raise InputError(f"{path} is damaged ({error}); export it again.") from None
+    if optional is not None:
+        optional = [*optional, headers.QUALTRICS_ID]
     return delimited.read(raw, path, columns, optional)
 
 
 def _sheet(sheets: dict[Any, pd.DataFrame], columns: Sequence[str], path: Path) -> Table:
     """The one sheet of a workbook that has these columns, from its header down."""
     wanted = set(map(column_key, columns))
-    headers = {
+    found = {
         (name, row): len(wanted & set(map(column_key, cells)))
         for name, sheet in sheets.items()
         for row, *cells in sheet.head(delimited.HEADER_SEARCH).itertuples()
     }
-    if not headers:
+    if not found:
         raise InputError(f"{path} is empty. It needs a header with {', '.join(columns)}.")
-    name, row = max(headers, key=headers.__getitem__)
-    for (other, _), count in headers.items():
+    name, row = max(found, key=found.__getitem__)
+    for (other, _), count in found.items():
         if other != name and count == len(wanted):
             raise InputError(
                 f"{path} has these columns in the sheets {name!r} and {other!r}. Keep one, or pass "
@@ -115,27 +132,3 @@ def _sheet(sheets: dict[Any, pd.DataFrame], columns: Sequence[str], path: Path) 
     frame = frame.set_axis(frame.index + 1).set_axis(sheets[name].iloc[row].tolist(), axis=1)
     frame = frame.loc[(frame != "").any(axis=1), frame.columns != ""]
     return Table(frame.infer_objects(), f"{path}, sheet {name!r}")
-
-
-def _without_repeated_headers(table: Table, columns: Sequence[str]) -> Table:
-    """Files that were joined end to end keep their headers, which must not become labels."""
-    names = set(map(column_key, table.frame.columns))
-    cells, repeats = (
-        [table.cells(name, optional=True) for name in columns],
-        np.ones(len(table), bool),
-    )
-    if any(map(pd.api.types.is_numeric_dtype, cells)):
-        return table
-    for column in cells:
-        codes, distinct = pd.factorize(column[repeats], use_na_sentinel=False)
-        repeats[repeats] = np.array([column_key(x) in names for x in distinct], bool)[codes]
-    for row in np.flatnonzero(repeats):
-        texts = [x for x in table.frame.iloc[row].items() if isinstance(x[1], str)]
-        own, found = ([column_key(x) for x in side] for side in zip(*texts, strict=True))
-        repeats[row] = own == found
-        if own != found and len(names.intersection(found)) == len(found):
-            raise InputError(
-                f"{table.place(row)} is a header with its columns in another order. Give the "
-                "joined files one order, or join them with pandas.concat."
-            )
-    return table.only(~repeats) if repeats.any() else table

@@ -1,43 +1,70 @@
 """A user's table, whose rows remember where they came from."""
 
 import dataclasses
+import functools
 import re
+from collections.abc import Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from irlnx.errors import InputError, choices
-from irlnx.tables.labels import coded, spelling
+from irlnx.tables import numerals
+from irlnx.tables.labels import coded, spelling, texts_of
 
-_GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
-"""1.234 or 1,234: a decimal in one country and a thousand in another."""
-
-_MISSING = {"NA", "N/A", "NaN", "nan", "."}
+MISSING = frozenset(
+    ["NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", ".", "None", "null", "NULL", "undefined"]
+)
+"""What R, spreadsheets, pandas, Stata, PsychoPy, databases and jsPsych write for no value."""
 
 YES, NO = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")
 
 
 def column_key(name: Any) -> str:
-    """Column names match whatever their case, and with spaces or hyphens for underscores."""
-    return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
+    """Column names match whatever their case, and with spaces or hyphens for underscores.
+
+    Where files were joined end to end, a later header may keep its byte-order mark and its quotes.
+    """
+    return re.sub(r"[\s_-]+", "_", str(name).strip().strip('\N{BYTE ORDER MARK}"').lower())
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """Rows that remember where they came from. A file's cells are text until they are asked for."""
+    """Rows that remember where they came from. A file's cells are text until they are asked for.
+
+    Attributes:
+        frame: The cells. Its index has the label by which a message names each row.
+        origin: How a message names the table.
+        unit: `"line"` for a text file, and otherwise `"row"`.
+        delimiter: What split the cells of a text file.
+        sample: The cells of a text file's first rows, also in columns that were not read.
+        codes: By `column_key`, the numbers behind a column in which only some of them have a label.
+    """
 
     frame: pd.DataFrame
     origin: str
     unit: str = "row"
     delimiter: str = ","
+    sample: Sequence[str] = ()
+    codes: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     _empty: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    _whole: "Table | None" = None
 
     def __len__(self) -> int:
         return len(self.frame)
 
     def __contains__(self, column: str) -> bool:
-        return column_key(column) in map(column_key, self.frame.columns)
+        return column_key(column) in self._positions
+
+    @functools.cached_property
+    def _positions(self) -> dict[str, list[int]]:
+        """Where the columns of each `column_key` are."""
+        positions: dict[str, list[int]] = {}
+        for i, name in enumerate(self.frame.columns):
+            positions.setdefault(column_key(name), []).append(i)
+        return positions
 
     def place(self, row: Any) -> str:
         """Such as `choices.csv, line 12`."""
@@ -49,6 +76,37 @@ class Table:
         skip = set(map(column_key, known))
         return [str(name) for name in self.frame.columns if column_key(name) not in skip]
 
+    def only(self, rows: np.ndarray) -> "Table":
+        """These rows, given by position or by a mask."""
+        return dataclasses.replace(
+            self,
+            frame=self.frame.iloc[rows],
+            codes={key: values[rows] for key, values in self.codes.items()},
+            _empty={},
+            _whole=self if self._whole is None else self._whole,
+        )
+
+    def cells(self, column: str, optional: bool = False) -> pd.Series:
+        """A column, none of whose cells may be empty unless they are `optional`."""
+        matches = self._positions.get(column_key(column), [])
+        if not matches:
+            raise InputError(
+                f"{self.origin} has no column {column!r}. {choices(column, self.frame.columns)}"
+            )
+        if len(matches) > 1:
+            raise InputError(f"{self.origin} has {len(matches)} columns {column!r}; keep one.")
+        if not optional and not self.filled(column).all():
+            place = self.place(self.filled(column).argmin())
+            raise InputError(f"{place}: {column!r} is empty. Fill it in or drop the row.")
+        return self.frame.iloc[:, matches[0]]
+
+    def check_single(self, column: str) -> None:
+        """Refuse a column whose cells are lists or records."""
+        if len(self) and not pd.api.types.is_hashable(self.cells(column, optional=True).iloc[0]):
+            raise InputError(
+                f"{self.place(0)}: {column!r} holds several values. Give each a column of its own."
+            )
+
     def filled(self, column: str) -> np.ndarray:
         """Which of a column's cells are not empty."""
         if (key := column_key(column)) not in self._empty:
@@ -56,17 +114,27 @@ class Table:
         return ~self._empty[key]
 
     def stated(self, column: str, labels: Any = None) -> np.ndarray:
-        """Which of a column's cells are neither empty nor, unless it is among `labels`, NA."""
+        """Which of a column's cells have a value.
+
+        A mark such as NA means that there is none, unless it is among `labels`.
+        """
         cells = self.cells(column, optional=True)
         if pd.api.types.is_numeric_dtype(cells):
             return self.filled(column)
         codes, distinct = coded(cells)
-        absent = _MISSING - {spelling(x) for x in (() if labels is None else labels)}
-        return self.filled(column) & ~np.isin(list(map(spelling, distinct)), list(absent))[codes]
+        marks = MISSING - {spelling(x) for x in (() if labels is None else labels)}
+        return self.filled(column) & ~texts_of(distinct).isin(marks)[codes]
+
+    def absence(self, column: str, row: Any) -> str:
+        """Begin a message about a cell that is not `stated`."""
+        if not self.filled(column)[row]:
+            return f"{self.place(row)}: {column!r} is empty"
+        mark = spelling(self.cells(column, optional=True).iloc[row])
+        return f"{self.place(row)}: {column!r} is {mark!r}, which marks a missing value"
 
     def values(self, column: str) -> pd.Series:
         """A column as numbers if all that it states are, and else as it is. The rest is NaN."""
-        cells = self.cells(column, optional=True)
+        cells = self._cells_of_numbers(column)
         is_text = isinstance(cells.dtype, pd.StringDtype) or (
             cells.dtype == object and all(map(pd.api.types.is_hashable, cells))
         )
@@ -74,7 +142,7 @@ class Table:
             return cells
         values, stated = np.full(len(self), np.nan), self.stated(column)
         try:
-            values[stated] = self.only(stated).numbers(column)
+            values[stated] = self._numbers(column, np.flatnonzero(stated))
         except InputError:
             codes, distinct = coded(cells)
             texts = np.array(list(map(spelling, distinct)), object)[codes]
@@ -84,72 +152,74 @@ class Table:
 
     def typed(self) -> pd.DataFrame:
         """The `values` of every column that has a name of its own."""
-        keys = pd.Index(map(column_key, self.frame.columns))
-        names = self.frame.columns[~keys.duplicated(keep=False)]
+        names = [x for x in self.frame.columns if len(self._positions[column_key(x)]) == 1]
         return pd.DataFrame({name: self.values(name).array for name in names})
-
-    def only(self, rows: np.ndarray) -> "Table":
-        """These rows, given by position or by a mask."""
-        return dataclasses.replace(self, frame=self.frame.iloc[rows], _empty={})
-
-    def cells(self, column: str, optional: bool = False) -> pd.Series:
-        """A column, none of whose cells may be empty unless they are `optional`."""
-        matches = [
-            i for i, name in enumerate(self.frame.columns) if column_key(name) == column_key(column)
-        ]
-        if not matches:
-            raise InputError(
-                f"{self.origin} has no column {column!r}. {choices(column, self.frame.columns)}"
-            )
-        if len(matches) > 1:
-            raise InputError(f"{self.origin} has {len(matches)} columns {column!r}; keep one.")
-        for row in () if optional else np.flatnonzero(~self.filled(column)):
-            raise InputError(f"{self.place(row)}: {column!r} is empty. Fill it in or drop the row.")
-        return self.frame.iloc[:, matches[0]]
 
     def numbers(self, column: str) -> np.ndarray:
         """A column of finite numbers."""
-        codes, distinct = pd.factorize(self.cells(column))
-        if pd.api.types.is_numeric_dtype(distinct) or np.asarray(distinct).dtype.kind in "biuf":
-            values = np.asarray(distinct, np.float64)
+        self.cells(column)  # It refuses an empty cell.
+        return self._numbers(column, slice(None))
+
+    def _cells_of_numbers(self, column: str) -> pd.Series:
+        """A column, with any labels that only some of its numbers have taken off."""
+        if column_key(column) in self.codes:
+            return pd.Series(self.codes[column_key(column)], self.frame.index)
+        return self.cells(column, optional=True)
+
+    def _numbers(self, column: str, rows: np.ndarray | slice) -> np.ndarray:
+        """Read these rows of a column, which are not empty, as finite numbers."""
+        codes, distinct = pd.factorize(self._cells_of_numbers(column).iloc[rows])
+        cells = np.asarray(distinct)
+
+        def describe(i: Any) -> str:
+            row = np.arange(len(self))[rows][np.argmax(codes == i)]
+            return f"{self.place(row)}: {column!r} is {str(cells[i]).strip()!r}"
+
+        if cells.dtype.kind in "biuf":
+            values = cells.astype(np.float64)
         else:
-            texts = [
-                str(cell).strip().replace("\N{MINUS SIGN}", "-") for cell in np.asarray(distinct)
-            ]
-            mark = self._decimal_mark(column, texts, codes)
-            values = np.array([_number(text, mark) for text in texts])
-        bad = ~np.isfinite(values)[codes]
+            # A column of a workbook may mix numbers with text. Only the text can be misread.
+            exact = np.array([isinstance(cell, Number) for cell in cells], bool)
+            texts = [str(x).strip().replace("\N{MINUS SIGN}", "-") for x in cells[~exact]]
+            values = np.empty(len(cells))
+            values[exact] = cells[exact]
+            values[~exact] = numerals.parse(texts, self._decimal_mark(texts))
+        bad = ~np.isfinite(values)
         if bad.any():
-            row = bad.argmax()
+            first = bad.argmax()
+            if numerals.is_ambiguous(str(cells[first]).strip()):
+                raise InputError(
+                    f"{describe(first)}, which may be a decimal or a thousand. Save the column "
+                    "with no thousands separator, or with one more decimal place."
+                )
             raise InputError(
-                f"{self.place(row)}: {column!r} is {str(distinct[codes[row]])!r}. "
-                "Write a finite number, with no unit or thousands separator."
+                f"{describe(first)}. Write a finite number, with no unit, and with the same "
+                "decimal mark as the others."
             )
         return values[codes]
 
-    def _decimal_mark(self, column: str, texts: list[str], codes: np.ndarray) -> str:
-        """The mark that some cell shows to be decimal; else the usual one, if that is no guess."""
-        marked = [i for i, text in enumerate(texts) if "." in text or "," in text]
-        for i in marked:
-            if not _GROUPED.fullmatch(texts[i]):
-                return "," if texts[i].rfind(",") > texts[i].rfind(".") else "."
-        usual = {",": ".", ";": ","}.get(self.delimiter, ".")
-        for i in marked:
-            if usual not in texts[i]:
-                raise InputError(
-                    f"{self.place(np.argmax(codes == i))}: {column!r} is {texts[i]!r}, which may "
-                    "be a decimal or a thousand. Drop the separator, or add a decimal place."
-                )
-        return usual
+    def _decimal_mark(self, texts: list[str]) -> str | None:
+        """Return the decimal mark of a column that has these cells, or None if nothing shows it."""
+        if own := numerals.decimal_marks(texts):
+            return own[0]
+        if not any(map(numerals.is_ambiguous, texts)):
+            return "."
+        shown = (self if self._whole is None else self._whole)._decimal_marks
+        if len(shown) == 1:
+            return shown[0]
+        # Programs that write a decimal comma split cells by something else.
+        if not shown and self.delimiter == "," and not numerals.look_like_thousands(texts):
+            return "."
+        return None
 
-
-def _number(text: str, mark: str) -> float:
-    if ("." if mark == "," else ",") in text or "_" in text:
-        return np.nan
-    try:
-        return float(text.replace(",", "."))
-    except ValueError:
-        return np.nan
+    @functools.cached_property
+    def _decimal_marks(self) -> list[str]:
+        """The marks that cells anywhere in the table prove to be decimal."""
+        texts = list(self.sample)
+        for _, cells in self.frame.items():
+            if cells.dtype.kind == "O":
+                texts += [x.strip() for x in cells.tolist() if isinstance(x, str)]
+        return numerals.decimal_marks(set(texts))
 
 
 def is_empty(cells: pd.Series) -> np.ndarray:

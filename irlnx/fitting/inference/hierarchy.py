@@ -10,7 +10,8 @@ import numpy as np
 from irlnx import compiling, memory
 from irlnx.errors import InputError, check_choice
 from irlnx.fitting.choices import ChoiceModel
-from irlnx.fitting.population.covariates import Design, patterns
+from irlnx.fitting.population.covariates import patterns
+from irlnx.fitting.population.formulas import Design
 from irlnx.fitting.population.mixture import Cells
 from irlnx.fitting.specification import Specification
 from irlnx.planning.running import sized

@@ -16,7 +16,8 @@ from irlnx.fitting.inference.clusters import Clusters
 from irlnx.fitting.inference.dynamics import FirstStage
 from irlnx.fitting.options import Settings
 from irlnx.fitting.parameters import ParameterSpace
-from irlnx.fitting.population.covariates import Design, designs, patterns
+from irlnx.fitting.population.covariates import designs, patterns
+from irlnx.fitting.population.formulas import Design
 from irlnx.fitting.population.links import Link
 from irlnx.fitting.population.model import Group, Moved, Places, Shares
 from irlnx.fitting.specification import Specification, as_names

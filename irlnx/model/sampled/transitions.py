@@ -8,7 +8,7 @@ import pandas as pd
 from jaxtyping import Bool, Float, Integer
 
 from irlnx.errors import InputError
-from irlnx.model.trajectories import NEXT, each_trajectory, field, marks, warn_of_jumps
+from irlnx.model.trajectories import NEXT, each_trajectory, field, last_steps, marks, warn_of_jumps
 from irlnx.tables.episodes import TERMINATED, TRUNCATED, EpisodeLabels, Log
 from irlnx.tables.labels import Labels
 
@@ -107,14 +107,13 @@ def _each(trajectories: Any, noun: str, width: int | None, timed: bool) -> Itera
 
 def _ends(trajectory: Any, count: int, name: str) -> tuple[np.ndarray, np.ndarray]:
     """Which steps terminate an episode, and which end one in either way."""
-    cut = np.logical_or.reduce(
-        [np.zeros(count, bool), *marks(trajectory, TRUNCATED, count, name).values()]
-    )
-    flags = marks(trajectory, TERMINATED, count, name)
+    lasts = last_steps(trajectory, count, name)
+    cut = np.any([np.zeros(count, bool), *marks(trajectory, TRUNCATED, lasts, name).values()], 0)
+    flags = marks(trajectory, TERMINATED, lasts, name)
     if not flags and not cut.any():
         raise InputError(
-            f"{name} does not say how it ends. Give it terminal=True if nothing follows its last "
-            "step, or terminal=False if it was only cut short."
+            f"{name} does not say how it ends. Give it the key or attribute terminal=True if "
+            "nothing follows an episode's last step, or terminal=False if it was only cut short."
         )
     key, done = next(iter(flags.items()), ("", np.zeros(count, bool)))
     # imitation marks both kinds of end alike, and tells them apart in the step's info.
@@ -122,17 +121,18 @@ def _ends(trajectory: Any, count: int, name: str) -> tuple[np.ndarray, np.ndarra
         for step in np.flatnonzero(done[: len(infos)]).tolist():
             if isinstance(infos[step], Mapping) and infos[step].get("TimeLimit.truncated"):
                 done[step], cut[step] = False, True
-    return done & ~cut if key.startswith("done") else done, done | cut
+    return done & ~cut if key.startswith("done") else done, done | cut | lasts
 
 
 def as_observations(given: Any, name: str, width: int | None) -> Float[np.ndarray, "n D"]:
     """Finite vectors, of `width` numbers if that is known. A list of numbers has a width of 1."""
     try:
-        values = np.asarray(given, np.float64)
-    except (TypeError, ValueError):
+        values = _flattened(given)
+    except (TypeError, ValueError, KeyError):
         raise InputError(
-            f"{name} must be an array [steps, D] of numbers, and its rows are ragged or are not "
-            "numbers. Flatten each observation to a vector of one length."
+            f"{name} must be an array [steps, D] of numbers, or a dict of arrays with a row for "
+            "each step, and its rows are ragged or are not numbers. Flatten each observation to a "
+            "vector of one length."
         ) from None
     if not values.ndim or not values.size:
         raise InputError(f"{name} has shape {values.shape}; it must be [steps, D].")
@@ -149,6 +149,17 @@ def as_observations(given: Any, name: str, width: int | None) -> Float[np.ndarra
             "finite: fill it in, or leave that step out."
         )
     return values
+
+
+def _flattened(given: Any) -> np.ndarray:
+    """Return observations as one array. The parts of a Dict go side by side, in order of key."""
+    listed = isinstance(given, list | tuple) or getattr(given, "dtype", None) == np.object_
+    if listed and isinstance(next(iter(given), None), Mapping):
+        given = {key: [step[key] for step in given] for key in given[0]}
+    if isinstance(given, pd.DataFrame | pd.Series) or not hasattr(given, "items"):
+        return np.asarray(given, np.float64)
+    parts = [_flattened(part) for _, part in sorted(given.items(), key=lambda item: item[0])]
+    return np.hstack([part.reshape(len(part), -1) for part in parts])
 
 
 def _discrete(given: Any, name: str) -> np.ndarray:
@@ -186,10 +197,11 @@ def from_log(
     """The transitions in a table, and whose episodes they are. See `SampledWorld.from_table`."""
     table, last = log.table, np.append(np.diff(log.episode) > 0, True)
     answered = table.stated(action, actions and actions.index)
-    for row in np.flatnonzero(~answered & ~last):
+    if (~answered & ~last).any():
         raise InputError(
-            f"{table.place(row)}: {action!r} is empty. Only an episode's last row may have no "
-            "action. Fill it in, or drop the row and number the steps in a column 'time'."
+            f"{table.absence(action, np.argmax(~answered & ~last))}. Only an episode's last row "
+            "may have no action. Fill it in, or drop the row and number the steps in a column "
+            "'time'."
         )
     if not answered.any():
         raise InputError(f"{table.origin} has no decisions: every {action!r} is missing.")

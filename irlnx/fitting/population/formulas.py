@@ -1,0 +1,201 @@
+"""From a formula of covariates, and their values, to a design matrix."""
+
+import ast
+import contextlib
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from irlnx.errors import InputError
+
+_FUNCTIONS = {
+    *("C", "I", "center", "scale", "poly", "bs", "log", "exp", "np.log", "np.exp", "np.sqrt"),
+    *("contr.treatment", "contr.sum", "contr.helmert", "contr.diff", "contr.poly"),
+}
+"""All that a formula may call. It comes from a config too, which must not run code."""
+
+_SYNTAX = (ast.Expression, ast.Constant, ast.Name, ast.List, ast.keyword, ast.expr_context)
+_ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.operator, ast.unaryop, ast.cmpop)
+_LOGICAL = (ast.BitAnd, ast.BitOr, ast.Invert)
+
+_CARET = re.compile(r"""(`[^`]*`|"[^"]*"|'[^']*')|\^""")
+"""A caret, or else a quoted name or text, in which a caret is only a character."""
+
+_MOST_COLUMNS = 200
+
+
+class Design(NamedTuple):
+    """One formula's design matrix, without its intercept.
+
+    Attributes:
+        matrix: A row for each episode.
+        terms: The term of the formula that each column is of.
+        variables: The columns that the formula reads, with a row for each episode.
+    """
+
+    matrix: pd.DataFrame
+    terms: list[str]
+    variables: pd.DataFrame
+
+
+class Formula(NamedTuple):
+    """A parsed formula, the columns that it reads, and how a message refers to it."""
+
+    parsed: Any
+    columns: list[str]
+    where: str
+
+    @classmethod
+    def of(cls, name: str, text: str) -> "Formula":
+        import formulaic
+
+        where = f"The formula for {name!r}, {text!r},"
+        with _explained(where):
+            # Inside a call formulaic runs Python, in which a caret would be an exclusive or.
+            with_powers = _CARET.sub(lambda found: found[1] or "**", text)
+            parsed: Any = formulaic.Formula(with_powers.strip().removeprefix("~"))
+            if not isinstance(parsed, formulaic.SimpleFormula) or "1" not in map(str, parsed):
+                raise InputError(f"{where} must be a right-hand side, and keep its intercept.")
+            columns = [x for term in parsed for one in term.factors for x in _read_by(one, where)]
+        if not columns:
+            raise InputError(f"{where} names no column. Add one, or leave {name!r} out.")
+        return cls(parsed, list(dict.fromkeys(columns)), where)
+
+    def design(self, variables: pd.DataFrame) -> Design:
+        """Evaluate the formula on the values of its columns."""
+        _check_width(self.where, self.parsed, variables)
+        with _explained(self.where), np.errstate(all="ignore"):
+            built = self.parsed.get_model_matrix(
+                self._widened(variables), context={}, na_action="ignore"
+            )
+        terms = {i: str(term) for term, at in built.model_spec.term_indices.items() for i in at}
+        matrix = pd.DataFrame(np.asarray(built, np.float64)[:, 1:], columns=list(built.columns)[1:])
+        _check_columns(self.where, matrix)
+        return Design(matrix, [terms[i + 1] for i in range(matrix.shape[1])], variables)
+
+    def _widened(self, variables: pd.DataFrame) -> pd.DataFrame:
+        """Return the columns in types whose arithmetic does not overflow.
+
+        Whole numbers and bools that are only used inside `C()` name levels, so they stay whole.
+        """
+        factors = [one for term in self.parsed for one in term.factors]
+        computed = {
+            name for x in factors if not x.expr.startswith("C(") for name in _read_by(x, self.where)
+        }
+        dtypes: dict[Any, Any] = {}
+        for name, values in variables.items():
+            if not pd.api.types.is_numeric_dtype(values):
+                continue
+            if name in computed or pd.api.types.is_float_dtype(values):
+                dtypes[name] = np.float64
+            else:
+                dtypes[name] = bool if pd.api.types.is_bool_dtype(values) else np.int64
+        return variables.astype(dtypes)
+
+
+@contextlib.contextmanager
+def _explained(where: str) -> Iterator[None]:
+    """Raise formulaic's errors as irlnx's. A level that `levels=` leaves out is one too."""
+    from formulaic import errors
+
+    try:
+        with warnings.catch_warnings(action="error", category=errors.DataMismatchWarning):
+            yield
+    except InputError:
+        raise
+    except (
+        errors.FormulaicError,
+        errors.DataMismatchWarning,
+        SyntaxError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise InputError(
+            f"{where} cannot be used: {str(error).splitlines()[0].rstrip('.')}. A name with spaces "
+            "or brackets goes between backticks."
+        ) from None
+
+
+def _read_by(factor: Any, where: str) -> list[str]:
+    """The columns that one factor of a formula reads, if it does nothing but compute with them."""
+    if factor.eval_method.value != "python":
+        return [factor.expr] if factor.eval_method.value == "lookup" else []
+    pieces = factor.expr.split("`")  # Names with spaces stand between backticks.
+    quoted, names = pieces[1::2], list[str]()
+
+    def visit(node: ast.AST) -> None:
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in _FUNCTIONS:
+            children: Any = [*node.args, *node.keywords]
+        elif isinstance(node, ast.Attribute) and ast.unparse(node) in _FUNCTIONS:
+            children = []
+        elif isinstance(node, _SYNTAX + _ARITHMETIC):
+            children = ast.iter_child_nodes(node)
+            _check_logic(node, where)
+            if isinstance(node, ast.Name) and node.id != "_":
+                names.append(node.id)
+        else:
+            raise InputError(
+                f"{where} may use only columns, arithmetic and {', '.join(sorted(_FUNCTIONS))}. "
+                f"Compute {ast.unparse(node)} as a column first, or put a name between backticks."
+            )
+        for child in children:
+            visit(child)
+
+    visit(ast.parse("_".join(pieces[::2]), mode="eval"))
+    return quoted + names
+
+
+def _is_condition(node: ast.AST) -> bool:
+    """Say whether an expression gives bools: a comparison, or comparisons that are combined."""
+    if isinstance(node, ast.BinOp) and isinstance(node.op, (*_LOGICAL, ast.Mult, ast.Add)):
+        return _is_condition(node.left) and _is_condition(node.right)
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Invert):
+        return _is_condition(node.operand)
+    return isinstance(node, ast.Compare)
+
+
+def _check_logic(node: ast.AST, where: str) -> None:
+    """Refuse an operator that would act on the bits of numbers, or would add bools as "or"."""
+    if not isinstance(node, ast.BinOp | ast.UnaryOp):
+        return
+    if isinstance(node.op, _LOGICAL) and not _is_condition(node):
+        raise InputError(
+            f"{where} has {ast.unparse(node)}, but &, | and ~ combine comparisons. Write them as "
+            "in I((a == 1) & (b > 2))."
+        )
+    if isinstance(node.op, ast.Add) and _is_condition(node):
+        raise InputError(
+            f"{where} adds the comparisons {ast.unparse(node)}. To count them, multiply the first "
+            "by 1. For either of them, join them by |."
+        )
+
+
+def _check_width(where: str, parsed: Any, variables: pd.DataFrame) -> None:
+    """Refuse a factor with a level for nearly every row, before its matrix is made."""
+    factors = [x.expr for term in parsed for x in term.factors]
+    for name, values in variables.items():
+        categorical = not pd.api.types.is_numeric_dtype(values)
+        categorical |= any(x.startswith((f"C({name})", f"C({name},")) for x in factors)
+        if categorical and values.nunique() > _MOST_COLUMNS:
+            raise InputError(
+                f"{where} has {values.nunique():,} levels of {name!r}, and the limit is "
+                f"{_MOST_COLUMNS}. Group them, or use varying=."
+            )
+
+
+def _check_columns(where: str, matrix: pd.DataFrame) -> None:
+    for name in matrix.columns[~np.isfinite(matrix).all()]:
+        raise InputError(f"{where} gives values of {name} that are not finite. Check its range.")
+    centred = (matrix - matrix.mean()).to_numpy()
+    sizes = np.linalg.norm(matrix, axis=0)
+    left = np.zeros(len(sizes))
+    left[: min(matrix.shape)] = abs(np.diag(np.linalg.qr(centred, "r")))
+    for name in matrix.columns[left <= 1e-9 * sizes] if len(sizes) else ["each term"]:
+        raise InputError(
+            f"{where} is redundant: {name} is constant in these data, or follows from the columns "
+            "before it. Drop that term."
+        )
