@@ -298,6 +298,16 @@ def test_a_fit_finds_the_optimum_at_an_infinite_loss_aversion(x64):
     assert (abs(result.optima["loss_aversion"] - 5.13) < 0.05).any()
 
 
+def test_an_optimum_on_a_cusp_is_not_called_unidentified(x64):
+    problem = optima.prospect_two(67)
+    result = problem.fit()
+    assert any("on a cusp" in x for x in result.notes) and np.isnan(result.stderr["curvature"])
+    assert set(result.table["status"]) <= {"no curvature", "several optima"}
+    # The data do bound the curvature.
+    doubled = np.array(list(result.params.values())) * [1, 2, 1]
+    assert problem.heights(doubled[:, None])[0] < result.log_likelihood - 0.1
+
+
 def test_a_search_that_was_cut_short_says_so_and_its_remedy_works(x64, monkeypatch):
     problem = optima.sophisticated(288)
     monkeypatch.setattr(rounds, "MOST_ROUNDS", 1)

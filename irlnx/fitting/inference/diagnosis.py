@@ -23,6 +23,9 @@ FEW_CLUSTERS, NO_CURVATURE, POOR_DYNAMICS = "few clusters", "no curvature", "poo
 _SAME_OPTIMUM = 0.05
 """Starts that end this close in log-likelihood count as agreeing."""
 
+_STEEP = 100.0
+"""A slope for each decision that no ordinary kink has. An optimum with more is on a cusp."""
+
 _APART, _FAR = 0.02, 1e4
 """Optima are one if they differ by less than this share, or have both run off this far."""
 
@@ -119,7 +122,9 @@ class Diagnosis:
         self.at_bound = self.space.at_bound(self.params, settings.margin)
         self.uncertainty: Uncertainty | None = None
         self.skipped = None
-        if kind is None or self.failed or self.space.nuisance:
+        # On a cusp one decision's slope dwarfs the others, which would all seem to be zero.
+        self.on_cusp = _on_cusp(objective, optima.best, settings)
+        if kind is None or self.failed or self.space.nuisance or self.on_cusp:
             pass
         elif curve is None:
             self.skipped = (
@@ -155,7 +160,7 @@ class Diagnosis:
         for log_likelihood, _, differs in rivals:
             if log_likelihood >= -best.loss * total - NOT_REJECTED * noise:
                 status[differs] = SEVERAL
-        if self.optima.doubtful:
+        if self.optima.doubtful and not self.on_cusp:
             notes.append(
                 "The search may have missed the best optimum: it found this one late, or only "
                 "once. To search on from here, fit again with start=result.params and a new seed=."
@@ -203,6 +208,8 @@ class Diagnosis:
             np.where(self.at_bound, "at bound", "unchecked").astype(object),
             self.uncertainty,
         )
+        if self.on_cusp and self.settings.covariance is not None:
+            status[~self.at_bound & self.space.estimated] = NO_CURVATURE
         # Away from an optimum, curvature says nothing of the data.
         if found is None or not self.converged:
             return status, None, []
@@ -256,6 +263,12 @@ def as_count(total: float, dtype: Any) -> float:
     return whole if abs(total - whole) <= 8 * np.finfo(dtype).eps * total else total
 
 
+def _on_cusp(objective: Objective, descent: Descent, settings: Settings) -> bool:
+    """Say whether a line search could go no further, at a point where the slope is enormous."""
+    searched = settings.optimizer is None and not settings.stops_early and bool(descent.stalled)
+    return searched and objective.rugged and bool(descent.gradient_norm > _STEEP)
+
+
 def verdict(
     objective: Objective, descent: Descent, settings: Settings, uncertainty: Uncertainty | None
 ) -> tuple[bool, list[str]]:
@@ -282,7 +295,14 @@ def verdict(
             f"The fit stopped where a Newton step would still gain {uncertainty.gain:.2g} in "
             "log-likelihood. Give the features like sizes, and drop those that nearly agree."
         ]
-    if not flat and searched and objective.has_kinks:
+    if _on_cusp(objective, descent, settings):
+        notes.append(
+            "The search may have missed the best optimum: this one is on a cusp, where an "
+            "outcome's slope is infinite, as under Prospect with a curvature above 1 for a gamble "
+            "that is worth nothing. Such a likelihood has many small peaks, and no standard "
+            "errors. Use .intervals(), and search on with start=result.params and a new seed=."
+        )
+    elif not flat and searched and objective.has_kinks:
         notes.append(
             "The best likelihood found is at a kink or a jump, where some comparison "
             "changes sides. Standard errors describe one side of it."
