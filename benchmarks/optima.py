@@ -23,8 +23,8 @@ from benchmarks.harness import command
 from irlnx import MDP, Agent, Demonstrations, aggregators, discounts, risk
 from irlnx.io.files import write_json
 
-SEEDS = range(2000, 2050)
-"""The seeds of each family. The search was developed on those below 2,000."""
+SEEDS = range(3000, 3050)
+"""The seeds of each family. The search was developed on those below 3,000."""
 
 TOLERANCE = 0.01
 """A fit is short if its log-likelihood is this much below the global search's."""

@@ -274,7 +274,7 @@ def test_a_reward_and_its_opposite_are_both_tried(x64):
     [
         (optima.cvar_gambles, [5, 14]),
         (optima.prospect_world, [20]),
-        (optima.beliefs, [11, 25]),
+        (optima.beliefs, [11, 25, 2018]),
         (optima.sophisticated, [97, 288]),
     ],
     ids=lambda x: getattr(x, "__name__", ""),

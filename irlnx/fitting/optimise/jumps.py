@@ -17,6 +17,12 @@ _DROP = 0.7
 _BACK = 1e-4
 """The most log-likelihood, and the longest move in units, that a step back from a jump may take."""
 
+_AROUND, _NEAR = 64, 1e-7
+"""How many points are tried round an optimum that a step back would lose, and how far, in units."""
+
+_REAL_TIE = 1.92
+"""A tie is kept if it is likelier by this much than all that is round it."""
+
 _FEW = 8
 """For fewer objectives than this, probes are too few to repay compiling a program of their own."""
 
@@ -65,11 +71,20 @@ def drops_nearby(pool: Pool, members: np.ndarray, best: Descent, axes: np.ndarra
     return (rises < _DROP * expected - rounding).any((1, 2))
 
 
-def stepped_back(pool: Pool, best: Descent, sizes: np.ndarray) -> Descent:
+def stepped_back(pool: Pool, owners: np.ndarray, best: Descent, sizes: np.ndarray) -> Descent:
     """Move each optimum that may lie on the edge of a jump a little way back from that edge.
 
     A descent ends within rounding of the edge, so another program, or another dtype, could put the
     same parameters on the worse side. The descent was heading over the edge, so uphill leads back.
+
+    Where it does not, jumps meet, or the optimum is on the edge itself, where a later self is
+    indifferent and mixes. That line is no wider than rounding, so the best point round it is taken.
+
+    Args:
+        pool: The objectives.
+        owners: Which of them each optimum is of.
+        best: The optima.
+        sizes: The number of decisions behind each.
     """
     members = np.flatnonzero(on_kink(pool, best))
     if not members.size:
@@ -78,10 +93,17 @@ def stepped_back(pool: Pool, best: Descent, sizes: np.ndarray) -> Descent:
     norm = np.linalg.norm(slope, axis=1)
     length = np.minimum(_BACK / (norm * sizes[members]), _BACK)
     moved = best.position[members] + (length / norm)[:, None] * slope * best.unit[members]
-    found = pool.probe(members, moved[:, None]).loss[:, 0]
+    found = pool.probe(owners[members], moved[:, None]).loss[:, 0]
     same_side = (found - best.loss[members]) * sizes[members] <= 2 * _BACK
     position, loss = best.position.copy(), best.loss.copy()
     position[members[same_side]], loss[members[same_side]] = moved[same_side], found[same_side]
+    if (cornered := members[~same_side]).size:
+        moves = _NEAR * np.random.default_rng(0).normal(size=(_AROUND, position.shape[1]))
+        around = position[cornered, None] + moves * best.unit[cornered, None]
+        losses = np.nan_to_num(pool.probe(owners[cornered], around).loss, nan=np.inf)
+        for i, points, own in zip(cornered, around, losses, strict=True):
+            if (own.min() - loss[i]) * sizes[i] < _REAL_TIE:
+                position[i], loss[i] = points[own.argmin()], own.min()
     return best._replace(position=position, loss=loss)
 
 

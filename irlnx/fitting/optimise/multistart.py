@@ -140,8 +140,6 @@ class _Search:
                 self._try_steps()
                 self._evolve()
             self._follow_kinks()
-            if self.pool.first.has_jumps:
-                self.best = jumps.stepped_back(self.pool, self.best, self.sizes)
             self._bracket_steps()
         padding = self._most_ends - len(self.ends)
         ends = self.ends + [self.best._replace(loss=np.nan * self.best.loss)] * padding
@@ -360,6 +358,8 @@ class _Search:
         starts = Starts(members, positions[wanted], units[members])
         negligible = NEGLIGIBLE_GAIN / self.sizes[members]
         found = ridges.descend(self.pool, starts, plan or self.plan, negligible)
+        if self.pool.first.has_jumps and self.settings.max_steps and not self.settings.optimizer:
+            found = jumps.stepped_back(self.pool, members, found, self.sizes[members])
         # Where optima are equally good the earlier stays, as does a start along a flat direction.
         margin = np.minimum(10 * self.settings.tolerance, NEGLIGIBLE_GAIN / self.sizes)
         for at, real in zip(place.T, wanted.T, strict=True):

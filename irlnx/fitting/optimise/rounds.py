@@ -20,6 +20,9 @@ _QUIET_ROUNDS = 3
 _AGREEING = 2
 """How many populations must end at a rugged loss's best optimum, if the loss is smooth there."""
 
+_FEW_DECISIONS = 500
+"""With fewer decisions than this, many small jumps lie within a standard error of an optimum."""
+
 _MOST_PARAMETERS, _MOST_WORK = 12, 2**16
 """The most parameters, and numbers updated by an evaluation, for which populations are evolved."""
 
@@ -63,7 +66,8 @@ class Rounds:
     """The state of the rounds for N objectives, which have `sizes` decisions.
 
     A `rugged` objective gets populations near its best optimum, and one that is scattered. Any
-    other gets only the first kind, and only if its loss jumps down near that optimum.
+    other gets only the first kind, and only if its loss jumps down near that optimum. If it has few
+    decisions and its optimum is on the edge of a jump, it gets several rounds of them.
 
     Attributes:
         going: Which objectives need another round.
@@ -93,12 +97,13 @@ class Rounds:
             rng, own = np.random.default_rng([pool.settings.seed, turn]), member(best, i)
             landscape = Landscape(pool.objectives[i].space, own.unit, pool.losses(i))
             populations = landscape.near(own.position, own_axes, flat[i], rng)
+            careful = self.rugged or self._among_jumps(best)[i]
+            if careful and jumps.on_kink(pool, own):
+                populations = [landscape.blurred(points, rng) for points in populations]
             if self.rugged:
-                if jumps.on_kink(pool, own):
-                    populations = [landscape.blurred(points, rng) for points in populations]
                 populations.append(landscape.scattered(own.position, rng))
             # A rugged loss's populations are counted, so each must show where it ended.
-            tolerance = (0.5 if self.rugged else 2) * NOTICEABLE / self.sizes[i]
+            tolerance = (0.5 if careful else 2) * NOTICEABLE / self.sizes[i]
             for j, points in enumerate(populations):
                 point, loss = evolution.evolve(
                     landscape.losses, points, rng, tolerance, own.loss, thorough=turn > 0
@@ -109,15 +114,20 @@ class Rounds:
     def record(self, before: Descent, best: Descent, flat: np.ndarray, losses: np.ndarray) -> None:
         """Decide who goes on, from the optima `before` and after a round and its final `losses`."""
         gained = (before.loss - best.loss) * self.sizes > NOTICEABLE
+        self._quiet = np.where(gained, 0, self._quiet + 1)
         if not self.rugged:
-            self.going, self.doubtful = gained, gained
+            searched = np.isfinite(losses).any(1) & self._among_jumps(best)
+            self.going, self.doubtful = gained | (searched & (self._quiet <= _QUIET_ROUNDS)), gained
             return
         at_best = np.sum((losses - best.loss[:, None]) * self.sizes[:, None] <= NOTICEABLE, 1)
         # The population that found an optimum does not count as confirming it.
         self._agreeing = np.where(gained, np.maximum(at_best - 1, 0), self._agreeing + at_best)
-        self._quiet = np.where(gained, 0, self._quiet + 1)
         self._improved |= gained
         # Round a step or a kink there are many optima, and agreement comes too easily.
         crowded = flat.any(1) | jumps.on_kink(self.pool, best)
         self.going &= (crowded | (self._agreeing < _AGREEING)) & (self._quiet < _QUIET_ROUNDS)
         self.doubtful = gained | (self._improved & (self._agreeing == 0))
+
+    def _among_jumps(self, best: Descent) -> np.ndarray:
+        """Say which optima are likely to have others close by, on the edges of other jumps."""
+        return jumps.on_kink(self.pool, best) & (self.sizes < _FEW_DECISIONS)
