@@ -49,7 +49,7 @@ def read_choices(
         delays: Likewise, for when it pays: any real number from 0, in a unit of your choice.
         choice: The column of what was chosen: the option's position from 0, its label, or the name
             of its amount's column. Of two, it may be a yes or no for the second, or "sooner" or
-            "later". Trials in which it is empty or NA are counted, and skipped.
+            "later". Trials in which it is empty, NA, None or null are counted, and skipped.
         subject: The column that says who chose; by default `subject`, if there is one.
         weight: A column of sampling weights, as for `Demonstrations.from_table`.
         options: The label that `choice` has for each option, such as `[1, 2]` or `["A", "B"]`.
@@ -171,7 +171,8 @@ def _positions(table: Table, choice: str, amounts: Columns, wait: np.ndarray) ->
     best = int(np.argmax([np.sum(x >= 0) for x in found]))
     seen = sorted(map(spelling, distinct.tolist()))
     example = seen if len(seen) == count and not seen[0].isdigit() else list(range(1, count + 1))
-    for row in np.flatnonzero(found[best] < 0):
+    if (found[best] < 0).any():
+        row = np.argmax(found[best] < 0)
         raise InputError(
             f"{table.place(row)}: {choice!r} is {spelling(distinct[codes[row]])!r}, which is no "
             f"option. They are numbered from 0 to {count - 1}. If yours have other labels, list "

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import pydantic
 
 from irlnx import datasets, discounts, envs, rewards, risk

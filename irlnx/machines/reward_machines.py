@@ -12,7 +12,7 @@ from irlnx.errors import InputError, choices
 from irlnx.machines import conditions
 from irlnx.machines.automata import Index, Machine
 from irlnx.model import MDP
-from irlnx.tables.labels import Labels, labels_from, spelling
+from irlnx.tables.labels import Labels, labels_from, look_alikes, spelling
 from irlnx.tables.reader import Source, read_table
 from irlnx.tables.table import Table
 
@@ -62,7 +62,11 @@ class RewardMachine(Machine):
             raise InputError("events maps states to their events, as in {'0,3': 'key'}.")
         before, after = table.cells("memory"), table.cells("next_memory")
         memories = labels_from("memory", None, [*before, *after])
-        _refuse_look_alikes(memories, table.origin)
+        if pair := look_alikes(memories.index):
+            raise InputError(
+                f"{table.origin} has both {memories.name(pair[0])} and {memories.name(pair[1])}. "
+                "Spell them alike, or rename one."
+            )
         rows = pd.DataFrame(
             {
                 "memory": memories.find(before, table.place),
@@ -153,16 +157,6 @@ class RewardMachine(Machine):
 def _listed(labels: Any) -> list[Any]:
     several = isinstance(labels, Iterable) and not isinstance(labels, str)
     return list(labels) if several else [labels]
-
-
-def _refuse_look_alikes(memories: Labels, origin: str) -> None:
-    stems = memories.index.astype(str).str.normalize("NFKC").str.casefold().str.strip(" .")
-    if stems.has_duplicates:
-        later = stems.duplicated().argmax()
-        raise InputError(
-            f"{origin} has both {memories.name(list(stems).index(stems[later]))} and "
-            f"{memories.name(later)}. Spell them alike, or rename one."
-        )
 
 
 def _check_rows(

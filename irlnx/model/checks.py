@@ -31,15 +31,13 @@ def check_shape(name: str, array: Any, shape: tuple[int, ...], meaning: str) -> 
         raise InputError(f"{name} has shape {array.shape}; it must be {meaning} = {shape}.")
 
 
-def check_size(n_states: int, n_actions: int) -> None:
-    """Refuse a world whose tables over states and actions would not fit in memory."""
-    memory.require(
-        _BYTES_PER_PAIR * n_states * n_actions,
-        f"A world of {n_states:,} states and {n_actions:,} actions",
-        "If ids have gaps, use MDP.from_table, which takes them as labels. If each state has "
-        "actions of its own, number them from 0.",
-        host=True,
-    )
+def check_size(n_states: int, n_actions: int, labelled: bool = False) -> None:
+    """Refuse a world whose tables would not fit in memory. A `labelled` one has no unused ids."""
+    remedy = "If each state has actions of its own, number them from 0 within each state."
+    if not labelled:
+        remedy = f"If ids have gaps, use MDP.from_table, which takes them as labels. {remedy}"
+    what = f"A world of {n_states:,} states and {n_actions:,} actions"
+    memory.require(_BYTES_PER_PAIR * n_states * n_actions, what, remedy, host=True)
 
 
 def terminal_mask(terminal: Any, states: Labels) -> np.ndarray:
@@ -88,9 +86,12 @@ def check_every_state_acts(available: np.ndarray, terminal: np.ndarray, states: 
         raise InputError("Every state is terminal, so there is nothing to decide. Check terminal=.")
     stuck = np.flatnonzero(~available.any(1) & ~terminal)
     if stuck.size:
+        labels = states.index[stuck[:5]].tolist()
+        remedy = f"add {labels} to terminal=" if terminal.any() else f"pass terminal={labels}"
+        more = f" {len(stuck) - 5:,} more states have none." if len(stuck) > 5 else ""
         raise InputError(
             f"Non-terminal {states.name(stuck[0])} has no available action. Give it one, or if "
-            f"episodes end there, pass terminal={states.index[stuck[:5]].tolist()}."
+            f"episodes end there, {remedy}.{more}"
         )
 
 

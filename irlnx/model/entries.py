@@ -130,7 +130,7 @@ def from_table(source: Source, states: Names, actions: Names) -> Entries:
         labels_from("action", actions, action.unique()),
     )
     shape = len(labels[0]), len(labels[1])
-    checks.check_size(*shape)
+    checks.check_size(*shape, labelled=True)
     pair = labels[0].find(state, table.place) * shape[1]
     pair += labels[1].find(action, table.place)
     lands = labels[0].find(target, table.place)

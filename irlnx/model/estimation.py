@@ -1,7 +1,6 @@
 """A world estimated from the decisions made in it."""
 
 import dataclasses
-import unicodedata
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -15,7 +14,7 @@ from irlnx.model import checks
 from irlnx.model.demonstrations import Demonstrations
 from irlnx.model.mdp import MDP
 from irlnx.tables.episodes import Log, read_log
-from irlnx.tables.labels import Labels, as_list, as_typed, labels_from, pair_name
+from irlnx.tables.labels import Labels, as_list, as_typed, labels_from, look_alikes, pair_name
 from irlnx.tables.reader import Source
 from irlnx.tables.times import Timing
 
@@ -112,7 +111,7 @@ def estimate_world(
     for labels, given in ((state_labels, states), (action_labels, actions)):
         if given is None:
             _refuse_look_alikes(labels, log.table.origin)
-    checks.check_size(len(state_labels), len(action_labels))
+    checks.check_size(len(state_labels), len(action_labels), labelled=True)
     here, ended = log.positions(state, state_labels), checks.terminal_mask(terminal, state_labels)
     follows = np.append((np.diff(log.episode) == 0) & (np.diff(log.time) == 1), False)
     lands = following = np.where(follows, np.roll(here, -1), -1)
@@ -244,11 +243,9 @@ def _with_marked(
 
 def _refuse_look_alikes(labels: Labels, origin: str) -> None:
     """With no world to check them against, a slip of the keyboard would become a new label."""
-    first: dict[str, Any] = {}
-    for label in labels.index:
-        plain = unicodedata.normalize("NFKC", str(label)).casefold().rstrip(".")
-        if first.setdefault(plain, label) != label:
-            raise InputError(
-                f"{origin} has the {labels.kind}s {first[plain]!r} and {label!r}. Spell them "
-                f"alike, or if they do differ, list all the labels in {labels.kind}s=."
-            )
+    if pair := look_alikes(labels.index):
+        one, other = labels.index[list(pair)].tolist()
+        raise InputError(
+            f"{origin} has the {labels.kind}s {one!r} and {other!r}. Spell them alike, or if they "
+            f"do differ, list all the labels in {labels.kind}s=."
+        )

@@ -54,11 +54,11 @@ class RewardModel(OpenNode):
 
     def unknowns(self, mdp: MDP) -> dict[str, Unknown]:
         """The parameters by name."""
-        raise NotImplementedError
+        raise InputError(f"{type(self).__name__} must define unknowns(self, mdp).")
 
     def __call__(self, params: Params) -> Any:
         """The reward, [S, A] or a `TransitionReward`, for these parameters."""
-        raise NotImplementedError
+        raise InputError(f"{type(self).__name__} must define __call__(self, params).")
 
     def _unknowns_given(self, mdp: MDP, demos: Demonstrations) -> dict[str, Unknown]:
         """`unknowns`, scaled by the part of the world that these decisions can depend on."""

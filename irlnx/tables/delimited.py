@@ -88,7 +88,12 @@ def _as_utf8(raw: bytes, path: Path) -> bytes:
     )
     reading = min(readings, key=lambda x: _ENCODINGS.index(x.encoding), default=None)
     if reading is None or "\0" in str(reading):
-        raise InputError(f"{path} is not text that irlnx can read. Save it as CSV in UTF-8.")
+        cause = (
+            "is in none of UTF-8, UTF-16 and Windows-1252" if reading is None else "has NUL bytes"
+        )
+        raise InputError(
+            f"{path} {cause}, so it is no text that irlnx reads. Save it as CSV in UTF-8."
+        )
     return re.sub(rb"\r\n?", b"\n", reading.output())
 
 

@@ -194,7 +194,7 @@ def read_log(
     weights = None if weight is None else sampling_weights(table, weight, episodes)
     owners = EpisodeLabels(names[pairs % len(names)], subjects, owner, weights)
     timing = timing if timing.column or "time" in spare else timing._replace(column=False)
-    order, found = times.in_order(table, episodes, timing)
+    order, found = times.in_order(table, episodes, timing, subject is not None)
     if np.any(order[1:] < order[:-1]):
         table, episodes = table.only(order), episodes[order]
         marks = {name: flags[order] for name, flags in marks.items()}

@@ -28,6 +28,20 @@ def spelling(label: Any) -> str:
     return whole[1] if whole else text
 
 
+def look_alikes(labels: Iterable[Any]) -> tuple[int, int] | None:
+    """Return the positions of two labels that differ only as slips of the keyboard do, if any.
+
+    That is in case, spacing, the width of their letters, or punctuation at the end.
+    """
+    first: dict[str, int] = {}
+    for i, label in enumerate(labels):
+        plain = " ".join(unicodedata.normalize("NFKC", str(label)).casefold().split())
+        plain = plain.rstrip(".,;:")
+        if first.setdefault(plain, i) != i:
+            return first[plain], i
+    return None
+
+
 def coded(values: Any) -> tuple[np.ndarray, Any]:
     """Each value's position among the distinct ones, and those, in any order."""
     values = pd.Series(values)

@@ -57,7 +57,7 @@ def parse(texts: Sequence[str], mark: str | None) -> np.ndarray:
         return np.where(list(map(is_ambiguous, texts)), np.nan, parse(texts, "."))
     values = np.array([_plain(text, mark) for text in texts], np.float64)
     grouped = {}
-    for i in np.flatnonzero(np.isnan(values)):
+    for i in np.flatnonzero(np.isnan(values)).tolist():
         number = _GROUPED.fullmatch(texts[i])
         if number and number["separator"] != mark and number["mark"] in (None, mark):
             grouped[i] = _plain(texts[i].replace(number["separator"], ""), mark)

@@ -15,9 +15,12 @@ from irlnx.tables import numerals
 from irlnx.tables.labels import coded, spelling, texts_of
 
 MISSING = frozenset(
-    ["NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", ".", "None", "null", "NULL", "undefined"]
+    [
+        *("NA", "N/A", "n/a", "<NA>", "NaN", "nan", ".", "None", "null", "NULL", "undefined"),
+        *("#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"),
+    ]
 )
-"""What R, spreadsheets, pandas, Stata, PsychoPy, databases and jsPsych write for no value."""
+"""What R, pandas, Stata, PsychoPy, databases, jsPsych and spreadsheets write for no value."""
 
 YES, NO = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")
 

@@ -64,12 +64,18 @@ def read_times(table: Table, column: str) -> Times:
     return Times((3600 * hours + 60 * minutes + seconds.fillna(0)).to_numpy(), "clock")
 
 
-def in_order(table: Table, episodes: np.ndarray, timing: Timing) -> tuple[np.ndarray, Times | None]:
+def in_order(
+    table: Table, episodes: np.ndarray, timing: Timing, has_subjects: bool
+) -> tuple[np.ndarray, Times | None]:
     """The rows in order of episode and then of time, and their times in that order, if any."""
     order, column = np.argsort(episodes, kind="stable"), timing.column or "time"
     within = np.diff(episodes[order]) == 0
+    if has_subjects:
+        apart = "If these are two episodes, give each a label of its own."
+    else:
+        apart = "If episodes are numbered within subjects, name that column in subject=."
     if not timing.column and (timing.column is False or "time" not in table):
-        _warn_of_blocks(table, order, within)
+        _warn_of_blocks(table, order, within, apart)
         return order, None
     try:
         times = read_times(table, column)
@@ -87,14 +93,13 @@ def in_order(table: Table, episodes: np.ndarray, timing: Timing) -> tuple[np.nda
     if back.any() and not timing.column and not counts_steps:
         raise InputError(
             f"{table.place(order[back.argmax() + 1])}: 'time' is less than in the episode's row "
-            "before. Pass time='time' to sort by it, or time=False to ignore it. If episodes are "
-            "numbered within subjects, name that column in subject=."
+            f"before. Pass time='time' to sort by it, or time=False to ignore it. {apart}"
         )
     for i in np.flatnonzero(within & (gaps == 0)):
         raise InputError(
             f"{table.place(by_time[i + 1])} has the same episode and {column!r} as "
-            f"{table.place(by_time[i])}. Drop one, or give each decision its own time. If episodes "
-            f"are numbered within subjects, name that column in subject=. {_IGNORE}"
+            f"{table.place(by_time[i])}. Drop one, or give each decision its own time. {apart} "
+            f"{_IGNORE}"
         )
     if times.kind == "clock" and back.any() and (wraps := within & (gaps > _HALF_A_DAY)).any():
         raise InputError(
@@ -104,14 +109,14 @@ def in_order(table: Table, episodes: np.ndarray, timing: Timing) -> tuple[np.nda
     return by_time, times
 
 
-def _warn_of_blocks(table: Table, order: np.ndarray, within: np.ndarray) -> None:
+def _warn_of_blocks(table: Table, order: np.ndarray, within: np.ndarray, apart: str) -> None:
     """Episodes may take turns, row by row. One that comes back after a block is likelier two."""
     jumps = within & (np.diff(order) > 1)
     if 0 < 2 * jumps.sum() < within.sum():
         warnings.warn(
             f"{table.place(order[jumps.argmax() + 1])} is taken to go on with the episode that "
-            f"stopped in {table.place(order[jumps.argmax()])}. If episodes are numbered within "
-            "subjects, name that column in subject=. If it does go on, sort the rows by episode.",
+            f"stopped in {table.place(order[jumps.argmax()])}. {apart} If it does go on, sort "
+            "the rows by episode.",
             stacklevel=5,
         )
 
@@ -169,8 +174,13 @@ def _from_origin(
 ) -> np.ndarray:
     if origin != "episode" and (isinstance(origin, bool) or not hasattr(origin, "__index__")):
         raise InputError(f"time_origin must be a whole number or 'episode', not {origin!r}.")
-    if times is None or not _are_whole(times):
+    if times is None:
         raise InputError("time_origin= needs a column of whole numbers. Name one with time=.")
+    if not _are_whole(times):
+        raise InputError(
+            "time_origin= needs times that are whole numbers, and these are not. Number the steps "
+            "in that column, or drop time_origin=."
+        )
     found = times.values - (times.values[first] if origin == "episode" else origin)
     for row in np.flatnonzero(found < 0):
         raise InputError(f"{place(row)}: the time is before time_origin={origin}. Lower that.")

@@ -9,7 +9,7 @@ import pandas as pd
 from irlnx.errors import InputError, check_choice
 from irlnx.fitting.population.formulas import Design, Formula
 from irlnx.model import Demonstrations
-from irlnx.tables.labels import coded, spelling
+from irlnx.tables.labels import coded, look_alikes, spelling
 from irlnx.tables.reader import Source, read_table
 from irlnx.tables.table import Table, column_key
 
@@ -53,15 +53,14 @@ class _Matched(NamedTuple):
 
 def _check_levels(table: Table, name: str, values: pd.Series) -> None:
     """Refuse levels that differ only in case or spacing: each would get its own coefficient."""
-    first: dict[str, int] = {}
-    for row in np.flatnonzero(~values.duplicated()):
-        other = first.setdefault(" ".join(str(values.iloc[row]).casefold().split()), int(row))
-        if other != row:
-            raise InputError(
-                f"{table.place(row)}: {name!r} is {values.iloc[row]!r}, and elsewhere "
-                f"{values.iloc[other]!r}. Spell them alike. If they are two levels, rename one, "
-                "or give the column the dtype 'category'."
-            )
+    firsts = np.flatnonzero(~values.duplicated())
+    if pair := look_alikes(values.iloc[firsts]):
+        other, row = firsts[list(pair)]
+        raise InputError(
+            f"{table.place(row)}: {name!r} is {values.iloc[row]!r}, and elsewhere "
+            f"{values.iloc[other]!r}. Spell them alike. If they are two levels, rename one, or "
+            "give the column the dtype 'category'."
+        )
 
 
 def designs(

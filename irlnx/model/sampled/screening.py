@@ -1,6 +1,5 @@
 """Slips in a log that would otherwise pass for dynamics."""
 
-import unicodedata
 import warnings
 from collections.abc import Iterable, Sequence
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from irlnx.errors import InputError
 from irlnx.model.sampled.transitions import Transitions
+from irlnx.tables.labels import look_alikes
 
 _FAR = 20
 """A gap in a coordinate's values is suspect if it is this many times the range of most of them."""
@@ -37,11 +37,9 @@ def warn_of_outliers(log: Transitions, names: Sequence[str]) -> None:
 
 def check_spellings(actions: Iterable[object]) -> None:
     """Refuse two labels that differ only in case, width or a closing mark, as one mistyped does."""
-    seen: dict[str, object] = {}
-    for label in actions:
-        plain = unicodedata.normalize("NFKC", str(label)).casefold().rstrip(".,;: ")
-        if (other := seen.setdefault(plain, label)) != label:
-            raise InputError(
-                f"The actions {other!r} and {label!r} look like one, spelt in two ways. Correct "
-                "that, or if they do differ, list every action in actions=."
-            )
+    actions = list(actions)
+    if pair := look_alikes(actions):
+        raise InputError(
+            f"The actions {actions[pair[0]]!r} and {actions[pair[1]]!r} look like one, spelt in "
+            "two ways. Correct that, or if they do differ, list every action in actions=."
+        )
