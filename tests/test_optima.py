@@ -274,7 +274,7 @@ def test_a_reward_and_its_opposite_are_both_tried(x64):
     [
         (optima.cvar_gambles, [5, 14]),
         (optima.prospect_world, [20]),
-        (optima.beliefs, [11, 25]),
+        (optima.beliefs, [11, 25, 2018]),
         (optima.sophisticated, [97, 288]),
     ],
     ids=lambda x: getattr(x, "__name__", ""),
@@ -296,6 +296,16 @@ def test_a_fit_finds_the_optimum_at_an_infinite_loss_aversion(x64):
     result = problem.fit()
     assert result.log_likelihood > on_the_way and result.params["loss_aversion"] > 100
     assert (abs(result.optima["loss_aversion"] - 5.13) < 0.05).any()
+
+
+def test_an_optimum_on_a_cusp_is_not_called_unidentified(x64):
+    problem = optima.prospect_two(67)
+    result = problem.fit()
+    assert any("on a cusp" in x for x in result.notes) and np.isnan(result.stderr["curvature"])
+    assert set(result.table["status"]) <= {"no curvature", "several optima"}
+    # The data do bound the curvature.
+    doubled = np.array(list(result.params.values())) * [1, 2, 1]
+    assert problem.heights(doubled[:, None])[0] < result.log_likelihood - 0.1
 
 
 def test_a_search_that_was_cut_short_says_so_and_its_remedy_works(x64, monkeypatch):

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import pydantic
 
 from irlnx import datasets, discounts, envs, memory, rewards, risk
@@ -280,4 +281,4 @@ def _features(section: schema.Reward, world: Any, agents: Iterable[Agent]) -> re
         getattr(world, "reward", None), TransitionReward
     ):
         return rewards.Linear(world.transition_features).bind(world.mdp)
-    return rewards.Linear(world.features, world.names)
+    return rewards.Linear(np.asarray(world.features), world.names)
