@@ -62,7 +62,7 @@ def irrelevant_coordinates(_: Path) -> Rows:
 def drifting(_: Path) -> Rows:
     """How often default 95% intervals cover in continuous worlds, and how often there is none."""
     for case, design in drift.DESIGNS.items():
-        for seed in range(1000, 1300 if case == "plane" else 1030):
+        for seed in range(1000, 1030):
             found, truth = drift.study(seed, design)
             ends, row = found.intervals(), {"case": case, "seed": seed}
             row |= {name: ends["low"][name] <= x <= ends["high"][name] for name, x in truth.items()}
