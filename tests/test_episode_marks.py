@@ -1,5 +1,7 @@
 """Every way of marking episodes gives the episodes that a plain list of them gives."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -28,6 +30,7 @@ FORMS = {
     "labels": FLAT | {"episode_index": EPISODE + 7},
     "lengths": FLAT | {"lengths": LENGTHS},
     "IQ-Learn": {"states": OBS, "actions": ACTS, "dones": DONES, "lengths": LENGTHS},
+    "numpy.load": np.array({"states": OBS, "actions": ACTS, "dones": DONES}),
     "lists": {"states": OBS, "actions": ACTS, "dones": DONES},
     "padded": {
         "states": padded(OBS),
@@ -79,3 +82,18 @@ def test_the_parts_of_a_dict_observation_go_side_by_side_in_order_of_key():
         episode = {"observations": given, "actions": np.arange(20) % 2, "terminal": False}
         world = SampledWorld.from_trajectories(episode)
         assert_array_equal(world.observations[world.demos.to_frame()["state"]], path[:-1])
+
+
+def test_the_parts_of_a_tuple_observation_as_minari_has_them():
+    parts, ends = ([14, 18, 25], [5, 5, 5], [0, 0, 0]), [False, True]
+    hand = SimpleNamespace(observations=parts, actions=[1, 1], terminations=ends)
+    assert_array_equal(
+        from_trajectories([hand], "Trajectory").observation, [[14, 5, 0], [18, 5, 0]]
+    )
+
+
+def test_each_of_several_marks_divides_episodes():
+    data = FLAT | {"terminal": None, "done": LAST, "terminated": np.arange(9) == 8}
+    steps = from_trajectories(data, "Trajectory")
+    assert_array_equal(steps.episode, EPISODE)
+    assert steps.terminated.sum() == 1

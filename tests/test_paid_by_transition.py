@@ -1,6 +1,7 @@
 """What depends on where a step lands is never replaced by its expectation, or the reverse."""
 
 import copy
+import dataclasses
 import pickle
 
 import jax
@@ -28,7 +29,8 @@ CAUTIOUS = Agent(discounts.Exponential(1.0), risk=risk.CVaR(0.3))
         lambda r, fee, other: np.float64(2) * abs(r) ** 0.5 * other,
         lambda r, fee, other: np.maximum(r, fee) + np.tanh(r),
         lambda r, fee, other: np.where(fee > 0, r, np.clip(other, -0.5, 0.5)),
-        lambda r, fee, other: np.stack([r, other])[1] + fee,
+        lambda r, fee, other: np.where(r < fee, 2 * r, r) + other * (other >= 0),
+        lambda r, fee, other: np.concatenate([np.stack([r, other], 0)] * 2)[3] + fee,
         lambda r, fee, other: r + np.stack([fee, 2 * fee]),
     ],
 )
@@ -47,7 +49,7 @@ def test_a_bet_less_a_fee_by_hand():
         return irlnx.q_values(coin, stake * bet - fee, CAUTIOUS)[0, 0]
 
     assert_allclose(jax.jit(jax.value_and_grad(worth))(1.0), [-11, -10], rtol=1e-6)
-    assert_allclose(irlnx.q_values(coin, [bet, fee], CAUTIOUS)[:, 0, 0], [-10, 1], rtol=1e-6)
+    assert_allclose(irlnx.q_values(coin, [[bet, fee]], CAUTIOUS)[0, :, 0, 0], [-10, 1], rtol=1e-6)
     assert np.max(bet) == 0 and np.isfinite(bet).shape == (3, 1)
 
 
@@ -102,7 +104,18 @@ def test_a_tasks_features_stay_by_transition_through_common_steps(tmp_path):
         weights = np.arange(1.0, right.shape[1] + 1)
         params = {f"w{i}": x for i, x in enumerate(weights)}
         assert_allclose(rewards.Linear(features).bind(GRID.mdp)(params).values, right @ weights)
-        assert_allclose((features @ weights).values, right @ weights)
+        assert_allclose((features @ jnp.asarray(weights)).values, right @ weights, atol=1e-5)
+    f, w, mdp = GRID.features, np.array(list(GRID.weights.values())), GRID.mdp.with_horizon(3)
+    by_hand = 6 * f[..., 0] + 3 * f[..., 1] + f[:, :, 2] * 2
+    rejoined = np.stack([f[..., i] for i in range(4)], -1) @ w
+    ways = [f @ w, f.dot(w), np.matmul(f, w), (f * w).sum(-1), by_hand, rejoined]
+    right = irlnx.q_values(mdp, GRID.reward, CAUTIOUS)
+    for reward in (*ways, 2 * GRID.reward - f @ w, 2 * by_hand - GRID.reward):
+        assert_allclose(irlnx.q_values(mdp, reward, CAUTIOUS), right, atol=1e-5)
+    assert_allclose(ways, [plain @ w] * len(ways))
+    assert_array_equal(dataclasses.replace(GRID, features=2 * plain).features, 2 * plain)
+    with pytest.raises(InputError, match=r"np\.array\(task\.features\)"):
+        rewards.Linear(f).bind(MDP.from_dense(np.full((6, 4, 6), 1 / 6)))
     for change in (np.square, lambda x: x[1:], lambda x: x[..., 0], lambda x: x.sum(-1)):
         assert_array_equal(change(GRID.features), change(plain))
 

@@ -41,7 +41,8 @@ def column(tmp_path, delimiter, cells, other="1"):
         (",", ["1.234", "5.600"], "1", [1.234, 5.6]),
         (",", ["0.5", "1.234"], "0,3", [0.5, 1.234]),
         ("\t", ["1.234", "5.600"], "0.25", [1.234, 5.6]),
-        (";", ["1,234", "850"], "10,50", [1.234, 850]),
+        (";", ["1,234", "2,850"], "10,50", [1.234, 2.85]),
+        (",", ["101.125", "1.000"], "192.168.100.200", [101.125, 1]),
         (";", ["1.200,50", "850,00", "3.000"], "1", [1200.5, 850, 3000]),
         (",", ["1,200.50", "-2,000,000", "7"], "1", [1200.5, -2e6, 7]),
         (",", ["1,200,000", "1,200"], "1", [1.2e6, 1200]),
@@ -64,6 +65,8 @@ def test_a_number_is_read_by_the_mark_that_its_file_shows(tmp_path, delimiter, c
         (",", ["850", "1.200"], "1"),
         (",", ["850", "1,200"], "1"),
         (";", ["10,50", "1.200"], "1"),
+        (",", ["850", "1,234"], "1,3"),
+        (";", ["850", "1.234"], "2.1"),
     ],
 )
 def test_a_decimal_that_may_be_a_thousand_is_refused(tmp_path, delimiter, cells, other):
@@ -75,7 +78,6 @@ def test_a_decimal_that_may_be_a_thousand_is_refused(tmp_path, delimiter, cells,
 
 def test_rows_that_are_skipped_still_show_the_mark():
     rows = TRIALS.astype(str).assign(ss=["10,5", "20", "30", "40"], c=["NA", "0", "0", "1"])
-    assert choices(rows.assign(ll="50,125")).features.max() == 50.125
     with pytest.raises(InputError, match="a decimal or a thousand"):
         choices(rows.assign(ll="1.234"))
     # A real number beside text, as in a workbook, cannot be misread.
@@ -115,6 +117,17 @@ def test_stray_quotes_lose_no_row(tmp_path, first):
         choices(saved(tmp_path, text.replace("OPEN", '"a').replace("CLOSE", '"')))
 
 
+def test_a_cell_with_many_delimiters_is_still_one_cell(tmp_path):
+    for text in ('<p style="color:rgb(0,0,0)">Now, or later?\n<p>F or J', "a, b, c, d, e\nf"):
+        table = TRIALS.assign(stimulus=text)[["stimulus", *TRIALS]]
+        assert choices(saved(tmp_path, table.to_csv(index=False))).demos.n_decisions == 4
+    rows = [f'{x},"I need:\nrent, food, gas, bills"' for x in STEPS]
+    assert estimated(tmp_path, rows, "episode,state,action,note").demos.n_decisions == 5
+    dittos = 'note;ss;ll;d;c\n";9;1 200;7;0\n";9;1 300;8;1\nx;9;140;9;1\n'
+    with pytest.raises(InputError, match="opens on line 2"):
+        choices(saved(tmp_path, dittos))
+
+
 def test_unused_columns_take_work_in_proportion(tmp_path, monkeypatch):
     def names_matched(width):
         TRIALS.join(pd.DataFrame(np.ones((4, width), int))).to_csv(tmp_path / "a.csv")
@@ -140,6 +153,12 @@ def test_stata_labels(tmp_path):
     assert data.demos.to_frame().equals(choices(rows).demos.to_frame())
     assert data.table.age.tolist() == [18, 30, 45, 90]
     assert data.table.region.tolist() == ["other (1)", "north", "other (3)", "other (1)"]
+    for code in (-9, 999):
+        rows.assign(ll=[20, code, 40, 50]).to_stata(
+            tmp_path / "a.dta", value_labels={"ll": {code: "refused"}}
+        )
+        with pytest.raises(InputError, match=r"row 2: 'll' is 'refused'.*convert_categoricals"):
+            choices(tmp_path / "a.dta")
 
 
 PEOPLE = pd.DataFrame(
@@ -175,6 +194,9 @@ def test_operators_in_formulas_mean_what_a_statistician_means():
     for formula in ("I(~a)", "I(age & edu)", "I((age > 40) + (edu > 10))"):
         with pytest.raises(InputError, match="comparisons"):
             design(formula, table)
+    with pytest.raises(InputError, match=r"write I\(age\^2\)"):
+        design("age + age^2", table)
+    assert list(design("(age + edu)^2", table)) == ["age", "edu", "age:edu"]
 
 
 def test_arrow_columns_of_every_type():
@@ -239,6 +261,15 @@ def test_a_mark_of_a_missing_value_is_no_label(tmp_path, mark):
     assert list(world.mdp.states) == ["in", "out"]
     text = TRIALS.assign(c=[1, mark, 0, 1]).to_csv(index=False)
     assert choices(saved(tmp_path, text)).unanswered == 1
+
+
+def test_a_step_that_ends_an_episode_needs_no_next_state(tmp_path):
+    rows, header = ["1,a,x,a,0", "1,a,x,NA,1", "2,a,x,,1"], "episode,state,action,next_state,done"
+    assert_allclose(
+        estimated(tmp_path, rows, header, end=None).mdp.matrix.toarray()[0], [1 / 3, 2 / 3]
+    )
+    with pytest.raises(InputError, match="write 1 and 0"):
+        estimated(tmp_path, ["1,a,x,FALSCH", "1,a,x,WAHR"], "episode,state,action,done")
 
 
 def test_the_extra_header_rows_of_qualtrics_are_no_data(tmp_path):

@@ -29,6 +29,7 @@ from irlnx.model import MDP, Agent, TransitionReward
 from irlnx.parameters import broadcast_batches
 from irlnx.planning import q_values
 from irlnx.planning.arguments import (
+    as_batch,
     as_expected_reward,
     as_table,
     check_agent,
@@ -102,6 +103,7 @@ def shape_classically(mdp: MDP, reward: Any, gamma: Any, potential: Any) -> Any:
         gamma: The discount for which it is neutral.
         potential: [..., S].
     """
+    reward = as_batch(mdp, reward)
     table, gamma = as_expected_reward(mdp, reward), Exponential(gamma).gamma
     potential = _as_potential(mdp, potential, table.shape[:-2])
     if isinstance(reward, TransitionReward):
@@ -222,7 +224,7 @@ def unroll(mdp: MDP, reward: Any) -> tuple[MDP, Any]:
         states=[f"{state}@{time}" for time in range(times) for state in mdp.states],
         actions=mdp.actions,
     )
-    if isinstance(reward, TransitionReward):
+    if isinstance(reward := as_batch(mdp, reward), TransitionReward):
         order = np.tile(np.lexsort((mdp._target, mdp._pair)), mdp.horizon)
         return unrolled, unrolled.transition_reward(reward.values[..., order])
     return unrolled, as_expected_reward(mdp, reward)[

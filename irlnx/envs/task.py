@@ -32,7 +32,9 @@ class Task:
 
     def __post_init__(self) -> None:
         if self._by_transition is not None and len(self.mdp._pair) > self.mdp.available.sum():
-            vars(self)["features"] = ExpectedFeatures.of(self.mdp, self._by_transition)
+            features = ExpectedFeatures.of(self.mdp, self._by_transition)
+            if features.shape == np.shape(self.features) and np.allclose(features, self.features):
+                vars(self)["features"] = features
 
     @property
     def transition_features(self) -> pd.DataFrame:

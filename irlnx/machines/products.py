@@ -14,6 +14,7 @@ from irlnx.model import MDP, Demonstrations, TransitionReward, labelled
 from irlnx.model.checks import as_numbers
 from irlnx.model.entries import Entries
 from irlnx.model.expected_features import ExpectedFeatures, has_transitions
+from irlnx.model.transition_reward import restored
 from irlnx.planning.arguments import as_reward
 from irlnx.rewards import Linear
 from irlnx.tables.labels import Labels, as_list, spelling
@@ -50,7 +51,7 @@ class Product:
         """
         if isinstance(given, Demonstrations):
             return self._replayed(given)
-        if isinstance(given, TransitionReward):
+        if isinstance(given := restored(given), TransitionReward):
             paid: Any = as_reward(self._world, given)
             return self.mdp.transition_reward(paid.values[..., self._edge])
         if isinstance(given, Mapping):

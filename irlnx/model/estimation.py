@@ -100,10 +100,14 @@ def estimate_world(
         raise InputError("The table has a next_state column, so drop end= and pass terminal=.")
     named = list(as_typed(log.table.cells(state).unique()))
     if explicit:
-        told = log.table.stated("next_state", states)
+        ends = [terminal] if isinstance(terminal, str) else terminal
+        listed = [*(states or ()), *(ends if isinstance(ends, list | tuple | set) else ())]
+        told = log.table.stated("next_state", listed)
         outcomes = log.table.only(told)
         named += list(as_typed(outcomes.cells("next_state").unique()))
-    elif end is None and log.terminated is not None and (ending & answered).any():
+        # Programs leave out the next state of a step that ends the episode.
+        ending &= ~told & (log.terminated is not None)
+    if end is None and log.terminated is not None and (ending & answered).any():
         end = _END
     state_labels = labels_from("state", states, named + [end] * (end is not None))
     decisions = log.only(answered)
@@ -118,7 +122,7 @@ def estimate_world(
     if explicit:
         lands = np.full(len(here), -1)
         lands[told] = state_labels.find(outcomes.cells("next_state"), outcomes.place)
-    elif end is not None:
+    if end is not None:
         at = state_labels.find([end], lambda _: "end")[0]
         lands, ended[at] = np.where(ending & answered, at, lands), True
     if log.terminated is not None:

@@ -29,6 +29,8 @@ def each_trajectory(
     trajectories: Any, noun: str = "Trajectory"
 ) -> Iterator[tuple[str, Any, Any, Any]]:
     """For one trajectory or each of several: a name, itself, its observations and actions."""
+    if isinstance(trajectories, np.ndarray) and not trajectories.ndim:
+        trajectories = trajectories.item()  # This is how `numpy.load` gives a saved dict.
     if isinstance(trajectories, Mapping) and _lists_episodes(trajectories):
         trajectories = _each_listed(trajectories)
     elif (

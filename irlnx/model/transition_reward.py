@@ -16,6 +16,8 @@ from irlnx.pytree import AnyArray, Node, array_module, is_traced, member
 _ELEMENTWISE = (np.where, np.clip, np.round, np.nan_to_num)
 """NumPy's functions that act on each entry alone, although they are no ufuncs."""
 
+_ORDERINGS = (np.less, np.less_equal, np.greater, np.greater_equal)
+
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., "TransitionReward"]:
     """Return the method that applies NumPy's or JAX's function of this name to each transition."""
@@ -32,8 +34,9 @@ class TransitionReward(Node):
     `values` is [..., N], one for each row of `MDP.transitions`; `expected` is [..., S, A].
 
     Arithmetic with numbers, arrays [..., S, A] and other such rewards acts on each transition, and
-    so do NumPy's elementwise functions. An index into its batch axes gives another
-    `TransitionReward`. Any other index, and `numpy.asarray`, give the expectation.
+    so do NumPy's elementwise functions, and comparisons such as `<`, which give 1 or 0. An index
+    into its batch axes gives another `TransitionReward`. Any other index, and `numpy.asarray`, give
+    the expectation.
 
     >>> import irlnx
     >>> coin = irlnx.MDP.from_dense([[[0.5, 0.5]], [[0, 0]]], terminal=[1])
@@ -52,6 +55,8 @@ class TransitionReward(Node):
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
     __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
     __neg__, __abs__ = _operator("negative"), _operator("absolute")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
 
     __pandas_priority__ = 5000  # A DataFrame's operators then defer to those above.
 
@@ -70,7 +75,7 @@ class TransitionReward(Node):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         gives_floats = any(x.endswith("->d") for x in ufunc.types) and ufunc.signature is None
-        if method != "__call__" or not gives_floats:
+        if method != "__call__" or not (gives_floats or ufunc in _ORDERINGS):
             return getattr(ufunc, method)(*_expectations(operands), **options)
         if options:
             raise InputError(
@@ -82,8 +87,14 @@ class TransitionReward(Node):
     def __array_function__(self, function: Any, _: Any, operands: Any, options: Any) -> Any:
         if function in _ELEMENTWISE:
             return _on_each_transition(function, operands, **options)
-        if function is np.stack and len(operands) == 1 and not options.get("axis"):
-            return stacked(operands[0])
+        if function in (np.all, np.any) and len(operands) == 1 and not options:
+            return function(self.values)
+        if function in (np.stack, np.concatenate):
+            axis = options.get("axis", operands[1] if operands[1:] else 0)
+            if function is np.stack and axis == 0:
+                return stacked(operands[0])
+            if axis == 0 and len(self.shape) > 2:
+                return stacked([x[i] for x in operands[0] for i in range(x.shape[0])])
         return function(*_expectations(operands), **_expectations(options))
 
     def __getitem__(self, index: Any) -> Any:
@@ -109,6 +120,12 @@ def averaged(edges: Edges, values: Float[AnyArray, "*batch N"]) -> Float[AnyArra
     return total.reshape(*values.shape[:-1], *edges.shape)
 
 
+def restored(reward: Any) -> Any:
+    """Return the `TransitionReward` behind an array that remembers one, and else the argument."""
+    found = reward._as_transition_reward() if hasattr(reward, "_as_transition_reward") else None
+    return reward if found is None else found
+
+
 def stacked(rewards: Any) -> TransitionReward:
     """Stack rewards, of which at least one is by transition, along a new first batch axis."""
 
@@ -121,6 +138,7 @@ def stacked(rewards: Any) -> TransitionReward:
 
 def _on_each_transition(function: Any, operands: Any, **options: Any) -> TransitionReward:
     """Apply an elementwise function, or NumPy's or JAX's of that name, to each transition."""
+    operands = list(map(restored, operands))
     rewards = [x for x in operands if isinstance(x, TransitionReward)]
     edges = _shared_edges(rewards)
     operands = [x if isinstance(x, TransitionReward) else _checked(x, edges) for x in operands]
@@ -143,9 +161,11 @@ def _on_each_transition(function: Any, operands: Any, **options: Any) -> Transit
         return x[..., None] if np.ndim(x) else x
 
     values, full = function(*map(by_transition, operands), **options), None
+    if values.dtype == bool:
+        values = values.astype(rewards[0].values.dtype)
     if all(x._full is not None for x in rewards):
         with np.errstate(all="ignore"):  # It has entries for transitions that cannot happen.
-            full = function(*map(in_full, operands), **options)
+            full = function(*map(in_full, operands), **options).astype(values.dtype)
     return TransitionReward(values, averaged(edges, values), full)._made_for(edges)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from irlnx.errors import InputError, check_count, check_type
 from irlnx.model import MDP, Agent, SampledWorld, TransitionReward
 from irlnx.model.checks import SUM_TOLERANCE
-from irlnx.model.transition_reward import stacked
+from irlnx.model.transition_reward import restored, stacked
 from irlnx.parameters import broadcast_batches
 from irlnx.pytree import AnyArray, array_module, each_channel, is_traced
 
@@ -91,10 +91,16 @@ def as_reward(mdp: MDP, reward: Any) -> Reward:
 
 
 def as_batch(mdp: MDP, reward: Any) -> Any:
-    """Stack a list of rewards, if any of them is by transition. Return anything else as it is."""
-    if not isinstance(reward, list | tuple) or TransitionReward not in map(type, reward):
+    """Return a `TransitionReward` for anything that holds one, and anything else as it is.
+
+    That is a list of rewards of which some are by transition, or a sum of a task's features.
+    """
+    if not isinstance(reward, list | tuple):
+        return restored(reward)
+    members = [as_batch(mdp, x) for x in reward]
+    if not any(isinstance(x, TransitionReward) for x in members):
         return reward
-    members = [as_reward(mdp, x) for x in reward]
+    members = [as_reward(mdp, x) for x in members]
     return stacked(
         [x._made_for(mdp._edges) if isinstance(x, TransitionReward) else x for x in members]
     )

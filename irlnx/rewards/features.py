@@ -77,7 +77,16 @@ class OfFeatures(RewardModel):
             index = self._rows.index
         else:
             return self if self._mdp is None else self._with(_mdp=mdp)
-        values, by_transition = labelled.from_index(mdp, index, self.features, "features")
+        try:
+            values, by_transition = labelled.from_index(mdp, index, self.features, "features")
+        except InputError as error:
+            if self._mdp is None:
+                raise
+            raise InputError(
+                f"These features are by transition, and were made for another world: {error} To "
+                "use a task's expected features in any world of its size, pass "
+                "np.array(task.features)."
+            ) from None
         return self._with(features=values, _rows=None, _mdp=mdp if by_transition else None)
 
     def _evaluated(self, world: Any) -> np.ndarray:

@@ -49,7 +49,7 @@ class Linear(OfFeatures):
         if callable(features):
             vars(self).update(features=None, names=given and tuple(given), _function=features)
             return
-        if has_transitions(features):
+        if has_transitions(features) and features.ndim == 3:
             vars(self)["_mdp"], features = features.mdp, features.by_transition
         elif isinstance(features, pd.DataFrame):
             features, given = _named_columns(features, given)

@@ -53,7 +53,11 @@ class Network(OfFeatures):
         module.eval()
         if features is None or function is not None:
             features = None
-        elif has_transitions(features) and _maps_rows(module, features.by_transition):
+        elif (
+            has_transitions(features)
+            and features.ndim == 3
+            and _maps_rows(module, features.by_transition)
+        ):
             features, mdp = _finite(features.by_transition), features.mdp
         else:
             features = _finite(np.asarray(features.toarray() if issparse(features) else features))

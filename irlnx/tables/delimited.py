@@ -52,7 +52,9 @@ def read(raw: bytes, path: Path, columns: Sequence[str], optional: Sequence[str]
     body.seek(start)
     frame = _parse(body, header, _dtypes(sample, header, len(names), used), path)
     if b'"' in text and len(frame) < text.count(b"\n", start) + (not text.endswith(b"\n")):
-        known = {i: frame[i][1:] for i in used if keys[i] in needed}
+        # Of the columns that may never be asked for, only those of numbers say what a row is.
+        known = {i: quotes.Column.of(frame[i][1:]) for i in used}
+        known = {i: x for i, x in known.items() if keys[i] in needed or x.numeric}
         frame.index = quotes.first_lines(
             text[start:].decode(), header.delimiter, len(names), known, str(path), header.skipped
         )
@@ -75,7 +77,7 @@ def read(raw: bytes, path: Path, columns: Sequence[str], optional: Sequence[str]
         str(path),
         unit="line",
         delimiter=header.delimiter,
-        sample=[cell for row in sample for cell in row],
+        sample={x: [row[i] for row in sample if i < len(row)] for i, x in enumerate(names)},
         _empty={keys[i]: empty[i][~blank] for i in used},
     )
 

@@ -252,7 +252,7 @@ def _flags(table: Table, column: str) -> np.ndarray | None:
         return yes[codes]
     # It may be a mark with a slip in it, or one in another language, such as WAHR and FALSCH.
     unread = ~known & pd.to_numeric(pd.Series(words), errors="coerce").isna().to_numpy()[codes]
-    if unread.any() and (known.mean() > 0.5 or len(words) <= 2):
+    if unread.any() and (known.mean() > 0.5 or len(np.unique(codes[~known])) <= 2):
         row = unread.argmax()
         raise InputError(
             f"{table.place(row)}: {column!r} is {spelling(distinct[codes[row]])!r}. If the column "

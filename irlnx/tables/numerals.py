@@ -38,13 +38,33 @@ def decimal_marks(texts: Iterable[str]) -> list[str]:
     return list(marks)
 
 
-def look_like_thousands(texts: Sequence[str]) -> bool:
-    """Say whether a column has cells like both 850 and 1.200.
+def is_number(text: str) -> bool:
+    """Say whether this is a number under some decimal mark."""
+    whole = text.lstrip("+-").isdecimal()
+    return whole or bool(_DECIMAL.fullmatch(text) or _GROUPED.fullmatch(text))
 
-    A program that pads 1.2 with zeros would have padded 850 too.
+
+def is_plain_decimal(text: str) -> bool:
+    """Say whether this is digits with one decimal mark, unlike a version or an IP address."""
+    return _DECIMAL.fullmatch(text) is not None
+
+
+def assumed_mark(texts: Sequence[str], elsewhere: Sequence[str], delimiter: str) -> str | None:
+    """Return the decimal mark of a column whose marks are all ambiguous, or None if it is in doubt.
+
+    Args:
+        texts: The column's cells.
+        elsewhere: The marks that other columns show. They may come from a list such as `1,3`.
+        delimiter: What splits the file's cells.
     """
-    padded = any(text.endswith("0") and is_ambiguous(text) for text in texts)
-    return padded and any(text.isdigit() and text != "0" for text in texts)
+    # Thousands are mixed with smaller numbers that have no mark, as in 850 and 1.200.
+    has_whole = any(text.lstrip("+-").isdecimal() and text != "0" for text in texts)
+    if delimiter != ",":
+        return elsewhere[0] if len(elsewhere) == 1 and not has_whole else None
+    # Programs that split cells by commas nearly always write a decimal point. But one that pads 1.2
+    # with zeros would have padded 850 too.
+    is_padded = any(text.endswith("0") and is_ambiguous(text) for text in texts)
+    return None if list(elsewhere) == [","] or (has_whole and is_padded) else "."
 
 
 def parse(texts: Sequence[str], mark: str | None) -> np.ndarray:

@@ -2,14 +2,19 @@
 
 import collections
 import io
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from irlnx.tables.labels import spelling
 from irlnx.tables.table import Table, column_key
+
+_NO_ANSWER = re.compile(r"9*9[6-9]|8{2,}|7{2,}")
+"""The large numbers by which surveys record a refusal or a missing answer."""
 
 
 def read(raw: bytes, path: Path) -> Table:
@@ -29,8 +34,24 @@ def read(raw: bytes, path: Path) -> Table:
         if numbers.isin(list(labels)).any():
             columns[name] = _labelled(numbers, labels)
             if not numbers.dropna().isin(list(labels)).all():
-                codes[column_key(name)] = numbers.to_numpy()
+                codes[column_key(name)] = _numbers(numbers, labels)
     return Table(pd.DataFrame(columns).set_axis(frame.index + 1), str(path), codes=codes)
+
+
+def _numbers(numbers: pd.Series, labels: Mapping[Any, str]) -> np.ndarray:
+    """Return a partly labelled column's numbers. A code such as -9 or 999 stays a label.
+
+    Such a code lies outside the range of the other values, and is no quantity.
+    """
+    plain = numbers[~numbers.isin(list(labels))]
+    no_quantity = {
+        x: label
+        for x, label in labels.items()
+        if x < 0 <= plain.min() or (x > plain.max() and _NO_ANSWER.fullmatch(str(x)))
+    }
+    if not numbers.isin(list(no_quantity)).any():
+        return numbers.to_numpy()
+    return np.array([no_quantity.get(x, x) for x in numbers.tolist()], object)
 
 
 def _labelled(numbers: pd.Series, labels: Mapping[Any, str]) -> pd.Categorical:

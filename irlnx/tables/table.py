@@ -42,7 +42,7 @@ class Table:
         origin: How a message names the table.
         unit: `"line"` for a text file, and otherwise `"row"`.
         delimiter: What split the cells of a text file.
-        sample: The cells of a text file's first rows, also in columns that were not read.
+        sample: By column, the cells of a text file's first rows, also in those that were not read.
         codes: By `column_key`, the numbers behind a column in which only some of them have a label.
     """
 
@@ -50,7 +50,7 @@ class Table:
     origin: str
     unit: str = "row"
     delimiter: str = ","
-    sample: Sequence[str] = ()
+    sample: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     codes: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     _empty: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     _whole: "Table | None" = None
@@ -195,10 +195,13 @@ class Table:
                     f"{describe(first)}, which may be a decimal or a thousand. Save the column "
                     "with no thousands separator, or with one more decimal place."
                 )
-            raise InputError(
-                f"{describe(first)}. Write a finite number, with no unit, and with the same "
-                "decimal mark as the others."
-            )
+            remedy = "Write a finite number, with no unit, and with the others' decimal mark."
+            if ".dta" in self.origin.lower():
+                remedy = (
+                    "If that is a value's label, and the value is the number that you mean, pass "
+                    "pandas.read_stata(path, convert_categoricals=False). If not, drop the row."
+                )
+            raise InputError(f"{describe(first)}. {remedy}")
         return values[codes]
 
     def _decimal_mark(self, texts: list[str]) -> str | None:
@@ -207,22 +210,17 @@ class Table:
             return own[0]
         if not any(map(numerals.is_ambiguous, texts)):
             return "."
-        shown = (self if self._whole is None else self._whole)._decimal_marks
-        if len(shown) == 1:
-            return shown[0]
-        # Programs that write a decimal comma split cells by something else.
-        if not shown and self.delimiter == "," and not numerals.look_like_thousands(texts):
-            return "."
-        return None
+        whole = self if self._whole is None else self._whole
+        return numerals.assumed_mark(texts, whole._decimal_marks, self.delimiter)
 
     @functools.cached_property
     def _decimal_marks(self) -> list[str]:
-        """The marks that cells anywhere in the table prove to be decimal."""
-        texts = list(self.sample)
-        for _, cells in self.frame.items():
-            if cells.dtype.kind == "O":
-                texts += [x.strip() for x in cells.tolist() if isinstance(x, str)]
-        return numerals.decimal_marks(set(texts))
+        """The marks of the decimals anywhere in the table. A state such as "0,3" is no decimal."""
+        texts: set[str] = set()
+        for name, cells in [*self.sample.items(), *self.frame.items()]:
+            if "state" not in column_key(name):
+                texts.update(x.strip() for x in list(cells) if isinstance(x, str))
+        return numerals.decimal_marks(filter(numerals.is_plain_decimal, texts))
 
 
 def is_empty(cells: pd.Series) -> np.ndarray:

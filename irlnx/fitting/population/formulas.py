@@ -60,6 +60,7 @@ class Formula(NamedTuple):
             parsed: Any = formulaic.Formula(with_powers.strip().removeprefix("~"))
             if not isinstance(parsed, formulaic.SimpleFormula) or "1" not in map(str, parsed):
                 raise InputError(f"{where} must be a right-hand side, and keep its intercept.")
+            _check_powers(with_powers.strip().removeprefix("~"), parsed, where)
             columns = [x for term in parsed for one in term.factors for x in _read_by(one, where)]
         if not columns:
             raise InputError(f"{where} names no column. Add one, or leave {name!r} out.")
@@ -149,9 +150,21 @@ def _read_by(factor: Any, where: str) -> list[str]:
     return quoted + names
 
 
+def _check_powers(text: str, parsed: Any, where: str) -> None:
+    """Refuse a power that adds no term. Outside a call it crosses terms, so age^2 is only age."""
+    import formulaic
+
+    for power in re.finditer(r"\*\*\s*\d+(?![\w.])", text):
+        if formulaic.Formula(text[: power.start()] + text[power.end() :]) == parsed:
+            raise InputError(
+                f"{where} has a power outside I(), where it crosses terms and so adds nothing "
+                "here. To square a column, write I(age^2)."
+            )
+
+
 def _is_condition(node: ast.AST) -> bool:
     """Say whether an expression gives bools: a comparison, or comparisons that are combined."""
-    if isinstance(node, ast.BinOp) and isinstance(node.op, (*_LOGICAL, ast.Mult, ast.Add)):
+    if isinstance(node, ast.BinOp) and isinstance(node.op, (*_LOGICAL, ast.Mult, ast.Add, ast.Sub)):
         return _is_condition(node.left) and _is_condition(node.right)
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Invert):
         return _is_condition(node.operand)
@@ -167,10 +180,10 @@ def _check_logic(node: ast.AST, where: str) -> None:
             f"{where} has {ast.unparse(node)}, but &, | and ~ combine comparisons. Write them as "
             "in I((a == 1) & (b > 2))."
         )
-    if isinstance(node.op, ast.Add) and _is_condition(node):
+    if isinstance(node.op, ast.Add | ast.Sub) and _is_condition(node):
         raise InputError(
-            f"{where} adds the comparisons {ast.unparse(node)}. To count them, multiply the first "
-            "by 1. For either of them, join them by |."
+            f"{where} adds or subtracts comparisons, in {ast.unparse(node)}. To count them as 1 "
+            "and 0, multiply the first by 1. For either of them, join them by |."
         )
 
 

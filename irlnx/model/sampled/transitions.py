@@ -80,6 +80,8 @@ def _each(trajectories: Any, noun: str, width: int | None, timed: bool) -> Itera
         actions = _discrete(actions, name)
         if not (count := len(actions)):
             continue
+        if _is_tuple_space(trajectory, observations, count):
+            observations = dict(enumerate(observations))
         observations = as_observations(observations, f"{name}: obs", width)
         width, given = observations.shape[1], field(trajectory, NEXT)
         if len(observations) - count not in (0, 1):
@@ -105,6 +107,17 @@ def _each(trajectories: Any, noun: str, width: int | None, timed: bool) -> Itera
         yield Transitions(observations[:count], actions, following, terminated, episode, time)
 
 
+def _is_tuple_space(trajectory: Any, observations: Any, count: int) -> bool:
+    """Say whether a tuple holds the parts of a Tuple observation, as Minari's do, and not steps."""
+    if not isinstance(observations, tuple):
+        return False
+    if any(
+        np.shape(part)[:1] != (count + 1,) for part in observations if not isinstance(part, dict)
+    ):
+        return False
+    return hasattr(trajectory, "terminations") or len(observations) not in (count, count + 1)
+
+
 def _ends(trajectory: Any, count: int, name: str) -> tuple[np.ndarray, np.ndarray]:
     """Which steps terminate an episode, and which end one in either way."""
     lasts = last_steps(trajectory, count, name)
@@ -121,7 +134,8 @@ def _ends(trajectory: Any, count: int, name: str) -> tuple[np.ndarray, np.ndarra
         for step in np.flatnonzero(done[: len(infos)]).tolist():
             if isinstance(infos[step], Mapping) and infos[step].get("TimeLimit.truncated"):
                 done[step], cut[step] = False, True
-    return done & ~cut if key.startswith("done") else done, done | cut | lasts
+    ends = np.any([cut, lasts, *flags.values()], 0)
+    return done & ~cut if key.startswith("done") else done, ends
 
 
 def as_observations(given: Any, name: str, width: int | None) -> Float[np.ndarray, "n D"]:
