@@ -1,12 +1,13 @@
 """Learning in Gymnasium's environments."""
 
 import gymnasium
+import jax
 import numpy as np
 import pytest
 
-from irlnx import ConvergenceWarning, InputError
+from irlnx import MDP, ConvergenceWarning, InputError
 from irlnx.aggregators import Max, Min, Sum, Variance
-from irlnx.learning import TD3, Gymnasium, endless, rounds, train
+from irlnx.learning import TD3, Gymnasium, MDPSampler, endless, play, rounds, train
 from irlnx.learning.loop import prepare
 
 SPACES = gymnasium.spaces
@@ -95,11 +96,62 @@ def test_gymnasium_steps_as_it_does_alone(limit, over):
     assert Gymnasium("Pendulum-v1").time_limit == 200
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_the_most_extreme_actions_lie_in_the_action_space(dtype):
+    space = SPACES.Box(dtype(-0.3), dtype(0.1), (1, 1), dtype)
+    pool = Gymnasium(Dial, horizon=2, action_space=space)._pool()
+    extremes = np.array([[[-5.0], [5.0]]], np.float32)
+    _, step = pool.step(pool.start(np.zeros((1, 2, 2), int)), extremes)  # Dial checks them.
+    np.testing.assert_allclose(step.reward, [[-14.3, -13.9]], 1e-3)
+    low, high = pool.spaces.played(extremes).ravel().tolist()  # As `act` and `episodes` give them.
+    assert space.low.item() <= low < high <= space.high.item()
+
+
+def test_max_episode_steps_is_the_time_limit():
+    episodes = play(Gymnasium("MountainCar-v0", max_episode_steps=7), episodes=2)
+    assert [(len(x["acts"]), x["terminal"]) for x in episodes] == [(7, False)] * 2
+    assert Gymnasium("MountainCar-v0", max_episode_steps=None).time_limit == 200
+
+
+def test_play_needs_no_registered_time_limit():
+    with jax.legacy_prng_key("error"):
+        hands = play("Blackjack-v1", lambda obs: np.zeros(len(obs)), episodes=5)
+    assert [(len(x["acts"]), x["terminal"]) for x in hands] == [(1, True)] * 5  # Action 0 sticks.
+    with pytest.raises(InputError, match=r"Gymnasium\(\.\.\., time_limit=n\)"):
+        Gymnasium("Blackjack-v1")
+    assert len(play(Gymnasium("Blackjack-v1", time_limit=30), episodes=3)) == 3
+
+
+def test_play_takes_no_action_that_is_not_available():
+    mdp = MDP.from_dense([[[1.0], [1.0]]], available=[[False, True]], horizon=2)
+    env = MDPSampler(mdp, [[0.0, 3.0]])
+    with pytest.raises(InputError, match=r"action 0 .* Choose among \[1\]"):
+        play(env, lambda obs: np.zeros(len(obs)), episodes=1)
+    assert play(env, lambda obs: np.ones(len(obs)), episodes=1)[0]["rews"].tolist() == [3, 3]
+
+
+class ForGym(Dial):
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(3)
+
+
+def play_dials(make):
+    return play(Gymnasium(make, horizon=2, action_space=SPACES.Discrete(2)), episodes=2)
+
+
+ONE = Dial(SPACES.Discrete(2))
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda: Gymnasium(Dial, horizon=2, action_space=SPACES.MultiBinary(2)), "MultiBinary"),
         (lambda: Gymnasium(Dial, horizon=2, action_space=SPACES.Box(0, np.inf)), "finite bounds"),
+        (lambda: Gymnasium(lambda: gymnasium.make_vec("CartPole-v1")), "not a vector of them"),
+        (lambda: Gymnasium("CartPole-v1", time_limit=5, max_episode_steps=6), "Drop one"),
+        (lambda: Gymnasium("FrozenLake-v1", map_name="9x9"), "cannot make .*map_name='9x9'"),
+        (lambda: play_dials(lambda action_space: ONE), "same environment twice"),
+        (lambda: play_dials(ForGym), r"reset must return \(observation, info\)"),
         (lambda: Gymnasium(Dial), "time_limit="),
         (lambda: Gymnasium(Dial()), "function that makes one"),
         (lambda: Gymnasium("Pendulm-v1"), "Did you mean"),

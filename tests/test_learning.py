@@ -93,10 +93,10 @@ def test_the_critic_learns_the_pooled_statistic():
     np.testing.assert_allclose(jax.tree.leaves(learn(jax.random.key(0))), expected, rtol=0.01)
 
 
-def on_grid(steps=64_000, **options):
+def on_grid(steps=64_000, key=0, **options):
     # The goal is 5 steps away, so most values can come only by bootstrapping at the time limit.
     env = MDPSampler(GRID.mdp, GRID.reward, time_limit=6)
-    return train(0, env, EXTREMES, QLearning(exploration=0.8), steps, seeds=2, **options)
+    return train(key, env, EXTREMES, QLearning(exploration=0.8), steps, seeds=2, **options)
 
 
 @pytest.fixture(params=[False, True], ids=["in turn", "in parallel"])
@@ -229,6 +229,18 @@ def test_a_diverging_critic_stops_training_and_keeps_the_checkpoint(tmp_path, mo
     assert on_stake(checkpoint=tmp_path / "run.irlnx").curve.equals(on_stake().curve)
 
 
+def test_a_key_of_any_generator_gives_independent_seeds():
+    def tables(key):
+        with jax.legacy_prng_key("error"):
+            trained = on_grid(640, key)
+            assert trained.episodes(key, 20).lengths.shape == (2, 20)
+        return np.nan_to_num(trained.q)
+
+    first, again, other = (tables(jax.random.key(n, impl="rbg")) for n in (0, 0, 1))
+    np.testing.assert_array_equal(first, again)
+    assert (first[0] != first[1]).any() and (first != other).any()
+
+
 def test_a_statistic_with_no_limit_is_warned_of():
     loop = MDPSampler(irlnx.MDP.from_dense([[[1.0]]]), [[1.0]], time_limit=4)
     with pytest.warns(irlnx.ConvergenceWarning, match="has no limit"):
@@ -251,6 +263,9 @@ SAMPLER = MDPSampler(GRID.mdp, GRID.reward)
         (lambda: train(0, SAMPLER, TopK(2), PPO(), 1), "fill="),
         (lambda: train(0, SAMPLER, discounts.Hyperbolic(1.0), PPO(), 1), "truncated"),
         (lambda: MDPSampler(GRID.mdp, np.full((12, 4), np.nan)), "state '0,0'.* is nan"),
+        (lambda: train("0", SAMPLER, Sum(0.9), QLearning(), 1), "Pass a seed"),
+        (lambda: Box([0, 0], [1, 1, 1]), "a number for each entry"),
+        (lambda: Box(0, np.finfo(np.float32).max), "finite bounds"),
         (lambda: Stake(), "needs a bound"),
         (lambda: PPO(trace=1.5), r"trace is 1.5; it must be one number in \[0, 1\]"),
         (lambda: TD3(hidden=64), "widths"),

@@ -21,9 +21,9 @@ from irlnx.experiments.schema import AgentSection
 from irlnx.experiments.train_schema import Objectives, Train, TrainConfig
 from irlnx.io.files import write_csv, write_text
 from irlnx.learning import endless, rounds
+from irlnx.learning.keys import seed_keys
 from irlnx.learning.loop import _POINTS, prepare
 from irlnx.learning.targets import as_aggregator
-from irlnx.learning.trained import seed_keys
 from irlnx.plots.learning import learning_curve, trajectories
 from irlnx.pytree import member
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from irlnx.errors import InputError, check_count
+from irlnx.learning.keys import typed
 from irlnx.learning.spaces import FLOAT, Box, Spaces, Step, View
 from irlnx.model import MDP, TransitionReward
 from irlnx.planning.arguments import as_reward, expected_reward
@@ -118,11 +119,12 @@ class Environment(Node):
 
 
 def check_limits(name: str, horizon: Any, time_limit: Any) -> dict[str, int | None]:
-    """The two limits on an episode by name, of which there must be at least one."""
+    """Return the two limits on an episode by name, if the class `name` was given at least one."""
     if horizon is None and time_limit is None:
         raise InputError(
-            f"{name} needs a bound on its episodes: horizon= if that is part of the task, or else "
-            "time_limit=."
+            f"This environment needs a bound on its episodes. Pass {name}(..., horizon=n) if that "
+            f"is part of the task, or else {name}(..., time_limit=n). In a config those are "
+            "world.horizon and world.time_limit."
         )
     limits = {"horizon": horizon, "time_limit": time_limit}
     return {key: None if n is None else check_count(key, n) for key, n in limits.items()}
@@ -146,11 +148,14 @@ class MDPSampler(Environment):
         if not isinstance(mdp, MDP):
             raise InputError(f"MDPSampler takes an MDP and a reward, not {type(mdp).__name__}.")
         if mdp.delays is not None:
-            raise InputError("A learner sees steps, not dated payments. Use irlnx.policy here.")
+            raise InputError(
+                "A learner sees steps, and this world has dated payments. Plan in it with "
+                "irlnx.policy(mdp, reward, agent) instead."
+            )
         reward = as_reward(mdp, reward)
         table = each_channel(lambda x: np.asarray(expected_reward(x)), reward)
         if batch := expected_reward(table).shape[:-2]:
-            raise InputError(f"MDPSampler takes one reward, not a batch {batch}.")
+            raise InputError(f"MDPSampler takes one reward, not a batch {batch}. Pick one.")
         if time_limit is None and mdp.horizon is None:
             time_limit = mdp.depth or 100
         paid = each_channel(functools.partial(_by_transition, mdp), reward)
@@ -184,7 +189,8 @@ def _by_transition(mdp: MDP, reward: Any) -> np.ndarray:
     """The reward of each transition, in the order in which a `Sampler` has them."""
     pair = np.asarray(mdp._pair)
     paid = reward.values if isinstance(reward, TransitionReward) else np.ravel(reward)[pair]
-    for i in np.flatnonzero(~np.isfinite(paid)):
+    if not np.isfinite(paid).all():
+        i = np.isfinite(paid).argmin()
         place = mdp._name(*divmod(pair[i], mdp.n_actions))
         raise InputError(f"The reward of {place} is {paid[i]}. Make it a finite number.")
     return np.asarray(paid)[np.lexsort((mdp._target, pair))]
@@ -213,9 +219,9 @@ class Pool(Node):
             state = self.env.reset(first)
             # A weakly typed state would change its type in the first step, and compile twice.
             state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
-            return _Copy(state, jnp.int32(0), rest)
+            return _Copy(state, jnp.int32(0), jax.random.key_data(rest))
 
-        return jax.vmap(jax.vmap(one))(keys)
+        return jax.vmap(jax.vmap(one))(typed(keys))
 
     def view(self, copies: _Copy) -> View:
         """What the learner sees of each."""
@@ -233,7 +239,7 @@ class Pool(Node):
         return View(self.env.observe(state), time, available)
 
     def _step(self, copy: _Copy, action: Array) -> tuple[_Copy, Step]:
-        move, restart, key = jax.random.split(copy.key, 3)
+        move, restart, key = jax.random.split(typed(copy.key), 3)
         state, reward, terminated = self.env.step(move, copy.state, self.spaces.played(action))
         state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), state, copy.state)
         time = copy.time + 1
@@ -249,4 +255,4 @@ class Pool(Node):
             over,
             ended,
         )
-        return _Copy(state, time, key), step
+        return _Copy(state, time, jax.random.key_data(key)), step

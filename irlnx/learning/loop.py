@@ -18,12 +18,13 @@ from irlnx.errors import ConvergenceError, ConvergenceWarning, InputError, check
 from irlnx.learning import endless, monitor, rounds
 from irlnx.learning.checkpoints import Checkpoint, Run
 from irlnx.learning.environment import Environment, MDPSampler, Pool
+from irlnx.learning.keys import branch, seed_keys
 from irlnx.learning.learner import Clock, Learner, Setup
 from irlnx.learning.simulators import Gymnasium
 from irlnx.learning.spaces import FLOAT
 from irlnx.learning.tabular import QLearning
 from irlnx.learning.targets import as_aggregator
-from irlnx.learning.trained import Trained, pool_of, seed_keys, setup_in
+from irlnx.learning.trained import Trained, pool_of, setup_in
 from irlnx.learning.validation import validated
 from irlnx.progress import Progress
 from irlnx.pytree import cast
@@ -88,7 +89,7 @@ def train(
     keys = seed_keys(key, seeds)
     saved = Checkpoint(checkpoint, _identity(env, setup, keys, validation))
     log = monitor.Log.start(setup, seeds, learner.envs, validation is not None)
-    first, places, later = rounds.branch(keys, 0, (3,)).swapaxes(0, 1)
+    first, places, later = branch(keys, 0, (3,)).swapaxes(0, 1)
     copies = pool.start(_copy_keys(setup, places, 0)) if isinstance(pool, Pool) else None
     learnt = rounds.start(setup, first)
     best = None if validation is None else learnt.policy
@@ -140,7 +141,7 @@ def prepare(env: Any, aggregator: Any, learner: Any) -> tuple[Any, Setup]:
 
 def _copy_keys(setup: Setup, places: Array, done: int) -> Array:
     """A key for each copy of the environment, [seeds, envs]."""
-    keys = rounds.branch(places, done, (setup.learner.envs,))
+    keys = branch(places, done, (setup.learner.envs,))
     return keys[:, ::2].repeat(2, 1) if setup.paired else keys
 
 

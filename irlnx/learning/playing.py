@@ -9,6 +9,7 @@ import numpy as np
 
 from irlnx.errors import InputError, check_count
 from irlnx.learning.environment import Environment
+from irlnx.learning.keys import GENERATOR
 from irlnx.learning.simulators import Gymnasium
 from irlnx.learning.spaces import Step, View
 from irlnx.model.checks import SUM_TOLERANCE
@@ -16,6 +17,12 @@ from irlnx.pytree import member
 
 _COPIES = 32
 """How many copies of an environment step together, and so share a call of the policy."""
+
+
+class _Bounded(Gymnasium):
+    """An id's environment, in which play stops even if no time limit is registered."""
+
+    _last_resort = 10_000
 
 
 def play(
@@ -28,7 +35,8 @@ def play(
 ) -> list[dict[str, Any]]:
     """Trajectories, each a dict of `obs` [n + 1, D], `acts` [n], `rews` [n] and `terminal`.
 
-    `terminal` is false for an episode that a time limit cut short.
+    `terminal` is false for an episode that a time limit cut short. An id that has no registered
+    limit is given one of 10,000 steps.
 
     Args:
         env: A Gymnasium id, a `Gymnasium` or an `Environment`. Its actions must be discrete.
@@ -47,7 +55,7 @@ def play(
     count = check_count("steps", steps) if episodes is None else check_count("episodes", episodes)
     if policy is not None and not callable(policy):
         raise InputError(f"policy must be a function of observations, not {type(policy).__name__}.")
-    env = Gymnasium(env) if isinstance(env, str) else env
+    env = _Bounded(env) if isinstance(env, str) else env
     if not isinstance(env, Gymnasium | Environment):
         raise InputError(
             f"env is a {type(env).__name__}. Pass a Gymnasium id, an irlnx.learning.Environment, "
@@ -65,11 +73,13 @@ def play(
     rng, done, taken = np.random.default_rng(check_count("seed", seed, 0)), 0 * quotas, []
     advance = jax.jit(pool.step) if isinstance(env, Environment) else pool.step
     try:
-        keys = jax.random.key_data(jax.random.split(jax.random.key(seed), (1, copies)))
-        state = pool.start(keys)
+        keys = jax.random.split(jax.random.key(seed, impl=GENERATOR), (1, copies))
+        state = pool.start(jax.random.key_data(keys))
         while (going := done < quotas).any():
             view = member(jax.device_get(pool.view(state)), 0)
-            state, step = advance(state, _chosen(policy, view, rng)[None])
+            actions = _chosen(policy, view, rng)
+            _check_available(view, actions)
+            state, step = advance(state, actions[None])
             taken.append((going, step := member(jax.device_get(step), 0)))
             done = done + going * (True if episodes is None else step.ended)
     finally:
@@ -100,6 +110,17 @@ def _chosen(policy: Callable[..., Any] | None, view: View, rng: np.random.Genera
             f"many rows of {n_actions} probabilities."
         )
     return (found.cumsum(1)[:, :-1] <= rng.random((count, 1))).sum(1).astype(np.int32)
+
+
+def _check_available(view: View, actions: np.ndarray) -> None:
+    """Refuse an action that may not be taken where its copy is."""
+    allowed = view.available[np.arange(len(actions)), actions]
+    if not allowed.all():
+        i = allowed.argmin()
+        raise InputError(
+            f"The policy took action {actions[i]} at the observation {view.observation[i]}, where "
+            f"it is not available. Choose among {np.flatnonzero(view.available[i]).tolist()} there."
+        )
 
 
 def _split(steps: Step) -> list[dict[str, Any]]:

@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float
 from irlnx import compiling
 from irlnx.kernels.aggregated import aggregation
 from irlnx.learning.environment import Pool
+from irlnx.learning.keys import branch, typed
 from irlnx.learning.learner import Clock, Setup, flat
 from irlnx.learning.spaces import FLOAT, Step, View
 from irlnx.pytree import AnyArray, member
@@ -47,23 +48,17 @@ def _compiled_if_possible(*static: str) -> Callable[[Callable[..., Any]], Callab
     return decorate
 
 
-@functools.partial(jax.jit, static_argnames="shape")
-def branch(keys: Array, index: Any, shape: tuple[int, ...]) -> Array:
-    """New keys [seeds, *shape], that depend only on each seed's key and on `index`."""
-    return jax.vmap(lambda key: jax.random.split(jax.random.fold_in(key, index), shape))(keys)
-
-
 @jax.jit
 def start(setup: Setup, keys: Array) -> Any:
     """What each seed knows at first."""
-    return jax.vmap(functools.partial(setup.learner._start, setup))(keys)
+    return jax.vmap(functools.partial(setup.learner._start, setup))(typed(keys))
 
 
 @functools.partial(jax.jit, static_argnames="greedy")
 def act(setup: Setup, policy: Any, views: View, keys: Array, greedy: bool) -> Array:
     """Actions [seeds, envs]."""
     one = functools.partial(setup.learner._act, setup, greedy=greedy)
-    return jax.vmap(jax.vmap(one, (None, 0, 0)))(policy, views, keys)
+    return jax.vmap(jax.vmap(one, (None, 0, 0)))(policy, views, typed(keys))
 
 
 @_compiled_if_possible("greedy")
@@ -139,7 +134,7 @@ def _learn(setup: Setup, learnt: Any, steps: Step, keys: Array, clock: Clock) ->
             member(rows, sound.argmin()),
         )
 
-    return jax.vmap(one, (0, 1, 0))(learnt, steps, keys)
+    return jax.vmap(one, (0, 1, 0))(learnt, steps, typed(keys))
 
 
 def _floats(tree: Any) -> list[Array]:

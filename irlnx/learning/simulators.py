@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
 
-from irlnx.errors import InputError, check_choice
+from irlnx.errors import InputError, check_choice, check_count
 from irlnx.learning.environment import check_limits
 from irlnx.learning.spaces import FLOAT, Box, Spaces, Step, View
 from irlnx.pytree import member
@@ -24,8 +24,12 @@ class Gymnasium:
         time_limit: By default the registered one. It, and any other truncation, bootstraps.
         info_channels: Keys of a step's `info`, such as `"x_velocity"`. The reward is then a dict
             of those, with the environment's own as `"reward"`.
-        options: Passed to `gymnasium.make`, or to the function.
+        options: Passed to `gymnasium.make`, or to the function. With an id, `max_episode_steps`
+            is another name for `time_limit`.
     """
+
+    _last_resort: ClassVar[int | None] = None
+    """The time limit if none is given or registered."""
 
     def __init__(
         self,
@@ -43,6 +47,7 @@ class Gymnasium:
                 "Gymnasium is not installed: pip install 'irlnx[gymnasium]'."
             ) from error
         if isinstance(source, str):
+            time_limit = _one_limit(time_limit, options.pop("max_episode_steps", None))
             # The pool keeps the time itself.
             self._make = functools.partial(gymnasium.make, source, max_episode_steps=-1, **options)
         elif callable(source):
@@ -54,16 +59,23 @@ class Gymnasium:
             )
         self._name = source if isinstance(source, str) else getattr(source, "__name__", "function")
         self._channels = (info_channels,) if isinstance(info_channels, str) else (*info_channels,)
-        self._options = options | ({"info_channels": self._channels} if self._channels else {})
+        self._source, self._options = source, options
         try:
             env = self._make()
-        except (gymnasium.error.Error, TypeError) as error:
-            raise InputError(f"Gymnasium cannot make {self._name!r}: {error}") from error
+        except (gymnasium.error.Error, ImportError, LookupError, TypeError, ValueError) as error:
+            raise InputError(f"Gymnasium cannot make {self!r}: {error}") from error
+        if not isinstance(env, gymnasium.Env):
+            raise InputError(
+                f"{self._name!r} gave a {type(env).__name__}. It must give one gymnasium.Env, as "
+                "gymnasium.make does, and not a vector of them: the learner's envs= makes copies."
+            )
         with env:
             spec = gymnasium.spec(env.spec.id) if isinstance(source, str) and env.spec else env.spec
             if horizon is None and time_limit is None and spec is not None:
                 time_limit = spec.max_episode_steps
-            limits = check_limits(repr(self._name), horizon, time_limit)
+            if horizon is None and time_limit is None:
+                time_limit = self._last_resort
+            limits = check_limits("Gymnasium", horizon, time_limit)
             self.horizon, self.time_limit = limits.values()
             self.actions = _actions(self._name, env.action_space)
             if not env.observation_space.is_np_flattenable:
@@ -74,7 +86,8 @@ class Gymnasium:
             self._size = int(gymnasium.spaces.flatdim(env.observation_space))
 
     def __repr__(self) -> str:
-        options = "".join(f", {name}={value!r}" for name, value in self._options.items())
+        given = self._options | ({"info_channels": self._channels} if self._channels else {})
+        options = "".join(f", {name}={value!r}" for name, value in given.items())
         return f"Gymnasium({self._name!r}{options})"
 
     def _identity(self) -> str:
@@ -83,6 +96,18 @@ class Gymnasium:
     def _pool(self) -> "HostPool":
         spaces = Spaces((self._size,), None, self.actions, self.horizon, self.time_limit)
         return HostPool(self._make, spaces, self._channels)
+
+
+def _one_limit(time_limit: int | None, max_episode_steps: int | None) -> int | None:
+    """Return the time limit under either of its names. To Gymnasium, -1 means that none is set."""
+    if max_episode_steps in (None, -1):
+        return time_limit
+    if time_limit not in (None, max_episode_steps):
+        raise InputError(
+            f"time_limit is {time_limit} and max_episode_steps is {max_episode_steps}, but they "
+            "are two names for one limit. Drop one."
+        )
+    return check_count("max_episode_steps", max_episode_steps)
 
 
 def _actions(name: str, space: Any) -> Box | int:
@@ -98,6 +123,25 @@ def _actions(name: str, space: Any) -> Box | int:
     )
 
 
+def _checked(result: Any, method: str, *names: str) -> tuple[Any, ...]:
+    """Return what an environment's `method` gave, if it has an entry for each of `names`."""
+    if not (isinstance(result, tuple | list) and len(result) == len(names)):
+        raise InputError(
+            f"The environment's {method} must return ({', '.join(names)}), as Gymnasium's do. "
+            "One that was written for Gym needs that change."
+        )
+    return tuple(result)
+
+
+def _reset(env: Any, **options: Any) -> Any:
+    return _checked(env.reset(**options), "reset", "observation", "info")[0]
+
+
+def _step(env: Any, action: Any) -> tuple[Any, ...]:
+    names = "observation", "reward", "terminated", "truncated", "info"
+    return _checked(env.step(action), "step", *names)
+
+
 def _as_rewards(paid: tuple[Any, ...], shape: tuple[int, ...]) -> np.ndarray:
     if np.size(paid[0]) != 1:
         raise InputError(
@@ -105,6 +149,10 @@ def _as_rewards(paid: tuple[Any, ...], shape: tuple[int, ...]) -> np.ndarray:
             "TransformReward(env, lambda r: dict(zip(names, r))) does."
         )
     return np.array(paid, FLOAT).reshape(shape)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or getattr(value, "size", None) == 1
 
 
 class HostPool:
@@ -128,7 +176,12 @@ class HostPool:
         seeds, seen = np.asarray(keys)[..., 0], []
         for seed in seeds.ravel().tolist():
             self.envs.append(env := self.make())
-            seen.append(env.reset(seed=seed)[0])
+            seen.append(_reset(env, seed=seed))
+        if len({id(env.unwrapped) for env in self.envs}) < len(self.envs):
+            raise InputError(
+                "The function gave the same environment twice, so its copies would share one "
+                "state. Make a new one inside it, as lambda: gymnasium.make(...) does."
+            )
         return self._view(seen, np.zeros(seeds.shape, np.int32))
 
     def view(self, copies: View) -> View:
@@ -142,7 +195,9 @@ class HostPool:
         # Simulators can crash on NaN. The step keeps it, so that training stops with the cause.
         played = self.spaces.played(np.where(np.isnan(actions), 0, actions)).astype(space.dtype)
         played = played.reshape(-1, *space.shape)
-        results = [env.step(action) for env, action in zip(self.envs, played, strict=True)]
+        if not self.spaces.discrete:  # No float32 lies in an entry that is fixed at, say, 0.1.
+            played = played.clip(space.low, space.high)
+        results = [_step(env, action) for env, action in zip(self.envs, played, strict=True)]
         seen, paid, *signals, infos = map(list, zip(*results, strict=True))
         if self.channels:
             paid = [self._with_channels(*pair) for pair in zip(paid, infos, strict=True)]
@@ -151,7 +206,7 @@ class HostPool:
         over, ended = self.spaces.endings(time, terminated)
         ended, after = ended | truncated, self._view(seen, time)
         for i in np.flatnonzero(ended):
-            seen[i] = self.envs[i].reset()[0]
+            seen[i] = _reset(self.envs[i])
         now = self._view(seen, np.where(ended, 0, time)) if ended.any() else after
         return now, Step(before, actions, reward, after, over, ended)
 
@@ -162,7 +217,7 @@ class HostPool:
 
     def _with_channels(self, reward: Any, info: dict[str, Any]) -> dict[str, Any]:
         own = reward if isinstance(reward, dict) else {"reward": reward}
-        numbers = [name for name, x in info.items() if np.isscalar(x) and name not in own]
+        numbers = [name for name, x in info.items() if _is_number(x) and name not in own]
         if not numbers:
             raise InputError(
                 "This environment's step gives no number in its info. Drop info_channels."

@@ -29,8 +29,19 @@ class Box:
     high: Any
 
     def __post_init__(self) -> None:
-        low, high = (np.ravel(x).astype(float) for x in np.broadcast_arrays(self.low, self.high))
-        for i in np.flatnonzero(~(np.isfinite(low) & np.isfinite(high) & (low <= high))):
+        try:
+            low, high = (
+                np.ravel(x).astype(float) for x in np.broadcast_arrays(self.low, self.high)
+            )
+        except (TypeError, ValueError):
+            raise InputError(
+                f"A Box cannot run from {self.low!r} to {self.high!r}. Give each bound as one "
+                "number, or as a number for each entry of an action."
+            ) from None
+        # Gymnasium's environments often write float32's greatest number for no bound.
+        sound = (np.maximum(abs(low), abs(high)) < np.finfo(FLOAT).max / 4) & (low <= high)
+        if not sound.all():
+            i = sound.argmin()
             raise InputError(
                 f"Unsupported action space: entry {i} runs from {low[i]:g} to {high[i]:g}. Give "
                 "each entry finite bounds, the lower first."
@@ -111,8 +122,12 @@ class Spaces:
         """An action in the environment's units. Learners see every box as [-1, 1]."""
         if not isinstance(self.actions, Box):
             return action
-        low, high = np.array([self.actions.low, self.actions.high], FLOAT)
-        return (low + (action + 1) * (high - low) / 2).clip(low, high)
+        exact = np.array([self.actions.low, self.actions.high])
+        low, high = exact.astype(FLOAT)
+        # Rounding to float32 may have moved a bound outside the box.
+        least = np.where(low < exact[0], np.nextafter(low, high), low)
+        most = np.where(high > exact[1], np.nextafter(high, low), high)
+        return (low + (action + 1) * (high - low) / 2).clip(least, most)
 
     def endings(self, time: Any, terminated: Any) -> tuple[Any, Any]:
         """Whether an episode is over after `time` steps, and whether it has ended."""

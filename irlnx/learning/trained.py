@@ -15,13 +15,13 @@ from irlnx.errors import InputError, check_count
 from irlnx.kernels.aggregated import aggregation
 from irlnx.learning import monitor, rounds
 from irlnx.learning.environment import Environment, MDPSampler
+from irlnx.learning.keys import branch, seed_keys
 from irlnx.learning.learner import Learner, Setup
 from irlnx.learning.simulators import Gymnasium
 from irlnx.learning.spaces import Spaces, Step, View
 from irlnx.learning.tabular import QLearning
 from irlnx.learning.targets import as_aggregator
 from irlnx.model import Demonstrations
-from irlnx.planning.arguments import as_key
 from irlnx.pytree import member
 
 _BLOCK = 128
@@ -36,13 +36,6 @@ def pool_of(env: Any) -> Any:
             "Gymnasium(id), or a subclass of Environment."
         )
     return env._pool()
-
-
-def seed_keys(key: Array | int, seeds: int) -> Array:
-    """Each seed's key, as plain numbers that can be saved. It does not depend on `seeds`."""
-    return jax.vmap(jax.random.fold_in, (None, 0))(
-        jax.random.key_data(as_key(key)), np.arange(seeds)
-    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -197,10 +190,10 @@ class Trained:
         keys = seed_keys(key, self.seeds)
         blocks: list[Step] = []
         with contextlib.closing(pool):
-            copies = pool.start(rounds.branch(keys, 0, (count,)))
+            copies = pool.start(branch(keys, 0, (count,)))
             ended = np.zeros((self.seeds, count), bool)
             while not ended.all():
-                drawn = rounds.branch(keys, len(blocks) + 1, (min(spaces.longest, _BLOCK), count))
+                drawn = branch(keys, len(blocks) + 1, (min(spaces.longest, _BLOCK), count))
                 copies, block = rounds.collect(
                     pool, setup, self._state.policy, copies, drawn, greedy=greedy
                 )
