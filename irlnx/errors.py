@@ -40,6 +40,11 @@ def check_count(name: str, given: object, least: int = 1, most: int | None = Non
     return given.__index__()
 
 
+def is_number(value: object) -> bool:
+    """Tell whether `value` is one number, of Python's or in an array with no axes."""
+    return hasattr(value, "__float__") and not getattr(value, "ndim", 0)
+
+
 def check_chance(name: str, value: float) -> float:
     """`value`, if it is a probability."""
     if getattr(value, "ndim", 0) or not 0 <= value <= 1:

@@ -1,6 +1,7 @@
 """A long-only portfolio with trading costs, and a market whose best Sharpe ratio is known."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -10,8 +11,9 @@ import numpy as np
 import pandas as pd
 from jax import Array, lax
 
+from irlnx import memory
 from irlnx.envs.prices import read_prices
-from irlnx.errors import InputError, check_count
+from irlnx.errors import InputError, check_count, is_number
 from irlnx.learning import Box, Environment
 from irlnx.model.checks import as_numbers
 from irlnx.pytree import static
@@ -59,16 +61,22 @@ class Portfolio(Environment):
         prices = as_numbers("prices", prices)
         if prices.ndim != 2 or prices.shape[1] < 2:
             raise InputError(
-                f"prices has shape {prices.shape}; it must be [days, 2 or more assets]."
+                f"prices has shape {prices.shape}; it must be [days, 2 or more assets]. For "
+                "cash, add a column of ones."
             )
-        for at in np.argwhere(~(np.isfinite(prices) & (prices > 0))):
-            raise InputError(f"prices{at.tolist()} is {prices[tuple(at)]:g}; it must be positive.")
-        if not 0 <= cost < 0.5:
-            raise InputError(f"cost is {cost}; it must lie in [0, 0.5). For 0.1%, write 0.001.")
+        sound = np.isfinite(prices) & (prices > 0)
+        if not sound.all():
+            at = np.argwhere(~sound)[0]
+            raise InputError(
+                f"prices{at.tolist()} is {prices[tuple(at)]:g}, but a price must be positive and "
+                "finite. Correct it, or leave the asset out."
+            )
+        if not (is_number(cost) and 0 <= cost < 0.5):
+            raise InputError(f"cost is {cost!r}; it must lie in [0, 0.5). For 0.1%, write 0.001.")
         vars(self).update(returns=prices[1:] / prices[:-1] - 1, cost=float(cost), time_limit=None)
         vars(self).update(lookback=check_count("lookback", lookback, least=0))
         vars(self).update(horizon=check_count("horizon", horizon))
-        self._check_length("The prices", len(self.returns))
+        self._check_length("The prices", len(self.returns), "Add prices, lower lookback")
 
     @classmethod
     def from_table(
@@ -106,9 +114,12 @@ class Portfolio(Environment):
     def split(self, share: float = 0.7) -> tuple[Self, Self]:
         """The first `share` of the days to train on, and the rest as one episode to score."""
         days = len(self.returns)
-        if not (0 < share < 1 and days - (cut := round(share * days)) >= 2):
-            raise InputError(f"Splitting {days} days at {share} must leave 2 or more on each side.")
-        self._check_length(f"The first {share:g} of the prices", cut)
+        if not (is_number(share) and 0 < share < 1 and days - (cut := round(share * days)) >= 2):
+            raise InputError(
+                f"{days} days cannot be split at {share!r}. Give a share between 0 and 1, such as "
+                "0.7, that leaves 2 or more days to score."
+            )
+        self._check_length(f"The first {share:g} of the prices", cut, "Split them later")
         return self._with(returns=self.returns[:cut]), self._episode(cut, days)
 
     def windows(
@@ -169,7 +180,7 @@ class Portfolio(Environment):
     def _past(self, day: Array) -> Array:
         return lax.dynamic_slice_in_dim(self.returns, day - self.lookback, self.lookback)
 
-    def _check_length(self, what: str, days: int, remedy: str = "Add earlier prices") -> None:
+    def _check_length(self, what: str, days: int, remedy: str) -> None:
         if days < (needed := self.lookback + (self.horizon or 0)):
             raise InputError(
                 f"{what} give {days} daily returns, and an episode needs lookback + horizon = "
@@ -195,13 +206,18 @@ class DifferentialSharpe(Portfolio):
     rate: Any
 
     def __init__(self, portfolio: Portfolio, rate: float = 1 / 252) -> None:
-        if type(portfolio) is not Portfolio or portfolio.lookback < 10:
+        if type(portfolio) is not Portfolio:
             raise InputError(
-                "The differential ratio starts from past returns, so it needs a plain Portfolio "
-                "with a lookback of at least 10. Raise lookback, or world.lookback in a config."
+                f"DifferentialSharpe was given a {type(portfolio).__name__}. Pass it a plain "
+                "Portfolio(prices, lookback=10)."
             )
-        if not 0 < rate < 1:
-            raise InputError(f"rate is {rate}; it must lie in (0, 1). For a year, write 0.004.")
+        if portfolio.lookback < 10:
+            raise InputError(
+                "The differential ratio starts from past returns, so it needs a lookback of at "
+                "least 10. Raise the Portfolio's lookback, or world.lookback in a config."
+            )
+        if not (is_number(rate) and 0 < rate < 1):
+            raise InputError(f"rate is {rate!r}; it must lie in (0, 1). For a year, write 0.004.")
         vars(self).update(vars(portfolio), rate=float(rate))
 
     def reset(self, key: Array) -> Any:
@@ -246,15 +262,30 @@ class Market:
             raise InputError(
                 "A market needs finite numbers, positive deviations and a positive mean."
             )
-        if not (least := -1 / (len(means) - 1)) < self.correlation < 1:
-            raise InputError(f"correlation is {self.correlation}; it must lie in ({least:g}, 1).")
+        least = -1 / (len(means) - 1)
+        if not (is_number(self.correlation) and least < self.correlation < 1):
+            raise InputError(f"correlation is {self.correlation!r}; it must lie in ({least:g}, 1).")
 
     def prices(self, seed: int = 0, days: int = 100_000) -> np.ndarray:
         """[days + 1, assets], from 1."""
         shape = check_count("days", days, most=10**8), len(self.means)
+        memory.require(32.0 * math.prod(shape), f"{days:,} days", "Lower days.", host=True)
         shocks = np.random.default_rng(check_count("seed", seed, 0)).standard_normal(shape)
         growth = np.insert(1 + np.array(self.means) + shocks @ self._root.T, 0, 1, axis=0)
-        return np.cumprod(growth, 0)
+        if (growth <= 0).any():
+            raise InputError(
+                "An asset lost more than all of its value in a day. Lower deviations, which are "
+                "daily: for 2%, write 0.02."
+            )
+        with np.errstate(over="ignore"):
+            prices = np.cumprod(growth, 0)
+        held = (np.isfinite(prices) & (prices >= np.finfo(float).tiny)).all(1)
+        if not held.all():
+            raise InputError(
+                f"On day {held.argmin():,} a price leaves the range of a float. Lower days to "
+                f"{held.argmin() - 1}, or fewer."
+            )
+        return prices
 
     @property
     def best_weights(self) -> np.ndarray:

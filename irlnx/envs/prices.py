@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from irlnx.errors import InputError
+from irlnx.errors import InputError, is_number
 from irlnx.tables.dates import read_dates
 from irlnx.tables.reader import Source, read_table
 from irlnx.tables.table import Table
@@ -25,18 +25,28 @@ def read_prices(
     """Positive prices with a column for each asset, by date from the earliest."""
     if isinstance(source, pd.DataFrame) and isinstance(source.index, pd.DatetimeIndex):
         source = source if date in source else source.rename_axis(date).reset_index()
+    if not (max_gap is None or (is_number(max_gap) and max_gap > 0)):
+        raise InputError(f"max_gap is {max_gap!r}. Give it as a number of days, such as 7.")
     assets = [assets] if isinstance(assets, str) else list(assets or ())
     table = read_table(source, [date, *assets])
     assets = assets or table.other_columns(date)
     if len(assets) < 2:
-        raise InputError(f"{table.origin} needs a column of prices for each of 2 or more assets.")
+        raise InputError(
+            f"A portfolio needs the prices of 2 or more assets, and has only {assets} from "
+            f"{table.origin}. Add a column, and name it if you give assets. A column of ones is "
+            "cash."
+        )
     prices = np.stack([table.numbers(name) for name in assets], 1)
-    for row, column in np.argwhere(prices <= 0):
+    if (prices <= 0).any():
+        row, column = np.argwhere(prices <= 0)[0]
         raise InputError(
             f"{table.place(row)}: {assets[column]!r} is {prices[row, column]:g}, but a price must "
             "be positive. Correct it, or leave the asset out."
         )
-    dates = read_dates(table, date, date_format, ", or give date_format, such as '%d/%m/%Y'")
+    remedy = ", or give date_format, such as '%d/%m/%Y'"
+    if date_format is not None:
+        remedy = f" and drop date_format, or correct it: it is {date_format!r}"
+    dates = read_dates(table, date, date_format, remedy)
     order = np.argsort(dates, kind="stable")
     _check_spacing(table, dates, order, max_gap)
     return pd.DataFrame(prices, dates, assets).iloc[order]

@@ -53,8 +53,10 @@ def _of_portfolio(world: PortfolioWorld) -> list[Period]:
     if world.prices is not None:
         whole = envs.Portfolio.from_table(world.prices, **options)
     else:
-        for key in sorted(_TABLE_KEYS & given):
-            raise InputError(f"world.{key} describes a file of prices. Name one with world.prices.")
+        if keys := sorted(_TABLE_KEYS & given):
+            raise InputError(
+                f"world.{keys[0]} describes a file of prices. Name one with world.prices."
+            )
         whole = envs.Portfolio(_stocks() if world.dataset else _synthetic(world), **options)
     if world.differential_rate is not None:
         whole = envs.DifferentialSharpe(whole, world.differential_rate)
