@@ -50,7 +50,8 @@ def observed(objective: str, key: int) -> irlnx.SampledWorld:
     Its bonus for entropy keeps it trying every move, so its own episodes show the dynamics.
     """
     env, learner = Hills(horizon=HORIZON), learning.PPO(envs=64, rollout=48, entropy=0.3)
-    trained = learning.train(key, env, OBJECTIVES[objective], learner, 300_000, progress=False)
+    options = {"keep_best": False, "progress": False}
+    trained = learning.train(key, env, OBJECTIVES[objective], learner, 300_000, **options)
     episodes = trained.episodes(key + 1, 500, greedy=False).trajectories()
     return irlnx.SampledWorld.from_trajectories(episodes, horizon=HORIZON)
 

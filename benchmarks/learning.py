@@ -19,7 +19,7 @@ from benchmarks.report import machine
 from irlnx import envs, experiments, learning
 from irlnx.aggregators import Max, Mean, Min, Sharpe, Sum
 from irlnx.experiments.config import load, locate
-from irlnx.experiments.training import crossed
+from irlnx.experiments.training import crossed, rewards_of_zero_actions
 from irlnx.io.files import write_json
 
 SEEDS = 5
@@ -108,7 +108,9 @@ def _train_sum_agent(config: str, out: Path, steps: int) -> pd.DataFrame:
     tree = load(locate(config))[""]
     settings = {key: x for key, x in tree["train"]["learner"].items() if key != "name"}
     env, learner = learning.Gymnasium(tree["world"]["id"]), learning.TD3(**settings)
-    trained = learning.train(0, env, Sum(0.99), learner, steps, checkpoint=out / f"{config}.irlnx")
+    trained = learning.train(
+        0, env, Sum(0.99), learner, steps, keep_best=False, checkpoint=out / f"{config}.irlnx"
+    )
     played = trained.episodes(1, 20)
     figures = {"sum": played.scores(), "return": played.scores(Sum()), "steps": played.lengths}
     return by_seed({("sum", name): x.mean(1) for name, x in figures.items()})
@@ -183,6 +185,32 @@ def portfolio(out: Path) -> Outcome:
     return caption, table, reached["sharpe"] >= goal and reached["sharpe"] > reached["sum"]
 
 
+def default_portfolio(out: Path) -> Outcome:
+    """PPO with its defaults should match equal weights, on later days and net of costs."""
+    earlier, later = envs.Portfolio(envs.Market().prices(seed=0, days=40_000)).split(0.5)
+    trained = learning.train(0, earlier, Sharpe(1e-8), learning.PPO(), 300_000, seeds=SEEDS)
+    ratios = trained.episodes(1, 1, env=later).scores()[:, 0]
+    equal = float(Sharpe(1e-8)(rewards_of_zero_actions(later, later.horizon)))
+    caption = f"Equal weights have {equal:.4f}, and the seeds {np.round(ratios, 4)}"
+    return caption, by_seed({("PPO", "Sharpe ratio"): ratios}), bool(ratios.mean() >= equal)
+
+
+def default_wind(out: Path) -> Outcome:
+    """With their defaults, PPO should keep a good policy, and TD3's critic predict its min."""
+    env, wary = envs.Wind(), Mean() - 0.2 * Variance()
+    figures = {}
+    for name, keep_best in (("PPO", True), ("PPO, last policy", False)):
+        trained = learning.train(
+            0, env, wary, learning.PPO(), 400_000, seeds=SEEDS, keep_best=keep_best
+        )
+        figures[name, "score"] = trained.episodes(1, 1).scores()[:, 0]
+    curve = learning.train(0, env, Min(), learning.TD3(), 20_000, seeds=SEEDS).curve
+    last = curve.dropna().groupby("seed").tail(2).groupby("seed").mean()
+    figures |= {("TD3", name): last[name].to_numpy() for name in ("score", "predicted")}
+    error = abs(last["predicted"].mean() / last["score"].mean() - 1)
+    return "Scores", by_seed(figures), bool(figures["PPO", "score"].min() > 0 and error < 0.2)
+
+
 BENCHMARKS = {
     f.__name__: f
     for f in (
@@ -195,6 +223,8 @@ BENCHMARKS = {
         speed_range,
         wind,
         portfolio,
+        default_portfolio,
+        default_wind,
         stocks,
         hidden_aggregator,
     )

@@ -55,7 +55,9 @@ def _timed(task: str, learner: PPO | TD3, steps: int, seeds: int) -> tuple[float
     for count in (1, steps):
         began = time.perf_counter()
         env = learning.Gymnasium(task)
-        trained = learning.train(0, env, Sum(0.99), learner, count, seeds=seeds, progress=False)
+        trained = learning.train(
+            0, env, Sum(0.99), learner, count, seeds=seeds, keep_best=False, progress=False
+        )
         seconds.append(time.perf_counter() - began)
     return seconds[0], seeds * trained.curve["steps"].max() / seconds[1]
 

@@ -144,7 +144,13 @@ def test_deep_learners_trade_one_channel_against_another(learner, tmp_path):
     steps = 40_000 if isinstance(learner, learning.PPO) else 5000
     for total in (steps // 2, steps):
         trained = learning.train(
-            0, Throttle(horizon=1), objective, learner, total, checkpoint=tmp_path / "run"
+            0,
+            Throttle(horizon=1),
+            objective,
+            learner,
+            total,
+            keep_best=False,
+            checkpoint=tmp_path / "run",
         )
     assert abs(trained.act(np.zeros(1), 0)).max() < 0.15
 

@@ -33,7 +33,7 @@ class Dial(gymnasium.Env):
 
 def test_td3_learns_in_gymnasium_that_an_end_is_not_a_zero():
     learner = TD3(hidden=(16,), batch=32, memory=500, warmup=128, learning_rate=0.02, tracking=0.1)
-    trained = train(0, Gymnasium(Dial, time_limit=5), Max(), learner, 1280)
+    trained = train(0, Gymnasium(Dial, time_limit=5), Max(), learner, 1280, keep_best=False)
     episodes = trained.episodes(0, 2)
     assert episodes.lengths.tolist() == [[2, 2]]
     assert episodes.observations[0, 0].tolist() == np.eye(3).tolist()

@@ -1,5 +1,6 @@
 """The target rule, the critic and the learners, against folds, closed forms and the planner."""
 
+import dataclasses
 import functools
 
 import jax
@@ -20,10 +21,14 @@ from irlnx.learning import (
     Environment,
     MDPSampler,
     QLearning,
+    endless,
+    fallback,
     rounds,
     tabular,
     train,
 )
+from irlnx.learning.checkpoints import Fallback
+from irlnx.learning.loop import prepare
 from irlnx.learning.networks import Critic
 from irlnx.learning.spaces import Step
 from irlnx.learning.targets import advantage, as_aggregator, traced_targets
@@ -125,6 +130,11 @@ def test_q_learning_reaches_the_planner_on_the_grid():
     np.testing.assert_allclose(trained.q, np.stack([planned] * 2), atol=0.02)
     down = GRID.mdp.actions.get_loc("down")
     assert trained.act(0).tolist() == [down, down]
+    with pytest.raises(InputError, match="True or False for each of the 4 actions"):
+        trained.act(0, available=[0, 2])
+    assert trained.act(0, available=np.arange(4) == 2).tolist() == [2, 2]
+    with pytest.raises(InputError, match="the position of an MDP's state"):
+        trained.act("0,0")
     episodes = trained.episodes(0, 20)
     assert episodes.scores().max() == pytest.approx(0.9)
     assert episodes.demonstrations().counts()[0].argmax() == down
@@ -187,11 +197,13 @@ class Stake(Environment):
         return state, jnp.where(action[0] > self.nan_above, jnp.nan, reward), False
 
 
-def on_stake(nan_above=np.inf, **options):
+def on_stake(nan_above=np.inf, steps=102_400, keep_best=False, **options):
     learner = PPO(
         hidden=(), envs=128, rollout=8, epochs=4, learning_rate=0.02, noise=0.2, trace=0.5
     )
-    return train(0, Stake(nan_above, horizon=4), WARY, learner, 102_400, **options)
+    return train(
+        0, Stake(nan_above, horizon=4), WARY, learner, steps, keep_best=keep_best, **options
+    )
 
 
 def test_ppo_lowers_a_risky_stake_and_predicts_its_score():
@@ -203,8 +215,45 @@ def test_ppo_lowers_a_risky_stake_and_predicts_its_score():
     assert trained.curve["predicted"][-10:].mean() == pytest.approx(stake - stake**2, abs=0.05)
 
 
+def staking(policy, stake):
+    """The policy, changed so that it always stakes this much."""
+    network = policy.actor.network.followed_by(0, stake - 1.0)
+    return policy._replace(actor=policy.actor._replace(network=network))
+
+
+def test_a_policy_that_training_lost_is_returned(tmp_path, monkeypatch):
+    advance = rounds.advance
+
+    def wrecked_at_the_end(pool, setup, state, keys, clocks):
+        (learnt, copies), report = advance(pool, setup, state, keys, clocks)
+        if clocks.rounds[-1] == 99:
+            learnt = learnt._replace(policy=staking(learnt.policy, 2))
+        return (learnt, copies), report
+
+    monkeypatch.setattr(rounds, "advance", wrecked_at_the_end)
+    kept, last, loaded = (
+        on_stake(keep_best=keep_best, checkpoint=tmp_path / "run").act([0.0], 0).item()
+        for keep_best in (True, False, True)
+    )
+    assert kept - kept**2 > 0.1 and last == 2 and loaded == kept
+
+
+def test_an_earlier_policy_that_was_only_lucky_is_not():
+    trained = on_stake(steps=1)
+    lucky = Fallback(staking(trained._policy, 1), np.array([100.0]))
+    trained = dataclasses.replace(trained, _policy=staking(trained._policy, 0.5))
+    chosen = dataclasses.replace(trained, _policy=fallback.final_policy(trained, lucky))
+    assert chosen.act([0.0], 0).item() == 0.5
+
+
+def test_a_trial_counts_the_variance_between_episodes():
+    rewards = np.arange(10, dtype=np.float32).reshape(1, 10, 1)
+    score = fallback._pooled_scores(WARY, rewards, np.ones((1, 10), int))
+    assert score.item() == pytest.approx(rewards.mean() - 0.5 * rewards.var())
+
+
 def test_a_nan_reward_stops_training_and_keeps_the_checkpoint(tmp_path):
-    message = r"reward is NaN for seed 0 .* action \[1\.\d+\].* holds the run as of step"
+    message = r"reward is NaN for seed 0 .* action \[1\.\d+\]\. Make it finite there\.$"
     with pytest.raises(InputError, match=message):
         on_stake(nan_above=1.3, checkpoint=tmp_path / "run.irlnx")
     assert np.isfinite(read_archive(tmp_path / "run.irlnx", "checkpoint")[2]["curve"]).all()
@@ -223,9 +272,10 @@ def test_a_diverging_critic_stops_training_and_keeps_the_checkpoint(tmp_path, mo
         return advance(pool, lesson, (known, copies), keys, clocks)
 
     monkeypatch.setattr(irlnx.learning.rounds, "advance", kicked)
-    with pytest.raises(irlnx.ConvergenceError, match=r"critic diverged .* as of step 6,144"):
+    with pytest.raises(irlnx.ConvergenceError, match=r"critic diverged .* steps=6144 loads"):
         on_stake(checkpoint=tmp_path / "run.irlnx")
     monkeypatch.undo()
+    assert on_stake(steps=6144, checkpoint=tmp_path / "run.irlnx").curve["steps"].max() == 6144
     assert on_stake(checkpoint=tmp_path / "run.irlnx").curve.equals(on_stake().curve)
 
 
@@ -243,8 +293,10 @@ def test_a_key_of_any_generator_gives_independent_seeds():
 
 def test_a_statistic_with_no_limit_is_warned_of():
     loop = MDPSampler(irlnx.MDP.from_dense([[[1.0]]]), [[1.0]], time_limit=4)
-    with pytest.warns(irlnx.ConvergenceWarning, match="has no limit"):
+    with pytest.warns(irlnx.ConvergenceWarning, match=r"no limit.* mdp\.with_horizon\(n\)"):
         train(0, loop, Sum(), QLearning(), 1)
+    bounded = MDPSampler(loop.mdp.with_horizon(3), [[1.0]])
+    assert endless.warning_before(bounded, prepare(bounded, Sum(), QLearning())[1]) is None
     assert train(0, loop, discounts.Exponential(0.5), QLearning(decay=0), 256).q.item() == 2
 
 
@@ -266,6 +318,7 @@ SAMPLER = MDPSampler(GRID.mdp, GRID.reward)
         (lambda: train("0", SAMPLER, Sum(0.9), QLearning(), 1), "Pass a seed"),
         (lambda: Box([0, 0], [1, 1, 1]), "a number for each entry"),
         (lambda: Box(0, np.finfo(np.float32).max), "finite bounds"),
+        (lambda: train(0, SAMPLER, Sum(0.9), QLearning(), 1, checkpoint=True), "a file's path"),
         (lambda: Stake(), "needs a bound"),
         (lambda: PPO(trace=1.5), r"trace is 1.5; it must be one number in \[0, 1\]"),
         (lambda: TD3(hidden=64), "widths"),

@@ -1,5 +1,6 @@
 """Wind, the portfolio and its prices, and `[train]` configs."""
 
+import re
 from types import SimpleNamespace
 
 import jax
@@ -57,6 +58,30 @@ def test_no_weights_beat_the_markets_best():
     np.testing.assert_allclose(found.x / found.x.sum(), market.best_weights, atol=0.03)
 
 
+def test_a_market_says_how_many_days_a_float_can_hold():
+    market = Market(means=[1, 0], deviations=[1e-9, 1e-9])  # The first price doubles each day.
+    with pytest.raises(InputError, match=r"Lower days to 102[34],") as refusal:
+        market.prices(days=2000)
+    most = int(re.search(r"to (\d+)", str(refusal.value))[1])
+    assert len(Portfolio(market.prices(days=most)).returns) == most
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: Portfolio(PRICES, cost="1%"), "write 0.001"),
+        (lambda: Portfolio(PRICES, horizon=1).split("half"), "share between 0 and 1"),
+        (lambda: Portfolio(PRICES, lookback=9, horizon=1), "lower lookback"),
+        (lambda: DifferentialSharpe(PRICES), "plain Portfolio"),
+        (lambda: Market(deviations=[3, 1, 1, 2]).prices(days=99), "write 0.02"),
+        (lambda: read(pd.DataFrame(PRICES, DATES), max_gap="5D"), "number of days"),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    with pytest.raises(InputError, match=message):
+        call()
+
+
 def write(path, dates, prices=PRICES, **options):
     table = pd.DataFrame(prices, pd.Index(dates, name="Date"), ["A", "B"])
     table.to_csv(path / "prices.csv", **options)
@@ -79,6 +104,9 @@ def test_dates_are_read_in_any_clear_form_and_order(tmp_path, form):
 def test_options_settle_what_is_doubtful(tmp_path):
     expected, days = PRICES[1:] / PRICES[:-1] - 1, [f"0{day}/01/2024" for day in range(1, 6)]
     np.testing.assert_allclose(read(write(tmp_path, days), date_format="%d/%m/%Y"), expected)
+    with pytest.raises(InputError, match="drop date_format"):
+        read(write(tmp_path, DATES), date_format="%d/%m/%Y")
+    np.testing.assert_allclose(read(write(tmp_path, DATES)), expected)
     closed = DATES[:4].append(DATES[4:] + pd.Timedelta(days=7))
     np.testing.assert_allclose(read(pd.DataFrame(PRICES, closed), max_gap=8), expected)
 
@@ -146,7 +174,9 @@ def test_a_run_saved_without_pairs_resumes_as_it_began(tmp_path, monkeypatch):
     env, learner = Portfolio(PRICES, lookback=0, horizon=2), PPO(hidden=(), envs=4, rollout=2)
 
     def run(steps, name):
-        return train(0, env, Sum(), learner, steps, checkpoint=tmp_path / name).curve
+        return train(
+            0, env, Sum(), learner, steps, keep_best=False, checkpoint=tmp_path / name
+        ).curve
 
     with monkeypatch.context() as unpaired:
         unpaired.setattr(Portfolio, "_exogenous", False)
@@ -159,7 +189,8 @@ def test_a_config_picks_by_validation_in_each_window(tmp_path):
     changes = [
         "world.name = 'portfolio'\nworld.cost = 0\nworld.horizon = 4\nworld.market.days = 99",
         "world.windows = {train=60, validate=9, test=9, count=2}",
-        "train={steps=640, learner={name='ppo', hidden=[], envs=4, rollout=4, learning_rate=0.1}}",
+        "train={steps=640, learner={name='ppo', hidden=[], envs=4, rollout=4, learning_rate=0.1, "
+        "noise=0.5, trace=0.9, weight_decay=0}}",
         "objectives={sum='Sum()'}",
     ]
     (tmp_path / "run.toml").write_text("\n".join(changes))
@@ -169,7 +200,9 @@ def test_a_config_picks_by_validation_in_each_window(tmp_path):
     np.testing.assert_allclose(scores["score"]["equal weights"], equal, rtol=1e-4)
 
     earlier, between, _ = Portfolio(prices, cost=0, horizon=4).windows(60, 9, 9, 2)[1]
-    learner = PPO(hidden=(), envs=4, rollout=4, learning_rate=0.1)
+    learner = PPO(
+        hidden=(), envs=4, rollout=4, learning_rate=0.1, noise=0.5, trace=0.9, weight_decay=0
+    )
     options = {"validation": between, "checkpoint": tmp_path / "out/checkpoints/1.irlnx"}
     trained = train(0, earlier, Sum(), learner, 640, **options)
     tried = trained.curve["validation"]

@@ -18,7 +18,14 @@ from irlnx.experiments import config
 from tests.release import interface, jobs
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("release/*/interface.json"))
-CHANGED_DEFAULTS = {"covariance": ("'hessian'", "'auto'"), "positive": ("()", "None")}
+CHANGED_DEFAULTS = {
+    "covariance": ("'hessian'", "'auto'"),
+    "positive": ("()", "None"),
+    "trace": ("0.9", "None"),
+    "noise": ("0.5", "None"),
+    "n_steps": ("1", "None"),
+    "pessimism": ("1.0", "None"),
+}
 """Each keyword whose default has changed, from what to what. CHANGELOG.md has the upgrade steps."""
 
 STUDIES = sorted(Path(__file__).parent.glob("release/*/studies.irlnx"))

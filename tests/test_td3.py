@@ -61,5 +61,5 @@ def test_targets_of_many_steps_do_not_run_from_one_round_into_another():
     # The memory holds one round, whose last row is followed by no other.
     small = {"envs": 2, "rollout": 7, "memory": 14, "batch": 32, "warmup": 0, "hidden": (16,)}
     learner = TD3(**small, n_steps=4, pessimism=0, learning_rate=0.01, tracking=0.2)
-    trained = train(0, Countdown(time_limit=9), Sum(), learner, 2100)
+    trained = train(0, Countdown(time_limit=9), Sum(), learner, 2100, keep_best=False)
     assert trained.curve["predicted"].iloc[-1] == pytest.approx(15, abs=0.2)

@@ -47,7 +47,7 @@ def run_training(config: TrainConfig, out: folder.Folder) -> pd.DataFrame:
         raise InputError("Windows always keep the best policy in validation. Drop train.keep_best.")
     objectives = _build_objectives("objectives", config.objectives)
     setups = {name: prepare(env, x, learner)[1] for name, x in objectives.items()}
-    sample = _rewards_of_zero_actions(env, 1)
+    sample = rewards_of_zero_actions(env, 1)
     columns = _checked_scores(
         objectives, _build_objectives("metrics", config.metrics or {}), sample
     )
@@ -73,6 +73,7 @@ def run_training(config: TrainConfig, out: folder.Folder) -> pd.DataFrame:
                 plan.steps,
                 seeds=plan.seeds,
                 validation=period.validate or (period.train if plan.keep_best else None),
+                keep_best=plan.keep_best is not False,
                 checkpoint=out.path / "checkpoints" / f"{number}.irlnx",
             )
         notes += [f"{agent}: {warning.message}" for warning in caught]
@@ -89,7 +90,7 @@ def run_training(config: TrainConfig, out: folder.Folder) -> pd.DataFrame:
             for seed, score in enumerate(played[agent].scores(x).mean(1))
         ]
     for window, period in enumerate(windows if validation else ()):
-        paid = _rewards_of_zero_actions(period.test, period.test.horizon)
+        paid = rewards_of_zero_actions(period.test, period.test.horizon)
         scores = {name: as_aggregator(x, test.horizon)(paid) for name, x in columns.items()}
         rows += [("equal weights", 0, name, float(x), window) for name, x in scores.items()]
     table = pd.DataFrame(rows, columns=["agent", "seed", "objective", "score", "window"])
@@ -119,8 +120,8 @@ def _checked_scores(
     objectives: dict[str, Any], metrics: dict[str, Any], rewards: Any
 ) -> dict[str, Any]:
     """The objectives and the metrics, once each has shown that it can score these rewards."""
-    for name in objectives.keys() & metrics.keys():
-        raise InputError(f"metrics.{name} has the name of an objective. Rename it.")
+    if both := sorted(objectives.keys() & metrics.keys()):
+        raise InputError(f"metrics.{both[0]} has the name of an objective. Rename it.")
     for name, x in (objectives | metrics).items():
         try:
             as_aggregator(x, 1)(rewards)
@@ -142,7 +143,7 @@ def _plot_axes(plan: Train, rewards: Any, entries: int) -> tuple[Any, Any]:
     return plan.plot
 
 
-def _rewards_of_zero_actions(env: Any, length: int) -> Any:
+def rewards_of_zero_actions(env: Any, length: int) -> Any:
     """The rewards [length] of actions of 0, which in a portfolio are equal weights."""
     with contextlib.closing(env._pool()) as pool:
         zeros = np.zeros((length, 1, 1, pool.spaces.n_actions), np.float32)
@@ -156,8 +157,10 @@ def _make_way(out: folder.Folder, config: dict[str, Any]) -> None:
     result = out.path / "result.json"
     out.check_replaceable()
     if out.overwrite:
-        for path in (path for path in saved if kind_of(path) != "checkpoint"):
-            raise InputError(f"{path} is no checkpoint, or is damaged. Move it, and run again.")
+        if others := [path for path in saved if kind_of(path) != "checkpoint"]:
+            raise InputError(
+                f"{others[0]} is no checkpoint, or is damaged. Move it, and run again."
+            )
         for path in saved:
             path.unlink()
         if saved:

@@ -2,19 +2,18 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
 from irlnx.aggregators import Aggregator
-from irlnx.aggregators.base import _Combination, _Constant, _OfChannel
 from irlnx.learning import monitor, rounds
 from irlnx.learning.environment import Environment, MDPSampler
 from irlnx.learning.learner import Setup
 from irlnx.learning.simulators import Gymnasium
 from irlnx.learning.spaces import FLOAT
+from irlnx.learning.targets import terms
 
 _COPIES, _STEPS = 4, 1000
 """The most random play before training."""
@@ -34,30 +33,28 @@ def warning_before(env: Environment | Gymnasium, setup: Setup) -> str | None:
     if not any(_flaws(aggregator, aggregator._for_each_channel(x)) for x in of_either_sign):
         return None
     affordable = 1 + _MOST_NUMBERS // (_COPIES * math.prod(spaces.observation))
-    shape = min(spaces.longest, _STEPS, affordable), 1, _COPIES, spaces.n_actions
-    noise = np.random.default_rng(0).uniform(-1, 1, shape).astype(FLOAT)
-    keys = np.arange(2 * _COPIES, dtype=np.uint32).reshape(1, _COPIES, 2)
     with contextlib.closing(env._pool()) as pool:
-        steps = jax.device_get(rounds.open_loop(pool, pool.start(keys), noise))
+        steps = rounds.random_play(pool, min(spaces.longest, _STEPS, affordable), _COPIES)
     if steps.over.any():
         return None
     extremes = jax.tree.map(monitor.extremes_of, aggregator._read(steps.reward))
-    return _warning(aggregator, extremes, f"in {steps.over.size:,} steps of {PROBE}")
+    return _warning(env, aggregator, extremes, f"in {steps.over.size:,} steps of {PROBE}")
 
 
-def warning_after(setup: Setup, log: monitor.Log) -> str | None:
+def warning_after(env: Environment | Gymnasium, setup: Setup, log: monitor.Log) -> str | None:
     """What is wrong with the objective, if nothing ended in all of training."""
     if log.finished or setup.spaces.reaches_horizon:
         return None
-    return _warning(setup.aggregator, log.extremes, "in training")
+    return _warning(env, setup.aggregator, log.extremes, "in training")
 
 
-def _warning(aggregator: Aggregator, extremes: Any, when: str) -> str | None:
+def _warning(env: Any, aggregator: Aggregator, extremes: Any, when: str) -> str | None:
     if not (flaws := _flaws(aggregator, extremes)):
         return None
+    how = "mdp.with_horizon(n)" if isinstance(env, MDPSampler) else "horizon="
     return (
         f"No episode terminated {when}, and a time limit only cuts one short. If none ever "
-        f"does, {'; and '.join(flaws)}. Make the limit part of the task, with horizon= in place of "
+        f"does, {'; and '.join(flaws)}. Make the limit part of the task, with {how} in place of "
         "time_limit=."
     )
 
@@ -65,7 +62,7 @@ def _warning(aggregator: Aggregator, extremes: Any, when: str) -> str | None:
 def _flaws(aggregator: Aggregator, extremes: Any) -> list[str]:
     """Each term that grows without limit, or comes to score the best and worst rewards alike."""
     found = []
-    for term in _terms(aggregator):
+    for term in terms(aggregator):
         own = term._read(extremes)
         least, greatest, _ = jax.tree.leaves(own)[0]
         sizes, scores = monitor.long_runs(term, own, monitor.LONG)
@@ -78,14 +75,3 @@ def _flaws(aggregator: Aggregator, extremes: Any) -> list[str]:
                 f"and {greatest:.3g}, as all so far did"
             )
     return found
-
-
-def _terms(aggregator: Aggregator) -> Iterator[Aggregator]:
-    """The aggregators that arithmetic has combined."""
-    if isinstance(aggregator, _Combination):
-        yield from _terms(aggregator.left)
-        yield from _terms(aggregator.right)
-    elif isinstance(aggregator, _OfChannel):
-        yield from (term.of(aggregator.channel) for term in _terms(aggregator.inner))
-    elif not isinstance(aggregator, _Constant):
-        yield aggregator

@@ -11,7 +11,7 @@ import optax
 from jax import Array
 
 from irlnx.aggregators import Aggregator
-from irlnx.errors import InputError, check_count
+from irlnx.errors import InputError, check_count, is_number
 from irlnx.learning.spaces import Spaces, Step, View
 from irlnx.pytree import Node, static
 
@@ -63,6 +63,10 @@ class Learner(abc.ABC):
     ) -> tuple[Any, Any]:
         """What it knows after steps [rollout, envs], and the statistic it predicts of each."""
 
+    def _defaults(self, aggregator: Aggregator, exogenous: bool) -> dict[str, Any]:
+        """Choose a value for each setting that may be left as None, to suit the task."""
+        return {}
+
     def _numbers(self, spaces: Spaces) -> float:
         """About how many numbers one seed holds: steps, a batch's activations, and weights."""
         widths = (math.prod(spaces.observation), *getattr(self, "hidden", ()))
@@ -71,16 +75,21 @@ class Learner(abc.ABC):
         weights = sum(a * b for a, b in itertools.pairwise(widths))
         return steps * (2.0 * widths[0] + 4) + 4.0 * batch * sum(widths) + 8.0 * weights
 
+    def _given(self, names: tuple[str, ...]) -> list[str]:
+        """Leave out the settings that are None, if that is their default."""
+        unset = [x.name for x in dataclasses.fields(self) if x.default is None]
+        return [name for name in names if name not in unset or getattr(self, name) is not None]
+
     def _check_counts(self, *names: str, least: int = 1) -> None:
-        for name in names:
+        for name in self._given(names):
             label = f"{type(self).__name__}'s {name}"
             vars(self)[name] = check_count(label, getattr(self, name), least, 2**31 - 1)
 
     def _check_numbers(self, *names: str, most: float = math.inf, zero: bool = False) -> None:
-        for name in names:
+        for name in self._given(names):
             value = getattr(self, name)
-            number = hasattr(value, "__float__") and not getattr(value, "ndim", 0)
-            if not (number and math.isfinite(value) and 0 <= value <= most and (value or zero)):
+            finite = is_number(value) and math.isfinite(value)
+            if not (finite and 0 <= value <= most and (value or zero)):
                 raise InputError(
                     f"{type(self).__name__}'s {name} is {value!r}; it must be one number in "
                     f"{'[' if zero else '('}0, {most:g}{')' if math.isinf(most) else ']'}."
@@ -111,8 +120,11 @@ class ActorCritic(Learner):
     def _descend(self, loss: Any, weights: Any, moments: Any, clock: Clock) -> tuple[Any, Any]:
         """The weights and the optimiser's state after one step down `loss`."""
         direction, moments = self._optimizer.update(jax.grad(loss)(weights), moments)
-        rate = self.learning_rate * (1 - clock.share) + self.final_learning_rate * clock.share
-        return optax.tree.add_scale(weights, -rate, direction), moments
+        return optax.tree.add_scale(weights, -self._rate(clock), direction), moments
+
+    def _rate(self, clock: Clock) -> Array:
+        """Return the learning rate at this point of the run."""
+        return self.learning_rate * (1 - clock.share) + self.final_learning_rate * clock.share
 
 
 def flat(tree: Any) -> Any:

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import dataclasses
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,9 +16,10 @@ from irlnx import memory
 from irlnx.aggregators import Aggregator
 from irlnx.discounts import Discount
 from irlnx.errors import ConvergenceError, ConvergenceWarning, InputError, check_count
-from irlnx.learning import endless, monitor, rounds
-from irlnx.learning.checkpoints import Checkpoint, Run
+from irlnx.learning import endless, fallback, monitor, rounds
+from irlnx.learning.checkpoints import Checkpoint, Fallback, Run
 from irlnx.learning.environment import Environment, MDPSampler, Pool
+from irlnx.learning.fingerprints import fingerprint
 from irlnx.learning.keys import branch, seed_keys
 from irlnx.learning.learner import Clock, Learner, Setup
 from irlnx.learning.simulators import Gymnasium
@@ -35,8 +37,8 @@ _POINTS = 50
 _MOST_STEPS = 2**22
 """Steps of all seeds between two points, so that their rewards take little memory."""
 
-_LATER_DEFAULTS = r", (final_learning_rate=0\.0|n_steps=1|pessimism=1\.0)(?=[,)])"
-"""Settings that checkpoints of format 1 do not name, at the values that they ran with."""
+_LATER_SETTINGS = r", (final_learning_rate=0\.0|n_steps=1|pessimism=1\.0|weight_decay=0\.0)(?=[,)])"
+"""Settings that earlier checkpoints do not name, at the values that they ran with."""
 
 
 def train(
@@ -48,6 +50,7 @@ def train(
     *,
     seeds: int = 1,
     validation: Environment | Gymnasium | None = None,
+    keep_best: bool = True,
     checkpoint: str | Path | None = None,
     progress: bool | None = None,
 ) -> Trained:
@@ -63,6 +66,9 @@ def train(
         seeds: How many agents learn side by side, independently.
         validation: An environment with the same observations and actions, such as a later period.
             Each seed keeps the policy that scored best there, of those at the points of its curve.
+        keep_best: False returns each seed's last policy. Otherwise, with no `validation`, PPO and
+            TD3 try their policy in `env` as they go, and return an earlier one that is clearly
+            better than the last.
         checkpoint: A file to save the run in. If it exists the run resumes from it, and a larger
             `steps` takes it further.
         progress: True to report from the start, False for never, and None once the run is long.
@@ -80,28 +86,41 @@ def train(
     """
     steps, seeds = check_count("steps", steps), check_count("seeds", seeds, most=10**5)
     pool, setup = prepare(env, aggregator, learner)
+    saved = Checkpoint(checkpoint)
+    defaults = saved.defaults(_defaults(env, setup.aggregator, learner))
+    learner = dataclasses.replace(learner, **defaults)
+    setup, tabular = setup._with(learner=learner), isinstance(learner, QLearning)
     if validation is not None:
-        if isinstance(learner, QLearning):
+        if tabular:
             raise InputError("QLearning converges on its own MDP's values, so drop validation=.")
         setup_in(setup, pool_of(validation).spaces)
     remedy = "Lower seeds, or the learner's envs, rollout, batch, memory or hidden."
     memory.require(4.0 * seeds * learner._numbers(pool.spaces), f"Training {seeds:,} seeds", remedy)
     keys = seed_keys(key, seeds)
-    saved = Checkpoint(checkpoint, _identity(env, setup, keys, validation))
     log = monitor.Log.start(setup, seeds, learner.envs, validation is not None)
     first, places, later = branch(keys, 0, (3,)).swapaxes(0, 1)
     copies = pool.start(_copy_keys(setup, places, 0)) if isinstance(pool, Pool) else None
     learnt = rounds.start(setup, first)
-    best = None if validation is None else learnt.policy
-    run = saved.resume(Run(np.int64(0), learnt, copies, log, best))
+    run = Run(np.int64(0), learnt, copies, log)
+    if validation is not None:
+        run = run._replace(best=learnt.policy)
+    elif not tabular:
+        run = run._replace(fallback=Fallback(learnt.policy, np.full(seeds, -np.inf, FLOAT)))
+    if checkpoint is not None:
+        used = {"environment": env, "validation": validation}
+        fingerprints = {name: fingerprint(x) for name, x in used.items() if x is not None}
+        run = saved.resume(run, _identity(env, setup, keys, validation), fingerprints, defaults)
     if setup.paired:  # A run that was saved with no pairs goes on without.
         setup = setup._with(paired=np.array_equal(run.copies.key[:, ::2], run.copies.key[:, 1::2]))
 
     def trained(run: Run) -> Trained:
-        return Trained(env, aggregator, learner, setup, run.learnt, run.log.curve)
+        visits = run.learnt.visits if tabular else None
+        return Trained(env, aggregator, learner, setup, run.learnt.policy, visits, run.log.curve)
 
     def finish(run: Run) -> Run:
-        return run if validation is None else validated(run, trained(run), validation)
+        if validation is not None:
+            return validated(run, trained(run), validation)
+        return fallback.tried(run, trained(run)) if keep_best and not tabular else run
 
     if warning := not run.rounds and endless.warning_before(env, setup):
         warnings.warn(warning, ConvergenceWarning, stacklevel=2)
@@ -111,17 +130,22 @@ def train(
                 saved.keep(run)
                 show(_status(run, steps))
         except (InputError, ConvergenceError) as error:
-            if checkpoint is None:
+            if checkpoint is None or not run.rounds:
                 raise
             done = run.rounds * learner.envs * learner.rollout
-            raise type(error)(f"{error} {checkpoint} holds the run as of step {done:,}.") from None
+            raise type(error)(
+                f"{error} {checkpoint} holds the run as of step {done:,}, which steps={done} "
+                "loads. A run with other settings needs another file."
+            ) from None
         finally:
             saved.flush()
-    if warning := endless.warning_after(setup, run.log):
+    if warning := endless.warning_after(env, setup, run.log):
         warnings.warn(warning, ConvergenceWarning, stacklevel=2)
-    if validation is not None:
-        run = run._replace(learnt=run.learnt._replace(policy=run.best))
-    return trained(run)
+    last = trained(run)
+    if tabular or not keep_best:
+        return last
+    policy = fallback.final_policy(last, run.fallback) if validation is None else run.best
+    return dataclasses.replace(last, _policy=policy)
 
 
 def prepare(env: Any, aggregator: Any, learner: Any) -> tuple[Any, Setup]:
@@ -133,10 +157,16 @@ def prepare(env: Any, aggregator: Any, learner: Any) -> tuple[Any, Setup]:
     depth = env.mdp.depth if isinstance(env, MDPSampler) else None
     objective = as_aggregator(aggregator, env.horizon or depth)
     objective._check_averageable()
-    paired = isinstance(env, Environment) and env._exogenous and learner._compares_pairs
+    paired = env._exogenous and learner._compares_pairs
     setup = Setup(cast(objective, FLOAT), learner, pool.spaces, paired and learner.envs % 2 == 0)
     monitor.check_learnable(setup)
     return pool, setup
+
+
+def _defaults(env: Any, aggregator: Aggregator, learner: Learner) -> dict[str, Any]:
+    """Choose the settings that the learner leaves as None."""
+    chosen = learner._defaults(aggregator, env._exogenous)
+    return {name: value for name, value in chosen.items() if getattr(learner, name) is None}
 
 
 def _copy_keys(setup: Setup, places: Array, done: int) -> Array:
@@ -158,7 +188,7 @@ def _runs(
     size = setup.learner.envs * setup.learner.rollout
     needed = -(-steps // size)
     stride = min(-(-needed // _POINTS), max(_MOST_STEPS // (size * len(keys)), 1))
-    done, learnt, copies, log, best = run
+    done, learnt, copies, log = run.rounds, run.learnt, run.copies, run.log
     if copies is None and done < needed:
         copies = pool.start(_copy_keys(setup, places, int(done)))
         log = log._replace(recent=jax.tree.map(np.zeros_like, log.recent))
@@ -170,9 +200,10 @@ def _runs(
         report, counts = jax.device_get(report), (turns + 1) * size
         monitor.check_rounds(setup, report, log, learnt, counts)
         log = log.after(setup, report, counts[-1])
-        now = finish(Run(turns[-1] + 1, learnt, None if run.copies is None else copies, log, best))
-        log, best = now.log, now.best
-        yield now
+        kept = None if run.copies is None else copies
+        run = finish(run._replace(rounds=turns[-1] + 1, learnt=learnt, copies=kept, log=log))
+        log = run.log
+        yield run
 
 
 def _identity(env: Any, setup: Setup, keys: Array, validation: Any) -> dict[str, Any]:
@@ -184,7 +215,7 @@ def _identity(env: Any, setup: Setup, keys: Array, validation: Any) -> dict[str,
         "validation": validation and f"{validation._identity()}, {pool_of(validation).spaces}",
         "shape": repr(setup.spaces),
         "aggregator": f"{setup.aggregator!r}, which scores {probe:.3g} on [1, -2, 4, 3]",
-        "learner": re.sub(_LATER_DEFAULTS, "", repr(setup.learner)),
+        "learner": re.sub(_LATER_SETTINGS, "", repr(setup.learner)),
         "number of seeds": str(len(keys)),
         "key": str(np.asarray(keys)[0].tolist()),
     }

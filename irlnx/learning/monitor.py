@@ -166,7 +166,8 @@ def check_rounds(setup: Setup, report: Report, log: Log, learnt: Any, steps: np.
         (suspect.before.observation, suspect.reward, suspect.after.observation)
     )
     faulty = np.any([~np.isfinite(x).reshape(*wild.shape[:2], -1).all(-1) for x in numbers], 0)
-    for turn, seed in np.argwhere(faulty | wild.any(-1)):
+    if (failed := faulty | wild.any(-1)).any():
+        turn, seed = np.argwhere(failed)[0]
         step, place = member(suspect, (turn, seed)), f"for seed {seed} by step {steps[turn]:,}"
         if faulty[turn, seed] and np.isfinite(step.action).all():
             check_step(setup.spaces, step, place)

@@ -49,6 +49,12 @@ class Perceptron(nnx.Module):
         copy.output.bias[...] = copy.output.bias[...] * factor + shift
         return copy
 
+    def shrunk(self, factor: Array) -> Self:
+        """Return a copy whose outputs vary with the input `factor` times as much as these."""
+        copy = jax.tree.map(lambda x: x, self)
+        copy.output.kernel[...] *= factor
+        return copy
+
 
 class Moments(Node):
     """The running mean and variance of each column of the batches seen."""

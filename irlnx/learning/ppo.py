@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from irlnx.aggregators import Aggregator
 from irlnx.errors import InputError
 from irlnx.learning.learner import ActorCritic, Clock, Setup, flat
 from irlnx.learning.networks import Critic, Moments, Perceptron
@@ -55,6 +56,8 @@ class _State(NamedTuple):
 class PPO(ActorCritic):
     """PPO, for continuous or discrete actions. Its critic predicts tau(s).
 
+    `train` chooses the settings that are None to suit the environment.
+
     Args:
         envs: Copies of the environment for each seed.
         rollout: Steps that each takes in a round.
@@ -64,9 +67,13 @@ class PPO(ActorCritic):
         epochs: Passes over each round's steps.
         batch: Steps in a gradient, or all of a round's if those are fewer.
         trace: The lambda of TD(lambda): 0 trusts the critic, and 1 the rewards that were seen.
+            By default it is 0.9, and in a portfolio 0.6.
         clip: How far the ratio of an action's new and old probabilities is pushed from 1.
         entropy: The weight of the bonus for randomness.
         noise: The first standard deviation of continuous actions, as a share of half their range.
+            By default it is 0.5, and in a portfolio 0.1.
+        weight_decay: How fast the weights of the actor's last layer shrink, as in AdamW. That pulls
+            it towards acting alike in every state. By default it is 0, and in a portfolio 150.
     """
 
     envs: int = 16
@@ -74,10 +81,11 @@ class PPO(ActorCritic):
     learning_rate: float = 1e-3
     epochs: int = 4
     batch: int = 256
-    trace: float = 0.9
+    trace: float | None = None
     clip: float = 0.2
     entropy: float = 0.0
-    noise: float = 0.5
+    noise: float | None = None
+    weight_decay: float | None = None
 
     _compares_pairs = True
 
@@ -85,18 +93,25 @@ class PPO(ActorCritic):
         super().__post_init__()
         self._check_counts("epochs", "batch")
         self._check_numbers("clip", "noise")
-        self._check_numbers("entropy", zero=True)
+        self._check_numbers("entropy", "weight_decay", zero=True)
         self._check_numbers("trace", most=1, zero=True)
         if self.envs * self.rollout < 2:
-            raise InputError("PPO compares steps, so envs * rollout must be at least 2.")
+            raise InputError("PPO compares steps, so raise envs or rollout to at least 2.")
 
     def _check(self, spaces: Spaces) -> None:
         """Any will do."""
 
+    def _defaults(self, aggregator: Aggregator, exogenous: bool) -> dict[str, Any]:
+        if exogenous:
+            # Later rewards add mostly luck to a target, and a network is quick to fit that luck.
+            # Exploration trades, and much of it would make holding one asset the cheapest policy.
+            return {"trace": 0.6, "noise": 0.1, "weight_decay": 150.0}
+        return {"trace": 0.9, "noise": 0.5, "weight_decay": 0.0}
+
     def _start(self, setup: Setup, key: Array) -> _State:
         spaces, (first, second) = setup.spaces, jax.random.split(key)
         sizes = (spaces.n_features, *self.hidden)
-        spread = jnp.full(spaces.n_actions, math.log(self.noise), FLOAT)
+        spread = jnp.full(spaces.n_actions, math.log(cast(float, self.noise)), FLOAT)
         actor = _Actor(Perceptron(first, (*sizes, spaces.n_actions)), spread)
         critic = Critic.start(second, setup.aggregator, sizes, 1)
         optimizers = self._optimizer.init(actor), self._optimizer.init(critic)
@@ -125,7 +140,7 @@ class PPO(ActorCritic):
         predict = jax.vmap(functools.partial(critic, aggregator))
         expected = jax.vmap(functools.partial(critic.steadied, aggregator))(predict(before))
         later = jax.tree.map(lambda x: x.reshape(-1, self.envs, *x.shape[1:]), predict(after))
-        trace = functools.partial(traced_targets, aggregator, trace=self.trace)
+        trace = functools.partial(traced_targets, aggregator, trace=cast(float, self.trace))
         targets = flat(jax.vmap(trace, 1, 1)(steps, later))
         gains = jax.vmap(functools.partial(advantage, aggregator))(expected, targets)
         if setup.paired:
@@ -140,6 +155,9 @@ class PPO(ActorCritic):
             actor, critic, (first, second) = carry
             x, wanted, rest = member((before, targets, (taken, odds, gains)), picks)
             actor, first = self._descend(lambda a: self._loss(a, x, *rest), actor, first, clock)
+            if self.weight_decay:
+                factor = jnp.exp(-self.weight_decay * self._rate(clock))
+                actor = actor._replace(network=actor.network.shrunk(factor))
             critic, second = self._descend(
                 lambda c: c.loss(aggregator, x, wanted), critic, second, clock
             )

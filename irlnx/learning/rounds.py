@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Bool, Float
@@ -95,6 +96,13 @@ def open_loop(pool: Any, copies: Any, noise: Any) -> Step:
         return pool.step(copies, (pool.view(copies).available * (2 + noise)).argmax(-1))
 
     return pool.scan(step, copies, noise)[1]
+
+
+def random_play(pool: Any, steps: int, copies: int) -> Step:
+    """Take random actions for steps [T, 1, copies], with the same seeds at every call."""
+    noise = np.random.default_rng(0).uniform(-1, 1, (steps, 1, copies, pool.spaces.n_actions))
+    keys = np.arange(2 * copies, dtype=np.uint32).reshape(1, copies, 2)
+    return jax.device_get(open_loop(pool, pool.start(keys), noise.astype(FLOAT)))
 
 
 @_compiled_if_possible()

@@ -1,6 +1,7 @@
 """Gymnasium environments, which step in Python between the compiled parts of a round."""
 
 import functools
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
@@ -27,6 +28,8 @@ class Gymnasium:
         options: Passed to `gymnasium.make`, or to the function. With an id, `max_episode_steps`
             is another name for `time_limit`.
     """
+
+    _exogenous: ClassVar[bool] = False
 
     _last_resort: ClassVar[int | None] = None
     """The time limit if none is given or registered."""
@@ -91,7 +94,7 @@ class Gymnasium:
         return f"Gymnasium({self._name!r}{options})"
 
     def _identity(self) -> str:
-        return repr(self)
+        return re.sub(r" at 0x\w+", "", repr(self))
 
     def _pool(self) -> "HostPool":
         spaces = Spaces((self._size,), None, self.actions, self.horizon, self.time_limit)
@@ -151,7 +154,7 @@ def _as_rewards(paid: tuple[Any, ...], shape: tuple[int, ...]) -> np.ndarray:
     return np.array(paid, FLOAT).reshape(shape)
 
 
-def _is_number(value: Any) -> bool:
+def _is_one_number(value: Any) -> bool:
     return isinstance(value, int | float) or getattr(value, "size", None) == 1
 
 
@@ -217,7 +220,7 @@ class HostPool:
 
     def _with_channels(self, reward: Any, info: dict[str, Any]) -> dict[str, Any]:
         own = reward if isinstance(reward, dict) else {"reward": reward}
-        numbers = [name for name, x in info.items() if _is_number(x) and name not in own]
+        numbers = [name for name, x in info.items() if _is_one_number(x) and name not in own]
         if not numbers:
             raise InputError(
                 "This environment's step gives no number in its info. Drop info_channels."

@@ -51,12 +51,12 @@ class QLearning(Learner):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_numbers("exploration", "decay", most=1, zero=True)
-        if self.beta is not None:
-            self._check_numbers("beta")
+        self._check_numbers("beta")
 
     def _check(self, spaces: Spaces) -> None:
         if spaces.states is None:
-            raise InputError("QLearning keeps a table, so it needs an MDPSampler. Use PPO or TD3.")
+            others = "PPO" if spaces.discrete else "PPO or TD3"
+            raise InputError(f"QLearning keeps a table, so it needs an MDPSampler. Use {others}.")
 
     def _start(self, setup: Setup, key: Array) -> _State:
         # Like the planner it starts from init, or a loop could carry a made-up maximum for ever.

@@ -3,6 +3,7 @@
 target = update(r, init if the episode is over else tau(s'))
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from irlnx.aggregators import Aggregator, Discounted, Sum
+from irlnx.aggregators.base import _Combination, _Constant, _OfChannel
 from irlnx.discounts import Discount, Exponential
 from irlnx.errors import InputError
 from irlnx.kernels.aggregated import aggregation
@@ -55,9 +57,27 @@ def as_aggregator(objective: Any, longest: int | None) -> Aggregator:
     if longest is None and objective.reach is None:
         raise InputError(
             f"{objective!r} has a statistic for every distance, and this task has no horizon. "
-            "Give it one, or use discount.truncated(n)."
+            "Use discount.truncated(n), or give the environment a horizon: "
+            "mdp.with_horizon(n) for an MDP, and otherwise horizon=."
         )
     return Discounted(objective if longest is None else objective.truncated(longest - 1))
+
+
+def terms(aggregator: Aggregator) -> Iterator[Aggregator]:
+    """Yield the aggregators that arithmetic has combined."""
+    if isinstance(aggregator, _Combination):
+        yield from terms(aggregator.left)
+        yield from terms(aggregator.right)
+    elif isinstance(aggregator, _OfChannel):
+        yield from (term.of(aggregator.channel) for term in terms(aggregator.inner))
+    elif not isinstance(aggregator, _Constant):
+        yield aggregator
+
+
+def is_discounted_sum(aggregator: Aggregator) -> bool:
+    """Tell whether every term is a sum whose weights fall off geometrically."""
+    plain = (x.inner if isinstance(x, _OfChannel) else x for x in terms(aggregator))
+    return all(isinstance(x, Sum) and x.gamma < 1 for x in plain)
 
 
 def choose(condition: Array, yes: Any, no: Any) -> Any:

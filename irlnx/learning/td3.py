@@ -2,19 +2,20 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from irlnx.aggregators import Aggregator
 from irlnx.errors import InputError
 from irlnx.kernels.aggregated import aggregation
 from irlnx.learning.learner import ActorCritic, Clock, Setup, flat
 from irlnx.learning.networks import Critic, Moments, Perceptron
 from irlnx.learning.spaces import FLOAT, Spaces, Step, View
-from irlnx.learning.targets import choose, target
+from irlnx.learning.targets import choose, is_discounted_sum, target
 from irlnx.pytree import member
 
 _DELAY = 2
@@ -45,6 +46,8 @@ class _State(NamedTuple):
 class TD3(ActorCritic):
     """TD3, for continuous actions. Its twin critics predict tau(s, a).
 
+    `train` chooses the settings that are None to suit the objective.
+
     Args:
         envs: Copies of the environment for each seed.
         rollout: Steps that each takes in a round.
@@ -60,8 +63,9 @@ class TD3(ActorCritic):
         tracking: How far the target networks move towards the others at each step of the actor.
         n_steps: The most rewards in a target, before the critics' estimate of the rest. A target
             stops at the end of its round too, so keep `rollout` several times as large.
+            By default it is 1 for a discounted sum, and otherwise 8.
         pessimism: Where that estimate lies between the twins' mean, at 0, and the lower, at 1.
-            With no discount to shrink it the lower's bias adds up, so give such objectives 0.
+            By default it is 1 for a discounted sum, and otherwise 0.
     """
 
     envs: int = 4
@@ -74,8 +78,8 @@ class TD3(ActorCritic):
     noise: float = 0.2
     smoothing: float = 0.2
     tracking: float = 0.02
-    n_steps: int = 1
-    pessimism: float = 1.0
+    n_steps: int | None = None
+    pessimism: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -90,8 +94,14 @@ class TD3(ActorCritic):
         if spaces.discrete:
             raise InputError(
                 f"Unsupported action space: TD3 needs a Box, and this environment has "
-                f"{spaces.actions} discrete actions. Use PPO, or its continuous version."
+                f"{spaces.actions} discrete actions. Use PPO."
             )
+
+    def _defaults(self, aggregator: Aggregator, exogenous: bool) -> dict[str, Any]:
+        if is_discounted_sum(aggregator):
+            return {"n_steps": 1, "pessimism": 1.0}
+        # The lower twin's bias adds up at each backup, and can come to a third of a min.
+        return {"n_steps": 8, "pessimism": 0.0}
 
     def _start(self, setup: Setup, key: Array) -> _State:
         seen, done = setup.spaces.n_features, setup.spaces.n_actions
@@ -108,7 +118,7 @@ class TD3(ActorCritic):
             critic,
             _Networks(actor, critic),
             _Networks(self._optimizer.init(actor), self._optimizer.init(critic)),
-            Step(view, action, reward, view, flags, flags if self.n_steps > 1 else None),
+            Step(view, action, reward, view, flags, flags if self.n_steps != 1 else None),
         )
 
     def _act(self, setup: Setup, policy: _Policy, view: View, key: Array, greedy: bool) -> Array:
@@ -125,7 +135,7 @@ class TD3(ActorCritic):
         new, features = flat(steps), jax.vmap(setup.spaces.features)
         before: Any = features(new.before)
         # A target stops at the end of a round too: the next row in memory may be from any time.
-        ended = new.ended.at[-self.envs :].set(True) if self.n_steps > 1 else None
+        ended = new.ended.at[-self.envs :].set(True) if self.n_steps != 1 else None
         new = Step(before, new.action, new.reward, features(new.after), new.over, ended)  # type: ignore[arg-type]
         size = len(new.over)
         slots = len(learnt.replay.over) // size
@@ -161,7 +171,7 @@ class TD3(ActorCritic):
     ) -> Any:
         """The statistic of up to `n_steps` rewards from each row on, and of the estimated rest."""
         aggregator, path = setup.aggregator, [rows]
-        for _ in range(self.n_steps - 1):  # A copy's next step is `envs` rows on.
+        for _ in range(cast(int, self.n_steps) - 1):  # A copy's next step is `envs` rows on.
             path.append(jnp.where(replay.ended[path[-1]], path[-1], path[-1] + self.envs))
         last = member(replay, path[-1])
         after = inputs.standard(last.after)

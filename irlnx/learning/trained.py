@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
+from irlnx import memory
 from irlnx.aggregators import Aggregator
 from irlnx.discounts import Discount
 from irlnx.errors import InputError, check_count
@@ -81,8 +83,8 @@ class Episodes:
         """The decisions of every seed in an `MDPSampler`, to fit or compare models on."""
         if not isinstance(self._env, MDPSampler):
             raise InputError(
-                "Demonstrations need an MDP, so only an MDPSampler's episodes do. Pass "
-                "trajectories() to irlnx.SampledWorld.from_trajectories."
+                "Demonstrations need an MDP, so only an MDPSampler's episodes do. If actions are "
+                "discrete, pass trajectories() to irlnx.SampledWorld.from_trajectories."
             )
         live = np.arange(self.actions.shape[2]) < self.lengths[..., None]
         episode = np.repeat(np.arange(self.lengths.size), self.lengths.ravel())
@@ -92,13 +94,18 @@ class Episodes:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Trained:
-    """An agent for each seed, with what they were trained on. Seeds lead in every array."""
+    """An agent for each seed, with what they were trained on. Seeds lead in every array.
+
+    `learner` has every setting that the run used. `irlnx.save` writes the agents to a file.
+    """
 
     env: Environment | Gymnasium
     aggregator: Aggregator | Discount
     learner: Learner
     _setup: Setup
-    _state: Any
+    _policy: Any
+    _visits: Any
+    """How often Q-learning tried each entry of its table. Other learners have None."""
     _curve: np.ndarray
 
     def __repr__(self) -> str:
@@ -127,8 +134,11 @@ class Trained:
     def q(self) -> np.ndarray:
         """Q-learning's [seeds, (H,) S, A], as `irlnx.q_values` has it, but NaN where untried."""
         if not (isinstance(self.learner, QLearning) and isinstance(self.env, MDPSampler)):
-            raise InputError(f"Only QLearning has a table of Q, not {type(self.learner).__name__}.")
-        (table, visits), mdp = self._state, self.env.mdp
+            raise InputError(
+                f"Only QLearning has a table of Q, not {type(self.learner).__name__}. Use act or "
+                "episodes to see what these agents do."
+            )
+        table, visits, mdp = self._policy, self._visits, self.env.mdp
         rows = jax.tree.map(lambda x: x.reshape(visits.size, *x.shape[4:]), table)
         q = jax.vmap(aggregation.post, (None, 0))(self._setup.aggregator, rows).reshape(
             visits.shape
@@ -146,9 +156,12 @@ class Trained:
             available: Which discrete actions may be taken. By default an MDP's, or else all.
         """
         spaces, observation = self._setup.spaces, np.asarray(observation)
-        if observation.shape != spaces.observation or not np.isfinite(observation).all():
+        fits = observation.shape == spaces.observation and observation.dtype.kind in "biuf"
+        if not (fits and np.isfinite(observation).all()):
             raise InputError(
-                f"An observation is finite, with shape {spaces.observation}, not {observation}."
+                f"The observation is {observation}. Pass finite numbers of shape "
+                f"{spaces.observation}: the position of an MDP's state, what an Environment's "
+                "observe gives, or what gymnasium.spaces.flatten makes of a simulator's."
             )
         if spaces.horizon and time not in range(spaces.horizon):
             raise InputError(f"Under a horizon, pass time= from 0 to {spaces.horizon - 1}.")
@@ -158,14 +171,16 @@ class Trained:
                 check_count("A state", observation[()], 0) >= mdp.n_states
                 or mdp.terminal[observation]
             ):
-                raise InputError(f"{observation} is not the position of a state with a decision.")
+                raise InputError(
+                    f"{observation} is not the position of a state with a decision. Pass "
+                    "mdp.states.get_loc(label) for a state that is not terminal."
+                )
             available = mdp.available[observation] if available is None else available
-        every = np.ones(spaces.n_actions, bool)
-        mask = (every if available is None else every & available) if spaces.discrete else None
+        mask = _mask(available, spaces.n_actions) if spaces.discrete else None
         view = View(observation, np.int32(time or 0), mask)
         views = jax.tree.map(lambda x: np.broadcast_to(x, (self.seeds, 1, *x.shape)), view)
         keys = seed_keys(0, self.seeds)[:, None]
-        actions = rounds.act(self._setup, self._state.policy, views, keys, greedy=True)
+        actions = rounds.act(self._setup, self._policy, views, keys, greedy=True)
         return spaces.played(np.asarray(actions)[:, 0])
 
     def episodes(
@@ -187,6 +202,10 @@ class Trained:
         count, env = check_count("count", count, most=10**6), self.env if env is None else env
         pool = pool_of(env)
         setup, spaces = setup_in(self._setup, pool.spaces), pool.spaces
+        # Steps are held in blocks and then joined, each with the observations before and after.
+        numbers = min(spaces.longest, _BLOCK) * (4 * math.prod(spaces.observation) + 8)
+        what = f"Playing {count:,} episodes for each of {self.seeds:,} seeds"
+        memory.require(4.0 * self.seeds * count * numbers, what, "Lower count.", host=True)
         keys = seed_keys(key, self.seeds)
         blocks: list[Step] = []
         with contextlib.closing(pool):
@@ -195,7 +214,7 @@ class Trained:
             while not ended.all():
                 drawn = branch(keys, len(blocks) + 1, (min(spaces.longest, _BLOCK), count))
                 copies, block = rounds.collect(
-                    pool, setup, self._state.policy, copies, drawn, greedy=greedy
+                    pool, setup, self._policy, copies, drawn, greedy=greedy
                 )
                 blocks.append(jax.device_get(block))
                 ended |= blocks[-1].ended.any(0)
@@ -203,7 +222,9 @@ class Trained:
         lengths = steps.ended.argmax(-1) + 1
         steps = member(steps, np.s_[:, :, : lengths.max()])
         live = np.arange(lengths.max()) < lengths[..., None]
-        for at in np.argwhere(live & ~np.isfinite(jax.tree.leaves(steps.reward)).all(0)):
+        faulty = live & ~np.isfinite(jax.tree.leaves(steps.reward)).all(0)
+        if faulty.any():
+            at = np.argwhere(faulty)[0]
             monitor.check_step(spaces, member(steps, tuple(at)), f"for seed {at[0]}")
         seen, played, rewards = jax.tree.map(
             lambda x: np.where(live.T, x.T, 0).T,
@@ -212,6 +233,17 @@ class Trained:
         seen = np.concatenate([steps.before.observation[:, :, :1], seen], 2)
         terminal = (steps.over & live).any(-1)
         return Episodes(seen, played, rewards, lengths, env, self.aggregator, terminal)
+
+
+def _mask(available: Any, count: int) -> np.ndarray:
+    """Return which of `count` actions may be taken. With None, all may."""
+    mask = np.ones(count, bool) if available is None else np.asarray(available)
+    if mask.shape != (count,) or not np.isin(mask, [0, 1]).all() or not mask.any():
+        raise InputError(
+            f"available is {available!r}. Pass True or False for each of the {count} actions, "
+            "with at least one True."
+        )
+    return mask.astype(bool)
 
 
 def setup_in(setup: Setup, spaces: Spaces) -> Setup:
@@ -225,5 +257,9 @@ def setup_in(setup: Setup, spaces: Spaces) -> Setup:
             own.horizon / spaces.horizon,
         )
     if like != own:
-        raise InputError(f"The agents learnt in {own}, and cannot act in {spaces}.")
+        raise InputError(
+            f"The agents learnt in {own}, and cannot act in {spaces}. Pass an environment with "
+            "the same observations and actions, and with a horizon only if theirs had one. "
+            "QLearning needs the same horizon too."
+        )
     return setup._with(spaces=dataclasses.replace(own, pace=pace))

@@ -1,0 +1,87 @@
+"""Going back to an earlier policy, if training ends with one that is clearly worse."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import special
+
+from irlnx.kernels.aggregated import aggregation
+from irlnx.learning.checkpoints import Fallback, Run
+from irlnx.learning.simulators import Gymnasium
+from irlnx.learning.spaces import FLOAT
+from irlnx.learning.targets import average
+from irlnx.learning.trained import Trained
+from irlnx.pytree import where
+
+_EPISODES = 10
+"""Episodes in a trial of a policy."""
+
+_KEY = 1_380_517_249
+"""The seed of the trials. It is unusual so that a user's test episodes are other ones."""
+
+_SHARE = 0.25
+"""About the most steps that trials take in a simulator, as a share of those of training."""
+
+_FEWEST_TRIALS, _MOST_TRIALS = 3, 50
+"""How many times the last policy is compared with the fallback."""
+
+_CONFIDENCE = 0.95
+
+
+def tried(run: Run, trained: Trained) -> Run:
+    """Try the run's latest policy if that is due, and make it the fallback where it does best."""
+    spacing = trained._setup.spaces.longest
+    if isinstance(trained.env, Gymnasium):  # Its copies step one by one, and JAX's all at once.
+        spacing = round(spacing * _EPISODES / _SHARE)
+    before, now = np.r_[0, run.log.curve[:, 0, 0]][-2:]
+    if before // spacing == now // spacing:
+        return run
+    latest = jax.device_get(Fallback(trained._policy, _score(trained, _KEY)))
+    return run._replace(fallback=where(latest.score > run.fallback.score, latest, run.fallback))
+
+
+def final_policy(last: Trained, fallback: Fallback) -> Any:
+    """Return each seed's last policy, or its fallback if that does clearly better.
+
+    The best of many noisy scores is partly luck, so the two are compared on new episodes, by a
+    paired t test. A longer run has more of them, to show the rare losses that it learnt to avoid.
+    """
+    if np.isneginf(fallback.score).all():
+        return last._policy
+    doubted = fallback.score > _score(last, _KEY)
+    if not doubted.any():
+        return last._policy
+    earlier = dataclasses.replace(last, _policy=fallback.policy)
+    affordable = _SHARE * last._curve[-1, 0, 0] / (2 * _EPISODES * last._setup.spaces.longest)
+    count = int(np.clip(affordable, _FEWEST_TRIALS, _MOST_TRIALS))
+    keys = range(_KEY + 1, _KEY + 1 + count)
+    gains = np.array([_score(earlier, key) - _score(last, key) for key in keys])
+    margin = special.stdtrit(count - 1, _CONFIDENCE) * gains.std(0, ddof=1) / np.sqrt(count)
+    better = doubted & (gains.mean(0) > margin)
+    return where(better, *jax.device_get((fallback.policy, last._policy)))
+
+
+def _score(trained: Trained, key: int) -> np.ndarray:
+    """Score each seed's policy in one trial, as the learner does: by its mean statistic."""
+    played, aggregator = trained.episodes(key, _EPISODES), trained._setup.aggregator
+    # Episodes are padded to one length, so that this is compiled once.
+    padding = [(0, 0), (0, 0), (0, trained._setup.spaces.longest - played.lengths.max())]
+    rewards = jax.tree.map(lambda x: np.pad(x, padding), aggregator._read(played.rewards))
+    return np.asarray(_pooled_scores(aggregator, rewards, played.lengths))
+
+
+@jax.jit
+def _pooled_scores(aggregator: Any, rewards: Any, lengths: Any) -> Any:
+    def statistic(rewards: Any, length: Any) -> Any:
+        nothing = aggregation.start(aggregator, FLOAT)
+        return aggregation.fold_onto(aggregator, None, rewards, length, nothing)
+
+    def one(rewards: Any, lengths: Any) -> Any:
+        statistics = jax.vmap(statistic)(rewards, lengths)
+        mean = average(aggregator, statistics, jnp.full(_EPISODES, 1 / _EPISODES, FLOAT))
+        return aggregation.post(aggregator, mean)
+
+    return jax.vmap(one)(rewards, lengths)
