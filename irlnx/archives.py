@@ -19,6 +19,11 @@ FORMAT_VERSION = 3
 
 _RECORD = "irlnx.json"
 
+_HOW_TO_OPEN = {
+    "checkpoint": "Open it by repeating the call train(..., checkpoint=path) that wrote it.",
+    "value": "Open it with irlnx.load, or name another file.",
+}
+
 
 @contextlib.contextmanager
 def atomic(path: Path) -> Iterator[Path]:
@@ -75,7 +80,8 @@ def read_archive(
                     f"{FORMAT_VERSION}. Upgrade irlnx to read it."
                 )
             if kind not in (None, header["kind"]):
-                raise InputError(f"{path} holds a {header['kind']}, not a {kind}. Check the path.")
+                remedy = _HOW_TO_OPEN.get(header["kind"], "Check the path.")
+                raise InputError(f"{path} holds a {header['kind']}, not a {kind}. {remedy}")
             arrays = {
                 name.removesuffix(".npy"): np.load(io.BytesIO(archive.read(name)))
                 for name in archive.namelist()

@@ -30,6 +30,8 @@ from irlnx.fitting.population.estimation import Found
 from irlnx.fitting.population.random_effects import Posteriors
 from irlnx.fitting.population.specification import Population
 from irlnx.fitting.specification import Condition, Specification
+from irlnx.io import trained
+from irlnx.learning import Trained
 from irlnx.machines import Product
 from irlnx.model import MDP, Agent, Demonstrations, EstimatedWorld, SampledWorld, TransitionReward
 from irlnx.model.demonstrations import Decisions
@@ -328,6 +330,7 @@ CODECS = {
     "Posterior": _by_names(
         Posterior, "table", "draws", "subjects", "divergences", "converged", "notes"
     ),
+    "Trained": Codec(Trained, functools.partial(trained.fields, own=Own), trained.build),
     "Index": Codec(pd.Index, lambda x: {"values": _values(x), "names": list(x.names)}, _index),
     "DataFrame": Codec(
         pd.DataFrame,

@@ -1,0 +1,120 @@
+"""The fields under which a trained agent is saved: its policy, its curve and its environment."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from irlnx import envs, learning
+from irlnx.errors import InputError
+from irlnx.learning import rounds
+from irlnx.learning.fingerprints import difference, fingerprint
+from irlnx.learning.keys import seed_keys
+from irlnx.learning.loop import prepare
+from irlnx.planning.sampling import Sampler
+
+Fields = dict[str, Any]
+
+_LEARNERS = ("QLearning", "PPO", "TD3")
+
+_ENVIRONMENTS = {
+    kind.__name__: kind
+    for kind in (learning.MDPSampler, envs.Wind, envs.Portfolio, envs.DifferentialSharpe)
+}
+"""Those that are saved as their data."""
+
+
+def fields(trained: learning.Trained, own: Callable[[Any], Any]) -> Fields:
+    """Take a trained agent apart. `own` marks code that the user must pass to `load`."""
+    if (name := type(trained.learner).__name__) not in _LEARNERS:
+        raise InputError(f"Cannot save the agents of a {name}. Pass checkpoint= to train instead.")
+    return {
+        "environment": _environment_fields(trained.env, own),
+        "aggregator": trained.aggregator,
+        "learner": name,
+        "settings": dataclasses.asdict(trained.learner),
+        "policy": jax.tree.leaves(trained._policy),
+        "visits": trained._visits,
+        "curve": trained._curve,
+    }
+
+
+def build(
+    environment: Fields,
+    aggregator: Any,
+    learner: str,
+    settings: Fields,
+    policy: list[np.ndarray],
+    visits: np.ndarray | None,
+    curve: np.ndarray,
+) -> learning.Trained:
+    """Put a trained agent together from what `fields` gave."""
+    env = _environment(**environment)
+    kind = {name: getattr(learning, name) for name in _LEARNERS}[learner]
+    _, setup = prepare(env, aggregator, kind(**settings))
+    structure = jax.tree.structure(jax.eval_shape(rounds.start, setup, seed_keys(0, 1)).policy)
+    restored = jax.tree.unflatten(structure, policy)
+    return learning.Trained(env, aggregator, setup.learner, setup, restored, visits, curve)
+
+
+def _environment_fields(env: Any, own: Callable[[Any], Any]) -> Fields:
+    if type(env) in _ENVIRONMENTS.values():
+        data = {name: x for name, x in vars(env).items() if not isinstance(x, Sampler)}
+        return {"kind": type(env).__name__, "data": data}
+    marks = {"spaces": repr(env._pool().spaces), "traits": fingerprint(env)}
+    if not isinstance(env, learning.Gymnasium):
+        return {"kind": "own", "data": own(env), "identity": env._identity()} | marks
+    given = env._options | {"source": env._source, "info_channels": env._channels}
+    data = {name: x if _is_data(x) else own(x) for name, x in given.items()}
+    if _imports(env._source):
+        data["source"] = own(env)
+    limits = {"horizon": env.horizon, "time_limit": env.time_limit}
+    return {"kind": "Gymnasium", "data": data | limits} | marks
+
+
+def _is_data(value: Any) -> bool:
+    kinds = int | float | str | np.generic | np.ndarray | jax.Array
+    return all(isinstance(x, kinds) for x in jax.tree.leaves(value))
+
+
+def _imports(source: Any) -> bool:
+    """Tell whether an id names a module for Gymnasium to import, which a file must never cause."""
+    return isinstance(source, str) and ":" in source
+
+
+def _environment(kind: str, data: Any, **marks: Any) -> Any:
+    env: Any
+    if kind in _ENVIRONMENTS:
+        env = object.__new__(_ENVIRONMENTS[kind])
+        vars(env).update(data)
+        if kind == "MDPSampler":
+            vars(env)["_sampler"] = Sampler.of(data["mdp"])
+        return env
+    if kind == "own":
+        env = data
+    elif isinstance(data["source"], learning.Gymnasium):
+        env = data["source"]
+    elif _imports(data["source"]):
+        raise ValueError("its environment's id names a module")
+    else:
+        env = learning.Gymnasium(**data)
+    _check_same(env, **marks)
+    return env
+
+
+def _check_same(env: Any, spaces: str, traits: Fields, identity: str | None = None) -> None:
+    """Refuse an environment that is not the one in which the agents were trained."""
+    if not isinstance(env, learning.Environment | learning.Gymnasium):
+        raise InputError(f"own= has {env!r}. Pass the environment that train was given.")
+    if repr(env._pool().spaces) != spaces or identity not in (None, env._identity()):
+        trait: str | None = "its arguments"
+    else:
+        trait = difference(traits, fingerprint(env))
+    if trait is not None:
+        raise InputError(
+            f"The agents were trained in another environment than {env!r}, which differs in "
+            f"{trait}. Load them with the one that they had. To play in this one, then pass it to "
+            "episodes as env=."
+        )
