@@ -17,7 +17,7 @@ from benchmarks import hills
 from benchmarks.harness import command
 from benchmarks.report import machine
 from irlnx import envs, experiments, learning
-from irlnx.aggregators import Max, Mean, Min, Sharpe, Sum
+from irlnx.aggregators import Max, Mean, Min, Sharpe, Sum, Variance
 from irlnx.experiments.config import load, locate
 from irlnx.experiments.training import crossed, rewards_of_zero_actions
 from irlnx.io.files import write_json
@@ -196,19 +196,23 @@ def default_portfolio(out: Path) -> Outcome:
 
 
 def default_wind(out: Path) -> Outcome:
-    """With their defaults, PPO should keep a good policy, and TD3's critic predict its min."""
-    env, wary = envs.Wind(), Mean() - 0.2 * Variance()
-    figures = {}
-    for name, keep_best in (("PPO", True), ("PPO, last policy", False)):
-        trained = learning.train(
-            0, env, wary, learning.PPO(), 400_000, seeds=SEEDS, keep_best=keep_best
-        )
-        figures[name, "score"] = trained.episodes(1, 1).scores()[:, 0]
-    curve = learning.train(0, env, Min(), learning.TD3(), 20_000, seeds=SEEDS).curve
+    """PPO with its defaults should return a policy that scores above 0, whatever its last does."""
+    job = envs.Wind(), Mean() - 0.2 * Variance(), learning.PPO(), 400_000
+    figures, file = {}, out / "default_wind.irlnx"
+    for name, keep_best in (("returned", True), ("last", False)):
+        trained = learning.train(0, *job, seeds=SEEDS, keep_best=keep_best, checkpoint=file)
+        figures["PPO", name] = trained.episodes(1, 1).scores()[:, 0]
+    worst = figures["PPO", "returned"].min()
+    return f"The worst seed scores {worst:.1f}", by_seed(figures), bool(worst > 0)
+
+
+def default_critic(out: Path) -> Outcome:
+    """With its defaults, TD3 should predict its min in Wind to within a fifth, and score 20."""
+    curve = learning.train(0, envs.Wind(), Min(), learning.TD3(), 20_000, seeds=SEEDS).curve
     last = curve.dropna().groupby("seed").tail(2).groupby("seed").mean()
-    figures |= {("TD3", name): last[name].to_numpy() for name in ("score", "predicted")}
+    figures = {("TD3", name): last[name].to_numpy() for name in ("score", "predicted")}
     error = abs(last["predicted"].mean() / last["score"].mean() - 1)
-    return "Scores", by_seed(figures), bool(figures["PPO", "score"].min() > 0 and error < 0.2)
+    return "The last two points of the curve", by_seed(figures), bool(error < 0.2 and last["score"].min() > 20)
 
 
 BENCHMARKS = {
@@ -225,6 +229,7 @@ BENCHMARKS = {
         portfolio,
         default_portfolio,
         default_wind,
+        default_critic,
         stocks,
         hidden_aggregator,
     )

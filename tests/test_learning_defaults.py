@@ -20,14 +20,14 @@ from tests.release import jobs
     ("objective", "settings"),
     [
         (Sum(0.99).of("a") - 2 * Sum(0.5).of("b"), {"n_steps": 1, "pessimism": 1}),
-        (Sum(), {"n_steps": 8, "pessimism": 0}),
-        (Min(), {"n_steps": 8, "pessimism": 0}),
-        (Sum(0.99) + Max(0.99), {"n_steps": 8, "pessimism": 0}),
+        (Sum(), {"n_steps": 3, "pessimism": 0}),
+        (Min(), {"n_steps": 3, "pessimism": 0}),
+        (Sum(0.99) + Max(0.99), {"n_steps": 3, "pessimism": 0}),
     ],
 )
 def test_td3_is_pessimistic_only_under_a_discounted_sum(objective, settings):
     assert _defaults(envs.Wind(), objective, TD3()) == settings
-    assert _defaults(envs.Wind(), objective, TD3(n_steps=3, pessimism=0.5)) == {}
+    assert _defaults(envs.Wind(), objective, TD3(n_steps=5, pessimism=0.5)) == {}
 
 
 def test_a_released_run_goes_on_with_the_defaults_that_it_had(tmp_path, monkeypatch):

@@ -63,7 +63,7 @@ class TD3(ActorCritic):
         tracking: How far the target networks move towards the others at each step of the actor.
         n_steps: The most rewards in a target, before the critics' estimate of the rest. A target
             stops at the end of its round too, so keep `rollout` several times as large.
-            By default it is 1 for a discounted sum, and otherwise 8.
+            By default it is 1 for a discounted sum, and otherwise 3.
         pessimism: Where that estimate lies between the twins' mean, at 0, and the lower, at 1.
             By default it is 1 for a discounted sum, and otherwise 0.
     """
@@ -101,7 +101,8 @@ class TD3(ActorCritic):
         if is_discounted_sum(aggregator):
             return {"n_steps": 1, "pessimism": 1.0}
         # The lower twin's bias adds up at each backup, and can come to a third of a min.
-        return {"n_steps": 8, "pessimism": 0.0}
+        # Longer targets carry so much of old exploration that the actor shuns every risk.
+        return {"n_steps": 3, "pessimism": 0.0}
 
     def _start(self, setup: Setup, key: Array) -> _State:
         seen, done = setup.spaces.n_features, setup.spaces.n_actions
