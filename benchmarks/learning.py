@@ -212,7 +212,11 @@ def default_critic(out: Path) -> Outcome:
     last = curve.dropna().groupby("seed").tail(2).groupby("seed").mean()
     figures = {("TD3", name): last[name].to_numpy() for name in ("score", "predicted")}
     error = abs(last["predicted"].mean() / last["score"].mean() - 1)
-    return "The last two points of the curve", by_seed(figures), bool(error < 0.2 and last["score"].min() > 20)
+    return (
+        "The last two points of the curve",
+        by_seed(figures),
+        bool(error < 0.2 and last["score"].min() > 20),
+    )
 
 
 BENCHMARKS = {

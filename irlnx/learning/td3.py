@@ -101,7 +101,7 @@ class TD3(ActorCritic):
         if is_discounted_sum(aggregator):
             return {"n_steps": 1, "pessimism": 1.0}
         # The lower twin's bias adds up at each backup, and can come to a third of a min.
-        # Longer targets carry so much of old exploration that the actor shuns every risk.
+        # Longer targets carry more of old exploration, which makes the actor shun risk.
         return {"n_steps": 3, "pessimism": 0.0}
 
     def _start(self, setup: Setup, key: Array) -> _State:
