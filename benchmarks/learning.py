@@ -17,9 +17,9 @@ from benchmarks import hills
 from benchmarks.harness import command
 from benchmarks.report import machine
 from irlnx import envs, experiments, learning
-from irlnx.aggregators import Max, Mean, Min, Sharpe, Sum
+from irlnx.aggregators import Max, Mean, Min, Sharpe, Sum, Variance
 from irlnx.experiments.config import load, locate
-from irlnx.experiments.training import crossed
+from irlnx.experiments.training import crossed, rewards_of_zero_actions
 from irlnx.io.files import write_json
 
 SEEDS = 5
@@ -108,7 +108,9 @@ def _train_sum_agent(config: str, out: Path, steps: int) -> pd.DataFrame:
     tree = load(locate(config))[""]
     settings = {key: x for key, x in tree["train"]["learner"].items() if key != "name"}
     env, learner = learning.Gymnasium(tree["world"]["id"]), learning.TD3(**settings)
-    trained = learning.train(0, env, Sum(0.99), learner, steps, checkpoint=out / f"{config}.irlnx")
+    trained = learning.train(
+        0, env, Sum(0.99), learner, steps, keep_best=False, checkpoint=out / f"{config}.irlnx"
+    )
     played = trained.episodes(1, 20)
     figures = {"sum": played.scores(), "return": played.scores(Sum()), "steps": played.lengths}
     return by_seed({("sum", name): x.mean(1) for name, x in figures.items()})
@@ -183,6 +185,40 @@ def portfolio(out: Path) -> Outcome:
     return caption, table, reached["sharpe"] >= goal and reached["sharpe"] > reached["sum"]
 
 
+def default_portfolio(out: Path) -> Outcome:
+    """PPO with its defaults should match equal weights, on later days and net of costs."""
+    earlier, later = envs.Portfolio(envs.Market().prices(seed=0, days=40_000)).split(0.5)
+    trained = learning.train(0, earlier, Sharpe(1e-8), learning.PPO(), 300_000, seeds=SEEDS)
+    ratios = trained.episodes(1, 1, env=later).scores()[:, 0]
+    equal = float(Sharpe(1e-8)(rewards_of_zero_actions(later, later.horizon)))
+    caption = f"Equal weights have {equal:.4f}, and the seeds {np.round(ratios, 4)}"
+    return caption, by_seed({("PPO", "Sharpe ratio"): ratios}), bool(ratios.mean() >= equal)
+
+
+def default_wind(out: Path) -> Outcome:
+    """PPO with its defaults should return a policy that scores above 0, whatever its last does."""
+    job = envs.Wind(), Mean() - 0.2 * Variance(), learning.PPO(), 400_000
+    figures, file = {}, out / "default_wind.irlnx"
+    for name, keep_best in (("returned", True), ("last", False)):
+        trained = learning.train(0, *job, seeds=SEEDS, keep_best=keep_best, checkpoint=file)
+        figures["PPO", name] = trained.episodes(1, 1).scores()[:, 0]
+    worst = figures["PPO", "returned"].min()
+    return f"The worst seed scores {worst:.1f}", by_seed(figures), bool(worst > 0)
+
+
+def default_critic(out: Path) -> Outcome:
+    """With its defaults, TD3 should predict its min in Wind to within a fifth, and score 20."""
+    curve = learning.train(0, envs.Wind(), Min(), learning.TD3(), 20_000, seeds=SEEDS).curve
+    last = curve.dropna().groupby("seed").tail(2).groupby("seed").mean()
+    figures = {("TD3", name): last[name].to_numpy() for name in ("score", "predicted")}
+    error = abs(last["predicted"].mean() / last["score"].mean() - 1)
+    return (
+        "The last two points of the curve",
+        by_seed(figures),
+        bool(error < 0.2 and last["score"].min() > 20),
+    )
+
+
 BENCHMARKS = {
     f.__name__: f
     for f in (
@@ -195,6 +231,9 @@ BENCHMARKS = {
         speed_range,
         wind,
         portfolio,
+        default_portfolio,
+        default_wind,
+        default_critic,
         stocks,
         hidden_aggregator,
     )

@@ -31,7 +31,9 @@ from irlnx.fitting.population.formulas import Design
 from irlnx.fitting.population.random_effects import Posteriors
 from irlnx.fitting.population.specification import Population
 from irlnx.fitting.specification import Condition, Specification
+from irlnx.io import trained
 from irlnx.io.own_code import check_outputs
+from irlnx.learning import Trained
 from irlnx.machines import Product
 from irlnx.model import MDP, Agent, Demonstrations, EstimatedWorld, SampledWorld, TransitionReward
 from irlnx.model.demonstrations import Decisions
@@ -324,6 +326,7 @@ CODECS = {
         Posterior, "table", "draws", "subjects", "divergences", "converged", "notes", "_chains"
     ),
     "Chains": _by_names(Chains, "spec", "mode", "varying", "designs", "bounds", "sites"),
+    "Trained": Codec(Trained, functools.partial(trained.fields, own=Own), trained.build),
     "Index": Codec(pd.Index, lambda x: {"values": _values(x), "names": list(x.names)}, _index),
     "DataFrame": Codec(
         pd.DataFrame,

@@ -20,9 +20,10 @@ from irlnx.rewards.features import OfFeatures
 
 
 def save(path: str | os.PathLike[str], value: Any, *, overwrite: bool = False) -> None:
-    """Write a world, data, an agent, a reward or its model, a result, or a list or dict of them.
+    """Write a world, data, an agent, a reward or its model, a result, or trained agents.
 
-    The file is written whole or not at all, and holds no code.
+    The value may also be a list or dict of those. The file is written whole or not at all, and
+    holds no code.
 
     Args:
         path: The file.
@@ -231,7 +232,7 @@ class _Reader:
             params is not None and getattr(matches[0], "params", {}).keys() != params.keys()
         ):
             what = (
-                f"function or Network of your own, {name}"
+                f"function, Network or environment of your own, {name}"
                 if params is None
                 else f"{name} of your own"
             )

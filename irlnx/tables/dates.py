@@ -48,7 +48,8 @@ def read_dates(
             f"the others. Write dates as 2024-12-31{remedy}."
         )
     for other in whole[1:]:
-        for row in np.flatnonzero(other != whole[0]):
+        if (other != whole[0]).any():
+            row = np.argmax(other != whole[0])
             raise InputError(
                 f"{table.place(row)}: the date {texts[row]!r} is ambiguous: it may be "
                 f"{whole[0][row]:%d %B %Y} or {other[row]:%d %B %Y}. Write dates as 2024-12-31"
