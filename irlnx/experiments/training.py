@@ -174,7 +174,7 @@ def _make_way(out: folder.Folder, config: dict[str, Any]) -> None:
         if changed := sorted(key for key in old | new if old.get(key) != new.get(key)):
             raise InputError(
                 f"{out.path} already exists, from a run that differs in {', '.join(changed)}. Name "
-                f"another folder, or pass {OVERWRITE}, which deletes its trained agents."
+                f"another folder, or pass {folder.OVERWRITE}, which deletes its trained agents."
             )
 
 
