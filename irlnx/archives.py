@@ -57,7 +57,12 @@ def _copy_permissions(old: Path, new: Path) -> None:
         with contextlib.suppress(OSError):
             os.chown(new, -1, old.stat().st_gid)
             os.chown(new, old.stat().st_uid, -1)
-    shutil.copystat(old, new)
+    try:
+        shutil.copystat(old, new)
+    except PermissionError:
+        # Some network shares fix every file's mode, and allow no change.
+        if new.stat().st_mode & ~old.stat().st_mode:
+            raise
     os.utime(new)  # copystat has copied the time of the last change too.
 
 

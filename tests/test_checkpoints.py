@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import gymnasium
 import jax
@@ -72,6 +73,52 @@ def test_a_simulator_that_ignores_its_seed_is_still_itself():
     assert difference(fingerprint(Gymnasium(make)), fingerprint(Gymnasium(make))) is None
 
 
+def having(**attributes):
+    def make():
+        vars((env := car()).unwrapped).update(attributes)
+        return env
+
+    return fingerprint(Gymnasium(make))
+
+
+def test_only_what_belongs_to_the_task_tells_environments_apart():
+    calls, started = 0, 1.0
+
+    def shaped(reward):
+        nonlocal calls
+        calls += 1
+        return reward + 0 * started
+
+    rooms = {"size": 3}
+    rooms["east"] = {"west": rooms}
+    same = {"shaped": shaped, "rooms": rooms, "config": SimpleNamespace(goal=1.0)}
+    saved = having(pay={"a": 1, "b": 1 / 3}, **same)
+    shaped(0)
+    assert difference(saved, having(pay={"b": 0.33333333333333337, "a": 1}, **same)) is None
+    assert "'config'" in difference(saved, having(config=SimpleNamespace(goal=100.0)))
+    started = _started = 2.0
+    assert "variable 'started'" in difference(saved, having(**same))
+    assert difference(saved, having(shaped=lambda reward: reward + (0 * _started) ** 1)) is None
+
+
+def test_a_simulator_that_allows_one_copy_is_trained(tmp_path):
+    running = []
+
+    class Licensed(gymnasium.Wrapper):
+        def __init__(self):
+            assert not running, "already running"
+            running.append(super().__init__(car()))
+
+        def close(self):
+            running.clear()
+
+    env, learner = Gymnasium(Licensed, horizon=2), PPO(hidden=(), envs=1, rollout=48, epochs=1)
+    with pytest.warns(UserWarning, match="cannot be tried.*already running"):
+        trained = train(0, env, Sum(), learner, 96, checkpoint=tmp_path / "run")
+    irlnx.save(tmp_path / "agents", trained)
+    assert irlnx.load(tmp_path / "agents", own=[env]).curve.equals(trained.curve)
+
+
 def test_a_new_process_finds_the_same_environment():
     source = (
         "Gymnasium(lambda scale: gymnasium.wrappers.TransformReward("
@@ -93,7 +140,7 @@ def test_a_simulators_checkpoint_and_agents_need_its_own_function(tmp_path):
         return train(0, env, Sum(), SMALL, steps, checkpoint=tmp_path / name)
 
     first = run(paying(1), 16)
-    with pytest.raises(InputError, match="environment differs from this one in the attribute"):
+    with pytest.raises(InputError, match=r"in the variable 'bonus'.* underscore"):
         run(paying(2), 16)
     assert run(paying(1), 24).curve[:2].equals(first.curve)
     with pytest.raises(InputError, match=r"repeating the call train\("):

@@ -49,17 +49,27 @@ def test_a_file_keeps_its_mode_and_a_link_its_target(kind, tmp_path):
 
 
 @posix
-def test_the_results_of_a_run_keep_their_modes_and_links(tmp_path):
+def test_the_results_of_a_run_keep_their_modes_and_stay_in_their_folder(tmp_path):
     from tests.test_folders import write
 
     write(out := tmp_path / "out", {"private.csv": "1", "shared.csv": "1"})
     (out / "private.csv").chmod(0o600)
-    (out / "shared.csv").symlink_to((out / "shared.csv").rename(tmp_path / "shared.csv"))
-    write(out, {"private.csv": "2", "shared.csv": "2"})
+    write(out, {"private.csv": "2", "shared.csv": "1"})
     assert (out / "private.csv").read_text() == "2" and mode(out / "private.csv") == 0o600
-    assert (out / "shared.csv").is_symlink() and (tmp_path / "shared.csv").read_text() == "2"
-    write(out, {})
-    assert (tmp_path / "shared.csv").read_text() == "2"
+    (out / "shared.csv").symlink_to((out / "shared.csv").rename(tmp_path / "shared.csv"))
+    with pytest.raises(InputError, match="link to a file outside"):
+        write(out, {"shared.csv": "2"})
+    assert (tmp_path / "shared.csv").read_text() == "1"
+
+
+def test_a_file_is_replaced_where_modes_cannot_be_set(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError(1, "Operation not permitted")
+
+    irlnx.save(tmp_path / "a", 1)
+    monkeypatch.setattr(os, "chmod", refuse)
+    irlnx.save(tmp_path / "a", 2, overwrite=True)
+    assert irlnx.load(tmp_path / "a") == 2
 
 
 @posix

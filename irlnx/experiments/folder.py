@@ -139,6 +139,8 @@ class Folder:
             return None
         if path.exists() and any(map(path.samefile, self._inputs)):
             return f"{path} is an input of this run"
+        if not self._holds(name):
+            return f"{path} is a link to a file outside this folder"
         if name not in manifest or not path.is_file():
             return f"{path} was not written by irlnx"
         digests = manifest[name]
@@ -155,13 +157,11 @@ class Folder:
                 files = dict.fromkeys([*read_record(self.path / _RESULT)["files"], _RESULT])
         except (OSError, InputError, KeyError, TypeError):
             return {}
-        return {name: x for name, x in files.items() if self._may_be_ours(name, x)}
+        return {name: x for name, x in files.items() if self._holds(name)}
 
-    def _may_be_ours(self, name: str, digests: list[str] | None) -> bool:
-        """Tell whether a listed file is in the folder. With digests, it may be a link out of it."""
-        path = self.path / name
-        place = path if digests is None else path.parent
-        return place.resolve().is_relative_to(self.path.resolve())
+    def _holds(self, name: str) -> bool:
+        """Tell whether a file is in the folder. A link out of it may lead to another run's."""
+        return (self.path / name).resolve().is_relative_to(self.path.resolve())
 
     def _record(self, manifest: Manifest) -> None:
         write_json(self.path / _MANIFEST, {"format_version": FORMAT_VERSION, "files": manifest})

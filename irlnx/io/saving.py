@@ -13,6 +13,7 @@ from irlnx.archives import read_archive, write_archive
 from irlnx.errors import InputError, check_type
 from irlnx.io import own_code
 from irlnx.io.codecs import CODECS, PARAMETRIC, Own
+from irlnx.learning import Gymnasium
 from irlnx.parameters import Parametric
 from irlnx.pytree import is_traced
 from irlnx.rewards import Channels, Network, RewardModel
@@ -73,12 +74,14 @@ def load(path: str | os.PathLike[str], *, own: Iterable[Any] = ()) -> Any:
 
 
 def _with_parts(given: Any) -> list[Any]:
-    """What was passed in `own`, and the modules and functions inside it if it is a model."""
+    """What was passed in `own`, and the modules and functions inside a model or environment."""
     if isinstance(given, Channels):
         return [given, *(part for x in given.channels.values() for part in _with_parts(x))]
     parts = [given]
     if isinstance(given, OfFeatures) and given._function is not None:
         parts.append(given._function)
+    if isinstance(given, Gymnasium) and callable(given._source):
+        parts.append(given._source)
     if isinstance(given, Network):
         parts.append(given.trained({"network": given._weights}))
     return parts
@@ -238,7 +241,7 @@ class _Reader:
             )
             raise InputError(
                 f"It was saved with a {what}, whose code a file cannot hold. Pass that "
-                "again, as in irlnx.load(path, own=[...])."
+                "again under that name, as in irlnx.load(path, own=[...])."
             )
         if len(matches) > 1:
             self._own = [x for x in self._own if x is not matches[0]]

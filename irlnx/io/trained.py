@@ -10,7 +10,7 @@ import numpy as np
 from irlnx import envs, learning
 from irlnx.errors import InputError
 from irlnx.learning import rounds
-from irlnx.learning.fingerprints import difference, fingerprint
+from irlnx.learning.fingerprints import difference, fingerprint, remedy
 from irlnx.learning.keys import seed_keys
 from irlnx.learning.loop import prepare
 from irlnx.planning.sampling import Sampler
@@ -115,6 +115,6 @@ def _check_same(env: Any, spaces: str, traits: Fields, identity: str | None = No
     if trait is not None:
         raise InputError(
             f"The agents were trained in another environment than {env!r}, which differs in "
-            f"{trait}. Load them with the one that they had. To play in this one, then pass it to "
-            "episodes as env=."
+            f"{trait}. {remedy(trait)}Load them with the one that they had. To play in this one, "
+            "then pass it to episodes as env=."
         )

@@ -11,7 +11,7 @@ import numpy as np
 
 from irlnx.archives import read_archive, write_archive
 from irlnx.errors import InputError
-from irlnx.learning.fingerprints import Fingerprint, difference
+from irlnx.learning.fingerprints import Fingerprint, difference, remedy
 from irlnx.learning.monitor import Log
 
 _KIND = "checkpoint"
@@ -96,7 +96,7 @@ class Checkpoint:
             if trait := difference(traits, fingerprints[name]):
                 raise InputError(
                     f"{self.path} is from another run: its {name} differs from this one in "
-                    f"{trait}. {_ADVICE}"
+                    f"{trait}. {remedy(trait)}{_ADVICE}"
                 )
         named = _named(fresh)
         # Files of formats 1 and 2 have no fallback, so theirs starts afresh.

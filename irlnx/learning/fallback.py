@@ -1,6 +1,7 @@
 """Going back to an earlier policy, if training ends with one that is clearly worse."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from scipy import special
 
 from irlnx.kernels.aggregated import aggregation
 from irlnx.learning.checkpoints import Fallback, Run
-from irlnx.learning.simulators import Gymnasium
+from irlnx.learning.simulators import Gymnasium, NoMoreCopies
 from irlnx.learning.spaces import FLOAT
 from irlnx.learning.targets import average
 from irlnx.learning.trained import Trained
@@ -39,7 +40,15 @@ def tried(run: Run, trained: Trained) -> Run:
     before, now = np.r_[0, run.log.curve[:, 0, 0]][-2:]
     if before // spacing == now // spacing:
         return run
-    latest = jax.device_get(Fallback(trained._policy, _score(trained, _KEY)))
+    try:
+        latest = jax.device_get(Fallback(trained._policy, _score(trained, _KEY)))
+    except NoMoreCopies as error:
+        warnings.warn(
+            f"The policy cannot be tried in further copies of the environment ({error.__cause__!r})"
+            ", so the last one will be returned. To skip the trials, pass keep_best=False.",
+            stacklevel=2,
+        )
+        return run
     return run._replace(fallback=where(latest.score > run.fallback.score, latest, run.fallback))
 
 

@@ -5,11 +5,13 @@ environment is made of, and what it does in a little random play.
 """
 
 import contextlib
+import dataclasses
 import dis
 import functools
 import hashlib
 import inspect
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -23,7 +25,18 @@ from irlnx.learning.simulators import Gymnasium
 Fingerprint = dict[str, Any]
 """Traits by name, each of which is text or a list of numbers."""
 
-_COPIES, _STEPS = 8, 32
+_Found = tuple[str | None, bytes]
+"""Some numbers, and the name of the outer variable through which a function uses them, if any."""
+
+_NO_PART_OF_TASK = (
+    "If that is no part of the task, such as a clock or a port, start its name with an underscore."
+)
+
+_MAKINGS = 8
+"""How many times an environment is made, to find which of its attributes stay the same."""
+
+_STEPS = 256
+"""The steps of random play. One copy takes them all, since some simulators allow no second."""
 
 _TOLERANCE = 1e-3
 """Play may differ by this share of its largest number, since machines round differently."""
@@ -36,7 +49,7 @@ def fingerprint(env: Environment | Gymnasium) -> Fingerprint:
     """Record the traits of `env` that are the same each time that it is made."""
     if isinstance(env, Environment) and type(env).__module__.startswith("irlnx."):
         return {}  # Its identity covers all of its data, and it holds no code of the user's.
-    first, *others = (_makeup(env) for _ in range(_COPIES))
+    first, *others = (_makeup(env) for _ in range(_MAKINGS))
     steady = {name: x for name, x in first.items() if all(y.get(name) == x for y in others)}
     played = _random_play(env)
     return steady | played if difference(played, _random_play(env)) is None else steady
@@ -45,6 +58,11 @@ def fingerprint(env: Environment | Gymnasium) -> Fingerprint:
 def difference(saved: Fingerprint, now: Fingerprint) -> str | None:
     """Name a trait that both have and in which they differ, if there is one."""
     return next((name for name in saved if name in now and _differ(saved[name], now[name])), None)
+
+
+def remedy(trait: str) -> str:
+    """Say how a user can have this trait ignored, if they can."""
+    return f"{_NO_PART_OF_TASK} " if "the attribute" in trait else ""
 
 
 def _differ(saved: Any, now: Any) -> bool:
@@ -57,8 +75,8 @@ def _differ(saved: Any, now: Any) -> bool:
 def _random_play(env: Environment | Gymnasium) -> Fingerprint:
     """Record the rewards, observations and endings that follow from fixed seeds and actions."""
     with contextlib.closing(env._pool()) as pool:
-        steps = rounds.random_play(pool, _STEPS, _COPIES)
-    seen = steps.after.observation.reshape(_STEPS * _COPIES, -1)
+        steps = rounds.random_play(pool, _STEPS, 1)
+    seen = steps.after.observation.reshape(_STEPS, -1)
     # One number for each step, however large an observation is. Unequal weights keep its order.
     with np.errstate(invalid="ignore"):
         found = {"observations": seen @ (2 + np.cos(np.arange(seen.shape[1])))}
@@ -84,42 +102,78 @@ def _makeup(env: Environment | Gymnasium) -> Fingerprint:
     layers = [x for x in reversed(layers) if type(x).__name__ not in _CHECKERS]
     traits = {"its class or wrappers": " in ".join(type(x).__name__ for x in layers)}
     for depth, layer in enumerate(layers):
-        for name, value in vars(layer).items():
-            if not name.startswith("_"):
-                where = type(layer).__name__ + (f" (wrapper {depth})" if depth else "")
-                digest = hashlib.sha256(b"".join(_numbers(value))).hexdigest()[:16]
-                traits[f"the attribute {name!r} of {where}"] = digest
+        where = type(layer).__name__ + (f" (wrapper {depth})" if depth else "")
+        for name, value in _public(vars(layer)).items():
+            found: dict[str | None, list[bytes]] = {None: []}
+            for variable, numbers in _numbers(value, set()):
+                found.setdefault(variable, []).append(numbers)
+            for variable, parts in found.items():
+                used = "" if variable is None else f"the variable {variable!r} in "
+                digest = hashlib.sha256(b"".join(parts)).hexdigest()[:16]
+                traits[f"{used}the attribute {name!r} of {where}"] = digest
     return traits
 
 
-def _numbers(value: Any, callers: tuple[Any, ...] = ()) -> list[bytes]:
-    """List the numbers in a value, or those that it uses if it is a function."""
+def _public(named: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in named.items() if not name.startswith("_")}
+
+
+def _numbers(value: Any, within: set[int], module: str | None = None) -> Iterator[_Found]:
+    """Yield the numbers in a value, or those that it uses if it is a function.
+
+    They are rounded to float32, since versions of a library may differ in the last digits.
+
+    Args:
+        value: Anything.
+        within: The ids of the containers and functions that have been entered already.
+        module: That of the first function on the way here. Calls to other modules are not followed.
+    """
     if isinstance(value, jax.Array) and not jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = np.asarray(value)
     if isinstance(value, int | float | np.generic | np.ndarray):
-        numbers = np.asarray(value)
-        return [numbers.astype(float).tobytes()] if numbers.dtype.kind in "biuf" else []
-    if isinstance(value, types.FunctionType):
-        # Calls are followed within a module, and so not into libraries.
-        if value in callers or (callers and value.__module__ != callers[0].__module__):
-            return []
-        # Versions of Python differ in how they order and share a function's constants.
-        return sorted(set(_numbers(_used_by(value), (*callers, value))))
+        if (numbers := np.asarray(value)).dtype.kind in "biuf":
+            with np.errstate(over="ignore"):
+                rounded = numbers.astype(np.float32)
+            yield None, rounded.tobytes()
+    elif not isinstance(value, tuple) and id(value) in within:
+        return
+    elif isinstance(value, types.FunctionType):
+        if module in (None, value.__module__):
+            within.add(id(value))
+            yield from _used_by(value, within)
+    elif parts := _parts(value):
+        within.add(id(value))
+        for part in parts:
+            yield from _numbers(part, within, module)
+
+
+def _parts(value: Any) -> list[Any]:
+    """List what a container holds, in an order that is the same in every process."""
     if isinstance(value, functools.partial):
-        value = value.func, value.args, value.keywords
+        return [value.func, value.args, value.keywords]
+    is_record = dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace)
+    if is_record and not isinstance(value, type):
+        value = _public(getattr(value, "__dict__", {}))
     if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return [x for part in value for x in _numbers(part, callers)]
-    return []
+        return [value[key] for key in sorted(value, key=str)]
+    return list(value) if isinstance(value, list | tuple) else []
 
 
-def _used_by(function: types.FunctionType) -> list[Any]:
-    """List a function's constants, its defaults, and the variables that it reads from outside."""
+def _used_by(function: types.FunctionType, within: set[int]) -> Iterator[_Found]:
+    """Yield a function's constants, its defaults, and the variables that it reads from outside."""
     code = list(dis.get_instructions(function))
     constants = [x.argval for x in code if x.opname in ("LOAD_CONST", "LOAD_SMALL_INT")]
-    outer = [function.__globals__.get(x.argval) for x in code if x.opname == "LOAD_GLOBAL"]
-    outer += inspect.getclosurevars(function).nonlocals.values()
-    # A list or a dict out there is often a log, or all of a program's options.
-    fixed = [x for x in outer if not isinstance(x, list | dict)]
-    return [*constants, function.__defaults__, function.__kwdefaults__, *fixed]
+    # Versions of Python differ in how they order and share a function's constants.
+    yield from sorted(set(_numbers(constants, set())))
+    for defaults in (function.__defaults__, function.__kwdefaults__):
+        yield from _numbers(defaults, within, function.__module__)
+    read = [x.argval for x in code if x.opname == "LOAD_GLOBAL"]
+    outer = {name: function.__globals__.get(name) for name in read}
+    outer |= inspect.getclosurevars(function).nonlocals
+    assigned = {x.argval for x in code if x.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+    for name, value in sorted(_public(outer).items(), key=lambda item: item[0]):
+        # A list, a dict or a record out there is often a log, or all of a program's options.
+        is_fixed = isinstance(value, tuple | functools.partial) or not _parts(value)
+        if is_fixed and name not in assigned:
+            for inner, numbers in _numbers(value, within, function.__module__):
+                yield inner or name, numbers

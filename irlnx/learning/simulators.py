@@ -14,6 +14,10 @@ from irlnx.learning.spaces import FLOAT, Box, Spaces, Step, View
 from irlnx.pytree import member
 
 
+class NoMoreCopies(InputError):
+    """A simulator that could be made once cannot be made again while others are open."""
+
+
 class Gymnasium:
     """A Gymnasium environment whose actions are a bounded `Box`, or for PPO `Discrete`.
 
@@ -178,7 +182,14 @@ class HostPool:
         """A fresh simulator for each key."""
         seeds, seen = np.asarray(keys)[..., 0], []
         for seed in seeds.ravel().tolist():
-            self.envs.append(env := self.make())
+            try:
+                env = self.make()
+            except Exception as error:  # It is the user's code, and has worked once before.
+                raise NoMoreCopies(
+                    f"Another copy of the environment could not be made ({error!r}). If only a few "
+                    "can be open at once, lower the learner's envs, or seeds, or the episodes."
+                ) from error
+            self.envs.append(env)
             seen.append(_reset(env, seed=seed))
         if len({id(env.unwrapped) for env in self.envs}) < len(self.envs):
             raise InputError(
