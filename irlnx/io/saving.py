@@ -235,7 +235,7 @@ class _Reader:
             params is not None and getattr(matches[0], "params", {}).keys() != params.keys()
         ):
             what = (
-                f"function, Network or environment of your own, {name}"
+                f"function, environment or Network of your own, {name}"
                 if params is None
                 else f"{name} of your own"
             )
