@@ -96,7 +96,7 @@ def _as_utf8(raw: bytes, path: Path) -> bytes:
         raise InputError(
             f"{path} {cause}, so it is no text that irlnx reads. Save it as CSV in UTF-8."
         )
-    return re.sub(rb"\r\n?", b"\n", reading.output())
+    return reading.output().replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
 def _first_rows(lines: list[str], delimiter: str, count: int) -> list[list[str]]:
