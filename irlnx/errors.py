@@ -54,6 +54,6 @@ def is_number(value: object) -> bool:
 
 def check_chance(name: str, value: float) -> float:
     """`value`, if it is a probability."""
-    if getattr(value, "ndim", 0) or not hasattr(value, "__float__") or not 0 <= value <= 1:
+    if not is_number(value) or not 0 <= value <= 1:
         raise InputError(f"{name} is {value}; it must be one number in [0, 1].")
     return value

@@ -11,7 +11,11 @@ from irlnx.errors import InputError
 from irlnx.planning.arguments import as_key
 
 GENERATOR = "threefry2x32"
-"""Under `vmap` the others draw from one key of a batch, so seeds and pairs would be mixed up."""
+"""The random number generator that training uses, whichever one the caller's key came from.
+
+Under `vmap`, JAX's other generators, such as "rbg", draw a whole batch from its first key. Seeds
+would then not be independent, and two copies that share a key would not get the same numbers.
+"""
 
 
 def typed(numbers: Any) -> Array:

@@ -106,7 +106,11 @@ class Gymnasium:
 
 
 def _one_limit(time_limit: int | None, max_episode_steps: int | None) -> int | None:
-    """Return the time limit under either of its names. To Gymnasium, -1 means that none is set."""
+    """Return an episode's time limit, which a user may give by either of these two arguments.
+
+    `max_episode_steps` is Gymnasium's name for it, and counts as not given if it is -1. Two
+    different limits are refused. If neither is given, the result is None.
+    """
     if max_episode_steps in (None, -1):
         return time_limit
     if time_limit not in (None, max_episode_steps):

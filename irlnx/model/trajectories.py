@@ -22,7 +22,10 @@ _LASTS = ("is_last", "episode_ends", "episode_terminals")
 """Marks of an episode's last step that do not say how it ended."""
 
 _EPISODES = ("episode", "episode_id", "episode_ids", "episode_index")
-"""Arrays that label each step's episode."""
+"""The names under which flat data may hold an episode's label for each step.
+
+A new episode starts wherever that label changes.
+"""
 
 
 def each_trajectory(

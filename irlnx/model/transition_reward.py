@@ -192,7 +192,11 @@ def _shared_edges(rewards: list[TransitionReward]) -> Edges:
 
 
 def _checked(operand: Any, edges: Edges) -> Any:
-    """Return a number, or an array that broadcasts to [..., S, A]."""
+    """Check a value that is to be combined with a `TransitionReward`, and return it.
+
+    It must be a number, or an array that broadcasts to [..., S, A] in the world of `edges`. A list
+    becomes an array. A pandas object is refused, since its labels cannot be matched here.
+    """
     if isinstance(operand, pd.Series | pd.DataFrame):
         raise InputError(
             "A reward by transition cannot be matched to a table's labels. Put the table in the "
@@ -211,7 +215,10 @@ def _checked(operand: Any, edges: Edges) -> Any:
 
 
 def _expectations(tree: Any) -> Any:
-    """Replace each reward by transition among these arguments by its expectation."""
+    """Return a NumPy function's arguments with each `TransitionReward` replaced by its `expected`.
+
+    Functions that cannot act on each transition, such as `np.max`, get that array [..., S, A].
+    """
     return jax.tree.map(
         lambda x: x.expected if isinstance(x, TransitionReward) else x,
         tree,

@@ -1,4 +1,8 @@
-"""Rows below a table's header that are headers too, and must not become data."""
+"""Removing extra header rows from a table, so that they are not read as data.
+
+Qualtrics writes two more rows of headers under the column names. Files that were joined end to end
+repeat their column names further down.
+"""
 
 from collections.abc import Sequence
 

@@ -23,7 +23,10 @@ _OTHER_MARK = {".": ",", ",": "."}
 
 
 def is_ambiguous(text: str) -> bool:
-    """Say whether this could be a decimal as well as a number of thousands."""
+    """Say whether a number has one point or comma that could be decimal or separate thousands.
+
+    For example, `1.200` is 1.2 in an English file and 1200 in a German one.
+    """
     return _AMBIGUOUS.fullmatch(text) is not None
 
 

@@ -90,7 +90,11 @@ class Table:
         )
 
     def cells(self, column: str, optional: bool = False) -> pd.Series:
-        """A column, none of whose cells may be empty unless they are `optional`."""
+        """Return the cells of the column with this name, as they were read.
+
+        A name that matches no column, or several, is refused. So is an empty cell, unless
+        `optional` is true.
+        """
         matches = self._positions.get(column_key(column), [])
         if not matches:
             raise InputError(

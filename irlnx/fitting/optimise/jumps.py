@@ -20,9 +20,6 @@ _BACK = 1e-4
 _AROUND, _NEAR = 64, 1e-7
 """How many points are tried round an optimum that a step back would lose, and how far, in units."""
 
-_REAL_TIE = 1.92
-"""A tie is kept if it is likelier by this much than all that is round it."""
-
 _FEW = 8
 """For fewer objectives than this, probes are too few to repay compiling a program of their own."""
 
@@ -71,7 +68,9 @@ def drops_nearby(pool: Pool, members: np.ndarray, best: Descent, axes: np.ndarra
     return (rises < _DROP * expected - rounding).any((1, 2))
 
 
-def stepped_back(pool: Pool, owners: np.ndarray, best: Descent, sizes: np.ndarray) -> Descent:
+def stepped_back(
+    pool: Pool, owners: np.ndarray, best: Descent, sizes: np.ndarray, real_tie: float
+) -> Descent:
     """Move each optimum that may lie on the edge of a jump a little way back from that edge.
 
     A descent ends within rounding of the edge, so another program, or another dtype, could put the
@@ -85,6 +84,8 @@ def stepped_back(pool: Pool, owners: np.ndarray, best: Descent, sizes: np.ndarra
         owners: Which of them each optimum is of.
         best: The optima.
         sizes: The number of decisions behind each.
+        real_tie: An optimum stays where it is if it beats every point round it by this much in
+            log-likelihood, since the data then show that the agent was indifferent.
     """
     members = np.flatnonzero(on_kink(pool, best))
     if not members.size:
@@ -102,7 +103,7 @@ def stepped_back(pool: Pool, owners: np.ndarray, best: Descent, sizes: np.ndarra
         around = position[cornered, None] + moves * best.unit[cornered, None]
         losses = np.nan_to_num(pool.probe(owners[cornered], around).loss, nan=np.inf)
         for i, points, own in zip(cornered, around, losses, strict=True):
-            if (own.min() - loss[i]) * sizes[i] < _REAL_TIE:
+            if (own.min() - loss[i]) * sizes[i] < real_tie:
                 position[i], loss[i] = points[own.argmin()], own.min()
     return best._replace(position=position, loss=loss)
 

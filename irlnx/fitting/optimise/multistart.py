@@ -359,7 +359,7 @@ class _Search:
         negligible = NEGLIGIBLE_GAIN / self.sizes[members]
         found = ridges.descend(self.pool, starts, plan or self.plan, negligible)
         if self.pool.first.has_jumps and self.settings.max_steps and not self.settings.optimizer:
-            found = jumps.stepped_back(self.pool, members, found, self.sizes[members])
+            found = jumps.stepped_back(self.pool, members, found, self.sizes[members], NOT_REJECTED)
         # Where optima are equally good the earlier stays, as does a start along a flat direction.
         margin = np.minimum(10 * self.settings.tolerance, NEGLIGIBLE_GAIN / self.sizes)
         for at, real in zip(place.T, wanted.T, strict=True):

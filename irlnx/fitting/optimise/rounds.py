@@ -48,7 +48,9 @@ def far_optima(pool: Pool, best: Descent, sizes: np.ndarray) -> tuple[np.ndarray
     ]
     winners = np.repeat(best.position[:, None], len(entries), 1)
     losses = np.full(winners.shape[:2], np.inf)
-    for i in np.flatnonzero(np.isfinite(best.loss)).tolist():
+    for i, loss in enumerate(best.loss):
+        if not np.isfinite(loss):
+            continue
         rng, own = np.random.default_rng(pool.settings.seed), member(best, i)
         own_space, tolerance = pool.objectives[i].space, 5 * NOTICEABLE / sizes[i]
         landscape = Landscape(own_space, own.unit, pool.losses(i))
@@ -93,11 +95,12 @@ class Rounds:
         if not self.rugged:
             drops = jumps.drops_nearby(pool, members, member(best, members), axes)
             members, axes = members[drops], axes[drops]
+        among_jumps = self._among_jumps(best)
         for i, own_axes in zip(members.tolist(), axes, strict=True):
             rng, own = np.random.default_rng([pool.settings.seed, turn]), member(best, i)
             landscape = Landscape(pool.objectives[i].space, own.unit, pool.losses(i))
             populations = landscape.near(own.position, own_axes, flat[i], rng)
-            careful = self.rugged or self._among_jumps(best)[i]
+            careful = self.rugged or among_jumps[i]
             if careful and jumps.on_kink(pool, own):
                 populations = [landscape.blurred(points, rng) for points in populations]
             if self.rugged:
