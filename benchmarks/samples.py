@@ -18,8 +18,8 @@ import irlnx
 from benchmarks import control, drift, lattice
 from benchmarks.harness import command, noting_absence, peak, report_peak
 from irlnx import Agent, SampledWorld, discounts, rewards
+from irlnx.agent import STANCES
 from irlnx.io.files import write_csv
-from irlnx.model.agent import STANCES
 
 Rows = Iterator[dict[str, Any]]
 

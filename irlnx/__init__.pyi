@@ -10,6 +10,8 @@ from . import plots as plots
 from . import rewards as rewards
 from . import risk as risk
 from ._version import __version__ as __version__
+from .agent import Agent as Agent
+from .data import Demonstrations as Demonstrations
 from .datasets.payments import read_choices as read_choices
 from .errors import ConvergenceError as ConvergenceError
 from .errors import ConvergenceWarning as ConvergenceWarning
@@ -30,14 +32,6 @@ from .fitting import posterior as posterior
 from .fitting import side_by_side as side_by_side
 from .io.saving import load as load
 from .io.saving import save as save
-from .likelihood import log_likelihood as log_likelihood
-from .model import MDP as MDP
-from .model import Agent as Agent
-from .model import Demonstrations as Demonstrations
-from .model import EstimatedWorld as EstimatedWorld
-from .model import SampledWorld as SampledWorld
-from .model import TransitionReward as TransitionReward
-from .model import estimate_world as estimate_world
 from .planning import Rollout as Rollout
 from .planning import Score as Score
 from .planning import Solution as Solution
@@ -50,3 +44,9 @@ from .planning import q_values as q_values
 from .planning import rollout as rollout
 from .planning import simulate as simulate
 from .planning import solve as solve
+from .planning.likelihood import log_likelihood as log_likelihood
+from .worlds import MDP as MDP
+from .worlds import EstimatedWorld as EstimatedWorld
+from .worlds import SampledWorld as SampledWorld
+from .worlds import TransitionReward as TransitionReward
+from .worlds import estimate_world as estimate_world

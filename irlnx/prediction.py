@@ -5,15 +5,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from irlnx.agent import Agent
+from irlnx.data import Demonstrations
 from irlnx.kernels.actions import stack
 from irlnx.kernels.status import Status
-from irlnx.likelihood import check_data
-from irlnx.model import MDP, Agent, Demonstrations
 from irlnx.planning import occupancy, solve
 from irlnx.planning.arguments import Reward
+from irlnx.planning.likelihood import check_data
 from irlnx.planning.running import prepare, run
 from irlnx.planning.select import remembers
 from irlnx.planning.solvers.base import QAtTime, Solver
+from irlnx.worlds import MDP
 
 
 def by_pair(mdp: MDP, **arrays: Any) -> pd.DataFrame:

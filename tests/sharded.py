@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 import irlnx
 from irlnx import Agent, aggregators
 from irlnx import discounts as D
-from tests.worlds import grid, world
+from tests.small_worlds import grid, world
 
 CASES = {
     "sparse": (grid(horizon=3).mdp, lambda x: Agent(D.Hyperbolic(x), backup="soft")),

@@ -11,7 +11,7 @@ import irlnx
 from irlnx import Agent, InputError, ambiguity, envs, plots, rewards
 from irlnx import discounts as D
 from irlnx.ambiguity import linear
-from tests.test_inference import AGENT, DEMOS, MDP, MODEL
+from tests.fitting.test_inference import AGENT, DEMOS, MDP, MODEL
 
 TASK = envs.aggregation_grid()
 GRID, REWARD = TASK.mdp, np.asarray(TASK.reward)

@@ -16,7 +16,7 @@ from scipy import special
 import irlnx
 from irlnx import Agent, Demonstrations, InputError, compiling, discounts, rewards, risk
 from tests.oracle import Oracle
-from tests.worlds import BACKUPS, STANCES, skewed, world
+from tests.small_worlds import BACKUPS, STANCES, skewed, world
 
 
 def entropic(eta):

@@ -7,17 +7,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from irlnx.agent import Agent
 from irlnx.ambiguity.precision import in_float64
+from irlnx.data import Demonstrations
 from irlnx.errors import ConvergenceError, InputError, check_choice, check_count, check_type
-from irlnx.fitting.estimation import estimate
-from irlnx.fitting.inference.diagnosis import Estimate
-from irlnx.fitting.specification import Condition, Specification, as_names, by_name
-from irlnx.model import MDP, Agent, Demonstrations
+from irlnx.estimation.diagnosis import Estimate
+from irlnx.estimation.maximum import estimate
+from irlnx.likelihood.specification import Condition, Specification, as_names, by_name
 from irlnx.planning import occupancy, policy
 from irlnx.planning.arguments import check_agent, check_tabular
 from irlnx.planning.select import remembers
 from irlnx.progress import Progress, Report
 from irlnx.rewards import RewardModel
+from irlnx.worlds import MDP
 
 _SAME = "more of the same"
 

@@ -10,13 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from irlnx.agent import Agent
 from irlnx.ambiguity.observed import Observation
 from irlnx.ambiguity.shaping import shape_classically
 from irlnx.compiling import compiled
 from irlnx.discounts import Discount, Exponential
 from irlnx.errors import InputError, check_chance
-from irlnx.model import MDP, Agent, TransitionReward
-from irlnx.model.checks import as_numbers
 from irlnx.planning import evaluate, solve
 from irlnx.planning.arguments import (
     as_expected_reward,
@@ -27,6 +26,8 @@ from irlnx.planning.arguments import (
     expected_reward,
 )
 from irlnx.pytree import array_module, is_traced
+from irlnx.worlds import MDP, TransitionReward
+from irlnx.worlds.checks import as_numbers
 
 
 def shaping_distance(

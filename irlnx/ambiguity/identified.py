@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from irlnx.agent import Agent
 from irlnx.ambiguity import projection
 from irlnx.ambiguity.linear import MOST_ENTRIES, NullSpace, check_not_traced, null_space, one_reward
 from irlnx.ambiguity.observed import Observation, centred
@@ -13,8 +14,8 @@ from irlnx.ambiguity.precision import in_float64
 from irlnx.ambiguity.shaping import shape, shaping_between, why_not_shapeable
 from irlnx.discounts import Exponential
 from irlnx.errors import InputError
-from irlnx.model import MDP, Agent
 from irlnx.planning.arguments import as_expected_reward
+from irlnx.worlds import MDP
 
 _SAME = 1e-9
 """Two Qs count as the same within this share of their size."""

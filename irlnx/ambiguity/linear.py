@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
+from irlnx.agent import Agent
 from irlnx.ambiguity.observed import Observation, centred
 from irlnx.ambiguity.precision import in_float64
 from irlnx.errors import InputError, check_type
-from irlnx.model import MDP, Agent, TransitionReward
 from irlnx.planning.arguments import as_expected_reward, check_agent, check_tabular
 from irlnx.pytree import is_traced
 from irlnx.rewards import Linear, RewardModel
+from irlnx.worlds import MDP, TransitionReward
 
 MOST_ENTRIES = 10**8
 """Most numbers in a dense Jacobian or basis: 0.8 GB, of which a few copies are made."""

@@ -10,15 +10,16 @@ from jax import Array
 from scipy import sparse
 from scipy.sparse import csgraph
 
+from irlnx.agent import Agent
 from irlnx.compiling import compiled
 from irlnx.discounts import Discount
 from irlnx.errors import InputError
-from irlnx.model import MDP, Agent
 from irlnx.planning import q_values, solve
 from irlnx.planning.arguments import check_agent, check_tabular
 from irlnx.planning.select import faces_risk, remembers, select_solver
 from irlnx.planning.solvers.discounted import as_discounting
 from irlnx.pytree import is_traced
+from irlnx.worlds import MDP
 
 
 def reachable(mdp: MDP, steps: int | None) -> np.ndarray:

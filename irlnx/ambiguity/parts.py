@@ -8,11 +8,12 @@ import pandas as pd
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
+from irlnx.agent import Agent
 from irlnx.ambiguity.identified import Identified
 from irlnx.ambiguity.precision import in_float64
 from irlnx.discounts import Discount
 from irlnx.errors import check_chance
-from irlnx.model import MDP, Agent
+from irlnx.worlds import MDP
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

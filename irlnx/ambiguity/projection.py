@@ -8,11 +8,12 @@ import numpy as np
 from jax import Array
 from scipy.sparse import linalg
 
+from irlnx.agent import Agent
 from irlnx.ambiguity.observed import Observation, gaps_of
 from irlnx.ambiguity.shaping import shape, shape_classically
 from irlnx.errors import ConvergenceError
-from irlnx.model import MDP, Agent
 from irlnx.planning import q_values
+from irlnx.worlds import MDP
 
 _TOLERANCE, _MOST_STEPS = 1e-7, 5000
 

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from irlnx.agent import Agent
 from irlnx.ambiguity.identified import Identified
 from irlnx.ambiguity.observed import Observation
 from irlnx.ambiguity.precision import in_float64
 from irlnx.discounts import Exponential
 from irlnx.errors import ConvergenceError, InputError, check_chance
-from irlnx.model import MDP, Agent
-from irlnx.model.checks import as_numbers
 from irlnx.planning import q_values
 from irlnx.progress import Progress
+from irlnx.worlds import MDP
+from irlnx.worlds.checks import as_numbers
 
 _SLACK = 1e-7
 """The accuracy of the linear programs, relative to the size of the reward."""

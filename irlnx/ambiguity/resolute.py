@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from irlnx.agent import Agent
 from irlnx.ambiguity.observed import Observation
 from irlnx.compiling import compiled
 from irlnx.discounts import Discount
@@ -20,10 +21,10 @@ from irlnx.errors import InputError
 from irlnx.kernels.actions import stack
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.fixed_points import tolerance
-from irlnx.model import MDP, Agent
 from irlnx.planning.arguments import check_agent, check_tabular
 from irlnx.planning.select import faces_risk
 from irlnx.pytree import cast, is_traced
+from irlnx.worlds import MDP
 
 
 def follows_one_plan(mdp: MDP, agent: Agent) -> bool:

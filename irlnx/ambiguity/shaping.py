@@ -13,6 +13,7 @@ from jax import Array
 from scipy import sparse
 
 from irlnx import memory
+from irlnx.agent import Agent
 from irlnx.ambiguity import resolute
 from irlnx.ambiguity.linear import null_space
 from irlnx.ambiguity.observed import Observation
@@ -25,7 +26,6 @@ from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.fixed_points import tolerance
 from irlnx.kernels.softmax import Softmax
 from irlnx.kernels.status import Status
-from irlnx.model import MDP, Agent, TransitionReward
 from irlnx.parameters import broadcast_batches
 from irlnx.planning import q_values
 from irlnx.planning.arguments import (
@@ -41,6 +41,7 @@ from irlnx.planning.running import Query, run, within_memory
 from irlnx.planning.select import acyclic_solver, faces_risk, select_solver
 from irlnx.planning.solvers.discounted import Problem
 from irlnx.pytree import as_floats, is_traced
+from irlnx.worlds import MDP, TransitionReward
 
 
 class Shaping(NamedTuple):

@@ -6,13 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from irlnx.agent import Agent
 from irlnx.ambiguity.identified import Identified
 from irlnx.ambiguity.linear import one_reward
 from irlnx.ambiguity.observed import Observation
 from irlnx.ambiguity.precision import in_float64
 from irlnx.errors import check_count
-from irlnx.model import MDP, Agent
 from irlnx.planning import solve
+from irlnx.worlds import MDP
 
 _DIRECTIONS = 16
 _SIZES = (0.01, 0.1, 0.5, 2.0, 10.0, 100.0)

@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from irlnx.data import Demonstrations
 from irlnx.datasets.dataset import Archive, Dataset, Folder
 from irlnx.errors import InputError, check_choice
-from irlnx.model import MDP, Demonstrations
+from irlnx.worlds import MDP
 
 ARCHIVE = Archive(
     "rust_bus",

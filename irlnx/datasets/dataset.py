@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from irlnx.data import Demonstrations
 from irlnx.errors import InputError
-from irlnx.model import MDP, Demonstrations
+from irlnx.worlds import MDP
 
 Folder = str | os.PathLike[str] | None
 

@@ -8,9 +8,10 @@ import io
 import numpy as np
 import pandas as pd
 
+from irlnx.data import Demonstrations
 from irlnx.datasets.dataset import Archive, Dataset, Folder
 from irlnx.errors import check_choice
-from irlnx.model import MDP, Demonstrations
+from irlnx.worlds import MDP
 
 ARCHIVE = Archive(
     "labyrinth",

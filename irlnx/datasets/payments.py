@@ -8,13 +8,14 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from irlnx.data import Demonstrations
 from irlnx.datasets.dataset import Dataset
 from irlnx.errors import InputError
-from irlnx.model import MDP, Demonstrations
 from irlnx.tables.episodes import EpisodeLabels, distinct_labels, sampling_weights
 from irlnx.tables.labels import Labels, as_list, coded, spelling
 from irlnx.tables.reader import Source, read_table
 from irlnx.tables.table import NO, YES, Table, column_key
+from irlnx.worlds import MDP
 
 Columns = Sequence[str | float]
 

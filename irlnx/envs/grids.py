@@ -8,7 +8,7 @@ from scipy import sparse
 
 from irlnx.envs.task import Task, tabled_task
 from irlnx.errors import InputError, check_chance, check_choice
-from irlnx.model import MDP
+from irlnx.worlds import MDP
 
 MOVES = {"up": (-1, 0), "right": (0, 1), "down": (1, 0), "left": (0, -1)}
 

@@ -15,9 +15,9 @@ from irlnx import memory
 from irlnx.envs.prices import read_prices
 from irlnx.errors import InputError, check_count, is_number
 from irlnx.learning import Box, Environment
-from irlnx.model.checks import as_numbers
 from irlnx.pytree import static
 from irlnx.tables.reader import Source
+from irlnx.worlds.checks import as_numbers
 
 _COST, _LOOKBACK, _HORIZON = 0.0005, 2, 64
 

@@ -9,7 +9,7 @@ from scipy import sparse
 from irlnx import memory
 from irlnx.envs.task import Task, linear_task
 from irlnx.errors import check_chance, check_count
-from irlnx.model import MDP
+from irlnx.worlds import MDP
 
 _BYTES_PER_TRANSITION = 250
 

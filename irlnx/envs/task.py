@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from irlnx.errors import InputError
-from irlnx.model import MDP
-from irlnx.model.expected_features import ExpectedFeatures
+from irlnx.worlds import MDP
+from irlnx.worlds.expected_features import ExpectedFeatures
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from irlnx.envs.task import Task
 from irlnx.errors import InputError
-from irlnx.model import MDP
+from irlnx.worlds import MDP
 
 _HARMLESS = {
     *("TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics"),

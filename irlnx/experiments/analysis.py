@@ -8,15 +8,15 @@ import pandas as pd
 from irlnx import rewards
 from irlnx.discounts import Discount
 from irlnx.errors import InputError, check_count
+from irlnx.estimation.intervals import MOST_REFITTED
 from irlnx.experiments import build, schema
 from irlnx.fitting import Comparison, FitBatch, FitResult, PopulationResult, compare, fit, fit_many
-from irlnx.fitting.inference.intervals import MOST_REFITTED
-from irlnx.fitting.population.specification import MOST_CLASSES, Population
-from irlnx.fitting.population.verb import fit_checked, population_of
-from irlnx.fitting.results.counterfactuals import Counterfactual
-from irlnx.fitting.results.welfare import without
-from irlnx.fitting.specification import Condition, Specification
+from irlnx.fitting.populations import fit_checked, population_of
+from irlnx.likelihood.population.specification import MOST_CLASSES, Population
+from irlnx.likelihood.specification import Condition, Specification
 from irlnx.plots.discounts import delays_of
+from irlnx.results.counterfactuals import Counterfactual
+from irlnx.welfare import without
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,15 +10,17 @@ import numpy as np
 import pydantic
 
 from irlnx import datasets, discounts, envs, memory, rewards, risk
+from irlnx.agent import Agent
+from irlnx.data import Demonstrations
 from irlnx.datasets.payments import read_choices
 from irlnx.errors import InputError, check_choice
 from irlnx.experiments import schema
 from irlnx.experiments.config import naming_keys
 from irlnx.experiments.formulas import parse_aggregator
-from irlnx.model import MDP, Agent, Demonstrations, SampledWorld, TransitionReward, estimate_world
-from irlnx.model.sampled.bases import standard_scales
 from irlnx.planning import simulate
 from irlnx.rewards.features import Coordinates, Standardised
+from irlnx.worlds import MDP, SampledWorld, TransitionReward, estimate_world
+from irlnx.worlds.sampled.bases import standard_scales
 
 _WORLDS = {
     name: getattr(module, name)

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from irlnx.data import Demonstrations
 from irlnx.errors import ConvergenceError, InputError
+from irlnx.estimation.diagnosis import verdict
+from irlnx.estimation.optimise import multistart
 from irlnx.experiments import build
 from irlnx.experiments.measures import measure
 from irlnx.experiments.schema import SweepConfig, World
-from irlnx.fitting.choices import ChoiceLikelihood
-from irlnx.fitting.inference.diagnosis import verdict
-from irlnx.fitting.optimise import multistart
-from irlnx.fitting.options import working_dtype
-from irlnx.fitting.specification import Condition, Specification
-from irlnx.model import Demonstrations
+from irlnx.likelihood.choices import ChoiceLikelihood
+from irlnx.likelihood.options import working_dtype
+from irlnx.likelihood.specification import Condition, Specification
 from irlnx.planning import occupancy, policy
 from irlnx.planning.arguments import episode_length
 from irlnx.planning.sampling import count_sampler

@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 
 from irlnx import ambiguity
+from irlnx.agent import Agent
 from irlnx.ambiguity.linear import is_a_table
 from irlnx.ambiguity.observed import reachable
 from irlnx.discounts import Exponential
 from irlnx.experiments.schema import SweepConfig
-from irlnx.model import MDP, Agent
 from irlnx.planning.arguments import episode_length
+from irlnx.worlds import MDP
 
 COLUMNS = {
     "split": ("classical", "further", "error"),

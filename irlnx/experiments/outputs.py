@@ -17,7 +17,6 @@ from irlnx.experiments.analysis import Analysis
 from irlnx.experiments.build import Study, Truth
 from irlnx.experiments.schema import Config
 from irlnx.fitting import PopulationResult, SampledResult, side_by_side
-from irlnx.fitting.results.display import reported
 from irlnx.io.files import write_csv, write_text
 from irlnx.io.saving import save
 from irlnx.planning import policy
@@ -25,6 +24,7 @@ from irlnx.planning.select import remembers
 from irlnx.plots.estimates import height_for
 from irlnx.plots.grids import is_grid
 from irlnx.prediction import by_pair
+from irlnx.results.display import reported
 
 _MOST_PREDICTED = 10**6
 """With more decisions than this, each one's prediction is not written."""

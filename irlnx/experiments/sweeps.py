@@ -14,11 +14,11 @@ import pandas as pd
 
 from irlnx import memory
 from irlnx.errors import InputError, check_choice
+from irlnx.estimation.optimise.devices import from_first_host
 from irlnx.experiments import folder, measures, report
 from irlnx.experiments.cells import Cell, Experiment, Row
 from irlnx.experiments.config import naming_keys
 from irlnx.experiments.schema import SweepConfig
-from irlnx.fitting.optimise.devices import from_first_host
 from irlnx.io.files import plain, write_csv, write_json, write_text
 from irlnx.progress import Progress
 

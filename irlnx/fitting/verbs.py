@@ -7,20 +7,22 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 import pandas as pd
 
+from irlnx.agent import Agent
+from irlnx.data import Demonstrations
 from irlnx.errors import ConvergenceError, ConvergenceWarning, InputError
-from irlnx.fitting.inference.diagnosis import Estimate
-from irlnx.fitting.options import Options
-from irlnx.fitting.results.batch import FitBatch, estimate_each
-from irlnx.fitting.results.fit import FitResult
-from irlnx.fitting.results.notes import on_coding
-from irlnx.fitting.results.sampled import result_of
-from irlnx.fitting.specification import Condition, Specification
-from irlnx.likelihood import check_data
-from irlnx.model import MDP, Agent, Demonstrations, SampledWorld
+from irlnx.estimation.diagnosis import Estimate
+from irlnx.likelihood.options import Options
+from irlnx.likelihood.specification import Condition, Specification
+from irlnx.planning.likelihood import check_data
 from irlnx.progress import Progress
+from irlnx.results.batch import FitBatch, estimate_each
+from irlnx.results.fit import FitResult
+from irlnx.results.notes import on_coding
+from irlnx.results.sampled import result_of
 from irlnx.rewards import RewardModel
 from irlnx.tables.episodes import EpisodeLabels
 from irlnx.tables.labels import spelling
+from irlnx.worlds import MDP, SampledWorld
 
 if TYPE_CHECKING:
     import optax

@@ -12,10 +12,15 @@ import pandas as pd
 from scipy import sparse
 
 from irlnx import aggregators, discounts, rewards, risk
+from irlnx.agent import Agent
 from irlnx.aggregators.base import _Combination, _Constant, _OfChannel
+from irlnx.data import Demonstrations
+from irlnx.data.demonstrations import Decisions
 from irlnx.datasets import Dataset
 from irlnx.envs import Task
 from irlnx.errors import InputError
+from irlnx.estimation.diagnosis import Estimate
+from irlnx.estimation.population.search import Found
 from irlnx.fitting import (
     Comparison,
     FitBatch,
@@ -24,26 +29,23 @@ from irlnx.fitting import (
     Posterior,
     SampledResult,
 )
-from irlnx.fitting.inference.diagnosis import Estimate
-from irlnx.fitting.inference.hierarchy import Chains
-from irlnx.fitting.population.estimation import Found
-from irlnx.fitting.population.formulas import Design
-from irlnx.fitting.population.random_effects import Posteriors
-from irlnx.fitting.population.specification import Population
-from irlnx.fitting.specification import Condition, Specification
+from irlnx.fitting.hierarchy import Chains
 from irlnx.io import trained
 from irlnx.io.own_code import check_outputs
 from irlnx.learning import Trained
+from irlnx.likelihood.population.formulas import Design
+from irlnx.likelihood.population.random_effects import Posteriors
+from irlnx.likelihood.population.specification import Population
+from irlnx.likelihood.specification import Condition, Specification
 from irlnx.machines import Product
-from irlnx.model import MDP, Agent, Demonstrations, EstimatedWorld, SampledWorld, TransitionReward
-from irlnx.model.demonstrations import Decisions
-from irlnx.model.entries import Entries
-from irlnx.model.sampled.bases import Approximation, Gaussians, OneHot
-from irlnx.model.sampled.ridge import Ridge
-from irlnx.model.sampled.transitions import Transitions
 from irlnx.rewards.features import Coordinates, OfFeatures, Standardised
 from irlnx.tables.episodes import EpisodeLabels
 from irlnx.tables.labels import Labels
+from irlnx.worlds import MDP, EstimatedWorld, SampledWorld, TransitionReward
+from irlnx.worlds.entries import Entries
+from irlnx.worlds.sampled.bases import Approximation, Gaussians, OneHot
+from irlnx.worlds.sampled.ridge import Ridge
+from irlnx.worlds.sampled.transitions import Transitions
 
 Fields = dict[str, Any]
 

@@ -15,12 +15,12 @@ from irlnx.aggregators import Aggregator
 from irlnx.discounts import Discount
 from irlnx.errors import InputError
 from irlnx.fitting import FitBatch, FitResult, PopulationResult, Posterior
-from irlnx.fitting.specification import Specification
-from irlnx.model import MDP, TransitionReward
+from irlnx.likelihood.specification import Specification
 from irlnx.parameters import Parametric
 from irlnx.pytree import at_full_precision, cast, each_channel
 from irlnx.rewards import Network
 from irlnx.risk import Risk
+from irlnx.worlds import MDP, TransitionReward
 
 Outputs = dict[str, list[np.ndarray]]
 """Arrays under the name of what gave them, such as `"reward"` or `"discount"`."""

@@ -14,10 +14,10 @@ from jax import Array, lax
 from irlnx.errors import InputError, check_count
 from irlnx.learning.keys import typed
 from irlnx.learning.spaces import FLOAT, Box, Spaces, Step, View
-from irlnx.model import MDP, TransitionReward
 from irlnx.planning.arguments import as_reward, expected_reward
 from irlnx.planning.sampling import Sampler
 from irlnx.pytree import Node, cast, each_channel, keep_full_precision, member, static
+from irlnx.worlds import MDP, TransitionReward
 
 
 class Environment(Node):

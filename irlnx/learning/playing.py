@@ -12,8 +12,8 @@ from irlnx.learning.environment import Environment
 from irlnx.learning.keys import GENERATOR
 from irlnx.learning.simulators import Gymnasium
 from irlnx.learning.spaces import Step, View
-from irlnx.model.checks import SUM_TOLERANCE
 from irlnx.pytree import member
+from irlnx.worlds.checks import SUM_TOLERANCE
 
 _COPIES = 32
 """How many copies of an environment step together, and so share a call of the policy."""

@@ -12,6 +12,7 @@ from jax import Array
 
 from irlnx import memory
 from irlnx.aggregators import Aggregator
+from irlnx.data import Demonstrations
 from irlnx.discounts import Discount
 from irlnx.errors import InputError, check_count
 from irlnx.kernels.aggregated import aggregation
@@ -23,7 +24,6 @@ from irlnx.learning.simulators import Gymnasium
 from irlnx.learning.spaces import Spaces, Step, View
 from irlnx.learning.tabular import QLearning
 from irlnx.learning.targets import as_aggregator
-from irlnx.model import Demonstrations
 from irlnx.pytree import member
 
 _BLOCK = 128

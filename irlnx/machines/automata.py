@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from irlnx.errors import InputError
-from irlnx.model import MDP
 from irlnx.tables.labels import as_list
+from irlnx.worlds import MDP
 
 Index = np.ndarray
 """An array of positions."""

@@ -8,16 +8,17 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from irlnx.data import Demonstrations
 from irlnx.errors import InputError
 from irlnx.machines.automata import Machine
-from irlnx.model import MDP, Demonstrations, TransitionReward, labelled
-from irlnx.model.checks import as_numbers
-from irlnx.model.entries import Entries
-from irlnx.model.expected_features import ExpectedFeatures, has_transitions
-from irlnx.model.transition_reward import restored
 from irlnx.planning.arguments import as_reward
 from irlnx.rewards import Linear
 from irlnx.tables.labels import Labels, as_list, spelling
+from irlnx.worlds import MDP, TransitionReward, labelled
+from irlnx.worlds.checks import as_numbers
+from irlnx.worlds.entries import Entries
+from irlnx.worlds.expected_features import ExpectedFeatures, has_transitions
+from irlnx.worlds.transition_reward import restored
 
 MOST_TRANSITIONS = 5 * 10**7
 

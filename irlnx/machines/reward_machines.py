@@ -11,10 +11,10 @@ import pandas as pd
 from irlnx.errors import InputError, choices
 from irlnx.machines import conditions
 from irlnx.machines.automata import Index, Machine
-from irlnx.model import MDP
 from irlnx.tables.labels import Labels, labels_from, look_alikes, spelling
 from irlnx.tables.reader import Source, read_table
 from irlnx.tables.table import Table
+from irlnx.worlds import MDP
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -8,10 +8,10 @@ import numpy as np
 from jaxtyping import Float
 
 from irlnx import compiling
+from irlnx.agent import Agent
 from irlnx.discounts import Discount
 from irlnx.errors import InputError
 from irlnx.kernels.status import Status
-from irlnx.model import Agent, SampledWorld
 from irlnx.planning.failures import raise_if_failed
 from irlnx.planning.running import members_that_fit
 from irlnx.planning.select import select_solver
@@ -19,6 +19,7 @@ from irlnx.planning.solvers.base import QAtTime
 from irlnx.planning.solvers.discounted import as_discounting
 from irlnx.planning.solvers.sampled import AtObservations, Rows
 from irlnx.pytree import at_full_precision, cast, each_channel, member
+from irlnx.worlds import SampledWorld
 
 _AT_ONCE, _FAR = 4096, 10**5
 

@@ -6,12 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from irlnx.agent import Agent
 from irlnx.errors import InputError, check_count, check_type
-from irlnx.model import MDP, Agent, SampledWorld, TransitionReward
-from irlnx.model.checks import SUM_TOLERANCE
-from irlnx.model.transition_reward import restored, stacked
 from irlnx.parameters import broadcast_batches
 from irlnx.pytree import AnyArray, array_module, each_channel, is_traced
+from irlnx.worlds import MDP, SampledWorld, TransitionReward
+from irlnx.worlds.checks import SUM_TOLERANCE
+from irlnx.worlds.transition_reward import restored, stacked
 
 Reward = AnyArray | TransitionReward | dict[str, Any]
 """A table, a reward for each transition, or one of those for each channel by name."""

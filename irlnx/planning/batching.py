@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from irlnx.model import Agent
+from irlnx.agent import Agent
 from irlnx.parameters import broadcast_batches
 from irlnx.planning.arguments import Reward, expected_reward, own_axes
 from irlnx.pytree import member

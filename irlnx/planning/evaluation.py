@@ -9,12 +9,12 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from irlnx import compiling, memory, sharding
+from irlnx.agent import Agent
 from irlnx.aggregators import Aggregator
 from irlnx.discounts import Discount
 from irlnx.errors import InputError, check_type
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.status import Status
-from irlnx.model import MDP, Agent
 from irlnx.planning.arguments import (
     Reward,
     as_policy,
@@ -28,6 +28,7 @@ from irlnx.planning.running import run, sized
 from irlnx.planning.select import select_evaluator
 from irlnx.planning.solvers.base import Solver
 from irlnx.risk import Risk
+from irlnx.worlds import MDP
 
 _A_DISCOUNT = "one such as irlnx.discounts.Exponential(0.9), or an agent's .discount"
 

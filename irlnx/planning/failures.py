@@ -3,11 +3,12 @@
 import jax
 import numpy as np
 
+from irlnx.agent import Agent
 from irlnx.errors import ConvergenceError, InputError
 from irlnx.kernels.status import Cause, Status
-from irlnx.model import MDP, Agent, SampledWorld
 from irlnx.planning.arguments import Reward, dtype_of, expected_reward
 from irlnx.pytree import is_traced
+from irlnx.worlds import MDP, SampledWorld
 
 _MESSAGES = {
     Cause.DIVERGES: (

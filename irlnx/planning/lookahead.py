@@ -6,9 +6,9 @@ import numpy as np
 
 from irlnx.discounts import Discount
 from irlnx.errors import InputError
-from irlnx.model import MDP
-from irlnx.model.structure import MAX_LIFETIME
 from irlnx.pytree import is_traced
+from irlnx.worlds import MDP
+from irlnx.worlds.structure import MAX_LIFETIME
 
 _LONGER = 4
 """How many times as far as the world's lifetime an agent with an attitude to risk looks."""

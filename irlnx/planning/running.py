@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from irlnx import compiling, memory, sharding
+from irlnx.agent import Agent
 from irlnx.errors import InputError
 from irlnx.kernels import scan
 from irlnx.kernels.operators.storage import widen
 from irlnx.kernels.status import Status
-from irlnx.model import MDP, Agent, SampledWorld, TransitionReward
 from irlnx.planning.arguments import (
     Reward,
     as_batch,
@@ -30,6 +30,7 @@ from irlnx.planning.select import select_solver
 from irlnx.planning.solvers.base import Solver
 from irlnx.planning.vmap_rule import with_vmap_rule
 from irlnx.pytree import is_traced
+from irlnx.worlds import MDP, SampledWorld, TransitionReward
 
 Query = Callable[[Solver, Any, Reward, Agent], tuple[Any, Status]]
 """A top-level function of (solver, data, reward, agent), whose results have the batch axis last."""

@@ -12,8 +12,8 @@ from jaxtyping import Bool, Float, Integer
 
 from irlnx import compiling, sharding
 from irlnx.kernels.operators.storage import Block
-from irlnx.model import MDP
 from irlnx.pytree import AnyArray, Node, is_traced, static
+from irlnx.worlds import MDP
 
 _MANY_STATES = 4096
 

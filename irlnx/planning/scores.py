@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array, lax
 
 from irlnx import memory
+from irlnx.agent import Agent
 from irlnx.aggregators import Aggregator
 from irlnx.errors import InputError, check_count
 from irlnx.memory import TooLargeError
-from irlnx.model import MDP, Agent, TransitionReward
 from irlnx.planning.arguments import (
     Reward,
     as_key,
@@ -25,6 +25,7 @@ from irlnx.planning.evaluation import policy_values
 from irlnx.planning.sampling import Sampler, play
 from irlnx.planning.select import exact_solver
 from irlnx.pytree import each_channel, is_traced
+from irlnx.worlds import MDP, TransitionReward
 
 _PATIENCE = 1000
 """Steps that sampled episodes are given to end, in a world that does not make them."""

@@ -5,13 +5,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from irlnx.agent import Agent
 from irlnx.aggregators import Aggregator, Max, Min, Sum
+from irlnx.data import Demonstrations
 from irlnx.discounts import Discount, Hyperbolic, Vector
 from irlnx.errors import InputError, check_count
 from irlnx.kernels import backups
 from irlnx.kernels.operators.gathers import without_scatters
 from irlnx.memory import TooLargeError
-from irlnx.model import MDP, Agent, Demonstrations, SampledWorld
 from irlnx.planning.lookahead import Lookahead
 from irlnx.planning.solvers import exact, histories, offsets
 from irlnx.planning.solvers.acyclic import AcyclicInduction
@@ -28,6 +29,7 @@ from irlnx.planning.solvers.sampled import DiscountedAtObservations, StatisticAt
 from irlnx.planning.solvers.stationary import StationaryEquilibrium
 from irlnx.planning.solvers.statistic import StatisticRecursion
 from irlnx.pytree import as_floats, each_channel, is_traced
+from irlnx.worlds import MDP, SampledWorld
 
 _BACKUPS = {"max": backups.Max, "boltzmann": backups.Boltzmann, "soft": backups.Soft}
 

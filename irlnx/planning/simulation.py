@@ -10,8 +10,9 @@ from jax import Array, lax
 from jaxtyping import Bool, Integer
 
 from irlnx import compiling, memory, sharding
+from irlnx.agent import Agent
+from irlnx.data import Demonstrations
 from irlnx.errors import InputError, check_count
-from irlnx.model import MDP, Agent, Demonstrations, SampledWorld
 from irlnx.planning.arguments import Reward, as_expected_reward, as_key, episode_length
 from irlnx.planning.running import prepare
 from irlnx.planning.sampling import Sampler, play
@@ -19,6 +20,7 @@ from irlnx.planning.select import remembers
 from irlnx.planning.solution import policy, solve
 from irlnx.planning.solvers.exact import ExactPlan
 from irlnx.pytree import AnyArray, Node, array_module, each_channel, is_traced, static
+from irlnx.worlds import MDP, SampledWorld
 
 
 class Rollout(Node):

@@ -6,15 +6,16 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Integer
 
+from irlnx.agent import Agent
 from irlnx.kernels.actions import Table, stack
 from irlnx.kernels.operators.storage import widen
 from irlnx.kernels.status import Status
-from irlnx.model import MDP, Agent, SampledWorld
 from irlnx.planning.acting import Plan
 from irlnx.planning.arguments import Reward
 from irlnx.planning.running import prepare, run
 from irlnx.planning.solvers.base import QAtTime, Solver
 from irlnx.pytree import Node
+from irlnx.worlds import MDP, SampledWorld
 
 
 class Solution(Node):

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from irlnx.model import Agent
+from irlnx.agent import Agent
 from irlnx.planning.arguments import own_axes
 from irlnx.planning.batching import Batch
 from irlnx.pytree import is_traced

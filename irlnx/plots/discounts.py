@@ -9,13 +9,14 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from irlnx.aggregators import Aggregator
+from irlnx.data import Demonstrations
 from irlnx.discounts import Discount, Vector
 from irlnx.errors import InputError, check_type
 from irlnx.fitting import FitResult, PopulationResult
-from irlnx.fitting.results.display import in_words
-from irlnx.fitting.results.fit import as_delays
-from irlnx.model import MDP, Demonstrations
 from irlnx.plots.style import FITTED, TRUE, canvas, check_result, literal
+from irlnx.results.display import in_words
+from irlnx.results.fit import as_delays
+from irlnx.worlds import MDP
 
 _MOST_MARKS = 40
 """With more delays than this a curve has no markers, and the data are binned."""

@@ -9,9 +9,9 @@ from matplotlib.ticker import MaxNLocator
 
 from irlnx.errors import check_choice
 from irlnx.fitting import FitBatch, FitResult, PopulationResult
-from irlnx.fitting.results.display import labelled, reported
-from irlnx.fitting.specification import by_name
+from irlnx.likelihood.specification import by_name
 from irlnx.plots.style import FITTED, TRUE, canvas, check_result, literal
+from irlnx.results.display import labelled, reported
 
 _MOST_ROWS = 30
 

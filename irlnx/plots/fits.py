@@ -6,16 +6,16 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from irlnx.data import Demonstrations
 from irlnx.errors import InputError
+from irlnx.estimation.fitted import critical
 from irlnx.fitting import FitResult, SampledResult
-from irlnx.fitting.inference.fitted import critical
-from irlnx.fitting.results.display import labelled
-from irlnx.likelihood import check_data
-from irlnx.model import Demonstrations
 from irlnx.planning import policy
 from irlnx.planning.arguments import as_table
+from irlnx.planning.likelihood import check_data
 from irlnx.planning.select import remembers
 from irlnx.plots.style import FITTED, TRUE, canvas, check_result, literal
+from irlnx.results.display import labelled
 from irlnx.rewards import Channels, Linear
 
 _MOST_TICKS, _MOST_DOTS, _FEW_VISITS = 30, 500, 10

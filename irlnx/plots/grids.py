@@ -14,10 +14,10 @@ from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm, ListedColormap, to_rgba_array
 
 from irlnx.errors import InputError
-from irlnx.model import MDP
-from irlnx.model.checks import as_numbers, check_shape
 from irlnx.planning.arguments import as_policy, as_table
 from irlnx.plots.style import canvas, literal
+from irlnx.worlds import MDP
+from irlnx.worlds.checks import as_numbers, check_shape
 
 _INK, _WALL = "0.1", "0.35"
 

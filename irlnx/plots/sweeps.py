@@ -9,8 +9,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from irlnx.errors import check_choice, check_type
-from irlnx.fitting.results.display import labelled
 from irlnx.plots.style import canvas, literal
+from irlnx.results.display import labelled
 
 _IN_WORDS = {
     "log_likelihood": "log-likelihood per decision",

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
+from irlnx.data import Demonstrations
 from irlnx.errors import InputError, check_choice
-from irlnx.model import MDP, Demonstrations, SampledWorld
 from irlnx.parameters import Range
 from irlnx.planning.arguments import as_reward, check_tabular
 from irlnx.pytree import keep_full_precision, static
 from irlnx.rewards.attributes import OpenNode
 from irlnx.tables.labels import Labels
+from irlnx.worlds import MDP, SampledWorld
 
 Params = Mapping[str, Any]
 

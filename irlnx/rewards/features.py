@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 
 from irlnx.errors import InputError
-from irlnx.model import MDP, SampledWorld, labelled
-from irlnx.model.checks import as_numbers
-from irlnx.model.sampled.bases import standard_scales
 from irlnx.pytree import static
 from irlnx.rewards.base import RewardModel
 from irlnx.tables.labels import RowLabels
+from irlnx.worlds import MDP, SampledWorld, labelled
+from irlnx.worlds.checks import as_numbers
+from irlnx.worlds.sampled.bases import standard_scales
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -10,15 +10,16 @@ import pandas as pd
 from jaxtyping import Float
 from scipy.sparse import issparse
 
+from irlnx.data import Demonstrations
 from irlnx.errors import InputError, check_choice
-from irlnx.model import MDP, Demonstrations, labelled
-from irlnx.model.checks import as_numbers
-from irlnx.model.expected_features import has_transitions
 from irlnx.pytree import array_module, static
 from irlnx.rewards.base import Params, Unknown
 from irlnx.rewards.features import OfFeatures
 from irlnx.tables.labels import RowLabels
 from irlnx.tables.reader import Source, read_table
+from irlnx.worlds import MDP, labelled
+from irlnx.worlds.checks import as_numbers
+from irlnx.worlds.expected_features import has_transitions
 
 _SUSPECT = 1000
 """A feature this many times larger than where decisions were made may be out of their reach."""

@@ -11,13 +11,13 @@ import pandas as pd
 from scipy.sparse import issparse
 
 from irlnx.errors import InputError
-from irlnx.model import MDP, SampledWorld
-from irlnx.model.expected_features import has_transitions
-from irlnx.model.sampled.bases import distinct
 from irlnx.pytree import static
 from irlnx.rewards.base import Params, Unknown
 from irlnx.rewards.features import OfFeatures, Standardised
 from irlnx.tables.labels import RowLabels
+from irlnx.worlds import MDP, SampledWorld
+from irlnx.worlds.expected_features import has_transitions
+from irlnx.worlds.sampled.bases import distinct
 
 
 class Network(OfFeatures):

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from irlnx.agent import Agent
 from irlnx.kernels.actions import Table
 from irlnx.kernels.discounted import induction
 from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Status
-from irlnx.model import Agent
 from irlnx.planning.solvers.discounted import DiscountSolver, Found, Problem, Record
 from irlnx.planning.solvers.offsets import Offsets
 from irlnx.pytree import static

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from irlnx.agent import Agent
 from irlnx.aggregators import Aggregator
 from irlnx.kernels.actions import Table, each, highest
 from irlnx.kernels.aggregated.aggregation import unbounded
@@ -16,11 +17,11 @@ from irlnx.kernels.aggregated.generalised_bellman import typical_size
 from irlnx.kernels.backups import Backup, greedy
 from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Cause, Status
-from irlnx.model import Agent, TransitionReward
 from irlnx.planning.arguments import Reward, expected_reward
 from irlnx.planning.batching import Batch
 from irlnx.planning.solvers.base import Observe, QAtTime, Solver, all_finite, member_statuses
 from irlnx.pytree import cast, each_channel, static
+from irlnx.worlds import TransitionReward
 
 
 class Member(NamedTuple):

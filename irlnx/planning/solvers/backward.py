@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from irlnx.agent import Agent
 from irlnx.kernels.actions import Table, each
 from irlnx.kernels.backups import finite, greedy
 from irlnx.kernels.discounted import induction
@@ -15,7 +16,6 @@ from irlnx.kernels.discounted.stationary import stationary_value
 from irlnx.kernels.discounted.undiscounted import vanishing_discount
 from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Status
-from irlnx.model import Agent
 from irlnx.planning.solvers.discounted import (
     NEWTON_WORK,
     DiscountSolver,

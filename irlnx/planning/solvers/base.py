@@ -10,13 +10,14 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Integer
 
+from irlnx.agent import Agent
+from irlnx.data import Demonstrations
 from irlnx.kernels.actions import Table, each, highest, split_like
 from irlnx.kernels.backups import Backup
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.operators.storage import widen
 from irlnx.kernels.softmax import ActionValues, Choices
 from irlnx.kernels.status import Cause, Status
-from irlnx.model import Agent, Demonstrations
 from irlnx.parameters import Range
 from irlnx.planning.arguments import Reward
 from irlnx.planning.batching import Batch

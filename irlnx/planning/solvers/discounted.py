@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from irlnx.agent import Agent
 from irlnx.aggregators import Sum
 from irlnx.discounts import Discount, Exponential
 from irlnx.errors import InputError
@@ -25,13 +26,13 @@ from irlnx.kernels.operators.equivalents import Stakes
 from irlnx.kernels.operators.storage import widen
 from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Cause, Status, iterated
-from irlnx.model import Agent, TransitionReward
 from irlnx.parameters import Range
 from irlnx.planning.arguments import Reward, expected_reward
 from irlnx.planning.batching import Batch
 from irlnx.planning.lookahead import Lookahead
 from irlnx.planning.solvers.base import Observe, QAtTime, Solver, all_finite, member_statuses
 from irlnx.pytree import cast, static
+from irlnx.worlds import TransitionReward
 
 _KRYLOV_VECTORS = 60
 

@@ -9,6 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Integer
 
+from irlnx.agent import Agent
+from irlnx.data import Demonstrations
 from irlnx.kernels.actions import Table, mean, split, stack
 from irlnx.kernels.aggregated import augmented_state
 from irlnx.kernels.aggregated.augmented_state import AugmentedWorld, Tree
@@ -16,7 +18,6 @@ from irlnx.kernels.backups import finite, greedy
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.softmax import Choices, Softmax
 from irlnx.kernels.status import Status
-from irlnx.model import Agent, Demonstrations
 from irlnx.planning.solvers.aggregated import AggregatorSolver, Member, full_like
 from irlnx.planning.solvers.histories import Episodes
 from irlnx.pytree import AnyArray, Node, cast, static

@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Integer
 
+from irlnx.data import Demonstrations
 from irlnx.errors import InputError
 from irlnx.kernels.aggregated.augmented_state import Tree
 from irlnx.kernels.operators.storage import Block
 from irlnx.kernels.operators.successors import Successors
-from irlnx.model import MDP, Demonstrations
 from irlnx.pytree import AnyArray, Node
+from irlnx.worlds import MDP
 
 MAX_HISTORIES = 10**6
 MAX_STEPS = 2 * 10**7

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Integer
 
+from irlnx.agent import Agent
 from irlnx.kernels.actions import Table, each, mean
 from irlnx.kernels.backups import finite
 from irlnx.kernels.dynamics import Dynamics
@@ -14,7 +15,6 @@ from irlnx.kernels.operators.expectation import Expectation
 from irlnx.kernels.operators.storage import widen
 from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Status
-from irlnx.model import Agent
 from irlnx.planning.arguments import Reward
 from irlnx.planning.solvers.discounted import DiscountSolver, Found, Problem, Record
 from irlnx.pytree import AnyArray, static

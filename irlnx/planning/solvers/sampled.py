@@ -9,6 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Integer
 
+from irlnx.agent import Agent
+from irlnx.data import Demonstrations
 from irlnx.errors import InputError
 from irlnx.kernels.actions import Table
 from irlnx.kernels.aggregated.generalised_bellman import GeneralisedBellman
@@ -18,14 +20,14 @@ from irlnx.kernels.operators.regression import Regression, product
 from irlnx.kernels.scan import scan
 from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Cause, Status
-from irlnx.model import Agent, Demonstrations, SampledWorld
-from irlnx.model.sampled.bases import Basis
 from irlnx.parameters import Range
 from irlnx.planning.arguments import Reward, expected_reward
 from irlnx.planning.batching import Batch
 from irlnx.planning.solvers.aggregated import AggregatorSolver, Member
 from irlnx.planning.solvers.base import Observe, QAtTime, Solver
 from irlnx.pytree import AnyArray, Node, cast, each_channel, member, static
+from irlnx.worlds import SampledWorld
+from irlnx.worlds.sampled.bases import Basis
 
 _BLOCK = 1024
 """The most observations that are taken at once."""

@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from irlnx.agent import Agent
 from irlnx.discounts import Discount
 from irlnx.kernels.actions import Table, each
 from irlnx.kernels.backups import Backup
@@ -14,7 +15,6 @@ from irlnx.kernels.discounted.undiscounted import vanishing_discount
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Status
-from irlnx.model import Agent
 from irlnx.planning.lookahead import Lookahead
 from irlnx.planning.solvers.discounted import (
     NEWTON_WORK,

@@ -1,0 +1,439 @@
+"""Observed decisions, and the counts that are all a likelihood needs of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Integer
+
+from irlnx import memory
+from irlnx.data.episodes import check_choices, check_steps, nan_if_impossible
+from irlnx.data.trajectories import episodes_in
+from irlnx.errors import InputError, check_choice
+from irlnx.pytree import AnyArray, Node, array_module, is_traced, member, static
+from irlnx.tables.episodes import EpisodeLabels, Place, read_log
+from irlnx.tables.labels import Labels
+from irlnx.tables.reader import Source
+from irlnx.tables.times import Timing
+
+if TYPE_CHECKING:
+    from irlnx.worlds import MDP
+
+
+class Decisions(Node):
+    """One entry for each decision, an episode's together and in order. Nothing is padded."""
+
+    episode: Integer[AnyArray, " decisions"]
+    time: Integer[AnyArray, " decisions"]
+    state: Integer[AnyArray, " decisions"]
+    action: Integer[AnyArray, " decisions"]
+
+
+class Demonstrations(Node):
+    """Episodes of any lengths in one world. One that stops early is censored: its decisions count.
+
+    Build them with a `from_` method or `irlnx.simulate`. Decisions are counted once, here, so the
+    cost of a likelihood does not grow with the data.
+
+    Indexing picks episodes by position: `demos[:100]`, `demos[[3, 1, 4]]` or `demos[mask]`.
+    """
+
+    _totals: Float[AnyArray, "S A"]
+    _cells: Integer[AnyArray, "3 cells"] | None  # None for traced counts, which are [T, S, A].
+    _cell_counts: Float[AnyArray, "*cells"]
+    _decisions: Decisions | None
+    _episode_labels: EpisodeLabels | None = static()
+    _states: Labels = static()
+    _actions: Labels = static()
+    _steps: int = static()
+    _truth: ClassVar[dict[str, Any] | None] = None  # It is no field, so a copy by JAX forgets it.
+
+    @classmethod
+    def from_table(
+        cls,
+        source: Source,
+        mdp: MDP,
+        episode: str = "episode",
+        state: str = "state",
+        action: str = "action",
+        *,
+        time: str | bool | None = None,
+        time_origin: int | str | None = None,
+        subject: str | None = None,
+        weight: str | None = None,
+        skip_missing: bool = False,
+        allow_impossible: bool = False,
+    ) -> Self:
+        """Decisions from a file or DataFrame, one to a row.
+
+        Args:
+            source: A path or a DataFrame.
+            mdp: The world, whose labels the table uses.
+            episode: The name of the column that tells episodes apart. If there is none, a column
+                such as `done` may mark where each ends.
+            state: The name of the column of states.
+            action: The name of the column of actions.
+            time: The name of a column that orders each episode's rows, by default `time` if there
+                is one; or False for the table's order. If it numbers the steps, gaps are kept.
+            time_origin: The number in that column that is the world's time 0, or `"episode"` for
+                each episode's first. `docs/data.md` has the default.
+            subject: The name of the column that says who decided; by default `subject`, if there
+                is one. Each subject may number their episodes afresh.
+            weight: The name of a column with each episode's sampling weight, such as the inverse
+                of its subject's chance of being surveyed. Only their ratios matter.
+            skip_missing: Skip rows whose action is empty or NA. The others keep their times.
+            allow_impossible: Accept steps to which `mdp` gives probability zero.
+        """
+        timing = Timing(time, time_origin, mdp.horizon, mdp.depth)
+        log = read_log(source, episode, state, action, subject, timing, weight)
+        log = log.only(log.answered(action, mdp.actions, skip_missing))
+        found = log.positions(state, mdp._states), log.positions(action, mdp._actions)
+        return cls._checked(
+            mdp, log.episode, *found, log.table.place, allow_impossible, log.owners, log.time
+        )
+
+    @classmethod
+    def from_episodes(
+        cls, episodes: Iterable[Iterable[Any]], mdp: MDP, *, allow_impossible: bool = False
+    ) -> Self:
+        """Decisions from lists of labels.
+
+        Args:
+            episodes: For each episode, its (state, action) pairs in order, with None for a step
+                that was not observed.
+            mdp: The world.
+            allow_impossible: Accept steps to which the world gives probability zero.
+
+        >>> from irlnx import envs
+        >>> episodes = [[("s0", "buy"), ("s1", "home")], [("s0", "home")]]
+        >>> Demonstrations.from_episodes(episodes, envs.gym().mdp)
+        Demonstrations(3 decisions in 2 episodes)
+        """
+        try:
+            steps = ((e, t, x) for e, pairs in enumerate(episodes) for t, x in enumerate(pairs))
+            rows = [(e, t, s, a) for e, t, x in steps if x is not None for s, a in [x]]
+        except (TypeError, ValueError):
+            raise InputError("Pass a list of episodes, each a list of (state, action).") from None
+        if not rows:
+            raise InputError("There are no data: pass episodes that are lists of (state, action).")
+        episode, time, state, action = zip(*rows, strict=True)
+
+        def place(i: Any) -> str:
+            return f"Episode {episode[i]}, step {time[i]}"
+
+        codes, names = pd.factorize(np.array(episode))
+        found = mdp._states.find(state, place), mdp._actions.find(action, place)
+        return cls._checked(
+            mdp,
+            codes,
+            *found,
+            place,
+            allow_impossible,
+            EpisodeLabels(pd.Index(names)),
+            np.array(time),
+        )
+
+    @classmethod
+    def from_trajectories(
+        cls, trajectories: Any, mdp: MDP, *, allow_impossible: bool = False
+    ) -> Self:
+        """Decisions as imitation or Minari has them.
+
+        Args:
+            trajectories: Objects or dicts with `obs` and `acts`, or `observations` and `actions`;
+                or one such, as imitation's `Transitions`. Both hold positions in `mdp.states` and
+                `mdp.actions`, or one-hot rows. Marks such as `dones` split them into episodes.
+            mdp: The world.
+            allow_impossible: Accept steps to which the world gives probability zero.
+        """
+        found = list(episodes_in(trajectories, mdp))
+        episodes = (zip(mdp.states[s], mdp.actions[a], strict=True) for s, a in found)
+        return cls.from_episodes(list(episodes), mdp, allow_impossible=allow_impossible)
+
+    @classmethod
+    def from_counts(cls, counts: Any, mdp: MDP) -> Self:
+        """Decisions known only by their counts.
+
+        Args:
+            counts: [T, S, A], and they may be fractions. A policy's `irlnx.occupancy` stands for
+                infinite data, weighted as one episode. They may be traced, so that one compiled
+                loss serves every data set. Those that would be refused then give NaN.
+            mdp: The world.
+        """
+        counts = mdp._aligned(counts)
+        if counts.shape[1:] != (mdp.n_states, mdp.n_actions):
+            raise InputError(
+                f"counts has shape {counts.shape}; it must be [T, {mdp.n_states}, {mdp.n_actions}]."
+            )
+        if is_traced((counts, mdp.available)):
+            counts = nan_if_impossible(mdp, counts)
+            labels = mdp._states, mdp._actions
+            return cls(counts.sum(0), None, counts, None, None, *labels, len(counts))
+        counts = np.asarray(counts, np.float64)
+        cells = np.argwhere(counts).T
+        weights = counts[tuple(cells)]
+        if not weights.size:
+            raise InputError("There are no data: every count is zero.")
+
+        def place(i: Any) -> str:
+            return f"counts{cells[:, i].tolist()}"
+
+        for bad in np.flatnonzero(~(np.isfinite(weights) & (weights > 0))):
+            raise InputError(f"{place(bad)} is {weights[bad]:g}; counts are finite and at least 0.")
+        check_choices(mdp, cells[0], cells[1], cells[2], place)
+        return cls._from_cells(mdp._states, mdp._actions, cells, weights)
+
+    @classmethod
+    def _checked(
+        cls,
+        mdp: MDP,
+        episode: np.ndarray,
+        state: np.ndarray,
+        action: np.ndarray,
+        place: Place,
+        allow_impossible: bool,
+        owners: EpisodeLabels | None = None,
+        time: Any = None,
+    ) -> Self:
+        """From positions, with episodes numbered from 0 and each one's rows together."""
+        lengths = np.bincount(episode)
+        if time is None:
+            time = np.arange(len(episode)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+        check_choices(mdp, time, state, action, place)
+        if not allow_impossible:
+            check_steps(mdp, (np.diff(episode) == 0) & (np.diff(time) == 1), state, action, place)
+        decisions = Decisions(*(x.astype(np.int32) for x in (episode, time, state, action)))
+        owners = owners or EpisodeLabels(pd.RangeIndex(len(lengths)))
+        return cls._counted(mdp._states, mdp._actions, decisions, owners)
+
+    @classmethod
+    def _counted(
+        cls, states: Labels, actions: Labels, seen: Decisions, owners: EpisodeLabels
+    ) -> Self:
+        flat = (seen.time.astype(np.int64) * len(states) + seen.state) * len(actions) + seen.action
+        weights = _of_decisions(seen, owners)
+        if flat.max() < 4 * len(flat):
+            counts = np.bincount(flat, weights)
+            distinct, counts = np.flatnonzero(counts), counts[counts > 0]
+        else:
+            distinct, cell = np.unique(flat, return_inverse=True)
+            counts = np.bincount(cell, weights)
+        cells = np.unravel_index(distinct, (seen.time.max() + 1, len(states), len(actions)))
+        return cls._from_cells(states, actions, np.array(cells), counts.astype(float), seen, owners)
+
+    @classmethod
+    def _from_cells(
+        cls,
+        states: Labels,
+        actions: Labels,
+        cells: np.ndarray,
+        counts: np.ndarray,
+        decisions: Decisions | None = None,
+        owners: EpisodeLabels | None = None,
+    ) -> Self:
+        totals = np.zeros((len(states), len(actions)))
+        np.add.at(totals, tuple(cells[1:]), counts)
+        steps = int(cells[0].max()) + 1
+        return cls(
+            totals, cells.astype(np.int32), counts, decisions, owners, states, actions, steps
+        )
+
+    @property
+    def n_decisions(self) -> float:
+        """How many decisions there are: an int, unless counts were fractions."""
+        if self._decisions is not None:
+            return len(self._decisions.episode)
+        total = float(self._totals.sum())
+        return int(total) if total.is_integer() else total
+
+    @property
+    def n_episodes(self) -> int | None:
+        """How many episodes there are, or None if only counts are known."""
+        return None if self._episode_labels is None else len(self._episode_labels)
+
+    @property
+    def subjects(self) -> pd.Index | None:
+        """The subjects' labels, or None if they are not known."""
+        return None if self._episode_labels is None else self._episode_labels.subjects
+
+    @property
+    def _weighted(self) -> bool:
+        """Whether some episodes have a larger sampling weight than others."""
+        weights = None if self._episode_labels is None else self._episode_labels.weights
+        return weights is not None and bool(np.ptp(weights))
+
+    def _weights(self) -> Float[np.ndarray, " decisions"]:
+        """What each decision counts for, which is 1 on average."""
+        seen, owners = self._episodes()
+        weights = _of_decisions(seen, owners)
+        return np.ones(len(seen.episode)) if weights is None else weights
+
+    def _simulated_by(self, truth: dict[str, Any] | None) -> Self:
+        """These decisions, noting the `reward`, and the agent's `params` and `kind` of discount."""
+        vars(self)["_truth"] = truth
+        return self
+
+    def _episodes(self) -> tuple[Decisions, EpisodeLabels]:
+        if self._decisions is None or self._episode_labels is None:
+            raise InputError(
+                "These demonstrations are counts, with no episodes. Build them from a table, or "
+                "use .counts()."
+            )
+        return self._decisions, self._episode_labels
+
+    def _groups(self, by: str | None) -> np.ndarray:
+        """Each episode's group, by `"subject"` or `"episode"`; by default, subjects if several."""
+        owners = self._episodes()[1]
+        check_choice("by", by or "episode", ("subject", "episode"))
+        if by == "subject" and owners.subjects is None:
+            raise InputError(
+                "These demonstrations have no subjects. Name that column with subject= in "
+                "Demonstrations.from_table."
+            )
+        if by is None and (owners.subjects is None or len(owners.subjects) < 2):
+            by = "episode"
+        return np.arange(len(owners)) if by == "episode" else owners.owner
+
+    def __getitem__(self, episodes: Any) -> Self:
+        seen, owners = self._episodes()
+        at = np.atleast_1d(np.arange(len(owners))[episodes])
+        if at.ndim > 1 or not at.size:
+            raise InputError(f"Pick a list of at least one of the {len(owners):,} episodes.")
+        starts, ends = np.searchsorted(seen.episode, [at, at + 1])
+        lengths = ends - starts
+        rows = np.repeat(starts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum())
+        seen = member(seen, rows)._with(episode=np.arange(len(at), dtype=np.int32).repeat(lengths))
+        return self._counted(self._states, self._actions, seen, owners.only(at).distinct())
+
+    @classmethod
+    def concatenate(cls, parts: Iterable["Demonstrations"]) -> Self:
+        """The episodes of several, one after another. A subject's label means one subject in all.
+
+        If that would give two episodes one label, all are numbered afresh. If a part has only
+        counts, so has the result.
+
+        >>> from irlnx import envs
+        >>> episodes = [[("s0", "buy")], [("s0", "home")]]
+        >>> demos = Demonstrations.from_episodes(episodes, envs.gym().mdp)
+        >>> Demonstrations.concatenate([demos, demos[:1]]).to_frame().action.tolist()
+        ['buy', 'home', 'buy']
+        """
+        parts = list(parts)
+        if not parts or not all(isinstance(part, Demonstrations) for part in parts):
+            raise InputError("concatenate takes a list of at least one Demonstrations.")
+        labels = parts[0]._states, parts[0]._actions
+        for i in (i for i, part in enumerate(parts) if (part._states, part._actions) != labels):
+            raise InputError(
+                f"Part {i} has other states or actions than part 0. Build all for one world."
+            )
+        if any(part.n_episodes is None for part in parts):
+            counts: Any = sum(part.counts(max(x._steps for x in parts)) for part in parts)
+            if is_traced(counts):
+                raise InputError("Traced counts are arrays: add them before from_counts.")
+            cells = np.argwhere(counts := np.asarray(counts, np.float64)).T
+            return cls._from_cells(*labels, cells, counts[tuple(cells)])
+        return cls._joined(parts, EpisodeLabels.joined([part._episodes()[1] for part in parts]))
+
+    @classmethod
+    def _joined(cls, parts: Sequence["Demonstrations"], owners: EpisodeLabels) -> Self:
+        """All their episodes, under these labels."""
+        seen, each_owners = zip(*(part._episodes() for part in parts), strict=True)
+        sizes = np.array(list(map(len, each_owners)), np.int32)
+        firsts = np.cumsum(sizes, dtype=np.int32) - sizes
+        shifted = [x._with(episode=x.episode + n) for x, n in zip(seen, firsts, strict=True)]
+        whole = jax.tree.map(lambda *x: np.concatenate(x), *shifted)
+        return cls._counted(parts[0]._states, parts[0]._actions, whole, owners)
+
+    def counts(self, steps: int | None = None) -> Any:
+        """How often each action was taken in each state, [S, A]; or by time, [steps, S, A].
+
+        With sampling weights a decision counts for its weight, scaled to be 1 on average.
+        """
+        if steps is None:
+            return self._totals
+        self._check_length(steps)
+        shape = (steps, *self._totals.shape)
+        what = f"The counts of {steps:,} steps"
+        memory.require(8.0 * steps * self._totals.size, what, "Shorten the horizon.", host=True)
+        if self._cells is None:
+            padding = ((0, steps - self._steps), (0, 0), (0, 0))
+            return array_module(self._cell_counts).pad(self._cell_counts, padding)
+        if is_traced(self._cells):
+            empty = jnp.zeros(shape, self._cell_counts.dtype)
+            return empty.at[tuple(self._cells)].set(self._cell_counts, unique_indices=True)
+        dense = np.zeros(shape)
+        dense[tuple(self._cells)] = self._cell_counts
+        return dense
+
+    def _table(self, steps: int | None, dtype: Any) -> Any:
+        """`counts` in the kernels' layout, [(T,) A, S], copied to the device once."""
+        if is_traced(self._totals):
+            return jnp.swapaxes(self.counts(steps), -1, -2).astype(dtype)
+        placed = vars(self).setdefault("_placed", {})
+        if (steps, dtype) not in placed:
+            with jax.ensure_compile_time_eval():
+                placed[steps, dtype] = jnp.asarray(np.swapaxes(self.counts(steps), -1, -2), dtype)
+        return placed[steps, dtype]
+
+    def to_frame(self) -> pd.DataFrame:
+        """The decisions with their labels, as `from_table` takes them.
+
+        Any sampling weights are in a column that `weight="weight"` reads.
+        """
+        seen, owners = self._episodes()
+        frame = owners.frame(seen.episode).assign(
+            time=seen.time,
+            state=self._states.index[seen.state],
+            action=self._actions.index[seen.action],
+        )
+        return (
+            frame if owners.weights is None else frame.assign(weight=owners.weights[seen.episode])
+        )
+
+    def _check_length(self, steps: int) -> None:
+        if steps < self._steps:
+            raise InputError(
+                f"The longest episode has {self._steps} decisions, but this world allows {steps}. "
+                "Raise the horizon, or split the episode."
+            )
+
+    def _check_world(self, mdp: MDP) -> None:
+        """Refuse a world in which these decisions mean something else, or could not be made."""
+        if (self._states, self._actions) != (mdp._states, mdp._actions):
+            if hasattr(mdp, "observations"):
+                raise InputError(
+                    "These are not this world's demonstrations. Pass world.demos, or some of its "
+                    "episodes, as in world.demos[:100]."
+                )
+            raise InputError(
+                "The demonstrations were built for a world with other states or actions. Build "
+                "them again with Demonstrations.from_table(demos.to_frame(), mdp), or for a "
+                "product with a machine, with its lift."
+                + (" Pass weight='weight' to keep their weights." if self._weighted else "")
+            )
+        if not is_traced((self._totals, mdp.available)):
+            for state, action in np.argwhere(np.asarray(self._totals > 0) & ~mdp.available):
+                raise InputError(
+                    f"The demonstrations include {mdp._name(state, action)}, which is unavailable "
+                    "in this world. Use the world that they were built for."
+                )
+
+    def __repr__(self) -> str:
+        if is_traced(self._totals):
+            return "Demonstrations(traced)"
+        episodes = "" if self.n_episodes is None else f" in {self.n_episodes:,} episodes"
+        subjects = "" if self.subjects is None else f" by {len(self.subjects):,} subjects"
+        return f"Demonstrations({self.n_decisions:,.10g} decisions{episodes}{subjects})"
+
+
+def _of_decisions(seen: Decisions, owners: EpisodeLabels) -> np.ndarray | None:
+    """Each decision's sampling weight over their mean, or None if all count alike."""
+    if owners.weights is None or not np.ptp(owners.weights):
+        return None
+    weights = owners.weights[seen.episode]
+    return weights / weights.mean()

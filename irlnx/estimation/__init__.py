@@ -1,0 +1,1 @@
+"""Maximising or sampling a likelihood, and measuring how far the answer can be trusted."""

@@ -1,0 +1,198 @@
+"""Where the optimiser's own arithmetic runs: in NumPy on the host, or compiled with the loss.
+
+On the host only the loss is compiled, so the first answer comes soonest. On the device nothing
+waits for Python, which pays for a wide batch or a long vector. Both take the same steps.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from irlnx import compiling
+from irlnx.estimation.optimise import devices, first_order
+from irlnx.estimation.optimise.annealing import Run, Stages
+from irlnx.estimation.optimise.search import lbfgs_step
+from irlnx.likelihood.objective import Objective
+from irlnx.pytree import member
+
+POINTS = 64
+"""How many positions are evaluated in one call, where no gradient is wanted."""
+
+
+class Stacked(NamedTuple):
+    """Several objectives of one shape as one.
+
+    Attributes:
+        objective: Their leaves, stacked where they differ and held once where they do not.
+        batched: Which leaves are stacked, or None if there is one objective and none are.
+        work: About how many numbers an evaluation of them all updates.
+    """
+
+    objective: Objective
+    batched: tuple[bool, ...] | None
+    work: float
+
+
+def leaves_of(objectives: Sequence[Objective]) -> tuple[list[Any], tuple[bool, ...]]:
+    """Each leaf of all the objectives, and whether they differ in it. Counts always may."""
+    columns = list(zip(*map(jax.tree.leaves, objectives), strict=True))
+    return columns, tuple(
+        column[0] is objectives[0].counts
+        or any(x is not column[0] and not np.array_equal(x, column[0]) for x in column)
+        for column in columns
+    )
+
+
+def on_host(stacked: Sequence[Stacked], runs: Run, stages: Stages, evaluations: int) -> Run:
+    """`runs` of L-BFGS after up to this many more evaluations each.
+
+    One of `stacked` serves them all, or each has its own. Either way they step as one batch, since
+    for a small loss the optimiser's Python costs more than an evaluation.
+    """
+    first, width = stacked[0], len(runs.stage) // len(stacked)
+    example = member((runs.descent.position, stages.temperature_of(runs)), slice(width))
+    leaves, structure = jax.tree.flatten((first.objective, *example))
+    program = compiling.program(
+        _losses, structure, leaves, first.work, repeated=True, batched=first.batched
+    )
+    calls = [functools.partial(program, *jax.tree.leaves(x.objective)) for x in stacked]
+    found = np.zeros((len(calls), width, 1 + example[0].shape[1]), example[0].dtype)
+    with np.errstate(all="ignore"):
+        for _ in range(evaluations):
+            going = np.flatnonzero(stages.unfinished(runs).reshape(-1, width).any(1))
+            if not going.size:
+                break
+            varying = runs.descent.trial, stages.temperature_of(runs)
+            parts = [x.reshape(-1, width, *x.shape[1:]) for x in varying if x is not None]
+            found = found.copy()
+            found[going] = [calls[i](*(x[i] for x in parts)) for i in going]
+            rows = found.reshape(-1, found.shape[-1])
+            runs = stages.after(runs, lbfgs_step(runs.descent, rows[:, 0], rows[:, 1:]))
+    return runs
+
+
+def on_device(
+    stacked: Sequence[Stacked],
+    runs: Run,
+    stages: Stages,
+    evaluations: int,
+    optimizer: Any,
+    mesh: Any,
+) -> Run:
+    """The same for one of `stacked` in one compiled loop, for L-BFGS or an optax `optimizer`.
+
+    The result stays on the device. With a `mesh`, each device steps its part of the batch and waits
+    for no other.
+    """
+    ((objective, batched, work),) = stacked
+    if mesh is not None:
+        runs = devices.split(runs, mesh)
+    arguments = objective, runs, stages, np.int32(evaluations)
+    static = {"batched": batched, "optimizer": optimizer, "mesh": mesh}
+    return compiling.run(_descend, *arguments, work=work, repeated=True, **static)
+
+
+def one_at_a_time(
+    objective: Objective, temperature: np.ndarray | None, dtype: Any
+) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
+    """A function from a position to the loss and gradient, by the program of a lone fit."""
+    example, own_leaves = np.zeros((1, objective.space.size), dtype), jax.tree.leaves(objective)
+    leaves, structure = jax.tree.flatten((objective, example, temperature))
+    program = compiling.program(
+        _losses, structure, leaves, objective.work, repeated=True, batched=None
+    )
+
+    def function(position: np.ndarray) -> tuple[float, np.ndarray]:
+        varying = jax.tree.leaves((position[None].astype(dtype), temperature))
+        (found,) = np.asarray(program(*own_leaves, *varying), np.float64)
+        return found[0], found[1:]
+
+    return function
+
+
+def many_at_a_time(like: Objective, dtype: Any) -> Callable[[list[Any], np.ndarray], np.ndarray]:
+    """A function from the leaves of an objective `like` this, and positions [N, P], to losses."""
+    example = np.zeros((POINTS, like.space.size), dtype)
+    leaves, structure = jax.tree.flatten((like, example))
+    program = compiling.program(_values, structure, leaves, like.work * POINTS, repeated=True)
+
+    def function(own_leaves: list[Any], positions: np.ndarray) -> np.ndarray:
+        padded = np.resize(positions, (math.ceil(len(positions) / POINTS), *example.shape))
+        found = [np.asarray(program(*own_leaves, some)) for some in padded.astype(dtype)]
+        return np.concatenate(found, dtype=np.float64)[: len(positions)]
+
+    return function
+
+
+def over_members(function: Any, objective: Objective, batched: Any, *rest: Any) -> Any:
+    """`function(objective, *rest)` for each member. The `rest` have a leading axis."""
+    if batched is None:
+        return member(function(objective, *member(rest, 0)), None)
+    axes = _by_leaf(objective, batched, 0, None)
+    return jax.vmap(function, (axes, *[0] * len(rest)))(objective, *rest)
+
+
+def _by_leaf(objective: Objective, batched: tuple[bool, ...], yes: Any, no: Any) -> Any:
+    return jax.tree.unflatten(jax.tree.structure(objective), [yes if x else no for x in batched])
+
+
+def _loss(objective: Objective, temperature: Array | None) -> Any:
+    return (objective if temperature is None else objective.smoothed(temperature)).loss
+
+
+def _losses(objective: Objective, positions: Array, temperatures: Any, batched: Any) -> Array:
+    """Each member's loss followed by its gradient, in one array so that it is fetched once."""
+
+    def one(objective: Objective, position: Array, temperature: Array | None) -> Array:
+        loss, gradient = jax.value_and_grad(_loss(objective, temperature))(position)
+        return jnp.concatenate([loss[None], gradient])
+
+    return over_members(one, objective, batched, positions, temperatures)
+
+
+def _values(objective: Objective, positions: Array) -> Array:
+    if objective.gains_from_batching and objective.largest_batch >= POINTS:
+        return jax.vmap(objective.loss)(positions)
+    return lax.map(objective.loss, positions)
+
+
+def _descend(
+    objective: Objective,
+    runs: Run,
+    stages: Stages,
+    evaluations: Array,
+    batched: Any,
+    optimizer: Any,
+    mesh: Any,
+) -> Run:
+    if mesh is not None:
+        split, whole = jax.P(devices.AXIS), jax.P()
+        return jax.shard_map(
+            functools.partial(_descend, batched=batched, optimizer=optimizer, mesh=None),
+            mesh=mesh,
+            in_specs=(_by_leaf(objective, batched, split, whole), split, whole, whole),
+            out_specs=split,
+            check_vma=False,
+        )(objective, runs, stages, evaluations)
+
+    def step(objective: Objective, run: Run) -> Run:
+        loss = _loss(objective, stages.temperature_of(run))
+        found = jax.value_and_grad(loss)(run.descent.trial)
+        if optimizer is None:
+            return stages.after(run, lbfgs_step(run.descent, *found))
+        now = first_order.step(optimizer, loss, run.descent, *found)
+        return stages.after(run, now, first_order.memory(optimizer, now.position, now.unit))
+
+    def going(state: tuple[Array, Run]) -> Array:
+        return (state[0] > 0) & stages.unfinished(state[1]).any()
+
+    def advance(state: tuple[Array, Run]) -> tuple[Array, Run]:
+        return state[0] - 1, over_members(step, objective, batched, state[1])
+
+    return lax.while_loop(going, advance, (evaluations, runs))[1]

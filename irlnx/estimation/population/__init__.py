@@ -1,0 +1,1 @@
+"""The search for the best fit of a population, and its tests."""

@@ -1,1 +1,0 @@
-"""How far to trust an estimate: standard errors, intervals, comparisons and posteriors."""

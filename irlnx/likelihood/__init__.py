@@ -1,0 +1,1 @@
+"""The likelihood of a model and its evidence, as a function of one vector of parameters."""

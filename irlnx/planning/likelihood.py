@@ -1,0 +1,90 @@
+"""The Boltzmann likelihood of observed decisions."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from irlnx.agent import Agent
+from irlnx.data import Demonstrations
+from irlnx.errors import InputError, check_type
+from irlnx.kernels.actions import Table, each, highest, map_actions, mean, split_like
+from irlnx.kernels.operators.storage import widen
+from irlnx.kernels.status import Status
+from irlnx.planning.arguments import Reward, dtype_of
+from irlnx.planning.running import prepare, run
+from irlnx.planning.solvers.base import QAtTime, Solver
+from irlnx.worlds import MDP, SampledWorld
+
+
+def log_likelihood(mdp: MDP, reward: Any, agent: Agent, demos: Demonstrations) -> Array:
+    """The sum of log pi(a | s) over the decisions, for each member of the batch.
+
+        log pi(a | s) = beta * Q(s, a) - logsumexp(beta * Q(s, .))
+
+    It works under `jit`, `vmap`, `grad`, `jvp` and `hessian`, in the reward and in the agent's
+    parameters. A solve that fails raises `ConvergenceError`; under `jit` or `vmap` it gives NaN.
+
+    Args:
+        mdp: The world.
+        reward: An array [..., S, A], or a `TransitionReward`.
+        agent: The agent.
+        demos: The decisions. To score against a whole policy, as if with infinite data, count its
+            occupancy.
+
+    >>> import irlnx
+    >>> gym = irlnx.envs.gym()
+    >>> agent = irlnx.Agent(irlnx.discounts.Hyperbolic(k=1.0))
+    >>> visits = irlnx.occupancy(gym.mdp, irlnx.policy(gym.mdp, gym.reward, agent))
+    >>> everything = irlnx.Demonstrations.from_counts(visits, gym.mdp)
+    >>> print(f"{log_likelihood(gym.mdp, gym.reward, agent, everything):.4f}")
+    -0.7388
+    """
+    check_data(mdp, demos)
+    solver, reward = prepare(mdp, reward, agent, 0, demos=demos)
+    counts = solver.placed_counts(demos, dtype_of(reward))
+    return run(total_log_probability, mdp, solver, counts, reward, agent)
+
+
+def check_data(mdp: Any, demos: Demonstrations) -> None:
+    """Refuse data that are not demonstrations in this world."""
+    check_type("The world", mdp, MDP | SampledWorld, "an MDP, such as a task's .mdp")
+    if not isinstance(demos, Demonstrations):
+        raise InputError(
+            f"Expected Demonstrations, not {type(demos).__name__}. For a table use "
+            "Demonstrations.from_table(table, mdp); for a policy, "
+            "Demonstrations.from_counts(irlnx.occupancy(mdp, policy), mdp)."
+        )
+    demos._check_world(mdp)
+
+
+def total_log_probability(
+    solver: Solver, counts: Float[Array, "*T A S"], reward: Reward, agent: Agent
+) -> tuple[Float[Array, "*B"], Status]:
+    """Each member's log-likelihood of `counts`, and NaN where the solve failed."""
+
+    def seen(like: Table, time: Array | None) -> Table:
+        # Each action is sliced by itself: XLA does not vectorise slices of a dynamic slice.
+        by_action = split_like(like, jnp.moveaxis(counts, -2, 0))
+        return map_actions(lambda x: widen(x if time is None else x[time], like[0].ndim), by_action)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)  # Or a gradient would copy the counts.
+    def weighted(log_policy: Table, time: Array | None) -> Array:
+        return mean(seen(log_policy, time), log_policy)
+
+    def observe(now: QAtTime) -> Array:
+        total = weighted(now.choices.log_policy, now.time)
+        if now.ruled_out is None:
+            return total
+        return jnp.where(_impossible(seen(now.ruled_out, now.time), now), -jnp.inf, total)
+
+    terms, status = solver.solve(reward, agent, observe)
+    return status.nan_if_failed(jnp.sum(terms, range(terms.ndim - status.cause.ndim))), status
+
+
+def _impossible(seen: Table, now: QAtTime) -> Array:
+    """Where an action was seen that the agent would never take."""
+    return highest(each(lambda count, never: (count > 0) & never, seen, now.ruled_out))

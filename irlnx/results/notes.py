@@ -1,0 +1,151 @@
+"""What the status of each estimate means, and what would help."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from irlnx.agent import Agent
+from irlnx.data import Demonstrations
+from irlnx.estimation.diagnosis import SEVERAL, Estimate
+from irlnx.likelihood.specification import MONEY, Specification
+from irlnx.rewards import RewardModel
+
+_REVERSED = 3.0
+"""How many standard errors below zero a trend must be to show that the coding is reversed."""
+
+_FREE = (
+    "The network can give each state and action a reward of its own, and then any discount "
+    "explains any policy (Skalse and Abate 2025). Make it a network of the state alone, with one "
+    "output, or use rewards.Linear."
+)
+
+
+def notes_on(found: Estimate, spec: Specification) -> list[str]:
+    """What a reader should know before trusting an estimate, and what would help."""
+    shown = spec.objective.space.estimated
+    rows, status = spec.names[shown].tolist(), found.status[shown]
+    agents = [condition.agent for condition in spec.conditions]
+    return [
+        *found.notes,
+        *_on_rivals(found, spec),
+        *on_statuses(rows, status, agents),
+        *_on_fractions(spec),
+        *([_FREE] if spec.has_free_reward else []),
+    ]
+
+
+def _on_rivals(found: Estimate, spec: Specification) -> list[str]:
+    differing = np.flatnonzero(found.status == SEVERAL)[-4:]  # The agent's parameters come last.
+    others = [
+        ", ".join(f"{spec.names[i]} = {params[i]:.6g}" for i in differing)
+        + f" (log-likelihood {max(found.log_likelihood - height, 0):.2f} lower)"
+        for height, params in found.accepted[1:]
+    ]
+    text = (
+        f"Several optima: the data do not reject {'; nor '.join(others)}. Standard errors describe "
+        "only the first. See .optima and .intervals()."
+    )
+    return [text] if others else []
+
+
+def on_coding(mdp: Any, demos: Demonstrations, model: RewardModel) -> list[str]:
+    """A note if the choices between dated payments look as if they were coded in reverse.
+
+    Whatever the discount, a later payment should be taken more often where it adds more.
+    """
+    if (
+        mdp.delays is None
+        or mdp.n_actions != 2
+        or MONEY not in (getattr(model, "names", None) or ())
+    ):
+        return []
+    bound: Any = model.bind(mdp)
+    paid, wait = np.asarray(bound.features)[..., bound.names.index(MONEY)], np.asarray(mdp.delays)
+    counts, dated = np.asarray(demos.counts()), np.all(paid > 0, 1) & (wait[:, 0] != wait[:, 1])
+    later, rows = wait[dated].argmax(1), np.arange(dated.sum())
+    paid, wait, counts = paid[dated], wait[dated], counts[dated]
+    rate = np.log(paid[rows, later] / paid[rows, 1 - later]) / np.ptp(wait, 1)
+    rank, size, waited = rate.argsort().argsort(), counts.sum(1), counts[rows, later]
+    if not size.sum():
+        return []
+    rank, share = rank - size @ rank / size.sum(), waited.sum() / size.sum()
+    # This is Cochran and Armitage's test for a trend in a share.
+    if waited @ rank >= -_REVERSED * np.sqrt(share * (1 - share) * (size @ rank**2)):
+        return []
+    return [
+        "The later payment is taken less often where waiting pays more. Check that the choices "
+        "are coded in the order of amounts=, or name them in options=. If the amounts are costs, "
+        "make them negative."
+    ]
+
+
+def _on_fractions(spec: Specification) -> list[str]:
+    totals = (x.demos.counts() for x in spec.conditions if x.demos.n_episodes is None)
+    if spec.settings.covariance is None or all(np.all(x % 1 == 0) for x in totals):
+        return []
+    return [
+        "Some counts are fractions, and the errors are those of that many independent decisions. "
+        "If they come from sampling weights, read the decisions with weight= instead."
+    ]
+
+
+def on_statuses(rows: Sequence[str], status: np.ndarray, agents: Sequence[Agent]) -> list[str]:
+    """A note for each status other than `ok` among these rows of a table."""
+
+    def named(wanted: str) -> list[str]:
+        return [rows[i] for i in np.flatnonzero(status == wanted).tolist()]
+
+    def listing(names: list[str]) -> str:
+        own = [name for name in names if any(name.partition("[")[0] in x.params for x in agents)]
+        shown = names if len(names) <= 8 else list(dict.fromkeys([*own[:4], *names[:4]]))
+        more = f" and {len(names) - len(shown)} more" if len(shown) < len(names) else ""
+        return ", ".join(shown) + more
+
+    notes = []
+    if names := named("not identified"):
+        stems = {name.partition("[")[0] for name in names}
+        advice = []
+        if "beta" in stems:
+            advice.append("Choices show only beta times the reward, so fix beta.")
+        risks = {name for x in agents if x.risk is not None for name in x.risk.params}
+        if stems & risks:
+            advice.append(
+                "The attitude to risk is not identified: it shows only where an action has several "
+                "outcomes of different value, and loss aversion only where those differ in sign. "
+                "If the payment itself is uncertain, give features by transition."
+            )
+        if any(stems & (agent.params.keys() - {"beta"} - risks) for agent in agents):
+            advice.append(
+                "The discount is not identified: restrict the reward to fewer features, or observe "
+                "the same rewards at other delays."
+            )
+        advice = advice or ["Drop redundant features, or observe more states."]
+        notes.append(
+            f"Not identified: {listing(names)}. Other values explain the data exactly as well. "
+            + " ".join(advice)
+        )
+    if names := named("unbounded"):
+        notes.append(
+            f"Unbounded: {listing(names)}. Some choices are predicted with certainty, so values "
+            "further out always fit better, and more decisions of that kind will not change it. "
+            ".intervals() gives the values that the data rule out. For a finite reward, pass "
+            "penalty=1. That is a normal prior, and any bound that it adds is not from the data."
+        )
+    if names := named("bracketed"):
+        notes.append(
+            f"Bracketed: {listing(names)}. A whole range of values explains the choices equally "
+            "well, and the estimate is one of them. .intervals() gives the ends."
+        )
+    if names := named("few clusters"):
+        notes.append(
+            f"Too few clusters: {listing(names)}. One subject or episode supplies most of what is "
+            "known of it, so nothing shows how another would differ. Observe more of them, or "
+            "pass covariance='hessian' for an error that holds for these alone."
+        )
+    if names := named("at bound"):
+        notes.append(
+            f"At a bound: {listing(names)}. A standard error means nothing there; the others are "
+            "computed with it held fixed."
+        )
+    return notes

@@ -1,0 +1,210 @@
+"""Several fits side by side, as a paper prints them."""
+
+import dataclasses
+import html
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from irlnx.errors import InputError, check_choice, check_count
+from irlnx.fitting.compare import criteria
+from irlnx.results import display
+
+_LATEX = {x: f"\\{x}" for x in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # After a line's end, a bracket or a star would be read as its option.
+    "]": "{]}",
+    "*": "{*}",
+}
+
+_NUMBER = re.compile(r"(\(?)(-?[0-9.,]+)(?:e([+-][0-9]+))?(\)?)")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class ResultsTable:
+    """What `side_by_side` returns. In every format, names stay text.
+
+    Attributes:
+        estimates: Two rows of text for each parameter, its estimate and its standard error, and a
+            column for each fit.
+        statistics: The rows below those, from the log-likelihood on.
+        notes: The lines below the table.
+    """
+
+    estimates: pd.DataFrame
+    statistics: pd.DataFrame
+    notes: tuple[str, ...]
+
+    def _rows(self, text: Any, cell: Any = None) -> list[list[list[str]]]:
+        """The header, the estimates and the statistics, with names and numbers escaped."""
+
+        def name(x: Any) -> str:
+            return text(" ".join(str(x).split()))
+
+        body = (
+            [[name(x), *map(cell or text, row)] for x, *row in part.itertuples(name=None)]
+            for part in (self.estimates, self.statistics)
+        )
+        return [[["", *map(name, self.estimates.columns)]], *body]
+
+    def to_latex(self) -> str:
+        """A `tabular`, which needs the package booktabs."""
+        head, *parts = (
+            "".join(" & ".join(row) + " \\\\\n" for row in part)
+            for part in self._rows(_latex, _latex_cell)
+        )
+        width = len(self.estimates.columns)
+        notes = (
+            f"\\multicolumn{{{width + 1}}}{{l}}{{\\footnotesize {_latex(x)}}} \\\\\n"
+            for x in self.notes
+        )
+        body = "\\midrule\n".join([head, *parts])
+        return (
+            f"\\begin{{tabular}}{{l{'c' * width}}}\n\\toprule\n{body}\\bottomrule\n"
+            f"{''.join(notes)}\\end{{tabular}}\n"
+        )
+
+    def to_markdown(self) -> str:
+        """A table with pipes."""
+        (head,), estimates, statistics = self._rows(_markdown)
+        rows = [head, [":--", *["--:"] * (len(head) - 1)], *estimates, *statistics]
+        lines = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+        return "\n\n".join([lines, *map(_markdown, self.notes)]) + "\n"
+
+    def to_html(self) -> str:
+        """A `<table>`, with the statistics as its foot."""
+
+        def row(cells: list[str], part: str) -> str:
+            tag = "th" if part == "thead" else "td"
+            rest = "".join(f"<{tag}>{x}</{tag}>" for x in cells[1:])
+            return f'<tr><th style="text-align: left">{cells[0]}</th>{rest}</tr>\n'
+
+        parts = (
+            f"<{name}>\n{''.join(row(x, name) for x in rows)}</{name}>\n"
+            for name, rows in zip(("thead", "tbody", "tfoot"), self._rows(html.escape), strict=True)
+        )
+        notes = "".join(f"<p>{html.escape(note)}</p>\n" for note in self.notes)
+        return f"<table>\n{''.join(parts)}</table>\n{notes}"
+
+    def _repr_html_(self) -> str:
+        return self.to_html()
+
+    def __repr__(self) -> str:
+        return "\n".join([pd.concat([self.estimates, self.statistics]).to_string(), *self.notes])
+
+
+def side_by_side(
+    fits: Mapping[str, Any], *, labels: Mapping[str, str] | None = None, digits: int = 3
+) -> ResultsTable:
+    """A column for each fit, with standard errors in brackets, for LaTeX, Markdown or HTML.
+
+    Where an estimate is in doubt, its status stands in place of its standard error.
+
+    Args:
+        fits: Results of `fit` or `fit_population` by name, such as a comparison's `.fits`.
+        labels: Other names for some parameters. Rows with one label are joined.
+        digits: Significant digits.
+    """
+    if not (
+        isinstance(fits, Mapping)
+        and fits
+        and all(hasattr(x, "_n_parameters") for x in fits.values())
+    ):
+        raise InputError("side_by_side takes fits by name, as in {'hyperbolic': result}.")
+    digits, labels = check_count("digits", digits, most=15), labels or {}
+    for name in labels:
+        check_choice(
+            "parameter in labels=", name, {x: 0 for f in fits.values() for x in f.table.index}
+        )
+    cells: dict[str, dict[Any, tuple[str, str]]] = {}
+    for column, fit in fits.items():
+        for name, value, stderr, status in display.reported(fit).itertuples():
+            row = cells.setdefault(labels.get(name, display.labelled(name)), {})
+            if column in row:
+                raise InputError(f"Two parameters of {column!r} have the label of {name!r}.")
+            error = _rounded(stderr, digits) if status == "ok" and np.isfinite(stderr) else status
+            row[column] = (
+                _rounded(value, max(digits, _known_digits(value, stderr))),
+                "" if error in ("ok", "unchecked") else f"({error})",
+            )
+    rows = [[row.get(x, ("", ""))[i] for x in fits] for row in cells.values() for i in (0, 1)]
+    estimates = pd.DataFrame(rows, [x for name in cells for x in (name, "")], list(fits))
+    statistics = pd.DataFrame({name: _statistics(fit) for name, fit in fits.items()})
+    return ResultsTable(estimates, statistics.fillna(""), _notes(fits))
+
+
+def _statistics(fit: Any) -> pd.Series:
+    found, subjects = criteria(fit), fit.demos.subjects
+    rows = {
+        "Log-likelihood": f"{fit.log_likelihood:,.1f}",
+        "Parameters": f"{found['parameters']}",
+        "AIC": f"{found['aic']:,.1f}",
+        "BIC": f"{found['bic']:,.1f}",
+        "Decisions": f"{fit.n_decisions:,.10g}",
+    }
+    return pd.Series(rows | ({} if subjects is None else {"Subjects": f"{len(subjects):,}"}))
+
+
+def _notes(fits: Mapping[str, Any]) -> tuple[str, ...]:
+    notes, (first, *rest) = ["Standard errors are in brackets."], fits.values()
+    if len(kinds := {x._errors for x in fits.values()} - {"none"}) > 1:
+        notes.append(f"They are: {'; '.join(f'{x._errors} for {k}' for k, x in fits.items())}.")
+    elif kinds == {"cluster"}:
+        by_subject = all(
+            x.demos.subjects is not None and x.demos.subjects.size > 1 for x in fits.values()
+        )
+        notes.append("They are clustered by subject." if by_subject else "They are clustered.")
+    if any(x.demos._weighted for x in fits.values()):
+        notes.append("Decisions have sampling weights.")
+    sizes = [criteria(x) for x in fits.values()]
+    if any(x["effective_parameters"] != x["parameters"] for x in sizes):
+        listed = ", ".join(f"{x['effective_parameters']:.1f}" for x in sizes)
+        notes.append(f"AIC and BIC charge for the effective parameters: {listed}.")
+    if scales := {x: None for fit in fits.values() for x in getattr(fit, "_scales", ())}:
+        notes.append(f"Coefficients and spreads are those of {', and of '.join(scales)}.")
+    notes += [f"The fit of {name} did not converge." for name, x in fits.items() if not x.converged]
+    if not all(display.same_data(first, other) for other in rest):
+        notes.append("The fits are of different data, so their likelihoods cannot be compared.")
+    return tuple(notes)
+
+
+def _known_digits(value: float, stderr: float) -> int:
+    """How many digits it takes to reach the standard error's first, so that 0.9996 is not 1.00."""
+    if not 0 < stderr < abs(value) < np.inf:
+        return 0
+    return min(int(np.floor(np.log10(abs(value))) - np.floor(np.log10(stderr))) + 1, 10)
+
+
+def _rounded(value: float, digits: int) -> str:
+    """With its trailing zeros, and with an exponent only if it is very large or very small."""
+    if not np.isfinite(value) or value == 0:
+        return f"{value:g}"
+    text = f"{value:.{digits - 1}e}"
+    exponent = int(text.partition("e")[2])
+    return f"{float(text):,.{max(digits - 1 - exponent, 0)}f}" if -6 < exponent < 7 else text
+
+
+def _latex(text: str) -> str:
+    return " ".join(text.split()).translate(str.maketrans(_LATEX))
+
+
+def _latex_cell(text: str) -> str:
+    """A number is set as mathematics, for its minus sign."""
+    if not (number := _NUMBER.fullmatch(text)):
+        return _latex(text)
+    left, digits, exponent, right = number.groups()
+    power = f" \\times 10^{{{int(exponent)}}}" if exponent else ""
+    return f"${left}{digits.replace(',', '{,}')}{power}{right}$"
+
+
+def _markdown(text: str) -> str:
+    escaped = re.sub(r"([\\`*_\[\]|~$#])", r"\\\1", " ".join(text.split()))
+    return html.escape(escaped, quote=False)

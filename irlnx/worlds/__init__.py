@@ -1,0 +1,8 @@
+"""Worlds: tables of transitions, choices between dated payments, and logged samples."""
+
+from irlnx.worlds.estimation import EstimatedWorld, estimate_world
+from irlnx.worlds.sampled.world import SampledWorld
+from irlnx.worlds.tabular import MDP
+from irlnx.worlds.transition_reward import TransitionReward
+
+__all__ = ["MDP", "EstimatedWorld", "SampledWorld", "TransitionReward", "estimate_world"]

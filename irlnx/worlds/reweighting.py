@@ -1,0 +1,63 @@
+"""Other probabilities, which may be traced, on the transitions that a world already has."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from irlnx.errors import InputError
+from irlnx.kernels.dynamics import Dynamics
+from irlnx.pytree import is_traced
+from irlnx.worlds import checks, labelled
+
+if TYPE_CHECKING:
+    from irlnx.worlds.tabular import MDP
+
+
+def fields(mdp: "MDP", given: Any) -> dict[str, Any]:
+    """The fields of the world with these probabilities. See `MDP.with_probabilities`."""
+    if is_traced(mdp._pair):
+        raise InputError(
+            "with_probabilities lays the world out before tracing. Close over the MDP rather than "
+            "passing it as an argument to jit."
+        )
+    chances, _ = labelled.by_transition(mdp, given, "An array of probabilities")
+    if chances.ndim > 1:
+        raise InputError(f"A world takes one set of probabilities, not {chances.shape}; use vmap.")
+    traced = is_traced(chances)
+    chances = _traced(mdp, chances) if traced else _checked(mdp, np.asarray(chances, np.float64))
+    padded = (jnp if traced else np).pad(chances, (1, 0))
+
+    def filled(leaf: np.ndarray) -> Any:
+        return padded[leaf.astype(np.int32)] if leaf.dtype.kind == "f" else leaf
+
+    # Storage follows only the pattern, so a world of entry numbers shows where each entry goes.
+    numbers = mdp._matrix_of(np.arange(len(chances)) + 1.0)
+    layout = Dynamics.from_csr(numbers, mdp.available, mdp._structure.heights)
+    return {
+        "_edges": mdp._edges._with(probability=chances),
+        "_dynamics": jax.tree.map(filled, layout),
+        "_structure": mdp._structure.reweighted(None if traced else mdp._matrix_of(chances)),
+    }
+
+
+def _checked(mdp: "MDP", chances: np.ndarray) -> np.ndarray:
+    checks.check_probabilities(chances, lambda row: f"The probability of transition {row}")
+    sums = np.bincount(mdp._pair, chances)[mdp._pair]
+    for row in np.flatnonzero(np.abs(sums - 1) > checks.SUM_TOLERANCE):
+        raise InputError(
+            f"The probabilities from {mdp._name(*divmod(mdp._pair[row], mdp.n_actions))} sum to "
+            f"{sums[row]:.8g} over this world's transitions, not 1. Normalise them, or for other "
+            "transitions build a new world."
+        )
+    return checks.normalised(chances, sums)
+
+
+def _traced(mdp: "MDP", chances: Any) -> Any:
+    """Normalised as known ones are, and NaN where those would be refused."""
+    # A copy, since JAX remembers the width that it gave an array's integers in another precision.
+    pair = np.array(mdp._pair, np.int32)
+    sums = jax.ops.segment_sum(chances, pair, mdp.available.size)[pair]
+    valid = jnp.all((chances >= 0) & (jnp.abs(sums - 1) <= checks.SUM_TOLERANCE))
+    return chances / sums * jnp.where(valid, 1, jnp.nan).astype(chances.dtype)

@@ -1,0 +1,256 @@
+"""Logged transitions between vector observations, read from trajectories or from a table."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Integer
+
+from irlnx.data.trajectories import NEXT, each_trajectory, field, last_steps, marks, warn_of_jumps
+from irlnx.errors import InputError
+from irlnx.tables.episodes import TERMINATED, TRUNCATED, EpisodeLabels, Log
+from irlnx.tables.labels import Labels
+
+
+class Transitions(NamedTuple):
+    """A row for each decision, an episode's together and in order.
+
+    Attributes:
+        observation: Where it was made.
+        action: What was chosen: a position among the actions, or at first a label.
+        following: The next observation, or NaN if that was not seen.
+        terminated: Whether the episode ended, so that nothing follows. One cut short did not.
+        episode: Its episode, numbered from 0.
+        time: Its step in that.
+    """
+
+    observation: Float[np.ndarray, "N D"]
+    action: Any
+    following: Float[np.ndarray, "N D"]
+    terminated: Bool[np.ndarray, " N"]
+    episode: Integer[np.ndarray, " N"]
+    time: Integer[np.ndarray, " N"]
+
+    def only(self, rows: Any) -> "Transitions":
+        """These rows."""
+        return Transitions(*(column[rows] for column in self))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Transitions"]) -> Self:
+        """One after another, with their episodes numbered on."""
+        firsts = np.cumsum([0, *(part.episode[-1] + 1 for part in parts)])
+        parts = [x._replace(episode=x.episode + n) for x, n in zip(parts, firsts, strict=False)]
+        return cls._make(map(np.concatenate, zip(*parts, strict=True)))
+
+    def check_within(self, horizon: int) -> None:
+        """Refuse an episode that is longer."""
+        if (longest := self.time.max() + 1) > horizon:
+            raise InputError(
+                f"The longest episode has {longest} decisions, but the horizon is {horizon}. Raise "
+                "the horizon, or split the episode."
+            )
+
+    def without_ends_at(self, horizon: int) -> "Transitions":
+        """If every episode that reaches the horizon terminates there, that is no dynamics."""
+        last = self.time == horizon - 1
+        if not self.terminated[last].all() or horizon == 1:
+            return self
+        following = np.where(last[:, None], np.nan, self.following)
+        return self._replace(following=following, terminated=self.terminated & ~last)
+
+    @property
+    def has_outcome(self) -> Bool[np.ndarray, " N"]:
+        """Where it is known what the decision led to."""
+        return self.terminated | ~np.isnan(self.following[:, 0])
+
+
+def from_trajectories(
+    trajectories: Any, noun: str, width: int | None = None, timed: bool = False
+) -> Transitions:
+    """The transitions of one trajectory or several, whose observations all have one `width`."""
+    parts = list(_each(trajectories, noun, width, timed))
+    if not parts:
+        raise InputError(f"There are no data: pass at least one {noun.lower()} with an action.")
+    return Transitions.joined(parts)
+
+
+def _each(trajectories: Any, noun: str, width: int | None, timed: bool) -> Iterator[Transitions]:
+    for name, trajectory, observations, actions in each_trajectory(trajectories, noun):
+        actions = _discrete(actions, name)
+        if not (count := len(actions)):
+            continue
+        if _is_tuple_space(trajectory, observations, count):
+            observations = dict(enumerate(observations))
+        observations = as_observations(observations, f"{name}: obs", width)
+        width, given = observations.shape[1], field(trajectory, NEXT)
+        if len(observations) - count not in (0, 1):
+            raise InputError(
+                f"{name} has {len(observations)} obs and {count} acts. It needs an observation "
+                "before each action, and may have one after the last."
+            )
+        terminated, ends = _ends(trajectory, count, name)
+        following = np.full((count, width), np.nan)
+        following[: len(observations) - 1] = observations[1:]
+        if given is None:
+            following[:-1][ends[:-1]] = np.nan  # That is the first observation of another episode.
+        elif len(given := as_observations(given, f"{name}: next_obs", width)) != count:
+            raise InputError(f"{name} needs one of `next_obs` for each action.")
+        else:
+            jumps = (given[:-1] != following[:-1]).any(1)
+            if timed:
+                warn_of_jumps(jumps & ~ends[:-1], name)
+            ends[:-1] |= jumps
+            following = given
+        episode = np.cumsum(ends) - ends
+        time = np.arange(count) - np.searchsorted(episode, episode)
+        yield Transitions(observations[:count], actions, following, terminated, episode, time)
+
+
+def _is_tuple_space(trajectory: Any, observations: Any, count: int) -> bool:
+    """Say whether a tuple holds the parts of a Tuple observation, as Minari's do, and not steps."""
+    if not isinstance(observations, tuple):
+        return False
+    if any(
+        np.shape(part)[:1] != (count + 1,) for part in observations if not isinstance(part, dict)
+    ):
+        return False
+    return hasattr(trajectory, "terminations") or len(observations) not in (count, count + 1)
+
+
+def _ends(trajectory: Any, count: int, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Which steps terminate an episode, and which end one in either way."""
+    lasts = last_steps(trajectory, count, name)
+    cut = np.any([np.zeros(count, bool), *marks(trajectory, TRUNCATED, lasts, name).values()], 0)
+    flags = marks(trajectory, TERMINATED, lasts, name)
+    if not flags and not cut.any():
+        raise InputError(
+            f"{name} does not say how it ends. Give it the key or attribute terminal=True if "
+            "nothing follows an episode's last step, or terminal=False if it was only cut short."
+        )
+    key, done = next(iter(flags.items()), ("", np.zeros(count, bool)))
+    # imitation marks both kinds of end alike, and tells them apart in the step's info.
+    if isinstance(infos := field(trajectory, ["infos"]), Sequence | np.ndarray):
+        for step in np.flatnonzero(done[: len(infos)]).tolist():
+            if isinstance(infos[step], Mapping) and infos[step].get("TimeLimit.truncated"):
+                done[step], cut[step] = False, True
+    ends = np.any([cut, lasts, *flags.values()], 0)
+    return done & ~cut if key.startswith("done") else done, ends
+
+
+def as_observations(given: Any, name: str, width: int | None) -> Float[np.ndarray, "n D"]:
+    """Finite vectors, of `width` numbers if that is known. A list of numbers has a width of 1."""
+    try:
+        values = _flattened(given)
+    except (TypeError, ValueError, KeyError):
+        raise InputError(
+            f"{name} must be an array [steps, D] of numbers, or a dict of arrays with a row for "
+            "each step, and its rows are ragged or are not numbers. Flatten each observation to a "
+            "vector of one length."
+        ) from None
+    if not values.ndim or not values.size:
+        raise InputError(f"{name} has shape {values.shape}; it must be [steps, D].")
+    values = values.reshape(len(values), -1)
+    if width not in (None, values.shape[1]):
+        raise InputError(
+            f"{name} has shape {np.shape(given)}, but the world's observations are [n, {width}]. "
+            "Give every observation the same coordinates."
+        )
+    if not np.isfinite(values).all():
+        step, at = np.argwhere(~np.isfinite(values))[0]
+        raise InputError(
+            f"{name}[{step}] is {values[step, at]} in coordinate {at}. Observations must be "
+            "finite: fill it in, or leave that step out."
+        )
+    return values
+
+
+def _flattened(given: Any) -> np.ndarray:
+    """Return observations as one array. The parts of a Dict go side by side, in order of key."""
+    listed = isinstance(given, list | tuple) or getattr(given, "dtype", None) == np.object_
+    if listed and isinstance(next(iter(given), None), Mapping):
+        given = {key: [step[key] for step in given] for key in given[0]}
+    if isinstance(given, pd.DataFrame | pd.Series) or not hasattr(given, "items"):
+        return np.asarray(given, np.float64)
+    parts = [_flattened(part) for _, part in sorted(given.items(), key=lambda item: item[0])]
+    return np.hstack([part.reshape(len(part), -1) for part in parts])
+
+
+def _discrete(given: Any, name: str) -> np.ndarray:
+    """Actions as whole numbers or text. Rows of one number, or one-hot rows, are read as such."""
+    try:
+        values = np.asarray(given)
+    except ValueError:
+        raise InputError(f"{name}: acts is ragged. Give one number for each step.") from None
+    if values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    elif values.ndim == 2 and np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all():
+        values = values.argmax(1)
+    if values.ndim == 1 and values.dtype.kind not in "bf":
+        return values
+    if not values.ndim:
+        raise InputError(f"{name}: acts must be a list, with an action for each step.")
+    with np.errstate(invalid="ignore"):
+        wrong = values % 1 != 0 if values.ndim == 1 else np.ones(len(values), bool)
+    for step in np.flatnonzero(wrong):
+        raise continuous_actions(f"{name}, step {step}", values[step].tolist())
+    return values.reshape(-1).astype(int)
+
+
+def continuous_actions(place: str, action: Any) -> InputError:
+    """The error for an action that is not one of a few."""
+    return InputError(
+        f"{place}: the action is {action}, and a sampled world needs discrete actions. Number "
+        "them from 0; if they are continuous, put them in a few bins first."
+    )
+
+
+def from_log(
+    log: Log, columns: Sequence[str], action: str, actions: Labels | None, terminal: bool | None
+) -> tuple[Transitions, EpisodeLabels]:
+    """The transitions in a table, and whose episodes they are. See `SampledWorld.from_table`."""
+    table, last = log.table, np.append(np.diff(log.episode) > 0, True)
+    answered = table.stated(action, actions and actions.index)
+    if (~answered & ~last).any():
+        raise InputError(
+            f"{table.absence(action, np.argmax(~answered & ~last))}. Only an episode's last row "
+            "may have no action. Fill it in, or drop the row and number the steps in a column "
+            "'time'."
+        )
+    if not answered.any():
+        raise InputError(f"{table.origin} has no decisions: every {action!r} is missing.")
+    if (log.terminated is None) == (terminal is None) and not log.truncated.any():
+        raise InputError(
+            f"{table.origin} does not say how its episodes end. Add a column 'terminated' of 0 and "
+            "1, or pass terminal=True if nothing follows each one's last row, or terminal=False if "
+            "they were only cut short."
+            if terminal is None
+            else f"{table.origin} has a column that marks how episodes end, so drop terminal=."
+        )
+    observation = np.stack([table.numbers(x) for x in columns], 1)
+    follows = ~last & (np.append(np.diff(log.time), 0) == 1)
+    following = np.where(follows[:, None], np.roll(observation, -1, 0), np.nan)
+    if any(named := [f"next_{x}" in table for x in columns]):
+        told = table.stated(f"next_{columns[named.index(True)]}")
+        following[told] = np.stack([table.only(told).numbers(f"next_{x}") for x in columns], 1)
+    terminated = log.terminated
+    if terminated is None:
+        terminated = last & ~log.truncated & (terminal is None or bool(terminal))
+    # A last row with no action shows where the decision before it led.
+    terminated = terminated | (follows & np.roll(terminated & ~answered, -1))
+    kept = log.only(answered)
+    chosen = pd.Series(kept.table.values(action))
+    for row in np.flatnonzero(chosen % 1 != 0) if chosen.dtype.kind == "f" and not actions else ():
+        raise continuous_actions(kept.table.place(row), chosen.iloc[row])
+    cells = (
+        kept.table.cells(action)
+        if actions is None
+        else actions.index[kept.positions(action, actions)]
+    )
+    rows = (
+        observation[answered],
+        np.asarray(cells, object),
+        following[answered],
+        terminated[answered],
+    )
+    return Transitions(*rows, kept.episode, kept.time), kept.owners

@@ -1,0 +1,343 @@
+"""A world with vector observations, known only through logged transitions."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from irlnx.data.demonstrations import Decisions, Demonstrations
+from irlnx.errors import InputError, check_count
+from irlnx.pytree import is_traced
+from irlnx.tables.episodes import EpisodeLabels, read_log
+from irlnx.tables.labels import Labels, as_list, labels_from
+from irlnx.tables.reader import Source
+from irlnx.tables.times import Timing
+from irlnx.worlds.sampled import bases, screening, selection, transitions
+from irlnx.worlds.sampled.anchors import Anchors
+from irlnx.worlds.sampled.ridge import Ridge, Variations, regress
+from irlnx.worlds.sampled.transitions import Transitions
+
+MOST_ACTIONS = 64
+
+_PROBED = 40
+"""How many observations a caller's function is also given alone."""
+
+_MOST_RESIDUALS = 100_000
+"""Transitions from whose residuals the variance of the regression is worked out."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class SampledWorld:
+    """A world with vector observations and discrete actions. Build one with a `from_` method.
+
+    It goes where an `MDP` goes in `fit`, `compare`, `policy` and `q_values`. The expectation over
+    next states is a regression on the logged transitions.
+
+    Attributes:
+        demos: The demonstrated decisions. Their states are rows of `observations`.
+        observations: [S, D], where a fit needs the reward: the anchors at which values are held,
+            and then each distinct observation at which a decision was made.
+        coordinates: A name for each of the D: a table's columns, or else `"x0"`, `"x1"`, ...
+        horizon: The most decisions in an episode, or None.
+    """
+
+    demos: Demonstrations
+    observations: Float[np.ndarray, "S D"]
+    coordinates: tuple[str, ...]
+    horizon: int | None
+    _log: Transitions
+    _approximation: bases.Approximation
+    _ridge: Ridge
+
+    delays = depth = None
+
+    @classmethod
+    def from_trajectories(
+        cls,
+        trajectories: Any,
+        *,
+        extra: Any = None,
+        horizon: int | None = None,
+        actions: Iterable[Any] | None = None,
+        basis: str | None = None,
+        basis_size: int | None = None,
+    ) -> Self:
+        """A world from episodes, as imitation, Minari or `irlnx.learning.play` has them.
+
+        Args:
+            trajectories: The demonstrations: objects or dicts with `obs` [n + 1, D], `acts` [n] and
+                `terminal`, which is false if the episode was only cut short.
+            extra: Other trajectories, such as random play. They show only the dynamics.
+            horizon: The most decisions in an episode, if the agent knows of such a limit.
+            actions: The actions' labels, in order; by default 0, 1, 2, ..., or words as they first
+                appear. `acts` holds those, or positions among them if none is a number.
+            basis: `"gaussian"`; `"learnt"`, which is Gaussians along only the directions that bear
+                on decisions; or `"one_hot"`. By default, observations that take few values get a
+                one-hot basis unless Gaussians predict held-out transitions clearly better, and
+                with over 12 coordinates the directions are learnt.
+            basis_size: How many Gaussians. By default held-out error decides, up to 127.
+
+        >>> walk = {"obs": [[0.0], [0.4], [0.1], [0.6]], "acts": [1, 0, 1], "terminal": False}
+        >>> SampledWorld.from_trajectories([walk])
+        SampledWorld(1 coordinate, 2 actions, 3 transitions, 4 basis functions)
+        """
+        parts = [transitions.from_trajectories(trajectories, "Trajectory", timed=bool(horizon))]
+        if extra is not None:
+            width = parts[0].observation.shape[1]
+            parts.append(transitions.from_trajectories(extra, "Extra trajectory", width))
+        seen = np.concatenate([x.action for x in parts])
+        if (
+            actions is None
+            and seen.dtype.kind in "iu"
+            and 0 <= seen.min() <= seen.max() < MOST_ACTIONS
+        ):
+            actions = range(seen.max() + 1)
+        elif actions is not None:
+            actions = as_list("action", actions)
+            in_words = all(isinstance(x, str) and not x.isdigit() for x in actions)
+            if in_words and seen.dtype.kind in "iu" and np.isin(seen, range(len(actions))).all():
+                named = np.array(actions, object)
+                parts = [x._replace(action=named[x.action.astype(int)]) for x in parts]
+        owners = EpisodeLabels(pd.RangeIndex(parts[0].episode[-1] + 1))
+        names = [f"x{i}" for i in range(parts[0].observation.shape[1])]
+        return cls._built(parts, owners, names, actions, horizon, basis, basis_size)
+
+    @classmethod
+    def from_table(
+        cls,
+        source: Source,
+        observations: Iterable[str],
+        episode: str = "episode",
+        action: str = "action",
+        *,
+        time: str | bool | None = None,
+        time_origin: int | str | None = None,
+        subject: str | None = None,
+        weight: str | None = None,
+        terminal: bool | None = None,
+        extra: Source | None = None,
+        horizon: int | None = None,
+        actions: Iterable[Any] | None = None,
+        basis: str | None = None,
+        basis_size: int | None = None,
+    ) -> Self:
+        """A world from a file or DataFrame with a row for each decision.
+
+        A decision leads to the episode's next row; or, if there is a column `next_x` for each
+        coordinate `x`, to that. Arguments not listed are those of `from_trajectories` and
+        `Demonstrations.from_table`.
+
+        Args:
+            source: A path or a DataFrame.
+            observations: The names of the columns that make up an observation.
+            terminal: Whether nothing follows each episode's last row. It is needed unless a column
+                such as `terminated` or `truncated` says.
+            extra: Another table with the same columns, which shows only the dynamics.
+        """
+        columns = [observations] if isinstance(observations, str) else list(observations)
+        if not columns:
+            raise InputError("observations is empty. Name the columns that the agent saw.")
+        if terminal not in (None, True, False):
+            raise InputError(
+                f"terminal is {terminal!r}; it must be True or False. If a column marks the ends, "
+                "name it 'terminated' and drop terminal=."
+            )
+        labels = None if actions is None else labels_from("action", actions, ())
+        timing = Timing(time, time_origin, horizon, None)
+        found = [
+            transitions.from_log(
+                read_log(table, episode, columns, action, whose, timing, weighted),
+                columns,
+                action,
+                labels,
+                terminal,
+            )
+            for table, whose, weighted in ((source, subject, weight), (extra, None, None))
+            if table is not None
+        ]
+        order = labels and labels.index
+        return cls._built(
+            [x for x, _ in found], found[0][1], columns, order, horizon, basis, basis_size
+        )
+
+    @classmethod
+    def _built(
+        cls,
+        parts: list[Transitions],
+        owners: EpisodeLabels,
+        names: list[str],
+        actions: Any,
+        horizon: int | None,
+        basis: str | None,
+        size: int | None,
+    ) -> Self:
+        """From the demonstrations, and then any extra transitions, with their actions as labels."""
+        if horizon is not None:
+            parts[0].check_within(horizon := check_count("horizon", horizon))
+            parts = [part.without_ends_at(horizon) for part in parts]
+        log, count = Transitions.joined(parts), len(parts[0].action)
+        labels = _action_labels(log, actions)
+        log = log._replace(action=labels.find(log.action, lambda i: f"Transition {i}"))
+        for action in np.setdiff1d(range(len(labels)), log.action[log.has_outcome]):
+            raise InputError(
+                f"The outcome of {labels.name(action)} was never seen. Add transitions that take "
+                "it in extra=, or list only the others in actions=."
+            )
+        screening.warn_of_outliers(log, names)
+        approximation = selection.choose(log, count, basis, size)
+        ridge = regress(approximation, log.only(log.has_outcome), len(labels))
+        seen, states = bases.distinct(log.observation[:count])
+        observations = np.concatenate([approximation.anchors, seen])
+        columns = log.episode, log.time, states + len(approximation.anchors), log.action
+        decisions = Decisions(*(x[:count].astype(np.int32) for x in columns))
+        # The name keeps these decisions from being taken for another world's.
+        rows = Labels.numbered(
+            "state", len(observations), hashlib.sha256(observations.data).hexdigest()[:16]
+        )
+        demos = Demonstrations._counted(rows, labels, decisions, owners)
+        return cls(demos, observations, tuple(names), horizon, log, approximation, ridge)
+
+    @property
+    def actions(self) -> pd.Index:
+        """The actions' labels, in the order of every array."""
+        return self._actions.index
+
+    @property
+    def n_actions(self) -> int:
+        """A."""
+        return len(self._actions)
+
+    @property
+    def n_states(self) -> int:
+        """S, the length of `observations`."""
+        return len(self.observations)
+
+    @property
+    def available(self) -> np.ndarray:
+        """Bool [S, A]: every action is."""
+        return np.ones((self.n_states, self.n_actions), bool)
+
+    @property
+    def terminal(self) -> np.ndarray:
+        """Bool [S]: none of `observations` is."""
+        return np.zeros(self.n_states, bool)
+
+    @property
+    def _states(self) -> Labels:
+        return self.demos._states
+
+    @property
+    def _actions(self) -> Labels:
+        return self.demos._actions
+
+    @functools.cached_property
+    def _longest(self) -> int | None:
+        """The most decisions in a demonstrated episode, if they all terminate."""
+        log = self._log.only(slice(int(self.demos.n_decisions)))
+        ends = log.terminated.sum() == log.episode[-1] + 1
+        return int(log.time.max()) + 1 if ends else None
+
+    def _anchors(self, depth: int | None) -> Anchors:
+        """The world at its anchors, where episodes are taken to end within any `depth`."""
+        return Anchors(self._approximation, self._ridge.coefficients, self.horizon, depth)
+
+    def _evaluated(self, function: Callable[[np.ndarray], Any], what: str) -> Any:
+        """A caller's function of `observations`, if each row of its answer depends on one alone."""
+        found = function(self.observations.copy())
+        if self.n_states > _PROBED:
+            few = function(self.observations[-_PROBED:].copy())
+            pairs = zip(
+                *(x.values() if isinstance(x, Mapping) else [x] for x in (found, few)), strict=True
+            )
+            if not all(_ends_with(np.asarray(whole), np.asarray(part)) for whole, part in pairs):
+                raise InputError(
+                    f"{what} of an observation must not depend on which others come with it, as "
+                    "happens if it takes their mean or draws at random. It is given rows [n, D], "
+                    "so a coordinate is obs[:, 0]."
+                )
+        return found
+
+    def _at(self, observations: Any) -> Self:
+        """The world with a caller's `observations`, for a reward model to be bound to."""
+        if is_traced(observations):
+            raise InputError(
+                "A sampled world's reward, policy and Q take observations in NumPy, and cannot be "
+                "traced. Call them outside jit, grad and vmap: they take many rows at once."
+            )
+        given = [observations] if self._is_one(observations) else observations
+        checked = transitions.as_observations(given, "obs", len(self.coordinates))
+        return dataclasses.replace(self, observations=checked)
+
+    def _is_one(self, observations: Any) -> bool:
+        """Whether it is a single vector. Where observations are single numbers, a list is many."""
+        width = len(self.coordinates)
+        few = hasattr(observations, "__len__") and len(observations) == width > 1
+        return few and all(np.ndim(x) == 0 for x in observations)
+
+    def _variance(self, slopes: Float[np.ndarray, "P estimates"]) -> Float[np.ndarray, "P P"]:
+        """The covariance that randomness gives to linear functions of `Regression.estimates`."""
+        rows = np.flatnonzero(self._log.has_outcome)
+        some = np.random.default_rng(0).permutation(rows)[:_MOST_RESIDUALS]
+        basis, (in_coefficients, _) = self._approximation.basis, self._split(slopes)
+        found = self._ridge.variance(basis, self._log.only(some), in_coefficients)
+        return found * len(rows) / len(some)
+
+    def _variance_by_anchors(self, slopes: np.ndarray) -> Float[np.ndarray, " P"]:
+        """Their variances over other anchors. It shows values that the basis cannot follow."""
+        return self._approximation.variance(self._split(slopes)[1])
+
+    def _variance_by_cells(self, slopes: np.ndarray) -> Float[np.ndarray, " P"]:
+        """Their variances by `Ridge.variance_by_cells`. It shows dynamics that it cannot follow."""
+        return self._ridge.variance_by_cells(self._variations, self._split(slopes)[0])
+
+    def _split(self, slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the slopes in the coefficients, and those in the projection."""
+        coefficients, projection = self._ridge.coefficients, self._approximation.projection
+        first, second = np.split(slopes, [coefficients.size], 1)
+        return first.reshape(-1, *coefficients.shape), second.reshape(-1, *projection.shape)
+
+    @functools.cached_property
+    def _variations(self) -> Variations:
+        return self._ridge.variations(self._approximation, self._log.only(self._log.has_outcome))
+
+    def _name(self, state: Any, action: Any) -> str:
+        seen = np.array2string(self.observations[state], precision=4, separator=", ", threshold=8)
+        return f"observation {seen}, {self._actions.name(action)}"
+
+    def __repr__(self) -> str:
+        sizes = {
+            "coordinate": self.observations.shape[1],
+            "action": self.n_actions,
+            "transition": int(self._log.has_outcome.sum()),
+            "basis function": int(self._approximation.projection.any(1).sum()),
+        }
+        parts = [f"{n:,} {noun}{'s' * (n != 1)}" for noun, n in sizes.items()]
+        return f"SampledWorld({', '.join(parts)}{f', horizon {self.horizon}' * bool(self.horizon)})"
+
+
+def _ends_with(whole: np.ndarray, part: np.ndarray) -> bool:
+    """Whether the last rows are `part`, up to rounding. What is no table of numbers is let by."""
+    if whole.dtype.kind not in "biuf" or not whole.ndim or part.shape != whole[-_PROBED:].shape:
+        return True
+    size = np.abs(np.nan_to_num(part, posinf=0, neginf=0) * 1.0).max(initial=0)
+    return np.allclose(part, whole[-_PROBED:], 1e-3, 1e-5 * size, equal_nan=True)
+
+
+def _action_labels(log: Transitions, given: Any) -> Labels:
+    seen = pd.unique(log.action)
+    if len(seen) > MOST_ACTIONS:
+        raise InputError(
+            f"There are {len(seen):,} different actions, and the limit is {MOST_ACTIONS}. If they "
+            "are continuous, put them in a few bins first."
+        )
+    labels = labels_from("action", given, seen)
+    if given is None:
+        screening.check_spellings(labels.index)
+    if len(labels) < 2:
+        raise InputError("Only one action occurs, so there is no choice. Add others in extra=.")
+    return labels

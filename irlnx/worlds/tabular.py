@@ -1,0 +1,331 @@
+"""A tabular world, without its reward."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, Self
+
+import jax
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float
+from scipy import sparse
+
+from irlnx.errors import InputError, check_count
+from irlnx.kernels.dynamics import Dynamics
+from irlnx.kernels.operators.edges import Edges
+from irlnx.kernels.operators.equivalents import CertaintyEquivalent
+from irlnx.kernels.operators.gathers import without_scatters
+from irlnx.pytree import AnyArray, Node, as_floats, cast, is_traced, static
+from irlnx.tables.labels import Labels, pair_name
+from irlnx.tables.reader import Source
+from irlnx.worlds import checks, entries, labelled, reweighting
+from irlnx.worlds.structure import Structure
+from irlnx.worlds.transition_reward import TransitionReward, averaged
+
+
+class MDP(Node):
+    """States, actions and transition probabilities. Build one with a `from_` method.
+
+    Attributes:
+        terminal: Bool [S]. An episode ends on entering one of these.
+        available: Bool [S, A]. It is false throughout a terminal state.
+        initial: The distribution [S] of the first state.
+        horizon: The most decisions in an episode, or None.
+        delays: In a world from `read_choices`, when each option pays, [S, A]. Otherwise None.
+
+    Probabilities are kept in float64 whatever JAX's settings, and cast when they are used.
+    """
+
+    terminal: Bool[AnyArray, " S"]
+    available: Bool[AnyArray, "S A"]
+    initial: Float[AnyArray, " S"]
+    _edges: Edges
+    _dynamics: Dynamics
+    horizon: int | None = static()
+    _states: Labels = static()
+    _actions: Labels = static()
+    _structure: Structure = static()
+    delays: Float[AnyArray, "S A"] | None = None
+
+    @classmethod
+    def from_dense(
+        cls,
+        P: Any,
+        terminal: Any = None,
+        available: Any = None,
+        initial: Any = None,
+        horizon: int | None = None,
+        *,
+        states: Iterable[Any] | None = None,
+        actions: Iterable[Any] | None = None,
+    ) -> Self:
+        """A world from P[S, A, S'].
+
+        Args:
+            P: Transition probabilities. Rows of terminal states and unavailable actions are
+                ignored; the others must sum to 1, up to float32 rounding.
+            terminal: A bool [S], or a list of labels. By default no state is.
+            available: A bool [S, A]. By default every action is.
+            initial: A distribution [S], a label, or a mapping from labels to probabilities. By
+                default it is uniform over non-terminal states.
+            horizon: The most decisions in an episode.
+            states: Labels, by default 0, 1, 2, ...
+            actions: Likewise.
+
+        >>> MDP.from_dense([[[0.5, 0.5]], [[0, 0]]], terminal=[False, True])
+        MDP(2 states, 1 action, 2 transitions, cyclic)
+        """
+        found = entries.from_dense(P, states, actions)
+        return cls._build(found, terminal, available, initial, horizon)
+
+    @classmethod
+    def from_sparse(
+        cls,
+        matrix: Any,
+        terminal: Any = None,
+        available: Any = None,
+        initial: Any = None,
+        horizon: int | None = None,
+        *,
+        states: Iterable[Any] | None = None,
+        actions: Iterable[Any] | None = None,
+        pairs: Any = None,
+    ) -> Self:
+        """A world from a SciPy sparse matrix [S * A, S], whose row s * A + a is P[s, a].
+
+        Or from a list with a matrix [S, S] for each action, as the MDP toolboxes have it. Pass the
+        list itself: stacked, its rows would be in another order. With `pairs=(states, actions)`,
+        as QuantEcon has it, the matrix has a row for each of those positions and may be dense, and
+        only they are available.
+
+        Repeated entries add up, as SciPy has it. The other arguments are `from_dense`'s.
+        """
+        found = entries.from_sparse(matrix, states, actions, pairs)
+        return cls._build(found, terminal, available, initial, horizon)
+
+    @classmethod
+    def from_table(
+        cls,
+        source: Source,
+        terminal: Any = None,
+        available: Any = None,
+        initial: Any = None,
+        horizon: int | None = None,
+        *,
+        states: Iterable[Any] | None = None,
+        actions: Iterable[Any] | None = None,
+    ) -> Self:
+        """A world from a file or DataFrame with columns state, action, next_state[, probability].
+
+        An action is available where it has a row. Whole-number labels are put in order, and others
+        as they first appear, unless `states` or `actions` gives an order. The other arguments are
+        `from_dense`'s.
+
+        >>> rows = {"state": ["in", "in"], "action": ["stay", "go"], "next_state": ["in", "out"]}
+        >>> MDP.from_table(pd.DataFrame(rows), terminal=["out"]).states.tolist()
+        ['in', 'out']
+        """
+        found = entries.from_table(source, states, actions)
+        return cls._build(found, terminal, available, initial, horizon)
+
+    @classmethod
+    def _build(
+        cls,
+        found: entries.Entries,
+        terminal: Any,
+        available: Any,
+        initial: Any,
+        horizon: int | None,
+    ) -> Self:
+        given, states, actions, listed, hint, place, labels = found
+        terminal = checks.terminal_mask(terminal, states)
+        available = checks.available_mask(
+            listed if available is None else available, terminal, states, actions
+        )
+        checks.check_every_state_acts(available, terminal, states)
+        kept = np.flatnonzero(available.ravel()[given.row] & (given.data != 0))
+        pair, target, probability = given.row[kept], given.col[kept], given.data[kept]
+        name = functools.partial(pair_name, states, actions)
+        checks.check_probabilities(
+            probability,
+            lambda i: (
+                f"The probability from {name(pair[i])} to {states.name(target[i])}" + place(kept[i])
+            ),
+        )
+        sums = np.bincount(pair, probability, available.size)
+        for bad in np.flatnonzero(available.ravel() & (np.abs(sums - 1) > checks.SUM_TOLERANCE)):
+            rows = np.flatnonzero(given.row == bad)
+            remedy = "Normalise them" if sums[bad] else "Mark it unavailable, or the state terminal"
+            raise InputError(
+                f"The probabilities from {name(bad)}{place(rows[0]) if rows.size else ''} sum to "
+                f"{sums[bad]:.8g}, not 1.{hint or f' {remedy}.'}"
+            )
+        probability = checks.normalised(probability, sums[pair])
+        matrix = sparse.csr_array((probability, (pair, target)), given.shape)
+        structure = Structure(matrix, available, None if labels is None else labels[kept])
+        return cls(
+            terminal,
+            available,
+            checks.initial_distribution(initial, terminal, states),
+            Edges.of(pair, target, probability, available.shape),
+            Dynamics.from_csr(matrix, available, structure.heights),
+            None if horizon is None else check_count("horizon", horizon),
+            states,
+            actions,
+            structure,
+        )
+
+    @property
+    def n_states(self) -> int:
+        """S."""
+        return len(self._states)
+
+    @property
+    def n_actions(self) -> int:
+        """A."""
+        return len(self._actions)
+
+    @property
+    def states(self) -> pd.Index:
+        """The states' labels, in the order of every array."""
+        return self._states.index
+
+    @property
+    def actions(self) -> pd.Index:
+        """The actions' labels, in the order of every array."""
+        return self._actions.index
+
+    @property
+    def depth(self) -> int | None:
+        """The longest path if the world is acyclic, else None."""
+        return self._structure.depth
+
+    @functools.cached_property
+    def matrix(self) -> sparse.csr_array:
+        """The transition probabilities as `from_sparse` takes them."""
+        return self._matrix_of(self._probability)
+
+    def _matrix_of(self, values: np.ndarray) -> sparse.csr_array:
+        shape = (self.n_states * self.n_actions, self.n_states)
+        return sparse.csr_array((values, (self._pair, self._target)), shape)
+
+    @property
+    def transitions(self) -> pd.DataFrame:
+        """The stored transitions as `from_table` takes them.
+
+        They keep a table's order; from an array they are sorted by state, action and next state.
+        Those that are ignored or have probability zero are not stored.
+        """
+        state, action = np.divmod(self._pair, self.n_actions)
+        return pd.DataFrame(
+            {
+                "state": self.states[state],
+                "action": self.actions[action],
+                "next_state": self.states[np.asarray(self._target)],
+                "probability": self._probability,
+            }
+        )
+
+    def with_horizon(self, horizon: int | None) -> Self:
+        """The same world with another horizon, or none."""
+        if self.delays is not None and horizon is not None:
+            raise InputError("A choice between dated payments is one step. Drop the horizon.")
+        return self._with(horizon=None if horizon is None else check_count("horizon", horizon))
+
+    def with_probabilities(self, probabilities: Any) -> Self:
+        """The same transitions with other probabilities, which may be traced and differentiated.
+
+        They are given as to `transition_reward`, and are checked and normalised like any others.
+        Traced ones that are no distribution give NaN.
+
+        >>> import irlnx, jax
+        >>> coin = MDP.from_dense([[[0.5, 0.5]], [[0, 0]]], terminal=[1])
+        >>> agent = irlnx.Agent(irlnx.discounts.Exponential(1.0))
+        >>> def tosses(p):
+        ...     world = coin.with_probabilities([p, 1 - p])
+        ...     return irlnx.q_values(world, [[1.0], [0.0]], agent)[0, 0]
+        >>> print(jax.grad(tosses)(0.5))
+        4.0
+        """
+        return self._with(**reweighting.fields(self, probabilities))
+
+    def state_reward(self, reward: Any) -> Any:
+        """The reward [..., S, A] that pays `reward[..., s]` for any action taken in s."""
+        reward = as_floats(self._states.aligned(reward, -1))
+        if reward.shape[-1:] != (self.n_states,):
+            raise InputError(
+                f"A state reward has shape [..., S = {self.n_states}], not {reward.shape}."
+            )
+        return reward[..., None].repeat(self.n_actions, -1)
+
+    def transition_reward(self, reward: Any) -> TransitionReward:
+        """A reward from [..., S, A, S'], or from one value for each row of `transitions`.
+
+        It may also be sparse, as `from_sparse` takes it, or a Series indexed by state, action and
+        next state.
+        """
+        values, full = labelled.by_transition(self, reward, "A transition reward")
+        return TransitionReward(values, averaged(self._edges, values), full)._made_for(self._edges)
+
+    @property
+    def _pair(self) -> Any:
+        return self._edges.pair
+
+    @property
+    def _target(self) -> Any:
+        return self._edges.target
+
+    @property
+    def _probability(self) -> Any:
+        return self._edges.probability
+
+    @functools.cached_property
+    def _edges_to_solve(self) -> Edges:
+        return without_scatters(self._edges)
+
+    @functools.cached_property
+    def _gambles(self) -> CertaintyEquivalent:
+        if is_traced(self._pair) and self._edges.slots is None:
+            raise InputError(
+                "Under risk, long rows of transitions are grouped before tracing. Close over the "
+                "MDP rather than passing it as an argument to jit."
+            )
+        edges = self._edges if is_traced(self._edges) else jax.tree.map(np.asarray, self._edges)
+        return without_scatters(CertaintyEquivalent.of(edges))
+
+    @functools.cached_property
+    def _layers_to_solve(self) -> Any:
+        return without_scatters(self._dynamics.expectation.layers)
+
+    def _world(self, dtype: Any) -> Dynamics:
+        return self._placed("_dynamics", dtype)
+
+    def _placed(self, field: str, dtype: Any) -> Any:
+        """A field in `dtype`, copied to the device once."""
+        placed = vars(self).setdefault("_on_device", {})
+        if (field, dtype) not in placed:
+            if is_traced(getattr(self, field)):
+                return cast(getattr(self, field), dtype)
+            with jax.ensure_compile_time_eval():
+                placed[field, dtype] = cast(getattr(self, field), dtype)
+        return placed[field, dtype]
+
+    def _variance(self, slopes: Float[np.ndarray, "K transitions"]) -> Float[np.ndarray, "K K"]:
+        """The covariance of K linear functions of the probabilities, if those were estimated."""
+        assert self._structure.observed is not None
+        pair, chance = self._pair, self._probability
+        means = np.array([np.bincount(pair, chance * row)[pair] for row in slopes])
+        return (slopes - means) * chance / self._structure.observed[pair] @ (slopes - means).T
+
+    def _aligned(self, table: Any) -> Any:
+        """An array [..., S, A], put in this world's order if it has labels."""
+        return labelled.table(self, table)
+
+    def _name(self, state: Any, action: Any) -> str:
+        return pair_name(self._states, self._actions, int(state) * self.n_actions + int(action))
+
+    def __repr__(self) -> str:
+        sizes = {"state": self.n_states, "action": self.n_actions, "transition": len(self._pair)}
+        time = "cyclic" if self.depth is None else f"acyclic with depth {self.depth}"
+        parts = [f"{n:,} {noun}{'s' * (n != 1)}" for noun, n in sizes.items()]
+        return f"MDP({', '.join(parts)}, {f'horizon {self.horizon}' if self.horizon else time})"
