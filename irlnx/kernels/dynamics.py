@@ -16,6 +16,7 @@ from irlnx.kernels.operators.storage import widen
 from irlnx.pytree import AnyArray, Node
 
 Values = Float[Array, "S *#batch"]
+"""A value for each state, with any batch axes last."""
 
 _SMALL = 64
 """Worlds of up to this many states are stored dense, so that equal sizes share compiled code."""
@@ -25,13 +26,13 @@ _DENSE_SHARE = 0.1
 
 
 class Dynamics(Node):
-    """A world's actions and transitions.
+    """A world's allowed actions and transitions, in the form that the planning kernels use.
 
     Attributes:
-        allowed: Which actions can be taken. A terminal state allows its first action, which has no
-            successor and pays nothing, so that its value is zero under every backup.
-        terminal: Where episodes end.
-        expectation: E[. | s, a].
+        allowed: Which actions can be taken in each state. A terminal state allows its first action,
+            which has no successor and pays nothing, so that its value is zero under every backup.
+        terminal: Which states end an episode.
+        expectation: The operator that takes E[. | s, a] over the next state.
     """
 
     allowed: Bool[AnyArray, "A S"]
@@ -42,14 +43,26 @@ class Dynamics(Node):
     def from_csr(
         cls, matrix: sparse.csr_array, available: np.ndarray, heights: np.ndarray
     ) -> "Dynamics":
-        """From the matrix [S * A, S], the real choices [S, A], and longest paths (-1 if cyclic)."""
+        """Build the dynamics from a transition matrix, stored dense or sparse as suits its size.
+
+        Args:
+            matrix: The probabilities [S * A, S], with P[s, a] in row s * A + a.
+            available: A bool [S, A] of the actions that can be chosen. A state with none is
+                terminal.
+            heights: The length of the longest path from each state, or -1 if a cycle can be
+                reached. A sparse world with no cycle is also cut into layers by height.
+        """
         n_states = len(available)
         dense = bool(n_states <= _SMALL or matrix.nnz > _DENSE_SHARE * available.size * n_states)
         layers = None if dense or heights.min() < 0 else cut(matrix, heights)
         return cls(*_masks(available), Matrices.from_csr(matrix, dense)._with(layers=layers))
 
     def padded(self, n_states: int) -> "Dynamics":
-        """The world with terminal states added until there are `n_states`, if it can be."""
+        """Return the world with unreachable terminal states added until there are `n_states`.
+
+        Worlds of one size share compiled code. If the expectation cannot be padded, as a sparse one
+        cannot, the world is returned unchanged.
+        """
         if n_states == self.n_states or (expectation := self.expectation.padded(n_states)) is None:
             return self
         available = np.asarray(self.allowed).T & ~np.asarray(self.terminal)[:, None]
@@ -58,38 +71,52 @@ class Dynamics(Node):
 
     @property
     def n_actions(self) -> int:
-        """A."""
+        """The number of actions, A."""
         return len(self.allowed)
 
     @property
     def n_states(self) -> int:
-        """S."""
+        """The number of states, S."""
         return len(self.terminal)
 
     @property
     def closed(self) -> Any:
-        """Whether no episode can end, so that a constant added to all values changes no choice."""
+        """Whether adding one constant to the values of all states changes no choice.
+
+        That holds if no state is terminal and the expectation is translation invariant.
+        """
         return ~self.terminal.any() & self.expectation.translation_invariant
 
     def facing(self, stakes: Any) -> "Dynamics":
-        """The world for one solve. See `Expectation.facing`."""
+        """Return a copy whose expectation is bound to one solve's rewards and attitude to risk.
+
+        `stakes` is an `equivalents.Stakes`. Only a certainty equivalent depends on it.
+        """
         return self._with(expectation=self.expectation.facing(stakes))
 
     def table(self, array: AnyArray, axis: int = 0) -> Table:
-        """An array with the actions on `axis`, as a table laid out like the expectation's."""
+        """Split `array` along its `axis` of actions into a `Table`.
+
+        The table is stacked if this world's expectation gives stacked tables, so the two combine.
+        """
         return split(array, axis, self.expectation.stacks)
 
     def action_values(self, reward: Table, later: Values) -> Table:
-        """reward + E[later(S')]."""
+        """Return Q(s, a) = reward(s, a) + E[later(S') | s, a]. `later` is already discounted."""
         return each(jnp.add, reward, self.expectation.expect(later))
 
     def mask(self, q: Table) -> Table:
-        """`q` with -inf where an action is not allowed."""
+        """Return `q` with -inf wherever an action is not allowed."""
         allowed = self.table(self.allowed)
         return each(lambda ok, x: jnp.where(widen(ok, x.ndim), x, -jnp.inf), allowed, q)
 
 
 def _masks(available: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    allowed, terminal = available.T.copy(), np.asarray(~available.any(1))
+    """Return the bool arrays `allowed` [A, S] and `terminal` [S], given `available` [S, A].
+
+    A state with no available action is terminal, and its first action is marked as allowed.
+    """
+    allowed = available.T.copy()
+    terminal = np.asarray(~available.any(1))
     allowed[0] |= terminal
     return allowed, terminal

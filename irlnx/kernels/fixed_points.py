@@ -12,24 +12,40 @@ from jaxtyping import Float
 from irlnx.kernels.status import Cause, Status, iterated
 
 Map = Callable[[Array], Array]
+"""A function from an array to another of the same shape."""
 
 MAX_FACTORISED = 512
-"""Most unknowns for which a linear system is factorised. Larger ones are never formed."""
+"""The most unknowns for which a linear system is factorised.
+
+A larger one is solved by iteration.
+"""
 
 _SWEEPS = 32
+"""How many applications of a contracting map make one preconditioned step."""
+
 _KRYLOV = 40
+"""The dimension of the Krylov space between restarts of GMRES."""
+
 _RESTARTS = 50
+"""The most restarts of GMRES in a strict linear solve."""
+
 _MAX_STEPS = 400
+"""The most Newton steps, and the most rounds of Anderson acceleration."""
+
 _REMEMBERED = 10
+"""How many past iterates Anderson acceleration combines."""
 
 
 def tolerance(dtype: Any) -> float:
-    """Largest relative residual that counts as converged: 6e-6 in float32, 2e-12 in float64."""
+    """Return the largest relative residual that counts as converged.
+
+    It is 6e-6 in float32, and 2e-12 in float64.
+    """
     return float(jnp.finfo(dtype).eps) ** 0.75
 
 
 def relative(error: Array, size: Array) -> Array:
-    """max |error| / max |size|, and zero when there is no error."""
+    """Return the relative error max |error| / max |size|, which is zero if `error` is all zero."""
     tiny = jnp.finfo(error.dtype).tiny
     return jnp.max(jnp.abs(error)) / jnp.maximum(jnp.max(jnp.abs(size)), tiny)
 
@@ -37,12 +53,24 @@ def relative(error: Array, size: Array) -> Array:
 def solve_linear(
     step: Map, b: Float[Array, "*x"], contracts: bool, strict: bool = True
 ) -> Float[Array, "*x"]:
-    """The x with x = b + step(x), for a linear `step`. If `strict`, NaN where iterating fails."""
+    """Solve x = b + step(x) for x, where `step` is linear. The solution is differentiable.
+
+    A small system is factorised. A large one is solved by restarted GMRES, with no matrix formed.
+
+    Args:
+        step: The linear map.
+        b: The constant term.
+        contracts: Whether `step` is a contraction, so that repeating it speeds up GMRES.
+        strict: Whether to return NaN if GMRES does not converge. Otherwise it gets only a few
+            restarts, and its last iterate is returned.
+    """
     if b.size <= MAX_FACTORISED:
         matrix = jax.jacfwd(lambda x: x - step(x))(jnp.zeros_like(b)).reshape(b.size, b.size)
         return jnp.linalg.solve(matrix, b.ravel()).reshape(b.shape)
 
     def iterate(operator: Map, b: Array) -> Array:
+        """Solve operator(x) = b by restarted GMRES."""
+
         # A Krylov step carries information one transition. Where `step` contracts, solving
         # (I - step^n) x = (I + ... + step^(n-1)) b carries it n, at little more cost.
         def sweeps(x: Array, b: Any) -> Array:
@@ -80,7 +108,11 @@ def solve_linear(
 
 
 def _improving(now: Array, before: Array) -> Array:
-    """Go on past the tolerance while it pays: with gamma near 1, the error is many residuals."""
+    """Tell whether to go on iterating, given the relative residual `now` and one step `before`.
+
+    Iteration goes on above the tolerance. Below it, iteration goes on while each step halves the
+    residual, down to rounding error: with gamma near 1, the error is many times the residual.
+    """
     eps = jnp.finfo(now.dtype).eps
     return (now > tolerance(now.dtype)) | ((now > 2 * eps) & (now < before / 2))
 
@@ -88,13 +120,17 @@ def _improving(now: Array, before: Array) -> Array:
 def _accelerated(
     f: Map, start: Array, measure: Callable[[Array, Array], Array]
 ) -> tuple[Array, Array]:
-    """The best of Anderson's extrapolations from rounds of sweeps of `f`, and how many there were.
+    """Approach a fixed point of `f` from `start` by iterating `f`, with Anderson acceleration.
 
-    A Newton step in a large world takes thousands of sweeps, and is wasted while the policy is
-    still changing. These sweeps improve the policy as they go, but nothing guarantees that they
-    converge, so Newton's method has the last word.
+    This gives Newton's method a warm start in a large world, where a Newton step takes thousands of
+    applications of `f` and is wasted while the policy is still changing. Nothing guarantees that it
+    converges. `measure(x, f(x) - x)` gives the relative residual at x.
+
+    Returns:
+        The iterate with the least residual, and the number of rounds that were run.
     """
-    floor, exactly = 2 * jnp.finfo(start.dtype).eps, lax.Precision.HIGHEST
+    floor = 2 * jnp.finfo(start.dtype).eps
+    exactly = lax.Precision.HIGHEST
 
     def unfinished(state: tuple[Any, ...]) -> Array:
         *_, least, since, rounds = state
@@ -104,32 +140,42 @@ def _accelerated(
     def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
         x, images, moves, best, least, since, rounds = state
         image = lax.fori_loop(0, 2 * _SWEEPS, lambda _, x: f(x), x)
-        slot, residual = rounds % _REMEMBERED, measure(image, f(image) - image)
+        slot = rounds % _REMEMBERED
+        residual = measure(image, f(image) - image)
         images, moves = images.at[slot].set(image), moves.at[slot].set(image - x)
         # The mixture of remembered images whose moves most nearly cancel.
         others = jnp.where(jnp.arange(_REMEMBERED)[:, None] <= rounds, moves[slot] - moves, 0)
         sizes = jnp.maximum(jnp.linalg.norm(others, axis=1), jnp.finfo(x.dtype).tiny)
         others /= sizes[:, None]
-        gram = jnp.matmul(others, others.T, precision=exactly) + 8 * floor * jnp.eye(
-            _REMEMBERED, dtype=x.dtype
-        )
+        gram = jnp.matmul(others, others.T, precision=exactly)
+        gram += 8 * floor * jnp.eye(_REMEMBERED, dtype=x.dtype)
         mixture = jnp.linalg.solve(gram, jnp.matmul(others, moves[slot], precision=exactly)) / sizes
         x = image - jnp.matmul(mixture, image - images, precision=exactly)
         better = residual < least
-        kept = (
-            jnp.where(better, image, best),
-            jnp.fmin(residual, least),
-            jnp.where(better, 0, since + 1),
-        )
-        return x, images, moves, *kept, rounds + 1
+        best = jnp.where(better, image, best)
+        least = jnp.fmin(residual, least)
+        since = jnp.where(better, 0, since + 1)
+        return x, images, moves, best, least, since, rounds + 1
 
-    blank, zero = jnp.zeros((_REMEMBERED, len(start)), start.dtype), jnp.zeros((), jnp.int32)
+    blank = jnp.zeros((_REMEMBERED, len(start)), start.dtype)
+    zero = jnp.zeros((), jnp.int32)
     state = (start, blank, blank, start, jnp.array(jnp.inf, start.dtype), zero, zero)
     *_, best, _, _, rounds = lax.while_loop(unfinished, advance, state)
     return best, rounds
 
 
-class _Search(NamedTuple):
+class _Iterate(NamedTuple):
+    """The state of Newton's method for x = f(x).
+
+    Attributes:
+        x: The current estimate of the fixed point.
+        error: f(x) - x.
+        residual: The relative size of the error.
+        before: The residual one step earlier.
+        damping: The inverse length of an implicit Euler step. At zero the step is Newton's.
+        steps: How many steps have been tried.
+    """
+
     x: Array
     error: Array
     residual: Array
@@ -141,22 +187,27 @@ class _Search(NamedTuple):
 def newton(
     f: Map, start: Float[Array, "*x"], monotone: bool, size: Array | float = 0.0
 ) -> tuple[Float[Array, "*x"], Status]:
-    """A fixed point of `f`, with residuals relative to max(|x|, size). Not differentiable.
+    """Solve x = f(x) by Newton's method, and return x with a `Status`. It is not differentiable.
 
-    For a monotone convex `f`, such as a max or soft Bellman operator, full Newton steps are policy
-    iteration and always converge. For any other they may cycle, so each is an implicit Euler step
-    along dx/dt = f(x) - x, whose length grows for as long as the linearisation proves accurate.
+    Args:
+        f: The map.
+        start: The first guess.
+        monotone: Whether `f` is monotone and convex, as a max or soft Bellman operator is. Full
+            Newton steps are then policy iteration, and always converge. For any other map they may
+            cycle, so each step is an implicit Euler step along dx/dt = f(x) - x, whose length grows
+            for as long as the linearisation proves accurate.
+        size: A floor on the scale of x. Residuals are relative to max(|x|, size).
     """
-
-    large, rounds = monotone and start.size > MAX_FACTORISED, jnp.zeros((), jnp.int32)
+    large = monotone and start.size > MAX_FACTORISED
+    rounds = jnp.zeros((), jnp.int32)
 
     def measure(x: Array, error: Array) -> Array:
         return relative(error, jnp.maximum(jnp.abs(x), size))
 
-    def unfinished(search: _Search) -> Array:
+    def unfinished(search: _Iterate) -> Array:
         return _improving(search.residual, search.before) & (search.steps < _MAX_STEPS)
 
-    def advance(search: _Search) -> _Search:
+    def advance(search: _Iterate) -> _Iterate:
         x, error, residual, _, damping, steps = search
         slope = jax.linearize(f, x)[1]
         change = solve_linear(
@@ -167,9 +218,8 @@ def newton(
             change = lax.fori_loop(0, _SWEEPS * _KRYLOV, lambda _, x: f(x), x + change) - x
         image = f(x + change)
         new_error = image - (x + change)
-        moved = _Search(
-            x + change, new_error, measure(image, new_error), residual, damping, steps + 1
-        )
+        new_x = x + change
+        moved = _Iterate(new_x, new_error, measure(image, new_error), residual, damping, steps + 1)
         if monotone:
             return moved
         # Were f linear, the new error would be damping * change.
@@ -186,7 +236,7 @@ def newton(
         start, rounds = _accelerated(f, start, measure)
     image = f(start)
     residual = measure(image, image - start)
-    first = _Search(
+    first = _Iterate(
         start,
         image - start,
         residual,
@@ -195,14 +245,17 @@ def newton(
         jnp.zeros((), jnp.int32),
     )
     last = lax.while_loop(unfinished, advance, first)
-    status = iterated(
-        last.residual, last.steps + rounds, tolerance(start.dtype), Cause.NO_FIXED_POINT
-    )
+    steps = last.steps + rounds
+    status = iterated(last.residual, steps, tolerance(start.dtype), Cause.NO_FIXED_POINT)
     return last.x, status.requiring(~jnp.isnan(last.residual), Cause.OVERFLOW)
 
 
 def fixed_point(f: Map, start: Float[Array, "*x"], size: Array) -> Float[Array, "*x"]:
-    """`newton` and `implicit` in one, for an `f` that need not be monotone. Check what it gives."""
+    """Solve x = f(x) from `start` by damped Newton steps, with implicit derivatives.
+
+    `f` need not be monotone. Residuals are relative to max(|x|, size). No status is returned, so
+    the caller must check that the result is a fixed point.
+    """
 
     def search(error: Map, start: Array) -> Array:
         return newton(lambda x: x - error(x), start, False, lax.stop_gradient(size))[0]
@@ -213,7 +266,16 @@ def fixed_point(f: Map, start: Float[Array, "*x"], size: Array) -> Float[Array, 
 def implicit(
     f: Map, solution: Float[Array, "*x"], contracts: bool, search: Any = lambda _, x: x
 ) -> Float[Array, "*x"]:
-    """`solution`, a fixed point of `f`, with the derivatives that the equation gives it."""
+    """Return `solution`, a fixed point of `f`, with derivatives by the implicit function theorem.
+
+    The result is then differentiable in whatever `f` closes over.
+
+    Args:
+        f: The map.
+        solution: A point with f(x) = x, or a first guess if `search` is given.
+        contracts: Whether `f` is a contraction, which speeds up the linear solve.
+        search: Optionally, `search(g, guess)` finds the root of g(x) = x - f(x).
+    """
 
     def tangent(linearised: Map, b: Array) -> Array:
         return solve_linear(lambda x: x - linearised(x), b, contracts)

@@ -16,7 +16,11 @@ T = TypeVar("T")
 
 
 def unfused(function: Callable[..., T], *arguments: Any) -> T:
-    """`function(*arguments)`, with its arguments and results in memory, as are their gradients."""
+    """Return `function(*arguments)`, computed as a unit that XLA may not fuse with other code.
+
+    On a CPU the arguments, the results and their gradients are then written to memory once, and not
+    recomputed in each loop that reads them. On other devices this is a plain call.
+    """
     if jax.default_backend() != "cpu":
         return function(*arguments)
 

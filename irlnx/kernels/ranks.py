@@ -1,6 +1,7 @@
-"""Probabilities that depend on an outcome's rank in its gamble.
+"""Rank-dependent probabilities and decision weights, for CVaR and cumulative prospect theory.
 
-A table here has an entry for each of a gamble's K outcomes. Equal ones rank in the table's order.
+A `Table` here has an array for each of a gamble's K outcomes, and not for each action. Outcomes are
+ranked from the lowest up, and equal outcomes rank in the table's order.
 """
 
 import itertools
@@ -14,24 +15,31 @@ from jax.tree_util import Partial
 from irlnx.kernels.actions import Table, each, total
 
 Weighting = Callable[[Array, Array], Array]
-"""From p and 1 - p to the weight of an event."""
+"""A probability weighting function w. It is called with both p and 1 - p, for precision."""
 
 _MOST_TABULATED = 3
-"""Up to this many outcomes, every set of them is weighted in advance."""
+"""For gambles with up to this many outcomes, the weight of every subset is computed in advance."""
 
 
 def _is_below(outcomes: Table, j: int, i: int) -> Array:
+    """Tell, elementwise, whether outcome j ranks below outcome i. In a tie the lower index does."""
     return outcomes[j] <= outcomes[i] if j < i else outcomes[j] < outcomes[i]
 
 
 def _chance_on_side(chances: Table, outcomes: Table, i: int, below: bool) -> Array:
-    """The chance of the outcomes that rank below the i-th, or else of those above it."""
+    """Return the total probability of the outcomes that rank below outcome i, or above it.
+
+    `below` chooses the side. Outcome i itself is not counted.
+    """
     counted = (j != i and _is_below(outcomes, j, i) == below for j in range(len(outcomes)))
     return total(tuple(jnp.where(x, p, 0) for x, p in zip(counted, chances, strict=True)))
 
 
 def _either_side(chances: Table, outcomes: Table) -> tuple[Table, Table]:
-    """For each outcome, the chance of those that rank below it, and of those above."""
+    """Return two tables: the total probability ranked below each outcome, and ranked above it.
+
+    `outcomes` are a gamble's K values and `chances` their probabilities.
+    """
     if isinstance(outcomes, tuple):
         places = range(len(outcomes))
         return (
@@ -40,19 +48,28 @@ def _either_side(chances: Table, outcomes: Table) -> tuple[Table, Table]:
         )
     order = jnp.argsort(lax.stop_gradient(outcomes), 0)
     ordered = jnp.take_along_axis(jnp.broadcast_to(chances, outcomes.shape), order, 0)
-    zero, rank = jnp.zeros_like(ordered[:1]), jnp.argsort(order, 0)
+    zero = jnp.zeros_like(ordered[:1])
+    rank = jnp.argsort(order, 0)
     below = lax.cumsum(jnp.concatenate([zero, ordered[:-1]]))
     above = lax.cumsum(jnp.concatenate([ordered[1:], zero]), reverse=True)
     return jnp.take_along_axis(below, rank, 0), jnp.take_along_axis(above, rank, 0)
 
 
 def chance_below(chances: Table, outcomes: Table) -> Table:
-    """For each outcome, the chance of those that rank below it."""
+    """Return, for each of a gamble's outcomes, the total probability of the outcomes below it.
+
+    For outcomes (5, 1, 3) with chances (0.2, 0.5, 0.3), the result is (0.8, 0, 0.5). Of two equal
+    outcomes, the earlier counts as the lower.
+    """
     return _either_side(chances, outcomes)[0]
 
 
 def decision_weights(weighting: Weighting, chances: Table) -> Callable[[Table], Table]:
-    """From outcomes to w(chance of each or one below) - w(chance of one below), as a pytree."""
+    """Return a function that maps a gamble's outcomes to their rank-dependent decision weights.
+
+    The weight of outcome x is w(P[X <= x]) - w(P[X < x]), where w is `weighting` and the outcomes
+    have the probabilities `chances`. The function is a pytree, so it can pass through `jit`.
+    """
     if not isinstance(chances, tuple) or not 1 < len(chances) <= _MOST_TABULATED:
         return Partial(_weighted, weighting, chances)
 
@@ -65,6 +82,8 @@ def decision_weights(weighting: Weighting, chances: Table) -> Callable[[Table], 
 
 
 def _weighted(weighting: Weighting, chances: Table, outcomes: Table) -> Table:
+    """Return each outcome's decision weight, w(P[X <= x]) - w(P[X < x]), with w = `weighting`."""
+
     def weight(p: Array, below: Array, above: Array) -> Array:
         return weighting(below + p, above) - weighting(below, above + p)
 
@@ -72,7 +91,17 @@ def _weighted(weighting: Weighting, chances: Table, outcomes: Table) -> Table:
 
 
 def _looked_up(weights: dict[tuple[bool, ...], Array], outcomes: Table) -> Table:
+    """Return each outcome's decision weight, w(P[X <= x]) - w(P[X < x]), by table look-up.
+
+    `weights` maps each proper, non-empty subset of the outcomes, given as a tuple of flags, to the
+    weighted probability w of that subset.
+    """
+
     def weight(i: int, own: bool, among: tuple[bool, ...] = ()) -> Any:
+        """Return w of the set of outcomes below outcome i, which includes i itself if `own`.
+
+        `among` has the membership of the outcomes that the recursion has already decided.
+        """
         if (j := len(among)) == len(outcomes):
             return weights.get(among, float(all(among)))
         if j == i:

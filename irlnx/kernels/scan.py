@@ -1,4 +1,4 @@
-"""A scan whose gradient fits in memory however long it runs."""
+"""A backward scan whose gradient fits in memory however many steps it has."""
 
 import math
 from collections.abc import Callable
@@ -9,22 +9,27 @@ import jax.numpy as jnp
 from jax import lax
 
 BUDGET = 2**30
-"""Bytes that reverse mode may keep before the scan is checkpointed."""
+"""The bytes that reverse mode may store before the scan is checkpointed in blocks."""
 
 CACHED = 2**26
-"""Bytes of steps' inner terms beyond which computing them again is quicker than keeping them."""
+"""The bytes of intermediate results beyond which recomputing them is quicker than storing them."""
 
 USUAL = 3
-"""About how many arrays of the carry's size a step keeps, for each action that it looks at."""
+"""About how many arrays of the carry's size a step stores for its gradient, for each action."""
 
 
 def scan(
     step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, xs: Any, length: int, kept: int = USUAL
 ) -> tuple[Any, Any]:
-    """`lax.scan` from the last step to the first. Its gradient keeps `kept` carries for each step.
+    """Run `lax.scan(step, carry, xs, length, reverse=True)`, checkpointing it to save memory.
 
-    Past the budget it runs in blocks of sqrt(length) steps and keeps only the carry between them,
-    which costs one more forward pass.
+    `kept` estimates how many arrays of the carry's size the gradient stores for each step. If they
+    total more than `CACHED` bytes, each step is recomputed in the backward pass. Above `BUDGET`,
+    the scan runs in blocks of sqrt(length) steps and stores only the carry between blocks, which
+    costs one more forward pass.
+
+    Returns:
+        The final carry and the stacked outputs, as from `lax.scan`.
     """
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(carry))
     if kept > 2 and length * size * kept > CACHED:

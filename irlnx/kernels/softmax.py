@@ -1,4 +1,4 @@
-"""The Boltzmann policy of Q, which is -inf where an action is not allowed."""
+"""The policy softmax(beta * Q), computed stably. Q is -inf where an action is not allowed."""
 
 from typing import Any, NamedTuple
 
@@ -10,13 +10,13 @@ from irlnx.kernels.actions import Table, each, highest, mean, total
 
 
 class Softmax(NamedTuple):
-    """softmax(beta * Q), and the terms from which values and likelihoods follow.
+    """The policy softmax(beta * Q), with the intermediate terms that values and likelihoods need.
 
     Attributes:
-        top: max Q, held constant.
-        gaps: Q - top, and hugely negative but finite where an action is not allowed.
+        top: max_a Q, with no gradient.
+        gaps: Q - top. It is hugely negative but finite where an action is not allowed.
         logits: beta * gaps.
-        log_total: logsumexp(logits).
+        log_total: The logsumexp of the logits over actions.
         policy: exp(logits - log_total).
     """
 
@@ -28,7 +28,7 @@ class Softmax(NamedTuple):
 
     @classmethod
     def of(cls, q: Table, beta: Array) -> "Softmax":
-        """From Q."""
+        """Compute softmax(beta * q) over the actions, with its intermediate terms."""
         top = lax.stop_gradient(highest(q))
         most = float(jnp.finfo(top.dtype).max)
         floor = -jnp.minimum(most ** (1 / 3) / jnp.minimum(lax.stop_gradient(beta), 1), most / 4)
@@ -38,12 +38,18 @@ class Softmax(NamedTuple):
 
     @property
     def log_policy(self) -> Table:
-        """log pi."""
+        """The log-probability of each action. It is finite even where an action is not allowed."""
         return each(lambda x: x - self.log_total, self.logits)
 
 
 class Choices(NamedTuple):
-    """How an agent is seen to choose: by `softmax`, or at random with the chance `lapse`."""
+    """An agent's observed policy: a softmax of Q, mixed with uniformly random lapses.
+
+    Attributes:
+        q: The action values, with -inf where an action is not allowed.
+        softmax: softmax(beta * q).
+        lapse: The probability of choosing uniformly among the allowed actions, or None for never.
+    """
 
     q: Table
     softmax: Softmax
@@ -51,7 +57,7 @@ class Choices(NamedTuple):
 
     @property
     def policy(self) -> Table:
-        """pi."""
+        """The probability of each action: (1 - lapse) * softmax + lapse * uniform."""
         if (lapse := self.lapse) is None:
             return self.softmax.policy
         allowed = each(lambda x: (x > -jnp.inf).astype(x.dtype), self.q)
@@ -60,7 +66,10 @@ class Choices(NamedTuple):
 
     @property
     def log_policy(self) -> Table:
-        """log pi, which is finite even where pi is zero or underflows."""
+        """The log-probability of each action, lapses included.
+
+        It is finite even where the probability is zero or underflows.
+        """
         if self.lapse is None:
             return self.softmax.log_policy
 
@@ -72,14 +81,15 @@ class Choices(NamedTuple):
 
 
 class ActionValues:
-    """Q, which keeps its softmax so that a backup and a likelihood compute it once between them."""
+    """A table of Q that caches its softmax, so that a backup and a likelihood can share it."""
 
     def __init__(self, table: Table) -> None:
+        """Wrap a `table` of Q, with no softmax cached yet."""
         self.table = table
         self._kept: tuple[Array, Softmax] | None = None
 
     def softmax(self, beta: Array) -> Softmax:
-        """At this inverse temperature."""
+        """Return softmax(beta * Q), reusing the last result if `beta` is the very same object."""
         if self._kept is None or self._kept[0] is not beta:
             self._kept = beta, Softmax.of(self.table, beta)
         return self._kept[1]
@@ -87,7 +97,10 @@ class ActionValues:
 
 @jax.custom_jvp
 def _floored(gap: Array, floor: Array) -> Array:
-    """A finite stand-in for -inf. Its odds are still zero, so no derivative needs a mask."""
+    """Return max(gap, floor), which makes a gap of -inf finite, with the derivative of `gap`.
+
+    The exponential of the floored gap is still zero, so no derivative needs a mask.
+    """
     return jnp.maximum(gap, floor)
 
 
@@ -95,11 +108,16 @@ def _floored(gap: Array, floor: Array) -> Array:
 def _floored_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
-    return (gap := _floored(*primals)), jnp.broadcast_to(tangents[0], gap.shape)
+    """Return max(gap, floor) and, as its tangent, the tangent of `gap` unchanged."""
+    gap = _floored(*primals)
+    return gap, jnp.broadcast_to(tangents[0], gap.shape)
 
 
 def _log(x: Array) -> Array:
-    """log x, for x of at least 1. In float64, XLA vectorises exp on a CPU but not log."""
+    """Return log(x) for x >= 1, quickly.
+
+    In float64, XLA vectorises exp on a CPU but not log. So a float32 log is refined with one exp.
+    """
     if x.dtype != jnp.float64:
         return jnp.log(x)
     rough = jnp.log(x.astype(jnp.float32)).astype(x.dtype)
@@ -109,7 +127,10 @@ def _log(x: Array) -> Array:
 
 @jax.custom_jvp
 def _normalise(logits: Table) -> tuple[Array, Table]:
-    """The log of the total odds, and the policy. Reverse mode keeps only the policy."""
+    """Return logsumexp(logits) and softmax(logits) over actions. The largest logit must be zero.
+
+    Reverse mode stores only the softmax.
+    """
     odds = each(jnp.exp, logits)
     scale = 1 / total(odds)
     return _log(total(odds)), each(lambda x: x * scale, odds)
@@ -117,6 +138,7 @@ def _normalise(logits: Table) -> tuple[Array, Table]:
 
 @_normalise.defjvp
 def _normalise_jvp(primals: tuple[Table], tangents: tuple[Table]) -> Any:
+    """Return the logsumexp and the softmax of the logits, and their tangents."""
     log_total, policy = _normalise(*primals)
     slope = mean(policy, *tangents)
     return (log_total, policy), (slope, each(lambda p, x: p * (x - slope), policy, *tangents))

@@ -12,7 +12,7 @@ from irlnx.pytree import AnyArray
 
 
 class Cause(enum.IntEnum):
-    """Why a solve failed. `planning/failures.py` has the message for each."""
+    """The reason why a solve failed, or NONE. `planning/failures.py` has the message for each."""
 
     NONE = 0
     DIVERGES = 1
@@ -26,7 +26,7 @@ class Cause(enum.IntEnum):
 
 
 class Status(NamedTuple):
-    """The end of a solve, for one member of a batch or for each.
+    """Whether a solve converged, and how closely, for one member of a batch or for each member.
 
     Attributes:
         cause: The first `Cause` of failure that was met.
@@ -40,20 +40,26 @@ class Status(NamedTuple):
 
     @classmethod
     def success(cls, dtype: Any) -> "Status":
-        """The status of a finite recursion."""
+        """Return a converged status with no residual and no steps, as a finite recursion has."""
         return cls(np.zeros((), np.int32), np.zeros((), dtype), np.zeros((), np.int32))
 
     @property
     def converged(self) -> Any:
-        """Whether the answer can be trusted."""
+        """Whether the solve met no cause of failure, so that its answer can be trusted."""
         return self.cause == Cause.NONE.value
 
     def requiring(self, condition: Bool[AnyArray, "..."], cause: Cause) -> "Status":
-        """This status, failed with `cause` where it has not failed yet and `condition` is false."""
+        """Return a copy that has failed with `cause` wherever `condition` is false.
+
+        A member that has already failed keeps its earlier cause.
+        """
         return self._replace(cause=jnp.where(self.converged & ~condition, cause.value, self.cause))
 
     def then(self, later: "Status") -> "Status":
-        """The status of this solve followed by a `later` one."""
+        """Return the combined status of this solve and a `later` one.
+
+        It has the first cause of failure, the larger residual, and the total number of steps.
+        """
         return Status(
             jnp.where(self.converged, later.cause, self.cause),
             jnp.maximum(self.residual, later.residual),
@@ -61,11 +67,11 @@ class Status(NamedTuple):
         )
 
     def nan_if_failed(self, values: Array) -> Array:
-        """`values`, but NaN for members that failed. Being a product, so are their gradients."""
+        """Return `values` with NaN for the members that failed. Their gradients are NaN too."""
         return values * jnp.where(self.converged, 1, jnp.nan).astype(values.dtype)
 
 
 def iterated(residual: Array, steps: AnyArray, tolerance: Any, cause: Cause) -> Status:
-    """The status of an iteration, which fails with `cause` if `residual` is above `tolerance`."""
+    """Return the `Status` of an iteration: failed with `cause` where `residual > tolerance`."""
     failed = jnp.where(residual > tolerance, cause.value, Cause.NONE.value)
     return Status(failed.astype(jnp.int32), residual, steps)

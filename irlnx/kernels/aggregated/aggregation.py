@@ -1,8 +1,9 @@
-"""Applying an aggregator's update, with no NaN from an infinite statistic.
+"""Applying an aggregator's fold, with no NaN in the gradient when a statistic is infinite.
 
-An aggregator is anything with `init`, `update`, `post`, `_smoothed`, `_mix` and `_affine`, and here
-it has no batch axes. A `width` smooths its comparisons over about that distance; None leaves them
-exact.
+An aggregator scores a sequence of rewards. It starts from the statistic `init`, folds in the
+rewards from last to first with `update`, and turns the final statistic into a score with `post`. It
+also has `_smoothed`, `_mix` and `_affine`, and here it has no batch axes. A `width` smooths its
+comparisons, such as a max, over about that distance; None leaves them exact.
 """
 
 import functools
@@ -22,28 +23,38 @@ Reward = Any
 """An array, or a dict with one for each channel."""
 
 Mean = Callable[..., Any]
-"""`mean(f, *rows)` is the expectation of `f(statistic, *rows)`, with `rows` like the result."""
+"""An expectation over random statistics: `mean(f, *rows)` is E[f(statistic, *rows)].
+
+Each of `rows` is an array with one row for each expectation that is taken, as the result has.
+"""
 
 
 def huge(dtype: Any) -> float:
-    """A finite number that stands for infinity."""
+    """Return a finite number of this dtype that is large enough to stand for infinity."""
     return float(jnp.finfo(dtype).max) ** 0.9
 
 
 def start(aggregator: Any, dtype: Any, shape: tuple[int, ...] = ()) -> Statistic:
-    """`init`, for each entry of `shape`."""
+    """Return the aggregator's statistic of no rewards, `init`, repeated over a leading `shape`."""
     return jax.tree.map(
         lambda x: jnp.full(shape + jnp.shape(x), jnp.asarray(x), dtype), aggregator.init
     )
 
 
 def unchanged(reward: Reward, statistic: Statistic) -> Statistic:
-    """The update that leaves a statistic as it is, for an expectation of the statistic itself."""
+    """Return `statistic` and ignore `reward`.
+
+    Passed in place of an aggregator's update, this gives the expectation of the statistic itself.
+    """
     return statistic
 
 
 def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, whose derivative is taken with huge numbers for infinities, to avoid 0 * inf."""
+    """Wrap `function(aggregator, ...)` so that infinite arguments give no NaN in its derivative.
+
+    The value is unchanged. The derivative is taken with large finite numbers in place of the
+    infinities, which avoids 0 * inf. An affine aggregator needs no guard, and gets none.
+    """
     guarded = jax.custom_jvp(function)
 
     @guarded.defjvp
@@ -62,7 +73,10 @@ def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @_guarded
 def update(aggregator: Any, width: Array | None, reward: Reward, statistic: Statistic) -> Statistic:
-    """One step of the fold."""
+    """Return the statistic of `reward` followed by the rewards that `statistic` summarises.
+
+    This is `aggregator.update`, with its comparisons smoothed over `width` unless that is None.
+    """
     if width is None:
         new = at_full_precision(aggregator.update)(reward, statistic)
     else:
@@ -72,7 +86,7 @@ def update(aggregator: Any, width: Array | None, reward: Reward, statistic: Stat
 
 @_guarded
 def post(aggregator: Any, statistic: Statistic) -> Array:
-    """The score."""
+    """Return the score that the aggregator gives to a sequence of rewards with this `statistic`."""
     score = at_full_precision(aggregator.post)(statistic)
     return jnp.asarray(score, jax.tree.leaves(statistic)[0].dtype)
 
@@ -84,13 +98,16 @@ def fold_onto(
     length: Any,
     statistic: Statistic,
 ) -> Statistic:
-    """The statistic of the first `length` of `rewards`, followed by rewards with `statistic`."""
+    """Fold the first `length` of `rewards`, from last to first, into `statistic`, and return it.
+
+    `statistic` summarises the rewards that come after them. `length` may be traced, and entries of
+    `rewards` beyond it are ignored. A `width` smooths the aggregator's comparisons.
+    """
 
     def step(later: Any, now: tuple[Array, Reward]) -> tuple[Any, None]:
         real, reward = now
-        new = update(
-            aggregator, width, jax.tree.map(lambda x: jnp.where(real, x, 0), reward), later
-        )
+        reward = jax.tree.map(lambda x: jnp.where(real, x, 0), reward)
+        new = update(aggregator, width, reward, later)
         return jax.tree.map(lambda a, b: jnp.where(real, a, b), new, later), None
 
     real = jnp.arange(count(rewards)) < length
@@ -98,24 +115,31 @@ def fold_onto(
 
 
 def count(rewards: Reward) -> int:
-    """How many rewards a sequence has."""
+    """Return the length of a sequence of rewards, which is an array or a dict of channels."""
     return len(jax.tree.leaves(rewards)[0])
 
 
 def fold(aggregator: Any, rewards: Reward, length: Any) -> Array:
-    """The score of the first `length` of `rewards`."""
+    """Return the aggregator's score of the sequence made of the first `length` of `rewards`."""
     nothing = start(aggregator, dtype_of_leaves(rewards))
     return post(aggregator, fold_onto(aggregator, None, rewards, length, nothing))
 
 
 def bounded(score: Array) -> Array:
-    """`score` with huge numbers for infinities, since -inf marks an action as not allowed."""
+    """Replace each infinite score by a huge finite number of the same sign.
+
+    This keeps a score of -inf apart from the -inf that marks an action as not allowed.
+    """
     return jnp.where(
         jnp.isinf(score), jnp.sign(lax.stop_gradient(score)) * huge(score.dtype), score
     )
 
 
 def unbounded(score: Array) -> Array:
-    """The inverse of `bounded`. Any chance of an infinite score makes its expectation infinite."""
+    """Replace huge finite scores by infinities of the same sign, which undoes `bounded`.
+
+    The threshold is low enough that an expectation with any real chance of an infinite score
+    becomes infinite too.
+    """
     far = jnp.abs(score) > huge(score.dtype) ** 0.5
     return jnp.where(far, jnp.where(score > 0, jnp.inf, -jnp.inf), score)

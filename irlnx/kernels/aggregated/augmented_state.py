@@ -1,7 +1,8 @@
-"""The exact expected score, by augmenting the state with enough of the past.
+"""An aggregator's exact expected score, by augmenting the state with enough of the past.
 
-A node is a state with a memory, and W is its expected score for the whole episode. `Extreme`
-remembers which reward is the running max or min, and `Histories` remembers everything.
+A node is a state together with a memory of the episode so far. W is the expected score of the whole
+episode, given the node. `Extreme` remembers which reward is the running max or min, and `Histories`
+remembers everything. K is the most successors that a state and action have.
 """
 
 from collections.abc import Callable
@@ -22,20 +23,28 @@ from irlnx.kernels.scan import scan
 from irlnx.pytree import AnyArray, Node, dtype_of_leaves
 
 Act = Callable[[Table, Any, Array], Table]
-"""The policy that is played, given Q, an index of the states, and how many decisions are left."""
+"""A function `act(q, states, left)` that returns the policy played at some nodes.
+
+It is given their Q, an index of their states, and how many decisions are left.
+"""
 
 Nodes = Integer[Array, " nodes"]
+"""An integer for each of some nodes, such as its state or its memory."""
+
 Count = Integer[Array, ""] | int
+"""A time or a number of decisions, which may be traced."""
 
 
 class Tree(Node):
-    """Every history from every state: the empty ones, the others that can go on, then the rest.
+    """An enumeration of every history, or sequence of transitions, from every starting state.
+
+    The S empty histories come first, then the others that can go on, and then the finished ones.
 
     Attributes:
-        path: Each history's steps, as indices into the flattened `Successors`.
-        length: How many of those steps are real.
-        state: Where each history that can go on stands.
-        children: The history that each of its transitions leads to.
+        path: Each history's transitions, as indices into the flattened `Successors`.
+        length: How many entries of each path are real, and not padding.
+        state: The current state of each history that can go on.
+        children: For each history that can go on, the history to which each transition leads.
     """
 
     path: Integer[AnyArray, "histories T"]
@@ -45,30 +54,40 @@ class Tree(Node):
 
 
 class AugmentedWorld:
-    """The nodes of a world in which episodes last at most `steps` decisions."""
+    """Backward induction over nodes, each of which is a state and a memory of the episode so far.
+
+    Episodes in `world` last at most `steps` decisions. A subclass defines the memory, which is an
+    integer, and computes W: the expected score of the whole episode, given the node.
+    """
 
     def __init__(self, world: Dynamics, steps: int) -> None:
         assert isinstance(world.expectation, Successors)
         self.world, self.successors, self.steps = world, world.expectation, steps
 
     def values(self, left: Count, act: Act) -> Array:
-        """W everywhere, for an episode that starts with `left` decisions."""
+        """Compute the expected episode score W at all nodes, in a layout that `value` can read.
+
+        The episode starts with `left` decisions to go, and `act` gives the policy at each node.
+        """
         raise NotImplementedError
 
     def empty(self, state: Nodes) -> Nodes:
-        """The memory with which an episode starts."""
+        """Return the memory of an episode that starts in each `state`, and so has no past."""
         raise NotImplementedError
 
     def after(self, time: Count, state: Nodes, memory: Nodes) -> Integer[Array, "nodes A K"]:
-        """The memory after each possible step."""
+        """Return the memory that follows each possible transition from these nodes at `time`."""
         raise NotImplementedError
 
     def value(self, values: Array, time: Count, state: Array, memory: Array) -> Array:
-        """W of some nodes."""
+        """Look up the expected episode score of the nodes (state, memory) at `time` in `values`."""
         raise NotImplementedError
 
     def q(self, values: Array, time: Count, state: Nodes, memory: Nodes) -> Table:
-        """Q at some nodes."""
+        """Return each action's expected episode score at the nodes (state, memory) at `time`.
+
+        `values` is the result of the method `values`. An action that is not allowed gets -inf.
+        """
         successors = self.successors[state]
         later = self.value(values, time + 1, successors.target, self.after(time, state, memory))
         allowed = split(self.world.allowed[:, state])
@@ -76,12 +95,19 @@ class AugmentedWorld:
         return each(lambda ok, x: jnp.where(ok, x, -jnp.inf), allowed, expected)
 
     def first_q(self, left: Count, act: Act) -> Float[Array, "A S"]:
-        """Q from an empty past."""
+        """Return Q for the first decision of an episode that has `left` decisions, in every state.
+
+        Q is the expected score of the episode when `act` makes the later decisions.
+        """
         states = jnp.arange(self.world.n_states)
         return stack(self.q(self.values(left, act), 0, states, self.empty(states)))
 
     def sophisticated(self, choose: Callable[[Table], Table]) -> Float[Array, "T A S"]:
-        """Q with 1, 2, ... decisions left, when each self ranks only what is to come."""
+        """Return a sophisticated agent's Q with 1, 2, ..., `steps` decisions left, stacked.
+
+        Each self scores only the rewards still to come, and predicts that every later self will
+        play the policy `choose(q)` for its own Q.
+        """
 
         @jax.checkpoint
         def step(policies: Array, left: Array) -> tuple[Array, Array]:
@@ -95,7 +121,13 @@ class AugmentedWorld:
     def along(
         self, values: Array, state: Integer[Array, "T E"], slot: Integer[Array, "T E"]
     ) -> Float[Array, "T A E"]:
-        """Q at each step of E episodes, from their states and their transitions a * K + k."""
+        """Return Q at each step of E observed episodes, replaying the memory along each episode.
+
+        Args:
+            values: The expected scores of all nodes, from the method `values`.
+            state: The state at each step of each episode.
+            slot: The transition taken there, as a * K + k for the k-th successor of action a.
+        """
 
         def step(memory: Array, now: tuple[Array, Array, Array]) -> tuple[Array, Array]:
             time, state, slot = now
@@ -104,18 +136,33 @@ class AugmentedWorld:
         return lax.scan(step, self.empty(state[0]), (jnp.arange(len(state)), state, slot))[1]
 
     def next(self, time: Count, state: Nodes, memory: Nodes, slot: Nodes) -> Nodes:
-        """The memory after one step each."""
+        """Return each node's memory after it takes the transition `slot`.
+
+        A slot is a * K + k for the k-th of the K successors of action a.
+        """
         options = self.after(time, state, memory).reshape(len(state), -1)
         return jnp.take_along_axis(options, slot[:, None], 1)[:, 0]
 
 
 def following(policies: Float[Array, "T S A"]) -> Act:
-    """Play `policies[left - 1]`, whatever Q is."""
+    """Return an `Act` function that ignores Q, and plays `policies[left - 1]`.
+
+    `left` is the number of decisions that remain in the episode.
+    """
     return lambda _, state, left: split(policies[jnp.maximum(left, 1) - 1, state], -1)
 
 
 class Histories(AugmentedWorld):
-    """A node is a whole history, and `memory` its number in the tree."""
+    """An augmented world whose memory is the whole history, which suits any aggregator.
+
+    Args:
+        world: The world.
+        tree: All the histories. A node's memory is its history's index in this tree.
+        reward: [S, A], or one for each transition; or such an array for each channel.
+        aggregator: The aggregator that scores an episode.
+        width: The distance over which its comparisons are smoothed, or None for exact ones.
+        past: The rewards before the first decision, which count towards every score.
+    """
 
     def __init__(
         self,
@@ -140,7 +187,12 @@ class Histories(AugmentedWorld):
         self.scores = aggregation.bounded(jax.vmap(score)(rewards, tree.length))
 
     def values(self, left: Count, act: Act) -> Array:
-        state, count = self.tree.state, len(self.tree.state)
+        """Return the expected episode score given each history, as an array over the tree.
+
+        Episodes last at most `left` decisions, and `act` gives the policy after each history.
+        """
+        state = self.tree.state
+        count = len(state)
         length = self.tree.length[:count]
 
         @jax.checkpoint
@@ -153,19 +205,24 @@ class Histories(AugmentedWorld):
         return scan(sweep, self.scores, None, self.steps - 1)[0]
 
     def empty(self, state: Nodes) -> Nodes:
+        """Return the index of the empty history in each `state`, which is the state's own index."""
         return state
 
     def after(self, time: Count, state: Nodes, memory: Nodes) -> Integer[Array, "nodes A K"]:
+        """Return the index of the history that each transition from the history `memory` gives."""
         return self.tree.children[jnp.minimum(memory, len(self.tree.state) - 1)]
 
     def value(self, values: Array, time: Count, state: Array, memory: Array) -> Array:
+        """Look up the expected episode score of the histories with the indices `memory`."""
         return values[memory]
 
 
 class Extreme(AugmentedWorld):
-    """`memory` numbers the reward, and under a discount the time, of the extreme so far.
+    """An augmented world for a max or min aggregator, which remembers only the extreme so far.
 
-    Number 0 is the extreme of the `past`, or if there is none a value that any reward beats.
+    A memory is an index into `levels`, the values that the running extreme can take: one for each
+    reward and, under a discount, for each time. Index 0 is the extreme of the `past`, or with no
+    past a value that any reward beats.
 
     Args:
         world: The world.
@@ -193,7 +250,8 @@ class Extreme(AugmentedWorld):
         self.sign, self.discounted, self.width = sign, discounted, width
         edge = self.successors.edge
         if reward.ndim == 1:
-            distinct, self.number = reward, 1 + edge
+            distinct = reward
+            self.number = 1 + edge
         else:
             distinct = jnp.where(world.allowed.T, reward, 0).ravel()
             pairs = jnp.arange(reward.size).reshape(*reward.shape, 1)
@@ -206,6 +264,11 @@ class Extreme(AugmentedWorld):
         self.levels = jnp.concatenate([sign * before[None], later.ravel()])
 
     def values(self, left: Count, act: Act) -> Array:
+        """Return the expected final extreme after each decision, as [steps, S, levels].
+
+        Entry [t, s, m] is for being in state s after decision t, with the running extreme m.
+        Episodes last at most `left` decisions, and `act` gives the policy.
+        """
         ended = jnp.broadcast_to(self.levels, (self.world.n_states, len(self.levels)))
 
         def back_up(later: Array, time: Array) -> Array:
@@ -220,21 +283,37 @@ class Extreme(AugmentedWorld):
         return scan(step, ended, jnp.arange(self.steps), self.steps)[1]
 
     def first_q(self, left: Count, act: Act) -> Float[Array, "A S"]:
+        """Return Q for the first decision of an episode that has `left` decisions, in every state.
+
+        Q is the expected max or min of the episode's rewards when `act` makes the later decisions.
+        """
         return stack(self._q(self.values(left, act)[0], 0))[..., 0]
 
     def empty(self, state: Nodes) -> Nodes:
+        """Return the memory at the start of an episode, which is index 0 in every state."""
         return jnp.zeros_like(state)
 
     def after(self, time: Count, state: Nodes, memory: Nodes) -> Integer[Array, "nodes A K"]:
-        new, old = self._number(time)[state], memory[..., None, None]
+        """Return the index of the running extreme after each transition from these nodes.
+
+        It is the index of the transition's reward if that beats the extreme `memory`, and else
+        `memory`.
+        """
+        new = self._number(time)[state]
+        old = memory[..., None, None]
         return jnp.where(self._beats(new, old), new, old).astype(memory.dtype)
 
     def value(self, values: Array, time: Count, state: Array, memory: Array) -> Array:
+        """Look up the expected final extreme of the nodes (state, memory) at `time` >= 1."""
         return values[time - 1, state, memory]
 
     def _q(self, later: Float[Array, "S levels"], time: Count) -> Table:
-        """Q in every state and for every extreme so far, from W one step later."""
-        successors, number = self.successors, self._number(time)
+        """Return Q at `time`, with an array [states, running extremes] for each action.
+
+        `later` is the expected final extreme one step later.
+        """
+        successors = self.successors
+        number = self._number(time)
         known = later[successors.target, number]
         transitions = successors.landed(later), by_action(number), by_action(known)
         return self.world.mask(successors.expect_of(self._onward, *transitions))
@@ -242,7 +321,13 @@ class Extreme(AugmentedWorld):
     def _onward(
         self, kept: Float[Array, "S levels"], new: Nodes, known: Float[Array, " S"]
     ) -> Float[Array, "S levels"]:
-        """W after a step with the reward `new`, from W where it lands, for every extreme before."""
+        """Return the expected final extreme after one transition, by state and earlier extreme.
+
+        Args:
+            kept: The expected final extreme in the successor state, for each running extreme.
+            new: The memory index of the transition's reward, which replaces any extreme it beats.
+            known: `kept[s, new[s]]` for each state s, already gathered.
+        """
         replaced = _column(kept, new, known)
         if self.width is None:
             return jnp.where(self._beats(new[:, None], slice(None)), replaced, kept)
@@ -252,18 +337,23 @@ class Extreme(AugmentedWorld):
         return chance * replaced + (1 - chance) * jnp.where(chance == 1, 0, kept)
 
     def _number(self, time: Count) -> Integer[Array, "S A K"]:
-        """The memory of each transition's reward, were it to become the extreme at `time`."""
+        """Return the memory index that each transition's reward has if it is paid at `time`."""
         return self.number + self.discounted * time * self.count
 
     def _beats(self, new: Any, old: Any) -> Array:
+        """Tell whether the reward with the memory index `new` is strictly more extreme than `old`.
+
+        More extreme means greater for a maximum, and less for a minimum.
+        """
         return self.sign * self.levels[new] > self.sign * self.levels[old]
 
 
 @jax.custom_jvp
 def _column(rows: Array, column: Nodes, known: Array) -> Array:
-    """Each row's entry in its `column`, which is `known`. An index's gradient would scatter.
+    """Return `rows[i, column[i]]` for each row i, as a column, with a gradient that never scatters.
 
-    The rule below ignores the tangent of `known`, which must have one all the same: for a second
+    The caller passes those entries as `known`. The derivative rule selects them from `rows` by a
+    mask, and ignores the tangent of `known`. That must have a tangent all the same: for a second
     derivative through a loop, JAX differentiates this body and not the rule.
     """
     return known[:, None]
@@ -271,5 +361,6 @@ def _column(rows: Array, column: Nodes, known: Array) -> Array:
 
 @_column.defjvp
 def _column_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Return each row's chosen entry and its tangent, which a mask selects and not an index."""
     chosen = primals[1][:, None] == jnp.arange(tangents[0].shape[1])
     return _column(*primals), jnp.where(chosen, tangents[0], 0).sum(1, keepdims=True)

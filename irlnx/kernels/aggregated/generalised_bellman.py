@@ -1,6 +1,8 @@
-"""The generalised Bellman equation of Tang et al. (2025).
+"""The generalised Bellman equation of Tang et al. (2025), for an aggregator's statistic tau.
 
-tau(s, a) = E[update(R, tau(S'))]     Q = post(tau(s, a))     tau(s) = sum_a pi(a|s) tau(s, a)
+tau(s, a) = E[update(R, tau(S'))]
+Q(s, a)   = post(tau(s, a))
+tau(s)    = sum_a pi(a|s) tau(s, a)
 """
 
 from collections.abc import Callable
@@ -24,16 +26,24 @@ from irlnx.kernels.status import Cause, Status, iterated
 from irlnx.pytree import dtype_of_leaves, where
 
 MAX_SWEEPS = 20_000
+"""The most backward steps that are taken towards the limit with no horizon."""
 
 _RETRACED = 1024
-"""Sweeps that are differentiated one by one where the equation leaves the gradient open."""
+"""How many backward steps are differentiated one by one if the implicit gradient is not unique."""
 
 Act = Callable[[Table, Any], Table]
-"""The policy that is played, given Q and the time."""
+"""A function `act(q, time)` that returns the policy played at that time."""
 
 
 class GeneralisedBellman:
-    """The equation in one world. `reward`, or each channel, is [S, A] or by transition."""
+    """The recursion for tau, an aggregator's expected statistic of the rewards still to come.
+
+    Args:
+        world: The world.
+        reward: [S, A], or one for each transition; or such an array for each channel.
+        aggregator: The aggregator that scores a sequence of rewards.
+        width: The distance over which its comparisons are smoothed, or None for exact ones.
+    """
 
     def __init__(
         self, world: Dynamics, reward: Reward, aggregator: Any, width: Array | None
@@ -52,7 +62,11 @@ class GeneralisedBellman:
         self.real = world.table(world.allowed & ~world.terminal)
 
     def step(self, later: Statistic, act: Act, time: Any) -> tuple[Statistic, Table]:
-        """tau(s) and Q, from tau one step later."""
+        """Back up the statistic `later` by one step, and return each state's statistic and Q.
+
+        Q is the score of each action's expected statistic. A state's statistic is the mixture of
+        its actions' statistics under the policy `act(q, time)`.
+        """
         aggregator = self.aggregator
         update = jax.vmap(lambda r, x: aggregation.update(aggregator, self.width, r, x))
         if self.by_pair is None:
@@ -64,9 +78,8 @@ class GeneralisedBellman:
         spare = update(self.nothing, self.last)
 
         def score(real: Array, statistic: Any) -> Array:
-            scores = jax.vmap(lambda x: aggregation.post(aggregator, x))(
-                where(real, statistic, spare)
-            )
+            safe = where(real, statistic, spare)
+            scores = jax.vmap(lambda x: aggregation.post(aggregator, x))(safe)
             return jnp.where(real, aggregation.bounded(scores) if self.infinite else scores, 0)
 
         q = self.world.mask(map_actions(score, self.real, by_action))
@@ -74,12 +87,20 @@ class GeneralisedBellman:
         return where(self.world.terminal, self.last, aggregator._mix(mean)), q
 
     def finite(self, act: Act, steps: int, last: Statistic = None) -> tuple[Statistic, Table]:
-        """tau at time 0 and Q at every time, stacked as a scan does, `steps` before `last`."""
+        """Run `steps` of backward induction, and return the statistic at time 0 and Q at all times.
+
+        Q is stacked over time as `lax.scan` stacks it. `act(q, time)` gives the policy. `last` is
+        the statistic after the final step, and by default that of no rewards.
+        """
         step = jax.checkpoint(lambda later, time: self.step(later, act, time), prevent_cse=False)
         return scan(step, self.last if last is None else last, jnp.arange(steps), steps)
 
     def limit(self, act: Act, time: Any) -> tuple[Statistic, Status]:
-        """tau as the horizon grows without end, differentiated implicitly."""
+        """Return each state's statistic with no horizon, and the `Status` of the iteration.
+
+        Backward steps are repeated, with the policy `act(q, time)`, until the statistic stops
+        changing. The result is differentiated implicitly.
+        """
         first, unravel = ravel_pytree(self.last)
         eps = jnp.finfo(first.dtype).eps
 
@@ -89,16 +110,17 @@ class GeneralisedBellman:
         def change(old: Array, new: Array) -> Array:
             moved = unravel(jnp.where(old == new, 0, new - old))
             sizes = unravel(jnp.where(jnp.isinf(new), 0, jnp.maximum(jnp.abs(new), self.scale)))
-            return jnp.max(
-                jnp.array(jax.tree.leaves(jax.tree.map(fixed_points.relative, moved, sizes)))
-            )
+            by_leaf = jax.tree.map(fixed_points.relative, moved, sizes)
+            return jnp.max(jnp.array(jax.tree.leaves(by_leaf)))
 
         def unsettled(state: tuple[Array, Array, Array]) -> Array:
-            return (state[1] > 8 * eps) & (state[2] < MAX_SWEEPS)
+            _, residual, steps = state
+            return (residual > 8 * eps) & (steps < MAX_SWEEPS)
 
         def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            new = lax.stop_gradient(sweep(state[0]))
-            return new, change(state[0], new), state[2] + 1
+            old, _, steps = state
+            new = lax.stop_gradient(sweep(old))
+            return new, change(old, new), steps + 1
 
         begin = (
             lax.stop_gradient(first),
@@ -107,23 +129,23 @@ class GeneralisedBellman:
         )
         found, residual, steps = lax.while_loop(unsettled, advance, begin)
         found = _differentiable(sweep, first, found, steps)
-        return unravel(found), iterated(residual, steps, 8 * eps, Cause.UNSETTLED).requiring(
-            ~jnp.isnan(residual), Cause.NOT_A_NUMBER
-        )
+        statistic = unravel(found)
+        status = iterated(residual, steps, 8 * eps, Cause.UNSETTLED)
+        return statistic, status.requiring(~jnp.isnan(residual), Cause.NOT_A_NUMBER)
 
     def scores(self, statistic: Statistic) -> Float[Array, " S"]:
-        """post(tau(s)), and zero in a terminal state."""
+        """Return the aggregator's score of each state's `statistic`, or 0 if terminal."""
         spare = jax.tree.map(lambda x: x[jnp.argmin(self.world.terminal)], statistic)
         safe = where(self.world.terminal, spare, statistic)
-        return jnp.where(
-            self.world.terminal, 0, jax.vmap(lambda x: aggregation.post(self.aggregator, x))(safe)
-        )
+        scores = jax.vmap(lambda x: aggregation.post(self.aggregator, x))(safe)
+        return jnp.where(self.world.terminal, 0, scores)
 
 
 def typical_size(reward: Reward) -> Float[Array, ""]:
-    """The geometric mean size of the rewards that are not zero: a scale that no outlier sets.
+    """Return the geometric mean of the non-zero |reward|: a scale that no outlier dominates.
 
-    Channels may have other units than the score, so of theirs it is the least.
+    For a dict of channels, whose units may differ from the score's, it is the least of their
+    scales. It has no gradient.
     """
     if isinstance(reward, dict):
         return jnp.min(jnp.array(list(map(typical_size, reward.values()))))
@@ -133,16 +155,19 @@ def typical_size(reward: Reward) -> Float[Array, ""]:
 
 
 def _differentiable(sweep: fixed_points.Map, first: Array, limit: Array, steps: Array) -> Array:
-    """`limit`, which `steps` sweeps from `first` reach, with its derivatives.
+    """Return `limit`, a fixed point of `sweep`, with its derivatives attached.
 
-    They are implicit. But a loop can carry a maximum round unchanged, and the equation then does
-    not say where it came from. There a slight pull towards the retraced sweeps supplies that.
+    `limit` was reached by `steps` applications of `sweep` to `first`. The derivatives come from the
+    implicit function theorem. But a cycle can carry a maximum round unchanged, and the linearised
+    equation is then singular. In that case the sweeps from `first` are differentiated one by one,
+    and a slight pull towards their result makes the derivative unique.
     """
-    endless = jnp.isinf(limit)
-    point, slight = jnp.where(endless, 0, limit), jnp.finfo(limit.dtype).eps ** 0.5
+    infinite = jnp.isinf(limit)
+    point = jnp.where(infinite, 0, limit)
+    slight = jnp.finfo(limit.dtype).eps ** 0.5
 
     def tame(x: Array) -> Array:
-        return jnp.where(endless, 0, sweep(jnp.where(endless, limit, x)))
+        return jnp.where(infinite, 0, sweep(jnp.where(infinite, limit, x)))
 
     def retraced() -> Array:
         step = jax.checkpoint(lambda x, _: (sweep(x), None))
@@ -158,4 +183,4 @@ def _differentiable(sweep: fixed_points.Map, first: Array, limit: Array, steps: 
     anchor = point + lax.cond(singular, retraced, lambda: jnp.zeros_like(point))
     pull = jnp.where(singular, slight, 0)
     found = fixed_points.implicit(lambda x: (1 - pull) * tame(x) + pull * anchor, point, False)
-    return jnp.where(endless, limit, found)
+    return jnp.where(infinite, limit, found)

@@ -1,4 +1,4 @@
-"""The discounted value of a given policy. A sophisticated agent values its later selves' so."""
+"""Policy evaluation under any discount. A sophisticated agent uses it on its later selves."""
 
 from collections.abc import Callable
 
@@ -13,14 +13,16 @@ from irlnx.kernels.scan import USUAL, scan
 
 
 def evaluation_step(weight: Array | float, payoff: Array, policy: Table, expected: Table) -> Array:
-    """U_n(s) = d(n) * payoff(s) + sum_a pi(a|s) * E[U_{n+1}(S') | s, a].
+    """Take one backward step of policy evaluation under a discount d, and return U_n.
 
-    U_n(s) is the value of s to the self n steps earlier, when later selves play `policy`.
+        U_n(s) = d(n) * payoff(s) + sum_a pi(a|s) * E[U_{n+1}(S') | s, a]
+
+    U_n(s) is the value of state s to the self n steps earlier, when later selves play `policy`.
 
     Args:
-        weight: d(n).
-        payoff: What the policy is expected to collect in this one step.
-        policy: pi.
+        weight: The discount weight d(n).
+        payoff: The policy's expected immediate reward in each state.
+        policy: The probabilities pi(a|s).
         expected: E[U_{n+1}(S') | s, a].
     """
     return weight * payoff + mean(policy, expected)
@@ -32,7 +34,16 @@ def policy_value(
     weights: Float[Array, "T ..."],
     last: Values,
 ) -> Values:
-    """The sum of weights[t] * E[payoff at t], and then E[last]. `play(t)` is (policy, payoff)."""
+    """Return the discounted value of a policy over T steps, from each starting state.
+
+    The value is sum_t weights[t] * E[payoff at t] + E[last(S_T)].
+
+    Args:
+        world: The world.
+        play: A function from the time t to the policy, and its expected immediate reward, at t.
+        weights: The discount weight of each step.
+        last: Each state's value after the T steps, already discounted.
+    """
 
     def step(later: Array, now: tuple[Array, Array]) -> tuple[Array, None]:
         time, weight = now
@@ -47,9 +58,11 @@ def policy_value(
 def geometric_value(
     world: Dynamics, policy: Table, payoff: Float[Array, " S"], rate: Float[Array, ""]
 ) -> tuple[Float[Array, " S"], Array]:
-    """The sum over t of rate^t * E[payoff(S_t)] under a stationary policy; NaN if none is found.
+    """Solve for a stationary policy's value, sum_t rate^t * E[payoff(S_t)], in each state.
 
-    It is given as values plus a level common to all states. See `level_of`.
+    Returns:
+        Values [S] and a scalar level, whose sum is the value. The level is kept apart for
+        precision, and is zero if episodes can end. The values are NaN if the solve fails.
     """
     if world.expectation.linear:
         values = solve_linear(_onward(world, policy, rate), payoff, contracts=True)
@@ -65,18 +78,25 @@ def geometric_value(
 
 
 def _onward(world: Dynamics, policy: Table, rate: Array) -> Map:
+    """Return the map from values v to E[rate * v(S')] under `policy`, less their common `drift`."""
     return lambda v: mean(policy, world.expectation.expect(rate * v)) - drift(world, v, rate)
 
 
 def drift(world: Dynamics, values: Float[Array, " S"], rate: Array) -> Array:
-    """What is taken from every value at each step, to keep them from growing together."""
+    """Return the scalar that is subtracted from all values at each backup, to keep them small.
+
+    It is rate * mean(values) in a world where a constant added to all values changes no choice, and
+    zero in any other. This is relative value iteration; `level_of` gives back what was taken.
+    """
     return world.closed * rate * values.mean()
 
 
 def level_of(world: Dynamics, values: Float[Array, " S"], rate: Array) -> Array:
-    """What must be added to `values` that were solved for with their `drift` taken away.
+    """Return the constant that turns relative `values` into true discounted values when added.
 
-    In a world with no terminal state this level grows as 1 / (1 - rate), and no choice depends on
-    it. Solving without it keeps the differences between states, which float32 would round away.
+    `values` were solved for with their `drift` subtracted at each backup. In a world with no
+    terminal state the constant is rate * mean(values) / (1 - rate), and no choice depends on it.
+    Solving without it keeps the differences between states, which float32 would round away. In any
+    other world it is zero.
     """
     return drift(world, values, rate) / jnp.where(world.closed, 1 - rate, 1)

@@ -1,4 +1,4 @@
-"""1 / z as a short sum of exponentials, to the precision of a dtype."""
+"""An approximation of 1 / z by a short sum of exponentials, for hyperbolic discounts."""
 
 import functools
 
@@ -10,14 +10,18 @@ TOLERANCES = {4: 1e-7, 8: 1e-14}
 
 @functools.cache
 def reciprocal(longest: int, itemsize: int) -> tuple[np.ndarray, np.ndarray]:
-    """Weights c and rates a with sum(c * exp(-a * z)) = 1 / z for all z in [1, longest].
+    """Return weights c and rates a such that sum(c * exp(-a * z)) = 1 / z for z in [1, longest].
 
-    It is the trapezoid rule on the integral of exp(-a * z) over a. Putting a = exp(x - exp(-x)) /
-    scale thins out the slow rates. The step shrinks until the error, checked on a grid far finer
-    than its ripple, is within the tolerance.
+    The relative error is within the tolerance for floats of `itemsize` bytes.
+
+    The sum is the trapezoid rule on the integral of exp(-a * z) over a. Substituting
+    `a = exp(x - exp(-x)) / scale` thins out the slow rates. Terms are added until the error,
+    checked on a grid far finer than its ripple, is within the tolerance.
     """
-    tolerance, z = TOLERANCES[itemsize], np.geomspace(1, longest, 4096)
-    scale, depth = longest / 2, -np.log(tolerance / 8)
+    tolerance = TOLERANCES[itemsize]
+    z = np.geomspace(1, longest, 4096)
+    scale = longest / 2
+    depth = -np.log(tolerance / 8)
     first, last = -np.log(depth), np.log(depth * scale)
     for count in range(8, 256):
         x, step = np.linspace(first, last, count, retstep=True)

@@ -21,27 +21,34 @@ from irlnx.kernels.scan import USUAL, scan
 from irlnx.kernels.softmax import ActionValues
 
 Record = Callable[[ActionValues, Array], Any]
-"""What to keep of Q at a time. It is computed inside the loop, so Q itself need not be stored."""
+"""A function `record(q, time)` that returns whatever the caller wants from one time's Q.
+
+It runs inside the loop, so Q itself need not be stored.
+"""
 
 
 def record_nothing(q: ActionValues, time: Array) -> None:
-    """The `Record` of a recursion that is run only for its last value."""
+    """Return None. This is the `Record` for a recursion that is run only for its final value."""
 
 
 def resolute(
     world: Dynamics, backup: Backup, reward: Table, schedule: Schedule, last: Values, record: Record
 ) -> tuple[Values, Any]:
-    """Q_t = r + (d(t+1) / d(t)) * P V_{t+1}, from V = `last` after the schedule's end.
+    """Solve one resolute plan by backward induction: Q_t = r + (d(t+1) / d(t)) * P V_{t+1}.
+
+    `schedule` tabulates the discount d over the plan's times, and `last` is V after the last of
+    them. `backup` turns each Q_t into V_t.
 
     Returns:
-        V at the schedule's first time, and `record` of each time's Q, stacked.
+        V at the schedule's first time, and `record(Q_t, t)` stacked over the times.
     """
-
-    steps, keep = len(schedule), record is not record_nothing
+    steps = len(schedule)
+    keep = record is not record_nothing
 
     def step(later: Array, now: tuple[Schedule, Array]) -> tuple[Array, Any]:
-        value, q = now[0].step(world.expectation, backup, reward, later, keep)
-        return value, record(q, now[1])
+        at_time, time = now
+        value, q = at_time.step(world.expectation, backup, reward, later, keep)
+        return value, record(q, time)
 
     kept = USUAL * world.n_actions if keep else _kept(world, backup)
     return scan(step, last, (schedule, jnp.arange(steps)), steps, kept)
@@ -50,25 +57,29 @@ def resolute(
 def replanning(
     world: Dynamics, backup: Backup, reward: Table, schedule: Schedule, record: Record
 ) -> Any:
-    """`record` of a naive agent's Q at each of the schedule's times: the first of a fresh plan.
+    """Solve for a naive agent's Q under a horizon, and return `record(Q_t, t)` stacked over time.
 
-    The T plans have 0 to T - 1 steps after their first. So that no work is wasted they run in T / 2
-    lanes of T - 1 steps: lane j backs up the plan with j steps, and then the one with T - 1 - j.
+    At each of the schedule's T times the agent makes a fresh resolute plan for the time left, and
+    Q_t is the first Q of that plan. So the T plans have 0 to T - 1 steps after their first. To
+    waste no work they run in T / 2 lanes of T - 1 steps: lane j backs up the plan with j steps, and
+    then the plan with T - 1 - j.
     """
     times = len(schedule)
-    at, lane = np.arange(times - 1)[::-1, None], np.arange((times + 1) // 2)
+    at = np.arange(times - 1)[::-1, None]
+    lane = np.arange((times + 1) // 2)
     plans = schedule[np.where(at < lane, lane - at, times - 1 - at)]
     plans = plans._with(ratio=jnp.where(widen(at == lane, plans.ratio.ndim), 0, plans.ratio))
     rewards = map_actions(lambda x: x[:, None], reward)
 
     def back_up(later: Array, now: tuple[Schedule, Array]) -> tuple[Array, Array]:
-        finished = lax.dynamic_index_in_dim(later, now[1], 1, keepdims=False)
-        return now[0].step(world.expectation, backup, rewards, later, False)[0], finished
+        by_lane, ending_lane = now
+        finished = lax.dynamic_index_in_dim(later, ending_lane, 1, keepdims=False)
+        return by_lane.step(world.expectation, backup, rewards, later, keep=False)[0], finished
 
     def first_step(_: None, now: tuple[Array, Array]) -> tuple[None, Any]:
-        return None, record(
-            schedule[0].step(world.expectation, backup, reward, now[0], True)[1], now[1]
-        )
+        later, time = now
+        q = schedule[0].step(world.expectation, backup, reward, later, keep=True)[1]
+        return None, record(q, time)
 
     ended = jnp.zeros_like(rewards[0]).repeat(len(lane), 1)
     longer, shorter = scan(back_up, ended, (plans, at[:, 0]), times - 1, _kept(world, backup))
@@ -77,17 +88,24 @@ def replanning(
 
 
 def _kept(world: Dynamics, backup: Backup) -> int:
-    """How many arrays like V the gradient of a backup keeps. For a max, V and at most a byte."""
+    """Estimate how many arrays of the size of V the gradient of one backup stores.
+
+    A max over up to 8 actions stores only V and a byte for each state.
+    """
     return 2 if not backup.smooth and world.n_actions <= 8 else USUAL * world.n_actions
 
 
 def over_time(
     world: Dynamics, stance: Stance, given: Table, steps: int, record: Record, invert: bool = False
 ) -> tuple[Continuation, Any]:
-    """`steps` of the stance's backward step in every state. See `Stance.step` for the arguments.
+    """Run `steps` of backward induction in all states, for a naive or sophisticated `stance`.
+
+    `given` is the reward, and each step finds Q. With `invert`, `given` is Q, and each step finds
+    the reward that gives it.
 
     Returns:
-        The continuation with `steps` decisions left, and `record` of each time's Q, stacked.
+        The `Continuation` with `steps` decisions left, and `record(found, time)` stacked over time,
+        where `found` is what that step found.
     """
 
     def step(later: Continuation, time: Array) -> tuple[Continuation, Any]:
@@ -99,9 +117,11 @@ def over_time(
 
 
 def acyclic(world: Dynamics, stance: Stance, given: Table, depth: int, invert: bool) -> Table:
-    """Q from the reward in an acyclic world; or with `invert`, the reward from Q.
+    """Return the Q of a naive or sophisticated `stance` in an acyclic world, `given` the reward.
 
-    With layers each transition is visited once. Without, `depth` steps in all states settle them.
+    With `invert`, `given` is Q, and the reward that gives it is returned. `depth` is the length of
+    the longest path. If the world is cut into layers, each transition is visited once. Otherwise
+    `depth` backward steps are taken in all states.
     """
     if world.expectation.layers is not None:
 

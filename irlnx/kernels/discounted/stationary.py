@@ -14,15 +14,21 @@ from irlnx.kernels.status import Status
 from irlnx.pytree import Node
 
 Stacked = Float[Array, "A S"]
+"""An array with a number for each action and state."""
 
 _BEST_REPLIES = 64
-"""Rounds in which selves reply to each other before a mixed equilibrium is looked for."""
+"""The most rounds of iterated best replies before a mixed equilibrium is looked for."""
 
 
 def stationary_value(
     world: Dynamics, backup: Backup, reward: Table, rate: Float[Array, ""]
 ) -> tuple[Float[Array, " S"], Array, Status]:
-    """The V with V = backup(reward + rate * P V), as values plus a level common to all states."""
+    """Solve the Bellman equation V = backup(reward + rate * P V), with implicit derivatives.
+
+    Returns:
+        Values [S] and a scalar level, whose sum is V, and the `Status` of the solve. The level is
+        kept apart for precision, and is zero if episodes can end.
+    """
 
     def operator(world: Dynamics, backup: Backup, reward: Table, rate: Array) -> Map:
         return lambda v: (
@@ -39,10 +45,17 @@ def stationary_value(
 
 
 class IntrapersonalGame(Node):
-    """The game between a sophisticated agent's selves.
+    """The game between a sophisticated agent's selves, in a world with no horizon.
 
-    `weights` is d(1), ..., d(N). With a `rate`, d falls geometrically from d(N) on; else it ends.
-    Its methods give Q less a level that is common to all states, as `geometric_value` does.
+    In an equilibrium, each self plays its reply to the stationary policy of all the later selves.
+    The methods give Q less a scalar level that is common to all states, and so changes no choice.
+
+    Attributes:
+        world: The world.
+        backup: How a self chooses from its Q.
+        reward: The immediate reward, with -inf where an action is not allowed.
+        weights: The discount weights d(1), ..., d(N).
+        rate: The geometric rate at which d falls after d(N), or None if d is zero from there on.
     """
 
     world: Dynamics
@@ -52,10 +65,17 @@ class IntrapersonalGame(Node):
     rate: Float[Array, ""] | None
 
     def q(self, policy: Table, payoff: Array | None = None) -> Table:
-        """Q when every later self plays `policy`, and collects `payoff` in each state."""
+        """Return a self's Q, less a common level, when every later self plays `policy`.
+
+        `payoff` is what a later self collects in each state: by default, its expected reward.
+        """
         return self._q_and_level(policy, payoff)[0]
 
     def _q_and_level(self, policy: Table, payoff: Array | None = None) -> tuple[Table, Array]:
+        """Return Q less a common level, and that level, when every later self plays `policy`.
+
+        `payoff` is what a later self collects in each state: by default, its expected reward.
+        """
         gain = mean(policy, each(finite, self.reward)) if payoff is None else payoff
         last, level = gain, jnp.zeros((), gain.dtype)
         if self.rate is not None:
@@ -66,15 +86,26 @@ class IntrapersonalGame(Node):
         return self.world.action_values(self.reward, first), self.weights[-1] * level
 
     def reply(self, q: Stacked) -> Stacked:
-        """`against`, for arrays that are zero where an action is not allowed."""
+        """Return a self's Q, less a common level, when later selves choose by the values `q`.
+
+        Both arrays are [A, S], with zero where an action is not allowed. For a smooth backup, a
+        fixed point of this map is an equilibrium.
+        """
         return finite(stack(self.against(self.world.mask(self.world.table(q)))[0]))
 
     def against(self, q: Table) -> tuple[Table, Array]:
-        """Q and its level, when later selves act on `q`."""
+        """Return a self's Q less a common level, and that level, when later selves choose by `q`.
+
+        The later selves play the backup's policy for the action values `q`.
+        """
         return self._q_and_level(*self.backup.play(ActionValues(q), self.reward))
 
     def equilibrium(self) -> tuple[Table, Array, Table, Status]:
-        """Q, its level, the greedy policy and the status, at a policy that is a reply to itself."""
+        """Find a stationary equilibrium, in which each self's policy is its reply to that policy.
+
+        Returns:
+            Q less a common level, that level, the greedy policy, and the `Status` of the solve.
+        """
         if not self.backup.smooth:
             return self._greedy_equilibrium()
         frozen = lax.stop_gradient(self)
@@ -85,16 +116,27 @@ class IntrapersonalGame(Node):
     def partly_naive(
         self, weights: Array, rate: Array | None
     ) -> tuple[Table, Array, Table, Status]:
-        """As `equilibrium`, for a self who expects the equilibrium under another discount."""
+        """Solve for a self who believes that its later selves have another discount.
+
+        It expects them to play the equilibrium for the discount given by `weights` and `rate`, and
+        values that policy with its own discount.
+
+        Returns:
+            Q less a common level, that level, the greedy policy, and the `Status` of the solve.
+        """
         theirs, _, best, status = self._with(weights=weights, rate=rate).equilibrium()
         q, level = self.against(theirs) if self.backup.smooth else self._q_and_level(best)
         return q, level, greedy(q, self.reward), status
 
     def _greedy_equilibrium(self) -> tuple[Table, Array, Table, Status]:
-        """Best replies find most equilibria. Where they cycle, Newton's method finds a mixed one.
+        """Find an equilibrium under the max backup, which may be a mixed one.
 
-        Its unknown z projects onto the simplex as the policy. An action is then used only if it is
-        best exactly when z = policy + (Q - max Q) / scale: Robinson's normal map.
+        Iterated best replies find most equilibria. Where they cycle, Newton's method solves for a z
+        whose projection onto the simplex is the policy. Only best actions are played exactly when
+        `z = policy + (Q - max Q) / scale`, which is Robinson's normal map.
+
+        Returns:
+            Q less a common level, that level, the equilibrium policy, and the `Status`.
         """
         frozen = lax.stop_gradient(self)
         reply, pure, rounds = frozen._best_replies()
@@ -118,10 +160,16 @@ class IntrapersonalGame(Node):
         return *self._q_and_level(policy), policy, status._replace(steps=status.steps + rounds)
 
     def _best_replies(self) -> tuple[Stacked, Array, Array]:
-        """Iterated best replies from uniform play: their limit, or the mean of their cycle."""
+        """Iterate greedy best replies from the uniform policy, until one repeats or rounds run out.
+
+        Returns:
+            The policy, whether it settled, and the number of rounds. A policy that did not settle
+            is a moving average of the recent replies.
+        """
 
         def unsettled(state: tuple[Array, Array, Array, Array]) -> Array:
-            return ~state[2] & (state[3] < _BEST_REPLIES)
+            _, _, settled, rounds = state
+            return ~settled & (rounds < _BEST_REPLIES)
 
         def answer(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
             policy, usual, _, rounds = state
@@ -135,7 +183,7 @@ class IntrapersonalGame(Node):
         return jnp.where(settled, reply, usual), settled, rounds
 
     def _project(self, z: Stacked) -> Stacked:
-        """The nearest policy to `z`, state by state."""
+        """Project each state's column of `z` onto the probability simplex over allowed actions."""
         z = jnp.where(self.world.allowed, z, -jnp.inf)
         ordered = -jnp.sort(-lax.stop_gradient(z), axis=0)
         rank = jnp.arange(1, len(z) + 1, dtype=z.dtype)[:, None]
@@ -145,5 +193,5 @@ class IntrapersonalGame(Node):
 
 
 def _gaps(q: Table) -> Stacked:
-    """Q - max Q, and zero where an action is not allowed."""
+    """Return Q - max_a Q as an [A, S] array, with zero where an action is not allowed."""
     return finite(stack(q) - highest(q))

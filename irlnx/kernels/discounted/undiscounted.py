@@ -22,13 +22,21 @@ _GAPS = {4: 2.0**-17, 8: 2.0**-32}
 """How far below 1 the rate is taken, by the bytes in a float."""
 
 _LARGEST_STEPS = {4: 0.02, 8: 1e-3}
-"""The share of V that the step may be. It is about the gap times the length of an episode."""
+"""The largest extrapolation, as a share of V, that does not count as divergence.
+
+The keys are the bytes in a float. The share is about the gap times the length of an episode.
+"""
 
 
 def vanishing_discount(solve: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple[Any, ...]]:
-    """`solve`, for rates that may be 1. They are its last argument, and a pytree.
+    """Wrap a solver for discounted values so that it also accepts a discount rate of 1.
 
-    It returns values first and a `Status` last. Any batch is on every array's last axis.
+    A rate of 1 is replaced by one just below, and the values are extrapolated to 1 along their
+    derivative in the rate. If that step is large the values diverge, and the status fails with
+    `Cause.ENDLESS`.
+
+    `solve` takes a pytree of rates as its last argument, and returns a tuple with the values first
+    and a `Status` last. Any batch is on every array's last axis.
     """
 
     def limit(*arguments: Any) -> tuple[Any, ...]:

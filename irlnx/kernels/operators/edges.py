@@ -20,20 +20,28 @@ from irlnx.kernels.operators.storage import BandedMatrix, Block, stored, take, w
 from irlnx.pytree import AnyArray, array_module, member, static
 
 _MOST_TERMS = 64
-"""Most successors, over all actions, that are written out one by one."""
+"""The most successors that are unrolled over all actions, and the most states in a small world."""
 
 
 def weighted(weight: AnyArray, x: Array, infinite: bool) -> Array:
-    """weight * x. If `x` may be `infinite`, no chance of it counts as zero, gradient and all."""
+    """Return `weight * x`, with `weight` broadcast along the leading axes of `x`.
+
+    Set `infinite` if `x` may hold infinities. A zero weight times infinity is then zero and not
+    NaN, in the gradient too.
+    """
     weight = widen(weight, x.ndim)
     if not infinite:
         return weight * x
-    endless = jnp.isinf(x)
-    return jnp.where(endless & (weight > 0), x, weight * jnp.where(endless, 0, x))
+    is_infinite = jnp.isinf(x)
+    return jnp.where(is_infinite & (weight > 0), x, weight * jnp.where(is_infinite, 0, x))
 
 
 def mixture(weights: Table, statistics: Any, infinite: bool) -> Mean:
-    """The expectation over a few alternatives, which are listed in a tuple or stacked."""
+    """Return a function `mean(f, *rows)` that computes sum_k weights[k] * f(statistics[k], *rows).
+
+    The alternatives k are listed in a tuple, or stacked on a first axis. Set `infinite` if `f` may
+    return infinities, so that a zero weight cancels them.
+    """
 
     def mean(function: Callable[..., Any], *rows: Array) -> Any:
         def term(weight: Array, statistic: Statistic) -> Any:
@@ -50,7 +58,12 @@ def mixture(weights: Table, statistics: Any, infinite: bool) -> Mean:
 def segments(
     weight: Float[AnyArray, " N"], statistics: Statistic, row: Gather, infinite: bool
 ) -> Mean:
-    """The expectation over a list of alternatives, each of which belongs to a `row`."""
+    """Return a function `mean(f, *rows)` that computes weighted sums of `f` within groups.
+
+    There are N alternatives, each with a `weight` and a row of `statistics`, and `row` assigns each
+    to a group. For group g, `mean` sums `weight[i] * f(statistics[i], *(x[g] for x in rows))` over
+    the alternatives i in g. Set `infinite` if `f` may return infinities.
+    """
 
     def mean(function: Callable[..., Any], *rows: Array) -> Any:
         values = function(statistics, *map(row.rows, rows))
@@ -60,10 +73,17 @@ def segments(
 
 
 class Edges(Expectation):
-    """The stored transitions: each one's pair s * A + a, target and probability.
+    """An expectation over a list of a world's N transitions, for aggregators' updates.
 
-    Where rows are short and even, `slots` has a matrix for each action whose entries number its
-    transitions from 1, with 0 for padding. `with_gathers` sets `gathers`.
+    Attributes:
+        pair: Each transition's state and action, as s * A + a.
+        target: Its next state.
+        probability: Its probability.
+        slots: If no pair has many successors, a sparse matrix for each action whose entries are the
+            numbers of its transitions, from 1, with 0 for padding. Otherwise None.
+        shape: The numbers of states and actions.
+        stacks: Whether results are stacked over actions, and not given as tuples.
+        gathers: The indices that `with_gathers` prepares, or None.
     """
 
     pair: Integer[AnyArray, " N"]
@@ -78,7 +98,10 @@ class Edges(Expectation):
     def of(
         cls, pair: np.ndarray, target: np.ndarray, probability: np.ndarray, shape: tuple[int, int]
     ) -> "Edges":
-        """From the three lists, in a world of `shape` = (S, A)."""
+        """Build the expectation from each transition's pair s * A + a, next state and probability.
+
+        `shape` is (S, A).
+        """
         n_states, n_actions = shape
         numbers = sparse.csr_array(
             (np.arange(len(pair)) + 1.0, (pair, target)), (n_states * n_actions, n_states)
@@ -97,11 +120,15 @@ class Edges(Expectation):
         return cls(pair, target, probability, by_action, shape)
 
     def with_gathers(self) -> "Edges":
-        """The same, with operators by which a gradient gathers where it would scatter."""
+        """Return a copy with inverse indices, so that its gradient gathers and does not scatter."""
         return self._with(gathers=self._gathers(Gather.of))
 
     def _gathers(self, gather: Callable[[Any, int], Gather]) -> Any:
-        """The gathers by pair and by target; or with slots, one of successors for each action."""
+        """Build the `Gather`s that the expectation needs, by calling `gather(index, count)`.
+
+        Without slots, or if stacked, these are one by each transition's pair and one by its next
+        state. With slots there is one of successors for each action, or None for a banded matrix.
+        """
         n_states, n_actions = self.shape
         if self.slots is None or self.stacks:
             return gather(self.pair, n_states * n_actions), gather(self.target, n_states)
@@ -109,41 +136,47 @@ class Edges(Expectation):
         def successors(block: Block) -> Gather:
             # Padding stays in its own state, or all of it would lead to the first.
             xp = array_module(block.index)
-            return gather(
-                xp.where(block.weight > 0, block.index, np.arange(n_states, dtype=np.uint32)),
-                n_states,
-            )
+            own_state = np.arange(n_states, dtype=np.uint32)
+            return gather(xp.where(block.weight > 0, block.index, own_state), n_states)
 
         return tuple(successors(m) if isinstance(m, Block) else None for m in self.slots)
 
     def _by_slot(self, reward: Array) -> list[list[Array]]:
-        """For each action and each of its slots, the reward in every state."""
+        """Rearrange a reward, [S, A] or by transition, as lists [action][slot] of [S] arrays.
+
+        Slot k of an action holds that action's k-th transition from each state.
+        """
         assert self.slots is not None
         if reward.ndim == 2:
             return [[r] * len(m.weight) for r, m in zip(split(reward, 1), self.slots, strict=True)]
         return [list(take(jnp.pad(reward, (1, 0)), m.weight)) for m in self.slots]
 
     def stacked(self) -> Expectation:
+        """Return a copy that stacks its results over actions, or itself if the world is large."""
         return self._with(stacks=True) if self.shape[0] <= _MOST_TERMS else self
 
     def expected_update(self, reward: Reward, infinite: bool) -> ExpectedUpdate:
-        """It gives a tuple of statistics, or if tables are stacked one with the actions first."""
+        """Return a function `(update, mix, tau)` that computes E[update(R, tau(S')) | s, a].
+
+        The function returns a statistic for each action, in a tuple or stacked on a first axis.
+        `reward` is [S, A] or by transition, and `infinite` says whether a statistic may be
+        infinite.
+        """
         shape, n_actions = self.shape, self.shape[1]
         # A stacked world is too small to gain from `gathers`. It keeps them only so that all forms
         # of a solver have the same leaves.
         gathers = self.gathers if self.gathers and not self.stacks else self._gathers(Gather)
 
         def listed(update: Any, mix: Any, later: Statistic) -> Any:
+            """Update the statistic along every transition at once, and average within each pair."""
             pair, target = gathers
             paid = jax.tree.map(lambda x: pair.rows(x.ravel()) if x.ndim == 2 else x, reward)
             outcomes = update(paid, jax.tree.map(target.rows, later))
             mixed = mix(segments(self.probability, outcomes, pair, infinite))
             mixed = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]).swapaxes(0, 1), mixed)
-            return (
-                mixed
-                if n_actions > MAX_UNROLL or self.stacks
-                else tuple(member(mixed, a) for a in range(n_actions))
-            )
+            if n_actions > MAX_UNROLL or self.stacks:
+                return mixed
+            return tuple(member(mixed, a) for a in range(n_actions))
 
         if self.slots is None or self.stacks:
             return listed
@@ -153,6 +186,7 @@ class Edges(Expectation):
         )
 
         def unrolled(update: Any, mix: Any, later: Statistic) -> Any:
+            """Update the statistic for each action and slot in turn, and average over the slots."""
             leaves, structure = jax.tree.flatten(later)
 
             def one(slots: Any, gather: Gather | None, chances: Any, paid: list[Reward]) -> Any:
@@ -169,7 +203,10 @@ class Edges(Expectation):
 
 
 def _landed(slots: BandedMatrix | Block, gather: Gather | None, x: Array) -> Sequence[Array]:
-    """`x` at the successor in each of an action's slots."""
+    """Return, for each of one action's `slots`, the per-state array `x` at that slot's successors.
+
+    `gather` fetches them, if there is one.
+    """
     if gather is None:
         return slots.rows(x, lax.stop_gradient(x.ravel()[0]))
     return jnp.unstack(gather.rows(x))

@@ -1,9 +1,9 @@
-"""The step of a recursion over layers: store one layer's rows, and fetch the rows of the next.
+"""One step of a recursion over layers: store one layer's rows, and fetch the rows for the next.
 
-Autodiff would scatter the fetched rows' cotangents over the table. Here the backward pass stores
-them side by side in a second table, from which each layer later fetches those that belong to it.
-That is the same step with the tables swapped. It is the transpose of the whole recursion, though
-not of one step, so the tables must begin as constants and never be read in another way.
+Autodiff would scatter the fetched rows' cotangents over the buffer. Here the backward pass stores
+them side by side in a second buffer, from which each layer later fetches the ones that belong to
+it. That is the same step with the buffers swapped. It is the transpose of the whole recursion,
+though not of one step, so the buffers must begin as constants and never be read in another way.
 """
 
 import functools
@@ -20,7 +20,12 @@ from irlnx.pytree import AnyArray
 
 
 class Route(NamedTuple):
-    """Where in a table the rows are stored, and which rows are summed for each that is fetched."""
+    """The indices for one `exchange`: where to write rows in a buffer, and which rows to read.
+
+    Attributes:
+        start: The position at which the first row is written.
+        index: For each row that is fetched, the positions of the buffer's rows that are summed.
+    """
 
     start: Integer[AnyArray, "*layers"]
     index: Integer[AnyArray, "*layers terms _rows"]
@@ -29,13 +34,25 @@ class Route(NamedTuple):
 def exchange(
     tables: tuple[Array, Array], rows: Array, forward: Route, backward: Route
 ) -> tuple[tuple[Array, Array], Array]:
-    """The tables with `rows` stored in the first, and the rows that are then fetched from it."""
+    """Write `rows` into the first of two buffers, and then gather other rows from that buffer.
+
+    `forward` says where to write and what to gather. The second buffer and `backward` are used only
+    by the gradient, which runs this same operation on them and so never scatters.
+
+    Returns:
+        The two buffers, and the gathered rows.
+    """
     table, other, fetched = _exchange.bind(*tables, rows, *forward, *backward, mapped=0)
     return (table, other), fetched
 
 
 def _apply(*arguments: Any, mapped: int) -> list[Array]:
-    """The tables and the rows have `mapped` leading axes, since moving one would copy a table."""
+    """Evaluate the exchange primitive: write the rows into the first buffer, and gather from it.
+
+    The arguments are the two buffers, the rows, and the fields of the forward and backward routes.
+    The buffers and the rows have `mapped` leading batch axes, since moving an axis would copy a
+    buffer. The results are the two buffers and the gathered rows.
+    """
     table, other, rows, start, index, *_ = arguments
     if mapped:
         one = functools.partial(_apply, mapped=mapped - 1)
@@ -45,16 +62,22 @@ def _apply(*arguments: Any, mapped: int) -> list[Array]:
 
 
 def _shapes(table: Any, other: Any, rows: Any, _: Any, index: Any, *__: Any, mapped: int) -> Any:
+    """Return the shapes and dtypes of the exchange primitive's two buffers and gathered rows."""
     shape = (*rows.shape[:mapped], index.shape[-1], *rows.shape[mapped + 1 :])
     return [table, other, rows.update(shape=shape, weak_type=False)]
 
 
 def _jvp(primals: Any, tangents: Any, mapped: int) -> Any:
+    """Return the exchange primitive's results and their tangents. It is linear in its arrays."""
     slopes = _exchange.bind(*map(ad.instantiate_zeros, tangents[:3]), *primals[3:], mapped=mapped)
     return _exchange.bind(*primals, mapped=mapped), slopes
 
 
 def _transpose(backs: Any, *arguments: Any, mapped: int) -> list[Any]:
+    """Return the cotangents of the exchange primitive's inputs, given those of its results.
+
+    They come from another exchange, with the two buffers swapped and the two routes swapped.
+    """
     table, other, fetched = map(ad.instantiate_zeros, backs)
     routes = *arguments[5:], *arguments[3:5]
     other, table, rows = _exchange.bind(other, table, fetched, *routes, mapped=mapped)
@@ -63,6 +86,7 @@ def _transpose(backs: Any, *arguments: Any, mapped: int) -> list[Any]:
 
 
 def _batch(arguments: Any, axes: Any, mapped: int) -> tuple[Any, list[int]]:
+    """Apply the exchange primitive under `vmap`, and return its results and their batch axes."""
     size = next(x.shape[axis] for x, axis in zip(arguments, axes, strict=True) if axis is not None)
     if any(axis is not None for axis in axes[3:]):  # Each member has a world of its own.
         return jax.vmap(functools.partial(_apply, mapped=mapped), tuple(axes))(*arguments), [0] * 3

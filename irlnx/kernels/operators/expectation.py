@@ -15,68 +15,87 @@ Update = Callable[[Reward, Statistic], Statistic]
 """An aggregator's `update(reward, statistic)`, mapped over a first axis of transitions."""
 
 ExpectedUpdate = Callable[[Update, Callable[[Mean], Statistic], Statistic], Any]
-"""From (update, mix, tau) to E[update(R, tau(S')) | s, a], a statistic for each action."""
+"""A function of (update, mix, tau) that returns E[update(R, tau(S')) | s, a] for each action.
+
+`tau` is each state's statistic, and `mix` is the aggregator's rule for averaging statistics.
+"""
 
 
 class Expectation(Node):
-    """E[. | s, a] over the next state S'.
+    """The operator that takes E[. | s, a] over the next state S'.
 
-    No recursion sees transition probabilities except through this interface. So a subclass can
-    put a certainty equivalent, or a regression on samples, in the expectation's place.
+    No recursion sees transition probabilities except through this interface. So a subclass can put
+    a certainty equivalent, or a regression on samples, in the expectation's place.
 
     Attributes:
-        linear: Only then is a policy's geometric tail a linear system, Newton's method sure to
-            converge, and a discount the same as a sum of exponentials.
+        linear: Whether `expect` is linear in the values. Only then is a policy's geometric tail a
+            linear system, Newton's method sure to converge, and a discount the same as a sum of
+            exponentials.
     """
 
     linear: ClassVar[bool] = True
 
     @property
     def translation_invariant(self) -> bool:
-        """Whether a constant added to the values comes out as it went in."""
+        """Whether `expect(values + c)` equals `expect(values) + c` for a constant c."""
         return True
 
     @property
     def width(self) -> float:
-        """About how many numbers it holds for each that it gives."""
+        """About how many intermediate numbers `expect` holds per result, to estimate memory."""
         return 1.0
 
     def facing(self, stakes: Any) -> "Expectation":
-        """The same for one solve's `Stakes`, which matter only if it is not linear."""
+        """Return the operator bound to one solve's rewards and attitude to risk, its `Stakes`.
+
+        Only a certainty equivalent needs them. A plain expectation returns itself.
+        """
         return self
 
     def at_weight(self, weight: Array | None) -> "Expectation":
-        """The same for present values, to which this step adds `weight` times its reward."""
+        """Return the operator for values in which this step's reward has the discount `weight`.
+
+        Only a certainty equivalent needs the weight. A plain expectation returns itself.
+        """
         return self
 
     @property
     def stacks(self) -> bool:
-        """Whether its tables are stacked, however few the actions are."""
+        """Whether results are one array with the actions first, however few the actions are.
+
+        Otherwise they are a tuple with an array for each action.
+        """
         return False
 
     def stacked(self) -> "Expectation":
-        """The same expectation with stacked tables, if it has such a form."""
+        """Return a form of the operator that stacks its results over actions, or itself if none.
+
+        A stacked form compiles faster, which suits a small job.
+        """
         return self
 
     def padded(self, n_states: int) -> "Expectation | None":
-        """The same expectation with states added that nothing reaches, if it has such a form."""
+        """Return the operator with unreachable states added up to `n_states`, or else None."""
         return None
 
     @property
     def layers(self) -> Any:
-        """If it is cut into the layers of an acyclic world, those `Layers`."""
+        """The world's `Layers`, if it is acyclic and has been cut into layers; or else None."""
         return None
 
     def expect(self, values: Float[Array, "states *batch"]) -> Table:
-        """E[values(S') | s, a]."""
+        """Return E[values(S') | s, a], as a table with an array over the states for each action."""
         raise NotImplementedError
 
     def stored(self, values: Float[Array, "states *batch"]) -> Table:
-        """`expect`, computed once however many loops read it."""
+        """Return E[values(S') | s, a], computed once in memory however many fused loops read it."""
         return self.expect(values) if self.stacks else unfused(self.expect, values)
 
     def expected_update(self, reward: Reward, infinite: bool) -> ExpectedUpdate:
-        """The expectation of a function of each transition's reward and next state.
+        """Return a function `(update, mix, tau)` that computes E[update(R, tau(S')) | s, a].
+
+        `update` is an aggregator's fold step, `mix` its rule for averaging statistics, and `tau`
+        each state's statistic. The function returns a statistic for each action.
 
         Args:
             reward: [S, A], or one for each transition; or such an array for each channel.

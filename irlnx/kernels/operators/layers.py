@@ -1,4 +1,8 @@
-"""An acyclic world cut into equal layers, each of which leads only to those after it."""
+"""An acyclic world cut into layers of equal width, each of which leads only to later layers.
+
+A state's height is the length of the longest path from it. States of one height fill one or more
+layers, so backward induction can visit each transition once.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,19 +22,22 @@ from irlnx.kernels.operators.storage import Block
 from irlnx.pytree import AnyArray, Node
 
 _LAYER_COST = 32
-"""Rough fixed cost of a layer, in states."""
+"""The rough fixed cost of processing a layer, in units of the cost of one state."""
 
 _MOST_PADDING = 4
-"""Layers are given up if they would hold this many times the transitions."""
+"""A world is not cut into layers if padding would multiply its transitions by more than this."""
 
 
 class Layer(Expectation):
-    """Some states of one height, and their transitions. Stacked, it is all the layers in order.
+    """The expectation for one layer of an acyclic world: some states that have the same height.
+
+    With a leading axis on each array, it holds all the layers in order.
 
     Attributes:
-        states: Their numbers. Short layers are padded with state 0, whose copies nothing reads.
-        start: The position of the first in a table that holds the layers end to end.
-        moves: For each action, successors by their position in that table.
+        states: The states' indices. A short layer is padded with state 0, whose copies nothing
+            reads.
+        start: The position of its first state in a buffer that holds the layers end to end.
+        moves: For each action, the successors' positions in that buffer, and their probabilities.
     """
 
     states: Integer[AnyArray, "*layers width"]
@@ -38,31 +45,38 @@ class Layer(Expectation):
     moves: tuple[Block, ...]
 
     def expect(self, values: Float[Array, "states *batch"]) -> Table:
-        """E[values(S') | s, a] for these states, from values that are laid out by layer."""
+        """Return E[values(S') | s, a] for this layer's states. `values` is in the layers' order."""
         return tuple(move @ values for move in self.moves)
 
     def stored(self, values: Float[Array, "states *batch"]) -> Table:
+        """Return E[values(S') | s, a] for this layer's states, just as `expect` does."""
         return self.expect(values)  # A layer is too small to repay a loop of its own.
 
 
 class _FetchedLayer(Layer):
-    """A layer that is given the value at each successor in its `moves`, in their order."""
+    """A layer whose `expect` is given the values already gathered at each of its successors."""
 
     def expect(self, values: Float[Array, "successors *batch"]) -> Table:
+        """Return E[value(S') | s, a] for this layer, given the value at each of its successors."""
         landed = values.reshape(len(self.moves), *self.moves[0].index.shape, *values.shape[1:])
         return tuple(move.weigh(x) for move, x in zip(self.moves, landed, strict=True))
 
 
 Step = Callable[[Layer, Table, Any], tuple[Any, Table]]
-"""From a layer, its rows of a table and later values, to its own values and rows of a result."""
+"""A function `step(layer, rows, later)` that solves one layer.
+
+It is given the layer's rows of an input table and the values of later states. It returns the
+layer's own values, and its rows of the output table.
+"""
 
 
 class Layers(Node):
-    """All the layers, highest first.
+    """All the layers of an acyclic world, with the furthest from the end of an episode first.
 
     Attributes:
-        position: Each state's place in a table that holds the layers end to end.
-        gathers: From states to places, and back.
+        stacked: The layers, stacked on a first axis.
+        position: Each state's place in a buffer that holds the layers end to end.
+        gathers: The gathers from the states' order to the buffer's and back, or None.
     """
 
     stacked: Layer
@@ -70,23 +84,40 @@ class Layers(Node):
     gathers: tuple[Gather, Gather] | None = None
 
     def with_gathers(self) -> "Layers":
-        """The same, with the indices by which a gradient gathers where it would scatter."""
+        """Return a copy with inverse indices, so that its gradient gathers and does not scatter."""
         gathers = self._gathers(Gather.of)
         if (backward := _predecessors(self.stacked, self.position)) is None:
             return self._with(gathers=gathers)
         return _ExchangingLayers(self.stacked, self.position, gathers, backward)
 
     def _gathers(self, gather: Callable[[Any, int], Gather]) -> tuple[Gather, Gather]:
+        """Build the gathers that reorder an array from states to layers, and from layers to states.
+
+        `gather(index, count)` constructs each one.
+        """
         states = self.stacked.states
         return gather(states, len(self.position)), gather(self.position, states.size)
 
     def induct(self, step: Step, given: Table, like: Any) -> Table:
-        """The result of `step` in all states. Values are pytrees of [S, ...], as is `like`."""
+        """Run backward induction one layer at a time, and return the output table for all states.
+
+        Args:
+            step: `step(layer, rows of given, later values)` returns the layer's own values, and its
+                rows of the output.
+            given: The input table, such as the reward, in the states' order.
+            like: An example of the values: a pytree of arrays whose first axis is for states.
+        """
         by_layer, by_state = self.gathers or self._gathers(Gather)
         found = self._scan(step, each(by_layer.rows, given), like)
         return each(lambda x: by_state.rows(x.reshape(-1, *x.shape[2:])), from_scan(found))
 
     def _scan(self, step: Step, given: Table, like: Any) -> Table:
+        """Apply `step` to each layer from last to first, and return its outputs stacked by layer.
+
+        `given` is the input table, arranged by layer. Each layer's values, a pytree shaped as
+        `like`, are written to a buffer from which earlier layers read.
+        """
+
         # A layer is stored at the start of the next step. Were it stored after being read from, the
         # gradient would copy all that is known at every step.
         def advance(carry: tuple[Any, Any, Array], now: tuple[Layer, Table]) -> tuple[Any, Table]:
@@ -101,11 +132,20 @@ class Layers(Node):
 
 
 class _ExchangingLayers(Layers):
-    """`backward` has the entries of `moves` that lead to each state, one layer down."""
+    """Layers that pass their values on by `exchange`, so that the gradient never scatters.
+
+    Attributes:
+        backward: The gradient's route: the transitions that lead into each state, one layer down.
+    """
 
     backward: Route | None = None
 
     def _scan(self, step: Step, given: Table, like: Any) -> Table:
+        """Apply `step` to each layer from last to first, and return its outputs stacked by layer.
+
+        Each layer is handed just its successors' values, which `exchange` stores and fetches.
+        """
+
         def advance(carry: Any, now: Any) -> tuple[Any, Table]:
             layer, rows, *routes = now
             exchanged = (exchange(*x, *routes) for x in zip(*carry, strict=True))
@@ -114,7 +154,8 @@ class _ExchangingLayers(Layers):
             return (tables, jax.tree.leaves(values)), found
 
         layers = _FetchedLayer(self.stacked.states, self.stacked.start, self.stacked.moves)
-        (count, width), (leaves, structure) = layers.states.shape, jax.tree.flatten(like)
+        count, width = layers.states.shape
+        leaves, structure = jax.tree.flatten(like)
         successors = jnp.stack([move.index for move in layers.moves], 1).reshape(count, 1, -1)
         steps = layers, given, Route(jnp.roll(layers.start, -1), successors), self.backward
         tables = tuple((_zeros(x, count * width), _zeros(x, 1 + successors.size)) for x in leaves)
@@ -122,21 +163,28 @@ class _ExchangingLayers(Layers):
 
 
 def _zeros(like: Any, rows: int) -> Any:
+    """Return a pytree of zeros shaped as `like`, but with `rows` rows in each leaf."""
     return jax.tree.map(lambda x: jnp.zeros((rows, *x.shape[1:]), x.dtype), like)
 
 
 def _store(known: Array, rows: Array, start: Array) -> Array:
-    """`known`, with a layer's `rows` added to its zeros. An overwrite's gradient would copy it."""
+    """Return the buffer `known` with `rows` written from the position `start`, where it is zero.
+
+    The rows are added and not overwritten, since the gradient of an overwrite copies the buffer.
+    """
     window = lax.ScatterDimensionNumbers(tuple(range(rows.ndim)), (), (0,))
     return lax.scatter_add(known, start[None], rows, window, mode="promise_in_bounds")
 
 
 def _predecessors(layers: Layer, position: AnyArray) -> Route | None:
-    """The backward route, unless some state has too many predecessors to pad the others to."""
-    index, weight = (
-        np.stack([np.asarray(getattr(move, name)) for move in layers.moves], 1)
-        for name in ("index", "weight")
-    )
+    """Return the `Route` by which a gradient gathers over the transitions into each state.
+
+    `layers` are all the layers, stacked, and `position` is each state's place among them. The
+    result is None if some state has so many predecessors that padding the others would cost too
+    much, or if no state has any.
+    """
+    index = np.stack([np.asarray(move.index) for move in layers.moves], 1)
+    weight = np.stack([np.asarray(move.weight) for move in layers.moves], 1)
     count, width = layers.states.shape
     # Nothing flows back from padding, nor need it to a terminal state, whose value is always zero.
     real = np.isin(np.arange(count * width), position).reshape(count, 1, 1, width)
@@ -153,16 +201,23 @@ def _predecessors(layers: Layer, position: AnyArray) -> Route | None:
 
 
 def cut(matrix: sparse.csr_array, heights: np.ndarray) -> Layers | None:
-    """The layers of a world whose states have these heights; None if its rows are too uneven."""
+    """Cut an acyclic world into layers of equal width, or return None if that would not pay.
+
+    It does not pay with many actions, or if padding would multiply the transitions too much.
+
+    Args:
+        matrix: The transition probabilities [S * A, S], with P[s, a] in row s * A + a.
+        heights: The length of the longest path from each state.
+    """
     n_states = len(heights)
-    n_actions, widest = matrix.shape[0] // n_states, int(np.diff(matrix.indptr).max())
+    n_actions = matrix.shape[0] // n_states
+    widest = int(np.diff(matrix.indptr).max())
     sizes = np.bincount(heights)[::-1]
     candidates = np.unique([*np.quantile(sizes, [0.5, 0.9, 1]).astype(int), *2 ** np.arange(13)])
     width = int(min(candidates, key=lambda w: np.sum(-(-sizes // w)) * (w + _LAYER_COST)))
     padded = -(-sizes // width) * width
-    if n_actions > MAX_UNROLL or padded.sum() * n_actions * widest > _MOST_PADDING * max(
-        matrix.nnz, matrix.shape[0]
-    ):
+    stored = padded.sum() * n_actions * widest
+    if n_actions > MAX_UNROLL or stored > _MOST_PADDING * max(matrix.nnz, matrix.shape[0]):
         return None
     position = np.empty(n_states, np.uint32)
     gaps = np.cumsum(padded - sizes) - (padded - sizes)

@@ -24,7 +24,13 @@ from irlnx.pytree import AnyArray, Node, is_traced, static
 
 
 class Operator(Node):
-    """A matrix, held dense or else as a sparse matrix and its transpose, each with an `@`."""
+    """A matrix whose product with an array, and the gradient of that product, never scatter.
+
+    Attributes:
+        dense: The matrix as a dense array, or None if it is sparse.
+        forms: The sparse matrix and its transpose, each of which supports `@`; or None if dense.
+        shape: The numbers of rows and columns.
+    """
 
     dense: Float[AnyArray, "rows columns"] | None
     forms: tuple[Any, Any] | None
@@ -32,22 +38,30 @@ class Operator(Node):
 
     @classmethod
     def from_csr(cls, matrix: sparse.csr_array, dense: bool) -> "Operator":
-        """The same matrix."""
+        """Convert a SciPy matrix to a `dense` array, or to sparse forms of it and its transpose."""
         if dense:
             return cls(matrix.toarray(), None, matrix.shape)
         return cls(None, (stored(matrix), stored(matrix.T.tocsr())), matrix.shape)
 
     def apply(self, x: Array, transposed: bool = False) -> Array:
-        """The matrix, or its transpose, times `x`, which may have batch axes."""
+        """Return `matrix @ x`, or `matrix.T @ x` if `transposed`.
+
+        `x` may have trailing batch axes.
+        """
         leaves, structure = jax.tree.flatten(self)
         rows = self.shape[transposed]
         return _product.bind(x, *leaves, structure=structure, transposed=transposed, rows=rows)
 
 
 class Matrices(Expectation):
-    """Transition probabilities as a matrix [S, S] for each action, or as one [A * S, S].
+    """The expectation over next states as a product with the transition matrix.
 
-    There is one if the world is dense or has many actions.
+    Attributes:
+        moves: A matrix [S, S] for each action; or, if the world is dense or has many actions, one
+            matrix [A * S, S].
+        n_actions: The number of actions.
+        stacks: Whether results are stacked over actions, and not given as tuples.
+        layers: The `Layers` of a large acyclic world, or None.
     """
 
     moves: tuple[Operator, ...]
@@ -57,15 +71,20 @@ class Matrices(Expectation):
 
     @classmethod
     def from_csr(cls, matrix: sparse.csr_array, dense: bool) -> "Matrices":
-        """From the matrix [S * A, S] whose row s * A + a is P[s, a]."""
+        """Build the expectation from the matrix [S * A, S] whose row s * A + a is P[s, a].
+
+        `dense` says whether to store the probabilities as a dense array.
+        """
         rows = np.arange(matrix.shape[0]).reshape(matrix.shape[1], -1).T
         groups = [rows.ravel()] if dense or len(rows) > MAX_UNROLL else rows
         return cls(tuple(Operator.from_csr(matrix[group], dense) for group in groups), len(rows))
 
     def stacked(self) -> Expectation:
+        """Return a copy that stacks its results over actions, provided that the matrix is dense."""
         return self._with(stacks=self.moves[0].dense is not None)
 
     def padded(self, n_states: int) -> Expectation | None:
+        """Return a copy with unreachable states added up to `n_states`, or None if it is sparse."""
         if (dense := self.moves[0].dense) is None:
             return None
         added = (0, n_states - dense.shape[1])
@@ -75,6 +94,7 @@ class Matrices(Expectation):
         return self._with(moves=(Operator(dense, None, dense.shape),))
 
     def expect(self, values: Float[Array, "states *batch"]) -> Table:
+        """Return E[values(S') | s, a] for each action, by multiplying by the transition matrix."""
         if len(self.moves) > 1:
             return tuple(move.apply(values) for move in self.moves)
         expected = self.moves[0].apply(values).reshape(self.n_actions, *values.shape)
@@ -82,6 +102,10 @@ class Matrices(Expectation):
 
 
 def _multiply(x: Array, *leaves: Any, structure: Any, transposed: bool, rows: int) -> Array:
+    """Evaluate the product primitive: multiply `x` by an `Operator`, or by its transpose.
+
+    The operator arrives flattened, as `leaves` and `structure`. The result has `rows` rows.
+    """
     matrix = jax.tree.unflatten(structure, leaves)
     if matrix.dense is None:
         return matrix.forms[transposed] @ x
@@ -90,11 +114,14 @@ def _multiply(x: Array, *leaves: Any, structure: Any, transposed: bool, rows: in
 
 
 def _shape(x: Any, *_: Any, rows: int, **__: Any) -> Any:
+    """Return the shape and dtype of the product primitive's result: as `x`, with `rows` rows."""
     return x.update(shape=(rows, *x.shape[1:]), weak_type=False)
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
-    (x, *leaves), moved = primals, [not isinstance(t, ad.Zero) for t in tangents]
+    """Return the product primitive's result and its tangent, in both the array and the matrix."""
+    x, *leaves = primals
+    moved = [not isinstance(t, ad.Zero) for t in tangents]
     terms = [_product.bind(tangents[0], *leaves, **params)] if moved[0] else []
     if any(moved[1:]):
         # The product is linear in the weights too. Indices have no tangent, and stay as they are.
@@ -108,11 +135,19 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
 
 
 def _transpose(back: Any, _: Any, *leaves: Any, structure: Any, transposed: bool, rows: int) -> Any:
+    """Return the cotangent of the product primitive's array: the matrix's transpose times `back`.
+
+    The matrix's own leaves get None.
+    """
     matrix = jax.tree.unflatten(structure, leaves)
     return [matrix.apply(ad.instantiate_zeros(back), not transposed)] + [None] * len(leaves)
 
 
 def _batch(arguments: Any, axes: Any, **params: Any) -> tuple[Array, int]:
+    """Apply the product primitive under `vmap`, and return its result and that result's batch axis.
+
+    If only the array is batched, the batch becomes one more trailing axis of a single product.
+    """
     if any(axis is not None for axis in axes[1:]):
         return jax.vmap(lambda *args: _multiply(*args, **params), tuple(axes))(*arguments), 0
     product = _product.bind(jnp.moveaxis(arguments[0], axes[0], -1), *arguments[1:], **params)

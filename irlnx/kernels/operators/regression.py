@@ -5,8 +5,9 @@ projected on the basis, whose expectation one step later is a K by K matrix for 
 backup costs the same however many transitions were logged.
 
 Least squares is no contraction: where an action was seldom taken it overshoots, and the recursion
-would magnify that without end. No expectation lies outside the range of the values, so neither may
-this one. That keeps every value as bounded as in a table, at the price of being linear.
+would magnify that without end. A true expectation lies within the range of the values, so the
+prediction is clipped to that range. That keeps every value as bounded as in a tabular world, at the
+price of linearity.
 """
 
 from collections.abc import Callable
@@ -25,19 +26,25 @@ from irlnx.kernels.operators.storage import widen
 from irlnx.pytree import AnyArray, array_module
 
 _NEVER = 1e-8
-"""A smaller frequency is rounding error."""
+"""A transition frequency below this is taken to be rounding error."""
 
 _SPARSE = 0.1
 """The largest share of the states for which gathering successors beats a matrix product."""
 
 
 class Regression(Expectation):
-    """E[v(X') | x, a] = basis(x) @ coefficients[a] @ (projection @ v(anchors), v(end)).
+    """The expectation over next observations in a sampled world, estimated by least squares.
+
+        E[v(X') | x, a] = basis(x) @ coefficients[a] @ (projection @ v(anchors), v(end))
+
+    Values v are given at M anchor observations, followed by one state for the end of an episode.
 
     Attributes:
-        basis: Its values wherever the expectation is wanted, and zeros for the end.
-        coefficients: Those of the next observation's basis, and last of the chance of ending.
-        projection: From values at the anchors to their least-squares weights on the basis.
+        basis: The K basis functions at each observation where the expectation is wanted. The row
+            for the end state is zero.
+        coefficients: For each action, the regression of the next observation's basis on the present
+            one. The last column predicts the probability that the episode ends.
+        projection: The map from values at the anchors to their least-squares weights on the basis.
     """
 
     basis: Float[AnyArray, "rows K"]
@@ -48,55 +55,69 @@ class Regression(Expectation):
 
     @property
     def stacks(self) -> bool:
+        """True, since a regression always stacks its results over actions."""
         return True
 
     @property
     def estimates(self) -> Float[Array, " estimates"]:
-        """All that was estimated from data, laid flat: the coefficients, then the projection."""
+        """All that was estimated from data, as one vector: coefficients, then projection."""
         return jnp.concatenate([self.coefficients.ravel(), self.projection.ravel()])
 
     def with_estimates(self, estimates: Float[Array, " estimates"]) -> "Regression":
-        """Return the regression with other `estimates`."""
+        """Return a copy whose coefficients and projection are read from the vector `estimates`."""
         coefficients, projection = jnp.split(estimates, [self.coefficients.size])
         moved = self._with(projection=projection.reshape(self.projection.shape))
         return moved.with_coefficients(coefficients.reshape(self.coefficients.shape))
 
     def with_coefficients(self, coefficients: Float[AnyArray, "A K K+1"]) -> "Regression":
-        """A copy that predicts the next values with these coefficients in place of its own.
+        """Return a copy that predicts the next values with these coefficients in place of its own.
 
         Inference uses it to see how a likelihood would change under another estimate.
         """
         return self._with(coefficients=coefficients)
 
     def ending(self, chance: float) -> "Regression":
-        """Return the regression of a world in which each step has this further chance of ending."""
+        """Return the regression of a world in which each step has a further `chance` of ending.
+
+        For the expected future value, that acts as an extra discount factor of 1 - chance.
+        """
         coefficients = (1 - chance) * np.asarray(self.coefficients)
         coefficients[:, 0, -1] += chance  # The first function of the basis is 1.
         return self.with_coefficients(coefficients)
 
     def at(self, basis: Float[AnyArray, "rows K"]) -> "Regression":
-        """Return the same expectation from other observations, given the basis there."""
+        """Return the same regression, set to predict at other observations, given their `basis`."""
         return Regression(basis, self.coefficients, self.projection)
 
     def expect(self, values: Float[Array, "states *batch"]) -> Table:
+        """Predict E[values(X') | x, a] as [A, rows, ...], clipped to the range that is possible.
+
+        `values` has a row for each anchor, and a last row for the end of an episode.
+        """
         weights = jnp.concatenate([product(self.projection, values[:-1]), values[-1:]])
         by_action = jnp.swapaxes(product(self.coefficients, weights), 0, 1)
         return self._in_range(jnp.swapaxes(product(self.basis, by_action), 0, 1), values)
 
     def _in_range(self, expected: Array, values: Array) -> Array:
-        """`expected`, cut to what the chance of ending and the anchors' extremes allow."""
-        ending = jnp.clip(product(self.coefficients[..., -1], self.basis.T), 0, 1)
-        ending, going = (
-            widen(ending, expected.ndim),
-            widen(self.basis[:, 0] - ending, expected.ndim),
-        )
-        low, high = (
-            ending * values[-1] + going * x for x in (values[:-1].min(0), values[:-1].max(0))
-        )
+        """Clip the predictions `expected` to the range of any true expectation of `values`.
+
+        With p the predicted chance of ending, the limits are p * v(end) + (1 - p) * v, where v is
+        the least or the greatest value at the anchors.
+        """
+        chance = jnp.clip(product(self.coefficients[..., -1], self.basis.T), 0, 1)
+        ending = widen(chance, expected.ndim)
+        going = widen(self.basis[:, 0] - chance, expected.ndim)
+        extremes = values[:-1].min(0), values[:-1].max(0)
+        low, high = (ending * values[-1] + going * x for x in extremes)
         return _within(expected, low, high)
 
     def expected_update(self, reward: Reward, infinite: bool) -> ExpectedUpdate:
-        """What does not depend on the pair is regressed once. The rest is weighed by anchor."""
+        """Return a function `(update, mix, tau)` that estimates E[update(R, tau(X')) | x, a].
+
+        `reward` is [rows, A]. A quantity that does not depend on the observation and action is
+        regressed once. Any other is evaluated at every anchor for each pair, and averaged with the
+        regression's weights on the anchors.
+        """
         paid = jax.tree.map(jnp.transpose, reward)
         on_anchors = product(self.coefficients[..., :-1], self.projection)
         on_states = jnp.concatenate([on_anchors, self.coefficients[..., -1:]], -1)
@@ -124,12 +145,12 @@ class Regression(Expectation):
 
 
 class Frequencies(Regression):
-    """A regression on a one-hot basis. That is a table of frequencies, and is applied as one.
+    """A regression on a one-hot basis, which is applied as a table of transition frequencies.
 
     Attributes:
-        successors: The states that may follow each pair, padded with some that do not; or None
-            for all states.
-        chances: Their probabilities.
+        successors: The states that may follow each state and action, padded with some that do not;
+            or None if `chances` covers all states.
+        chances: The probabilities of those states.
     """
 
     successors: Integer[AnyArray, "A rows width"] | None
@@ -139,7 +160,7 @@ class Frequencies(Regression):
 
     @classmethod
     def of(cls, regression: Regression) -> "Frequencies":
-        """Return the table of a regression whose arrays are NumPy's."""
+        """Convert a regression on a one-hot basis, held in NumPy, into transition frequencies."""
         chances = _on_states(regression)
         width = 2 ** int(np.ceil(np.log2(np.sum(chances > _NEVER, -1).max())))
         fields = regression.basis, regression.coefficients, regression.projection
@@ -149,6 +170,7 @@ class Frequencies(Regression):
         return cls(*fields, successors, np.take_along_axis(chances, successors, -1))
 
     def with_coefficients(self, coefficients: Float[AnyArray, "A K K+1"]) -> "Frequencies":
+        """Return a copy with these regression coefficients, and the frequencies that they imply."""
         moved = self._with(coefficients=coefficients)
         chances = _on_states(moved)
         if self.successors is not None:
@@ -156,6 +178,7 @@ class Frequencies(Regression):
         return moved._with(chances=chances)
 
     def expect(self, values: Float[Array, "states *batch"]) -> Table:
+        """Return E[values(S') | s, a] as [A, rows, ...], under the transition frequencies."""
         if self.successors is None:
             return product(self.chances, values)
         following = values[self.successors]
@@ -163,19 +186,20 @@ class Frequencies(Regression):
 
 
 def _on_states(regression: Regression) -> Float[AnyArray, "A rows states"]:
-    """Return the weight of each state's value in each expectation, in NumPy if it can be."""
-    basis, coefficients, projection = (
-        regression.basis,
-        regression.coefficients,
-        regression.projection,
-    )
+    """Return the regression's implied transition matrix: each state's weight in each expectation.
+
+    The result is a NumPy array if the coefficients are.
+    """
+    coefficients = regression.coefficients
     xp = array_module(coefficients)
     with jax.default_matmul_precision("highest"):
-        on_anchors = coefficients[..., :-1] @ xp.asarray(projection)
-        return xp.asarray(basis) @ xp.concatenate([on_anchors, coefficients[..., -1:]], -1)
+        on_anchors = coefficients[..., :-1] @ xp.asarray(regression.projection)
+        basis = xp.asarray(regression.basis)
+        return basis @ xp.concatenate([on_anchors, coefficients[..., -1:]], -1)
 
 
 def _within(x: Array, low: Array, high: Array) -> Array:
+    """Clip `x` to [low, high], widened slightly so that rounding error alone never triggers it."""
     # Where the two are equal, as at a reward of zero, rounding must not set the gradient.
     slack = jnp.finfo(x.dtype).eps ** 0.6 * lax.stop_gradient(abs(low) + abs(high))
     # The cut is continuous, or the recursion might have no fixed point.
@@ -184,5 +208,5 @@ def _within(x: Array, low: Array, high: Array) -> Array:
 
 
 def product(matrix: AnyArray, x: AnyArray) -> Array:
-    """The last axis of `matrix` against the first of `x`, at full precision on any device."""
+    """Contract the last axis of `matrix` with the first of `x`, at full precision on any device."""
     return jnp.tensordot(matrix, x, 1, precision=lax.Precision.HIGHEST)

@@ -1,4 +1,4 @@
-"""Storage for a sparse matrix that is multiplied by moving whole rows."""
+"""Layouts for a sparse matrix in which a product gathers or shifts whole rows of its operand."""
 
 import functools
 import operator
@@ -15,16 +15,16 @@ from irlnx.kernels.fusion import unfused
 from irlnx.pytree import AnyArray, Node, static
 
 _OVERFLOW_COST = 4
-"""Rough cost of an entry in an overflow block, in units of one in the main block."""
+"""The rough cost of an entry in an overflow block, in units of an entry in the main block."""
 
 
 def widen(array: AnyArray, ndim: int) -> AnyArray:
-    """`array` with trailing axes of length one, to broadcast against batch axes."""
+    """Append axes of length one until `array` has `ndim` axes, to broadcast against batch axes."""
     return jnp.reshape(array, jnp.shape(array) + (1,) * (ndim - jnp.ndim(array)))
 
 
 def take(rows: Array, index: Integer[AnyArray, "..."]) -> Array:
-    """`rows[index]`, for indices known to be in bounds."""
+    """Return `rows[index]` with no bounds check. The indices must be in range and not negative."""
     batch = tuple(range(index.ndim, index.ndim + rows.ndim - 1))
     return lax.gather(
         rows,
@@ -36,7 +36,12 @@ def take(rows: Array, index: Integer[AnyArray, "..."]) -> Array:
 
 
 class Block(Node):
-    """Rows padded to one width with zero weights."""
+    """Rows of a sparse matrix, each padded with zero weights to the same number of entries.
+
+    Attributes:
+        index: The column of each entry.
+        weight: The value of each entry.
+    """
 
     index: Integer[AnyArray, "width rows"]
     weight: Real[AnyArray, "width rows"]
@@ -45,32 +50,45 @@ class Block(Node):
     def from_rows(
         cls, matrix: sparse.csr_array, rows: np.ndarray, skip: int, width: int
     ) -> "Block":
-        """Entries `skip` to `skip + width` of the given rows."""
+        """Build a block from the given `rows` of a CSR matrix.
+
+        It holds `width` stored entries of each row, after skipping the first `skip`. Shorter rows
+        are padded with zero weights.
+        """
         position = matrix.indptr[rows] + skip + np.arange(width)[:, None]
         real = position < matrix.indptr[rows + 1]
         index, weight = np.zeros(real.shape, np.uint32), np.zeros(real.shape)
-        index[real], weight[real] = (x[position[real]] for x in (matrix.indices, matrix.data))
+        index[real] = matrix.indices[position[real]]
+        weight[real] = matrix.data[position[real]]
         return cls(index, weight)
 
     def rows(self, x: Array, fill: Any = 0) -> list[Array]:
-        """The row of `x` that each weight multiplies."""
+        """Gather the rows of `x` that the entries multiply: a list of `x[index[k]]` for each k.
+
+        `fill` is ignored. It is there to match `BandedMatrix.rows`.
+        """
         return [take(x, index) for index in self.index]
 
     def weigh(self, rows: Array | list[Array]) -> Array:
-        """The weighted sums of such rows."""
+        """Return sum_k weight[k] * rows[k]: the matrix product, from rows already gathered."""
         if len(self.index) > MAX_UNROLL:
             return jnp.einsum("kr,kr...->r...", self.weight, rows, precision=lax.Precision.HIGHEST)
         return _combined(self.weight, list(rows))
 
     def __matmul__(self, x: Array) -> Array:
+        """Return the product of these sparse rows with `x`, which may have trailing batch axes."""
         return self.weigh(take(x, self.index) if len(self.index) > MAX_UNROLL else self.rows(x))
 
 
 class RaggedMatrix(Node):
-    """A sparse matrix: one block as wide as the typical row, and overflow blocks for the rest.
+    """A sparse matrix stored as one block as wide as the typical row, and blocks for the overflow.
 
-    A row's overflow goes to the block of the next power of two, so one long row pads no other.
-    `extra` numbers the rows of those blocks from 1, with 0 for a row that has no overflow.
+    Attributes:
+        main: The first entries of every row.
+        overflow: The remaining entries of longer rows, in blocks whose widths are powers of two, so
+            that one long row pads no other.
+        extra: Each row's place among the overflow blocks' rows, from 1, with 0 for a row that has
+            no overflow; or None if no row has any.
     """
 
     main: Block
@@ -79,7 +97,7 @@ class RaggedMatrix(Node):
 
     @classmethod
     def from_csr(cls, matrix: sparse.csr_array) -> "RaggedMatrix":
-        """The same matrix."""
+        """Convert a SciPy matrix, with the main block's width chosen to make products cheapest."""
         lengths = np.diff(matrix.indptr)
         counts = np.bincount(lengths)
 
@@ -103,6 +121,7 @@ class RaggedMatrix(Node):
         )
 
     def __matmul__(self, x: Array) -> Array:
+        """Return the product of the matrix with `x`, which may have trailing batch axes."""
         if self.extra is None:
             return self.main @ x
 
@@ -115,33 +134,42 @@ class RaggedMatrix(Node):
 
 
 class BandedMatrix(Node):
-    """A square matrix with few diagonals, as in an open grid or a queue. It needs no gather."""
+    """A square matrix with few diagonals, as in an open grid or a queue. It needs no gather.
+
+    Attributes:
+        weight: The entries of each diagonal, by row.
+        offsets: Each diagonal's column minus its row.
+    """
 
     weight: Real[AnyArray, "diagonals rows"]
     offsets: tuple[int, ...] = static()
 
     def rows(self, x: Array, fill: Any = 0) -> list[Array]:
-        """The row of `x` that each weight multiplies, and `fill` beyond its ends."""
+        """Return `x` shifted for each diagonal: row i is `x[i + offset]`, or `fill` if outside."""
         reach = max(map(abs, self.offsets))
         fill = jnp.asarray(fill, x.dtype)
         if x.ndim == 1:  # A padding loop would test each element, and this is a plain copy.
-            padded = unfused(lambda *x: jnp.concatenate(x), edge := jnp.full(reach, fill), x, edge)
+            edge = jnp.full(reach, fill)
+            padded = unfused(lambda *x: jnp.concatenate(x), edge, x, edge)
         else:
             padded = lax.pad(x, fill, [(reach, reach, 0)] + [(0, 0, 0)] * (x.ndim - 1))
         return [padded[reach + offset :][: len(x)] for offset in self.offsets]
 
     def __matmul__(self, x: Array) -> Array:
+        """Return the product of the matrix with `x`, which may have trailing batch axes."""
         return _combined(self.weight, self.rows(x))
 
 
 def _combined(weights: AnyArray, rows: list[Array]) -> Array:
+    """Return sum_k weights[k] * rows[k], with each weight broadcast over trailing batch axes."""
     terms = (widen(weight, x.ndim) * x for weight, x in zip(weights, rows, strict=True))
     return functools.reduce(operator.add, terms)
 
 
 def stored(matrix: sparse.csr_array) -> BandedMatrix | RaggedMatrix:
-    """The matrix in whichever form multiplies faster."""
-    entries, size = matrix.tocoo(), matrix.shape[0]
+    """Convert a SciPy matrix to the faster layout: banded if it has few diagonals, else ragged."""
+    entries = matrix.tocoo()
+    size = matrix.shape[0]
     offsets, which = np.unique(entries.col - entries.row, return_inverse=True)
     if size != matrix.shape[1] or not 0 < len(offsets) <= min(MAX_UNROLL, 2 * matrix.nnz / size):
         return RaggedMatrix.from_csr(matrix)

@@ -17,15 +17,15 @@ from irlnx.pytree import AnyArray, member
 
 
 class Successors(Expectation):
-    """Up to K transitions for each state and action, padded with probability zero.
+    """An expectation that lists K transitions for each state and action, padded with zero chances.
 
     It suits an augmented state, where what a step leads to depends on more than the next state.
 
     Attributes:
-        edge: Each one's number among the world's stored transitions.
-        target: The state that it leads to.
-        probability: Its chance.
-        gathers: For each action and each of its K transitions, a `Gather` by the targets.
+        edge: Each transition's index among the world's stored transitions.
+        target: Its next state.
+        probability: Its probability.
+        gathers: For each action and each of its K transitions, a `Gather` by the targets; or None.
     """
 
     edge: Integer[AnyArray, "S A K"]
@@ -34,7 +34,10 @@ class Successors(Expectation):
     gathers: tuple[tuple[Gather, ...], ...] | None = None
 
     def with_gathers(self) -> "Successors":
-        """The same, with operators by which a gradient gathers where it would scatter."""
+        """Return a copy with inverse indices, so that its gradient gathers and does not scatter.
+
+        With more than `MAX_UNROLL` actions it is returned unchanged.
+        """
         if self.target.shape[1] > MAX_UNROLL:
             return self
         # Padding stays in its own state, or all of it would lead to the first.
@@ -45,19 +48,24 @@ class Successors(Expectation):
         )
 
     def __getitem__(self, states: Integer[AnyArray, "..."]) -> "Successors":
+        """Return the transitions out of the given `states` only."""
         return member(self._with(gathers=None), states)
 
     def landed(self, values: Array) -> Any:
-        """For each action, the `values` at its targets, as [K, S, ...]."""
+        """Gather the per-state `values` at every successor, as [K, S, ...] for each action."""
         if self.gathers is None:
             return each(lambda x: take(values, x), by_action(self.target))
         return tuple([gather.rows(values) for gather in slots] for slots in self.gathers)
 
     def expect(self, values: Float[Array, "states *batch"]) -> Table:
+        """Return E[values(S') | s, a], as a table with an array over the states for each action."""
         return self.expect_of(lambda value: value, self.landed(values))
 
     def expect_of(self, outcome: Callable[..., Array], *tables: Any) -> Table:
-        """E[outcome(*entries)], from tables of [K, S, ...] with an entry for each transition."""
+        """Return the mean of `outcome(*entries)` over the successors of each state and action.
+
+        Each of `tables` has a [K, S, ...] array for each action, with an entry for each transition.
+        """
 
         def action(chances: Array, *entries: Any) -> Array:
             return self.average(list(chances), list(map(outcome, *entries)))
@@ -65,16 +73,19 @@ class Successors(Expectation):
         return map_actions(action, by_action(self.probability), *tables)
 
     def average(self, chances: list[Array], outcomes: list[Array]) -> Array:
-        """The mean of K outcomes."""
+        """Return sum_k chances[k] * outcomes[k], the expectation over K outcomes."""
         terms = (widen(p, x.ndim) * x for p, x in zip(chances, outcomes, strict=True))
         return functools.reduce(jnp.add, terms)
 
     def rewards(self, reward: Float[Array, "..."]) -> Float[Array, "S A K"]:
-        """Each transition's reward, from one for each pair [S, A] or for each stored transition."""
+        """Return the reward of each listed transition, with zero for padding.
+
+        `reward` is [S, A], or has one entry for each of the world's stored transitions.
+        """
         paid = reward[..., None] if reward.ndim == 2 else reward[self.edge]
         return jnp.where(self.probability > 0, paid, 0)
 
 
 def by_action(entries: Shaped[AnyArray, "S A K"]) -> Table:
-    """A table of [K, S] arrays."""
+    """Rearrange an array [S, A, K] as a table with a [K, S] array for each action."""
     return split(entries.T, 1)
