@@ -12,7 +12,12 @@ from irlnx.estimation.optimise.pool import Pool, Starts
 
 
 def approach(pool: Pool, starts: np.ndarray, units: np.ndarray) -> np.ndarray:
-    """Return `starts`, [N, P], with the weights fitted to each easier objective in turn."""
+    """Return `starts` [N, P] with the reward's weights roughly fitted to easier objectives first.
+
+    Each of the pool's objectives lists its own `easier` versions, and each fit starts where the
+    last one ended. The other parameters are held fixed. `units` [N, P] scales the coordinates. With
+    no weights or no easier versions, `starts` is returned unchanged.
+    """
     space = pool.first.space
     if not space.weights:
         return starts

@@ -14,26 +14,34 @@ from jax.sharding import Mesh
 from irlnx.pytree import member
 
 AXIS = "fits"
+"""The name of the mesh axis over which a batch of fits is divided."""
 
 
 def mesh() -> Mesh | None:
-    """This process's devices, if there are several."""
+    """Return a one-axis mesh of this process's devices, or None if it has only one device."""
     devices = jax.local_devices()
     return Mesh(np.array(devices), (AXIS,)) if len(devices) > 1 else None
 
 
 def split(tree: Any, mesh: Mesh | None) -> Any:
-    """`tree` on the device, or with its first axis divided among those of `mesh`."""
+    """Put `tree` on the devices of `mesh`, sharded along each leaf's first axis.
+
+    With no mesh, it is put on the default device.
+    """
     return jax.device_put(tree, mesh and jax.NamedSharding(mesh, jax.P(AXIS)))
 
 
 def lone_cpu() -> bool:
-    """Whether this process computes on one CPU device."""
+    """Tell whether this process computes on a single CPU device, and not on several or on a GPU."""
     return jax.default_backend() == "cpu" and jax.local_device_count() == 1
 
 
 def over_hosts(work: Callable[[np.ndarray], Any], count: int) -> Any:
-    """`work` of all `count` members, a pytree of stacked arrays. Each process does its share."""
+    """Divide `count` items among JAX's processes, and return all their results in every process.
+
+    `work(indices)` returns a pytree of arrays with a row for each index. The result has a row for
+    each of the `count` items, in order.
+    """
     hosts = jax.process_count()
     if hosts == 1 or count == 1:
         return work(np.arange(count))
@@ -41,11 +49,15 @@ def over_hosts(work: Callable[[np.ndarray], Any], count: int) -> Any:
 
     shares = np.resize(np.arange(count), (-(-count // hosts), hosts))
     found = multihost_utils.process_allgather(work(shares[:, jax.process_index()]))
-    return member(found, np.divmod(np.arange(count), hosts)[::-1])
+    place, host = np.divmod(np.arange(count), hosts)
+    return member(found, (host, place))
 
 
 def from_first_host(value: Any) -> Any:
-    """The first process's `value`, which JSON must be able to hold."""
+    """Broadcast the `value` of JAX's process 0 to all processes, and return it.
+
+    It must suit JSON.
+    """
     if jax.process_count() == 1:
         return value
     from jax.experimental import multihost_utils
@@ -57,9 +69,15 @@ def from_first_host(value: Any) -> Any:
 
 
 def over_cores(work: Callable[..., None], count: int, least: int, dtype: Any) -> None:
-    """`work(share, stop)` on shares of at least `least` members: a small problem uses one core."""
+    """Divide `count` items among threads, call `work(indices, stop)` in each, and wait for all.
+
+    Each thread gets at least `least` items, and there is at most one thread for each core. Unless
+    JAX runs on a single CPU device, one call gets all the items. `stop` is an event that is set on
+    an error or an interrupt. The threads enable x64 if `dtype` is float64.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    workers, stop = min(cores or 1, count // least) if lone_cpu() else 1, threading.Event()
+    workers = min(cores or 1, count // least) if lone_cpu() else 1
+    stop = threading.Event()
     if workers <= 1:
         return work(np.arange(count), stop)
 

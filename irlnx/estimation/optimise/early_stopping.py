@@ -1,7 +1,10 @@
 """First-order steps, on minibatches or on all the data, until they no longer help.
 
-Progress is judged on the held-out episodes, or failing those on the loss itself. When it stalls,
+Progress is judged on the held-out episodes, or without any on the training loss. When it stalls,
 the descent goes back to its best point and takes shorter steps. After the shortest it stops.
+
+The stages here are not those of `annealing`, which end when the gradient is small and go on from
+the last point. A minibatch's gradient never gets small, and the last point may have overfitted.
 """
 
 import functools
@@ -24,23 +27,32 @@ from irlnx.pytree import cast
 
 T = TypeVar("T", bound=Objective)
 
-_BETWEEN_CHECKS, _CHECKS = 20, 4
-"""Steps between two looks at the progress, and the looks without any that end a stage."""
+_BETWEEN_CHECKS = 20
+"""The number of steps between two checks of the progress."""
+
+_CHECKS = 4
+"""A stage ends after this many checks in a row with no progress."""
 
 _STAGES = ((1.0, 0.1), (0.2, 0.02))
-"""Each stage's share of the optimiser's step, and the temperature at which maxima are smoothed."""
+"""Each stage's multiplier of the optimiser's step, and its temperature for smoothing maxima."""
 
 _LEARNING_RATE = 0.03
+"""The learning rate of the default optimiser, Adam."""
 
 _PROGRESS = 1e-4
-"""The least fall in the loss per decision that counts."""
+"""The least fall in the loss per decision that counts as progress."""
 
 _JUDGED = 20_000
 """With minibatches, progress is judged on a fixed sample of at most this many decisions."""
 
 
 def holding_out(objective: T, by_episode: sparse.csr_array, settings: Settings) -> T:
-    """The objective, with some of its episodes held out. `by_episode` has the counts of each."""
+    """Return the objective with a random share of its episodes marked as held out for validation.
+
+    The share is `settings.held_out`. If that is None, the objective is returned unchanged.
+    `by_episode` has a row of outcome counts for each episode. InputError is raised if there is only
+    one episode.
+    """
     if settings.held_out is None:
         return objective
     if (count := by_episode.shape[0]) < 2:
@@ -55,67 +67,82 @@ def holding_out(objective: T, by_episode: sparse.csr_array, settings: Settings) 
 
 
 def descend(objective: Objective, start: np.ndarray, settings: Settings, report: Report) -> Descent:
-    """The best point met, with its loss on all the data. It has `stalled` unless steps ran out."""
+    """Minimise the objective from `start` by a first-order optimiser, with early stopping.
+
+    Steps use minibatches if `settings.batch_size` is set. Progress is judged on the objective's
+    held-out counts if it has any, and else on the training loss.
+
+    Returns:
+        A `Descent` at the best point by that measure, with its loss on all the data. It is marked
+        as stalled if progress stopped before `settings.max_steps` ran out.
+    """
     share = 0 if objective.held_out is None else objective.held_out
     fitted, held = objective.counts * (1 - share), objective.counts * share
-    objective, key = cast(objective, settings.dtype), jax.random.key(settings.seed)
-    learning = objective.with_counts(cast(fitted, settings.dtype))
-    judge = (
-        objective._with(counts=cast(held, settings.dtype), penalty=None) if held.any() else learning
-    )
+    objective = cast(objective, settings.dtype)
+    key = jax.random.key(settings.seed)
+    learning = judge = objective.with_counts(cast(fitted, settings.dtype))
+    measure = "per decision"
+    if held.any():
+        judge = objective._with(counts=cast(held, settings.dtype), penalty=None)
+        measure = "per decision held out"
     if settings.batch_size and np.count_nonzero(judge.counts) > _JUDGED:
         judge = compiling.run(minibatch, judge, key, work=judge.counts.size, size=_JUDGED)
     run = functools.partial(compiling.run, work=objective.work, repeated=True)
-    optimizer, best = settings.optimizer or _adam(), start.astype(settings.dtype)
-    least, steps, stalled = float(run(_loss, judge, best)), 0, False
-    for stage in _STAGES if np.isfinite(least) else ():
-        unit, idle = np.ones_like(best), 0
+    optimizer = settings.optimizer or _adam()
+    take_steps = functools.partial(run, _steps, optimizer=optimizer, size=settings.batch_size)
+    best = start.astype(settings.dtype)
+    unit = np.ones_like(best)
+    least = float(run(_loss, judge, best))
+    steps = idle = 0
+    for stage in np.array(_STAGES, best.dtype):
+        if not np.isfinite(least):
+            break
+        idle = 0
         now = begin(best, first_order.memory(optimizer, best, unit), unit)
         while idle < _CHECKS and steps < settings.max_steps:
-            count = min(_BETWEEN_CHECKS, settings.max_steps - steps)
-            arguments = (
-                learning,
-                now,
-                key,
-                np.array([steps, steps + count]),
-                np.array(stage, best.dtype),
-            )
-            now = run(_steps, *arguments, optimizer=optimizer, size=settings.batch_size)
-            loss, steps = float(run(_loss, judge, now.position)), steps + count
+            until = min(steps + _BETWEEN_CHECKS, settings.max_steps)
+            now = take_steps(learning, now, key, np.array([steps, until]), stage)
+            steps = until
+            loss = float(run(_loss, judge, now.position))
             idle = 0 if loss < least - _PROGRESS else idle + 1
             if loss < least:
                 least, best = loss, np.asarray(now.position)
-            report(
-                f"Fitting: step {steps:,}, {-least:.6f} per decision"
-                + " held out" * held.any().item()
-            )
-        stalled = idle >= _CHECKS
-    end = begin(best, None, np.ones_like(best))
-    return end._replace(
+            report(f"Fitting: step {steps:,}, {-least:.6f} {measure}")
+    return begin(best, None, unit)._replace(
         loss=np.asarray(run(_loss, objective, best)),
         steps=np.array(steps),
-        idle_steps=np.array(PATIENCE * stalled),
+        idle_steps=np.array(PATIENCE if idle >= _CHECKS else 0),
     )
 
 
 def minibatch(objective: Objective, key: Array, size: int) -> Objective:
-    """An unbiased stand-in for the objective, from this many observations drawn at random."""
+    """Return an unbiased minibatch objective, of `size` observations drawn with replacement."""
     return _drawn(objective, jnp.cumsum(objective.counts), key, size)
 
 
 def _drawn(objective: Objective, totals: Array, key: Array, size: int) -> Objective:
+    """Draw `size` observations with replacement, and return the objective of that minibatch.
+
+    `totals` is the cumulative sum of the objective's counts. The draws are weighted so that they
+    stand for all the data.
+    """
     places = (1 - jax.random.uniform(key, (size,), totals.dtype)) * totals[-1]
     return objective.minibatch(jnp.searchsorted(totals, places), totals[-1] / size)
 
 
 @functools.cache
 def _adam() -> Any:
+    """Return the default optimiser, Adam.
+
+    It is always the same object, so compiled code is reused.
+    """
     import optax
 
     return optax.adam(_LEARNING_RATE)
 
 
 def _loss(objective: Objective, position: Array) -> Array:
+    """Return the objective's loss at `position`, as a top-level function that can be compiled."""
     return objective.loss(position)
 
 
@@ -128,19 +155,27 @@ def _steps(
     optimizer: Any,
     size: int | None,
 ) -> Descent:
+    """Take the optax steps numbered from `span[0]` up to `span[1]`, and return the new state.
+
+    Args:
+        objective: The training objective.
+        now: The optimiser's state.
+        key: The random key, which is folded with each step's number to draw its minibatch.
+        span: The number of the first step, and one more than that of the last.
+        stage: The multiplier of each step, and the temperature at which the loss is smoothed.
+        optimizer: The optax optimiser.
+        size: The size of a minibatch, or None to use all the data.
+    """
     share, temperature = stage
     objective = objective if objective.smooth else objective.smoothed(temperature)
     totals = jnp.cumsum(objective.counts)
 
     def step(number: Array, now: Descent) -> Descent:
-        some = (
-            objective
-            if size is None
-            else _drawn(objective, totals, jax.random.fold_in(key, number), size)
-        )
+        some = objective
+        if size is not None:
+            some = _drawn(objective, totals, jax.random.fold_in(key, number), size)
         now = now._replace(search=now.search._replace(size=share))
-        return first_order.step(
-            optimizer, some.loss, now, *jax.value_and_grad(some.loss)(now.trial)
-        )
+        loss, gradient = jax.value_and_grad(some.loss)(now.trial)
+        return first_order.step(optimizer, some.loss, now, loss, gradient)
 
     return lax.fori_loop(span[0], span[1], step, now)

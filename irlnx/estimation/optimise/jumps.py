@@ -1,4 +1,4 @@
-"""Probes of the loss round an optimum, which tell whether a better one may lie beyond a jump."""
+"""Probes of the loss around an optimum, which tell whether a better one may lie beyond a jump."""
 
 import numpy as np
 
@@ -15,26 +15,32 @@ _DROP = 0.7
 """A probe lies beyond a jump if the loss has risen by less than this share of what was expected."""
 
 _BACK = 1e-4
-"""The most log-likelihood, and the longest move in units, that a step back from a jump may take."""
+"""The most log-likelihood that a step back from a jump may cost, and its longest move in units."""
 
-_AROUND, _NEAR = 64, 1e-7
-"""How many points are tried round an optimum that a step back would lose, and how far, in units."""
+_AROUND = 64
+"""How many random points are tried around an optimum from which no step leads back."""
+
+_NEAR = 1e-7
+"""The standard deviation of those points, in units."""
 
 _FEW = 8
 """For fewer objectives than this, probes are too few to repay compiling a program of their own."""
 
 
 def error_axes(pool: Pool, members: np.ndarray, best: Descent, sizes: np.ndarray) -> np.ndarray:
-    """[N, P, P]: for each member, a move of one standard error along each principal axis.
+    """Return each optimum's principal axes of uncertainty, as moves of one standard error.
 
     The Hessian is taken by differences of the gradient, so that nothing new is compiled. No move is
     much longer than a coordinate's unit, or than the coordinate itself.
 
     Args:
         pool: The objectives.
-        members: Which N of them.
+        members: The indices of N of them.
         best: Each member's optimum.
         sizes: Each member's number of decisions.
+
+    Returns:
+        An array [N, P, P], in which row [i, j] is member i's move along its j-th axis.
     """
     scale = np.maximum(best.unit, abs(best.position)).astype(np.float64)
     short = np.finfo(pool.settings.dtype).eps ** (1 / 3)
@@ -50,10 +56,12 @@ def error_axes(pool: Pool, members: np.ndarray, best: Descent, sizes: np.ndarray
 
 
 def drops_nearby(pool: Pool, members: np.ndarray, best: Descent, axes: np.ndarray) -> np.ndarray:
-    """Whether the loss jumps down along one of the `axes`, by enough to hide a better optimum.
+    """Tell, for each of the pool's `members`, whether its loss jumps down near its optimum `best`.
 
-    A smooth loss rises about as the square of the distance. So each probe's rise is compared with
-    that of the probe before it, scaled by the squares of their distances.
+    Such a jump may hide a better optimum. The loss is probed in both directions along `axes`
+    [N, P, P], whose rows are moves of one standard error. A smooth loss rises about as the square
+    of the distance, so a probe that rises much less than the one before it predicts lies beyond a
+    jump.
     """
     moves = _RADII[:, None, None] * np.concatenate([axes, -axes], 1)[:, None]
     positions = best.position[:, None] + moves.reshape(len(members), -1, axes.shape[-1])
@@ -74,18 +82,23 @@ def stepped_back(
     """Move each optimum that may lie on the edge of a jump a little way back from that edge.
 
     A descent ends within rounding of the edge, so another program, or another dtype, could put the
-    same parameters on the worse side. The descent was heading over the edge, so uphill leads back.
+    same parameters on the worse side. The descent was heading over the edge, so a short step up the
+    gradient leads back.
 
-    Where it does not, jumps meet, or the optimum is on the edge itself, where a later self is
-    indifferent and mixes. That line is no wider than rounding, so the best point round it is taken.
+    If that step raises the loss too much, either two jumps meet, or the optimum is on the edge
+    itself, where a later self is indifferent and mixes. That line is no wider than rounding, so the
+    best of some random points around the optimum is taken.
 
     Args:
         pool: The objectives.
-        owners: Which of them each optimum is of.
+        owners: The index of each optimum's objective.
         best: The optima.
         sizes: The number of decisions behind each.
-        real_tie: An optimum stays where it is if it beats every point round it by this much in
+        real_tie: An optimum stays where it is if it beats every point around it by this much in
             log-likelihood, since the data then show that the agent was indifferent.
+
+    Returns:
+        `best`, with the new positions and their losses.
     """
     members = np.flatnonzero(on_kink(pool, best))
     if not members.size:
@@ -109,5 +122,5 @@ def stepped_back(
 
 
 def on_kink(pool: Pool, ends: Descent) -> np.ndarray:
-    """Which of these descents stopped where the gradient is not zero."""
+    """Tell which descents ended with a clearly non-zero gradient, as at a kink or a jump."""
     return ends.gradient_norm > max(pool.settings.tolerance, pool.settings.margin)

@@ -19,19 +19,25 @@ _LEAST_WINDOW = 20
 """Progress is judged over this many steps, and one more for each parameter."""
 
 Function = Callable[[np.ndarray], tuple[float, np.ndarray]]
-"""From a position to the loss and its gradient."""
+"""A function from a position to the loss and its gradient."""
 
 
 def descend(
     function: Function, position: np.ndarray, unit: np.ndarray, negligible: float, max_steps: int
 ) -> tuple[np.ndarray, bool]:
-    """Descend until the loss falls only by a `negligible` amount over many steps.
+    """Minimise `function` from `position` by full-matrix BFGS, which copes with kinks.
+
+    The descent ends when a line search fails, or when the loss falls by no more than `negligible`
+    over many steps. `function` returns the loss and its gradient, and `unit` is the typical scale
+    of each coordinate.
 
     Returns:
         The last position, and whether the descent ended before `max_steps`.
     """
     loss, gradient = function(position)
-    inverse, losses, window = np.diag(unit**2), [loss], _LEAST_WINDOW + len(position)
+    inverse = np.diag(unit**2)
+    losses = [loss]
+    window = _LEAST_WINDOW + len(position)
     for _ in range(max_steps):
         found = _line_search(function, position, loss, gradient, -inverse @ gradient)
         if found is None:
@@ -55,9 +61,19 @@ def _line_search(
     gradient: np.ndarray,
     direction: np.ndarray,
 ) -> tuple[np.ndarray, float, np.ndarray] | None:
-    """Find a point that meets the weak Wolfe conditions, and return its loss and gradient too."""
-    slope, short, long, size = gradient @ direction, 0.0, np.inf, 1.0
-    for _ in range(_TRIES if slope < 0 else 0):
+    """Search from `position` along `direction` for a point that meets the weak Wolfe conditions.
+
+    `loss` and `gradient` are the values of `function` at `position`.
+
+    Returns:
+        That point, with its loss and its gradient; or None if the direction is not downhill or no
+        such point is found.
+    """
+    slope = gradient @ direction
+    if not slope < 0:
+        return None
+    short, size, long = 0.0, 1.0, np.inf
+    for _ in range(_TRIES):
         trial = position + size * direction
         new_loss, new_gradient = function(trial)
         if not new_loss <= loss + 1e-4 * size * slope:

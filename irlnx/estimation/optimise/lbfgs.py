@@ -12,20 +12,24 @@ from jaxtyping import Float
 from irlnx.pytree import AnyArray, array_module, where
 
 PAIRS = 20
-"""How many steps are remembered."""
+"""How many pairs of a step and a change of gradient are remembered."""
 
 Vector = Float[AnyArray, "*batch P"]
+"""A vector over the P parameters, for each descent in a batch."""
 
 
 class History(NamedTuple):
-    """The last M steps s and changes of gradient y, oldest first. Unused rows are zero.
+    """The memory of L-BFGS: the last M steps s and changes of gradient y, oldest first.
+
+    Rows that are not yet used are zero.
 
     Attributes:
-        steps: s.
-        changes: y.
+        steps: The steps s, which are the rows of S.
+        changes: The changes of gradient y, which are the rows of Y.
         products: s . y for each pair.
         inverse: The inverse of the upper triangle of S Y^T.
-        scale: The newest s . y / y . y, which stands for the curvature elsewhere; or 0 if none.
+        scale: The newest s . y / y . y, which is taken as the inverse curvature in all other
+            directions; or 0 if there is no pair yet.
     """
 
     steps: Float[AnyArray, "*batch M P"]
@@ -36,15 +40,20 @@ class History(NamedTuple):
 
 
 def empty(like: Vector) -> History:
-    """No steps yet."""
-    xp, (*batch, size) = array_module(like), like.shape
+    """Return an L-BFGS history with no steps, for vectors with the shape and dtype of `like`."""
+    xp = array_module(like)
+    *batch, size = like.shape
     shapes = (PAIRS, size), (PAIRS, size), (PAIRS,), (PAIRS, PAIRS), ()
     return History(*(xp.zeros((*batch, *shape), like.dtype) for shape in shapes))
 
 
 def remember(old: History, step: Vector, change: Vector) -> History:
-    """The history with this pair in place of its oldest, unless the loss did not curve up."""
-    xp, product = array_module(step), (step * change).sum(-1, keepdims=True)
+    """Return the L-BFGS history with a `step` and its `change` of gradient as the newest pair.
+
+    The oldest pair is dropped. If step . change is not positive, the history is unchanged.
+    """
+    xp = array_module(step)
+    product = (step * change).sum(-1, keepdims=True)
     steps, inverse = old.steps[..., 1:, :], old.inverse[..., 1:, 1:]
     column = xp.concatenate([-_times(inverse, _times(steps, change)), product / product], -1)
     inverse = xp.concatenate([inverse, xp.zeros_like(inverse[..., :1, :])], -2)
@@ -59,7 +68,10 @@ def remember(old: History, step: Vector, change: Vector) -> History:
 
 
 def newton_step(history: History, gradient: Vector) -> Vector:
-    """The estimated inverse Hessian times `gradient`. With no history, its length is at most 1."""
+    """Return L-BFGS's estimate of the inverse Hessian times `gradient`. Descend along its negative.
+
+    With an empty history this is the gradient itself, shortened to a length of at most 1.
+    """
     xp = array_module(gradient)
     first = 1 / xp.maximum(xp.sqrt((gradient * gradient).sum(-1)), 1)
     scale = xp.where(history.scale > 0, history.scale, first)[..., None]
@@ -70,6 +82,7 @@ def newton_step(history: History, gradient: Vector) -> Vector:
 
 
 def _times(matrix: AnyArray, vector: AnyArray) -> AnyArray:
+    """Return the product of `matrix` [..., M, N] and `vector` [..., N], in NumPy or in JAX."""
     if isinstance(vector, np.ndarray):
         return (matrix @ vector[..., None])[..., 0]
     return (matrix * vector[..., None, :]).sum(-1)  # A matrix product is rounded on accelerators.

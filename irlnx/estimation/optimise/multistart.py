@@ -33,31 +33,38 @@ NEGLIGIBLE_GAIN = 1e-3
 PLAUSIBLE = 6.0
 """How far below the best, in log-likelihood, an optimum is still looked for: p = 0.0005."""
 
-_DIPS = 2
-"""The most dips in one parameter's profile that are followed."""
+_PROFILE_MINIMA = 2
+"""The most local minima of one parameter's profile from which descents start."""
 
 _LITTLE = 0.05
-"""The share of a reward at which the slope towards it is judged."""
+"""The multiple of the negated best reward that is compared with a reward of zero."""
 
 NOT_REJECTED = 1.92
 """How far below the best in log-likelihood a 95% likelihood-ratio test accepts a value."""
 
-_RESCALINGS, _GUESSES, _ESCAPES = 2, 8, 6
+_RESCALINGS = 2
+"""The most times that the units are enlarged at the optimum, for another descent from it."""
+
+_GUESSES = 8
+"""How many random directions are tried, with both signs, to find weights with a finite loss."""
+
+_ESCAPES = 6
+"""How many random starts are tried when a descent has not moved the weights at all."""
 
 
 class Optima(NamedTuple):
-    """Where the descents of one objective ended; or of several, along a first axis.
+    """The result of the search for one objective's optimum; or for several, along a first axis.
 
     Attributes:
-        best: The best of them.
-        ends: All of them: from the given start, from the restarts, and then those of the search.
-            The loss is NaN where there was none.
+        best: The end of the best descent.
+        ends: The ends of all the descents: from the given start, from the restarts, and then from
+            the search. The loss is NaN in a place that was not used.
         unit: The units in which the search began.
-        falls_away: Which entries of the agent's are known to fit worse as they go to infinity.
-        rejects: Which entries of the agent's fit more than `NOT_REJECTED` worse somewhere in their
-            range, with the rest fitted again. An entry that has `no_slope` at the best optimum is
-            checked by full descents, even with no search. Any other is judged by the rough profile
-            of the search.
+        falls_away: Which of the agent's parameters are known to fit worse towards infinity.
+        rejects: Which of the agent's parameters fit more than `NOT_REJECTED` worse somewhere in
+            their range, with the rest fitted again. An entry that has `no_slope` at the best
+            optimum is checked by full descents, even with no search. Any other is judged by the
+            rough profile of the search.
         doubtful: Whether the search may have missed the best optimum. It was still finding better
             points when it had to stop, or it could not find its best one a second time.
     """
@@ -73,11 +80,16 @@ class Optima(NamedTuple):
 def minimise(
     objectives: Sequence[Objective], starts: np.ndarray, settings: Settings, report: Report
 ) -> Optima:
-    """The optima of each objective, found from its row of unconstrained `starts`."""
+    """Search for the lowest loss of each objective, and return the optima stacked by objective.
+
+    The objectives have one shape, and `starts` [N, P] has a row of unconstrained coordinates for
+    each. They are shared among JAX's processes. With minibatches or held-out episodes in
+    `settings`, each gets one descent with early stopping in place of the search.
+    """
 
     def share(at: np.ndarray) -> Optima:
         if not settings.stops_early:
-            return _Search([objectives[i] for i in at], settings, report).run(starts[at])
+            return _Multistart([objectives[i] for i in at], settings, report).run(starts[at])
         ends = [early_stopping.descend(objectives[i], starts[i], settings, report) for i in at]
         best = jax.tree.map(lambda *x: np.stack(x), *ends)
         none = np.zeros(best.unit.shape, bool)
@@ -88,7 +100,10 @@ def minimise(
 
 
 def losses(objectives: Sequence[Objective], positions: np.ndarray, settings: Settings) -> Any:
-    """Each objective's loss at its row of `positions`, by the program that `minimise` compiles."""
+    """Return each objective's loss at its own row of the unconstrained `positions` [N, P].
+
+    It reuses the program that `minimise` compiles.
+    """
 
     def share(at: np.ndarray) -> np.ndarray:
         pool = Pool([objectives[i] for i in at], settings, lambda *_: None)
@@ -97,27 +112,50 @@ def losses(objectives: Sequence[Objective], positions: np.ndarray, settings: Set
     return devices.over_hosts(share, len(objectives))
 
 
-class _Search:
-    """This process's objectives, and the best descent of each so far."""
+class _Multistart:
+    """A search by descents from many starts, for this process's N objectives at once.
+
+    Attributes:
+        best: Each objective's best descent so far.
+        ends: The ends of all descents so far, each stacked over the objectives.
+        weights: The indices of the reward's weights in a position.
+        defaults: The neutral values of those weights, where the reward model would start them.
+        sizes: Each objective's number of decisions.
+        estimated: [N, P]: which entries are not held fixed.
+        plan: The stages of a descent with annealing.
+        exact: The stages of a descent without annealing.
+        rejects: As in `Optima`.
+        doubtful: As in `Optima`.
+    """
 
     best: Descent
 
     def __init__(self, objectives: Sequence[Objective], settings: Settings, report: Report) -> None:
-        self.pool, self.settings = Pool(objectives, settings, report), settings
-        self.plan, self.space = annealing.plan(self.pool.first, settings), objectives[0].space
-        self.defaults = self.space.defaults / np.asarray(self.space.scale)[list(self.space.weights)]
+        self.pool = Pool(objectives, settings, report)
+        self.settings = settings
+        self.space = objectives[0].space
+        self.weights = list(self.space.weights)
+        self.defaults = self.space.defaults / np.asarray(self.space.scale)[self.weights]
         self.sizes = np.array([np.sum(x.counts) for x in objectives], np.float64)
         self.estimated = np.array([x.space.estimated for x in objectives])
+        self.plan = annealing.plan(self.pool.first, settings)
         self.exact = annealing.plan(self.pool.first, settings._replace(anneal=False))
         self.ends: list[Descent] = []
         self.rejects = np.zeros((len(objectives), self.space.size), bool)
         self.doubtful = np.zeros(len(objectives), bool)
 
     def run(self, starts: np.ndarray) -> Optima:
-        size, settings = starts.shape[1], self.settings
+        """Run the whole search from `starts` [N, P], and return each objective's optima.
+
+        It descends from the starts and any random restarts. With `settings.search` it then descends
+        from the local minima of each ranged parameter's profile. Last, it refines the best optimum
+        where the units were too small, or where the loss has kinks, jumps or flat steps.
+        """
+        settings = self.settings
         units = scaling.units_at(self.pool, self._neutral(starts), np.ones(starts.shape), False)
         starts = self._approached(starts, units)
-        noise = np.random.default_rng(settings.seed).normal(size=(settings.restarts, size))
+        rng = np.random.default_rng(settings.seed)
+        noise = rng.normal(size=(settings.restarts, self.space.size))
         tries = starts[:, None] + np.pad(noise, ((1, 0), (0, 0))) * units[:, None]
         self._descend(tries, units, np.ones(tries.shape[:2], bool))
         self._keep_start(starts, units)
@@ -135,7 +173,7 @@ class _Search:
             self._descend(self.best.position[:, None], larger, changed[:, None])
             if np.array_equal(before, self.best.loss, equal_nan=True):
                 break
-        if settings.max_steps and settings.optimizer is None:
+        if settings.optimizer is None:
             if settings.search:
                 self._try_steps()
                 self._evolve()
@@ -148,37 +186,47 @@ class _Search:
 
     @property
     def _most_ends(self) -> int:
-        """All hosts must give arrays of one shape."""
-        dips = _DIPS * len(self.space.searched) * (1 + self.pool.first.two_sided)
-        rugged = MOST_POPULATIONS * rounds.MOST_ROUNDS
-        rugged += (1 + steps.BEST) * len(self.space.searched)
-        if not (self.pool.first.rugged or self.pool.first.has_jumps):
-            rugged = 0
-        return self.settings.restarts + 6 + dips + rugged + _RESCALINGS + _ESCAPES
+        """An upper bound on the number of descents of one objective in the whole search.
+
+        The list of ends is padded to this length, since all hosts must give arrays of one shape.
+        """
+        objective = self.pool.first
+        searched = len(self.space.searched)
+        profiled = _PROFILE_MINIMA * searched * (2 if objective.two_sided else 1)
+        most = self.settings.restarts + 6 + profiled + _RESCALINGS + _ESCAPES
+        if objective.rugged or objective.has_jumps:
+            most += MOST_POPULATIONS * rounds.MOST_ROUNDS + (1 + steps.BEST) * searched
+        return most
 
     @property
     def _flat(self) -> np.ndarray:
-        """[N, P]: which of the entries that are estimated have no slope at the best optimum."""
+        """A bool [N, P] of the estimated entries with exactly zero gradient at the optimum."""
         return self.estimated & self.best.no_slope & np.isfinite(self.best.loss)[:, None]
 
     def _neutral(self, starts: np.ndarray) -> np.ndarray:
-        """`starts`, with the reward's weights where its model would have them start."""
-        neutral, weights = starts.copy(), list(self.space.weights)
-        neutral[:, weights] = self.defaults
+        """Return a copy of `starts` [N, P] with the reward's weights reset to their defaults."""
+        neutral = starts.copy()
+        neutral[:, self.weights] = self.defaults
         return neutral
 
     def _approached(self, starts: np.ndarray, units: np.ndarray) -> np.ndarray:
-        """Fit the neutral weights to any easier objectives, and move the starts that had them."""
+        """Fit the default weights to any easier objectives, and return `starts` updated to match.
+
+        The fitted weights become the new defaults. A start whose weights the caller chose is kept.
+        """
         neutral = self._neutral(starts)
         fresh = (starts == neutral).all(1, keepdims=True)
         if not fresh.any() and not self.settings.search:
             return starts
         moved = approach(self.pool, neutral, units)
-        self.defaults = moved[:, list(self.space.weights)]
+        self.defaults = moved[:, self.weights]
         return np.where(fresh, moved, starts)
 
     def _keep_start(self, starts: np.ndarray, units: np.ndarray) -> None:
-        """Where annealing has ended below the weights that a caller gave, descend without it."""
+        """Descend from `starts` without annealing, wherever annealing ended worse than it began.
+
+        This applies only to objectives for which the caller chose the starting weights.
+        """
         given = np.flatnonzero((self._neutral(starts) != starts).any(1))
         if not (given.size and self.pool.first.anneals and self.settings.anneal):
             return
@@ -187,32 +235,41 @@ class _Search:
         self._descend(starts[:, None], units, lost, self.exact)
 
     def _feasible(self, starts: np.ndarray, units: np.ndarray) -> np.ndarray:
-        """Where there is no likelihood yet, look for weights that have one, and descend from them.
+        """For objectives with no finite loss yet, look for random weights with one, and descend.
 
-        With no discount, a soft agent's values are finite only once each step costs enough.
+        For example, with no discount a soft agent's values are finite only if each step costs
+        enough. The result is `starts` [N, P], with any weights that were found put in.
         """
-        lost, weights = np.isnan(self.best.loss), list(self.space.weights)
-        found, rng, starts = np.zeros_like(lost), np.random.default_rng(0), starts.copy()
-        for _ in range(_GUESSES if weights and lost.any() else 0):
-            for move in np.outer([1, -1], 10 * rng.normal(size=len(weights))):
+        lost = np.isnan(self.best.loss)
+        if not (self.weights and lost.any()):
+            return starts
+        found = np.zeros_like(lost)
+        rng = np.random.default_rng(0)
+        starts = starts.copy()
+        for _ in range(_GUESSES):
+            for move in np.outer([1, -1], 10 * rng.normal(size=len(self.weights))):
                 guess = starts.copy()
-                guess[:, weights] += move * units[:, weights]
+                guess[:, self.weights] += move * units[:, self.weights]
                 losses = self.pool.evaluate(guess, [x.counts for x in self.pool.objectives]).loss
                 new = lost & ~found & np.isfinite(losses)
-                starts[new], found = guess[new], found | new
+                starts[new] = guess[new]
+                found |= new
             if np.array_equal(found, lost):
                 break
         self._descend(starts[:, None], units, found[:, None])
         return starts
 
     def _escaped(self, starts: np.ndarray, units: np.ndarray) -> np.ndarray:
-        """Where a descent has not left these weights, try random ones, and start from the best.
+        """Descend from random weights wherever a descent left the weights of `starts` unmoved.
 
-        A variance or a range is the same for r and -r, so a reward of zero has no gradient.
+        A variance or a range is the same for r and -r, so a reward of zero has no gradient. The
+        result is `starts` [N, P], with each such objective's row replaced by its best position.
         """
-        weights = list(self.space.weights)
+        weights = self.weights
+        if not weights:
+            return starts
         stuck = np.zeros(len(starts), bool)
-        for end in self.ends if weights and self.settings.max_steps else ():
+        for end in self.ends:
             near = abs(end.position - starts) <= self.settings.tolerance * units
             stuck |= near[:, weights].all(1) & np.isfinite(end.loss)
         moves = np.zeros((_ESCAPES // 2, starts.shape[1]))
@@ -222,31 +279,45 @@ class _Search:
         return np.where(stuck[:, None], self.best.position, starts)
 
     def _search(self, starts: np.ndarray, units: np.ndarray) -> np.ndarray:
-        """Search from neutral weights, and say which profiles rise towards infinity."""
+        """Search globally: descend from the default weights, and from coarse profiles' minima.
+
+        This updates `best` and `rejects`.
+
+        Returns:
+            A bool [N, P] of the ranged parameters that fit worse towards every infinite end of
+            their range.
+        """
         neutral = self._neutral(starts)
         self._descend(neutral[:, None], units, (neutral != starts).any(1, keepdims=True))
         neutral = self._feasible(self._escaped(neutral, units), units)
         falls_away, self.rejects = self._profiled(neutral, units)
-        if self.pool.first.two_sided and (weights := list(self.space.weights)):
+        if self.pool.first.two_sided and self.weights:
             # All the profiles left zero on one side. On the other, gains are losses.
             opposite = neutral.copy()
-            opposite[:, weights] = -self.best.position[:, weights]
+            opposite[:, self.weights] = -self.best.position[:, self.weights]
             also_falls_away, also_rejects = self._profiled(opposite, units)
             falls_away &= also_falls_away
             self.rejects &= also_rejects
         return falls_away
 
     def _profiled(self, neutral: np.ndarray, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Descend from the dips of each profile, and return `falls_away` and `rejects`."""
+        """Profile the loss over each ranged parameter, and descend from the promising local minima.
+
+        The other parameters start each point of a profile at their values in `neutral` [N, P].
+
+        Returns:
+            Two bool arrays [N, P]. The first marks the parameters that fit worse than the best
+            optimum towards every infinite end of their range. The second marks those for which a
+            likelihood-ratio test rejects some value in the profile.
+        """
         pool = self.pool
         falls_away, rejects = np.zeros((2, *neutral.shape), bool)
         if self.settings.optimizer is not None:
             pool = Pool(pool.objectives, self.settings._replace(optimizer=None), pool.report)
         for entries in (slice(*ends) for ends in self.space.searched):
             found = profiles.profile(pool, entries, neutral, self.best, units)
-            lowest = np.argsort(np.where(found.promise < np.inf, found.losses, np.inf), 1)[
-                :, :_DIPS
-            ]
+            at_minima = np.where(found.promise < np.inf, found.losses, np.inf)
+            lowest = np.argsort(at_minima, 1)[:, :_PROFILE_MINIMA]
             promise = np.take_along_axis(found.promise, lowest, 1)
             limit = np.nan_to_num(self.best.loss + PLAUSIBLE / self.sizes, nan=np.inf)
             positions = np.take_along_axis(found.positions, lowest[..., None], 1)
@@ -259,20 +330,25 @@ class _Search:
         return falls_away, rejects
 
     def _mirrored(self, units: np.ndarray) -> None:
-        """Descend from the opposite of the best reward too, if a little of that beats none.
+        """Descend from a small negative multiple of the best reward, if that fits better than zero.
 
-        Under a maximum, r and -r make later selves choose otherwise however small r is. So the loss
-        can fall on both sides of zero. Smoothing would hide that, and lead back to the first side.
+        Under a maximum, r and -r make later selves choose differently however small r is. So the
+        loss can fall on both sides of zero. Smoothing would hide that and lead back to the first
+        side, so this descent does not anneal.
         """
-        weights = np.isin(np.arange(self.space.size), self.space.weights)
-        if self.pool.first.smooth or not weights.any() or not self.settings.max_steps:
+        if self.pool.first.smooth or not self.weights:
             return
-        zero, near = (np.where(weights, x, 1) * self.best.position for x in (0, -_LITTLE))
+        is_weight = np.isin(np.arange(self.space.size), self.weights)
+        zero, near = (np.where(is_weight, x, 1) * self.best.position for x in (0, -_LITTLE))
         before, after = self.pool.probe(np.arange(len(zero)), np.stack([zero, near], 1)).loss.T
         self._descend(near[:, None], units, (after < before)[:, None], self.exact)
 
     def _evolve(self) -> None:
-        """Evolve populations in rounds, and descend from the best point of each."""
+        """Look for better optima by rounds of differential evolution, and descend from the winners.
+
+        This updates `best` and `doubtful`. It runs only for small objectives with a rugged or
+        discontinuous loss.
+        """
         if not (self.settings.evolve and rounds.suit(self.pool.first)):
             return
         if self.pool.first.rugged:
@@ -292,39 +368,60 @@ class _Search:
             state.record(before, self.best, self._flat, np.fmin(losses, ends))
         self.doubtful |= state.doubtful
 
-    def _landscape(self, i: int) -> Landscape:
-        return Landscape(self.pool.objectives[i].space, self.best.unit[i], self.pool.losses(i))
-
     def _scans(self) -> Iterator[tuple[int, dict[int, steps.Scan]]]:
-        """Yield each single number that has a range, with its scans where it has no slope."""
+        """Scan the loss along each ranged scalar parameter that has zero gradient at the optimum.
+
+        Nothing is yielded unless the loss is rugged or has jumps.
+
+        Yields:
+            Each ranged scalar parameter's index, and a dict from an objective's index to its
+            `Scan`. The dict has only the objectives in which that parameter's gradient is zero.
+        """
         if not (self.pool.first.rugged or self.pool.first.has_jumps):
             return
         for entry in [first for first, end in self.space.searched if end == first + 1]:
-            scans = {
-                i: steps.scan(self._landscape(i), member(self.best, i), entry, self.sizes[i])
-                for i in np.flatnonzero(self._flat[:, entry]).tolist()
-            }
+            scans = {}
+            for i in np.flatnonzero(self._flat[:, entry]).tolist():
+                own = member(self.best, i)
+                landscape = Landscape(self.pool, i, own.unit)
+                scans[i] = steps.scan(landscape, own, entry, self.sizes[i])
             yield entry, scans
 
     def _try_steps(self) -> None:
-        """Descend from the best other steps of each parameter that has no slope."""
+        """For each parameter in which the loss is piecewise constant, descend from its best pieces.
+
+        The piece that holds the current optimum is left out. Any better optimum replaces `best`.
+        """
         for _, scans in self._scans():
-            positions, real = steps.starts(self.best, scans)
-            self._descend(positions, self.best.unit, real, self.exact)
+            positions = np.repeat(self.best.position[:, None], steps.BEST, 1)
+            wanted = np.zeros(positions.shape[:2], bool)
+            for i, scan in scans.items():
+                positions[i, : len(scan.best)] = scan.best
+                wanted[i, : len(scan.best)] = True
+            self._descend(positions, self.best.unit, wanted, self.exact)
 
     def _bracket_steps(self) -> None:
-        """Move each parameter with no slope to the middle of its step, and see if it `rejects`."""
+        """Centre each parameter in which the loss is piecewise constant within its optimal piece.
+
+        This also records in `rejects` whether a likelihood-ratio test rejects one of its worst
+        pieces, once the other parameters are fitted again.
+        """
         for entry, scans in self._scans():
             plans = [self.exact, self.plan]
             highest = steps.profile_maximum(self.pool, self.best, scans, entry, plans)
             rejects = (highest - self.best.loss) * self.sizes > NOT_REJECTED
             position = self.best.position.copy()
             for i, scan in scans.items():
-                position[i, entry], self.rejects[i, entry] = scan.centre, rejects[i]
+                position[i, entry] = scan.centre
+                self.rejects[i, entry] = rejects[i]
             self.best = self.best._replace(position=position)
 
     def _follow_kinks(self) -> None:
-        """Where L-BFGS has stopped on kinks that annealing leaves, go on by full BFGS."""
+        """Continue by full BFGS wherever L-BFGS stopped on kinks that annealing cannot smooth.
+
+        An objective is marked `doubtful` if it has too many parameters for that, or runs out of
+        steps.
+        """
         best, settings = self.best, self.settings
         if not self.pool.first.keeps_kinks or self.space.nuisance:
             return
@@ -347,18 +444,25 @@ class _Search:
     def _descend(
         self, positions: np.ndarray, units: np.ndarray, wanted: np.ndarray, plan: Any = None
     ) -> np.ndarray:
-        """Descend from those of `positions`, [N, K, P], that are `wanted`, and keep the best.
+        """Descend from up to K starts for each objective, and update `ends` and `best`.
+
+        Args:
+            positions: The starts, [N, K, P].
+            units: The scale of each objective's coordinates, [N, P].
+            wanted: A bool [N, K] of the starts to use.
+            plan: The stages of each descent. By default they include annealing.
 
         Returns:
-            [N, K]: the loss at which each descent ended, and NaN where there was none.
+            The loss at which each descent ended, [N, K], with NaN where a start was not wanted.
         """
         if not wanted.any():
             return np.full(wanted.shape, np.nan)
-        members, place = np.nonzero(wanted)[0], np.cumsum(wanted).reshape(wanted.shape) - 1
+        members = np.nonzero(wanted)[0]
+        place = np.cumsum(wanted).reshape(wanted.shape) - 1
         starts = Starts(members, positions[wanted], units[members])
         negligible = NEGLIGIBLE_GAIN / self.sizes[members]
         found = ridges.descend(self.pool, starts, plan or self.plan, negligible)
-        if self.pool.first.has_jumps and self.settings.max_steps and not self.settings.optimizer:
+        if self.pool.first.has_jumps and self.settings.optimizer is None:
             found = jumps.stepped_back(self.pool, members, found, self.sizes[members], NOT_REJECTED)
         # Where optima are equally good the earlier stays, as does a start along a flat direction.
         margin = np.minimum(10 * self.settings.tolerance, NEGLIGIBLE_GAIN / self.sizes)

@@ -26,7 +26,7 @@ POINTS = 64
 
 
 class Stacked(NamedTuple):
-    """Several objectives of one shape as one.
+    """Several objectives of one shape, combined into one pytree that is evaluated as a batch.
 
     Attributes:
         objective: Their leaves, stacked where they differ and held once where they do not.
@@ -40,7 +40,12 @@ class Stacked(NamedTuple):
 
 
 def leaves_of(objectives: Sequence[Objective]) -> tuple[list[Any], tuple[bool, ...]]:
-    """Each leaf of all the objectives, and whether they differ in it. Counts always may."""
+    """Group the pytree leaves of objectives of one shape, and find which leaves differ among them.
+
+    Returns:
+        For each leaf, a tuple of its value in every objective; and for each leaf, whether those
+        values differ. The counts are always marked as differing.
+    """
     columns = list(zip(*map(jax.tree.leaves, objectives), strict=True))
     return columns, tuple(
         column[0] is objectives[0].counts
@@ -50,17 +55,16 @@ def leaves_of(objectives: Sequence[Objective]) -> tuple[list[Any], tuple[bool, .
 
 
 def on_host(stacked: Sequence[Stacked], runs: Run, stages: Stages, evaluations: int) -> Run:
-    """`runs` of L-BFGS after up to this many more evaluations each.
+    """Advance a batch of L-BFGS `runs` through their `stages`, with the optimiser in NumPy.
 
-    One of `stacked` serves them all, or each has its own. Either way they step as one batch, since
-    for a small loss the optimiser's Python costs more than an evaluation.
+    Each run gets up to `evaluations` more evaluations of its compiled loss, and the updated runs
+    are returned. `stacked` has either one batch of objectives for all the runs, or one objective
+    for each. Either way the runs step as one batch, since for a small loss the optimiser's Python
+    costs more than an evaluation.
     """
-    first, width = stacked[0], len(runs.stage) // len(stacked)
+    width = len(runs.stage) // len(stacked)
     example = member((runs.descent.position, stages.temperature_of(runs)), slice(width))
-    leaves, structure = jax.tree.flatten((first.objective, *example))
-    program = compiling.program(
-        _losses, structure, leaves, first.work, repeated=True, batched=first.batched
-    )
+    program = _losses_program(stacked[0], *example)
     calls = [functools.partial(program, *jax.tree.leaves(x.objective)) for x in stacked]
     found = np.zeros((len(calls), width, 1 + example[0].shape[1]), example[0].dtype)
     with np.errstate(all="ignore"):
@@ -85,10 +89,11 @@ def on_device(
     optimizer: Any,
     mesh: Any,
 ) -> Run:
-    """The same for one of `stacked` in one compiled loop, for L-BFGS or an optax `optimizer`.
+    """Advance a batch of `runs` through their `stages`, with the optimiser and loss in one program.
 
-    The result stays on the device. With a `mesh`, each device steps its part of the batch and waits
-    for no other.
+    Each run gets up to `evaluations` more evaluations, and the updated runs are returned on the
+    device. `stacked` holds exactly one batch of objectives. `optimizer` is an optax optimiser, or
+    None for L-BFGS. With a `mesh`, each device steps its part of the batch and waits for no other.
     """
     ((objective, batched, work),) = stacked
     if mesh is not None:
@@ -101,12 +106,14 @@ def on_device(
 def one_at_a_time(
     objective: Objective, temperature: np.ndarray | None, dtype: Any
 ) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
-    """A function from a position to the loss and gradient, by the program of a lone fit."""
-    example, own_leaves = np.zeros((1, objective.space.size), dtype), jax.tree.leaves(objective)
-    leaves, structure = jax.tree.flatten((objective, example, temperature))
-    program = compiling.program(
-        _losses, structure, leaves, objective.work, repeated=True, batched=None
-    )
+    """Return a function from one position [P] to the objective's loss and gradient, in float64.
+
+    It computes in `dtype`, by the same compiled program as a single fit. `temperature` is an array
+    [1] at which the loss is smoothed, or None for no smoothing.
+    """
+    example = np.zeros((1, objective.space.size), dtype)
+    program = _losses_program(Stacked(objective, None, objective.work), example, temperature)
+    own_leaves = jax.tree.leaves(objective)
 
     def function(position: np.ndarray) -> tuple[float, np.ndarray]:
         varying = jax.tree.leaves((position[None].astype(dtype), temperature))
@@ -117,7 +124,11 @@ def one_at_a_time(
 
 
 def many_at_a_time(like: Objective, dtype: Any) -> Callable[[list[Any], np.ndarray], np.ndarray]:
-    """A function from the leaves of an objective `like` this, and positions [N, P], to losses."""
+    """Return a function `(leaves, positions)` that gives one objective's loss at positions [N, P].
+
+    `leaves` are the pytree leaves of any objective with the same shape as `like`. The function
+    computes in `dtype`, in compiled calls of `POINTS` positions each, and takes no gradient.
+    """
     example = np.zeros((POINTS, like.space.size), dtype)
     leaves, structure = jax.tree.flatten((like, example))
     program = compiling.program(_values, structure, leaves, like.work * POINTS, repeated=True)
@@ -131,7 +142,11 @@ def many_at_a_time(like: Objective, dtype: Any) -> Callable[[list[Any], np.ndarr
 
 
 def over_members(function: Any, objective: Objective, batched: Any, *rest: Any) -> Any:
-    """`function(objective, *rest)` for each member. The `rest` have a leading axis."""
+    """Apply `function(objective, *rest)` to each member of a batch, and stack the results.
+
+    `batched` flags the leaves of `objective` that have a leading batch axis, or is None for a batch
+    of one with no such leaf. All of `rest` have a leading batch axis.
+    """
     if batched is None:
         return member(function(objective, *member(rest, 0)), None)
     axes = _by_leaf(objective, batched, 0, None)
@@ -139,15 +154,32 @@ def over_members(function: Any, objective: Objective, batched: Any, *rest: Any) 
 
 
 def _by_leaf(objective: Objective, batched: tuple[bool, ...], yes: Any, no: Any) -> Any:
+    """Return a pytree shaped as `objective`, with `yes` for each `batched` leaf and else `no`."""
     return jax.tree.unflatten(jax.tree.structure(objective), [yes if x else no for x in batched])
 
 
 def _loss(objective: Objective, temperature: Array | None) -> Any:
+    """Return the objective's loss function, smoothed at `temperature` unless that is None."""
     return (objective if temperature is None else objective.smoothed(temperature)).loss
 
 
+def _losses_program(stacked: Stacked, positions: np.ndarray, temperatures: Any) -> Any:
+    """Return the compiled program that gives the loss and gradient of each objective in `stacked`.
+
+    It is called with the flat leaves of (objective, positions, temperatures). The `positions` and
+    `temperatures` given here are examples, which fix the shapes and dtypes.
+    """
+    objective, batched, work = stacked
+    leaves, structure = jax.tree.flatten((objective, positions, temperatures))
+    return compiling.program(_losses, structure, leaves, work, repeated=True, batched=batched)
+
+
 def _losses(objective: Objective, positions: Array, temperatures: Any, batched: Any) -> Array:
-    """Each member's loss followed by its gradient, in one array so that it is fetched once."""
+    """Return an array [N, 1 + P] with each member's loss and then its gradient, at its position.
+
+    They share one array so that they are fetched from the device once. `batched` flags the stacked
+    leaves of `objective`, and `temperatures` is None for no smoothing.
+    """
 
     def one(objective: Objective, position: Array, temperature: Array | None) -> Array:
         loss, gradient = jax.value_and_grad(_loss(objective, temperature))(position)
@@ -157,6 +189,7 @@ def _losses(objective: Objective, positions: Array, temperatures: Any, batched: 
 
 
 def _values(objective: Objective, positions: Array) -> Array:
+    """Return one objective's loss at each of `positions`, by `vmap` or in a loop."""
     if objective.gains_from_batching and objective.largest_batch >= POINTS:
         return jax.vmap(objective.loss)(positions)
     return lax.map(objective.loss, positions)
@@ -171,6 +204,11 @@ def _descend(
     optimizer: Any,
     mesh: Any,
 ) -> Run:
+    """Step a batch of `runs` in a JAX loop until all have finished, or for `evaluations` at most.
+
+    `batched` flags the stacked leaves of `objective`. `optimizer` is an optax optimiser, or None
+    for L-BFGS. With a `mesh`, each device runs the loop on its own part of the batch.
+    """
     if mesh is not None:
         split, whole = jax.P(devices.AXIS), jax.P()
         return jax.shard_map(
@@ -190,9 +228,11 @@ def _descend(
         return stages.after(run, now, first_order.memory(optimizer, now.position, now.unit))
 
     def going(state: tuple[Array, Run]) -> Array:
-        return (state[0] > 0) & stages.unfinished(state[1]).any()
+        left, runs = state
+        return (left > 0) & stages.unfinished(runs).any()
 
     def advance(state: tuple[Array, Run]) -> tuple[Array, Run]:
-        return state[0] - 1, over_members(step, objective, batched, state[1])
+        left, runs = state
+        return left - 1, over_members(step, objective, batched, runs)
 
     return lax.while_loop(going, advance, (evaluations, runs))[1]

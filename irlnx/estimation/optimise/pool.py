@@ -1,4 +1,4 @@
-"""Minimising objectives of one shape in a pool, where one that ends makes room for the next."""
+"""Running many descents in batches, where a descent that ends makes room for the next."""
 
 import copy
 import functools
@@ -21,39 +21,46 @@ from irlnx.likelihood.options import Settings
 from irlnx.progress import Report
 from irlnx.pytree import cast, member
 
-_CPU_WIDTH, _CPU_WIDEST = 64, 256
-"""How many objectives a CPU evaluates together, and how many if they are tiny, smooth and fill
-several such pools. An accelerator takes as many as fit."""
+_CPU_WIDTH = 64
+"""How many objectives a CPU evaluates together. An accelerator takes as many as fit in memory."""
+
+_CPU_WIDEST = 256
+"""How many a CPU evaluates together if they are tiny and smooth, and fill several such batches."""
 
 _FEW = 8
 """On a CPU, fewer objectives than this are taken one by one."""
 
 _HOST_PARAMETERS = 4096
+"""The most parameters for which the optimiser runs in NumPy on the host."""
+
 _HOST_MEMBERS = 256
-"""The most parameters, and objectives in a batch, for which the optimiser runs on the host."""
+"""The most batched descents for which the optimiser runs in NumPy on the host."""
 
 _IN_TURN = 16
 """How many small objectives the host evaluates in turn, for one step of them all."""
 
 _BETWEEN_CHECKS = 4
-"""Evaluations between looks at which descents have ended."""
+"""The number of evaluations between two checks of which descents have ended."""
 
 _REFILL_SHARE = 0.25
-"""The share of a pool that must have ended before it is refilled. Until then the optimisers' state
-stays on the device, so each one's is copied a few times at most."""
+"""The share of a batch that must have ended before it is refilled.
+
+Until then the optimisers' state stays on the device, so each one's is copied a few times at most.
+"""
 
 _BETWEEN_REPORTS = 0.5
 """Seconds for which a lone fit runs before it reports."""
 
 
 class Starts(NamedTuple):
-    """Where descents begin, a row to each.
+    """The starting points of some descents, with a row for each descent.
 
     Attributes:
-        members: Which of a pool's objectives each minimises.
-        positions: Its unconstrained coordinates.
-        units: As in `Descent`.
-        best: As in `Run`.
+        members: The index in the pool of the objective that each descent minimises.
+        positions: Its start, in unconstrained coordinates.
+        units: The scale of each coordinate, with 0 for one that is held fixed.
+        best: A loss to compare with, or NaN. If there is one, the descent ends as soon as it is
+            clearly not going to reach it.
     """
 
     members: np.ndarray
@@ -63,7 +70,14 @@ class Starts(NamedTuple):
 
 
 class _Job(NamedTuple):
-    """Descents under way, which are updated in place, and what to call them in a report."""
+    """Some descents under way through one group of stages.
+
+    Attributes:
+        members: The index in the pool of each descent's objective.
+        runs: The descents' states, in NumPy arrays that are updated in place.
+        stages: The stages to go through.
+        doing: The label for progress reports, such as "Fitting".
+    """
 
     members: np.ndarray
     runs: Run
@@ -72,9 +86,19 @@ class _Job(NamedTuple):
 
 
 class Pool:
-    """This process's objectives, and how many are evaluated at a time, and where.
+    """A set of objectives of one shape, with the means to run descents on them in batches.
 
-    All the descents and evaluations of one pool run the same compiled code.
+    The pool chooses the size of a batch, and whether the optimiser runs on the host or on the
+    device. All its descents and evaluations of the gradient then run the same compiled code.
+
+    Attributes:
+        first: The first objective, which stands for all in matters of shape and smoothness.
+        width: How many objectives are evaluated in one call.
+        mesh: The devices among which a batch is divided, or None.
+        columns: For each pytree leaf, its value in every objective, or the one value they share.
+        differs: For each leaf, whether it differs among the objectives.
+        advance: The function that steps a batch: `placement.on_host` or `placement.on_device`.
+        in_turn: With a width of 1, how many descents the host steps together.
     """
 
     def __init__(self, objectives: Sequence[Objective], settings: Settings, report: Report) -> None:
@@ -101,10 +125,16 @@ class Pool:
             )
 
     def run(self, starts: Starts, plan: list[Stages], doing: str = "Fitting") -> Descent:
-        """Take each start through all the stages, and give their ends, stacked in NumPy."""
-        dtype, count = self.settings.dtype, len(starts.members)
+        """Descend from each start through all the stages of `plan`, and return the final states.
+
+        The result holds NumPy arrays with a row for each start, and no optimiser's memory. `doing`
+        labels the progress reports.
+        """
+        dtype = self.settings.dtype
+        count = len(starts.members)
         positions, units = starts.positions.astype(dtype), starts.units.astype(dtype)
-        zeros, best = np.zeros(count, np.int32), np.full(count, starts.best, dtype)
+        zeros = np.zeros(count, np.int32)
+        best = np.full(count, starts.best, dtype)
         runs = Run(begin(positions, lbfgs.empty(positions), units), zeros, zeros, best)
         for stages in plan:
             runs = annealing.restarted(runs, self._optax_memory(runs.descent))
@@ -116,7 +146,11 @@ class Pool:
         return runs.descent._replace(steps=runs.steps, memory=None)
 
     def evaluate(self, positions: np.ndarray, counts: Any, exact: bool = True) -> Descent:
-        """Each objective's loss and gradient at its row of `positions`, with other `counts`."""
+        """Evaluate each objective at its row of `positions` [N, P], on its row of `counts`.
+
+        The loss and the gradient are returned in a `Descent`, and no step is taken. Unless `exact`
+        is set, a loss that anneals is smoothed at the highest temperature.
+        """
         other = copy.copy(self)
         other.columns = [counts if i == self.counts_at else x for i, x in enumerate(self.columns)]
         other.report = lambda *_: None
@@ -124,7 +158,10 @@ class Pool:
         return other.run(starts, annealing.evaluation(self.first, self.settings, exact))
 
     def probe(self, members: np.ndarray, positions: np.ndarray) -> Descent:
-        """The loss and gradient of each of these objectives at its K `positions`, [N, K, P]."""
+        """Evaluate the objectives with the indices `members`, each at its K `positions` [N, K, P].
+
+        The result is a `Descent` that took no step, with `loss` [N, K] and `gradient` [N, K, P].
+        """
         count, each, size = positions.shape
         rows = positions.reshape(-1, size)
         starts = Starts(members.repeat(each), rows, np.ones_like(rows))
@@ -132,34 +169,44 @@ class Pool:
         return jax.tree.map(lambda x: x.reshape(count, each, *x.shape[1:]), found)
 
     def loss_and_gradient(self, member: int) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:
-        """A function from one position to one objective's loss and gradient."""
-        objective, dtype = self._alone(member, 1), self.settings.dtype
+        """Return a function from one position to the loss and gradient of objective `member`."""
+        objective = self._alone(member, 1)
+        dtype = self.settings.dtype
         (stages,) = annealing.evaluation(objective, self.settings)
         temperature = None if stages.temperature is None else np.zeros(1, dtype)
         return placement.one_at_a_time(objective, temperature, dtype)
 
     def losses(self, member: int) -> Callable[[np.ndarray], np.ndarray]:
-        """A function from positions [N, P] to one objective's losses. It has its own program."""
+        """Return a function from positions [N, P] to the losses of the objective `member` there.
+
+        It compiles a program of its own, which takes no gradient.
+        """
         return functools.partial(self._many_at_a_time, self._leaves(member))
 
     @functools.cached_property
     def _many_at_a_time(self) -> Callable[[list[Any], np.ndarray], np.ndarray]:
+        """A compiled function from any member's pytree leaves and positions to its losses."""
         return placement.many_at_a_time(self._alone(0, placement.POINTS), self.settings.dtype)
 
     def _alone(self, member: int, width: int) -> Objective:
-        """One objective, in the form that suits evaluating `width` positions at once."""
+        """Return objective `member`, in the form that suits evaluating `width` points at once."""
         structure = jax.tree.structure(self.objectives[0].sized(width))
         return jax.tree.unflatten(structure, self._leaves(member))
 
     def _leaves(self, member: int) -> list[Any]:
+        """Return the pytree leaves of the objective with the index `member`, in the fit's dtype."""
         return [
             cast(column[member], self.settings.dtype, place=False) if differs else column
             for column, differs in zip(self.columns, self.differs, strict=True)
         ]
 
     def logarithmic(self) -> "Pool":
-        """The same pool, in the coordinates that `ParameterSpace.logarithmic` gives."""
-        other, space = copy.copy(self), self.first.space._with(logarithmic=np.True_)
+        """Return a copy of the pool in which each weight's coordinate is arcsinh of the usual.
+
+        That scale is logarithmic for large weights. The copy runs the same compiled code.
+        """
+        other = copy.copy(self)
+        space = self.first.space._with(logarithmic=np.True_)
         leaves = jax.tree.leaves(self.first._with(space=space))
         other.columns = [
             new if new is np.True_ else old for new, old in zip(leaves, self.columns, strict=True)
@@ -167,19 +214,22 @@ class Pool:
         return other
 
     def _optax_memory(self, descent: Descent) -> Any:
+        """Return a fresh optax state for each row of `descent`, or None under L-BFGS."""
         if self.settings.optimizer is None:
             return None
         first = functools.partial(first_order.memory, self.settings.optimizer)
         return jax.vmap(first)(descent.position, descent.unit)
 
     def _least_share(self, count: int) -> int:
-        """The fewest of `count` descents that are worth a core of their own."""
+        """Return the fewest descents, out of `count`, that are worth a thread of their own."""
         if self.width > 1:
             return 2 * self.width
         small = self.first.work <= compiling.SMALL and self.first.gains_from_batching
         return count if small or self.first.largest_batch <= _FEW else 2
 
     def _stacked(self, at: np.ndarray) -> Stacked:
+        """Combine the objectives with the indices `at` into one batch, placed on the devices."""
+
         def chosen(column: Any) -> Any:
             leaf = column[at[0]] if self.width == 1 else np.stack([column[i] for i in at])
             return devices.split(cast(leaf, self.settings.dtype, place=False), self.mesh)
@@ -187,11 +237,15 @@ class Pool:
         columns = zip(self.columns, self.differs, strict=True)
         leaves = [chosen(column) if differs else column for column, differs in columns]
         batched = None if self.width == 1 else self.differs
-        return Stacked(
-            jax.tree.unflatten(self.structure, leaves), batched, self.first.work * self.width
-        )
+        objective = jax.tree.unflatten(self.structure, leaves)
+        return Stacked(objective, batched, self.first.work * self.width)
 
     def _together(self, job: _Job, share: np.ndarray, stop: threading.Event) -> None:
+        """Run the job's descents with the indices `share` to their end, a batch at a time.
+
+        Finished descents are replaced in the batch by waiting ones. `job.runs` is updated in place,
+        and the work ends early if `stop` is set.
+        """
         members, runs, stages, doing = job
         count = len(members)
         single = functools.lru_cache(_IN_TURN)(lambda i: self._stacked(np.array([i])))
@@ -202,19 +256,27 @@ class Pool:
             else:
                 at = np.resize(waiting[: self.width], self.width)
                 stacked = [self._stacked(members[at])]
-            some, enough = member(runs, at), _REFILL_SHARE if len(waiting) > len(at) else 1
+            some = member(runs, at)
+            enough = _REFILL_SHARE if len(waiting) > len(at) else 1
             while np.mean(runs.stage[at] == stages.length) < enough and not stop.is_set():
                 done = count - np.count_nonzero(stages.unfinished(runs))
                 self.report(f"{doing}: {done:,} of {count:,} done", done / count)
                 some = self.advance(stacked, some, stages, _BETWEEN_CHECKS)
                 runs.stage[at] = some.stage
-            _store(runs, at, jax.device_get(some))
+            store_rows(runs, at, jax.device_get(some))
 
     def _one_by_one(self, job: _Job, share: np.ndarray, stop: threading.Event) -> None:
+        """Run the job's descents with the indices `share` to their end, one after another.
+
+        Each reports its step and loss as it goes. `job.runs` is updated in place, and the work ends
+        early if `stop` is set.
+        """
         members, runs, stages, doing = job
         for at in share[:, None]:
-            stacked, run, evaluations = self._stacked(members[at]), member(runs, at), 8
-            which = f" {at[0] + 1:,} of {len(members):,}" * (len(members) > 1)
+            stacked = self._stacked(members[at])
+            run = member(runs, at)
+            evaluations = 8
+            which = f" {at[0] + 1:,} of {len(members):,}" if len(members) > 1 else ""
             while not stop.is_set():
                 began = time.monotonic()
                 run = jax.device_get(self.advance([stacked], run, stages, evaluations))
@@ -223,11 +285,15 @@ class Pool:
                 self.report(f"{doing}{which}: {_described(run, stages)}")
                 speedup = _BETWEEN_REPORTS / max(time.monotonic() - began, 1e-6)
                 evaluations = int(np.clip(evaluations * speedup, 1, 16 * evaluations))
-            _store(runs, at, run)
+            store_rows(runs, at, run)
 
 
 def _width(objective: Objective, count: int) -> tuple[int, Any]:
-    """How many of `count` objectives to evaluate together, and the mesh if they span devices."""
+    """Choose how many of `count` descents on objectives like this one to evaluate in one batch.
+
+    Returns:
+        The size of a batch, and the mesh of devices that it spans, or None for one device.
+    """
     if count == 1 or (devices.lone_cpu() and (count < _FEW or not objective.gains_from_batching)):
         return 1, None
     mesh = devices.mesh()
@@ -243,12 +309,13 @@ def _width(objective: Objective, count: int) -> tuple[int, Any]:
 
 
 def _described(run: Run, stages: Stages) -> str:
-    """How one fit is going."""
+    """Describe one run for a progress report: its step, negated loss, and any temperature."""
     temperature = np.max(0 if stages.temperature is None else stages.temperature[run.stage])
     text = f"step {run.steps[0]}, {-run.descent.loss[0]:.6f} per decision"
     return f"{text}, at temperature {temperature:g}" if temperature else text
 
 
-def _store(runs: Run, at: np.ndarray, some: Run) -> None:
-    for whole, part in zip(jax.tree.leaves(runs), jax.tree.leaves(some), strict=True):
+def store_rows(tree: Any, at: np.ndarray, rows: Any) -> None:
+    """Write each leaf of `rows`, in place, into the rows `at` of the matching leaf of `tree`."""
+    for whole, part in zip(jax.tree.leaves(tree), jax.tree.leaves(rows), strict=True):
         whole[at] = part

@@ -1,8 +1,8 @@
 """A coarse profile of the loss over the whole range of each of an agent's parameters.
 
 The likelihood is often concave in a reward's weights, and seldom in a discount's parameters. So
-each of those is held in turn at the points of a grid, and the rest are fitted roughly. Each dip in
-that profile is a place to start from.
+each of the latter is held in turn at the points of a grid, and the rest are fitted roughly. Each
+local minimum of that profile is a place from which to start a descent.
 """
 
 from typing import Any, NamedTuple
@@ -15,26 +15,29 @@ from irlnx.estimation.optimise.search import Descent
 from irlnx.likelihood.parameters import ParameterSpace
 
 _SHARES = np.array([0.02, 0.15, 0.35, 0.55, 0.72, 0.85, 0.94, 0.985, 0.999])
-"""The grid in a bounded range. It is finest at the top, where a discount factor matters most."""
+"""The grid in a bounded range, as shares of the way across it.
+
+It is finest at the top, where a discount factor matters most.
+"""
 
 _DISTANCES = np.array([1e-4, 1e-3, 0.008, 0.04, 0.17, 0.6, 2.5, 15, 1000])
-"""The grid in a range with one end, by distance from that."""
+"""The grid in a range with one bound, as distances from that bound."""
 
 _VALUES = np.array([-30, -3, -0.7, -0.15, 0.01, 0.15, 0.7, 3, 30])
-"""The grid in a range with no end."""
+"""The grid in a range with no bound."""
 
 _HELD = 2**22
 """About how many numbers the optimisers of a profile hold at once."""
 
 
 class Profile(NamedTuple):
-    """One parameter's profile for each of N objectives, at the G points of its grid.
+    """One parameter's profile of the loss for each of N objectives, at the G points of a grid.
 
     Attributes:
-        losses: [N, G], and inf where there is none.
-        positions: [N, G, P], the coordinates at which each was reached.
-        promise: [N, G]. At a dip other than the best fit's own, the lowest loss that may lie near
-            it; elsewhere inf.
+        losses: [N, G]: the loss with the other parameters roughly fitted, or inf if there is none.
+        positions: [N, G, P]: the coordinates at which each loss was reached.
+        promise: [N, G]: at a local minimum other than the best fit's own, the lowest loss that may
+            lie near it; and elsewhere inf.
     """
 
     losses: np.ndarray
@@ -43,27 +46,41 @@ class Profile(NamedTuple):
 
 
 def profile(pool: Pool, entries: slice, starts: np.ndarray, best: Descent, units: Any) -> Profile:
-    """The profile over these `entries` of the vector, which move together."""
+    """Hold one parameter at each point of a grid over its range, and roughly fit the others.
+
+    Args:
+        pool: The N objectives. Any in which the parameter is fixed gets losses of inf.
+        entries: The parameter's place in a position. Several entries move together.
+        starts: The positions [N, P] from which the other parameters start.
+        best: Each objective's best optimum so far, with which the profile is compared.
+        units: The scale of each coordinate, [N, P].
+    """
     spaces = [x.space for x in pool.objectives]
     distinct = {id(space): space for space in spaces}
     grids = {key: _grid(space, entries) for key, space in distinct.items()}
     positions = np.repeat(starts[:, None], len(_SHARES), 1)
     positions[..., entries] = [grids[id(space)] for space in spaces]
-    losses, held = np.full(positions.shape[:2], np.inf), units.copy()
+    losses = np.full(positions.shape[:2], np.inf)
+    held = units.copy()
     held[:, entries] = 0
     free = np.array([space.estimated[entries].any() for space in spaces])
     members, points = np.nonzero(np.broadcast_to(free[:, None], losses.shape))
-    plan, step = annealing.sketch(pool.first, pool.settings), _HELD // (starts.shape[1] + 10) // 40
-    for first in range(0, len(members), max(step, 1)):
-        at = tuple(x[first : first + max(step, 1)] for x in (members, points))
-        some = Starts(at[0], positions[at], held[at[0]], best.loss[at[0]])
+    plan = annealing.sketch(pool.first, pool.settings)
+    chunk = max(_HELD // (starts.shape[1] + 10) // 40, 1)
+    for first in range(0, len(members), chunk):
+        rows, columns = members[first : first + chunk], points[first : first + chunk]
+        some = Starts(rows, positions[rows, columns], held[rows], best.loss[rows])
         found = pool.run(some, plan, "Searching")
-        losses[at], positions[at] = np.nan_to_num(found.loss, nan=np.inf), found.position
+        losses[rows, columns] = np.nan_to_num(found.loss, nan=np.inf)
+        positions[rows, columns] = found.position
     return Profile(losses, positions, _promise(pool, entries, losses, positions, best))
 
 
 def _grid(space: ParameterSpace, entries: slice) -> np.ndarray:
-    """The coordinates of these entries at each point, in rising order of the parameter."""
+    """Return a grid over the range of the parameter at `entries`, in unconstrained coordinates.
+
+    It has a row for each point, in rising order of the parameter's value.
+    """
     low, high = np.asarray(space.low), np.asarray(space.high)
     with np.errstate(invalid="ignore"):
         values = np.select(
@@ -81,19 +98,25 @@ def _grid(space: ParameterSpace, entries: slice) -> np.ndarray:
 def _promise(
     pool: Pool, entries: slice, losses: np.ndarray, positions: np.ndarray, best: Descent
 ) -> np.ndarray:
-    """A convex dip lies no further below a point than its higher neighbour lies above it."""
+    """Return a lower bound on the loss near each local minimum of a profile, and inf elsewhere.
+
+    The profile over the parameter at `entries` has `losses` [N, G] at `positions` [N, G, P], and
+    the result is [N, G]. The optimum `best` is inserted as one more point, so a minimum that it
+    already occupies does not count. If the profile is convex there, the true minimum lies no
+    further below a grid point than the higher neighbour lies above it.
+    """
     everywhere = np.concatenate([positions, best.position[:, None]], 1)
     values = np.array(
         [x.space.constrain(at) for x, at in zip(pool.objectives, everywhere, strict=True)]
     )
     order = np.argsort(values[..., entries].mean(-1), 1)
-    heights = np.column_stack([losses, np.nan_to_num(best.loss, nan=np.inf)])
-    heights = np.take_along_axis(heights, order, 1)
-    padded = np.pad(heights, ((0, 0), (1, 1)), mode="reflect")
+    curve = np.column_stack([losses, np.nan_to_num(best.loss, nan=np.inf)])
+    curve = np.take_along_axis(curve, order, 1)
+    padded = np.pad(curve, ((0, 0), (1, 1)), mode="reflect")
     left, right = padded[:, :-2], padded[:, 2:]
     rounding = pool.settings.tolerance
     with np.errstate(invalid="ignore"):
-        rise = np.maximum(left, right) - heights
-        dips = (heights <= np.minimum(left, right)) & (rise > rounding)
-        promise = np.where(dips, heights - rise, np.inf)
+        rise = np.maximum(left, right) - curve
+        minima = (curve <= np.minimum(left, right)) & (rise > rounding)
+        promise = np.where(minima, curve - rise, np.inf)
     return np.take_along_axis(promise, np.argsort(order, 1), 1)[:, :-1]

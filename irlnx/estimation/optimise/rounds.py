@@ -1,4 +1,4 @@
-"""Rounds of evolution round each objective's best optimum, and when there have been enough."""
+"""Rounds of differential evolution around each objective's best optimum, and when to stop them."""
 
 import numpy as np
 
@@ -13,6 +13,7 @@ NOTICEABLE = 0.01
 """A difference in log-likelihood that shows two optima to be different ones."""
 
 MOST_ROUNDS = 6
+"""The most rounds of evolution in one search."""
 
 _QUIET_ROUNDS = 3
 """The most rounds in a row that find nothing better."""
@@ -23,53 +24,67 @@ _AGREEING = 2
 _FEW_DECISIONS = 500
 """With fewer decisions than this, many small jumps lie within a standard error of an optimum."""
 
-_MOST_PARAMETERS, _MOST_WORK = 12, 2**16
-"""The most parameters, and numbers updated by an evaluation, for which populations are evolved."""
+_MOST_PARAMETERS = 12
+"""The most parameters for which populations are evolved."""
+
+_MOST_WORK = 2**16
+"""The most numbers that an evaluation may update, for populations to be evolved."""
 
 
 def suit(objective: Objective) -> bool:
-    """Whether this objective needs rounds of evolution, and is small enough for them."""
+    """Tell whether to use differential evolution: the loss is rugged or jumps, and is cheap."""
     small = objective.space.size <= _MOST_PARAMETERS and objective.work <= _MOST_WORK
     return small and (objective.rugged or objective.has_jumps)
 
 
 def far_optima(pool: Pool, best: Descent, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Evolve a population with each parameter that has no upper bound held at a large value.
+    """Look for optima near infinity, by evolution with each parameter in turn held large.
 
-    With few decisions the likelihood may be highest in a limit, such as that of an infinite loss
-    aversion. The way there is narrow, so a population that is free to move seldom finds it.
+    There is a population for each of the K ranged scalar parameters that have no upper bound. With
+    few decisions the likelihood may be highest in a limit, such as that of an infinite loss
+    aversion. The way there is narrow, so a population that is free to move seldom finds it. `best`
+    has each objective's best optimum so far, and `sizes` its number of decisions.
 
     Returns:
-        Each population's best position, [N, K, P], and its loss, or inf where there is none.
+        Each population's best position, [N, K, P], and its loss, or inf where none was evolved.
     """
     space = pool.first.space
     entries = [
         first for first, end in space.searched if end == first + 1 and np.isinf(space.high[first])
     ]
-    winners = np.repeat(best.position[:, None], len(entries), 1)
-    losses = np.full(winners.shape[:2], np.inf)
-    for i, loss in enumerate(best.loss):
-        if not np.isfinite(loss):
-            continue
-        rng, own = np.random.default_rng(pool.settings.seed), member(best, i)
-        own_space, tolerance = pool.objectives[i].space, 5 * NOTICEABLE / sizes[i]
-        landscape = Landscape(own_space, own.unit, pool.losses(i))
+    winners, losses = _no_winners(best, len(entries))
+    for i in np.flatnonzero(np.isfinite(best.loss)).tolist():
+        rng = np.random.default_rng(pool.settings.seed)
+        landscape = Landscape(pool, i, best.unit[i])
+        tolerance = 5 * NOTICEABLE / sizes[i]
         for j, entry in enumerate(entries):
-            if own_space.estimated[entry]:
-                points = landscape.held_far(own.position, entry, rng)
-                point, losses[i, j] = evolution.evolve(
-                    landscape.losses, points, rng, tolerance, own.loss, thorough=False
+            if landscape.space.estimated[entry]:
+                points = landscape.held_far(best.position[i], entry, rng)
+                winners[i, j], losses[i, j] = evolution.evolve(
+                    landscape, points, rng, tolerance, best.loss[i], thorough=False
                 )
-                winners[i, j] = landscape.positions(point)
     return winners, losses
 
 
+def _no_winners(best: Descent, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return placeholders for the results of `count` populations for each of N objectives.
+
+    They are the positions of `best` repeated as [N, count, P], and losses [N, count] of inf.
+    """
+    return np.repeat(best.position[:, None], count, 1), np.full((len(best.loss), count), np.inf)
+
+
 class Rounds:
-    """The state of the rounds for N objectives, which have `sizes` decisions.
+    """The state of the rounds of differential evolution for a pool's N objectives.
 
     A `rugged` objective gets populations near its best optimum, and one that is scattered. Any
     other gets only the first kind, and only if its loss jumps down near that optimum. If it has few
     decisions and its optimum is on the edge of a jump, it gets several rounds of them.
+
+    Args:
+        pool: The objectives.
+        best: Each one's best optimum before the first round.
+        sizes: Each one's number of decisions.
 
     Attributes:
         going: Which objectives need another round.
@@ -77,28 +92,34 @@ class Rounds:
     """
 
     def __init__(self, pool: Pool, best: Descent, sizes: np.ndarray) -> None:
-        self.pool, self.sizes, self.rugged = pool, sizes, pool.first.rugged
-        self.going, self.doubtful = np.isfinite(best.loss), np.zeros(len(sizes), bool)
+        self.pool, self.sizes = pool, sizes
+        self.rugged = pool.first.rugged
+        self.going = np.isfinite(best.loss)
+        self.doubtful = np.zeros(len(sizes), bool)
         self._improved = np.zeros(len(sizes), bool)
         self._agreeing, self._quiet = np.zeros(len(sizes)), np.zeros(len(sizes))
 
     def evolve(self, best: Descent, flat: np.ndarray, turn: int) -> tuple[np.ndarray, np.ndarray]:
-        """Run one round, given which entries are `flat` at each objective's `best` optimum.
+        """Run round number `turn` of differential evolution, for the objectives that need it.
+
+        The populations start around each objective's `best` optimum. `flat` [N, P] marks the
+        entries whose gradient is zero there.
 
         Returns:
-            Each population's best position, [N, K, P], and its loss, or inf where there is none.
+            Each population's best position, [N, K, P], and its loss, or inf where none was evolved.
         """
-        pool, members = self.pool, np.flatnonzero(self.going)
-        winners = np.repeat(best.position[:, None], MOST_POPULATIONS, 1)
-        losses = np.full(winners.shape[:2], np.inf)
+        pool = self.pool
+        members = np.flatnonzero(self.going)
+        winners, losses = _no_winners(best, MOST_POPULATIONS)
         axes = jumps.error_axes(pool, members, member(best, members), self.sizes[members])
         if not self.rugged:
             drops = jumps.drops_nearby(pool, members, member(best, members), axes)
             members, axes = members[drops], axes[drops]
         among_jumps = self._among_jumps(best)
         for i, own_axes in zip(members.tolist(), axes, strict=True):
-            rng, own = np.random.default_rng([pool.settings.seed, turn]), member(best, i)
-            landscape = Landscape(pool.objectives[i].space, own.unit, pool.losses(i))
+            rng = np.random.default_rng([pool.settings.seed, turn])
+            own = member(best, i)
+            landscape = Landscape(pool, i, own.unit)
             populations = landscape.near(own.position, own_axes, flat[i], rng)
             careful = self.rugged or among_jumps[i]
             if careful and jumps.on_kink(pool, own):
@@ -108,19 +129,26 @@ class Rounds:
             # A rugged loss's populations are counted, so each must show where it ended.
             tolerance = (0.5 if careful else 2) * NOTICEABLE / self.sizes[i]
             for j, points in enumerate(populations):
-                point, loss = evolution.evolve(
-                    landscape.losses, points, rng, tolerance, own.loss, thorough=turn > 0
+                winners[i, j], losses[i, j] = evolution.evolve(
+                    landscape, points, rng, tolerance, own.loss, thorough=turn > 0
                 )
-                winners[i, j], losses[i, j] = landscape.positions(point), loss
         return winners, losses
 
     def record(self, before: Descent, best: Descent, flat: np.ndarray, losses: np.ndarray) -> None:
-        """Decide who goes on, from the optima `before` and after a round and its final `losses`."""
+        """Update `going`, which objectives need another round, and `doubtful`, after a round.
+
+        Args:
+            before: Each objective's best optimum before the round.
+            best: Its best optimum after the round.
+            flat: [N, P]: the entries whose gradient is zero at `best`.
+            losses: [N, K]: the loss at which each population ended, or inf where there was none.
+        """
         gained = (before.loss - best.loss) * self.sizes > NOTICEABLE
         self._quiet = np.where(gained, 0, self._quiet + 1)
         if not self.rugged:
             searched = np.isfinite(losses).any(1) & self._among_jumps(best)
-            self.going, self.doubtful = gained | (searched & (self._quiet <= _QUIET_ROUNDS)), gained
+            self.going = gained | (searched & (self._quiet <= _QUIET_ROUNDS))
+            self.doubtful = gained
             return
         at_best = np.sum((losses - best.loss[:, None]) * self.sizes[:, None] <= NOTICEABLE, 1)
         # The population that found an optimum does not count as confirming it.
@@ -132,5 +160,5 @@ class Rounds:
         self.doubtful = gained | (self._improved & (self._agreeing == 0))
 
     def _among_jumps(self, best: Descent) -> np.ndarray:
-        """Say which optima are likely to have others close by, on the edges of other jumps."""
+        """Tell which optima likely have others nearby: those on a kink, with few decisions."""
         return jumps.on_kink(self.pool, best) & (self.sizes < _FEW_DECISIONS)

@@ -1,7 +1,7 @@
-"""An optimiser's step, taken after each evaluation of the loss.
+"""The state of an optimiser, and its update after each evaluation of the loss.
 
-optax's line searches loop inside a step. In a batch, every member would then wait at every step
-for the longest search. Here the search is part of the state, so no member waits, and the loss is
+optax's line searches loop inside a step. In a batch, every member would then wait at every step for
+the longest search. Here the line search is part of the state, so no member waits, and the loss is
 compiled once. Arrays may be NumPy's or JAX's, and may have leading batch axes.
 """
 
@@ -19,14 +19,25 @@ PATIENCE = 12
 """L-BFGS has stalled after this many steps without a better loss or a smaller gradient."""
 
 _TRIES = 24
-"""Most evaluations in one line search."""
+"""The most evaluations in one line search."""
 
 Scalar = Float[AnyArray, "*batch"]
+"""One number for each descent in a batch."""
+
 Count = Integer[AnyArray, "*batch"]
+"""One integer for each descent in a batch."""
 
 
 class LineSearch(NamedTuple):
-    """The step size to try next along a direction, between one too short and one too long."""
+    """The state of a line search, which brackets an acceptable step size.
+
+    Attributes:
+        direction: The direction of the search.
+        size: The multiple of `direction` to try next.
+        short: The largest size known to be too short, or 0.
+        long: The least size known to be too long, or inf.
+        tries: How many sizes have been tried.
+    """
 
     direction: Vector
     size: Scalar
@@ -36,19 +47,20 @@ class LineSearch(NamedTuple):
 
 
 class Descent(NamedTuple):
-    """Where an optimiser stands.
+    """The state of an optimiser, or of a batch of them. The caller evaluates the loss at `trial`.
 
     Attributes:
         position: The last point that was accepted, in unconstrained coordinates.
         loss: The loss there, or NaN until the start has been evaluated.
-        gradient: Its gradient.
+        gradient: The gradient of the loss there.
         memory: The history of L-BFGS, or an optax optimiser's state.
         search: The line search under way.
         steps: How many steps were taken, or -1 until the start has been evaluated.
-        idle_steps: How many of them in a row have not helped.
+        idle_steps: How many steps in a row have not helped.
         least_norm: The least `gradient_norm` so far.
-        unit: The distance along each coordinate that counts as 1. At 0 it is held where it is.
-        gain: How far L-BFGS expects the loss to fall yet: inf until it has seen some curvature.
+        unit: The distance along each coordinate that counts as 1. A unit of 0 holds it fixed.
+        gain: How much further L-BFGS expects the loss to fall: inf until it has seen some
+            curvature.
     """
 
     position: Vector
@@ -64,12 +76,12 @@ class Descent(NamedTuple):
 
     @property
     def trial(self) -> Vector:
-        """The point to evaluate next."""
+        """The point at which to evaluate the loss next: the position plus the trial step."""
         return self.position + self.search.size[..., None] * self.search.direction
 
     @property
     def gradient_norm(self) -> Scalar:
-        """The gradient's largest entry, by `unit`."""
+        """The largest absolute entry of the gradient, after scaling each entry by its `unit`."""
         return abs(self.gradient * self.unit).max(-1)
 
     @property
@@ -79,14 +91,19 @@ class Descent(NamedTuple):
 
     @property
     def stalled(self) -> AnyArray:
-        """Whether no step helps any more."""
+        """Whether the optimiser has given up, since too many steps in a row have not helped."""
         return self.idle_steps >= PATIENCE
 
 
 def begin(position: Vector, memory: Any, unit: Vector) -> Descent:
-    """The state whose first trial is `position` itself."""
-    xp, batch = array_module(position), position.shape[:-1]
-    nan, zero = xp.full(batch, np.nan, position.dtype), xp.zeros(batch, np.int32)
+    """Return the initial state of an optimiser, whose first evaluation will be at `position`.
+
+    `memory` is an L-BFGS history or an optax state. `unit` is the scale of each coordinate, with 0
+    for one that is held fixed.
+    """
+    xp = array_module(position)
+    nan = xp.full(position.shape[:-1], np.nan, position.dtype)
+    zero = xp.zeros(position.shape[:-1], np.int32)
     nowhere = xp.zeros_like(position)
     line = _along(nowhere)
     return Descent(position, nan, nowhere, memory, line, zero - 1, zero, nan, unit, nan)
@@ -95,29 +112,44 @@ def begin(position: Vector, memory: Any, unit: Vector) -> Descent:
 def first_order_step(
     old: Descent, loss: Scalar, gradient: Vector, change: Vector, memory: Any
 ) -> Descent:
-    """The state after the loss was evaluated at `old.trial`, and optax proposed a `change`."""
+    """Accept `old.trial`, where `loss` and `gradient` were evaluated, and return the new state.
+
+    `change` is the optax optimiser's next step, and `memory` its new state. If the loss or the
+    gradient is not finite, the descent stays where it was and is marked as stalled.
+    """
     new, valid = _evaluated(old, loss, gradient)
     new = new._replace(memory=memory, search=_along(change), gain=0 * loss)
     return where(valid, new, _stuck(old))
 
 
 def lbfgs_step(old: Descent, loss: Scalar, gradient: Vector) -> Descent:
-    """The state of L-BFGS after the loss was evaluated at `old.trial`."""
-    xp, (new, valid) = array_module(loss), _evaluated(old, loss, gradient)
-    noise, first = 100 * jnp.finfo(loss.dtype).eps * abs(old.loss), old.steps < 0
+    """Advance L-BFGS by one evaluation, given the `loss` and `gradient` at `old.trial`.
+
+    If the line search accepts the trial, the returned state has moved there and has a new
+    direction. Otherwise it has another step size to try. A start at which the loss or the gradient
+    is not finite is marked as stalled.
+    """
+    xp = array_module(loss)
+    new, valid = _evaluated(old, loss, gradient)
+    noise = 100 * jnp.finfo(loss.dtype).eps * abs(old.loss)
+    first = old.steps < 0
     accepted, search = _bisect(old, new, valid, noise)
     accepted |= first
     # A search that finds nothing starts again downhill, with the curvature forgotten.
     failed = ~accepted & ((search.size == 0) | (old.search.tries >= _TRIES))
-    at, fresh = where(accepted, new, old._replace(steps=new.steps)), lbfgs.empty(gradient)
-    unit, slope = old.unit, at.gradient * old.unit
+    at = where(accepted, new, old._replace(steps=new.steps))
+    fresh = lbfgs.empty(gradient)
+    unit = old.unit
+    slope = at.gradient * unit
     step = (at.position - old.position) / xp.where(unit > 0, unit, 1)
     history = lbfgs.remember(old.memory, step, slope - old.gradient * unit)
     history = where(failed, fresh, history)
     uphill = lbfgs.newton_step(history, slope)
-    gain, norm = (uphill * slope).sum(-1) / 2, at.gradient_norm
+    gain = (uphill * slope).sum(-1) / 2
+    norm = at.gradient_norm
     history, uphill = where(gain > 0, (history, uphill), (fresh, slope))
     helped = first | (at.loss < old.loss - 100 * noise) | (norm < 0.9 * old.least_norm)
+    # A line search that used all its tries counts as half of the patience, and any other as 1.
     wasted = 1 + (PATIENCE // 2 - 1) * (old.search.tries >= _TRIES - 1).astype(np.int32)
     moved = at._replace(
         memory=history,
@@ -131,11 +163,18 @@ def lbfgs_step(old: Descent, loss: Scalar, gradient: Vector) -> Descent:
 
 
 def _bisect(old: Descent, new: Descent, valid: Any, noise: Scalar) -> tuple[Any, LineSearch]:
-    """Whether the trial is accepted, and the search that goes on if it is not.
+    """Judge a line search's trial, and return whether it is accepted and the search's next state.
 
-    It asks for the weak Wolfe conditions, which unlike the strong ones can hold at a kink.
+    The test is the weak Wolfe conditions, which unlike the strong ones can hold at a kink.
+
+    Args:
+        old: The state at the start of the line.
+        new: The state at the trial point.
+        valid: Whether the trial's loss and gradient are finite.
+        noise: The rounding error of the loss.
     """
-    xp, (direction, size, short, long, tries) = array_module(noise), old.search
+    xp = array_module(noise)
+    direction, size, short, long, tries = old.search
     before, after = (old.gradient * direction).sum(-1), (new.gradient * direction).sum(-1)
     # Near the optimum the fall in the loss is lost in rounding, and the slope has to tell.
     lower = (new.loss <= old.loss + 1e-4 * size * before) | (
@@ -152,17 +191,20 @@ def _bisect(old: Descent, new: Descent, valid: Any, noise: Scalar) -> tuple[Any,
 
 
 def _evaluated(old: Descent, loss: Scalar, gradient: Vector) -> tuple[Descent, Any]:
-    """The state if the trial were accepted, and whether its numbers are finite."""
+    """Return the state moved to `old.trial`, and whether its `loss` and `gradient` are finite."""
     xp = array_module(loss)
     new = old._replace(position=old.trial, loss=loss, gradient=gradient, steps=old.steps + 1)
     return new, xp.isfinite(loss) & xp.isfinite(gradient).all(-1)
 
 
 def _stuck(old: Descent) -> Descent:
+    """Return the state marked as stalled, so that the descent ends where it is."""
     return old._replace(idle_steps=old.idle_steps + PATIENCE)
 
 
 def _along(direction: Vector) -> LineSearch:
-    xp, batch = array_module(direction), direction.shape[:-1]
+    """Return a new line search along `direction`, whose first trial is the full step."""
+    xp = array_module(direction)
+    batch = direction.shape[:-1]
     one = xp.ones(batch, direction.dtype)
     return LineSearch(direction, one, 0 * one, np.inf * one, xp.zeros(batch, np.int32))

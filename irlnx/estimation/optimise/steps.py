@@ -1,4 +1,4 @@
-"""A scan over a parameter of which the loss is a step function.
+"""A scan over a parameter in which the loss is piecewise constant. Each piece is called a step.
 
 Under the max backup a belief matters only through the choices that it ascribes to later selves. Its
 gradient is zero everywhere, so neither a descent nor the curvature says anything about it.
@@ -14,22 +14,26 @@ from irlnx.estimation.optimise.landscape import Landscape
 from irlnx.estimation.optimise.pool import Pool, Starts
 from irlnx.estimation.optimise.search import Descent
 
-BEST, _WORST = 6, 3
-"""How many of the best steps, and of the worst, a scan keeps."""
+BEST = 6
+"""How many of the steps with the lowest losses a scan keeps."""
+
+_WORST = 3
+"""How many of the steps with the highest losses a scan keeps."""
 
 _POINTS = 256
+"""How many points of the parameter's range a scan evaluates."""
 
 _SAME = 1e-6
 """Log-likelihoods that differ by less than this lie on one step."""
 
 
 class Scan(NamedTuple):
-    """The steps of the loss along one entry, with the others held at an optimum.
+    """The flat pieces, or steps, of the loss along one parameter, with the others at an optimum.
 
     Attributes:
-        centre: The entry's coordinate in the middle of the optimum's own step.
-        best: [K, P]: a position on each of the best other steps.
-        worst: [K, P]: a position on each of the worst.
+        centre: The parameter's coordinate in the middle of the optimum's own step.
+        best: [K, P]: a position on each of the other steps with the lowest losses.
+        worst: [K, P]: a position on each of the steps with the highest losses.
     """
 
     centre: float
@@ -38,12 +42,17 @@ class Scan(NamedTuple):
 
 
 def scan(landscape: Landscape, optimum: Descent, entry: int, decisions: float) -> Scan:
-    """Evaluate the loss across the whole range of this entry, and group the points into steps."""
+    """Evaluate the loss across the range of parameter `entry`, and find its flat pieces, or steps.
+
+    The other parameters are held at `optimum`. `decisions` is the number of decisions, which turns
+    a difference in the loss into one in log-likelihood.
+    """
     positions = np.tile(optimum.position, (_POINTS + 1, 1))
     shares = np.broadcast_to((np.arange(_POINTS)[:, None] + 0.5) / _POINTS, positions[1:].shape)
     positions[1:, entry] = landscape.positions(landscape.across(shares))[:, entry]
     losses = landscape.losses_at(positions)
-    gaps, positions = (losses[1:] - losses[0]) * decisions, positions[1:]
+    gaps = (losses[1:] - losses[0]) * decisions
+    positions = positions[1:]
     same = max(_SAME, 10 * np.finfo(optimum.loss.dtype).eps * abs(losses[0]) * decisions)
     with np.errstate(invalid="ignore"):
         runs = np.split(np.arange(_POINTS), np.flatnonzero(abs(np.diff(gaps)) > same) + 1)
@@ -58,21 +67,14 @@ def scan(landscape: Landscape, optimum: Descent, entry: int, decisions: float) -
     return Scan(centre, positions[others[:BEST]], positions[others[-_WORST:]])
 
 
-def starts(best: Descent, scans: Mapping[int, Scan]) -> tuple[np.ndarray, np.ndarray]:
-    """The best steps of these members as positions [N, BEST, P], and which of those are real."""
-    positions = np.repeat(best.position[:, None], BEST, 1)
-    real = np.zeros(positions.shape[:2], bool)
-    for i, found in scans.items():
-        positions[i, : len(found.best)], real[i, : len(found.best)] = found.best, True
-    return positions, real
-
-
 def profile_maximum(
     pool: Pool, best: Descent, scans: Mapping[int, Scan], entry: int, plans: list[list[Stages]]
 ) -> np.ndarray:
-    """Each member's highest loss on its worst steps, once the other entries are fitted again.
+    """Return each objective's highest profile loss over the worst steps of parameter `entry`.
 
-    On each step the lowest loss that any of the `plans` reaches counts.
+    The parameter is held on each of the worst steps in the objective's scan, and the others are
+    fitted again. On each step, the lowest loss that any of the `plans` reaches counts. An objective
+    that is not in `scans` gets the loss of its optimum `best`.
     """
     highest = best.loss.copy()
     members = np.array([i for i, found in scans.items() for _ in found.worst], int)
