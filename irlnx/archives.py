@@ -19,13 +19,16 @@ from irlnx._version import __version__
 from irlnx.errors import InputError
 
 FORMAT_VERSION = 3
+"""The version of the file format that is written, and the newest that can be read."""
 
 _RECORD = "irlnx.json"
+"""The name of the JSON file inside the zip."""
 
 _HOW_TO_OPEN = {
     "checkpoint": "Open it by repeating the call train(..., checkpoint=path) that wrote it.",
     "value": "Open it with irlnx.load, or name another file.",
 }
+"""The advice for each kind of file, given when it is opened as another kind."""
 
 
 @contextlib.contextmanager
@@ -41,7 +44,8 @@ def atomic(path: Path, overwrite: bool = True) -> Iterator[Path]:
         raise FileExistsError(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".draft", dir=path.parent) as folder:
-        yield (draft := Path(folder, path.name))
+        draft = Path(folder, path.name)
+        yield draft
         with draft.open("r+b") as file:
             os.fsync(file.fileno())
         if not overwrite:
@@ -52,7 +56,7 @@ def atomic(path: Path, overwrite: bool = True) -> Iterator[Path]:
 
 
 def _copy_permissions(old: Path, new: Path) -> None:
-    """Give `new` the mode and access list of `old`, and if allowed its group and owner."""
+    """Give the file `new` the mode and access list of `old`, and if allowed its group and owner."""
     if sys.platform != "win32":
         with contextlib.suppress(OSError):
             os.chown(new, -1, old.stat().st_gid)
@@ -73,7 +77,11 @@ def write_archive(
     arrays: Mapping[str, Any],
     overwrite: bool = True,
 ) -> None:
-    """Write the file whole or not at all. `kind` says what it holds."""
+    """Save a JSON `record` and named `arrays` in one zip file, written whole or not at all.
+
+    `kind` labels the contents, such as "value" or "checkpoint". InputError is raised if the file
+    cannot be written, or if it exists and `overwrite` is false.
+    """
     path = Path(path).expanduser()
     header = {"format_version": FORMAT_VERSION, "irlnx": __version__, "kind": kind}
     try:
@@ -95,7 +103,7 @@ def write_archive(
 
 
 def _check_place(path: Path) -> None:
-    """Refuse a path at which no regular file can be written."""
+    """Raise InputError if `path` is a folder, a device or a pipe, or has a file as a parent."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file.")
     if path.exists() and not path.is_file():
@@ -105,7 +113,7 @@ def _check_place(path: Path) -> None:
 
 
 def kind_of(path: Path) -> str | None:
-    """What the file holds, or None if it is not one of irlnx's."""
+    """Return the kind of an irlnx archive, such as "checkpoint", or None for any other file."""
     try:
         with zipfile.ZipFile(path) as archive:
             return json.loads(archive.read(_RECORD))["kind"]
@@ -116,7 +124,11 @@ def kind_of(path: Path) -> str | None:
 def read_archive(
     path: str | os.PathLike[str], kind: str | None = None
 ) -> tuple[str, dict[str, Any], dict[str, np.ndarray]]:
-    """What the file holds, its record and its arrays. Checksums catch any damage."""
+    """Read an irlnx archive, and return its kind, its JSON record and its arrays by name.
+
+    InputError is raised if the file is missing, damaged or in a newer format, or if `kind` is given
+    and the file holds another kind.
+    """
     try:
         with zipfile.ZipFile(Path(path).expanduser()) as archive:
             header = json.loads(archive.read(_RECORD))

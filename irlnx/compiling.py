@@ -20,7 +20,7 @@ KEPT = 64
 """How many compiled programs are kept. The one that was used longest ago is dropped first."""
 
 SMALL = 2**15
-"""A job that updates at most this many numbers is compiled with no optimisation."""
+"""A job that updates at most this many numbers, and is not repeated, is compiled unoptimised."""
 
 MEDIUM = 2**18
 """A job that updates more numbers than this is compiled with all of XLA's optimisations."""
@@ -32,6 +32,7 @@ _LOCK = threading.Lock()
 
 T = TypeVar("T")
 Options = tuple[tuple[str, Any], ...]
+"""Keyword options as a hashable tuple of (name, value) pairs."""
 
 
 def run(
@@ -41,7 +42,9 @@ def run(
     repeated: bool = False,
     **static: Any,
 ) -> Any:
-    """`function(*arguments, **static)`, compiled.
+    """Call `function(*arguments, **static)` under `jit`, with a compiler effort to suit the job.
+
+    The compiled program is cached, and is reused for arguments of the same structure and shapes.
 
     Args:
         function: A function of pytrees, defined at the top level of a module.
@@ -63,12 +66,16 @@ def is_transformed() -> bool:
 
 
 def widest_dtype() -> np.dtype:
-    """The widest float that the device computes in."""
+    """Return the widest float dtype that the device supports: float32 on a TPU, else float64."""
     return np.dtype(np.float32 if jax.default_backend() == "tpu" else np.float64)
 
 
 def compiled(function: Callable[..., T]) -> Callable[..., T]:
-    """A decorator for a few array operations, which JAX would otherwise compile one by one."""
+    """Decorate a small function of arrays so that each call runs as one cached, compiled program.
+
+    JAX would otherwise compile its operations one by one. The size of the largest argument sets the
+    compiler's effort. The decorated function takes only positional arguments.
+    """
 
     @functools.wraps(function)
     def call(*arguments: Any) -> T:
@@ -85,7 +92,18 @@ def program(
     repeated: bool = False,
     **static: Any,
 ) -> Callable[..., Any]:
-    """What `run` calls: a function of arguments' leaves, for a loop that flattens them once."""
+    """Return a cached, jitted version of `function` that is called with its arguments' flat leaves.
+
+    A loop uses this in place of `run`, so that it flattens its pytrees only once.
+
+    Args:
+        function: A function of pytrees, defined at the top level of a module.
+        structure: The tree structure of the tuple of its positional arguments.
+        leaves: Example leaves, of which only the shapes and dtypes matter.
+        work: About how many numbers a call updates, which sets the compiler's effort.
+        repeated: Whether it will run so often that even a small job repays light optimisation.
+        **static: Hashable keywords for `function`. A new value compiles anew.
+    """
     types = tuple((getattr(x, "shape", ()), getattr(x, "dtype", None)) for x in leaves)
     with _LOCK:  # Or two threads could each make, and compile, a function of their own.
         return _kept(function, structure, types, _options(work, repeated), tuple(static.items()))
@@ -95,7 +113,12 @@ def program(
 def _kept(
     function: Callable[..., Any], structure: Any, types: Any, options: Options, static: Options
 ) -> Callable[..., Any]:
-    """A new function for each set of `types`, since JAX frees compiled code with its function."""
+    """Return a jitted function of flat leaves that rebuilds the arguments and calls `function`.
+
+    `types`, the leaves' shapes and dtypes, is only part of the cache key. JAX frees compiled code
+    with its function, so each set of types gets a function of its own that the cache can drop.
+    `options` go to the compiler, and `static` are keywords for `function`.
+    """
 
     def of_leaves(*leaves: Any) -> Any:
         return function(*jax.tree.unflatten(structure, leaves), **dict(static))
@@ -106,10 +129,19 @@ def _kept(
 
 @functools.cache
 def _nested(function: Callable[..., Any], static: tuple[str, ...]) -> Callable[..., Any]:
+    """Return a cached `jax.jit` of `function`, for calls from inside a JAX transformation.
+
+    It has no compiler options, and works under `shard_map`. `static` names its static keywords.
+    """
     return jax.jit(on_each_shard(function), static_argnames=static)
 
 
 def _options(work: float, repeated: bool) -> Options:
+    """Return the XLA options, as (name, value) pairs, that cut the compile time of a small CPU job.
+
+    `work` is about how many numbers a call updates, and a `repeated` job gets light optimisation. A
+    large job or another device gets no options, and any that `XLA_FLAGS` sets is left out.
+    """
     if work > MEDIUM or jax.default_backend() != "cpu":
         return ()
     options: dict[str, Any] = {

@@ -1,4 +1,4 @@
-"""What irlnx raises and warns of."""
+"""irlnx's exceptions and warnings, and the checks on arguments that many modules share."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,19 +6,25 @@ from typing import Any
 
 
 class InputError(ValueError):
-    """Input that irlnx refuses. The message names the cause, the place and a remedy."""
+    """The error for input that irlnx refuses.
+
+    Its message names the cause, the place and a remedy.
+    """
 
 
 class ConvergenceError(RuntimeError):
-    """A solve that did not reach its tolerance, or a value that overflowed."""
+    """The error for a solve that did not reach its tolerance, or for a value that overflowed."""
 
 
 class ConvergenceWarning(UserWarning):
-    """A fit that stopped short of an optimum. Its result says why."""
+    """The warning that a fit stopped short of an optimum. The fit's result says why."""
 
 
 def choices(given: object, known: Iterable[object], most: int = 12) -> str:
-    """A sentence that lists what is allowed, led by the nearest match to `given`."""
+    """Return text for an error message that lists up to `most` of the `known` values.
+
+    It first suggests any close match to `given`: "Did you mean 'max'? Choose from: 'max', 'soft'."
+    """
     names = [str(name) for name in known]
     close = difflib.get_close_matches(str(given), names[:10_000], n=1)
     listing = ", ".join(map(repr, names[:most])) + (", ..." if len(names) > most else "")
@@ -26,20 +32,26 @@ def choices(given: object, known: Iterable[object], most: int = 12) -> str:
 
 
 def check_choice(name: str, given: object, known: Iterable[object]) -> None:
-    """Refuse a value of the option `name` that is not among `known`."""
+    """Raise InputError if `given`, the value of the option `name`, is not among `known`."""
     known = list(known)
     if given not in known:
         raise InputError(f"Unknown {name} {given!r}. {choices(given, known)}")
 
 
 def check_type(name: str, given: object, kind: Any, wanted: str) -> None:
-    """Refuse an argument that is no instance of `kind`. `wanted` describes one that is."""
+    """Raise InputError if `given`, the argument `name`, is not an instance of `kind`.
+
+    `wanted` describes a valid value in the message, as in "a reward model".
+    """
     if not isinstance(given, kind):
         raise InputError(f"{name} must be {wanted}, not {type(given).__name__}.")
 
 
 def check_count(name: str, given: object, least: int = 1, most: int | None = None) -> int:
-    """`given` as an int, if it is a whole number from `least` to `most`."""
+    """Return `given` as an int, or raise InputError unless it is an integer in [least, most].
+
+    Bools and floats are refused. `name` is the argument's name in the message.
+    """
     if isinstance(given, bool) or not hasattr(given, "__index__") or given.__index__() < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {given!r}.")
     if most is not None and given.__index__() > most:
@@ -48,12 +60,12 @@ def check_count(name: str, given: object, least: int = 1, most: int | None = Non
 
 
 def is_number(value: object) -> bool:
-    """Tell whether `value` is one number, of Python's or in an array with no axes."""
+    """Tell whether `value` is one number: a Python number, or an array with no axes."""
     return hasattr(value, "__float__") and not getattr(value, "ndim", 0)
 
 
 def check_chance(name: str, value: float) -> float:
-    """`value`, if it is a probability."""
+    """Return `value`, or raise an InputError about `name` unless it is one number in [0, 1]."""
     if not is_number(value) or not 0 <= value <= 1:
         raise InputError(f"{name} is {value}; it must be one number in [0, 1].")
     return value

@@ -13,14 +13,19 @@ import jax
 from irlnx.errors import InputError
 
 _SURELY_FITS = 2**24
+"""A job of up to this many bytes is allowed without looking up the limit."""
 
 
 class TooLargeError(InputError):
-    """A job that would cost too much."""
+    """The error for a job that is refused because it would take too much memory or work."""
 
 
 def limit(host: bool = False) -> float:
-    """The bytes there are on JAX's device, or on the `host`. `$IRLNX_MEMORY_GB` overrides both."""
+    """Return the total bytes of memory on JAX's device, or on the host if `host` is set.
+
+    A device that reports no limit, as a CPU does not, gets the host's. That allows for control
+    groups and `ulimit`. The environment variable `IRLNX_MEMORY_GB` overrides both.
+    """
     if text := os.environ.get("IRLNX_MEMORY_GB"):
         with contextlib.suppress(ValueError):
             if float(text) > 0:
@@ -30,7 +35,10 @@ def limit(host: bool = False) -> float:
 
 
 def require(size: float, what: str, remedy: str, host: bool = False) -> None:
-    """Refuse to take `size` bytes for `what`, if there are not that many."""
+    """Raise TooLargeError if `size` bytes exceed the memory of the device, or of the `host`.
+
+    The message starts with `what`, the thing to be allocated, and ends with the sentence `remedy`.
+    """
     if size > _SURELY_FITS and size > (most := limit(host)):
         raise TooLargeError(
             f"{what} would take about {_shown(size)}, and there are {_shown(most)}. {remedy}"
@@ -38,27 +46,32 @@ def require(size: float, what: str, remedy: str, host: bool = False) -> None:
 
 
 def _shown(size: float) -> str:
+    """Format `size` bytes in gigabytes for a message, as in "1.25 GB"."""
     return f"{size / 1e9:,.0f} GB" if size >= 1e11 else f"{size / 1e9:.3g} GB"
 
 
 @functools.cache
 def _device_limit() -> float | None:
+    """Return the bytes of memory on JAX's first local device, or None if it reports no limit."""
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
 
 
 @functools.cache
 def _machine_limit() -> float:
+    """Return the machine's bytes of physical memory, or a control group's limit if that is less."""
     if sys.platform == "win32":
         import psutil
 
         return psutil.virtual_memory().total
-    return min(
-        [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_group_limits(Path("/"))]
-    )
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([physical, *_group_limits(Path("/"))])
 
 
 def _group_limits(root: Path) -> Iterator[int]:
-    """Those of this process's control group and of all above it, such as a Slurm job's."""
+    """Yield the memory limits, in bytes, of this process's Linux control group and its ancestors.
+
+    A container or a Slurm job sets such limits. `root` is the root of the file system.
+    """
     groups = {"": "/", "memory": "/"}  # In version 2 there is one tree, and it has no name.
     with contextlib.suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
@@ -72,7 +85,7 @@ def _group_limits(root: Path) -> Iterator[int]:
 
 
 def _process_limit() -> float:
-    """What `ulimit -v` or `ulimit -d` allows."""
+    """Return the bytes that `ulimit -v` and `ulimit -d` allow this process, or inf if unset."""
     try:
         import resource
     except ImportError:

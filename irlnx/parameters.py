@@ -1,4 +1,4 @@
-"""Named numbers with a range and batch axes: what `fit` can learn of an agent."""
+"""The base class of discounts, agents and the like, whose named parameters `fit` can learn."""
 
 import dataclasses
 import functools
@@ -18,7 +18,14 @@ Parameter = Float[AnyArray, "*batch"]
 
 
 class Range(NamedTuple):
-    """The values a parameter may take, and how many of its last axes are not batch axes."""
+    """The interval of values that a parameter may take.
+
+    Attributes:
+        low: The lower bound.
+        high: The upper bound, which is included if it is finite.
+        open_low: Whether `low` itself is ruled out.
+        ndim: How many of the parameter's last axes are its own, and not batch axes.
+    """
 
     low: Any = -np.inf
     high: Any = np.inf
@@ -26,16 +33,17 @@ class Range(NamedTuple):
     ndim: int = 0
 
     def within(self, other: "Range") -> "Range":
-        """The values that both allow."""
+        """Return the intersection of this range with `other`. It is open below if either is."""
         low, high = np.maximum(self.low, other.low), np.minimum(self.high, other.high)
         return Range(low, high, self.open_low or other.open_low, self.ndim)
 
     def holds(self, value: Any) -> Any:
-        """Whether each entry of `value` is finite and in the range."""
+        """Tell, for each entry of `value`, whether it is finite and lies in the range."""
         above = value > self.low if self.open_low else value >= self.low
         return above & (value <= self.high) & (abs(value) < np.inf)
 
     def __str__(self) -> str:
+        """Write the range in interval notation, such as `(0, 1]`."""
         left = "(" if self.open_low or np.isinf(self.low) else "["
         return f"{left}{self.low:g}, {self.high:g}{')' if np.isinf(self.high) else ']'}"
 
@@ -48,7 +56,7 @@ def parameter(
     ndim: int = 0,
     **options: Any,
 ) -> Any:
-    """A dataclass field that is checked against a range, and is learnt within it.
+    """Declare a dataclass field as a parameter that is checked against a range, and learnt in it.
 
     Args:
         low: The least value.
@@ -61,16 +69,25 @@ def parameter(
 
 
 class Parametric(Node):
-    """A pytree whose leaves are parameters. Those of a parametric field count as its own."""
+    """A pytree whose leaves are named parameters, each with a range and any leading batch axes.
+
+    A field that is itself `Parametric`, such as an agent's discount, is called a part. The
+    parameters of its parts count among the object's parameters.
+    """
 
     def __post_init__(self) -> None:
+        """Convert the parameters to floats, and raise InputError for a bad range or batch shape."""
         for name, limits in self._own_ranges().items():
-            vars(self)[name] = _checked(
-                f"{type(self).__name__}'s {name}", getattr(self, name), limits
-            )
+            label = f"{type(self).__name__}'s {name}"
+            vars(self)[name] = _checked(label, getattr(self, name), limits)
         self.batch_shape  # noqa: B018 (it raises if the parameters do not broadcast)
 
     def __repr__(self) -> str:
+        """Show the class and its fields, as in `Hyperbolic(k=1)`.
+
+        Fields that are None are left out.
+        """
+
         def show(value: Any) -> str:
             if isinstance(value, np.ndarray | jax.Array) and not is_traced(value):
                 return np.array2string(np.asarray(value), precision=6, separator=", ", threshold=8)
@@ -82,17 +99,23 @@ class Parametric(Node):
         return f"{type(self).__name__}({listing})"
 
     def _check(self) -> Self:
-        """A copy built anew, so that all of its parameters are checked."""
+        """Rebuild the object and its parts through their constructors, and return the copy.
+
+        This raises InputError if any parameter is invalid.
+        """
         return self.replace(**{name: part._check() for name, part in self._parts().items()})
 
     def _check_ranges(self) -> None:
-        """Refuse a parameter that is out of its range. It is quicker than `_check` if none is."""
+        """Raise InputError if any parameter is out of its range. The values must not be traced."""
         for _, value, limits in self._entries():
             if not np.all(limits.holds(value if isinstance(value, float) else np.asarray(value))):
                 self._check()
 
     def _in_range(self) -> Any:
-        """For each member of the batch, whether all its parameters are. They may be traced."""
+        """Tell, for each member of the batch, whether all its parameters lie in their ranges.
+
+        The result is a JAX array of bools, so the parameters may be traced.
+        """
         each = (
             jnp.all(limits.holds(value), tuple(range(-limits.ndim, 0)))
             for _, value, limits in self._entries()
@@ -100,10 +123,15 @@ class Parametric(Node):
         return functools.reduce(jnp.logical_and, each, jnp.array(True))
 
     def _parts(self) -> dict[str, "Parametric"]:
+        """Return the fields that are themselves `Parametric`, such as a discount, by name."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return {name: part for name, part in values.items() if isinstance(part, Parametric)}
 
     def _own_ranges(self) -> dict[str, Range]:
+        """Return the declared range of each parameter that is a direct field, by the field's name.
+
+        The parameters of nested `Parametric` fields are left out.
+        """
         return {
             field.name: field.metadata.get("range", Range())
             for field in dataclasses.fields(self)
@@ -111,65 +139,86 @@ class Parametric(Node):
         }
 
     def _narrowed(self, limits: Range) -> Range:
-        """The range within which one of its own parameters is learnt."""
+        """Return the range in which a parameter is learnt, given its declared range `limits`.
+
+        The two are the same unless a subclass overrides this.
+        """
         return limits
 
     def _entries(self) -> list[tuple[str, Any, Range]]:
+        """List (field name, value, range) for every parameter, with those of nested parts first.
+
+        A name may appear more than once.
+        """
         inner = [entry for part in self._parts().values() for entry in part._entries()]
         own = self._own_ranges().items()
         return inner + [(name, getattr(self, name), self._narrowed(x)) for name, x in own]
 
     def _named(self) -> dict[str, tuple[Any, Range]]:
+        """Return each parameter's (value, range) by a unique name, nested parameters included.
+
+        Parameters that share a name are numbered from the left, as in `gamma_1` and `gamma_2`.
+        """
         entries = self._entries()
         names = [name for name, _, _ in entries]
-        return {
-            f"{name}_{names[: i + 1].count(name)}" if names.count(name) > 1 else name: (
-                value,
-                limits,
-            )
-            for i, (name, value, limits) in enumerate(entries)
-        }
+        named = {}
+        for i, (name, value, limits) in enumerate(entries):
+            if names.count(name) > 1:
+                name = f"{name}_{names[: i + 1].count(name)}"
+            named[name] = value, limits
+        return named
 
     def _ranges(self) -> dict[str, Range]:
+        """Return the range in which each parameter is learnt, under its name in `params`."""
         return {name: limits for name, (_, limits) in self._named().items()}
 
     @property
     def params(self) -> dict[str, Any]:
-        """Every parameter by name. Those that share one are numbered from the left: `gamma_1`."""
+        """The value of every parameter by name, including the parameters of nested objects.
+
+        Parameters that share a name are numbered from the left, as in `gamma_1` and `gamma_2`.
+        """
         return {name: value for name, (value, _) in self._named().items()}
 
     def _with_params(self, values: Mapping[str, Any]) -> Self:
+        """Return an unchecked copy in which the parameters named in `values` have those values.
+
+        The names are the keys of `params`. Any other name is ignored.
+        """
         return self._filled(iter([values.get(name, old) for name, old in self.params.items()]))
 
     def _filled(self, values: Iterator[Any]) -> Self:
+        """Return an unchecked copy with its parameters taken from `values`, in `params` order."""
         parts = {name: part._filled(values) for name, part in self._parts().items()}
         return self._with(**parts, **{name: next(values) for name in self._own_ranges()})
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
-        """The leading axes of the parameters, broadcast together."""
-        ranges = self._ranges()
+        """The shape to which all the parameters' batch axes broadcast. It is () with no batch."""
         shapes = {
-            name: jnp.shape(value)[: jnp.ndim(value) - ranges[name].ndim]
-            for name, value in self.params.items()
+            name: jnp.shape(value)[: jnp.ndim(value) - limits.ndim]
+            for name, (value, limits) in self._named().items()
         }
         return broadcast_batches(shapes)
 
     def _over_batch(self, function: Callable[[Self], Any]) -> Any:
-        """`function` of each member of the batch, whose axes lead in the result."""
-        batch, ranges = self.batch_shape, self._ranges()
+        """Apply `function` to each unbatched member of this object's batch, by `jax.vmap`.
+
+        The batch axes lead in the result. With no batch, this is `function(self)`.
+        """
+        batch = self.batch_shape
         if not batch:
             return function(self)
         flat = {}
-        for name, value in self.params.items():
-            event = jnp.shape(value)[jnp.ndim(value) - ranges[name].ndim :]
+        for name, (value, limits) in self._named().items():
+            event = jnp.shape(value)[jnp.ndim(value) - limits.ndim :]
             flat[name] = jnp.broadcast_to(value, batch + event).reshape(-1, *event)
         results = jax.vmap(lambda values: function(self._with_params(values)))(flat)
         return jax.tree.map(lambda x: x.reshape(batch + x.shape[1:]), results)
 
 
 def broadcast_batches(shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
-    """The batch shape that the named ones broadcast to."""
+    """Broadcast the named batch shapes together, or raise an InputError that names each shape."""
     try:
         return np.broadcast_shapes(*shapes.values())
     except ValueError:
@@ -181,7 +230,12 @@ def broadcast_batches(shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
 
 
 def _checked(name: str, value: Any, limits: Range) -> Any:
-    """`value` in float64, so that an agent built outside x64 loses nothing."""
+    """Return a parameter's `value` as a float or a float64 array, after checking its range.
+
+    InputError, which mentions `name`, is raised unless the value is numeric and within `limits`. A
+    traced value is only made floating-point. Using float64 means that an agent built outside JAX's
+    x64 mode loses no precision.
+    """
     if is_traced(value):
         floating = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.floating)
         return value if floating else jnp.asarray(value, float)

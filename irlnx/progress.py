@@ -1,25 +1,30 @@
-"""A line that says how a long job is going."""
+"""Progress reports for long jobs."""
 
 import sys
 import time
 from typing import Protocol, Self
 
 _PATIENCE = 3.0
-"""Seconds of silence before a job counts as long."""
+"""The seconds after which a job counts as long on a terminal. In a log it is ten times this."""
 
 _BAR_WIDTH = 20
+"""The width of the progress bar, in characters."""
 
 
 class Report(Protocol):
-    """Takes what a job is doing, and what share of it is done if that is known."""
+    """A progress callback.
+
+    It takes a line of text, and the share of the job done if that is known.
+    """
 
     def __call__(self, text: str, done: float | None = None, /) -> None: ...
 
 
 class Progress:
-    """Reports to stderr: as a bar on a terminal or in Jupyter, and now and then in a log.
+    """A callback that reports progress to stderr, and a context manager that erases it at the end.
 
-    `show` is True to report from the start, False for never, and None once the job is long.
+    It draws a bar on a terminal or in Jupyter. In a log it prints a line every ten seconds. `show`
+    is True to report from the start, False for never, and None once the job is long.
     """
 
     def __init__(self, show: bool | None = None) -> None:
@@ -29,6 +34,7 @@ class Progress:
         self._width = 0
 
     def __call__(self, text: str, done: float | None = None) -> None:
+        """Show `text` and the share `done`, from 0 to 1, unless it is too soon to report."""
         if time.monotonic() < self._due:
             return
         self._due = time.monotonic() + (0.1 if self._live else 10)
@@ -38,6 +44,7 @@ class Progress:
             print(text, file=sys.stderr, flush=True)
 
     def _draw(self, text: str, done: float | None) -> None:
+        """Redraw the line on stderr, with a bar filled to the share `done` and then `text`."""
         # rich's live display needs ipywidgets in Jupyter; a carriage return works everywhere.
         from rich.console import Console
         from rich.progress_bar import ProgressBar
@@ -58,5 +65,6 @@ class Progress:
         return self
 
     def __exit__(self, *_: object) -> None:
+        """Erase the progress bar, if one was drawn."""
         if self._width:
             print(" " * self._width, end="\r", file=sys.stderr, flush=True)

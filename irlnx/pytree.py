@@ -1,4 +1,4 @@
-"""Frozen dataclasses that are pytrees, and whose checks never rerun on tracers."""
+"""`Node`, the base of frozen dataclasses that are pytrees, and helpers for arrays and pytrees."""
 
 import dataclasses
 import functools
@@ -20,7 +20,10 @@ else:
 
 
 def static(**options: Any) -> Any:
-    """A field that is part of the tree's structure: hashable, and a new value recompiles."""
+    """Declare a dataclass field of a `Node` that is part of the tree's structure, and not a leaf.
+
+    Its value must be hashable, and a new value recompiles. `options` go to `dataclasses.field`.
+    """
     return dataclasses.field(metadata={"static": True}, **options)
 
 
@@ -28,13 +31,14 @@ def static(**options: Any) -> Any:
     frozen_default=True, eq_default=False, field_specifiers=(static, dataclasses.field)
 )
 class Node:
-    """Base class of irlnx's pytrees.
+    """The base class of irlnx's pytrees. Each subclass becomes a frozen dataclass and a pytree.
 
-    JAX rebuilds a tree with tracers or placeholders for leaves, so rebuilding skips `__init__`,
-    and `__post_init__` sees only what a caller passed.
+    JAX rebuilds a tree with tracers or placeholders for leaves, so rebuilding skips `__init__`, and
+    `__post_init__` sees only what a caller passed.
     """
 
     def __init_subclass__(cls) -> None:
+        """Make the subclass a frozen dataclass, and register it with JAX as a pytree."""
         own_repr = cls.__repr__ is not object.__repr__
         own_init = "__init__" in vars(cls)
         dataclasses.dataclass(frozen=True, eq=False, repr=not own_repr, init=not own_init)(cls)
@@ -48,9 +52,8 @@ class Node:
 
         def flatten_with_keys(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
             values, structure = flatten(node)
-            return list(
-                zip(map(jax.tree_util.GetAttrKey, children), values, strict=True)
-            ), structure
+            keys = map(jax.tree_util.GetAttrKey, children)
+            return list(zip(keys, values, strict=True)), structure
 
         def unflatten(structure: tuple[Any, ...], values: Any) -> Node:
             node = object.__new__(cls)
@@ -62,11 +65,11 @@ class Node:
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed, checked like a new one."""
+        """Return a copy with the given fields changed, checked as a new object is."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
     def _with(self, **changes: Any) -> Self:
-        """A copy with some fields changed, unchecked."""
+        """Return a copy with the given fields changed, skipping `__init__` and all its checks."""
         node = object.__new__(type(self))
         fields = dataclasses.fields(self)  # type: ignore[arg-type]
         vars(node).update({field.name: getattr(self, field.name) for field in fields} | changes)
@@ -74,12 +77,16 @@ class Node:
 
 
 def is_traced(tree: Any) -> bool:
-    """Whether any leaf is a tracer, so that its value cannot be checked."""
+    """Tell whether any leaf of `tree` is a JAX tracer, whose value cannot be read."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def cast(tree: T, dtype: Any, place: bool = True) -> T:
-    """`tree` with its floating-point leaves in `dtype`. With `place`, they are all JAX's."""
+    """Return `tree` with its floating-point leaves converted to `dtype`.
+
+    With `place`, every leaf becomes a JAX array on the device. Without it, leaves that were not JAX
+    arrays come back as NumPy arrays.
+    """
 
     def convert(leaf: Any) -> Any:
         leaf = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
@@ -107,14 +114,17 @@ def at_full_precision(function: Callable[..., T]) -> Callable[..., T]:
 
 
 def keep_full_precision(cls: type, *methods: str) -> None:
-    """Wrap in `at_full_precision` each of these methods that the class itself defines."""
+    """Patch the named `methods` of `cls` in place to compute matrix products at full precision.
+
+    Only methods that the class itself defines are wrapped, and not inherited ones.
+    """
     for name in methods:
         if inspect.isfunction(method := vars(cls).get(name)):
             setattr(cls, name, at_full_precision(method))
 
 
 def array_module(*arrays: Any) -> Any:
-    """`jax.numpy` if any of the arrays is JAX's, and otherwise `numpy`."""
+    """Return the module `jax.numpy` if any of the arrays is a JAX array, and otherwise `numpy`."""
     for array in arrays:
         if type(array) is not np.ndarray and isinstance(array, jax.Array):
             return jnp
@@ -122,7 +132,12 @@ def array_module(*arrays: Any) -> Any:
 
 
 def as_floats(values: Any) -> Any:
-    """An array of float32 or float64. It is NumPy's unless it was JAX's, so float64 survives."""
+    """Convert `values` to an array of float32 or float64.
+
+    The result is a NumPy array unless `values` is a JAX array or holds tracers, so that float64
+    survives when JAX's x64 mode is off. Narrower floats become float32, and integers the default
+    float.
+    """
     if not isinstance(values, jax.Array):
         values = jnp.asarray(values) if is_traced(values) else np.asarray(values)
     if values.dtype in (np.float32, np.float64):
@@ -131,19 +146,22 @@ def as_floats(values: Any) -> Any:
 
 
 def dtype_of_leaves(tree: Any) -> np.dtype:
-    """The dtype that holds them all."""
+    """Return the common dtype to which JAX would promote all the leaves of `tree`."""
     return jnp.result_type(*jax.tree.leaves(tree))
 
 
 def each_channel(function: Callable[[Any], Any], reward: Any) -> Any:
-    """`function` of a reward, or of each of its channels if it is a mapping of them."""
+    """Return `function(reward)`; or, for a mapping of named channels, a dict of it for each one."""
     if isinstance(reward, Mapping):
         return {name: function(channel) for name, channel in reward.items()}
     return function(reward)
 
 
 def where(condition: Any, yes: T, no: T) -> T:
-    """One pytree or the other, in the dtypes of `no`. `condition` covers the leading axes."""
+    """Select between two pytrees leaf by leaf: `yes` where `condition` is true, and else `no`.
+
+    `condition` lines up with the leading axes of each leaf. Mixed leaves take the dtypes of `no`.
+    """
     xp = array_module(condition)
     if xp is np and (count := np.count_nonzero(condition)) in (0, condition.size):
         return yes if count else no
@@ -156,5 +174,5 @@ def where(condition: Any, yes: T, no: T) -> T:
 
 
 def member(tree: T, index: Any) -> T:
-    """`leaf[index]` of every leaf."""
+    """Index every leaf of `tree` with `index`, as when picking members from a stacked batch."""
     return jax.tree.map(lambda leaf: leaf[index], tree)

@@ -16,7 +16,11 @@ from jax.interpreters import ad, batching, mlir
 
 
 def on_each_shard(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, able to run under `shard_map`. It must not communicate between devices."""
+    """Wrap `function` so that it can be called inside `shard_map`, on each device's own shard.
+
+    The wrapper hides from `function` which arguments vary between devices, and marks the results as
+    varying. `function` must not communicate between devices.
+    """
 
     @functools.wraps(function)
     def call(*arguments: Any, **static: Any) -> Any:
@@ -36,14 +40,22 @@ def on_each_shard(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def along_batch(function: Callable[..., Any], batch: tuple[Any, ...]) -> Callable[..., Any]:
-    """`function`, able to run under an explicit mesh. `batch` is its results' leading mesh axes."""
+    """Wrap `function` to run under an explicit mesh, with the compiler choosing inner shardings.
+
+    `batch` names the mesh axis, or None, over which each leading axis of the results is sharded.
+    With no explicit mesh, `function` is returned unchanged.
+    """
     if not (axes := jax.sharding.get_abstract_mesh().explicit_axes):
         return function
     return jax.sharding.auto_axes(function, axes=axes, out_sharding=jax.P(*batch))
 
 
 def batch_axes(rank: int, *leaves: tuple[Any, int]) -> tuple[Any, ...]:
-    """The mesh axis, or None, of each of `rank` batch axes. Leaves come with their own ranks."""
+    """Return the mesh axis over which each of `rank` broadcast batch axes is sharded, or None.
+
+    Each of `leaves` is an array with the number of its last axes that are not batch axes. The first
+    array to shard a batch axis decides, and no mesh axis is used twice.
+    """
     found: list[Any] = [None] * rank
     for leaf, ndim in leaves:
         aval = jax.typeof(leaf)
@@ -54,11 +66,12 @@ def batch_axes(rank: int, *leaves: tuple[Any, int]) -> tuple[Any, ...]:
 
 
 def _varying(x: Any) -> frozenset[Any]:
-    """The axes of `shard_map` along which `x` differs."""
+    """Return the names of the `shard_map` mesh axes along which `x` differs between devices."""
     return jax.typeof(x).manual_axis_type.varying
 
 
 def _retyped(aval: Any, axes: frozenset[Any]) -> Any:
+    """Return the abstract value `aval`, marked as varying along exactly these `shard_map` axes."""
     mesh = jax.sharding.get_abstract_mesh()
     return aval.update(
         sharding=aval.sharding.update(mesh=mesh),
@@ -67,6 +80,7 @@ def _retyped(aval: Any, axes: frozenset[Any]) -> Any:
 
 
 def _transpose(back: Any, x: Any, axes: frozenset[Any]) -> list[Any]:
+    """Transpose the retyping primitive: mark the cotangent `back` as varying where `x` did."""
     return [_retype.bind(back, axes=x.aval.manual_axis_type.varying)]
 
 

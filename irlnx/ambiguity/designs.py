@@ -1,4 +1,4 @@
-"""Which further observations would say the most of what is still unknown."""
+"""Ranking further experiments by how much they would reveal of a reward and an agent."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -22,6 +22,7 @@ from irlnx.rewards import RewardModel
 from irlnx.worlds import MDP
 
 _SAME = "more of the same"
+"""The name of the row for repeating the present design."""
 
 
 def rank_designs(
@@ -37,7 +38,7 @@ def rank_designs(
     episodes: int = 1000,
     steps: int | None = None,
 ) -> pd.DataFrame:
-    """What each candidate would add to watching the agent in this world, with the best first.
+    """Rank candidate experiments by what each would add to the present one, with the best first.
 
     Nothing is simulated: each design is judged on the counts that it is expected to give. A row
     `"more of the same"` stands for the present design twice over. Rows are in order of the last
@@ -50,18 +51,19 @@ def rank_designs(
         agent: The agent that is taken as true.
         candidates: By name, what would be changed in the further episodes: an `MDP`, a horizon, an
             `Agent`, a reward model with the same parameters, or a tuple of those.
-        learn: The agents' parameters that would be fitted too. Each learns those it has, for
-            itself.
-        parameter: One whose standard error is wanted.
+        learn: The agents' parameters that would be fitted too. Each agent learns its own value of
+            any that it has.
+        parameter: The name of a parameter whose standard error is wanted.
         rival: An agent to tell this one from, such as the same with another stance.
-        episodes: How many there are of the present design, and of a candidate.
-        steps: Where episodes are cut off, in a cyclic world with no horizon.
+        episodes: The number of episodes of the present design, and of each candidate.
+        steps: The length at which episodes are cut off, in a cyclic world with no horizon.
 
     Returns:
-        `unidentified`, the directions among the parameters that stay unknown; `removed`, how many
-        fewer that is than now; the expected `stderr` of `parameter`; and `evidence`, the expected
-        log-likelihood of the truth less that of the rival's best fit. Under about 2, it cannot be
-        rejected.
+        A table with a row for each design. `unidentified` is the number of directions among the
+        parameters that stay unknown, and `removed` is how many fewer that is than now. With
+        `parameter`, `stderr` is its expected standard error. With `rival`, `evidence` is the
+        expected log-likelihood of the truth less that of the rival's best fit; under about 2, the
+        rival cannot be rejected.
     """
     if not isinstance(candidates, Mapping) or not candidates or _SAME in candidates:
         raise InputError("candidates must map names to designs, as in {'longer': 20}.")
@@ -69,7 +71,8 @@ def rank_designs(
     check_type("model", model, RewardModel, "a reward model, such as Linear(features)")
     check_agent(agent)
     check_agent(rival or agent)
-    params, learn = by_name("params", params), as_names(learn, "learn")
+    params = by_name("params", params)
+    learn = as_names(learn, "learn")
     episodes = check_count("episodes", episodes)
     blank: Any = None
     designs = {
@@ -81,7 +84,8 @@ def rank_designs(
         check_choice("parameter in learn=", name, {key: 0 for x in agents for key in x.params})
     with in_float64(), Progress() as report:
         designs = {name: _observed(x, params, episodes, steps) for name, x in designs.items()}
-        now, rows = designs[_SAME], dict[str, Any]()
+        now = designs[_SAME]
+        rows: dict[str, Any] = {}
         before = _unidentified(*_at_truth([now], params, learn, report))
         for name, design in designs.items():
             spec, found = _at_truth([now, design], params, learn, report)
@@ -98,6 +102,11 @@ def rank_designs(
 
 
 def _changed(design: Condition, name: str, changes: Any) -> Condition:
+    """Return `design` with the `changes` of the candidate called `name` applied.
+
+    A change is an MDP, a horizon, an agent or a reward model, and `changes` is one or a tuple of
+    them. A new agent's parameters get the suffix `[name]`. Anything else raises InputError.
+    """
     for change in changes if isinstance(changes, tuple) else (changes,):
         if isinstance(change, MDP):
             design = design._replace(mdp=change)
@@ -116,7 +125,11 @@ def _changed(design: Condition, name: str, changes: Any) -> Condition:
 
 
 def _observed(design: Condition, params: Mapping[str, Any], episodes: int, steps: Any) -> Condition:
-    """The design with the counts that it is expected to give."""
+    """Return `design` with the expected counts of `episodes` episodes as its demonstrations.
+
+    The reward's parameters are `params`. `steps` cuts episodes off in a cyclic world with no
+    horizon.
+    """
     mdp, _, model, agent, _ = design
     if remembers(agent):
         raise InputError("This agent acts on its past rewards, so counts do not describe it.")
@@ -131,7 +144,12 @@ def _observed(design: Condition, params: Mapping[str, Any], episodes: int, steps
 def _at_truth(
     designs: list[Condition], params: Mapping[str, Any], learn: tuple[str, ...], report: Report
 ) -> tuple[Specification, Estimate]:
-    """With expected counts the truth is an optimum, and the outer product its information."""
+    """Fit the designs jointly from the true `params`, and return the specification and estimate.
+
+    The designs hold expected counts, so the truth is an optimum, and the outer product of the
+    scores is the Fisher information. `learn` names the agents' parameters that are fitted too.
+    ConvergenceError is raised if the fit fails.
+    """
     spec = Specification.of(designs, _had_by(designs, learn), search=False, covariance="opg")
     spec = dataclasses.replace(spec, start={name: params[name] for name in spec._of_reward})
     (found,) = estimate([spec.objective], spec.settings._replace(anneal=False), report)
@@ -141,17 +159,22 @@ def _at_truth(
 
 
 def _had_by(designs: list[Condition], learn: tuple[str, ...]) -> list[str]:
+    """Return the names in `learn` that are parameters of at least one design's agent."""
     return [name for name in learn if any(name in x.agent.params for x in designs)]
 
 
 def _unidentified(spec: Specification, found: Estimate) -> int:
+    """Count the directions that a fit cannot identify: its free parameters less the rank found."""
     return int(spec.objective.space.estimated.sum()) - int(found.rank or 0)
 
 
 def _best_fit(
     designs: list[Condition], rival: Agent, learn: tuple[str, ...], report: Report
 ) -> float:
-    """The highest log-likelihood with the rival in place of the present agent."""
+    """Fit the designs with `rival` in place of the present agent, and return the log-likelihood.
+
+    A design that brings its own agent keeps it. ConvergenceError is raised if the fit fails.
+    """
     designs = [x if x.suffix else x._replace(agent=rival) for x in designs]
     spec = Specification.of(designs, _had_by(designs, learn), covariance=None)
     (found,) = estimate([spec.objective], spec.settings, report)

@@ -33,11 +33,12 @@ from irlnx.worlds.checks import as_numbers
 def shaping_distance(
     mdp: MDP, first: Any, second: Any, agent: Agent, *, steps: int | None = None
 ) -> Array:
-    """The distance modulo the agent's own shaping, in the reward's units.
+    """Return the distance between two rewards, ignoring any difference that the agent cannot show.
 
     It is the root mean square difference between the two Qs, once each has lost its mean over
-    actions, in the (time, state) pairs that can be reached. So it is zero exactly when the agent
-    behaves alike under both. It is defined for every stance and kind of time.
+    actions, in the (time, state) pairs that can be reached. So it is in the reward's units, and is
+    zero exactly when the agent behaves alike under both. It is defined for every stance and kind of
+    time.
 
     Args:
         mdp: The world.
@@ -52,7 +53,7 @@ def shaping_distance(
 
 
 def epic(mdp: MDP, first: Any, second: Any, gamma: float) -> Array:
-    """The EPIC distance (Gleave et al. 2021): 0 for equivalent rewards, and 1 for opposite ones.
+    """Return the EPIC distance (Gleave et al. 2021): 0 for equivalent rewards, 1 for opposite ones.
 
     Coverage is uniform over the transitions that can happen, and canonicalisation over all states
     and actions. That looks at impossible transitions too, so classical shaping is removed only from
@@ -87,7 +88,7 @@ def epic(mdp: MDP, first: Any, second: Any, gamma: float) -> Array:
 
 
 def starc(mdp: MDP, first: Any, second: Any, gamma: float) -> Array:
-    """The STARC distance: 0 for equivalent rewards, and 2 for opposite ones.
+    """Return the STARC distance: 0 for equivalent rewards, and 2 for opposite ones.
 
     Each reward becomes its advantage under the uniform policy (VAL), ignoring any horizon, and is
     scaled to unit L2 norm. The metric is L2. A reward under which all policies are equally good
@@ -109,11 +110,11 @@ def starc(mdp: MDP, first: Any, second: Any, gamma: float) -> Array:
 
 
 def regret(mdp: MDP, truth: Any, believed: Any, agent: Agent, *, steps: int | None = None) -> Array:
-    """What the agent loses under `truth` by playing its best actions under `believed`.
+    """Return the true value that the agent loses by acting greedily on `believed`, and not `truth`.
 
-    Both policies are valued by its own discount and risk, from `mdp.initial`. A naive or
-    sophisticated agent does not maximise that value, so its regret can be negative. The agent has
-    no batch axes.
+    Both greedy policies are valued under `truth` by the agent's own discount and risk, from
+    `mdp.initial`. A naive or sophisticated agent does not maximise that value, so its regret can be
+    negative. The agent has no batch axes.
 
     Args:
         mdp: The world.
@@ -130,6 +131,7 @@ def regret(mdp: MDP, truth: Any, believed: Any, agent: Agent, *, steps: int | No
 
 
 def _earned(mdp: MDP, truth: Any, believed: Any, agent: Agent, steps: int | None) -> Array:
+    """Return the agent's value under `truth`, from the start, if it acts greedily on `believed`."""
     solution = solve(mdp, believed, agent, steps=steps)
     batch = solution.converged.shape
     timed = solution.greedy.ndim - len(batch) == 3
@@ -138,30 +140,41 @@ def _earned(mdp: MDP, truth: Any, believed: Any, agent: Agent, steps: int | None
         reward = table if by_transition is None else TransitionReward(by_transition, table)
         return evaluate(mdp, reward, policy, agent.discount, risk=agent.risk)
 
-    parts = [truth.expected, truth.values] if isinstance(truth, TransitionReward) else [truth]
-    signature = f"({'t,' * timed}s,a),(s,a){',(n)' * (len(parts) - 1)}->(s)"
-    each = jnp.vectorize(values, signature=signature) if batch else values
+    signature = "(t,s,a),(s,a)" if timed else "(s,a),(s,a)"
+    parts = [truth]
+    if isinstance(truth, TransitionReward):
+        parts = [truth.expected, truth.values]
+        signature += ",(n)"
+    each = jnp.vectorize(values, signature=f"{signature}->(s)") if batch else values
     return _from_start(each(solution.greedy, *parts), mdp.initial)
 
 
 @compiled
 def _from_start(values: Array, initial: Array) -> Array:
+    """Return the mean of the state `values` [..., S] under the starting distribution `initial`."""
     return jnp.sum(values * initial.astype(values.dtype), -1)
 
 
 def _levelled(mdp: MDP, reward: Any) -> Array:
-    """The reward less its mean, if nothing ends early. With gamma near 1 that swamps the rest."""
+    """Return the expected reward [..., S, A], less its mean if the world has no terminal state.
+
+    That mean then changes no choice, and with gamma near 1 its value would swamp the rest.
+    """
     return _less_mean(as_expected_reward(mdp, reward), mdp.available, ~mdp.terminal.any())
 
 
 @compiled
 def _less_mean(reward: Array, available: Array, wanted: Array) -> Array:
+    """Zero `reward` where not `available`, and if `wanted` subtract its mean over the rest."""
     reward = jnp.where(available, reward, 0)
     return reward - wanted * reward.sum((-2, -1), keepdims=True) / available.sum(dtype=reward.dtype)
 
 
 def _for_epic(mdp: MDP, reward: Any) -> Any:
-    """A checked table, or a `TransitionReward`, which an array [..., S, A, S'] becomes."""
+    """Check a reward, and return it as an array [..., S, A] or as a `TransitionReward`.
+
+    An array [..., S, A, S'] becomes a `TransitionReward`, so that its next states still count.
+    """
     if isinstance(reward, TransitionReward):
         return reward._with(expected=as_expected_reward(mdp, reward))
     array = as_table(mdp, reward)
@@ -170,8 +183,10 @@ def _for_epic(mdp: MDP, reward: Any) -> Any:
 
 
 def _epic_direction(mdp: MDP, reward: Any, gamma: float) -> Array:
+    """Return the reward's EPIC canonical form at unit norm, with an entry for each transition."""
     if getattr(reward, "_full", None) is not None:
-        reward, by_pair = mdp.transition_reward(reward._full), reward._full.mean(-1)
+        by_pair = reward._full.mean(-1)
+        reward = mdp.transition_reward(reward._full)
     else:
         table = expected_reward(reward)
         by_pair = array_module(table, mdp.available).where(mdp.available, table, 0)
@@ -181,41 +196,60 @@ def _epic_direction(mdp: MDP, reward: Any, gamma: float) -> Array:
 
 @compiled
 def _canonicalised(by_pair: Array, values: Any, pair: Array, target: Array, gamma: Array) -> Array:
-    """EPIC's canonical form at unit norm. `values`, if given, has each transition's reward."""
+    """Compute EPIC's canonical form of a reward on each transition, centred and at unit norm.
+
+    Args:
+        by_pair: The reward [..., S, A], averaged over next states.
+        values: Each transition's reward, or None if it is its state and action's.
+        pair: Each transition's state and action, as s * A + a.
+        target: Each transition's next state.
+        gamma: The discount of the shaping that is removed.
+    """
     state, action = divmod(pair, by_pair.shape[-1])
-    values, means = by_pair[..., state, action] if values is None else values, by_pair.mean(-1)
+    if values is None:
+        values = by_pair[..., state, action]
+    means = by_pair.mean(-1)
     shaped = values + gamma * means[..., target] - means[..., state]
     return _unit(shaped - shaped.mean(-1, keepdims=True), values)
 
 
 def _starc_direction(mdp: MDP, reward: Any, gamma: float) -> Array:
-    given, reward = as_expected_reward(mdp, reward), _levelled(mdp, reward)
+    """Return the reward's advantage under the uniform policy, flat and at unit norm, for STARC."""
+    given = as_expected_reward(mdp, reward)
+    reward = _levelled(mdp, reward)
     uniform = mdp.available / mdp.available.sum(1, keepdims=True).clip(1)
     value = evaluate(mdp, reward, uniform, Exponential(gamma))
-    return _unit_advantage(
-        shape_classically(mdp, reward, gamma, value), value, given, mdp.available
-    )
+    advantage = shape_classically(mdp, reward, gamma, value)
+    return _unit_advantage(advantage, value, given, mdp.available)
 
 
 @compiled
 def _unit_advantage(advantage: Array, value: Array, reward: Array, available: Array) -> Array:
+    """Flatten `advantage` [..., S, A] and scale it to unit norm, or to zero if it is only rounding.
+
+    The size of rounding error is judged from the state `value` and the available `reward`.
+    """
     terms = jnp.abs(value) + jnp.abs(jnp.where(available, reward, 0)).max(-1)
     return _unit(advantage.reshape(*advantage.shape[:-2], -1), terms)
 
 
 @compiled
 def _distance(one: Array, other: Array, unit: float) -> Array:
+    """Return the Euclidean distance between two arrays along the last axis, divided by `unit`."""
     return _norm(one - other) / unit
 
 
 def _norm(x: Array) -> Array:
-    """The L2 norm, with a gradient of zero rather than NaN at zero."""
+    """Return the L2 norm along the last axis, with a gradient of zero and not NaN at zero."""
     squares = jnp.sum(x * x, -1)
     return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
 
 
 def _unit(x: Array, terms: Array) -> Array:
-    """`x` at unit norm, or zero if it is only the rounding error of the `terms` that made it."""
+    """Scale `x` to unit L2 norm along its last axis, or return zero if it is only rounding error.
+
+    `terms` are the numbers from which `x` was computed, and they set the size of that error.
+    """
     noise = 32 * jnp.finfo(x.dtype).eps * jnp.abs(terms).max(-1, keepdims=True)
     largest = lax.stop_gradient(jnp.abs(x).max(-1, keepdims=True))
     x = jnp.where(largest <= noise, 0, x / jnp.where(largest <= noise, 1, largest))

@@ -1,4 +1,4 @@
-"""The set of rewards that behave alike."""
+"""The identified set: all the rewards under which an agent behaves as under a given one."""
 
 import dataclasses
 import functools
@@ -21,13 +21,22 @@ _SAME = 1e-9
 """Two Qs count as the same within this share of their size."""
 
 _CORRECTIONS = 40
+"""How many Newton steps move a reward from the tangent plane onto a curved set."""
 
 _WORTH_FORMING = 4 * 10**6
 """The entries of a Jacobian that cost about as much as projecting one reward without it."""
 
 
 class Identified:
-    """The rewards under which an agent behaves as it does under `reward`. Use it `in_float64`."""
+    """The set of rewards under which an agent has the same policy as under `reward`.
+
+    Build and use it inside `in_float64()`. A reward in the set is called a member.
+
+    Attributes:
+        observation: The agent in its world, with the states in which it can be seen.
+        everywhere: Whether Q has no time axis and every non-terminal state can be reached.
+        shapeable: Whether the members are exactly the rewards that `shape` gives.
+    """
 
     def __init__(self, mdp: MDP, reward: Any, agent: Agent, steps: int | None) -> None:
         self.mdp, self.agent, self.steps = mdp, agent, steps
@@ -40,98 +49,122 @@ class Identified:
 
     @functools.cached_property
     def local(self) -> bool:
-        """Whether the set is curved."""
+        """Whether the set is curved, so that linear answers hold only near `reward`."""
         return not self.observation.is_affine(self.reward)
 
     def checked(self, rewards: Any) -> np.ndarray:
-        """A caller's rewards in float64, with zero wherever they mean nothing."""
+        """Return `rewards` as a float64 array [..., S, A], with zero for unavailable actions.
+
+        InputError is raised if they are traced or not finite.
+        """
         check_not_traced(rewards)
         mdp = self.mdp
         found = np.where(mdp.available, np.asarray(as_expected_reward(mdp, rewards), np.float64), 0)
-        for *_, state, action in np.argwhere(~np.isfinite(found)):
+        if (bad := ~np.isfinite(found)).any():
+            *_, state, action = np.argwhere(bad)[0]
             raise InputError(f"The reward of {mdp._name(state, action)} is not finite.")
         return found
 
     @functools.cached_property
     def basis(self) -> NullSpace:
-        """The set's directions at `reward`."""
+        """An orthonormal basis [n, S, A] of the changes to `reward` that keep behaviour the same.
+
+        If the set is curved, they do so only to first order.
+        """
         return null_space(self.mdp, self.reward, self.agent, steps=self.steps)
 
     def tangent(self, rewards: np.ndarray) -> np.ndarray:
-        """The nearest points to `rewards` on the plane that touches the set at `reward`."""
-        seen, moves = self.observation.seen, (rewards - self.reward).reshape(-1, *self.reward.shape)
+        """Project `rewards` [..., S, A] orthogonally onto the set's tangent at `self.reward`."""
+        seen = self.observation.seen
+        moves = (rewards - self.reward).reshape(-1, *self.reward.shape)
         entries = seen.size * int(self.mdp.available.sum())
         # A time axis reveals some directions very faintly, and iterating would be slow to see them.
         if entries > MOST_ENTRIES or (seen.ndim == 2 and entries > _WORTH_FORMING * len(moves)):
             moves = self._projection(self.observation, self.reward, moves)
             return self.reward + moves.reshape(rewards.shape)
         basis = np.asarray(self.basis)
-        return self.reward + np.tensordot(
-            np.tensordot(rewards - self.reward, basis, ((-2, -1), (1, 2))), basis, 1
-        )
+        coordinates = np.tensordot(rewards - self.reward, basis, ((-2, -1), (1, 2)))
+        return self.reward + np.tensordot(coordinates, basis, 1)
 
     @property
     def _projection(self) -> Any:
+        """The cheapest function of `projection` that projects onto this set's tangent plane."""
         exponential = type(self.agent.discount) is Exponential and self.mdp.delays is None
         if self.everywhere and exponential and not self.local:
             return projection.along_classical_shaping
         return projection.along_shaping if self.shapeable else projection.along_null_space
 
     def near(self, rewards: np.ndarray) -> np.ndarray:
-        """A member close to each of `rewards`. Where the set is curved, check it with `holds`."""
+        """Return a reward near each of `rewards` that gives the same policy as `self.reward`.
+
+        If the set is curved these come from Newton's method, which may fail, so check them with
+        `holds`.
+        """
         if self.shapeable:
             potential = shaping_between(self.mdp, self.reward, rewards, self.agent).potential
             return np.asarray(shape(self.mdp, self.reward, self.agent, potential))
-        rewards, seen = self.tangent(rewards), self.observation
+        rewards = self.tangent(rewards)
         if not self.local:
             return rewards
         # Newton's method, with the one Jacobian at `reward` for all of them.
+        observation = self.observation
         axes = np.zeros((self.mdp.available.sum(), *self.reward.shape))
         axes[:, self.mdp.available] = np.eye(len(axes))
-        jacobian = centred(seen.slopes(self.reward, axes), seen.seen)[:, seen.seen]
+        seen = observation.seen
+        jacobian = centred(observation.slopes(self.reward, axes), seen)[:, seen]
         correction = np.tensordot(np.linalg.pinv(jacobian, rtol=_SAME), axes, 1)
-        wanted, limit = np.asarray(seen.gaps(self.reward)), 1e3 * np.abs(rewards).max()
+        wanted = np.asarray(observation.gaps(self.reward))
+        limit = 1e3 * np.abs(rewards).max()
         for _ in range(_CORRECTIONS):
-            error = np.asarray(seen.gaps(rewards)) - wanted
+            error = np.asarray(observation.gaps(rewards)) - wanted
             rewards = np.clip(rewards - np.tensordot(error, correction, 1), -limit, limit)
         return rewards
 
     def holds(self, rewards: np.ndarray) -> np.ndarray:
-        """Whether each of `rewards` is a member, by solving for it."""
-        seen = self.observation
-        gap = np.abs(np.subtract(seen.gaps(rewards), seen.gaps(self.reward))).max(-1)
-        return gap <= _SAME * max(np.abs(seen.q(self.reward)).max(), 1 / self.agent.beta)
+        """Tell whether each of `rewards` gives the agent the same policy as `self.reward`."""
+        observation = self.observation
+        gap = np.abs(np.subtract(observation.gaps(rewards), observation.gaps(self.reward))).max(-1)
+        return gap <= _SAME * max(np.abs(observation.q(self.reward)).max(), 1 / self.agent.beta)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class IdentifiedSet:
-    """What `identified_set` returns."""
+    """The rewards under which an agent behaves as under a given one, from `identified_set`."""
 
     _set: Identified
 
     @property
     def local(self) -> bool:
-        """Whether the set is curved, so that these are answers for the plane that touches it."""
+        """Whether the set is curved.
+
+        If so, the other answers are for its tangent plane at the reward.
+        """
         with in_float64():
             return self._set.local
 
     @functools.cached_property
     def dimension(self) -> int:
         """The number of directions that behaviour cannot reveal: the length of `null_space`."""
-        rewards, mdp = self._set, self._set.mdp
+        rewards = self._set
         with in_float64():
             if not rewards.observation.q_determines_reward(rewards.reward):
                 return len(rewards.basis)
         seen = rewards.observation.seen
-        return int(mdp.available.sum() - seen.sum() + seen.any(-1).sum())
+        return int(rewards.mdp.available.sum() - seen.sum() + seen.any(-1).sum())
 
     def project(self, rewards: Any) -> np.ndarray:
-        """The member that is nearest, by least squares, to each of `rewards`."""
+        """Return the reward in the set that is nearest, by least squares, to each of `rewards`.
+
+        Both are [..., S, A]. If the set is curved, the result lies on its tangent plane.
+        """
         with in_float64():
             return self._set.tangent(self._set.checked(rewards))
 
     def distance(self, rewards: Any) -> Any:
-        """The root mean square, over available actions, of each reward less its projection."""
+        """Return how far each of `rewards` is from the set.
+
+        It is the root mean square, over available actions, of the reward less its projection.
+        """
         gaps = self._set.checked(rewards) - self.project(rewards)
         return np.sqrt(np.mean(gaps[..., self._set.mdp.available] ** 2, -1))
 
@@ -142,10 +175,10 @@ class IdentifiedSet:
 def identified_set(
     mdp: MDP, reward: Any, agent: Agent, *, steps: int | None = None
 ) -> IdentifiedSet:
-    """The rewards under which the agent behaves as under `reward`, in worlds of any size.
+    """Return the set of rewards under which the agent behaves as it does under `reward`.
 
-    It is `reward` plus `null_space`. In a large world that basis is never formed: a projection is
-    found by LSQR from derivatives of Q, to a relative error of about 1e-6.
+    It is `reward` plus `null_space`, in a world of any size. In a large one that basis is never
+    formed: a projection is found by LSQR from derivatives of Q, to a relative error of about 1e-6.
 
     Args:
         mdp: The world.

@@ -1,4 +1,4 @@
-"""The directions in which a reward can move unseen, from the Jacobian of behaviour."""
+"""The directions in which a reward can change without changing behaviour, from a Jacobian."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,25 +16,29 @@ from irlnx.rewards import Linear, RewardModel
 from irlnx.worlds import MDP, TransitionReward
 
 MOST_ENTRIES = 10**8
-"""Most numbers in a dense Jacobian or basis: 0.8 GB, of which a few copies are made."""
+"""The most numbers in a dense Jacobian or basis: 0.8 GB, of which a few copies are made."""
 
 
 class NullSpace(np.ndarray):
-    """An orthonormal basis [n, S, A], as a NumPy array that knows how far it holds.
+    """An orthonormal basis [n, S, A] of the changes to a reward that behaviour cannot reveal.
+
+    It is a NumPy array with two more attributes.
 
     Attributes:
         local: If false, adding any combination to the reward leaves behaviour unchanged, and
             nothing else does. If true, that holds only to first order, at this reward.
-        weights: With features, each direction in their terms, [n, F].
+        weights: If features were given, each direction as weights on them, [n, F].
     """
 
     local: bool = True
     weights: np.ndarray | None = None
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        """Make NumPy's functions return plain arrays or scalars, and not a `NullSpace`."""
         return array[()] if return_scalar else np.asarray(array)
 
     def __getitem__(self, index: Any) -> Any:
+        """Index the basis, and return a plain NumPy array and not a `NullSpace`."""
         return np.asarray(self)[index]
 
     def __repr__(self) -> str:
@@ -45,7 +49,7 @@ class NullSpace(np.ndarray):
 
     @property
     def free(self) -> np.ndarray:
-        """A bool [S, A]: the rewards that can each change alone, unseen."""
+        """A bool [S, A] of the reward entries that can each change alone, with no effect seen."""
         return np.sum(np.asarray(self) ** 2, 0) > 1 - 1e-6
 
 
@@ -58,11 +62,11 @@ def null_space(
     steps: int | None = None,
     tolerance: float = 1e-9,
 ) -> NullSpace:
-    """A basis [n, S, A] of the changes to the reward that behaviour cannot reveal.
+    """Return an orthonormal basis [n, S, A] of the reward changes that behaviour cannot reveal.
 
     Behaviour is the policy wherever it can be reached from `mdp.initial`. The answer is as a rule
-    exact for a resolute, sophisticated or exponential agent. Else it is local, and its `.local`
-    says so. It is computed in float64.
+    exact for a resolute, sophisticated or exponential agent. Otherwise it holds only to first
+    order, and its `.local` says so. It is computed in float64.
 
     Args:
         mdp: A world, or several with the same states and actions.
@@ -106,27 +110,32 @@ def null_space(
             directions[:, used] = np.eye(count)
         else:
             sizes = np.linalg.norm(table[used], axis=0)
-            span = linalg.orth(table[used] / np.where(sizes > 0, sizes, 1)).T
+            unit = np.where(sizes > 0, sizes, 1)
+            span = linalg.orth(table[used] / unit).T
             directions = directions[: len(span)]
             directions[:, used] = span
         basis = np.tensordot(_unseen(observations, point, directions, tolerance), directions, 1)
         space = basis.view(NullSpace)
         space.local = not all(seen.is_affine(point) for seen in observations)
     if table is not None:
-        unit = np.where(sizes > 0, sizes, 1)
         space.weights = np.linalg.lstsq(table[used] / unit, basis[:, used].T)[0].T / unit
     return space
 
 
 def is_a_table(mdp: MDP, reward: Any) -> bool:
-    """Whether one reward is the same wherever a step lands."""
-    return not isinstance(reward, TransitionReward) or np.allclose(
-        reward.values, np.ravel(reward)[mdp._pair]
-    )
+    """Tell whether a reward depends only on the state and action, and not on the next state."""
+    if not isinstance(reward, TransitionReward):
+        return True
+    return np.allclose(reward.values, np.ravel(reward)[mdp._pair])
 
 
 def one_reward(mdp: MDP, reward: Any, agents: Sequence[Agent], used: Any = None) -> np.ndarray:
-    """A single reward in float64, with zero wherever it means nothing."""
+    """Check a single reward, and return it as float64 [S, A], with zero for unavailable actions.
+
+    `used`, if given, replaces `mdp.available` as that mask. InputError is raised for a traced
+    reward, for a batch of rewards or agents, or if an agent would tell the reward from its
+    expectation over next states.
+    """
     check_tabular(mdp)
     for agent in agents:
         check_agent(agent)
@@ -144,7 +153,7 @@ def one_reward(mdp: MDP, reward: Any, agents: Sequence[Agent], used: Any = None)
 
 
 def check_not_traced(reward: Any) -> None:
-    """Refuse a reward that NumPy cannot read, since it is inside a JAX transformation."""
+    """Raise InputError if the reward is traced by a JAX transformation, so NumPy cannot read it."""
     if is_traced(reward):
         raise InputError(
             "This analysis runs in NumPy, so call it outside jit, grad and vmap. "
@@ -153,9 +162,13 @@ def check_not_traced(reward: Any) -> None:
 
 
 def _paired(mdp: Any, agent: Any) -> list[tuple[MDP, Agent]]:
+    """Pair one or several worlds with one or several agents, repeating a single one as needed.
+
+    InputError is raised if the numbers do not match, or the worlds' states or actions differ.
+    """
     worlds, agents = (list(x) if isinstance(x, Sequence) else [x] for x in (mdp, agent))
     count = max(len(worlds), len(agents))
-    if not worlds or not agents or {len(worlds), len(agents)} - {1, count}:
+    if not count or len(worlds) not in (1, count) or len(agents) not in (1, count):
         raise InputError(
             f"Got {len(worlds)} worlds and {len(agents)} agents. Give as many of each, or one."
         )
@@ -167,6 +180,11 @@ def _paired(mdp: Any, agent: Any) -> list[tuple[MDP, Agent]]:
 
 
 def _as_features(features: Any, mdp: MDP, used: np.ndarray) -> np.ndarray:
+    """Return `features`, an array or a `Linear` model, as an array [S, A, F] for this world.
+
+    `used` [S, A] stands for the available actions. Features of transitions are averaged over the
+    next state.
+    """
     if isinstance(features, RewardModel):
         check_type("features", features, Linear, "an array [S, A, F] or a Linear model")
     model = features if isinstance(features, Linear) else Linear(features)
@@ -179,14 +197,19 @@ def _as_features(features: Any, mdp: MDP, used: np.ndarray) -> np.ndarray:
 def _unseen(
     observations: list[Observation], reward: np.ndarray, directions: np.ndarray, tolerance: float
 ) -> np.ndarray:
-    """The combinations of `directions` that change no observation, as orthonormal rows."""
+    """Find the combinations of `directions` [n, S, A] that change no observed policy at `reward`.
+
+    The result has orthonormal rows of n coefficients. They span the null space of the Jacobian of
+    behaviour, where a relative singular value of at most `tolerance` counts as zero.
+    """
     if not len(directions):
         return np.zeros((0, 0))
     blocks = []
-    for seen in observations:
-        seen.q(reward)  # Outside jit, so that a solve that fails raises.
-        slopes = seen.slopes(reward, directions)
-        blocks.append(centred(slopes, seen.seen)[:, seen.seen] / (np.abs(slopes).max() or 1))
+    for observation in observations:
+        observation.q(reward)  # Outside jit, so that a solve that fails raises.
+        slopes = observation.slopes(reward, directions)
+        seen = observation.seen
+        blocks.append(centred(slopes, seen)[:, seen] / (np.abs(slopes).max() or 1))
     triangle = np.linalg.qr(np.concatenate(blocks, 1).T, mode="r")
     _, values, vectors = np.linalg.svd(triangle)
     return vectors[np.count_nonzero(values > tolerance) :]

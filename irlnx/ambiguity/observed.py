@@ -23,7 +23,11 @@ from irlnx.worlds import MDP
 
 
 def reachable(mdp: MDP, steps: int | None) -> np.ndarray:
-    """Where some policy can make a decision: a bool [steps, S], or [S] for any time."""
+    """Return which non-terminal states some policy can reach from `mdp.initial`.
+
+    The result is a bool [steps, S] with a row for each time. If `steps` is None, it is a bool [S]
+    of the states that can be reached at any time.
+    """
     ends = (mdp._pair // mdp.n_actions, mdp._target)
     graph = sparse.csr_array((np.ones(len(mdp._pair)), ends), (mdp.n_states, mdp.n_states))
     if steps is None:
@@ -36,11 +40,13 @@ def reachable(mdp: MDP, steps: int | None) -> np.ndarray:
 
 
 class Observation:
-    """One agent, watched for ever in one world.
+    """What watching one agent in one world for ever would reveal: its policy wherever it can go.
+
+    `steps` is how long a resolute agent is watched in a cyclic world with no horizon.
 
     Attributes:
-        seen: A bool like Q, true for available actions in the (time, state) pairs that can be
-            reached.
+        seen: A bool array shaped as Q, true for available actions in the (time, state) pairs that
+            can be reached.
     """
 
     def __init__(self, mdp: MDP, agent: Agent, steps: int | None = None) -> None:
@@ -60,16 +66,17 @@ class Observation:
         self.seen = reachable(mdp, times)[..., None] & mdp.available
 
     def q(self, reward: Any) -> Array:
-        """Q where it is seen, and zero elsewhere."""
+        """Return the agent's Q under `reward`, with zero where it is not `seen` or is infinite."""
         return _where_seen(q_values(self.mdp, reward, self.agent, steps=self.steps), self.seen)
 
     def is_affine(self, reward: Any) -> bool:
-        """Whether the rewards that behave as `reward` does form a plane.
+        """Tell whether the rewards with the same behaviour as `reward` form an affine subspace.
 
         They do if all that later selves play is seen, since Q is then affine in the reward. A naive
         agent's plans are not seen, and a certainty equivalent is not linear.
         """
-        agent, discount = self.agent, as_discounting(self.agent).discount
+        agent = self.agent
+        discount = as_discounting(agent).discount
         if not isinstance(discount, Discount) or agent.belief is not None:
             return False
         if faces_risk(self.mdp, agent):
@@ -84,11 +91,12 @@ class Observation:
         return agent.stance == "sophisticated" or (agent.stance == "resolute" and not cyclic)
 
     def q_determines_reward(self, reward: Any) -> bool:
-        """Whether Q, where it is seen, is one to one with the reward there.
+        """Tell whether Q and the reward, at the entries that can be seen, determine each other.
 
         Each state must be seen at one time at most. Its Q is then its reward plus what follows.
         """
-        mdp, discount = self.mdp, as_discounting(self.agent).discount
+        mdp = self.mdp
+        discount = as_discounting(self.agent).discount
         if not isinstance(discount, Discount) or faces_risk(mdp, self.agent):
             return False
         if self.seen.ndim == 2:
@@ -102,7 +110,11 @@ class Observation:
         return mdp.depth is not None and self.seen.sum(0).max() == 1 and bool(weights.min() > 0)
 
     def compiled(self, function: Any, /, **static: Any) -> Any:
-        """`function(mdp, agent, *arrays, steps=, **static)` under `jit`, awaiting its arrays."""
+        """Return a jitted function of `*arrays` that calls `function` on this world and agent.
+
+        The call is `function(mdp, agent, *arrays, steps=steps, **static)`. Compiled code is shared
+        between worlds where the solver allows.
+        """
         static["steps"] = self.steps
         # These solvers cannot take a traced world, so they compile anew for each.
         if self.agent.expectation == "exact" or self.agent.risk is not None:
@@ -110,12 +122,18 @@ class Observation:
         return functools.partial(_shared(function, *static), self.mdp, self.agent, **static)
 
     def gaps(self, reward: Any) -> Array:
-        """Q less its mean over actions, as [..., N]: all that the policy depends on."""
+        """Return Q under `reward`, less its mean over actions, at the N entries that can be seen.
+
+        The result is [..., N]. Two rewards give the same observed policy exactly when it is equal.
+        """
         q = q_values(self.mdp, reward, self.agent, steps=self.steps)
         return _gaps(q, self.seen, np.nonzero(self.seen))
 
     def slopes(self, reward: np.ndarray, directions: np.ndarray) -> np.ndarray:
-        """The derivative of `q` along each of `directions`, [n, S, A]."""
+        """Return the derivative of Q at `reward` along each of the reward `directions` [n, S, A].
+
+        The result is [n, *Q.shape], with zero wherever Q is not seen.
+        """
         chunk = max(min(len(directions), _AT_ONCE // self.seen.size), 1)
         padded = np.resize(directions, (-(-len(directions) // chunk), chunk, *reward.shape))
         slopes_at = self.compiled(_slopes)
@@ -125,32 +143,37 @@ class Observation:
 
 
 _AT_ONCE = 10**6
-"""Entries of a Jacobian to compute in one pass."""
+"""How many entries of a Jacobian are computed in one pass."""
 
 
 def centred(q: Any, seen: np.ndarray) -> Any:
-    """`q`, which is zero where not `seen`, less its mean over each state's actions."""
+    """Subtract from `q` [..., S, A] each state's mean over its `seen` actions.
+
+    `q` must be zero where it is not seen, and so is the result.
+    """
     count = seen.sum(-1, keepdims=True).clip(1).astype(q.dtype)
     return (q - q.sum(-1, keepdims=True) / count) * seen
 
 
 @compiled
 def _where_seen(q: Array, seen: Any) -> Array:
-    """Q with zero where not `seen`, and for an infinite score, which no small change alters."""
+    """Return `q` with zero where it is not `seen`, or is infinite, which no small change alters."""
     return jnp.where(seen & ~jnp.isinf(q), q, 0)
 
 
 @compiled
 def _gaps(q: Array, seen: Any, entries: tuple[Array, ...]) -> Array:
+    """Return `q` less its mean over the `seen` actions, picked out at the indices `entries`."""
     return gaps_of(q, seen)[..., *entries]
 
 
 def gaps_of(q: Array, seen: Any) -> Array:
-    """Q less its mean over actions where it is `seen`, and zero elsewhere."""
+    """Return `q` less each state's mean over its `seen` actions, with zero where it is not seen."""
     return centred(_where_seen(q, seen), seen)
 
 
 def _slopes(mdp: MDP, agent: Agent, reward: Array, directions: Array, *, steps: Any) -> Array:
+    """Return the derivative of the agent's Q at `reward` along each of `directions`, stacked."""
     _, linear = jax.linearize(
         lambda r: _where_seen(q_values(mdp, r, agent, steps=steps), True), reward
     )
@@ -159,4 +182,5 @@ def _slopes(mdp: MDP, agent: Agent, reward: Array, directions: Array, *, steps: 
 
 @functools.cache
 def _shared(function: Any, /, *static: str) -> Any:
+    """Return `jax.jit(function)` with these static keywords, cached so that callers share it."""
     return jax.jit(function, static_argnames=static)

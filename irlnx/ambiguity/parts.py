@@ -1,4 +1,4 @@
-"""What the gap between a fitted and a true reward is made of."""
+"""Splitting the difference between a fitted and a true reward into harmless parts and error."""
 
 import dataclasses
 from typing import Any
@@ -18,13 +18,14 @@ from irlnx.worlds import MDP
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Split:
-    """fitted - true = classical + further + error, each [..., S, A].
+    """A decomposition fitted - true = classical + further + error, with each part [..., S, A].
 
     Attributes:
         classical: The part of the harmless difference that is classical potential shaping.
-        further: The rest of it, which only the agent's own model makes harmless.
+        further: The rest of the harmless difference, which only the agent's own model makes
+            harmless.
         error: What is left, which changes behaviour.
-        sizes: The root mean square of each over available actions, by name.
+        sizes: The root mean square of each part over available actions, by name.
         local: Whether the harmless difference is harmless only to first order.
     """
 
@@ -36,7 +37,9 @@ class Split:
 
     def __repr__(self) -> str:
         table = pd.DataFrame({name: np.ravel(size) for name, size in self.sizes.items()})
-        title = "Root mean square of each part" + " (to first order)" * self.local
+        title = "Root mean square of each part"
+        if self.local:
+            title += " (to first order)"
         return f"{title}\n{table.to_string(index=len(table) > 1, max_rows=20)}"
 
 
@@ -81,7 +84,10 @@ def split(
 
 
 def _classical_part(mdp: MDP, change: np.ndarray, gamma: float) -> np.ndarray:
-    """The nearest gamma * P potential - potential to each of `change`."""
+    """Project each `change` of reward [..., S, A] onto classical shaping, by least squares.
+
+    The result is gamma * E[potential(S')] - potential(s), for the potential that comes nearest.
+    """
     pairs = np.flatnonzero(mdp.available)
     own = sparse.eye_array(mdp.n_states, format="csr")[pairs // mdp.n_actions]
     shaping = (gamma * mdp.matrix[pairs] - own)[:, ~mdp.terminal]

@@ -1,4 +1,4 @@
-"""Where ranks and witnesses are computed: float32 cannot tell a small effect from none."""
+"""The float64 context for ranks and witnesses: float32 cannot tell a small effect from none."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import jax
 
 @contextlib.contextmanager
 def in_float64() -> Iterator[None]:
-    """Compute in float64: on the default device, or on the host's CPU if that is a TPU."""
+    """Enter a context in which JAX computes in float64: on the CPU, if the device is a TPU."""
     with contextlib.ExitStack() as settings:
         settings.enter_context(jax.enable_x64(True))
         if jax.default_backend() == "tpu":

@@ -1,4 +1,4 @@
-"""Projecting a change of the reward on those that go unseen, with no matrix formed."""
+"""Projecting changes of a reward onto those that behaviour cannot reveal, with no matrix formed."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,40 +15,63 @@ from irlnx.errors import ConvergenceError
 from irlnx.planning import q_values
 from irlnx.worlds import MDP
 
-_TOLERANCE, _MOST_STEPS = 1e-7, 5000
+_TOLERANCE = 1e-7
+"""The relative tolerance of LSQR."""
+
+_MOST_STEPS = 5000
+"""The most iterations of LSQR."""
 
 
 def along_shaping(seen: Observation, reward: np.ndarray, moves: np.ndarray) -> np.ndarray:
-    """The part of each of `moves` that some potential gives, to first order."""
+    """Project `moves` [n, S, A] onto the changes that shaping makes to `reward`, to first order.
+
+    The shaping is that of the observed agent, as `shape` computes it.
+    """
     seen.q(reward)  # Outside jit, so that a solve that fails raises.
     return _fitted(_jacobian(_shaped, seen, reward, np.zeros(len(reward))), moves)
 
 
 def along_classical_shaping(seen: Observation, reward: np.ndarray, moves: np.ndarray) -> np.ndarray:
-    """The same for an exponential agent, for whom a step costs one backup rather than a solve."""
+    """Project `moves` [n, S, A] onto classical shaping, gamma * E[potential(S')] - potential(s).
+
+    The observed agent must discount exponentially. Each iteration costs one backup and no solve.
+    """
     return _fitted(_jacobian(_classical, seen, reward, np.zeros(len(reward))), moves)
 
 
 def along_null_space(seen: Observation, reward: np.ndarray, moves: np.ndarray) -> np.ndarray:
-    """Each of `moves`, less its part in the row space of behaviour's Jacobian."""
+    """Project `moves` [n, S, A] onto the changes to `reward` that leave the observed policy alone.
+
+    They do so to first order: each move loses its part in the row space of behaviour's Jacobian.
+    """
     seen.q(reward)
     return moves - _fitted(_jacobian(_behaviour, seen, seen.seen, reward).T, moves)
 
 
 def _shaped(mdp: MDP, agent: Agent, steps: int | None, reward: Array, potential: Array) -> Array:
+    """Return `reward` shaped by `potential` for this agent. `steps` is ignored."""
     return shape(mdp, reward, agent, potential)
 
 
 def _classical(mdp: MDP, agent: Any, steps: int | None, reward: Array, potential: Array) -> Array:
+    """Return `reward` shaped classically by `potential`, at the agent's gamma.
+
+    `steps` is ignored.
+    """
     return shape_classically(mdp, reward, agent.discount.gamma, potential)
 
 
 def _behaviour(mdp: MDP, agent: Agent, steps: int | None, seen: Array, reward: Array) -> Array:
+    """Return the agent's Q under `reward` less its mean over actions, or zero if not `seen`."""
     return gaps_of(q_values(mdp, reward, agent, steps=steps), seen)
 
 
 def _jacobian(function: Callable[..., Array], seen: Observation, fixed: Any, at: Any) -> Any:
-    """That of `function` in its last argument, as a SciPy operator on flat arrays."""
+    """Return the Jacobian of `function(mdp, agent, steps, fixed, x)` in x, at x = `at`.
+
+    The observation `seen` supplies the first three arguments. The result is a SciPy
+    `LinearOperator` on flat arrays.
+    """
     value, linear = seen.compiled(_linearised, function=function)(fixed, at)
     return linalg.LinearOperator(
         (value.size, at.size),
@@ -59,21 +82,27 @@ def _jacobian(function: Callable[..., Array], seen: Observation, fixed: Any, at:
 
 
 def _linearised(mdp: MDP, agent: Agent, fixed: Any, at: Array, *, steps: Any, function: Any) -> Any:
+    """Return `function(mdp, agent, steps, fixed, at)`, and its linearisation in `at`."""
     return jax.linearize(lambda x: function(mdp, agent, steps, fixed, x), at)
 
 
 @jax.jit
 def _forward(linear: Any, x: Array) -> Array:
+    """Return `linear(x)`, compiled: the product of a Jacobian with `x`."""
     return linear(x)
 
 
 @jax.jit
 def _backward(linear: Any, like: Array, y: Array) -> Array:
+    """Apply the transpose of the map `linear` to `y`. `like` has the shape of the map's input."""
     return jax.linear_transpose(linear, like)(y)[0]
 
 
 def _fitted(operator: Any, targets: np.ndarray) -> np.ndarray:
-    """The nearest point in the operator's range to each of `targets`."""
+    """Project each of `targets` onto the range of a linear `operator`, by LSQR.
+
+    ConvergenceError is raised if LSQR does not converge.
+    """
     found = []
     for target in targets:
         weights, stop, *_ = linalg.lsqr(

@@ -1,4 +1,4 @@
-"""What holds for every reward that behaviour allows, within a box."""
+"""Bounds on the rewards that give an observed behaviour and lie within a box."""
 
 import dataclasses
 from typing import Any
@@ -24,16 +24,16 @@ _WIDEST = 1e6
 """How many times that size a box may reach before rounding swamps that accuracy."""
 
 _SHARES = (1.0, 0.9, 0.7, 0.5, 0.25, 0.1)
-"""Where the set is curved, how far towards each vertex of its tangent plane members are sought."""
+"""For a curved set, the shares of the way to each vertex at which its members are sought."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Bounds:
-    """What `bounds` returns.
+    """The range of each reward entry, over the rewards in a box that give the observed behaviour.
 
     Attributes:
         low: The least that each reward entry can be, [S, A].
-        high: The most.
+        high: The most that each entry can be.
         exact: If false, these come from search and are inner bounds: true ranges may be wider.
         determined: For each non-terminal state, whether its best action is the same for all these
             rewards: `"yes"` (proved), `"no"` (two rewards disagree) or `"unknown"` (no search found
@@ -63,10 +63,11 @@ def bounds(
     gamma: float,
     steps: int | None = None,
 ) -> Bounds:
-    """Bounds over the rewards in [low, high] under which the agent behaves as under `reward`.
+    """Bound each entry of the rewards in [low, high] that give the same behaviour as `reward`.
 
-    Where `null_space` is exact those form a polytope, and ranges are exact by linear
-    programming. Elsewhere they are inner bounds. It solves about three programs for each entry.
+    The result also says in which states all those rewards agree on the best action. Where
+    `null_space` is exact the rewards form a polytope, and ranges are exact by linear programming.
+    Elsewhere they are inner bounds. It solves about three programs for each entry.
 
     Args:
         mdp: The world.
@@ -87,9 +88,8 @@ def bounds(
             raise InputError(_EMPTY[rewards.basis.local])
         tempting, stable = _challenges(box, members[0], target)
         members = np.concatenate([members, box.members(tempting)])
-        best = _best(mdp, members, target, box.slack).reshape(len(members), -1, *box.low.shape)[
-            :, 0
-        ]
+        best = _best(mdp, members, target, box.slack)
+        best = best.reshape(len(members), -1, *box.low.shape)[:, 0]  # At time 0.
     exact = not rewards.basis.local
     verdict = np.select([(best != best[0]).any((0, 2)), stable & exact], ["no", "yes"], "unknown")
     lowest, highest = members.min(0), members.max(0)
@@ -106,10 +106,19 @@ _EMPTY = {
     True: "The search found no reward in the box that gives this behaviour. Widen the box, or pass "
     "a reward that lies in it.",
 }
+"""The message for a box with no such reward, by whether the identified set is curved."""
 
 
 class _Box:
-    """The box, cut by the plane that touches the identified set."""
+    """The polytope where a box of rewards, [low, high], meets the identified set's tangent plane.
+
+    Building it raises InputError if the box is misshapen, empty, unbounded or too wide.
+
+    Attributes:
+        basis: The plane's orthonormal directions, [n, S, A].
+        size: The scale of the reward.
+        slack: The rounding error that is allowed in a comparison of rewards or of Qs.
+    """
 
     def __init__(self, rewards: Identified, low: Any, high: Any, report: Progress) -> None:
         self.rewards, self.report, mdp = rewards, report, rewards.mdp
@@ -125,9 +134,9 @@ class _Box:
                 f"low and high must be numbers, or [S, A] = {rewards.reward.shape}."
             ) from None
         self.low, self.high = (np.where(mdp.available, side, 0) for side in sides)
-        for at in map(
-            tuple, np.argwhere(~((self.low <= self.high) & np.isfinite(self.high - self.low)))
-        ):
+        valid = (self.low <= self.high) & np.isfinite(self.high - self.low)
+        if not valid.all():
+            at = tuple(np.argwhere(~valid)[0])
             raise InputError(
                 f"The box is empty or unbounded at {mdp._name(*at)}: [{self.low[at]:g}, "
                 f"{self.high[at]:g}]. Give finite sides with low <= high."
@@ -141,18 +150,23 @@ class _Box:
         self.slack = 10 * _SLACK * self.size
 
     def furthest(self, objectives: np.ndarray) -> np.ndarray:
-        """The vertex that maximises each objective, which is in the basis's coordinates."""
-        start, used = self.rewards.reward, self.rewards.mdp.available
+        """Return the reward in the polytope that maximises each linear objective, as [M, S, A].
+
+        `objectives` [M, n] has coefficients on the basis's directions. With no directions, only the
+        given reward is returned. InputError is raised if the polytope is empty.
+        """
+        start = self.rewards.reward
+        used = self.rewards.mdp.available
         if not len(self.basis):
             return start[None]
         sides = [(side - start)[used] / self.size for side in (self.low, self.high)]
         from scipy import optimize
 
-        walls = optimize.LinearConstraint(self.basis[:, used].T, *sides)
+        constraints = optimize.LinearConstraint(self.basis[:, used].T, *sides)
         vertices = []
         for done, objective in enumerate(objectives):
             self.report(f"Linear program {done:,} of {len(objectives):,}")
-            found = optimize.milp(-objective, constraints=walls, bounds=optimize.Bounds())
+            found = optimize.milp(-objective, constraints=constraints, bounds=optimize.Bounds())
             if found.status == 2:
                 raise InputError(_EMPTY[self.rewards.basis.local])
             if not found.success:
@@ -161,7 +175,11 @@ class _Box:
         return np.array(vertices).reshape(-1, *start.shape)
 
     def members(self, vertices: np.ndarray) -> np.ndarray:
-        """Rewards in the box and in the identified set, at or towards these vertices."""
+        """Return rewards in the box that give the observed behaviour, found from `vertices`.
+
+        The given reward is a candidate too. If the identified set is curved, points on the way to
+        each vertex are moved onto it, and only those that are verified are kept.
+        """
         rewards = self.rewards
         if rewards.basis.local and len(vertices):
             centre = vertices.mean(0)
@@ -174,20 +192,30 @@ class _Box:
 
 
 def _best(mdp: MDP, rewards: np.ndarray, target: Agent, slack: float) -> np.ndarray:
+    """Return a bool array shaped as Q that marks the `target` agent's best actions under `rewards`.
+
+    An available action counts as best if its Q is within `slack` of the highest.
+    """
     q = np.asarray(q_values(mdp, rewards, target))
     return (q >= q.max(-1, keepdims=True) - slack) & mdp.available
 
 
 def _challenges(box: _Box, member: np.ndarray, target: Agent) -> tuple[np.ndarray, np.ndarray]:
-    """The vertices that most favour each action, and the states where none can win, now or later.
+    """Test whether any reward in the polytope `box` changes the `target` agent's best actions.
 
-    With the target's policy at `member` held fixed, each action's advantage is linear in the
-    reward. If no advantage can cross zero in any state ahead, that policy stays the best.
+    With the target's greedy policy for the reward `member` held fixed, each action's advantage is
+    linear in the reward, so a linear program maximises it. If no advantage can cross zero in a
+    state or in any state ahead of it, that policy stays the best there.
+
+    Returns:
+        The rewards that most favour each rival action, and a bool [S] of the states whose best
+        action cannot change.
     """
     mdp = box.rewards.mdp
     everywhere = Observation(mdp, target)
     everywhere.seen = np.broadcast_to(mdp.available, everywhere.seen.shape)
-    best, q = _best(mdp, member, target, box.slack), np.asarray(everywhere.q(member))
+    best = _best(mdp, member, target, box.slack)
+    q = np.asarray(everywhere.q(member))
     share = best / np.maximum(best.sum(-1, keepdims=True), 1)
     slopes = everywhere.slopes(member, box.basis)
     advantage, slopes = (x - (x * share).sum(-1, keepdims=True) for x in (q, slopes))
@@ -196,10 +224,10 @@ def _challenges(box: _Box, member: np.ndarray, target: Agent) -> tuple[np.ndarra
     vertices = box.furthest(objectives)
     moves = np.tensordot(vertices - member, box.basis, ((1, 2), (1, 2)))
     advantage[rivals] += (moves * objectives).sum(1)
-    shaky = rivals & np.where(best, advantage > box.slack, advantage >= -box.slack)
-    shaky = shaky.any(-1).reshape(-1, mdp.n_states).any(0)
+    undecided = rivals & np.where(best, advantage > box.slack, advantage >= -box.slack)
+    undecided = undecided.any(-1).reshape(-1, mdp.n_states).any(0)
     while True:
-        spread = shaky | (mdp.matrix @ shaky > 0).reshape(mdp.available.shape).any(1)
-        if np.array_equal(spread, shaky):
-            return vertices, ~shaky
-        shaky = spread
+        spread = undecided | (mdp.matrix @ undecided > 0).reshape(mdp.available.shape).any(1)
+        if np.array_equal(spread, undecided):
+            return vertices, ~undecided
+        undecided = spread

@@ -28,7 +28,11 @@ from irlnx.worlds import MDP
 
 
 def follows_one_plan(mdp: MDP, agent: Agent) -> bool:
-    """Whether it is resolute in a world that ends, or exponential under a horizon."""
+    """Tell whether the agent keeps to one finite plan, so that shaping needs a potential over time.
+
+    That is so for a resolute agent in a world that ends, and for an exponential one under a
+    horizon. It is never so with an aggregator, risk or dated payments.
+    """
     check_tabular(mdp)
     check_agent(agent)
     if not isinstance(agent.discount, Discount) or mdp.delays is not None or faces_risk(mdp, agent):
@@ -38,9 +42,15 @@ def follows_one_plan(mdp: MDP, agent: Agent) -> bool:
     return bool(mdp.horizon) and agent.discount.geometric_from == 0 and agent.belief is None
 
 
-def change_of_reward(seen: Observation, potential: Array, dtype: Any) -> Array:
-    """The delta [..., S, A] for a potential [S] or [..., T, S]. If traced, NaN if none fits."""
-    mdp, agent, times = seen.mdp, seen.agent, jnp.arange(len(seen.seen), dtype=dtype)
+def change_of_reward(observation: Observation, potential: Array, dtype: Any) -> Array:
+    """Return the change of reward [..., S, A] that lowers a resolute agent's Q by `potential`.
+
+    `potential` is [S] or [..., T, S]. A state that is reached at several times may need a different
+    change at each, and then no reward gives the potential. That raises InputError, or under a JAX
+    transformation gives NaN.
+    """
+    mdp, agent, seen = observation.mdp, observation.agent, observation.seen
+    times = jnp.arange(len(seen), dtype=dtype)
     if potential.ndim > 1 and potential.shape[-2] != len(times):
         raise InputError(
             f"This agent's Q changes with time, so a potential is [S] or [..., T = {len(times)}, "
@@ -53,12 +63,13 @@ def change_of_reward(seen: Observation, potential: Array, dtype: Any) -> Array:
             f"{discount!r} reaches zero before this world ends. ambiguity.null_space finds what "
             "behaviour cannot reveal here."
         )
-    potential = jnp.where(seen.seen.any(-1), potential, 0).astype(dtype)
+    potential = jnp.where(seen.any(-1), potential, 0).astype(dtype)
     if agent.stance == "resolute" and not agent.rescale:
         potential = potential / jnp.exp(logs)[..., None]
-    change, by_time, conflict = _changes(mdp._world(dtype), seen.seen, potential, ratios)
-    for *batch, state, action in () if is_traced(conflict) else np.argwhere(conflict):
-        at = np.flatnonzero(seen.seen[:, state, action])
+    change, by_time, conflict = _changes(mdp._world(dtype), seen, potential, ratios)
+    if not is_traced(conflict) and np.asarray(conflict).any():
+        *batch, state, action = np.argwhere(conflict)[0]
+        at = np.flatnonzero(seen[:, state, action])
         wanted = np.asarray(by_time)[(*batch, at, state, action)]
         raise InputError(
             f"No reward gives this potential: that of {mdp._name(state, action)} would have to "
@@ -71,7 +82,15 @@ def change_of_reward(seen: Observation, potential: Array, dtype: Any) -> Array:
 
 @compiled
 def _changes(world: Dynamics, seen: Array, potential: Array, ratios: Array) -> tuple[Array, ...]:
-    """The mean change over times, that at each, and where they disagree."""
+    """Compute the change of reward that a `potential` [..., T, S] calls for at each time.
+
+    At time t it is ratios[t] * E[potential(S', t + 1)] - potential(s, t), wherever `seen` [T, S, A]
+    is true. `ratios` is d(t + 1) / d(t).
+
+    Returns:
+        The mean change over those times, [..., S, A]; the change at each time; and a bool
+        [..., S, A] that marks where the times disagree.
+    """
     later = jnp.roll(potential, -1, -2).at[..., -1, :].set(0) * ratios[..., None]
     ahead = stack(world.expectation.expect(jnp.moveaxis(later, -1, 0)), 1)
     by_time = jnp.where(seen, jnp.moveaxis(ahead, (0, 1), (-2, -1)) - potential[..., None], 0)

@@ -1,4 +1,4 @@
-"""Rewards that give the same behaviour, by shaping (Theorem 5).
+"""Rewards that give the same behaviour, by shaping (Skalse and Abate 2025, Theorem 5).
 
 These functions take batches, and work under JAX's transformations.
 """
@@ -45,11 +45,11 @@ from irlnx.worlds import MDP, TransitionReward
 
 
 class Shaping(NamedTuple):
-    """How near two rewards are to differing by shaping.
+    """The result of `shaping_between`: how near two rewards are to differing only by shaping.
 
     Attributes:
-        potential: The potential [..., (T,) S] that best turns the first into the second.
-        residual: The largest gap in Q that it leaves.
+        potential: The potential [..., (T,) S] that best turns the first reward into the second.
+        residual: The largest gap in Q that the potential leaves.
         equivalent: Whether that gap is no more than rounding error.
     """
 
@@ -59,7 +59,7 @@ class Shaping(NamedTuple):
 
 
 def shape(mdp: MDP, reward: Any, agent: Agent, potential: Any) -> Array:
-    """The reward whose Q is Q - potential[s], and which therefore gives the same policy.
+    """Return the reward whose Q is the original Q less potential[s], and so gives the same policy.
 
     In an acyclic world these are all the rewards that do (Skalse and Abate 2025, Theorems 6 and 7).
     A resolute agent's Q changes with time and a reward cannot, so if it can meet a state at several
@@ -80,10 +80,10 @@ def shape(mdp: MDP, reward: Any, agent: Agent, potential: Any) -> Array:
     [ 1.0  0.0 -1.0  0.0  0.0]
     """
     if resolute.follows_one_plan(mdp, agent):
-        reward, seen = as_expected_reward(mdp, reward), Observation(mdp, agent)
-        change = resolute.change_of_reward(
-            seen, _as_potential(mdp, potential, ()), dtype_of(reward)
-        )
+        reward = as_expected_reward(mdp, reward)
+        observation = Observation(mdp, agent)
+        potential = _as_potential(mdp, potential, ())
+        change = resolute.change_of_reward(observation, potential, dtype_of(reward))
         return jnp.where(mdp.available, reward + change, 0)
     check_shapeable(mdp, agent)
     q = q_values(mdp, reward, agent)
@@ -92,7 +92,7 @@ def shape(mdp: MDP, reward: Any, agent: Agent, potential: Any) -> Array:
 
 
 def shape_classically(mdp: MDP, reward: Any, gamma: Any, potential: Any) -> Any:
-    """r + gamma * E[potential(S')] - potential(s), with no potential in terminal states.
+    """Return reward + gamma * E[potential(S')] - potential(s), with no terminal potential.
 
     This is the shaping of Ng, Harada and Russell (1999). It leaves an agent's policy unchanged only
     if it discounts by `Exponential(gamma)`, and there is no horizon. A `TransitionReward` stays by
@@ -105,7 +105,8 @@ def shape_classically(mdp: MDP, reward: Any, gamma: Any, potential: Any) -> Any:
         potential: [..., S].
     """
     reward = as_batch(mdp, reward)
-    table, gamma = as_expected_reward(mdp, reward), Exponential(gamma).gamma
+    table = as_expected_reward(mdp, reward)
+    gamma = Exponential(gamma).gamma  # This checks its range.
     potential = _as_potential(mdp, potential, table.shape[:-2])
     if isinstance(reward, TransitionReward):
         potential = jnp.where(mdp.terminal, 0, potential).astype(dtype_of(table))
@@ -116,6 +117,10 @@ def shape_classically(mdp: MDP, reward: Any, gamma: Any, potential: Any) -> Any:
 
 @compiled
 def _classical(world: Dynamics, reward: Array, gamma: Array, potential: Array) -> Array:
+    """Return reward + gamma * E[potential(S')] - potential(s), as [..., S, A].
+
+    The potential counts as zero in terminal states, and the result is zero for unavailable actions.
+    """
     potential = jnp.where(world.terminal, 0, potential).astype(reward.dtype)
     ahead = stack(world.expectation.expect(jnp.moveaxis(potential, -1, 0)), 1)
     ahead = gamma.astype(reward.dtype)[..., None, None] * jnp.moveaxis(ahead, (0, 1), (-2, -1))
@@ -123,7 +128,9 @@ def _classical(world: Dynamics, reward: Array, gamma: Array, potential: Array) -
 
 
 def shaping_between(mdp: MDP, first: Any, second: Any, agent: Agent) -> Shaping:
-    """Whether `second` is `shape(mdp, first, agent, potential)` for some potential, and which.
+    """Find the potential that best shapes `first` into `second`, and tell whether it is exact.
+
+    It is exact if `second` is `shape(mdp, first, agent, potential)`, up to rounding.
 
     Args:
         mdp: As for `shape`.
@@ -140,6 +147,10 @@ def shaping_between(mdp: MDP, first: Any, second: Any, agent: Agent) -> Shaping:
 
 @compiled
 def _between(one: Array, other: Array, available: Array) -> Shaping:
+    """Fit a potential to the difference between two Qs, and return it with the gap that it leaves.
+
+    The potential is the mean of `one - other` over each state's `available` actions.
+    """
     one, other = (jnp.where(available, x, 0) for x in (one, other))
     axes = tuple(range(-available.ndim, 0))
     potential = (one - other).sum(-1) / jnp.maximum(available.sum(-1), 1).astype(one.dtype)
@@ -150,10 +161,10 @@ def _between(one: Array, other: Array, available: Array) -> Shaping:
 
 
 def canonical(mdp: MDP, reward: Any, agent: Agent) -> Array:
-    """The one reward in this reward's class whose Q is log(policy) / beta.
+    """Return the one reward that gives the same policy as `reward`, and has Q = log(policy) / beta.
 
     Two rewards give the same policy exactly when their canonical forms are equal. If Q has a time
-    axis there is seldom such a member, and this is the one of least norm.
+    axis there is seldom such a reward, and the equivalent reward of least norm is returned.
 
     Args:
         mdp: As for `shape`.
@@ -170,7 +181,7 @@ def canonical(mdp: MDP, reward: Any, agent: Agent) -> Array:
 
 
 def invert(mdp: MDP, policy: Any, agent: Agent) -> Array:
-    """The canonical reward under which the agent plays a policy.
+    """Return the reward under which the agent plays `policy`, with Q = log(policy) / beta.
 
     Args:
         mdp: A world with no horizon.
@@ -201,9 +212,9 @@ def invert(mdp: MDP, policy: Any, agent: Agent) -> Array:
 
 
 def unroll(mdp: MDP, reward: Any) -> tuple[MDP, Any]:
-    """A world with a horizon H as an acyclic one, with its reward.
+    """Convert a world with a horizon H into an acyclic one, and return it with its matching reward.
 
-    State s at time t has position t * S + s and the label `"s@t"`. Those at time H are terminal.
+    State s at time t has position t * S + s and the label `"s@t"`. States at time H are terminal.
 
     Args:
         mdp: A world with a horizon.
@@ -228,13 +239,12 @@ def unroll(mdp: MDP, reward: Any) -> tuple[MDP, Any]:
     if isinstance(reward := as_batch(mdp, reward), TransitionReward):
         order = np.tile(np.lexsort((mdp._target, mdp._pair)), mdp.horizon)
         return unrolled, unrolled.transition_reward(reward.values[..., order])
-    return unrolled, as_expected_reward(mdp, reward)[
-        ..., np.tile(np.arange(mdp.n_states), times), :
-    ]
+    original_state = np.tile(np.arange(mdp.n_states), times)
+    return unrolled, as_expected_reward(mdp, reward)[..., original_state, :]
 
 
 def why_not_shapeable(mdp: MDP, agent: Agent) -> str | None:
-    """What keeps Q from determining the reward, if anything."""
+    """Return a sentence on why this agent's Q cannot be inverted to a reward, or None if it can."""
     if not isinstance(agent.discount, Discount):
         return "Shaping is defined for discounts, not aggregators."
     if faces_risk(mdp, agent) and not agent.risk.translation_invariant:
@@ -250,7 +260,7 @@ def why_not_shapeable(mdp: MDP, agent: Agent) -> str | None:
 
 
 def check_shapeable(mdp: MDP, agent: Agent) -> None:
-    """Refuse a world or an agent for which Q does not determine the reward."""
+    """Raise InputError unless Q can be inverted to a reward for this world and agent."""
     check_tabular(mdp)
     check_agent(agent)
     if reason := why_not_shapeable(mdp, agent):
@@ -258,33 +268,48 @@ def check_shapeable(mdp: MDP, agent: Agent) -> None:
 
 
 def _as_potential(mdp: MDP, potential: Any, batch: tuple[int, ...]) -> Array:
+    """Return `potential` as a float array [..., S], in the order of the world's states.
+
+    InputError is raised if its shape is wrong, its leading axes do not broadcast with `batch`, or
+    it is not finite in a non-terminal state.
+    """
     potential = as_floats(mdp._states.aligned(potential, -1))
     if potential.shape[-1:] != (mdp.n_states,):
         raise InputError(f"A potential has shape [..., S = {mdp.n_states}], not {potential.shape}.")
     broadcast_batches({"the reward": batch, "the potential": potential.shape[:-1]})
     if not is_traced((potential, mdp.terminal)):
-        for *_, state in np.argwhere(~np.isfinite(np.asarray(potential)) & ~mdp.terminal):
+        bad = ~np.isfinite(np.asarray(potential)) & ~mdp.terminal
+        if bad.any():
+            state = np.argwhere(bad)[0, -1]
             raise InputError(f"The potential of {mdp._states.name(state)} is not finite.")
     return potential
 
 
 @compiled
 def _lowered(q: Array, potential: Array, terminal: Array) -> Array:
+    """Return Q(s, a) - potential(s), with the potential taken as zero in terminal states."""
     return q - jnp.where(terminal, 0, potential).astype(q.dtype)[..., None]
 
 
 def _invert(mdp: MDP, table: Any, agent: Agent, query: Query) -> Array:
+    """Solve for the reward [..., S, A] that gives the agent the Q described by `table`.
+
+    `table` is a Q or a policy, and `query`, made by `_inversion`, says how to read it as Q.
+    """
     table = as_expected_reward(mdp, table)
     choose = select_solver if mdp.depth is None else acyclic_solver
     solver = within_memory(mdp, choose(mdp, agent, dtype_of(table)), table, agent)
-    # On cycles the inverse is a fixed point, which is found for one member at a time.
-    return run(
-        query, mdp, solver._with(chunk=1) if mdp.depth is None else solver, None, table, agent
-    )
+    if mdp.depth is None:
+        # On cycles the inverse is a fixed point, which is found for one member at a time.
+        solver = solver._with(chunk=1)
+    return run(query, mdp, solver, None, table, agent)
 
 
 def _inversion(as_q: Callable[[Table, Array], Table]) -> Query:
-    """The query for the reward whose Q is `as_q(table, beta)`."""
+    """Turn `as_q(table, beta)` into a solver's query for the reward that has that Q.
+
+    The query returns the reward, which is NaN if the solve fails, and the `Status` of the solve.
+    """
 
     def query(solver: Any, _: None, table: Any, agent: Agent) -> tuple[Array, Status]:
         problem = Problem(solver, table, agent)
@@ -299,14 +324,23 @@ def _inversion(as_q: Callable[[Table, Array], Table]) -> Query:
 
 @_inversion
 def _as_given(q: Table, beta: Array) -> Table:
+    """Return `q` unchanged. Decorated, this is the query for the reward that has a given Q."""
     return q
 
 
 @_inversion
 def _normalised(q: Table, beta: Array) -> Table:
+    """Return log(softmax(beta * q)) / beta, the canonical Q with the same policy as `q`.
+
+    Decorated, this is the query for the reward that has that Q.
+    """
     return each(lambda x: x / beta, Softmax.of(q, beta).log_policy)
 
 
 @_inversion
 def _from_policy(policy: Table, beta: Array) -> Table:
+    """Return log(policy) / beta, the canonical Q of a policy, and zero where the policy is zero.
+
+    Decorated, this is the query for the reward that has that Q.
+    """
     return each(lambda p: jnp.log(jnp.where(p > 0, p, 1)) / beta, policy)

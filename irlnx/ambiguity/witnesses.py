@@ -16,20 +16,22 @@ from irlnx.planning import solve
 from irlnx.worlds import MDP
 
 _DIRECTIONS = 16
+"""How many random directions are searched, each with both signs."""
+
 _SIZES = (0.01, 0.1, 0.5, 2.0, 10.0, 100.0)
 """How far a witness is looked for, in units of the reward's own size."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Witness:
-    """The outcome of a search for a reward that looks the same and acts differently.
+    """The result of a search for a reward that keeps one agent's policy and changes another's.
 
     Attributes:
         reward: The second reward, or None if none was found.
         observed_gap: The most that any of the observed agent's probabilities changes.
-        target_gap: The most that any of the target agent's does.
+        target_gap: The most that any of the target agent's probabilities changes.
         changes_best: Whether the target's best action changes somewhere.
-        message: The same in words.
+        message: The outcome in words.
     """
 
     reward: np.ndarray | None = dataclasses.field(repr=False)
@@ -40,7 +42,7 @@ class Witness:
 
     @property
     def found(self) -> bool:
-        """Whether there is a `reward`."""
+        """Whether the search found a second reward, so that `reward` is not None."""
         return self.reward is not None
 
 
@@ -53,13 +55,13 @@ def witness(
     steps: int | None = None,
     seed: int = 0,
 ) -> Witness:
-    """A second reward with the same policy for `observed`, and another for `target`.
+    """Search for a second reward that keeps the policy of `observed`, and changes that of `target`.
 
-    Theorems 8 and 9 say that there usually is one. Candidates are drawn from the rewards that
-    `observed` cannot tell apart, and each is verified by solving, in float64. It returns the
-    smallest that clearly changes the target's best action, or else what moves its policy most.
-    Where both agents' sets of rewards are planes, as resolute agents' are, finding none proves that
-    there is none.
+    Theorems 8 and 9 of Skalse and Abate (2025) say that there usually is one. Candidates are drawn
+    from the rewards that `observed` cannot tell apart, and each is verified by solving, in float64.
+    It returns the smallest that clearly changes the target's best action, or else the one that
+    moves its policy most. Where both agents' sets of rewards are planes, as resolute agents' are,
+    finding none proves that there is none.
 
     Args:
         mdp: The world.
@@ -79,9 +81,8 @@ def witness(
     with in_float64():
         rewards = Identified(mdp, reward, observed, steps)
         start = one_reward(mdp, reward, [target])
-        noise = np.random.default_rng(check_count("seed", seed, 0)).normal(
-            size=(_DIRECTIONS, *start.shape)
-        )
+        rng = np.random.default_rng(check_count("seed", seed, 0))
+        noise = rng.normal(size=(_DIRECTIONS, *start.shape))
         noise *= max(np.abs(start).max(), 1 / target.beta) * mdp.available
         moves = np.multiply.outer(_SIZES, np.concatenate([noise, -noise]))
         tried = rewards.near(start + moves.reshape(-1, *start.shape))
@@ -107,12 +108,17 @@ def witness(
     return Witness(tried[best], float(stay[best]), float(move[best]), bool(flips[best]), message)
 
 
-def _changes(seen: Observation, start: np.ndarray, tried: np.ndarray) -> tuple[Any, Any]:
-    """How far the policy moves under each of `tried`, and whether some best action is new."""
-    before, after = (
-        jax.device_get(solve(seen.mdp, r, seen.agent, steps=seen.steps)) for r in (start, tried)
-    )
-    gap = np.abs(after.policy - before.policy)[:, seen.seen].max(1)
+def _changes(observation: Observation, start: np.ndarray, tried: np.ndarray) -> tuple[Any, Any]:
+    """Compare the observed agent's policy under each reward in `tried` with that under `start`.
+
+    Returns:
+        For each tried reward, the largest change in an action's probability, and whether an action
+        that was not best has become best. Only states that can be reached count.
+    """
+    mdp, agent, seen = observation.mdp, observation.agent, observation.seen
+    before = jax.device_get(solve(mdp, start, agent, steps=observation.steps))
+    after = jax.device_get(solve(mdp, tried, agent, steps=observation.steps))
+    gap = np.abs(after.policy - before.policy)[:, seen].max(1)
     # A tie broken by rounding is no change of mind.
     worse = before.policy < before.policy.max(-1, keepdims=True) * (1 - 1e-6)
-    return gap, ((after.greedy > 0) & worse)[:, seen.seen].any(1)
+    return gap, ((after.greedy > 0) & worse)[:, seen].any(1)
