@@ -1,4 +1,4 @@
-"""A run on disk, from which it resumes."""
+"""Saving the state of a training run to a file, and resuming from that file."""
 
 import os
 import time
@@ -12,73 +12,108 @@ import numpy as np
 from irlnx.archives import read_archive, write_archive
 from irlnx.errors import InputError
 from irlnx.learning.fingerprints import Fingerprint, difference, remedy
-from irlnx.learning.monitor import Log
+from irlnx.learning.monitor import TrainingLog
 
 _KIND = "checkpoint"
+"""The kind of archive that a checkpoint file declares itself to be."""
+
 
 _INTERVAL = 10.0
-"""The fewest seconds between saves, since a replay memory is large."""
+"""The fewest seconds between two saves, since a replay buffer takes long to write."""
 
 _MOST_SPENT = 0.05
-"""The greatest share of the time that goes on saving."""
+"""The greatest fraction of a run's time that may be spent on saving."""
 
 _EARLIER_DEFAULTS = {"trace": 0.9, "noise": 0.5, "weight_decay": 0, "n_steps": 1, "pessimism": 1}
-"""The defaults of runs whose files, of formats 1 and 2, do not say what theirs were."""
+"""The learners' default settings for checkpoints of formats 1 and 2, which do not record them."""
 
 _ADVICE = "Go back to that, name another file or folder, or delete this file to start again."
+"""The remedy that ends an error message about a checkpoint from another run."""
 
 
 class Fallback(NamedTuple):
-    """Each seed's best policy so far where it trains, and its score, which starts at -inf."""
+    """The best policy that each seed has had so far, to return if its last policy is worse.
+
+    Attributes:
+        policy: The policies' weights, with seeds on the leading axis.
+        score: [seeds], each policy's score on trial episodes in the training environment. It is
+            -inf before the first trial.
+    """
 
     policy: Any
     score: Any
 
 
-class Run(NamedTuple):
-    """All that changes in training.
+class RunState(NamedTuple):
+    """Everything that changes during training, which is what a checkpoint saves.
 
-    `copies` is None for simulators, which cannot be saved. `best` is a policy, under validation.
-    Without validation, a learner with networks has a `fallback`.
+    Attributes:
+        rounds: How many rounds of acting and learning are complete.
+        learnt: The learner's state, such as networks and optimisers, with seeds on the leading
+            axis.
+        copies: The states of the environment's parallel copies, or None for Gymnasium environments,
+            whose state cannot be saved.
+        log: The learning curve and the other records of the run.
+        best: Each seed's policy with the best validation score, or None if there is no validation.
+        fallback: Each seed's best policy in the training environment. It is None under validation,
+            and for Q-learning.
     """
 
     rounds: Any
     learnt: Any
     copies: Any
-    log: Log
+    log: TrainingLog
     best: Any = None
     fallback: Any = None
 
 
 class Checkpoint:
-    """The file of a run. With no path, nothing is read or written."""
+    """The file in which a training run is saved from time to time, and from which it resumes.
+
+    Args:
+        path: The file, which is read at once if it exists. With None, nothing is read or written.
+    """
 
     def __init__(self, path: str | Path | None) -> None:
+        """Read the saved run at `path` if that file exists. A `path` of None turns saving off."""
         if not isinstance(path, str | os.PathLike | None):
             raise InputError(f"checkpoint is {path!r}. Pass a file's path, such as 'run.irlnx'.")
         self.path = None if path is None else Path(path).expanduser()
         self._record: dict[str, Any] = {}
         self._arrays: dict[str, np.ndarray] = {}
-        self._unsaved: Run | None = None
+        self._unsaved: RunState | None = None
         self._due = 0.0
         if self.path is not None and self.path.exists():
             _, self._record, self._arrays = read_archive(self.path, _KIND)
 
     def defaults(self, chosen: dict[str, Any]) -> dict[str, Any]:
-        """Return the defaults that the saved run began with, or `chosen` if there is none."""
+        """Return the default settings that the learner should run with, by name.
+
+        `chosen` has the values that a new run would get. A run that resumes from a file keeps the
+        values that it began with instead, so that a change of defaults does not alter it midway.
+        """
         began_with = self._record.get("defaults", _EARLIER_DEFAULTS) if self._record else {}
         return {name: began_with.get(name, value) for name, value in chosen.items()}
 
     def resume(
         self,
-        fresh: Run,
+        fresh: RunState,
         identity: dict[str, Any],
         fingerprints: dict[str, Fingerprint],
         defaults: dict[str, Any],
-    ) -> Run:
-        """Return the saved run, if it is the one described. With no file, save and return `fresh`.
+    ) -> RunState:
+        """Return the run saved in the file. If there is no file yet, save `fresh` and return it.
 
-        Saving at once finds a path that cannot be written before any work is done.
+        Saving at once reveals a path that cannot be written before any work is done.
+
+        Args:
+            fresh: The state of a new run, which gives the structure and shapes of the saved arrays.
+            identity: Descriptions of the environment, objective, learner and key, by name.
+            fingerprints: The fingerprints of the training and validation environments, by name.
+            defaults: The learner's default settings, to record in the file.
+
+        Raises:
+            InputError: The file has another identity, other fingerprints or other array shapes.
         """
         record, arrays = self._record, self._arrays
         self._record = identity | {"fingerprints": fingerprints, "defaults": defaults}
@@ -101,20 +136,24 @@ class Checkpoint:
         named = _named(fresh)
         # Files of formats 1 and 2 have no fallback, so theirs starts afresh.
         arrays = {name: x for name, x in named.items() if name.startswith("fallback")} | arrays
-        shapes = [{k: x.shape for k, x in xs.items() if "curve" not in k} for xs in (named, arrays)]
-        if shapes[0] != shapes[1] or named.keys() != arrays.keys():
+        if named.keys() != arrays.keys() or any(
+            x.shape != arrays[name].shape for name, x in named.items() if name != "curve"
+        ):
             raise InputError(f"{self.path} holds other arrays than this run has. {_ADVICE}")
         leaves, structure = jax.tree.flatten(fresh)
         return jax.tree.unflatten(structure, map(_restored, leaves, map(arrays.get, named)))
 
-    def keep(self, run: Run) -> None:
-        """Note a run that passed its checks, and save it if that is due."""
+    def keep(self, run: RunState) -> None:
+        """Remember `run` as the last good state, and write it to the file if a save is due."""
         self._unsaved = run
         if time.monotonic() >= self._due:
             self.flush()
 
     def flush(self) -> None:
-        """Save the last run that was kept."""
+        """Write the run last passed to `keep` to the file now, unless it is already saved.
+
+        The next save is put off for long enough that saving takes a small share of the time.
+        """
         run, self._unsaved = self._unsaved, None
         if self.path is not None and run is not None:
             began = time.monotonic()
@@ -127,8 +166,13 @@ class Checkpoint:
             self._due = now + max(_INTERVAL, (now - began) / _MOST_SPENT)
 
 
-def _named(run: Run) -> dict[str, Any]:
-    """Name the arrays by number. Paths would tie the file to how Flax and optax name fields."""
+def _named(run: RunState) -> dict[str, Any]:
+    """Return the arrays of `run` by the names under which a checkpoint file stores them.
+
+    The learning curve is "curve", and other arrays are numbered in pytree order: "0", "1", ... and
+    "fallback 0", .... Pytree paths would tie the file to how Flax and optax name their fields.
+    Random keys are converted to their raw data.
+    """
     main = enumerate(jax.tree.leaves(run._replace(fallback=None)))
     named = {"curve" if x is run.log.curve else str(i): x for i, x in main}
     named |= {f"fallback {i}": x for i, x in enumerate(jax.tree.leaves(run.fallback))}
@@ -136,11 +180,12 @@ def _named(run: Run) -> dict[str, Any]:
 
 
 def _restored(like: Any, array: Any) -> Any:
-    """Make a saved array a key again, if an environment keeps one at that place in its state."""
+    """Return the saved `array`, wrapped as a JAX random key if the template leaf `like` is one."""
     if not _is_key(like):
         return array
     return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
 
 
 def _is_key(array: Any) -> bool:
+    """Return whether `array` holds typed JAX random keys rather than plain numbers."""
     return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)

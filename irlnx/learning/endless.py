@@ -1,4 +1,7 @@
-"""Objectives that are ill-posed in a task that never ends."""
+"""Warnings about objectives that are ill-posed in a task whose episodes never terminate.
+
+For example, an undiscounted sum of endless rewards has no limit.
+"""
 
 import contextlib
 import math
@@ -15,18 +18,29 @@ from irlnx.learning.simulators import Gymnasium
 from irlnx.learning.spaces import FLOAT
 from irlnx.learning.targets import terms
 
-_COPIES, _STEPS = 4, 1000
-"""The most random play before training."""
+_COPIES = 4
+"""How many copies of the environment take random actions before training, to see if any ends."""
+
+_STEPS = 1000
+"""The most random steps that each copy takes."""
 
 _MOST_NUMBERS = 10**7
-"""The most entries of observations that it keeps."""
+"""About the most observation entries that the random steps may hold in memory."""
 
 PROBE = "random play"
+"""How a warning refers to the random steps before training. Callers filter warnings by this text.
+"""
 
 
 def warning_before(env: Environment | Gymnasium, setup: Setup) -> str | None:
-    """What is wrong with the objective, if a little random play suggests that nothing ends."""
-    aggregator, spaces = setup.aggregator, setup.spaces
+    """Check before training whether the objective is ill-posed because episodes never terminate.
+
+    Unless `env` is known to have a horizon or a terminal state, it is played briefly with random
+    actions. Return the text of a warning if no episode terminates and `setup.aggregator` is
+    ill-posed on endless rewards like the ones seen. Otherwise return None.
+    """
+    aggregator = setup.aggregator
+    spaces = setup.spaces
     if spaces.reaches_horizon or (isinstance(env, MDPSampler) and np.any(env.mdp.terminal)):
         return None
     of_either_sign = np.array([[1, 2, 1], [-2, -1, -1]], FLOAT)
@@ -41,14 +55,28 @@ def warning_before(env: Environment | Gymnasium, setup: Setup) -> str | None:
     return _warning(env, aggregator, extremes, f"in {steps.over.size:,} steps of {PROBE}")
 
 
-def warning_after(env: Environment | Gymnasium, setup: Setup, log: monitor.Log) -> str | None:
-    """What is wrong with the objective, if nothing ended in all of training."""
+def warning_after(
+    env: Environment | Gymnasium, setup: Setup, log: monitor.TrainingLog
+) -> str | None:
+    """Check after training whether the objective was ill-posed because episodes never terminated.
+
+    Return the text of a warning if `log` shows that no episode terminated, and `setup.aggregator`
+    is ill-posed on endless rewards like the ones seen in training. Otherwise return None.
+    """
     if log.finished or setup.spaces.reaches_horizon:
         return None
     return _warning(env, setup.aggregator, log.extremes, "in training")
 
 
 def _warning(env: Any, aggregator: Aggregator, extremes: Any, when: str) -> str | None:
+    """Return a warning that `aggregator` is ill-posed on endless episodes, or None if it is not.
+
+    Args:
+        env: The environment, whose type decides how the warning says to set a horizon.
+        aggregator: The objective.
+        extremes: The least reward seen, the greatest, and the nearest to zero.
+        when: A phrase that says when no episode terminated, such as "in training".
+    """
     if not (flaws := _flaws(aggregator, extremes)):
         return None
     how = "mdp.with_horizon(n)" if isinstance(env, MDPSampler) else "horizon="
@@ -60,13 +88,19 @@ def _warning(env: Any, aggregator: Aggregator, extremes: Any, when: str) -> str 
 
 
 def _flaws(aggregator: Aggregator, extremes: Any) -> list[str]:
-    """Each term that grows without limit, or comes to score the best and worst rewards alike."""
+    """Return a phrase for each term of `aggregator` that is ill-posed on endless rewards.
+
+    A term is ill-posed if its statistic grows without limit, or if its scores of good and bad
+    sequences draw together as the sequences lengthen. The sequences are built from `extremes`: the
+    least reward, the greatest, and the nearest to zero.
+    """
     found = []
     for term in terms(aggregator):
         own = term._read(extremes)
         least, greatest, _ = jax.tree.leaves(own)[0]
         sizes, scores = monitor.long_runs(term, own, monitor.LONG)
-        half, spread = monitor.LONG // 2, np.ptp(scores, axis=0)
+        half = monitor.LONG // 2
+        spread = np.ptp(scores, axis=0)
         if (sizes[-1] > 1.9 * sizes[half]).any():
             found.append(f"the statistic of {term!r} has no limit, so estimates will not settle")
         elif spread[0] > 0 and spread[-1] <= 0.9 * spread[half]:

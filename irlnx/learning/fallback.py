@@ -1,4 +1,8 @@
-"""Going back to an earlier policy, if training ends with one that is clearly worse."""
+"""Returning to an earlier policy, if training ends with a policy that is clearly worse.
+
+A *trial* scores each seed's policy on a few episodes of the training environment, played without
+exploration.
+"""
 
 import dataclasses
 import warnings
@@ -10,7 +14,7 @@ import numpy as np
 from scipy import special
 
 from irlnx.kernels.aggregated import aggregation
-from irlnx.learning.checkpoints import Fallback, Run
+from irlnx.learning.checkpoints import Fallback, RunState
 from irlnx.learning.simulators import Gymnasium, NoMoreCopies
 from irlnx.learning.spaces import FLOAT
 from irlnx.learning.targets import average
@@ -18,22 +22,34 @@ from irlnx.learning.trained import Trained
 from irlnx.pytree import where
 
 _EPISODES = 10
-"""Episodes in a trial of a policy."""
+"""The number of episodes in one trial of a policy."""
 
 _KEY = 1_380_517_249
-"""The seed of the trials. It is unusual so that a user's test episodes are other ones."""
+"""The random seed of the trials. It is unusual, so that a user's test episodes differ from them."""
 
 _SHARE = 0.25
-"""About the most steps that trials take in a simulator, as a share of those of training."""
+"""About the most steps to spend on trials, as a fraction of the steps of training."""
 
 _FEWEST_TRIALS, _MOST_TRIALS = 3, 50
-"""How many times the last policy is compared with the fallback."""
+"""Bounds on the number of paired trials that compare the last policy with the fallback."""
 
 _CONFIDENCE = 0.95
+"""The confidence of the one-sided t test by which the fallback must beat the last policy."""
 
 
-def tried(run: Run, trained: Trained) -> Run:
-    """Try the run's latest policy if that is due, and make it the fallback where it does best."""
+def update_fallback(run: RunState, trained: Trained) -> RunState:
+    """Score the latest policy if a trial is due, and keep it as the fallback of seeds it improves.
+
+    A trial is due about once per episode length of training steps, and less often in a Gymnasium
+    environment. If no more copies of that environment can be made, warn and skip the trial.
+
+    Args:
+        run: The state of training, just after a point was added to its learning curve.
+        trained: The agents with the latest policy of `run`.
+
+    Returns:
+        `run`, with the best policy and score so far of each seed in its `fallback`.
+    """
     spacing = trained._setup.spaces.longest
     if isinstance(trained.env, Gymnasium):  # Its copies step one by one, and JAX's all at once.
         spacing = round(spacing * _EPISODES / _SHARE)
@@ -53,10 +69,11 @@ def tried(run: Run, trained: Trained) -> Run:
 
 
 def final_policy(last: Trained, fallback: Fallback) -> Any:
-    """Return each seed's last policy, or its fallback if that does clearly better.
+    """Return each seed's policy from `last`, or from `fallback` where that is clearly better.
 
-    The best of many noisy scores is partly luck, so the two are compared on new episodes, by a
-    paired t test. A longer run has more of them, to show the rare losses that it learnt to avoid.
+    The best of many noisy scores is partly luck, so the two policies are compared on new episodes,
+    by a paired t test. A longer run gets more of those episodes, to reveal the rare losses that it
+    learnt to avoid.
     """
     if np.isneginf(fallback.score).all():
         return last._policy
@@ -74,8 +91,12 @@ def final_policy(last: Trained, fallback: Fallback) -> Any:
 
 
 def _score(trained: Trained, key: int) -> np.ndarray:
-    """Score each seed's policy in one trial, as the learner does: by its mean statistic."""
-    played, aggregator = trained.episodes(key, _EPISODES), trained._setup.aggregator
+    """Return the score [seeds] of each seed's greedy policy on trial episodes drawn with `key`.
+
+    As in training, it is the score of the episodes' mean statistic, not the mean of their scores.
+    """
+    played = trained.episodes(key, _EPISODES)
+    aggregator = trained._setup.aggregator
     # Episodes are padded to one length, so that this is compiled once.
     padding = [(0, 0), (0, 0), (0, trained._setup.spaces.longest - played.lengths.max())]
     rewards = jax.tree.map(lambda x: np.pad(x, padding), aggregator._read(played.rewards))
@@ -84,11 +105,19 @@ def _score(trained: Trained, key: int) -> np.ndarray:
 
 @jax.jit
 def _pooled_scores(aggregator: Any, rewards: Any, lengths: Any) -> Any:
+    """Return, for each seed, the aggregator's score of the mean statistic of its episodes.
+
+    `rewards` is [seeds, episodes, T], padded beyond `lengths` [seeds, episodes]. The result is
+    [seeds].
+    """
+
     def statistic(rewards: Any, length: Any) -> Any:
+        """Return the statistic of the first `length` of one episode's `rewards`."""
         nothing = aggregation.start(aggregator, FLOAT)
         return aggregation.fold_onto(aggregator, None, rewards, length, nothing)
 
     def one(rewards: Any, lengths: Any) -> Any:
+        """Return the score of the mean statistic of one seed's episodes."""
         statistics = jax.vmap(statistic)(rewards, lengths)
         mean = average(aggregator, statistics, jnp.full(_EPISODES, 1 / _EPISODES, FLOAT))
         return aggregation.post(aggregator, mean)

@@ -1,7 +1,8 @@
-"""Telling apart environments that are made by code, which a file cannot hold.
+"""Fingerprints, by which a saved file recognises an environment that the user's code defines.
 
-A name says little of a lambda, a closure or a wrapper. So a fingerprint records what the
-environment is made of, and what it does in a little random play.
+A file cannot hold that code, and a name says little about a lambda, a closure or a wrapper. So a
+fingerprint records the environment's classes and attributes, and its response to a short run of
+random actions.
 """
 
 import contextlib
@@ -23,30 +24,41 @@ from irlnx.learning.environment import Environment
 from irlnx.learning.simulators import Gymnasium
 
 Fingerprint = dict[str, Any]
-"""Traits by name, each of which is text or a list of numbers."""
+"""An environment's traits, keyed by a phrase for error messages. Each is text or a list of numbers.
+"""
 
 _Found = tuple[str | None, bytes]
-"""Some numbers, and the name of the outer variable through which a function uses them, if any."""
+"""The name of the outer variable in which a function finds some numbers, or None, and their bytes.
+"""
 
 _NO_PART_OF_TASK = (
     "If that is no part of the task, such as a clock or a port, start its name with an underscore."
 )
+"""The advice for a user whose environment differs from the saved one only in an attribute."""
+
 
 _MAKINGS = 8
-"""How many times an environment is made, to find which of its attributes stay the same."""
+"""How many times an environment is constructed, to find which of its attributes do not vary."""
 
 _STEPS = 256
-"""The steps of random play. One copy takes them all, since some simulators allow no second."""
+"""The number of random steps. One copy takes them all, since some simulators allow no second copy.
+"""
 
 _TOLERANCE = 1e-3
-"""Play may differ by this share of its largest number, since machines round differently."""
+"""How far two records of play may differ, relative to the largest number. Machines round unalike.
+"""
 
 _CHECKERS = ("PassiveEnvChecker", "OrderEnforcing")
-"""Wrappers that `gymnasium.make` adds, and that change nothing."""
+"""The wrappers that `gymnasium.make` adds. They change no behaviour, so fingerprints omit them."""
 
 
 def fingerprint(env: Environment | Gymnasium) -> Fingerprint:
-    """Record the traits of `env` that are the same each time that it is made."""
+    """Return the traits by which `env` can be recognised later, even in another process.
+
+    They are its classes, hashes of its public attributes, and the outcome of fixed random actions.
+    A trait that varies from one construction of `env` to the next is left out. An environment that
+    irlnx itself defines needs no traits, and gets an empty dict.
+    """
     if isinstance(env, Environment) and type(env).__module__.startswith("irlnx."):
         return {}  # Its identity covers all of its data, and it holds no code of the user's.
     first, *others = (_makeup(env) for _ in range(_MAKINGS))
@@ -56,16 +68,20 @@ def fingerprint(env: Environment | Gymnasium) -> Fingerprint:
 
 
 def difference(saved: Fingerprint, now: Fingerprint) -> str | None:
-    """Name a trait that both have and in which they differ, if there is one."""
+    """Return the name of the first trait that is in both fingerprints and differs, or None."""
     return next((name for name in saved if name in now and _differ(saved[name], now[name])), None)
 
 
 def remedy(trait: str) -> str:
-    """Say how a user can have this trait ignored, if they can."""
+    """Return a sentence on how to have a differing `trait` ignored, or "" if it cannot be.
+
+    Only an attribute can be ignored, by starting its name with an underscore.
+    """
     return f"{_NO_PART_OF_TASK} " if "the attribute" in trait else ""
 
 
 def _differ(saved: Any, now: Any) -> bool:
+    """Return whether two values of a trait differ. Numbers may differ by rounding error."""
     if isinstance(saved, str):
         return saved != now
     scale = np.abs(saved).max(where=np.isfinite(saved), initial=0)
@@ -73,7 +89,11 @@ def _differ(saved: Any, now: Any) -> bool:
 
 
 def _random_play(env: Environment | Gymnasium) -> Fingerprint:
-    """Record the rewards, observations and endings that follow from fixed seeds and actions."""
+    """Play `env` with fixed seeds and random actions, and return what happened as traits.
+
+    The traits are lists with a number for each step: a weighted sum of the observation, a code for
+    whether the episode ended, and the reward in each channel.
+    """
     with contextlib.closing(env._pool()) as pool:
         steps = rounds.random_play(pool, _STEPS, 1)
     seen = steps.after.observation.reshape(_STEPS, -1)
@@ -89,9 +109,10 @@ def _random_play(env: Environment | Gymnasium) -> Fingerprint:
 
 
 def _makeup(env: Environment | Gymnasium) -> Fingerprint:
-    """Record the classes of `env` and its wrappers, and the numbers in their public attributes.
+    """Return traits for the classes of `env` and its wrappers, and for their public attributes.
 
-    These show differences that random play does not reach, such as in the reward for a far goal.
+    An attribute's trait is a hash of the numbers in it. These traits show differences that random
+    actions do not reach, such as in the reward for a far goal.
     """
     layers: list[Any] = [env]
     if isinstance(env, Gymnasium):
@@ -115,18 +136,24 @@ def _makeup(env: Environment | Gymnasium) -> Fingerprint:
 
 
 def _public(named: dict[str, Any]) -> dict[str, Any]:
+    """Return the entries of `named` whose names do not start with an underscore."""
     return {name: value for name, value in named.items() if not name.startswith("_")}
 
 
 def _numbers(value: Any, within: set[int], module: str | None = None) -> Iterator[_Found]:
-    """Yield the numbers in a value, or those that it uses if it is a function.
+    """Yield the numbers found in `value`, searching through containers and functions recursively.
 
     They are rounded to float32, since versions of a library may differ in the last digits.
 
     Args:
-        value: Anything.
-        within: The ids of the containers and functions that have been entered already.
-        module: That of the first function on the way here. Calls to other modules are not followed.
+        value: Any object. One that is no number, array, container or function yields nothing.
+        within: The ids of the containers and functions already visited. It is updated in place.
+        module: The module of the function that referred to `value`, if one did. Functions from
+            other modules are not searched.
+
+    Yields:
+        Pairs of the name of the outer variable through which a function uses the numbers, or None,
+        and the numbers as bytes.
     """
     if isinstance(value, jax.Array) and not jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = np.asarray(value)
@@ -148,7 +175,11 @@ def _numbers(value: Any, within: set[int], module: str | None = None) -> Iterato
 
 
 def _parts(value: Any) -> list[Any]:
-    """List what a container holds, in an order that is the same in every process."""
+    """Return the items that `value` contains, in an order that is equal in every process.
+
+    A list, a tuple, a dict, a dataclass, a namespace and a `functools.partial` have items. For
+    anything else the result is empty.
+    """
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
     is_record = dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace)
@@ -160,7 +191,12 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _used_by(function: types.FunctionType, within: set[int]) -> Iterator[_Found]:
-    """Yield a function's constants, its defaults, and the variables that it reads from outside."""
+    """Yield the numbers in a function's constants, its default arguments and its outer variables.
+
+    Each item is (the outer variable's name or None, the numbers as bytes). Outer variables that are
+    private, mutable containers or assigned by the function are skipped. `within` has the ids of the
+    objects already visited, which prevents endless recursion.
+    """
     code = list(dis.get_instructions(function))
     constants = [x.argval for x in code if x.opname in ("LOAD_CONST", "LOAD_SMALL_INT")]
     # Versions of Python differ in how they order and share a function's constants.

@@ -1,4 +1,4 @@
-"""Random keys, which a run carries as plain numbers so that they can be saved."""
+"""Random keys for training. A run carries them as raw uint32 data, so that they can be saved."""
 
 import functools
 from typing import Any
@@ -19,12 +19,16 @@ would then not be independent, and two copies that share a key would not get the
 
 
 def typed(numbers: Any) -> Array:
-    """Return the JAX keys that an array [..., 2] of numbers stands for."""
+    """Convert raw key data [..., 2] to typed JAX random keys [...] of the training generator."""
     return jax.random.wrap_key_data(numbers, impl=GENERATOR)
 
 
 def seed_keys(key: Array | int, seeds: int) -> Array:
-    """Derive the numbers [seeds, 2] of each seed's key, which do not depend on `seeds`."""
+    """Derive a random key for each of `seeds` independent agents, as raw key data [seeds, 2].
+
+    `key` is a JAX key or an integer seed; anything else raises InputError. The i-th key depends
+    only on `key` and i, so adding seeds does not change the earlier ones.
+    """
     try:
         key = as_key(key)
         numbers = jax.random.key_data(key)
@@ -40,9 +44,13 @@ def seed_keys(key: Array | int, seeds: int) -> Array:
 
 @functools.partial(jax.jit, static_argnames="shape")
 def branch(keys: Array, index: Any, shape: tuple[int, ...]) -> Array:
-    """Derive new keys [seeds, *shape, 2] that depend only on each seed's key and on `index`."""
+    """Derive raw keys [seeds, *shape, 2] from each seed's raw key in `keys` [seeds, 2].
+
+    The integer `index` is folded in before the split, so each index gives an independent stream.
+    """
 
     def one(key: Array) -> Array:
+        """Derive raw keys [*shape, 2] from one seed's typed `key`."""
         return jax.random.key_data(jax.random.split(jax.random.fold_in(key, index), shape))
 
     return jax.vmap(one)(typed(keys))

@@ -17,8 +17,8 @@ from irlnx.aggregators import Aggregator
 from irlnx.discounts import Discount
 from irlnx.errors import ConvergenceError, ConvergenceWarning, InputError, check_count
 from irlnx.learning import endless, fallback, monitor, rounds
-from irlnx.learning.checkpoints import Checkpoint, Fallback, Run
-from irlnx.learning.environment import Environment, MDPSampler, Pool
+from irlnx.learning.checkpoints import Checkpoint, Fallback, RunState
+from irlnx.learning.environment import Environment, JaxPool, MDPSampler
 from irlnx.learning.fingerprints import fingerprint
 from irlnx.learning.keys import branch, seed_keys
 from irlnx.learning.learner import Clock, Learner, Setup
@@ -27,18 +27,21 @@ from irlnx.learning.spaces import FLOAT
 from irlnx.learning.tabular import QLearning
 from irlnx.learning.targets import as_aggregator
 from irlnx.learning.trained import Trained, pool_of, setup_in
-from irlnx.learning.validation import validated
+from irlnx.learning.validation import record_validation
 from irlnx.progress import Progress
 from irlnx.pytree import cast
 
 _POINTS = 50
-"""Points on a learning curve. The compiled loop returns at each, to be checked and saved."""
+"""The usual number of points on a learning curve. At each, the run is checked and may be saved."""
 
 _MOST_STEPS = 2**22
-"""Steps of all seeds between two points, so that their rewards take little memory."""
+"""The most steps, over all seeds, between two points of the curve. It bounds their memory."""
 
 _LATER_SETTINGS = r", (final_learning_rate=0\.0|n_steps=1|pessimism=1\.0|weight_decay=0\.0)(?=[,)])"
-"""Settings that earlier checkpoints do not name, at the values that they ran with."""
+"""Matches, in a learner's repr, the settings that a checkpoint's description of it omits.
+
+Checkpoints from before a setting existed ran with the value here, so they still match.
+"""
 
 
 def train(
@@ -54,28 +57,34 @@ def train(
     checkpoint: str | Path | None = None,
     progress: bool | None = None,
 ) -> Trained:
-    """Train an agent for each seed to maximise the score of the rewards still to come.
+    """Train independent agents to maximise an aggregator's score of the rewards still to come.
 
     Args:
-        key: A JAX random key, or a seed.
+        key: A JAX random key, or an integer seed.
         env: An `MDPSampler`, a `Gymnasium`, or any other `Environment`.
         aggregator: The objective: an aggregator or a discount.
         learner: `QLearning()`, `PPO()` or `TD3()`, with its settings.
-        steps: Steps in the environment for each seed. They are rounded up to whole rounds, the
-            same number for each point of the curve.
+        steps: The number of environment steps for each agent. It is rounded up, so that every point
+            of the learning curve covers the same whole number of rounds.
         seeds: How many agents learn side by side, independently.
         validation: An environment with the same observations and actions, such as a later period.
-            Each seed keeps the policy that scored best there, of those at the points of its curve.
-        keep_best: False returns each seed's last policy. Otherwise, with no `validation`, PPO and
-            TD3 try their policy in `env` as they go, and return an earlier one that is clearly
-            better than the last.
-        checkpoint: A file to save the run in. If it exists the run resumes from it, and a larger
-            `steps` takes it further.
-        progress: True to report from the start, False for never, and None once the run is long.
+            The policy is scored there at each point of the learning curve, and each agent keeps the
+            policy that scored best.
+        keep_best: False returns each agent's last policy. Otherwise, with no `validation`, PPO and
+            TD3 score their policy in `env` as they go, and return an earlier policy if it is
+            clearly better than the last.
+        checkpoint: A file to save the run in. If the file exists the run resumes from it, and a
+            larger `steps` takes the run further.
+        progress: True to report progress from the start, False never to report it, and None to
+            report it once the run has taken long.
+
+    Returns:
+        The agents and their learning curves.
 
     Raises:
         InputError: The environment gave a reward or an observation that is not finite.
-        ConvergenceError: The critic diverged. Either way the checkpoint holds the last good state.
+        ConvergenceError: The critic diverged. After either error the checkpoint holds the last good
+            state.
 
     >>> from irlnx import aggregators, envs, learning
     >>> grid = envs.aggregation_grid()
@@ -84,12 +93,14 @@ def train(
     >>> print(trained.episodes(0, 1).scores())
     [[0.4]]
     """
-    steps, seeds = check_count("steps", steps), check_count("seeds", seeds, most=10**5)
+    steps = check_count("steps", steps)
+    seeds = check_count("seeds", seeds, most=10**5)
     pool, setup = prepare(env, aggregator, learner)
     saved = Checkpoint(checkpoint)
     defaults = saved.defaults(_defaults(env, setup.aggregator, learner))
     learner = dataclasses.replace(learner, **defaults)
-    setup, tabular = setup._with(learner=learner), isinstance(learner, QLearning)
+    setup = setup._with(learner=learner)
+    tabular = isinstance(learner, QLearning)
     if validation is not None:
         if tabular:
             raise InputError("QLearning converges on its own MDP's values, so drop validation=.")
@@ -97,11 +108,11 @@ def train(
     remedy = "Lower seeds, or the learner's envs, rollout, batch, memory or hidden."
     memory.require(4.0 * seeds * learner._numbers(pool.spaces), f"Training {seeds:,} seeds", remedy)
     keys = seed_keys(key, seeds)
-    log = monitor.Log.start(setup, seeds, learner.envs, validation is not None)
-    first, places, later = branch(keys, 0, (3,)).swapaxes(0, 1)
-    copies = pool.start(_copy_keys(setup, places, 0)) if isinstance(pool, Pool) else None
-    learnt = rounds.start(setup, first)
-    run = Run(np.int64(0), learnt, copies, log)
+    log = monitor.TrainingLog.start(setup, seeds, learner.envs, validation is not None)
+    start_keys, env_keys, round_keys = branch(keys, 0, (3,)).swapaxes(0, 1)
+    copies = pool.start(_copy_keys(setup, env_keys, 0)) if isinstance(pool, JaxPool) else None
+    learnt = rounds.start(setup, start_keys)
+    run = RunState(np.int64(0), learnt, copies, log)
     if validation is not None:
         run = run._replace(best=learnt.policy)
     elif not tabular:
@@ -113,20 +124,22 @@ def train(
     if setup.paired:  # A run that was saved with no pairs goes on without.
         setup = setup._with(paired=np.array_equal(run.copies.key[:, ::2], run.copies.key[:, 1::2]))
 
-    def trained(run: Run) -> Trained:
+    def trained(run: RunState) -> Trained:
+        """Return the agents that have the latest policy and the learning curve of `run`."""
         visits = run.learnt.visits if tabular else None
         return Trained(env, aggregator, learner, setup, run.learnt.policy, visits, run.log.curve)
 
-    def finish(run: Run) -> Run:
+    def finish(run: RunState) -> RunState:
+        """Score the latest policy of `run` if best policies are kept, and record the result."""
         if validation is not None:
-            return validated(run, trained(run), validation)
-        return fallback.tried(run, trained(run)) if keep_best and not tabular else run
+            return record_validation(run, trained(run), validation)
+        return fallback.update_fallback(run, trained(run)) if keep_best and not tabular else run
 
-    if warning := not run.rounds and endless.warning_before(env, setup):
+    if run.rounds == 0 and (warning := endless.warning_before(env, setup)):
         warnings.warn(warning, ConvergenceWarning, stacklevel=2)
     with contextlib.closing(pool), Progress(progress) as show:
         try:
-            for run in _runs(pool, setup, run, places, later, steps, finish):  # noqa: B020
+            for run in _runs(pool, setup, run, env_keys, round_keys, steps, finish):  # noqa: B020
                 saved.keep(run)
                 show(_status(run, steps))
         except (InputError, ConvergenceError) as error:
@@ -149,7 +162,11 @@ def train(
 
 
 def prepare(env: Any, aggregator: Any, learner: Any) -> tuple[Any, Setup]:
-    """The pool and the setup, if the three suit each other."""
+    """Check that an environment, an objective and a learner suit each other, or raise InputError.
+
+    Return the pool that steps copies of `env`, and the run's `Setup`, in which a discount has been
+    converted to an aggregator.
+    """
     if not isinstance(learner, Learner):
         raise InputError(f"The learner must be QLearning(), PPO() or TD3(), not {learner!r}.")
     pool = pool_of(env)
@@ -164,40 +181,59 @@ def prepare(env: Any, aggregator: Any, learner: Any) -> tuple[Any, Setup]:
 
 
 def _defaults(env: Any, aggregator: Aggregator, learner: Learner) -> dict[str, Any]:
-    """Choose the settings that the learner leaves as None."""
+    """Return a default suited to the task for each setting that `learner` leaves as None."""
     chosen = learner._defaults(aggregator, env._exogenous)
     return {name: value for name, value in chosen.items() if getattr(learner, name) is None}
 
 
-def _copy_keys(setup: Setup, places: Array, done: int) -> Array:
-    """A key for each copy of the environment, [seeds, envs]."""
-    keys = branch(places, done, (setup.learner.envs,))
+def _copy_keys(setup: Setup, env_keys: Array, done: int) -> Array:
+    """Return raw random keys [seeds, envs, 2] with which to start the copies of the environment.
+
+    They depend on each seed's key in `env_keys` and on the number of rounds `done`. If
+    `setup.paired`, copies 2i and 2i + 1 get the same key.
+    """
+    keys = branch(env_keys, done, (setup.learner.envs,))
     return keys[:, ::2].repeat(2, 1) if setup.paired else keys
 
 
 def _runs(
     pool: Any,
     setup: Setup,
-    run: Run,
-    places: Array,
+    run: RunState,
+    env_keys: Array,
     keys: Array,
     steps: int,
-    finish: Callable[[Run], Run],
-) -> Iterator[Run]:
-    """The run at each later point of its curve, once it has passed its checks and `finish`."""
+    finish: Callable[[RunState], RunState],
+) -> Iterator[RunState]:
+    """Continue training from `run`, and yield the run's state at each new point of its curve.
+
+    Args:
+        pool: Steps the copies of the environment.
+        setup: The objective, the learner and the spaces.
+        run: The state to start from.
+        env_keys: Each seed's raw key for starting copies, used if `run` holds none.
+        keys: Each seed's raw key for acting and learning.
+        steps: The total number of environment steps that each seed should reach.
+        finish: Applied to each state before it is yielded, for example to validate its policy.
+
+    Raises:
+        InputError: The environment gave a number that is not finite.
+        ConvergenceError: The critic diverged.
+    """
     size = setup.learner.envs * setup.learner.rollout
     needed = -(-steps // size)
     stride = min(-(-needed // _POINTS), max(_MOST_STEPS // (size * len(keys)), 1))
     done, learnt, copies, log = run.rounds, run.learnt, run.copies, run.log
     if copies is None and done < needed:
-        copies = pool.start(_copy_keys(setup, places, int(done)))
+        copies = pool.start(_copy_keys(setup, env_keys, int(done)))
         log = log._replace(recent=jax.tree.map(np.zeros_like, log.recent))
     starts = range(done, needed, stride)
     for start in starts:
         turns = np.arange(start, start + stride)
         clocks = Clock(turns.astype(np.int32), (turns / (starts[-1] + stride)).astype(FLOAT))
         (learnt, copies), report = rounds.advance(pool, setup, (learnt, copies), keys, clocks)
-        report, counts = jax.device_get(report), (turns + 1) * size
+        report = jax.device_get(report)
+        counts = (turns + 1) * size
         monitor.check_rounds(setup, report, log, learnt, counts)
         log = log.after(setup, report, counts[-1])
         kept = None if run.copies is None else copies
@@ -207,7 +243,11 @@ def _runs(
 
 
 def _identity(env: Any, setup: Setup, keys: Array, validation: Any) -> dict[str, Any]:
-    """What a checkpoint must share with this run. A score tells aggregators of one name apart."""
+    """Return the descriptions, by name, that a checkpoint must match for this run to resume it.
+
+    They cover the environments, the spaces, the objective, the learner and the seeds' `keys`. The
+    objective's includes its score of fixed rewards, to tell apart two aggregators with one repr.
+    """
     rewards = setup.aggregator._for_each_channel(np.array([1, -2, 4, 3], FLOAT))
     probe = float(setup.aggregator(rewards))
     return {
@@ -221,7 +261,8 @@ def _identity(env: Any, setup: Setup, keys: Array, validation: Any) -> dict[str,
     }
 
 
-def _status(run: Run, steps: int) -> str:
+def _status(run: RunState, steps: int) -> str:
+    """Return a line of progress: the steps done out of `steps`, and the latest mean score."""
     point = dict(zip(monitor.COLUMNS, run.log.curve[-1].T, strict=False))
     scores = point["score"][point["episodes"] > 0]
     score = f", score {scores.mean():.4g}" if scores.size else ""

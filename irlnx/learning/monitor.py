@@ -1,4 +1,4 @@
-"""Watching a run: its learning curve, and the faults that stop it."""
+"""Monitoring a training run: its learning curve, and the checks that stop it after a fault."""
 
 from typing import Any, NamedTuple, Self
 
@@ -13,45 +13,54 @@ from irlnx.compiling import compiled
 from irlnx.errors import ConvergenceError, InputError
 from irlnx.kernels.aggregated import aggregation
 from irlnx.learning.learner import Setup
-from irlnx.learning.rounds import Report
+from irlnx.learning.rounds import RoundReport
 from irlnx.learning.spaces import FLOAT, Spaces, Step
-from irlnx.learning.targets import choose
-from irlnx.pytree import member
+from irlnx.pytree import member, where
 
 COLUMNS = ("steps", "episodes", "length", "score", "predicted", "validation")
-"""Those of a learning curve. Only a run that is validated has the last."""
+"""The columns of a learning curve. Only a run with a validation environment has the last."""
 
 _SLACK = 100
-"""A critic has diverged when it predicts this many times more than the rewards could give."""
+"""A critic has diverged once it predicts this many times more than the rewards seen could give."""
 
 LONG = 10_000
-"""Rewards that stand for an episode with no end."""
+"""The length of a sequence of rewards that stands in for an endless episode."""
 
 
-class Log(NamedTuple):
-    """What has been seen so far."""
+class TrainingLog(NamedTuple):
+    """The records of a training run so far: its learning curve, and what is needed to extend it."""
 
     curve: Any
-    """[points, seeds, COLUMNS]."""
+    """The learning curve, [points, seeds, columns], whose columns are named in `COLUMNS`."""
     recent: Any
-    """Reward, ended, first and predicted, [longest, seeds, envs]: episodes still under way."""
+    """The latest steps, which cover every unfinished episode, as arrays [longest, seeds, envs].
+
+    They are (reward, whether an episode ended, whether one began, the predicted score).
+    """
     extremes: Any
-    """The least reward, the greatest, and the nearest to zero. NaN before there are any."""
+    """The least reward seen, the greatest, and the nearest to zero. They are NaN at first."""
     finished: Any
-    """Whether an episode has ever been over, rather than cut short."""
+    """Whether any episode has terminated or reached its horizon, rather than been truncated."""
 
     @classmethod
     def start(cls, setup: Setup, seeds: int, envs: int, validated: bool) -> Self:
-        """Nothing."""
-        shape, channels = (setup.spaces.longest, seeds, envs), setup.aggregator._for_each_channel
-        reward, *others = (np.zeros(shape, x) for x in (FLOAT, bool, bool, FLOAT))
-        curve = np.zeros((0, seeds, len(COLUMNS) - (not validated)))
-        return cls(
-            curve, (channels(reward), *others), channels(np.full(3, np.nan, FLOAT)), np.False_
-        )
+        """Return the empty log of a run with `seeds` agents, each in `envs` parallel copies.
 
-    def after(self, setup: Setup, report: Report, steps: int) -> Self:
-        """With the reports of some rounds, which bring the count of steps to `steps`."""
+        If `validated`, the learning curve has a column for the validation score.
+        """
+        shape = setup.spaces.longest, seeds, envs
+        channels = setup.aggregator._for_each_channel
+        reward, *others = (np.zeros(shape, x) for x in (FLOAT, bool, bool, FLOAT))
+        curve = np.zeros((0, seeds, len(COLUMNS) if validated else len(COLUMNS) - 1))
+        extremes = channels(np.full(3, np.nan, FLOAT))
+        return cls(curve, (channels(reward), *others), extremes, np.False_)
+
+    def after(self, setup: Setup, report: RoundReport, steps: int) -> Self:
+        """Return this log extended by the rounds in `report`, with one new point on the curve.
+
+        The point has `steps`, the total so far for each seed, and the count, mean length, mean
+        score and mean predicted score of the episodes that ended in those rounds.
+        """
         kept, *shape = self.recent[1].shape
         new = report.reward, report.ended, report.first, report.predicted
         window = jax.tree.map(
@@ -72,7 +81,10 @@ class Log(NamedTuple):
 
 
 def extremes_of(*rewards: np.ndarray) -> np.ndarray:
-    """The least of the finite rewards, the greatest, and the nearest to zero."""
+    """Return [least, greatest, nearest to zero] of the finite entries of all the `rewards` arrays.
+
+    If no entry is finite, all three are 0.
+    """
     seen = np.concatenate([x[np.isfinite(x)] for x in rewards])
     seen = seen if seen.size else np.zeros(1, FLOAT)
     return np.array([seen.min(), seen.max(), seen[np.abs(seen).argmin()]])
@@ -82,19 +94,34 @@ def extremes_of(*rewards: np.ndarray) -> np.ndarray:
 def _tally(
     aggregator: Aggregator, reward: Any, ended: Array, first: Array, predicted: Array, old: Array
 ) -> Array:
-    """The count, lengths, scores and predictions of episodes that end from step `old` on."""
+    """Sum up the episodes that end at row `old` or later of a window of steps [T, seeds, envs].
+
+    Args:
+        aggregator: Scores each episode.
+        reward: Each step's reward.
+        ended: Whether each step is the last of its episode.
+        first: Whether each step is the first of its episode.
+        predicted: The score that the critic predicted at each step.
+        old: The number of leading rows that an earlier call has covered.
+
+    Returns:
+        An array [4, seeds]: the number of episodes, and the sums of their lengths, of their scores,
+        and of the scores predicted at their first steps.
+    """
     nothing = aggregation.start(aggregator, FLOAT)
 
     def back(later: Any, now: Any) -> tuple[Any, None]:
-        (statistic, end, totals), (time, reward, ended, first, predicted) = later, now
-        statistic = aggregation.update(aggregator, None, reward, choose(ended, nothing, statistic))
+        """Fold one earlier step into its episode, and add the totals if it is the first."""
+        statistic, end, totals = later
+        time, reward, ended, first, predicted = now
+        statistic = aggregation.update(aggregator, None, reward, where(ended, nothing, statistic))
         end = jnp.where(ended, time, end)
-        row = jnp.array(
-            [1, end - time + 1, aggregation.post(aggregator, statistic), predicted], FLOAT
-        )
+        score = aggregation.post(aggregator, statistic)
+        row = jnp.array([1, end - time + 1, score, predicted], FLOAT)
         return (statistic, end, totals + jnp.where(first & (end >= old), row, 0)), None
 
     def one(*columns: Any) -> Array:
+        """Return the four totals [4] over the steps of one copy of the environment."""
         begin = nothing, jnp.int32(-1), jnp.zeros(4, FLOAT)
         times = jnp.arange(len(ended), dtype=jnp.int32)
         return lax.scan(back, begin, (times, *columns), reverse=True)[0][2]
@@ -103,9 +130,14 @@ def _tally(
 
 
 def long_runs(aggregator: Aggregator, extremes: Any, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """The statistic's greatest sizes [length, entries], and its scores [runs, length].
+    """Fold `aggregator` over four artificial sequences of `length` rewards, to see how it grows.
 
-    The runs repeat each of the extremes in turn, and the last alternates the least and greatest.
+    `extremes` is [least, greatest, nearest to zero] of the rewards. Three sequences each repeat one
+    of these, and the fourth alternates the least and the greatest.
+
+    Returns:
+        After each number of rewards: the greatest absolute value over the sequences of each entry
+        of the statistic, [length, entries]; and each sequence's score, [4, length].
     """
     runs = member(extremes, np.array([[0, 0], [1, 1], [2, 2], [0, 1]])[:, np.arange(length) % 2])
     return jax.device_get(_long_runs(aggregator, runs))
@@ -113,7 +145,14 @@ def long_runs(aggregator: Aggregator, extremes: Any, length: int) -> tuple[np.nd
 
 @compiled
 def _long_runs(aggregator: Aggregator, runs: Any) -> tuple[Array, Array]:
+    """Fold `aggregator` over each reward sequence in `runs` [n, length], keeping every stage.
+
+    Return the greatest absolute value over the sequences of each entry of the statistic,
+    [length, entries], and the scores [n, length].
+    """
+
     def step(later: Any, reward: Any) -> tuple[Any, tuple[Array, Array]]:
+        """Fold in one more `reward`, and output the statistic's absolute values and score."""
         statistic = aggregation.update(aggregator, None, reward, later)
         size = jnp.abs(ravel_pytree(statistic)[0])
         return statistic, (size, aggregation.post(aggregator, statistic))
@@ -123,16 +162,24 @@ def _long_runs(aggregator: Aggregator, runs: Any) -> tuple[Array, Array]:
     return jnp.nanmax(sizes, 0), scores
 
 
-def reach(setup: Setup, extremes: Any) -> np.ndarray:
-    """The sizes [steps, entries] that the statistic takes on ever longer runs of these rewards."""
+def _statistic_sizes(setup: Setup, extremes: Any) -> np.ndarray:
+    """Return how large each entry of the statistic can get after 1, 2, ... rewards, [T, entries].
+
+    `extremes` is [least, greatest, nearest to zero] of the rewards. T is the environment's horizon,
+    or a large number if it has none.
+    """
     return long_runs(setup.aggregator, extremes, setup.spaces.horizon or LONG)[0]
 
 
 def check_learnable(setup: Setup) -> None:
-    """Refuse an aggregator whose statistic cannot be averaged over samples."""
+    """Raise InputError if the aggregator is a batch, or one reward makes its statistic infinite.
+
+    Learners average statistics over samples, which is impossible with infinite ones.
+    """
     if batch := setup.aggregator.batch_shape:
         raise InputError(f"train takes one aggregator, not a batch {batch}; pick one.")
-    if np.isinf(reach(setup, setup.aggregator._for_each_channel(np.full(3, 0.5, FLOAT)))[0]).any():
+    rewards = setup.aggregator._for_each_channel(np.full(3, 0.5, FLOAT))
+    if np.isinf(_statistic_sizes(setup, rewards)[0]).any():
         raise InputError(
             f"The statistic of {setup.aggregator!r} is infinite after one reward, so it cannot be "
             "learnt from samples. Start it from a finite number, as TopK's fill= does."
@@ -140,7 +187,11 @@ def check_learnable(setup: Setup) -> None:
 
 
 def check_step(spaces: Spaces, step: Step, place: str) -> None:
-    """Refuse a step in which the environment gave a number that is not finite."""
+    """Raise InputError if the reward or an observation of one transition is not finite.
+
+    `place` is a phrase for the message, such as "for seed 0". `spaces` converts the step's action
+    to the environment's units.
+    """
     given = {
         "observation": step.before.observation,
         "reward": step.reward,
@@ -155,24 +206,40 @@ def check_step(spaces: Spaces, step: Step, place: str) -> None:
             )
 
 
-def check_rounds(setup: Setup, report: Report, log: Log, learnt: Any, steps: np.ndarray) -> None:
-    """Stop at the first fault in some rounds, each of which ends at one of `steps`."""
+def check_rounds(
+    setup: Setup, report: RoundReport, log: TrainingLog, learnt: Any, steps: np.ndarray
+) -> None:
+    """Raise an error for the first fault in some rounds of training, if there was one.
+
+    Args:
+        setup: The objective, the learner and the spaces.
+        report: What happened in the rounds, with leading axes [rounds, seeds].
+        log: The run's records from before these rounds.
+        learnt: The learner's state after them.
+        steps: [rounds], each seed's total number of steps after each round, for messages.
+
+    Raises:
+        InputError: The environment gave a reward or an observation that is not finite.
+        ConvergenceError: The critic predicted far more than the rewards could give, or some weights
+            are NaN.
+    """
     extremes = jax.tree.map(extremes_of, log.extremes, report.reward)
-    possible = reach(setup, extremes).max(0)
+    possible = _statistic_sizes(setup, extremes).max(0)
     # An untrained network's outputs are of order 1, however small the rewards.
     wild = ~(report.largest <= _SLACK * np.fmax(possible, 1))
     suspect = report.suspect
-    numbers = jax.tree.leaves(
-        (suspect.before.observation, suspect.reward, suspect.after.observation)
-    )
+    given = suspect.before.observation, suspect.reward, suspect.after.observation
+    numbers = jax.tree.leaves(given)
     faulty = np.any([~np.isfinite(x).reshape(*wild.shape[:2], -1).all(-1) for x in numbers], 0)
     if (failed := faulty | wild.any(-1)).any():
         turn, seed = np.argwhere(failed)[0]
-        step, place = member(suspect, (turn, seed)), f"for seed {seed} by step {steps[turn]:,}"
+        step = member(suspect, (turn, seed))
+        place = f"for seed {seed} by step {steps[turn]:,}"
         if faulty[turn, seed] and np.isfinite(step.action).all():
             check_step(setup.spaces, step, place)
         entry = wild[turn, seed].argmax()
-        size, seen = report.largest[turn, seed, entry], np.array(jax.tree.leaves(extremes))
+        size = report.largest[turn, seed, entry]
+        seen = np.array(jax.tree.leaves(extremes))
         raise _diverged(
             f"{place}: entry {entry} of its statistic reached {size:.3g}, where rewards from "
             f"{seen.min():.3g} to {seen.max():.3g} give at most {possible[entry]:.3g}"
@@ -183,10 +250,12 @@ def check_rounds(setup: Setup, report: Report, log: Log, learnt: Any, steps: np.
 
 @jax.jit
 def _has_nan(tree: Any) -> Array:
+    """Return whether any entry of any leaf of `tree` is NaN, as a scalar array."""
     return jnp.array([jnp.isnan(x).any() for x in jax.tree.leaves(tree)]).any()
 
 
 def _diverged(how: str) -> ConvergenceError:
+    """Return, without raising it, the error for a diverged critic. `how` says when and how."""
     return ConvergenceError(
         f"The critic diverged {how}. Lower the learning rate; and if episodes need not end, "
         "discount the rewards or set a horizon."

@@ -1,6 +1,5 @@
-"""A perceptron, running moments, and the critic that PPO and TD3 share."""
+"""The networks, running moments and critic that PPO and TD3 share."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -14,50 +13,51 @@ from irlnx.aggregators import Aggregator, Mean, Sharpe, Variance
 from irlnx.aggregators.base import _Combination, _OfChannel
 from irlnx.kernels.aggregated import aggregation
 from irlnx.learning.spaces import FLOAT
-from irlnx.learning.targets import choose
-from irlnx.pytree import Node
+from irlnx.perceptrons import perceptron
+from irlnx.pytree import Node, where
 
 _HIDDEN = nnx.initializers.variance_scaling(2.0, "fan_in", "uniform")
+"""He's uniform initialiser, for the weights of hidden layers."""
+
 _OUTPUT = nnx.initializers.variance_scaling(1e-4, "fan_in", "uniform")
+"""The initialiser of an output layer's weights, which are small so that outputs start near zero."""
 
 
-class Perceptron(nnx.Module):
-    """Rectified layers of these sizes. Its outputs start near zero."""
+def relu_network(key: Array, sizes: Sequence[int]) -> nnx.Sequential:
+    """Build a perceptron with ReLU activations, whose outputs start near zero.
 
-    def __init__(self, key: Array, sizes: Sequence[int]) -> None:
-        rngs = nnx.Rngs(key)
-        *hidden, self.output = (
-            nnx.Linear(
-                *pair,
-                kernel_init=_OUTPUT if i == len(sizes) - 2 else _HIDDEN,
-                precision=lax.Precision.HIGHEST,
-                rngs=rngs,
-            )
-            for i, pair in enumerate(itertools.pairwise(sizes))
-        )
-        self.hidden = nnx.List(hidden)
+    `sizes` has the widths of the input, of each hidden layer and of the output. `key` draws the
+    initial weights.
+    """
+    highest = lax.Precision.HIGHEST
+    return perceptron(key, sizes, nnx.relu, _OUTPUT, kernel_init=_HIDDEN, precision=highest)
 
-    def __call__(self, x: Array) -> Array:
-        for layer in self.hidden:
-            x = nnx.relu(layer(x))
-        return self.output(x)
 
-    def followed_by(self, factor: Array, shift: Array) -> Self:
-        """A copy whose outputs are `factor` times these, plus `shift`."""
-        copy = jax.tree.map(lambda x: x, self)
-        copy.output.kernel[...] *= factor
-        copy.output.bias[...] = copy.output.bias[...] * factor + shift
-        return copy
+def scale_outputs(network: nnx.Sequential, factor: Any, shift: Any) -> nnx.Sequential:
+    """Return a copy of a perceptron that computes `factor * network(x) + shift`.
 
-    def shrunk(self, factor: Array) -> Self:
-        """Return a copy whose outputs vary with the input `factor` times as much as these."""
-        copy = jax.tree.map(lambda x: x, self)
-        copy.output.kernel[...] *= factor
-        return copy
+    `factor` and `shift` are scalars, or have an entry for each output.
+    """
+    copy: Any = scale_output_weights(network, factor)
+    copy.layers[-1].bias[...] = copy.layers[-1].bias[...] * factor + shift
+    return copy
+
+
+def scale_output_weights(network: nnx.Sequential, factor: Any) -> nnx.Sequential:
+    """Return a copy of a perceptron with its last layer's weights, not bias, times `factor`."""
+    copy = jax.tree.map(lambda x: x, network)
+    copy.layers[-1].kernel[...] *= factor
+    return copy
 
 
 class Moments(Node):
-    """The running mean and variance of each column of the batches seen."""
+    """The running mean and variance of each column of a stream of batches, for standardising.
+
+    Attributes:
+        mean: [D], the mean of each column.
+        variance: [D], the variance of each column.
+        batches: How many batches have been seen.
+    """
 
     mean: Array
     variance: Array
@@ -65,64 +65,94 @@ class Moments(Node):
 
     @classmethod
     def start(cls, size: int) -> Self:
-        """Those that leave values as they are, until the first batch replaces them."""
+        """Return the moments of `size` columns before any batch is seen: mean 0 and variance 1."""
         return cls(jnp.zeros(size, FLOAT), jnp.ones(size, FLOAT), jnp.zeros((), FLOAT))
 
     @property
     def spread(self) -> Array:
-        """The standard deviation, kept clear of rounding error where a column is constant."""
+        """Each column's standard deviation, with a small floor for a constant column."""
         return jnp.sqrt(self.variance + (1e-3 * self.mean) ** 2 + 1e-16)
 
     def seen(self, rows: Array, least: float = 0.0) -> Self:
-        """With one more batch, whose weight is no less than `least`."""
-        share, gap = jnp.maximum(1 / (self.batches + 1), least), rows.mean(0) - self.mean
+        """Return these moments updated with one more batch, `rows` [n, D].
+
+        All batches have equal weight, except that the new one has a weight of at least `least`. So
+        a positive `least` makes the moments forget old batches exponentially.
+        """
+        share = jnp.maximum(1 / (self.batches + 1), least)
+        gap = rows.mean(0) - self.mean
         variance = (1 - share) * (self.variance + share * gap**2) + share * rows.var(0)
         return type(self)(self.mean + share * gap, variance, self.batches + 1)
 
     def standard(self, values: Array) -> Array:
-        """A network's input. The clip tames a column that has hardly varied so far."""
+        """Return `values` [..., D] minus the mean, over the standard deviation, clipped to [-5, 5].
+
+        The clip bounds a network's input where a column has hardly varied so far.
+        """
         return ((values - self.mean) / self.spread).clip(-5, 5)
 
 
 class Critic(Node):
-    """Predicts the whole statistic, by regression on standardised coordinates of it.
+    """One or more networks that predict an aggregator's statistic of the rewards still to come.
 
-    Of several networks, it believes the one whose statistic scores least, or with a `pessimism`
-    of 0, their mean.
+    The networks output the statistic's *coordinates*, standardised. The coordinates are the entries
+    of the statistic, except that the totals of a mean or a variance are divided by the count.
+
+    Attributes:
+        networks: Independent perceptrons, such as TD3's twins.
+        scale: The running moments of the targets' coordinates, by which outputs are standardised.
     """
 
-    networks: tuple[Perceptron, ...]
+    networks: tuple[nnx.Sequential, ...]
     scale: Moments
 
     @classmethod
     def start(cls, key: Array, aggregator: Aggregator, sizes: Sequence[int], count: int) -> Self:
-        """`count` networks with inputs and hidden layers of these sizes."""
+        """Return an untrained critic of `count` networks, with weights drawn from `key`.
+
+        `sizes` has the widths of the input and of the hidden layers. There is one output for each
+        entry of the statistic of `aggregator`.
+        """
         size = ravel_pytree(aggregation.start(aggregator, FLOAT))[0].size
-        networks = (Perceptron(k, (*sizes, size)) for k in jax.random.split(key, count))
+        networks = (relu_network(k, (*sizes, size)) for k in jax.random.split(key, count))
         return cls(tuple(networks), Moments.start(size))
 
     @property
     def first(self) -> Self:
-        """The first network alone."""
+        """A critic with only the first of this critic's networks."""
         return self._with(networks=self.networks[:1])
 
     def __call__(self, aggregator: Aggregator, x: Array, pessimism: float = 1.0) -> Any:
+        """Predict the statistic of `aggregator` for one input vector `x`.
+
+        With a `pessimism` of 1 the prediction is that of the network whose statistic scores least.
+        With 0 it is the mean over networks. Values in between interpolate.
+        """
         outputs = [network(x) for network in self.networks]
         scores = [aggregation.post(aggregator, self._statistic(aggregator, y)) for y in outputs]
         worst, least = outputs[0], scores[0]
         for output, score in zip(outputs[1:], scores[1:], strict=True):
-            worst, least = choose(score < least, (output, score), (worst, least))
+            worst, least = where(score < least, (output, score), (worst, least))
         believed = pessimism * worst + (1 - pessimism) * sum(outputs) / len(outputs)
         return self._statistic(aggregator, believed)
 
     def steadied(self, aggregator: Aggregator, statistic: Any) -> Any:
-        """A prediction whose score has a safe slope. See `_floored`."""
+        """Return a predicted `statistic`, with any Sharpe ratio's variance kept away from zero.
+
+        The variance is raised to at least half that of the average target, so that the gradient of
+        the score stays bounded. The statistics of other aggregators are unchanged.
+        """
         typical = self._statistic(aggregator, jnp.zeros_like(self.scale.mean))
         return _by_part(_floored, aggregator, statistic, typical)
 
     def loss(self, aggregator: Aggregator, inputs: Array, targets: Any) -> Array:
-        """The squared error on a batch. It is least at the expectation of the targets."""
-        scale, total = lax.stop_gradient(self.scale), jnp.zeros((), FLOAT)
+        """Return the weighted mean squared error of predicting `targets`, summed over the networks.
+
+        `inputs` is [n, D], and `targets` has a statistic for each row. Errors are in standardised
+        coordinates. The loss is least where the prediction is the targets' expectation.
+        """
+        scale = lax.stop_gradient(self.scale)
+        total = jnp.zeros((), FLOAT)
         for network in self.networks:
             outputs = network(inputs)
             wanted, weights = lax.stop_gradient(self._wanted(aggregator, outputs, targets))
@@ -131,26 +161,43 @@ class Critic(Node):
         return total
 
     def scale_for(self, aggregator: Aggregator, inputs: Array, targets: Any) -> Moments:
-        """The scale after seeing a batch of targets. It forgets, since they move."""
+        """Return the critic's `scale` updated with a batch of target statistics, for `rescaled`.
+
+        `inputs` [n, D] has the input of each target. Old batches are forgotten exponentially, since
+        targets drift as the agent learns.
+        """
         wanted, _ = self._wanted(aggregator, self.networks[0](inputs), targets)
         return self.scale.seen(wanted, least=0.1)
 
     def rescaled(self, scale: Moments) -> Self:
-        """The same predictions on a new scale (van Hasselt et al. 2016), once it has had one."""
-        old, fresh = self.scale, self.scale.batches == 0
+        """Return a critic with the same predictions, whose outputs are standardised by `scale`.
+
+        The output layers are adjusted to cancel the change of scale, as in Pop-Art (van Hasselt et
+        al. 2016). On the first call they are left alone, so that predictions start near the
+        targets' mean.
+        """
+        old = self.scale
+        fresh = self.scale.batches == 0
         factor = jnp.where(fresh, 1, old.spread / scale.spread)
         shift = jnp.where(fresh, 0, (old.mean - scale.mean) / scale.spread)
-        return type(self)(tuple(n.followed_by(factor, shift) for n in self.networks), scale)
+        return type(self)(tuple(scale_outputs(n, factor, shift) for n in self.networks), scale)
 
     def _statistic(self, aggregator: Aggregator, output: Array) -> Any:
+        """Convert one network's standardised `output` vector to a statistic of `aggregator`."""
         unravel = ravel_pytree(aggregation.start(aggregator, FLOAT))[1]
         scale = lax.stop_gradient(self.scale)
         return _by_part(_decoded, aggregator, unravel(scale.mean + scale.spread * output))
 
     def _wanted(self, aggregator: Aggregator, outputs: Array, targets: Any) -> tuple[Array, Array]:
-        """The coordinates of the targets, and the weight of each."""
+        """Convert a batch of target statistics to regression targets and their loss weights.
+
+        Both are [n, entries], and the regression targets are coordinates that are not yet
+        standardised. They depend on the network's current `outputs` [n, entries] where the
+        statistic is that of a mean or a variance.
+        """
 
         def one(output: Array, target: Any) -> tuple[Array, Array]:
+            """Return the regression target and the weights of one row, as flat vectors."""
             both = target, self._statistic(aggregator, output)
             wanted, weights = (_by_part(f, aggregator, *both) for f in (_encoded, _weights))
             return ravel_pytree(wanted)[0], ravel_pytree(weights)[0]
@@ -158,12 +205,17 @@ class Critic(Node):
         return jax.vmap(one)(outputs, targets)
 
 
-# A statistic is its own coordinates, unless it is a count with totals. A network predicts those
-# totals for each reward, so that a score is as accurate with 2 rewards to come as with 200.
+# A network predicts the "coordinates" of a statistic. They are the statistic itself, unless it is
+# a count with totals. Those totals are divided by the count, so that a score is as accurate with 2
+# rewards to come as with 200.
 
 
 def _by_part(function: Callable[..., Any], aggregator: Aggregator, *statistics: Any) -> Any:
-    """`function(part, *statistics)` for each part of a combination."""
+    """Call `function(part, *its_statistics)` on each simple aggregator `part` within `aggregator`.
+
+    An aggregator built by arithmetic, such as `Mean() - Variance()`, has nested pairs of its parts'
+    statistics as its own. The results are returned in the same nested pairs.
+    """
     if isinstance(aggregator, _OfChannel):
         return _by_part(function, aggregator.inner, *statistics)
     if not isinstance(aggregator, _Combination):
@@ -173,11 +225,17 @@ def _by_part(function: Callable[..., Any], aggregator: Aggregator, *statistics: 
 
 
 def _like(part: Aggregator, *kinds: type[Aggregator]) -> bool:
-    """Whether it keeps the statistic of one of these."""
+    """Return whether the aggregator `part` keeps the same statistic as any class in `kinds`."""
     return any(type(part).update is kind.update for kind in kinds)
 
 
 def _decoded(part: Aggregator, coordinates: Any) -> Any:
+    """Convert a critic's predicted `coordinates` to a valid statistic of the aggregator `part`.
+
+    For a mean, (count, mean) becomes (count, sum). For a variance, (count, mean, variance) becomes
+    (count, mean, sum of squared deviations). The count is kept at 1 or more, and the variance at 0
+    or more. Other statistics are their own coordinates.
+    """
     if not _like(part, Mean, Variance):
         return coordinates
     count, mean = jnp.maximum(coordinates[0], 1), coordinates[1]
@@ -187,6 +245,11 @@ def _decoded(part: Aggregator, coordinates: Any) -> Any:
 
 
 def _encoded(part: Aggregator, target: Any, predicted: Any) -> Any:
+    """Convert a `target` statistic of the aggregator `part` to what a critic regresses on.
+
+    For a mean they are (count, mean). For a variance they are (count, mean, mean squared deviation
+    from the mean in the `predicted` statistic). Other statistics are their own coordinates.
+    """
     if _like(part, Mean):
         return target[0], target[1] / target[0]
     if _like(part, Variance):
@@ -196,16 +259,22 @@ def _encoded(part: Aggregator, target: Any, predicted: Any) -> Any:
 
 
 def _weights(part: Aggregator, target: Any, predicted: Any) -> Any:
+    """Return the weight in the critic's loss of each coordinate of one `target` statistic.
+
+    For a mean or a variance, every coordinate but the count is weighted by the target's count over
+    the `predicted` count, so that each reward counts equally. All other weights are 1.
+    """
     ones = jax.tree.map(jnp.ones_like, target)
     if not _like(part, Mean, Variance):
         return ones
-    return ones[0], *[target[0] / predicted[0]] * (len(target) - 1)
+    return ones[0], *(target[0] / predicted[0] for _ in target[1:])
 
 
 def _floored(part: Aggregator, predicted: Any, typical: Any) -> Any:
-    """A Sharpe ratio's variance, raised to half the typical one.
+    """Return `predicted`, with a Sharpe ratio's variance raised to half of that in `typical`.
 
-    The slope goes as variance^-1.5, so one prediction that strays near 0 would drown all others.
+    Both are statistics of the aggregator `part`. The ratio's slope grows as variance^-1.5, so one
+    prediction that strayed near 0 would drown all others in a gradient.
     """
     if not isinstance(part, Sharpe):
         return predicted

@@ -1,6 +1,7 @@
-"""Trajectories of a given policy, in the form that `SampledWorld` reads."""
+"""Recording the trajectories of a given policy, in the form that `SampledWorld` reads."""
 
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,11 +17,11 @@ from irlnx.pytree import member
 from irlnx.worlds.checks import SUM_TOLERANCE
 
 _COPIES = 32
-"""How many copies of an environment step together, and so share a call of the policy."""
+"""The most copies of an environment that step together, and so share one call of the policy."""
 
 
-class _Bounded(Gymnasium):
-    """An id's environment, in which play stops even if no time limit is registered."""
+class _TimeLimitedGymnasium(Gymnasium):
+    """A Gymnasium environment that is truncated at 10,000 steps if it has no other time limit."""
 
     _last_resort = 10_000
 
@@ -33,18 +34,20 @@ def play(
     steps: int | None = None,
     seed: int = 0,
 ) -> list[dict[str, Any]]:
-    """Trajectories, each a dict of `obs` [n + 1, D], `acts` [n], `rews` [n] and `terminal`.
+    """Run `policy` in an environment, and return the trajectories as a list of dicts.
 
-    `terminal` is false for an episode that a time limit cut short. An id that has no registered
-    limit is given one of 10,000 steps.
+    A trajectory of n steps has `obs` [n + 1, D], `acts` [n], `rews` [n] and `terminal`, which is
+    false if the episode was truncated. A Gymnasium id with no registered time limit is given one of
+    10,000 steps.
 
     Args:
         env: A Gymnasium id, a `Gymnasium` or an `Environment`. Its actions must be discrete.
-        policy: From observations [n, D] to actions [n], or to their probabilities [n, A]. If it has
-            an argument `time`, that gets each one's step. By default actions are uniform.
-        episodes: How many whole episodes to play.
-        steps: Or how many transitions in all, with the last episodes cut short.
-        seed: For the environment and for the policy's draws.
+        policy: Maps a batch of observations [n, D] to actions [n], or to action probabilities
+            [n, A]. If it has an argument `time`, that gets each observation's step in its episode.
+            By default actions are uniformly random.
+        episodes: How many whole episodes to play. Pass either this or `steps`.
+        steps: How many transitions to play in all. The last episodes are truncated.
+        seed: The random seed of the environment and of the draws from the policy.
 
     >>> (episode,) = play("CartPole-v1", lambda obs: obs[:, 3] > 0, episodes=1)
     >>> episode["obs"].shape[1], episode["terminal"]
@@ -55,7 +58,7 @@ def play(
     count = check_count("steps", steps) if episodes is None else check_count("episodes", episodes)
     if policy is not None and not callable(policy):
         raise InputError(f"policy must be a function of observations, not {type(policy).__name__}.")
-    env = _Bounded(env) if isinstance(env, str) else env
+    env = _TimeLimitedGymnasium(env) if isinstance(env, str) else env
     if not isinstance(env, Gymnasium | Environment):
         raise InputError(
             f"env is a {type(env).__name__}. Pass a Gymnasium id, an irlnx.learning.Environment, "
@@ -70,7 +73,9 @@ def play(
         )
     # Each copy has a quota of its own, or the episodes that end first would be favoured.
     quotas = (count + np.arange(copies)) // copies
-    rng, done, taken = np.random.default_rng(check_count("seed", seed, 0)), 0 * quotas, []
+    rng = np.random.default_rng(check_count("seed", seed, 0))
+    done = np.zeros_like(quotas)
+    taken = []
     advance = jax.jit(pool.step) if isinstance(env, Environment) else pool.step
     try:
         keys = jax.random.split(jax.random.key(seed, impl=GENERATOR), (1, copies))
@@ -80,8 +85,9 @@ def play(
             actions = _chosen(policy, view, rng)
             _check_available(view, actions)
             state, step = advance(state, actions[None])
-            taken.append((going, step := member(jax.device_get(step), 0)))
-            done = done + going * (True if episodes is None else step.ended)
+            step = member(jax.device_get(step), 0)
+            taken.append((going, step))
+            done += going if episodes is None else going & step.ended
     finally:
         pool.close()
     kept, history = jax.tree.map(lambda *x: np.stack(x, 1), *taken)
@@ -89,7 +95,12 @@ def play(
 
 
 def _chosen(policy: Callable[..., Any] | None, view: View, rng: np.random.Generator) -> np.ndarray:
-    """An action for each copy."""
+    """Return the action [n] that a user's `policy` takes on each of the n observations in `view`.
+
+    If the policy gives probabilities, actions are drawn from them with `rng`. With no policy they
+    are uniform over the available actions. Raise InputError if the policy's output is neither valid
+    actions nor valid probabilities.
+    """
     count, n_actions = view.available.shape
     if policy is None:
         found = view.available / view.available.sum(1, keepdims=True)
@@ -113,7 +124,7 @@ def _chosen(policy: Callable[..., Any] | None, view: View, rng: np.random.Genera
 
 
 def _check_available(view: View, actions: np.ndarray) -> None:
-    """Refuse an action that may not be taken where its copy is."""
+    """Raise InputError if any of `actions` [n] is ruled out by its row of `view.available`."""
     allowed = view.available[np.arange(len(actions)), actions]
     if not allowed.all():
         i = allowed.argmin()
@@ -124,17 +135,16 @@ def _check_available(view: View, actions: np.ndarray) -> None:
 
 
 def _split(steps: Step) -> list[dict[str, Any]]:
-    """One copy's steps, as trajectories."""
+    """Split the consecutive `steps` of one copy of an environment into a dict for each episode.
+
+    Each dict has `obs` [n + 1, D], `acts` [n], `rews` [n] and `terminal`. Steps after the last
+    episode's end make a final, truncated trajectory.
+    """
     ends = np.union1d(np.flatnonzero(steps.ended) + 1, [len(steps.ended)])
-    parts = (member(steps, slice(*x)) for x in zip([0, *ends[:-1]], ends, strict=True))
-    return [
-        {
-            "obs": np.concatenate([x.before.observation, x.after.observation[-1:]]).reshape(
-                len(x.action) + 1, -1
-            ),
-            "acts": x.action,
-            "rews": x.reward,
-            "terminal": bool(x.over[-1]),
-        }
-        for x in parts
-    ]
+    found = []
+    for start, end in itertools.pairwise([0, *ends]):
+        x = member(steps, slice(start, end))
+        seen = np.concatenate([x.before.observation, x.after.observation[-1:]])
+        obs = seen.reshape(len(seen), -1)
+        found.append({"obs": obs, "acts": x.action, "rews": x.reward, "terminal": bool(x.over[-1])})
+    return found

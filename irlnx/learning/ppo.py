@@ -1,4 +1,4 @@
-"""Proximal policy optimisation (Schulman et al. 2017) of the score of a statistic."""
+"""Proximal policy optimisation (Schulman et al. 2017), with any aggregator as the objective."""
 
 import dataclasses
 import functools
@@ -8,32 +8,49 @@ from typing import Any, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 import optax
+from flax import nnx
 from jax import Array, lax
 
 from irlnx.aggregators import Aggregator
 from irlnx.errors import InputError
 from irlnx.learning.learner import ActorCritic, Clock, Setup, flat
-from irlnx.learning.networks import Critic, Moments, Perceptron
+from irlnx.learning.networks import Critic, Moments, relu_network, scale_output_weights
 from irlnx.learning.spaces import FLOAT, Spaces, Step, View
 from irlnx.learning.targets import advantage, traced_targets
 from irlnx.pytree import member
 
 
 class _Actor(NamedTuple):
-    """A categorical policy where actions have a mask, and otherwise a normal one."""
+    """PPO's stochastic policy: categorical for discrete actions, and normal for continuous ones.
 
-    network: Perceptron
+    Attributes:
+        network: Maps standardised features to the logits, or to the normal's mean.
+        log_spread: The normal's log standard deviation for each entry of an action. It does not
+            depend on the state, and a categorical policy ignores it.
+    """
+
+    network: nnx.Sequential
     log_spread: Array
 
     def centre(self, x: Array, available: Array | None) -> Array:
-        """Log probabilities, or the mean."""
+        """Return the log-probabilities [A] of discrete actions, or the mean continuous action.
+
+        `x` is one standardised feature vector. `available` is the mask of allowed discrete actions,
+        or None if actions are continuous.
+        """
         output = self.network(x)
         if available is None:
             return output
         return jax.nn.log_softmax(jnp.where(available, output, -1e9))
 
-    def weigh(self, x: Array, available: Array | None, action: Array) -> tuple[Array, Array]:
-        """The action's log probability and the policy's entropy, each up to a constant."""
+    def log_prob_and_entropy(
+        self, x: Array, available: Array | None, action: Array
+    ) -> tuple[Array, Array]:
+        """Return the log-probability of `action` and the policy's entropy, each up to a constant.
+
+        `x` is one standardised feature vector. `available` is the mask of allowed discrete actions,
+        or None if actions are continuous.
+        """
         centre = self.centre(x, available)
         if available is not None:
             return centre[action], -(jnp.exp(centre) * centre).sum()
@@ -41,39 +58,45 @@ class _Actor(NamedTuple):
         return -(distance**2 / 2 + self.log_spread).sum(), self.log_spread.sum()
 
 
-class _Policy(NamedTuple):
+class _PPOPolicy(NamedTuple):
+    """What a PPO agent needs to act: its actor, and the moments that standardise its inputs."""
+
     actor: _Actor
     inputs: Moments
 
 
-class _State(NamedTuple):
-    policy: _Policy
+class _PPOState(NamedTuple):
+    """One PPO agent in training: its policy, its critic, and Adam's states for (actor, critic)."""
+
+    policy: _PPOPolicy
     critic: Critic
     optimizers: tuple[Any, Any]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PPO(ActorCritic):
-    """PPO, for continuous or discrete actions. Its critic predicts tau(s).
+    """Proximal policy optimisation, for continuous or discrete actions. Pass it to `train`.
 
+    The critic predicts tau(s), the aggregator's statistic of the rewards that follow a state.
     `train` chooses the settings that are None to suit the environment.
 
     Args:
-        envs: Copies of the environment for each seed.
-        rollout: Steps that each takes in a round.
-        hidden: The widths of the actor's hidden layers, and of the critic's.
-        learning_rate: Adam's at the start.
-        final_learning_rate: Where it has gone, linearly, by the end.
-        epochs: Passes over each round's steps.
-        batch: Steps in a gradient, or all of a round's if those are fewer.
-        trace: The lambda of TD(lambda): 0 trusts the critic, and 1 the rewards that were seen.
-            By default it is 0.9, and in a portfolio 0.6.
-        clip: How far the ratio of an action's new and old probabilities is pushed from 1.
-        entropy: The weight of the bonus for randomness.
-        noise: The first standard deviation of continuous actions, as a share of half their range.
-            By default it is 0.5, and in a portfolio 0.1.
+        envs: The number of parallel copies of the environment for each seed.
+        rollout: The number of steps that each copy takes in a round.
+        hidden: The widths of the hidden layers of the actor, and of the critic.
+        learning_rate: Adam's learning rate at the start.
+        final_learning_rate: The learning rate at the end. In between it changes linearly.
+        epochs: The number of passes over each round's steps.
+        batch: The number of steps in a minibatch, capped at the number in a round.
+        trace: The lambda of TD(lambda): 0 trusts the critic, and 1 the rewards that were seen. By
+            default it is 0.9, and in a portfolio 0.6.
+        clip: The ratio of an action's new and old probabilities is clipped to 1 +- `clip`.
+        entropy: The weight of the entropy bonus.
+        noise: The initial standard deviation of continuous actions, as a fraction of half their
+            range. By default it is 0.5, and in a portfolio 0.1.
         weight_decay: How fast the weights of the actor's last layer shrink, as in AdamW. That pulls
-            it towards acting alike in every state. By default it is 0, and in a portfolio 150.
+            the actor towards acting alike in every state. By default it is 0, and in a portfolio
+            150.
     """
 
     envs: int = 16
@@ -90,6 +113,7 @@ class PPO(ActorCritic):
     _compares_pairs = True
 
     def __post_init__(self) -> None:
+        """Raise InputError if a setting is out of range, or if a round has fewer than two steps."""
         super().__post_init__()
         self._check_counts("epochs", "batch")
         self._check_numbers("clip", "noise")
@@ -99,25 +123,36 @@ class PPO(ActorCritic):
             raise InputError("PPO compares steps, so raise envs or rollout to at least 2.")
 
     def _check(self, spaces: Spaces) -> None:
-        """Any will do."""
+        """Do nothing, since PPO can learn with every kind of observation and action."""
 
     def _defaults(self, aggregator: Aggregator, exogenous: bool) -> dict[str, Any]:
+        """Return the default `trace`, `noise` and `weight_decay`, by name.
+
+        They are more cautious if `exogenous`, that is if rewards are mostly noise that no action
+        affects. They do not depend on `aggregator`.
+        """
         if exogenous:
             # Later rewards add mostly luck to a target, and a network is quick to fit that luck.
             # Exploration trades, and much of it would make holding one asset the cheapest policy.
             return {"trace": 0.6, "noise": 0.1, "weight_decay": 150.0}
         return {"trace": 0.9, "noise": 0.5, "weight_decay": 0.0}
 
-    def _start(self, setup: Setup, key: Array) -> _State:
-        spaces, (first, second) = setup.spaces, jax.random.split(key)
+    def _start(self, setup: Setup, key: Array) -> _PPOState:
+        """Return one untrained agent: an actor and a critic drawn from `key`, with optimisers."""
+        spaces = setup.spaces
+        actor_key, critic_key = jax.random.split(key)
         sizes = (spaces.n_features, *self.hidden)
         spread = jnp.full(spaces.n_actions, math.log(cast(float, self.noise)), FLOAT)
-        actor = _Actor(Perceptron(first, (*sizes, spaces.n_actions)), spread)
-        critic = Critic.start(second, setup.aggregator, sizes, 1)
+        actor = _Actor(relu_network(actor_key, (*sizes, spaces.n_actions)), spread)
+        critic = Critic.start(critic_key, setup.aggregator, sizes, 1)
         optimizers = self._optimizer.init(actor), self._optimizer.init(critic)
-        return _State(_Policy(actor, Moments.start(sizes[0])), critic, optimizers)
+        return _PPOState(_PPOPolicy(actor, Moments.start(sizes[0])), critic, optimizers)
 
-    def _act(self, setup: Setup, policy: _Policy, view: View, key: Array, greedy: bool) -> Array:
+    def _act(self, setup: Setup, policy: _PPOPolicy, view: View, key: Array, greedy: bool) -> Array:
+        """Sample the policy's action for the observation in `view`, or if `greedy` its mode.
+
+        A continuous action is scaled so that its box is [-1, 1], but is not clipped to that.
+        """
         x = policy.inputs.standard(setup.spaces.features(view))
         centre = policy.actor.centre(x, view.available)
         if setup.spaces.discrete:
@@ -127,13 +162,20 @@ class PPO(ActorCritic):
         return centre + jnp.exp(policy.actor.log_spread) * noise
 
     def _learn(
-        self, setup: Setup, learnt: _State, steps: Step, key: Array, clock: Clock
-    ) -> tuple[_State, Any]:
-        aggregator, ((actor, old_inputs), critic, optimizers) = setup.aggregator, learnt
+        self, setup: Setup, learnt: _PPOState, steps: Step, key: Array, clock: Clock
+    ) -> tuple[_PPOState, Any]:
+        """Update one agent by PPO on a round of transitions, `steps` [rollout, envs].
+
+        The critic regresses on TD(lambda) targets, and the actor descends the clipped surrogate
+        loss. Return the new state, and the statistic that the critic predicted for each step before
+        the update, with a leading axis [rollout * envs].
+        """
+        aggregator = setup.aggregator
+        (actor, old_inputs), critic, optimizers = learnt
         rows = flat(steps)
         before, after = (jax.vmap(setup.spaces.features)(v) for v in (rows.before, rows.after))
         taken = rows.before.available, rows.action
-        odds, _ = jax.vmap(actor.weigh)(old_inputs.standard(before), *taken)
+        old_log_probs, _ = jax.vmap(actor.log_prob_and_entropy)(old_inputs.standard(before), *taken)
         inputs = old_inputs.seen(before)
         before, after = inputs.standard(before), inputs.standard(after)
 
@@ -142,22 +184,23 @@ class PPO(ActorCritic):
         later = jax.tree.map(lambda x: x.reshape(-1, self.envs, *x.shape[1:]), predict(after))
         trace = functools.partial(traced_targets, aggregator, trace=cast(float, self.trace))
         targets = flat(jax.vmap(trace, 1, 1)(steps, later))
-        gains = jax.vmap(functools.partial(advantage, aggregator))(expected, targets)
+        advantages = jax.vmap(functools.partial(advantage, aggregator))(expected, targets)
         if setup.paired:
-            # A twin met the same luck, and explored by itself. So its gain is a baseline that takes
-            # away the luck and adds no bias (Mao et al. 2019).
-            gains -= gains.reshape(-1, 2)[:, ::-1].ravel()
+            # The other copy of a pair met the same noise, and explored independently. So its
+            # advantage is a baseline that removes the noise and adds no bias (Mao et al. 2019).
+            advantages -= advantages.reshape(-1, 2)[:, ::-1].ravel()
         # Over the whole round: a batch's own spread would shrink the rare losses that set risk.
-        gains = (gains - gains.mean()) / (gains.std() + 1e-12)
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-12)
         critic = critic.rescaled(critic.scale_for(aggregator, before, targets))
 
         def improve(carry: Any, picks: Array) -> tuple[Any, None]:
+            """Take a gradient step on the actor and on the critic, with the steps `picks`."""
             actor, critic, (first, second) = carry
-            x, wanted, rest = member((before, targets, (taken, odds, gains)), picks)
+            x, wanted, rest = member((before, targets, (taken, old_log_probs, advantages)), picks)
             actor, first = self._descend(lambda a: self._loss(a, x, *rest), actor, first, clock)
             if self.weight_decay:
                 factor = jnp.exp(-self.weight_decay * self._rate(clock))
-                actor = actor._replace(network=actor.network.shrunk(factor))
+                actor = actor._replace(network=scale_output_weights(actor.network, factor))
             critic, second = self._descend(
                 lambda c: c.loss(aggregator, x, wanted), critic, second, clock
             )
@@ -167,21 +210,36 @@ class PPO(ActorCritic):
         moved, critic, optimizers = lax.scan(improve, carry, self._batches(key))[0]
         # Clipping does not bound a step, and one too long can wreck a policy that has little noise.
         # So a round that moves log probabilities by much more than `clip` is scaled back.
-        change = jnp.sqrt(jnp.mean((jax.vmap(moved.weigh)(before, *taken)[0] - odds) ** 2))
+        log_probs, _ = jax.vmap(moved.log_prob_and_entropy)(before, *taken)
+        change = jnp.sqrt(jnp.mean((log_probs - old_log_probs) ** 2))
         kept: Any = optax.incremental_update(moved, actor, jnp.minimum(1.5 * self.clip / change, 1))
-        return _State(_Policy(kept, inputs), critic, optimizers), expected
+        return _PPOState(_PPOPolicy(kept, inputs), critic, optimizers), expected
 
     def _batches(self, key: Array) -> Array:
-        """The rows of each gradient in a round."""
+        """Return the indices [minibatches, batch] of the steps in each of a round's minibatches.
+
+        Each epoch shuffles the round's steps with `key`, and drops any that do not fill a
+        minibatch.
+        """
         rows = self.envs * self.rollout
         size = min(self.batch, rows)
         keys = jax.random.split(key, self.epochs)
         orders = jax.vmap(lambda key: jax.random.permutation(key, rows))(keys)
         return orders[:, : rows - rows % size].reshape(-1, size)
 
-    def _loss(self, actor: _Actor, x: Array, taken: Any, old: Array, gains: Array) -> Array:
-        new, entropy = jax.vmap(actor.weigh)(x, *taken)
+    def _loss(self, actor: _Actor, x: Array, taken: Any, old: Array, advantages: Array) -> Array:
+        """Return PPO's clipped surrogate loss on a minibatch of n steps, less the entropy bonus.
+
+        Args:
+            actor: The policy being optimised.
+            x: [n, D], the standardised features.
+            taken: The pair of the masks of available actions, or None, and the actions taken.
+            old: [n], the actions' log-probabilities under the policy that took them.
+            advantages: [n], the actions' standardised advantages.
+        """
+        new, entropy = jax.vmap(actor.log_prob_and_entropy)(x, *taken)
         # The cap stops an overflow where new inputs' moments have moved the policy far.
         ratio = jnp.exp(jnp.minimum(new - old, 10))
         clipped = ratio.clip(1 - self.clip, 1 + self.clip)
-        return -(jnp.minimum(ratio * gains, clipped * gains) + self.entropy * entropy).mean()
+        surrogate = jnp.minimum(ratio * advantages, clipped * advantages)
+        return -(surrogate + self.entropy * entropy).mean()

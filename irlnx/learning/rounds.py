@@ -1,4 +1,4 @@
-"""Acting and learning for every seed at once, in a pool of either kind."""
+"""Rounds of acting and learning, for all seeds at once, in JAX or Gymnasium environments."""
 
 import functools
 from collections.abc import Callable
@@ -13,15 +13,26 @@ from jaxtyping import Bool, Float
 
 from irlnx import compiling
 from irlnx.kernels.aggregated import aggregation
-from irlnx.learning.environment import Pool
+from irlnx.learning.environment import JaxPool
 from irlnx.learning.keys import branch, typed
 from irlnx.learning.learner import Clock, Setup, flat
 from irlnx.learning.spaces import FLOAT, Step, View
 from irlnx.pytree import AnyArray, member
 
 
-class Report(NamedTuple):
-    """What is kept of a round, for each seed."""
+class RoundReport(NamedTuple):
+    """What the training loop keeps of a round, for each seed, to extend its log and detect faults.
+
+    Attributes:
+        reward: Each step's reward, or a dict with one array for each channel.
+        over: Whether the step terminated its episode or reached the horizon.
+        ended: Whether the step was the last of its episode, by truncation too.
+        first: Whether the step was the first of its episode.
+        predicted: The score that the learner predicted for the rewards from the step on.
+        largest: The greatest absolute value that was predicted for each entry of the statistic.
+        suspect: The first step that holds a number that is not finite, or else the round's first
+            step.
+    """
 
     reward: Any
     over: Bool[AnyArray, "*seeds rollout envs"]
@@ -29,20 +40,25 @@ class Report(NamedTuple):
     first: Bool[AnyArray, "*seeds rollout envs"]
     predicted: Float[AnyArray, "*seeds rollout envs"]
     largest: Any
-    """The greatest size that was predicted for each entry of the statistic."""
     suspect: Step
-    """The first step in which some number is not finite, if there is one."""
 
 
 def _compiled_if_possible(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """A function of a pool is one compiled program, unless the pool steps in Python."""
+    """Return a decorator that applies `jax.jit` to a function whose first argument is a pool.
+
+    The function is compiled when it is called with a pool of JAX environments, and runs as plain
+    Python with a pool of Gymnasium ones. `static` names its static arguments.
+    """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap `function` so that it is compiled when its pool is one of JAX environments."""
         compiled = jax.jit(function, static_argnames=static)
 
         @functools.wraps(function)
         def run(pool: Any, *arguments: Any, **options: Any) -> Any:
-            return (compiled if isinstance(pool, Pool) else function)(pool, *arguments, **options)
+            return (compiled if isinstance(pool, JaxPool) else function)(
+                pool, *arguments, **options
+            )
 
         return run
 
@@ -51,13 +67,17 @@ def _compiled_if_possible(*static: str) -> Callable[[Callable[..., Any]], Callab
 
 @jax.jit
 def start(setup: Setup, keys: Array) -> Any:
-    """What each seed knows at first."""
+    """Return the untrained learner states [seeds, ...], one for each raw key in `keys`."""
     return jax.vmap(functools.partial(setup.learner._start, setup))(typed(keys))
 
 
 @functools.partial(jax.jit, static_argnames="greedy")
 def act(setup: Setup, policy: Any, views: View, keys: Array, greedy: bool) -> Array:
-    """Actions [seeds, envs]."""
+    """Return the action [seeds, envs, ...] that each seed's `policy` takes in each of its copies.
+
+    `views` has the observations [seeds, envs, ...], and `keys` the raw random keys
+    [seeds, envs, 2]. If `greedy`, the agents do not explore.
+    """
     one = functools.partial(setup.learner._act, setup, greedy=greedy)
     return jax.vmap(jax.vmap(one, (None, 0, 0)))(policy, views, typed(keys))
 
@@ -66,12 +86,17 @@ def act(setup: Setup, policy: Any, views: View, keys: Array, greedy: bool) -> Ar
 def collect(
     pool: Any, setup: Setup, policy: Any, copies: Any, keys: Array, *, greedy: bool = False
 ) -> tuple[Any, Step]:
-    """Steps [T, seeds, envs], from keys [seeds, T, envs]."""
+    """Run each seed's `policy` for T steps in its `copies` of the environment, without learning.
+
+    `keys` [seeds, T, envs, 2] are the raw random keys of the actions. If `greedy`, the agents do
+    not explore. Return the copies afterwards, and the transitions [T, seeds, envs].
+    """
 
     leaves, structure = jax.tree.flatten((setup, policy))
     choose = _act_on_leaves(structure, greedy)
 
     def step(copies: Any, keys: Array) -> tuple[Any, Step]:
+        """Choose an action in every copy with the random `keys`, and take it."""
         return pool.step(copies, choose(leaves, pool.view(copies), keys))
 
     return pool.scan(step, copies, keys.swapaxes(0, 1))
@@ -79,18 +104,24 @@ def collect(
 
 @functools.lru_cache(compiling.KEPT)
 def _act_on_leaves(structure: Any, greedy: bool) -> Callable[..., Array]:
-    """`act` for a flattened setup and policy. Flattening a network takes longer than running it."""
+    """Return a cached, compiled function from (leaves, views, keys) to every seed's actions.
+
+    `leaves` are those of the pytree (setup, policy), whose treedef is `structure`. Flattening a
+    network takes longer than running it, so a Python loop over steps flattens it only once.
+    """
     return jax.jit(lambda leaves, *rest: act(*jax.tree.unflatten(structure, leaves), *rest, greedy))
 
 
 @_compiled_if_possible()
 def open_loop(pool: Any, copies: Any, noise: Any) -> Step:
-    """Steps [T, seeds, envs] with no policy, from a number in [-1, 1] for each entry of an action.
+    """Step `copies` through actions fixed in advance, and return the transitions [T, seeds, envs].
 
-    Of discrete actions, the available one with the greatest number is taken.
+    `noise` is [T, seeds, envs, n_actions], in [-1, 1]. If actions are continuous, each row is the
+    scaled action. If they are discrete, the available action with the greatest number is taken.
     """
 
     def step(copies: Any, noise: Any) -> tuple[Any, Step]:
+        """Take in every copy the action that one time step's `noise` stands for."""
         if not pool.spaces.discrete:
             return pool.step(copies, noise)
         return pool.step(copies, (pool.view(copies).available * (2 + noise)).argmax(-1))
@@ -99,7 +130,10 @@ def open_loop(pool: Any, copies: Any, noise: Any) -> Step:
 
 
 def random_play(pool: Any, steps: int, copies: int) -> Step:
-    """Take random actions for steps [T, 1, copies], with the same seeds at every call."""
+    """Take uniformly random actions in new copies of an environment, with fixed random seeds.
+
+    Return the transitions, as NumPy arrays with the leading axes [steps, 1, copies].
+    """
     noise = np.random.default_rng(0).uniform(-1, 1, (steps, 1, copies, pool.spaces.n_actions))
     keys = np.arange(2 * copies, dtype=np.uint32).reshape(1, copies, 2)
     return jax.device_get(open_loop(pool, pool.start(keys), noise.astype(FLOAT)))
@@ -108,11 +142,23 @@ def random_play(pool: Any, steps: int, copies: int) -> Step:
 @_compiled_if_possible()
 def advance(
     pool: Any, setup: Setup, state: tuple[Any, Any], keys: Array, clocks: Clock
-) -> tuple[tuple[Any, Any], Report]:
-    """What is learnt, and the copies, after a round at each of the clocks' times."""
+) -> tuple[tuple[Any, Any], RoundReport]:
+    """Train every seed for several rounds. In each, it collects a rollout and then learns from it.
+
+    Args:
+        pool: Steps the copies of the environment.
+        setup: The objective, the learner and the spaces.
+        state: The pair of the learner's state and the copies of the environment.
+        keys: [seeds, 2], each seed's raw random key.
+        clocks: The number and the progress of each round to run, as arrays [rounds].
+
+    Returns:
+        The new `state`, and a report with the leading axes [rounds, seeds].
+    """
     learner = setup.learner
 
-    def one(state: tuple[Any, Any], clock: Clock) -> tuple[tuple[Any, Any], Report]:
+    def one(state: tuple[Any, Any], clock: Clock) -> tuple[tuple[Any, Any], RoundReport]:
+        """Run one round: collect a rollout with every seed, and learn from it."""
         learnt, copies = state
         drawn = branch(keys, clock.rounds, (learner.rollout + 1, learner.envs))
         copies, steps = collect(pool, setup, learnt.policy, copies, drawn[:, 1:])
@@ -125,14 +171,21 @@ def advance(
 
 @functools.partial(jax.jit, donate_argnames="learnt")  # Or each round would copy a replay memory.
 def _learn(setup: Setup, learnt: Any, steps: Step, keys: Array, clock: Clock) -> Any:
-    def one(learnt: Any, steps: Step, key: Array) -> tuple[Any, Report]:
+    """Update every seed's state `learnt` from one round's transitions, `steps` [T, seeds, envs].
+
+    `keys` has a raw random key for each seed. Return the new state and the round's report. The
+    buffers of `learnt` are donated, so the caller must not use it again.
+    """
+
+    def one(learnt: Any, steps: Step, key: Array) -> tuple[Any, RoundReport]:
+        """Update one seed from its `steps`, and return its new state and its report."""
         steps = steps._replace(reward=setup.aggregator._read(steps.reward))
         learnt, expected = setup.learner._learn(setup, learnt, steps, key, clock)
         scores = jax.vmap(lambda x: aggregation.post(setup.aggregator, x))(expected)
         sizes = jnp.abs(jax.vmap(lambda x: ravel_pytree(x)[0])(expected))
         rows = flat(steps)
         sound = jax.vmap(lambda x: jnp.isfinite(ravel_pytree(_floats(x))[0]).all())(rows)
-        return learnt, Report(
+        return learnt, RoundReport(
             steps.reward,
             steps.over,
             steps.ended,
@@ -146,4 +199,5 @@ def _learn(setup: Setup, learnt: Any, steps: Step, keys: Array, clock: Clock) ->
 
 
 def _floats(tree: Any) -> list[Array]:
+    """Return the floating-point leaves of `tree`, cast to float32. Other leaves are dropped."""
     return [x.astype(FLOAT) for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]

@@ -1,4 +1,4 @@
-"""Gymnasium environments, which step in Python between the compiled parts of a round."""
+"""Gymnasium environments, which step in Python between the compiled parts of training."""
 
 import functools
 import re
@@ -15,28 +15,34 @@ from irlnx.pytree import member
 
 
 class NoMoreCopies(InputError):
-    """A simulator that could be made once cannot be made again while others are open."""
+    """Raised when a Gymnasium environment that was made once cannot be made again.
+
+    Some simulators allow only a few instances to be open at a time.
+    """
 
 
 class Gymnasium:
-    """A Gymnasium environment whose actions are a bounded `Box`, or for PPO `Discrete`.
+    """A recipe for making copies of a Gymnasium environment, to pass to `train` or `play`.
 
-    Observations and actions are flattened. A reward is a number, or a dict of channels by name.
+    Its actions must be a bounded `Box`, or for PPO `Discrete`. Observations and actions are
+    flattened to vectors. A reward is a number, or a dict of channels by name.
 
     Args:
         source: A registered id, or a function that makes a new environment at each call.
         horizon: The most steps in an episode, as part of the task. It replaces an id's time limit.
-        time_limit: By default the registered one. It, and any other truncation, bootstraps.
-        info_channels: Keys of a step's `info`, such as `"x_velocity"`. The reward is then a dict
-            of those, with the environment's own as `"reward"`.
-        options: Passed to `gymnasium.make`, or to the function. With an id, `max_episode_steps`
-            is another name for `time_limit`.
+        time_limit: The number of steps after which an episode is truncated, by default the
+            registered one. The learner bootstraps from its own estimate at any truncation.
+        info_channels: Keys of a step's `info`, such as `"x_velocity"`. The reward is then a dict of
+            those entries, with the environment's own reward as `"reward"`.
+        options: Passed to `gymnasium.make`, or to the function. With an id, `max_episode_steps` is
+            another name for `time_limit`.
     """
 
     _exogenous: ClassVar[bool] = False
+    """Whether rewards are mostly noise that no action affects. That is never assumed here."""
 
     _last_resort: ClassVar[int | None] = None
-    """The time limit if none is given or registered."""
+    """The time limit to use if none is given or registered. With None, that case is an error."""
 
     def __init__(
         self,
@@ -47,6 +53,7 @@ class Gymnasium:
         info_channels: Iterable[str] = (),
         **options: Any,
     ) -> None:
+        """Make the environment once, to check it and to read its spaces and time limit."""
         try:
             import gymnasium
         except ImportError as error:
@@ -98,9 +105,11 @@ class Gymnasium:
         return f"Gymnasium({self._name!r}{options})"
 
     def _identity(self) -> str:
+        """Return the repr without memory addresses, so that a saved file can recognise it."""
         return re.sub(r" at 0x\w+", "", repr(self))
 
     def _pool(self) -> "HostPool":
+        """Return an empty pool that makes and steps copies of this environment until closed."""
         spaces = Spaces((self._size,), None, self.actions, self.horizon, self.time_limit)
         return HostPool(self._make, spaces, self._channels)
 
@@ -122,6 +131,11 @@ def _one_limit(time_limit: int | None, max_episode_steps: int | None) -> int | N
 
 
 def _actions(name: str, space: Any) -> Box | int:
+    """Convert a Gymnasium action `space` to an irlnx `Box`, or to the number of discrete actions.
+
+    Raise InputError, naming the environment `name`, unless the space is a Box of floats or is
+    Discrete from 0.
+    """
     from gymnasium import spaces
 
     if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
@@ -135,7 +149,10 @@ def _actions(name: str, space: Any) -> Box | int:
 
 
 def _checked(result: Any, method: str, *names: str) -> tuple[Any, ...]:
-    """Return what an environment's `method` gave, if it has an entry for each of `names`."""
+    """Return the `result` of an environment's `method` as a tuple as long as `names`.
+
+    Raise InputError if it has another length, as it has in environments written for the old Gym.
+    """
     if not (isinstance(result, tuple | list) and len(result) == len(names)):
         raise InputError(
             f"The environment's {method} must return ({', '.join(names)}), as Gymnasium's do. "
@@ -145,15 +162,24 @@ def _checked(result: Any, method: str, *names: str) -> tuple[Any, ...]:
 
 
 def _reset(env: Any, **options: Any) -> Any:
+    """Call `env.reset(**options)` on a Gymnasium environment, and return only the observation."""
     return _checked(env.reset(**options), "reset", "observation", "info")[0]
 
 
 def _step(env: Any, action: Any) -> tuple[Any, ...]:
+    """Call `env.step(action)`, and return (observation, reward, terminated, truncated, info).
+
+    Raise InputError if the environment returns anything but five values.
+    """
     names = "observation", "reward", "terminated", "truncated", "info"
     return _checked(env.step(action), "step", *names)
 
 
 def _as_rewards(paid: tuple[Any, ...], shape: tuple[int, ...]) -> np.ndarray:
+    """Stack `paid`, a reward from each copy of an environment, into a float32 array of `shape`.
+
+    Raise InputError if a reward is a vector rather than one number.
+    """
     if np.size(paid[0]) != 1:
         raise InputError(
             "The environment's reward is a vector. Wrap it to give a dict of named channels, as "
@@ -163,28 +189,45 @@ def _as_rewards(paid: tuple[Any, ...], shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _is_one_number(value: Any) -> bool:
+    """Return whether `value` is a Python number or an array with exactly one entry."""
     return isinstance(value, int | float) or getattr(value, "size", None) == 1
 
 
 class HostPool:
-    """The counterpart of `Pool` for simulators, whose state stays inside them."""
+    """Holds a batch [seeds, envs] of Gymnasium environments, and steps them one by one in Python.
+
+    It has the methods of the pool of JAX environments. But the state stays inside the environments,
+    so the `copies` that the methods pass around are only their latest observations.
+
+    Args:
+        make: Makes one new environment.
+        spaces: The observation shape, action space and limits on episodes.
+        channels: Keys of a step's `info` to report as channels of the reward.
+    """
 
     def __init__(self, make: Callable[[], Any], spaces: Spaces, channels: tuple[str, ...]) -> None:
+        """Start with no environments. The method `start` makes them by calling `make`."""
         self.make, self.spaces, self.channels = make, spaces, channels
         self.envs: list[Any] = []
 
     @staticmethod
     def scan(function: Callable[..., Any], carry: Any, inputs: Any) -> tuple[Any, Any]:
-        """`lax.scan`, as a Python loop."""
-        inputs, outputs = jax.device_get(inputs), []
+        """Do what `lax.scan` does, as a Python loop, and return (last carry, stacked outputs)."""
+        inputs = jax.device_get(inputs)
+        outputs = []
         for i in range(len(jax.tree.leaves(inputs)[0])):
             carry, output = function(carry, member(inputs, i))
             outputs.append(output)
         return carry, jax.tree.map(lambda *rows: np.array(rows), *outputs)
 
     def start(self, keys: Any) -> View:
-        """A fresh simulator for each key."""
-        seeds, seen = np.asarray(keys)[..., 0], []
+        """Make and reset an environment for each raw key in `keys` [seeds, envs, 2].
+
+        Return their first observations.
+        Raise NoMoreCopies if one cannot be made, and InputError if two are the same object.
+        """
+        seeds = np.asarray(keys)[..., 0]
+        seen = []
         for seed in seeds.ravel().tolist():
             try:
                 env = self.make()
@@ -203,12 +246,17 @@ class HostPool:
         return self._view(seen, np.zeros(seeds.shape, np.int32))
 
     def view(self, copies: View) -> View:
-        """What the learner sees of each."""
+        """Return `copies` unchanged, since in this pool they already are the observations."""
         return copies
 
     def step(self, before: View, actions: Any) -> tuple[View, Step]:
-        """One step of each."""
-        actions, time = np.asarray(actions), before.time + 1
+        """Take one action in each environment, and reset those whose episodes end.
+
+        `before` has the current observations, and `actions` is [seeds, envs, ...], with continuous
+        actions scaled to [-1, 1]. Return the observations to act on next, and the transitions.
+        """
+        actions = np.asarray(actions)
+        time = before.time + 1
         space = self.envs[0].action_space
         # Simulators can crash on NaN. The step keeps it, so that training stops with the cause.
         played = self.spaces.played(np.where(np.isnan(actions), 0, actions)).astype(space.dtype)
@@ -222,18 +270,24 @@ class HostPool:
         terminated, truncated = (np.array(x, bool).reshape(time.shape) for x in signals)
         reward = jax.tree.map(lambda *x: _as_rewards(x, time.shape), *paid)
         over, ended = self.spaces.endings(time, terminated)
-        ended, after = ended | truncated, self._view(seen, time)
+        ended = ended | truncated
+        after = self._view(seen, time)
         for i in np.flatnonzero(ended):
             seen[i] = _reset(self.envs[i])
         now = self._view(seen, np.where(ended, 0, time)) if ended.any() else after
         return now, Step(before, actions, reward, after, over, ended)
 
     def close(self) -> None:
-        """Release the simulators."""
+        """Close every environment that the pool has made."""
         while self.envs:
             self.envs.pop().close()
 
     def _with_channels(self, reward: Any, info: dict[str, Any]) -> dict[str, Any]:
+        """Return one step's reward as a dict of channels, with chosen entries of `info` added.
+
+        A plain `reward` goes under the key "reward". Raise InputError if a requested entry is not a
+        number in `info`.
+        """
         own = reward if isinstance(reward, dict) else {"reward": reward}
         numbers = [name for name, x in info.items() if _is_one_number(x) and name not in own]
         if not numbers:
@@ -245,6 +299,10 @@ class HostPool:
         return own | {name: info[name] for name in self.channels}
 
     def _view(self, seen: list[Any], time: np.ndarray) -> View:
+        """Flatten and stack `seen`, a raw observation from each environment, into a `View`.
+
+        `time` [seeds, envs] has each episode's steps so far. All discrete actions are available.
+        """
         from gymnasium import spaces
 
         if not isinstance(space := self.envs[0].observation_space, spaces.Box):

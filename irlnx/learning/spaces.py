@@ -1,4 +1,4 @@
-"""What passes between an environment and a learner."""
+"""The data that passes between an environment and a learner, and the spaces that it lies in."""
 
 import dataclasses
 import math
@@ -14,12 +14,14 @@ from irlnx.errors import InputError
 from irlnx.pytree import AnyArray
 
 FLOAT = jnp.float32
-"""Learners work in single precision, whatever JAX's settings: sampling noise far exceeds it."""
+"""The dtype of learners, whatever JAX's settings. Sampling noise far exceeds its rounding error."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Box:
-    """Continuous actions: vectors between `low` and `high`, which broadcast together.
+    """A continuous action space: the vectors that lie between `low` and `high` in every entry.
+
+    The two bounds are broadcast together and flattened, and must be finite.
 
     >>> Box(-1, [1, 2])
     Box(low=(-1.0, -1.0), high=(1.0, 2.0))
@@ -29,10 +31,10 @@ class Box:
     high: Any
 
     def __post_init__(self) -> None:
+        """Store the bounds as flat tuples. Raise InputError unless they are finite and in order."""
         try:
-            low, high = (
-                np.ravel(x).astype(float) for x in np.broadcast_arrays(self.low, self.high)
-            )
+            bounds = np.broadcast_arrays(self.low, self.high)
+            low, high = (np.ravel(x).astype(float) for x in bounds)
         except (TypeError, ValueError):
             raise InputError(
                 f"A Box cannot run from {self.low!r} to {self.high!r}. Give each bound as one "
@@ -50,7 +52,14 @@ class Box:
 
 
 class View(NamedTuple):
-    """What a learner sees. `available` is None unless actions are discrete."""
+    """What a learner observes of an environment at one moment, or a batch of such moments.
+
+    Attributes:
+        observation: The environment's observation.
+        time: The number of steps taken so far in the episode.
+        available: A mask of the discrete actions that are allowed, or None if actions are
+            continuous.
+    """
 
     observation: Shaped[AnyArray, "..."]
     time: Integer[AnyArray, "*batch"]
@@ -58,11 +67,15 @@ class View(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One transition. `after` is where it led, even if the episode then began again.
+    """One transition of an environment, or a batch of transitions.
 
-    The `reward` is an array, or a dict with one for each channel.
-
-    An episode is `over` when nothing follows, and has `ended` when it is over or out of time.
+    Attributes:
+        before: What the learner observed when it acted.
+        action: The action: an index, or a vector scaled so that its box is [-1, 1].
+        reward: An array, or a dict with an array for each channel.
+        after: What the step led to, before any reset.
+        over: Whether the episode terminated or reached its horizon, so that no reward follows.
+        ended: Whether the episode is `over` or was truncated, so that the environment is reset.
     """
 
     before: View
@@ -75,9 +88,16 @@ class Step(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Spaces:
-    """The shapes of an environment. Observations are numbered if `states` says how many.
+    """An environment's observation space, action space and limits on the length of an episode.
 
-    A network's clock runs at `pace`, which is 1 unless it acts under another horizon than its own.
+    Attributes:
+        observation: The shape of one observation.
+        states: The number of states if observations are state indices, or else None.
+        actions: A `Box`, or the number of discrete actions.
+        horizon: The most steps in an episode as part of the task, or None.
+        time_limit: The number of steps after which an episode is truncated, or None.
+        pace: The factor on the time that a network observes. It is 1, unless the network acts under
+            another horizon than it was trained with.
     """
 
     observation: tuple[int, ...]
@@ -89,7 +109,7 @@ class Spaces:
 
     @property
     def longest(self) -> int:
-        """The most steps in an episode."""
+        """The most steps in an episode: the lesser of the horizon and the time limit."""
         return min(n for n in (self.horizon, self.time_limit) if n)
 
     @property
@@ -99,27 +119,35 @@ class Spaces:
 
     @property
     def discrete(self) -> bool:
-        """Whether actions are numbered."""
+        """Whether actions are discrete indices, rather than vectors in a `Box`."""
         return not isinstance(self.actions, Box)
 
     @property
     def n_actions(self) -> int:
-        """How many actions there are, or how many entries one has."""
+        """The number of discrete actions, or the number of entries in a continuous action."""
         return len(self.actions.low) if isinstance(self.actions, Box) else self.actions
 
     @property
     def n_features(self) -> int:
-        """The length of `features`."""
+        """The length of a network's input vector, as the method `features` builds it."""
         return (self.states or math.prod(self.observation)) + bool(self.horizon)
 
     def features(self, view: View) -> Array:
-        """A network's input. Under a horizon it ends with the share of the time that has passed."""
+        """Return a network's input vector for the single observation in `view`.
+
+        It is the flattened observation, or a one-hot vector for a state index. Under a horizon it
+        has one more entry, the fraction of the horizon that has passed.
+        """
         seen = jax.nn.one_hot(view.observation, self.states) if self.states else view.observation
         clock = [jnp.floor(view.time * self.pace) / self.horizon] if self.horizon else []
         return jnp.hstack([jnp.ravel(seen), *clock], dtype=FLOAT)
 
     def played(self, action: Any) -> Any:
-        """An action in the environment's units. Learners see every box as [-1, 1]."""
+        """Convert a learner's action to the one that the environment receives.
+
+        A continuous action is mapped linearly from [-1, 1] to the `Box`, and clipped to it. A
+        discrete action is unchanged.
+        """
         if not isinstance(self.actions, Box):
             return action
         exact = np.array([self.actions.low, self.actions.high])
@@ -130,6 +158,10 @@ class Spaces:
         return (low + (action + 1) * (high - low) / 2).clip(least, most)
 
     def endings(self, time: Any, terminated: Any) -> tuple[Any, Any]:
-        """Whether an episode is over after `time` steps, and whether it has ended."""
+        """Return the flags (over, ended) of an episode that has just taken its `time`-th step.
+
+        It is *over* if it `terminated` or reached the horizon. It has *ended* if it is over or
+        reached the time limit.
+        """
         over = terminated | (time >= self.horizon) if self.horizon else terminated
         return over, over | (time >= self.longest)

@@ -1,6 +1,10 @@
-"""The target rule that every learner shares, for one sample at a time.
+"""Temporal-difference targets for an aggregator's statistic, which every learner shares.
 
-target = update(r, init if the episode is over else tau(s'))
+With tau(s') the estimated statistic of the rewards that follow a step,
+
+    target = update(r, init if the episode is over else tau(s'))
+
+The functions here take one sample, or one copy's steps, and learners map them over batches.
 """
 
 from collections.abc import Iterator
@@ -18,10 +22,15 @@ from irlnx.errors import InputError
 from irlnx.kernels.aggregated import aggregation
 from irlnx.kernels.operators.storage import widen
 from irlnx.learning.spaces import FLOAT, Step
+from irlnx.pytree import where
 
 
 class _Tailed(Aggregator):
-    """A discount with a geometric tail. Its statistic is (U_0, U_1, ...) as far as that tail."""
+    """An aggregator that computes the discounted return for a discount with a geometric tail.
+
+    With d the discount, and m the delay from which it decays geometrically, the statistic is (U_0,
+    ..., U_m), where U_n = sum_t d(n + t) r_t. The score is U_0.
+    """
 
     discount: Discount
 
@@ -30,19 +39,30 @@ class _Tailed(Aggregator):
 
     @property
     def init(self) -> Any:
+        """The statistic of no rewards: a zero for each delay up to the geometric tail."""
         return np.zeros((self.discount.geometric_from or 0) + 1)
 
     def update(self, reward: Array, statistic: Any) -> Any:
+        """Return the statistic with `reward` put before the others: U_n = d(n) reward + U_(n+1).
+
+        Beyond the last entry, U_(m+1) is U_m times the discount's constant ratio.
+        """
         times = jnp.arange(len(statistic), dtype=statistic.dtype)
         later = jnp.append(statistic[1:], self.discount.ratio(times[-1]) * statistic[-1])
         return self.discount.weight(times) * reward + later
 
     def post(self, statistic: Any) -> Array:
+        """Return the discounted return, which is the first entry of `statistic`."""
         return statistic[0]
 
 
 def as_aggregator(objective: Any, longest: int | None) -> Aggregator:
-    """An aggregator, or a discount as one. No more than `longest` rewards follow any state."""
+    """Return `objective` if it is an aggregator, or for a discount, the aggregator of its return.
+
+    `longest` is the most rewards that can follow a state, or None if there is no bound. Raise
+    InputError if `objective` is neither, or if the discount would need an infinite statistic: that
+    is, if it has no geometric tail, is not truncated, and `longest` is None.
+    """
     if not isinstance(objective, Aggregator | Discount):
         raise InputError(
             "Expected an aggregator or a discount, such as irlnx.aggregators.Sum(0.99), not "
@@ -64,7 +84,10 @@ def as_aggregator(objective: Any, longest: int | None) -> Aggregator:
 
 
 def terms(aggregator: Aggregator) -> Iterator[Aggregator]:
-    """Yield the aggregators that arithmetic has combined."""
+    """Yield the simple aggregators, other than constants, that `aggregator` is built from.
+
+    For `Mean() - 2 * Variance()` they are `Mean()` and `Variance()`. Each keeps its channel.
+    """
     if isinstance(aggregator, _Combination):
         yield from terms(aggregator.left)
         yield from terms(aggregator.right)
@@ -75,45 +98,56 @@ def terms(aggregator: Aggregator) -> Iterator[Aggregator]:
 
 
 def is_discounted_sum(aggregator: Aggregator) -> bool:
-    """Tell whether every term is a sum whose weights fall off geometrically."""
+    """Return whether every term of `aggregator` is a `Sum` with a discount factor below 1."""
     plain = (x.inner if isinstance(x, _OfChannel) else x for x in terms(aggregator))
     return all(isinstance(x, Sum) and x.gamma < 1 for x in plain)
 
 
-def choose(condition: Array, yes: Any, no: Any) -> Any:
-    """One statistic or the other."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
-
-
 def average(aggregator: Aggregator, statistics: Any, weights: Array) -> Any:
-    """The expectation of statistics along their first axis. One of weight 0 may be infinite."""
+    """Return the weighted mean of `statistics` over their first axis, as `aggregator` defines it.
+
+    `weights` [n] sum to 1. A statistic with weight 0 may be infinite. The mean is entry by entry
+    for most aggregators, but variances, for example, are pooled.
+    """
 
     def weighted(x: Array) -> Array:
+        """Return the weighted sum of `x` over its first axis, taking 0 * inf as 0."""
         weight = widen(weights, x.ndim)
         return (weight * jnp.where(jnp.isinf(x) & (weight == 0), 0, x)).sum(0)
 
     def mean(function: Any, *rows: Any) -> Any:
+        """Return the weighted mean over the statistics of `function(statistic, *rows)`."""
         return jax.tree.map(weighted, jax.vmap(lambda one: function(one, *rows))(statistics))
 
     return aggregator._mix(mean)
 
 
 def blend(aggregator: Aggregator, old: Any, new: Any, share: Any) -> Any:
-    """The statistic that is `new` with chance `share`, and otherwise `old`."""
+    """Return the mean of two statistics, with weight `share` on `new` and the rest on `old`."""
     both = jax.tree.map(lambda a, b: jnp.stack([a, b]), old, new)
     return average(aggregator, both, jnp.array([1 - share, share], FLOAT))
 
 
 def target(aggregator: Aggregator, step: Step, later: Any) -> Any:
-    """The statistic of a step's reward and of `later`, the estimate of what follows it."""
-    later = choose(step.over, aggregation.start(aggregator, FLOAT), later)
+    """Return the one-step TD target: the statistic of `step.reward` followed by the later rewards.
+
+    `later` is the estimated statistic of those later rewards. It is ignored if the step's episode
+    is over.
+    """
+    later = where(step.over, aggregation.start(aggregator, FLOAT), later)
     return aggregation.update(aggregator, None, step.reward, later)
 
 
 def traced_targets(aggregator: Aggregator, steps: Step, later: Any, trace: float) -> Any:
-    """TD(lambda) targets of consecutive steps: each goes on to the next with chance `trace`."""
+    """Return the TD(lambda) target statistic of each of T consecutive `steps` in one environment.
+
+    `later` has the critic's estimate of the statistic after each step, and `trace` is lambda. A
+    target continues with the next step's target with weight lambda, and with the estimate
+    otherwise. At the end of an episode, or of the steps, it uses only the estimate.
+    """
 
     def back(following: Any, now: tuple[Step, Any]) -> tuple[Any, Any]:
+        """Compute one step's target from the `following` step's, as both carry and output."""
         step, estimate = now
         share = jnp.where(step.ended, 0, trace)
         found = target(aggregator, step, blend(aggregator, estimate, following, share))
@@ -123,14 +157,16 @@ def traced_targets(aggregator: Aggregator, steps: Step, later: Any, trace: float
 
 
 def advantage(aggregator: Aggregator, expected: Any, found: Any) -> Array:
-    """How fast post(expected) rises as `found` is blended in.
+    """Return the advantage of a sampled statistic `found` over the critic's prediction `expected`.
 
-    Its mean over samples gives the gradient of the score of the expected statistic. The plain
-    difference of scores would give that of the expected score, which a critic does not estimate.
-    The two agree where `post` is linear.
+    It is the derivative, at e = 0, of the score of the mixture (1 - e) `expected` + e `found`. Its
+    mean over samples gives the gradient of the score of the expected statistic. The plain
+    difference of scores would give the gradient of the expected score, which a critic does not
+    estimate. The two agree where the aggregator's `post` is linear.
     """
 
     def score(share: Array) -> Array:
+        """Return the score of the mixture that has weight `share` on the sampled statistic."""
         return aggregation.post(aggregator, blend(aggregator, expected, found, share))
 
     return jax.jvp(score, (jnp.zeros((), FLOAT),), (jnp.ones((), FLOAT),))[1]

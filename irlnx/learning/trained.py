@@ -1,4 +1,4 @@
-"""Agents that have learnt, and their episodes."""
+"""Trained agents, and the episodes that they play."""
 
 import contextlib
 import dataclasses
@@ -27,11 +27,11 @@ from irlnx.learning.targets import as_aggregator
 from irlnx.pytree import member
 
 _BLOCK = 128
-"""Steps between looks at whether every episode has ended."""
+"""The number of steps played between checks of whether every episode has ended."""
 
 
 def pool_of(env: Any) -> Any:
-    """The pool that steps copies of `env`."""
+    """Return a pool that steps parallel copies of `env`, which must be an environment."""
     if not isinstance(env, Environment | Gymnasium):
         raise InputError(
             f"Expected an environment, not {type(env).__name__}. Use MDPSampler(mdp, reward), "
@@ -42,13 +42,13 @@ def pool_of(env: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Episodes:
-    """Episodes of each seed's agent, padded with zeros to the longest, T.
+    """Episodes played by each seed's agent, padded with zeros to the longest one's T steps.
 
     Attributes:
-        observations: [seeds, episodes, T + 1, ...], with the one that each episode ended on.
-        actions: [seeds, episodes, T, ...].
-        rewards: [seeds, episodes, T], or a dict of those by channel.
-        lengths: [seeds, episodes].
+        observations: [seeds, episodes, T + 1, ...], including the observation after the last step.
+        actions: [seeds, episodes, T, ...], in the environment's own units.
+        rewards: [seeds, episodes, T], or a dict of such arrays by channel.
+        lengths: [seeds, episodes], the number of steps in each episode.
     """
 
     observations: np.ndarray
@@ -63,12 +63,19 @@ class Episodes:
         return "Episodes({} seeds, {} each, up to {} steps)".format(*self.actions.shape[:3])
 
     def scores(self, aggregator: Aggregator | Discount | None = None) -> np.ndarray:
-        """[seeds, episodes], by the aggregator that was trained for unless another is given."""
+        """Return each episode's score [seeds, episodes] under an aggregator or a discount.
+
+        By default `aggregator` is the objective that the agents were trained for.
+        """
         given = self._aggregator if aggregator is None else aggregator
         return np.asarray(as_aggregator(given, self.actions.shape[2])(self.rewards, self.lengths))
 
     def trajectories(self) -> list[dict[str, Any]]:
-        """The episodes of every seed as `play` gives them, to build a `SampledWorld` from."""
+        """Return all seeds' episodes as a list of dicts, for `SampledWorld.from_trajectories`.
+
+        An episode of n steps has n + 1 `obs`, n `acts`, n `rews`, and `terminal`, which is false if
+        it was truncated.
+        """
         return [
             {
                 "obs": self.observations[at][: n + 1],
@@ -80,7 +87,10 @@ class Episodes:
         ]
 
     def demonstrations(self) -> Demonstrations:
-        """The decisions of every seed in an `MDPSampler`, to fit or compare models on."""
+        """Return the episodes of all seeds as `Demonstrations`, to fit or compare models on.
+
+        Raise InputError unless they were played in an `MDPSampler`.
+        """
         if not isinstance(self._env, MDPSampler):
             raise InputError(
                 "Demonstrations need an MDP, so only an MDPSampler's episodes do. If actions are "
@@ -88,15 +98,21 @@ class Episodes:
             )
         live = np.arange(self.actions.shape[2]) < self.lengths[..., None]
         episode = np.repeat(np.arange(self.lengths.size), self.lengths.ravel())
-        decisions = episode, self.observations[..., :-1][live], self.actions[live]
-        return Demonstrations._checked(self._env.mdp, *decisions, str, allow_impossible=False)
+        state, action = self.observations[..., :-1][live], self.actions[live]
+        mdp = self._env.mdp
+        return Demonstrations._checked(mdp, episode, state, action, str, allow_impossible=False)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Trained:
-    """An agent for each seed, with what they were trained on. Seeds lead in every array.
+    """The result of `train`: an independent agent for each seed, and their learning curves.
 
-    `learner` has every setting that the run used. `irlnx.save` writes the agents to a file.
+    Arrays have seeds on their first axis. `irlnx.save` writes the agents to a file.
+
+    Attributes:
+        env: The environment that the agents were trained in.
+        aggregator: The objective that they were trained for.
+        learner: The learner, with every setting that the run used filled in.
     """
 
     env: Environment | Gymnasium
@@ -105,25 +121,27 @@ class Trained:
     _setup: Setup
     _policy: Any
     _visits: Any
-    """How often Q-learning tried each entry of its table. Other learners have None."""
+    """How often Q-learning updated each entry of its table. For other learners it is None."""
     _curve: np.ndarray
 
     def __repr__(self) -> str:
-        name, steps = type(self.learner).__name__, self._curve[-1, 0, 0]
+        name = type(self.learner).__name__
+        steps = self._curve[-1, 0, 0]
         return f"Trained({name}, {self.aggregator!r}, seeds={self.seeds}, steps={steps:,.0f})"
 
     @property
     def seeds(self) -> int:
-        """How many agents there are."""
+        """The number of independently trained agents."""
         return self._curve.shape[1]
 
     @property
     def curve(self) -> pd.DataFrame:
-        """A row for each `seed` and count of `steps`, on the `episodes` since the row before.
+        """The learning curves, with a row for each `seed` and each count of training `steps`.
 
-        It has their mean `length` and `score`, with exploration, and the mean score that the
-        critic `predicted` at their starts. Those are NaN where no episode ended. Any
-        `validation` is the score there, without exploration.
+        A row describes the training `episodes` that ended since the row before: their mean
+        `length`, their mean `score`, exploration included, and the mean score that the critic
+        `predicted` at their starts. Those means are NaN where no episode ended. If the run had a
+        validation environment, `validation` is the score there, without exploration.
         """
         rows = np.concatenate(self._curve.swapaxes(0, 1))
         table = pd.DataFrame(rows, columns=monitor.COLUMNS[: rows.shape[1]])
@@ -132,30 +150,37 @@ class Trained:
 
     @property
     def q(self) -> np.ndarray:
-        """Q-learning's [seeds, (H,) S, A], as `irlnx.q_values` has it, but NaN where untried."""
+        """The Q values that Q-learning found: [seeds, S, A], or [seeds, H, S, A] under a horizon H.
+
+        As in `irlnx.q_values`, an unavailable action has -inf and a terminal state has 0. An action
+        that was never tried has NaN. For other learners this raises InputError.
+        """
         if not (isinstance(self.learner, QLearning) and isinstance(self.env, MDPSampler)):
             raise InputError(
                 f"Only QLearning has a table of Q, not {type(self.learner).__name__}. Use act or "
                 "episodes to see what these agents do."
             )
-        table, visits, mdp = self._policy, self._visits, self.env.mdp
+        table = self._policy
+        visits = self._visits
+        mdp = self.env.mdp
         rows = jax.tree.map(lambda x: x.reshape(visits.size, *x.shape[4:]), table)
-        q = jax.vmap(aggregation.post, (None, 0))(self._setup.aggregator, rows).reshape(
-            visits.shape
-        )
-        q = np.where(mdp.available, np.where(visits > 0, q, np.nan), -np.inf)
+        q = jax.vmap(aggregation.post, (None, 0))(self._setup.aggregator, rows)
+        q = np.where(mdp.available, np.where(visits > 0, q.reshape(visits.shape), np.nan), -np.inf)
         q = np.where(mdp.terminal[:, None], 0, q)
         return q if mdp.horizon else q[:, 0]
 
     def act(self, observation: Any, time: int | None = None, available: Any = None) -> np.ndarray:
-        """Each seed's best action for one observation.
+        """Return the greedy action of each seed's agent for one observation, as [seeds, ...].
 
         Args:
-            observation: As in `Episodes.observations`.
-            time: The steps taken so far. It is needed under a horizon.
-            available: Which discrete actions may be taken. By default an MDP's, or else all.
+            observation: One observation, in the form that `Episodes.observations` has: a state's
+                index in an MDP, and a flat vector from Gymnasium.
+            time: The number of steps taken so far. It is needed under a horizon.
+            available: A mask of the discrete actions that are allowed. By default it is the MDP's,
+                or in other environments all are allowed.
         """
-        spaces, observation = self._setup.spaces, np.asarray(observation)
+        spaces = self._setup.spaces
+        observation = np.asarray(observation)
         fits = observation.shape == spaces.observation and observation.dtype.kind in "biuf"
         if not (fits and np.isfinite(observation).all()):
             raise InputError(
@@ -167,10 +192,8 @@ class Trained:
             raise InputError(f"Under a horizon, pass time= from 0 to {spaces.horizon - 1}.")
         if isinstance(self.env, MDPSampler):
             mdp = self.env.mdp
-            if (
-                check_count("A state", observation[()], 0) >= mdp.n_states
-                or mdp.terminal[observation]
-            ):
+            state = check_count("A state", observation[()], 0)
+            if state >= mdp.n_states or mdp.terminal[state]:
                 raise InputError(
                     f"{observation} is not the position of a state with a decision. Pass "
                     "mdp.states.get_loc(label) for a state that is not terminal."
@@ -191,17 +214,20 @@ class Trained:
         greedy: bool = True,
         env: Environment | Gymnasium | None = None,
     ) -> Episodes:
-        """New episodes of each seed's agent.
+        """Play new episodes with each seed's agent, and return the record of them.
 
         Args:
-            key: A JAX random key, or a seed.
-            count: How many for each seed.
-            greedy: Play the best actions. Otherwise explore, as in training.
-            env: Another environment with the same observations and actions, such as a later period.
+            key: A JAX random key, or an integer seed.
+            count: The number of episodes for each seed.
+            greedy: Whether to take the best actions. Otherwise the agents explore, as in training.
+            env: Where to play, by default the training environment. Another one must have the same
+                observations and actions, as a later period of a portfolio has.
         """
-        count, env = check_count("count", count, most=10**6), self.env if env is None else env
+        count = check_count("count", count, most=10**6)
+        env = self.env if env is None else env
         pool = pool_of(env)
-        setup, spaces = setup_in(self._setup, pool.spaces), pool.spaces
+        setup = setup_in(self._setup, pool.spaces)
+        spaces = pool.spaces
         # Steps are held in blocks and then joined, each with the observations before and after.
         numbers = min(spaces.longest, _BLOCK) * (4 * math.prod(spaces.observation) + 8)
         what = f"Playing {count:,} episodes for each of {self.seeds:,} seeds"
@@ -236,7 +262,10 @@ class Trained:
 
 
 def _mask(available: Any, count: int) -> np.ndarray:
-    """Return which of `count` actions may be taken. With None, all may."""
+    """Return a user's `available` as a bool mask [count] of allowed actions. None allows them all.
+
+    Raise InputError unless it has `count` flags, at least one of them true.
+    """
     mask = np.ones(count, bool) if available is None else np.asarray(available)
     if mask.shape != (count,) or not np.isin(mask, [0, 1]).all() or not mask.any():
         raise InputError(
@@ -247,15 +276,17 @@ def _mask(available: Any, count: int) -> np.ndarray:
 
 
 def setup_in(setup: Setup, spaces: Spaces) -> Setup:
-    """The setup in other spaces. A network's clock stretches to any horizon."""
+    """Return `setup` adapted so that its trained agents can act in an environment with `spaces`.
+
+    The time limit may differ. So may the horizon for agents with networks, whose time input is
+    rescaled to the horizon that they were trained with. Raise InputError for any other difference.
+    """
     own = setup.spaces
     like = dataclasses.replace(spaces, time_limit=own.time_limit)
     pace = 1.0
     if own.horizon and spaces.horizon and not isinstance(setup.learner, QLearning):
-        like, pace = (
-            dataclasses.replace(like, horizon=own.horizon),
-            own.horizon / spaces.horizon,
-        )
+        like = dataclasses.replace(like, horizon=own.horizon)
+        pace = own.horizon / spaces.horizon
     if like != own:
         raise InputError(
             f"The agents learnt in {own}, and cannot act in {spaces}. Pass an environment with "

@@ -1,6 +1,5 @@
 """Rewards that a neural network computes."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -70,15 +69,9 @@ class Network(OfFeatures):
     @classmethod
     def _perceptron(cls, layers: Sequence[int], features: Any, seed: int = 0) -> Self:
         """One with layers of these widths and tanh between them, which a file can hold whole."""
-        from flax import nnx
+        from irlnx.perceptrons import perceptron
 
-        rngs = nnx.Rngs(seed)
-        parts = [
-            x
-            for pair in itertools.pairwise(layers)
-            for x in (nnx.tanh, nnx.Linear(*pair, rngs=rngs))
-        ]
-        return cls(nnx.Sequential(*parts[1:]), features)._with(_layers=tuple(layers))
+        return cls(perceptron(seed, layers, jnp.tanh), features)._with(_layers=tuple(layers))
 
     def trained(self, params: Params) -> Any:
         """A copy of the module with these weights."""

@@ -29,7 +29,7 @@ from irlnx.learning import (
 )
 from irlnx.learning.checkpoints import Fallback
 from irlnx.learning.loop import prepare
-from irlnx.learning.networks import Critic
+from irlnx.learning.networks import Critic, scale_outputs
 from irlnx.learning.spaces import Step
 from irlnx.learning.targets import advantage, as_aggregator, traced_targets
 
@@ -217,7 +217,7 @@ def test_ppo_lowers_a_risky_stake_and_predicts_its_score():
 
 def staking(policy, stake):
     """The policy, changed so that it always stakes this much."""
-    network = policy.actor.network.followed_by(0, stake - 1.0)
+    network = scale_outputs(policy.actor.network, 0, stake - 1.0)
     return policy._replace(actor=policy.actor._replace(network=network))
 
 
