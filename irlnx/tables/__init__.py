@@ -1,1 +1,1 @@
-"""Reading users' tables: files, the labels in them, and rows of decisions."""
+"""Reading users' tabular data: files and DataFrames, the labels in them, and rows of decisions."""

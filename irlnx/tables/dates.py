@@ -1,4 +1,4 @@
-"""A column of dates, in whichever one format fits all of it. A doubtful date is refused."""
+"""Parsing a column of dates in whichever one format fits all of it. Ambiguous dates are refused."""
 
 import re
 
@@ -9,22 +9,39 @@ from irlnx.errors import InputError
 from irlnx.tables.table import Table
 
 _NUMERIC = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%y %m %d", "%d %m %y", "%m %d %y")
+"""The formats of a day whose month is a number."""
+
 _NAMED = ("%d {} %Y", "{} %d %Y", "%d {} %y", "%y {} %d", "{} %Y")
+"""The formats of a day whose month is a name, with `{}` in the place of the month."""
+
 _DAYS = (*_NUMERIC, *(x.format(month) for x in _NAMED for month in ("%b", "%B")), "%Y%m%d")
+"""Every format of a day without a time."""
+
 _FORMATS = [day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S", " %I:%M:%S %p")]
-"""Ways to write a date, once every separator is a space."""
+"""Every format of a date that is tried, once each separator has been replaced by a space."""
 
 
 def read_dates(
     table: Table, column: str, date_format: str | None = None, remedy: str = ""
 ) -> pd.DatetimeIndex:
-    """The column's dates. `remedy` is what else a user can do than write them as ISO does."""
+    """Parse a `column` of `table` as dates. Text with a time zone is converted to UTC.
+
+    Args:
+        table: The user's table.
+        column: The column's name.
+        date_format: A `strptime` format. By default, whichever common format fits every cell.
+        remedy: A clause to end error messages with, which offers another way out than ISO dates.
+
+    Raises:
+        InputError: No format fits every cell, or two formats fit and give different dates.
+    """
     cells = table.cells(column)
     if pd.api.types.is_datetime64_any_dtype(cells):
         return pd.DatetimeIndex(cells)
     texts = pd.Index(cells.astype(str)).str.strip()
 
     def read(texts: pd.Index, form: str) -> pd.DatetimeIndex:
+        """Parse `texts` in the format `form`, with NaT for each one that does not fit."""
         try:
             return pd.to_datetime(
                 texts, format=form, errors="coerce", utc=True, cache=False

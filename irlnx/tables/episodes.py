@@ -1,4 +1,4 @@
-"""Rows of decisions, put in order of episode and of time."""
+"""Reading a table with one decision in each row, and sorting it into episodes and time steps."""
 
 import dataclasses
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from irlnx.tables.table import MISSING, NO, YES, Table, column_key
 from irlnx.tables.times import Timing
 
 Place = Callable[[Any], str]
-"""Says where the i-th decision came from."""
+"""A function from a decision's index to where it came from, such as "choices.csv, line 12"."""
 
 TERMINATED = (
     "terminated",
@@ -27,24 +27,29 @@ TERMINATED = (
     "done",
     "dones",
 )
+"""The names of yes-or-no columns that mark the step at which an episode terminates."""
+
 TRUNCATED = ("truncated", "truncation", "truncations", "timeouts")
-"""The columns that mark an episode's end, if they hold only yes and no."""
+"""The names of yes-or-no columns that mark the step at which an episode is cut short."""
 
 STARTS = ("episode_starts", "episode_start", "is_first")
-"""Those that mark an episode's first step."""
+"""The names of yes-or-no columns that mark an episode's first step."""
 
 _MARKS = (*TERMINATED, *TRUNCATED, *STARTS)
+"""The names of all the columns that mark where episodes start or end."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class EpisodeLabels:
-    """Whose each episode is. It is hashable, as a pytree's structure must be.
+    """The label, the subject and the sampling weight of each episode in a data set.
+
+    It is hashable, so that it can be a static field of a pytree.
 
     Attributes:
         names: Each episode's label, which is unique within its subject.
-        subjects: The subjects' labels, if they are known.
-        owner: Each episode's position in `subjects`.
-        weights: Each episode's sampling weight, as it was given, if any were.
+        subjects: The distinct labels of the subjects, or None if they are not known.
+        owner: For each episode, the index of its subject in `subjects`, or None.
+        weights: Each episode's sampling weight as the user gave it, or None.
     """
 
     names: pd.Index
@@ -53,12 +58,14 @@ class EpisodeLabels:
     weights: np.ndarray | None = None
 
     def __len__(self) -> int:
+        """Return the number of episodes."""
         return len(self.names)
 
     def __hash__(self) -> int:
         return len(self)
 
     def __eq__(self, other: object) -> bool:
+        """Return whether `other` has equal labels, subjects and weights, in the same order."""
         return self is other or (
             isinstance(other, EpisodeLabels)
             and self.frame().equals(other.frame())
@@ -66,12 +73,18 @@ class EpisodeLabels:
         )
 
     def frame(self, at: Any = slice(None)) -> pd.DataFrame:
-        """The labels of these episodes, as columns."""
+        """Return a DataFrame with the `subject`, if known, and `episode` label of some episodes.
+
+        `at` selects the episodes by index, mask or slice. By default there is a row for each.
+        """
         whose = {} if self.subjects is None else {"subject": self.subjects[self.owner[at]]}
         return pd.DataFrame(whose | {"episode": self.names[at]})
 
     def only(self, at: np.ndarray) -> "EpisodeLabels":
-        """The labels of these episodes."""
+        """Return the labels and weights of the episodes that the indices or mask `at` select.
+
+        Subjects who are left with no episode are dropped.
+        """
         weights = None if self.weights is None else self.weights[at]
         if self.subjects is None:
             return EpisodeLabels(self.names[at], weights=weights)
@@ -79,14 +92,21 @@ class EpisodeLabels:
         return EpisodeLabels(self.names[at], self.subjects[kept], owner, weights)
 
     def distinct(self) -> "EpisodeLabels":
-        """These labels, or numbers from 0 if two episodes would be written alike."""
+        """Return these labels if all (subject, episode) pairs differ as text; else renumber them.
+
+        Renumbering names the episodes 0, 1, 2, ..., and keeps their subjects and weights.
+        """
         if not self.frame().astype(str).duplicated().any():
             return self
         return dataclasses.replace(self, names=pd.RangeIndex(len(self)))
 
     @classmethod
     def joined(cls, parts: list["EpisodeLabels"]) -> "EpisodeLabels":
-        """The labels of several lists of episodes, one after another."""
+        """Concatenate the episode labels of several data sets, merging subjects with equal labels.
+
+        If two episodes would then share a label, all are renumbered from 0. Raise InputError if
+        only some of the `parts` have subjects, or only some have weights.
+        """
         if len({part.subjects is None for part in parts}) > 1:
             raise InputError(
                 "Some of these demonstrations have subjects and some have none. Add a subject "
@@ -109,15 +129,15 @@ class EpisodeLabels:
 
 
 class Log(NamedTuple):
-    """A table of decisions, with its rows in order of episode and then of time.
+    """A user's table of decisions, with its rows sorted by episode and then by time.
 
     Attributes:
-        table: The rows.
-        episode: Each one's episode, numbered from 0.
-        time: Each one's time in the world.
-        owners: Whose each episode is.
-        terminated: Which rows are marked as reaching a terminal state, if the table says.
-        truncated: Which are marked as cut off.
+        table: The sorted rows.
+        episode: Each row's episode, numbered from 0.
+        time: Each row's time step in the world.
+        owners: The label, subject and weight of each episode.
+        terminated: Which rows are marked as reaching a terminal state, or None if no column says.
+        truncated: Which rows are marked as the last of an episode that was cut short.
     """
 
     table: Table
@@ -128,26 +148,28 @@ class Log(NamedTuple):
     truncated: np.ndarray
 
     def positions(self, column: str, labels: Labels) -> np.ndarray:
-        """A column of labels, as positions."""
+        """Return the index in `labels` of each cell of `column`, or raise InputError."""
         return labels.find(self.table.cells(column), self.table.place)
 
     def only(self, kept: np.ndarray) -> "Log":
-        """The rows that the mask keeps, at the times that they had."""
+        """Return the log of the rows where the mask `kept` is true.
+
+        The rows keep their times. Episodes with no row left are dropped, and the rest renumbered.
+        """
         if kept.all():
             return self
         episode, left = pd.factorize(self.episode[kept])
         terminated = None if self.terminated is None else self.terminated[kept]
-        return Log(
-            self.table.only(kept),
-            episode,
-            self.time[kept],
-            self.owners.only(left),
-            terminated,
-            self.truncated[kept],
-        )
+        table = self.table.only(kept)
+        owners = self.owners.only(left)
+        return Log(table, episode, self.time[kept], owners, terminated, self.truncated[kept])
 
     def answered(self, action: str, actions: Any, skip_missing: bool) -> np.ndarray:
-        """Which rows have an action. Unless they may be skipped, the others are refused."""
+        """Return a mask of the rows whose column `action` is neither empty nor a marker such as NA.
+
+        A marker counts as an action if it is among `actions`, the known labels, which may be None.
+        Raise InputError if no row has an action, or if any lacks one and `skip_missing` is false.
+        """
         answered = self.table.stated(action, actions)
         if not skip_missing and not answered.all():
             row = answered.argmin()
@@ -172,9 +194,20 @@ def read_log(
     timing: Timing,
     weight: str | None = None,
 ) -> Log:
-    """The table, with arguments as `Demonstrations.from_table` takes them.
+    """Read a table of decisions, and work out each row's episode, subject and time step.
 
-    A state may be several columns.
+    Args:
+        source: A path or a DataFrame.
+        episode: The column that labels episodes. If it is "episode" and is absent, columns such as
+            `done` may mark where episodes end instead.
+        state: The column of states, or a list of the columns that make up an observation.
+        action: The column of actions.
+        subject: The column that says who decided. With None it is "subject", if there is one.
+        timing: Which column holds the times, and how to interpret them.
+        weight: The column of each episode's sampling weight, if any.
+
+    Returns:
+        The rows, sorted by episode and then by time.
     """
     states, later = ([state], ["state"]) if isinstance(state, str) else (state, state)
     named = [action, *states, *filter(None, (timing.column, subject, weight))]
@@ -203,7 +236,11 @@ def read_log(
 
 
 def sampling_weights(table: Table, column: str, episodes: np.ndarray) -> np.ndarray:
-    """Each episode's weight, from a column that repeats it in each of the episode's rows."""
+    """Return one sampling weight for each episode, from a `column` that repeats it in every row.
+
+    `episodes` has each row's episode, numbered from 0. Raise InputError if a weight is not
+    positive, or if it differs between the rows of one episode.
+    """
     weights = table.numbers(column)
     invalid = ~(np.isfinite(weights) & (weights > 0))
     if invalid.any():
@@ -228,9 +265,14 @@ def sampling_weights(table: Table, column: str, episodes: np.ndarray) -> np.ndar
 def _numbered_by_marks(
     table: Table, marks: dict[str, np.ndarray], whose: Any, time: Any
 ) -> np.ndarray:
-    """Number each subject's episodes from 0, by the marks of where they start and end.
+    """Return each row's episode, numbered from 0 within its subject, from start and end flags.
 
-    Rows go by a named `time` if it tells them all apart, and else as they stand.
+    Args:
+        table: The rows.
+        marks: A flag for each row, by the name of its column, such as "done" or "is_first".
+        whose: The index of each row's subject, or 0 if there are no subjects.
+        time: The name of a column of times, or a false value. Rows are taken in order of time if no
+            subject has a time twice, and otherwise in the table's order.
     """
     rows = pd.DataFrame({"whose": whose, "starts": False, "ends": False}, range(len(table)))
     for name, flags in marks.items():
@@ -243,7 +285,11 @@ def _numbered_by_marks(
 
 
 def _flags(table: Table, column: str) -> np.ndarray | None:
-    """Read a column of yes and no. Return None if it plainly holds something else, as a count."""
+    """Read a column of yes and no, such as 1 and 0, as a bool array. Missing values count as no.
+
+    Return None if the column plainly holds something else, such as a count. Raise InputError if it
+    looks like flags but has a word that is not recognised.
+    """
     codes, distinct = coded(table.cells(column, optional=True))
     words = [spelling(x).lower() for x in distinct.tolist()]
     yes = np.isin(words, YES)
@@ -262,7 +308,12 @@ def _flags(table: Table, column: str) -> np.ndarray | None:
 
 
 def _ends(table: Table, episodes: np.ndarray, marks: dict[str, np.ndarray]) -> tuple[Any, Any]:
-    """Return `terminated` and `truncated`, as a `Log` has them. No mark may be in mid-episode."""
+    """Return masks of the rows that terminate an episode, and of the rows that truncate one.
+
+    `marks` has a flag for each row, by the name of its column, and `episodes` has each sorted row's
+    episode. The first mask is None if no column marks termination. Raise InputError if a start or
+    an end is marked in the middle of an episode.
+    """
     for name, flags in marks.items():
         divides = (flags[1:] if name in STARTS else flags[:-1]) & (np.diff(episodes) == 0)
         if divides.any():
@@ -275,17 +326,24 @@ def _ends(table: Table, episodes: np.ndarray, marks: dict[str, np.ndarray]) -> t
                 f"{cause}. Give what follows an episode of its own, or drop it. If the column "
                 "means something else, rename it."
             )
-    cut = np.logical_or.reduce(
-        [np.zeros(len(table), bool), *(marks[x] for x in TRUNCATED if x in marks)]
-    )
+    cut = np.zeros(len(table), bool)
+    for name in marks.keys() & TRUNCATED:
+        cut |= marks[name]
     # Where both are given, "done" covers either kind of end and "terminated" only the one.
-    for name in (x for x in TERMINATED if x in marks):
-        return marks[name] & ~cut if name.startswith("done") else marks[name], cut
-    return None, cut
+    given = [x for x in TERMINATED if x in marks]
+    if not given:
+        return None, cut
+    ended = marks[given[0]]
+    return (ended & ~cut if given[0].startswith("done") else ended), cut
 
 
 def distinct_labels(table: Table, column: str) -> tuple[np.ndarray, pd.Index]:
-    """Each row's position among the column's labels, and those, as they first appear."""
+    """Encode a `column` of labels, such as subjects' names, as (codes, distinct labels).
+
+    Row i has the label `labels[codes[i]]`, and labels are in order of first appearance. Spellings
+    of one label, such as "3" and "3.0", are merged. Raise InputError if a cell is empty or has a
+    marker of a missing value.
+    """
     codes, distinct = pd.factorize(table.cells(column))
     if pd.api.types.is_numeric_dtype(distinct):
         return codes, as_typed(distinct)

@@ -18,9 +18,10 @@ QUALTRICS_ID = "ResponseId"
 
 
 def without_qualtrics_rows(table: Table, columns: Sequence[str]) -> Table:
-    """Drop the row of questions, and that of import ids, which Qualtrics writes under a header.
+    """Return `table` without the rows of question texts and import ids that Qualtrics adds.
 
-    Its workbooks have only the first of the two.
+    Its CSV files have both rows under the header, and its workbooks only the first. `columns` are
+    the columns that the caller needs, of which the first is searched for an import id.
     """
     extra = np.zeros(len(table), bool)
     names = columns or table.other_columns()
@@ -33,6 +34,7 @@ def without_qualtrics_rows(table: Table, columns: Sequence[str]) -> Table:
 
 
 def _starts_with(cells: pd.Series, text: str) -> np.ndarray:
+    """Return a mask of the `cells` that are strings and, once stripped, start with `text`."""
     if cells.dtype.kind != "O":
         return np.zeros(len(cells), bool)
     if isinstance(cells.dtype, pd.CategoricalDtype):
@@ -42,8 +44,12 @@ def _starts_with(cells: pd.Series, text: str) -> np.ndarray:
 
 
 def without_repeats(table: Table, columns: Sequence[str]) -> Table:
-    """Drop the headers that files keep when they are joined end to end."""
-    names, repeats = set(map(column_key, table.frame.columns)), np.ones(len(table), bool)
+    """Return `table` without rows that repeat its header, as files joined end to end have.
+
+    Such rows are looked for in `columns`. Raise InputError if one has the names in another order.
+    """
+    names = set(map(column_key, table.frame.columns))
+    repeats = np.ones(len(table), bool)
     cells = [table.cells(name, optional=True) for name in columns]
     if any(map(pd.api.types.is_numeric_dtype, cells)):
         return table

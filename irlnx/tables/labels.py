@@ -1,4 +1,4 @@
-"""The names of states and actions, matched however a file happens to spell them."""
+"""Labels, such as the names of states and actions, matched however a file happens to spell them."""
 
 import functools
 import re
@@ -12,13 +12,18 @@ import pandas as pd
 from irlnx.errors import InputError, choices
 
 _WHOLE = re.compile(r"(0|-?[1-9][0-9]*)(\.0+)?")
+"""Matches a whole number with no leading zeros, which may end in ".0"."""
+
 
 _DEFUSED = re.compile(r"^'(?=[=+\-@])")
 """The apostrophe that keeps a label in a CSV from being run as a spreadsheet formula."""
 
 
 def spelling(label: Any) -> str:
-    """One spelling for each label: 3, 3.0 and " 3" are the same, but "007" is not 7."""
+    """Return the canonical text of `label`, which is equal for all ways of writing that label.
+
+    So 3, 3.0 and " 3" all give "3", but "007" stays "007". Unicode is normalised, and case is kept.
+    """
     if isinstance(label, tuple):
         label = tuple(x.item() if isinstance(x, np.generic) else x for x in label)
     elif isinstance(label, str) and label.isascii() and label[:1].isalpha():
@@ -29,9 +34,9 @@ def spelling(label: Any) -> str:
 
 
 def look_alikes(labels: Iterable[Any]) -> tuple[int, int] | None:
-    """Return the positions of two labels that differ only as slips of the keyboard do, if any.
+    """Return the indices of the first two `labels` that differ only as typos do, or None.
 
-    That is in case, spacing, the width of their letters, or punctuation at the end.
+    Such labels differ only in case, spacing, the width of their letters, or trailing punctuation.
     """
     first: dict[str, int] = {}
     for i, label in enumerate(labels):
@@ -43,7 +48,11 @@ def look_alikes(labels: Iterable[Any]) -> tuple[int, int] | None:
 
 
 def coded(values: Any) -> tuple[np.ndarray, Any]:
-    """Each value's position among the distinct ones, and those, in any order."""
+    """Encode `values` as (codes, distinct), such that value i is `distinct[codes[i]]`.
+
+    The distinct values are in no set order, and a missing value counts as one of them. For
+    categorical data they may include categories that do not occur.
+    """
     values = pd.Series(values)
     if isinstance(values.dtype, pd.CategoricalDtype) and not values.hasnans:
         return values.cat.codes.to_numpy(), as_typed(values.cat.categories)
@@ -52,27 +61,34 @@ def coded(values: Any) -> tuple[np.ndarray, Any]:
 
 
 def texts_of(values: pd.Index) -> pd.Index:
-    """Return each value that is text without the spaces round it, and "" for any other."""
+    """Return `values` with each string stripped, and anything else replaced by ""."""
     if isinstance(values.dtype, pd.StringDtype):
         return values.fillna("").str.strip()
     return pd.Index([x.strip() if isinstance(x, str) else "" for x in values], dtype=object)
 
 
 def as_typed(labels: Any) -> Any:
-    """Labels in float32 as the decimals that they stand for: 0.1, and not 0.10000000149."""
+    """Convert float32 `labels` to the float64 decimals that a user typed: 0.1, not 0.10000000149.
+
+    Labels of any other dtype are returned unchanged.
+    """
     if str(getattr(labels, "dtype", "")).lower() not in ("float32", "float[pyarrow]"):
         return labels
     return pd.Index(np.asarray(labels, np.float32).astype(str).astype(np.float64))
 
 
 def whole_or_text(spelt: Iterable[str]) -> pd.Index:
-    """Spellings as integers, if they all are."""
+    """Return the strings `spelt` as an index: of integers if all are whole, or else of text."""
     spelt = list(spelt)
     return pd.Index(list(map(int, spelt)) if all(map(_WHOLE.fullmatch, spelt)) else spelt)
 
 
 def labels_from(kind: str, given: Any, seen: Iterable[Any]) -> "Labels":
-    """Those `given`; else those `seen`: sorted if all are integers, or as they first appear."""
+    """Build the `Labels` of some `kind` of thing, such as "state", from a list or from data.
+
+    If `given` is not None, it lists the labels. Otherwise they are the distinct values in `seen`:
+    sorted if all are integers, and else in order of first appearance.
+    """
     if given is None:
         given = whole_or_text(dict.fromkeys(map(spelling, as_typed(seen))))
         given = given.sort_values() if pd.api.types.is_integer_dtype(given) else given
@@ -81,27 +97,38 @@ def labels_from(kind: str, given: Any, seen: Iterable[Any]) -> "Labels":
 
 
 def pair_name(states: "Labels", actions: "Labels", pair: Any) -> str:
-    """How a message refers to the pair s * A + a."""
+    """Return text such as "state 'home', action 'go'" for the flat index `pair` = s * A + a."""
     return f"{states.name(pair // len(actions))}, {actions.name(pair % len(actions))}"
 
 
 def as_list(kind: str, labels: Any) -> list[Any]:
-    """Labels as a list."""
+    """Return the iterable `labels` as a list, with float32 labels as the decimals they stand for.
+
+    Raise InputError if `labels` is not iterable. `kind`, such as "state", is for the message.
+    """
     if not isinstance(labels, Iterable):
         raise InputError(f"{kind}s must be a list of labels, not {labels!r}.")
     return list(as_typed(labels))
 
 
 class Labels:
-    """The labels of one kind of thing. It is hashable, as a pytree's structure must be."""
+    """The ordered, unique labels of a world's states, of its actions, or of another kind of thing.
+
+    Labels are matched by their canonical spelling, so 3, 3.0 and "3" are one label. An instance is
+    hashable, so that it can be a static field of a pytree.
+
+    Args:
+        kind: What is labelled, such as "state", for messages.
+        labels: The labels, or None for 0, 1, 2, .... They are kept as the pandas `index`.
+        count: How many there must be. Another number, or a repeated label, raises InputError.
+    """
 
     def __init__(self, kind: str, labels: Iterable[Any] | None, count: int) -> None:
+        """Store `labels`, or 0, 1, 2, ... for None, and check that `count` are distinct."""
         self.kind = kind
-        self.index = (
-            pd.RangeIndex(count)
-            if labels is None
-            else pd.Index(as_list(kind, labels), tupleize_cols=False)
-        )
+        self.index = pd.RangeIndex(count)
+        if labels is not None:
+            self.index = pd.Index(as_list(kind, labels), tupleize_cols=False)
         if len(self.index) != count:
             raise InputError(f"Got {len(self.index)} {kind} labels for {count} {kind}s.")
         if labels is not None and self._spelt.has_duplicates:
@@ -110,64 +137,73 @@ class Labels:
 
     @classmethod
     def numbered(cls, kind: str, count: int, name: str | None) -> "Labels":
-        """The labels 0, 1, 2, ..., which equal only those of the same `name`."""
+        """Return the labels 0 to `count` - 1, equal only to labels with the same `name`."""
         labels = cls(kind, None, count)
         labels.index = labels.index.rename(name)
         return labels
 
     @functools.cached_property
     def _spelt(self) -> pd.Index:
+        """The canonical spelling of each label, in order, by which labels are looked up."""
         return pd.Index([spelling(label) for label in self.index])
 
     def __len__(self) -> int:
+        """Return the number of labels."""
         return len(self.index)
 
     def __hash__(self) -> int:
         return hash((self.kind, len(self)))
 
     def __eq__(self, other: object) -> bool:
+        """Return whether `other` has equal labels in the same order, and the same index name."""
         if not isinstance(other, Labels):
             return False
         return self.index.name == other.index.name and self.index.equals(other.index)
 
     def name(self, position: Any) -> str:
-        """How a message refers to one of them, such as `state 'home'`."""
+        """Return text such as `state 'home'` for the label at `position`, to use in a message."""
         return f"{self.kind} {self.index[[int(position)]].tolist()[0]!r}"
 
     def holds(self, label: Any) -> bool:
-        """Whether this is one of them."""
+        """Return whether `label`, in any of its spellings, is one of these labels."""
         return spelling(label) in self._spelt
 
     def says_nothing(self, index: pd.Index) -> bool:
-        """Whether an index is only pandas' default, 0, 1, 2, ..., which are not these labels."""
+        """Return whether `index` is just pandas' default 0, 1, 2, ..., and so names none of these.
+
+        If these labels are themselves the integers from 0, such an index does name them.
+        """
         default = index.dtype.kind == "i" and index.equals(pd.RangeIndex(len(index)))
         return default and not self.index.isin(range(len(self))).all()
 
     def aligned(self, values: Any, axis: int = 0) -> Any:
-        """A labelled Series or DataFrame with `axis` in this order, or a list of such Series.
+        """Reorder a Series or DataFrame along `axis`, so that its labels come in this order.
 
-        Anything else is unchanged.
+        With a nonzero `axis`, each Series in a list is reordered. Anything else is returned
+        unchanged, and so is data with pandas' default index unless these labels are integers. Raise
+        InputError unless the axis has each of these labels exactly once.
         """
-        if (
-            isinstance(values, list | tuple)
-            and axis
-            and any(isinstance(x, pd.Series) for x in values)
-        ):
+        listed = isinstance(values, list | tuple)
+        if listed and axis and any(isinstance(x, pd.Series) for x in values):
             return [self.aligned(x, axis) for x in values]
         if not isinstance(values, pd.Series | pd.DataFrame):
             return values
         given = values.axes[axis]
         if self.says_nothing(given) and not pd.api.types.is_integer_dtype(self.index):
             return values
-        at = self.find(
-            given.tolist() if given.nlevels > 1 else given, lambda _: f"The {type(values).__name__}"
-        )
-        for wrong in np.flatnonzero(np.bincount(at, minlength=len(self)) != 1):
-            raise InputError(f"The {type(values).__name__} needs one entry for {self.name(wrong)}.")
+        what = f"The {type(values).__name__}"
+        at = self.find(given.tolist() if given.nlevels > 1 else given, lambda _: what)
+        wrong = np.bincount(at, minlength=len(self)) != 1
+        if wrong.any():
+            raise InputError(f"{what} needs one entry for {self.name(wrong.argmax())}.")
         return values.take(np.argsort(at), axis % values.ndim)
 
     def find(self, labels: Any, place: Callable[[Any], str]) -> np.ndarray:
-        """The position of each label. `place(i)` says where the i-th one came from."""
+        """Return the position among these labels of each entry of `labels`, as an integer array.
+
+        Raise InputError for an unknown label. `place(i)` says where entry i came from, for the
+        message.
+        """
         codes, distinct = coded(labels)
         found = self._spelt.get_indexer([spelling(label) for label in distinct.tolist()])[codes]
         if (found < 0).any():
@@ -180,7 +216,7 @@ class Labels:
 
 
 class RowLabels:
-    """A DataFrame's index. It is hashable, as a pytree's structure must be."""
+    """A hashable wrapper of a DataFrame's `index`, so that it can be a static field of a pytree."""
 
     def __init__(self, index: pd.Index) -> None:
         self.index = index
@@ -189,4 +225,5 @@ class RowLabels:
         return len(self.index)
 
     def __eq__(self, other: object) -> bool:
+        """Return whether `other` wraps an identical index, with the same names and dtype."""
         return isinstance(other, RowLabels) and self.index.identical(other.index)

@@ -10,20 +10,25 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 _AMBIGUOUS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+"""Matches a number such as 1.200, whose one mark may be decimal or may separate thousands."""
+
 
 _DECIMAL = re.compile(r"[+-]?[0-9]*(?P<mark>[.,])[0-9]+([eE][+-]?[0-9]+)?")
+"""Matches a number with one decimal point or comma, and perhaps an exponent."""
+
 
 _GROUPED = re.compile(
     r"[+-]?[1-9][0-9]{0,2}(?P<separator>[.,'\N{RIGHT SINGLE QUOTATION MARK}\s])[0-9]{3}"
     r"((?P=separator)[0-9]{3})*((?!(?P=separator))(?P<mark>[.,])[0-9]+)?"
 )
-"""A number with a separator between its thousands, and perhaps a decimal mark of another kind."""
+"""Matches a number with a separator between thousands, and perhaps a different decimal mark."""
 
 _OTHER_MARK = {".": ",", ",": "."}
+"""For each decimal mark, the mark that then separates thousands."""
 
 
 def is_ambiguous(text: str) -> bool:
-    """Say whether a number has one point or comma that could be decimal or separate thousands.
+    """Return whether `text` is a number whose one point or comma may be decimal or mark thousands.
 
     For example, `1.200` is 1.2 in an English file and 1200 in a German one.
     """
@@ -31,7 +36,11 @@ def is_ambiguous(text: str) -> bool:
 
 
 def decimal_marks(texts: Iterable[str]) -> list[str]:
-    """Return the marks that some of these cells prove to be decimal, the earliest first."""
+    """Return the decimal marks, "." or ",", that the cells `texts` show unambiguously.
+
+    For example, "1,5" and "1.200.000" each show a decimal comma, and "1.200" shows nothing. The
+    marks are in order of first appearance.
+    """
     marks: dict[str, None] = {}
     for text in texts:
         if ("." not in text and "," not in text) or is_ambiguous(text):
@@ -41,14 +50,14 @@ def decimal_marks(texts: Iterable[str]) -> list[str]:
     return list(marks)
 
 
-def is_number(text: str) -> bool:
-    """Say whether this is a number under some decimal mark."""
+def is_numeral(text: str) -> bool:
+    """Return whether `text` is a number in digits, with any decimal mark or thousands separator."""
     whole = text.lstrip("+-").isdecimal()
     return whole or bool(_DECIMAL.fullmatch(text) or _GROUPED.fullmatch(text))
 
 
 def is_plain_decimal(text: str) -> bool:
-    """Say whether this is digits with one decimal mark, unlike a version or an IP address."""
+    """Return whether `text` is a number with exactly one point or comma, as in "1,5"."""
     return _DECIMAL.fullmatch(text) is not None
 
 
@@ -57,8 +66,9 @@ def assumed_mark(texts: Sequence[str], elsewhere: Sequence[str], delimiter: str)
 
     Args:
         texts: The column's cells.
-        elsewhere: The marks that other columns show. They may come from a list such as `1,3`.
-        delimiter: What splits the file's cells.
+        elsewhere: The decimal marks that the file's other columns show. They are weak evidence,
+            since they may come from a list such as `1,3`.
+        delimiter: The character that separates the file's cells.
     """
     # Thousands are mixed with smaller numbers that have no mark, as in 850 and 1.200.
     has_whole = any(text.lstrip("+-").isdecimal() and text != "0" for text in texts)
@@ -71,10 +81,10 @@ def assumed_mark(texts: Sequence[str], elsewhere: Sequence[str], delimiter: str)
 
 
 def parse(texts: Sequence[str], mark: str | None) -> np.ndarray:
-    """Return the number in each of a column's cells under this decimal mark, or NaN if none.
+    """Convert a column's cells `texts` to floats, with `mark` as decimal mark. NaN marks a failure.
 
-    The other mark separates thousands only if some cell leaves no doubt, as 1.200,50 does. If the
-    mark is not known, no ambiguous cell is read.
+    The other mark is taken to separate thousands only if some cell leaves no doubt, as 1.200,50
+    does. If `mark` is None, a point is assumed, and ambiguous cells such as 1.200 give NaN.
     """
     if mark is None:
         return np.where(list(map(is_ambiguous, texts)), np.nan, parse(texts, "."))
@@ -90,6 +100,10 @@ def parse(texts: Sequence[str], mark: str | None) -> np.ndarray:
 
 
 def _plain(text: str, mark: str) -> float:
+    """Convert `text` to a float, with `mark` as its decimal mark and no thousands separator.
+
+    Return NaN if it is not such a number.
+    """
     if _OTHER_MARK[mark] in text or "_" in text:
         return np.nan
     try:

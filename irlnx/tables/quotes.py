@@ -12,42 +12,50 @@ import numpy as np
 import pandas as pd
 
 from irlnx.errors import InputError
-from irlnx.tables.numerals import is_number
+from irlnx.tables.numerals import is_numeral
 from irlnx.tables.table import MISSING
 
 
 class _LongCell(NamedTuple):
-    """A cell of several lines: the line on which it opens, counted from 0, and its text."""
+    """A quoted cell that spans several lines: the `line` where it opens, from 0, and its `text`."""
 
     line: int
     text: str
 
 
 class Column(NamedTuple):
-    """The distinct cells that a column is known to have, and whether they are mostly numbers."""
+    """A summary of a column's values, by which a line can be recognised as a row of the table.
+
+    Attributes:
+        cells: The distinct values, stripped, without empty cells and markers of missing values.
+        numeric: Whether most of those values are numbers.
+    """
 
     cells: set[str]
     numeric: bool
 
     @classmethod
     def of(cls, cells: pd.Series) -> "Column":
-        """Describe a column of text."""
+        """Summarise text `cells` by their distinct values, and whether most are numbers."""
         distinct = {x.strip() for x in cells.unique()} - MISSING - {""}
-        return cls(distinct, 2 * sum(map(is_number, distinct)) > len(distinct))
+        return cls(distinct, 2 * sum(map(is_numeral, distinct)) > len(distinct))
 
 
 def first_lines(
     body: str, delimiter: str, width: int, columns: Mapping[int, Column], origin: str, above: int
 ) -> np.ndarray:
-    """Return the line on which each row starts, counted from 0, or refuse a stray quote.
+    """Return the line, counted from 0, on which each row starts, when quoted cells span lines.
 
     Args:
-        body: The text, from the header down.
-        delimiter: What splits its cells.
-        width: How many cells a row has.
-        columns: By position, those by which a row is recognised.
-        origin: How a message names the file.
-        above: How many lines stand above the header.
+        body: The file's text, from the header down.
+        delimiter: The character that separates cells.
+        width: The number of cells in a row.
+        columns: By position, summaries of the columns by which a row can be recognised.
+        origin: The file's name, for messages.
+        above: The number of lines above the header, for messages.
+
+    Raises:
+        InputError: A quoted cell holds lines that look like rows, so its quotes are probably stray.
     """
     lines = body.removesuffix("\n").split("\n")
     starts_row = np.ones(len(lines), bool)
@@ -70,6 +78,7 @@ def first_lines(
 
 
 def _long_cells(body: str, delimiter: str) -> Iterator[_LongCell]:
+    """Yield each quoted cell in the delimited text `body` that has a line break in it."""
     spaces = "" if delimiter == "\t" else " *+"
     quoted = re.compile(rf'(?<![^\n{re.escape(delimiter)}]){spaces}"((?:[^"]++|"")*+)"')
     line, counted_to = 0, 0
@@ -81,13 +90,17 @@ def _long_cells(body: str, delimiter: str) -> Iterator[_LongCell]:
 
 
 def _is_row(cells: list[str], width: int, columns: Mapping[int, Column]) -> bool:
-    """Say whether a line's cells could be a row, by what these columns hold elsewhere."""
+    """Return whether `cells`, one line split at the delimiter, look like a row of the table.
+
+    `columns` summarises, by position, what some columns hold in other rows. A line is a row if it
+    has no text where numbers belong, and either has a familiar value or has exactly `width` cells.
+    """
     if len(cells) <= max(columns, default=0):
         return False
     familiar = False
     for i, column in columns.items():
         cell = cells[i].strip('" ')
-        if column.numeric and cell and cell not in MISSING and not is_number(cell):
+        if column.numeric and cell and cell not in MISSING and not is_numeral(cell):
             return False
-        familiar |= cell in column.cells or (column.numeric and is_number(cell))
+        familiar |= cell in column.cells or (column.numeric and is_numeral(cell))
     return familiar or len(cells) == width

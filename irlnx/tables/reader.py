@@ -1,4 +1,4 @@
-"""Reading a table as people really save it. Every table that irlnx takes comes through here."""
+"""Reading a table from a DataFrame or a file. Every table that irlnx takes comes through here."""
 
 import importlib
 import io
@@ -17,23 +17,34 @@ from irlnx.tables import delimited, headers, stata
 from irlnx.tables.table import Table, column_key
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
+"""A table as a user gives it: the path of a file, or a DataFrame."""
+
 
 _USUAL_LEVELS = ("state", "action", "next_state")
+"""The levels of a DataFrame's index that become columns, if the caller names no optional ones."""
+
 
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}
+"""By file suffix, the module of the standard library that decompresses the file."""
+
 _WORKBOOKS = {".xlsx": "openpyxl", ".xlsm": "openpyxl", ".xls": "xlrd", ".ods": "odfpy"}
-"""The package with which pandas reads each."""
+"""By file suffix, the package that pandas needs to read such a workbook."""
 
 
 def read_table(
     source: Source, columns: Sequence[str], optional: Sequence[str] | None = None
 ) -> Table:
-    """A DataFrame or a file, with some rows.
+    """Read a DataFrame or a file into a `Table`, dropping any extra rows of headers.
+
+    A file may be delimited text, Parquet, Stata or a workbook, and may be compressed.
 
     Args:
-        source: The table, or its path.
-        columns: Those that it must have. Their cells may still be empty.
-        optional: All others that may be asked for. By default any may.
+        source: A DataFrame, or the path of a file.
+        columns: The columns that the table must have. Their cells may still be empty.
+        optional: All the other columns that the caller may ask for. By default any may be.
+
+    Raises:
+        InputError: The source cannot be read, lacks one of `columns`, or has no rows.
     """
     if isinstance(source, pd.DataFrame):
         table = _of_frame(source, [*columns, *(optional or _USUAL_LEVELS)], "The table")
@@ -52,7 +63,11 @@ def read_table(
 
 
 def _of_frame(frame: pd.DataFrame, wanted: Sequence[str], origin: str) -> Table:
-    """Return the frame's table, with a column for each wanted level of its index, as in a panel."""
+    """Wrap a DataFrame in a `Table`, which messages will call `origin`.
+
+    A level of the index becomes a column if its name is in `wanted` and no column has that name.
+    Columns backed by Arrow are converted to pandas' own dtypes.
+    """
     missing = set(map(column_key, wanted)) - set(map(column_key, frame.columns))
     levels = [name for name in frame.index.names if column_key(name) in missing]
     frame = frame.assign(**{str(name): frame.index.get_level_values(name) for name in levels})
@@ -63,7 +78,7 @@ def _of_frame(frame: pd.DataFrame, wanted: Sequence[str], origin: str) -> Table:
 
 
 def _without_arrow(cells: pd.Series) -> Any:
-    """Return a column's values in one of pandas' own types, on which every operation works."""
+    """Return the array of `cells`, converted to one of pandas' own dtypes if Arrow backs it."""
     if not isinstance(cells.dtype, pd.ArrowDtype):
         return cells.array
     import pyarrow
@@ -73,11 +88,18 @@ def _without_arrow(cells: pd.Series) -> Any:
 
 
 def _read_file(path: Path, columns: Sequence[str], optional: Sequence[str] | None) -> Table:
+    """Read the file at `path` into a `Table`, choosing a reader by its suffix and content.
+
+    `columns` are the columns that the caller needs, by which the header is found. `optional` lists
+    the others that it may ask for, or is None for all. Raise InputError if the file is missing or
+    damaged, or needs a package that is not installed.
+    """
     try:
         raw = path.expanduser().read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    suffix, package = path.suffix.lower(), "pyarrow"
+    suffix = path.suffix.lower()
+    package = "pyarrow"
     try:
         if suffix in _COMPRESSIONS:
             raw = importlib.import_module(_COMPRESSIONS[suffix]).decompress(raw)
@@ -88,9 +110,8 @@ def _read_file(path: Path, columns: Sequence[str], optional: Sequence[str] | Non
         if suffix == ".dta":
             return stata.read(raw, path)
         if package := _WORKBOOKS.get(suffix, ""):
-            sheets = pd.read_excel(
-                io.BytesIO(raw), None, header=None, dtype=object, na_filter=False
-            )
+            book = io.BytesIO(raw)
+            sheets = pd.read_excel(book, None, header=None, dtype=object, na_filter=False)
             return _sheet(sheets, columns, path)
     except InputError:
         raise
@@ -112,7 +133,11 @@ def _read_file(path: Path, columns: Sequence[str], optional: Sequence[str] | Non
 
 
 def _sheet(sheets: dict[Any, pd.DataFrame], columns: Sequence[str], path: Path) -> Table:
-    """The one sheet of a workbook that has these columns, from its header down."""
+    """Find the workbook's sheet and header row that name the most `columns`; return its rows.
+
+    `sheets` has each sheet's raw cells, by name. Blank rows and unnamed columns are dropped. Raise
+    InputError, naming `path`, if the workbook is empty or another sheet has all the columns too.
+    """
     wanted = set(map(column_key, columns))
     found = {
         (name, row): len(wanted & set(map(column_key, cells)))

@@ -1,4 +1,4 @@
-"""Stata's files, in which a number may have a label."""
+"""Reading Stata's `.dta` files, in which a number may have a value label."""
 
 import collections
 import io
@@ -14,17 +14,19 @@ from irlnx.tables.labels import spelling
 from irlnx.tables.table import Table, column_key
 
 _NO_ANSWER = re.compile(r"9*9[6-9]|8{2,}|7{2,}")
-"""The large numbers by which surveys record a refusal or a missing answer."""
+"""Matches the large numbers, such as 99 or 888, by which surveys record a missing answer."""
 
 
 def read(raw: bytes, path: Path) -> Table:
-    """Read a `.dta` file, with each labelled number replaced by its label.
+    """Read a `.dta` file's bytes into a `Table`, with value labels in place of their numbers.
 
-    A column in which every value has a label is categorical. If some have none, as when only a
-    delay of 0 is labelled "today", it still gives its numbers wherever numbers are wanted.
+    A column with any labelled value is categorical. If some of its values have no label, as when
+    only a delay of 0 is labelled "today", the table keeps its numbers too, for callers that want
+    numbers. `path` is for messages.
     """
     with pd.read_stata(io.BytesIO(raw), convert_categoricals=False, iterator=True) as reader:
-        frame, label_sets = reader.read(), reader.value_labels()
+        frame = reader.read()
+        label_sets = reader.value_labels()
         # pandas has no public way to say which set of labels belongs to which column.
         set_names = dict(zip(frame.columns, reader._lbllist, strict=True))
     columns, codes = {}, {}
@@ -39,9 +41,11 @@ def read(raw: bytes, path: Path) -> Table:
 
 
 def _numbers(numbers: pd.Series, labels: Mapping[Any, str]) -> np.ndarray:
-    """Return a partly labelled column's numbers. A code such as -9 or 999 stays a label.
+    """Return the numbers of a partly labelled Stata column, with labels only for missing answers.
 
-    Such a code lies outside the range of the other values, and is no quantity.
+    A missing answer is a code such as -9 or 999 that has an entry in `labels`, and lies outside the
+    range of the unlabelled values. It is replaced by its label, so that it is not read as a
+    quantity.
     """
     plain = numbers[~numbers.isin(list(labels))]
     no_quantity = {
@@ -55,7 +59,10 @@ def _numbers(numbers: pd.Series, labels: Mapping[Any, str]) -> np.ndarray:
 
 
 def _labelled(numbers: pd.Series, labels: Mapping[Any, str]) -> pd.Categorical:
-    """Return a category for each number. Two that share a label stay apart, as `"other (3)"`."""
+    """Return a Stata column's `numbers` as categories, named by their value `labels`.
+
+    A number with no label names itself. Numbers that share a label stay apart, as in `"other (3)"`.
+    """
     categories = pd.Categorical(numbers)
     names = {x: labels.get(x) or spelling(x) for x in categories.categories}
     uses = collections.Counter(names.values())

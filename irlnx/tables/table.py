@@ -1,4 +1,4 @@
-"""A user's table, whose rows remember where they came from."""
+"""A user's table, with checked access to its columns and messages that name the row at fault."""
 
 import dataclasses
 import functools
@@ -14,36 +14,42 @@ from irlnx.errors import InputError, choices
 from irlnx.tables import numerals
 from irlnx.tables.labels import coded, spelling, texts_of
 
-MISSING = frozenset(
-    [
-        *("NA", "N/A", "n/a", "<NA>", "NaN", "nan", ".", "None", "null", "NULL", "undefined"),
-        *("#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"),
-    ]
-)
-"""What R, pandas, Stata, PsychoPy, databases, jsPsych and spreadsheets write for no value."""
+MISSING = frozenset([
+    "NA", "N/A", "n/a", "<NA>", "NaN", "nan", ".", "None", "null", "NULL", "undefined",
+    "#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!",
+])  # fmt: skip
+"""The markers of a missing value in R, pandas, Stata, PsychoPy, SQL, jsPsych and spreadsheets."""
 
-YES, NO = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")
+YES = ("1", "true", "t", "yes", "y")
+"""The words, in lower case, that mean true in a yes-or-no column."""
+
+NO = ("0", "false", "f", "no", "n")
+"""The words, in lower case, that mean false in a yes-or-no column."""
 
 
 def column_key(name: Any) -> str:
-    """Column names match whatever their case, and with spaces or hyphens for underscores.
+    """Return the normalised form of a column's `name`, by which column names are matched.
 
-    Where files were joined end to end, a later header may keep its byte-order mark and its quotes.
+    It is in lower case, with an underscore for each run of spaces, hyphens and underscores. Quotes
+    and a byte-order mark are stripped, since a header may keep them where files were joined.
     """
     return re.sub(r"[\s_-]+", "_", str(name).strip().strip('\N{BYTE ORDER MARK}"').lower())
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """Rows that remember where they came from. A file's cells are text until they are asked for.
+    """A user's table, which knows the file and line of each row so that errors can name them.
+
+    Columns are looked up by name, whatever their case and separators. The cells of a text file stay
+    text until they are asked for as numbers.
 
     Attributes:
-        frame: The cells. Its index has the label by which a message names each row.
-        origin: How a message names the table.
-        unit: `"line"` for a text file, and otherwise `"row"`.
-        delimiter: What split the cells of a text file.
-        sample: By column, the cells of a text file's first rows, also in those that were not read.
-        codes: By `column_key`, the numbers behind a column in which only some of them have a label.
+        frame: The cells. Its index has the line number or label by which a message names each row.
+        origin: The table's name in messages, such as its path.
+        unit: What messages call a row: `"line"` for a text file, and otherwise `"row"`.
+        delimiter: The character that separated the cells of a text file.
+        sample: By column name, the cells of a text file's first rows, even in columns not read.
+        codes: By `column_key`, the numbers of a Stata column in which only some values have labels.
     """
 
     frame: pd.DataFrame
@@ -53,34 +59,38 @@ class Table:
     sample: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     codes: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
     _empty: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    """By `column_key`, a cached mask of the column's empty cells."""
     _whole: "Table | None" = None
+    """The table that this one is a subset of, whose other rows may show the decimal mark."""
 
     def __len__(self) -> int:
+        """Return the number of rows."""
         return len(self.frame)
 
     def __contains__(self, column: str) -> bool:
+        """Return whether a column has this name, whatever its case and separators."""
         return column_key(column) in self._positions
 
     @functools.cached_property
     def _positions(self) -> dict[str, list[int]]:
-        """Where the columns of each `column_key` are."""
+        """The positions of the columns, by normalised name. A name that is repeated has several."""
         positions: dict[str, list[int]] = {}
         for i, name in enumerate(self.frame.columns):
             positions.setdefault(column_key(name), []).append(i)
         return positions
 
     def place(self, row: Any) -> str:
-        """Such as `choices.csv, line 12`."""
+        """Return where the row at position `row` came from, such as `choices.csv, line 12`."""
         (label,) = self.frame.index[[int(row)]].tolist()
         return f"{self.origin}, {self.unit} {label}"
 
     def other_columns(self, *known: str) -> list[str]:
-        """The names of all columns but `known`."""
+        """Return the names of all the table's columns, except the columns named in `known`."""
         skip = set(map(column_key, known))
         return [str(name) for name in self.frame.columns if column_key(name) not in skip]
 
     def only(self, rows: np.ndarray) -> "Table":
-        """These rows, given by position or by a mask."""
+        """Return a table of the `rows`, given as positions or a mask, with their line numbers."""
         return dataclasses.replace(
             self,
             frame=self.frame.iloc[rows],
@@ -92,8 +102,8 @@ class Table:
     def cells(self, column: str, optional: bool = False) -> pd.Series:
         """Return the cells of the column with this name, as they were read.
 
-        A name that matches no column, or several, is refused. So is an empty cell, unless
-        `optional` is true.
+        Raise InputError if the name matches no column or several, or if a cell is empty and
+        `optional` is false.
         """
         matches = self._positions.get(column_key(column), [])
         if not matches:
@@ -108,22 +118,25 @@ class Table:
         return self.frame.iloc[:, matches[0]]
 
     def check_single(self, column: str) -> None:
-        """Refuse a column whose cells are lists or records."""
+        """Raise InputError if the first cell of `column` is a list or a record, not a single value.
+
+        A `column` that is missing or repeated is refused too.
+        """
         if len(self) and not pd.api.types.is_hashable(self.cells(column, optional=True).iloc[0]):
             raise InputError(
                 f"{self.place(0)}: {column!r} holds several values. Give each a column of its own."
             )
 
     def filled(self, column: str) -> np.ndarray:
-        """Which of a column's cells are not empty."""
+        """Return a mask of the cells of `column` that are not empty. "NA" counts as filled."""
         if (key := column_key(column)) not in self._empty:
             self._empty[key] = is_empty(self.cells(column, optional=True))
         return ~self._empty[key]
 
     def stated(self, column: str, labels: Any = None) -> np.ndarray:
-        """Which of a column's cells have a value.
+        """Return a mask of the cells of `column` that are neither empty nor a marker such as "NA".
 
-        A mark such as NA means that there is none, unless it is among `labels`.
+        A marker of a missing value does count as a value if it is among the known `labels`.
         """
         cells = self.cells(column, optional=True)
         if pd.api.types.is_numeric_dtype(cells):
@@ -133,21 +146,30 @@ class Table:
         return self.filled(column) & ~texts_of(distinct).isin(marks)[codes]
 
     def absence(self, column: str, row: Any) -> str:
-        """Begin a message about a cell that is not `stated`."""
+        """Return the start of an error message about the missing cell of `column` in `row`.
+
+        It says where the cell is, and whether it is empty or holds a marker such as "NA".
+        """
         if not self.filled(column)[row]:
             return f"{self.place(row)}: {column!r} is empty"
         mark = spelling(self.cells(column, optional=True).iloc[row])
         return f"{self.place(row)}: {column!r} is {mark!r}, which marks a missing value"
 
     def values(self, column: str) -> pd.Series:
-        """A column as numbers if all that it states are, and else as it is. The rest is NaN."""
+        """Return `column` as numbers if every value in it is a number, and otherwise as text.
+
+        Empty cells and markers such as "NA" become missing values. Whole numbers with none missing
+        are integers. A column that already has a type, such as a DataFrame's dates or categories,
+        is returned as it is.
+        """
         cells = self._cells_of_numbers(column)
         is_text = isinstance(cells.dtype, pd.StringDtype) or (
             cells.dtype == object and all(map(pd.api.types.is_hashable, cells))
         )
         if self.unit == "row" and not is_text:
             return cells
-        values, stated = np.full(len(self), np.nan), self.stated(column)
+        values = np.full(len(self), np.nan)
+        stated = self.stated(column)
         try:
             values[stated] = self._numbers(column, np.flatnonzero(stated))
         except InputError:
@@ -158,27 +180,35 @@ class Table:
         return pd.Series(values.astype(np.int64) if whole else values, cells.index)
 
     def typed(self) -> pd.DataFrame:
-        """The `values` of every column that has a name of its own."""
+        """Return the table as a DataFrame, with columns of text as numbers where they can be.
+
+        Markers such as "NA" become missing values. Columns that share a name are left out.
+        """
         names = [x for x in self.frame.columns if len(self._positions[column_key(x)]) == 1]
         return pd.DataFrame({name: self.values(name).array for name in names})
 
     def numbers(self, column: str) -> np.ndarray:
-        """A column of finite numbers."""
+        """Return `column` as an array of floats. Raise InputError if a cell is no finite number."""
         self.cells(column)  # It refuses an empty cell.
         return self._numbers(column, slice(None))
 
     def _cells_of_numbers(self, column: str) -> pd.Series:
-        """A column, with any labels that only some of its numbers have taken off."""
+        """Return the cells of `column`, or the numbers behind a partly labelled Stata column."""
         if column_key(column) in self.codes:
             return pd.Series(self.codes[column_key(column)], self.frame.index)
         return self.cells(column, optional=True)
 
     def _numbers(self, column: str, rows: np.ndarray | slice) -> np.ndarray:
-        """Read these rows of a column, which are not empty, as finite numbers."""
+        """Convert the non-empty cells of `column` at positions `rows` to an array of floats.
+
+        Text may have a decimal point or a decimal comma. Raise InputError if a cell is no finite
+        number, or is ambiguous as "1.200" may be.
+        """
         codes, distinct = pd.factorize(self._cells_of_numbers(column).iloc[rows])
         cells = np.asarray(distinct)
 
         def describe(i: Any) -> str:
+            """Return the place and the text of the first cell with the i-th distinct value."""
             row = np.arange(len(self))[rows][np.argmax(codes == i)]
             return f"{self.place(row)}: {column!r} is {str(cells[i]).strip()!r}"
 
@@ -209,7 +239,10 @@ class Table:
         return values[codes]
 
     def _decimal_mark(self, texts: list[str]) -> str | None:
-        """Return the decimal mark of a column that has these cells, or None if nothing shows it."""
+        """Return the decimal mark of a column with the cells `texts`: ".", ",", or None.
+
+        If the column's own cells are ambiguous, the rest of the table and the delimiter decide.
+        """
         if own := numerals.decimal_marks(texts):
             return own[0]
         if not any(map(numerals.is_ambiguous, texts)):
@@ -219,7 +252,10 @@ class Table:
 
     @functools.cached_property
     def _decimal_marks(self) -> list[str]:
-        """The marks of the decimals anywhere in the table. A state such as "0,3" is no decimal."""
+        """The decimal marks, "." or ",", that unambiguous numbers anywhere in the table show.
+
+        Columns of states are skipped, since a label such as "0,3" is no decimal.
+        """
         texts: set[str] = set()
         for name, cells in [*self.sample.items(), *self.frame.items()]:
             if "state" not in column_key(name):
@@ -228,7 +264,7 @@ class Table:
 
 
 def is_empty(cells: pd.Series) -> np.ndarray:
-    """Which cells are missing, or hold only spaces."""
+    """Return a mask of the `cells` that are NaN, None, or text with only white space."""
     if pd.api.types.is_numeric_dtype(cells) or cells.dtype.kind in "mM":
         return cells.isna().to_numpy()
     if isinstance(cells.dtype, pd.StringDtype):

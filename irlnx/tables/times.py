@@ -1,4 +1,4 @@
-"""From a column of times to the order of an episode's rows, and the step of each."""
+"""Interpreting a column of times: the order of each episode's rows, and the time step of each."""
 
 import re
 import warnings
@@ -13,27 +13,41 @@ from irlnx.tables.dates import read_dates
 from irlnx.tables.table import Table
 
 _CLOCK = r"(\d{1,2}):(\d\d)(?::(\d\d(?:\.\d*)?))?\s*(?:([AaPp])\.?[Mm]\.?)?"
+"""The pattern of a time of day. Its groups are hours, minutes, seconds, and A or P."""
+
 _DATE = r"\d{4}-\d\d|\w+[-/. ]+\w+[-/., ]+\d\d"
+"""The pattern of the start of a cell that looks like a date."""
+
 _HALF_A_DAY = 12 * 3600
+"""In seconds. A longer gap between times of day suggests that an episode ran past midnight."""
+
 
 _IGNORE = "To go by the order of the rows instead, pass time=False."
+"""The remedy that ends messages about a column of times."""
 
 
 class Times(NamedTuple):
-    """A column's values, and whether they are `"numbers"`, `"dates"` or times on a `"clock"`."""
+    """A column of times, converted to numbers that can be sorted.
+
+    Attributes:
+        values: A number for each row.
+        kind: `"numbers"` for plain numbers, `"dates"` for timestamps or durations, or `"clock"` for
+            times of day, whose values are seconds since midnight.
+    """
 
     values: np.ndarray
     kind: str
 
 
 class Timing(NamedTuple):
-    """What the caller and the world say of time.
+    """The user's options and the world's limits, which decide how a column of times is interpreted.
 
     Attributes:
-        column: As `time=`.
-        origin: As `time_origin=`.
-        horizon: The world's.
-        depth: Its longest path, if it is acyclic.
+        column: The name of the column of times, None for "time" if there is one, or False for none.
+        origin: The value in that column that is the world's time 0, `"episode"` for each episode's
+            first value, or None to infer it.
+        horizon: The world's horizon, or None.
+        depth: The number of steps on the world's longest path if it is acyclic, or else None.
     """
 
     column: Any
@@ -43,10 +57,14 @@ class Timing(NamedTuple):
 
 
 def read_times(table: Table, column: str) -> Times:
-    """A column of numbers, or of dates or times of day that cannot be misread."""
+    """Parse `column` as numbers, dates or times of day, whichever its first cell looks like.
+
+    Raise InputError if a cell is empty, unreadable or ambiguous.
+    """
     cells = table.cells(column, optional=True)
-    for row in np.flatnonzero(~table.filled(column)):
-        raise InputError(f"{table.place(row)}: {column!r} is empty. Fill it in. {_IGNORE}")
+    if not table.filled(column).all():
+        place = table.place(table.filled(column).argmin())
+        raise InputError(f"{place}: {column!r} is empty. Fill it in. {_IGNORE}")
     if isinstance(cells.dtype, pd.PeriodDtype):
         return Times(cells.array.asi8, "numbers")
     if cells.dtype.kind in "mM":
@@ -59,16 +77,33 @@ def read_times(table: Table, column: str) -> Times:
     parts = cells.astype(str).str.strip().str.extract(f"^{_CLOCK}$")
     hours, minutes, seconds = (parts[i].astype(float) for i in range(3))
     hours = hours.where(parts[3].isna(), hours % 12 + 12 * parts[3].isin(["p", "P"]))
-    for row in np.flatnonzero(hours.isna()):
-        raise InputError(f"{table.place(row)}: {column!r} is no time of day. Write it as 14:05:30.")
+    if hours.hasnans:
+        place = table.place(hours.isna().argmax())
+        raise InputError(f"{place}: {column!r} is no time of day. Write it as 14:05:30.")
     return Times((3600 * hours + 60 * minutes + seconds.fillna(0)).to_numpy(), "clock")
 
 
 def in_order(
     table: Table, episodes: np.ndarray, timing: Timing, has_subjects: bool
 ) -> tuple[np.ndarray, Times | None]:
-    """The rows in order of episode and then of time, and their times in that order, if any."""
-    order, column = np.argsort(episodes, kind="stable"), timing.column or "time"
+    """Sort the rows of `table` by episode, and within an episode by time.
+
+    With no column of times, an episode's rows keep the table's order.
+
+    Args:
+        table: The rows.
+        episodes: Each row's episode, as an integer.
+        timing: Says which column holds the times.
+        has_subjects: Whether the table names subjects, which changes the advice in messages.
+
+    Returns:
+        The rows' positions in sorted order, and their times in that order, or None for no times.
+
+    Raises:
+        InputError: Two rows of an episode share a time, or the order is in doubt.
+    """
+    order = np.argsort(episodes, kind="stable")
+    column = timing.column or "time"
     within = np.diff(episodes[order]) == 0
     if has_subjects:
         apart = "If these are two episodes, give each a label of its own."
@@ -95,7 +130,9 @@ def in_order(
             f"{table.place(order[back.argmax() + 1])}: 'time' is less than in the episode's row "
             f"before. Pass time='time' to sort by it, or time=False to ignore it. {apart}"
         )
-    for i in np.flatnonzero(within & (gaps == 0)):
+    tied = within & (gaps == 0)
+    if tied.any():
+        i = tied.argmax()
         raise InputError(
             f"{table.place(by_time[i + 1])} has the same episode and {column!r} as "
             f"{table.place(by_time[i])}. Drop one, or give each decision its own time. {apart} "
@@ -110,7 +147,12 @@ def in_order(
 
 
 def _warn_of_blocks(table: Table, order: np.ndarray, within: np.ndarray, apart: str) -> None:
-    """Episodes may take turns, row by row. One that comes back after a block is likelier two."""
+    """Warn if an episode's rows come in separate blocks, as if two episodes shared a label.
+
+    Episodes that take turns row by row get no warning. `order` has the rows' positions sorted by
+    episode, `within` says which neighbours in that order share an episode, and `apart` is the
+    warning's advice.
+    """
     jumps = within & (np.diff(order) > 1)
     if 0 < 2 * jumps.sum() < within.sum():
         warnings.warn(
@@ -128,22 +170,39 @@ def steps(
     timing: Timing,
     place: Callable[[Any], str],
 ) -> np.ndarray:
-    """Each row's time in the world. Rows are in order, and `owner` has each episode's subject."""
+    """Return each row's time step in the world, as integers, for rows sorted by episode and time.
+
+    Times that count steps keep their gaps. They are shifted if they count from 1, or do not fit the
+    world's clock, as years do not. Other times, or none, give 0, 1, 2, ... in each episode. Where
+    the origin is in doubt, this warns.
+
+    Args:
+        times: The rows' times, or None if the table has none.
+        episode: Each row's episode, numbered from 0.
+        owner: The index of each episode's subject, or None.
+        timing: The user's origin of time, if any, and the world's horizon and depth.
+        place: Says where the row at a position came from, for messages.
+    """
     lengths = np.bincount(episode)
-    firsts, origin = np.cumsum(lengths) - lengths, timing.origin
+    firsts = np.cumsum(lengths) - lengths
+    origin = timing.origin
     counted = np.arange(len(episode)) - firsts[episode]
     if origin is not None:
         return _from_origin(times, firsts[episode], origin, place)
     if times is None:
         return counted
-    values, within = times.values, counted[1:] > 0
-    whole, least = _are_whole(times), values.min()
-    counts_steps, given = whole and _mostly_one(np.diff(values)[within]), values - (least == 1)
+    values = times.values
+    within = counted[1:] > 0
+    whole = _are_whole(times)
+    least = values.min()
+    counts_steps = whole and _mostly_one(np.diff(values)[within])
+    given = values - 1 if least == 1 else values
     fits = whole and least >= 0 and given.max() < (timing.horizon or timing.depth or np.inf)
     if not counts_steps and not (fits and timing.horizon):
         _warn_of_gaps(times, within, place)
         return counted
-    own, running = values - values[firsts][episode], _runs_on(values, firsts, lengths, owner)
+    own = values - values[firsts][episode]
+    running = _runs_on(values, firsts, lengths, owner)
     if not timing.horizon:
         shared = fits and not running and (timing.depth or least <= 1)
         return _whole_numbers(given if shared else own, place)
@@ -172,6 +231,12 @@ def steps(
 def _from_origin(
     times: Times | None, first: np.ndarray, origin: Any, place: Callable[[Any], str]
 ) -> np.ndarray:
+    """Return each row's time step: its value in `times` minus the `origin` that the user gave.
+
+    `origin` is a whole number, or "episode" for the time in each episode's first row, whose
+    position `first` has for each row. Raise InputError if the times are not whole numbers, or if
+    one is before the origin. `place(i)` names row i in a message.
+    """
     if origin != "episode" and (isinstance(origin, bool) or not hasattr(origin, "__index__")):
         raise InputError(f"time_origin must be a whole number or 'episode', not {origin!r}.")
     if times is None:
@@ -182,28 +247,37 @@ def _from_origin(
             "in that column, or drop time_origin=."
         )
     found = times.values - (times.values[first] if origin == "episode" else origin)
-    for row in np.flatnonzero(found < 0):
+    if (found < 0).any():
+        row = np.argmax(found < 0)
         raise InputError(f"{place(row)}: the time is before time_origin={origin}. Lower that.")
     return _whole_numbers(found, place)
 
 
 def _whole_numbers(found: np.ndarray, place: Callable[[Any], str]) -> np.ndarray:
-    for row in np.flatnonzero(found >= 2**31):
+    """Cast the time steps `found` to int64. Raise InputError at `place(row)` from 2^31 on."""
+    if (found >= 2**31).any():
+        row = np.argmax(found >= 2**31)
         raise InputError(f"{place(row)}: this is step {found[row]:,.0f}. Correct it. {_IGNORE}")
     return found.astype(np.int64)
 
 
 def _are_whole(times: Times) -> bool:
+    """Return whether `times` are all whole numbers, and not dates or times of day."""
     return times.kind == "numbers" and np.array_equal(times.values, times.values.round())
 
 
 def _mostly_one(gaps: np.ndarray) -> bool:
-    """Whether at least half of the moves from one time to another are by 1, and some are."""
+    """Return whether some of the `gaps`, and at least half of the nonzero ones, equal 1."""
     return 2 * int(np.sum(gaps == 1)) >= max(int(np.sum(gaps != 0)), 1)
 
 
 def _runs_on(values: np.ndarray, firsts: np.ndarray, lengths: np.ndarray, owner: Any) -> bool:
-    """Whether the count goes on from each of a subject's episodes to the next."""
+    """Return whether times run on across episodes, rather than starting afresh in each.
+
+    That is so if some subject has several episodes, and each starts after that subject's previous
+    one ends. `values` has each row's time. `firsts`, `lengths` and `owner` have each episode's
+    first row, number of rows and subject; `owner` may be None.
+    """
     owner = np.zeros(len(firsts), int) if owner is None else owner
     order = np.lexsort((values[firsts], owner))
     same = np.diff(owner[order]) == 0
@@ -212,7 +286,10 @@ def _runs_on(values: np.ndarray, firsts: np.ndarray, lengths: np.ndarray, owner:
 
 
 def _warn_of_gaps(times: Times, within: np.ndarray, place: Callable[[Any], str]) -> None:
-    """Times that only order the rows may still keep a beat, and miss one."""
+    """Warn of a missed step if `times` are mostly evenly spaced, but one gap is much longer.
+
+    `within` says which neighbouring rows share an episode, and `place(i)` names row i.
+    """
     gaps = np.diff(times.values)
     if not within.any():
         return
@@ -221,14 +298,17 @@ def _warn_of_gaps(times: Times, within: np.ndarray, place: Callable[[Any], str])
         usual = 1
     elif np.mean(abs(gaps[within] - usual) <= 0.15 * usual) < 0.5 or within.sum() < 2:
         return
-    for i in np.flatnonzero(within & (gaps > 1.5 * usual))[:1]:
-        _warn(
+    missed = within & (gaps > 1.5 * usual)
+    if missed.any():
+        i = missed.argmax()
+        warnings.warn(
             f"{place(i + 1)}: the time is {gaps[i] / usual:.3g} usual intervals after the row "
             "before, and is taken as the next step. If steps were missed, number them in a column "
             "of whole numbers, and pass time_origin=. If not, sort the rows and pass time=False.",
-            1,
+            stacklevel=5,
         )
 
 
-def _warn(text: str, deeper: int = 0) -> None:
-    warnings.warn(text, stacklevel=5 + deeper)
+def _warn(text: str) -> None:
+    """Issue `text` as a warning from `steps`, attributed to the user's line that read the table."""
+    warnings.warn(text, stacklevel=5)
