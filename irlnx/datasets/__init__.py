@@ -1,4 +1,4 @@
-"""Real decisions. Each loader reads a folder that you name, or downloads into your cache."""
+"""Data sets of real decisions, each read from a folder that you name or downloaded to a cache."""
 
 from irlnx.datasets.buses import rust_bus
 from irlnx.datasets.dataset import Dataset

@@ -25,24 +25,29 @@ ARCHIVE = Archive(
         "a530875.asc": "d67a6b7ea23b1b1fa772a22e86930ce79ed2afb9b1f01f546c119349ee7badab",
     },
 )
+"""Where the raw files are published, with their checksums."""
+
 
 _GROUPS = {1: ("g870.asc", 36), 2: ("rt50.asc", 60), 3: ("t8h203.asc", 81), 4: ("a530875.asc", 128)}
-"""Each group's file, and how many numbers it holds for each bus."""
+"""For each group of buses, its file and how many numbers that holds for each bus."""
 
 _STATES = 90
+"""The number of bins of mileage in Rust's model."""
+
 _MILES_PER_STATE = 5000
+"""The width of a bin of mileage."""
 
 
 def rust_bus(groups: int | Iterable[int] = (1, 2, 3, 4), *, folder: Folder = None) -> Dataset:
-    """Monthly decisions to keep or replace a bus's engine, in Rust's model of them.
+    """Load Rust's (1987) monthly decisions to keep or replace a bus's engine, with his model.
 
-    A state is 5,000 miles on the current engine. Keeping moves up 0, 1 or 2 states at the sample's
-    frequencies, and replacing moves as keeping does from state 0. Keeping pays
-    -0.001 * `theta11` * state and replacing pays -`RC`. Rust's agent is
-    `Agent(Exponential(0.9999), backup="soft")`.
+    A state is a bin of 5,000 miles on the current engine. Keeping moves up 0, 1 or 2 states at the
+    sample's frequencies, and replacing moves as keeping does from state 0. Keeping pays -0.001 *
+    `theta11` * state and replacing pays -`RC`. Rust's agent is `Agent(Exponential(0.9999),
+    backup="soft")`.
 
     Args:
-        groups: Which of the bus groups 1 to 4.
+        groups: Which of the bus groups 1 to 4 to load.
         folder: Where the raw files are. By default `$IRLNX_DATA`, or else they are downloaded.
     """
     chosen = sorted(set(groups if isinstance(groups, Iterable) else [groups]))
@@ -67,7 +72,12 @@ def rust_bus(groups: int | Iterable[int] = (1, 2, 3, 4), *, folder: Folder = Non
 
 
 def _history(group: int, block: np.ndarray) -> pd.DataFrame:
-    """One bus. Entries 5 and 8 are the odometer at each replacement, and readings start at 11."""
+    """Convert `block`, one bus's numbers in a raw file, to a DataFrame with a row for each month.
+
+    Entry 0 is the bus's number, entries 5 and 8 are the odometer at each replacement, and monthly
+    readings start at entry 11. The columns are `group`, `bus`, `month`, the engine's `mileage`, its
+    bin `state`, whether to `replace` it, and the state's `increment` since the month before.
+    """
     odometer = block[11:]
     replaced_at = np.array([0, *(miles for miles in block[[5, 8]] if miles)])
     engine = np.searchsorted(replaced_at[1:], odometer, side="right")
@@ -91,6 +101,10 @@ def _history(group: int, block: np.ndarray) -> pd.DataFrame:
 
 
 def _world(frequencies: np.ndarray) -> MDP:
+    """Build Rust's MDP, in which mileage rises k bins with probability `frequencies[k]`.
+
+    The action "keep" rises from the current bin, and "replace" from bin 0. The last bin is a cap.
+    """
     origins = np.stack([np.arange(_STATES), np.zeros(_STATES, int)], 1).reshape(-1, 1)
     targets = np.minimum(origins + np.arange(len(frequencies)), _STATES - 1)
     rows = np.arange(len(origins)).repeat(len(frequencies))

@@ -1,4 +1,4 @@
-"""What every loader returns, and how it finds its files."""
+"""The `Dataset` that every loader returns, and the `Archive` through which it finds its files."""
 
 import dataclasses
 import hashlib
@@ -15,13 +15,20 @@ from irlnx.errors import InputError
 from irlnx.worlds import MDP
 
 Folder = str | os.PathLike[str] | None
+"""The path of a folder of raw files, or None for `$IRLNX_DATA` or else a download."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
-    """A world, the decisions made in it, the source's features, and the data as a table.
+    """A set of real decisions, with all that is needed to fit a reward to them.
 
-    `unanswered` counts the rows that were skipped because they hold no decision.
+    Attributes:
+        mdp: The world in which the decisions were made.
+        demos: The decisions.
+        features: [S, A, F], features for a linear reward.
+        names: The name of each feature.
+        table: The data as a DataFrame, with any further columns that the source has.
+        unanswered: The number of rows that were skipped because they hold no decision.
     """
 
     mdp: MDP
@@ -33,14 +40,24 @@ class Dataset:
 
 
 class Archive(NamedTuple):
-    """Raw files at a fixed address, with their SHA-256 digests."""
+    """The published raw files of one data set.
+
+    Attributes:
+        name: The data set's subfolder in a data folder or in the cache.
+        url: The address to which a file's name is appended to download it.
+        digests: Each file's SHA-256 digest, by its name.
+    """
 
     name: str
     url: str
     digests: Mapping[str, str]
 
     def read(self, file: str, folder: Folder) -> bytes:
-        """A checked file: from `folder`, else from `$IRLNX_DATA`, else through the user's cache."""
+        """Return the bytes of `file`, after checking its SHA-256 digest.
+
+        It is read from `folder`, or else from `$IRLNX_DATA`. With neither, it is downloaded to the
+        user's cache. Raise InputError if it is missing or differs from the published file.
+        """
         folder = folder or os.environ.get("IRLNX_DATA")
         if not folder:
             return self._download(file).read_bytes()
@@ -58,6 +75,10 @@ class Archive(NamedTuple):
         return content
 
     def _download(self, file: str) -> Path:
+        """Return the path of `file` in the user's cache, downloading it first if it is not there.
+
+        Raise InputError if the download fails or has the wrong digest.
+        """
         import pooch
 
         cache = Path(pooch.os_cache("irlnx")) / self.name

@@ -16,16 +16,18 @@ ARCHIVE = Archive(
     "6562fb1740a5e7af67b3a427a32acfd473a7e53f/data/",
     {"choices.csv": "6e3a3f4f91baf7408001544bfa15bdb98b618ab74eb5dfa4eec0cc9135619d14"},
 )
+"""Where the raw file is published, with its checksum."""
 
 
 def delay_choices(*, folder: Folder = None) -> Dataset:
-    """23,131 choices by 939 people between `X1` at `T1` and `X2` at `T2`, from `read_choices`.
+    """Load 23,131 choices by 939 people between money sooner and later (Ericson et al. 2015).
 
-    Each person saw one of five wordings, the `Condition`. Amounts run from 0.01 to 101,000.
+    Each trial offers the amount `X1` after a delay `T1`, or `X2` after `T2`, and is a world of one
+    step, as `read_choices` builds it. Each person saw one of five wordings, the `Condition`.
+    Amounts run from 0.01 to 101,000.
 
     Args:
         folder: Where the raw file is. By default `$IRLNX_DATA`, or else it is downloaded.
     """
     table = pd.read_csv(io.BytesIO(ARCHIVE.read("choices.csv", folder)))
-    columns = ["X1", "X2"], ["T1", "T2"], "LaterOptionChosen", "Subject"
-    return read_choices(table, *columns)
+    return read_choices(table, ["X1", "X2"], ["T1", "T2"], "LaterOptionChosen", "Subject")

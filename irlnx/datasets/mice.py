@@ -22,14 +22,21 @@ ARCHIVE = Archive(
         "trans_probs.npy": "e680ffd2ccb7ea768e3c7a7fced084811b29c4cb90c245caa8ceb57264f5e86b",
     },
 )
+"""Where the raw files are published, with their checksums."""
+
 
 _WATER = 116
+"""The state that has the water port."""
+
 _LEAVE = (0, 3)
-"""The one move that stays in place and is real: out of the maze at the entrance, and back."""
+"""The (state, action) of leaving the maze and coming back: the only real move that stays in place.
+"""
 
 
 def labyrinth(split: str = "all", *, folder: Folder = None) -> Dataset:
-    """238 runs of 500 moves through a tree of 127 junctions, with water at one leaf.
+    """Load 238 runs of 500 moves by mice in a maze of 127 junctions (Rosenberg et al. 2021).
+
+    The maze is a binary tree, with water at one leaf.
 
     State 0 is the entrance and 116 the water port. Actions 0 and 1 enter a child, and 2 or 3
     returns to the parent. The features are irlnx's own: a move that reaches the `water`, one that
@@ -41,7 +48,8 @@ def labyrinth(split: str = "all", *, folder: Folder = None) -> Dataset:
     """
     check_choice("split", split, ("all", "train", "test"))
     runs, p = (np.load(io.BytesIO(ARCHIVE.read(file, folder))) for file in ARCHIVE.digests)
-    lands, here = p.argmax(-1), np.arange(len(p))[:, None]
+    lands = p.argmax(-1)
+    here = np.arange(len(p))[:, None]
     leaves = np.zeros(lands.shape, bool)
     leaves[_LEAVE] = True
     mdp = MDP.from_dense(p, available=(lands != here) | leaves, initial=0)

@@ -1,4 +1,4 @@
-"""A table of choices between dated payments, as a world of one step."""
+"""Reading a table of choices between dated payments, as decisions in a world of one step."""
 
 import numbers
 from collections.abc import Iterable, Sequence
@@ -18,12 +18,18 @@ from irlnx.tables.table import NO, YES, Table, column_key
 from irlnx.worlds import MDP
 
 Columns = Sequence[str | float]
+"""For each option, the name of a column, or a number that holds in every trial."""
+
 
 _SOONER = ("sooner", "smaller sooner", "earlier", "now", "immediate", "ss")
+"""The words by which a table may say that the sooner payment was chosen."""
+
 _LATER = ("later", "larger later", "delayed", "ll")
+"""The words by which a table may say that the later payment was chosen."""
+
 
 LONGEST_DELAY = 200_000
-"""Beyond this, a rate of discount for each unit of time is too near zero to search for."""
+"""The longest delay allowed. Beyond it, a discount rate per unit of time is too small to fit."""
 
 
 def read_choices(
@@ -37,24 +43,27 @@ def read_choices(
     options: Iterable[Any] | None = None,
     check: bool = True,
 ) -> Dataset:
-    """Trials of "this much then, or that much later", one to a row.
+    """Read trials of choice between dated payments, one to a row, into a `Dataset` ready to fit.
 
-    An option that pays x after a delay t has Q = d(t) * weight * x. The world has a state for each
-    distinct trial and an action for each option, and the one feature is `"amount"`. The result's
-    `table` has the answered rows, indexed by subject and episode, for use as covariates.
+    An option that pays x after a delay t has Q = d(t) * weight * x, where d is the discount. The
+    world has a state for each distinct trial and an action for each option, and the one feature is
+    `"amount"`. The result's `table` has the answered rows, indexed by subject and episode, for use
+    as covariates.
 
     Args:
         source: A path or a DataFrame.
         amounts: For each option, the column of what it pays, or a number. Where a trial lacks an
-            option, its cells are empty.
-        delays: Likewise, for when it pays: any real number from 0, in a unit of your choice.
+            option, the option's cells are empty.
+        delays: For each option, the column of when it pays, or a number. A delay is any real number
+            from 0, in a unit of your choice.
         choice: The column of what was chosen: the option's position from 0, its label, or the name
-            of its amount's column. Of two, it may be a yes or no for the second, or "sooner" or
-            "later". Trials in which it is empty, NA, None or null are counted, and skipped.
+            of its amount's column. With two options, it may be a yes or no for the second, or
+            "sooner" or "later". Trials in which it is empty, NA, None or null are counted, and
+            skipped.
         subject: The column that says who chose; by default `subject`, if there is one.
-        weight: A column of sampling weights, as for `Demonstrations.from_table`.
+        weight: A column with each trial's positive sampling weight. Only their ratios matter.
         options: The label that `choice` has for each option, such as `[1, 2]` or `["A", "B"]`.
-        check: Whether to refuse columns that look mixed up.
+        check: Whether to refuse amounts and delays that look swapped or out of order.
 
     >>> rows = pd.DataFrame({"x": [12, 30, 30], "days": [7.5, 90, 14], "waits": [0, None, 1]})
     >>> data = read_choices(rows, amounts=[10, "x"], delays=[0, "days"], choice="waits")
@@ -79,7 +88,9 @@ def read_choices(
         taken = _positions(table, choice, amounts, wait)
     else:
         taken = labels.find(table.cells(choice), table.place)
-    for row in np.flatnonzero(np.isnan(paid[np.arange(len(table)), taken])):
+    absent = np.isnan(paid[np.arange(len(table)), taken])
+    if absent.any():
+        row = absent.argmax()
         raise InputError(
             f"{table.place(row)}: {labels.name(taken[row])} was chosen, but its cells are empty. "
             "Fill them in, or correct the choice."
@@ -99,6 +110,11 @@ def read_choices(
 
 
 def _checked_columns(amounts: Any, delays: Any, *others: Any) -> tuple[Columns, Columns]:
+    """Return a user's `amounts` and `delays` as two lists, each with an entry for every option.
+
+    Raise InputError unless they have the same length of at least 2, and hold only column names and
+    finite numbers. A column may not serve as two of: an amount, a delay, and any of `others`.
+    """
     lists = [
         list(x) if np.iterable(x) and not isinstance(x, str) else [] for x in (amounts, delays)
     ]
@@ -113,13 +129,18 @@ def _checked_columns(amounts: Any, delays: Any, *others: Any) -> tuple[Columns, 
     # Options may share an amount or a delay, but a column cannot be two kinds of thing.
     kinds = [*lists, *([x] for x in others)]
     keys = [k for x in kinds for k in {column_key(name) for name in x if isinstance(name, str)}]
-    for key in (key for key in keys if keys.count(key) > 1):
-        raise InputError(f"The column {key!r} is named for two things. Check the arguments.")
+    if twice := [key for key in keys if keys.count(key) > 1]:
+        raise InputError(f"The column {twice[0]!r} is named for two things. Check the arguments.")
     return lists[0], lists[1]
 
 
 def _payments(table: Table, amounts: Columns, delays: Columns) -> tuple[np.ndarray, np.ndarray]:
-    """Amounts and delays, [trials, options], with NaN for an option that a trial lacks."""
+    """Return each trial's amounts and delays, as two arrays [trials, options].
+
+    Each entry of `amounts` and `delays` is a column of `table` or a constant. An option that a
+    trial lacks has NaN. Raise InputError if a trial has under two options, or a delay is out of
+    range.
+    """
     paid, wait = np.full((2, len(table), len(amounts)), np.nan)
     for option, pair in enumerate(zip(amounts, delays, strict=True)):
         stated = [table.stated(x) for x in pair if isinstance(x, str)]
@@ -127,9 +148,13 @@ def _payments(table: Table, amounts: Columns, delays: Columns) -> tuple[np.ndarr
         rows = table.only(offered)
         for values, x in zip((paid, wait), pair, strict=True):
             values[offered, option] = rows.numbers(x) if isinstance(x, str) else x
-    for row in np.flatnonzero(np.isfinite(paid).sum(1) < 2):
-        raise InputError(f"{table.place(row)} has fewer than two options. Fill it in or drop it.")
-    for row, option in np.argwhere((wait < 0) | (wait > LONGEST_DELAY)):
+    too_few = np.isfinite(paid).sum(1) < 2
+    if too_few.any():
+        place = table.place(too_few.argmax())
+        raise InputError(f"{place} has fewer than two options. Fill it in or drop it.")
+    out_of_range = (wait < 0) | (wait > LONGEST_DELAY)
+    if out_of_range.any():
+        row, option = np.argwhere(out_of_range)[0]
         remedy = "Give delays in a larger unit." if wait[row, option] > 0 else "Correct the row."
         raise InputError(
             f"{table.place(row)}: the delay {delays[option]!r} is {wait[row, option]:g}, and must "
@@ -139,7 +164,11 @@ def _payments(table: Table, amounts: Columns, delays: Columns) -> tuple[np.ndarr
 
 
 def _check_not_mixed_up(table: Table, paid: np.ndarray, wait: np.ndarray) -> None:
-    """In such tasks it is the delay that is often zero, and the later payment that is larger."""
+    """Raise InputError if the amounts `paid` and delays `wait` [trials, options] look mixed up.
+
+    They look swapped if amounts are often 0 and no delay is. They look out of order if the sooner
+    payment is mostly the larger, and rarely the smaller. `table` names the row in the message.
+    """
     remedy = "If the table is meant so, pass check=False."
     nothing = (paid == 0).any(1)
     if nothing.mean() > 0.2 and not (wait == 0).any():
@@ -159,9 +188,15 @@ def _check_not_mixed_up(table: Table, paid: np.ndarray, wait: np.ndarray) -> Non
 
 
 def _positions(table: Table, choice: str, amounts: Columns, wait: np.ndarray) -> np.ndarray:
-    """Each trial's option, by the way of writing choices that fits the most rows."""
+    """Return the index of the option chosen in each trial, from the column `choice` of `table`.
+
+    The column may hold indices, yes or no, the names of the columns in `amounts`, or words such as
+    "sooner", which the delays `wait` [trials, options] resolve. The notation that fits the most
+    rows is used. Raise InputError if a row does not fit it, or if the numbering is in doubt.
+    """
     codes, distinct = coded(table.cells(choice))
-    words, count = [column_key(spelling(x)) for x in distinct.tolist()], len(amounts)
+    words = [column_key(spelling(x)) for x in distinct.tolist()]
+    count = len(amounts)
     ways = [{str(i): i for i in range(count)}]
     if count == 2:
         ways[0] |= dict.fromkeys(NO, 0) | dict.fromkeys(YES, 1)
@@ -186,10 +221,11 @@ def _positions(table: Table, choice: str, amounts: Columns, wait: np.ndarray) ->
         )
     if count > 2 or best != 1:
         return found[best]
-    for row in np.flatnonzero(wait[:, 0] == wait[:, 1]):
+    tied = wait[:, 0] == wait[:, 1]
+    if tied.any():
         raise InputError(
-            f"{table.place(row)}: the delays are equal, so neither option is sooner. List the "
-            "labels in the order of amounts=, as in options=['sooner', 'later']."
+            f"{table.place(tied.argmax())}: the delays are equal, so neither option is sooner. "
+            "List the labels in the order of amounts=, as in options=['sooner', 'later']."
         )
     return found[best] ^ (wait[:, 0] > wait[:, 1])
 
@@ -197,13 +233,25 @@ def _positions(table: Table, choice: str, amounts: Columns, wait: np.ndarray) ->
 def _world(
     paid: np.ndarray, wait: np.ndarray, options: Any, weights: np.ndarray | None
 ) -> tuple[MDP, np.ndarray, np.ndarray]:
-    """The world, its features, and each trial's state. Episodes start as often as trials did."""
+    """Build the one-step MDP that has a state for each distinct trial, and one terminal state.
+
+    Args:
+        paid: [trials, options], the amounts, with NaN where a trial lacks an option.
+        wait: [trials, options], the delays.
+        options: The actions' labels, or None.
+        weights: Each trial's sampling weight, or None. A state's initial probability is the
+            weighted share of the trials that it stands for.
+
+    Returns:
+        The MDP, its features [S, A, 1], which are the amounts, and the state of each trial.
+    """
     rows = pd.DataFrame(np.hstack([paid, wait]) + 0.0)
     state = rows.groupby(list(rows), dropna=False).ngroup().to_numpy()
     first = np.unique(state, return_index=True)[1]
     paid, wait = (np.pad(x[first], ((0, 1), (0, 0)), constant_values=np.nan) for x in (paid, wait))
     available = np.isfinite(paid)
-    pairs, end = np.flatnonzero(available), len(first)
+    pairs = np.flatnonzero(available)
+    end = len(first)
     moves = np.ones(len(pairs)), (pairs, np.full(len(pairs), end))
     starts = np.bincount(state, weights, end + 1)
     mdp = MDP.from_sparse(
@@ -218,6 +266,9 @@ def _world(
 
 
 def _described(paid: list[float], wait: list[float]) -> str:
-    """A trial's label has every digit, so that worlds with equal labels are the same world."""
+    """Return the state label of a trial's amounts and delays, such as "10 at 0 or 12 at 7.5".
+
+    An absent option is "-". Every digit is kept, so that worlds with equal labels are equal.
+    """
     payments = zip(*([repr(x).removesuffix(".0") for x in xs] for xs in (paid, wait)), strict=True)
     return " or ".join("-" if x == "nan" else f"{x} at {t}" for x, t in payments)

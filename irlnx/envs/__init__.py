@@ -1,4 +1,4 @@
-"""Ready-made worlds, each with a reward and features for it, and environments to learn in."""
+"""Ready-made tasks, each a world with a reward and its features, and environments to learn in."""
 
 from irlnx.envs.grids import aggregation_grid, gridworld, restaurants
 from irlnx.envs.paper import chain, crossroads, delay, gym, tempt

@@ -1,4 +1,4 @@
-"""Worlds drawn as text."""
+"""Grid worlds, built from maps that are drawn as text."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,8 @@ from irlnx.errors import InputError, check_chance, check_choice
 from irlnx.worlds import MDP
 
 MOVES = {"up": (-1, 0), "right": (0, 1), "down": (1, 0), "left": (0, -1)}
+"""The change in (row, column) that each move makes. They go clockwise from up."""
+
 
 _TOWN = """
     ####V#
@@ -22,7 +24,10 @@ _TOWN = """
     ...@##
     S##.##
 """
+"""The map of the restaurant task."""
+
 _MENU = {"D": "donut", "S": "donut", "V": "veg", "N": "noodle"}
+"""The food that each restaurant serves, by its character on the map."""
 
 
 def gridworld(
@@ -34,17 +39,18 @@ def gridworld(
     step_reward: float = 0.0,
     horizon: int | None = None,
 ) -> Task:
-    """A grid from a map in which `#` is a wall, `@` a start and any other character a cell.
+    """Build a grid task from a map: `#` is a wall, `@` a start, and any other character a cell.
 
-    States are labelled `"row,column"`; the actions are up, right, down and left. A move into a
+    States are labelled `"row,column"`, and the actions are up, right, down and left. A move into a
     wall or off the map stays put. With no `@`, episodes start anywhere.
 
     Args:
         layout: The map, as one string or a list of rows.
-        rewards: What a move that ends in a cell pays, by its character. Each is a feature.
-        terminal: The characters of cells that end an episode.
-        slip: The chance of going sideways instead, half to each side.
-        step_reward: What every move pays besides: the feature `"step"`.
+        rewards: The reward of a move that ends in a cell, by the cell's character. Each character
+            is a feature.
+        terminal: The characters of the cells that end an episode.
+        slip: The probability of moving sideways instead, half to each side.
+        step_reward: A reward added to every move. It is the weight of the feature `"step"`.
         horizon: The most decisions in an episode.
 
     >>> gridworld("@.G", {"G": 1.0}, terminal="G", slip=0.2).mdp
@@ -54,7 +60,8 @@ def gridworld(
     rewards = dict(rewards or {})
     check_chance("slip", slip)
     row, column = np.nonzero(grid != "#")
-    cells, count = grid[row, column], len(row)
+    cells = grid[row, column]
+    count = len(row)
     for mark in (*rewards, *terminal):
         check_choice("cell", mark, np.unique(cells).tolist())
     number = np.full(np.add(grid.shape, 2), -1)
@@ -80,7 +87,7 @@ def gridworld(
 
 
 def restaurants() -> Task:
-    """Restaurant choice, from Evans, Stuhlmüller, Salvatier and Filan (agentmodels.org).
+    """Build the restaurant task of Evans, Stuhlmüller, Salvatier and Filan (agentmodels.org).
 
     ::
 
@@ -100,7 +107,8 @@ def restaurants() -> Task:
     y, x = np.argwhere(grid == "@")[0].tolist()
     start = f"{y},{x} start"
     rows: list[tuple[str, str, str, float, str | None]] = []
-    places, seen = [(start, (y, x), (y, x))], {start}
+    places = [(start, (y, x), (y, x))]
+    seen = {start}
     for label, (y, x), before in places:
         ways = {move: (y + dy, x + dx) for move, (dy, dx) in MOVES.items()}
         ways = {move: cell for move, cell in ways.items() if cell in open_cells}
@@ -130,7 +138,7 @@ def restaurants() -> Task:
 
 
 def aggregation_grid() -> Task:
-    """The grid of Tang et al. (2025), in which each aggregator takes its own path.
+    """Build the grid task of Tang et al. (2025), in which each aggregator prefers its own path.
 
     ::
 
@@ -151,6 +159,10 @@ def aggregation_grid() -> Task:
 
 
 def _parse(layout: str | Sequence[str]) -> np.ndarray:
+    """Convert a map, one string or a list of rows, to a 2-D array of its characters.
+
+    Raise InputError if it has only walls, or if its rows differ in length.
+    """
     lines = layout.split() if isinstance(layout, str) else list(layout)
     if not "".join(lines).strip("#"):
         raise InputError("The map has no open cell. Draw one with '.', and walls with '#'.")

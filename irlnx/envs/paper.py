@@ -1,4 +1,4 @@
-"""The worlds of Skalse and Abate (2025). The paper plays each under `Hyperbolic(k=1)`.
+"""The example tasks of Skalse and Abate (2025), who study each under `Hyperbolic(k=1)`.
 
 State `"s<i>"` has position i, and the terminal state comes last.
 """
@@ -10,10 +10,11 @@ from irlnx.errors import check_count
 
 
 def gym() -> Task:
-    """Buy a membership, exercise, enjoy being fit; or go home.
+    """Build the task of buying a gym membership (-1), exercising (-16) and enjoying fitness (30).
 
-    A resolute agent does all three, a naive one buys and goes home, and a sophisticated one
-    foresees that and does not buy.
+    The agent may go home instead of buying or of exercising. Under `Hyperbolic(k=1)` a resolute
+    agent does all three, a naive one buys and goes home, and a sophisticated one foresees that and
+    does not buy.
     """
     rows = [
         ("s0", "buy", "s1", 1, "buy"),
@@ -27,16 +28,29 @@ def gym() -> Task:
 
 
 def delay() -> Task:
-    """In s2, take 2 now or 3 a step later. A resolute agent's choice depends on the time."""
-    onward = [("s0", "s1", None), ("s1", "s2", None), ("s3", "end", None), ("s4", "end", "later")]
-    rows = [(s, a, to, 1.0, earns) for s, to, earns in onward for a in ("a1", "a2")]
-    rows[4:4] = [("s2", "a1", "s3", 1.0, "sooner"), ("s2", "a2", "s4", 1.0, None)]
+    """Build the task in which state s2 offers a reward of 2 now, or of 3 one step later.
+
+    Half of the episodes start in s2, and half reach it after two steps. So under `Hyperbolic(k=1)`
+    a resolute agent's choice there depends on the time.
+    """
+    actions = ("a1", "a2")
+    rows = [
+        *[(s, a, to, 1.0, None) for s, to in (("s0", "s1"), ("s1", "s2")) for a in actions],
+        ("s2", "a1", "s3", 1.0, "sooner"),
+        ("s2", "a2", "s4", 1.0, None),
+        *[("s3", a, "end", 1.0, None) for a in actions],
+        *[("s4", a, "end", 1.0, "later") for a in actions],
+    ]
     weights = {"sooner": 2.0, "later": 3.0}
     return tabled_task(rows, weights, terminal=["end"], initial={"s0": 0.5, "s2": 0.5})
 
 
 def crossroads() -> Task:
-    """The self in s1 is indifferent, but the self in s0 cares what it does: Q jumps there."""
+    """Build a task in which a sophisticated agent's Q is discontinuous in the reward.
+
+    Under `Hyperbolic(k=1)` the agent in s1 is indifferent between 1 now and 2 a step later. But the
+    agent in s0, who may take 0.5 or go to s1, cares how that tie is broken.
+    """
     rows = [
         ("s0", "left", "s1", 1, None),
         ("s0", "right", "end", 1, "now"),
@@ -50,9 +64,9 @@ def crossroads() -> Task:
 
 
 def tempt() -> Task:
-    """Go up for 1 and most likely come back, or down for 100 after a long wait.
+    """Build a task with a cycle: go up for 1 and most likely come back, or down for 100 much later.
 
-    The only sophisticated equilibrium is mixed.
+    Under `Hyperbolic(k=1)` a sophisticated agent's only equilibrium is a mixed policy.
     """
     actions = ("up", "down")
     rows = [
@@ -66,9 +80,10 @@ def tempt() -> Task:
 
 
 def chain(length: int = 4) -> Task:
-    """Stop for 1, or go on through `length` states that each pay 0.5.
+    """Build the task of stopping for a reward of 1, or going through `length` states that pay 0.5.
 
-    This is the world of Theorem 8: two discounts that differ within `length` steps disagree on it.
+    It is the world of Theorem 8 in Skalse and Abate (2025): two discounts that differ within
+    `length` steps disagree on it.
     """
     states = [*(f"s{i}" for i in range(1, check_count("length", length, most=10**7) + 1)), "end"]
     rows = [

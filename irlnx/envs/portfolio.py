@@ -19,23 +19,33 @@ from irlnx.pytree import static
 from irlnx.tables.reader import Source
 from irlnx.worlds.checks import as_numbers
 
-_COST, _LOOKBACK, _HORIZON = 0.0005, 2, 64
+_COST = 0.0005
+"""A portfolio's default trading cost, as a fraction of the amount traded."""
+
+_LOOKBACK = 2
+"""The default number of days of past returns in an observation."""
+
+_HORIZON = 64
+"""The default number of days in an episode."""
+
 
 _LEAST_VARIANCE = 1e-10
+"""The floor on the variance by which the differential Sharpe ratio divides."""
 
 
 class Portfolio(Environment):
-    """Each day, divide wealth among assets. The reward is the day's return, net of costs.
+    """An environment in which the agent divides its wealth among assets each day.
 
-    An action has an entry in [-4, 4] for each asset, and the weights are its softmax. An
-    observation is the weights held, and then the last `lookback` days' returns. An episode starts
-    from random weights on a random day. For cash, add an asset whose price is constant.
+    The reward is the day's return, net of trading costs. An action has an entry in [-4, 4] for each
+    asset, and the portfolio's weights are its softmax. An observation is the weights held, followed
+    by the last `lookback` days' returns. An episode starts from random weights on a random day. For
+    cash, add an asset whose price is constant.
 
     Args:
-        prices: [days, assets], from the earliest.
-        cost: What buying or selling costs, as a share of the amount.
-        lookback: Days of past returns in an observation.
-        horizon: Days in an episode.
+        prices: [days, assets], from the earliest day.
+        cost: The cost of buying or selling, as a fraction of the amount traded.
+        lookback: The number of days of past returns in an observation.
+        horizon: The number of days in an episode.
 
     >>> earlier, later = Portfolio(Market().prices(seed=0, days=1000)).split(0.7)
     >>> earlier, later
@@ -56,6 +66,7 @@ class Portfolio(Environment):
         lookback: int = _LOOKBACK,
         horizon: int = _HORIZON,
     ) -> None:
+        """Check `prices` [days, assets] and the options, and store the daily returns."""
         if isinstance(getattr(prices, "index", None), pd.DatetimeIndex | pd.PeriodIndex):
             prices = prices.sort_index()
         prices = as_numbers("prices", prices)
@@ -91,18 +102,18 @@ class Portfolio(Environment):
         lookback: int = _LOOKBACK,
         horizon: int = _HORIZON,
     ) -> Self:
-        """From a file or DataFrame with a column of dates, and one of prices for each asset.
+        """Build a portfolio from a table with a column of dates, and one of prices for each asset.
 
         Args:
             source: A path or a DataFrame. Its rows may be in any order.
             date: The name of the column of dates. A DataFrame's index will do instead.
-            assets: The columns to use, by default all the others.
+            assets: The names of the columns of prices, by default all the other columns.
             date_format: Such as `"%d/%m/%Y"`. It is needed only if dates can be read in two ways.
-            max_gap: The most days between rows. By default it is 1.5 times the usual spacing, and
-                at least 5 if the market closes on some day of the week.
-            cost: As for `Portfolio`.
-            lookback: Likewise.
-            horizon: Likewise.
+            max_gap: The most days allowed between rows. By default it is 1.5 times the usual
+                spacing, and at least 5 if the market closes on some day of the week.
+            cost: The cost of buying or selling, as a fraction of the amount traded.
+            lookback: The number of days of past returns in an observation.
+            horizon: The number of days in an episode.
         """
         prices = read_prices(source, date, assets, date_format, max_gap)
         return cls(prices, cost=cost, lookback=lookback, horizon=horizon)
@@ -112,7 +123,11 @@ class Portfolio(Environment):
         return f"{type(self).__name__}({assets} assets, {days:,} days, horizon {self.horizon})"
 
     def split(self, share: float = 0.7) -> tuple[Self, Self]:
-        """The first `share` of the days to train on, and the rest as one episode to score."""
+        """Split the days into an earlier portfolio to train in, and a later one to test in.
+
+        The first has the first `share` of the days, and this portfolio's horizon. The second plays
+        all the remaining days as one episode.
+        """
         days = len(self.returns)
         if not (is_number(share) and 0 < share < 1 and days - (cut := round(share * days)) >= 2):
             raise InputError(
@@ -125,20 +140,21 @@ class Portfolio(Environment):
     def windows(
         self, train: int = 1260, validate: int = 252, test: int = 252, count: int = 10
     ) -> list[tuple[Self, Self, Self]]:
-        """Rolling windows: periods to train on, to pick a policy by, and to score it in.
+        """Return `count` rolling windows, each a triple of portfolios (training, validation, test).
 
-        The test periods follow one another, up to the last day. Each of those, and each period of
-        validation, is one episode. A period sees the `lookback` days before it.
+        The test periods follow one another, up to the last day. A validation or test period is
+        played as one episode. Every period observes the `lookback` days before it.
 
         Args:
-            train: Days to train on.
-            validate: Days after those, for `train(..., validation=)`.
-            test: Days after those in turn.
-            count: How many windows.
+            train: The number of days to train on.
+            validate: The number of days after the training period, for `train(..., validation=)`.
+            test: The number of days after the validation period.
+            count: The number of windows.
         """
         given = {"train": train, "validate": validate, "test": test, "count": count}
         train, validate, test, count = (check_count(*x) for x in given.items())
-        days, needed = len(self.returns), self.lookback + train + validate + count * test
+        days = len(self.returns)
+        needed = self.lookback + train + validate + count * test
         if days < needed:
             raise InputError(
                 f"The prices give {days:,} daily returns, and these windows need lookback + train "
@@ -155,32 +171,48 @@ class Portfolio(Environment):
         ]
 
     def _episode(self, first: int, end: int) -> Self:
+        """Return a portfolio whose one episode covers the days `first` to `end - 1`."""
         return self._with(returns=self.returns[first - self.lookback : end], horizon=end - first)
 
     @property
     def actions(self) -> Box:
+        """The action space: a number in [-4, 4] for each asset, whose softmax gives the weights."""
         return Box(np.full(self.returns.shape[1], -4), 4)
 
     def reset(self, key: Array) -> Any:
+        """Draw a first state: a random day with room for an episode, and random weights held."""
         days, assets = self.returns.shape
         when, what = jax.random.split(key)
         day = jax.random.randint(when, (), self.lookback, days - (self.horizon or 0) + 1)
         return day, jax.nn.softmax(jax.random.normal(what, (assets,)))
 
     def step(self, key: Array, state: Any, action: Array) -> tuple[Any, Any, bool]:
-        (day, held), weights = state, jax.nn.softmax(action)
+        """Rebalance to the weights softmax(`action`), and hold them for a day.
+
+        Return the next state (day, weights after prices have moved), the day's return net of
+        trading costs, and False, since an episode never terminates early. `key` is unused.
+        """
+        day, held = state
+        weights = jax.nn.softmax(action)
         returns = jnp.asarray(self.returns)[day]
-        gain, fee = (weights * returns).sum(), self.cost * jnp.abs(weights - held).sum()
+        gain = (weights * returns).sum()
+        fee = self.cost * jnp.abs(weights - held).sum()
         return (day + 1, weights * (1 + returns) / (1 + gain)), gain - fee * (1 + gain), False
 
     def observe(self, state: Any) -> Array:
+        """Return one vector of the weights held and the last `lookback` days' returns."""
         day, held = state
         return jnp.concatenate([held, self._past(day).ravel()])
 
     def _past(self, day: Array) -> Array:
+        """Return the assets' returns [lookback, assets] on the days just before `day`."""
         return lax.dynamic_slice_in_dim(self.returns, day - self.lookback, self.lookback)
 
     def _check_length(self, what: str, days: int, remedy: str) -> None:
+        """Raise InputError if `days` daily returns are too few for the look-back and one episode.
+
+        The message begins with `what`, which names the days, and suggests `remedy`.
+        """
         if days < (needed := self.lookback + (self.horizon or 0)):
             raise InputError(
                 f"{what} give {days} daily returns, and an episode needs lookback + horizon = "
@@ -189,14 +221,16 @@ class Portfolio(Environment):
 
 
 class DifferentialSharpe(Portfolio):
-    """A portfolio whose reward has two channels: the `"return"`, and its `"differential"`.
+    """A portfolio whose reward has two channels: the `"return"`, and the `"differential"`.
 
-    That is the differential Sharpe ratio (Moody and Saffell 1998), the usual way to have a sum
-    stand for the ratio. With A and B the moving averages of the return r and of its square, it is
+    The second is the differential Sharpe ratio (Moody and Saffell 1998), the usual way to make a
+    sum of rewards stand for the Sharpe ratio. With A and B the moving averages of the return r and
+    of its square, it is
 
         (B (r - A) - A (r^2 - B) / 2) / (B - A^2)^1.5
 
-    They start as those of equal weights over the look-back, and they end each observation.
+    A and B start from the returns of an equally weighted portfolio over the look-back. They are the
+    last two entries of each observation.
 
     Args:
         portfolio: The portfolio, with a `lookback` of at least 10.
@@ -206,6 +240,7 @@ class DifferentialSharpe(Portfolio):
     rate: Any
 
     def __init__(self, portfolio: Portfolio, rate: float = 1 / 252) -> None:
+        """Copy the data and options of a plain `portfolio`, and add the moving averages' `rate`."""
         if type(portfolio) is not Portfolio:
             raise InputError(
                 f"DifferentialSharpe was given a {type(portfolio).__name__}. Pass it a plain "
@@ -221,30 +256,41 @@ class DifferentialSharpe(Portfolio):
         vars(self).update(vars(portfolio), rate=float(rate))
 
     def reset(self, key: Array) -> Any:
+        """Draw a first state: the portfolio's, paired with its first two moments of the return.
+
+        The moments are the mean return and mean squared return of equal weights over the look-back.
+        """
         day, held = super().reset(key)
         past = self._past(day).mean(1)
         return (day, held), jnp.array([past.mean(), (past**2).mean()])
 
     def step(self, key: Array, state: Any, action: Array) -> tuple[Any, Any, bool]:
-        (after, paid, _), moments = super().step(key, state[0], action), state[1]
-        (mean, square), change = moments, jnp.array([paid, paid**2]) - moments
+        """Trade for one day, and update the moving averages of the return and of its square.
+
+        Return the next state, the rewards `{"return": ..., "differential": ...}`, and False.
+        """
+        holdings, moments = state
+        after, paid, _ = super().step(key, holdings, action)
+        mean, square = moments
+        change = jnp.array([paid, paid**2]) - moments
         variance = jnp.maximum(square - mean**2, _LEAST_VARIANCE)
         differential = (square * change[0] - mean * change[1] / 2) / variance**1.5
         rewards = {"return": paid, "differential": differential}
         return (after, moments + self.rate * change), rewards, False
 
     def observe(self, state: Any) -> Array:
+        """Return the portfolio's observation, followed by the return's two moving averages."""
         return jnp.concatenate([super().observe(state[0]), state[1]])
 
 
 @dataclasses.dataclass(frozen=True)
 class Market:
-    """Assets whose returns are normal, and independent from day to day.
+    """A simulated market, whose assets' daily returns are jointly normal and independent over days.
 
     Attributes:
         means: Each asset's mean daily return.
-        deviations: Their standard deviations.
-        correlation: That of any two assets.
+        deviations: The standard deviation of each asset's daily return.
+        correlation: The correlation between the returns of any two assets.
 
     >>> Market(means=[0.003, 0.004], deviations=[0.01, 0.01], correlation=0).best_sharpe
     0.500
@@ -255,6 +301,7 @@ class Market:
     correlation: float = 0.1
 
     def __post_init__(self) -> None:
+        """Raise InputError unless 2 or more assets have a valid covariance and one gains."""
         means, deviations = (as_numbers(x, getattr(self, x)) for x in ("means", "deviations"))
         if means.ndim != 1 or means.shape != deviations.shape or len(means) < 2:
             raise InputError("means and deviations need one number each for 2 or more assets.")
@@ -267,7 +314,7 @@ class Market:
             raise InputError(f"correlation is {self.correlation!r}; it must lie in ({least:g}, 1).")
 
     def prices(self, seed: int = 0, days: int = 100_000) -> np.ndarray:
-        """[days + 1, assets], from 1."""
+        """Simulate prices [days + 1, assets] from the random `seed`. Every price starts at 1."""
         shape = check_count("days", days, most=10**8), len(self.means)
         memory.require(32.0 * math.prod(shape), f"{days:,} days", "Lower days.", host=True)
         shocks = np.random.default_rng(check_count("seed", seed, 0)).standard_normal(shape)
@@ -289,7 +336,7 @@ class Market:
 
     @property
     def best_weights(self) -> np.ndarray:
-        """The long-only weights with the highest Sharpe ratio before costs."""
+        """The long-only weights, summing to 1, with the highest Sharpe ratio before costs."""
         from scipy import optimize
 
         amounts = optimize.nnls(self._root.T, np.linalg.solve(self._root, self.means))[0]
@@ -297,12 +344,12 @@ class Market:
 
     @property
     def best_sharpe(self) -> float:
-        """Their daily Sharpe ratio."""
+        """The highest daily Sharpe ratio of any long-only portfolio, before costs."""
         weights = self.best_weights
         return float(weights @ self.means / np.linalg.norm(weights @ self._root))
 
     @property
     def _root(self) -> np.ndarray:
-        """The Cholesky factor of the covariance."""
+        """The lower Cholesky factor [assets, assets] of the covariance of the daily returns."""
         correlations = self.correlation + (1 - self.correlation) * np.eye(len(self.means))
         return np.linalg.cholesky(correlations * np.outer(self.deviations, self.deviations))

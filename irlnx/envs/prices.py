@@ -1,4 +1,4 @@
-"""Reading a table of prices. Nothing is guessed: a doubtful date or a gap is refused."""
+"""Reading a table of asset prices. Nothing is guessed: an ambiguous date or a gap is refused."""
 
 import itertools
 from collections.abc import Sequence
@@ -22,7 +22,19 @@ def read_prices(
     date_format: str | None,
     max_gap: float | None,
 ) -> pd.DataFrame:
-    """Positive prices with a column for each asset, by date from the earliest."""
+    """Read a table of prices into a DataFrame with a column for each asset, sorted by its dates.
+
+    Args:
+        source: A path or a DataFrame.
+        date: The name of the column of dates. A DataFrame's index of dates will do instead.
+        assets: The names of the columns of prices, or None for all the other columns.
+        date_format: A `strptime` format, or None to detect it.
+        max_gap: The most days allowed between rows, or None to infer it from their usual spacing.
+
+    Raises:
+        InputError: There are fewer than two assets, a price is not positive, or a date is
+            ambiguous, is repeated or follows a gap.
+    """
     if isinstance(source, pd.DataFrame) and isinstance(source.index, pd.DatetimeIndex):
         source = source if date in source else source.rename_axis(date).reset_index()
     if not (max_gap is None or (is_number(max_gap) and max_gap > 0)):
@@ -55,12 +67,16 @@ def read_prices(
 def _check_spacing(
     table: Table, dates: pd.DatetimeIndex, order: np.ndarray, max_gap: float | None
 ) -> None:
-    """Refuse a date that repeats, or that follows a gap."""
+    """Raise InputError if two `dates` are equal, or consecutive ones over `max_gap` days apart.
+
+    `order` sorts the dates, and `table` names their rows. With None, `max_gap` is 1.5 times the
+    median spacing, and at least 5 if some day of the week never occurs.
+    """
     days = np.diff(dates[order].to_numpy("datetime64[s]")) / np.timedelta64(1, "D")
     if max_gap is None and days.size:
         usual = np.quantile(days[days > 0], 0.5, method="lower") if days.any() else 0
         closes = dates.day_of_week.nunique() < 7
-        max_gap = max(1.5 * usual, _HOLIDAY * closes)
+        max_gap = max(1.5 * usual, _HOLIDAY if closes else 0)
     for (early, late), apart in zip(itertools.pairwise(order), days, strict=True):
         if not apart:
             raise InputError(

@@ -1,4 +1,4 @@
-"""Seeded random worlds, with standard normal features and weights."""
+"""Random tasks drawn from a seed, with standard normal features and weights."""
 
 import math
 from typing import Any
@@ -12,6 +12,7 @@ from irlnx.errors import check_chance, check_count
 from irlnx.worlds import MDP
 
 _BYTES_PER_TRANSITION = 250
+"""About how much memory it takes, for each transition, to build a world."""
 
 
 def random_acyclic(
@@ -25,17 +26,19 @@ def random_acyclic(
     skip: float = 0.3,
     anywhere: bool = True,
 ) -> Task:
-    """Layers of states, then one terminal state.
+    """Draw a random task whose world has layers of states, followed by one terminal state.
+
+    Every transition goes to a later layer. The reward is linear in standard normal features.
 
     Args:
-        seed: The seed of its random draws.
-        depth: How many layers.
-        width: The states in each.
-        actions: How many in each state.
-        successors: How many next states each action draws at random.
-        features: How many random features make up the reward.
-        skip: An action's first successor lies in the next layer. With this chance each other one
-            lies in any later layer, so that a state can be met at several times.
+        seed: The seed of the random draws.
+        depth: The number of layers.
+        width: The number of states in each layer.
+        actions: The number of actions in each state.
+        successors: How many next states are drawn at random for each action.
+        features: The number of features.
+        skip: An action's first successor lies in the next layer. With this probability each other
+            one lies in any later layer, so that a state can be met at several times.
         anywhere: Whether episodes start in any state, or only in the first layer.
 
     >>> random_acyclic(0).mdp.depth
@@ -65,16 +68,18 @@ def random_cyclic(
     ending: float = 0.0,
     horizon: int | None = None,
 ) -> Task:
-    """A world whose actions lead anywhere. Episodes start anywhere.
+    """Draw a random task in which an action may lead to any state, and episodes start anywhere.
+
+    The reward is linear in standard normal features.
 
     Args:
-        seed: The seed of its random draws.
-        states: How many.
-        actions: How many in each state.
-        successors: How many next states each action draws at random.
-        features: How many random features make up the reward.
+        seed: The seed of the random draws.
+        states: The number of states, apart from any terminal one.
+        actions: The number of actions in each state.
+        successors: How many next states are drawn at random for each action.
+        features: The number of features.
         ending: If above zero there is also a terminal state, which every step enters with this
-            chance.
+            probability.
         horizon: The most decisions in an episode.
     """
     _check_sizes(states=states, actions=actions, successors=successors, features=features)
@@ -96,6 +101,16 @@ def _task(
     ends: bool,
     **options: Any,
 ) -> Task:
+    """Build a task with the given transitions, and with standard normal features and weights.
+
+    Args:
+        rng: Draws the features and the weights.
+        targets: [S, A, K], the K next states of each state and action.
+        chances: [S, A, K], the probability of each of those next states.
+        n_features: The number of features.
+        ends: Whether to add a terminal state, whose index is S.
+        options: Passed to `MDP.from_sparse`.
+    """
     live, n_actions, width = targets.shape
     count = live + ends
     rows = np.arange(live * n_actions).repeat(width)
@@ -109,6 +124,11 @@ def _task(
 
 
 def _check_sizes(**sizes: int) -> None:
+    """Raise InputError unless all `sizes` are positive whole numbers and the world fits in memory.
+
+    They must include `successors` and `features`. The others multiply to the number of state-action
+    pairs.
+    """
     for name, size in sizes.items():
         check_count(name, size)
     per_pair = _BYTES_PER_TRANSITION * sizes.pop("successors") + 24 * sizes.pop("features")

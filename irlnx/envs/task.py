@@ -1,4 +1,4 @@
-"""A world together with its reward."""
+"""A task: a world together with a reward that is linear in features."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -14,14 +14,14 @@ from irlnx.worlds.expected_features import ExpectedFeatures
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Task:
-    """A world whose reward is linear in named features.
+    """A world with a true reward, which is linear in named features.
 
     Attributes:
         mdp: The world.
-        features: [S, A, F]. Where they depend on the next state, this is their expectation, but
+        features: [S, A, F]. Where features depend on the next state, this is their expectation, but
             `Linear` and `features @ weights` still pay each transition its own reward.
         weights: The true weight of each feature, by name.
-        reward: The reward that they give.
+        reward: The true reward that the features and weights give: [S, A], or a `TransitionReward`.
     """
 
     mdp: MDP
@@ -29,8 +29,14 @@ class Task:
     weights: dict[str, float]
     reward: Any = dataclasses.field(repr=False)
     _by_transition: np.ndarray | None = dataclasses.field(default=None, repr=False)
+    """The features [N, F] of each of the world's N transitions, if they depend on the next state.
+    """
 
     def __post_init__(self) -> None:
+        """Attach each transition's features to `features`, if some action has several outcomes.
+
+        It is done only if `features` is their expectation, so features that a user replaced stay.
+        """
         if self._by_transition is not None and len(self.mdp._pair) > self.mdp.available.sum():
             features = ExpectedFeatures.of(self.mdp, self._by_transition)
             if features.shape == np.shape(self.features) and np.allclose(features, self.features):
@@ -38,9 +44,10 @@ class Task:
 
     @property
     def transition_features(self) -> pd.DataFrame:
-        """The features of each transition, by state, action and next state, for `Linear`.
+        """A DataFrame of each transition's features, indexed by state, action and next state.
 
-        An agent with an aggregator cares what each step pays, and not only what it pays on average.
+        `Linear` takes it. An agent with an aggregator needs it, since that agent cares what each
+        step pays, and not only what it pays on average.
         """
         values = self._by_transition
         if values is None:
@@ -56,12 +63,12 @@ class Task:
 
     @property
     def names(self) -> list[str]:
-        """The features' names."""
+        """The names of the features, in the order of the last axis of `features`."""
         return list(self.weights)
 
 
 def linear_task(mdp: MDP, features: np.ndarray, weights: Mapping[str, float]) -> Task:
-    """The task whose reward is features @ weights."""
+    """Return the task in `mdp` whose reward is `features` [S, A, F] times the named `weights`."""
     return Task(mdp, features, dict(weights), features @ np.array(list(weights.values()), float))
 
 
@@ -70,7 +77,14 @@ def tabled_task(
     weights: Mapping[str, float],
     **options: Any,
 ) -> Task:
-    """From rows (state, action, next state, probability, the feature that the action earns)."""
+    """Build a task from a list of transitions, in which each action earns at most one feature.
+
+    Args:
+        rows: Tuples of (state, action, next state, probability, feature). The named feature is 1
+            for that state and action, and the others are 0. None names no feature.
+        weights: The reward of each feature, by name.
+        options: Passed to `MDP.from_table`, such as `terminal` and `initial`.
+    """
     table = pd.DataFrame(rows, columns=["state", "action", "next_state", "probability", "earns"])
     mdp = MDP.from_table(table, **options)
     features = np.zeros((mdp.n_states, mdp.n_actions, len(weights)))

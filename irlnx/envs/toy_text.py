@@ -1,4 +1,4 @@
-"""Gymnasium's toy-text worlds, which publish their transition tables."""
+"""Converting Gymnasium's toy-text environments, which publish their transitions, to tasks."""
 
 import warnings
 from collections.abc import Callable
@@ -13,20 +13,22 @@ from irlnx.errors import InputError
 from irlnx.worlds import MDP
 
 _HARMLESS = {
-    *("TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics"),
-    *("HumanRendering", "RecordVideo", "RenderCollection"),
-}
+    "TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics",
+    "HumanRendering", "RecordVideo", "RenderCollection",
+}  # fmt: skip
 """Wrappers that change no state, action, reward or transition."""
 
 
 def from_gymnasium(env: Any, *, horizon: int | None = None) -> Task:
-    """A world such as FrozenLake, CliffWalking or Taxi, from the environment or its id.
+    """Convert a tabular Gymnasium environment, such as FrozenLake, CliffWalking or Taxi, to a task.
 
-    States and actions keep Gymnasium's numbers. A state is terminal if every step that can reach
-    it ends the episode; if some end it elsewhere, they lead to one more state. The one feature,
-    `reward`, is Gymnasium's. Outcomes with the same next state are merged, at their mean reward.
-    Gymnasium's time limit is not a horizon unless you pass it as one. A `RewardWrapper`, such as
-    `TransformReward`, is applied. Other wrappers that may change the world cannot be, and warn.
+    States and actions keep Gymnasium's numbers. A state is terminal if every step that can reach it
+    ends the episode; steps that end it elsewhere lead to one extra terminal state. The one feature,
+    `reward`, is Gymnasium's reward. Outcomes with the same next state are merged, at their mean
+    reward. Gymnasium's time limit is not a horizon unless you pass it as one.
+
+    A `RewardWrapper`, such as `TransformReward`, is applied. Other wrappers that may change the
+    world are ignored, with a warning.
 
     Args:
         env: A Gymnasium environment with a table of transitions, or its id.
@@ -53,43 +55,40 @@ def from_gymnasium(env: Any, *, horizon: int | None = None) -> Task:
             "environment with fickle_passenger=False."
         )
     count = len(inner.P)
-    rows = (
-        pd.DataFrame(
-            [(s, a, *x) for s, moves in inner.P.items() for a, each in moves.items() for x in each],
-            columns=["state", "action", "probability", "next_state", "reward", "ends"],
-        )
-        .query("probability > 0")
-        .astype({"ends": bool})
+    rows = pd.DataFrame(
+        [(s, a, *x) for s, moves in inner.P.items() for a, each in moves.items() for x in each],
+        columns=["state", "action", "probability", "next_state", "reward", "ends"],
     )
+    rows = rows.query("probability > 0").astype({"ends": bool})
     for change in _reward_changes(env):
         rows["reward"] = rows["reward"].map(change).astype(float)
     initial = np.asarray(getattr(inner, "initial_state_distrib", np.ones(count) / count))
 
     onward = rows[~rows["ends"]]
-    graph = sparse.csr_array(
-        (np.ones(len(onward)), (onward["state"], onward["next_state"])), (count, count)
-    )
-    live = np.isfinite(
-        sparse.csgraph.dijkstra(graph, indices=np.flatnonzero(initial), min_only=True)
-    )
-    terminal = np.isin(np.arange(count), rows["next_state"][rows["ends"]]) & ~live
+    edges = onward["state"], onward["next_state"]
+    graph = sparse.csr_array((np.ones(len(onward)), edges), (count, count))
+    distances = sparse.csgraph.dijkstra(graph, indices=np.flatnonzero(initial), min_only=True)
+    terminal = np.isin(np.arange(count), rows["next_state"][rows["ends"]]) & np.isinf(distances)
     elsewhere = rows["ends"] & ~terminal[rows["next_state"]]
     if elsewhere.any():
         rows.loc[elsewhere, "next_state"] = count
         terminal, initial = np.append(terminal, True), np.append(initial, 0)
 
     rows = rows[~terminal[rows["state"]]].assign(paid=rows["reward"] * rows["probability"])
-    merged = rows.groupby(["state", "action", "next_state"], as_index=False)[
-        ["probability", "paid"]
-    ].sum()
+    groups = rows.groupby(["state", "action", "next_state"], as_index=False)
+    merged = groups[["probability", "paid"]].sum()
     mdp = MDP.from_table(merged, terminal, None, initial, horizon, states=range(len(terminal)))
     reward = mdp.transition_reward((merged["paid"] / merged["probability"]).to_numpy())
     return Task(mdp, reward.expected[..., None], {"reward": 1.0}, reward, reward.values[:, None])
 
 
 def _reward_changes(env: Any) -> list[Callable[[float], float]]:
-    """What the wrappers do to a reward, from the inside out. Any other change is warned of."""
-    changes, ignored = list[Any](), list[str]()
+    """Return the reward function of each `RewardWrapper` around `env`, the innermost first.
+
+    Warn of any other wrapper that may change states, actions, rewards or transitions.
+    """
+    changes: list[Any] = []
+    ignored = []
     while env is not getattr(env, "unwrapped", env):
         import gymnasium
 

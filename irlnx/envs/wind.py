@@ -1,4 +1,4 @@
-"""A plane in which the best reward lies where the wind is strongest."""
+"""An environment on a plane, in which the best reward lies where the wind is strongest."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -8,7 +8,7 @@ from irlnx.pytree import static
 
 
 class Wind(Environment):
-    """The wind of Tang et al. (2025).
+    """The environment of Tang et al. (2025) in which a point steers through a swirling wind.
 
     The position p starts at (0.8, 0) and stays in [-2, 2]^2. Each of 128 steps pays
     100 exp(-|p|), and then with p = (x, y) and an action a in [-1, 1]^2::
@@ -20,9 +20,14 @@ class Wind(Environment):
     actions = Box([-1, -1], [1, 1])
 
     def reset(self, key: Array) -> Array:
+        """Return the first position, which is always (0.8, 0). `key` is unused."""
         return jnp.array([0.8, 0.0])
 
     def step(self, key: Array, state: Array, action: Array) -> tuple[Array, Array, bool]:
+        """Move the position `state` by `action` and the wind, within [-2, 2]^2.
+
+        Return the new position, the reward 100 exp(-|state|), and False, since nothing terminates.
+        """
         distance = jnp.linalg.norm(state)
         swirl = 0.3 * jnp.array([-state[1], state[0]])
         # The floor only matters at the very centre, where the outward wind has no direction.

@@ -1,4 +1,4 @@
-"""Conditions on events, such as `coffee and not plant`, which may also be `coffee & !plant`."""
+"""Boolean conditions on events, such as `coffee and not plant`, or equally `coffee & !plant`."""
 
 import ast
 import re
@@ -9,19 +9,23 @@ import numpy as np
 from irlnx.errors import InputError
 
 _OPERATORS = {"&": "and", "&&": "and", "|": "or", "||": "or", "!": "not", "~": "not"}
+"""The Python keyword for each symbol that a condition may use as an operator."""
+
 _TOKEN = re.compile(r"((?<![^\s()])(?:and|or|not)(?![^\s()])|&&?|\|\|?|[!~()])", re.IGNORECASE)
+"""Matches an operator or a bracket. Splitting a condition by it leaves the names of events."""
 
 
 def evaluate(condition: str, happens: Callable[[str], np.ndarray], place: str) -> np.ndarray:
-    """Return whether the condition holds in each state.
+    """Return a mask [S] of the states in which a Boolean `condition` on events holds.
 
     Args:
         condition: Names of events, joined by and, or, not and brackets.
-        happens: From the name of an event to whether each state has it.
-        place: Where the condition was written, for a message.
+        happens: Maps the name of an event to a mask [S] of the states that have it.
+        place: Where the condition was written, for the InputError raised if it cannot be parsed.
     """
     # Splitting gives names and operators in turn. A name may have spaces, so it gets a number.
-    words, events = [], {}
+    words = []
+    events = {}
     for i, part in enumerate(_TOKEN.split(condition)):
         if i % 2:
             words.append(_OPERATORS.get(part, part.lower()))
@@ -30,6 +34,7 @@ def evaluate(condition: str, happens: Callable[[str], np.ndarray], place: str) -
             events[words[-1]] = happens(part.strip())
 
     def holds(node: ast.expr) -> np.ndarray:
+        """Return the mask of states in which the parsed expression `node` is true."""
         match node:
             case ast.Name(name):
                 return events[name]

@@ -1,4 +1,4 @@
-"""A world with a machine's memory in its state, and decisions lifted into it."""
+"""The product of a world and a machine: a world whose states include the machine's memory."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -21,28 +21,35 @@ from irlnx.worlds.expected_features import ExpectedFeatures, has_transitions
 from irlnx.worlds.transition_reward import restored
 
 MOST_TRANSITIONS = 5 * 10**7
+"""The most transitions that a product may have. A larger one is refused."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Product:
-    """What `product` returns.
+    """A world whose states are pairs (original state, memory), as `product` returns it.
 
     Attributes:
         mdp: The world with memory. Its states have labels such as `"kitchen|True"`.
-        states: The `state` and `memory` of each of those.
-        reward: What the machine pays, as a `TransitionReward`, or None.
+        states: A DataFrame with the original `state` and the `memory` of each state of `mdp`.
+        reward: The machine's reward as a `TransitionReward`, or None if it pays nothing.
     """
 
     mdp: MDP
     states: pd.DataFrame = dataclasses.field(repr=False)
     reward: TransitionReward | None = dataclasses.field(repr=False)
     _world: MDP = dataclasses.field(repr=False)
+    """The original world."""
     _state: np.ndarray = dataclasses.field(repr=False)
+    """For each state of the product, the index of its state in the original world."""
     _edge: np.ndarray = dataclasses.field(repr=False)
+    """For each transition of the product, the index of its transition in the original world."""
     _start: np.ndarray = dataclasses.field(repr=False)
+    """For each original state, the product's state in which an episode from there starts, or -1."""
 
     def lift(self, given: Any) -> Any:
-        """Decisions, a reward or features of the first world, for this one.
+        """Convert decisions, a reward or features from the original world to the world with memory.
+
+        A reward or a feature is repeated for every memory.
 
         Args:
             given: `Demonstrations`, whose memory is found by replaying each episode; a
@@ -58,10 +65,10 @@ class Product:
         if isinstance(given, Mapping):
             return {channel: self.lift(x) for channel, x in given.items()}
         if has_transitions(given):
-            return ExpectedFeatures.of(
-                self.mdp, Linear(given).bind(self._world).features[self._edge]
-            )
-        array, world = given, self._world
+            rows = Linear(given).bind(self._world).features
+            return ExpectedFeatures.of(self.mdp, rows[self._edge])
+        array = given
+        world = self._world
         if isinstance(given, pd.DataFrame) and not all(map(world._actions.holds, given.columns)):
             return self._lifted_features(given)
         if isinstance(given, pd.Series) and given.index.nlevels == len(labelled.KEYS):
@@ -79,28 +86,40 @@ class Product:
         return (np.asarray(array) if isinstance(array, list) else array)[self._state]
 
     def _lifted_features(self, given: pd.DataFrame) -> Any:
-        """Lift features that are indexed by state, by state and action, or by transition."""
+        """Convert a DataFrame of the original world's features to features of the product.
+
+        `given` is indexed by state, by state and action, or by transition. The result is an array
+        in the first two cases, and a DataFrame indexed by the product's transitions in the last.
+        """
         rows = as_numbers("The DataFrame", given)
         values, by_transition = labelled.from_index(self._world, given.index, rows, "The DataFrame")
         return self._by_transition(values, given.columns) if by_transition else values[self._state]
 
     def _by_transition(self, rows: np.ndarray, names: Any = None) -> pd.DataFrame:
-        """Lift features that have a row for each of the first world's transitions."""
+        """Convert features [N, F] of the original world's transitions to features of the product's.
+
+        The result is a DataFrame indexed by state, action and next state, with the columns `names`.
+        """
         index = pd.MultiIndex.from_frame(self.mdp.transitions[list(labelled.KEYS)])
         return pd.DataFrame(rows[self._edge], index, names)
 
     def _replayed(self, demos: Demonstrations) -> Demonstrations:
-        demos._check_world(world := self._world)
+        """Convert decisions from the original world, replaying each episode to find its memory.
+
+        Raise InputError if a memory cannot be known: an episode misses a step, starts or moves
+        where the world cannot, or goes on after the machine has ended it.
+        """
+        world = self._world
+        demos._check_world(world)
         seen, owners = demos._episodes()
         first = np.r_[True, np.diff(seen.episode) != 0]
 
         def refuse(rows: np.ndarray, why: str) -> None:
+            """Raise InputError, with the reason `why`, at the first true entry of `rows` if any."""
             if rows.any():
                 row = rows.argmax()
-                whose = ", ".join(
-                    f"{k} {x!r}"
-                    for k, x in owners.frame(seen.episode[[row]]).iloc[0].astype(str).items()
-                )
+                labels = owners.frame(seen.episode[[row]]).iloc[0].astype(str)
+                whose = ", ".join(f"{k} {x!r}" for k, x in labels.items())
                 raise InputError(
                     f"The memory of {whose} is unknown at time {seen.time[row]}: {why}"
                 )
@@ -118,14 +137,17 @@ class Product:
         refuse(~first & (edge == 0), "the world has no such step. Correct the row, or the world.")
         # A state has its transitions in one order, whatever the memory.
         source = self.mdp._pair // world.n_actions
-        begins, rank = (
-            np.searchsorted(source, np.arange(self.mdp.n_states)),
-            np.zeros(numbers.nnz + 1, int),
-        )
+        begins = np.searchsorted(source, np.arange(self.mdp.n_states))
+        rank = np.zeros(numbers.nnz + 1, int)
         rank[self._edge + 1] = np.arange(len(source)) - begins[source]
+        # An episode's first row holds the complement of its state in the product, which is
+        # negative. A later row holds the rank of the transition into it, among its source's.
         steps = np.where(first, ~self._start[seen.state], rank[edge.astype(int)]).tolist()
-        targets, offsets, ended = self.mdp._target.tolist(), begins.tolist(), self.mdp.terminal
-        states, here = [], 0
+        targets = self.mdp._target.tolist()
+        offsets = begins.tolist()
+        ended = self.mdp.terminal
+        states = []
+        here = 0
         for row, step in enumerate(steps):
             here = ~step if step < 0 else targets[offsets[here] + step]
             if ended[here]:
@@ -140,14 +162,14 @@ class Product:
 
 
 def product(mdp: MDP, machine: Machine, *, anywhere: bool = False) -> Product:
-    """The world whose states are the pairs (state, memory) that can be reached from `mdp.initial`.
+    """Build the world whose states are the reachable pairs (state of `mdp`, memory of `machine`).
 
     Args:
-        mdp: The world. Its actions, terminal states and horizon carry over. An episode also ends
-            in a terminal memory of the machine's.
-        machine: What is remembered.
-        anywhere: Whether to allow too for episodes that start in any other state, as recordings
-            may. `initial` stays as it is.
+        mdp: The original world. Its actions, terminal states and horizon carry over. An episode
+            also ends in a terminal memory of the machine's.
+        machine: Says what is remembered, and how the memory changes at each step.
+        anywhere: Whether to include the pairs reachable from every state, as recorded episodes may
+            need, and not only from `mdp.initial`. The initial distribution stays as it is.
     """
     if not isinstance(mdp, MDP) or not isinstance(machine, Machine):
         raise InputError("product takes an MDP and then a machine, such as PreviousState().")
@@ -162,15 +184,15 @@ def product(mdp: MDP, machine: Machine, *, anywhere: bool = False) -> Product:
     state, memory = np.divmod(keys, len(memories))
     source, target = np.searchsorted(keys, [source, target])
     action = mdp._pair[edge] % mdp.n_actions
-    shape, initial = (len(keys) * mdp.n_actions, len(keys)), np.zeros(len(keys))
+    shape = (len(keys) * mdp.n_actions, len(keys))
+    initial = np.zeros(len(keys))
     start = np.full(mdp.n_states, -1)
     start[first] = np.searchsorted(keys, starts)
     initial[start[first]] = mdp.initial[first]
     table = pd.DataFrame({"state": mdp.states[state], "memory": memories.index[memory]})
     labels = [f"{spelling(s)}|{spelling(u)}" for s, u in table.itertuples(index=False)]
-    moves = sparse.coo_array(
-        (mdp._probability[edge], (source * mdp.n_actions + action, target)), shape
-    )
+    pair = source * mdp.n_actions + action
+    moves = sparse.coo_array((mdp._probability[edge], (pair, target)), shape)
     entries = Entries(moves, Labels("state", labels, len(labels)), mdp._actions)
     terminal = mdp.terminal[state] | np.asarray(machine.terminal(mdp, memory), bool)
     world = MDP._build(entries, terminal, mdp.available[state], initial, mdp.horizon)
@@ -180,12 +202,19 @@ def product(mdp: MDP, machine: Machine, *, anywhere: bool = False) -> Product:
 
 
 def _reachable(mdp: MDP, machine: Machine, first: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
-    """The first pairs, and each transition's source, edge in `mdp` and target, in order of source.
+    """Search breadth first for the (state, memory) pairs reachable from the states `first`.
 
-    A pair is state * count + memory.
+    A pair is encoded as state * `count` + memory, where `count` is the machine's number of
+    memories.
+
+    Returns:
+        Four arrays. The first has the pair in which an episode starts, for each of `first`. The
+        others have, for each reachable transition in order of source: its source pair, its index
+        among the transitions of `mdp`, and its target pair.
     """
 
     def pairs(state: np.ndarray, memory: Any, method: str) -> np.ndarray:
+        """Encode (state, memory) pairs, after checking the `memory` that a `method` gave."""
         memory = np.asarray(memory)
         whole = memory.dtype.kind in "biu" and memory.shape in ((), state.shape)
         if not whole or np.any((memory < 0) | (memory >= count)):
@@ -199,7 +228,9 @@ def _reachable(mdp: MDP, machine: Machine, first: np.ndarray, count: int) -> tup
     edges = edges[np.argsort(mdp._pair[edges], kind="stable")]
     begins = np.searchsorted(mdp._pair[edges], np.arange(mdp.n_states + 1) * mdp.n_actions)
     frontier = starts = pairs(first, machine.start(mdp, first), "start")
-    known, found, total = set(starts.tolist()), [], 0
+    known = set(starts.tolist())
+    found = []
+    total = 0
     while len(frontier):
         sizes = np.diff(begins[frontier // count + [[0], [1]]], axis=0)[0]
         sizes = np.where(machine.terminal(mdp, frontier % count), 0, sizes)
@@ -207,15 +238,15 @@ def _reachable(mdp: MDP, machine: Machine, first: np.ndarray, count: int) -> tup
             raise InputError(
                 f"The product has over {MOST_TRANSITIONS:,} transitions. Remember less."
             )
-        source, skipped = (
-            frontier.repeat(sizes),
-            begins[frontier // count] - np.cumsum(sizes) + sizes,
-        )
+        source = frontier.repeat(sizes)
+        skipped = begins[frontier // count] - np.cumsum(sizes) + sizes
         edge = edges[skipped.repeat(sizes) + np.arange(len(source))]
-        (state, action), landed = np.divmod(mdp._pair[edge], mdp.n_actions), mdp._target[edge]
+        state, action = np.divmod(mdp._pair[edge], mdp.n_actions)
+        landed = mdp._target[edge]
         target = pairs(landed, machine.step(mdp, source % count, state, action, landed), "step")
         found.append([source, edge, target])
-        known |= (new := set(target.tolist()) - known)
+        new = set(target.tolist()) - known
+        known |= new
         frontier = np.fromiter(new, np.int64)
     every = np.concatenate(found, 1)
     return starts, *every[:, np.argsort(every[0], kind="stable")]

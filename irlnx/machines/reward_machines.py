@@ -1,4 +1,4 @@
-"""Reward machines, which move and pay on the events of the states that an episode enters."""
+"""Reward machines, whose memory and reward depend on the events in the states that are entered."""
 
 import dataclasses
 import functools
@@ -19,19 +19,19 @@ from irlnx.worlds import MDP
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class RewardMachine(Machine):
-    """A machine that moves, and may pay, on the events of the states that a step lands in.
+    """A machine whose memory changes, and which may pay a reward, on events such as finding a key.
 
-    Build one with `from_table`.
+    An event is a property of the state that a step lands in. Build one with `from_table`.
     """
 
     _memories: Labels
     _first: int
     _terminal: np.ndarray
     _rows: pd.DataFrame
-    """The `condition`, `place` and perhaps `reward` of each row, and its memories as positions."""
+    """The rules: `memory` and `next_memory` as positions, `condition`, `place`, any `reward`."""
     _events: Mapping[Any, Any] | None
     _row_of: Any = None
-    """Once it is bound, [memories, S]: the row that applies on landing in a state, or -1."""
+    """Once bound to a world, [memories, S]: the rule that applies on landing in a state, or -1."""
 
     @classmethod
     def from_table(
@@ -77,9 +77,9 @@ class RewardMachine(Machine):
         )
         if "reward" in table:
             rows["reward"] = table.numbers("reward")
-        first = (
-            rows["memory"][0] if start is None else memories.find([start], lambda _: "start=")[0]
-        )
+        first = rows["memory"][0]
+        if start is not None:
+            first = memories.find([start], lambda _: "start=")[0]
         ends = np.zeros(len(memories), bool)
         if terminal is not None:
             ends[memories.find(_listed(terminal), lambda _: "terminal=")] = True
@@ -87,9 +87,15 @@ class RewardMachine(Machine):
         return cls(memories, int(first), ends, rows, None if events is None else dict(events))
 
     def _bound(self, mdp: MDP) -> Machine:
+        """Return a copy that knows which rule applies for each memory and each state of `mdp`.
+
+        Raise InputError if no state has an event that a rule names, or if two rules with different
+        effects apply at once.
+        """
         states_with = self._states_with(mdp)
 
         def happens(event: str, place: str) -> np.ndarray:
+            """Return a mask [S] of the states with `event`. `place` locates an unknown one."""
             if spelling(event) not in states_with:
                 raise InputError(
                     f"{place}: no state has the event {event!r}. Correct it, or give it a state in "
@@ -109,7 +115,8 @@ class RewardMachine(Machine):
             clashes = holds & (earlier >= 0) & (effects[earlier] != effects[i]).any(1)
             if clashes.any():
                 other = self._rows["condition"][earlier[clashes.argmax()]]
-                state, memory = mdp._states.name(clashes.argmax()), self._memories.name(row.memory)
+                state = mdp._states.name(clashes.argmax())
+                memory = self._memories.name(row.memory)
                 raise InputError(
                     f"{row.place}: {row.condition!r} holds in {state}, and so does {other!r}, in "
                     f"an earlier row for {memory}. Say which applies, as in "
@@ -119,7 +126,10 @@ class RewardMachine(Machine):
         return dataclasses.replace(self, _row_of=row_of)
 
     def _states_with(self, mdp: MDP) -> dict[str, list[int]]:
-        """Return the positions of the states that have each event."""
+        """Return, by the name of each event, the positions of the states of `mdp` that have it.
+
+        If the machine was given no events, each state's label is an event of that state alone.
+        """
         if self._events is None:
             return {spelling(label): [i] for i, label in enumerate(mdp.states)}
         states = mdp._states.find(list(self._events), lambda _: "The reward machine's events")
@@ -130,24 +140,35 @@ class RewardMachine(Machine):
         return found
 
     def memories(self, mdp: MDP) -> Iterable[Any]:
+        """Return the labels of the memories that the machine's table names."""
         return self._memories.index
 
     def start(self, mdp: MDP, state: Index) -> Index:
+        """Return the machine's first memory for each entry of `state`, whatever the state is."""
         return np.full_like(state, self._first)
 
     def step(self, mdp: MDP, memory: Index, state: Index, action: Index, landed: Index) -> Index:
+        """Return the next memory by the rule that matches `memory` and the events of `landed`.
+
+        Where no rule matches, the memory stays as it is.
+        """
         row = self._row_of[memory, landed]
         return np.where(row >= 0, self._rows["next_memory"].to_numpy()[row], memory)
 
     def reward(
         self, mdp: MDP, memory: Index, state: Index, action: Index, landed: Index
     ) -> np.ndarray | None:
+        """Return the reward of the rule that matches `memory` and the state `landed`, or 0.
+
+        If the machine's table has no column of rewards, return None.
+        """
         if "reward" not in self._rows:
             return None
         row = self._row_of[memory, landed]
         return np.where(row >= 0, self._rows["reward"].to_numpy()[row], 0.0)
 
     def terminal(self, mdp: MDP, memory: Index) -> np.ndarray:
+        """Return whether each `memory` is a terminal one, which ends the episode."""
         return self._terminal[memory]
 
     def __repr__(self) -> str:
@@ -155,6 +176,7 @@ class RewardMachine(Machine):
 
 
 def _listed(labels: Any) -> list[Any]:
+    """Return `labels` as a list. A single label, such as a string, becomes a list of one."""
     several = isinstance(labels, Iterable) and not isinstance(labels, str)
     return list(labels) if several else [labels]
 
@@ -162,7 +184,12 @@ def _listed(labels: Any) -> list[Any]:
 def _check_rows(
     table: Table, rows: pd.DataFrame, memories: Labels, first: int, ends: np.ndarray
 ) -> None:
-    """Refuse a row that repeats another, or that could never apply."""
+    """Raise InputError if a reward machine's rules are repeated or could never apply.
+
+    That is so if two `rows` share a memory and a condition, if no rule leads to a row's memory, or
+    if the `first` memory is terminal by the mask `ends`. `table` and `memories` are for the
+    message.
+    """
     repeated = rows.duplicated(["memory", "condition"])
     if repeated.any():
         row = rows.loc[repeated.idxmax()]
