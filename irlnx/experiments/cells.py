@@ -12,9 +12,11 @@ from irlnx.data import Demonstrations
 from irlnx.errors import ConvergenceError, InputError
 from irlnx.estimation.diagnosis import verdict
 from irlnx.estimation.optimise import multistart
-from irlnx.experiments import build
+from irlnx.experiments.build import build_agents
 from irlnx.experiments.measures import measure
+from irlnx.experiments.reward_models import build_model, is_one_model, true_reward
 from irlnx.experiments.schema import SweepConfig, World
+from irlnx.experiments.worlds import build_world
 from irlnx.likelihood.choices import ChoiceLikelihood
 from irlnx.likelihood.options import working_dtype
 from irlnx.likelihood.specification import Condition, Specification
@@ -39,7 +41,13 @@ class Cell(NamedTuple):
 
 
 class _Source(NamedTuple):
-    """A true agent in a world."""
+    """How a true agent behaves in a world.
+
+    Attributes:
+        visits: [T, S, A], how often an episode is expected to make each decision.
+        log_policy: [T, S, A], which is 0 where `visits` is.
+        sample: Draws counts like `visits`, given a generator and numbers of episodes.
+    """
 
     visits: np.ndarray
     log_policy: np.ndarray
@@ -47,33 +55,35 @@ class _Source(NamedTuple):
 
 
 class Experiment:
-    """All that a sweep's cells share. Mistakes in the config are raised when it is built."""
+    """The worlds, agents and likelihoods that a sweep's cells share.
+
+    Building it raises InputError for any mistake in the config. `mdps`, `models`, `worlds` and the
+    true `weights` and `rewards` are keyed by the world's name.
+    """
 
     def __init__(self, config: SweepConfig) -> None:
-        self.config, self.dtype = config, working_dtype(None)
-        self.agents = {
-            kind: {name: build.build_agent(f"{kind}.{name}", x) for name, x in sections.items()}
-            for kind, sections in (
-                ("true_agents", config.true_agents),
-                ("assumed_agents", config.assumed_agents),
-            )
-        }
-        for name, agent in (self.agents["true_agents"] | self.agents["assumed_agents"]).items():
+        self.config = config
+        self.dtype = working_dtype(None)
+        self.true_agents = build_agents("true_agents", config.true_agents)
+        self.assumed_agents = build_agents("assumed_agents", config.assumed_agents)
+        for name, agent in [*self.true_agents.items(), *self.assumed_agents.items()]:
             if remembers(agent):
                 raise InputError(
                     f"The agent {name!r} acts on its past rewards, and a sweep draws only counts. "
                     "Use irlnx.simulate and irlnx.fit for it."
                 )
-        if config.reward.model == "network":
+        if config.reward.model == "network" or not is_one_model(config.reward):
             raise InputError(
-                "A sweep has a column for each weight, so it takes no network. Choose another "
-                "reward.model, or fit the network in a config with no [sweep]."
+                "A sweep has a column for each weight of one model, so it takes no network, known "
+                "reward, terms or channels. Choose another reward.model, or fit this reward in a "
+                "config with no [sweep]."
             )
-        self.mdps, self.models, self.weights, self.rewards, self.worlds = {}, {}, {}, {}, {}
-        for name, section in _worlds(config).items():
-            world = self.worlds[name] = build.build_world(f"worlds.{name}", section)
-            self.mdps[name], self.models[name] = build.build_model(config.reward, world)
-            truth = build.true_reward("weights", config.weights, config.reward, world)
+        self.worlds = {k: build_world(f"worlds.{k}", x) for k, x in _worlds(config).items()}
+        self.mdps = {name: world.mdp for name, world in self.worlds.items()}
+        self.models, self.weights, self.rewards = {}, {}, {}
+        for name, world in self.worlds.items():
+            self.models[name] = build_model("reward", config.reward, world)
+            truth = true_reward("weights", config.weights, config.reward, world)
             self.weights[name], self.rewards[name] = truth
         self.specification = functools.cache(self._specification)
         self.unknowns = {
@@ -85,9 +95,12 @@ class Experiment:
         self.start = functools.cache(self._start)
 
     def _source(self, world: str, true_agent: str) -> _Source:
-        mdp, steps = self.mdps[world], episode_length(self.mdps[world], self.config.sweep.steps)
-        agent, config = self.agents["true_agents"][true_agent], self.config
-        _, reward = build.true_reward(
+        """Solve for a true agent's policy in a world, from which its decisions are drawn."""
+        config = self.config
+        mdp = self.mdps[world]
+        steps = episode_length(mdp, config.sweep.steps)
+        agent = self.true_agents[true_agent]
+        _, reward = true_reward(
             "weights", config.weights, config.reward, self.worlds[world], [agent]
         )
         chances: Any = policy(mdp, reward, agent, steps=steps)
@@ -99,44 +112,42 @@ class Experiment:
         )
 
     def _specification(self, world: str, assumed_agent: str) -> Specification:
-        """The fit, with a stand-in for its counts."""
-        mdp, agent = self.mdps[world], self.agents["assumed_agents"][assumed_agent]
+        """Set up the fit of an assumed agent in a world, with counts that each cell replaces."""
+        mdp = self.mdps[world]
+        agent = self.assumed_agents[assumed_agent]
         steps = episode_length(mdp, self.config.sweep.steps)
         demos = Demonstrations.from_counts(
             np.broadcast_to(mdp.available, (steps, *mdp.available.shape)), mdp
         )
         learn = self.config.assumed_agents[assumed_agent].learn
-        _, model = build.build_model(self.config.reward, self.worlds[world], [agent])
+        model = build_model("reward", self.config.reward, self.worlds[world], [agent])
         condition = Condition(mdp, demos, model, agent)
         sweep = self.config.sweep
-        return Specification.of(
-            [condition], learn, max_steps=sweep.max_steps, search=sweep.search is not False
-        )
+        return Specification.of([condition], learn, max_steps=sweep.max_steps, search=sweep.search)
 
     def objective(self, world: str, assumed_agent: str) -> ChoiceLikelihood:
-        """That fit's objective."""
+        """Return the likelihood of an assumed agent in a world, before it has a cell's counts."""
         return self.specification(world, assumed_agent).objective
 
     def _start(self, world: str, assumed_agent: str) -> np.ndarray:
+        """Return the default start of an assumed agent's fit, on the optimiser's scale."""
         space = self.objective(world, assumed_agent).space
         return space.unconstrain(space.start)
 
     def located(self, cell: Cell) -> Cell:
-        """The cell, with the name of its own world if each seed has one."""
-        return (
-            cell._replace(world=f"{cell.world}[{cell.seed}]")
-            if self.config.sweep.new_worlds
-            else cell
-        )
+        """Return `cell`, naming its own seed's world if the sweep has `new_worlds`."""
+        if not self.config.sweep.new_worlds:
+            return cell
+        return cell._replace(world=f"{cell.world}[{cell.seed}]")
 
     def shape(self, cell: Cell) -> Any:
-        """Cells with equal shapes can be fitted as one batch."""
+        """Return a hashable key that is equal for cells that can be fitted as one batch."""
         cell = self.located(cell)
         leaves, structure = jax.tree.flatten(self.objective(cell.world, cell.assumed_agent))
         return structure, tuple(map(np.shape, leaves))
 
     def run(self, cells: Sequence[Cell], report: Report) -> list[Row]:
-        """Fit cells of one shape together, and measure each fit."""
+        """Fit cells of one `shape` together, and return each one's estimates and measures."""
         cells = list(map(self.located, cells))
         objectives, starts, held_out, rows = zip(*map(self._draw, cells), strict=True)
         settings = self.specification(cells[0].world, cells[0].assumed_agent).settings
@@ -159,27 +170,32 @@ class Experiment:
         return list(rows)
 
     def _measured(self, cell: Cell, positions: np.ndarray) -> dict[str, Any]:
-        """The estimates and measures of fits that share this cell's world and agents."""
-        spec, mdp = self.specification(cell.world, cell.assumed_agent), self.mdps[cell.world]
+        """Compute the columns of estimates and measures for fits in `cell`'s world and agents.
+
+        `positions` [fits, parameters] has their optima, on the optimiser's scale.
+        """
+        spec = self.specification(cell.world, cell.assumed_agent)
+        mdp = self.mdps[cell.world]
+        agent = self.true_agents[cell.true_agent]
         params = spec.layout.unpack(spec.objective.space.constrain(positions))
-        model, agent = (
-            spec.conditions[0].model.bind(mdp),
-            self.agents["true_agents"][cell.true_agent],
-        )
+        model = spec.conditions[0].model.bind(mdp)
         each = (model(member(params, i)) for i in range(len(positions)))
         fitted = jax.tree.map(lambda *x: np.array(x, self.dtype), *each)
-        truth, columns = self.weights[cell.world] | agent.params, dict[str, Any]()
-        for name in (name for name in params if np.ndim(params[name]) == 1):
-            columns |= {f"fit_{name}": params[name], f"true_{name}": truth.get(name, np.nan)}
-        true_reward = self.rewards[cell.world]
-        return columns | measure(self.config, mdp, true_reward, agent, fitted)
+        truth = self.weights[cell.world] | agent.params
+        columns: dict[str, Any] = {}
+        for name, values in params.items():
+            if np.ndim(values) == 1:
+                columns |= {f"fit_{name}": values, f"true_{name}": truth.get(name, np.nan)}
+        return columns | measure(self.config, mdp, self.rewards[cell.world], agent, fitted)
 
     def _draw(self, cell: Cell) -> tuple[ChoiceLikelihood, np.ndarray, ChoiceLikelihood, Row]:
-        """A cell's objective, start, held-out objective and row. Assumed agents share data."""
-        source, objective = (
-            self.source(cell.world, cell.true_agent),
-            self.objective(cell.world, cell.assumed_agent),
-        )
+        """Draw a cell's data, which are the same for every assumed agent.
+
+        Return the likelihood of the data, the start of the fit, the likelihood of a fresh sample
+        of the same size, and the columns that are known before fitting.
+        """
+        source = self.source(cell.world, cell.true_agent)
+        objective = self.objective(cell.world, cell.assumed_agent)
         names = zlib.crc32(repr((cell.world, cell.true_agent, cell.episodes)).encode())
         rng = np.random.default_rng([self.config.seed, names, cell.seed])
         infinite = isinstance(cell.episodes, str)
@@ -197,11 +213,14 @@ class Experiment:
 
 
 def _worlds(config: SweepConfig) -> dict[str, World]:
-    """Each world; or with `new_worlds`, one for each seed, counting up from its own."""
+    """Return each world's table by name. With `new_worlds`, seed i has a table `name[i]`."""
     if not config.sweep.new_worlds:
         return config.worlds
-    for name in (name for name, x in config.worlds.items() if not str(x.name).startswith("random")):
-        raise InputError(f"sweep.new_worlds draws worlds at random, and worlds.{name} is not one.")
+    for name, world in config.worlds.items():
+        if not str(world.name).startswith("random"):
+            raise InputError(
+                f"sweep.new_worlds draws worlds at random, and worlds.{name} is not one."
+            )
     return {
         f"{name}[{i}]": world.model_copy(update={"seed": getattr(world, "seed", 0) + i})
         for name, world in config.worlds.items()
@@ -210,7 +229,8 @@ def _worlds(config: SweepConfig) -> dict[str, World]:
 
 
 def _observing(objective: ChoiceLikelihood, counts: np.ndarray) -> ChoiceLikelihood:
-    """The objective with these counts [T, S, A]."""
-    (model,), counts = objective.models, np.swapaxes(counts, 1, 2)
+    """Return `objective` as the likelihood of decisions with these counts [T, S, A]."""
+    (model,) = objective.models
+    counts = np.swapaxes(counts, 1, 2)
     times = model.solver.times
     return objective.with_counts(model.flat(counts.sum(0) if times is None else counts[:times]))

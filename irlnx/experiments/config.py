@@ -3,37 +3,46 @@
 import contextlib
 import re
 import tomllib
+import types
 import typing
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
+from irlnx import fitting
+from irlnx.datasets.payments import read_choices
 from irlnx.errors import InputError, choices
+from irlnx.experiments.catalogue import WORLDS
+from irlnx.experiments.signatures import AnySection, Section, parameters_of
+from irlnx.worlds import MDP, SampledWorld, estimate_world
 
 Tree = dict[str, Any]
-Schema = TypeVar("Schema", bound=BaseModel)
 
-_LARGEST, _DEEPEST = 10**7, 32
-"""The most bytes in a config, and the most levels of tables and arrays."""
+_MOST_BYTES = 10**7
+_MOST_LEVELS = 32
 
-_PATHS = {
-    "transitions",
-    "folder",
-    "decisions",
-    "extra",
-    "features",
-    "prices",
-    "choices",
-    "subjects",
-    "trials",
+_READERS = (
+    *WORLDS.values(),
+    MDP.from_table,
+    SampledWorld.from_table,
+    estimate_world,
+    read_choices,
+    fitting.fit_population,
+    fitting.posterior,
+)
+_PATH_KEYS = {"transitions", "choices", "decisions", "features", "prices"} | {
+    name
+    for reader in _READERS
+    for name, parameter in parameters_of(reader).items()
+    if parameter.annotation in (Path, Path | None) and name != "source"
 }
-"""Keys whose text is a path: from the config's folder in the file, and from here in `--set`."""
+"""The keys whose text is a path: a config's own, and the library's keywords that take a path."""
 
 
 def locate(config: str | Path) -> Path:
-    """The file at this path, or the shipped config of this name."""
+    """Return the file at the path `config`, or else the shipped config of that name."""
     package = Path(__file__).parents[1]
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
     shipped = {path.stem: path for path in sorted(folder.glob("*.toml"))}
@@ -48,8 +57,13 @@ def locate(config: str | Path) -> Path:
 
 
 def load(path: Path, overrides: Iterable[str] = ()) -> dict[str, Tree]:
-    """Each case's settings by name. A config with no `[cases]` has one, named `""`."""
-    if (size := path.stat().st_size) > _LARGEST:
+    """Read a config, and return each case's tables by the case's name, not yet validated.
+
+    A config with no `[cases]` has one case, named `""`. Each override, such as `"agent.beta=2"`,
+    applies to every case. A path in the file is taken from the file's folder, and a path in an
+    override from the working directory.
+    """
+    if (size := path.stat().st_size) > _MOST_BYTES:
         raise InputError(
             f"{path} has {size / 1e6:,.0f} MB, which is too much for a config. Name a TOML file, "
             "and put the path of the data in that."
@@ -72,34 +86,63 @@ def load(path: Path, overrides: Iterable[str] = ()) -> dict[str, Tree]:
 
 
 def merged(base: Tree, changes: Tree) -> Tree:
-    """`base` with `changes`. A table with another `name` is replaced whole, arguments and all."""
+    """Return `base` with `changes` applied, table by table.
+
+    A table whose `name` changes is replaced whole, since its other keys were that name's arguments.
+    """
     if "name" in changes and changes["name"] != base.get("name"):
         return changes
     both = {k for k, v in changes.items() if isinstance(v, dict) and isinstance(base.get(k), dict)}
     return base | changes | {key: merged(base[key], changes[key]) for key in both}
 
 
-def paths_in(tree: Tree) -> Iterator[Path]:
-    """The files and folders that a config names."""
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            yield from paths_in(value)
-        elif key in _PATHS and isinstance(value, str):
-            yield Path(value)
+def paths_in(value: Any, key: str = "") -> Iterator[Path]:
+    """Yield each file and folder that a config names in `value`, which is found under `key`."""
+    if isinstance(value, dict):
+        for name, part in value.items():
+            yield from paths_in(part, name)
+    elif isinstance(value, list):
+        for part in value:
+            yield from paths_in(part)
+    elif key in _PATH_KEYS and isinstance(value, str):
+        yield Path(value)
 
 
-def validated(schema: type[Schema], tree: Tree) -> Schema:
-    """`tree` as a `schema`, or an error that names each key at fault."""
+def _anchored(value: Any, folder: Path, key: str = "") -> Any:
+    """Return `value`, which is found under `key`, with each relative path taken from `folder`."""
+    if isinstance(value, dict):
+        return {name: _anchored(part, folder, name) for name, part in value.items()}
+    if isinstance(value, list):
+        return [_anchored(part, folder) for part in value]
+    if key in _PATH_KEYS and isinstance(value, str):
+        return str(folder / Path(value).expanduser())
+    return value
+
+
+def validated(schema: type[AnySection], tree: Tree) -> AnySection:
+    """Return `tree` as an instance of `schema`, or raise an InputError naming each key at fault."""
     try:
         return schema.model_validate(tree)
     except ValidationError as error:
         problems = sorted(error.errors(), key=lambda problem: problem["type"] == "missing")
-        raise InputError("\n".join(_explained(schema, problem) for problem in problems)) from None
+        raise InputError("\n".join(_explained(schema, tree, x) for x in problems)) from None
+
+
+def resolved_again(schema: type[Section], saved: Any) -> Any:
+    """Return a config that an earlier run saved, with the defaults of any keys added since.
+
+    The result equals `resolved()` of the same config today. A saved config that is not valid under
+    `schema` is returned unchanged.
+    """
+    try:
+        return schema.model_validate(saved).resolved()
+    except ValidationError:
+        return saved
 
 
 @contextlib.contextmanager
-def naming_keys(table: str, section: BaseModel) -> Iterator[None]:
-    """Make refusals name a table's keys, such as `sweep.steps`, in place of Python's keywords."""
+def naming_keys(table: str, section: Section) -> Iterator[None]:
+    """Make an InputError in the block say `sweep.steps`, a key of `table`, in place of `steps=`."""
     try:
         yield
     except InputError as error:
@@ -107,24 +150,55 @@ def naming_keys(table: str, section: BaseModel) -> Iterator[None]:
         raise type(error)(re.sub(keyword, rf"{table}.\1", str(error))) from None
 
 
-def _explained(schema: Any, problem: Any) -> str:
-    key = ".".join(map(str, problem["loc"]))
+@contextlib.contextmanager
+def naming_table(table: str) -> Iterator[None]:
+    """Put the dotted key `table` in front of the message of an InputError in the block."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{table}: {error}") from None
+
+
+def _explained(schema: type[Section], tree: Tree, problem: Any) -> str:
+    """Return a sentence for one of the errors that pydantic found in `tree`."""
+    keys = _keys_at(tree, problem["loc"])
+    if problem["type"] == "missing":
+        keys.append(problem["loc"][-1])
+    key = ".".join(map(str, keys))
     if problem["type"] == "missing":
         return f"The config needs the key {key!r}."
-    if problem["type"] != "extra_forbidden":
-        return f"The config key {key!r} is {problem['input']!r}: {problem['msg']}."
-    for part in problem["loc"][:-1]:
+    if problem["type"] == "extra_forbidden":
+        return f"Unknown config key {key!r}. {choices(keys[-1], _fields_at(schema, keys[:-1]))}"
+    return f"The config key {key!r} is {problem['input']!r}: {problem['msg']}."
+
+
+def _keys_at(tree: Any, location: Sequence[Any]) -> list[Any]:
+    """Return the parts of pydantic's `location` that lead through `tree`.
+
+    The other parts name a member of a union, or a key that is missing.
+    """
+    keys = []
+    for part in location:
+        with contextlib.suppress(LookupError, TypeError):
+            tree = tree[part]
+            keys.append(part)
+    return keys
+
+
+def _fields_at(schema: Any, keys: Sequence[Any]) -> Iterable[str]:
+    """Return the keys that are allowed in the table to which `keys` lead from `schema`."""
+    for key in keys:
         if hasattr(schema, "model_fields"):
-            schema = schema.model_fields[part].annotation
-        else:
+            schema = schema.model_fields[key].annotation
+        else:  # A dict or a list of tables.
             schema = typing.get_args(schema)[-1]
-        if type(None) in typing.get_args(schema):
-            schema = typing.get_args(schema)[0]
-    return f"Unknown config key {key!r}. {choices(problem['loc'][-1], schema.model_fields)}"
+        if types.NoneType in typing.get_args(schema):  # As in `int | dict[str, Table] | None`.
+            schema = typing.get_args(schema)[-2]
+    return schema.model_fields
 
 
 def _parsed(override: str) -> Tree:
-    """`a.b=1` as nested tables. A value that is not TOML is text."""
+    """Return an override such as `a.b=1` as nested tables. A value that is not TOML is text."""
     key, equals, text = override.partition("=")
     if not equals or not key.strip():
         raise InputError(f"--set takes key=value, such as agent.beta=2, not {override!r}.")
@@ -141,8 +215,8 @@ def _parsed(override: str) -> Tree:
 
 
 def _check_depth(value: Any, origin: object, depth: int = 0) -> None:
-    """Refuse tables and arrays that are nested more deeply than any setting needs."""
-    if depth > _DEEPEST:
+    """Raise InputError, naming `origin`, if `value` nests more deeply than any setting needs."""
+    if depth > _MOST_LEVELS:
         raise _too_deep(origin)
     if isinstance(value, dict | list):
         for part in value.values() if isinstance(value, dict) else value:
@@ -150,17 +224,8 @@ def _check_depth(value: Any, origin: object, depth: int = 0) -> None:
 
 
 def _too_deep(origin: object) -> InputError:
+    """Return the error for a file or an override, `origin`, that nests too deeply."""
     return InputError(
-        f"{origin} nests tables or arrays more than {_DEEPEST} deep, and no key takes that. Check "
-        "its brackets and dots."
+        f"{origin} nests tables or arrays more than {_MOST_LEVELS} deep, and no key takes that. "
+        "Check its brackets and dots."
     )
-
-
-def _anchored(tree: Tree, folder: Path) -> Tree:
-    def anchor(key: str, value: Any) -> Any:
-        if isinstance(value, dict):
-            return _anchored(value, folder)
-        is_path = key in _PATHS and isinstance(value, str)
-        return str(folder / Path(value).expanduser()) if is_path else value
-
-    return {key: anchor(key, value) for key, value in tree.items()}

@@ -31,13 +31,13 @@ Manifest = dict[str, list[str] | None]
 
 
 def header() -> dict[str, Any]:
-    """What every `result.json` starts with."""
+    """Return the keys that every `result.json` starts with: its format, and the versions."""
     versions = {name: metadata.version(name) for name in ("jax", "jaxlib", "optax", "numpy")}
     return {"format_version": FORMAT_VERSION, "versions": {"irlnx": __version__} | versions}
 
 
 def read_record(path: Path) -> dict[str, Any]:
-    """One of irlnx's JSON files."""
+    """Read one of irlnx's JSON files. Raise InputError if it is damaged, or of a later format."""
     try:
         record = json.loads(path.read_bytes())
         version = int(record["format_version"])
@@ -50,7 +50,15 @@ def read_record(path: Path) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def locked(path: Path, overwrite: bool, inputs: Iterable[Path]) -> Iterator["Folder"]:
-    """The folder, which no other run can use meanwhile. The lock dies with its process."""
+    """Create the folder at `path` if need be, and keep other runs out of it during the block.
+
+    The lock ends with its process. Folders that were created and stay empty are removed again.
+
+    Args:
+        path: The folder.
+        overwrite: Whether the results of an earlier run may be replaced.
+        inputs: The files that the run reads, which are never replaced.
+    """
     import filelock
 
     if blocking := next((x for x in (path, *path.parents) if x.is_file()), None):
@@ -77,11 +85,12 @@ class Folder:
     """A run's folder, and whether earlier results in it may be replaced."""
 
     def __init__(self, path: Path, overwrite: bool, inputs: Iterable[Path]) -> None:
-        self.path, self.overwrite = path, overwrite
+        self.path = path
+        self.overwrite = overwrite
         self._inputs = [x for x in inputs if x.exists()]
 
     def check_unused(self) -> None:
-        """Refuse a place that is taken, before any work is done."""
+        """Raise InputError if the folder is not empty, unless its results may be overwritten."""
         names = (x.name for x in self.path.iterdir())
         taken = any(name != _LOCK and not _LEFT_BY_A_KILL.fullmatch(name) for name in names)
         if taken and not self.overwrite:
@@ -91,7 +100,7 @@ class Folder:
         self.check_replaceable()
 
     def check_replaceable(self) -> None:
-        """Refuse, before any work is done, if a file that every run writes must be kept."""
+        """Raise InputError if an existing `result.json` or `summary.txt` may not be replaced."""
         manifest = self._manifest()
         for name in (_RESULT, "summary.txt"):
             if reason := self._why_kept(name, manifest):
@@ -105,20 +114,25 @@ class Folder:
 
     @contextlib.contextmanager
     def staged(self, record: dict[str, Any]) -> Iterator[Path]:
-        """A scratch folder whose files, and `record` as `result.json`, move in on success.
+        """Yield a scratch folder. If the block succeeds, move its files into this folder.
 
-        Earlier results that they do not replace are deleted, unless they must be kept.
+        `record` is written with them, as `result.json`. Earlier results that they do not replace
+        are deleted, unless they must be kept. If a file that must be kept is in the way, the new
+        files go to a new subfolder, and InputError is raised.
         """
         with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=self.path) as scratch:
-            yield (draft := Path(scratch))
+            draft = Path(scratch)
+            yield draft
             found = (x.relative_to(draft).as_posix() for x in draft.rglob("*") if x.is_file())
-            names, old = sorted(found), self._manifest()
+            names = sorted(found)
+            old = self._manifest()
             write_json(draft / _RESULT, header() | record | {"files": names})
             new: Manifest = {name: [_digest(draft / name)] for name in [*names, _RESULT]}
-            for reason in filter(None, (self._why_kept(name, old) for name in new)):
+            reasons = [reason for name in new if (reason := self._why_kept(name, old))]
+            if reasons:
                 aside = tempfile.mkdtemp(prefix="results-", dir=self.path)
                 shutil.copytree(draft, aside, dirs_exist_ok=True)
-                raise InputError(f"{reason}, so the results are in {aside} instead.")
+                raise InputError(f"{reasons[0]}, so the results are in {aside} instead.")
             stale = [x for x in old if x not in new and not self._why_kept(x, old)]
             # Should the moves be cut short, each file is irlnx's as it was and as it will be.
             before = {x: [_digest(self.path / x)] for x in new if (self.path / x).exists()}
@@ -131,7 +145,7 @@ class Folder:
         self._record({name: x for name, x in old.items() if name not in stale} | new)
 
     def _why_kept(self, name: str, manifest: Manifest) -> str | None:
-        """Why what is at this place may not be replaced or deleted, if it may not."""
+        """Return why the file `name` may not be replaced or deleted, or None if it may."""
         path = self.path / name
         if path.parent.is_file():
             return f"{path.parent} is a file, where a folder is needed"
@@ -149,7 +163,7 @@ class Folder:
         return None
 
     def _manifest(self) -> Manifest:
-        """A folder with no manifest has the names of its files in `result.json`."""
+        """Return the files that irlnx wrote here, from `.irlnx.json` or else from `result.json`."""
         try:
             if (self.path / _MANIFEST).exists():
                 files = dict(read_record(self.path / _MANIFEST)["files"])
@@ -164,9 +178,11 @@ class Folder:
         return (self.path / name).resolve().is_relative_to(self.path.resolve())
 
     def _record(self, manifest: Manifest) -> None:
+        """Write `manifest` to `.irlnx.json`."""
         write_json(self.path / _MANIFEST, {"format_version": FORMAT_VERSION, "files": manifest})
 
 
 def _digest(path: Path) -> str:
+    """Return a file's SHA-256, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -6,8 +6,8 @@ from typing import Any
 
 from irlnx import aggregators
 from irlnx.errors import InputError, check_choice
+from irlnx.experiments.catalogue import AGGREGATORS
 
-_NAMES = sorted(set(aggregators.__all__) - {"Aggregator", "Discounted", "parameter"})
 _LONGEST = 2000
 _OPERATORS: dict[type, Any] = {
     ast.Add: operator.add,
@@ -18,7 +18,11 @@ _OPERATORS: dict[type, Any] = {
 
 
 def parse_aggregator(key: str, formula: str) -> aggregators.Aggregator:
-    """The aggregator that the config key spells out."""
+    """Build the aggregator that `formula` spells out, or raise an InputError that names `key`.
+
+    A formula has numbers, `+ - * /`, calls of the classes in `irlnx.aggregators`, and
+    `.of("channel")`. Its syntax tree is walked, and anything else in it is refused.
+    """
 
     def value(node: ast.expr) -> Any:
         match node:
@@ -35,9 +39,9 @@ def parse_aggregator(key: str, formula: str) -> aggregators.Aggregator:
             ):
                 return value(inner).of(channel)
             case ast.Call(ast.Name(name), arguments, keywords):
-                check_choice(f"aggregator in {key}", name, _NAMES)
+                check_choice(f"aggregator in {key}", name, AGGREGATORS)
                 named = {str(keyword.arg): value(keyword.value) for keyword in keywords}
-                return getattr(aggregators, name)(*map(value, arguments), **named)
+                return AGGREGATORS[name](*map(value, arguments), **named)
         raise SyntaxError(f"cannot use {ast.unparse(node)!r}")
 
     if len(formula) > _LONGEST:

@@ -25,8 +25,21 @@ COLUMNS = {
 def measure(
     config: SweepConfig, mdp: MDP, truth: Any, agent: Agent, rewards: Any
 ) -> dict[str, Any]:
-    """The config's columns, for a batch of rewards fitted to one true agent's choices."""
-    wanted, gamma, steps = config.sweep.measures, config.sweep.gamma, config.sweep.steps
+    """Compute the columns of `config.sweep.measures` for a batch of fitted rewards.
+
+    Each column has one value for each reward, or one for them all. A measure that is not defined
+    for `agent` is left out.
+
+    Args:
+        config: The sweep.
+        mdp: The world.
+        truth: The true reward.
+        agent: The true agent, to whose choices the rewards were fitted.
+        rewards: The fitted rewards, [batch, S, A] or by transition.
+    """
+    wanted = config.sweep.measures
+    gamma = config.sweep.gamma
+    steps = config.sweep.steps
     table, fitted = np.asarray(truth), np.asarray(rewards)
     # Ambiguity is over tables, which to this agent are not the whole reward.
     by_transition = agent._tells_outcomes_apart and not is_a_table(mdp, truth)

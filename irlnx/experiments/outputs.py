@@ -1,14 +1,13 @@
-"""The tables and pictures of one analysis."""
+"""Writing one case's folder: its tables, saved fits, figures and report."""
 
-import functools
 import html
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 from irlnx import plots
 from irlnx.discounts import Discount
@@ -16,7 +15,7 @@ from irlnx.experiments import pages
 from irlnx.experiments.analysis import Analysis
 from irlnx.experiments.build import Study, Truth
 from irlnx.experiments.schema import Config
-from irlnx.fitting import PopulationResult, SampledResult, side_by_side
+from irlnx.fitting import FitResult, side_by_side
 from irlnx.io.files import write_csv, write_text
 from irlnx.io.saving import save
 from irlnx.planning import policy
@@ -25,133 +24,139 @@ from irlnx.plots.estimates import height_for
 from irlnx.plots.grids import is_grid
 from irlnx.prediction import by_pair
 from irlnx.results.display import reported
+from irlnx.worlds import EstimatedWorld, SampledWorld
 
 _MOST_PREDICTED = 10**6
-"""With more decisions than this, each one's prediction is not written."""
+"""The most decisions, or observations, that get a row of their own in a CSV file."""
+
+_MOST_SUBJECT_PLOTS = 4
+_HEIGHT = 4.2
+
+Figures = dict[str, tuple[Callable[..., Any], float]]
+"""By the stem of its file, a function that draws a figure on `ax=`, and its height in inches."""
 
 
-def write_tables(place: Path, found: Analysis, truth: Truth | None) -> None:
-    """The CSV files, and the fit itself."""
-    result, tables = found.result, dict[str, pd.DataFrame]()
-    estimates, rewards = result.table, {"reward": result.reward}
+def write_tables(place: Path, found: Analysis, study: Study) -> None:
+    """Write the CSV files and the saved fits into the folder `place`."""
+    result, truth = found.result, study.truth
+    estimates = result.table
     if found.intervals is not None:
         estimates = estimates.join(found.intervals.drop(columns="estimate"))
+    tables = {stem: table.reset_index() for stem, table in found.tables.items()}
     if truth is not None:
         estimates = estimates.assign(truth=[truth.params.get(name) for name in estimates.index])
-        rewards["truth"] = truth.reward
         tables["decisions"] = result.demos.to_frame()
     tables["estimates"] = estimates.reset_index()
-    if isinstance(result, SampledResult):
-        tables["reward"], tables["diagnostics"] = (
-            _by_observation(result),
-            result.diagnostics.reset_index(),
-        )
+    if isinstance(result.mdp, SampledWorld):
+        tables |= _sampled_tables(result)
     else:
-        tables["reward"], tables["policy"] = by_pair(result.mdp, **rewards), result.what_if()
+        columns = _by_channel("reward", result.reward)
+        if truth is not None:
+            columns |= _by_channel("truth", truth.reward)
+        tables["reward"] = by_pair(result.mdp, **columns)
+        tables["policy"] = result.what_if()
     if result.n_decisions <= _MOST_PREDICTED:
         tables["predictions"] = result.predict()
-    if found.band is not None:
-        tables["discount"] = found.band.reset_index()
-    for name, part in {"comparison": found.comparison, "subjects": found.subjects}.items():
-        if part is not None:
-            tables[name] = part.table.reset_index()
-    if found.what_if:
-        tables["what_if"] = pd.concat(found.what_if, names=["scenario"]).reset_index("scenario")
-    indexed = {
-        "subject_intervals": found.subject_intervals,
-        "subject_models": found.subject_models,
-        "welfare": found.welfare,
-        "tests": found.tests,
-    }
+    if isinstance(study.world.source, EstimatedWorld):
+        tables["unseen"] = study.world.source.unseen
     if found.populations:
-        fits = found.populations
-        indexed["populations"] = pd.concat(
-            {k: _with_intervals(x) for k, x in fits.items()}, names=["population"]
-        )
-        indexed["population_subjects"] = pd.concat(
-            {k: x.subjects for k, x in fits.items()}, names=["population"]
-        )
-        save(place / "populations.irlnx", fits)
-    tables |= {name: table.reset_index() for name, table in indexed.items() if table is not None}
-    for name, table in tables.items():
-        write_csv(place / f"{name}.csv", table)
+        save(place / "populations.irlnx", found.populations)
+    if found.posterior is not None:
+        tables["posterior"] = found.posterior.table.reset_index()
+        save(place / "posterior.irlnx", found.posterior)
+    for stem, table in tables.items():
+        write_csv(place / f"{stem}.csv", table)
     save(place / "fit.irlnx", result)
 
 
-def _by_observation(result: Any) -> pd.DataFrame:
-    """Each state's observation, and the reward of each action there."""
-    world, observations = result.mdp, result.mdp.observations[:_MOST_PREDICTED]
-    names = [*world.coordinates, *(f"reward[{action}]" for action in world.actions)]
-    table = pd.DataFrame(np.hstack([observations, result.reward(observations)]), columns=names)
-    return table.reset_index(names="row" if "state" in names else "state")
+def _by_channel(column: str, reward: Any) -> dict[str, Any]:
+    """Return `{column: reward}`, or for a reward with channels each one under `column.channel`."""
+    if isinstance(reward, dict):
+        return {f"{column}.{channel}": part for channel, part in reward.items()}
+    return {column: reward}
 
 
-def _with_intervals(fit: PopulationResult) -> pd.DataFrame:
-    return fit.table if fit.covariance is None else fit.table.join(fit.intervals()[["low", "high"]])
+def _sampled_tables(result: Any) -> dict[str, pd.DataFrame]:
+    """Tabulate a sampled world's diagnostics, and the reward of each action at each observation."""
+    world = result.mdp
+    observations = world.observations[:_MOST_PREDICTED]
+    paid = _by_channel("reward", result.reward(observations))
+    names = [*world.coordinates, *(f"{x}[{action}]" for x in paid for action in world.actions)]
+    table = pd.DataFrame(np.hstack([observations, *paid.values()]), columns=names)
+    return {
+        "reward": table.reset_index(names="row" if "state" in names else "state"),
+        "diagnostics": result.diagnostics.reset_index(),
+    }
 
 
 def write_report(place: Path, found: Analysis, study: Study, config: Config) -> None:
-    """The fits side by side in each format, the pictures, and a page with all of them."""
-    table, pictures = side_by_side(found.fits), _write_plots(place, found, study.truth)
+    """Write the table of all fits as LaTeX and Markdown, the PNG files, and `report.html`."""
+    table = side_by_side(found.fits)
     write_text(place / "table.tex", table.to_latex())
     write_text(place / "table.md", table.to_markdown())
-    skipped = getattr(study.world, "unanswered", 0)
-    parts = [f"<p>{skipped:,} unanswered trials were skipped.</p>"] * bool(skipped)
+    parts = []
+    if skipped := getattr(study.world.source, "unanswered", 0):
+        parts.append(f"<p>{skipped:,} unanswered trials were skipped.</p>")
     parts += ["<h2>Estimates</h2>", table.to_html()]
     notes = [f"{name}: {note}" for name, fit in found.fits.items() for note in fit.notes]
     tables = found.small_tables()
     if found.comparison is not None:
         notes += found.comparison.notes
-        tables = {"Comparison": found.comparison._shown()[1]} | tables
-    parts += [f"<p><b>Note:</b> {html.escape(note)}</p>" for note in notes]
+        tables = {"Comparison": found.comparison.table.dropna(axis=1, how="all")} | tables
+    parts += [f"<p><b>Note:</b> {html.escape(note)}</p>" for note in notes + found.notes]
     for title, one in tables.items():
         parts += [f"<h2>{title}</h2>", one.to_html(border=0, float_format="{:.6g}".format)]
-    for title, names in pictures.items():
-        parts += [
-            f"<h2>{html.escape(title)}</h2>",
-            *(pages.image(place / f"{x}.png", x) for x in names),
-        ]
+
+    groups = {"Everyone pooled": _pooled_figures(found, study.truth, config)}
+    for number, (name, fit) in enumerate(found.populations.items(), 1):
+        prefix = f"population{number}"
+        groups[name] = _class_figures(prefix, fit) | _subject_figures(prefix, fit)
+    if found.posterior is not None:
+        groups["Posterior"] = _class_figures("posterior", found.posterior)
+    for title, figures in groups.items():
+        parts.append(f"<h2>{html.escape(title)}</h2>")
+        for stem, (draw, height) in figures.items():
+            parts.append(pages.figure(place / f"{stem}.png", draw, (6, height), stem))
     pages.write(place, config.title or "Fit", parts, config)
 
 
-def _write_plots(place: Path, found: Analysis, truth: Truth | None) -> dict[str, list[str]]:
-    """The PNG files, and their names by heading."""
-    result, partial = found.result, functools.partial
-    known: Any = truth
-    pictures: dict[str, Callable[..., Any]] = {
-        "estimates": partial(
-            plots.weights, result, known and known.params, intervals=found.intervals
-        ),
-        "reward": partial(plots.reward, result, known and known.reward),
-    }
+def _pooled_figures(found: Analysis, truth: Truth | None, config: Config) -> Figures:
+    """Return the figures that suit the pooled fit, with the truth in them if it is known."""
+    result: FitResult = found.result
+    has_channels = config.reward.channels is not None
+    figures: Figures = {}
+    if not (shown := reported(result)).empty:
+        params = None if truth is None else truth.params
+        draw = partial(plots.weights, result, params, intervals=found.intervals)
+        figures["estimates"] = draw, height_for(shown)
+    if not has_channels:
+        figures["reward"] = partial(plots.reward, result, truth and truth.reward), _HEIGHT
     if isinstance(result.agent.discount, Discount):
-        true = known and known.agent.discount
-        band = False if found.band is None else found.band
-        pictures["discount"] = partial(plots.discount, result, true, band=band)
+        discount: Any = None if truth is None else truth.agent.discount
+        band = found.tables.get("discount", False)
+        figures["discount"] = partial(plots.discount, result, discount, band=band), _HEIGHT
     if not remembers(result.agent):
-        pictures["choices"] = partial(plots.choices, result)
-    if reported(result).empty:
-        del pictures["estimates"]
-    if not isinstance(result, SampledResult) and is_grid(result.mdp):
+        figures["choices"] = partial(plots.choices, result), _HEIGHT
+    if not isinstance(result.mdp, SampledWorld) and is_grid(result.mdp):
         chances = policy(result.mdp, result.reward, result.agent, steps=1)
-        pictures["map"] = partial(plots.policy_map, result.mdp, chances, result.reward)
-    headings, tables = {"Everyone pooled": list(pictures)}, {"estimates": reported(result)}
-    for number, (name, fit) in enumerate(found.populations.items(), 1):
-        own: dict[str, Callable[..., Any]] = {"estimates": partial(plots.weights, fit)}
-        if all(isinstance(agent.discount, Discount) for agent in fit.agents.values()):
-            own["discount"] = partial(plots.discount, fit)
-        differing = [
-            x for x in fit.subjects if f"sd({x})" in fit.subjects and fit.subjects[f"sd({x})"].any()
-        ]
-        own |= {
-            f"subjects{i}": partial(plots.subjects, fit, x) for i, x in enumerate(differing[:4], 1)
-        }
-        own = {f"population{number}_{kind}": draw for kind, draw in own.items()}
-        pictures, headings[name] = pictures | own, list(own)
-        tables[f"population{number}_estimates"] = fit.table
-    for name, draw in pictures.items():
-        height = height_for(tables[name]) if name in tables else 4.2
-        figure = Figure(figsize=(6, height), layout="constrained")
-        draw(ax=figure.subplots())
-        figure.savefig(place / f"{name}.png", dpi=130)
-    return headings
+        shading = None if has_channels else result.reward
+        figures["map"] = partial(plots.policy_map, result.mdp, chances, shading), _HEIGHT
+    return figures
+
+
+def _class_figures(prefix: str, fit: Any) -> Figures:
+    """Return the figures of a population's or a posterior's estimates and discounts."""
+    figures: Figures = {f"{prefix}_estimates": (partial(plots.weights, fit), height_for(fit.table))}
+    if all(isinstance(agent.discount, Discount) for agent in fit.agents.values()):
+        figures[f"{prefix}_discount"] = partial(plots.discount, fit), _HEIGHT
+    return figures
+
+
+def _subject_figures(prefix: str, fit: Any) -> Figures:
+    """Return a figure for each of the first few parameters in which `fit`'s subjects differ."""
+    subjects = fit.subjects
+    varying = [x for x in subjects if f"sd({x})" in subjects and subjects[f"sd({x})"].any()]
+    return {
+        f"{prefix}_subjects{number}": (partial(plots.subjects, fit, name), _HEIGHT)
+        for number, name in enumerate(varying[:_MOST_SUBJECT_PLOTS], 1)
+    }

@@ -6,15 +6,23 @@ import pandas as pd
 
 from irlnx import envs, learning
 from irlnx.errors import InputError, check_choice
-from irlnx.experiments import build
+from irlnx.experiments import catalogue
 from irlnx.experiments.config import validated
+from irlnx.experiments.reward_models import true_reward
+from irlnx.experiments.schema import World
+from irlnx.experiments.signatures import call, parameters_of, subclasses_in
 from irlnx.experiments.train_schema import PortfolioTable, PortfolioWorld, TrainConfig
+from irlnx.experiments.worlds import build_world, check_gymnasium_id
 
-_TABLE_KEYS = {"date", "assets", "date_format", "max_gap"}
+_ENVIRONMENTS = subclasses_in(envs, learning.Environment)
+del _ENVIRONMENTS["differential_sharpe"]  # A portfolio's `differential_rate` builds it.
 
 
 class Period(NamedTuple):
-    """Where an agent trains, where its best policy is picked if one is, and where it is scored."""
+    """The environments in which an agent trains, has its best policy picked, and is scored.
+
+    `validate` is None unless the period is a rolling window.
+    """
 
     train: Any
     validate: Any
@@ -22,56 +30,58 @@ class Period(NamedTuple):
 
 
 def periods(config: TrainConfig) -> list[Period]:
-    """There is one, unless a portfolio has rolling windows."""
-    name, arguments = config.world.name, dict(config.world.model_extra or {})
+    """Build the environments of `[world]`: one period, or one for each of a portfolio's windows."""
+    name, arguments = config.world.name, config.world.arguments
     if name is not None:
-        check_choice("world.name", name, ["wind", "portfolio", "gymnasium", *build._WORLDS])
+        check_choice("world.name", name, [*_ENVIRONMENTS, "gymnasium", *catalogue.WORLDS])
     env: Any
-    if name == "portfolio":
-        return _of_portfolio(validated(PortfolioTable, {"world": arguments}).world)
-    if name == "wind":
-        env = build.call("world", envs.Wind, arguments)
+    if name is None or name in catalogue.WORLDS:
+        limit = arguments.pop("time_limit", None)
+        section = World(**config.world.model_dump(exclude={"time_limit"}, exclude_unset=True))
+        world = build_world("world", section)
+        _, reward = true_reward("weights", config.weights, config.reward, world)
+        env = learning.MDPSampler(world.mdp, reward, time_limit=limit)
+    elif config.world.machine is not None:
+        raise InputError(f"world.machine needs a tabular world, and {name!r} is not one. Drop it.")
+    elif name == "portfolio":
+        return _portfolio_periods(validated(PortfolioTable, {"world": arguments}).world)
     elif name == "gymnasium":
         if not isinstance(source := arguments.pop("id", None), str):
             raise InputError("The config needs the key 'world.id', such as 'Pendulum-v1'.")
+        check_gymnasium_id("world.id", source)
         env = learning.Gymnasium(source, **arguments)
     else:
-        limit = arguments.pop("time_limit", None)
-        section = type(config.world)(name=name, transitions=config.world.transitions, **arguments)
-        world: Any = build.build_world("world", section)
-        _, reward = build.true_reward("weights", config.weights, config.reward, world)
-        env = learning.MDPSampler(getattr(world, "mdp", world), reward, time_limit=limit)
+        env = call("world", _ENVIRONMENTS[name], arguments)
     return [Period(env, None, env)]
 
 
-def _of_portfolio(world: PortfolioWorld) -> list[Period]:
-    given = {key for key in world.model_fields_set if getattr(world, key) is not None}
-    for rivals in ({"prices", "dataset", "market"}, {"split", "windows"}):
-        if len(both := sorted(given & rivals)) > 1:
+def _portfolio_periods(world: PortfolioWorld) -> list[Period]:
+    """Build a portfolio, and divide its days into rolling windows or by one split."""
+    for exclusive in ({"prices", "dataset", "market"}, {"split", "windows"}):
+        if len(both := sorted(world.model_fields_set & exclusive)) > 1:
             raise InputError(f"The config has both world.{both[1]} and world.{both[0]}; keep one.")
-    options = world.model_dump(include={"cost", "lookback", "horizon", *_TABLE_KEYS} & given)
+    options = world.keywords()
     if world.prices is not None:
         whole = envs.Portfolio.from_table(world.prices, **options)
+    elif of_file := options.keys() - parameters_of(envs.Portfolio):
+        raise InputError(
+            f"world.{min(of_file)} describes a file of prices. Name one with world.prices."
+        )
+    elif world.dataset is not None:
+        whole = envs.Portfolio(_stock_prices(), **options)
     else:
-        if keys := sorted(_TABLE_KEYS & given):
-            raise InputError(
-                f"world.{keys[0]} describes a file of prices. Name one with world.prices."
-            )
-        whole = envs.Portfolio(_stocks() if world.dataset else _synthetic(world), **options)
+        market = envs.Market(**world.market.keywords())
+        whole = envs.Portfolio(market.prices(world.market.seed, world.market.days), **options)
     if world.differential_rate is not None:
         whole = envs.DifferentialSharpe(whole, world.differential_rate)
     if world.windows is not None:
-        return [Period(*x) for x in build.call("world.windows", whole.windows, world.windows)]
+        return [Period(*x) for x in call("world.windows", whole.windows, world.windows)]
     earlier, later = whole.split(world.split)
     return [Period(earlier, None, later)]
 
 
-def _synthetic(world: PortfolioWorld) -> Any:
-    market = envs.Market(**world.market.model_dump(exclude={"seed", "days"}, exclude_none=True))
-    return market.prices(world.market.seed, world.market.days)
-
-
-def _stocks() -> pd.DataFrame:
+def _stock_prices() -> pd.DataFrame:
+    """Return skfolio's daily prices of 20 stocks of the S&P 500."""
     try:
         from skfolio.datasets import load_sp500_dataset
     except ImportError as error:

@@ -1,10 +1,10 @@
 """A sweep's table as text, and as one HTML file that needs nothing else."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 from irlnx import plots
 from irlnx.experiments import pages
@@ -29,14 +29,19 @@ _TIE = 1e-7
 
 
 def medians(table: pd.DataFrame) -> pd.DataFrame:
-    """The median over seeds of each measure."""
+    """Return the median over seeds of each measure in a sweep's table of cells."""
     shown = [name for name in _SHOWN if name in table]
     return _labelled(table).groupby(_GROUPS, sort=False)[shown].median()
 
 
 def confusion(table: pd.DataFrame) -> pd.DataFrame | None:
-    """How often each assumed agent has the best held-out likelihood. Those that tie share it."""
-    keys, fitted = ["world", "episodes", "true_agent"], _labelled(table).dropna(subset="held_out")
+    """Count the seeds in which each assumed agent has the best held-out likelihood.
+
+    The result has a row for each world, sample size and true agent, and a column for each assumed
+    agent. Agents that tie share the seed. It is None if no sample was fitted by two agents.
+    """
+    keys = ["world", "episodes", "true_agent"]
+    fitted = _labelled(table).dropna(subset="held_out")
     samples = [fitted[key] for key in (*keys, "seed")]
     scores = fitted["held_out"].groupby(samples, sort=False)
     if not len(fitted) or scores.size().max() < 2:
@@ -50,7 +55,7 @@ def confusion(table: pd.DataFrame) -> pd.DataFrame | None:
 
 
 def summary(table: pd.DataFrame) -> str:
-    """The sweep in a screenful."""
+    """Return the text of `summary.txt`: counts of cells, medians, and the commonest failures."""
     body = medians(table).to_string(float_format="{:.3g}".format, max_rows=60)
     trouble = [f"{count} x {cause}" for cause, count in _causes(table).head(5).items()]
     parts = [f"{_headline(table)} Medians over seeds:", body]
@@ -61,40 +66,39 @@ def summary(table: pd.DataFrame) -> str:
 
 def write(place: Path, config: SweepConfig, table: pd.DataFrame) -> None:
     """Write each plot as a PNG, and `report.html` with them inside it."""
-    images = []
+    parts = [f"<p>{_headline(table)}</p>"]
     for number, plot in enumerate(config.plots or [_default_plot(table)], 1):
-        figure = Figure(figsize=(6.4, 4.4), layout="constrained")
-        plots.sweep(table, plot.x, plot.y, by=plot.by, log=plot.log, ax=figure.subplots())
-        figure.savefig(place / f"plot{number}.png", dpi=110)
+        draw = functools.partial(plots.sweep, table, **dict(plot))
         text = f"{', '.join(np.atleast_1d(plot.y))} against {plot.x}"
-        images.append(pages.image(place / f"plot{number}.png", text))
-    picked, causes = confusion(table), _causes(table)
-    parts = [
-        f"<p>{_headline(table)}</p>",
-        *images,
-        f"<h2>{_PICKED}</h2>{picked.to_html(border=0)}" if picked is not None else "",
-        "<h2>Medians over seeds</h2>",
-        medians(table).reset_index().to_html(index=False, border=0, float_format="{:.3g}".format),
-        "<h2>Cells that failed or did not converge</h2>" + causes.to_frame().to_html(border=0)
-        if len(causes)
-        else "",
-    ]
+        parts.append(pages.figure(place / f"plot{number}.png", draw, (6.4, 4.4), text))
+    if (picked := confusion(table)) is not None:
+        parts.append(f"<h2>{_PICKED}</h2>{picked.to_html(border=0)}")
+    shown = medians(table).reset_index()
+    parts.append("<h2>Medians over seeds</h2>")
+    parts.append(shown.to_html(index=False, border=0, float_format="{:.3g}".format))
+    if len(causes := _causes(table)):
+        parts.append("<h2>Cells that failed or did not converge</h2>")
+        parts.append(causes.to_frame().to_html(border=0))
     pages.write(place, config.title, parts, config)
 
 
 def _labelled(table: pd.DataFrame) -> pd.DataFrame:
+    """Return the table with its sample sizes as text, such as "1,000" and "inf"."""
     return table.assign(episodes=table["episodes"].map("{:,.0f}".format))
 
 
 def _headline(table: pd.DataFrame) -> str:
+    """Return a sentence that counts the cells, those that converged and those that failed."""
     converged, failed = table["converged"].sum(), table["failed"].sum()
     return f"{len(table):,} cells: {converged:,} converged, {failed:,} failed."
 
 
 def _causes(table: pd.DataFrame) -> pd.Series:
+    """Count the cells that failed or did not converge, by cause."""
     return table.loc[~table["converged"], "cause"].value_counts()
 
 
 def _default_plot(table: pd.DataFrame) -> Plot:
+    """Return a plot of held-out likelihood by sample size, or with one size by true agent."""
     x = "episodes" if table["episodes"].nunique() > 1 else "true_agent"
     return Plot(x=x, y="held_out", by="assumed_agent")

@@ -18,19 +18,15 @@ from irlnx.experiments.build import Study, build_study
 from irlnx.experiments.config import Tree, load, locate, paths_in, validated
 from irlnx.experiments.schema import Config, PathsConfig, SweepConfig
 from irlnx.experiments.sweeps import run_sweep
-from irlnx.experiments.train_schema import TrainConfig
 from irlnx.experiments.walks import run_paths
 from irlnx.fitting import FitResult
-from irlnx.io.files import write_csv, write_text
+from irlnx.io.files import write_text
 
 
 def run(
     config: str | Path, out: str | Path, overrides: Iterable[str] = (), *, overwrite: bool = False
 ) -> dict[str, FitResult] | pd.DataFrame:
-    """What `irlnx run` does.
-
-    It returns a table for `[sweep]`, `[paths]` or `[train]`. Otherwise it returns each case's fit
-    by name, or a single one under `""`; and each population's under `"case/name"` or `"name"`.
+    """Do what a config describes and write the results to a folder, as `irlnx run` does.
 
     Args:
         config: A TOML file, or the name of a shipped one such as `"quickstart"`.
@@ -38,12 +34,18 @@ def run(
         overrides: Changes to the config, such as `"agent.beta=2"`.
         overwrite: Replace what irlnx wrote in `out` before. Without it, a sweep or a
             training run resumes.
+
+    Returns:
+        A table, for a config with `[sweep]`, `[paths]` or `[train]`. For any other, the fits by
+        name. A case's pooled fit has the case's name, its populations are `"case/name"` and its
+        posterior `"case/posterior"`. With no cases those are `""`, `"name"` and `"posterior"`.
     """
     check_type("config", config, str | os.PathLike, "a TOML file's path, or a shipped one's name")
     check_type("out", out, str | os.PathLike, "a folder's path")
     if isinstance(overrides, str | Mapping):
         raise InputError("overrides must be a list of texts, as in ['agent.beta=2'].")
-    trees = load(path := locate(config), overrides)
+    path = locate(config)
+    trees = load(path, overrides)
     with contextlib.ExitStack() as stack:
         # Under jax.distributed every process takes part, and only the first one's files are kept.
         if jax.process_index() != 0:
@@ -53,17 +55,24 @@ def run(
 
 
 def _run(trees: dict[str, Tree], out: folder.Folder) -> dict[str, FitResult] | pd.DataFrame:
-    kinds: dict[str, Any] = {
-        "sweep": (SweepConfig, run_sweep),
-        "paths": (PathsConfig, run_paths),
-        "train": (TrainConfig, _run_training),
-    }
-    for key, (schema, run_kind) in kinds.items():
-        if any(key in tree for tree in trees.values()):
-            if "" not in trees:
-                raise InputError(f"A config with [{key}] has no [cases]. List its agents instead.")
-            return run_kind(validated(schema, trees[""]), out)
-    configs = {name: validated(Config, tree) for name, tree in trees.items()}
+    """Validate the cases in `trees` as the kind of config that their tables show, and run them."""
+    tables = {key for tree in trees.values() for key in tree}
+    kind = next((key for key in ("sweep", "paths", "train") if key in tables), None)
+    if kind is None:
+        return _run_fits({name: validated(Config, tree) for name, tree in trees.items()}, out)
+    if "" not in trees:
+        raise InputError(f"A config with [{kind}] has no [cases]. List its agents instead.")
+    if kind == "sweep":
+        return run_sweep(validated(SweepConfig, trees[""]), out)
+    if kind == "paths":
+        return run_paths(validated(PathsConfig, trees[""]), out)
+    from irlnx.experiments.training import TrainConfig, run_training  # It loads Flax and optax.
+
+    return run_training(validated(TrainConfig, trees[""]), out)
+
+
+def _run_fits(configs: dict[str, Config], out: folder.Folder) -> dict[str, FitResult]:
+    """Fit each case, write its results to a folder of its own, and return the fits by name."""
     places = {name: re.sub(r"[^\w-]+", "_", name).lower() for name in configs}
     if len(set(places.values())) < len(places):
         raise InputError(f"The cases {list(places)} would share a folder. Rename one.")
@@ -71,52 +80,50 @@ def _run(trees: dict[str, Tree], out: folder.Folder) -> dict[str, FitResult] | p
     studies = {name: build_study(config) for name, config in configs.items()}
     analyses = {name: analyse(configs[name], study) for name, study in studies.items()}
     records = [_record(name, configs[name], studies[name], analyses[name]) for name in configs]
+    summaries = [_summary(name, studies[name], analyses[name]) for name in configs]
     with out.staged({"fits": records}) as draft:
-        write_text(draft / "summary.txt", _summary(analyses, studies) + "\n")
+        write_text(draft / "summary.txt", "\n\n".join(summaries) + "\n")
         for name, place in places.items():
-            outputs.write_tables(draft / place, analyses[name], studies[name].truth)
+            outputs.write_tables(draft / place, analyses[name], studies[name])
             outputs.write_report(draft / place, analyses[name], studies[name], configs[name])
-            if studies[name].unseen is not None:
-                write_csv(draft / place / "unseen.csv", studies[name].unseen)
-    fits: dict[str, Any] = {name: found.result for name, found in analyses.items()}
+    fits = {name: found.result for name, found in analyses.items()}
     for case, found in analyses.items():
-        fits |= {f"{case}/{name}".removeprefix("/"): x for name, x in found.populations.items()}
+        fits |= {f"{case}/{name}".removeprefix("/"): x for name, x in found.further_fits.items()}
     return fits
 
 
-def _run_training(config: TrainConfig, out: folder.Folder) -> pd.DataFrame:
-    from irlnx.experiments.training import run_training  # It loads Flax and optax.
-
-    return run_training(config, out)
-
-
-def _summary(analyses: dict[str, Analysis], studies: dict[str, Study]) -> str:
-    """Every case's summary, under its name."""
-    parts = []
-    for name, found in analyses.items():
-        skipped = getattr(studies[name].world, "unanswered", 0)
-        heading = f"{name}\n{'=' * len(name)}\n" * bool(name)
-        heading += f"Unanswered      {skipped:,} trials, which were skipped\n" * bool(skipped)
-        parts.append(heading + found.summary())
-    return "\n\n".join(parts)
+def _summary(case: str, study: Study, found: Analysis) -> str:
+    """Return one case's part of `summary.txt`, under the case's name if it has one."""
+    lines = [case, "=" * len(case)] if case else []
+    if skipped := getattr(study.world.source, "unanswered", 0):
+        lines.append(f"Unanswered      {skipped:,} trials, which were skipped")
+    return "\n".join([*lines, found.summary()])
 
 
-def _fields_of(fit: Any, fields: Iterable[str]) -> dict[str, Any]:
-    """These of its attributes, without a network's weights, which are in the saved fit."""
-    found = {name: getattr(fit, name) for name in fields}
+def _fit_record(fit: Any, *more: str) -> dict[str, Any]:
+    """Return a fit's `params`, `stderr`, `converged`, `notes` and `more` attributes, by name.
+
+    A network's weights are left out, since the saved fit has them.
+    """
+    record = {
+        name: getattr(fit, name) for name in ("params", "stderr", *more, "converged", "notes")
+    }
     for name in ("params", "stderr"):
-        found[name] = {k: x for k, x in found[name].items() if jax.tree_util.all_leaves([x])}
-    return found
+        record[name] = {k: x for k, x in record[name].items() if jax.tree_util.all_leaves([x])}
+    return record
 
 
-def _record(name: str, config: Config, study: Study, found: Analysis) -> dict[str, Any]:
-    fields = ("params", "stderr", "log_likelihood", "converged", "notes", "steps", "n_decisions")
-    return (
-        {"case": name}
-        | _fields_of(found.result, fields)
-        | {"intervals": None if found.intervals is None else found.intervals.to_dict("index")}
-        | {"comparison": found.comparison and found.comparison.table.to_dict("index")}
-        | {"populations": {k: _fields_of(fit, fields[:5]) for k, fit in found.populations.items()}}
-        | {"truth": study.truth and study.truth.params}
-        | {"config": config.model_dump(mode="json", exclude_none=True)}
-    )
+def _record(case: str, config: Config, study: Study, found: Analysis) -> dict[str, Any]:
+    """Return one case's entry under `fits` in `result.json`."""
+    return {
+        "case": case,
+        **_fit_record(found.result, "log_likelihood"),
+        "steps": found.result.steps,
+        "n_decisions": found.result.n_decisions,
+        "intervals": None if found.intervals is None else found.intervals.to_dict("index"),
+        "comparison": found.comparison and found.comparison.table.to_dict("index"),
+        "populations": {k: _fit_record(x, "log_likelihood") for k, x in found.populations.items()},
+        "posterior": found.posterior and _fit_record(found.posterior),
+        "truth": study.truth and study.truth.params,
+        "config": config.resolved(),
+    }

@@ -1,48 +1,59 @@
-"""The keys of a config. `docs/configs.md` describes each."""
+"""The tables of a config. `docs/configs.md` describes each.
+
+A table under `@keywords_of(f)` has a key for each keyword of the library's `f`. Only the keys that
+configs add, or spell in another way than Python does, are written out here.
+"""
+
+# ruff: noqa: RUF012 (pydantic copies a mutable default.)
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from irlnx import fitting, machines, planning
+from irlnx.agent import Agent
+from irlnx.data import Demonstrations
+from irlnx.experiments.catalogue import REWARD_MODELS
+from irlnx.experiments.signatures import Call, OpenSection, Section, keywords_of
+
+_PROBLEM = ("mdp", "demos", "model", "agent")
+"""The arguments of every fitting function that the runner builds from the other tables."""
+
+_CHANGES = ("mdp", "model", "reward", "intervals")
+"""The arguments of `what_if` and `welfare` that the runner builds."""
+
+KNOWN_REWARDS = ("known", "machine")
+"""The values of `reward.model` that stand for a reward with nothing to fit."""
+
+ModelName: Any = Literal[*REWARD_MODELS, *KNOWN_REWARDS]
 
 
-class Section(BaseModel):
-    """A table in which an unknown key is an error."""
+class NumericCall(Call):
+    """A function of another library, picked by `name`. Its arguments can only be numbers."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class Call(Section):
-    """A function or class by name. The other keys are its arguments."""
-
-    model_config = ConfigDict(extra="allow")
-    name: str
+    __pydantic_extra__: dict[str, bool | float]
 
 
-class World(Section):
-    """A built-in world by `name`, a table of `transitions` or `choices`, or one to `estimate`.
+@keywords_of(machines.product, without=["mdp", "machine"])
+class MachineCall(Call):
+    """A machine with its arguments, and the keywords of its product with the world."""
 
-    One that is known only by samples names the columns of its `observations`. The other keys are
-    arguments.
-    """
 
-    model_config = ConfigDict(extra="allow")
+class World(OpenSection):
+    """Where a world comes from, with the arguments of the function that builds or reads it."""
+
     name: str | None = None
     transitions: Path | None = None
     choices: Path | None = None
     estimate: bool | None = None
     observations: list[str] | None = None
+    machine: MachineCall | None = None
 
     @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        sources = (
-            self.name,
-            self.transitions,
-            self.choices,
-            self.estimate or None,
-            self.observations,
-        )
-        if sum(x is not None for x in sources) != 1:
+    def _check_one_source(self) -> Self:
+        sources = [self.name, self.transitions, self.choices, self.observations]
+        if sum(x is not None for x in sources) + bool(self.estimate) != 1:
             raise ValueError(
                 "give either name or transitions or choices or observations, or estimate = true"
             )
@@ -50,89 +61,111 @@ class World(Section):
 
 
 class DiscountCall(Call):
+    """A discount with its parameters. It is zero after the delay `truncated`."""
+
     truncated: int | None = None
 
 
-class AgentSection(Section):
+class Objective(Section):
+    """How a sequence of rewards is scored: by a discount, or by an aggregator's formula."""
+
     discount: DiscountCall | None = None
     aggregator: str | None = None
-    expectation: str = "statistic"
-    stance: str = "sophisticated"
-    beta: float = 1.0
-    backup: str = "max"
-    rescale: bool = True
+
+
+@keywords_of(Agent, without=["discount"])
+class AgentSection(Objective):
+    """An agent."""
+
     belief: dict[str, float | list[float]] | None = None
     lapse: float | None = None
     risk: Call | None = None
 
 
 class AssumedAgent(AgentSection):
+    """An agent, and which of its parameters are fitted."""
+
     learn: list[str] = []
 
 
+@keywords_of(Demonstrations.from_table, without=["source", "mdp"])
 class Data(Section):
+    """A file of decisions, and how to read it."""
+
     decisions: Path
-    episode: str = "episode"
-    state: str = "state"
-    action: str = "action"
-    time: str | bool | None = None
     time_origin: int | Literal["episode"] | None = None
-    subject: str | None = None
-    weight: str | None = None
-    skip_missing: bool | None = None
-    allow_impossible: bool = False
 
 
+@keywords_of(planning.simulate, without=["key", "mdp", "reward", "agent"])
 class Simulate(Section):
+    """The true agent and the true weights from which decisions are drawn."""
+
     agent: AgentSection
-    episodes: int = 1000
-    steps: int | None = None
     weights: dict[str, float] = {}
 
 
-class Reward(Section):
-    model: Literal["linear", "power", "tabular", "network"] = "linear"
+class Term(OpenSection):
+    """One reward model with its arguments, or one known reward."""
+
+    model: ModelName = "linear"
     features: Path | None = None
     names: list[str] | None = None
     per: Literal["state_action", "state", "next_state"] = "state_action"
     hidden: list[PositiveInt] | None = Field(default=None, max_length=100)
+    lift: bool = True
 
 
-class Optimizer(Call):
-    __pydantic_extra__: dict[str, bool | float]
+class Channel(Term):
+    """A reward with one number for each step: a single term, or else the sum of its `terms`."""
+
+    terms: list[Term] | None = Field(default=None, min_length=1)
+
+    @model_validator(mode="after")
+    def _check_parts_stand_alone(self) -> Self:
+        given = self.model_dump(exclude_defaults=True).keys()
+        for parts in ("terms", "channels"):
+            if parts in given and len(given) > 1:
+                raise ValueError(f"move {min(given - {parts})!r} into one of its {parts}")
+        return self
 
 
+class Reward(Channel):
+    """A whole reward: a single channel, or else its `channels` by name."""
+
+    channels: dict[str, Channel] | None = Field(default=None, min_length=1)
+
+
+@keywords_of(fitting.fit, without=[*_PROBLEM, "seed"])
 class Fit(Section):
-    learn: list[str] = []
+    """The keywords that all fits share, and which intervals and per-subject fits are wanted."""
+
     covariance: Literal["auto", "hessian", "opg", "sandwich", "cluster", "none"] = "auto"
-    start: dict[str, Any] = {}
-    positive: list[str] | None = None
-    optimizer: Optimizer | None = None
-    max_steps: int = 2000
-    tolerance: float | None = None
-    search: bool | None = None
-    restarts: int = 0
-    penalty: float | None = None
-    batch_size: int | None = None
-    held_out: float | None = None
     dynamics: Literal["known", "estimated"] | None = None
+    optimizer: NumericCall | None = None
     intervals: Literal["auto", "wald", "profile", "bootstrap", "none"] = "auto"
     draws: int = Field(default=200, le=10**6)
     per_subject: bool = False
 
 
 class Rival(AssumedAgent):
+    """An agent to compare with `[agent]`, perhaps with a reward model of its own."""
+
     reward: Reward | None = None
 
 
+@keywords_of(fitting.compare, without=[*_PROBLEM, "agents", "learn"])
 class Compare(Section):
+    """The rivals of `[agent]`, which goes by `name` among them."""
+
     rivals: dict[str, Rival] = Field(min_length=1)
     name: str = "agent"
-    folds: int = 5
     by: Literal["subject", "episode"] | None = None
 
 
+@keywords_of(fitting.FitResult.what_if, without=[*_CHANGES, "params"])
 class WhatIf(Section):
+    """One scenario: what differs from the fitted model."""
+
     params: dict[str, float | list[Any]] = {}
     transitions: Path | None = None
     features: Path | None = None
@@ -140,28 +173,42 @@ class WhatIf(Section):
     removed: list[str | int | tuple[str | int, str | int]] | None = None
 
 
+@keywords_of(fitting.FitResult.welfare, without=[*_CHANGES, "params"])
 class Welfare(Section):
+    """How welfare is judged."""
+
     preferences: Literal["first", "long_run"] = "first"
-    surplus: bool = False
-    money: str | None = None
 
 
-class PopulationSection(Section):
+class Subjects(Section):
+    """Subjects who may fall into latent classes: so many copies of `[agent]`, or agents by name."""
+
     classes: int | dict[str, AssumedAgent] | None = None
-    varying: list[str] = []
-    correlated: bool = False
-    covariates: dict[str, str] = {}
-    subjects: Path | None = None
-    trials: Path | None = None
-    shared: list[str] = []
+
+
+@keywords_of(fitting.fit_population, without=[*_PROBLEM, "learn"])
+class Population(Subjects):
+    """How subjects differ, in a fit by marginal maximum likelihood."""
+
     positive: list[str] = []
-    draws: int | None = None
 
 
-class Config(Section):
-    """One fit."""
+@keywords_of(fitting.posterior, without=[*_PROBLEM, "key", "learn"])
+class Posterior(Subjects):
+    """The priors, how subjects differ, and how the posterior is sampled."""
 
-    seed: int = Field(0, ge=0)
+    priors: dict[str, NumericCall] = {}
+
+
+class Run(Section):
+    """The top level of any config."""
+
+    seed: NonNegativeInt = 0
+
+
+class Config(Run):
+    """A config that fits one data set."""
+
     world: World
     data: Data | None = None
     simulate: Simulate | None = None
@@ -171,26 +218,27 @@ class Config(Section):
     compare: Compare | None = None
     what_if: dict[str, WhatIf] = {}
     welfare: Welfare | None = None
-    populations: dict[str, PopulationSection] | None = None
+    populations: dict[str, Population] | None = None
+    posterior: Posterior | None = None
     title: str | None = None
 
 
-class PathsConfig(Section):
-    """Several agents' best paths through one grid."""
+class PathsConfig(Run):
+    """A config that draws several agents' best paths through one grid."""
 
-    seed: int = Field(0, ge=0)
     world: World
     paths: dict[str, AgentSection] = Field(min_length=1)
     steps: PositiveInt = 100
 
 
 Measure = Literal["split", "distances", "regret", "null_space", "shaping"]
+SampleSize = Annotated[int, Field(gt=0, le=10**15)] | Literal["infinite"]
 
 
 class Sweep(Section):
-    episodes: list[Annotated[int, Field(gt=0, le=10**15)] | Literal["infinite"]] = Field(
-        min_length=1
-    )
+    """How a sweep's cells are drawn, fitted and measured. `docs/sweeps.md` describes each key."""
+
+    episodes: list[SampleSize] = Field(min_length=1)
     seeds: PositiveInt = 1
     steps: PositiveInt | None = None
     matched: bool = False
@@ -199,22 +247,23 @@ class Sweep(Section):
     gamma: float = Field(0.9, ge=0, le=1)
     start_scale: float = Field(0.0, ge=0)
     max_steps: PositiveInt = 2000
-    search: bool | None = None
+    search: bool = True
     batch: PositiveInt = 1024
 
 
 class Plot(Section):
+    """One figure of a sweep's report, with the arguments of `plots.sweep`."""
+
     x: str
     y: str | list[str]
     by: str | None = None
     log: bool = False
 
 
-class SweepConfig(Section):
-    """Many fits: true agent x assumed agent x world x amount of data x seed."""
+class SweepConfig(Run):
+    """A config of many fits: true agent x assumed agent x world x amount of data x seed."""
 
     title: str = "Sweep"
-    seed: int = Field(0, ge=0)
     sweep: Sweep
     worlds: dict[str, World] = Field(min_length=1)
     true_agents: dict[str, AgentSection] = Field(min_length=1)

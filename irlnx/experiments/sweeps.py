@@ -2,10 +2,10 @@
 
 import hashlib
 import itertools
-import json
 import math
 import warnings
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,29 +17,45 @@ from irlnx.errors import InputError, check_choice
 from irlnx.estimation.optimise.devices import from_first_host
 from irlnx.experiments import folder, measures, report
 from irlnx.experiments.cells import Cell, Experiment, Row
-from irlnx.experiments.config import naming_keys
+from irlnx.experiments.config import naming_keys, resolved_again
 from irlnx.experiments.schema import SweepConfig
 from irlnx.io.files import plain, write_csv, write_json, write_text
 from irlnx.progress import Progress
 
 KEYS = ("world", "true_agent", "assumed_agent", "episodes", "seed")
-MAX_CELLS, _BYTES_PER_CELL = 10**7, 2000
+MAX_CELLS = 10**7
+_BYTES_PER_CELL = 2000
 _BATCH_FILES = "[0-9]" * 5 + ".json"
 _STATUS = ("failed", "converged", "cause", "steps", "decisions")
 _FITS = ("log_likelihood", "held_out", "held_out_truth")
 
 
 def run_sweep(config: SweepConfig, out: folder.Folder) -> pd.DataFrame:
-    """Fit every cell that `out` does not hold yet, and write the table and the report."""
+    """Fit every cell that `out` does not hold yet, write the report, and return a row per cell."""
     cells = list(_cells(config))
     with naming_keys("sweep", config.sweep):
-        experiment, batches = Experiment(config), out.path / "cells"
+        experiment = Experiment(config)
     columns = _columns(experiment)
     for plot in config.plots:
         for name in (plot.x, *np.atleast_1d(plot.y).tolist(), plot.by or plot.x):
             check_choice("column in plots", name, columns)
-    resolved = config.model_dump(mode="json", exclude_none=True)
-    _claim(out, {"config": resolved, "inputs": _fingerprint(experiment)})
+    _claim(out, config, _fingerprint(experiment))
+    done = _fit_remaining(experiment, cells, out.path / "cells")
+    table = pd.DataFrame([done[cell] for cell in cells], columns=columns)
+    table["episodes"] = [np.inf if x == "infinite" else x for x in table["episodes"]]
+    table = table.astype(dict.fromkeys(["episodes", *columns[columns.index("steps") :]], float))
+    counts = {"cells": len(table), "failed": table.failed.sum(), "converged": table.converged.sum()}
+    with out.staged({"sweep": counts, "config": config.resolved()}) as draft:
+        write_csv(draft / "cells.csv", table)
+        write_text(draft / "summary.txt", report.summary(table) + "\n")
+        if (picked := report.confusion(table)) is not None:
+            write_csv(draft / "confusion.csv", picked.reset_index())
+        report.write(draft, config, table)
+    return table
+
+
+def _fit_remaining(experiment: Experiment, cells: list[Cell], batches: Path) -> dict[Cell, Row]:
+    """Return each cell's row: read from the folder `batches`, or else fitted and saved there."""
     paths = sorted(batches.glob(_BATCH_FILES))
     rows = from_first_host([row for path in paths for row in folder.read_record(path)["cells"]])
     # A cell may have failed only for want of memory or disk, so each run tries it again.
@@ -54,30 +70,18 @@ def run_sweep(config: SweepConfig, out: folder.Folder) -> pd.DataFrame:
                 record = {"format_version": folder.FORMAT_VERSION, "cells": fitted}
                 write_json(next(free), record, None)
             done |= {_cell_of(row): row for row in found}
-    rows = [done[cell] for cell in cells]
-    table = pd.DataFrame(rows, columns=columns)
-    table["episodes"] = [np.inf if x == "infinite" else x for x in table["episodes"]]
-    table = table.astype(dict.fromkeys(["episodes", *columns[len(KEYS) + 3 :]], float))
-    summary = {
-        "cells": len(table),
-        "failed": table.failed.sum(),
-        "converged": table.converged.sum(),
-    }
-    with out.staged({"sweep": summary, "config": resolved}) as draft:
-        write_csv(draft / "cells.csv", table)
-        write_text(draft / "summary.txt", report.summary(table) + "\n")
-        if (picked := report.confusion(table)) is not None:
-            write_csv(draft / "confusion.csv", picked.reset_index())
-        report.write(draft, config, table)
-    return table
+    return done
 
 
 def _cells(config: SweepConfig) -> Iterator[Cell]:
+    """Return the sweep's cells in the order of its table, or raise InputError if too many."""
     sweep = config.sweep
     if sweep.matched and config.true_agents.keys() != config.assumed_agents.keys():
         raise InputError("sweep.matched pairs agents by name; give both kinds the same names.")
     axes = config.assumed_agents, config.worlds, config.true_agents, dict.fromkeys(sweep.episodes)
-    count = math.prod(map(len, axes[sweep.matched :])) * sweep.seeds
+    count = math.prod(len(axis) for axis in axes) * sweep.seeds
+    if sweep.matched:
+        count //= len(config.assumed_agents)
     if count > MAX_CELLS:
         raise InputError(
             f"The sweep has {count:,} cells, and the limit is {MAX_CELLS:,}. Lower sweep.seeds, or "
@@ -89,15 +93,17 @@ def _cells(config: SweepConfig) -> Iterator[Cell]:
 
 
 def _cell_of(row: Row) -> Cell:
+    """Return the cell that a row of results belongs to."""
     return Cell(*(row[name] for name in Cell._fields))
 
 
 def _columns(experiment: Experiment) -> list[str]:
+    """Return the columns of `cells.csv`, in order."""
     scalars = [
-        k
-        for found in experiment.unknowns.values()
-        for k, v in found.items()
-        if np.ndim(v.start) == 0
+        name
+        for unknowns in experiment.unknowns.values()
+        for name, unknown in unknowns.items()
+        if np.ndim(unknown.start) == 0
     ]
     measured = (
         name for measure in experiment.config.sweep.measures for name in measures.COLUMNS[measure]
@@ -107,7 +113,7 @@ def _columns(experiment: Experiment) -> list[str]:
 
 
 def _batches(experiment: Experiment, cells: list[Cell]) -> Iterator[list[Cell]]:
-    """The cells in batches, each of which has one shape."""
+    """Divide `cells` into batches of at most `sweep.batch`, in which all cells have one shape."""
     groups: dict[Any, list[Cell]] = {}
     for _, alike in itertools.groupby(cells, lambda cell: experiment.located(cell)[:2]):
         members = list(alike)
@@ -123,7 +129,11 @@ def _batches(experiment: Experiment, cells: list[Cell]) -> Iterator[list[Cell]]:
 def _attempt(
     experiment: Experiment, cells: Sequence[Cell], progress: Progress, status: str, done: float
 ) -> list[Row]:
-    """The cells' rows. If any cell raises, halves are run apart until it is alone."""
+    """Fit a batch of cells and return their rows, with the cause in the row of any that fails.
+
+    If the batch raises, its halves are run apart until the failing cell is alone. `status` and
+    `done`, the share of the sweep that is finished, are shown by `progress`.
+    """
     try:
         rows = experiment.run(cells, lambda text, _=None: progress(f"{status} {text}", done))
         return [{"failed": False} | row for row in rows]
@@ -137,27 +147,28 @@ def _attempt(
 
 
 def _fingerprint(experiment: Experiment) -> str:
-    """A digest of the worlds and features, which may come from files that have since changed."""
+    """Return a digest of the worlds, features and rewards, to tell if their files have changed."""
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves((experiment.mdps, experiment.models, experiment.rewards)):
         digest.update(np.asarray(leaf).tobytes())
     return digest.hexdigest()
 
 
-def _claim(out: folder.Folder, identity: dict[str, Any]) -> None:
-    """Go on with `out` if it holds this very sweep; else it must be free, or be given up."""
-    path, identity = out.path / "sweep.json", plain(folder.header() | identity)
+def _claim(out: folder.Folder, config: SweepConfig, fingerprint: str) -> None:
+    """Resume in `out` if it holds this very sweep, and otherwise start it afresh in `sweep.json`.
+
+    Raise InputError if `out` holds anything else and may not be overwritten.
+    """
+    path = out.path / "sweep.json"
+    identity = plain(folder.header() | {"config": config.resolved(), "inputs": fingerprint})
     saved = folder.read_record(path) if path.exists() else None
     out.check_replaceable()
     if saved is not None and not out.overwrite:
-        for key in (
-            key
-            for key in ("config", "inputs")
-            if json.dumps(saved.get(key)) != json.dumps(identity[key])
-        ):
+        saved["config"] = plain(resolved_again(SweepConfig, saved.get("config")))
+        if changed := [key for key in ("config", "inputs") if saved.get(key) != identity[key]]:
             raise InputError(
-                f"{out.path} holds a sweep with other {key}, so it cannot be resumed. Name another "
-                f"folder, or pass {folder.OVERWRITE}."
+                f"{out.path} holds a sweep with other {changed[0]}, so it cannot be resumed. Name "
+                f"another folder, or pass {folder.OVERWRITE}."
             )
         if saved.get("versions") != identity["versions"]:
             warnings.warn(
@@ -169,8 +180,9 @@ def _claim(out: folder.Folder, identity: dict[str, Any]) -> None:
         return
     out.check_unused()
     stale = list((out.path / "cells").glob(_BATCH_FILES))
-    for batch in stale if saved is None else ():
-        folder.read_record(batch)  # With no sweep.json, each must show that it is irlnx's.
+    if saved is None:  # With no sweep.json, each file must show that it is irlnx's.
+        for batch in stale:
+            folder.read_record(batch)
     for batch in stale:
         batch.unlink()
     write_json(path, identity)

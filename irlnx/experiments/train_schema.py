@@ -1,46 +1,48 @@
-"""The keys of a `[train]` config. `docs/learning.md` describes each."""
+"""The tables of a `[train]` config. `docs/learning.md` describes each."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
-from irlnx.experiments.schema import Call, DiscountCall, Reward, Section, World
-
-
-class Objective(Section):
-    aggregator: str | None = None
-    discount: DiscountCall | None = None
+from irlnx import envs, learning
+from irlnx.experiments.schema import Objective, Reward, Run, World
+from irlnx.experiments.signatures import Call, Section, keywords_of
 
 
 def _as_table(objective: Any) -> Any:
+    """Expand a bare formula to the table `{aggregator = formula}`, and leave a table as it is."""
     return {"aggregator": objective} if isinstance(objective, str) else objective
 
 
 Objectives = dict[str, Annotated[Objective, BeforeValidator(_as_table)]]
 
 
+@keywords_of(
+    learning.train, without=["key", "env", "aggregator", "learner", "validation", "checkpoint"]
+)
 class Train(Section):
+    """How each agent is trained, over how many `episodes` it is scored, and what is plotted."""
+
     learner: Call
     steps: PositiveInt
-    keep_best: bool | None = None
     seeds: PositiveInt = 1
+    keep_best: bool | None = None
     episodes: int = Field(10, gt=0, le=10**6)
     plot: tuple[int | str, int | str] = ("time", "reward")
 
 
+@keywords_of(envs.Market)
 class MarketSection(Section):
-    """A synthetic market. Those of `Market`'s arguments that are left out keep their defaults."""
+    """A synthetic market, and how many `days` of prices are drawn from it."""
 
     seed: NonNegativeInt = 0
     days: PositiveInt = 100_000
-    means: list[float] | None = None
-    deviations: list[float] | None = None
-    correlation: float | None = None
 
 
+@keywords_of(envs.Portfolio.from_table, without=["source"])
 class PortfolioWorld(Section):
-    """`[world]` for a portfolio. Those that are left out keep `Portfolio`'s defaults."""
+    """`[world]` for a portfolio: where its prices come from, and how its days are divided."""
 
     prices: Path | None = None
     market: MarketSection = MarketSection()
@@ -48,25 +50,17 @@ class PortfolioWorld(Section):
     split: float = 0.7
     windows: dict[str, PositiveInt] | None = None
     differential_rate: float | None = None
-    date: str | None = None
-    assets: list[str] | None = None
-    date_format: str | None = None
-    max_gap: float | None = None
-    cost: float | None = None
-    lookback: int | None = None
-    horizon: int | None = None
 
 
 class PortfolioTable(Section):
-    """It is checked under its own key, so that errors name `world.cost` in full."""
+    """A portfolio's table under the key `world`, so that an error names `world.cost` in full."""
 
     world: PortfolioWorld
 
 
-class TrainConfig(Section):
-    """An agent trained for each of several objectives, in one environment."""
+class TrainConfig(Run):
+    """A config that trains an agent for each of several objectives, in one environment."""
 
-    seed: int = Field(0, ge=0)
     world: World
     train: Train
     objectives: Objectives = Field(min_length=1)

@@ -6,145 +6,178 @@ import math
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 from irlnx import learning, plots
 from irlnx.archives import kind_of
 from irlnx.errors import ConvergenceWarning, InputError, check_choice
-from irlnx.experiments import build, folder
-from irlnx.experiments.periods import periods
-from irlnx.experiments.schema import AgentSection
-from irlnx.experiments.train_schema import Objectives, Train, TrainConfig
+from irlnx.experiments import folder, pages
+from irlnx.experiments.build import build_objective
+from irlnx.experiments.config import naming_table, resolved_again
+from irlnx.experiments.periods import Period, periods
+from irlnx.experiments.signatures import construct, subclasses_in
+from irlnx.experiments.train_schema import Train, TrainConfig
 from irlnx.io.files import write_csv, write_text
 from irlnx.learning import endless, rounds
 from irlnx.learning.keys import seed_keys
+from irlnx.learning.learner import Learner
 from irlnx.learning.loop import _POINTS, prepare
 from irlnx.learning.targets import as_aggregator
+from irlnx.plots.grids import is_grid
 from irlnx.plots.learning import learning_curve, trajectories
 from irlnx.pytree import member
 
-_LEARNERS = {"q_learning": learning.QLearning, "ppo": learning.PPO, "td3": learning.TD3}
+LEARNERS = subclasses_in(learning, Learner)
+
+
+class _Agent(NamedTuple):
+    """One objective's agent in one window, with the episodes that it played in the test period."""
+
+    trained: learning.Trained
+    episodes: learning.Episodes
+    notes: list[str]
 
 
 def run_training(config: TrainConfig, out: folder.Folder) -> pd.DataFrame:
-    """Train, or resume. The table has the mean `score` of each `agent`, `seed` and `objective`.
+    """Train an agent for each objective, or resume from the checkpoints in `out`, and score each.
 
-    Rolling windows add a column `window`, and an agent that holds equal weights.
+    The table that is returned has the mean `score` of each `agent`, `seed` and `objective`. Rolling
+    windows add a column `window`, and an agent that holds equal weights.
     """
-    plan = config.train
-    check_choice("train.learner.name", plan.learner.name, _LEARNERS)
-    settings = plan.learner.model_extra or {}
-    learner = build.call("train.learner", _LEARNERS[plan.learner.name], settings)
-    if plan.keep_best and isinstance(learner, learning.QLearning):
-        raise InputError("Q-learning converges on its MDP's values, so drop train.keep_best.")
+    learner = construct("train.learner", config.train.learner, LEARNERS)
     windows = periods(config)
-    env, validation, test = windows[-1]
-    if plan.keep_best is False and validation is not None:
-        raise InputError("Windows always keep the best policy in validation. Drop train.keep_best.")
-    objectives = _build_objectives("objectives", config.objectives)
-    setups = {name: prepare(env, x, learner)[1] for name, x in objectives.items()}
-    sample = rewards_of_zero_actions(env, 1)
-    columns = _checked_scores(
-        objectives, _build_objectives("metrics", config.metrics or {}), sample
-    )
-    axes = _plot_axes(plan, sample, math.prod(next(iter(setups.values())).spaces.observation))
-    record = {"config": config.model_dump(mode="json", exclude_none=True)}
-    _make_way(out, record["config"])
+    env = windows[-1].train
+    _check_keep_best(config.train, learner, windows[-1])
+    objectives = {k: build_objective(f"objectives.{k}", x) for k, x in config.objectives.items()}
+    setups = {name: prepare(env, objective, learner)[1] for name, objective in objectives.items()}
+    rewards = rewards_of_zero_actions(env, 1)
+    scorers = _scorers(config, objectives, rewards)
+    observation_size = math.prod(next(iter(setups.values())).spaces.observation)
+    draw_episodes = _episode_painter(config.train, env, rewards, observation_size)
+    _make_way(out, config.resolved())
     for name, setup in setups.items():  # Before any agent is trained, and not in its turn.
         if warning := endless.warning_before(env, setup):
             warnings.warn(f"objectives.{name}: {warning}", ConvergenceWarning, stacklevel=2)
 
-    rows, curves, notes, trained, played = [], {}, [], {}, {}
-    for number, ((agent, objective), (window, period)) in enumerate(
-        itertools.product(objectives.items(), enumerate(windows))
-    ):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", ConvergenceWarning)
-            warnings.filterwarnings("ignore", f".* {endless.PROBE}")
-            trained[agent] = found = learning.train(
-                config.seed,
-                period.train,
-                objective,
-                learner,
-                plan.steps,
-                seeds=plan.seeds,
-                validation=period.validate or (period.train if plan.keep_best else None),
-                keep_best=plan.keep_best is not False,
-                checkpoint=out.path / "checkpoints" / f"{number}.irlnx",
-            )
-        notes += [f"{agent}: {warning.message}" for warning in caught]
-        # A run is rounded up to whole rounds, and to whole points of its curve.
-        done, size = found.curve["steps"].max(), learner.envs * learner.rollout
-        if done > (1 + 1 / _POINTS) * plan.steps + 2 * size:
-            notes.append(f"{agent}: It had already trained for {done:,} steps, past train.steps.")
-        count = plan.episodes if test is env else 1
-        played[agent] = found.episodes(config.seed + 1, count, env=period.test)
-        curves[agent, window] = found.curve
-        rows += [
-            (agent, seed, name, score, window)
-            for name, x in columns.items()
-            for seed, score in enumerate(played[agent].scores(x).mean(1))
-        ]
-    for window, period in enumerate(windows if validation else ()):
-        paid = rewards_of_zero_actions(period.test, period.test.horizon)
-        scores = {name: as_aggregator(x, test.horizon)(paid) for name, x in columns.items()}
-        rows += [("equal weights", 0, name, float(x), window) for name, x in scores.items()]
-    table = pd.DataFrame(rows, columns=["agent", "seed", "objective", "score", "window"])
-    curve = pd.concat(curves, names=["agent", "window"]).reset_index(["agent", "window"])
-    if validation is None:
-        table, curve = (x.drop(columns="window") for x in (table, curve))
-    over, where = (f"{len(windows)} windows", ", the last in") if validation else ("seeds", " in")
-    heading = f"Mean score (standard error over {over}){where} {test!r}\n"
-    lines = [heading, crossed(table).to_string()]
-    with out.staged(record | {"notes": notes}) as draft:
-        write_csv(draft / "scores.csv", table)
-        write_csv(draft / "curves.csv", curve)
-        write_text(draft / "summary.txt", "\n".join([*lines, *notes, ""]))
-        _panels(draft / "curves.png", trained, learning_curve, share=False)
-        _panels(draft / "trajectories.png", played, _painter(plan, axes, env), share=True)
+    agents = {}
+    for number, (name, window) in enumerate(itertools.product(objectives, range(len(windows)))):
+        checkpoint = out.path / "checkpoints" / f"{number}.irlnx"
+        agents[name, window] = _train(
+            config, windows[window], objectives[name], learner, checkpoint
+        )
+    table = _score_table(agents, scorers, windows)
+    _write_results(out, config, agents, table, windows, draw_episodes)
     return table
 
 
-def _build_objectives(table: str, sections: Objectives) -> dict[str, Any]:
-    return {
-        name: build.build_agent(f"{table}.{name}", AgentSection(**dict(section))).discount
-        for name, section in sections.items()
-    }
+def _check_keep_best(section: Train, learner: Learner, period: Period) -> None:
+    """Raise InputError if `train.keep_best` is set to what the learner or the windows cannot do."""
+    if section.keep_best and isinstance(learner, learning.QLearning):
+        raise InputError("Q-learning converges on its MDP's values, so drop train.keep_best.")
+    if section.keep_best is False and period.validate is not None:
+        raise InputError("Windows always keep the best policy in validation. Drop train.keep_best.")
 
 
-def _checked_scores(
-    objectives: dict[str, Any], metrics: dict[str, Any], rewards: Any
-) -> dict[str, Any]:
-    """The objectives and the metrics, once each has shown that it can score these rewards."""
-    if both := sorted(objectives.keys() & metrics.keys()):
-        raise InputError(f"metrics.{both[0]} has the name of an objective. Rename it.")
-    for name, x in (objectives | metrics).items():
-        try:
-            as_aggregator(x, 1)(rewards)
-        except InputError as error:
-            table = "metrics" if name in metrics else "objectives"
-            raise InputError(f"{table}.{name}: {error}") from error
+def _scorers(config: TrainConfig, objectives: dict[str, Any], rewards: Any) -> dict[str, Any]:
+    """Return the objectives and the metrics by name, once each has scored a sample of `rewards`."""
+    metrics = {k: build_objective(f"metrics.{k}", x) for k, x in (config.metrics or {}).items()}
+    if both := objectives.keys() & metrics.keys():
+        raise InputError(f"metrics.{min(both)} has the name of an objective. Rename it.")
+    for table, scorers in (("objectives", objectives), ("metrics", metrics)):
+        for name, scorer in scorers.items():
+            with naming_table(f"{table}.{name}"):
+                as_aggregator(scorer, 1)(rewards)
     return objectives | metrics
 
 
-def _plot_axes(plan: Train, rewards: Any, entries: int) -> tuple[Any, Any]:
-    """The axes of `train.plot`, checked. By default, time and the reward or its first channel."""
-    paid = ["reward", "total"]
-    if isinstance(rewards, dict):
-        paid = [*rewards, *(f"total {name}" for name in rewards)]
-    if "plot" not in plan.model_fields_set and "reward" not in paid:
-        return "time", paid[0]
-    for axis in plan.plot:
-        check_choice("axis in train.plot", axis, dict.fromkeys(["time", *paid, *range(entries)]))
-    return plan.plot
+def _train(
+    config: TrainConfig, period: Period, objective: Any, learner: Learner, checkpoint: Path
+) -> _Agent:
+    """Train one agent, or resume it from `checkpoint`, and play it in `period.test`.
+
+    The warnings of training are kept as its notes.
+    """
+    section = config.train
+    validation = period.validate or (period.train if section.keep_best else None)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ConvergenceWarning)
+        warnings.filterwarnings("ignore", f".* {endless.PROBE}")
+        trained = learning.train(
+            config.seed,
+            period.train,
+            objective,
+            learner,
+            validation=validation,
+            checkpoint=checkpoint,
+            **section.keywords(),
+        )
+    notes = [str(warning.message) for warning in caught]
+    # A run is rounded up to whole rounds, and to whole points of its curve.
+    done = trained.curve["steps"].max()
+    if done > (1 + 1 / _POINTS) * section.steps + 2 * learner.envs * learner.rollout:
+        notes.append(f"It had already trained for {done:,} steps, past train.steps.")
+    count = section.episodes if period.test is period.train else 1
+    return _Agent(trained, trained.episodes(config.seed + 1, count, env=period.test), notes)
+
+
+def _score_table(
+    agents: dict[tuple[str, int], _Agent], scorers: dict[str, Any], windows: list[Period]
+) -> pd.DataFrame:
+    """Score `agents`, which are keyed by name and window, and return `run_training`'s table."""
+    rows = [
+        (name, seed, objective, score, window)
+        for (name, window), agent in agents.items()
+        for objective, scorer in scorers.items()
+        for seed, score in enumerate(agent.episodes.scores(scorer).mean(1))
+    ]
+    columns = ["agent", "seed", "objective", "score", "window"]
+    if windows[-1].validate is None:
+        return pd.DataFrame(rows, columns=columns).drop(columns="window")
+    for window, period in enumerate(windows):
+        paid = rewards_of_zero_actions(period.test, period.test.horizon)
+        for objective, scorer in scorers.items():
+            score = float(as_aggregator(scorer, period.test.horizon)(paid))
+            rows.append(("equal weights", 0, objective, score, window))
+    return pd.DataFrame(rows, columns=columns)
+
+
+def _write_results(
+    out: folder.Folder,
+    config: TrainConfig,
+    agents: dict[tuple[str, int], _Agent],
+    table: pd.DataFrame,
+    windows: list[Period],
+    draw_episodes: Callable[..., Any],
+) -> None:
+    """Write the scores in `table`, the learning curves, the summary and the last window's plots."""
+    curves = {key: agent.trained.curve for key, agent in agents.items()}
+    curve = pd.concat(curves, names=["agent", "window"]).reset_index(["agent", "window"])
+    if "window" in table:
+        heading = f"Mean score (standard error over {len(windows)} windows), the last in"
+    else:
+        heading = "Mean score (standard error over seeds) in"
+        curve = curve.drop(columns="window")
+    notes = [f"{name}: {note}" for (name, _), agent in agents.items() for note in agent.notes]
+    lines = [f"{heading} {windows[-1].test!r}\n", crossed(table).to_string(), *notes, ""]
+    last = {name: agents[name, len(windows) - 1] for name in config.objectives}
+    with out.staged({"config": config.resolved(), "notes": notes}) as draft:
+        write_csv(draft / "scores.csv", table)
+        write_csv(draft / "curves.csv", curve)
+        write_text(draft / "summary.txt", "\n".join(lines))
+        trained = {name: agent.trained for name, agent in last.items()}
+        pages.panels(draft / "curves.png", trained, learning_curve)
+        played = {name: agent.episodes for name, agent in last.items()}
+        pages.panels(draft / "trajectories.png", played, draw_episodes, share_axes=True)
 
 
 def rewards_of_zero_actions(env: Any, length: int) -> Any:
-    """The rewards [length] of actions of 0, which in a portfolio are equal weights."""
+    """Return the rewards [length] for actions of 0 in `env`, or a dict of those by channel.
+
+    In a portfolio, an action of 0 holds equal weights.
+    """
     with contextlib.closing(env._pool()) as pool:
         zeros = np.zeros((length, 1, 1, pool.spaces.n_actions), np.float32)
         steps = rounds.open_loop(pool, pool.start(seed_keys(0, 1)[None]), zeros)
@@ -152,7 +185,11 @@ def rewards_of_zero_actions(env: Any, length: int) -> Any:
 
 
 def _make_way(out: folder.Folder, config: dict[str, Any]) -> None:
-    """Refuse a folder that is taken, unless by this run: stopped, or with less asked of it."""
+    """Raise InputError unless `out` is free, may be overwritten, or holds a run to resume.
+
+    A run can be resumed if it was stopped, or if the resolved `config` only asks more of it.
+    Overwriting deletes the checkpoints.
+    """
     saved = [path for path in out.path.glob("checkpoints/*.irlnx") if path.stem.isdigit()]
     result = out.path / "result.json"
     out.check_replaceable()
@@ -168,7 +205,8 @@ def _make_way(out: folder.Folder, config: dict[str, Any]) -> None:
     elif not saved:
         out.check_unused()
     elif result.exists():
-        old = _keys_to_match(folder.read_record(result).get("config", {}))
+        recorded = folder.read_record(result).get("config", {})
+        old = _keys_to_match(resolved_again(TrainConfig, recorded))
         first = itertools.islice(config["objectives"].items(), len(old.get("objectives", ())))
         new = _keys_to_match(config | {"objectives": dict(first)})
         if changed := sorted(key for key in old | new if old.get(key) != new.get(key)):
@@ -179,15 +217,19 @@ def _make_way(out: folder.Folder, config: dict[str, Any]) -> None:
 
 
 def _keys_to_match(config: dict[str, Any]) -> dict[str, Any]:
-    """The keys that must be unchanged to resume. Each checkpoint checks its own learner."""
+    """Return the keys of a resolved config that must be unchanged for its run to be resumed.
+
+    The learner is not among them, since each checkpoint checks its own.
+    """
     seeds = {"train.seeds": config.get("train", {}).get("seeds")}
     return {key: x for key, x in config.items() if key not in ("train", "metrics")} | seeds
 
 
 def crossed(table: pd.DataFrame) -> pd.DataFrame:
-    """Agents by objectives: the mean score over seeds, and its standard error, as text.
+    """Turn `run_training`'s table into one of agents by objectives, with "mean (error)" as text.
 
-    Where there are windows, the seeds of each are averaged first, since they share its days.
+    The mean and its standard error are over seeds. Where there are windows they are over those, and
+    the seeds of each are averaged first, since they share its days.
     """
     if "window" in table:
         table = table.groupby(["agent", "objective", "window"], sort=False).mean().reset_index()
@@ -198,29 +240,32 @@ def crossed(table: pd.DataFrame) -> pd.DataFrame:
     return table.groupby(["agent", "objective"], sort=False)["score"].agg(cell).unstack(sort=False)
 
 
-def _painter(plan: Train, axes: tuple[Any, Any], env: Any) -> Callable[..., Any]:
-    """Draws one agent's episodes: a path in a grid, and otherwise the axes in `train.plot`."""
+def _episode_painter(
+    section: Train, env: Any, rewards: Any, observation_size: int
+) -> Callable[..., Any]:
+    """Check `train.plot`, and return a function that draws one agent's episodes.
 
-    def lines(episodes: learning.Episodes, **options: Any) -> None:
+    It draws the two axes of `train.plot`. Without that key it draws the shortest path in a grid,
+    and elsewhere the reward, or its first channel, against time. `rewards` is a sample from `env`,
+    which shows what channels there are.
+    """
+    paid = ["reward", "total"]
+    if isinstance(rewards, dict):
+        paid = [*rewards, *(f"total {name}" for name in rewards)]
+    is_given = "plot" in section.model_fields_set
+    axes = section.plot if is_given or "reward" in paid else ("time", paid[0])
+    for axis in axes:
+        known = dict.fromkeys(["time", *paid, *range(observation_size)])
+        check_choice("axis in train.plot", axis, known)
+
+    def draw_lines(episodes: learning.Episodes, **options: Any) -> None:
         trajectories(episodes, *axes, **options)
 
-    def path(episodes: learning.Episodes, **options: Any) -> None:
+    def draw_path(episodes: learning.Episodes, **options: Any) -> None:
         steps = episodes.demonstrations().to_frame()
         shortest = steps[steps["episode"] == episodes.lengths.argmin()]
-        plots.path(env.mdp, shortest, env._expected, **options)
+        shading = None if isinstance(rewards, dict) else env._expected
+        plots.path(env.mdp, shortest, shading, **options)
 
-    labels = env.mdp.states.astype(str) if isinstance(env, learning.MDPSampler) else pd.Index([""])
-    is_grid = labels.str.fullmatch(r"\d+,\d+").all()
-    return path if is_grid and "plot" not in plan.model_fields_set else lines
-
-
-def _panels(file: Path, results: dict[str, Any], draw: Callable[..., Any], share: bool) -> None:
-    """A picture with a panel for each agent."""
-    columns = len(results) if len(results) <= 4 else 3
-    rows = -(-len(results) // columns)
-    figure = Figure(figsize=(3.6 * columns, 3.2 * rows), layout="constrained")
-    for number, (name, result) in enumerate(results.items(), 1):
-        first = figure.axes[0] if share and figure.axes else None
-        ax = figure.add_subplot(rows, columns, number, sharex=first, sharey=first)
-        draw(result, title=name, ax=ax)
-    figure.savefig(file, dpi=110)
+    in_grid = isinstance(env, learning.MDPSampler) and is_grid(env.mdp)
+    return draw_path if in_grid and not is_given else draw_lines

@@ -15,6 +15,20 @@ from irlnx.cli import app
 from irlnx.experiments import schema, train_schema
 
 SPECIAL = {"__call__", "__len__", "__iter__", "__getitem__", "__array__", "_repr_html_"}
+RECORDED_AS = {
+    ("search", "True"): "None",
+    ("skip_missing", "False"): "None",
+    ("start", "None"): "{}",
+    ("covariates", "None"): "{}",
+    ("date", "'date'"): "None",
+    ("cost", "0.0005"): "None",
+    ("lookback", "2"): "None",
+    ("horizon", "64"): "None",
+    ("means", "[0.0015, 0.0006, 0.0003, 0.0]"): "None",
+    ("deviations", "[0.03, 0.008, 0.004, 0.02]"): "None",
+    ("correlation", "0.1"): "None",
+}
+"""Config keys with the library's default, which releases recorded as None or {} to mean that."""
 
 
 def arguments(function):
@@ -72,7 +86,8 @@ def _keys(section, path):
         default = field.get_default(call_default_factory=True)
         plain = not field.is_required() and not isinstance(default, pydantic.BaseModel)
         words = sorted(x for x in parts if isinstance(x, str))
-        facts = {"required": field.is_required(), "default": repr(default) if plain else None}
+        shown = RECORDED_AS.get((name, repr(default)), repr(default))
+        facts = {"required": field.is_required(), "default": shown if plain else None}
         yield f"{path}.{name}", facts | {"words": words}
         for part in parts:
             if inspect.isclass(part) and issubclass(part, pydantic.BaseModel):
@@ -88,9 +103,9 @@ def _parts(annotation):
 
 def config_names():
     """What a config may give as the `name` of a world, discount, optimiser or learner."""
-    from irlnx.experiments import build, training
+    from irlnx.experiments import catalogue, training
 
-    tables = build._WORLDS, build._DISCOUNTS, build._OPTIMIZERS, training._LEARNERS
+    tables = catalogue.WORLDS, catalogue.DISCOUNTS, catalogue.optimizers(), training.LEARNERS
     return sorted(name for table in tables for name in table)
 
 

@@ -1,0 +1,95 @@
+"""A config's `[what_if]` scenarios and its `[welfare]`, for any fit."""
+
+from typing import Any
+
+import pandas as pd
+
+from irlnx import rewards
+from irlnx.errors import InputError
+from irlnx.experiments import schema
+from irlnx.experiments.build import Study
+from irlnx.experiments.reward_models import build_model
+from irlnx.experiments.worlds import BuiltWorld
+from irlnx.fitting import FitResult
+from irlnx.welfare import without
+from irlnx.worlds import MDP, SampledWorld
+
+Change = dict[str, Any]
+"""The keywords that say what differs, for `what_if` and `welfare`: `mdp`, `params` and so on."""
+
+
+def build_change(name: str, config: schema.Config, study: Study) -> Change:
+    """Build the changed world, reward and parameters of the scenario `[what_if.name]`."""
+    key = f"what_if.{name}"
+    section = config.what_if[name]
+    changed = section.model_fields_set - set(section.keyword_names)
+    if "removed" in changed and len(changed) > 1:
+        raise InputError(f"{key}.removed is a scenario by itself. Split it in two.")
+    change: Change = {"params": section.params}
+    world = study.world
+    if isinstance(world.mdp, SampledWorld):
+        if tabular := changed - {"params"}:
+            raise InputError(f"{key}.{min(tabular)} needs a tabular world. Change params instead.")
+        return change
+    if section.transitions is not None:
+        base = MDP.from_table(
+            section.transitions,
+            terminal=world.base.terminal,
+            initial=world.base.initial,
+            horizon=world.base.horizon,
+            states=world.base.states,
+            actions=world.base.actions,
+        )
+        world = BuiltWorld.of("world", config.world, world.source, base)
+    change["mdp"] = world.mdp
+    if section.removed is not None:
+        change["mdp"] = without(world.mdp, section.removed)
+    if section.horizon is not None:
+        change["mdp"] = world.mdp.with_horizon(section.horizon)
+
+    reward = config.reward
+    if section.features is not None:
+        if not isinstance(study.model, rewards.Linear):
+            raise InputError(f"{key}.features needs reward.model = 'linear'.")
+        names = list(study.model.names)
+        reward = reward.model_copy(update={"features": section.features, "names": names})
+    # Other transitions give a product other states, and need other rows of a file by transition.
+    reads_file = reward.features is not None and reward.model != "network"
+    outdated = section.transitions is not None and (world.product is not None or reads_file)
+    if section.features is not None or outdated:
+        model = build_model("reward", reward, world, [study.agent, *study.rivals.values()])
+        change["model" if isinstance(model, rewards.RewardModel) else "reward"] = model
+    return change
+
+
+def scenario_tables(
+    result: FitResult, config: schema.Config, changes: dict[str, Change], intervals: bool | str
+) -> dict[str, pd.DataFrame]:
+    """Compute one fit's tables `"what_if"` and `"welfare"`, each only if it has any rows.
+
+    Both are indexed by scenario first. A scenario with `removed` always gets a willingness to pay.
+    The others get their welfare if the config has `[welfare]`; with no scenarios, the fit itself
+    does, under the scenario `""`.
+
+    Args:
+        result: The fit, of any kind.
+        config: The config.
+        changes: What `build_change` gave for each scenario.
+        intervals: How the intervals are computed, as for `FitResult.what_if`.
+    """
+    judging: Any = (config.welfare or schema.Welfare()).keywords() | {"intervals": intervals}
+    behaviour, welfare = {}, {}
+    for name, section in config.what_if.items():
+        behaviour[name] = result.what_if(**changes[name], **section.keywords(), intervals=intervals)
+        if section.removed is not None:
+            welfare[name] = result.willingness_to_pay(section.removed, **judging)
+        elif config.welfare is not None:
+            welfare[name] = result.welfare(**changes[name], **judging)
+    if config.welfare is not None and not changes:
+        welfare[""] = result.welfare(**judging)
+    tables = {}
+    if behaviour:
+        tables["what_if"] = pd.concat(behaviour, names=["scenario"]).droplevel(-1)
+    if welfare:
+        tables["welfare"] = pd.concat(welfare, names=["scenario", "quantity"])
+    return tables

@@ -1,0 +1,110 @@
+"""Building the world that a config's `[world]` describes, with any machine's memory."""
+
+import dataclasses
+from typing import Any, Self
+
+from irlnx import envs, machines
+from irlnx.datasets.payments import read_choices
+from irlnx.errors import InputError, check_choice
+from irlnx.experiments import catalogue, schema
+from irlnx.experiments.signatures import call, parameters_of
+from irlnx.worlds import MDP, SampledWorld, estimate_world
+
+
+@dataclasses.dataclass(frozen=True)
+class BuiltWorld:
+    """A config's world, before and after its product with a machine.
+
+    Attributes:
+        source: What the library returned for `[world]`: an `MDP`, a `SampledWorld`, or a `Task`,
+            `Dataset` or `EstimatedWorld`, which bring features, a reward or decisions along.
+        base: The world without memory, to whose states the config's files refer.
+        product: The product of `base` with the machine, or None if there is no machine.
+    """
+
+    source: Any
+    base: Any
+    product: machines.Product | None
+
+    @classmethod
+    def of(cls, key: str, section: schema.World, source: Any, base: Any) -> Self:
+        """Join `base` with the machine, if any, of the table `section` at `key`."""
+        if section.machine is None:
+            return cls(source, base, None)
+        if isinstance(base, SampledWorld):
+            raise InputError(f"{key}.machine needs a tabular world. Drop it, or the observations.")
+        machine = _build_machine(f"{key}.machine", section.machine)
+        return cls(source, base, machines.product(base, machine, **section.machine.keywords()))
+
+    @property
+    def mdp(self) -> Any:
+        """The world in which agents plan: the product's, or else `base`."""
+        return self.base if self.product is None else self.product.mdp
+
+    def lift(self, given: Any) -> Any:
+        """Convert decisions, features or a reward for `base` to the same for `mdp`."""
+        return given if self.product is None else self.product.lift(given)
+
+
+def build_world(key: str, section: schema.World, data: schema.Data | None = None) -> BuiltWorld:
+    """Build or read the world of the table `section`, which is at `key` in the config.
+
+    A world that is estimated, or known by samples, is read from the decisions in `data`.
+    """
+    source = _source(key, section, data)
+    base = source if isinstance(source, MDP | SampledWorld) else source.mdp
+    return BuiltWorld.of(key, section, source, base)
+
+
+def check_gymnasium_id(key: str, name: Any) -> None:
+    """Raise InputError if `name` is an id like `module:Env-v0`, which imports that module."""
+    if isinstance(name, str) and ":" in name:
+        raise InputError(
+            f"{key} is {name!r}, which would import a module, and a config runs no code. Import "
+            "the module in Python, and then call irlnx.experiments.run with the id alone."
+        )
+
+
+def _source(key: str, section: schema.World, data: schema.Data | None) -> Any:
+    """Call the library's function for this kind of world, and return its result as it is."""
+    arguments = section.arguments
+
+    def called(function: Any, *leading: Any) -> Any:
+        return call(key, function, arguments, *leading, siblings=schema.World.model_fields)
+
+    if section.transitions is not None:
+        return called(MDP.from_table, section.transitions)
+    if section.choices is not None:
+        return called(read_choices, section.choices)
+    if section.name is not None:
+        check_choice(f"{key}.name", section.name, catalogue.WORLDS)
+        if catalogue.WORLDS[section.name] is envs.from_gymnasium:
+            check_gymnasium_id(f"{key}.env", arguments.get("env"))
+        horizon = arguments.pop("horizon", None)
+        built = called(catalogue.WORLDS[section.name])
+        if horizon is None:
+            return built
+        return dataclasses.replace(built, mdp=built.mdp.with_horizon(horizon))
+    if data is None:
+        given = "estimate" if section.estimate else "observations"
+        raise InputError(f"{key}.{given} is for a fit, with [data] to estimate the world from.")
+    arguments = data.keywords() | arguments
+    if section.estimate:
+        arguments.pop("allow_impossible", None)  # Every step that was seen is possible there.
+        return called(estimate_world, data.decisions)
+    if unused := data.keywords().keys() - parameters_of(SampledWorld.from_table):
+        raise InputError(f"With {key}.observations, data.{min(unused)} means nothing. Drop it.")
+    return called(SampledWorld.from_table, data.decisions, section.observations)
+
+
+def _build_machine(key: str, section: schema.MachineCall) -> machines.Machine:
+    """Build the machine that `section` names. One with `from_table` reads its `transitions`."""
+    check_choice(f"{key}.name", section.name, catalogue.MACHINES)
+    kind = catalogue.MACHINES[section.name]
+    arguments = section.arguments
+    if not hasattr(kind, "from_table"):
+        return call(key, kind, arguments, siblings=schema.MachineCall.model_fields)
+    if "transitions" not in arguments:
+        raise InputError(f"The config needs the key '{key}.transitions', a file of its moves.")
+    source = arguments.pop("transitions")
+    return call(key, kind.from_table, arguments, source, siblings=schema.MachineCall.model_fields)
