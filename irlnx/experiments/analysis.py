@@ -11,7 +11,6 @@ from irlnx.errors import InputError, check_count
 from irlnx.estimation.intervals import MOST_REFITTED
 from irlnx.experiments import build, schema
 from irlnx.experiments.config import naming_table
-from irlnx.experiments.reward_models import build_model
 from irlnx.experiments.scenarios import Change, build_change, scenario_tables
 from irlnx.fitting import Comparison, FitResult, compare, fit, fit_many, posterior
 from irlnx.fitting.populations import fit_checked, population_of
@@ -147,17 +146,13 @@ def _check_requests(config: schema.Config, study: build.Study) -> None:
 
 def _fit_pooled(config: schema.Config, study: build.Study, options: dict[str, Any]) -> Analysis:
     """Fit `[agent]` to all the decisions, beside any rivals, and begin the analysis with that."""
-    mdp, section = study.world.mdp, config.compare
+    mdp = study.world.mdp
+    section = config.compare
     if section is None:
         return Analysis(fit(mdp, study.demos, study.model, study.agent, **options), None)
     agents = {section.name: study.agent} | study.rivals
-    models = dict.fromkeys(agents, study.model)
-    learn = {section.name: options["learn"]}
-    for name, rival in section.rivals.items():
-        learn[name] = rival.learn
-        if rival.reward is not None:
-            key = f"compare.rivals.{name}.reward"
-            models[name] = build_model(key, rival.reward, study.world, [agents[name]])
+    models = dict.fromkeys(agents, study.model) | study.rival_models
+    learn = {section.name: options["learn"]} | {k: x.learn for k, x in section.rivals.items()}
     keywords: Any = options | section.keywords() | {"learn": learn, "folds": section.folds or None}
     try:
         comparison = compare(mdp, study.demos, models, agents, **keywords)

@@ -36,6 +36,7 @@ class Study:
         model: The reward model, or the reward itself if all of it is known.
         agent: The agent of `[agent]`.
         rivals: The agents of `[compare]`, by name.
+        rival_models: The reward models of the rivals that have their own.
         truth: What the decisions came from, if they were simulated.
     """
 
@@ -44,6 +45,7 @@ class Study:
     model: Any
     agent: Agent
     rivals: dict[str, Agent]
+    rival_models: dict[str, Any]
     truth: Truth | None
 
 
@@ -52,17 +54,31 @@ def build_study(config: schema.Config) -> Study:
     if config.data is not None and config.simulate is not None:
         raise InputError("The config has both [data] and [simulate]; keep one.")
     agent = build_agent("agent", config.agent)
-    rivals = {} if config.compare is None else build_agents("compare.rivals", config.compare.rivals)
+    rival_tables = {} if config.compare is None else config.compare.rivals
+    rivals = build_agents("compare.rivals", rival_tables)
     world = build_world("world", config.world, config.data)
     model = build_model("reward", config.reward, world, [agent, *rivals.values()])
+    rival_models = {
+        name: build_model(f"compare.rivals.{name}.reward", table.reward, world, [rivals[name]])
+        for name, table in rival_tables.items()
+        if table.reward is not None
+    }
     if config.simulate is None:
-        return Study(world, world.lift(_read_demos(config, world)), model, agent, rivals, None)
-    section = config.simulate
+        demos, truth = world.lift(_read_demos(config, world)), None
+    else:
+        demos, truth = _simulate(config.simulate, config, world)
+    return Study(world, demos, model, agent, rivals, rival_models, truth)
+
+
+def _simulate(
+    section: schema.Simulate, config: schema.Config, world: BuiltWorld
+) -> tuple[Demonstrations, Truth]:
+    """Draw the decisions of `[simulate]` in `world.mdp`, and return them with their truth."""
     real = build_agent("simulate.agent", section.agent)
     weights, reward = true_reward("simulate.weights", section.weights, config.reward, world, [real])
     with naming_keys("simulate", section):
         demos = simulate(config.seed, world.mdp, reward, real, **section.keywords())
-    return Study(world, demos, model, agent, rivals, Truth(real, reward, weights | real.params))
+    return demos, Truth(real, reward, weights | real.params)
 
 
 def _read_demos(config: schema.Config, world: BuiltWorld) -> Demonstrations:

@@ -5,7 +5,7 @@ import re
 import tomllib
 import types
 import typing
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -96,27 +96,25 @@ def merged(base: Tree, changes: Tree) -> Tree:
     return base | changes | {key: merged(base[key], changes[key]) for key in both}
 
 
-def paths_in(value: Any, key: str = "") -> Iterator[Path]:
-    """Yield each file and folder that a config names in `value`, which is found under `key`."""
-    if isinstance(value, dict):
-        for name, part in value.items():
-            yield from paths_in(part, name)
-    elif isinstance(value, list):
-        for part in value:
-            yield from paths_in(part)
-    elif key in _PATH_KEYS and isinstance(value, str):
-        yield Path(value)
+def paths_in(trees: dict[str, Tree]) -> list[Path]:
+    """Return each file and folder that the cases of a config name."""
+    found: list[Path] = []
+    _map_paths(trees, found.append)
+    return found
 
 
-def _anchored(value: Any, folder: Path, key: str = "") -> Any:
-    """Return `value`, which is found under `key`, with each relative path taken from `folder`."""
+def _anchored(tree: Tree, folder: Path) -> Tree:
+    """Return `tree` with each relative path taken from `folder`."""
+    return _map_paths(tree, lambda path: str(folder / path.expanduser()))
+
+
+def _map_paths(value: Any, function: Callable[[Path], Any], key: str = "") -> Any:
+    """Return `value`, which is found under `key`, with `function` applied to each path in it."""
     if isinstance(value, dict):
-        return {name: _anchored(part, folder, name) for name, part in value.items()}
+        return {name: _map_paths(part, function, name) for name, part in value.items()}
     if isinstance(value, list):
-        return [_anchored(part, folder) for part in value]
-    if key in _PATH_KEYS and isinstance(value, str):
-        return str(folder / Path(value).expanduser())
-    return value
+        return [_map_paths(part, function) for part in value]
+    return function(Path(value)) if key in _PATH_KEYS and isinstance(value, str) else value
 
 
 def validated(schema: type[AnySection], tree: Tree) -> AnySection:
@@ -163,10 +161,8 @@ def _explained(schema: type[Section], tree: Tree, problem: Any) -> str:
     """Return a sentence for one of the errors that pydantic found in `tree`."""
     keys = _keys_at(tree, problem["loc"])
     if problem["type"] == "missing":
-        keys.append(problem["loc"][-1])
+        return f"The config needs the key {'.'.join(map(str, [*keys, problem['loc'][-1]]))!r}."
     key = ".".join(map(str, keys))
-    if problem["type"] == "missing":
-        return f"The config needs the key {key!r}."
     if problem["type"] == "extra_forbidden":
         return f"Unknown config key {key!r}. {choices(keys[-1], _fields_at(schema, keys[:-1]))}"
     return f"The config key {key!r} is {problem['input']!r}: {problem['msg']}."

@@ -38,7 +38,8 @@ Figures = dict[str, tuple[Callable[..., Any], float]]
 
 def write_tables(place: Path, found: Analysis, study: Study) -> None:
     """Write the CSV files and the saved fits into the folder `place`."""
-    result, truth = found.result, study.truth
+    result = found.result
+    truth = study.truth
     estimates = result.table
     if found.intervals is not None:
         estimates = estimates.join(found.intervals.drop(columns="estimate"))
@@ -63,6 +64,9 @@ def write_tables(place: Path, found: Analysis, study: Study) -> None:
         save(place / "populations.irlnx", found.populations)
     if found.posterior is not None:
         tables["posterior"] = found.posterior.table.reset_index()
+        tables["posterior_draws"] = found.posterior.draws.reset_index()
+        if found.posterior.subjects is not None:
+            tables["posterior_subjects"] = found.posterior.subjects.reset_index()
         save(place / "posterior.irlnx", found.posterior)
     for stem, table in tables.items():
         write_csv(place / f"{stem}.csv", table)

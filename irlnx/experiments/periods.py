@@ -31,7 +31,8 @@ class Period(NamedTuple):
 
 def periods(config: TrainConfig) -> list[Period]:
     """Build the environments of `[world]`: one period, or one for each of a portfolio's windows."""
-    name, arguments = config.world.name, config.world.arguments
+    name = config.world.name
+    arguments = config.world.arguments
     if name is not None:
         check_choice("world.name", name, [*_ENVIRONMENTS, "gymnasium", *catalogue.WORLDS])
     env: Any

@@ -17,7 +17,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 import pydantic
 
-from irlnx.errors import InputError, check_choice
+from irlnx.errors import InputError, check_choice, choices
 from irlnx.parameters import Parameter
 
 _SCALARS = (bool, int, float, str, types.NoneType)
@@ -110,10 +110,8 @@ def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     scope = vars(inspect.getmodule(function))
     found = {}
     for name, parameter in inspect.signature(function).parameters.items():
-        if name.startswith("_") or parameter.kind in (
-            parameter.VAR_POSITIONAL,
-            parameter.VAR_KEYWORD,
-        ):
+        is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if name.startswith("_") or is_variadic:
             continue
         # One at a time, since an annotation may name a module that only type checkers import.
         alone = types.SimpleNamespace(__annotations__={name: parameter.annotation})
@@ -186,15 +184,19 @@ def call(
         siblings: The table's other keys, which are suggested too for one that is misspelt.
     """
     parameters = dict(list(parameters_of(function).items())[len(leading) :])
-    known = [f"{key}.{name}" for name in (*parameters, *siblings)]
     checked = {}
     for name, value in arguments.items():
-        check_choice("config key", f"{key}.{name}", known or [key])
+        if name not in parameters:
+            hint = choices(name, dict.fromkeys([*parameters, *siblings]))
+            hint = hint.replace("Did you mean '", f"Did you mean '{key}.")
+            raise InputError(f"Unknown config key '{key}.{name}'. {hint}")
         try:
             checked[name] = pydantic.TypeAdapter(parameters[name].annotation).validate_python(value)
         except pydantic.ValidationError as error:
             reason = error.errors()[0]["msg"]
             raise InputError(f"The config key '{key}.{name}' is {value!r}: {reason}.") from None
+        if isinstance(value, bool):  # pydantic would make it a number, which the library accepts.
+            checked[name] = value
     for name, parameter in parameters.items():
         if parameter.default is parameter.empty and name not in arguments:
             raise InputError(f"The config needs the key '{key}.{name}'.")

@@ -9,8 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import irlnx
-from irlnx.prediction import by_pair
-from tests.experiments.test_rewards import AGENT, SOFT, TASK, WORLD, run
+from tests.experiments.test_rewards import AGENT, SOFT, TASK, WORLD, run, write_pairs
 
 SIMULATED = f"""
     world = {{ {WORLD} }}
@@ -47,7 +46,7 @@ def test_a_fixed_weight_is_a_known_term(tmp_path):
     assert "probability_low" in pd.read_csv(tmp_path / "fixed/out/what_if.csv")
 
     fixed.demos.to_frame().to_csv(tmp_path / "choices.csv", index=False)
-    by_pair(TASK.mdp, reward=-TASK.features[..., 2]).to_csv(tmp_path / "cost.csv", index=False)
+    write_pairs(tmp_path / "cost.csv", TASK.mdp, reward=-TASK.features[..., 2])
     text = f"""
         world = {{ {WORLD} }}
         data.decisions = "choices.csv"
@@ -94,6 +93,7 @@ def test_a_posterior_is_sampled_reported_and_saved(tmp_path):
     row = pd.read_csv(out / "posterior.csv").iloc[0]
     assert row.estimate == pytest.approx(np.average(grid, weights=density), abs=0.06)
     assert row.low < row.estimate < row.high and row.r_hat < 1.05
+    assert pd.read_csv(out / "posterior_draws.csv").sweet.mean() == pytest.approx(row.estimate)
     assert irlnx.load(out / "posterior.irlnx").table.equals(fits["posterior"].table)
     record = json.loads((out / "result.json").read_text())["fits"][0]["posterior"]
     assert record["params"]["sweet"] == pytest.approx(row.estimate) and record["converged"]

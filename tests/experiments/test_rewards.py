@@ -8,7 +8,6 @@ from numpy.testing import assert_allclose
 import irlnx
 from irlnx import Agent, InputError, aggregators, discounts, experiments, machines, rewards
 from irlnx.experiments import build, config, schema
-from irlnx.prediction import by_pair
 
 TASK = irlnx.envs.random_cyclic(0, states=4, horizon=5)
 SOFT = Agent(discounts.Exponential(0.9), backup="soft")
@@ -16,6 +15,12 @@ AGENT = 'discount = { name = "exponential", gamma = 0.9 }, backup = "soft"'
 WORLD = 'name = "random_cyclic", states = 4, horizon = 5'
 ERRAND = "memory,event,next_memory,reward\nempty,key,holding,0\nholding,door,empty,5\n"
 MACHINE = "name = 'reward_machine', transitions = 'errand.csv', events = { 1 = 'key', 2 = 'door' }"
+
+
+def write_pairs(path, mdp, **columns):
+    """Write arrays [S, A] as the columns of a file with a row for each state and action."""
+    pairs = pd.MultiIndex.from_product([mdp.states, mdp.actions], names=["state", "action"])
+    pd.DataFrame({name: np.ravel(x) for name, x in columns.items()}, pairs).to_csv(path)
 
 
 def run(folder, text, *overrides):
@@ -56,7 +61,7 @@ def test_decisions_and_features_are_lifted_to_the_product(tmp_path):
 def test_a_file_of_features_may_be_by_the_products_states(tmp_path):
     world = machines.product(TASK.mdp, machines.HasVisited([3]))
     after = world.lift(TASK.features)[..., 0] * world.states["memory"].to_numpy(bool)[:, None]
-    by_pair(world.mdp, after=after).to_csv(tmp_path / "features.csv", index=False)
+    write_pairs(tmp_path / "features.csv", world.mdp, after=after)
     text = f"""
         world = {{ {WORLD}, machine = {{ name = "has_visited", states = [3] }} }}
         simulate = {{ episodes = 5, weights.after = 2, agent = {{ {AGENT} }} }}
@@ -89,7 +94,7 @@ def test_features_by_transition_stay_so_in_the_product(tmp_path):
 
 def test_known_rewards_are_the_worlds_the_machines_or_a_files(tmp_path):
     fee = np.arange(12.0).reshape(4, 3)
-    by_pair(TASK.mdp, reward=fee, other=-fee).to_csv(tmp_path / "fee.csv", index=False)
+    write_pairs(tmp_path / "fee.csv", TASK.mdp, reward=fee, other=-fee)
     text = f"""
         world = {{ {WORLD}, machine = {{ {MACHINE} }} }}
         simulate = {{ episodes = 5, agent = {{ {AGENT} }} }}

@@ -169,6 +169,7 @@ def test_a_run_from_before_a_key_was_added_is_the_same_run():
         ("agent.aggregator=1", "'agent.aggregator' is 1"),
         ("agent.discount.k=[1, 2]", r"'agent.discount.k' is \[1, 2\]"),
         ("agent.discount.truncted=1", "Did you mean 'agent.discount.truncated'"),
+        ("agent.discount={name='bounded', n=true}", "must be a whole number"),
         ("agent.stance=naiv", "agent: Unknown stance 'naiv'. Did you mean 'naive'"),
         ("fit.penalty=os.getcwd", "'fit.penalty' is 'os.getcwd'"),
         ("fit.progress=true", "Unknown config key 'fit.progress'"),
