@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from irlnx.aggregators import Aggregator, Sum
+from irlnx.aggregators import Aggregator
+from irlnx.criterion import Criterion
 from irlnx.discounts import Discount
 from irlnx.errors import InputError, check_choice
 from irlnx.parameters import Parameter, Parametric, Range, parameter
@@ -53,7 +54,7 @@ class Agent(Parametric):
     risk: Any = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.discount, Discount | Aggregator):
+        if not isinstance(self.discount, Criterion):
             raise InputError(
                 "An Agent takes a discount or an aggregator first, such as "
                 f"irlnx.discounts.Exponential(0.9), not {self.discount!r}."
@@ -61,8 +62,8 @@ class Agent(Parametric):
         check_choice("stance", self.stance, STANCES)
         check_choice("backup", self.backup, BACKUPS)
         check_choice("expectation", self.expectation, ("statistic", "exact"))
-        if isinstance(self.discount, Aggregator):
-            if self.backup == "soft" and type(self.discount) is not Sum:
+        if not self.discount._weighs_delays:
+            if self.backup == "soft" and self.discount._as_discount() is None:
                 raise InputError(
                     f"backup='soft' adds entropy to a sum, and {self.discount!r} is not one. Use "
                     "'boltzmann' or 'max'."
@@ -79,11 +80,12 @@ class Agent(Parametric):
         super().__post_init__()
 
     def _check_risk(self) -> None:
+        """Raise InputError unless `risk` is a `Risk` and the agent has a discount."""
         if not isinstance(self.risk, Risk):
             raise InputError(
                 f"risk= takes one of irlnx.risk, such as CVaR(0.5), not {self.risk!r}."
             )
-        if not isinstance(self.discount, Discount):
+        if not self.discount._weighs_delays:
             raise InputError(
                 "risk= is for an agent with a discount. In place of Sum(gamma), use "
                 "discounts.Exponential(gamma)."
@@ -91,11 +93,12 @@ class Agent(Parametric):
 
     @property
     def _tells_outcomes_apart(self) -> bool:
-        """Whether a transition's reward is more to it than the expectation of that."""
-        return isinstance(self.discount, Aggregator) or self.risk is not None
+        """Whether the agent needs each transition's own reward, and not only their expectation."""
+        return not self.discount._weighs_delays or self.risk is not None
 
     def _check_belief(self) -> None:
-        if self.stance != "sophisticated" or not isinstance(self.discount, Discount):
+        """Raise InputError unless `belief` suits the agent. Store a mapping as a dict."""
+        if self.stance != "sophisticated" or not self.discount._weighs_delays:
             raise InputError(
                 "belief= is for an agent with a discount that predicts its later selves. Leave "
                 "stance at 'sophisticated', and use a discount rather than an aggregator."
@@ -112,18 +115,16 @@ class Agent(Parametric):
 
     @property
     def _believed(self) -> Any:
-        """The discount that it ascribes to its later selves, if that is not its own."""
+        """The discount that the agent ascribes to later selves, or None if it has no belief."""
         if isinstance(self.belief, dict):
             return self.discount._with_params(self.belief)
         return self.belief
 
     def _belief_names(self) -> list[str]:
-        names = [] if self.belief is None else list(self._believed.params)
-        return (
-            [name for name in names if name in self.belief]
-            if isinstance(self.belief, dict)
-            else names
-        )
+        """Return the names of the belief's parameters, without the prefix `belief_`."""
+        if isinstance(self.belief, dict):
+            return [name for name in self.discount.params if name in self.belief]
+        return [] if self.belief is None else list(self.belief.params)
 
     def _parts(self) -> dict[str, Parametric]:
         return {"discount": self.discount} | ({} if self.risk is None else {"risk": self.risk})
@@ -146,6 +147,5 @@ class Agent(Parametric):
 
     def _check(self) -> Self:
         belief = self.belief._check() if isinstance(self.belief, Discount) else self.belief
-        return self.replace(
-            **{k: part._check() for k, part in self._parts().items()}, belief=belief
-        )
+        parts = {name: part._check() for name, part in self._parts().items()}
+        return self.replace(**parts, belief=belief)

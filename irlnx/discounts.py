@@ -13,16 +13,17 @@ Any d with d(0) = 1 and d(t) in [0, 1] will do. A new one is a small class:
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from irlnx.criterion import Criterion
 from irlnx.errors import InputError, check_count
-from irlnx.parameters import Parameter, Parametric, Range, parameter
+from irlnx.parameters import Parameter, Range, parameter
 from irlnx.pytree import AnyArray, at_full_precision, cast, is_traced, keep_full_precision, static
 
 __all__ = [
@@ -42,7 +43,10 @@ _CHECKED_TIMES = 1000
 
 
 def _known_at_zero(method: Callable[[Any, Array], Array], first: float) -> Any:
-    """A method of time that is never evaluated at t = 0, where (k t)^p has a gradient of NaN."""
+    """Wrap a discount's method of time so that it returns `first` at t = 0 without a call.
+
+    The user's formula is never evaluated at t = 0, where (k t)^p has a gradient of NaN.
+    """
 
     @functools.wraps(method)
     def guarded(self: Any, t: Array) -> Array:
@@ -51,13 +55,15 @@ def _known_at_zero(method: Callable[[Any, Array], Array], first: float) -> Any:
     return guarded
 
 
-class Discount(Parametric):
+class Discount(Criterion):
     """Base class of discounts.
 
     A subclass defines `weight`, or `log_weight` if d can underflow, as if its parameters had no
     batch axes. The other members are optional: each tells the planner something that saves work
     or precision.
     """
+
+    _weighs_delays: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -76,44 +82,44 @@ class Discount(Parametric):
 
     @at_full_precision
     def _as_written(self, t: Array) -> Array:
-        """d(t) by a subclass's own formula, even at t = 0."""
+        """Return d(t) from a subclass's own formula, even at t = 0, so that it can be checked."""
         if type(self).weight is Discount.weight and self._has_log:
             return jnp.exp(inspect.unwrap(type(self).log_weight)(self, t))
         return inspect.unwrap(type(self).weight)(self, t)
 
     def __call__(self, t: Any) -> Array:
-        """d(t), with the parameters' batch axes before those of `t`."""
+        """Return d(t), with the parameters' batch axes before the axes of `t`."""
         times = jnp.asarray(t, float)
         return cast(self, times.dtype)._over_batch(lambda discount: discount.weight(times))
 
     def weight(self, t: Array) -> Array:
-        """d(t) for an array of floats. They are whole numbers, but for dated payments."""
+        """Return d(t) for an array of floats, which are whole numbers except in dated payments."""
         if not self._has_log:
             raise InputError(f"{type(self).__name__} must define weight or log_weight.")
         return jnp.exp(self.log_weight(t))
 
     def log_weight(self, t: Array) -> Array:
-        """log d(t). By default a d(t) on the verge of underflow counts as zero."""
+        """Return log d(t). By default a d(t) on the verge of underflow counts as zero."""
         return _log(self.weight(t))
 
     def ratio(self, t: Array) -> Array:
-        """d(t + 1) / d(t), and any finite number where d(t) = 0."""
+        """Return d(t + 1) / d(t). Where d(t) = 0 it may be any finite number."""
         now = self.log_weight(t)
         return jnp.exp(self.log_weight(t + 1) - jnp.where(now > -jnp.inf, now, 0))
 
     def tail_rate(self, t: Array) -> Array:
-        """The rate of the geometric series that best stands in for d from `t` on."""
+        """Return the rate of the geometric series that best approximates d from time `t` on."""
         ratio = self.ratio(t)
         return jnp.where(ratio > 1, 1, ratio)  # A minimum would halve the gradient at 1.
 
     @property
     def reach(self) -> int | None:
-        """A time from which d is zero, whatever the parameters."""
+        """A time from which d is zero whatever the parameters, or None if there is none."""
         return None
 
     @property
     def geometric_from(self) -> int | None:
-        """A time from which `ratio` is constant, whatever the parameters."""
+        """A time from which `ratio` is constant whatever the parameters, or else None."""
         return None
 
     @property
@@ -127,22 +133,42 @@ class Discount(Parametric):
         return self.reach is not None
 
     def truncated(self, n: int) -> "Discount":
-        """d(t) for t <= n and then 0: a rolling look-ahead of n steps.
+        """Return the discount that is d(t) for t <= n and then 0: a look-ahead of n steps.
 
         >>> print(Hyperbolic(k=1.0).truncated(1)([0, 1, 2]))
         [1.  0.5 0. ]
         """
         return _Truncated(self, n)
 
+    def _scores(self, rewards: Any, lengths: Array) -> Array:
+        times = jnp.arange(rewards.shape[-1], dtype=rewards.dtype)
+        counted = jnp.where(times < lengths[..., None], rewards, 0)
+        return self._over_batch(lambda one: jnp.sum(one.weight(times) * counted, -1))
+
+    def _read(self, reward: Any) -> Any:
+        refuse_channels(reward)
+        return reward
+
+    def _as_discount(self) -> "Discount":
+        return self
+
+    def _long_run(self) -> "Discount":
+        if self.geometric_from is None:
+            return super()._long_run()
+        late: Any = np.array(self.geometric_from, float)
+        return Exponential(self.ratio(late))
+
     @property
     def _has_log(self) -> bool:
+        """Whether the class defines `log_weight` itself, so that log d(t) cannot underflow."""
         return type(self).log_weight is not Discount.log_weight
 
     def _summable_ranges(self, margin: float) -> dict[str, Range]:
-        """The parameters' ranges, narrowed to stay `margin` inside those where d is summable."""
+        """Return the parameters' ranges, narrowed to `margin` inside where d has a finite sum."""
         return self._ranges()
 
     def _check_weights(self, weights: Any) -> None:
+        """Raise InputError unless `weights`, [..., T], start at 1 and all lie in [0, 1]."""
         weights = np.asarray(weights)
         bad = ~((weights >= 0) & (weights <= 1))
         bad[..., 0] = np.abs(weights[..., 0] - 1) > 1e-6
@@ -161,6 +187,15 @@ class _Falling(Discount):
         return False
 
 
+class _PowerLaw(_Falling):
+    """A discount that falls as a power of t, so that d(t + 1) / d(t) tends to 1."""
+
+    def _long_run(self) -> Discount:
+        if type(self).__module__ != __name__:  # A user's subclass may fall in any way.
+            return super()._long_run()
+        return Exponential(1.0)
+
+
 class _Geometric(_Falling):
     """A discount that ends as a geometric series at the rate `gamma`."""
 
@@ -170,6 +205,12 @@ class _Geometric(_Falling):
 
     def _summable_ranges(self, margin: float) -> dict[str, Range]:
         return self._ranges() | {"gamma": Range(0, 1 - margin)}
+
+    def _long_run(self) -> Discount:
+        if type(self).__module__ != __name__:  # A user's subclass may have another ratio.
+            return super()._long_run()
+        # A fixed gamma must stay untraced, since whether it is 1 decides how far a solve looks.
+        return Exponential(self.params["gamma"])
 
 
 class Exponential(_Geometric):
@@ -226,7 +267,7 @@ class QuasiHyperbolic(_Geometric):
         return 1
 
 
-class Hyperbolic(_Falling):
+class Hyperbolic(_PowerLaw):
     """d(t) = 1 / (1 + kt). Its sum diverges, so it needs a world that ends, or `truncated`.
 
     Args:
@@ -245,7 +286,7 @@ class Hyperbolic(_Falling):
         return (1 + self.k * t) / (1 + self.k * (t + 1))
 
 
-class GeneralizedHyperbolic(_Falling):
+class GeneralizedHyperbolic(_PowerLaw):
     """d(t) = (1 + kt)^-s. It is summable for s > 1.
 
     Args:
@@ -266,7 +307,7 @@ class GeneralizedHyperbolic(_Falling):
         return jnp.exp(-self.s * jnp.log1p(self.k / (1 + self.k * t)))
 
     def tail_rate(self, t: Array) -> Array:
-        """The rate whose series has the tail's own sum, by the Euler-Maclaurin formula."""
+        """Return the rate whose series has the tail's own sum, by Euler and Maclaurin."""
         step, s = self.k / (1 + self.k * t), jnp.where(self.s > 1, self.s, 2)
         inverse_sum = step / (1 / (s - 1) + step / 2 + s * step**2 / 12)
         return jnp.where(self.s > 1, 1 - inverse_sum, self.ratio(t))
@@ -300,8 +341,14 @@ class ConstantSensitivity(_Falling):
     def summable(self) -> Any:
         return self.k > 0
 
+    def _long_run(self) -> Discount:
+        """Return no discounting, if s < 1. A traced s that is not below 1 gives a gamma of NaN."""
+        if is_traced(self.s):
+            return Exponential(jnp.where(self.s < 1, 1.0, jnp.nan))
+        return Exponential(1.0) if np.all(self.s < 1) else super()._long_run()
 
-class Rachlin(_Falling):
+
+class Rachlin(_PowerLaw):
     """d(t) = 1 / (1 + k t^s), of Rachlin (2006). It is hyperbolic at s = 1, and summable above.
 
     Args:
@@ -372,10 +419,13 @@ class Vector(Discount):
         return jnp.shape(self.weights)[-1]
 
     def _narrowed(self, limits: Range) -> Range:
+        """Return the range in which `weights` are learnt, which holds weights[0] at 1."""
         return limits._replace(low=np.eye(1, self.reach)[0])
 
 
 class _Truncated(Discount):
+    """The discount `base` up to time `n`, and zero afterwards. `Discount.truncated` makes it."""
+
     base: Discount
     n: int = static()
 
@@ -402,28 +452,40 @@ class _Truncated(Discount):
     def may_revive(self) -> bool:
         return self.base.may_revive
 
+    def _long_run(self) -> Discount:
+        return self.base._long_run().truncated(self.n)
+
     @property
     def _has_log(self) -> bool:
         return self.base._has_log
 
 
+def refuse_channels(reward: Any) -> None:
+    """Raise InputError if `reward` is a dict of channels, since a discount sums one reward."""
+    if isinstance(reward, Mapping):
+        raise InputError(
+            f"The reward has the channels {list(reward)}, and this agent sums one reward. Pass one "
+            "of them, or give it an aggregator of each, as in Sum(0.9).of(name)."
+        )
+
+
 def _log(x: Array) -> Array:
-    """log x, whose gradient at zero is zero rather than NaN."""
+    """Return log x, or -inf with a gradient of zero where x is zero or about to underflow."""
     real = x > jnp.finfo(x.dtype).tiny ** 0.4  # Below this, the second derivative overflows.
     return jnp.where(real, jnp.log(jnp.where(real, x, 1)), -jnp.inf)
 
 
 def _capped_exp(x: Array) -> Array:
-    """exp x, held where it and its square are finite, so that no derivative is 0 * inf."""
+    """Return exp x, capped so that its square is finite and no derivative is 0 * inf."""
     return jnp.exp(jnp.minimum(x, 0.4 * np.log(jnp.finfo(x.dtype).max).item()))
 
 
 def _power(gamma: Array, t: Array) -> Array:
-    """gamma^t, written out for t = 0 and 1, where its derivatives at gamma = 0 would be 0 * inf."""
+    """Return gamma^t, with derivatives that are finite even at gamma = 0 and t = 0 or 1."""
     power = gamma ** jnp.where((t == 0) | (t == 1), 2, t)
     return jnp.where(t == 0, 1, jnp.where(t == 1, gamma, power))
 
 
 def _positive(t: Array) -> Array:
-    """`t` with 1 in place of 0, for a formula whose value at 0 is not used."""
+    """Return `t` with 1 in place of 0, for a formula whose value at 0 is not used."""
     return jnp.where(t == 0, 1, t)

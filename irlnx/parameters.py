@@ -123,8 +123,9 @@ class Parametric(Node):
         return functools.reduce(jnp.logical_and, each, jnp.array(True))
 
     def _parts(self) -> dict[str, "Parametric"]:
-        """Return the fields that are themselves `Parametric`, such as a discount, by name."""
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        """Return the fields that are parametric themselves. One declared a `parameter` never is."""
+        fields = (field for field in dataclasses.fields(self) if "range" not in field.metadata)
+        values = {field.name: getattr(self, field.name) for field in fields}
         return {name: part for name, part in values.items() if isinstance(part, Parametric)}
 
     def _own_ranges(self) -> dict[str, Range]:
@@ -236,16 +237,26 @@ def _checked(name: str, value: Any, limits: Range) -> Any:
     traced value is only made floating-point. Using float64 means that an agent built outside JAX's
     x64 mode loses no precision.
     """
+    if value is None or isinstance(value, Node):
+        raise _no_number(name, value, limits)
     if is_traced(value):
         floating = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.floating)
         return value if floating else jnp.asarray(value, float)
     try:
         array = np.array(value, np.float64)
     except (TypeError, ValueError):
-        raise InputError(f"{name} must be a number or an array, not {value!r}.") from None
+        raise _no_number(name, value, limits) from None
     if array.ndim < limits.ndim or array.size == 0:
         raise InputError(f"{name} must be a list of numbers, not {value!r}.")
     if (bad := ~limits.holds(array)).any():
         place = f" at index {np.argwhere(bad)[0].tolist()}" if array.ndim else ""
         raise InputError(f"{name} is {array[bad][0]:g}{place}; it must lie in {limits}.")
     return array if array.ndim else float(array)
+
+
+def _no_number(name: str, value: Any, limits: Range) -> InputError:
+    """Return the error for a parameter whose `value` is not made of numbers."""
+    remedy = f"Pass one in {limits}."
+    if isinstance(value, Parametric):
+        remedy += " A discount or an aggregator goes straight into the agent: Agent(discount)."
+    return InputError(f"{name} must be a number or an array, not {value!r}. {remedy}")

@@ -1,71 +1,110 @@
-"""An agent's Q and choices as labelled tables."""
+"""An agent's Q and choices: as arrays, which `jax.vmap` can trace, and as labelled tables."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from jax import Array
 
 from irlnx.agent import Agent
 from irlnx.data import Demonstrations
-from irlnx.kernels.actions import stack
-from irlnx.kernels.status import Status
-from irlnx.planning import occupancy, solve
-from irlnx.planning.arguments import Reward
+from irlnx.planning import choices, occupancy, solve
 from irlnx.planning.likelihood import check_data
 from irlnx.planning.running import prepare, run
-from irlnx.planning.select import remembers
-from irlnx.planning.solvers.base import QAtTime, Solver
-from irlnx.worlds import MDP
+from irlnx.planning.select import depends_on_time, remembers
+from irlnx.worlds import World
 
 
-def by_pair(mdp: MDP, **arrays: Any) -> pd.DataFrame:
-    """Arrays [(T,) S, A] as columns, with a row for each available action."""
-    shape = np.shape(next(iter(arrays.values())))
-    *time, state, action = at = np.nonzero(np.broadcast_to(mdp.available, shape))
-    labels = {"time": time[0]} if time else {}
-    labels |= {"state": mdp.states[state], "action": mdp.actions[action]}
-    return pd.DataFrame(labels | {name: np.asarray(array)[at] for name, array in arrays.items()})
+def by_state(world: Any, reward: Any, agent: Agent, steps: int | None) -> dict[str, Array]:
+    """Return the agent's `"q"`, its `"probability"` of each action, and an episode's `"visits"`.
 
+    Under `jax.vmap` a solve that fails gives NaN. `state_table` lays the arrays out as a table.
 
-def by_state(mdp: MDP, reward: Any, agent: Agent, steps: int | None) -> pd.DataFrame:
-    """Q, the policy, and how often an episode makes each decision."""
-    solution = solve(mdp, reward, agent, steps=steps)
+    Args:
+        world: A world of any kind.
+        reward: One reward, as `log_likelihood` takes it.
+        agent: One agent.
+        steps: How many decisions the visits cover; by default a whole episode. A world with cycles
+            and no horizon needs it, and a sampled world ignores it.
+
+    Returns:
+        Arrays [S, A], or [T, S, A] if the policy depends on the time. A sampled world has no
+        visits. Its arrays are [n, A], for the n distinct demonstrated observations; or, if the
+        policy depends on the time, [1, n, A], for the n distinct pairs of time and observation.
+    """
+    if not world._is_tabular:
+        timed = depends_on_time(world, agent)
+        found = choices.at_observations(world, reward, agent, *world._demonstrated(timed))
+        return {name: found[name][None] if timed else found[name] for name in ("q", "probability")}
+    solution = solve(world, reward, agent, steps=steps)
+    q = jnp.where(solution.converged, solution.q, jnp.nan)
+    policy = jnp.where(solution.converged, solution.policy, jnp.nan)
     if remembers(agent):
-        # It has other policies later on, one for each past.
-        first = mdp.initial[:, None] * np.asarray(solution.policy)
-        return by_pair(
-            mdp, q=solution.q[None], probability=solution.policy[None], visits=first[None]
-        )
-    visits = np.asarray(occupancy(mdp, solution.policy, steps=steps))
-    if solution.q.ndim == 2:
-        return by_pair(mdp, q=solution.q, probability=solution.policy, visits=visits.sum(0))
-    q, policy = solution.q[: len(visits)], solution.policy[: len(visits)]
-    return by_pair(mdp, q=q, probability=policy, visits=visits[: len(q)])
+        # Only time 0 is shown, since later on this agent has a policy for each past.
+        visits = world.initial[:, None].astype(policy.dtype) * policy
+        return {"q": q[None], "probability": policy[None], "visits": visits[None]}
+    visits = occupancy(world, policy, steps=steps)
+    if q.ndim == 2:
+        return {"q": q, "probability": policy, "visits": visits.sum(0)}
+    times = min(len(q), len(visits))
+    return {"q": q[:times], "probability": policy[:times], "visits": visits[:times]}
 
 
-def by_decision(mdp: MDP, reward: Any, agent: Agent, demos: Demonstrations) -> pd.DataFrame:
-    """The decisions, with the probability and Q of the action taken and of every action."""
-    check_data(mdp, demos)
-    solver, reward = prepare(mdp, reward, agent, demos=demos)
-    tables = run(_tables, mdp, solver, None, reward, agent)
+def state_table(world: Any, columns: Mapping[str, Any]) -> pd.DataFrame:
+    """Return a table with a row for each available action in each state, and at each time if any.
+
+    Its columns are `time` if the arrays have a time axis, `state`, `action`, and then `columns`. In
+    a sampled world `state` is a row of `world.observations`, and the observation's coordinates
+    follow `action`, except any that has the name of another column.
+
+    Args:
+        world: A world of any kind.
+        columns: Arrays by name, all with one of the shapes that `by_state` gives. In a sampled
+            world they may also be [S, A], like a reward, and the anchors' rows are then left out.
+    """
+    arrays = {name: np.asarray(array) for name, array in columns.items()}
+    shape = next(iter(arrays.values())).shape
+    timed = len(shape) == 3
+    if world._is_tabular:
+        index: Any = np.nonzero(np.broadcast_to(world.available, shape))
+        time, state, action = index[0], index[-2], index[-1]
+        coordinates = {}
+    else:
+        states, times = world._demonstrated(timed)
+        row, action = np.nonzero(world.available[states])
+        time, state = times[row], states[row]
+        index = (0, row, action) if timed else (row + shape[0] - len(states), action)
+        coordinates = dict(zip(world.coordinates, world.observations[state].T, strict=True))
+    labels = {"time": time} if timed else {}
+    labels |= {"state": world._states.index[state], "action": world.actions[action]}
+    values = {name: array[index] for name, array in arrays.items()}
+    coordinates = {name: x for name, x in coordinates.items() if name not in labels | values}
+    return pd.DataFrame(labels | coordinates | values)
+
+
+def by_decision(world: World, reward: Any, agent: Agent, demos: Demonstrations) -> dict[str, Array]:
+    """Return the `"probability"` and `"q"` of every action at each decision, as [decisions, A].
+
+    The arguments are those of `log_likelihood`, with no batch axes. Under `jax.vmap` a solve that
+    fails gives NaN. `with_decisions` lays the arrays out as a table.
+    """
+    check_data(world, demos)
+    solver, reward = prepare(world, reward, agent, demos=demos)
+    tables = run(choices.policy_and_q, world, solver, None, reward, agent)
     *time, _, column = solver.indices(demos)
-    return with_decisions(demos, {k: np.asarray(x)[*time, column] for k, x in tables.items()})
+    return {name: table[*time, column] for name, table in tables.items()}
 
 
-def with_decisions(demos: Demonstrations, found: dict[str, np.ndarray]) -> pd.DataFrame:
-    """The decisions, with each array [decisions, A] at the action taken and at every action."""
-    frame, taken = demos.to_frame(), demos._episodes()[0].action
-    chosen = {name: x[np.arange(len(taken)), taken] for name, x in found.items()}
-    every = {
-        f"{name}[{a}]": x[:, i]
-        for name, x in found.items()
-        for i, a in enumerate(demos._actions.index)
-    }
-    return pd.concat([frame, pd.DataFrame(chosen | every)], axis=1)
+def with_decisions(demos: Demonstrations, arrays: Mapping[str, Any]) -> pd.DataFrame:
+    """Return the table of decisions, with columns for each of `arrays`, which are [decisions, A].
 
-
-def _tables(solver: Solver, _: None, reward: Reward, agent: Agent) -> tuple[dict[str, Any], Status]:
-    def observe(now: QAtTime) -> dict[str, Any]:
-        return {"probability": stack(now.choices.policy, 1), "q": stack(now.full_q(), 1)}
-
-    return solver.solve(reward, agent, observe)
+    The column `name` holds the entry of the action taken, and `name[a]` holds that of action a.
+    """
+    taken = demos._episodes()[0].action
+    arrays = {name: np.asarray(array) for name, array in arrays.items()}
+    columns = {name: array[np.arange(len(taken)), taken] for name, array in arrays.items()}
+    for name, array in arrays.items():
+        columns |= {f"{name}[{a}]": array[:, i] for i, a in enumerate(demos._actions.index)}
+    return pd.concat([demos.to_frame(), pd.DataFrame(columns)], axis=1)

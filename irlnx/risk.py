@@ -46,14 +46,17 @@ class Risk(Parametric):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in (name for name, limits in self._ranges().items() if limits.ndim):
-            raise InputError(f"A risk's parameters are numbers. Make one of each entry of {name}.")
+        vectors = [name for name, limits in self._ranges().items() if limits.ndim]
+        if vectors:
+            raise InputError(
+                f"A risk's parameters are numbers. Make one of each entry of {vectors[0]}."
+            )
         if type(self).__module__ != __name__ and not is_traced(self):
             with jax.ensure_compile_time_eval():
                 self._check_promises()
 
     def equivalent(self, outcomes: Float[Array, " K"], probabilities: Float[Array, " K"]) -> Array:
-        """The sure amount that is as good as one gamble, as if the parameters had no batch axes.
+        """Return the sure amount that is as good as one gamble. Assume no batch axes.
 
         It must not fall when an outcome rises. Outcomes come in any order and may repeat, and some
         may have probability zero. That of a sure x is x.
@@ -61,7 +64,7 @@ class Risk(Parametric):
         raise InputError(f"{type(self).__name__} must define equivalent(outcomes, probabilities).")
 
     def __call__(self, outcomes: Any, probabilities: Any) -> Array:
-        """The equivalent of each gamble [..., K], with the parameters' batch axes first."""
+        """Return the equivalent of each gamble [..., K], with the parameters' batch axes first."""
         x, p = as_floats(outcomes), as_floats(probabilities)
         if not x.ndim or x.shape[-1:] != p.shape[-1:]:
             raise InputError(f"Outcomes {x.shape} and probabilities {p.shape} need one last axis.")
@@ -71,16 +74,28 @@ class Risk(Parametric):
         return cast(self, x.dtype)._over_batch(lambda one: one._given(split(p, -1))(split(x, -1)))
 
     def _given(self, chances: Table) -> Callable[[Table], Array]:
-        """The equivalent as a pytree function of the outcomes. Tables have an entry for each."""
+        """Return a function, which is a pytree, from outcomes to their certainty equivalent.
+
+        `chances` and the outcomes are tables with one array for each of the K outcomes, and each
+        position in those arrays is one gamble. What depends on the chances alone is computed here,
+        once.
+        """
         return Partial(_one_by_one, self, chances)
 
     @at_full_precision
     def _check_promises(self) -> None:
+        """Raise InputError if a user's `equivalent` breaks a promise on a test gamble.
+
+        A sure amount must be its own equivalent, and `translation_invariant` must hold if it is
+        set.
+        """
+
         def own(x: Any) -> np.ndarray:
             arguments = jnp.asarray(x, float), jnp.array([0.25, 0.75, 0.0])
             return np.asarray(cast(self, float)._over_batch(lambda one: one.equivalent(*arguments)))
 
-        name, gamble = type(self).__name__, np.array([-1.0, 2.0, 2.0])
+        name = type(self).__name__
+        gamble = np.array([-1.0, 2.0, 2.0])
         if (sure := own([2, 2, 2])).shape != self.batch_shape or not np.allclose(sure, 2, 1e-3):
             raise InputError(
                 f"{name} gives {sure} for a sure 2. Return one number in the outcomes' units: "
@@ -91,6 +106,11 @@ class Risk(Parametric):
 
 
 def _one_by_one(risk: Risk, chances: Table, outcomes: Table) -> Array:
+    """Return the equivalents of many gambles, by vectorising `risk.equivalent` over them.
+
+    `chances` and `outcomes` are tables with one array for each of the K outcomes.
+    """
+
     def one(x: Array, p: Array, sure: Array, *values: Array) -> Array:
         # A standard deviation has no derivative at a sure amount, so a coin toss stands in there.
         toss = jnp.arange(len(x), dtype=x.dtype), jnp.full_like(p, 1 / len(p))
@@ -107,14 +127,20 @@ def _one_by_one(risk: Risk, chances: Table, outcomes: Table) -> Array:
 
 
 def _agree(outcomes: Table) -> Array:
-    """Where a gamble is a sure amount. There rounding must not pass for a parameter's effect."""
+    """Return where all of a gamble's outcomes are equal, up to rounding.
+
+    Such a gamble is a sure amount, and its equivalent must not depend on any parameter.
+    """
     outcomes = lax.stop_gradient(outcomes)
     top, bottom = highest(outcomes), -highest(each(jnp.negative, outcomes))
     return top - bottom <= tie_tolerance(top.dtype) * abs(top)
 
 
 class _OfTables(Risk):
-    """An equivalent that takes all gambles at once, unless a user's subclass has its own."""
+    """A built-in equivalent, which is computed for all gambles at once by `_for_all`.
+
+    If a user's subclass overrides `equivalent`, that method is vectorised instead.
+    """
 
     def equivalent(self, outcomes: Float[Array, " K"], probabilities: Float[Array, " K"]) -> Array:
         return self._for_all(probabilities)(outcomes)
@@ -124,6 +150,7 @@ class _OfTables(Risk):
         return super()._given(chances) if own else self._for_all(chances)
 
     def _for_all(self, chances: Table) -> Callable[[Table], Array]:
+        """Return the function that `Risk._given` describes, from the class's own formula."""
         raise NotImplementedError
 
 
@@ -146,6 +173,7 @@ class Entropic(_OfTables):
 
 
 def _entropic(eta: Array, chances: Table, outcomes: Table) -> Array:
+    """Return -log E[exp(-eta X)] / eta of each gamble. It is accurate near eta = 0 too."""
     # Deviations are from an outcome first, so that those of a sure amount are exactly zero.
     gaps = each(lambda x: x - outcomes[0], outcomes)
     centre = mean(chances, gaps)
@@ -179,6 +207,8 @@ class CVaR(_OfTables):
 
 
 def _cvar(alpha: Array, chances: Table, outcomes: Table) -> Array:
+    """Return the mean of the worst `alpha` of the probability of each gamble."""
+
     def share(p: Array, below: Array) -> Array:
         # At alpha = 1 the best outcome must count as cut despite rounding, or there is no slope.
         room, rounding = alpha - below, 4 * jnp.finfo(p.dtype).eps
@@ -221,6 +251,12 @@ class Prospect(_OfTables):
 
 
 def _prospect(risk: Prospect, chances: Table, gains: Any, losses: Any, outcomes: Table) -> Array:
+    """Return the sure amount with the cumulative prospect value of each gamble.
+
+    `gains(-outcomes)` and `losses(outcomes)` give each outcome's decision weight as a gain and as a
+    loss.
+    """
+
     def term(x: Array, as_gain: Array, as_loss: Array) -> Array:
         weight = jnp.where(x >= 0, as_gain, -risk.loss_aversion * as_loss)
         return weight * _power(jnp.where(x >= 0, x, -x) * (1 / size), curvature)
@@ -240,12 +276,15 @@ def _prospect(risk: Prospect, chances: Table, gains: Any, losses: Any, outcomes:
 
 
 def _weight(g: Array, p: Array, rest: Array) -> Array:
-    """w(p), given 1 - p too: w is so steep at 1 that a subtraction's rounding would show."""
+    """Return the probability weight w(p) = p^g / (p^g + rest^g)^(1 / g), where rest = 1 - p.
+
+    `rest` is passed in because w is so steep at 1 that the rounding of a subtraction would show.
+    """
     own = _power(p, g)
     return own * _power(own + _power(rest, g), -1 / g)
 
 
 def _power(x: Array, exponent: Array) -> Array:
-    """x^exponent, and 0 at x = 0. Its slope there, which may be infinite, is 0 unless it is 1."""
+    """Return x^exponent, and 0 at x = 0. The slope at 0 is 1 if the exponent is 1, and else 0."""
     real = x > jnp.finfo(x.dtype).tiny ** 0.4
     return jnp.where(real, jnp.exp(exponent * jnp.log(jnp.where(real, x, 1))), x * (exponent == 1))

@@ -1,142 +1,196 @@
-"""What an agent's behaviour is worth to it, and what it would pay to have fewer options."""
+"""What an agent's behaviour is worth to it, and what it would pay to have fewer options.
 
+Each function takes a world of any kind, one reward as `log_likelihood` takes it, and one agent. The
+reward and the agents' parameters may be traced by `jax.vmap`, and a failed solve then gives NaN.
+"""
+
+import functools
+from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from scipy import sparse
+from jax import Array
 
-from irlnx import discounts
 from irlnx.agent import Agent
 from irlnx.discounts import Discount
 from irlnx.errors import InputError, check_choice
-from irlnx.planning import evaluate, expected_score, occupancy, policy, q_values
-from irlnx.planning.arguments import as_expected_reward
+from irlnx.kernels.backups import finite
+from irlnx.planning import choices, expected_score, policy, q_values
+from irlnx.planning.evaluation import value_with_bonus
 from irlnx.planning.select import faces_risk, remembers
-from irlnx.worlds import MDP, TransitionReward
-from irlnx.worlds.entries import Entries
-
-_PATIENT_IN_THE_END = (discounts.Hyperbolic, discounts.GeneralizedHyperbolic, discounts.Rachlin)
+from irlnx.planning.solvers.discounted import as_discounting
+from irlnx.worlds import TransitionReward, World
+from irlnx.worlds.transition_reward import restored
 
 
 def judge(agent: Agent, preferences: Any) -> Agent:
-    """The agent by whose discount, or aggregator, and attitude to risk welfare is judged."""
+    """Return the agent by whose discount, or aggregator, and attitude to risk welfare is judged.
+
+    `preferences` is `"first"` for `agent` itself, `"long_run"` for the limit of its discount as
+    seen from the distant past, or any discount. The attitude to risk is always that of `agent`.
+    """
     if isinstance(preferences, Discount):
         return Agent(preferences, risk=agent.risk)
     check_choice("preferences", preferences, ("first", "long_run"))
-    return agent if preferences == "first" else Agent(_long_run(agent.discount), risk=agent.risk)
+    if preferences == "first":
+        return agent
+    return Agent(as_discounting(agent).discount._long_run(), risk=agent.risk)
 
 
-def _long_run(discount: Any) -> Discount:
-    """The limit of d(n + t) / d(n): how a self long before would weigh the same steps."""
-    if isinstance(discount, discounts._Truncated):
-        return _long_run(discount.base).truncated(discount.n)
-    if isinstance(discount, Discount) and discount.geometric_from is not None:
-        late: Any = np.array(discount.geometric_from, float)
-        return discounts.Exponential(float(discount.ratio(late)))
-    stretched = isinstance(discount, discounts.ConstantSensitivity) and discount.s < 1
-    if stretched or type(discount) in _PATIENT_IN_THE_END:
-        return discounts.Exponential(1.0)
-    raise InputError(
-        f"{discount!r} has no long-run rate. Pass the discount to judge by as preferences=, such "
-        "as irlnx.discounts.Exponential(0.99)."
-    )
+def welfare(world: Any, reward: Any, agent: Agent, by: Agent, surplus: bool) -> Array:
+    """Return the expected value of an episode in which `agent` follows its noisy policy.
 
+    In a sampled world it is the policy's value under the regression, averaged over the demonstrated
+    first observations.
 
-def welfare(mdp: MDP, reward: Any, agent: Agent, by: Agent, surplus: bool) -> float:
-    """The value, from the start and as judged `by` some agent, of what this one really does."""
-    discount, finite = by.discount, bool(mdp.horizon or mdp.depth)
-    if remembers(agent) or (agent.stance == "resolute" and not finite):
+    Args:
+        world: The world.
+        reward: The reward.
+        agent: The agent that acts.
+        by: The agent whose discount, or aggregator, and attitude to risk give the value.
+        surplus: Whether the noise in choices is taste that counts, so that each decision is also
+            worth entropy / beta.
+    """
+    endless = agent.stance == "resolute" and world._most_decisions is None
+    if remembers(agent) or endless:
         raise InputError(
             "This resolute agent's policy depends on its past, or on time without end, so it is no "
             "table to value. Give it a discount, and the world a horizon."
         )
-    chances = np.asarray(policy(mdp, reward, agent))
-    if not isinstance(discount, Discount):
-        if surplus:
-            raise InputError("The logit surplus adds to a sum, not an aggregator. Drop surplus=.")
-        return float(expected_score(mdp, reward, chances, discount).value)
-    value = mdp.initial @ np.asarray(evaluate(mdp, reward, chances, discount, risk=by.risk))
-    if not surplus:
-        return float(value)
-    if faces_risk(mdp, agent):
+    policy_of = functools.partial(
+        policy if world._is_tabular else choices.sampled_policy, world, reward
+    )
+    discount = by.discount._as_discount()
+    if discount is None:
+        _check_can_score(world, surplus)
+        aggregator: Any = by.discount
+        return expected_score(world, reward, policy_of(agent), aggregator).value
+    chances = policy_of(agent)
+    bonus = _surplus(world, agent, chances, policy_of) if surplus else None
+    by = Agent(discount, risk=by.risk)
+    if not world._is_tabular:
+        return choices.sampled_value(world, reward, chances, by, bonus)
+    return _mean(value_with_bonus(world, reward, chances, by, bonus), world.initial)
+
+
+def _check_can_score(world: World, surplus: bool) -> None:
+    """Raise InputError if welfare cannot be judged by an aggregator that is not a plain `Sum`."""
+    if surplus:
+        raise InputError("The logit surplus adds to a sum, not an aggregator. Drop surplus=.")
+    if not world._is_tabular:
+        raise InputError(
+            "An aggregator's expected score depends on the whole distribution of an episode's "
+            "rewards, and a sampled world gives only expectations. Pass a discount as "
+            "preferences=, or bin the states and use irlnx.estimate_world."
+        )
+
+
+def _surplus(
+    world: World, agent: Agent, chances: Array, policy_of: Callable[[Agent], Array]
+) -> Array:
+    """Return the mean taste shock of the chosen action, entropy / beta, for each row of a policy.
+
+    `chances` is the agent's policy, [..., A], and `policy_of` gives that of any other agent. A
+    lapse is no choice, so it has no shock.
+    """
+    if faces_risk(world, agent):
         raise InputError("Under risk the logit surplus does not add to the value. Drop surplus=.")
-    bonus = _surplus(mdp, reward, agent)
-    if not finite:
-        bonus = np.asarray(evaluate(mdp, mdp.state_reward(bonus), chances, discount))
-        return float(value + mdp.initial @ bonus)
-    visits = np.asarray(occupancy(mdp, chances)).sum(-1)
-    steps = np.arange(len(visits))
-    return float(value + np.asarray(discount(steps)) @ (visits * bonus).sum(-1))
-
-
-def _surplus(mdp: MDP, reward: Any, agent: Agent) -> np.ndarray:
-    """[(T,) S]: the mean taste shock of the action chosen, entropy / beta. A lapse has none."""
-    if agent.stance == "resolute" and not agent.rescale:
+    if agent.stance == "resolute" and not as_discounting(agent).rescale:
         raise InputError("With rescale=False the shocks grow with time. Drop surplus=.")
-    chances = np.asarray(policy(mdp, reward, agent.replace(lapse=None)))
-    entropy = -(chances * np.log(np.where(chances > 0, chances, 1))).sum(-1)
-    return np.where(mdp.terminal, 0, entropy) / agent.beta * (1 - (agent.lapse or 0))
+    deliberate: Any = 1.0
+    if agent.lapse is not None:
+        chances = policy_of(agent._with(lapse=None))
+        deliberate = 1 - agent.lapse
+    entropy = -jnp.sum(chances * jnp.log(jnp.where(chances > 0, chances, 1)), -1)
+    return entropy / agent.beta * deliberate
 
 
-def expected_by_agent(mdp: MDP, reward: Any, agent: Agent) -> float:
-    """The value that the first self expects: its Q, backed up as it would a later self's."""
-    q = np.asarray(q_values(mdp, reward, agent, steps=1)).reshape(-1, *mdp.available.shape)[0]
-    top = q.max(1)
-    gaps = np.where(mdp.available, q - top[:, None], 0)
-    odds = np.where(mdp.available | mdp.terminal[:, None], np.exp(agent.beta * gaps), 0)
-    beyond = {
-        "max": 0,
-        "boltzmann": (odds * gaps).sum(1) / odds.sum(1),
-        "soft": np.log(odds.sum(1)) / agent.beta,
-    }
-    return float(mdp.initial @ (top + beyond[agent.backup]))
-
-
-def without(mdp: MDP, removed: Any) -> MDP:
-    """The world without some actions: everywhere, in some states, or by a mask [S, A]."""
-    if isinstance(removed, pd.DataFrame) or getattr(removed, "dtype", None) == np.bool_:
-        mask = np.asarray(mdp._aligned(removed)) > 0
-        if mask.shape != mdp.available.shape:
-            raise InputError(f"A mask of removed actions has the shape {mdp.available.shape}.")
+def _expected_by_agent(world: Any, reward: Any, agent: Agent) -> Array:
+    """Return the value that the first self expects: its Q, backed up as a later self's would be."""
+    if world._is_tabular:
+        q = q_values(world, reward, agent, steps=1).reshape(-1, *world.available.shape)[0]
+        shares = np.where(world.terminal, 0, world.initial)
     else:
-        mask = np.zeros(mdp.available.shape, bool)
+        first, shares = world._starts
+        q = choices.at_observations(world, reward, agent, first, np.zeros_like(first))["q"]
+    logits = jnp.where(q == -jnp.inf, q, agent.beta * finite(q))
+    if agent.backup == "max":
+        values = q.max(1)
+    elif agent.backup == "soft":
+        values = jax.nn.logsumexp(logits, 1) / agent.beta
+    else:
+        values = jnp.sum(jax.nn.softmax(logits) * finite(q), 1)
+    return _mean(values, shares)
+
+
+def _mean(values: Array, shares: np.ndarray) -> Array:
+    """Return the sum of `values` times `shares`, in the dtype of `values`."""
+    return jnp.sum(values * shares.astype(values.dtype))
+
+
+def without(world: Any, removed: Any) -> Any:
+    """Return a world of the same kind in which some actions are no longer available.
+
+    `removed` is a list of actions, which are removed everywhere, or of (state, action) pairs; or it
+    is a bool [S, A]. In a sampled world an action can be removed only everywhere.
+    """
+    if isinstance(removed, pd.DataFrame) or getattr(removed, "dtype", None) == np.bool_:
+        mask = np.asarray(world._aligned(removed)) > 0
+        if mask.shape != world.available.shape:
+            raise InputError(f"A mask of removed actions has the shape {world.available.shape}.")
+    else:
+        mask = np.zeros(world.available.shape, bool)
         for one in removed if isinstance(removed, list) else [removed]:
             state, action = one if isinstance(one, tuple | list) else (None, one)
-            at = slice(None) if state is None else mdp._states.find([state], lambda _: "removed")
-            mask[at, mdp._actions.find([action], lambda _: "removed")] = True
-    if not (mask & mdp.available).any():
+            at = slice(None) if state is None else world._states.find([state], lambda _: "removed")
+            mask[at, world._actions.find([action], lambda _: "removed")] = True
+    if not (mask & world.available).any():
         raise InputError("None of those actions is available, so nothing is removed.")
-    left = mdp.available & ~mask
-    for state in np.flatnonzero(~left.any(1) & ~mdp.terminal):
+    left = world.available & ~mask
+    if not left.any():
+        raise InputError("That removes every action. Leave at least one.")
+    stuck = ~left.any(1) & ~world.terminal
+    if stuck.any():
         raise InputError(
-            f"That leaves no action in {mdp._states.name(state)}. Remove it from the other states "
-            "alone, as a list of (state, action)."
+            f"That leaves no action in {world._states.name(stuck.argmax())}. Remove it from the "
+            "other states alone, as a list of (state, action)."
         )
-    moves = sparse.coo_array((mdp._probability, (mdp._pair, mdp._target)), mdp.matrix.shape)
-    entries = Entries(moves, mdp._states, mdp._actions)
-    return MDP._build(entries, mdp.terminal, left, mdp.initial, mdp.horizon)._with(
-        delays=mdp.delays
-    )
+    return world._restricted(left)
 
 
 def commitment(
-    worlds: tuple[MDP, MDP], reward: Any, agent: Agent, by: Agent, surplus: bool
-) -> np.ndarray:
-    """What the second world is worth over the first: as the agent expects, and in truth."""
-    if not isinstance(agent.discount, Discount):
+    worlds: tuple[Any, Any], reward: Any, agent: Agent, by: Agent, surplus: bool
+) -> Array:
+    """Return what a commitment is worth, as [willingness to pay, gain in welfare].
+
+    The first is the gain in the value that the agent's first self expects, given what it believes
+    of its later selves. The second is the gain in `welfare`.
+
+    Args:
+        worlds: The free world, and the bound one that `without` made of it.
+        reward: The reward in the free world.
+        agent: The agent that acts.
+        by: As for `welfare`.
+        surplus: As for `welfare`.
+    """
+    free, bound = worlds
+    if agent.discount._as_discount() is None:
         raise InputError("A payment adds to a sum, and this agent has an aggregator. Use welfare.")
-    if faces_risk(worlds[0], agent) and not agent.risk.translation_invariant:
+    if faces_risk(free, agent) and not agent.risk.translation_invariant:
         raise InputError(
             f"Under {type(agent.risk).__name__} a payment changes what counts as a gain, so it is "
             "no difference of values. Use welfare, with the changed world as mdp=."
         )
-    rewards = [as_expected_reward(worlds[0], reward)] * 2
+
+    def values(world: World, reward: Any) -> Array:
+        in_truth = welfare(world, reward, agent, by, surplus)
+        return jnp.stack([_expected_by_agent(world, reward, agent), in_truth])
+
+    bound_reward = reward = restored(reward)
     if isinstance(reward, TransitionReward):
-        kept = worlds[1].available.ravel()[worlds[0]._pair] & (worlds[0]._probability > 0)
-        rewards = [reward, worlds[1].transition_reward(reward.values[kept])]
-    free, bound = (
-        np.array([expected_by_agent(*x, agent), welfare(*x, agent, by, surplus)])
-        for x in zip(worlds, rewards, strict=True)
-    )
-    return bound - free
+        kept = bound.available.ravel()[free._pair] & (free._probability > 0)
+        bound_reward = bound.transition_reward(reward.values[kept])
+    return values(bound, bound_reward) - values(free, reward)

@@ -47,6 +47,12 @@ OF_A_WORLD = {
     "invert": lambda x: ambiguity.invert(x, POLICY, AGENT),
     "unroll": lambda x: ambiguity.unroll(x, REWARD),
     "rank_designs": lambda x: ambiguity.rank_designs(x, MODEL, {}, AGENT, {"longer": 3}),
+    "rollout": lambda x: irlnx.rollout(0, x, REWARD, AGENT),
+    "discounted_occupancy": lambda x: irlnx.discounted_occupancy(x, POLICY, AGENT.discount),
+    "regret": lambda x: ambiguity.regret(x, REWARD, REWARD, AGENT),
+    "identified_set": lambda x: ambiguity.identified_set(x, REWARD, AGENT),
+    "canonical": lambda x: ambiguity.canonical(x, REWARD, AGENT),
+    "shape": lambda x: ambiguity.shape(x, REWARD, AGENT, REWARD[:, 0]),
     "reward_map": lambda x: plots.reward_map(x, REWARD),
 }
 
@@ -57,6 +63,19 @@ def test_a_world_that_is_no_table(verb, sampled):
         OF_A_WORLD[verb](sampled)
     with pytest.raises(InputError, match=r"an MDP.*Task"):
         OF_A_WORLD[verb](TASK)
+
+
+def test_what_else_needs_a_table(sampled):
+    for call in (
+        lambda: irlnx.solve(sampled, REWARD, AGENT),
+        lambda: irlnx.machines.product(sampled, irlnx.machines.PreviousState()),
+        lambda: irlnx.Demonstrations.from_table(sampled.demos.to_frame(), sampled),
+        lambda: irlnx.Demonstrations.from_episodes([[(20, 0)]], sampled),
+        lambda: irlnx.Demonstrations.from_trajectories([{"obs": [20], "acts": [0]}], sampled),
+        lambda: irlnx.Demonstrations.from_counts(sampled.available[None], sampled),
+    ):
+        with pytest.raises(InputError, match="needs a tabular world"):
+            call()
 
 
 @pytest.mark.parametrize(

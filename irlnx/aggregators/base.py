@@ -10,18 +10,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from irlnx.criterion import Criterion
 from irlnx.errors import InputError, check_choice
 from irlnx.kernels.aggregated.aggregation import Mean, fold
-from irlnx.parameters import Parameter, Parametric, parameter
-from irlnx.pytree import as_floats, cast, dtype_of_leaves, each_channel, is_traced, static
+from irlnx.parameters import Parameter, parameter
+from irlnx.pytree import cast, is_traced, static
 
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+
+_BRACKETED = {"+": ("", ""), "-": ("", "+-"), "*": ("+-", "+-"), "/": ("+-", "+-*/")}
+"""For each operator, the operators that need brackets on its left, and on its right."""
 
 _MOST_TERMS = 128
 
 
 class _Rule(NamedTuple):
-    """A user's three parts. `init` is kept as plain numbers, so that it can be hashed."""
+    """The `init`, `update` and `post` that a user passed to `Aggregator`.
+
+    `init` is stored as its tree `structure`, the shape and numbers of each of its `leaves`, and
+    their `dtypes`, so that the rule can be hashed.
+    """
 
     structure: Any
     leaves: tuple[tuple[tuple[int, ...], tuple[float, ...]], ...]
@@ -34,7 +42,7 @@ def _same(statistic: Any) -> Any:
     return statistic
 
 
-class Aggregator(Parametric):
+class Aggregator(Criterion):
     """A score that folds rewards from the last to the first.
 
     agg([]) = init, agg([r, *rest]) = update(r, agg(rest)), and the score is post(agg).
@@ -85,36 +93,24 @@ class Aggregator(Parametric):
         return jax.tree.unflatten(self._rule.structure, leaves)
 
     def update(self, reward: Array, statistic: Any) -> Any:
-        """The statistic of `reward` followed by rewards whose statistic is given."""
+        """Return a sequence's statistic, from its first `reward` and the rest's `statistic`."""
         if self._rule is None:
             raise InputError(f"{type(self).__name__} must define update(self, reward, statistic).")
         return self._rule.update(reward, statistic)
 
     def post(self, statistic: Any) -> Array:
-        """The score."""
+        """Return the scalar score of a sequence, from its statistic."""
         return statistic if self._rule is None else self._rule.post(statistic)
 
     def __call__(self, rewards: Any, lengths: Any = None) -> Array:
-        """The score of each sequence in `rewards`, [..., T], whose padding follows `lengths`.
+        """Return `score(rewards, lengths)`: the score of each sequence in `rewards`, [..., T]."""
+        return self.score(rewards, lengths)
 
-        For an aggregator of channels, `rewards` has such an array under each one's name.
-        """
-        rewards = each_channel(lambda x: jnp.asarray(as_floats(x)), self._read(rewards))
-        ends, dtype = {x.shape[-1:] for x in jax.tree.leaves(rewards)}, dtype_of_leaves(rewards)
-        if () in ends:
-            raise InputError("An aggregator scores a sequence of rewards, not a single number.")
-        if len(ends) > 1:
-            raise InputError(
-                "The channels have sequences of different lengths. Give each T rewards."
-            )
-        ((steps,),) = ends
-        lengths = jnp.asarray(steps if lengths is None else lengths)
-        if not is_traced(lengths) and np.any((lengths < 0) | (lengths > steps)):
-            raise InputError(f"lengths must lie between 0 and T = {steps}.")
-        return _scores(*cast((self, rewards), dtype), lengths)
+    def _scores(self, rewards: Any, lengths: Array) -> Array:
+        return _fold_each(self, rewards, lengths)
 
     def of(self, channel: str) -> "Aggregator":
-        """The same score of one channel, in a reward that is a mapping of several by name.
+        """Return this aggregator applied to one channel of a reward that is a dict of channels.
 
         >>> from irlnx.aggregators import Range, Sum
         >>> steady = Sum().of("progress") - Range().of("speed")
@@ -127,15 +123,14 @@ class Aggregator(Parametric):
 
     @property
     def _channels(self) -> tuple[str, ...] | None:
-        """The channels that it reads, or None if it takes a plain reward."""
+        """The names of the channels that are scored, or None if the reward is a plain one."""
         return None
 
     def _for_each_channel(self, reward: Any) -> Any:
-        """The reward that it reads, with this in every channel."""
+        """Return a dict with `reward` under each channel that is scored; or, if none, `reward`."""
         return dict.fromkeys(self._channels, reward) if self._channels else reward
 
     def _read(self, reward: Any) -> Any:
-        """The part of a reward that it reads, which must be there."""
         if not isinstance(reward, Mapping):
             if self._channels:
                 raise InputError(
@@ -154,25 +149,27 @@ class Aggregator(Parametric):
         return {name: reward[name] for name in self._channels}
 
     @property
-    def _sharp(self) -> bool:
-        """Whether it has kinks that `_smoothed` rounds off."""
-        return False
-
-    @property
     def _affine(self) -> bool:
-        """Whether the update of a mixed statistic is the mixture of the updates."""
+        """Whether `update` commutes with taking the expectation of the statistic."""
         return False
 
     def _smoothed(self, reward: Array, statistic: Any, width: Array | None) -> Any:
-        """`update`, with each comparison blurred over about `width`."""
+        """Return `update(reward, statistic)`, with each max or min smoothed over about `width`.
+
+        A `width` of None gives the exact update.
+        """
         return self.update(reward, statistic)
 
     def _mix(self, mean: Mean) -> Any:
-        """The expectation of the statistic."""
+        """Return the expectation of the statistic over a step's outcomes or actions.
+
+        `mean(f)` gives the expectation of `f(statistic)`. A subclass overrides this method if its
+        statistic is not averaged leaf by leaf, as that of `Variance` is not.
+        """
         return mean(_same)
 
     def _check_averageable(self) -> None:
-        """Refuse a statistic with an integer or a bool in it."""
+        """Raise InputError if the statistic holds an integer or a bool, which has no average."""
         for part in self._parts().values():
             if isinstance(part, Aggregator):
                 part._check_averageable()
@@ -186,6 +183,7 @@ class Aggregator(Parametric):
 
     @property
     def _is_own(self) -> bool:
+        """Whether a user defined this aggregator, by a subclass or by passing functions."""
         return not type(self).__module__.startswith("irlnx.") or self._rule is not None
 
     @functools.cached_property
@@ -209,6 +207,11 @@ class Aggregator(Parametric):
         return self if self._rule is not None else super()._check()
 
     def _check_parts(self) -> Any:
+        """Raise InputError unless `update` keeps the shapes of `init` and `post` gives a scalar.
+
+        It returns the score of no rewards, so that `jax.eval_shape` has a result to trace.
+        """
+
         def shapes(tree: Any) -> Any:
             return jax.tree.map(jnp.shape, tree)
 
@@ -226,6 +229,10 @@ class Aggregator(Parametric):
         return score
 
     def _combined(self, symbol: str, other: Any, reflected: bool = False) -> "Aggregator":
+        """Return the aggregator `self <symbol> other`, or `other <symbol> self` if `reflected`.
+
+        `other` is an aggregator or a number.
+        """
         other = other if isinstance(other, Aggregator) else _Constant(other)
         return _Combination(other, self, symbol) if reflected else _Combination(self, other, symbol)
 
@@ -243,6 +250,8 @@ class Aggregator(Parametric):
 
 
 class _Constant(Aggregator):
+    """A number in a combination of aggregators. It scores every sequence as `weight`."""
+
     weight: Parameter = parameter()
     init = ()
     _affine = True
@@ -259,6 +268,8 @@ class _Constant(Aggregator):
 
 
 class _OfChannel(Aggregator):
+    """The aggregator `inner`, applied to one `channel` of the reward. `Aggregator.of` makes it."""
+
     inner: Aggregator
     channel: str = static()
 
@@ -296,6 +307,8 @@ class _OfChannel(Aggregator):
 
 
 class _Combination(Aggregator):
+    """The score `left <symbol> right`. Its statistic is the pair of their statistics."""
+
     left: Aggregator
     right: Aggregator
     symbol: str = static()
@@ -315,6 +328,7 @@ class _Combination(Aggregator):
 
     @property
     def _terms(self) -> int:
+        """How many aggregators and numbers are combined."""
         return sum(x._terms if isinstance(x, _Combination) else 1 for x in (self.left, self.right))
 
     @property
@@ -324,15 +338,10 @@ class _Combination(Aggregator):
 
     def __repr__(self) -> str:
         def side(part: Aggregator, loose: str) -> str:
-            return (
-                f"({part})"
-                if isinstance(part, _Combination) and part.symbol in loose
-                else repr(part)
-            )
+            needs_brackets = isinstance(part, _Combination) and part.symbol in loose
+            return f"({part})" if needs_brackets else repr(part)
 
-        left, right = {"+": ("", ""), "-": ("", "+-"), "*": ("+-", "+-"), "/": ("+-", "+-*/")}[
-            self.symbol
-        ]
+        left, right = _BRACKETED[self.symbol]
         return f"{side(self.left, left)} {self.symbol} {side(self.right, right)}"
 
     @property
@@ -367,6 +376,7 @@ class _Combination(Aggregator):
 
 
 def _tried(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Return `function(*arguments)`, or raise InputError saying that the user's `name` failed."""
     try:
         return function(*arguments)
     except InputError:
@@ -379,15 +389,15 @@ def _tried(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 @jax.jit
-def _scores(aggregator: Aggregator, rewards: Any, lengths: Array) -> Array:
+def _fold_each(aggregator: Aggregator, rewards: Any, lengths: Array) -> Array:
+    """Return the score of each sequence in `rewards`, [..., T], up to its entry of `lengths`."""
     channels, structure = jax.tree.flatten(rewards)
 
     def score(one: Aggregator) -> Array:
         def sequence(length: Array, *own: Array) -> Array:
             return fold(one, jax.tree.unflatten(structure, own), length)
 
-        return jnp.vectorize(sequence, signature=f"(){',(t)' * len(channels)}->()")(
-            lengths, *channels
-        )
+        signature = f"(){',(t)' * len(channels)}->()"
+        return jnp.vectorize(sequence, signature=signature)(lengths, *channels)
 
     return aggregator._over_batch(score)

@@ -7,13 +7,13 @@ import numpy as np
 from jax import Array
 
 from irlnx.aggregators.base import Aggregator
-from irlnx.errors import InputError, check_count
+from irlnx.errors import InputError, check_count, is_number
 from irlnx.parameters import Parameter, parameter
 from irlnx.pytree import static
 
 
 def _larger(a: Array, b: Array, width: Array | None) -> Array:
-    """max(a, b), rounded off within about `width` of a tie."""
+    """Return max(a, b), smoothed within about `width` of a tie unless `width` is None."""
     if width is None:
         return jnp.maximum(a, b)
     # From the higher one, so that the slope in one far below is exactly zero, however huge that is.
@@ -24,17 +24,18 @@ def _larger(a: Array, b: Array, width: Array | None) -> Array:
 
 
 def _smaller(a: Array, b: Array, width: Array | None) -> Array:
+    """Return min(a, b), smoothed within about `width` of a tie unless `width` is None."""
     return -_larger(-a, -b, width)
 
 
 def _discounted(gamma: Parameter, extreme: Array) -> Array:
-    """gamma * extreme, whose second derivatives are finite even if `extreme` is not."""
+    """Return gamma * extreme, with finite second derivatives even if `extreme` is infinite."""
     endless = jnp.isinf(extreme)
     return jnp.where(endless, extreme, gamma * jnp.where(endless, 0, extreme))
 
 
 class _Comparing(Aggregator):
-    """Its update is the limit of a smooth one."""
+    """An aggregator that takes maxima or minima. A subclass defines only `_smoothed`."""
 
     @property
     def _sharp(self) -> bool:
@@ -100,9 +101,10 @@ class TopK(_Comparing):
     fill: float = static(default=-np.inf)
 
     def __post_init__(self) -> None:
-        vars(self).update(k=check_count("TopK's k", self.k, most=10**4), fill=float(self.fill))
-        if not self.fill < np.inf:
-            raise InputError(f"TopK's fill is {self.fill}; it must be a finite number or -inf.")
+        vars(self)["k"] = check_count("TopK's k", self.k, most=10**4)
+        if not is_number(self.fill) or not self.fill < np.inf:
+            raise InputError(f"TopK's fill is {self.fill!r}; it must be a finite number or -inf.")
+        vars(self)["fill"] = float(self.fill)
 
     @property
     def init(self) -> Any:

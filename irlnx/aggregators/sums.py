@@ -7,14 +7,14 @@ import numpy as np
 from jax import Array
 
 from irlnx.aggregators.base import Aggregator
-from irlnx.discounts import Discount
+from irlnx.discounts import Discount, Exponential
 from irlnx.errors import InputError
 from irlnx.kernels.aggregated import aggregation
 from irlnx.parameters import Parameter, parameter
 
 
 class _OfSums(Aggregator):
-    """Its statistic stands for sums, to which an update adds."""
+    """An aggregator whose statistic stands for sums over the rewards, so its update is affine."""
 
     @property
     def _affine(self) -> bool:
@@ -36,6 +36,11 @@ class Sum(_OfSums):
 
     def update(self, reward: Array, statistic: Any) -> Any:
         return reward + self.gamma * statistic
+
+    def _as_discount(self) -> Discount | None:
+        if type(self) is not Sum:  # A user's subclass may update in any way.
+            return None
+        return Exponential(1.0)._with(gamma=self.gamma)
 
 
 class Discounted(_OfSums):
@@ -66,11 +71,12 @@ class Discounted(_OfSums):
 
 
 def _per(total: Array, count: Array) -> Array:
+    """Return total / count, or `total` where the count is zero."""
     return total / jnp.where(count > 0, count, 1)
 
 
 class Mean(_OfSums):
-    """The mean reward, from the statistic (count, sum). That of no rewards is 0."""
+    """The mean reward, from the statistic (count, sum). The mean of no rewards is 0."""
 
     init = (0.0, 0.0)
 
@@ -99,6 +105,7 @@ class Variance(_OfSums):
         return _per(statistic[2], statistic[0])
 
     def _mix(self, mean: aggregation.Mean) -> Any:
+        """Return the pooled count, mean and sum of squared deviations over the outcomes."""
         count, total = mean(lambda s: (s[0], s[0] * s[1]))
         centre = _per(total, count)
         squares = mean(lambda s, centre: s[2] + s[0] * (s[1] - centre) ** 2, centre)

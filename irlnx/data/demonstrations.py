@@ -22,7 +22,7 @@ from irlnx.tables.reader import Source
 from irlnx.tables.times import Timing
 
 if TYPE_CHECKING:
-    from irlnx.worlds import MDP
+    from irlnx.worlds import MDP, World
 
 
 class Decisions(Node):
@@ -89,6 +89,7 @@ class Demonstrations(Node):
             skip_missing: Skip rows whose action is empty or NA. The others keep their times.
             allow_impossible: Accept steps to which `mdp` gives probability zero.
         """
+        mdp._check_tabular("Demonstrations.from_table")
         timing = Timing(time, time_origin, mdp.horizon, mdp.depth)
         log = read_log(source, episode, state, action, subject, timing, weight)
         log = log.only(log.answered(action, mdp.actions, skip_missing))
@@ -114,6 +115,7 @@ class Demonstrations(Node):
         >>> Demonstrations.from_episodes(episodes, envs.gym().mdp)
         Demonstrations(3 decisions in 2 episodes)
         """
+        mdp._check_tabular("Demonstrations.from_episodes")
         try:
             steps = ((e, t, x) for e, pairs in enumerate(episodes) for t, x in enumerate(pairs))
             rows = [(e, t, s, a) for e, t, x in steps if x is not None for s, a in [x]]
@@ -151,6 +153,7 @@ class Demonstrations(Node):
             mdp: The world.
             allow_impossible: Accept steps to which the world gives probability zero.
         """
+        mdp._check_tabular("Demonstrations.from_trajectories")
         found = list(episodes_in(trajectories, mdp))
         episodes = (zip(mdp.states[s], mdp.actions[a], strict=True) for s, a in found)
         return cls.from_episodes(list(episodes), mdp, allow_impossible=allow_impossible)
@@ -165,6 +168,7 @@ class Demonstrations(Node):
                 loss serves every data set. Those that would be refused then give NaN.
             mdp: The world.
         """
+        mdp._check_tabular("Demonstrations.from_counts")
         counts = mdp._aligned(counts)
         if counts.shape[1:] != (mdp.n_states, mdp.n_actions):
             raise InputError(
@@ -402,10 +406,10 @@ class Demonstrations(Node):
                 "Raise the horizon, or split the episode."
             )
 
-    def _check_world(self, mdp: MDP) -> None:
+    def _check_world(self, mdp: World) -> None:
         """Refuse a world in which these decisions mean something else, or could not be made."""
         if (self._states, self._actions) != (mdp._states, mdp._actions):
-            if hasattr(mdp, "observations"):
+            if not mdp._is_tabular:
                 raise InputError(
                     "These are not this world's demonstrations. Pass world.demos, or some of its "
                     "episodes, as in world.demos[:100]."

@@ -16,6 +16,7 @@ from irlnx.tables.labels import Labels, as_list, coded, spelling
 from irlnx.tables.reader import Source, read_table
 from irlnx.tables.table import NO, YES, Table, column_key
 from irlnx.worlds import MDP
+from irlnx.worlds.dated import DatedWorld
 
 Columns = Sequence[str | float]
 """For each option, the name of a column, or a number that holds in every trial."""
@@ -262,7 +263,7 @@ def _world(
         states=[*map(_described, paid[:-1].tolist(), wait[:-1].tolist()), "end"],
         actions=options,
     )
-    return mdp._with(delays=np.nan_to_num(wait)), np.nan_to_num(paid)[..., None], state
+    return DatedWorld._of(mdp, np.nan_to_num(wait)), np.nan_to_num(paid)[..., None], state
 
 
 def _described(paid: list[float], wait: list[float]) -> str:

@@ -29,7 +29,7 @@ Select = Callable[[MDP], Solver]
 
 def is_estimated(mdp: MDP | SampledWorld) -> bool:
     """Whether the world knows what its transitions were estimated from."""
-    return isinstance(mdp, SampledWorld) or mdp._structure.observed is not None
+    return mdp._is_estimated
 
 
 def check_estimated(worlds: Sequence[MDP | SampledWorld]) -> None:

@@ -15,15 +15,15 @@ from irlnx.experiments import pages
 from irlnx.experiments.analysis import Analysis
 from irlnx.experiments.build import Study, Truth
 from irlnx.experiments.schema import Config
-from irlnx.fitting import FitResult, side_by_side
 from irlnx.io.files import write_csv, write_text
 from irlnx.io.saving import save
 from irlnx.planning import policy
 from irlnx.planning.select import remembers
 from irlnx.plots.estimates import height_for
 from irlnx.plots.grids import is_grid
-from irlnx.prediction import by_pair
-from irlnx.results.display import reported
+from irlnx.prediction import state_table
+from irlnx.results.result import FitResult
+from irlnx.results.tabulated import side_by_side
 from irlnx.worlds import EstimatedWorld, SampledWorld
 
 _MOST_PREDICTED = 10**6
@@ -54,7 +54,7 @@ def write_tables(place: Path, found: Analysis, study: Study) -> None:
         columns = _by_channel("reward", result.reward)
         if truth is not None:
             columns |= _by_channel("truth", truth.reward)
-        tables["reward"] = by_pair(result.mdp, **columns)
+        tables["reward"] = state_table(result.mdp, columns)
         tables["policy"] = result.what_if()
     if result.n_decisions <= _MOST_PREDICTED:
         tables["predictions"] = result.predict()
@@ -129,7 +129,7 @@ def _pooled_figures(found: Analysis, truth: Truth | None, config: Config) -> Fig
     result: FitResult = found.result
     has_channels = config.reward.channels is not None
     figures: Figures = {}
-    if not (shown := reported(result)).empty:
+    if not (shown := result._finding.shown).empty:
         params = None if truth is None else truth.params
         draw = partial(plots.weights, result, params, intervals=found.intervals)
         figures["estimates"] = draw, height_for(shown)

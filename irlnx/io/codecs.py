@@ -42,6 +42,7 @@ from irlnx.rewards.features import Coordinates, OfFeatures, Standardised
 from irlnx.tables.episodes import EpisodeLabels
 from irlnx.tables.labels import Labels
 from irlnx.worlds import MDP, EstimatedWorld, SampledWorld, TransitionReward
+from irlnx.worlds.dated import DatedWorld
 from irlnx.worlds.entries import Entries
 from irlnx.worlds.sampled.bases import Approximation, Gaussians, OneHot
 from irlnx.worlds.sampled.ridge import Ridge
@@ -126,7 +127,7 @@ def _mdp(states: Any, actions: Any, pair: Any, target: Any, probability: Any, **
     chances = 1 / np.bincount(pair)[pair] if reweighted else probability
     matrix = sparse.coo_array((chances, (pair, target)), shape)
     mdp = MDP._build(Entries(matrix, *labels, rows=rest.pop("rows", None)), **rest)
-    mdp = mdp._with(delays=delays)
+    mdp = mdp if delays is None else DatedWorld._of(mdp, delays)
     mdp._structure.observed, mdp._structure.started = observed, started
     return mdp.with_probabilities(probability) if reweighted else mdp
 
@@ -280,6 +281,7 @@ def _frame(index: pd.Index, columns: pd.Index, values: list[Any]) -> pd.DataFram
 
 CODECS = {
     "MDP": Codec(MDP, _mdp_fields, _mdp),
+    "DatedWorld": Codec(DatedWorld, _mdp_fields, _mdp),
     "Demonstrations": Codec(Demonstrations, _demos_fields, _demos),
     "EstimatedWorld": _by_names(EstimatedWorld, "mdp", "demos", "unseen"),
     "TransitionReward": _by_names(TransitionReward, "values", "expected", "_full"),

@@ -14,7 +14,7 @@ from irlnx.machines.automata import Machine
 from irlnx.planning.arguments import as_reward
 from irlnx.rewards import Linear
 from irlnx.tables.labels import Labels, as_list, spelling
-from irlnx.worlds import MDP, TransitionReward, labelled
+from irlnx.worlds import MDP, TransitionReward, World, labelled
 from irlnx.worlds.checks import as_numbers
 from irlnx.worlds.entries import Entries
 from irlnx.worlds.expected_features import ExpectedFeatures, has_transitions
@@ -171,9 +171,10 @@ def product(mdp: MDP, machine: Machine, *, anywhere: bool = False) -> Product:
         anywhere: Whether to include the pairs reachable from every state, as recorded episodes may
             need, and not only from `mdp.initial`. The initial distribution stays as it is.
     """
-    if not isinstance(mdp, MDP) or not isinstance(machine, Machine):
+    if not isinstance(mdp, World) or not isinstance(machine, Machine):
         raise InputError("product takes an MDP and then a machine, such as PreviousState().")
-    if mdp.delays is not None:
+    mdp._check_tabular("product")
+    if mdp._is_dated:
         raise InputError("A choice between dated payments is one step, with nothing to remember.")
     machine = machine._bound(mdp)
     names = as_list("memory", machine.memories(mdp))

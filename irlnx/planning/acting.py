@@ -9,23 +9,36 @@ from jaxtyping import Float
 
 from irlnx import compiling
 from irlnx.agent import Agent
-from irlnx.discounts import Discount
 from irlnx.errors import InputError
 from irlnx.kernels.status import Status
+from irlnx.planning.arguments import as_sampled_reward
 from irlnx.planning.failures import raise_if_failed
 from irlnx.planning.running import members_that_fit
 from irlnx.planning.select import select_solver
 from irlnx.planning.solvers.base import QAtTime
-from irlnx.planning.solvers.discounted import as_discounting
 from irlnx.planning.solvers.sampled import AtObservations, Rows
-from irlnx.pytree import at_full_precision, cast, each_channel, member
+from irlnx.pytree import cast, member
 from irlnx.worlds import SampledWorld
 
-_AT_ONCE, _FAR = 4096, 10**5
+_AT_ONCE = 4096
+"""The most observations at which Q is computed in one call."""
+
+_FAR = 10**5
+"""How many terms of an endless discount are added up to measure its sum."""
 
 
 class Plan:
-    """A solved sampled world. It computes in the widest floats that the device has."""
+    """One agent's solution of a sampled world, which gives Q and the policy at any observation.
+
+    It solves at the anchors once, when it is built, in the widest floats that the device has.
+
+    Args:
+        world: The world.
+        reward: A function from observations [n, D] to rewards [n, A] or [n].
+        agent: An agent with no batch axes.
+        steps: How many times a resolute agent plans for, if the world has no horizon.
+        past: As for `irlnx.q_values`. No agent that a sampled world accepts can take it.
+    """
 
     def __init__(
         self,
@@ -42,23 +55,30 @@ class Plan:
                 f"{type(agent).__name__}."
             )
         if agent.batch_shape:
-            raise InputError("A sampled world takes one agent, not a batch. Loop over them.")
-        self.world, self.reward, self.dtype = world, reward, compiling.widest_dtype()
+            raise InputError(
+                "A policy in a sampled world is one agent's, not a batch's. Loop over them."
+            )
+        self.world = world
+        self.reward = reward
+        self.dtype = compiling.widest_dtype()
         anchors = world._at(world._approximation.anchors)
         with self._precision():
             solver: Any = select_solver(world, agent, self.dtype, steps=steps, past=past)
             # This refuses a solve that memory cannot hold.
             members_that_fit(world, solver, agent, self.dtype.itemsize, 0)
-            self.solver, self.agent, paid = solver, cast(agent, self.dtype), self._paid(anchors)
-            self.future, status = compiling.run(_plan, solver, paid, self.agent, work=solver.work())
+            self.solver, self.agent = cast((solver, agent), self.dtype)
+            paid = self._paid(anchors)
+            self.future, status = compiling.run(
+                _plan, self.solver, paid, self.agent, work=solver.work()
+            )
             raise_if_failed(anchors, paid, agent, status)
 
     def q_values(self, obs: Any, time: Any = 0) -> Float[np.ndarray, "n A"]:
-        """Q at observations [n, D], or at one. `time` is a step, or one for each."""
+        """Return Q at observations [n, D], or at one. `time` is one step, or one for each."""
         return self.read(obs, time)[0]
 
     def policy(self, obs: Any, time: Any = 0) -> Float[np.ndarray, "n A"]:
-        """The chance of each action, with arguments as for `q_values`."""
+        """Return each action's probability at observations [n, D], or at one, at step `time`."""
         return self.read(obs, time)[1]
 
     @property
@@ -66,40 +86,29 @@ class Plan:
         """About how many steps ahead rewards matter: the sum of the discount."""
         anchors = self.solver.anchors
         with self._precision():
-            discount = as_discounting(self.agent).discount
-            if not isinstance(discount, Discount):
+            discount = self.agent.discount._as_discount()
+            if discount is None:
                 return anchors.steps or 1
             steps = _FAR if anchors.iterates and discount.reach is None else anchors.steps
             return float(np.sum(discount(np.arange(steps))))
 
     def _precision(self) -> Any:
+        """Return a context in which JAX computes in this plan's dtype."""
         return jax.enable_x64(self.dtype == np.float64)
 
     def _paid(self, world: SampledWorld) -> Any:
-        """The reward at this world's observations, checked."""
-        shape = world.available.shape
-
-        def checked(given: Any) -> np.ndarray:
-            values = np.asarray(given, self.dtype)
-            if values.shape not in (shape, shape[:1], (shape[0], 1)):
-                raise InputError(
-                    f"The reward of {shape[0]} observations has shape {values.shape}; it must be "
-                    f"[n, A] = {list(shape)}, or [n]."
-                )
-            values = np.broadcast_to(values.reshape(shape[0], -1), shape)
-            for at in np.argwhere(~np.isfinite(values)):
-                raise InputError(f"The reward of {world._name(*at)} is not finite.")
-            return values
-
-        return each_channel(checked, world._evaluated(at_full_precision(self.reward), "The reward"))
+        """Return the reward at this world's observations, checked, in NumPy."""
+        return cast(as_sampled_reward(world, self.reward), self.dtype, place=False)
 
     def read(self, obs: Any, time: Any) -> Float[np.ndarray, "2 n A"]:
-        """Both Q and the policy."""
+        """Return Q and the policy, stacked. The arguments are those of `q_values`."""
         alone = self.world._is_one(obs)
         here = self.world._at(obs)
-        times, count = _checked_times(time, here.n_states, self.solver.anchors.times), here.n_states
+        count = here.n_states
+        times = _checked_times(time, count, self.solver.anchors.times)
         # Powers of four, so that calls of similar sizes share compiled code.
-        size, parts = min(4 ** int(np.ceil(np.log2(count) / 2)), _AT_ONCE), []
+        size = min(4 ** int(np.ceil(np.log2(count) / 2)), _AT_ONCE)
+        parts = []
         with self._precision():
             paid = self._paid(here)
             for first in range(0, count, size):
@@ -116,6 +125,7 @@ class Plan:
 
 
 def _checked_times(time: Any, count: int, times: int | None) -> np.ndarray:
+    """Return a caller's `time` as `count` steps, which must be below `times` if that is given."""
     given = np.asarray(time)
     if given.dtype.kind not in "iu" or given.shape not in ((), (count,)) or given.min() < 0:
         raise InputError(f"time must be a step from 0, or a list of {count}, not {time!r}.")
@@ -128,10 +138,13 @@ def _checked_times(time: Any, count: int, times: int | None) -> np.ndarray:
 
 
 def _plan(solver: AtObservations, reward: Any, agent: Agent) -> tuple[Any, Status]:
+    """Return `solver.plan(reward, agent)`. It is a top-level function so that it can be cached."""
     return solver.plan(reward, agent)
 
 
 def _read(solver: AtObservations, future: Any, reward: Any, agent: Agent) -> jax.Array:
+    """Return Q and the policy at the solver's rows, stacked as [2, rows, A]."""
+
     def observe(now: QAtTime) -> jax.Array:
         return jax.numpy.stack([now.full_q().T, now.choices.policy.T])
 

@@ -9,8 +9,15 @@ import numpy as np
 from irlnx.agent import Agent
 from irlnx.errors import InputError, check_count, check_type
 from irlnx.parameters import broadcast_batches
-from irlnx.pytree import AnyArray, array_module, each_channel, is_traced
-from irlnx.worlds import MDP, SampledWorld, TransitionReward
+from irlnx.pytree import (
+    AnyArray,
+    array_module,
+    as_floats,
+    at_full_precision,
+    each_channel,
+    is_traced,
+)
+from irlnx.worlds import MDP, SampledWorld, TransitionReward, World
 from irlnx.worlds.checks import SUM_TOLERANCE
 from irlnx.worlds.transition_reward import restored, stacked
 
@@ -21,30 +28,31 @@ _EXAMPLES = {"reward": "a fit's .reward", "policy": "irlnx.policy(mdp, reward, a
 
 
 def expected_reward(reward: Any) -> AnyArray:
-    """The array [..., S, A] of a reward. Channels have one shape, and the first stands for all."""
+    """Return a reward's expectation, [..., S, A]. Of channels, return the first one's."""
     reward = next(iter(reward.values())) if isinstance(reward, dict) else reward
     return reward.expected if isinstance(reward, TransitionReward) else reward
 
 
 def own_axes(reward: Reward) -> Any:
-    """A pytree like a checked reward, with how many of each array's axes are not batch axes."""
+    """Return a pytree like a checked reward, with the number of non-batch axes of each array."""
     return each_channel(
         lambda x: TransitionReward(1, 2) if isinstance(x, TransitionReward) else 2, reward
     )
 
 
+def check_world(mdp: Any) -> None:
+    """Raise InputError unless a caller's argument is a world, of any kind."""
+    check_type("The world", mdp, World, "an MDP, such as a task's .mdp")
+
+
 def check_tabular(mdp: Any, what: str = "This") -> None:
-    """Refuse anything but an MDP, where a table of states is needed."""
-    if isinstance(mdp, SampledWorld):
-        raise InputError(
-            f"{what} needs a tabular world. A SampledWorld goes into fit, fit_many, fit_shared, "
-            "compare, policy and q_values; irlnx.learning.play runs a policy in an environment."
-        )
-    check_type("The world", mdp, MDP, "an MDP, such as a task's .mdp")
+    """Raise InputError unless `mdp` lists its transitions. `what` names the call that needs it."""
+    check_world(mdp)
+    mdp._check_tabular(what)
 
 
 def check_agent(agent: Any) -> None:
-    """Refuse anything but an Agent."""
+    """Raise InputError unless a caller's argument is an Agent."""
     check_type("The agent", agent, Agent, "an Agent, such as irlnx.Agent(discount)")
 
 
@@ -63,7 +71,10 @@ def as_table(mdp: MDP, given: Any, name: str = "reward") -> Any:
 
 
 def as_expected_reward(mdp: MDP, reward: Any) -> AnyArray:
-    """A caller's reward as a checked array [..., S, A]."""
+    """Return a caller's reward in a tabular world as a checked array [..., S, A].
+
+    A `TransitionReward` gives its expectation, and channels are refused.
+    """
     check_tabular(mdp)
     if isinstance(reward, Mapping):
         raise InputError(
@@ -80,7 +91,7 @@ def as_expected_reward(mdp: MDP, reward: Any) -> AnyArray:
 
 
 def as_reward(mdp: MDP, reward: Any) -> Reward:
-    """A checked reward that keeps its value for each transition, if it has them."""
+    """Return a caller's reward in a tabular world, checked. One by transition stays so."""
     if isinstance(reward, Mapping):
         return _as_channels(mdp, reward)
     reward = as_batch(mdp, reward)
@@ -92,9 +103,10 @@ def as_reward(mdp: MDP, reward: Any) -> Reward:
 
 
 def as_batch(mdp: MDP, reward: Any) -> Any:
-    """Return a `TransitionReward` for anything that holds one, and anything else as it is.
+    """Return `reward` as a `TransitionReward` if it holds one, and otherwise unchanged.
 
-    That is a list of rewards of which some are by transition, or a sum of a task's features.
+    It holds one if it is a list of rewards of which some are by transition, or a sum of a task's
+    features.
     """
     if not isinstance(reward, list | tuple):
         return restored(reward)
@@ -108,12 +120,16 @@ def as_batch(mdp: MDP, reward: Any) -> Any:
 
 
 def _as_channels(mdp: MDP, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Each channel checked, and all with the same batch axes and dtype."""
+    """Return a dict of rewards with each one checked, and with equal batch axes and dtypes."""
     if not given or not all(
         isinstance(k, str) and not isinstance(x, Mapping) for k, x in given.items()
     ):
         raise InputError("A reward's channels are a dict from names to rewards [..., S, A].")
-    channels = {name: as_reward(mdp, x) for name, x in given.items()}
+    return _broadcast_channels({name: as_reward(mdp, x) for name, x in given.items()})
+
+
+def _broadcast_channels(channels: dict[str, Any]) -> dict[str, Any]:
+    """Return checked channels with their batch axes broadcast together, and in one dtype."""
     batch = broadcast_batches({k: expected_reward(x).shape[:-2] for k, x in channels.items()})
     dtype = np.result_type(*(x.dtype for x in jax.tree.leaves(channels)))
 
@@ -123,13 +139,56 @@ def _as_channels(mdp: MDP, given: Mapping[str, Any]) -> dict[str, Any]:
     return jax.tree.map(alike, channels, own_axes(channels))
 
 
+def as_sampled_reward(world: SampledWorld, reward: Any) -> Any:
+    """Return a caller's reward as a checked array [..., S, A] at `world.observations`.
+
+    `reward` is such an array, or a function from observations [n, D] to [n, A] or [n]. For a reward
+    with channels there is a dict in place of each array, and the result is a dict too.
+    """
+    is_function = callable(reward)
+    if is_function:
+        reward = world._evaluated(at_full_precision(reward), "The reward")
+    count, n_actions = shape = world.available.shape
+
+    def checked(given: Any) -> Any:
+        try:
+            values = as_floats(given if is_traced(given) else np.asarray(given))
+        except (TypeError, ValueError):
+            raise InputError(
+                "In a sampled world the reward must be numbers [S, A] at world.observations, or a "
+                f"function of observations that gives them, and not {type(given).__name__}."
+            ) from None
+        if is_function and values.shape in ((count,), (count, 1)):
+            values = values.reshape(count, 1).repeat(n_actions, 1)
+        if values.shape[-2:] != shape or (is_function and values.ndim > 2):
+            wanted = f"[n, A] = {list(shape)}, or [n]"
+            if not is_function:
+                wanted = f"[..., S, A] = [..., {count}, {n_actions}], at world.observations"
+            raise InputError(
+                f"The reward of {count} observations has shape {values.shape}; it must be {wanted}."
+            )
+        if not is_traced(values) and not np.isfinite(values).all():
+            *_, state, action = np.argwhere(~np.isfinite(values))[0]
+            raise InputError(f"The reward of {world._name(state, action)} is not finite.")
+        return values
+
+    if isinstance(reward, Mapping) and reward:
+        return _broadcast_channels(each_channel(checked, reward))
+    return checked(reward)
+
+
 def _check_transitions(mdp: MDP, reward: TransitionReward) -> None:
+    """Raise InputError unless `reward` has a value for each of this world's transitions."""
     if reward.values.shape[-1] != len(mdp._pair):
         raise InputError("This transition reward is another world's. Use mdp.transition_reward.")
 
 
 def _under(mdp: MDP, reward: Any) -> Any:
-    """A transition reward's expectation follows the probabilities of the world it is paid in."""
+    """Return a `TransitionReward` with its expectation taken under this world's probabilities.
+
+    Any other reward is returned unchanged, and so is one that is not known to be for these
+    transitions.
+    """
     if not isinstance(reward, TransitionReward):
         return reward
     edges: Any = vars(reward).get("_edges")
@@ -147,12 +206,12 @@ def _under(mdp: MDP, reward: Any) -> Any:
 
 
 def dtype_of(array: Any) -> np.dtype:
-    """The dtype that JAX gives a reward or an array under its current settings."""
+    """Return the dtype that JAX gives a reward or an array under its current settings."""
     return jax.dtypes.canonicalize_dtype(expected_reward(array).dtype)
 
 
 def as_key(key: Any) -> jax.Array:
-    """A random key, from one or from a seed, which may be traced."""
+    """Return a JAX random key, given either a key or a seed. Both may be traced."""
     if isinstance(key, int) and not -(2**63) <= key < 2**63:
         raise InputError("A seed must be below 2**63. Take a smaller one.")
     dtype = getattr(key, "dtype", int if isinstance(key, int) else object)
@@ -165,10 +224,13 @@ def as_key(key: Any) -> jax.Array:
 
 
 def episode_length(mdp: MDP, steps: int | None) -> int:
-    """The most decisions to follow: `steps`, or all that the world allows."""
+    """Return how many decisions to follow: `steps`, cut to any horizon, or all that can occur.
+
+    Raise InputError if `steps` is None and episodes need not end.
+    """
     if steps is not None:
         return min(check_count("steps", steps), mdp.horizon or steps)
-    if (longest := mdp.horizon or mdp.depth) is None:
+    if (longest := mdp._most_decisions) is None:
         raise InputError(
             "This world has cycles and no horizon. Pass steps= to say when episodes are cut off."
         )
@@ -176,7 +238,7 @@ def episode_length(mdp: MDP, steps: int | None) -> int:
 
 
 def as_policy(mdp: MDP, policy: Any) -> Any:
-    """A checked policy, [T, S, A]."""
+    """Return a caller's policy, checked, as [T, S, A]. T is 1 if it had no time axis."""
     table = as_table(mdp, policy, "policy")
     if table.ndim not in (2, 3) or table.shape[-2:] != (mdp.n_states, mdp.n_actions):
         raise InputError(
@@ -194,17 +256,23 @@ def as_policy(mdp: MDP, policy: Any) -> Any:
 
 
 def check_policy(mdp: MDP, policy: Any, positive: bool = False) -> None:
-    """Refuse a policy [..., S, A] that is no distribution over available actions, or has a zero."""
+    """Raise InputError unless `policy`, [..., S, A], is a distribution over available actions.
+
+    With `positive`, each available action must also have a chance above zero. Terminal states and
+    traced policies are not checked.
+    """
     if is_traced((policy, mdp.available)):
         return
-    rows, available = np.asarray(policy), np.asarray(mdp.available)
-    ones, idle = np.ones(mdp.n_actions, rows.dtype), np.asarray(mdp.terminal)
+    rows = np.asarray(policy)
+    available = np.asarray(mdp.available)
+    idle = np.asarray(mdp.terminal)
     valid = np.where(available, rows > 0 if positive else rows >= 0, rows == 0)
     if not (valid | idle[:, None]).all():
         wrong = ~valid.all(-1)
     else:
-        wrong = ~(np.abs(rows @ ones - 1) <= SUM_TOLERANCE)
-    for at in np.argwhere(wrong & ~idle):
+        wrong = ~(np.abs(rows @ np.ones(mdp.n_actions, rows.dtype) - 1) <= SUM_TOLERANCE)
+    if (wrong & ~idle).any():
+        at = np.argwhere(wrong & ~idle)[0]
         row = rows[tuple(at)]
         problem = f"The policy in {mdp._states.name(at[-1])} is {row.tolist()}."
         if positive and (row[available[at[-1]]] == 0).any():

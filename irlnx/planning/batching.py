@@ -21,7 +21,7 @@ class Batch(NamedTuple):
 
     @classmethod
     def of(cls, reward: Reward, agent: Agent) -> "Batch":
-        """The batch of a reward and an agent."""
+        """Return the batch of a reward and an agent, whose batch axes must broadcast."""
         shapes = {"the reward": expected_reward(reward).shape[:-2], "the agent": agent.batch_shape}
         return cls(broadcast_batches(shapes))
 
@@ -36,7 +36,7 @@ class Batch(NamedTuple):
         return () if self.size == 1 else (self.size,)
 
     def last(self, x: Array, ndim: int) -> Array:
-        """From [*batch, *rest] to [*reversed(rest), B], where `rest` has `ndim` axes.
+        """Rearrange `x` from [*batch, *rest] to [*reversed(rest), B]. `rest` has `ndim` axes.
 
         An `x` with no batch axes gets a last axis of 1, if the kernels have that axis.
         """
@@ -48,12 +48,15 @@ class Batch(NamedTuple):
         return x.reshape(math.prod(x.shape[: x.ndim - ndim]), *rest).T
 
     def first(self, x: Array) -> Array:
-        """From [*rest, B] to [*batch, *rest]."""
+        """Rearrange `x` from the kernels' [*rest, B] to the caller's [*batch, *rest]."""
         x = jnp.moveaxis(x, -1, 0) if self.axis else x
         return jnp.reshape(x, self.shape + jnp.shape(x)[len(self.axis) :])
 
     def map(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """`function` of each member, for kernels that take one at a time."""
+        """Return `function` of each member of `arguments`, with the batch axis last in both.
+
+        It serves kernels that take one member at a time.
+        """
         if not self.axis:
             return function(*arguments)
         full = jax.tree.map(lambda x: jnp.broadcast_to(x, x.shape[:-1] + self.axis), arguments)
@@ -63,7 +66,10 @@ class Batch(NamedTuple):
 def in_chunks(
     solve: Callable[[Reward, Agent], Any], reward: Reward, agent: Agent, most: int | None
 ) -> Any:
-    """`solve(reward, agent)`, whose results lead with the batch axes, `most` members at a time."""
+    """Return `solve(reward, agent)`, computed for at most `most` members at a time.
+
+    The results of `solve` must lead with the batch axes. A `most` of None sets no limit.
+    """
     batch = Batch.of(reward, agent)
     if most is None or batch.size <= most:
         return solve(reward, agent)

@@ -11,6 +11,7 @@ from jaxtyping import Float
 from irlnx import compiling, memory, sharding
 from irlnx.agent import Agent
 from irlnx.aggregators import Aggregator
+from irlnx.criterion import Criterion
 from irlnx.discounts import Discount
 from irlnx.errors import InputError, check_type
 from irlnx.kernels.dynamics import Dynamics
@@ -36,7 +37,7 @@ _A_DISCOUNT = "one such as irlnx.discounts.Exponential(0.9), or an agent's .disc
 def evaluate(
     mdp: MDP, reward: Any, policy: Any, discount: Discount | Aggregator, *, risk: Risk | None = None
 ) -> Array:
-    """The sum over t of d(t) * E[r_t] from each state at time 0, as [..., S].
+    """Return the sum over t of d(t) * E[r_t] under a policy, from each state, as [..., S].
 
     Args:
         mdp: The world.
@@ -53,23 +54,41 @@ def evaluate(
     >>> print(evaluate(task.mdp, task.reward, always_left, discounts.Hyperbolic(1.0)))
     [0.667 1. 2. 0. 0. ]
     """
-    check_type("discount", discount, Discount | Aggregator, _A_DISCOUNT)
-    reward, agent = as_reward(mdp, reward), Agent(discount, risk=risk)
-    dtype, members = dtype_of(reward), Batch.of(reward, agent).size
+    check_type("discount", discount, Criterion, _A_DISCOUNT)
+    return value_with_bonus(mdp, reward, policy, Agent(discount, risk=risk), None)
+
+
+def value_with_bonus(
+    mdp: MDP, reward: Any, policy: Any, agent: Agent, bonus: Array | None
+) -> Array:
+    """Return what `evaluate` does for the agent's discount and risk, with a bonus for deciding.
+
+    `bonus[t, s]` is added to the reward at time t in state s. It has a time axis if `policy` has
+    one, and it must be None if the agent has an aggregator.
+    """
+    reward = as_reward(mdp, reward)
+    dtype = dtype_of(reward)
+    members = Batch.of(reward, agent).size
     solver = sized(select_evaluator(mdp, agent, dtype), members)
     size = members * (4 * mdp.available.size + 3 * solver.steps) * dtype.itemsize
     what = f"Evaluating {mdp.n_states:,} states over {solver.steps:,} steps"
     memory.require(size, what, "Shorten the horizon, or take a smaller batch.")
-    return policy_values(mdp, solver, reward, agent, as_policy(mdp, policy))
+    given = [as_policy(mdp, policy)]
+    if bonus is not None:
+        given.append(bonus.reshape(-1, mdp.n_states))
+    return policy_values(mdp, solver, reward, agent, *given)
 
 
-def policy_values(mdp: MDP, solver: Solver, reward: Reward, agent: Agent, policy: Any) -> Array:
-    """What a checked policy [T, S, A] is worth in each state, as this solver values it."""
-    return run(_values, mdp, solver, policy, solver.reward_used(reward), agent)
+def policy_values(mdp: MDP, solver: Solver, reward: Reward, agent: Agent, *given: Any) -> Array:
+    """Return `solver.evaluate(reward, agent, *given)`, compiled and checked, as [..., S].
+
+    `given` is a checked policy [T, S, A], and then any bonus [T, S].
+    """
+    return run(_values, mdp, solver, given, solver.reward_used(reward), agent)
 
 
 def occupancy(mdp: MDP, policy: Any, *, steps: int | None = None) -> Array:
-    """The probability that each decision is made at each time, [T, S, A], from `mdp.initial`.
+    """Return the probability of each decision at each time, [T, S, A], from `mdp.initial`.
 
         occupancy[t + 1, s', a'] = policy(a' | s') * sum_sa occupancy[t, s, a] * P(s' | s, a)
 
@@ -88,7 +107,7 @@ def occupancy(mdp: MDP, policy: Any, *, steps: int | None = None) -> Array:
 
 
 def discounted_occupancy(mdp: MDP, policy: Any, discount: Discount) -> Array:
-    """The sum over all t of d(t) * occupancy[t], as [..., S, A].
+    """Return the sum over all t of d(t) * occupancy[t], as [..., S, A].
 
     It is the gradient of the policy's value in the reward, and is computed as that.
 
@@ -97,9 +116,9 @@ def discounted_occupancy(mdp: MDP, policy: Any, discount: Discount) -> Array:
         policy: As `evaluate` takes it.
         discount: Any discount.
     """
-    if isinstance(discount, Aggregator):
+    check_type("discount", discount, Criterion, _A_DISCOUNT)
+    if not discount._weighs_delays:
         raise InputError("Occupancy can be summed under a discount, but not an aggregator.")
-    check_type("discount", discount, Discount, _A_DISCOUNT)
     check_tabular(mdp)
     shape = (*discount.batch_shape, mdp.n_states, mdp.n_actions)
     ones = jnp.ones(shape, dtype_of(as_policy(mdp, policy)))  # At zero, nothing would diverge.
@@ -108,18 +127,21 @@ def discounted_occupancy(mdp: MDP, policy: Any, discount: Discount) -> Array:
     return visits(ones)
 
 
-def _values(solver: Solver, policy: Array, reward: Reward, agent: Agent) -> tuple[Array, Status]:
-    values, status = solver.evaluate(reward, agent, policy)
+def _values(solver: Solver, given: Any, reward: Reward, agent: Agent) -> tuple[Array, Status]:
+    """Return each state's value, or NaN if it failed. It is the query of `policy_values`."""
+    values, status = solver.evaluate(reward, agent, *given)
     return status.nan_if_failed(values), status
 
 
 def _occupancy(*arguments: Any, steps: int) -> Float[Array, "T S A"]:
+    """Return `_flow(steps, *arguments)`, computed whole on each device if there are several."""
     return sharding.along_batch(functools.partial(_flow, steps), ())(*arguments)
 
 
 def _flow(
     steps: int, world: Dynamics, initial: Float[Array, " S"], policy: Float[Array, "times S A"]
 ) -> Float[Array, "T S A"]:
+    """Return the occupancy of `steps` times, by carrying `initial` forwards under `policy`."""
     policy = jnp.where(world.terminal, 0, jnp.swapaxes(policy, 1, 2))
 
     def step(states: Array, time: Array) -> tuple[Array, Array]:

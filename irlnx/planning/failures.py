@@ -8,7 +8,7 @@ from irlnx.errors import ConvergenceError, InputError
 from irlnx.kernels.status import Cause, Status
 from irlnx.planning.arguments import Reward, dtype_of, expected_reward
 from irlnx.pytree import is_traced
-from irlnx.worlds import MDP, SampledWorld
+from irlnx.worlds import World
 
 _MESSAGES = {
     Cause.DIVERGES: (
@@ -49,14 +49,20 @@ _MESSAGES = {
 }
 
 
-def raise_if_failed(mdp: MDP | SampledWorld, reward: Reward, agent: Agent, status: Status) -> None:
-    """Raise for the first member of the batch that failed. A traced status is let through."""
+def raise_if_failed(mdp: World, reward: Reward, agent: Agent, status: Status) -> None:
+    """Raise ConvergenceError for the first member of the batch whose solve failed, if any did.
+
+    If the cause is a parameter out of its range or a reward that is not finite, raise InputError
+    instead. A traced status raises nothing.
+    """
     if is_traced(status.cause) or not (causes := np.asarray(status.cause)).any():
         return
     jax.lax.stop_gradient(agent)._check_ranges()
     for name, channel in (reward if isinstance(reward, dict) else {"reward": reward}).items():
         table = np.asarray(jax.lax.stop_gradient(expected_reward(channel)))
-        for *_, state, action in np.argwhere(~np.isfinite(table) & np.asarray(mdp.available)):
+        not_finite = ~np.isfinite(table) & np.asarray(mdp.available)
+        if not_finite.any():
+            *_, state, action = np.argwhere(not_finite)[0]
             raise InputError(
                 f"The {name} of {mdp._name(state, action)} is not finite in {table.dtype}. To rule "
                 "an action out, mark it unavailable."
@@ -66,7 +72,7 @@ def raise_if_failed(mdp: MDP | SampledWorld, reward: Reward, agent: Agent, statu
     which = f" for batch member {index}" if index else ""
     message = _MESSAGES[Cause(cause)]
     dtype = dtype_of(table)
-    wider = " Or compute in float64." * (dtype != np.float64)
+    wider = "" if dtype == np.float64 else " Or compute in float64."
     raise ConvergenceError(
         message.format(which=which, dtype=dtype, residual=residual, steps=steps, wider=wider)
     )

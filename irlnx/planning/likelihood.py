@@ -10,18 +10,21 @@ from jaxtyping import Float
 
 from irlnx.agent import Agent
 from irlnx.data import Demonstrations
-from irlnx.errors import InputError, check_type
+from irlnx.errors import InputError
 from irlnx.kernels.actions import Table, each, highest, map_actions, mean, split_like
 from irlnx.kernels.operators.storage import widen
 from irlnx.kernels.status import Status
-from irlnx.planning.arguments import Reward, dtype_of
+from irlnx.planning.arguments import Reward, check_world, dtype_of
 from irlnx.planning.running import prepare, run
 from irlnx.planning.solvers.base import QAtTime, Solver
+from irlnx.pytree import is_traced
 from irlnx.worlds import MDP, SampledWorld
 
 
-def log_likelihood(mdp: MDP, reward: Any, agent: Agent, demos: Demonstrations) -> Array:
-    """The sum of log pi(a | s) over the decisions, for each member of the batch.
+def log_likelihood(
+    mdp: MDP | SampledWorld, reward: Any, agent: Agent, demos: Demonstrations
+) -> Array:
+    """Return the sum of log pi(a | s) over the decisions, for each member of the batch.
 
         log pi(a | s) = beta * Q(s, a) - logsumexp(beta * Q(s, .))
 
@@ -30,10 +33,12 @@ def log_likelihood(mdp: MDP, reward: Any, agent: Agent, demos: Demonstrations) -
 
     Args:
         mdp: The world.
-        reward: An array [..., S, A], or a `TransitionReward`.
+        reward: An array [..., S, A], or a `TransitionReward`. In a `SampledWorld` it is an array
+            [..., S, A] at `mdp.observations`, or a function from observations [n, D] to [n, A] or
+            [n]. The function may close over traced parameters.
         agent: The agent.
         demos: The decisions. To score against a whole policy, as if with infinite data, count its
-            occupancy.
+            occupancy. In a `SampledWorld` they are `mdp.demos`, or some of its episodes.
 
     >>> import irlnx
     >>> gym = irlnx.envs.gym()
@@ -50,13 +55,18 @@ def log_likelihood(mdp: MDP, reward: Any, agent: Agent, demos: Demonstrations) -
 
 
 def check_data(mdp: Any, demos: Demonstrations) -> None:
-    """Refuse data that are not demonstrations in this world."""
-    check_type("The world", mdp, MDP | SampledWorld, "an MDP, such as a task's .mdp")
+    """Raise InputError unless `mdp` is a world and `demos` are demonstrations in it."""
+    check_world(mdp)
     if not isinstance(demos, Demonstrations):
         raise InputError(
             f"Expected Demonstrations, not {type(demos).__name__}. For a table use "
             "Demonstrations.from_table(table, mdp); for a policy, "
             "Demonstrations.from_counts(irlnx.occupancy(mdp, policy), mdp)."
+        )
+    if not mdp._is_tabular and is_traced(demos):
+        raise InputError(
+            "In a sampled world the observations are laid out before tracing. Close over the "
+            "demonstrations rather than passing them as an argument to jit."
         )
     demos._check_world(mdp)
 
@@ -64,7 +74,7 @@ def check_data(mdp: Any, demos: Demonstrations) -> None:
 def total_log_probability(
     solver: Solver, counts: Float[Array, "*T A S"], reward: Reward, agent: Agent
 ) -> tuple[Float[Array, "*B"], Status]:
-    """Each member's log-likelihood of `counts`, and NaN where the solve failed."""
+    """Return each member's log-likelihood of `counts`, NaN if it failed, and the status."""
 
     def seen(like: Table, time: Array | None) -> Table:
         # Each action is sliced by itself: XLA does not vectorise slices of a dynamic slice.
@@ -86,5 +96,5 @@ def total_log_probability(
 
 
 def _impossible(seen: Table, now: QAtTime) -> Array:
-    """Where an action was seen that the agent would never take."""
+    """Return the states in which `seen` counts an action that the agent would never take."""
     return highest(each(lambda count, never: (count > 0) & never, seen, now.ruled_out))

@@ -7,7 +7,7 @@ import numpy as np
 from irlnx.discounts import Discount
 from irlnx.errors import InputError
 from irlnx.pytree import is_traced
-from irlnx.worlds import MDP
+from irlnx.worlds.base import FiniteWorld
 from irlnx.worlds.structure import MAX_LIFETIME
 
 _LONGER = 4
@@ -32,16 +32,19 @@ class Lookahead(NamedTuple):
     undiscounted: bool = False
 
     @classmethod
-    def of(cls, mdp: MDP, discount: Discount, dtype: Any, risky: bool = False) -> "Lookahead":
-        """The shortest that sums the discount from time 0 in this world.
+    def of(
+        cls, mdp: FiniteWorld, discount: Discount, dtype: Any, risky: bool = False
+    ) -> "Lookahead":
+        """Return the shortest look-ahead that sums `discount` from time 0 in this world.
 
-        A `risky` agent may overweight the chance of going on, until to it an episode never ends.
+        `risky` says that the agent faces risk. It may then overweight the chance of going on, until
+        to it an episode never ends. Raise InputError if the sum may diverge.
         """
-        if longest := mdp.horizon or mdp.depth:
+        if longest := mdp._most_decisions:
             return cls(min(longest, discount.reach or longest))
         if discount.reach is not None:
             return cls(discount.reach)
-        state = mdp._structure.endless_state
+        state = mdp._endless_state
         endless = state is not None or (risky and discount.geometric_from is not None)
         unknown = is_traced(discount.summable)
         doubtful = endless and (unknown or not np.all(discount.summable))
@@ -49,19 +52,18 @@ class Lookahead(NamedTuple):
         if doubtful and has_goal and discount.geometric_from is not None:
             return cls(max(discount.geometric_from, 1), True, endless=True, undiscounted=True)
         if doubtful and not unknown:
+            hint = "" if has_goal else " If episodes end in some states, list those in terminal=."
             raise InputError(
                 f"The value diverges, or may: {discount!r} is not known to have a finite sum, and "
                 f"from {mdp._states.name(state)} some policy never ends. Give the world a horizon, "
-                "use discount.truncated(n), or use a discount that falls faster."
-                + " If episodes end in some states, list those in terminal=."
-                * (not has_goal)
+                f"use discount.truncated(n), or use a discount that falls faster.{hint}"
             )
         if discount.geometric_from is not None:
             return cls(max(discount.geometric_from, 1), has_tail=True, endless=endless)
-        if (lifetime := mdp._structure.lifetime(np.dtype(dtype).itemsize)) is not None:
+        if (lifetime := mdp._lifetime(np.dtype(dtype).itemsize)) is not None:
             return cls(_LONGER * lifetime, approximate=True) if risky else cls(lifetime)
         return cls(MAX_LIFETIME, has_tail=True, approximate=True, endless=endless)
 
     def shortened(self) -> "Lookahead":
-        """The same with a quarter fewer steps, if its tail is approximate."""
+        """Return this look-ahead with a quarter fewer steps, if it is approximate."""
         return self._replace(steps=self.steps * 3 // 4) if self.approximate else self

@@ -19,7 +19,7 @@ from irlnx.planning.arguments import (
     as_batch,
     as_expected_reward,
     as_reward,
-    check_tabular,
+    as_sampled_reward,
     dtype_of,
     expected_reward,
     own_axes,
@@ -29,8 +29,8 @@ from irlnx.planning.failures import raise_if_failed
 from irlnx.planning.select import select_solver
 from irlnx.planning.solvers.base import Solver
 from irlnx.planning.vmap_rule import with_vmap_rule
-from irlnx.pytree import is_traced
-from irlnx.worlds import MDP, SampledWorld, TransitionReward
+from irlnx.pytree import cast, is_traced
+from irlnx.worlds import TransitionReward, World
 
 Query = Callable[[Solver, Any, Reward, Agent], tuple[Any, Status]]
 """A top-level function of (solver, data, reward, agent), whose results have the batch axis last."""
@@ -42,32 +42,43 @@ _LARGEST_CHUNK = 2**30
 
 
 def prepare(
-    mdp: MDP, reward: Any, agent: Agent, tables: int = 1, **options: Any
-) -> tuple[Solver, Reward]:
-    """The solver for a caller's arguments, and what it reads of their reward.
+    mdp: Any, reward: Any, agent: Agent, tables: int = 1, **options: Any
+) -> tuple[Any, Reward]:
+    """Check a caller's arguments, and return the solver and the part of the reward that it reads.
 
-    `tables` is how many arrays like Q will be returned, and `options` are `select_solver`'s.
+    Args:
+        mdp: A world of any kind.
+        reward: The reward, in any form that `log_likelihood` takes.
+        agent: The agent.
+        tables: How many arrays the size of Q will be returned, for which memory must be left.
+        **options: Keywords of `select_solver`.
     """
-    if not isinstance(mdp, MDP | SampledWorld) or not isinstance(agent, Agent):
+    if not isinstance(mdp, World) or not isinstance(agent, Agent):
         given = ", ".join(type(argument).__name__ for argument in (mdp, reward, agent))
         raise InputError(f"Expected an MDP, a reward and an Agent, in that order, but got {given}.")
-    check_tabular(mdp)
-    if isinstance(reward, Mapping):
-        reward = as_reward(mdp, reward)
-        table = expected_reward(reward)
+    world: Any = mdp
+    if not world._is_tabular:
+        reward = as_sampled_reward(world, reward)
+    elif isinstance(reward, Mapping):
+        reward = as_reward(world, reward)
     else:
-        reward = as_batch(mdp, reward)
-        table = as_expected_reward(mdp, reward)
+        reward = as_batch(world, reward)
+        table = as_expected_reward(world, reward)
         reward = reward._with(expected=table) if isinstance(reward, TransitionReward) else table
-    solver = select_solver(mdp, agent, dtype_of(table), **options)
-    solver = within_memory(mdp, solver, table, agent, tables)
-    return solver, as_reward(mdp, solver.reward_used(reward))
+    solver = select_solver(world, agent, dtype_of(reward), **options)
+    solver = within_memory(world, solver, reward, agent, tables)
+    if world._is_tabular:
+        return solver, as_reward(world, solver.reward_used(reward))
+    return cast(solver, dtype_of(reward), place=False), solver.reward_used(reward)
 
 
 def within_memory(
-    mdp: MDP, solver: Solver, reward: Reward, agent: Agent, tables: int = 1
+    mdp: World, solver: Solver, reward: Reward, agent: Agent, tables: int = 1
 ) -> Solver:
-    """The solver, set to take this batch in chunks that leave room for `tables` arrays like Q."""
+    """Return the solver, set to take this batch in chunks that fit in memory.
+
+    Room is left for the results: `tables` arrays the size of Q for each member.
+    """
     members = Batch.of(reward, agent).size
     results = members * mdp.available.size * (1 + tables * (solver.times or 1))
     chunk = members_that_fit(mdp, solver, agent, dtype_of(reward).itemsize, results)
@@ -75,19 +86,30 @@ def within_memory(
 
 
 def sized(solver: Solver, members: int) -> Solver:
-    """The solver, in the form that suits a batch of this many."""
+    """Return the solver in the form that suits a batch of `members`, by the size of the job."""
     return solver.for_small_job() if solver.work() * members <= compiling.SMALL else solver
 
 
 def members_that_fit(
-    mdp: MDP | SampledWorld,
+    mdp: World,
     solver: Solver,
     agent: Agent,
     itemsize: int,
     results: float,
     gradient: bool = False,
 ) -> int:
-    """How many members can be solved at once, beside `results` numbers. If none, it raises."""
+    """Return how many members of a batch can be solved at once, as a power of two.
+
+    Raise `TooLargeError` if not even one can.
+
+    Args:
+        mdp: The world.
+        solver: The solver.
+        agent: The agent.
+        itemsize: The bytes in a float.
+        results: How many numbers must be kept beside the solve.
+        gradient: Whether the solve will be differentiated, which keeps more of its steps.
+    """
     each = float(solver.memory(agent)) * itemsize
     if gradient:
         each += min(each * solver.steps / (solver.times or 1), scan.BUDGET)
@@ -99,25 +121,20 @@ def members_that_fit(
         remedy = "Follow the agent for fewer steps, or use fewer states."
     else:
         remedy = "Shorten the look-ahead, or use fewer states."
-    span = (
-        f" at each of {solver.times:,} times"
-        if solver.times
-        else f", {solver.steps:,} steps ahead,"
-    )
+    span = f", {solver.steps:,} steps ahead,"
+    if solver.times:
+        span = f" at each of {solver.times:,} times"
     memory.require(each + results * itemsize, f"Solving {mdp.n_states:,} states{span}", remedy)
     # A power of two, so that similar jobs share compiled code.
     return 2 ** int(np.log2(np.clip(memory.limit() / _SHARE / each, 1, _LARGEST_CHUNK)))
 
 
-def run(
-    query: Query,
-    mdp: MDP,
-    solver: Solver,
-    data: Any,
-    reward: Reward,
-    agent: Agent,
-) -> Any:
-    """The result of `query`, with batch axes first. It raises if a solve has failed."""
+def run(query: Query, mdp: World, solver: Solver, data: Any, reward: Reward, agent: Agent) -> Any:
+    """Return the result of `query(solver, data, reward, agent)`, with the batch axes first.
+
+    The query is compiled, and run in chunks if the solver says so. If a solve has failed it raises
+    `ConvergenceError`, or `InputError` if an argument was at fault; a traced status cannot raise.
+    """
 
     def compiled(fixed: Any, reward: Reward, agent: Agent) -> tuple[Any, Status]:
         work = solver.work() * Batch.of(reward, agent).size
@@ -129,7 +146,7 @@ def run(
 
 
 def _if_in_range(reward: Reward, agent: Agent) -> Reward:
-    """The reward, or NaN where a traced parameter is out of its range, so that the solve fails.
+    """Return the reward, but NaN where a traced parameter is out of range, so the solve fails.
 
     JAX rebuilds an agent unchecked, as after an optimiser's update.
     """
@@ -141,14 +158,17 @@ def _if_in_range(reward: Reward, agent: Agent) -> Reward:
 
 
 def _batched(solver: Solver, data: Any, reward: Reward, agent: Agent, query: Query) -> Any:
-    table, ranges = expected_reward(reward), agent._ranges()
-    leaves = (table, 2), *((x, ranges[name].ndim) for name, x in agent.params.items())
+    """Run the query, with the batch split over devices if its arrays are sharded."""
+    leaves = [(expected_reward(reward), 2)]
+    leaves += [(value, limits.ndim) for _, value, limits in agent._entries()]
     axes = sharding.batch_axes(len(Batch.of(reward, agent).shape), *leaves)
     solve = sharding.along_batch(functools.partial(_in_chunks, query), axes)
     return solve(solver, data, reward, agent)
 
 
 def _in_chunks(query: Query, solver: Solver, data: Any, reward: Reward, agent: Agent) -> Any:
+    """Run the query on `solver.chunk` members at a time, and put the batch axes first."""
+
     def chunk(reward: Reward, agent: Agent) -> Any:
         return jax.tree.map(Batch.of(reward, agent).first, query(solver, data, reward, agent))
 

@@ -19,7 +19,16 @@ _MANY_STATES = 4096
 
 
 class Sampler(Node):
-    """Draws successors by bisecting each row's cumulative probabilities, so no row is padded."""
+    """A world laid out for drawing next states, by bisecting cumulative probabilities.
+
+    Attributes:
+        first: Where the transitions of each pair s * A + a start, and then their total number.
+        cumulative: The running sum of the probabilities within each pair.
+        target: Each transition's next state.
+        initial: The distribution of the first state.
+        terminal: Which states end an episode.
+        halvings: How many bisections the pair with the most transitions needs.
+    """
 
     first: Integer[AnyArray, " pairs_and_1"]
     cumulative: Float[AnyArray, " transitions"]
@@ -30,6 +39,7 @@ class Sampler(Node):
 
     @classmethod
     def of(cls, mdp: MDP) -> "Sampler":
+        """Return the sampler of a world, whose probabilities may be traced."""
         if is_traced(mdp._edges):
             return cls._of_traced(mdp)
         matrix = mdp.matrix
@@ -43,7 +53,10 @@ class Sampler(Node):
 
     @classmethod
     def _of_traced(cls, mdp: MDP) -> "Sampler":
-        """The same in JAX. Each row has its own running sum, since float32 could not hold one."""
+        """Return the sampler of a traced world, computed in JAX.
+
+        Each pair has its own running sum, since one over all pairs would be too coarse in float32.
+        """
 
         def add(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
             return right[0], jnp.where(left[0] == right[0], left[1], 0) + right[1]
@@ -56,7 +69,7 @@ class Sampler(Node):
         return cls(first, within, target, mdp.initial, mdp.terminal, mdp.n_states.bit_length())
 
     def start(self, key: Array, count: int) -> Array:
-        """First states. One that is terminal would be an episode with nothing to observe."""
+        """Draw `count` first states. None is terminal, or its episode would have no decision."""
         weights = jnp.where(self.terminal, 0, self.initial)
         if len(weights) > _MANY_STATES and weights.dtype == jnp.float32:
             # A running sum in float32 is too coarse for so many, and one of integers is exact.
@@ -68,7 +81,7 @@ class Sampler(Node):
         return jnp.where(weights[drawn] > 0, drawn, weights.argmax()).astype(jnp.int32)
 
     def step(self, key: Array, pair: Array) -> Array:
-        """A transition from each pair s * A + a, by its place in the matrix."""
+        """Draw a transition from each pair s * A + a, and return its position in `target`."""
         draw = jax.random.uniform(key, pair.shape, self.cumulative.dtype)
         low, high = self.first[pair], self.first[pair + 1] - 1
         for _ in range(self.halvings):
@@ -79,14 +92,17 @@ class Sampler(Node):
 
 
 def count_sampler(mdp: MDP, policy: np.ndarray) -> Callable[[np.random.Generator, Any], np.ndarray]:
-    """Draws the counts [..., T, S, A] of `episodes` episodes of a policy [T, S, A], in NumPy.
+    """Return a function `sample(rng, episodes)` that draws the counts of a policy's decisions.
 
-    Counts are split multinomially at each step, so the cost does not grow with the episodes.
+    `policy` is [T, S, A], `episodes` is a number of episodes or an array [...] of them, and the
+    counts are [..., T, S, A]. They are split multinomially at each step, in NumPy, so the cost does
+    not grow with the number of episodes.
     """
     rows = np.arange(mdp.matrix.shape[0])
     block = Block.from_rows(mdp.matrix, rows, 0, int(np.diff(mdp.matrix.indptr).max()))
     # NumPy gives the last outcome whatever rounding leaves over, so that must not be padding.
-    targets, chances = block.index.T[:, ::-1].astype(int).ravel(), block.weight.T[:, ::-1].copy()
+    targets = block.index.T[:, ::-1].astype(int).ravel()
+    chances = block.weight.T[:, ::-1].copy()
     initial = np.where(mdp.terminal, 0, mdp.initial)
     initial = initial / initial.sum()
 
@@ -108,18 +124,25 @@ def count_sampler(mdp: MDP, policy: np.ndarray) -> Callable[[np.random.Generator
 def play(
     key: Array, sampler: Sampler, policy: AnyArray, episodes: int, steps: int
 ) -> tuple[Array, Array, Array]:
-    """States, actions and transitions [steps, episodes]. An ended episode stays where it is."""
+    """Draw episodes of a policy [T, S, A], whose last row is played from then on.
+
+    Return the states, the actions and the transitions' positions in `sampler.target`, each [steps,
+    episodes]. An episode that has ended stays in its terminal state.
+    """
     work = episodes * steps * policy.shape[-1]
     return compiling.run(_play, key, sampler, policy, work=work, episodes=episodes, steps=steps)
 
 
 def _play(*arguments: Any, episodes: int, steps: int) -> tuple[Array, Array, Array]:
+    """Return `_episodes(episodes, steps, *arguments)`, computed whole on each device."""
     return sharding.along_batch(functools.partial(_episodes, episodes, steps), ())(*arguments)
 
 
 def _episodes(
     episodes: int, steps: int, key: Array, sampler: Sampler, policy: Array
 ) -> tuple[Array, Array, Array]:
+    """Compute what `play` returns, inside compiled code."""
+
     def step(state: Array, now: tuple[Array, Array]) -> tuple[Array, Any]:
         time, key = now
         choose, move = jax.random.split(key)

@@ -48,7 +48,7 @@ def expected_score(
     episodes: int | None = None,
     key: Array | int = 0,
 ) -> Score:
-    """The true expectation of an episode's score under `policy`, from `mdp.initial`.
+    """Return the true expectation of an episode's score under `policy`, from `mdp.initial`.
 
     It is exact where that is affordable, and otherwise a Monte Carlo estimate. `irlnx.evaluate`
     gives what the statistic recursion takes it to be, which in a stochastic world can differ.
@@ -64,10 +64,11 @@ def expected_score(
     if not isinstance(aggregator, Aggregator):
         raise InputError("expected_score takes an aggregator. For a discount, evaluate is exact.")
     check_tabular(mdp)
-    if mdp.delays is not None:
+    if mdp._is_dated:
         raise InputError("An aggregator has no weight for a delay. Use evaluate, and a discount.")
-    reward, policy = as_reward(mdp, reward), as_policy(mdp, policy)
-    if episodes is None and (mdp.horizon or mdp.depth):
+    reward = as_reward(mdp, reward)
+    policy = as_policy(mdp, policy)
+    if episodes is None and mdp._most_decisions:
         with contextlib.suppress(TooLargeError):
             return _exact(mdp, reward, policy, Agent(aggregator))
     episodes = check_count("episodes", 10_000 if episodes is None else episodes, least=2)
@@ -75,6 +76,7 @@ def expected_score(
 
 
 def _exact(mdp: MDP, reward: Reward, policy: Any, agent: Agent) -> Score:
+    """Return the exact expected score under the agent's aggregator, or raise `TooLargeError`."""
     dtype = dtype_of(reward)
     values = policy_values(mdp, exact_solver(mdp, agent, dtype), reward, agent, policy)
     starts = np.where(mdp.terminal, 0, mdp.initial).astype(dtype)
@@ -85,13 +87,17 @@ def _exact(mdp: MDP, reward: Reward, policy: Any, agent: Agent) -> Score:
 def _sampled(
     key: Array, mdp: MDP, reward: Reward, policy: Any, aggregator: Aggregator, episodes: int
 ) -> Score:
+    """Return the mean score of `episodes` drawn episodes, and its standard error.
+
+    Its gradient in the policy is the score-function estimate.
+    """
     if is_traced(mdp._probability):
         raise InputError(
             "A sampled score cannot be traced in the world's probabilities. Give the world a "
             "horizon short enough for an exact one, and leave episodes at its default."
         )
-    depth = mdp.horizon or mdp.depth
-    steps = depth or mdp._structure.lifetime(4) or _PATIENCE
+    depth = mdp._most_decisions
+    steps = depth or mdp._lifetime(4) or _PATIENCE
     what = f"{episodes:,} episodes of up to {steps:,} steps"
     memory.require(32.0 * episodes * steps, what, "Lower episodes=, or shorten the horizon.")
     state, action, edge = play(key, Sampler.of(mdp), lax.stop_gradient(policy), episodes, steps + 1)

@@ -1,6 +1,6 @@
 """Which solver suits a world and an agent. Solvers never read an agent's stance or backup."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,6 +11,7 @@ from irlnx.data import Demonstrations
 from irlnx.discounts import Discount, Hyperbolic, Vector
 from irlnx.errors import InputError, check_count
 from irlnx.kernels import backups
+from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.operators.gathers import without_scatters
 from irlnx.memory import TooLargeError
 from irlnx.planning.lookahead import Lookahead
@@ -29,7 +30,9 @@ from irlnx.planning.solvers.sampled import DiscountedAtObservations, StatisticAt
 from irlnx.planning.solvers.stationary import StationaryEquilibrium
 from irlnx.planning.solvers.statistic import StatisticRecursion
 from irlnx.pytree import as_floats, each_channel, is_traced
-from irlnx.worlds import MDP, SampledWorld
+from irlnx.worlds import MDP, SampledWorld, World
+from irlnx.worlds.base import FiniteWorld
+from irlnx.worlds.sampled.anchors import needs_distribution
 
 _BACKUPS = {"max": backups.Max, "boltzmann": backups.Boltzmann, "soft": backups.Soft}
 
@@ -48,7 +51,7 @@ _MOST_STEPS_AS_EXPONENTIALS = 10**12
 
 
 def select_solver(
-    mdp: MDP | SampledWorld,
+    mdp: Any,
     agent: Agent,
     dtype: Any,
     *,
@@ -57,10 +60,10 @@ def select_solver(
     demos: Demonstrations | None = None,
     learn: tuple[str, ...] = (),
 ) -> Solver:
-    """The solver for this agent in this world.
+    """Return the solver for this agent in this world, or raise InputError if there is none.
 
     Args:
-        mdp: The world.
+        mdp: A world of any kind.
         agent: The agent.
         dtype: The precision of the solve.
         steps: How many times are wanted of a resolute agent in a world that need not end.
@@ -73,77 +76,84 @@ def select_solver(
             "past= is for resolute agents with an aggregator; others do not look back."
         )
     steps = steps if demos is None else demos._steps
-    if isinstance(mdp, SampledWorld):
+    if not mdp._is_tabular:
         return _for_samples(mdp, agent, dtype, steps, demos, learn)
     if _is_one_step(mdp, agent):
         # Decisions are counted with no time axis, unless some were made after time 0.
         timed = agent.stance == "resolute" and (demos is None or steps != 1)
         return _one_step(mdp, agent, dtype, 1 if timed else None)
-    if not isinstance(agent.discount, Aggregator):
+    if agent.discount._weighs_delays:
         return _for_discount(mdp, agent, dtype, steps)
-    depth = mdp.horizon or mdp.depth
-    if agent.expectation == "exact" and depth is None:
+    if agent.expectation == "exact" and mdp._most_decisions is None:
         raise InputError(
             "expectation='exact' needs a world that ends, and this one has cycles. Give it a "
             "horizon, or use expectation='statistic'."
         )
-    if _acts_as_discount(agent, depth, learn):
+    if _acts_as_discount(agent, mdp._most_decisions, learn):
         return _for_discount(mdp, as_discounting(agent), dtype, steps)
     if agent.expectation == "statistic":
         return _statistic(mdp, agent, dtype)
     return exact_solver(mdp, agent, dtype, past, demos, learn)
 
 
-def select_evaluator(mdp: MDP, agent: Agent, dtype: Any) -> Solver:
-    """The solver whose `evaluate` values a given policy as this agent's first self does."""
+def select_evaluator(mdp: FiniteWorld, agent: Agent, dtype: Any) -> Solver:
+    """Return the solver whose `evaluate` values a given policy as this agent's first self does."""
     if _is_one_step(mdp, agent):
         return _one_step(mdp, agent, dtype, None)
-    if isinstance(agent.discount, Aggregator):
+    if not agent.discount._weighs_delays:
         return _statistic(mdp, agent, dtype)
     return BackwardInduction(*_discount_fields(mdp, agent, dtype, None), has_horizon=False)
 
 
+def select_sampled_evaluator(
+    world: SampledWorld, agent: Agent, dtype: Any
+) -> DiscountedAtObservations:
+    """Return the solver whose `policy_q` values a policy in a sampled world, by a discount."""
+    depth = _assumed_depth(world, agent, ())
+    at_anchors = select_evaluator(world._anchors(depth), agent, dtype)
+    return DiscountedAtObservations.of(world, at_anchors, depth, None)
+
+
 def remembers(agent: Agent) -> bool:
-    """Whether the agent's policy depends on the rewards so far."""
-    return (
-        isinstance(agent.discount, Aggregator)
-        and agent.stance == "resolute"
-        and agent.backup != "soft"
-    )
+    """Return whether the agent's policy depends on the rewards so far."""
+    aggregates = not agent.discount._weighs_delays
+    return aggregates and agent.stance == "resolute" and agent.backup != "soft"
 
 
-def faces_risk(mdp: MDP, agent: Agent) -> bool:
-    """Whether the agent has an attitude to risk, and some action may have several outcomes."""
-    if agent.risk is None or mdp.delays is not None:
-        return False
-    return is_traced(mdp.available) or len(mdp._pair) > int(mdp.available.sum())
+def depends_on_time(world: World, agent: Agent) -> bool:
+    """Return whether the agent's policy in this world may change with the time."""
+    return world.horizon is not None or agent.stance == "resolute"
 
 
-def _is_one_step(mdp: MDP, agent: Agent) -> bool:
-    if mdp.delays is not None:
+def faces_risk(mdp: World, agent: Agent) -> bool:
+    """Return whether the agent has an attitude to risk, and some action has several outcomes."""
+    return agent.risk is not None and mdp._has_random_outcomes
+
+
+def _is_one_step(mdp: World, agent: Agent) -> bool:
+    """Return whether Q is only the reward of one decision, weighted by any delay."""
+    if mdp._is_dated:
         return True
-    plain = isinstance(agent.discount, Discount) and not faces_risk(mdp, agent)
-    return mdp.depth == 1 and mdp.horizon is None and plain
+    one_decision = mdp._is_tabular and mdp.depth == 1 and mdp.horizon is None
+    return one_decision and agent.discount._weighs_delays and not faces_risk(mdp, agent)
 
 
-def _one_step(mdp: MDP, agent: Agent, dtype: Any, times: int | None) -> OneStep:
-    if not isinstance(agent.discount, Discount):
+def _one_step(mdp: Any, agent: Agent, dtype: Any, times: int | None) -> OneStep:
+    """Return the solver for an MDP of one decision. `times` is 1 for a time axis, else None."""
+    if not agent.discount._weighs_delays:
         raise InputError(
             "An aggregator scores a sequence of rewards, and has no weight for a delay. Dated "
             "payments need a discount, such as irlnx.discounts.Hyperbolic(0.01)."
         )
-    tabulated = isinstance(getattr(agent.discount, "base", agent.discount), Vector)
-    if tabulated and mdp.delays is not None and not is_traced(mdp.delays):
-        for state, action in np.argwhere(np.asarray(mdp.delays) % 1):
-            raise InputError(
-                f"A Vector has weights at whole times only, and {mdp._name(state, action)} has a "
-                "delay between them. Use a smaller unit of time, or another discount."
-            )
-    world, backup = mdp._world(dtype)._with(expectation=Ended()), _BACKUPS[agent.backup]
-    return OneStep(world, backup, times, Lookahead(1), None, mdp._placed("delays", dtype))
+    if mdp._is_dated and isinstance(getattr(agent.discount, "base", agent.discount), Vector):
+        mdp._check_whole_delays()
+    world = mdp._world(dtype)._with(expectation=Ended())
+    delays = mdp._placed("delays", dtype)
+    return OneStep(world, _BACKUPS[agent.backup], times, Lookahead(1), None, delays)
 
 
-def _for_discount(mdp: MDP, agent: Any, dtype: Any, steps: int | None) -> Solver:
+def _for_discount(mdp: FiniteWorld, agent: Any, dtype: Any, steps: int | None) -> Solver:
+    """Return the solver for an agent with a discount. `steps` is as for `select_solver`."""
     fields = _discount_fields(mdp, agent, dtype, mdp.horizon)
     has_horizon = mdp.horizon is not None
     if agent.stance == "resolute":
@@ -151,53 +161,62 @@ def _for_discount(mdp: MDP, agent: Any, dtype: Any, steps: int | None) -> Solver
         return ResoluteInduction(*fields, has_horizon)._with(times=times)
     one_plan = _is_consistent(agent) or (agent.stance == "naive" and not has_horizon)
     # Layers visit each transition once, but carry an offset for each step before a tail.
-    layered = fields[0].expectation.layers is not None and agent.discount.geometric_from is not None
+    has_layers = fields.world.expectation.layers is not None
+    layered = has_layers and agent.discount.geometric_from is not None
     if one_plan and (has_horizon or not layered):
         return BackwardInduction(*fields, has_horizon)
     if mdp.horizon is not None:
-        carried = _offsets(agent, *fields[-2:], dtype)
+        carried = _offsets(agent, fields, dtype)
         if isinstance(carried, offsets.NaiveOffsets) and 2 < mdp.horizon < 2 * carried.count:
             return Replanning(*fields)
         return OffsetInduction(*fields, carried)
-    return (
-        StationaryEquilibrium(*fields) if mdp.depth is None else acyclic_solver(mdp, agent, dtype)
-    )
+    if mdp.depth is None:
+        return StationaryEquilibrium(*fields)
+    return acyclic_solver(mdp, agent, dtype)
 
 
-def acyclic_solver(mdp: MDP, agent: Agent, dtype: Any) -> AcyclicInduction | OneStep:
-    """The solver, which can also invert, for an acyclic world with no horizon."""
+def acyclic_solver(mdp: FiniteWorld, agent: Agent, dtype: Any) -> AcyclicInduction | OneStep:
+    """Return the solver for an acyclic world with no horizon. It can also invert Q to a reward."""
     assert mdp.depth is not None
     if _is_one_step(mdp, agent):
         return _one_step(mdp, agent, dtype, None)
-    world, backup, _, own, believed = _discount_fields(mdp, agent, dtype, None)
-    if world.expectation.layers is not None:
-        layers = mdp._placed("_layers_to_solve", dtype)
-        world = world._with(expectation=world.expectation._with(layers=layers))
-    carried = _offsets(agent, own, believed, dtype)
-    return AcyclicInduction(world, backup, None, own, believed, carried, mdp.depth)
+    fields = _discount_fields(mdp, agent, dtype, None)
+    if fields.world.expectation.layers is not None:
+        fields = fields._replace(world=mdp._world_for_layers(dtype))
+    return AcyclicInduction(*fields, _offsets(agent, fields, dtype), mdp.depth)
+
+
+class _DiscountFields(NamedTuple):
+    """The first arguments of every `DiscountSolver`, in order. That class describes them."""
+
+    world: Dynamics
+    backup: type[backups.Backup]
+    times: int | None
+    lookahead: Lookahead
+    believed: Lookahead | None
 
 
 def _discount_fields(
-    mdp: MDP, agent: Any, dtype: Any, times: int | None
-) -> tuple[Any, type[backups.Backup], int | None, Lookahead, Lookahead | None]:
-    """The fields that every `DiscountSolver` starts with."""
-    world, risky = mdp._world(dtype), faces_risk(mdp, agent)
+    mdp: FiniteWorld, agent: Any, dtype: Any, times: int | None
+) -> _DiscountFields:
+    """Return what any solver needs for an agent with a discount, whose Q has `times` times."""
+    risky = faces_risk(mdp, agent)
     if risky:
-        invariant = agent.risk.translation_invariant
-        gambles = mdp._placed("_gambles", dtype)._with(translation_invariant=invariant)
-        world = world._with(expectation=gambles)
+        world = mdp._world_under_risk(agent.risk.translation_invariant, dtype)
+    else:
+        world = mdp._world(dtype)
     own = Lookahead.of(mdp, agent.discount, dtype, risky)
     believed = None if agent.belief is None else Lookahead.of(mdp, agent._believed, dtype, risky)
-    return world, _BACKUPS[agent.backup], times, own, believed
+    return _DiscountFields(world, _BACKUPS[agent.backup], times, own, believed)
 
 
 def _is_consistent(agent: Any) -> bool:
-    """Whether all of the agent's selves agree, as under exponential discounting."""
+    """Return whether all of the agent's selves agree, as under exponential discounting."""
     return agent.discount.geometric_from == 0 and agent.belief is None
 
 
-def _offsets(agent: Any, own: Lookahead, believed: Lookahead | None, dtype: Any) -> offsets.Offsets:
-    """As few offsets as the agent's discounts allow."""
+def _offsets(agent: Any, fields: _DiscountFields, dtype: Any) -> offsets.Offsets:
+    """Return the fewest values for earlier selves that the agent's discounts need in a state."""
     # Where the stances agree the naive one is used, since its Q has no jumps.
     naive = agent.stance == "naive" or _is_consistent(agent)
 
@@ -210,24 +229,29 @@ def _offsets(agent: Any, own: Lookahead, believed: Lookahead | None, dtype: Any)
         count = max(steps - 1 if discount.geometric_from is None else discount.geometric_from, 1)
         return offsets.NaiveOffsets(count) if naive else offsets.SophisticatedOffsets(count)
 
-    first = under(agent.discount, own.steps)
-    if believed is None:
+    first = under(agent.discount, fields.lookahead.steps)
+    if fields.believed is None:
         return first
-    return offsets.PartlyNaiveOffsets(first, under(agent._believed, believed.steps))
+    return offsets.PartlyNaiveOffsets(first, under(agent._believed, fields.believed.steps))
 
 
-def _resolute_times(mdp: MDP, discount: Discount, dtype: Any, steps: int | None) -> int:
-    """The length of a resolute agent's time axis."""
-    if not (mdp.horizon or mdp.depth) and steps is None:
+def _resolute_times(mdp: World, discount: Discount, dtype: Any, steps: int | None) -> int:
+    """Return the length of a resolute agent's time axis: an episode's length, or else `steps`.
+
+    Raise InputError if neither is known, or if the discount underflows within that many steps.
+    """
+    if mdp._most_decisions is None and steps is None:
         raise InputError(
             "A resolute agent's Q changes with time, and this world has cycles and no horizon. "
             "Pass steps= to say how many times you want."
         )
-    times = mdp.horizon or mdp.depth or check_count("steps", steps)
+    times = mdp._most_decisions or check_count("steps", steps)
     if discount.may_revive and not discount._has_log and not is_traced(discount):
         with jax.ensure_compile_time_eval():
             weights = np.asarray(discount(np.arange(min(times, _CHECKED) + 1)))
-        for *_, time in np.argwhere((weights > 0) & (weights <= np.finfo(dtype).tiny ** 0.4)):
+        tiny = (weights > 0) & (weights <= np.finfo(dtype).tiny ** 0.4)
+        if tiny.any():
+            time = np.argwhere(tiny)[0, -1]
             raise InputError(
                 f"{discount!r} all but underflows at t = {time}, and a resolute agent divides by "
                 "it. Define log_weight for it, in place of weight."
@@ -243,42 +267,40 @@ def _for_samples(
     demos: Demonstrations | None,
     learn: tuple[str, ...],
 ) -> Solver:
-    aggregates = isinstance(agent.discount, Aggregator)
-    if aggregates and _acts_as_discount(agent, world.horizon or world._longest, learn):
-        agent, aggregates = as_discounting(agent), False
-    if agent.risk is not None or (aggregates and agent.expectation == "exact"):
-        raise InputError(
-            "A sampled world gives expectations, and not the whole distribution that risk= and "
-            "expectation='exact' need. Drop those, or bin the states and use irlnx.estimate_world."
-        )
-    assumed = None if world.horizon else _assumed_depth(world, agent, learn)
-    anchors: Any = world._anchors(assumed)
-    if not aggregates:
-        reaches = [x.reach for x in (agent.discount, agent._believed) if x is not None]
-        plays = agent.stance == "sophisticated" and not (world.horizon or assumed)
-        if plays and all(reaches) and not world._approximation.is_exact:
-            anchors = world._anchors(_LOOKAHEADS * max(reaches))
-        inner = _for_discount(anchors, agent, dtype, steps)
-        return DiscountedAtObservations.of(world, inner, assumed, demos)
-    agent.discount._check_averageable()
-    dynamics, depth = anchors._world(dtype), anchors.horizon or anchors.depth
-    weights = dynamics.allowed.size * dynamics.n_states
-    solver = StatisticRecursion(dynamics, _BACKUPS[agent.backup], anchors.horizon, depth, weights)
-    return StatisticAtObservations.of(world, solver, assumed, demos)
+    """Return the solver for a sampled world. The arguments are those of `select_solver`."""
+    if _acts_as_discount(agent, world.horizon or world._longest, learn):
+        agent = as_discounting(agent)
+    depth = _assumed_depth(world, agent, learn)
+    anchors = world._anchors(depth)
+    if not agent.discount._weighs_delays:
+        if agent.expectation == "exact":
+            raise needs_distribution("expectation='exact'")
+        return StatisticAtObservations.of(world, _statistic(anchors, agent, dtype), depth, demos)
+    reaches = [x.reach for x in (agent.discount, agent._believed) if x is not None]
+    endless_game = agent.stance == "sophisticated" and anchors._most_decisions is None
+    if endless_game and all(reaches) and not world._approximation.is_exact:
+        anchors = world._anchors(_LOOKAHEADS * max(reaches))
+    at_anchors = _for_discount(anchors, agent, dtype, steps)
+    return DiscountedAtObservations.of(world, at_anchors, depth, demos)
 
 
 def _assumed_depth(world: SampledWorld, agent: Any, learn: tuple[str, ...]) -> int | None:
-    """The longest episode, if all terminate and the agent sets no bound of its own.
+    """Return the number of steps within which a sampled world's episodes are taken to end, or None.
 
-    It must not depend on what is learnt, or a fitted agent would plan otherwise than in its fit.
+    It is the length of the longest demonstration, if they all terminate, unless a horizon or the
+    agent's discounts already bound the sum. It must not depend on the value of a parameter in
+    `learn`, or a fitted agent would plan otherwise than in its fit. A traced parameter counts as
+    learnt.
     """
-    if isinstance(agent.discount, Aggregator):
+    if world.horizon:
+        return None
+    if not agent.discount._weighs_delays:
         return world._longest
     depth = None
     for discount, rate in ((agent.discount, "gamma"), (agent._believed, "belief_gamma")):
         if discount is None or discount.reach is not None:
             continue
-        summable = bool(np.all(discount.summable))
+        summable = is_traced(discount.summable) or bool(np.all(discount.summable))
         if not summable and world._longest is None:
             raise InputError(
                 f"The value diverges, or may: {discount!r} is not known to have a finite sum, and "
@@ -290,11 +312,16 @@ def _assumed_depth(world: SampledWorld, agent: Any, learn: tuple[str, ...]) -> i
     return depth
 
 
-def _statistic(mdp: MDP, agent: Any, dtype: Any) -> StatisticRecursion:
+def _statistic(mdp: FiniteWorld, agent: Any, dtype: Any) -> StatisticRecursion:
+    """Return the solver of the generalised Bellman equation, for an agent with an aggregator."""
     agent.discount._check_averageable()
-    world = mdp._world(dtype)._with(expectation=mdp._placed("_edges_to_solve", dtype))
-    depth = mdp.horizon or mdp.depth
-    return StatisticRecursion(world, _BACKUPS[agent.backup], mdp.horizon, depth, len(mdp._pair))
+    return StatisticRecursion(
+        mdp._world_for_statistics(dtype),
+        _BACKUPS[agent.backup],
+        mdp.horizon,
+        mdp._most_decisions,
+        mdp._n_transitions,
+    )
 
 
 def exact_solver(
@@ -305,7 +332,10 @@ def exact_solver(
     demos: Demonstrations | None = None,
     learn: tuple[str, ...] = (),
 ) -> exact.ExactPlan:
-    """The solver for exact expected scores, or `TooLargeError`. See `select_solver`."""
+    """Return the solver for an aggregator's exact expected scores, or raise `TooLargeError`.
+
+    The arguments are those of `select_solver`.
+    """
     past = agent.discount._for_each_channel([]) if past is None else agent.discount._read(past)
     past = each_channel(as_floats, past)
     shape, *others = {x.shape for x in jax.tree.leaves(past)}
@@ -333,7 +363,11 @@ def exact_solver(
 def _augmentation(
     mdp: MDP, aggregator: Aggregator, steps: int, past: Any, learn: tuple[str, ...]
 ) -> tuple[Any, exact.Augmentation]:
-    """The world's successors, and the least of the past that the aggregator needs."""
+    """Return the world's successors, and the smallest summary of the past that is enough.
+
+    The summary is the running extreme for `Min` and `Max`, and otherwise the whole history. Raise
+    `TooLargeError` if it would be too large over `steps` decisions.
+    """
     if type(aggregator) in (Min, Max):
         discounted = not _is_undiscounted(aggregator, learn)
         size = steps * mdp.n_states * len(mdp._pair) * (steps if discounted else 1)
@@ -353,12 +387,20 @@ def _augmentation(
 
 
 def _is_undiscounted(aggregator: Any, learn: tuple[str, ...], which: Any = np.all) -> bool:
+    """Return whether the aggregator's gamma is 1, and is neither traced nor in `learn`.
+
+    `which` is `np.all` or `np.any`, and says how many members of a batch must have gamma = 1.
+    """
     return "gamma" not in learn and not is_traced(aggregator) and bool(which(aggregator.gamma == 1))
 
 
 def _acts_as_discount(agent: Agent, depth: int | None, learn: tuple[str, ...]) -> bool:
-    """Whether a discount's solver gives the answer for this agent with an aggregator."""
-    if type(agent.discount) is not Sum:
+    """Return whether the agent has an aggregator whose Q a discount's solver can compute.
+
+    That holds for most agents with a `Sum`. `depth` is the most decisions in an episode, or None,
+    and `learn` names the parameters that will change.
+    """
+    if agent.discount._weighs_delays or agent.discount._as_discount() is None:
         return False
     if agent.backup == "soft":
         return True

@@ -20,7 +20,7 @@ from irlnx.planning.select import remembers
 from irlnx.planning.solution import policy, solve
 from irlnx.planning.solvers.exact import ExactPlan
 from irlnx.pytree import AnyArray, Node, array_module, each_channel, is_traced, static
-from irlnx.worlds import MDP, SampledWorld
+from irlnx.worlds import MDP, World
 
 
 class Rollout(Node):
@@ -28,7 +28,7 @@ class Rollout(Node):
 
     Attributes:
         state: The position in `mdp.states` of each step's state, and -1 once the episode has ended.
-        action: Likewise, in `mdp.actions`.
+        action: The position in `mdp.actions` of each step's action, and -1 likewise.
         converged: Whether the agent's solve succeeded. If not, every episode is empty. Outside
             `jit` it always did.
     """
@@ -39,7 +39,10 @@ class Rollout(Node):
     _shape: tuple[int, int] = static()
 
     def counts(self) -> Array:
-        """[..., steps, S, A], as `Demonstrations.from_counts` takes them; NaN if not converged."""
+        """Return how often each decision was made, [..., steps, S, A]; NaN if not converged.
+
+        `Demonstrations.from_counts` takes the result.
+        """
 
         @functools.partial(jnp.vectorize, signature="(e,t),(e,t),()->(t,s,a)")
         def count(state: Array, action: Array, converged: Array) -> Array:
@@ -60,7 +63,7 @@ def simulate(
     steps: int | None = None,
     greedy: bool = False,
 ) -> Demonstrations:
-    """Episodes of the agent's Boltzmann policy, from `mdp.initial`.
+    """Draw episodes of the agent's Boltzmann policy, from `mdp.initial`.
 
     Args:
         key: A JAX random key, or a seed.
@@ -104,7 +107,7 @@ def rollout(
     steps: int | None = None,
     greedy: bool = False,
 ) -> Rollout:
-    """The episodes that `simulate` draws, in arrays of fixed shape, for `jit` and `vmap`.
+    """Draw the episodes that `simulate` does, as arrays of fixed shape for `jit` and `vmap`.
 
     The arguments are `simulate`'s. `episodes`, `steps` and `greedy` cannot be traced.
 
@@ -121,8 +124,11 @@ def rollout(
 def _padded(
     key: Any, mdp: MDP, reward: Any, agent: Agent, episodes: int, steps: int | None, greedy: bool
 ) -> Rollout:
-    """In NumPy unless something is traced, so that nothing more is compiled."""
-    if not isinstance(mdp, MDP | SampledWorld) or not isinstance(agent, Agent):
+    """Check the arguments of `simulate`, and draw its episodes, padded to one length.
+
+    The arrays are NumPy's unless something is traced, so that nothing more is compiled.
+    """
+    if not isinstance(mdp, World) or not isinstance(agent, Agent):
         given = ", ".join(type(argument).__name__ for argument in (key, mdp, reward, agent))
         raise InputError(
             f"Expected a key, an MDP, a reward and an Agent, in that order, but got {given}. To "
@@ -131,33 +137,36 @@ def _padded(
         )
     episodes = check_count("episodes", episodes)
     tables = each_channel(functools.partial(as_expected_reward, mdp), reward)
-    if (
-        batch := max((x.shape[:-2] for x in jax.tree.leaves(tables)), default=())
-        or agent.batch_shape
-    ):
+    batch = max((x.shape[:-2] for x in jax.tree.leaves(tables)), default=()) or agent.batch_shape
+    if batch:
         raise InputError(
             f"Episodes are drawn for one reward and one agent, not a batch {batch}. Pick one, or "
             "use jax.vmap and irlnx.rollout."
         )
-    if steps is None and not (mdp.horizon or mdp.depth):
-        steps = mdp._structure.lifetime(8)
-    steps, key = episode_length(mdp, steps), as_key(key)
+    if steps is None and mdp._most_decisions is None:
+        steps = mdp._lifetime(8)
+    steps = episode_length(mdp, steps)
+    key = as_key(key)
     what = f"{episodes:,} episodes of up to {steps:,} steps"
     memory.require(48.0 * episodes * steps, what, "Lower episodes= or steps=.", host=True)
-    arguments, sampler = (mdp, reward, agent), Sampler.of(mdp)
+    sampler = Sampler.of(mdp)
     if greedy:
-        solution = solve(*arguments, steps=steps)
+        solution = solve(mdp, reward, agent, steps=steps)
         chances = solution.greedy
         if is_traced(solution):
             chances = jnp.where(solution.converged, chances, jnp.nan)
     else:
-        chances = policy(*arguments, steps=steps)
+        chances = policy(mdp, reward, agent, steps=steps)
     chances = _known(chances).reshape(-1, *mdp.available.shape)
     if remembers(agent):
-        solver, reward = prepare(*arguments)
+        solver, reward = prepare(mdp, reward, agent)
         drawn = compiling.run(
             _remembering,
-            *(key, sampler, solver, reward, agent),
+            key,
+            sampler,
+            solver,
+            reward,
+            agent,
             work=solver.work() + episodes * steps,
             episodes=episodes,
             greedy=greedy,
@@ -174,7 +183,7 @@ def _padded(
 
 
 def _known(array: Any) -> Any:
-    """A NumPy array if its value is known. A draw has no gradient."""
+    """Return `array` in NumPy, or if it is traced, with its gradient stopped."""
     return lax.stop_gradient(array) if is_traced(array) else np.asarray(array)
 
 
@@ -187,6 +196,7 @@ def _remembering(
     episodes: int,
     greedy: bool,
 ) -> tuple[Array, Array]:
+    """Draw the states and actions, [steps, episodes], of an agent that remembers its rewards."""
     first, rest = jax.random.split(key)
     sample = functools.partial(solver.sample, rest, sampler.start(first, episodes), greedy)
     return solver.over_batch(sample, reward, agent)

@@ -1,6 +1,6 @@
 """Q-values and policies."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,11 +11,11 @@ from irlnx.kernels.actions import Table, stack
 from irlnx.kernels.operators.storage import widen
 from irlnx.kernels.status import Status
 from irlnx.planning.acting import Plan
-from irlnx.planning.arguments import Reward
+from irlnx.planning.arguments import Reward, check_tabular
 from irlnx.planning.running import prepare, run
 from irlnx.planning.solvers.base import QAtTime, Solver
 from irlnx.pytree import Node
-from irlnx.worlds import MDP, SampledWorld
+from irlnx.worlds import MDP, SampledWorld, World
 
 
 class Solution(Node):
@@ -41,7 +41,7 @@ class Solution(Node):
 def solve(
     mdp: MDP, reward: Any, agent: Agent, *, steps: int | None = None, past: Any = None
 ) -> Solution:
-    """Q, the policy, the greedy policy and the solver's status.
+    """Return the agent's Q, its policy, its greedy policy and the solver's status.
 
     Args:
         mdp: The world.
@@ -56,6 +56,8 @@ def solve(
     [[1.  0. ]
      [0.5 0.5]]
     """
+    if _is_sampled(mdp):
+        check_tabular(mdp, "solve")
     solver, reward = prepare(mdp, reward, agent, 3, steps=steps, past=past)
     return run(_solution, mdp, solver, None, reward, agent)
 
@@ -68,7 +70,7 @@ def q_values(
     steps: int | None = None,
     past: Any = None,
 ) -> Any:
-    """The agent's Q: -inf for an unavailable action, and 0 in a terminal state.
+    """Return the agent's Q, which is -inf for an unavailable action and 0 in a terminal state.
 
     It is [..., S, A], or [..., T, S, A] under a horizon and for a resolute agent, in the reward's
     dtype. Leading axes of the reward and of the agent's parameters broadcast. A solve that fails
@@ -102,7 +104,7 @@ def q_values(
     >>> print(q_values(gym.mdp, gym.reward, naive)[0])  # buy, exercise, enjoy, home
     [ 1.0 -inf -inf 0.]
     """
-    if isinstance(mdp, SampledWorld):
+    if _is_sampled(mdp):
         return Plan(mdp, reward, agent, steps, past).q_values
     solver, reward = prepare(mdp, reward, agent, steps=steps, past=past)
     return run(_q, mdp, solver, None, reward, agent)
@@ -116,7 +118,7 @@ def policy(
     steps: int | None = None,
     past: Any = None,
 ) -> Any:
-    """softmax(beta * Q) over available actions, and uniform in a terminal state.
+    """Return softmax(beta * Q) over the available actions; it is uniform in a terminal state.
 
     It has the shape that `q_values` gives, or like that is a function in a `SampledWorld`. It
     includes any lapses.
@@ -128,23 +130,32 @@ def policy(
         steps: As for `q_values`.
         past: As for `q_values`.
     """
-    if isinstance(mdp, SampledWorld):
+    if _is_sampled(mdp):
         return Plan(mdp, reward, agent, steps, past).policy
     solver, reward = prepare(mdp, reward, agent, steps=steps, past=past)
     return run(_policy, mdp, solver, None, reward, agent)
 
 
+def _is_sampled(mdp: Any) -> TypeGuard[SampledWorld]:
+    """Return whether a caller's argument is a world, and one with no table of states."""
+    return isinstance(mdp, World) and not mdp._is_tabular
+
+
 def _q(solver: Solver, _: None, reward: Reward, agent: Agent) -> tuple[Array, Status]:
+    """Return Q, NaN where the solve failed, and the status. It is the query of `q_values`."""
     q, status = solver.solve(reward, agent, lambda now: _array(solver, now.full_q(), 0))
     return status.nan_if_failed(q), status
 
 
 def _policy(solver: Solver, _: None, reward: Reward, agent: Agent) -> tuple[Array, Status]:
+    """Return the policy, NaN where the solve failed, and the status. It is `policy`'s query."""
     found, status = solver.solve(reward, agent, lambda now: _array(solver, now.choices.policy))
     return status.nan_if_failed(found), status
 
 
 def _solution(solver: Solver, _: None, reward: Reward, agent: Agent) -> tuple[Solution, Status]:
+    """Return a `Solution` with the batch axis last, and the status. It is the query of `solve`."""
+
     def observe(now: QAtTime) -> list[Array]:
         policies = now.choices.policy, now.greedy()
         return [_array(solver, now.full_q(), 0), *(_array(solver, x) for x in policies)]
@@ -154,7 +165,7 @@ def _solution(solver: Solver, _: None, reward: Reward, agent: Agent) -> tuple[So
 
 
 def _array(solver: Solver, table: Table, ended: float | None = None) -> Float[Array, "S A *B"]:
-    """A table as an array, with `ended` in terminal states: by default, a uniform policy."""
+    """Return a table as an array, with `ended` in terminal states, or by default 1 / A."""
     ended = 1 / solver.world.n_actions if ended is None else ended
     array = stack(table, 1)
     return jnp.where(widen(solver.world.terminal, array.ndim), ended, array)

@@ -43,22 +43,32 @@ class _Call(NamedTuple):
 def with_vmap_rule(
     solve: Callable[[Any, Any, Agent], Any], fixed: Any, reward: Any, agent: Agent
 ) -> Any:
-    """`solve(fixed, reward, agent)`, whose results lead with the batch axes."""
+    """Return `solve(fixed, reward, agent)`, as one primitive if its inputs are traced.
+
+    `solve` must accept extra leading batch axes on the reward and the agent's parameters, and its
+    results must lead with them. `vmap` then adds such an axis. `fixed` is any pytree that the whole
+    batch shares.
+    """
     if not is_traced((reward, agent)) or not jax.sharding.get_abstract_mesh().empty:
         return solve(fixed, reward, agent)
-    (shared, held), (members, varying) = map(jax.tree.flatten, (fixed, (reward, agent)))
+    shared, held = jax.tree.flatten(fixed)
+    members, varying = jax.tree.flatten((reward, agent))
     ranks = (
         own_axes(reward),
         agent._with_params({name: x.ndim for name, x in agent._ranges().items()}),
     )
-    rank, ndims = len(Batch.of(reward, agent).shape), list(map(jnp.ndim, members))
+    rank = len(Batch.of(reward, agent).shape)
+    ndims = list(map(jnp.ndim, members))
     missing = [rank + own - ndim for own, ndim in zip(jax.tree.leaves(ranks), ndims, strict=True)]
-    n_shared, results, x64 = len(shared), [], jax.enable_x64.value
+    n_shared = len(shared)
+    results = []
+    x64 = jax.enable_x64.value
     uniform = frozenset(range(n_shared + len(jax.tree.leaves(reward)), n_shared + len(members)))
 
     def function(*leaves: Array) -> list[Array]:
         def aligned(place: int, ndim: int, missing: int) -> Array:
-            x, added = leaves[place], jnp.ndim(leaves[place]) - ndim
+            x = leaves[place]
+            added = jnp.ndim(x) - ndim
             if added and place in uniform and set(x.shape[:added]) == {1}:
                 return x.reshape(x.shape[added:])
             # Batch axes broadcast from the right.
@@ -77,14 +87,20 @@ def with_vmap_rule(
 
 
 def _apply(*arguments: Array, call: _Call) -> list[Array]:
+    """Evaluate the primitive, by calling the function that it holds."""
     return call.function(*arguments)
 
 
 def _shapes(*arguments: Any, call: _Call) -> list[Any]:
+    """Return the shapes and dtypes of the primitive's results."""
     return jax.make_jaxpr(call.function)(*arguments).out_avals
 
 
 def _batch(arguments: Any, axes: Any, call: _Call) -> tuple[Any, list[int]]:
+    """Apply the primitive under `vmap`, with the mapped `axes` as a new first batch axis.
+
+    If a shared argument is mapped, or the axis is empty, JAX's own rule is used instead.
+    """
     size = next(x.shape[axis] for x, axis in zip(arguments, axes, strict=True) if axis is not None)
 
     def leading(place: int) -> Array:
@@ -102,7 +118,7 @@ def _batch(arguments: Any, axes: Any, call: _Call) -> tuple[Any, list[int]]:
 
 
 def _in(function: Flat, arguments: Sequence[Any], places: list[int]) -> Flat:
-    """`function` of its arguments at `places` alone."""
+    """Return `function` as a function of its arguments at `places`, with the others held fixed."""
 
     def partial(*moved: Array) -> list[Array]:
         given = dict(zip(places, moved, strict=True))
@@ -112,9 +128,14 @@ def _in(function: Flat, arguments: Sequence[Any], places: list[int]) -> Flat:
 
 
 def _jvp(primals: Any, tangents: Any, call: _Call) -> tuple[Any, Any]:
-    """Under `vmap` the tangent is such a primitive too, though it must then solve once more."""
+    """Return the primitive's results and their tangents.
+
+    Under `vmap` the tangent is such a primitive too, so that it also gets a batch axis, although it
+    must then solve once more.
+    """
     moving = [i for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)]
-    count, arguments = len(primals), [*primals, *_picked(tangents, moving)]
+    count = len(primals)
+    arguments = [*primals, *_picked(tangents, moving)]
     mapped = [i for i, x in enumerate(primals) if hasattr(x, "batch_dim")]  # `vmap`'s tracers.
 
     def both(*x: Array) -> tuple[list[Array], list[Array]]:
@@ -128,7 +149,8 @@ def _jvp(primals: Any, tangents: Any, call: _Call) -> tuple[Any, Any]:
 
     if mapped and min(mapped + moving) >= call.n_shared:
         tangent = _Call(slopes, call.n_shared, call.uniform - {*moving}, (floats, tuple(moving)))
-        found, moved = _solve.bind(*primals, call=call), iter(_solve.bind(*arguments, call=tangent))
+        found = _solve.bind(*primals, call=call)
+        moved = iter(_solve.bind(*arguments, call=tangent))
     else:
         found, every = both(*arguments)
         moved = filter(_is_float, every)
@@ -136,11 +158,16 @@ def _jvp(primals: Any, tangents: Any, call: _Call) -> tuple[Any, Any]:
 
 
 def _transpose(backs: Any, *arguments: Any, call: _Call) -> list[Any]:
+    """Return the cotangents of the primitive's linear arguments, from the results' `backs`.
+
+    They are computed by such a primitive too. Every other argument gets None.
+    """
     places = linear = [i for i, x in enumerate(arguments) if ad.is_undefined_primal(x)]
     points = [
         jnp.zeros(x.aval.shape, x.aval.dtype) if i in linear else x for i, x in enumerate(arguments)
     ]
-    function, count = call.function, len(points)
+    function = call.function
+    count = len(points)
     if call.tangent_of:
         function, moving = call.tangent_of
         count -= len(moving)
@@ -166,6 +193,7 @@ def _is_float(x: Array) -> bool:
 
 
 def _no_tangent(x: Array) -> Any:
+    """Return the symbolic zero tangent of a result that is not a float."""
     return ad.Zero(jax.typeof(x).to_tangent_aval())
 
 

@@ -106,7 +106,7 @@ class UnderChanges:
         change = Counterfactual(mdp, by_name("params", params), model, reward)
         cases = [Counterfactual(None, {}, None, None), *[change] * change.changes]
 
-        def values(estimates: dict[str, Any], redrawn: Redrawn) -> list[float]:
+        def values(estimates: dict[str, Any], redrawn: Redrawn) -> list[Any]:
             applied = (case.applied(self._spec, self._condition, estimates) for case in cases)
             settings = [(*redrawn(world, paid), agent) for world, paid, agent in applied]
             judge = welfare.judge(settings[0][2], preferences)

@@ -51,7 +51,7 @@ class Counterfactual(NamedTuple):
         world, paid = redrawn(world, paid)
         if not (steps or world.horizon or world.depth):
             steps = spec.conditions[condition].demos._steps
-        return prediction.by_state(world, paid, agent, steps or None)
+        return prediction.state_table(world, prediction.by_state(world, paid, agent, steps or None))
 
     def applied(
         self, spec: Specification, condition: int, estimates: Mapping[str, Any]

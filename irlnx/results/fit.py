@@ -265,7 +265,8 @@ class FitResult(UnderChanges, display.Summarised):
             return self._by_decision(demos)
 
     def _by_decision(self, demos: Demonstrations) -> pd.DataFrame:
-        return prediction.by_decision(self.mdp, self.reward, self.agent, demos)
+        found = prediction.by_decision(self.mdp, self.reward, self.agent, demos)
+        return prediction.with_decisions(demos, found)
 
     def _caution(self, changed: bool, stacklevel: int = 3) -> None:
         status = self._estimate.status[self._estimated]

@@ -1,5 +1,6 @@
 """Worlds: tables of transitions, choices between dated payments, and logged samples."""
 
+from irlnx.worlds.base import World as World
 from irlnx.worlds.estimation import EstimatedWorld, estimate_world
 from irlnx.worlds.sampled.world import SampledWorld
 from irlnx.worlds.tabular import MDP

@@ -18,7 +18,7 @@ _BYTES_PER_PAIR = 100
 
 
 def as_numbers(name: str, value: Any) -> np.ndarray:
-    """`value` as a new float64 array."""
+    """Return `value` as a new float64 array, or raise InputError that calls it `name`."""
     try:
         return np.array(value, np.float64)
     except (TypeError, ValueError) as error:
@@ -26,13 +26,17 @@ def as_numbers(name: str, value: Any) -> np.ndarray:
 
 
 def check_shape(name: str, array: Any, shape: tuple[int, ...], meaning: str) -> None:
-    """Refuse an array that does not have `shape`, which `meaning` spells out."""
+    """Raise InputError unless `array` has `shape`, which `meaning` spells out, as "[S, A]"."""
     if array.shape != shape:
         raise InputError(f"{name} has shape {array.shape}; it must be {meaning} = {shape}.")
 
 
 def check_size(n_states: int, n_actions: int, labelled: bool = False) -> None:
-    """Refuse a world whose tables would not fit in memory. A `labelled` one has no unused ids."""
+    """Raise `TooLargeError` if the tables of a world of this size would not fit in memory.
+
+    `labelled` says that the states were counted from labels, so that gaps in ids cannot be the
+    cause.
+    """
     remedy = "If each state has actions of its own, number them from 0 within each state."
     if not labelled:
         remedy = f"If ids have gaps, use MDP.from_table, which takes them as labels. {remedy}"
@@ -41,7 +45,7 @@ def check_size(n_states: int, n_actions: int, labelled: bool = False) -> None:
 
 
 def terminal_mask(terminal: Any, states: Labels) -> np.ndarray:
-    """From a bool for each state, or the labels of the terminal ones."""
+    """Return the bool [S] of terminal states, given as such a mask, as labels, or as None."""
     mask = np.zeros(len(states), bool)
     if terminal is None:
         return mask
@@ -69,7 +73,10 @@ def terminal_mask(terminal: Any, states: Labels) -> np.ndarray:
 def available_mask(
     available: Any, terminal: np.ndarray, states: Labels, actions: Labels
 ) -> np.ndarray:
-    """The choices that really exist: none in a terminal state."""
+    """Return a caller's `available` as a checked bool [S, A], false in terminal states.
+
+    None means that every action is available.
+    """
     shape = (len(states), len(actions))
     available = available.toarray() if sparse.issparse(available) else available
     available = actions.aligned(states.aligned(available), -1)
@@ -81,7 +88,7 @@ def available_mask(
 
 
 def check_every_state_acts(available: np.ndarray, terminal: np.ndarray, states: Labels) -> None:
-    """Refuse a world with a dead end that is not terminal, or with nothing to decide."""
+    """Raise InputError if all states are terminal, or one that is not has no action."""
     if terminal.all():
         raise InputError("Every state is terminal, so there is nothing to decide. Check terminal=.")
     stuck = np.flatnonzero(~available.any(1) & ~terminal)
@@ -96,7 +103,11 @@ def check_every_state_acts(available: np.ndarray, terminal: np.ndarray, states: 
 
 
 def initial_distribution(initial: Any, terminal: np.ndarray, states: Labels) -> np.ndarray:
-    """From a distribution, one label, or a mapping from labels to probabilities."""
+    """Return a caller's `initial` as a checked distribution [S].
+
+    It may be a distribution, one label, a mapping from labels to probabilities, or None for a
+    uniform distribution over the states that are not terminal.
+    """
     if initial is None:
         return ~terminal / np.sum(~terminal)
     if np.isscalar(initial) or (isinstance(initial, tuple) and initial in states.index):
@@ -120,19 +131,19 @@ def initial_distribution(initial: Any, terminal: np.ndarray, states: Labels) -> 
 
 
 def normalised(chances: np.ndarray, sums: Any) -> np.ndarray:
-    """`chances / sums`, but unchanged where that is only rounding, so that it can be repeated."""
+    """Return `chances / sums`. Sums within rounding of 1 count as 1, so it is idempotent."""
     return np.minimum(chances / np.where(np.abs(sums - 1) < 1e-14, 1, sums), 1)
 
 
 def check_probabilities(values: np.ndarray, place: Callable[[Any], str]) -> None:
-    """Refuse negative, infinite and NaN entries."""
+    """Raise InputError if a value is negative, infinite or NaN. `place(i)` names entry i."""
     bad = np.flatnonzero(~(np.isfinite(values) & (values >= 0)))
     if bad.size:
         raise InputError(f"{place(bad[0])} is {values[bad[0]]:g}; it must lie in [0, 1].")
 
 
 def dense_layout_hint(p: np.ndarray) -> str:
-    """Advice for a P whose axes seem to be in another order than [S, A, S']."""
+    """Return advice if the axes of `p` seem not to be [S, A, S'], and otherwise ""."""
     if p.ndim != 3:
         return ""
 

@@ -38,7 +38,7 @@ class Entries(NamedTuple):
 
 
 def from_dense(P: Any, states: Names, actions: Names) -> Entries:
-    """See `MDP.from_dense`."""
+    """Return the entries of an array P[S, A, S']. `MDP.from_dense` describes the arguments."""
     if sparse.issparse(P) or is_list_of_matrices(P):
         raise InputError("P is a sparse matrix, or several; pass it to MDP.from_sparse.")
     p = checks.as_numbers("P", P)
@@ -52,7 +52,7 @@ def from_dense(P: Any, states: Names, actions: Names) -> Entries:
 
 
 def from_sparse(matrix: Any, states: Names, actions: Names, pairs: Any) -> Entries:
-    """See `MDP.from_sparse`."""
+    """Return the entries of a sparse matrix. `MDP.from_sparse` describes the arguments."""
     listed = None
     if pairs is not None:
         matrix, listed = _spread(matrix, pairs)
@@ -78,13 +78,13 @@ def from_sparse(matrix: Any, states: Names, actions: Names, pairs: Any) -> Entri
 
 
 def is_list_of_matrices(given: Any) -> bool:
-    """Whether this is a list, or an array of objects, with sparse matrices in it."""
+    """Return whether `given` is a list, or an array of objects, that holds a sparse matrix."""
     listed = isinstance(given, list | tuple) or getattr(given, "dtype", None) == np.object_
     return listed and any(map(sparse.issparse, given))
 
 
 def by_pair(matrices: Any) -> sparse.csr_array:
-    """The matrix [S * A, S], from a matrix [S, S] for each action."""
+    """Return the matrix [S * A, S] whose row s * A + a is row s of `matrices[a]`, [S, S]."""
     shapes = {getattr(x, "shape", ()) for x in matrices}
     shape = max(shapes, default=())
     if len(shapes) != 1 or shape[:1] != shape[1:]:
@@ -96,7 +96,10 @@ def by_pair(matrices: Any) -> sparse.csr_array:
 
 
 def _spread(matrix: Any, pairs: Any) -> tuple[sparse.coo_array, np.ndarray]:
-    """A matrix with rows for some pairs, as one with rows for all; and which it had."""
+    """Return a matrix that has rows only for `pairs` as one with all S * A rows, and a mask.
+
+    `pairs` is (states, actions), with a position for each row. The mask [S, A] marks those pairs.
+    """
     entries = sparse.coo_array(
         matrix if sparse.issparse(matrix) else checks.as_numbers("P", matrix)
     )
@@ -111,17 +114,18 @@ def _spread(matrix: Any, pairs: Any) -> tuple[sparse.coo_array, np.ndarray]:
     n_actions = int(at[1].max()) + 1
     checks.check_size(n_states, n_actions)
     pair = (at[0] * n_actions + at[1]).astype(np.int64)
-    for row in np.flatnonzero(pd.Index(pair).duplicated()):
+    repeated = pd.Index(pair).duplicated()
+    if repeated.any():
+        row = repeated.argmax()
         raise InputError(f"Row {row} repeats the pair {at[:, row].astype(int).tolist()}; keep one.")
     listed = np.zeros((n_states, n_actions), bool)
     listed.flat[pair] = True
-    return sparse.coo_array(
-        (entries.data, (pair[entries.row], entries.col)), (listed.size, n_states)
-    ), listed
+    shape = listed.size, n_states
+    return sparse.coo_array((entries.data, (pair[entries.row], entries.col)), shape), listed
 
 
 def from_table(source: Source, states: Names, actions: Names) -> Entries:
-    """See `MDP.from_table`."""
+    """Return the entries in a table's rows. `MDP.from_table` describes the arguments."""
     columns = ("state", "action", "next_state")
     table = read_table(source, columns, ["probability"])
     state, action, target = map(table.cells, columns)

@@ -56,7 +56,7 @@ def estimate_world(
     states: Iterable[Any] | None = None,
     actions: Iterable[Any] | None = None,
 ) -> EstimatedWorld:
-    """Transition probabilities as the frequencies in a table of decisions.
+    """Estimate a world's transition probabilities as the frequencies in a table of decisions.
 
     A decision leads to its `next_state`, if there is such a column, and otherwise to the state in
     the episode's next step, if that was seen. Arguments not listed are those of
@@ -81,9 +81,8 @@ def estimate_world(
     """
     check_choice("unseen", unseen or "stay", ("unavailable", "stay", "end"))
     timing = Timing(time, time_origin, horizon, None)
-    states, actions = (
-        x if x is None else as_list(kind, x) for kind, x in (("state", states), ("action", actions))
-    )
+    states = None if states is None else as_list("state", states)
+    actions = None if actions is None else as_list("action", actions)
     whole = read_log(source, episode, state, action, subject, timing, weight)
     answered = whole.answered(action, actions, skip_missing)
     # A row with no action still shows where the decision before it led.
@@ -94,8 +93,10 @@ def estimate_world(
             "the row's action too and pass skip_missing=True. If it is a state, list all the "
             "states in states=."
         )
-    log, answered = whole.only(placed), answered[placed]
-    explicit, ending = "next_state" in log.table, _ending(whole)[placed]
+    log = whole.only(placed)
+    answered = answered[placed]
+    explicit = "next_state" in log.table
+    ending = _ending(whole)[placed]
     if explicit and end is not None:
         raise InputError("The table has a next_state column, so drop end= and pass terminal=.")
     named = list(as_typed(log.table.cells(state).unique()))
@@ -109,14 +110,17 @@ def estimate_world(
         ending &= ~told & (log.terminated is not None)
     if end is None and log.terminated is not None and (ending & answered).any():
         end = _END
-    state_labels = labels_from("state", states, named + [end] * (end is not None))
+    if end is not None:
+        named.append(end)
+    state_labels = labels_from("state", states, named)
     decisions = log.only(answered)
     action_labels = labels_from("action", actions, decisions.table.cells(action).unique())
     for labels, given in ((state_labels, states), (action_labels, actions)):
         if given is None:
             _refuse_look_alikes(labels, log.table.origin)
     checks.check_size(len(state_labels), len(action_labels), labelled=True)
-    here, ended = log.positions(state, state_labels), checks.terminal_mask(terminal, state_labels)
+    here = log.positions(state, state_labels)
+    ended = checks.terminal_mask(terminal, state_labels)
     follows = np.append((np.diff(log.episode) == 0) & (np.diff(log.time) == 1), False)
     lands = following = np.where(follows, np.roll(here, -1), -1)
     if explicit:
@@ -124,7 +128,8 @@ def estimate_world(
         lands[told] = state_labels.find(outcomes.cells("next_state"), outcomes.place)
     if end is not None:
         at = state_labels.find([end], lambda _: "end")[0]
-        lands, ended[at] = np.where(ending & answered, at, lands), True
+        lands = np.where(ending & answered, at, lands)
+        ended[at] = True
     if log.terminated is not None:
         reached = np.where(answered, lands, here)
         ended = _with_marked(ended, log, reached, here[answered], terminal is not None)
@@ -133,12 +138,15 @@ def estimate_world(
     weights = np.ones(len(log.owners)) if log.owners.weights is None else log.owners.weights
     shares = weights[log.episode[starts]]
     first = np.bincount(here[starts], shares, len(state_labels))
-    here, lands, following, log = here[answered], lands[answered], following[answered], decisions
-    chosen, place = log.positions(action, action_labels), log.table.place
+    here, lands, following = here[answered], lands[answered], following[answered]
+    log = decisions
+    chosen = log.positions(action, action_labels)
+    place = log.table.place
 
     shape = len(state_labels), len(action_labels)
     offered = checks.available_mask(available, ended, state_labels, action_labels)
-    pair, known = here * shape[1] + chosen, lands >= 0
+    pair = here * shape[1] + chosen
+    known = lands >= 0
     counts = sparse.csr_array(
         (np.ones(known.sum()), (pair[known], lands[known])), (shape[0] * shape[1], shape[0])
     )
@@ -222,7 +230,7 @@ def _end_state(ended: np.ndarray, end: Any, states: Labels) -> np.ndarray:
 
 
 def _ending(log: Log) -> np.ndarray:
-    """The rows that lead to a terminal state, if episodes end in one."""
+    """Return the mask of the rows that lead to a terminal state, if episodes end in one."""
     last = np.append(np.diff(log.episode) > 0, True)
     return last & ~log.truncated if log.terminated is None else log.terminated
 
@@ -230,10 +238,21 @@ def _ending(log: Log) -> np.ndarray:
 def _with_marked(
     ended: np.ndarray, log: Log, reached: np.ndarray, acted_in: np.ndarray, given: bool
 ) -> np.ndarray:
-    """The terminal states, with those that rows marked as terminated reach, unless `given`."""
+    """Return the mask of terminal states, with those that rows marked as terminated reach.
+
+    Args:
+        ended: The mask of the states that are known to be terminal.
+        log: The rows, with their marks.
+        reached: The state that each row reaches, or -1 if that is unknown.
+        acted_in: The states in which some decision was made. Raise InputError if a marked row
+            reaches one of them.
+        given: Whether the caller listed the terminal states. Then `ended` is returned unchanged,
+            and a marked row that reaches another state gives a warning.
+    """
     marked = np.flatnonzero(log.terminated & (reached >= 0))
     wrong = ~ended[reached[marked]] if given else np.isin(reached[marked], acted_in)
-    for row in marked[wrong][:1]:
+    if wrong.any():
+        row = marked[wrong.argmax()]
         text = (
             f"{log.table.place(row)} is marked as an episode's end, but the state that it reaches "
             f"is not terminal{'' if given else ' in other rows'}. If it was only cut off, mark it "
@@ -246,7 +265,7 @@ def _with_marked(
 
 
 def _refuse_look_alikes(labels: Labels, origin: str) -> None:
-    """With no world to check them against, a slip of the keyboard would become a new label."""
+    """Raise InputError if two labels look like one that was mistyped in the table `origin`."""
     if pair := look_alikes(labels.index):
         one, other = labels.index[list(pair)].tolist()
         raise InputError(

@@ -1,4 +1,4 @@
-"""Arrays that are an expectation over the next state, and remember what they are that of."""
+"""Arrays that are an expectation over the next state, and remember each transition's own value."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,18 +28,21 @@ class ExpectedFeatures(np.ndarray):
     def of(
         cls, mdp: MDP, by_transition: Float[np.ndarray, "N *F"], expected: Any = None
     ) -> "ExpectedFeatures":
-        """Average values over the next state, unless that is given as `expected`.
+        """Return the features that have these values for each of the world's N transitions.
 
-        The array is read-only, so that the two stay in agreement.
+        They are averaged over the next state, unless that average is given as `expected`. The
+        array is read-only, so that it stays in agreement with `by_transition`.
         """
         if expected is None:
             expected = np.moveaxis(averaged(mdp._edges, by_transition.T), (-2, -1), (0, 1))
         array = expected.view(cls)
-        array.mdp, array.by_transition, array.flags.writeable = mdp, by_transition, False
+        array.mdp = mdp
+        array.by_transition = by_transition
+        array.flags.writeable = False
         return array
 
     def _as_transition_reward(self) -> TransitionReward | None:
-        """Return the reward that this is the expectation of, if it is one and knows that."""
+        """Return the `TransitionReward` whose expectation this is, or None if there is none."""
         if self.by_transition is None or self.ndim != 2:
             return None
         return self.mdp.transition_reward(self.by_transition)
@@ -142,4 +145,5 @@ def has_transitions(array: Any) -> bool:
 
 
 def _plain(operand: Any) -> Any:
+    """Return `ExpectedFeatures` as a plain NumPy array, and anything else unchanged."""
     return np.asarray(operand) if isinstance(operand, ExpectedFeatures) else operand

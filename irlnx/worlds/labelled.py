@@ -33,9 +33,18 @@ class Ordered(NamedTuple):
 def from_keys(
     mdp: "MDP", keys: Sequence[Any], rows: np.ndarray, origin: str, place: Callable[[Any], str]
 ) -> Ordered:
-    """`rows`, [R, F], each of which is for a state, perhaps an action, and perhaps a next state.
+    """Return labelled rows of values in the world's order.
 
-    All that can happen needs one row. What cannot may have one, and is otherwise zero.
+    Every state, pair or transition that can occur needs exactly one row. One that cannot occur may
+    have a row, and otherwise gets zeros.
+
+    Args:
+        mdp: The world.
+        keys: One, two or three columns of R labels: the state, then any action, then any next
+            state.
+        rows: The values, [R, F].
+        origin: What an error calls the table.
+        place: Gives what an error calls a row, from its position.
     """
     labels = (mdp._states, mdp._actions, mdp._states)[: len(keys)]
     shape = tuple(map(len, labels))
@@ -50,7 +59,8 @@ def from_keys(
             f"{remedy} {_NO_TIME}"
         )
     if len(keys) == 3:
-        wanted, needed = np.asarray(mdp._pair, np.int64) * mdp.n_states + mdp._target, True
+        wanted = np.asarray(mdp._pair, np.int64) * mdp.n_states + mdp._target
+        needed = True
     else:
         needed = mdp.available.ravel() if len(keys) == 2 else ~mdp.terminal
         wanted = np.arange(len(needed))
@@ -67,7 +77,11 @@ def from_keys(
 
 
 def from_index(mdp: "MDP", index: pd.Index, rows: np.ndarray, origin: str) -> Ordered:
-    """The same, from an index with a level for each key. Levels with those names go by name."""
+    """Return `rows`, [R, F], in the world's order, taking their keys from a pandas index.
+
+    The index has a level for the state, then any action, then any next state. Levels that have
+    those names are matched by name. `origin` is what an error calls the table.
+    """
     if mdp._states.says_nothing(index):
         return Ordered(rows, False)
     names = list(map(column_key, index.names))
@@ -81,11 +95,10 @@ def from_index(mdp: "MDP", index: pd.Index, rows: np.ndarray, origin: str) -> Or
             f"{origin} is indexed by {list(index.names)}. Index it by state; by state and action; "
             f"or by state, action and next_state, and give the levels those names. {_NO_TIME}"
         )
-    keys = (
-        [index.tolist()]
-        if whole and index.nlevels > 1
-        else list(map(index.get_level_values, order))
-    )
+    if whole and index.nlevels > 1:
+        keys = [index.tolist()]
+    else:
+        keys = [index.get_level_values(level) for level in order]
     return from_keys(mdp, keys, rows, origin, lambda row: f"{origin}, row {index[int(row)]}")
 
 
@@ -103,7 +116,11 @@ def _may_be(name: Any, level: int, key: int) -> bool:
 
 
 def table(mdp: "MDP", given: Any) -> Any:
-    """An array [..., S, A], from a DataFrame, Series by pair or sparse matrix, or a list."""
+    """Return a caller's table as a float array [..., S, A] in the world's order.
+
+    `given` is an array, a DataFrame, a Series indexed by state and action, a sparse matrix, or a
+    list of those. The shape is not checked.
+    """
     if isinstance(given, list | tuple) and any(map(_is_table, given)):
         return np.array([table(mdp, x) for x in given])
     if isinstance(given, pd.DataFrame):
@@ -119,8 +136,13 @@ def table(mdp: "MDP", given: Any) -> Any:
 
 
 def by_transition(mdp: "MDP", given: Any, what: str) -> tuple[Any, Any]:
-    """A value for each stored transition, [..., N]; and [..., S, A, S'], if that was given."""
-    shape, count = (mdp.n_states, mdp.n_actions), len(mdp._pair)
+    """Return a caller's value for each of the N stored transitions, as [..., N].
+
+    The second result is the full array [..., S, A, S'] if that was given, and otherwise None.
+    `what` is what an error calls the values.
+    """
+    shape = mdp.available.shape
+    count = mdp._n_transitions
     if isinstance(given, pd.Series) and given.index.nlevels == len(KEYS):
         given = _from_series(mdp, given).values
     elif isinstance(given, pd.Series):
@@ -142,10 +164,12 @@ def by_transition(mdp: "MDP", given: Any, what: str) -> tuple[Any, Any]:
 
 
 def _is_table(given: Any) -> bool:
+    """Return whether `given` is a DataFrame, a Series or a sparse matrix."""
     return isinstance(given, pd.DataFrame | pd.Series) or sparse.issparse(given)
 
 
 def _from_series(mdp: "MDP", series: pd.Series) -> Ordered:
+    """Return a Series that is indexed by keys as values in the world's order: [S, A] or [N]."""
     rows = as_numbers("The Series", series)[:, None]
     found = from_index(mdp, series.index, rows, "The Series")
     dtype = np.float32 if series.dtype == np.float32 else np.float64
@@ -153,8 +177,13 @@ def _from_series(mdp: "MDP", series: pd.Series) -> Ordered:
 
 
 def _by_row_label(mdp: "MDP", series: pd.Series) -> pd.Series:
-    """A column of `mdp.transitions`, or of the table that the world was read from, in any order."""
-    numbers, index = pd.RangeIndex(len(mdp._pair)), series.index
+    """Return a Series with one value for each transition in the order of `mdp.transitions`.
+
+    Its index holds row labels, in any order, of `mdp.transitions` or of the table from which the
+    world was read.
+    """
+    numbers = pd.RangeIndex(mdp._n_transitions)
+    index = series.index
     source = numbers if mdp._structure.rows is None else mdp._structure.rows
     # Were the source in another order than its labels, a number could mean a row of either.
     either = not source.is_monotonic_increasing and source.isin(numbers).all()
@@ -167,9 +196,10 @@ def _by_row_label(mdp: "MDP", series: pd.Series) -> pd.Series:
         )
     if index.equals(numbers) or index.equals(source):
         return series
-    for labels in (source, numbers) if index.is_unique and not either else ():
-        if labels.is_unique and labels.isin(index).all():
-            return series.loc[labels]
+    if index.is_unique and not either:
+        for labels in (source, numbers):
+            if labels.is_unique and labels.isin(index).all():
+                return series.loc[labels]
     if index.dtype.kind == "i" and index.is_monotonic_increasing:
         return series
     raise InputError(

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def fields(mdp: "MDP", given: Any) -> dict[str, Any]:
-    """The fields of the world with these probabilities. See `MDP.with_probabilities`."""
+    """Return the fields of `mdp` that change when its transitions get the probabilities `given`."""
     if is_traced(mdp._pair):
         raise InputError(
             "with_probabilities lays the world out before tracing. Close over the MDP rather than "
@@ -43,9 +43,12 @@ def fields(mdp: "MDP", given: Any) -> dict[str, Any]:
 
 
 def _checked(mdp: "MDP", chances: np.ndarray) -> np.ndarray:
+    """Return `chances`, one for each transition, normalised. Raise InputError if invalid."""
     checks.check_probabilities(chances, lambda row: f"The probability of transition {row}")
     sums = np.bincount(mdp._pair, chances)[mdp._pair]
-    for row in np.flatnonzero(np.abs(sums - 1) > checks.SUM_TOLERANCE):
+    wrong = np.abs(sums - 1) > checks.SUM_TOLERANCE
+    if wrong.any():
+        row = wrong.argmax()
         raise InputError(
             f"The probabilities from {mdp._name(*divmod(mdp._pair[row], mdp.n_actions))} sum to "
             f"{sums[row]:.8g} over this world's transitions, not 1. Normalise them, or for other "
@@ -55,7 +58,7 @@ def _checked(mdp: "MDP", chances: np.ndarray) -> np.ndarray:
 
 
 def _traced(mdp: "MDP", chances: Any) -> Any:
-    """Normalised as known ones are, and NaN where those would be refused."""
+    """Return traced `chances`, one for each transition, normalised; all NaN if any is invalid."""
     # A copy, since JAX remembers the width that it gave an array's integers in another precision.
     pair = np.array(mdp._pair, np.int32)
     sums = jax.ops.segment_sum(chances, pair, mdp.available.size)[pair]

@@ -29,15 +29,19 @@ class Structure:
 
     def __init__(self, matrix: sparse.csr_array, available: np.ndarray, rows: Any = None) -> None:
         self._matrix = self._chances = matrix
-        self._available, self.rows, self.is_reweighted = available, rows, False
+        self._available = available
+        self.rows = rows
+        self.is_reweighted = False
         self.observed: np.ndarray | None = None
         self.started: float | None = None
 
     def reweighted(self, chances: sparse.csr_array | None) -> "Structure":
-        """The same graph with these probabilities, or with unknown ones."""
+        """Return the same graph with the probabilities `chances`, or with traced ones if None."""
         other = copy.copy(self)
         vars(other).pop("_lifetimes", None)
-        other._chances, other.is_reweighted, other.observed = chances, True, None
+        other._chances = chances
+        other.is_reweighted = True
+        other.observed = None
         return other
 
     @functools.cached_property
@@ -47,29 +51,35 @@ class Structure:
 
     @functools.cached_property
     def depth(self) -> int | None:
-        """The longest path in an acyclic world."""
+        """The most decisions on any path, or None if the world has a cycle."""
         return None if (self.heights < 0).any() else int(self.heights.max())
 
     @functools.cached_property
     def endless_state(self) -> int | None:
-        """A state from which some policy never ends, if there is one."""
+        """A state from which some policy never ends, or None if there is none."""
         endless = self._rounds_to_settle(np.ones(self._available.size, int)) < 0
         return int(endless.argmax()) if endless.any() else None
 
     def reachable(self, states: np.ndarray) -> np.ndarray:
-        """Which states can follow those in a mask, or are among them."""
+        """Return the mask of the states that are in the mask `states`, or can follow one."""
         from scipy.sparse import csgraph
 
-        moves, (count, n_actions) = self._matrix.tocoo(), self._available.shape
+        moves = self._matrix.tocoo()
+        count, n_actions = self._available.shape
         graph = sparse.csr_array((moves.data, (moves.row // n_actions, moves.col)), (count, count))
         return csgraph.dijkstra(graph, indices=np.flatnonzero(states), min_only=True) < np.inf
 
     def lifetime(self, itemsize: int) -> int | None:
-        """Steps after which every policy has all but surely ended, if at most `MAX_LIFETIME`."""
+        """Return a number of steps after which every policy has all but surely ended.
+
+        The chance of still playing must be negligible in a float of `itemsize` bytes. Return None
+        if that takes over `MAX_LIFETIME` steps, or if the probabilities are traced.
+        """
         return self._lifetimes.get(itemsize)
 
     @functools.cached_property
     def _lifetimes(self) -> dict[int, int]:
+        """The `lifetime` for each size of float that has one."""
         found: dict[int, int] = {}
         if self.endless_state is not None or self._chances is None:
             return found
@@ -84,16 +94,18 @@ class Structure:
         return found
 
     def _rounds_to_settle(self, needed: np.ndarray) -> np.ndarray:
-        """Spread back from the terminal states, and give the round that reaches each state.
+        """Search back from the terminal states, and return the round that reaches each state.
 
-        An action is reached once `needed` of its successors are, and a state once all its actions
-        are. Each transition is visited once.
+        An action is reached once `needed[s * A + a]` of its successors are, and a state once all
+        its actions are. A state that is never reached gets -1. Each transition is visited once.
         """
         n_actions = self._available.shape[1]
         into = self._matrix.tocsc()
-        waiting_pairs, waiting_states = needed.copy(), self._available.sum(1)
+        waiting_pairs = needed.copy()
+        waiting_states = self._available.sum(1)
         rounds = np.full(len(waiting_states), -1)
-        frontier, count = np.flatnonzero(waiting_states == 0), 0
+        frontier = np.flatnonzero(waiting_states == 0)
+        count = 0
         while frontier.size:
             rounds[frontier] = count
             starts = into.indptr[frontier]
@@ -104,10 +116,12 @@ class Structure:
             waiting_pairs[pairs] -= hits
             states, hits = np.unique(reached // n_actions, return_counts=True)
             waiting_states[states] -= hits
-            frontier, count = states[waiting_states[states] == 0], count + 1
+            frontier = states[waiting_states[states] == 0]
+            count += 1
         return rounds
 
     def _signature(self) -> tuple[object, ...]:
+        """Return the facts on which compiled code depends, by which structures are compared."""
         if self.depth is not None:
             return self.is_reweighted, self.depth
         return self.is_reweighted, self.endless_state is None, self._lifetimes

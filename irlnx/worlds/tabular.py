@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -19,11 +19,12 @@ from irlnx.pytree import AnyArray, Node, as_floats, cast, is_traced, static
 from irlnx.tables.labels import Labels, pair_name
 from irlnx.tables.reader import Source
 from irlnx.worlds import checks, entries, labelled, reweighting
+from irlnx.worlds.base import FiniteWorld
 from irlnx.worlds.structure import Structure
 from irlnx.worlds.transition_reward import TransitionReward, averaged
 
 
-class MDP(Node):
+class MDP(Node, FiniteWorld):
     """States, actions and transition probabilities. Build one with a `from_` method.
 
     Attributes:
@@ -46,6 +47,7 @@ class MDP(Node):
     _actions: Labels = static()
     _structure: Structure = static()
     delays: Float[AnyArray, "S A"] | None = None
+    _is_tabular: ClassVar[bool] = True
 
     @classmethod
     def from_dense(
@@ -59,7 +61,7 @@ class MDP(Node):
         states: Iterable[Any] | None = None,
         actions: Iterable[Any] | None = None,
     ) -> Self:
-        """A world from P[S, A, S'].
+        """Build a world from its transition probabilities P[S, A, S'].
 
         Args:
             P: Transition probabilities. Rows of terminal states and unavailable actions are
@@ -70,7 +72,7 @@ class MDP(Node):
                 default it is uniform over non-terminal states.
             horizon: The most decisions in an episode.
             states: Labels, by default 0, 1, 2, ...
-            actions: Likewise.
+            actions: Labels, by default 0, 1, 2, ...
 
         >>> MDP.from_dense([[[0.5, 0.5]], [[0, 0]]], terminal=[False, True])
         MDP(2 states, 1 action, 2 transitions, cyclic)
@@ -91,12 +93,12 @@ class MDP(Node):
         actions: Iterable[Any] | None = None,
         pairs: Any = None,
     ) -> Self:
-        """A world from a SciPy sparse matrix [S * A, S], whose row s * A + a is P[s, a].
+        """Build a world from a SciPy sparse matrix [S * A, S], whose row s * A + a is P[s, a].
 
-        Or from a list with a matrix [S, S] for each action, as the MDP toolboxes have it. Pass the
-        list itself: stacked, its rows would be in another order. With `pairs=(states, actions)`,
-        as QuantEcon has it, the matrix has a row for each of those positions and may be dense, and
-        only they are available.
+        It also takes a list with a matrix [S, S] for each action, as the MDP toolboxes have it.
+        Pass the list itself: stacked, its rows would be in another order. With
+        `pairs=(states, actions)`, as QuantEcon has it, the matrix has a row for each of those
+        positions and may be dense, and only they are available.
 
         Repeated entries add up, as SciPy has it. The other arguments are `from_dense`'s.
         """
@@ -115,7 +117,9 @@ class MDP(Node):
         states: Iterable[Any] | None = None,
         actions: Iterable[Any] | None = None,
     ) -> Self:
-        """A world from a file or DataFrame with columns state, action, next_state[, probability].
+        """Build a world from a table with the columns state, action, next_state[, probability].
+
+        `source` is a path or a DataFrame.
 
         An action is available where it has a row. Whole-number labels are put in order, and others
         as they first appear, unless `states` or `actions` gives an order. The other arguments are
@@ -137,6 +141,11 @@ class MDP(Node):
         initial: Any,
         horizon: int | None,
     ) -> Self:
+        """Check the listed transitions `found`, and build a world from them.
+
+        The other arguments are those of `from_dense`. Transitions are dropped if their action is
+        unavailable or their probability is zero.
+        """
         given, states, actions, listed, hint, place, labels = found
         terminal = checks.terminal_mask(terminal, states)
         available = checks.available_mask(
@@ -153,7 +162,9 @@ class MDP(Node):
             ),
         )
         sums = np.bincount(pair, probability, available.size)
-        for bad in np.flatnonzero(available.ravel() & (np.abs(sums - 1) > checks.SUM_TOLERANCE)):
+        wrong = available.ravel() & (np.abs(sums - 1) > checks.SUM_TOLERANCE)
+        if wrong.any():
+            bad = wrong.argmax()
             rows = np.flatnonzero(given.row == bad)
             remedy = "Normalise them" if sums[bad] else "Mark it unavailable, or the state terminal"
             raise InputError(
@@ -176,24 +187,9 @@ class MDP(Node):
         )
 
     @property
-    def n_states(self) -> int:
-        """S."""
-        return len(self._states)
-
-    @property
-    def n_actions(self) -> int:
-        """A."""
-        return len(self._actions)
-
-    @property
     def states(self) -> pd.Index:
         """The states' labels, in the order of every array."""
         return self._states.index
-
-    @property
-    def actions(self) -> pd.Index:
-        """The actions' labels, in the order of every array."""
-        return self._actions.index
 
     @property
     def depth(self) -> int | None:
@@ -206,6 +202,7 @@ class MDP(Node):
         return self._matrix_of(self._probability)
 
     def _matrix_of(self, values: np.ndarray) -> sparse.csr_array:
+        """Return the sparse matrix [S * A, S] with one of `values` for each transition."""
         shape = (self.n_states * self.n_actions, self.n_states)
         return sparse.csr_array((values, (self._pair, self._target)), shape)
 
@@ -227,13 +224,11 @@ class MDP(Node):
         )
 
     def with_horizon(self, horizon: int | None) -> Self:
-        """The same world with another horizon, or none."""
-        if self.delays is not None and horizon is not None:
-            raise InputError("A choice between dated payments is one step. Drop the horizon.")
+        """Return this world with another horizon, or with none."""
         return self._with(horizon=None if horizon is None else check_count("horizon", horizon))
 
     def with_probabilities(self, probabilities: Any) -> Self:
-        """The same transitions with other probabilities, which may be traced and differentiated.
+        """Return this world with other probabilities, which may be traced.
 
         They are given as to `transition_reward`, and are checked and normalised like any others.
         Traced ones that are no distribution give NaN.
@@ -250,7 +245,7 @@ class MDP(Node):
         return self._with(**reweighting.fields(self, probabilities))
 
     def state_reward(self, reward: Any) -> Any:
-        """The reward [..., S, A] that pays `reward[..., s]` for any action taken in s."""
+        """Return the reward [..., S, A] that pays `reward[..., s]` for any action taken in s."""
         reward = as_floats(self._states.aligned(reward, -1))
         if reward.shape[-1:] != (self.n_states,):
             raise InputError(
@@ -259,7 +254,7 @@ class MDP(Node):
         return reward[..., None].repeat(self.n_actions, -1)
 
     def transition_reward(self, reward: Any) -> TransitionReward:
-        """A reward from [..., S, A, S'], or from one value for each row of `transitions`.
+        """Return a reward by transition, from [..., S, A, S'] or from [..., rows of transitions].
 
         It may also be sparse, as `from_sparse` takes it, or a Series indexed by state, action and
         next state.
@@ -269,22 +264,46 @@ class MDP(Node):
 
     @property
     def _pair(self) -> Any:
+        """The index s * A + a of the state and action from which each stored transition starts."""
         return self._edges.pair
 
     @property
     def _target(self) -> Any:
+        """The position of each stored transition's next state."""
         return self._edges.target
 
     @property
     def _probability(self) -> Any:
+        """The probability of each stored transition."""
         return self._edges.probability
+
+    @property
+    def _is_estimated(self) -> bool:
+        return self._structure.observed is not None
+
+    @property
+    def _has_random_outcomes(self) -> bool:
+        return is_traced(self.available) or self._n_transitions > int(self.available.sum())
+
+    @property
+    def _n_transitions(self) -> int:
+        return len(self._pair)
+
+    @property
+    def _endless_state(self) -> int | None:
+        return self._structure.endless_state
+
+    def _lifetime(self, itemsize: int) -> int | None:
+        return self._structure.lifetime(itemsize)
 
     @functools.cached_property
     def _edges_to_solve(self) -> Edges:
+        """The transitions, with any inverse indices that spare an accelerator a scatter."""
         return without_scatters(self._edges)
 
     @functools.cached_property
     def _gambles(self) -> CertaintyEquivalent:
+        """The outcomes of each state and action, laid out for a certainty equivalent."""
         if is_traced(self._pair) and self._edges.slots is None:
             raise InputError(
                 "Under risk, long rows of transitions are grouped before tracing. Close over the "
@@ -295,13 +314,26 @@ class MDP(Node):
 
     @functools.cached_property
     def _layers_to_solve(self) -> Any:
+        """An acyclic world's layers, with any inverse indices that spare a scatter."""
         return without_scatters(self._dynamics.expectation.layers)
 
     def _world(self, dtype: Any) -> Dynamics:
         return self._placed("_dynamics", dtype)
 
+    def _world_under_risk(self, translation_invariant: bool, dtype: Any) -> Dynamics:
+        gambles = self._placed("_gambles", dtype)._with(translation_invariant=translation_invariant)
+        return self._world(dtype)._with(expectation=gambles)
+
+    def _world_for_statistics(self, dtype: Any) -> Dynamics:
+        return self._world(dtype)._with(expectation=self._placed("_edges_to_solve", dtype))
+
+    def _world_for_layers(self, dtype: Any) -> Dynamics:
+        world = self._world(dtype)
+        layers = self._placed("_layers_to_solve", dtype)
+        return world._with(expectation=world.expectation._with(layers=layers))
+
     def _placed(self, field: str, dtype: Any) -> Any:
-        """A field in `dtype`, copied to the device once."""
+        """Return the attribute `field` with its floats in `dtype`, copied to the device once."""
         placed = vars(self).setdefault("_on_device", {})
         if (field, dtype) not in placed:
             if is_traced(getattr(self, field)):
@@ -311,21 +343,27 @@ class MDP(Node):
         return placed[field, dtype]
 
     def _variance(self, slopes: Float[np.ndarray, "K transitions"]) -> Float[np.ndarray, "K K"]:
-        """The covariance of K linear functions of the probabilities, if those were estimated."""
+        """Return the sampling covariance of `slopes @ probabilities`, in an estimated world.
+
+        The outcomes that were counted for each state and action are taken to be multinomial.
+        """
         assert self._structure.observed is not None
-        pair, chance = self._pair, self._probability
+        pair = self._pair
+        chance = self._probability
         means = np.array([np.bincount(pair, chance * row)[pair] for row in slopes])
         return (slopes - means) * chance / self._structure.observed[pair] @ (slopes - means).T
 
     def _aligned(self, table: Any) -> Any:
-        """An array [..., S, A], put in this world's order if it has labels."""
+        """Return a caller's table as an array [..., S, A], ordered by any labels that it has."""
         return labelled.table(self, table)
 
-    def _name(self, state: Any, action: Any) -> str:
-        return pair_name(self._states, self._actions, int(state) * self.n_actions + int(action))
+    def _restricted(self, available: np.ndarray) -> "MDP":
+        """Return this world with only the actions in the mask `available`, [S, A]."""
+        moves = sparse.coo_array((self._probability, (self._pair, self._target)), self.matrix.shape)
+        listed = entries.Entries(moves, self._states, self._actions)
+        return MDP._build(listed, self.terminal, available, self.initial, self.horizon)
 
     def __repr__(self) -> str:
         sizes = {"state": self.n_states, "action": self.n_actions, "transition": len(self._pair)}
-        time = "cyclic" if self.depth is None else f"acyclic with depth {self.depth}"
-        parts = [f"{n:,} {noun}{'s' * (n != 1)}" for noun, n in sizes.items()]
-        return f"MDP({', '.join(parts)}, {f'horizon {self.horizon}' if self.horizon else time})"
+        shape = "cyclic" if self.depth is None else f"acyclic with depth {self.depth}"
+        return self._described("MDP", sizes, shape)

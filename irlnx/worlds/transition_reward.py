@@ -66,7 +66,10 @@ class TransitionReward(Node):
         return self.expected.shape
 
     def _made_for(self, edges: Edges | None) -> "TransitionReward":
-        """This reward, noting whose transitions it is for. A copy by JAX forgets that."""
+        """Record that this reward is for the transitions `edges`, and return it.
+
+        The record is no field, so a copy that JAX makes does not have it.
+        """
         vars(self)["_edges"] = edges
         return self
 
@@ -108,7 +111,7 @@ class TransitionReward(Node):
 
 
 def averaged(edges: Edges, values: Float[AnyArray, "*batch N"]) -> Float[AnyArray, "*batch S A"]:
-    """The expectation, for each state and action, of a value for each transition."""
+    """Return the expectation for each state and action of `values`, one for each transition."""
     flat = (*values.shape[:-1], edges.shape[0] * edges.shape[1])
     total: Any
     if isinstance(values, np.ndarray) and not is_traced(edges):
@@ -151,16 +154,16 @@ def _on_each_transition(function: Any, operands: Any, **options: Any) -> Transit
         if not np.ndim(x):
             return x
         table = array_module(x).broadcast_to(x, (*x.shape[:-2], *edges.shape))
-        return (
-            array_module(x, edges.pair).asarray(table).reshape(*x.shape[:-2], -1)[..., edges.pair]
-        )
+        flat = array_module(x, edges.pair).asarray(table).reshape(*x.shape[:-2], -1)
+        return flat[..., edges.pair]
 
     def in_full(x: Any) -> Any:
         if isinstance(x, TransitionReward):
             return x._full
         return x[..., None] if np.ndim(x) else x
 
-    values, full = function(*map(by_transition, operands), **options), None
+    values = function(*map(by_transition, operands), **options)
+    full = None
     if values.dtype == bool:
         values = values.astype(rewards[0].values.dtype)
     if all(x._full is not None for x in rewards):

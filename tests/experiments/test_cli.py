@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import irlnx
 from irlnx.cli import app
-from irlnx.prediction import by_pair
+from irlnx.prediction import state_table
 from tests.conftest import ROOT
 
 SMALL = """
@@ -101,7 +101,7 @@ def test_a_whole_study_from_one_table(tmp_path):
     agent = irlnx.Agent(irlnx.discounts.Exponential(0.9), backup="soft")
     table = irlnx.simulate(0, task.mdp, task.reward, agent, 400, steps=200).to_frame()
     table.assign(who=table.episode % 4).to_csv(tmp_path / "choices.csv", index=False)
-    features = by_pair(task.mdp, worth=np.asarray(task.reward))
+    features = state_table(task.mdp, {"worth": task.reward})
     features.to_csv(tmp_path / "features.csv", index=False)
     (tmp_path / "study.toml").write_text("""
         world = { estimate = true, end = "1,1" }

@@ -12,7 +12,7 @@ from scipy import optimize, special, stats
 import irlnx
 from irlnx import Agent, Demonstrations, InputError, envs, rewards
 from irlnx import discounts as D
-from irlnx.prediction import by_decision
+from irlnx.prediction import by_decision, with_decisions
 
 AGENT = Agent(D.Hyperbolic(1.0), backup="soft")
 RNG = np.random.default_rng(0)
@@ -232,7 +232,7 @@ def test_predictions_and_what_ifs(result):
 def test_each_decision_finds_its_count(x64, agent):
     task = envs.random_acyclic(0, depth=3, width=2)
     demos = irlnx.simulate(0, task.mdp, task.reward, agent, 50)
-    table = by_decision(task.mdp, task.reward, agent, demos)
+    table = with_decisions(demos, by_decision(task.mdp, task.reward, agent, demos))
     total = irlnx.log_likelihood(task.mdp, task.reward, agent, demos)
     assert_allclose(np.log(table.probability).sum(), total)
     assert_allclose(table.filter(like="probability[").sum(axis=1), 1)

@@ -26,6 +26,7 @@ class AcyclicInduction(DiscountSolver):
         return self._induct(problem, q, invert=True), Status.success(problem.dtype)
 
     def _induct(self, problem: Problem, given: Table, invert: bool) -> Table:
+        """Return Q from the reward `given`; or with `invert`, the reward from the Q `given`."""
         stance = self.offsets.stance(problem, problem.discount)
         return induction.acyclic(problem.world, stance, given, self.depth, invert)
 

@@ -1,5 +1,6 @@
 """What the solvers for agents with an aggregator share."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -29,12 +30,13 @@ class Member(NamedTuple):
 
     Attributes:
         reward: [S, A], or one for each transition; or such an array for each channel.
-        aggregator: The agent's.
+        aggregator: The agent's aggregator.
         beta: The inverse temperature of its choices.
         lapse: The chance of a random choice, if it has one.
         backup: How its later selves choose.
         width: The distance over which the aggregator's comparisons are smoothed, if they are.
         scale: The size of the rewards that may have cancelled in Q, against which ties are judged.
+        future: This member's part of the solver's `future`.
     """
 
     reward: Any
@@ -44,18 +46,20 @@ class Member(NamedTuple):
     backup: Backup
     width: Float[Array, ""] | None
     scale: Float[Array, ""]
+    future: Any
 
     def choose(self, q: Table, *_: Any) -> Table:
-        """A later self's policy. It ignores the time and state that kernels also pass."""
+        """Return a later self's policy given Q. The time and state that kernels pass are unused."""
         return self.backup.policy(ActionValues(q), full_like(q, self.scale))
 
 
 def full_like(like: Table, value: Array) -> Table:
-    """A table with `value` everywhere."""
+    """Return a table shaped as `like`, with `value` everywhere."""
     return each(lambda x: jnp.broadcast_to(value, x.shape), like)
 
 
 def _ruled_out(q: Table, lapse: Array | int) -> Table:
+    """Return which actions are never taken: those infinitely worse than the best, if no lapse."""
     top = highest(q)
     return each(lambda x: (unbounded(x - top) == -jnp.inf) & (lapse == 0), q)
 
@@ -64,17 +68,20 @@ class AggregatorSolver(Solver):
     """A solver for an agent with an aggregator. A subclass defines `_q` and `_evaluate`.
 
     Attributes:
-        depth: The most decisions in an episode, if there is a most.
+        depth: The most decisions in an episode, or None if it need not end.
+        future: Results of an earlier solve of the same batch, from which this one starts, with the
+            batch on their last axis. Most solvers have none.
     """
 
     depth: int | None = static()
+    future: Any = dataclasses.field(default=None, kw_only=True)
 
     def _q(self, member: Member) -> tuple[Table, Status]:
-        """One member's Q, as a table of [(T,) S]."""
+        """Return one member's Q, as a table of [(T,) S], and its status."""
         raise NotImplementedError
 
     def _evaluate(self, policy: Float[Array, "T S A"], member: Member) -> tuple[Array, Status]:
-        """One member's score [S] of a policy."""
+        """Return one member's score [S] of a policy from each state, and its status."""
         raise NotImplementedError
 
     def solve(self, reward: Reward, agent: Agent, observe: Observe) -> tuple[Any, Status]:
@@ -110,8 +117,9 @@ class AggregatorSolver(Solver):
         )
 
     def over_batch(self, function: Callable[[Member], Any], reward: Reward, agent: Agent) -> Any:
-        """`function` of each member of the batch, whose axis is last in the result."""
-        batch, table = Batch.of(reward, agent), expected_reward(reward)
+        """Return `function(member)` for each `Member` of the batch, with the batch axis last."""
+        batch = Batch.of(reward, agent)
+        table = expected_reward(reward)
         agent, temperature = cast((agent, self.temperature), table.dtype)
 
         def laid_out(channel: Any) -> Array:
@@ -120,24 +128,26 @@ class AggregatorSolver(Solver):
             real = (self.world.allowed & ~self.world.terminal).T
             return jnp.swapaxes(batch.last(jnp.where(real, channel, 0), 2), 0, 1)
 
-        assert isinstance(agent.discount, Aggregator)
         rewards = each_channel(laid_out, agent.discount._read(reward))
         ranges = agent._ranges()
         params = {name: batch.last(x, ranges[name].ndim) for name, x in agent.params.items()}
 
-        def one(reward: Any, params: dict[str, Array], temperature: Array | None) -> Any:
+        def one(
+            reward: Any, params: dict[str, Array], temperature: Array | None, future: Any
+        ) -> Any:
             own: Any = agent._with_params(params)
-            backup, width = self.backup(own.beta), None
+            backup = self.backup(own.beta)
+            width = None
             if temperature is not None:
-                backup, width = backup.smoothed(temperature), temperature / own.beta
+                backup = backup.smoothed(temperature)
+                width = temperature / own.beta
+            scale = typical_size(reward)
             return function(
-                Member(
-                    reward, own.discount, own.beta, own.lapse, backup, width, typical_size(reward)
-                )
+                Member(reward, own.discount, own.beta, own.lapse, backup, width, scale, future)
             )
 
         temperatures = None if temperature is None else batch.last(temperature, 0)
-        return batch.map(one, rewards, params, temperatures)
+        return batch.map(one, rewards, params, temperatures, self.future)
 
     @property
     def steps(self) -> int:

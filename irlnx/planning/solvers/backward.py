@@ -42,11 +42,14 @@ class BackwardInduction(DiscountSolver):
     has_horizon: bool = static()
 
     def _solve(self, problem: Problem, record: Record) -> tuple[Any, Status]:
-        times, arguments = self.times or 1, (problem.world, problem.backup, problem.reward)
+        times = self.times or 1
+        arguments = problem.world, problem.backup, problem.reward
         end = max(times, min(self._end, problem.discount.reach or self._end))
         schedule = problem.schedule(problem.discount, end)
-        last, status = jnp.zeros_like(problem.reward[0]), Status.success(problem.dtype)
-        levels, beyond = jnp.zeros_like(schedule.ratio), jnp.zeros((), problem.dtype)
+        last = jnp.zeros_like(problem.reward[0])
+        status = Status.success(problem.dtype)
+        levels = jnp.zeros_like(schedule.ratio)
+        beyond = jnp.zeros((), problem.dtype)
         if self.lookahead.has_tail:
             solve: Any = functools.partial(problem.each_member, stationary_value)
             solve = vanishing_discount(solve) if self.lookahead.undiscounted else solve
@@ -69,9 +72,8 @@ class BackwardInduction(DiscountSolver):
                 *arguments, schedule[times:], last, induction.record_nothing
             )
         if self.times is None:
-            q = schedule[0].step(
-                problem.world.expectation, problem.backup, problem.reward, last, True
-            )[1]
+            expectation = problem.world.expectation
+            _, q = schedule[0].step(expectation, problem.backup, problem.reward, last, True)
             return record(Found(q, None, levels[0])), status
         return induction.resolute(*arguments, schedule[:times], last, at_time)[1], status
 
@@ -85,7 +87,7 @@ class BackwardInduction(DiscountSolver):
         return times if self.has_horizon else times - 1 + self.steps
 
     def _rescaled(self, problem: Problem, schedule: Schedule, now: Found) -> Found:
-        """Q as the self at that time sees it, from the plan's current value."""
+        """Return Q as the self at that time sees it, given the plan's current value `now`."""
         return now
 
     def memory(self, agent: Agent) -> float:
@@ -96,7 +98,10 @@ class BackwardInduction(DiscountSolver):
 
 
 class ResoluteInduction(BackwardInduction):
-    """The same plan, as a resolute agent sees it: by its first self's weights at every time."""
+    """The plan of the self at time 0, as a resolute agent sees it at each later time.
+
+    Every self weighs the rewards to come by the first self's discount.
+    """
 
     def _rescaled(self, problem: Problem, schedule: Schedule, now: Found) -> Found:
         q, level = now.q.table, now.level
@@ -152,7 +157,11 @@ class OffsetInduction(DiscountSolver):
 
 
 def _under_horizon(problem: Problem, times: int, record: Record) -> Callable[..., Any]:
-    """`record` of a Q and its time, for selves who each discount from their own present."""
+    """Return a function that calls `record` on Q and its time, under a horizon of `times`.
+
+    If the problem is centred, it adds back the worth of the common reward to a self who discounts
+    from its own present.
+    """
     if problem.common is None:
         return lambda q, time: record(Found(q, time))
     weights = problem.discount_at(problem.discount, "weight", jnp.arange(times))
@@ -161,4 +170,5 @@ def _under_horizon(problem: Problem, times: int, record: Record) -> Callable[...
 
 
 def _scaled(q: Table, factor: Array) -> Table:
+    """Return `q` times `factor`, with -inf left as it is."""
     return each(lambda x: jnp.where(x == -jnp.inf, x, factor * finite(x)), q)

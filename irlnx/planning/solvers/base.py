@@ -49,12 +49,12 @@ class QAtTime(NamedTuple):
 
     @property
     def choices(self) -> Choices:
-        """How the agent chooses."""
+        """The agent's choice probabilities at this time, with any lapses."""
         return Choices(self.q.table, self.q.softmax(self.beta), self.lapse)
 
 
 Observe = Callable[[QAtTime], Any]
-"""What is wanted of each time. It runs inside the solver's loop, so Q need not be stored."""
+"""Computes what is wanted of Q at one time. It runs in the solver's loop, so Q is not stored."""
 
 
 class Solver(Node):
@@ -78,26 +78,29 @@ class Solver(Node):
     chunk: int | None = static(default=None)
 
     def solve(self, reward: Reward, agent: Agent, observe: Observe) -> tuple[Any, Status]:
-        """`observe` of each time, stacked if Q has a time axis, and each member's status."""
+        """Return `observe` of Q at each time, and each member's status.
+
+        The results of `observe` are stacked along a new first axis if Q has a time axis.
+        """
         raise NotImplementedError
 
     def evaluate(
         self, reward: Reward, agent: Agent, policy: Float[Array, "T S A"]
     ) -> tuple[Float[Array, "S *B"], Status]:
-        """What `policy` is worth to the agent's first self, in each state."""
+        """Return what `policy` is worth to the agent's first self in each state, and the status."""
         raise NotImplementedError
 
     @property
     def steps(self) -> int:
-        """How many steps ahead it looks one by one."""
+        """How many steps ahead the solver looks one by one, before any geometric tail."""
         raise NotImplementedError
 
     def memory(self, agent: Agent) -> float:
-        """About how many numbers it holds for one member of a batch."""
+        """Return about how many numbers the solver holds for one member of a batch."""
         raise NotImplementedError
 
     def work(self) -> float:
-        """About how many numbers it updates for one member of a batch."""
+        """Return about how many numbers the solver updates for one member of a batch."""
         raise NotImplementedError
 
     @property
@@ -107,16 +110,16 @@ class Solver(Node):
 
     @property
     def iterates(self) -> bool:
-        """Whether it loops until it converges, so that a batch waits for its slowest member."""
+        """Whether the solver loops until it converges, so a batch waits for its slowest member."""
         return False
 
     def smooth(self, agent: Agent) -> bool:
-        """Whether the agent's Q is a smooth function of the reward and of its parameters."""
-        parts = agent.discount, agent.risk
-        return self.backup.smooth and not any(getattr(x, "_sharp", False) for x in parts)
+        """Return whether the agent's Q is a smooth function of the reward and of its parameters."""
+        sharp_risk = agent.risk is not None and agent.risk._sharp
+        return self.backup.smooth and not agent.discount._sharp and not sharp_risk
 
     def smoothed(self, temperature: AnyArray) -> Self:
-        """A twin whose Q is smooth, and tends to this one's as `temperature` falls to zero."""
+        """Return a solver whose Q is smooth, and tends to this one's as `temperature` falls."""
         return self._with(temperature=temperature)
 
     @property
@@ -125,19 +128,22 @@ class Solver(Node):
         return False
 
     def for_small_job(self) -> Self:
-        """The same solver in the form that compiles fastest, though it may run more slowly."""
+        """Return this solver in the form that compiles fastest, though it may run more slowly."""
         return self._with(world=self.world._with(expectation=self.world.expectation.stacked()))
 
     def padded(self) -> Self:
-        """The solver, with terminal states added if that lets it share code with similar worlds."""
+        """Return the solver, with terminal states added if that lets worlds share its code."""
         return self
 
     def in_states(self, states: Integer[AnyArray, " K"]) -> Self:
-        """The solver for these states alone. It is defined if it is `separable`."""
+        """Return the solver for these states alone. Only a `separable` solver defines it."""
         raise NotImplementedError
 
     def minibatch(self, columns: Integer[Array, " n"]) -> tuple[Self, Integer[Array, " K"]] | None:
-        """If that saves work: the solver for these columns of `counts`, and the states it reads."""
+        """Return a solver for only these columns of `counts`, and the states whose reward it reads.
+
+        Return None if that would save no work.
+        """
         return None
 
     @property
@@ -146,11 +152,11 @@ class Solver(Node):
         return False
 
     def reward_used(self, reward: Reward) -> Reward:
-        """The part of a checked reward that it reads."""
+        """Return the part of a checked reward that the solver reads, such as its expectation."""
         return reward
 
     def ranges(self, agent: Agent, margin: float) -> dict[str, Range]:
-        """The ranges of the agent's parameters, kept `margin` inside those where Q exists."""
+        """Return the ranges of the agent's parameters, `margin` inside those where Q exists."""
         return agent._ranges()
 
     @property
@@ -159,21 +165,23 @@ class Solver(Node):
         return self.world.allowed
 
     def counts(self, demos: Demonstrations) -> Float[np.ndarray, "*T A S"]:
-        """How often each entry of Q was chosen."""
+        """Return how often each entry of Q was chosen in `demos`."""
         return np.swapaxes(demos.counts(self.times), -1, -2)
 
     def placed_counts(self, demos: Demonstrations, dtype: Any) -> Float[AnyArray, "*T A S"]:
-        """`counts`, copied to the device once."""
+        """Return `counts(demos)` in `dtype`. If possible it is copied to the device only once."""
         return demos._table(self.times, dtype)
 
     def indices(self, demos: Demonstrations) -> tuple[np.ndarray, ...]:
-        """Each decision's index in `counts`."""
+        """Return each decision's index in `counts`, as one array for each axis."""
         seen = demos._episodes()[0]
-        return (seen.time, seen.action, seen.state)[self.times is None :]
+        if self.times is None:
+            return seen.action, seen.state
+        return seen.time, seen.action, seen.state
 
 
 def all_finite(q: Table, allowed: Bool[AnyArray, "A S"]) -> Bool[Array, "S *B"]:
-    """Where every allowed action has a finite Q."""
+    """Return the mask of the states in which every allowed action has a finite Q."""
     masks = split_like(q, widen(allowed, 1 + q[0].ndim))
     return ~highest(each(lambda x, ok: ok & ~jnp.isfinite(x), q, masks))
 
@@ -181,6 +189,9 @@ def all_finite(q: Table, allowed: Bool[AnyArray, "A S"]) -> Bool[Array, "S *B"]:
 def member_statuses(
     batch: Batch, status: Status, valid: Bool[Array, "..."], cause: Cause
 ) -> Status:
-    """Each member's status, failed with `cause` for members that are not `valid` throughout."""
+    """Return each member's status, failed with `cause` unless `valid` is true throughout.
+
+    `valid` has any shape, with the batch on its last axis.
+    """
     valid = valid.reshape(-1, *batch.axis).all(0)
     return jax.tree.map(lambda x: jnp.broadcast_to(x, valid.shape), status.requiring(valid, cause))

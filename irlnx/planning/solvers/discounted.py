@@ -12,9 +12,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from irlnx.agent import Agent
-from irlnx.aggregators import Sum
-from irlnx.discounts import Discount, Exponential
-from irlnx.errors import InputError
+from irlnx.discounts import Discount, refuse_channels
 from irlnx.kernels.actions import Table, each, highest, map_actions, mean, split, stack
 from irlnx.kernels.backups import Backup, finite, greedy
 from irlnx.kernels.discounted.evaluation import geometric_value, policy_value
@@ -44,19 +42,14 @@ NEWTON_WORK = 64
 
 
 def as_discounting(agent: Agent) -> Agent:
-    """The agent, with `Exponential` for `Sum`. If resolute, it acts on present value."""
-    if not isinstance(agent.discount, Sum):
+    """Return the agent with `Exponential(gamma)` in place of `Sum(gamma)`; any other, unchanged.
+
+    A resolute agent with a `Sum` acts on present value, so the result has `rescale=False`.
+    """
+    discount = agent.discount._as_discount()
+    if discount is None or discount is agent.discount:
         return agent
-    discount = Exponential(1.0)._with(gamma=agent.discount.gamma)
     return agent._with(discount=discount, rescale=False)
-
-
-def _check_no_channels(reward: Reward) -> None:
-    if isinstance(reward, dict):
-        raise InputError(
-            f"The reward has the channels {list(reward)}, and this agent sums one reward. Pass one "
-            "of them, or give it an aggregator of each, as in Sum(0.9).of(name)."
-        )
 
 
 class Problem:
@@ -69,17 +62,19 @@ class Problem:
     common: Float[Array, "*B"] | None = None
 
     def __init__(self, solver: "DiscountSolver", reward: Reward, agent: Agent) -> None:
-        _check_no_channels(reward)
-        paid, reward = reward, expected_reward(reward)
+        agent = as_discounting(agent)
+        paid = agent.discount._read(reward)
+        reward = expected_reward(paid)
         self.world: Dynamics = solver.world
-        self.batch, self.dtype = Batch.of(reward, agent), reward.dtype
-        self.agent = cast(as_discounting(agent), self.dtype)
-        assert isinstance(self.agent.discount, Discount)
-        self.discount = self.agent.discount
+        self.batch = Batch.of(reward, agent)
+        self.dtype = reward.dtype
+        self.agent = cast(agent, self.dtype)
+        self.discount: Any = self.agent.discount
         self.beta = self.batch.last(self.agent.beta, 0)
         self.lapse = None if agent.lapse is None else self.batch.last(self.agent.lapse, 0)
         self.reward = self.table(reward)
-        self._world, self._stakes = solver.world, self._at_stake(paid)
+        self._world = solver.world
+        self._stakes = self._at_stake(paid)
         self.world = solver.world.facing(self._stakes)
         self.backup: Backup = solver.backup(self.beta)
         if solver.temperature is not None:
@@ -87,6 +82,7 @@ class Problem:
             self.backup = smooth(self.batch.last(jnp.asarray(solver.temperature, self.dtype), 0))
 
     def _at_stake(self, paid: Reward) -> Stakes | None:
+        """Return what a certainty equivalent needs of the risk and reward, or None if no risk."""
         if (risk := self.agent.risk) is None:
             return None
         risk = risk._with_params({k: self.batch.last(x, 0) for k, x in risk.params.items()})
@@ -95,13 +91,13 @@ class Problem:
         return Stakes(risk, self.reward, self.batch.last(paid.values.astype(self.dtype), 1))
 
     def with_reward(self, reward: Float[Array, "A S *B"]) -> "Problem":
-        """The same problem with another reward. Any risk must be translation invariant."""
+        """Return this problem with another reward. Any risk must be translation invariant."""
         other = copy.copy(self)
         other.reward = self.world.mask(self.world.table(reward))
         return other
 
     def centred(self) -> "Problem":
-        """The problem without what every step pays anyway, if that could spoil its precision.
+        """Return this problem less the reward that every step pays, if that spoils precision.
 
         Where no episode can end, a constant in the reward changes no choice. But summed over many
         steps it would swamp the differences between actions in float32. A solver adds its worth
@@ -109,13 +105,17 @@ class Problem:
         """
         if self.dtype == jnp.float64 or not self.world.expectation.translation_invariant:
             return self
-        best, other = lax.stop_gradient(highest(self.reward)), copy.copy(self)
+        best = lax.stop_gradient(highest(self.reward))
+        other = copy.copy(self)
         other.common = jnp.where(self.world.closed, jnp.clip(0, best.min(0), best.max(0)), 0)
         other.reward = each(lambda x: x - other.common, self.reward)
         return other
 
     def each_member(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """`function(world, *arguments)` of each member, for kernels that take one at a time."""
+        """Return `function(world, *arguments)` for each member, with the batch axis last.
+
+        It serves kernels that take one member at a time. `arguments` have the batch axis last too.
+        """
         return self.batch.map(
             lambda stakes, *own: function(self._world.facing(stakes), *own),
             self._stakes,
@@ -123,7 +123,7 @@ class Problem:
         )
 
     def table(self, array: Float[Array, "*batch S A"]) -> Table:
-        """An array as a table of [S, B]: 0 in terminal states, and -inf where not allowed."""
+        """Return an array as a table of [S, B]: 0 in terminal states, and -inf if not allowed."""
         array = jnp.broadcast_to(array, self.batch.shape + array.shape[-2:])
         if self.world.expectation.stacks:
             table = self.batch.last(array, 2)
@@ -132,19 +132,25 @@ class Problem:
         ended = widen(self.world.terminal, 1 + len(self.batch.axis))
         return self.world.mask(each(lambda x: jnp.where(ended, 0, x), table))
 
+    def plus_bonus(self, values: Float[Array, "S *B"], bonus: Float[Array, " S"]) -> Array:
+        """Return `values` plus `bonus` for every member, except in terminal states."""
+        bonus = jnp.where(self.world.terminal, 0, bonus.astype(self.dtype))
+        return values + widen(bonus, values.ndim)
+
     def discount_at(self, discount: Discount, method: str, times: Any) -> Float[Array, "..."]:
-        """One of a discount's functions of time, such as `"weight"`."""
+        """Return the discount's `method`, such as `"weight"`, at `times`, with the batch last."""
         times = jnp.asarray(times, self.dtype)
         values = discount._over_batch(lambda one: getattr(one, method)(times))
         return self.batch.last(values.astype(self.dtype), times.ndim)
 
     def schedule(self, discount: Discount, length: int) -> Schedule:
-        """The discount at times 0 to `length` - 1."""
+        """Return the discount's `Schedule` for the times 0 to `length` - 1."""
         tables = discount._over_batch(functools.partial(_tabulate, length=length, dtype=self.dtype))
         return Schedule(*jax.tree.map(lambda x: self.batch.last(x.astype(self.dtype), 1), tables))
 
 
 def _tabulate(discount: Discount, length: int, dtype: Any) -> tuple[Any, ...]:
+    """Return the fields of a `Schedule` of `length` times, for a discount with no batch axes."""
     times = jnp.arange(length, dtype=dtype)
     weight = discount.weight(times)
     if not discount.may_revive:
@@ -187,14 +193,14 @@ class DiscountSolver(Solver):
 
     Attributes:
         lookahead: How the agent's discount is summed.
-        believed: The same for the discount that a partially naive agent ascribes to later selves.
+        believed: How the discount that a partially naive agent ascribes to later selves is summed.
     """
 
     lookahead: Lookahead = static()
     believed: Lookahead | None = static()
 
     def _solve(self, problem: Problem, record: Record) -> tuple[Any, Status]:
-        """`record` of each time's Q, stacked if there is a time axis."""
+        """Return `record` of Q at each time, stacked if there is a time axis, and the status."""
         raise NotImplementedError
 
     def solve(self, reward: Reward, agent: Agent, observe: Observe) -> tuple[Any, Status]:
@@ -212,30 +218,40 @@ class DiscountSolver(Solver):
         if approximate:
             believed = self.believed and self.believed.shortened()
             shorter = self._with(lookahead=self.lookahead.shortened(), believed=believed)
-            status = status.then(
-                _truncation(problem.batch, stack(q), stack(shorter._solve(problem, record)[0][2]))
-            )
+            (_, _, shorter_q), _ = shorter._solve(problem, record)
+            status = status.then(_truncation(problem.batch, stack(q), stack(shorter_q)))
         return observed, self.final_status(problem, status, valid)
 
     def evaluate(
-        self, reward: Reward, agent: Agent, policy: Float[Array, "T S A"]
+        self,
+        reward: Reward,
+        agent: Agent,
+        policy: Float[Array, "T S A"],
+        bonus: Float[Array, "T S"] | None = None,
     ) -> tuple[Float[Array, "S *B"], Status]:
+        """Return the sum of d(t) * E[r_t] under `policy`, from each state, and the status.
+
+        The last row of `policy` is played from then on. If given, `bonus[t, s]` is added to the
+        reward at time t in state s, and its last row likewise holds from then on.
+        """
         problem = Problem(self, reward, agent)
         world = problem.world
         policy = jnp.where(world.terminal, 0, jnp.swapaxes(policy.astype(problem.dtype), 1, 2))
         at = functools.partial(problem.discount_at, problem.discount)
 
         def play(time: Any) -> tuple[Table, Array]:
-            row = policy[jnp.minimum(time, len(policy) - 1)]
-            now = world.table(widen(row, 2 + len(problem.batch.axis)))
-            return now, mean(now, each(finite, problem.reward))
+            time = jnp.minimum(time, len(policy) - 1)
+            now = world.table(widen(policy[time], 2 + len(problem.batch.axis)))
+            payoff = mean(now, each(finite, problem.reward))
+            return now, payoff if bonus is None else problem.plus_bonus(payoff, bonus[time])
 
         def forever(world: Dynamics, payoff: Array, rate: Array) -> tuple[Array, Status]:
             value, level = geometric_value(world, world.table(policy[-1]), payoff, rate)
             return value + level, Status.success(problem.dtype)
 
         def value_within(lookahead: Lookahead) -> tuple[Array, Status]:
-            steps, last = lookahead.steps, jnp.zeros_like(problem.reward[0])
+            steps = lookahead.steps
+            last = jnp.zeros_like(problem.reward[0])
             status = Status.success(problem.dtype)
             if lookahead.has_tail:
                 steps = max(steps, len(policy))
@@ -251,11 +267,12 @@ class DiscountSolver(Solver):
         return value, self.final_status(problem, status, jnp.isfinite(value))
 
     def invert(self, problem: Problem, q: Table) -> tuple[Table, Status]:
-        """The reward for which the agent has this Q, which has no time axis.
+        """Return the reward for which the agent has this Q, with no time axis, and the status.
 
         By default it is for one member, by Newton's method from the answer of an exponential agent.
         """
-        real, wanted = self.world.allowed & ~self.world.terminal, finite(stack(q))
+        real = self.world.allowed & ~self.world.terminal
+        wanted = finite(stack(q))
 
         def image(reward: Array) -> Array:
             found = finite(stack(self._q_given(problem.with_reward(reward), q)))
@@ -274,11 +291,15 @@ class DiscountSolver(Solver):
         return self.world.table(reward), status.requiring(same, Cause.NO_INVERSE)
 
     def _q_given(self, problem: Problem, q: Table) -> Table:
-        """The agent's Q, if that is `q` in every state. Knowing so may spare a solver its jumps."""
+        """Compute the agent's Q, given that its later selves act on `q`.
+
+        A subclass may use that to hold their policy fixed, so that Q is continuous in the reward,
+        which Newton's method needs. By default `q` is ignored, and the problem is solved as usual.
+        """
         return self._solve(problem, lambda now: each(lambda x: x + now.level, now.q.table))[0]
 
     def final_status(self, problem: Problem, status: Status, valid: Array) -> Status:
-        """Each member's status, failed if its discount diverges or a value is not `valid`."""
+        """Return each member's status, failed if its sum diverges or a value is not `valid`."""
         first = Status.success(problem.dtype)
         for lookahead, discount in self._discounts(problem.agent):
             if lookahead.endless:
@@ -288,7 +309,7 @@ class DiscountSolver(Solver):
         return member_statuses(problem.batch, first.then(status), valid, Cause.OVERFLOW)
 
     def _discounts(self, agent: Any) -> list[tuple[Lookahead, Discount]]:
-        """Each discount that is summed, with its look-ahead."""
+        """Return the look-ahead and the discount of the agent, and then of any belief."""
         own = [(self.lookahead, agent.discount)]
         return own if self.believed is None else [*own, (self.believed, agent._believed)]
 
@@ -297,8 +318,9 @@ class DiscountSolver(Solver):
         return self.lookahead.steps
 
     def _table_memory(self, values_per_state: int) -> float:
-        """The memory of a solve that carries this many values for each state."""
-        times, (n_actions, n_states) = self.times or 1, self.world.allowed.shape
+        """Return how many numbers a solve holds if it carries `values_per_state` in each state."""
+        times = self.times or 1
+        n_actions, n_states = self.world.allowed.shape
         each_state = (times + values_per_state * self.world.expectation.width) * (n_actions + 1)
         return 2.0 * each_state * n_states + 4 * (times + self.steps)
 
@@ -318,31 +340,33 @@ class DiscountSolver(Solver):
         return any(x is not None and x.has_tail for x in (self.lookahead, self.believed))
 
     def reward_used(self, reward: Reward) -> Reward:
-        _check_no_channels(reward)
+        refuse_channels(reward)
         return expected_reward(reward) if self.world.expectation.linear else reward
 
     def ranges(self, agent: Agent, margin: float) -> dict[str, Range]:
-        ranges, discounting = agent._ranges(), as_discounting(agent)
-        for prefix, (lookahead, discount) in zip(
-            ("", "belief_"), self._discounts(discounting), strict=False
-        ):
+        ranges = agent._ranges()
+        discounts = self._discounts(as_discounting(agent))
+        for prefix, (lookahead, discount) in zip(("", "belief_"), discounts, strict=False):
             if lookahead.endless:
                 ranges |= {prefix + k: x for k, x in discount._summable_ranges(margin).items()}
         return ranges
 
 
 def geometric_sum(rate: Array) -> Array:
-    """1 + rate + rate^2 + ..., or 1 where that diverges."""
+    """Return 1 + rate + rate^2 + ..., or 1 where that diverges."""
     return 1 / jnp.where(rate < 1, 1 - rate, 1)
 
 
 def newton_memory(unknowns: int) -> int:
-    """About how many numbers a Newton step holds."""
+    """Return about how many numbers a Newton step in this many unknowns holds."""
     return unknowns * (3 * unknowns if unknowns <= MAX_FACTORISED else _KRYLOV_VECTORS)
 
 
 def _truncation(batch: Batch, values: Array, shorter: Array) -> Status:
-    """Whether a limit has settled, by how much it moved over the last quarter of its steps."""
+    """Return the status of a truncated sum, which fails unless the sum has settled.
+
+    `shorter` holds the same `values`, computed with a quarter fewer steps.
+    """
     values, shorter = lax.stop_gradient((finite(values), finite(shorter)))
     moved = batch.map(relative, values - shorter, values)
     limit = math.sqrt(jnp.finfo(values.dtype).eps)

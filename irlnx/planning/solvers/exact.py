@@ -33,11 +33,11 @@ class Augmentation(Node):
     past: Any
 
     def world(self, world: Dynamics, steps: int, member: Member) -> AugmentedWorld:
-        """The augmented world for one reward and aggregator."""
+        """Return the augmented world of `steps` decisions, for one member of a batch."""
         raise NotImplementedError
 
     def size(self, world: Dynamics, steps: int) -> float:
-        """About how many numbers its values take."""
+        """Return about how many numbers the augmented world's values take, over `steps` steps."""
         raise NotImplementedError
 
 
@@ -62,8 +62,10 @@ class RunningExtreme(Augmentation):
     discounted: bool = static()
 
     def world(self, world: Dynamics, steps: int, member: Any) -> AugmentedWorld:
-        rewards = member.reward, member.aggregator.gamma, member.width, self.past
-        return augmented_state.Extreme(world, steps, *rewards, self.sign, self.discounted)
+        gamma = member.aggregator.gamma
+        return augmented_state.Extreme(
+            world, steps, member.reward, gamma, member.width, self.past, self.sign, self.discounted
+        )
 
     def size(self, world: Any, steps: int) -> float:
         ages = steps if self.discounted else 1
@@ -79,6 +81,7 @@ class ExactPlan(AggregatorSolver):
     augmentation: Augmentation
 
     def _augmented(self, member: Member) -> AugmentedWorld:
+        """Return the augmented world for one member, in the dtype of its reward."""
         world, augmentation = cast((self.world, self.augmentation), member.scale.dtype)
         return augmentation.world(world, self.steps, member)
 
@@ -87,6 +90,7 @@ class ExactPlan(AggregatorSolver):
         return split(q, q.ndim - 2), Status.success(q.dtype)
 
     def _stacked_q(self, world: AugmentedWorld, member: Member) -> Float[Array, "*T A S"]:
+        """Return one member's Q in its augmented `world`, as one array."""
         plan = functools.partial(world.first_q, act=member.choose)
         if self.times is None:
             return plan(self.steps)
@@ -100,12 +104,17 @@ class ExactPlan(AggregatorSolver):
     def sample(
         self, key: Array, first: Integer[Array, " E"], best: bool, member: Member
     ) -> tuple[Integer[Array, "T E"], Integer[Array, "T E"]]:
-        """The states and actions of a resolute agent from the states `first`, greedy if `best`."""
+        """Draw the states and actions of a resolute agent's E episodes, from the states `first`.
+
+        With `best` it plays the best actions, and otherwise its noisy policy.
+        """
         world = self._augmented(member)
-        values, successors = world.values(self.steps, member.choose), world.successors
+        values = world.values(self.steps, member.choose)
+        successors = world.successors
 
         def step(node: tuple[Array, Array], now: tuple[Array, Array]) -> tuple[Any, Any]:
-            (state, past), (time, key) = node, now
+            state, past = node
+            time, key = now
             q = world.q(values, time, state, past)
             noisy = Choices(q, Softmax.of(q, member.beta), member.lapse)
             policy = greedy(q, full_like(q, member.scale)) if best else noisy.policy

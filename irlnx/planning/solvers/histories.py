@@ -35,7 +35,11 @@ class Episodes(Node):
 
 
 def list_successors(mdp: MDP) -> Successors:
-    """Each pair's transitions, in order of their targets, each with a probability of 1 for now."""
+    """Return each pair's transitions, sorted by next state and padded to one width.
+
+    A real transition has a probability of 1 and padding has 0, until `with_probabilities` is
+    applied.
+    """
     numbers = mdp._matrix_of(np.arange(len(mdp._pair)) + 1.0)
     widest = int(np.diff(numbers.indptr).max())
     block = Block.from_rows(numbers, np.arange(numbers.shape[0]), 0, widest)
@@ -46,12 +50,12 @@ def list_successors(mdp: MDP) -> Successors:
 
 
 def with_probabilities(listed: Successors, mdp: MDP) -> Successors:
-    """Those, with the world's probabilities, which may be traced."""
+    """Return the result of `list_successors` with the world's probabilities, maybe traced."""
     return listed._with(probability=mdp._probability[listed.edge] * listed.probability)
 
 
 def _count(mdp: MDP, steps: int) -> float:
-    """How many histories of up to `steps` decisions there are, from all states together."""
+    """Return how many histories of up to `steps` decisions there are, from all states together."""
     here: Any = np.ones(mdp.n_states)
     total = float(mdp.n_states)
     with np.errstate(over="ignore"):
@@ -64,8 +68,9 @@ def _count(mdp: MDP, steps: int) -> float:
 
 
 def why_too_many(mdp: MDP, steps: int) -> str | None:
-    """Why the histories cannot be enumerated, if they cannot."""
-    total, limit = _count(mdp, steps), min(MAX_HISTORIES, MAX_STEPS // steps)
+    """Return a sentence if there are too many histories of `steps` decisions, or else None."""
+    total = _count(mdp, steps)
+    limit = min(MAX_HISTORIES, MAX_STEPS // steps)
     if total <= limit:
         return None
     shown = f"{total:,.0f}" if total < 1e12 else f"{total:.2g}" if total < np.inf else "over 1e308"
@@ -73,10 +78,13 @@ def why_too_many(mdp: MDP, steps: int) -> str | None:
 
 
 def list_histories(table: Successors, terminal: np.ndarray, steps: int) -> Tree:
-    """Every history of up to `steps` decisions."""
+    """Return the tree of every history of up to `steps` decisions, from every state."""
     width = table.target[0].size
-    state, path = np.arange(len(terminal)), np.zeros((len(terminal), steps), np.int32)
-    levels, links, offset = [(state, path, 0 * state)], [], 0
+    state = np.arange(len(terminal))
+    path = np.zeros((len(terminal), steps), np.int32)
+    levels = [(state, path, np.zeros_like(state))]
+    links = []
+    offset = 0
     for time in range(steps):
         parent, slot = np.nonzero(table.probability[state].reshape(len(state), width))
         links.append((offset + parent, slot))
@@ -97,14 +105,20 @@ def list_histories(table: Successors, terminal: np.ndarray, steps: int) -> Tree:
 
 
 def list_episodes(mdp: MDP, table: Successors, demos: Demonstrations) -> Episodes:
-    """The episodes, for an agent whose choices depend on the rewards so far."""
+    """Return the distinct episodes in `demos`, for an agent that remembers its rewards.
+
+    `table` is the result of `list_successors`. Raise InputError if the past of some decision is
+    unknown or impossible.
+    """
     if (seen := demos._decisions) is None:
         raise InputError(
             "A resolute agent's choices under an aggregator depend on its past, so counts are not "
             "enough. Build the demonstrations from whole episodes."
         )
     first = np.diff(seen.episode, prepend=-1) > 0
-    for i in np.flatnonzero(seen.time != np.where(first, 0, np.roll(seen.time, 1) + 1)):
+    after_gap = seen.time != np.where(first, 0, np.roll(seen.time, 1) + 1)
+    if after_gap.any():
+        i = after_gap.argmax()
         raise InputError(
             f"Episode {demos._episodes()[1].names[seen.episode[i]]} has no decision at time "
             f"{seen.time[i] - 1}, and a resolute agent's later choices under an aggregator depend "
@@ -113,7 +127,9 @@ def list_episodes(mdp: MDP, table: Successors, demos: Demonstrations) -> Episode
     lands = (table.target[seen.state, seen.action] == np.roll(seen.state, -1)[:, None]) & (
         table.probability[seen.state, seen.action] > 0
     )
-    for i in np.flatnonzero((np.roll(seen.time, -1) > 0) & ~lands.any(1)):
+    impossible = (np.roll(seen.time, -1) > 0) & ~lands.any(1)
+    if impossible.any():
+        i = impossible.argmax()
         raise InputError(
             f"The step from {mdp._name(seen.state[i], seen.action[i])} at time {seen.time[i]} has "
             "probability zero, so this agent has no policy after it. Split the episode there."

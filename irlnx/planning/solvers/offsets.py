@@ -26,12 +26,12 @@ class Offsets(Protocol):
         """The number of offsets."""
 
     def stance(self, problem: Problem, discount: Discount) -> Any:
-        """The kernel's `Stance` for this discount."""
+        """Return the kernel's `Stance`, which updates the offsets, for this discount."""
 
 
 @dataclasses.dataclass(frozen=True)
 class NaiveOffsets:
-    """One for the plan of each earlier self."""
+    """A naive agent's offsets: one value for the plan of each of `count` earlier selves."""
 
     count: int
 
@@ -41,7 +41,7 @@ class NaiveOffsets:
 
 @dataclasses.dataclass(frozen=True)
 class SophisticatedOffsets:
-    """One for each earlier self's value of what later selves really do."""
+    """One offset for each of `count` earlier selves: its value of what later selves do."""
 
     count: int
 
@@ -53,7 +53,11 @@ class SophisticatedOffsets:
 
 @dataclasses.dataclass(frozen=True)
 class HyperbolicOffsets:
-    """For a sophisticated agent: one for each of the exponentials that sum to 1 / (1 + kt)."""
+    """A sophisticated hyperbolic agent's offsets: one for each exponential in a sum.
+
+    The sum approximates 1 / (1 + kt) over `steps` steps, as closely as a float of `itemsize` bytes
+    needs.
+    """
 
     steps: int
     itemsize: int
@@ -69,7 +73,7 @@ class HyperbolicOffsets:
 
 @dataclasses.dataclass(frozen=True)
 class PartlyNaiveOffsets:
-    """Those of an agent's `own` discount, and of the one that it ascribes to later selves."""
+    """The offsets of an agent's `own` discount, and of the one `believed` of later selves."""
 
     own: Offsets
     believed: Offsets
@@ -84,9 +88,10 @@ class PartlyNaiveOffsets:
 
 
 def hyperbolic_terms(k: Array, steps: int) -> tuple[Array, Array]:
-    """1 / (1 + kt) for t from 1 to `steps`, as sum(weight * (1 - decay)^(t - 1)), each [N, B].
+    """Return weights and decays, each [N, B], that approximate a hyperbolic discount.
 
-    z = (1 + kt) / (1 + k) stays within [1, steps], so one fit of 1 / z serves every k.
+    For t from 1 to `steps`, 1 / (1 + kt) is sum(weight * (1 - decay)^(t - 1)). Since z = (1 + kt) /
+    (1 + k) stays within [1, steps], one fit of 1 / z serves every k.
     """
     weights, rates = reciprocal(steps, k.dtype.itemsize)
     first, speed = (widen(x.astype(k.dtype), 1 + k.ndim) for x in (weights * np.exp(-rates), rates))

@@ -21,7 +21,7 @@ from irlnx.pytree import AnyArray, static
 
 
 class Ended(Expectation):
-    """Stands where an expectation would, in a world in which nothing follows a decision."""
+    """A placeholder for the expectation in a world where nothing follows a decision."""
 
     stacks: bool = static(default=False)
 
@@ -30,7 +30,10 @@ class Ended(Expectation):
 
 
 class OneStep(DiscountSolver):
-    """Q = d(delay) * reward, under every stance and backup. With no delays it is the reward."""
+    """The solver for one decision: Q = d(delay) * reward, under every stance and backup.
+
+    With no `delays`, Q is the reward.
+    """
 
     delays: Float[AnyArray, "S A"] | None
 
@@ -44,15 +47,22 @@ class OneStep(DiscountSolver):
         return self._weighed(jnp.divide, problem, q), Status.success(problem.dtype)
 
     def evaluate(
-        self, reward: Reward, agent: Agent, policy: Float[Array, "T S A"]
+        self,
+        reward: Reward,
+        agent: Agent,
+        policy: Float[Array, "T S A"],
+        bonus: Float[Array, "T S"] | None = None,
     ) -> tuple[Float[Array, "S *B"], Status]:
         problem = Problem(self, reward, agent)
         q = each(finite, self._weighed(jnp.multiply, problem, problem.reward))
         first = widen(policy[0].T.astype(problem.dtype), 2 + len(problem.batch.axis))
         value = mean(self.world.table(first), q)
+        if bonus is not None:
+            value = problem.plus_bonus(value, bonus[0])
         return value, self.final_status(problem, Status.success(problem.dtype), jnp.isfinite(value))
 
     def _weighed(self, operation: Any, problem: Problem, table: Table) -> Table:
+        """Return `operation(table, d(delays))` for each allowed action, or `table` if no delays."""
         if self.delays is None:
             return table
         weights = self.world.table(problem.discount_at(problem.discount, "weight", self.delays))

@@ -11,20 +11,19 @@ from jaxtyping import Float, Integer
 
 from irlnx.agent import Agent
 from irlnx.data import Demonstrations
-from irlnx.errors import InputError
 from irlnx.kernels.actions import Table
 from irlnx.kernels.aggregated.generalised_bellman import GeneralisedBellman
-from irlnx.kernels.backups import greedy
+from irlnx.kernels.backups import finite, greedy
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.operators.regression import Regression, product
 from irlnx.kernels.scan import scan
 from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Cause, Status
 from irlnx.parameters import Range
-from irlnx.planning.arguments import Reward, expected_reward
+from irlnx.planning.arguments import Reward
 from irlnx.planning.batching import Batch
 from irlnx.planning.solvers.aggregated import AggregatorSolver, Member
-from irlnx.planning.solvers.base import Observe, QAtTime, Solver
+from irlnx.planning.solvers.base import Observe, QAtTime, Solver, member_statuses
 from irlnx.pytree import AnyArray, Node, cast, each_channel, member, static
 from irlnx.worlds import SampledWorld
 from irlnx.worlds.sampled.bases import Basis
@@ -41,9 +40,9 @@ class Rows(Node):
 
     Attributes:
         inputs: The observations, or if `basis` is None its values at them.
-        basis: The world's.
-        states: Each one's row in the reward.
-        time: Each block's.
+        basis: The world's basis, or None if it has been evaluated already.
+        states: Each observation's row in the reward.
+        time: The time of each block.
     """
 
     inputs: Float[AnyArray, "blocks size width"]
@@ -53,7 +52,10 @@ class Rows(Node):
 
     @classmethod
     def of(cls, world: SampledWorld, state: np.ndarray, time: np.ndarray) -> Self:
-        """Each distinct pair of a state and a time, in order. A block is padded with its last."""
+        """Return a row for each distinct pair of `state` and `time`, sorted by time and state.
+
+        A block that is not full is padded with copies of its last row.
+        """
         time, state = np.divmod(np.unique(_keys(state, time)), 2**32)
         times, firsts, counts = np.unique(time, return_index=True, return_counts=True)
         size = 2 ** int(np.log2(np.clip(len(state) / (4 * len(times)), 1, _BLOCK)))
@@ -65,31 +67,37 @@ class Rows(Node):
         spare = -len(starts) % 2 ** max(len(starts).bit_length() - 4, 0)
         starts, lasts = (np.r_[x, np.full(spare, len(state) - 1)] for x in (starts, lasts))
         states = state[np.minimum(starts[:, None] + np.arange(size), lasts[:, None])]
-        inputs, (basis, _, projection, _) = world.observations[states], world._approximation
+        inputs = world.observations[states]
+        basis, _, projection, _ = world._approximation
         rows = cls(inputs, basis, states.astype(np.int32), time[starts].astype(np.int32))
         if states.size * len(projection) > _STORED:
             return rows
         return rows._with(inputs=np.stack(list(map(basis, inputs))), basis=None)
 
     def find(self, state: np.ndarray, time: np.ndarray) -> np.ndarray:
-        """The position of each of these among the rows, laid flat."""
+        """Return the position of each pair of `state` and `time` among the flattened rows."""
         own = _keys(np.asarray(self.states), np.asarray(self.time)[:, None]).ravel()
         return np.searchsorted(own, _keys(state, time))
 
     def only(self, positions: Integer[Array, " n"]) -> Self:
-        """These rows, each a block of its own."""
+        """Return the rows at these flat `positions`, each as a block of its own."""
         block, place = jnp.divmod(positions, self.states.shape[1])
         inputs, states = (x[block, place][:, None] for x in (self.inputs, self.states))
         return self._with(inputs=inputs, states=states, time=self.time[block])
 
     def weighted(self, inputs: Array, weights: Float[Array, "K columns"]) -> Array:
-        """The basis in one block, times `weights`."""
+        """Return the basis at one block's `inputs`, times `weights`, as [size, columns]."""
         if self.basis is None:
             return product(inputs, weights)
         return self.basis.weighted(inputs, weights)
 
     def each_block(self, function: Any, *blocks: Any, light: bool) -> Float[Array, "A rows"]:
-        """`function(inputs, time, *block)`, [size, A], of all. Unless `light`, a few at a time."""
+        """Apply `function(inputs, time, *block)`, [size, A], to each block, and join them.
+
+        `blocks` are further arrays with an entry for each block. If the function is `light`, all
+        blocks are computed at once. Otherwise a few are taken at a time, and are computed again for
+        a gradient, to save memory.
+        """
         arguments = self.inputs, self.time, *blocks
         if light:
             found = jax.vmap(function)(*arguments)
@@ -101,63 +109,76 @@ class Rows(Node):
 
 
 def _keys(state: np.ndarray, time: np.ndarray) -> np.ndarray:
+    """Return one integer for each pair of `state` and `time`, which sorts by time first."""
     return time.astype(np.int64) * 2**32 + state
 
 
 class AtObservations(Solver):
-    """Q at some rows. Its world is theirs, and it has no time axis since each row has its time.
+    """A solver for Q at some observations of a sampled world, which are called its rows.
 
-    A subclass defines `plan` and `read`. The reward has the anchors first. There is no batch.
+    It solves the recursion at the anchors (`plan`), and then makes one more backup at the rows
+    (`read`); a subclass defines those two methods. Its `world` has a state for each row. Q has no
+    time axis, since each row has its own time. The reward is [..., S, A], at `world.observations`.
 
     Attributes:
         anchors: The solver at the anchors.
         inverse: The pseudo-inverse of the basis at the anchors.
         assumed_depth: How many steps ahead it looks, if only the length of the episodes says so.
+        offered: Whether each action is available.
         rows: Where Q is wanted.
     """
 
     anchors: Any
     inverse: Float[AnyArray, "K M"]
     assumed_depth: int | None = static()
+    offered: tuple[bool, ...] = static()
     rows: Any = None
 
     @classmethod
     def of(
         cls,
         world: SampledWorld,
-        anchors: Solver,
+        anchors: Any,
         assumed_depth: int | None,
         demos: Demonstrations | None,
     ) -> Self:
-        """For these decisions. With none it can `plan`, and be given rows by `at`."""
-        basis = np.asarray(anchors.world.expectation.basis)  # type: ignore[attr-defined]
-        solver = cls(
-            anchors.world, anchors.backup, None, anchors, np.linalg.pinv(basis[:-1]), assumed_depth
-        )
+        """Return the solver that has a row for each state and time among the decisions in `demos`.
+
+        `anchors` is the solver at the anchors. If `demos` is None the result has no rows yet: it
+        can `plan`, and `at` gives it rows.
+        """
+        inverse = np.linalg.pinv(anchors.world.expectation.basis[:-1])
+        offered = tuple(world.available[0].tolist())
+        solver = cls(anchors.world, anchors.backup, None, anchors, inverse, assumed_depth, offered)
         return solver if demos is None else solver.at(Rows.of(world, *solver._wanted(demos)))
 
     def at(self, rows: Rows) -> Self:
-        """The solver for these rows."""
+        """Return this solver with other rows."""
         return self._with(rows=rows, world=self._open_world(rows.states.size))
 
     def _open_world(self, count: int) -> Dynamics:
-        """A world of this many states, in which every action is allowed."""
-        allowed = np.ones((self.anchors.world.n_actions, count), bool)
-        return Dynamics(allowed, ~allowed[0], self.anchors.world.expectation)
+        """Return dynamics of `count` states, none terminal, that allow the offered actions."""
+        allowed = np.array(self.offered)[:, None].repeat(count, 1)
+        return Dynamics(allowed, np.zeros(count, bool), self.anchors.world.expectation)
 
     def plan(self, reward: Reward, agent: Agent) -> tuple[Any, Status]:
-        """From the reward at the anchors: what a backup at each time needs of the future."""
+        """Solve at the anchors, given the reward there, [..., M, A].
+
+        Returns:
+            The future, which is what `read` needs for a backup at each time, and the status. The
+            future's arrays have the time first, of length 1 if it does not matter, and any batch
+            axis last.
+        """
         raise NotImplementedError
 
     def read(self, future: Any, reward: Reward, agent: Agent, observe: Observe) -> Any:
-        """`observe` of Q at the rows, given the reward there."""
+        """Return `observe` of Q at the rows, from `plan`'s future and the reward at the rows."""
         raise NotImplementedError
 
     def solve(self, reward: Reward, agent: Agent, observe: Observe) -> tuple[Any, Status]:
-        if Batch.of(reward, agent).shape:
-            raise InputError("A sampled world takes one reward and one agent, not a batch.")
-        future, status = self.plan(member(reward, slice(self.n_anchors)), agent)
-        return self.read(future, member(reward, self.rows.states.ravel()), agent, observe), status
+        future, status = self.plan(_in_states(reward, slice(self.n_anchors)), agent)
+        at_rows = _in_states(reward, self.rows.states.ravel())
+        return self.read(future, at_rows, agent, observe), status
 
     @property
     def varies_in_time(self) -> bool:
@@ -165,7 +186,7 @@ class AtObservations(Solver):
 
     @property
     def n_anchors(self) -> int:
-        """M."""
+        """The number of anchors, M."""
         return self.anchors.world.n_states - 1
 
     @property
@@ -185,9 +206,10 @@ class AtObservations(Solver):
         return self.at(rows._with(states=renumbered)), needed
 
     def _wanted(self, demos: Demonstrations) -> tuple[np.ndarray, np.ndarray]:
+        """Return each decision's state and time. The time is 0 if Q does not depend on it."""
         seen = demos._episodes()[0]
         demos._check_length(self.anchors.times or demos._steps)
-        return seen.state, seen.time * (self.anchors.times is not None)
+        return seen.state, seen.time if self.varies_in_time else np.zeros_like(seen.time)
 
     def indices(self, demos: Demonstrations) -> tuple[np.ndarray, ...]:
         return demos._episodes()[0].action, self.rows.find(*self._wanted(demos))
@@ -196,6 +218,9 @@ class AtObservations(Solver):
         shape = self.allowed.shape
         flat = np.ravel_multi_index(self.indices(demos), shape)
         return np.bincount(flat, demos._weights(), self.allowed.size).reshape(shape)
+
+    def placed_counts(self, demos: Demonstrations, dtype: Any) -> Float[AnyArray, "A rows"]:
+        return self.counts(demos).astype(dtype)
 
     def smoothed(self, temperature: AnyArray) -> Self:
         return self._with(anchors=self.anchors.smoothed(temperature), temperature=temperature)
@@ -231,37 +256,101 @@ class AtObservations(Solver):
 
 
 class DiscountedAtObservations(AtObservations):
-    """With a discount, Q is the reward plus an expectation, and that is linear in the basis."""
+    """The solver for a discount: Q is the reward plus an expectation that is linear in the basis.
+
+    Its future is a pair: that expectation's weights on the basis, [T, K, A, *B], and the factor by
+    which the reward counts in Q, [T, *B].
+    """
 
     def plan(self, reward: Any, agent: Agent) -> tuple[Any, Status]:
         reward = self.reward_used(reward)
+        batch = Batch.of(reward, agent)
 
         def observe(now: QAtTime) -> tuple[Array, Array]:
-            later = now.full_q()[:, :-1].T - now.reward_weight * reward
-            return product(self.inverse, later), jnp.asarray(now.reward_weight, later.dtype)
+            factor = jnp.broadcast_to(jnp.asarray(now.reward_weight, reward.dtype), batch.axis)
+            return self._basis_weights(now.full_q(), factor * batch.last(reward, 2)), factor
 
-        found, status = self.anchors.solve(_with_end(reward), agent, observe)
-        return found if self.anchors.times else member(found, None), status
+        future, status = self.anchors.solve(_with_end(reward), agent, observe)
+        return future if self.varies_in_time else member(future, None), status
 
     def read(self, future: Any, reward: Any, agent: Agent, observe: Observe) -> Any:
-        (weights, reward_weight), rows = future, self.rows
+        weights, factors = future
         reward = self.reward_used(reward)
+        batch = Batch.of(reward, agent)
+        factor = factors[0]
+        if self.varies_in_time:
+            factor = factors[self.rows.time].repeat(self.rows.states.shape[1], 0)
+        paid = batch.last(reward, 2)
+        q = factor * paid + self._expected_at_rows(weights)
+        if not all(self.offered):
+            q = self.world.mask(q)
+        agent = cast(agent, q.dtype)
+        beta = batch.last(agent.beta, 0)
+        lapse = None if agent.lapse is None else batch.last(agent.lapse, 0)
+        best = functools.partial(greedy, q, jnp.broadcast_to(paid, q.shape))
+        return observe(QAtTime(ActionValues(q), beta, lapse, None, lambda: q, best))
 
-        def backed_up(inputs: Array, time: Array, reward: Array) -> Array:
-            now: Any = time if self.anchors.times else 0
-            return reward_weight[now] * reward + rows.weighted(inputs, weights[now])
+    def policy_q(
+        self,
+        reward: Float[Array, "*batch S A"],
+        agent: Agent,
+        policy: Float[Array, "T M A"],
+        bonus: Float[Array, "T M"] | None,
+    ) -> tuple[Float[Array, "A rows *B"], Status]:
+        """Return the value at each row of taking each action at time 0, and then a policy's.
 
-        in_blocks = reward.reshape(*rows.states.shape, -1)
-        q = rows.each_block(backed_up, in_blocks, light=rows.basis is None)
-        agent, best = cast(agent, q.dtype), functools.partial(greedy, q, reward.T)
-        return observe(QAtTime(ActionValues(q), agent.beta, agent.lapse, None, lambda: q, best))
+        Args:
+            reward: The reward at the world's observations.
+            agent: The agent whose discount gives the value.
+            policy: The policy at the anchors, at each time from 0. Its last row is played from then
+                on.
+            bonus: What is paid beside the reward at each anchor and time, or None. The bonus at
+                time 0 is left out.
+        """
+        batch = Batch.of(reward, agent)
+        at_anchors = _in_states(reward, slice(self.n_anchors))
+        # Time 0 is about to be overwritten, so a stationary policy is first repeated at time 1.
+        times = np.arange(len(policy)) if len(policy) > 1 else np.zeros(2, int)
+        policy = _with_end(policy[times])
+        if bonus is not None:
+            bonus = jnp.pad(bonus[times[1:]], ((1, 0), (0, 1)))
+
+        def starting_with(choice: Array) -> tuple[Array, Status]:
+            return self.anchors.evaluate(
+                _with_end(at_anchors), agent, policy.at[0].set(choice), bonus
+            )
+
+        q, statuses = jax.vmap(starting_with)(jnp.eye(len(self.offered), dtype=policy.dtype))
+        status = functools.reduce(Status.then, (member(statuses, a) for a in range(len(q))))
+        weights = self._basis_weights(q, batch.last(at_anchors, 2))
+        paid = batch.last(_in_states(reward, self.rows.states.ravel()), 2)
+        return paid + self._expected_at_rows(weights[None]), status
+
+    def _basis_weights(self, q: Any, paid: Array) -> Float[Array, "K A *B"]:
+        """Return the weights on the basis of the part of Q that is an expectation.
+
+        `q` is at the anchors and the terminal state, [A, M + 1, *B], and `paid` is the part of it
+        that this step pays, [A, M, *B].
+        """
+        later = finite(q[:, :-1]) - paid
+        return product(self.inverse, jnp.swapaxes(later, 0, 1))
+
+    def _expected_at_rows(self, weights: Float[Array, "T K A *B"]) -> Float[Array, "A rows *B"]:
+        """Return the basis at each row times the `weights` for that row's time."""
+        columns = weights.reshape(*weights.shape[:2], -1)
+
+        def in_block(inputs: Array, time: Array) -> Array:
+            return self.rows.weighted(inputs, columns[time if self.varies_in_time else 0])
+
+        found = self.rows.each_block(in_block, light=self.rows.basis is None)
+        return jnp.moveaxis(found.reshape(*weights.shape[2:], -1), -1, 1)
 
 
 class StatisticAtObservations(AtObservations):
-    """With an aggregator, the future is the statistic at the anchors one step later."""
+    """The solver for an aggregator. Its future is the statistic at the anchors one step later."""
 
     def plan(self, reward: Reward, agent: Agent) -> tuple[Any, Status]:
-        depth, timed = self.anchors.depth, self.anchors.times is not None
+        depth = self.anchors.depth
 
         def statistics(one: Member) -> tuple[Any, Status]:
             equation = self.anchors._equation(one)
@@ -270,15 +359,18 @@ class StatisticAtObservations(AtObservations):
                 return member(limit, None), status
             step = jax.checkpoint(lambda later, _: (equation.step(later, one.choose, 0)[0], later))
             found = scan(step, equation.last, None, depth)[1]
-            return found if timed else member(found, slice(1)), Status.success(one.scale.dtype)
+            if not self.varies_in_time:
+                found = member(found, slice(1))
+            return found, Status.success(one.scale.dtype)
 
         future, status = self.anchors.over_batch(statistics, _with_end(reward), agent)
-        numbers = ~jnp.array([jnp.isnan(x).any() for x in jax.tree.leaves(future)]).any()
-        return future, status.requiring(numbers, Cause.NOT_A_NUMBER)
+        batch = Batch.of(reward, agent)
+        numbers = jnp.concatenate([x.reshape(-1, *batch.axis) for x in jax.tree.leaves(future)])
+        return future, member_statuses(batch, status, ~jnp.isnan(numbers), Cause.NOT_A_NUMBER)
 
     def read(self, future: Any, reward: Reward, agent: Agent, observe: Observe) -> Any:
         last = _LastStep(
-            self.world, self.backup, None, 1, self, future, temperature=self.temperature
+            self.world, self.backup, None, 1, self, future=future, temperature=self.temperature
         )
         return last.solve(reward, agent, observe)[0]
 
@@ -287,28 +379,34 @@ class StatisticAtObservations(AtObservations):
 
 
 class _LastStep(AggregatorSolver):
-    """One step of the generalised Bellman equation, from the anchors' statistics to the rows."""
+    """One step of the generalised Bellman equation, from the anchors' statistics to the rows.
+
+    Attributes:
+        whole: The solver whose rows they are. The statistics are in `future`.
+    """
 
     whole: StatisticAtObservations
-    future: Any
 
     def _q(self, one: Member) -> tuple[Table, Status]:
-        rows, regression = self.whole.rows, self.whole.anchors.world.expectation
-        world, dtype = (
-            self.whole._open_world(rows.states.shape[1]),
-            expected_reward(one.reward).dtype,
-        )
+        rows = self.whole.rows
+        world = self.whole._open_world(rows.states.shape[1])
 
         def backed_up(inputs: Array, time: Array, reward: Any) -> Array:
             basis = inputs if rows.basis is None else rows.basis(inputs)
-            here = world._with(expectation=regression.at(basis))
+            here = world._with(expectation=self.whole.regression.at(basis))
             equation = GeneralisedBellman(here, reward, one.aggregator, one.width)
-            later = member(self.future, time if self.whole.anchors.times else 0)
+            later = member(one.future, time if self.whole.varies_in_time else 0)
             return equation.step(later, one.choose, 0)[1].T
 
         in_blocks = each_channel(lambda x: x.reshape(*rows.states.shape, -1), one.reward)
-        return rows.each_block(backed_up, in_blocks, light=False), Status.success(dtype)
+        return rows.each_block(backed_up, in_blocks, light=False), Status.success(one.scale.dtype)
 
 
-def _with_end(reward: Reward) -> Reward:
-    return each_channel(lambda x: jnp.pad(x, ((0, 1), (0, 0))), reward)
+def _in_states(reward: Reward, states: Any) -> Any:
+    """Return `reward[..., states, :]`, for each channel if it has channels."""
+    return each_channel(lambda x: x[..., states, :], reward)
+
+
+def _with_end(table: Any) -> Any:
+    """Return an array [..., M, A], or each channel, with a row of zeros for the terminal state."""
+    return each_channel(lambda x: jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, 1), (0, 0)]), table)

@@ -41,7 +41,9 @@ class StationaryEquilibrium(DiscountSolver):
             return game.partly_naive(weights[1], rates[1]) if weights[1:] else game.equilibrium()
 
         discounts = self._discounts(problem.agent)
-        weights, rates = map(list, zip(*(_weights(problem, *x) for x in discounts), strict=True))
+        pairs = [_weights(problem, lookahead, discount) for lookahead, discount in discounts]
+        weights = [pair[0] for pair in pairs]
+        rates = [pair[1] for pair in pairs]
         batched: Any = functools.partial(problem.each_member, solve)
         if any(lookahead.undiscounted for lookahead, _ in discounts):
             batched = vanishing_discount(batched)
@@ -71,6 +73,7 @@ class StationaryEquilibrium(DiscountSolver):
 
 
 def _weights(problem: Problem, lookahead: Lookahead, discount: Discount) -> Weights:
+    """Return d(1) to d(N) for this look-ahead's N steps, and the rate of any tail after them."""
     weights = problem.discount_at(discount, "weight", jnp.arange(1, lookahead.steps + 1))
     rate = (
         problem.discount_at(discount, "tail_rate", lookahead.steps) if lookahead.has_tail else None

@@ -28,6 +28,7 @@ class StatisticRecursion(AggregatorSolver):
     transitions: int = static()
 
     def _equation(self, member: Member) -> GeneralisedBellman:
+        """Return the generalised Bellman equation of one member's reward and aggregator."""
         return GeneralisedBellman(self.world, member.reward, member.aggregator, member.width)
 
     def _q(self, member: Member) -> tuple[Table, Status]:
@@ -44,7 +45,9 @@ class StatisticRecursion(AggregatorSolver):
         def act(q: Table, time: Any) -> Table:
             return split_like(q, policy[jnp.minimum(time, len(policy) - 1)].T)
 
-        equation, last, status = self._equation(member), None, Status.success(policy.dtype)
+        equation = self._equation(member)
+        last = None
+        status = Status.success(policy.dtype)
         if self.depth is None:
             last, status = equation.limit(act, len(policy))
         return equation.scores(equation.finite(act, self.depth or len(policy), last)[0]), status

@@ -1,60 +1,84 @@
-"""A sampled world at its anchors, in the terms in which a solver is chosen for an `MDP`."""
+"""The finite world on which a sampled world's recursions run."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 import numpy as np
 
+from irlnx.errors import InputError
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.operators.regression import Frequencies, Regression
 from irlnx.pytree import cast
+from irlnx.tables.labels import Labels
+from irlnx.worlds.base import FiniteWorld
 from irlnx.worlds.sampled.bases import Approximation
 
 
-class _NeedNotEnd:
-    """The `Structure` of a world in which samples cannot show that every policy ends."""
+@dataclasses.dataclass(eq=False)
+class Anchors(FiniteWorld):
+    """A world of M + 1 states: a sampled world's M anchors, and then one terminal state.
 
-    endless_state = 0
-
-    def lifetime(self, itemsize: int) -> None:
-        return None
-
-
-class Anchors(NamedTuple):
-    """The anchors are its states, with a terminal one after them.
+    Its expectation over next states is the sampled world's regression.
 
     Attributes:
         approximation: The basis and the anchors.
-        coefficients: The regression's.
-        horizon: The world's.
-        depth: How many steps ahead every episode is taken to have ended, if it is.
+        coefficients: The regression's coefficients, [A, K, K + 1].
+        offered: Bool [A]: which actions can be taken. They are the same at every anchor.
+        horizon: The sampled world's horizon.
+        assumed_depth: A number of steps within which every episode is taken to end, or None.
     """
 
     approximation: Approximation
     coefficients: np.ndarray
+    offered: np.ndarray
+    _actions: Labels
     horizon: int | None
-    depth: int | None
+    assumed_depth: int | None
 
-    @property
-    def delays(self) -> None:
-        """It has no dated payments."""
-        return None
-
-    @property
-    def terminal(self) -> np.ndarray:
-        """Bool [M + 1]."""
+    def __post_init__(self) -> None:
         count = len(self.approximation.anchors)
-        return np.arange(count + 1) == count
+        self._states = Labels.numbered("state", count + 1, None)
+        self.terminal = np.arange(count + 1) == count
+        self.available = ~self.terminal[:, None] & self.offered
 
     @property
-    def _structure(self) -> _NeedNotEnd:
-        return _NeedNotEnd()
+    def depth(self) -> int | None:
+        return self.assumed_depth
+
+    @property
+    def _is_estimated(self) -> bool:
+        return True
+
+    @property
+    def _n_transitions(self) -> int:
+        return self.available.size * self.n_states
+
+    @property
+    def _endless_state(self) -> int:
+        """The first anchor, since samples cannot show that every policy ends from any state."""
+        return 0
+
+    def _lifetime(self, itemsize: int) -> None:
+        return None
 
     def _world(self, dtype: Any) -> Dynamics:
         basis, anchors, projection, _ = self.approximation
-        allowed = ~self.terminal | (np.arange(len(self.coefficients)) == 0)[:, None]
-        regression = Regression(
-            np.pad(basis(anchors), ((0, 1), (0, 0))), self.coefficients, projection
-        )
+        allowed = self.available.T.copy()
+        allowed[0] |= self.terminal
+        at_anchors = np.pad(basis(anchors), ((0, 1), (0, 0)))
+        regression = Regression(at_anchors, self.coefficients, projection)
         if self.approximation.is_exact:
             regression = Frequencies.of(regression)
-        return cast(Dynamics(allowed, self.terminal, regression), dtype)
+        # The arrays stay NumPy's, so that a solver can be laid out from them inside `jit`.
+        return cast(Dynamics(allowed, self.terminal, regression), dtype, place=False)
+
+    def _world_under_risk(self, translation_invariant: bool, dtype: Any) -> Dynamics:
+        raise needs_distribution("risk=")
+
+
+def needs_distribution(option: str) -> InputError:
+    """Return the error for an `option` that needs more of a sampled world than expectations."""
+    return InputError(
+        f"A sampled world gives expectations, and not the whole distribution that {option} needs. "
+        "Drop that, or bin the states and use irlnx.estimate_world."
+    )

@@ -39,9 +39,9 @@ class Basis(Node):
 
     Attributes:
         origin: The mean observation.
-        axes: From an observation, less `origin`, to its coordinates.
-        centres: In those coordinates.
-        mixing: From the functions to the basis.
+        axes: The matrix that takes an observation, less `origin`, to its coordinates.
+        centres: Where the functions are centred, in those coordinates.
+        mixing: The matrix that takes a constant and the functions to the basis.
     """
 
     origin: Float[AnyArray, " D"]
@@ -50,26 +50,27 @@ class Basis(Node):
     mixing: Any
 
     def coordinates(self, observations: Float[AnyArray, "n D"]) -> Float[AnyArray, "n C"]:
-        """The observations, in units in which they spread about equally along each axis."""
+        """Return the observations in units in which they spread about equally along each axis."""
         return _matmul(observations - self.origin, self.axes)
 
     def nearest(self, coordinates: Float[AnyArray, "n C"]) -> Integer[AnyArray, " n"]:
-        """The centre that is nearest to each."""
+        """Return the position of the centre that is nearest to each point."""
         return _nearest(coordinates, self.centres)
 
     def functions(self, coordinates: Float[AnyArray, "n C"]) -> Float[AnyArray, "n functions"]:
-        """The functions before they are mixed."""
+        """Return the value at each point of each function, before the functions are mixed."""
         raise NotImplementedError
 
     def weighted(self, observations: Float[AnyArray, "n D"], weights: Any) -> Any:
-        """`self(observations) @ weights`, without forming the basis."""
+        """Return `self(observations) @ weights`, without forming the basis."""
         return self._mixed(observations, _matmul(self.mixing, weights))
 
     def __call__(self, observations: Float[AnyArray, "n D"]) -> Float[AnyArray, "n K"]:
+        """Return the value of each of the K basis functions at each observation."""
         return self._mixed(observations, self.mixing)
 
     def _mixed(self, observations: Float[AnyArray, "n D"], mixing: Any) -> Any:
-        """A constant and the functions, times `mixing`."""
+        """Return a constant and the functions at each observation, times the matrix `mixing`."""
         return mixing[0] + _matmul(self.functions(self.coordinates(observations)), mixing[1:])
 
 
@@ -88,9 +89,8 @@ class OneHot(Basis):
     """An indicator of each centre. An observation that was never seen counts as the nearest."""
 
     def functions(self, coordinates: Float[AnyArray, "n C"]) -> Float[AnyArray, "n functions"]:
-        return (self.nearest(coordinates)[:, None] == np.arange(len(self.centres))).astype(
-            coordinates.dtype
-        )
+        is_nearest = self.nearest(coordinates)[:, None] == np.arange(len(self.centres))
+        return is_nearest.astype(coordinates.dtype)
 
     def _mixed(self, observations: Float[AnyArray, "n D"], mixing: Any) -> Any:
         nearest = self.nearest(self.coordinates(observations))
@@ -119,7 +119,7 @@ class Approximation(NamedTuple):
         return self.roughness is None
 
     def variance(self, slopes: Float[np.ndarray, "P K M"]) -> Float[np.ndarray, " P"]:
-        """The variances that the choice of anchors gives to P linear functions of `projection`.
+        """Return the variances that the choice of anchors gives to P functions of `projection`.
 
         Where the basis cannot follow the values, other anchors would give it other weights. This is
         the jackknife's estimate of that, which leaves out one anchor at a time.
@@ -134,10 +134,16 @@ class Approximation(NamedTuple):
 
 
 def gaussians(sample: Float[np.ndarray, "n D"], axes: np.ndarray, size: int) -> list[Approximation]:
-    """Up to `size` Gaussians at the k-means of a sample of observations: broad, and narrow."""
-    rng, origin = np.random.default_rng(0), sample.mean(0)
+    """Return a basis of broad Gaussians, and one of narrow ones, for a sample of observations.
+
+    Each has up to `size` Gaussians, centred on the sample's k-means in the coordinates that `axes`
+    give.
+    """
+    rng = np.random.default_rng(0)
+    origin = sample.mean(0)
     sample, positions = distinct(sample)
-    points, times = (sample - origin) @ axes, np.bincount(positions)
+    points = (sample - origin) @ axes
+    times = np.bincount(positions)
     chosen = _spread(points, times, _ANCHORS_EACH * size, rng)
     centres = points[chosen[:size]]
     for _ in range(10):
@@ -149,7 +155,8 @@ def gaussians(sample: Float[np.ndarray, "n D"], axes: np.ndarray, size: int) -> 
     spacing = np.sqrt(neighbours.mean(1)) if neighbours.size else np.full(1, 0.5)
     # An anchor that stands for more data weighs more, but rare places must be fitted too.
     weights = np.sqrt(np.bincount(_nearest(points, points[chosen]), times, len(chosen)))
-    anchors, found = sample[chosen], []
+    anchors = sample[chosen]
+    found = []
     for width in _WIDTHS:
         unmixed = Gaussians(origin, axes, centres, None, width * spacing)
         basis, projection, roughness = _orthonormal(unmixed, anchors, weights)
@@ -159,12 +166,13 @@ def gaussians(sample: Float[np.ndarray, "n D"], axes: np.ndarray, size: int) -> 
 
 
 def one_hot(observations: Float[np.ndarray, "n D"], axes: np.ndarray) -> Approximation:
-    """An indicator of each distinct observation, which makes the regression a table of counts.
+    """Return a basis with an indicator of each distinct observation, so regression is counting.
 
     Observations that differ only where `axes` is zero count as one.
     """
     positions = distinct(observations[:, axes.any(1)])[1]
-    anchors, origin = observations[_firsts(positions)], observations.mean(0)
+    anchors = observations[_firsts(positions)]
+    origin = observations.mean(0)
     if len(anchors) > MOST_FUNCTIONS:
         raise InputError(
             f"There are {len(anchors):,} distinct observations, and a one-hot basis takes at most "
@@ -176,13 +184,13 @@ def one_hot(observations: Float[np.ndarray, "n D"], axes: np.ndarray) -> Approxi
 
 
 def standard_scales(observations: np.ndarray) -> np.ndarray:
-    """One over each coordinate's standard deviation, and zero if it never changes."""
+    """Return one over each coordinate's standard deviation, or zero if it never changes."""
     varies = np.ptp(observations, axis=0) > 0
     return varies / np.where(varies, observations.std(0), 1)
 
 
 def distinct(rows: Float[np.ndarray, "n D"]) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct rows as they first appear, and each row's position among them."""
+    """Return the distinct rows in the order that they appear, and each row's place among them."""
     positions = np.zeros(len(rows), np.int64)
     for column in rows.T:
         # Adding zero turns -0.0 into 0.0.
@@ -194,15 +202,19 @@ def distinct(rows: Float[np.ndarray, "n D"]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _firsts(positions: np.ndarray) -> np.ndarray:
-    """Where each position first appears, given that they do so in rising order."""
+    """Return the index at which each of 0, 1, 2, ... first occurs. They must do so in order."""
     return np.flatnonzero(np.diff(np.maximum.accumulate(positions), prepend=-1))
 
 
 def _orthonormal(
     basis: Basis, anchors: np.ndarray, weights: np.ndarray
 ) -> tuple[Basis, np.ndarray, np.ndarray]:
-    """The basis with its `mixing`, the projection on it, and each function's roughness."""
-    weights, values = weights / weights.sum(), basis.functions(basis.coordinates(anchors))
+    """Mix the functions of `basis` to be orthonormal over the anchors, under these `weights`.
+
+    Return the basis with its `mixing`, and the `projection` and `roughness` of an `Approximation`.
+    """
+    weights = weights / weights.sum()
+    values = basis.functions(basis.coordinates(anchors))
     mean = weights @ values
     _, sizes, directions = np.linalg.svd(np.sqrt(weights)[:, None] * (values - mean), False)
     kept = sizes > _NEGLIGIBLE * max(sizes[0], 1e-3)
@@ -217,8 +229,12 @@ def _orthonormal(
 def _spread(
     points: np.ndarray, times: np.ndarray, count: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """The positions of up to `count` points, each seen so many `times`, drawn as by k-means++."""
-    chosen, gaps = list[int](), np.full(len(points), 1e100)
+    """Return the positions of up to `count` points that are far apart, drawn as by k-means++.
+
+    `times` says how often each point was seen.
+    """
+    chosen: list[int] = []
+    gaps = np.full(len(points), 1e100)
     while len(chosen) < count and gaps.max() > 1e-12:
         totals = np.cumsum(times * gaps)
         chosen.append(int(np.searchsorted(totals, rng.random() * totals[-1], "right")))
@@ -228,17 +244,19 @@ def _spread(
 
 
 def _nearest(points: Any, centres: Any) -> Any:
+    """Return the position of the centre that is nearest to each of the points."""
     distances = _matmul(points, -2 * centres.T)
     distances += (centres**2).sum(1)
     return distances.argmin(1)
 
 
 def squared_distances(points: Any, centres: Any) -> Any:
-    """From each of the points, by row, to each of the centres."""
+    """Return the squared distance from each point to each centre, as [points, centres]."""
     return (points**2).sum(1)[:, None] + (centres**2).sum(1) - 2 * _matmul(points, centres.T)
 
 
 def _matmul(left: Any, right: Any) -> Any:
+    """Return `left @ right`, in NumPy if both are NumPy's, and else in JAX at full precision."""
     if array_module(left, right) is np:
         return left @ right
     return jnp.matmul(left, right, precision=lax.Precision.HIGHEST)

@@ -14,9 +14,9 @@ _AT_ONCE = 2**14
 """Transitions whose basis is held at once."""
 
 _PENALTIES = 10.0 ** np.arange(-2.5, 4.5, 0.5)
-"""Those tried, in transitions for each unit of roughness. The more coordinates there are, the more
-of the space the data leave empty, where cross-validation sees no error. So each coordinate after
-the first rules out one more of the smallest, up to `_MOST_RULED_OUT`."""
+"""The penalties that are tried, in transitions for each unit of roughness. The more coordinates
+there are, the more of the space the data leave empty, where cross-validation sees no error. So each
+coordinate after the first rules out one more of the smallest, up to `_MOST_RULED_OUT`."""
 
 _MOST_RULED_OUT = 6
 
@@ -50,14 +50,16 @@ class Variations(NamedTuple):
 
 
 class Ridge(NamedTuple):
-    """The fitted regressions. With B the basis at an action's transitions, the coefficients of
-    target j are axes @ diag(1 / (sizes + penalties[j])) @ axes.T @ B.T @ targets[:, j].
+    """The fitted regressions, one for each action.
+
+    With B the basis at an action's transitions, the coefficients of target j are
+    axes @ diag(1 / (sizes + penalties[j])) @ axes.T @ B.T @ targets[:, j].
 
     Attributes:
         coefficients: As `Regression` has them.
         axes: The eigenvectors of B.T @ B, in the metric of the penalty.
         sizes: Their eigenvalues.
-        penalties: For each target.
+        penalties: The ridge penalty for each target.
     """
 
     coefficients: Float[np.ndarray, "A K K+1"]
@@ -68,7 +70,11 @@ class Ridge(NamedTuple):
     def variance(
         self, basis: Basis, log: Transitions, slopes: Float[np.ndarray, "P A K K+1"]
     ) -> Float[np.ndarray, "P P"]:
-        """The covariance of P linear functions of the coefficients, from the residuals in `log`."""
+        """Return the covariance of P linear functions of the coefficients, by the sandwich.
+
+        `slopes` holds each function's gradient in the coefficients. The residuals are those of
+        `log`.
+        """
         by_residual = self._by_residual(slopes)
         total = np.zeros((len(slopes), len(slopes)))
         for action, _, now, later, times in _chunks(basis, log):
@@ -126,7 +132,7 @@ class Ridge(NamedTuple):
 
 
 def regress(approximation: Approximation, log: Transitions, n_actions: int) -> Ridge:
-    """The regressions on transitions whose outcomes are all known.
+    """Regress the next observation's basis on this one's. Each outcome in `log` must be known.
 
     Where data are few, an action is taken to leave the observation as it is; or, if that fits it
     better, to lead to the same place from everywhere.
@@ -134,7 +140,8 @@ def regress(approximation: Approximation, log: Transitions, n_actions: int) -> R
     basis, _, projection, roughness = approximation
     size = len(projection)
     moments = np.zeros((n_actions, 2, size, size))
-    squares, counts = np.zeros((n_actions, size)), np.bincount(log.action, minlength=n_actions)
+    squares = np.zeros((n_actions, size))
+    counts = np.bincount(log.action, minlength=n_actions)
     for action, _, now, later, times in _chunks(basis, log):
         moments[action] += times * now.T @ now, times * now.T @ later
         squares[action] += times @ later**2
@@ -157,8 +164,21 @@ def _for_action(
     roughness: np.ndarray | None,
     penalties: np.ndarray,
 ) -> tuple[np.ndarray, ...]:
-    """One action's part of a `Ridge`. Generalised cross-validation picks each target's penalty."""
-    exact, identity = roughness is None, np.eye(len(gram))
+    """Return one action's `coefficients`, `axes`, `sizes` and `penalties` for a `Ridge`.
+
+    Generalised cross-validation picks each target's penalty. Below, B is the basis at the action's
+    transitions and Y is the basis one step later.
+
+    Args:
+        gram: B.T @ B.
+        cross: B.T @ Y.
+        squares: The sum of the squares in each column of Y.
+        count: The number of transitions.
+        roughness: As `Approximation` has it. None means an exact basis, which is not penalised.
+        penalties: The penalties to try.
+    """
+    exact = roughness is None
+    identity = np.eye(len(gram))
     roughness = np.ones(len(gram)) if roughness is None else roughness.clip(1e-6)
     penalties = np.array([_NO_PENALTY]) if exact else penalties
     imagined = 0 if exact else min(_IMAGINED * count, _MOST_IMAGINED)

@@ -17,7 +17,10 @@ _FEWEST = 10
 
 
 def warn_of_outliers(log: Transitions, names: Sequence[str]) -> None:
-    """One value far from the rest, such as -999 for a missing one, would dominate any fit."""
+    """Warn if a coordinate has a value far from the rest, such as -999 for a missing one.
+
+    Such a value would dominate any fit. `names` has a name for each coordinate.
+    """
     for name, column in zip(names, log.observation.T, strict=True):
         values = np.unique(column)
         if len(values) <= _FEWEST:
@@ -36,7 +39,7 @@ def warn_of_outliers(log: Transitions, names: Sequence[str]) -> None:
 
 
 def check_spellings(actions: Iterable[object]) -> None:
-    """Refuse two labels that differ only in case, width or a closing mark, as one mistyped does."""
+    """Raise InputError if two actions' labels differ only in case, width or a closing mark."""
     actions = list(actions)
     if pair := look_alikes(actions):
         raise InputError(

@@ -81,11 +81,12 @@ def choose(
 
 
 def _are_indicators(observations: np.ndarray) -> bool:
+    """Return whether every observation is a one-hot vector."""
     return bool(np.isin(observations, (0, 1)).all() and (observations.sum(1) == 1).all())
 
 
 def _take_few_values(observations: np.ndarray) -> bool:
-    """Whether there are few distinct observations, and a new one would seldom be another."""
+    """Return whether there are few distinct observations, and few were seen only once."""
     if len(bases.distinct(observations[: 4 * _FEW_VALUES])[0]) > _FEW_VALUES:
         return False
     counts = np.bincount(bases.distinct(observations)[1])
@@ -94,7 +95,8 @@ def _take_few_values(observations: np.ndarray) -> bool:
 
 def _sample(log: Transitions, demonstrated: int) -> Float[np.ndarray, "n D"]:
     """Draw observations, half of them from the demonstrations however much else was logged."""
-    rng, extra = np.random.default_rng(0), len(log.action) - demonstrated
+    rng = np.random.default_rng(0)
+    extra = len(log.action) - demonstrated
     rows = rng.integers(demonstrated, size=_SAMPLE)
     if extra:
         rows[::2] = demonstrated + rng.integers(extra, size=len(rows[::2]))
@@ -110,13 +112,20 @@ class _Tried(NamedTuple):
 
 
 class _Trial:
-    """Transitions to fit, others to predict, and the bumps that are predicted."""
+    """A test of bases: transitions to fit, others to predict, and the bumps to be predicted.
+
+    The bumps are centred on points of `sample`, in the coordinates that `axes` give. At most `most`
+    transitions are fitted.
+    """
 
     def __init__(self, log: Transitions, sample: np.ndarray, axes: np.ndarray, most: int) -> None:
         rows = np.random.default_rng(0).permutation(np.flatnonzero(log.has_outcome))
         held = min(int(_HELD_OUT * len(rows)), _MOST_HELD)
-        self.tested, self.fitted = log.only(rows[:held]), log.only(rows[held : held + most])
-        self.n_actions, self.origin, self.axes = log.action.max() + 1, sample.mean(0), axes
+        self.tested = log.only(rows[:held])
+        self.fitted = log.only(rows[held : held + most])
+        self.n_actions = log.action.max() + 1
+        self.origin = sample.mean(0)
+        self.axes = axes
         points = (sample[:_MOST_HELD] - self.origin) @ axes
         self.centres = points[:_BUMPS]
         distances = np.sort(bases.squared_distances(self.centres, points), 1)
@@ -124,28 +133,32 @@ class _Trial:
         self.variances = distances[np.arange(_BUMPS), ranks].clip(1e-9)
 
     def best_of(self, candidates: list[Approximation]) -> _Tried:
-        """Return the one with the least error, or the first if too few transitions are held out."""
+        """Return the candidate with the least error, or the first if too little is held out."""
         if len(self.tested.action) < _LEAST_HELD:
             return _Tried(candidates[0], np.zeros(1))
         return min((_Tried(x, self._errors(x)) for x in candidates), key=lambda x: x.errors.mean())
 
     def _errors(self, candidate: Approximation) -> Float[np.ndarray, " held"]:
-        (basis, anchors, projection, _), tested = candidate, self.tested
+        """Return the candidate's mean squared error over the bumps, at each held-out transition."""
+        basis, anchors, projection, _ = candidate
+        tested = self.tested
         coefficients = regress(candidate, self.fitted, self.n_actions).coefficients[..., :-1]
         weights = coefficients @ (projection @ self._bumps(anchors))
-        now, expected = basis(tested.observation), np.zeros((len(tested.action), _BUMPS))
+        now = basis(tested.observation)
+        expected = np.zeros((len(tested.action), _BUMPS))
         for action, own in enumerate(weights):
             expected[tested.action == action] = now[tested.action == action] @ own
         actual = np.where(tested.terminated[:, None], 0, self._bumps(tested.following))
         return np.mean((actual - expected.clip(0, 1)) ** 2, 1)
 
     def _bumps(self, observations: Float[np.ndarray, "n D"]) -> Float[np.ndarray, "n bumps"]:
+        """Return the height of each bump at each observation."""
         squares = bases.squared_distances((observations - self.origin) @ self.axes, self.centres)
         return np.exp(-squares.clip(0) / (2 * self.variances))
 
 
 def _clearly_better(one: _Tried, other: _Tried) -> bool:
-    """Whether the first errs less by a share `_LEAST_GAIN`, and by two standard errors."""
+    """Return whether `one` errs less than `other`, by `_LEAST_GAIN` and two standard errors."""
     gain = other.errors - one.errors
     least = max(_LEAST_GAIN * other.errors.mean(), 2 * gain.std() / np.sqrt(len(gain)))
     return bool(gain.mean() > least)

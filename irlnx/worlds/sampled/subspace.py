@@ -40,8 +40,13 @@ class _Examples(NamedTuple):
 def relevant_axes(
     log: Transitions, demonstrated: int, scales: Float[np.ndarray, " D"]
 ) -> Float[np.ndarray, "D C"]:
-    """Axes along those directions. `scales` standardise, and the first rows are demonstrated."""
-    known, count = log.has_outcome & ~log.terminated, len(log.action)
+    """Return the matrix that projects an observation on the directions that bear on decisions.
+
+    The first `demonstrated` transitions of `log` are the demonstrations, and `scales` standardise
+    the coordinates.
+    """
+    known = log.has_outcome & ~log.terminated
+    count = len(log.action)
     here = (log.observation - log.observation.mean(0)) * scales
     move = np.where(known[:, None], (log.following - log.observation) * scales, 0)
     move /= np.median(move.std(0)) or 1  # A change is often tiny beside the spread of observations.
@@ -68,7 +73,10 @@ def relevant_axes(
 
 
 def _log_likelihood(weights: Any, one: _Examples) -> Array:
-    """That of one example's answers. Only the second task sees the move."""
+    """Return the network's log-likelihood of one example's answers to the three tasks.
+
+    Only the second task, which is to name the action from its effect, sees the move.
+    """
     first, second, third, biases = weights
     inputs = jnp.stack(
         [jnp.append(one.here @ first, seen * one.move @ first) for seen in (0, 1, 0)]
@@ -82,10 +90,15 @@ _each = jax.vmap(_log_likelihood, (None, 0))
 
 
 def _trained(fitted: _Examples, held: _Examples, classes: int) -> tuple[Any, Float[Array, "D D"]]:
-    """The network's weights, and the mean outer product of its gradients in the observation."""
+    """Train the network on `fitted`, with `classes` outputs for each task.
+
+    Return its weights, and the mean outer product over `held` of its gradient in the observation
+    and in the move.
+    """
     import optax
 
-    (count, width), keys = fitted.here.shape, jax.random.split(jax.random.key(0), 4)
+    count, width = fitted.here.shape
+    keys = jax.random.split(jax.random.key(0), 4)
     optimizer = optax.adam(optax.cosine_decay_schedule(0.02, _STEPS))
 
     def loss(weights: Any, rows: Array) -> Array:
@@ -119,7 +132,7 @@ def _trained(fitted: _Examples, held: _Examples, classes: int) -> tuple[Any, Flo
 
 
 def _evidence(weights: Any, held: _Examples, axes: Float[Array, "C D"]) -> Float[Array, " C"]:
-    """By how many standard errors the network does worse when it is blind to each axis."""
+    """Return by how many standard errors the network does worse when blind to each axis."""
     whole = _each(weights, held)
 
     def without(axis: Array) -> Array:

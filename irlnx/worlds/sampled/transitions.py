@@ -17,12 +17,12 @@ class Transitions(NamedTuple):
     """A row for each decision, an episode's together and in order.
 
     Attributes:
-        observation: Where it was made.
+        observation: Where the decision was made.
         action: What was chosen: a position among the actions, or at first a label.
         following: The next observation, or NaN if that was not seen.
         terminated: Whether the episode ended, so that nothing follows. One cut short did not.
         episode: Its episode, numbered from 0.
-        time: Its step in that.
+        time: Its step in that episode.
     """
 
     observation: Float[np.ndarray, "N D"]
@@ -33,18 +33,18 @@ class Transitions(NamedTuple):
     time: Integer[np.ndarray, " N"]
 
     def only(self, rows: Any) -> "Transitions":
-        """These rows."""
+        """Return the transitions that `rows`, a mask, a slice or positions, picks."""
         return Transitions(*(column[rows] for column in self))
 
     @classmethod
     def joined(cls, parts: Sequence["Transitions"]) -> Self:
-        """One after another, with their episodes numbered on."""
+        """Return the transitions of all `parts` in order, with their episodes numbered apart."""
         firsts = np.cumsum([0, *(part.episode[-1] + 1 for part in parts)])
         parts = [x._replace(episode=x.episode + n) for x, n in zip(parts, firsts, strict=False)]
         return cls._make(map(np.concatenate, zip(*parts, strict=True)))
 
     def check_within(self, horizon: int) -> None:
-        """Refuse an episode that is longer."""
+        """Raise InputError if some episode has more decisions than `horizon`."""
         if (longest := self.time.max() + 1) > horizon:
             raise InputError(
                 f"The longest episode has {longest} decisions, but the horizon is {horizon}. Raise "
@@ -52,7 +52,11 @@ class Transitions(NamedTuple):
             )
 
     def without_ends_at(self, horizon: int) -> "Transitions":
-        """If every episode that reaches the horizon terminates there, that is no dynamics."""
+        """Return the transitions with the outcome of the horizon's last step marked as unseen.
+
+        That is done only if every episode that reaches the horizon terminates there. Those ends
+        then come from the time limit, and say nothing of the dynamics.
+        """
         last = self.time == horizon - 1
         if not self.terminated[last].all() or horizon == 1:
             return self
@@ -61,14 +65,21 @@ class Transitions(NamedTuple):
 
     @property
     def has_outcome(self) -> Bool[np.ndarray, " N"]:
-        """Where it is known what the decision led to."""
+        """The mask of the decisions whose outcome is known."""
         return self.terminated | ~np.isnan(self.following[:, 0])
 
 
 def from_trajectories(
     trajectories: Any, noun: str, width: int | None = None, timed: bool = False
 ) -> Transitions:
-    """The transitions of one trajectory or several, whose observations all have one `width`."""
+    """Return the transitions of one trajectory or several.
+
+    Args:
+        trajectories: As `SampledWorld.from_trajectories` takes them.
+        noun: What an error calls one of them.
+        width: How many coordinates each observation must have; by default as many as the first.
+        timed: Whether the time matters, so that an unmarked jump between steps deserves a warning.
+    """
     parts = list(_each(trajectories, noun, width, timed))
     if not parts:
         raise InputError(f"There are no data: pass at least one {noun.lower()} with an action.")
@@ -76,6 +87,7 @@ def from_trajectories(
 
 
 def _each(trajectories: Any, noun: str, width: int | None, timed: bool) -> Iterator[Transitions]:
+    """Yield the transitions of each trajectory. The arguments are those of `from_trajectories`."""
     for name, trajectory, observations, actions in each_trajectory(trajectories, noun):
         actions = _discrete(actions, name)
         if not (count := len(actions)):
@@ -83,7 +95,8 @@ def _each(trajectories: Any, noun: str, width: int | None, timed: bool) -> Itera
         if _is_tuple_space(trajectory, observations, count):
             observations = dict(enumerate(observations))
         observations = as_observations(observations, f"{name}: obs", width)
-        width, given = observations.shape[1], field(trajectory, NEXT)
+        width = observations.shape[1]
+        given = field(trajectory, NEXT)
         if len(observations) - count not in (0, 1):
             raise InputError(
                 f"{name} has {len(observations)} obs and {count} acts. It needs an observation "
@@ -119,7 +132,10 @@ def _is_tuple_space(trajectory: Any, observations: Any, count: int) -> bool:
 
 
 def _ends(trajectory: Any, count: int, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """Which steps terminate an episode, and which end one in either way."""
+    """Return the masks of the steps that terminate an episode, and that end one in any way.
+
+    `count` is the number of steps, and `name` is what an error calls the trajectory.
+    """
     lasts = last_steps(trajectory, count, name)
     cut = np.any([np.zeros(count, bool), *marks(trajectory, TRUNCATED, lasts, name).values()], 0)
     flags = marks(trajectory, TERMINATED, lasts, name)
@@ -133,13 +149,18 @@ def _ends(trajectory: Any, count: int, name: str) -> tuple[np.ndarray, np.ndarra
     if isinstance(infos := field(trajectory, ["infos"]), Sequence | np.ndarray):
         for step in np.flatnonzero(done[: len(infos)]).tolist():
             if isinstance(infos[step], Mapping) and infos[step].get("TimeLimit.truncated"):
-                done[step], cut[step] = False, True
+                done[step] = False
+                cut[step] = True
     ends = np.any([cut, lasts, *flags.values()], 0)
     return done & ~cut if key.startswith("done") else done, ends
 
 
 def as_observations(given: Any, name: str, width: int | None) -> Float[np.ndarray, "n D"]:
-    """Finite vectors, of `width` numbers if that is known. A list of numbers has a width of 1."""
+    """Return a caller's observations as a finite array [n, D], or raise InputError.
+
+    D must equal `width`, unless that is None. A list of numbers has D = 1. `name` is what an error
+    calls the observations.
+    """
     try:
         values = _flattened(given)
     except (TypeError, ValueError, KeyError):
@@ -177,7 +198,10 @@ def _flattened(given: Any) -> np.ndarray:
 
 
 def _discrete(given: Any, name: str) -> np.ndarray:
-    """Actions as whole numbers or text. Rows of one number, or one-hot rows, are read as such."""
+    """Return a trajectory's actions as whole numbers or text, or raise InputError.
+
+    Rows of one number, and one-hot rows, are read as one action each.
+    """
     try:
         values = np.asarray(given)
     except ValueError:
@@ -192,13 +216,14 @@ def _discrete(given: Any, name: str) -> np.ndarray:
         raise InputError(f"{name}: acts must be a list, with an action for each step.")
     with np.errstate(invalid="ignore"):
         wrong = values % 1 != 0 if values.ndim == 1 else np.ones(len(values), bool)
-    for step in np.flatnonzero(wrong):
+    if wrong.any():
+        step = wrong.argmax()
         raise continuous_actions(f"{name}, step {step}", values[step].tolist())
     return values.reshape(-1).astype(int)
 
 
 def continuous_actions(place: str, action: Any) -> InputError:
-    """The error for an action that is not one of a few."""
+    """Return the error for an `action`, found at `place`, that is not discrete."""
     return InputError(
         f"{place}: the action is {action}, and a sampled world needs discrete actions. Number "
         "them from 0; if they are continuous, put them in a few bins first."
@@ -208,8 +233,13 @@ def continuous_actions(place: str, action: Any) -> InputError:
 def from_log(
     log: Log, columns: Sequence[str], action: str, actions: Labels | None, terminal: bool | None
 ) -> tuple[Transitions, EpisodeLabels]:
-    """The transitions in a table, and whose episodes they are. See `SampledWorld.from_table`."""
-    table, last = log.table, np.append(np.diff(log.episode) > 0, True)
+    """Return the transitions in a table of decisions, and the labels of their episodes.
+
+    `columns` names the coordinates and `action` the column of actions. `actions` holds their labels
+    if the caller gave them, and `terminal` is as for `SampledWorld.from_table`.
+    """
+    table = log.table
+    last = np.append(np.diff(log.episode) > 0, True)
     answered = table.stated(action, actions and actions.index)
     if (~answered & ~last).any():
         raise InputError(
@@ -240,17 +270,19 @@ def from_log(
     terminated = terminated | (follows & np.roll(terminated & ~answered, -1))
     kept = log.only(answered)
     chosen = pd.Series(kept.table.values(action))
-    for row in np.flatnonzero(chosen % 1 != 0) if chosen.dtype.kind == "f" and not actions else ():
+    if chosen.dtype.kind == "f" and not actions and (chosen % 1 != 0).any():
+        row = np.argmax(chosen % 1 != 0)
         raise continuous_actions(kept.table.place(row), chosen.iloc[row])
-    cells = (
-        kept.table.cells(action)
-        if actions is None
-        else actions.index[kept.positions(action, actions)]
-    )
-    rows = (
+    if actions is None:
+        cells = kept.table.cells(action)
+    else:
+        cells = actions.index[kept.positions(action, actions)]
+    found = Transitions(
         observation[answered],
         np.asarray(cells, object),
         following[answered],
         terminated[answered],
+        kept.episode,
+        kept.time,
     )
-    return Transitions(*rows, kept.episode, kept.time), kept.owners
+    return found, kept.owners

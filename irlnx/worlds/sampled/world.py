@@ -12,11 +12,12 @@ from jaxtyping import Float
 
 from irlnx.data.demonstrations import Decisions, Demonstrations
 from irlnx.errors import InputError, check_count
-from irlnx.pytree import is_traced
+from irlnx.pytree import as_floats, is_traced
 from irlnx.tables.episodes import EpisodeLabels, read_log
 from irlnx.tables.labels import Labels, as_list, labels_from
 from irlnx.tables.reader import Source
 from irlnx.tables.times import Timing
+from irlnx.worlds.base import World
 from irlnx.worlds.sampled import bases, screening, selection, transitions
 from irlnx.worlds.sampled.anchors import Anchors
 from irlnx.worlds.sampled.ridge import Ridge, Variations, regress
@@ -32,11 +33,11 @@ _MOST_RESIDUALS = 100_000
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class SampledWorld:
+class SampledWorld(World):
     """A world with vector observations and discrete actions. Build one with a `from_` method.
 
-    It goes where an `MDP` goes in `fit`, `compare`, `policy` and `q_values`. The expectation over
-    next states is a regression on the logged transitions.
+    It goes where an `MDP` goes in the fitting verbs, `log_likelihood`, `policy` and `q_values`. The
+    expectation over next states is a regression on the logged transitions.
 
     Attributes:
         demos: The demonstrated decisions. Their states are rows of `observations`.
@@ -53,8 +54,10 @@ class SampledWorld:
     _log: Transitions
     _approximation: bases.Approximation
     _ridge: Ridge
+    _offered: np.ndarray | None = None  # Bool [A], if some actions have been removed.
 
-    delays = depth = None
+    def __post_init__(self) -> None:
+        vars(self).update(_states=self.demos._states, _actions=self.demos._actions)
 
     @classmethod
     def from_trajectories(
@@ -67,7 +70,7 @@ class SampledWorld:
         basis: str | None = None,
         basis_size: int | None = None,
     ) -> Self:
-        """A world from episodes, as imitation, Minari or `irlnx.learning.play` has them.
+        """Build a world from episodes, as imitation, Minari or `irlnx.learning.play` has them.
 
         Args:
             trajectories: The demonstrations: objects or dicts with `obs` [n + 1, D], `acts` [n] and
@@ -126,7 +129,7 @@ class SampledWorld:
         basis: str | None = None,
         basis_size: int | None = None,
     ) -> Self:
-        """A world from a file or DataFrame with a row for each decision.
+        """Build a world from a file or DataFrame with a row for each decision.
 
         A decision leads to the episode's next row; or, if there is a column `next_x` for each
         coordinate `x`, to that. Arguments not listed are those of `from_trajectories` and
@@ -176,17 +179,31 @@ class SampledWorld:
         basis: str | None,
         size: int | None,
     ) -> Self:
-        """From the demonstrations, and then any extra transitions, with their actions as labels."""
+        """Choose a basis, regress the transitions on it, and return the world.
+
+        Args:
+            parts: The demonstrations, and then any extra transitions. Their actions are still
+                labels.
+            owners: The labels, subjects and weights of the demonstrated episodes.
+            names: A name for each coordinate.
+            actions: The actions' labels in order, or None to take them from the data.
+            horizon: The most decisions in an episode, or None.
+            basis: As for `from_trajectories`.
+            size: What `from_trajectories` calls `basis_size`.
+        """
         if horizon is not None:
-            parts[0].check_within(horizon := check_count("horizon", horizon))
+            horizon = check_count("horizon", horizon)
+            parts[0].check_within(horizon)
             parts = [part.without_ends_at(horizon) for part in parts]
-        log, count = Transitions.joined(parts), len(parts[0].action)
+        log = Transitions.joined(parts)
+        count = len(parts[0].action)
         labels = _action_labels(log, actions)
         log = log._replace(action=labels.find(log.action, lambda i: f"Transition {i}"))
-        for action in np.setdiff1d(range(len(labels)), log.action[log.has_outcome]):
+        unseen = np.setdiff1d(range(len(labels)), log.action[log.has_outcome])
+        if unseen.size:
             raise InputError(
-                f"The outcome of {labels.name(action)} was never seen. Add transitions that take "
-                "it in extra=, or list only the others in actions=."
+                f"The outcome of {labels.name(unseen[0])} was never seen. Add transitions that "
+                "take it in extra=, or list only the others in actions=."
             )
         screening.warn_of_outliers(log, names)
         approximation = selection.choose(log, count, basis, size)
@@ -202,15 +219,16 @@ class SampledWorld:
         demos = Demonstrations._counted(rows, labels, decisions, owners)
         return cls(demos, observations, tuple(names), horizon, log, approximation, ridge)
 
-    @property
-    def actions(self) -> pd.Index:
-        """The actions' labels, in the order of every array."""
-        return self._actions.index
+    @functools.cached_property
+    def available(self) -> np.ndarray:
+        """Bool [S, A]. The same actions are available at every observation."""
+        offered = np.ones(self.n_actions, bool) if self._offered is None else self._offered
+        return np.tile(offered, (self.n_states, 1))
 
-    @property
-    def n_actions(self) -> int:
-        """A."""
-        return len(self._actions)
+    @functools.cached_property
+    def terminal(self) -> np.ndarray:
+        """Bool [S], and all false: a decision can be made at each of `observations`."""
+        return np.zeros(self.n_states, bool)
 
     @property
     def n_states(self) -> int:
@@ -218,42 +236,80 @@ class SampledWorld:
         return len(self.observations)
 
     @property
-    def available(self) -> np.ndarray:
-        """Bool [S, A]: every action is."""
-        return np.ones((self.n_states, self.n_actions), bool)
+    def _is_estimated(self) -> bool:
+        return True
 
     @property
-    def terminal(self) -> np.ndarray:
-        """Bool [S]: none of `observations` is."""
-        return np.zeros(self.n_states, bool)
-
-    @property
-    def _states(self) -> Labels:
-        return self.demos._states
-
-    @property
-    def _actions(self) -> Labels:
-        return self.demos._actions
+    def _n_anchors(self) -> int:
+        """M, the number of anchors. They are the first rows of `observations`."""
+        return len(self._approximation.anchors)
 
     @functools.cached_property
     def _longest(self) -> int | None:
-        """The most decisions in a demonstrated episode, if they all terminate."""
+        """The most decisions in a demonstrated episode, or None unless all of them terminate."""
         log = self._log.only(slice(int(self.demos.n_decisions)))
         ends = log.terminated.sum() == log.episode[-1] + 1
         return int(log.time.max()) + 1 if ends else None
 
+    def _demonstrated(self, timed: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Return the distinct states, and times, at which decisions were demonstrated.
+
+        They are two arrays of one length, sorted by time and then by state. Unless `timed`, each
+        state is listed once, at time 0.
+        """
+        if not timed:
+            states = np.arange(self._n_anchors, self.n_states)
+            return states, np.zeros_like(states)
+        seen = self.demos._episodes()[0]
+        pairs = np.unique(seen.time.astype(np.int64) * self.n_states + seen.state)
+        return pairs % self.n_states, pairs // self.n_states
+
+    @functools.cached_property
+    def _starts(self) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct states at which demonstrations start, and the weighted share of each.
+
+        Under a horizon, an episode that is first seen later than the others does not count.
+        """
+        seen = self.demos._episodes()[0]
+        first = np.diff(seen.episode, prepend=-1) > 0
+        if self.horizon is not None:
+            first &= seen.time == seen.time.min()
+        states, position = np.unique(seen.state[first], return_inverse=True)
+        weights = np.bincount(position, self.demos._weights()[first])
+        return states, weights / weights.sum()
+
+    def _restricted(self, available: np.ndarray) -> Self:
+        """Return this world with only the actions in a mask [S, A], whose rows must be equal."""
+        if (available != available[0]).any():
+            raise InputError(
+                "A sampled world's values are regressed over all observations, seen or not, so an "
+                "action can be removed only everywhere. Pass a list of actions."
+            )
+        return dataclasses.replace(self, _offered=available[0])
+
+    def _aligned(self, table: Any) -> Any:
+        """Return a caller's table as an array [..., S, A]. Its rows have no labels to go by."""
+        return as_floats(self._actions.aligned(table, -1))
+
     def _anchors(self, depth: int | None) -> Anchors:
-        """The world at its anchors, where episodes are taken to end within any `depth`."""
-        return Anchors(self._approximation, self._ridge.coefficients, self.horizon, depth)
+        """Return the finite world of the anchors, whose episodes end within any `depth`."""
+        coefficients = self._ridge.coefficients
+        return Anchors(
+            self._approximation, coefficients, self.available[0], self._actions, self.horizon, depth
+        )
 
     def _evaluated(self, function: Callable[[np.ndarray], Any], what: str) -> Any:
-        """A caller's function of `observations`, if each row of its answer depends on one alone."""
+        """Return `function(observations)`, for a user's function of rows [n, D].
+
+        Raise InputError, calling the function `what`, if its value at one row depends on the other
+        rows. A traced value is not checked.
+        """
         found = function(self.observations.copy())
-        if self.n_states > _PROBED:
+        if self.n_states > _PROBED and not is_traced(found):
             few = function(self.observations[-_PROBED:].copy())
-            pairs = zip(
-                *(x.values() if isinstance(x, Mapping) else [x] for x in (found, few)), strict=True
-            )
+            pairs = [(found, few)]
+            if isinstance(found, Mapping):
+                pairs = [(found[name], few[name]) for name in found]
             if not all(_ends_with(np.asarray(whole), np.asarray(part)) for whole, part in pairs):
                 raise InputError(
                     f"{what} of an observation must not depend on which others come with it, as "
@@ -263,7 +319,10 @@ class SampledWorld:
         return found
 
     def _at(self, observations: Any) -> Self:
-        """The world with a caller's `observations`, for a reward model to be bound to."""
+        """Return this world with a caller's `observations`, [n, D] or [D], in place of its own.
+
+        A reward model that is bound to the result gives the reward at those observations.
+        """
         if is_traced(observations):
             raise InputError(
                 "A sampled world's reward, policy and Q take observations in NumPy, and cannot be "
@@ -274,35 +333,47 @@ class SampledWorld:
         return dataclasses.replace(self, observations=checked)
 
     def _is_one(self, observations: Any) -> bool:
-        """Whether it is a single vector. Where observations are single numbers, a list is many."""
+        """Return whether `observations` is a single vector [D]. If D = 1, a list is many."""
         width = len(self.coordinates)
         few = hasattr(observations, "__len__") and len(observations) == width > 1
         return few and all(np.ndim(x) == 0 for x in observations)
 
     def _variance(self, slopes: Float[np.ndarray, "P estimates"]) -> Float[np.ndarray, "P P"]:
-        """The covariance that randomness gives to linear functions of `Regression.estimates`."""
+        """Return the sampling covariance of P linear functions of `Regression.estimates`.
+
+        Each row of `slopes` holds one function's coefficients. The noise is that of where the
+        logged transitions led.
+        """
         rows = np.flatnonzero(self._log.has_outcome)
         some = np.random.default_rng(0).permutation(rows)[:_MOST_RESIDUALS]
-        basis, (in_coefficients, _) = self._approximation.basis, self._split(slopes)
+        in_coefficients, _ = self._split(slopes)
+        basis = self._approximation.basis
         found = self._ridge.variance(basis, self._log.only(some), in_coefficients)
         return found * len(rows) / len(some)
 
     def _variance_by_anchors(self, slopes: np.ndarray) -> Float[np.ndarray, " P"]:
-        """Their variances over other anchors. It shows values that the basis cannot follow."""
+        """Return how much `slopes @ Regression.estimates` would vary with other anchors.
+
+        A large variance shows that the basis cannot represent the values.
+        """
         return self._approximation.variance(self._split(slopes)[1])
 
     def _variance_by_cells(self, slopes: np.ndarray) -> Float[np.ndarray, " P"]:
-        """Their variances by `Ridge.variance_by_cells`. It shows dynamics that it cannot follow."""
+        """Return the variances of `slopes @ Regression.estimates`, by `Ridge.variance_by_cells`.
+
+        A large variance shows that the basis cannot represent the dynamics.
+        """
         return self._ridge.variance_by_cells(self._variations, self._split(slopes)[0])
 
     def _split(self, slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the slopes in the coefficients, and those in the projection."""
+        """Split `slopes`, [P, estimates], into those in the coefficients and in the projection."""
         coefficients, projection = self._ridge.coefficients, self._approximation.projection
         first, second = np.split(slopes, [coefficients.size], 1)
         return first.reshape(-1, *coefficients.shape), second.reshape(-1, *projection.shape)
 
     @functools.cached_property
     def _variations(self) -> Variations:
+        """The other plausible regressions with which `_variance_by_cells` compares this one."""
         return self._ridge.variations(self._approximation, self._log.only(self._log.has_outcome))
 
     def _name(self, state: Any, action: Any) -> str:
@@ -316,12 +387,14 @@ class SampledWorld:
             "transition": int(self._log.has_outcome.sum()),
             "basis function": int(self._approximation.projection.any(1).sum()),
         }
-        parts = [f"{n:,} {noun}{'s' * (n != 1)}" for noun, n in sizes.items()]
-        return f"SampledWorld({', '.join(parts)}{f', horizon {self.horizon}' * bool(self.horizon)})"
+        return self._described("SampledWorld", sizes, None)
 
 
 def _ends_with(whole: np.ndarray, part: np.ndarray) -> bool:
-    """Whether the last rows are `part`, up to rounding. What is no table of numbers is let by."""
+    """Return whether the last rows of `whole` equal `part`, up to rounding.
+
+    It is also true if they cannot be compared, so that a later check can say what is wrong.
+    """
     if whole.dtype.kind not in "biuf" or not whole.ndim or part.shape != whole[-_PROBED:].shape:
         return True
     size = np.abs(np.nan_to_num(part, posinf=0, neginf=0) * 1.0).max(initial=0)
@@ -329,6 +402,7 @@ def _ends_with(whole: np.ndarray, part: np.ndarray) -> bool:
 
 
 def _action_labels(log: Transitions, given: Any) -> Labels:
+    """Return the actions' labels: those `given`, or else those in the log. They are checked."""
     seen = pd.unique(log.action)
     if len(seen) > MOST_ACTIONS:
         raise InputError(
