@@ -19,7 +19,7 @@ plugins:
             extensions: [docs/constructors.py]
             merge_init_into_class: true
             filters: ["!^_"]
-            inherited_members: [summary, what_if, welfare, willingness_to_pay, score, actions, depth, n_actions, n_states]
+            inherited_members: [summary, derive, predict, discount_band, mdp, demos, what_if, welfare, willingness_to_pay, score, actions, depth, n_actions, n_states]
             members_order: source
             separate_signature: true
             show_bases: false
@@ -34,6 +34,7 @@ nav:
       - aggregators.md
       - fitting.md
       - inference.md
+      - problems.md
       - samples.md
       - choices.md
       - populations.md

@@ -98,7 +98,7 @@ def _sweep(scratch: Path, backup: str) -> Row:
     with jax.enable_x64(True):
         sweep = cells.Experiment(config.validated(schema.SweepConfig, config.load(path)[""]))
         drawn = [sweep._draw(cells.Cell("h", "random", "h", 300, seed))[0] for seed in range(1000)]
-    mdp, model, agent = sweep.mdps["random"], sweep.models["random"], drawn[0].models[0].agent
+    mdp, model, agent = sweep.mdps["random"], sweep.models["random"], drawn[0].terms[0].agent
     tables = (x.counts.reshape(mdp.n_actions, -1).T[None, : mdp.n_states] for x in drawn)
     data = [irlnx.Demonstrations.from_counts(counts, mdp) for counts in tables][::10]
 

@@ -283,6 +283,37 @@ def sampled_world(seeds: Sequence[int]) -> Outcomes:
         yield covered(result.intervals(), truth)
 
 
+class Wages(irlnx.Evidence):
+    """A log wage is the reward of working, plus normal noise."""
+
+    def unknowns(self, mdp: Any) -> dict[str, rewards.Unknown]:
+        return {"sigma": rewards.Unknown(1.0, low=0.0)}
+
+    def log_probability(self, row: Any, model: Any) -> Any:
+        mean = model.params["base"] + model.params["skill"] * row["x"]
+        return jax.scipy.stats.norm.logpdf(row["wage"], mean, model.params["sigma"])
+
+
+def wages(seeds: Sequence[int], spread: float) -> Outcomes:
+    """40 people's choices to work, and the wages offered, for 10 years each, in one pooled fit.
+
+    The wages are a term of the user's own. A person's wages share an error of size `spread`.
+    """
+    x, features = np.linspace(-2, 2, 8), np.zeros((9, 2, 2))
+    features[:8, 1] = np.column_stack([np.ones(8), x])
+    mdp = irlnx.MDP.from_dense(np.broadcast_to(np.arange(9) == 8, (9, 2, 9)), [8])
+    model, agent = rewards.Linear(features, ["base", "skill"]), Agent(discounts.Exponential(1.0))
+    truth = {"base": 0.3, "skill": 0.8, "sigma": np.hypot(0.4, spread), "beta": 1.5}
+    for rng in map(np.random.default_rng, seeds):
+        subject, state = np.arange(40).repeat(10), rng.integers(0, 8, 400)
+        offer = 0.3 + 0.8 * x[state]
+        rows = pd.DataFrame({"subject": subject, "episode": range(400), "state": state})
+        rows["x"], rows["action"] = x[state], (1.5 * offer + rng.logistic(size=400) > 0).astype(int)
+        rows["wage"] = offer + rng.normal(0, spread, 40)[subject] + rng.normal(0, 0.4, 400)
+        evidence = [irlnx.Demonstrations.from_table(rows, mdp), Wages(rows)]
+        yield covered(irlnx.fit(mdp, evidence, model, agent, learn="beta").intervals(), truth)
+
+
 DESIGNS: dict[str, Callable[[Sequence[int]], Outcomes]] = {
     "one_person": one_person,
     "naive": functools.partial(one_agent, stance="naive"),
@@ -297,6 +328,8 @@ DESIGNS: dict[str, Callable[[Sequence[int]], Outcomes]] = {
     "stances": stances,
     "random_effects": random_effects,
     "no_spread": no_spread,
+    "wages": functools.partial(wages, spread=0.0),
+    "clustered_wages": functools.partial(wages, spread=0.5),
 }
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from irlnx._version import __version__
 from irlnx.errors import InputError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 """The version of the file format that is written, and the newest that can be read."""
 
 _RECORD = "irlnx.json"

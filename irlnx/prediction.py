@@ -17,7 +17,9 @@ from irlnx.planning.select import depends_on_time, remembers
 from irlnx.worlds import World
 
 
-def by_state(world: Any, reward: Any, agent: Agent, steps: int | None) -> dict[str, Array]:
+def by_state(
+    world: Any, reward: Any, agent: Agent, steps: int | None, timed: bool = False
+) -> dict[str, Array]:
     """Return the agent's `"q"`, its `"probability"` of each action, and an episode's `"visits"`.
 
     Under `jax.vmap` a solve that fails gives NaN. `state_table` lays the arrays out as a table.
@@ -28,6 +30,7 @@ def by_state(world: Any, reward: Any, agent: Agent, steps: int | None) -> dict[s
         agent: One agent.
         steps: How many decisions the visits cover; by default a whole episode. A world with cycles
             and no horizon needs it, and a sampled world ignores it.
+        timed: Whether the arrays have a time axis even if the policy does not depend on the time.
 
     Returns:
         Arrays [S, A], or [T, S, A] if the policy depends on the time. A sampled world has no
@@ -35,7 +38,7 @@ def by_state(world: Any, reward: Any, agent: Agent, steps: int | None) -> dict[s
         policy depends on the time, [1, n, A], for the n distinct pairs of time and observation.
     """
     if not world._is_tabular:
-        timed = depends_on_time(world, agent)
+        timed = timed or depends_on_time(world, agent)
         found = choices.at_observations(world, reward, agent, *world._demonstrated(timed))
         return {name: found[name][None] if timed else found[name] for name in ("q", "probability")}
     solution = solve(world, reward, agent, steps=steps)
@@ -46,7 +49,9 @@ def by_state(world: Any, reward: Any, agent: Agent, steps: int | None) -> dict[s
         visits = world.initial[:, None].astype(policy.dtype) * policy
         return {"q": q[None], "probability": policy[None], "visits": visits[None]}
     visits = occupancy(world, policy, steps=steps)
-    if q.ndim == 2:
+    if q.ndim == 2 and timed:
+        q, policy = (jnp.broadcast_to(x, visits.shape) for x in (q, policy))
+    elif q.ndim == 2:
         return {"q": q, "probability": policy, "visits": visits.sum(0)}
     times = min(len(q), len(visits))
     return {"q": q[:times], "probability": policy[:times], "visits": visits[:times]}

@@ -28,6 +28,9 @@ CHANGED_DEFAULTS = {
 }
 """Each keyword whose default has changed, from what to what. CHANGELOG.md has the upgrade steps."""
 
+MERGED = ("irlnx.PopulationResult", "irlnx.SampledResult", "irlnx.Posterior")
+"""The classes whose members `FitResult` now has. CHANGELOG.md has the upgrade steps."""
+
 STUDIES = sorted(Path(__file__).parent.glob("release/*/studies.irlnx"))
 
 
@@ -77,8 +80,11 @@ def test_the_check_of_arguments_catches_breaks(changed, accepted):
 
 def test_names_and_arguments(promised):
     now = interface.names()
-    assert promised["names"].keys() - now.keys() == set()
-    called = {name: old for name, old in promised["names"].items() if old is not None}
+    for name in [x for x in now if x.startswith("irlnx.FitResult.")]:
+        now |= {name.replace("irlnx.FitResult", merged): now[name] for merged in MERGED}
+    then = {name: old for name, old in promised["names"].items() if name not in MERGED}
+    assert then.keys() - now.keys() == set()
+    called = {name: old for name, old in then.items() if old is not None}
     assert [
         x for x, old in called.items() if now[x] is None or not still_accepts(old, now[x])
     ] == []
@@ -133,6 +139,8 @@ def test_a_half_finished_sweep_goes_on(release, promised, tmp_path):
 
 def assert_table_is_as_saved(table, path):
     old = pd.read_csv(path, index_col=0)
+    if "r_hat" in old:  # A posterior's columns now have the names that a fit's have.
+        old = old.rename(columns={"mean": "estimate", "sd": "stderr"})
     assert table.index.astype(str).tolist() == old.index.astype(str).tolist()
     numbers = old.select_dtypes("number").dropna(axis=1, how="all").columns
     assert_allclose(table[numbers].astype(float), old[numbers], rtol=1e-12)

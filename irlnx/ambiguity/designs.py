@@ -13,7 +13,9 @@ from irlnx.data import Demonstrations
 from irlnx.errors import ConvergenceError, InputError, check_choice, check_count, check_type
 from irlnx.estimation.diagnosis import Estimate
 from irlnx.estimation.maximum import estimate
-from irlnx.likelihood.specification import Condition, Specification, as_names, by_name
+from irlnx.likelihood.conditions import Condition
+from irlnx.likelihood.options import as_names, by_name
+from irlnx.likelihood.specification import Specification
 from irlnx.planning import occupancy, policy
 from irlnx.planning.arguments import check_agent, check_tabular
 from irlnx.planning.select import remembers
@@ -92,7 +94,7 @@ def rank_designs(
             left = _unidentified(spec, found)
             row = rows[name] = dict[str, float](unidentified=left, removed=before - left)
             if parameter is not None:
-                row["stderr"] = found.stderr[spec.entries(parameter)[0]]
+                row["stderr"] = found.stderr[spec.row_positions([parameter])[0]]
             if rival is not None:
                 best = _best_fit([now, design], rival, learn, report)
                 row["evidence"] = max(found.log_likelihood - best, 0.0)
@@ -109,9 +111,9 @@ def _changed(design: Condition, name: str, changes: Any) -> Condition:
     """
     for change in changes if isinstance(changes, tuple) else (changes,):
         if isinstance(change, MDP):
-            design = design._replace(mdp=change)
+            design = design._replace(world=change)
         elif isinstance(change, int | np.integer):
-            design = design._replace(mdp=design.mdp.with_horizon(int(change)))
+            design = design._replace(world=design.world.with_horizon(int(change)))
         elif isinstance(change, Agent):
             design = design._replace(agent=change, suffix=f"[{name}]")
         elif isinstance(change, RewardModel):
@@ -138,7 +140,7 @@ def _observed(design: Condition, params: Mapping[str, Any], episodes: int, steps
             raise InputError(f"params has no value for the reward's {name!r}. Add one.")
     steps = None if mdp.horizon or mdp.depth else steps
     visits = occupancy(mdp, policy(mdp, model.bind(mdp)(params), agent, steps=steps), steps=steps)
-    return design._replace(demos=Demonstrations.from_counts(episodes * np.asarray(visits), mdp))
+    return design._replace(evidence=Demonstrations.from_counts(episodes * np.asarray(visits), mdp))
 
 
 def _at_truth(
@@ -151,7 +153,7 @@ def _at_truth(
     ConvergenceError is raised if the fit fails.
     """
     spec = Specification.of(designs, _had_by(designs, learn), search=False, covariance="opg")
-    spec = dataclasses.replace(spec, start={name: params[name] for name in spec._of_reward})
+    spec = dataclasses.replace(spec, start={name: params[name] for name in spec.of_reward})
     (found,) = estimate([spec.objective], spec.settings._replace(anneal=False), report)
     if found.rank is None or not found.converged:
         raise ConvergenceError(f"The design cannot be judged. {found.notes[0]}")
@@ -165,7 +167,7 @@ def _had_by(designs: list[Condition], learn: tuple[str, ...]) -> list[str]:
 
 def _unidentified(spec: Specification, found: Estimate) -> int:
     """Count the directions that a fit cannot identify: its free parameters less the rank found."""
-    return int(spec.objective.space.estimated.sum()) - int(found.rank or 0)
+    return int(spec.space.estimated.sum()) - int(found.rank or 0)
 
 
 def _best_fit(

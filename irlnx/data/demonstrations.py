@@ -1,4 +1,4 @@
-"""Observed decisions, and the counts that are all a likelihood needs of them."""
+"""Observed decisions, and their counts by time, state and action, which a likelihood reads."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ from jaxtyping import Float, Integer
 
 from irlnx import memory
 from irlnx.data.episodes import check_choices, check_steps, nan_if_impossible
+from irlnx.data.grouping import Grouped, observation_weights
 from irlnx.data.trajectories import episodes_in
-from irlnx.errors import InputError, check_choice
+from irlnx.errors import InputError
 from irlnx.pytree import AnyArray, Node, array_module, is_traced, member, static
 from irlnx.tables.episodes import EpisodeLabels, Place, read_log
 from irlnx.tables.labels import Labels
@@ -26,7 +27,10 @@ if TYPE_CHECKING:
 
 
 class Decisions(Node):
-    """One entry for each decision, an episode's together and in order. Nothing is padded."""
+    """Flat arrays with the episode, time, state and action of each decision, all as indices.
+
+    An episode's decisions are adjacent and in order of time. Nothing is padded.
+    """
 
     episode: Integer[AnyArray, " decisions"]
     time: Integer[AnyArray, " decisions"]
@@ -34,8 +38,11 @@ class Decisions(Node):
     action: Integer[AnyArray, " decisions"]
 
 
-class Demonstrations(Node):
-    """Episodes of any lengths in one world. One that stops early is censored: its decisions count.
+class Demonstrations(Grouped, Node):
+    """Observed episodes of decisions in one world: the data that a reward and an agent are fitted
+    to.
+
+    Episodes may have any lengths. One that stops early is censored, and its decisions still count.
 
     Build them with a `from_` method or `irlnx.simulate`. Decisions are counted once, here, so the
     cost of a likelihood does not grow with the data.
@@ -69,7 +76,7 @@ class Demonstrations(Node):
         skip_missing: bool = False,
         allow_impossible: bool = False,
     ) -> Self:
-        """Decisions from a file or DataFrame, one to a row.
+        """Read demonstrations from a file or DataFrame that has a row for each decision.
 
         Args:
             source: A path or a DataFrame.
@@ -93,16 +100,17 @@ class Demonstrations(Node):
         timing = Timing(time, time_origin, mdp.horizon, mdp.depth)
         log = read_log(source, episode, state, action, subject, timing, weight)
         log = log.only(log.answered(action, mdp.actions, skip_missing))
-        found = log.positions(state, mdp._states), log.positions(action, mdp._actions)
+        states, actions = log.positions(state, mdp._states), log.positions(action, mdp._actions)
+        place = log.table.place
         return cls._checked(
-            mdp, log.episode, *found, log.table.place, allow_impossible, log.owners, log.time
+            mdp, log.episode, states, actions, place, allow_impossible, log.owners, log.time
         )
 
     @classmethod
     def from_episodes(
         cls, episodes: Iterable[Iterable[Any]], mdp: MDP, *, allow_impossible: bool = False
     ) -> Self:
-        """Decisions from lists of labels.
+        """Build demonstrations from lists of (state, action) pairs, given by their labels.
 
         Args:
             episodes: For each episode, its (state, action) pairs in order, with None for a step
@@ -116,9 +124,13 @@ class Demonstrations(Node):
         Demonstrations(3 decisions in 2 episodes)
         """
         mdp._check_tabular("Demonstrations.from_episodes")
+        rows = []
         try:
-            steps = ((e, t, x) for e, pairs in enumerate(episodes) for t, x in enumerate(pairs))
-            rows = [(e, t, s, a) for e, t, x in steps if x is not None for s, a in [x]]
+            for number, pairs in enumerate(episodes):
+                for step, pair in enumerate(pairs):
+                    if pair is not None:
+                        state, action = pair
+                        rows.append((number, step, state, action))
         except (TypeError, ValueError):
             raise InputError("Pass a list of episodes, each a list of (state, action).") from None
         if not rows:
@@ -129,22 +141,15 @@ class Demonstrations(Node):
             return f"Episode {episode[i]}, step {time[i]}"
 
         codes, names = pd.factorize(np.array(episode))
-        found = mdp._states.find(state, place), mdp._actions.find(action, place)
-        return cls._checked(
-            mdp,
-            codes,
-            *found,
-            place,
-            allow_impossible,
-            EpisodeLabels(pd.Index(names)),
-            np.array(time),
-        )
+        states, actions = mdp._states.find(state, place), mdp._actions.find(action, place)
+        owners, times = EpisodeLabels(pd.Index(names)), np.array(time)
+        return cls._checked(mdp, codes, states, actions, place, allow_impossible, owners, times)
 
     @classmethod
     def from_trajectories(
         cls, trajectories: Any, mdp: MDP, *, allow_impossible: bool = False
     ) -> Self:
-        """Decisions as imitation or Minari has them.
+        """Build demonstrations from trajectories in the formats of imitation, Minari and the like.
 
         Args:
             trajectories: Objects or dicts with `obs` and `acts`, or `observations` and `actions`;
@@ -160,7 +165,9 @@ class Demonstrations(Node):
 
     @classmethod
     def from_counts(cls, counts: Any, mdp: MDP) -> Self:
-        """Decisions known only by their counts.
+        """Build demonstrations from how often each action was taken, by time and state.
+
+        The result has no episodes, so it cannot be indexed or resampled.
 
         Args:
             counts: [T, S, A], and they may be fractions. A policy's `irlnx.occupancy` stands for
@@ -187,7 +194,9 @@ class Demonstrations(Node):
         def place(i: Any) -> str:
             return f"counts{cells[:, i].tolist()}"
 
-        for bad in np.flatnonzero(~(np.isfinite(weights) & (weights > 0))):
+        valid = np.isfinite(weights) & (weights > 0)
+        if not valid.all():
+            bad = valid.argmin()
             raise InputError(f"{place(bad)} is {weights[bad]:g}; counts are finite and at least 0.")
         check_choices(mdp, cells[0], cells[1], cells[2], place)
         return cls._from_cells(mdp._states, mdp._actions, cells, weights)
@@ -204,7 +213,18 @@ class Demonstrations(Node):
         owners: EpisodeLabels | None = None,
         time: Any = None,
     ) -> Self:
-        """From positions, with episodes numbered from 0 and each one's rows together."""
+        """Build demonstrations from arrays of indices, or raise InputError if `mdp` rules them out.
+
+        Args:
+            mdp: The world.
+            episode: Each decision's episode, numbered from 0. An episode's decisions are adjacent.
+            state: The index of each decision's state.
+            action: The index of each decision's action.
+            place: From a decision's index to where it is in the user's data, for error messages.
+            allow_impossible: Accept steps to which the world gives probability zero.
+            owners: The episodes' labels, subjects and weights. By default they are only numbered.
+            time: Each decision's time. By default it is 0, 1, 2, ... within each episode.
+        """
         lengths = np.bincount(episode)
         if time is None:
             time = np.arange(len(episode)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
@@ -219,8 +239,13 @@ class Demonstrations(Node):
     def _counted(
         cls, states: Labels, actions: Labels, seen: Decisions, owners: EpisodeLabels
     ) -> Self:
+        """Build demonstrations from the decisions `seen`, counting them by time, state and action.
+
+        Nothing is checked. `states` and `actions` are the world's labels, and `owners` has the
+        episodes' labels, subjects and any sampling weights, by which the counts are weighted.
+        """
         flat = (seen.time.astype(np.int64) * len(states) + seen.state) * len(actions) + seen.action
-        weights = _of_decisions(seen, owners)
+        weights = observation_weights(seen.episode, owners)
         if flat.max() < 4 * len(flat):
             counts = np.bincount(flat, weights)
             distinct, counts = np.flatnonzero(counts), counts[counts > 0]
@@ -240,6 +265,16 @@ class Demonstrations(Node):
         decisions: Decisions | None = None,
         owners: EpisodeLabels | None = None,
     ) -> Self:
+        """Build demonstrations from sparse counts, without checking them.
+
+        Args:
+            states: The labels of the world's states.
+            actions: The labels of its actions.
+            cells: The distinct (time, state, action) indices that were observed, as columns [3, n].
+            counts: How often each was observed, [n].
+            decisions: The individual decisions, or None if only their counts are known.
+            owners: The episodes' labels, subjects and weights, if the decisions are known.
+        """
         totals = np.zeros((len(states), len(actions)))
         np.add.at(totals, tuple(cells[1:]), counts)
         steps = int(cells[0].max()) + 1
@@ -249,61 +284,38 @@ class Demonstrations(Node):
 
     @property
     def n_decisions(self) -> float:
-        """How many decisions there are: an int, unless counts were fractions."""
+        """The total number of decisions. It is an int, unless fractional counts were given."""
         if self._decisions is not None:
             return len(self._decisions.episode)
         total = float(self._totals.sum())
         return int(total) if total.is_integer() else total
 
     @property
-    def n_episodes(self) -> int | None:
-        """How many episodes there are, or None if only counts are known."""
-        return None if self._episode_labels is None else len(self._episode_labels)
+    def _episode_of(self) -> Integer[np.ndarray, " decisions"]:
+        """The index of the episode to which each decision belongs."""
+        return self._episodes()[0].episode
 
     @property
-    def subjects(self) -> pd.Index | None:
-        """The subjects' labels, or None if they are not known."""
-        return None if self._episode_labels is None else self._episode_labels.subjects
-
-    @property
-    def _weighted(self) -> bool:
-        """Whether some episodes have a larger sampling weight than others."""
-        weights = None if self._episode_labels is None else self._episode_labels.weights
-        return weights is not None and bool(np.ptp(weights))
-
-    def _weights(self) -> Float[np.ndarray, " decisions"]:
-        """What each decision counts for, which is 1 on average."""
-        seen, owners = self._episodes()
-        weights = _of_decisions(seen, owners)
-        return np.ones(len(seen.episode)) if weights is None else weights
+    def _observed(self) -> Any:
+        """The count of each action in each state, [S, A], summed over time."""
+        return self._totals
 
     def _simulated_by(self, truth: dict[str, Any] | None) -> Self:
-        """These decisions, noting the `reward`, and the agent's `params` and `kind` of discount."""
+        """Record in place what simulated these demonstrations, and return them.
+
+        `truth` has the true `reward`, and the agent's `params` and `kind` of discount; or is None.
+        """
         vars(self)["_truth"] = truth
         return self
 
     def _episodes(self) -> tuple[Decisions, EpisodeLabels]:
-        if self._decisions is None or self._episode_labels is None:
-            raise InputError(
-                "These demonstrations are counts, with no episodes. Build them from a table, or "
-                "use .counts()."
-            )
-        return self._decisions, self._episode_labels
-
-    def _groups(self, by: str | None) -> np.ndarray:
-        """Each episode's group, by `"subject"` or `"episode"`; by default, subjects if several."""
-        owners = self._episodes()[1]
-        check_choice("by", by or "episode", ("subject", "episode"))
-        if by == "subject" and owners.subjects is None:
-            raise InputError(
-                "These demonstrations have no subjects. Name that column with subject= in "
-                "Demonstrations.from_table."
-            )
-        if by is None and (owners.subjects is None or len(owners.subjects) < 2):
-            by = "episode"
-        return np.arange(len(owners)) if by == "episode" else owners.owner
+        """Return the decisions and the episodes' labels. Raise InputError if only counts exist."""
+        labels = self._labels()
+        assert self._decisions is not None
+        return self._decisions, labels
 
     def __getitem__(self, episodes: Any) -> Self:
+        """Return the episodes that an index, a slice, a list of indices or a mask selects."""
         seen, owners = self._episodes()
         at = np.atleast_1d(np.arange(len(owners))[episodes])
         if at.ndim > 1 or not at.size:
@@ -316,10 +328,10 @@ class Demonstrations(Node):
 
     @classmethod
     def concatenate(cls, parts: Iterable["Demonstrations"]) -> Self:
-        """The episodes of several, one after another. A subject's label means one subject in all.
+        """Join several `Demonstrations` of one world, with their episodes one after another.
 
-        If that would give two episodes one label, all are numbered afresh. If a part has only
-        counts, so has the result.
+        Subjects with the same label in different parts are one subject. If two episodes would get
+        one label, all are numbered afresh. If any part has only counts, so has the result.
 
         >>> from irlnx import envs
         >>> episodes = [[("s0", "buy")], [("s0", "home")]]
@@ -331,21 +343,23 @@ class Demonstrations(Node):
         if not parts or not all(isinstance(part, Demonstrations) for part in parts):
             raise InputError("concatenate takes a list of at least one Demonstrations.")
         labels = parts[0]._states, parts[0]._actions
-        for i in (i for i, part in enumerate(parts) if (part._states, part._actions) != labels):
-            raise InputError(
-                f"Part {i} has other states or actions than part 0. Build all for one world."
-            )
+        for i, part in enumerate(parts):
+            if (part._states, part._actions) != labels:
+                raise InputError(
+                    f"Part {i} has other states or actions than part 0. Build all for one world."
+                )
         if any(part.n_episodes is None for part in parts):
             counts: Any = sum(part.counts(max(x._steps for x in parts)) for part in parts)
             if is_traced(counts):
                 raise InputError("Traced counts are arrays: add them before from_counts.")
-            cells = np.argwhere(counts := np.asarray(counts, np.float64)).T
+            counts = np.asarray(counts, np.float64)
+            cells = np.argwhere(counts).T
             return cls._from_cells(*labels, cells, counts[tuple(cells)])
         return cls._joined(parts, EpisodeLabels.joined([part._episodes()[1] for part in parts]))
 
     @classmethod
     def _joined(cls, parts: Sequence["Demonstrations"], owners: EpisodeLabels) -> Self:
-        """All their episodes, under these labels."""
+        """Join the episodes of `parts` in order, unchecked, and give them the labels `owners`."""
         seen, each_owners = zip(*(part._episodes() for part in parts), strict=True)
         sizes = np.array(list(map(len, each_owners)), np.int32)
         firsts = np.cumsum(sizes, dtype=np.int32) - sizes
@@ -354,9 +368,10 @@ class Demonstrations(Node):
         return cls._counted(parts[0]._states, parts[0]._actions, whole, owners)
 
     def counts(self, steps: int | None = None) -> Any:
-        """How often each action was taken in each state, [S, A]; or by time, [steps, S, A].
+        """Return how often each action was taken in each state, [S, A]; or by time, [steps, S, A].
 
-        With sampling weights a decision counts for its weight, scaled to be 1 on average.
+        `steps`, if given, must cover the longest episode. With sampling weights a decision counts
+        for its weight, scaled to be 1 on average.
         """
         if steps is None:
             return self._totals
@@ -375,7 +390,11 @@ class Demonstrations(Node):
         return dense
 
     def _table(self, steps: int | None, dtype: Any) -> Any:
-        """`counts` in the kernels' layout, [(T,) A, S], copied to the device once."""
+        """Return the counts as a JAX array of `dtype`, in the kernels' layout with states last.
+
+        The shape is [steps, A, S], or [A, S] summed over time if `steps` is None. The array is
+        cached, so it is copied to the device only once.
+        """
         if is_traced(self._totals):
             return jnp.swapaxes(self.counts(steps), -1, -2).astype(dtype)
         placed = vars(self).setdefault("_placed", {})
@@ -385,7 +404,7 @@ class Demonstrations(Node):
         return placed[steps, dtype]
 
     def to_frame(self) -> pd.DataFrame:
-        """The decisions with their labels, as `from_table` takes them.
+        """Return a DataFrame with a labelled row for each decision, which `from_table` can read.
 
         Any sampling weights are in a column that `weight="weight"` reads.
         """
@@ -395,11 +414,12 @@ class Demonstrations(Node):
             state=self._states.index[seen.state],
             action=self._actions.index[seen.action],
         )
-        return (
-            frame if owners.weights is None else frame.assign(weight=owners.weights[seen.episode])
-        )
+        if owners.weights is None:
+            return frame
+        return frame.assign(weight=owners.weights[seen.episode])
 
     def _check_length(self, steps: int) -> None:
+        """Raise InputError if any episode is longer than a horizon of `steps` decisions."""
         if steps < self._steps:
             raise InputError(
                 f"The longest episode has {self._steps} decisions, but this world allows {steps}. "
@@ -407,7 +427,10 @@ class Demonstrations(Node):
             )
 
     def _check_world(self, mdp: World) -> None:
-        """Refuse a world in which these decisions mean something else, or could not be made."""
+        """Raise InputError unless these demonstrations can be used in the world `mdp`.
+
+        The world must have the same labels of states and actions, and offer every action taken.
+        """
         if (self._states, self._actions) != (mdp._states, mdp._actions):
             if not mdp._is_tabular:
                 raise InputError(
@@ -421,7 +444,9 @@ class Demonstrations(Node):
                 + (" Pass weight='weight' to keep their weights." if self._weighted else "")
             )
         if not is_traced((self._totals, mdp.available)):
-            for state, action in np.argwhere(np.asarray(self._totals > 0) & ~mdp.available):
+            unavailable = np.asarray(self._totals > 0) & ~mdp.available
+            if unavailable.any():
+                state, action = np.argwhere(unavailable)[0]
                 raise InputError(
                     f"The demonstrations include {mdp._name(state, action)}, which is unavailable "
                     "in this world. Use the world that they were built for."
@@ -433,11 +458,3 @@ class Demonstrations(Node):
         episodes = "" if self.n_episodes is None else f" in {self.n_episodes:,} episodes"
         subjects = "" if self.subjects is None else f" by {len(self.subjects):,} subjects"
         return f"Demonstrations({self.n_decisions:,.10g} decisions{episodes}{subjects})"
-
-
-def _of_decisions(seen: Decisions, owners: EpisodeLabels) -> np.ndarray | None:
-    """Each decision's sampling weight over their mean, or None if all count alike."""
-    if owners.weights is None or not np.ptp(owners.weights):
-        return None
-    weights = owners.weights[seen.episode]
-    return weights / weights.mean()

@@ -1,4 +1,4 @@
-"""Episodes as reinforcement-learning libraries hold them.
+"""Reading episodes in the formats that reinforcement-learning libraries use.
 
 imitation and Minari have an object for each episode. D4RL and stable-baselines have flat arrays,
 with marks between the episodes. IQ-Learn has one dict, with a list of episodes under each key.
@@ -20,10 +20,15 @@ if TYPE_CHECKING:
     from irlnx.worlds import MDP
 
 _OBSERVATIONS, _ACTIONS = ("obs", "observations", "states"), ("acts", "actions")
+"""The names under which a trajectory may hold its observations, and its actions."""
+
 NEXT = ("next_obs", "next_observations", "next_states")
+"""The names under which a trajectory may hold the observation that follows each step."""
+
 
 _LASTS = ("is_last", "episode_ends", "episode_terminals")
-"""Marks of an episode's last step that do not say how it ended."""
+"""The names of flags that mark an episode's last step without saying how the episode ended."""
+
 
 _EPISODES = ("episode", "episode_id", "episode_ids", "episode_index")
 """The names under which flat data may hold an episode's label for each step.
@@ -35,7 +40,12 @@ A new episode starts wherever that label changes.
 def each_trajectory(
     trajectories: Any, noun: str = "Trajectory"
 ) -> Iterator[tuple[str, Any, Any, Any]]:
-    """For one trajectory or each of several: a name, itself, its observations and actions."""
+    """Yield (name, trajectory, observations, actions) for each trajectory in the user's data.
+
+    `trajectories` is one object or dict with observations and actions, an iterable of those, or one
+    dict with a list of episodes under each key. The name, such as "Trajectory 3", starts with
+    `noun` and is for error messages. Raise InputError if observations or actions are missing.
+    """
     if isinstance(trajectories, np.ndarray) and not trajectories.ndim:
         trajectories = trajectories.item()  # This is how `numpy.load` gives a saved dict.
     if isinstance(trajectories, Mapping) and _lists_episodes(trajectories):
@@ -57,7 +67,11 @@ def each_trajectory(
 
 
 def _lists_episodes(data: Mapping[str, Any]) -> bool:
-    """Say whether a dict's entries are by episode: if it has their lengths, or lists of marks."""
+    """Tell whether a dict has an entry for each episode under its keys, rather than for each step.
+
+    The signs are `lengths` with an entry for each array of actions, or flags such as `dones` that
+    are a list of arrays.
+    """
     actions, lengths = field(data, _ACTIONS), field(data, ["lengths"])
     if actions is None:
         return False
@@ -69,7 +83,10 @@ def _lists_episodes(data: Mapping[str, Any]) -> bool:
 
 
 def _each_listed(data: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Yield a dict for each episode, cut to its length if the arrays are padded."""
+    """Split a dict that has a list of episodes under each key, and yield a dict for each episode.
+
+    If `data` has `lengths`, padding at the ends of the arrays is removed.
+    """
     count = len(field(data, _ACTIONS))
     names = (*_OBSERVATIONS, *_ACTIONS, *NEXT, *TERMINATED, *TRUNCATED, *STARTS, *_LASTS, "infos")
     fields = {name: data[name] for name in names if name in data}
@@ -89,7 +106,12 @@ def _each_listed(data: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def episodes_in(trajectories: Any, mdp: MDP) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The states and actions, as positions, of each episode in one trajectory or several."""
+    """Yield the state indices and the action indices of each episode in `trajectories`.
+
+    `trajectories` is one or several objects or dicts, with observations and actions that are
+    indices into `mdp`'s states and actions, or one-hot rows. A trajectory that holds several
+    episodes is split. The two arrays have one length, since any final observation is dropped.
+    """
     for place, trajectory, observations, actions in each_trajectory(trajectories):
         states = _positions(observations, "obs", mdp._states, place)
         actions = _positions(actions, "acts", mdp._actions, place)
@@ -98,14 +120,16 @@ def episodes_in(trajectories: Any, mdp: MDP) -> Iterator[tuple[np.ndarray, np.nd
                 f"{place} has {len(states)} obs and {len(actions)} acts. It needs an "
                 "observation before each action, and may have one after the last."
             )
-        starts = _later_starts(trajectory, states[: len(actions)], mdp, place)
-        yield from zip(
-            np.split(states[: len(actions)], starts), np.split(actions, starts), strict=True
-        )
+        states = states[: len(actions)]
+        starts = _later_starts(trajectory, states, mdp, place)
+        yield from zip(np.split(states, starts), np.split(actions, starts), strict=True)
 
 
 def field(trajectory: Any, names: Iterable[str]) -> Any:
-    """The first of these attributes or keys that it has, or None."""
+    """Return the first attribute or key among `names` that `trajectory` has and is not None.
+
+    Return None if there is no such field.
+    """
     keyed = isinstance(trajectory, Mapping)
     found = (trajectory.get(x) if keyed else getattr(trajectory, x, None) for x in names)
     return next((x for x in found if x is not None), None)
@@ -114,9 +138,11 @@ def field(trajectory: Any, names: Iterable[str]) -> Any:
 def marks(
     trajectory: Any, names: Iterable[str], lasts: np.ndarray, place: str
 ) -> dict[str, np.ndarray]:
-    """Return those of these flags that it has, with a value for each step.
+    """Return the boolean flags among `names`, such as `dones`, that `trajectory` has, by name.
 
-    A single flag holds at each step that is among `lasts`, the last steps of its episodes.
+    Each is returned with a value for every step. `lasts` marks the last step of each episode, and a
+    flag that is a single True is set at those steps. Raise InputError, starting with `place`, if a
+    flag has the wrong length.
     """
     found = {}
     for name in names:
@@ -131,7 +157,12 @@ def marks(
 
 
 def last_steps(trajectory: Any, count: int, place: str) -> np.ndarray:
-    """Mark each episode's last step, by all that divides episodes without saying how they end."""
+    """Return a mask, over a trajectory's `count` steps, of the last step of each episode in it.
+
+    It uses the final step, flags such as `is_last`, flags of episodes' starts, episode labels and
+    `lengths`. It does not use flags of termination or truncation, such as `dones`. `place` names
+    the trajectory in error messages.
+    """
     final = np.arange(count) == count - 1
     lasts = np.any([final, *marks(trajectory, _LASTS, final, place).values()], 0)
     for starts in marks(trajectory, STARTS, np.zeros(count, bool), place).values():
@@ -150,7 +181,12 @@ def last_steps(trajectory: Any, count: int, place: str) -> np.ndarray:
 
 
 def _later_starts(trajectory: Any, states: np.ndarray, mdp: MDP, place: str) -> np.ndarray:
-    """The steps that follow a mark of an episode's end, or are not where the last one led."""
+    """Return the indices of the steps at which a trajectory's episodes start, except for the first.
+
+    An episode starts after any mark of an end, and wherever `states`, the index of each step's
+    state, differs from the previous step's next observation. `place` names the trajectory in
+    messages.
+    """
     lasts = last_steps(trajectory, len(states), place)
     flags = marks(trajectory, (*TERMINATED, *TRUNCATED), lasts, place)
     ends = np.any([lasts, *flags.values()], 0)[:-1]
@@ -163,8 +199,13 @@ def _later_starts(trajectory: Any, states: np.ndarray, mdp: MDP, place: str) -> 
 
 
 def warn_of_jumps(jumps: np.ndarray, place: str) -> None:
-    """Where time matters, a step that does not follow from the last, with no end between."""
-    for step in np.flatnonzero(jumps)[:1]:
+    """Warn, if the mask `jumps` has any True, that an unmarked break is taken as a new episode.
+
+    `jumps[i]` says that step i + 1 does not start where step i led, although no end was marked.
+    That matters under a horizon, since the time restarts at 0. `place` names the trajectory.
+    """
+    if jumps.any():
+        step = jumps.argmax()
         warnings.warn(
             f"{place}, step {step + 1}, is not where the step before led, so it is taken to start "
             "an episode, at time 0. Under a horizon, pass whole trajectories.",
@@ -173,15 +214,20 @@ def warn_of_jumps(jumps: np.ndarray, place: str) -> None:
 
 
 def _positions(given: Any, name: str, labels: Labels, place: str) -> np.ndarray:
+    """Convert a trajectory's observations or actions to integer indices into `labels`.
+
+    `given` has an index or a one-hot row for each step. If it does not, raise InputError, naming
+    the trajectory by `place` and the field by `name`.
+    """
     values = np.asarray(given)
     if values.shape[1:] == (len(labels),) and np.isin(values, (0, 1)).all():
         values = np.where(values.sum(1) == 1, values.argmax(1), -1)
     values = values[:, 0] if values.shape[1:] == (1,) else values
-    numeric = values.ndim == 1 and values.dtype.kind in "iuf"
-    valid = (
-        (values >= 0) & (values < len(labels)) & (values == values.round()) if numeric else False
-    )
-    for step in np.flatnonzero(~np.asarray(valid)):
+    valid = np.array([False])
+    if values.ndim == 1 and values.dtype.kind in "iuf":
+        valid = (values >= 0) & (values < len(labels)) & (values == values.round())
+    if not valid.all():
+        step = valid.argmin()
         raise InputError(
             f"{place}, step {step}: {name} must be a {labels.kind}'s position, "
             f"from 0 to {len(labels) - 1}, or a one-hot row."

@@ -1,4 +1,4 @@
-"""How far a sampled world's regression can be trusted, for the values of one fitted agent."""
+"""Diagnostics of the regression that replaces a sampled world's dynamics, for a fitted agent."""
 
 import numpy as np
 import pandas as pd
@@ -11,20 +11,38 @@ from irlnx.worlds.sampled.ridge import regress
 from irlnx.worlds.sampled.transitions import Transitions
 
 _MOST_CHECKED, _MOST_FITTED = 8192, 200_000
+"""The most observations at which the regression is checked, and the most that it is refitted to."""
+
 
 _HELD_OUT = 0.2
+"""The share of the logged episodes that is held out to test the regression."""
+
 
 _LEAST_SUPPORT = 2
 """An action has little support where fewer transitions than this show it."""
 
 _UNSUPPORTED, _BIASED, _GROWS = 0.05, 0.25, 2.0
-"""The share of choices, the bias in log-odds, and the growth of an error, that get a note."""
+"""The thresholds above which `notes` reports a problem.
+
+They are the share of choices with little support, the bias in log-odds, and the factor by which an
+error in the values can grow.
+"""
 
 
 def diagnostics(plan: Plan, demos: Demonstrations) -> pd.DataFrame:
-    """See `SampledResult.diagnostics`."""
-    world, seen, rng = plan.world, demos._episodes()[0], np.random.default_rng(0)
-    some = rng.permutation(len(seen.state))[:_MOST_CHECKED]
+    """Return a table, with a row for each action, of how well a sampled world's regression fits.
+
+    `plan` is the fitted agent's solution in that world, and `demos` has the observations at which
+    its policy is checked. The columns are:
+
+    - `transitions`: how many transitions of the action were logged;
+    - `taken`: the action's mean probability under the policy;
+    - `unsupported`: the share of that probability where under two logged transitions are near;
+    - `error`: the root mean square error of beta * E[V(x')] on held-out episodes;
+    - `bias`: the part of the error that is not due to the world's randomness.
+    """
+    world, seen = plan.world, demos._episodes()[0]
+    some = np.random.default_rng(0).permutation(len(seen.state))[:_MOST_CHECKED]
     observations, log = world.observations[seen.state[some]], world._log
     policy = plan.policy(observations, seen.time[some])
     weak = _support(world, observations) < _LEAST_SUPPORT
@@ -38,10 +56,14 @@ def diagnostics(plan: Plan, demos: Demonstrations) -> pd.DataFrame:
 
 
 def _support(world: SampledWorld, observations: np.ndarray) -> np.ndarray:
-    """How many transitions of each action have the same nearest centre as each observation."""
+    """Count the logged transitions of each action near each of `observations` [n, D], as [n, A].
+
+    A transition is near an observation if both have the same nearest centre of the basis.
+    """
     basis, log = world._approximation.basis, world._log.only(world._log.has_outcome)
 
     def cells(points: np.ndarray) -> np.ndarray:
+        """Return the index of the basis centre that is nearest to each point."""
         parts = np.array_split(basis.coordinates(points), len(points) // _MOST_CHECKED + 1)
         return np.concatenate(list(map(basis.nearest, parts)))
 
@@ -51,9 +73,12 @@ def _support(world: SampledWorld, observations: np.ndarray) -> np.ndarray:
 
 
 def _held_out(world: SampledWorld) -> tuple[np.ndarray, Transitions] | None:
-    """Return the coefficients without some episodes, and those episodes' transitions.
+    """Refit the world's regression with a fifth of its logged episodes held out.
 
-    Return None if there are too few transitions to split.
+    With fewer than five episodes, single transitions are held out instead.
+
+    Returns:
+        The refitted coefficients and the held-out transitions, or None if either part is empty.
     """
     log, rng = world._log, np.random.default_rng(0)
     count = int(log.episode[-1]) + 1
@@ -63,6 +88,7 @@ def _held_out(world: SampledWorld) -> tuple[np.ndarray, Transitions] | None:
         held = rng.random(len(log.episode)) < _HELD_OUT
 
     def drawn(mask: np.ndarray, most: int) -> Transitions:
+        """Sample at most `most` of the masked transitions that have an outcome."""
         return log.only(rng.permutation(np.flatnonzero(mask & log.has_outcome))[:most])
 
     fitted, tested = drawn(~held, _MOST_FITTED), drawn(held, _MOST_CHECKED)
@@ -72,10 +98,14 @@ def _held_out(world: SampledWorld) -> tuple[np.ndarray, Transitions] | None:
 
 
 def _held_out_errors(plan: Plan) -> np.ndarray:
-    """Each action's error and bias, on episodes that the regression did not see.
+    """Measure how well the regression predicts the plan's next-state value on held-out episodes.
 
-    Randomness gives neighbouring transitions independent residuals, and a poor fit gives them the
-    same one. So the mean product of neighbours' residuals is the squared bias.
+    Randomness gives neighbouring transitions independent residuals, whereas a poor fit gives them
+    equal ones. So the mean product of neighbours' residuals estimates the squared bias.
+
+    Returns:
+        An array [2, A] with each action's root mean square error, and then the size of its bias, in
+        units of value. Both are NaN for an action with fewer than two held-out transitions.
     """
     world, (basis, anchors, projection, _) = plan.world, plan.world._approximation
     found = np.full((2, world.n_actions), np.nan)
@@ -83,6 +113,7 @@ def _held_out_errors(plan: Plan) -> np.ndarray:
         return found
 
     def value(observations: np.ndarray) -> np.ndarray:
+        """Return the expectation of Q under the plan's policy, at each observation."""
         q, policy = plan.read(observations, min(1, (plan.solver.anchors.times or 1) - 1))
         return np.sum(policy * np.where(policy > 0, q, 0), 1)
 
@@ -92,22 +123,21 @@ def _held_out_errors(plan: Plan) -> np.ndarray:
     actual = np.where(tested.terminated, 0, value(following))
     for action in range(world.n_actions):
         if (at := np.flatnonzero(tested.action == action)).size > 1:
-            residuals, points = (
-                actual[at] - expected[at, action],
-                basis.coordinates(tested.observation[at]),
-            )
+            residuals = actual[at] - expected[at, action]
+            points = basis.coordinates(tested.observation[at])
             first, second = spatial.KDTree(points).query(points, 2)[1].T
             products = residuals * residuals[np.where(first == np.arange(len(at)), second, first)]
-            # Only what stands out from its own noise counts.
+            # One standard error is subtracted, so that noise alone seldom shows as a bias.
             least = products.mean() - products.std() / np.sqrt(len(at))
             found[:, action] = np.sqrt([np.mean(residuals**2), max(least, 0)])
     return found
 
 
 def growth(plan: Plan) -> float:
-    """How many times as large an error in the values can grow over the agent's look-ahead.
+    """Return the factor by which an error in the values can grow over the agent's look-ahead.
 
-    It follows the agent's policy. Where transitions are probabilities it is at most 1.
+    The factor is the spectral radius of the regression's transition operator under the plan's
+    policy, to the power `plan.reach`. With true transition probabilities it would be at most 1.
     """
     world, (basis, anchors, projection, _) = plan.world, plan.world._approximation
     chosen = plan.policy(anchors).T[..., None] * basis(anchors)
@@ -117,7 +147,11 @@ def growth(plan: Plan) -> float:
 
 
 def notes(plan: Plan, table: pd.DataFrame) -> list[str]:
-    """Each reason not to trust the fit, and what would help."""
+    """Return a message, with a remedy, for each reason to distrust a fit in a sampled world.
+
+    The reasons are too few logged transitions, a biased regression, a recursion that diverges, and
+    a look-ahead that had to be assumed. `table` is what `diagnostics` returns for `plan`.
+    """
     found, weights = [], table["taken"]
     if (share := weights @ table["unsupported"]) > _UNSUPPORTED:
         worst = table.index.tolist()[(weights * table["unsupported"]).argmax()]

@@ -1,14 +1,15 @@
 """The bias that a sampled world's regression gives to the estimates.
 
-It has two causes. The ridge penalty shrinks the dynamics. And the noise in the regression acts as
-noise in a regressor does: it lowers the likelihood most where it matters most, which pushes the
-estimates away from there. Both are removed from the log-likelihood L by
+The bias has two causes. The ridge penalty shrinks the dynamics. And the noise in the regression
+acts as measurement error in a regressor does: it lowers the likelihood most at the parameters that
+depend most on the dynamics, and so pushes the estimates away from them. Both causes are removed
+from the log-likelihood L by
 
     L*(C) = 2 L(C) - (L(C + E) + L(C - E)) / 2,
 
 where C is the unsmoothed coefficients, and E is a draw of their error. The terms of first order in
-E cancel, and those of second order are what the noise in C has added once already. One Newton step
-on L* then gives the correction.
+E cancel, and the terms of second order are what the noise in C has added once already. One Newton
+step on L* then gives the correction.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,27 +20,30 @@ from jaxtyping import Float
 
 from irlnx.estimation.fitted import Fitted
 from irlnx.estimation.optimise.pool import Pool
-from irlnx.worlds import SampledWorld
 
 _MOST_PARAMETERS = 32
-"""With more parameters than this, their shares of noise are not measured."""
+"""With more parameters than this, `Bias.noise_share` is not measured and is left at zero."""
+
 
 _LITTLE_NOISE = 0.1
-"""A share under this is not worth measuring with a further draw."""
+"""A parameter's noise share gets no further draws of error once its mean is below this."""
+
 
 _OFF_KINK = 1e-3
 """How far from the estimate the gradients are taken, in standard errors."""
 
 Gradient = Callable[[np.ndarray], np.ndarray]
-"""From parameters to the gradient of a log-likelihood."""
+"""A function from parameters [P] to the gradient of a log-likelihood [P]."""
 
 
 class Bias(NamedTuple):
-    """What the regression does to K of the estimates.
+    """The bias that a sampled world's regression gives to K estimates.
 
     Attributes:
-        step: The Newton step on L*, by the curvature of L.
-        noise_share: The share of that curvature, along each one's profile, which is only noise.
+        step: The correction to add to each estimate. It is one Newton step on the debiased
+            log-likelihood, taken with the curvature of the ordinary log-likelihood.
+        noise_share: The share of that curvature, along each estimate's profile, that is due only to
+            noise in the regression.
     """
 
     step: Float[np.ndarray, " K"]
@@ -47,14 +51,23 @@ class Bias(NamedTuple):
 
 
 def measure(fitted: Fitted, worlds: Sequence[Any], influence: Float[np.ndarray, "K P"]) -> Bias:
-    """Return the bias of the estimates that move with the gradient by the rows of `influence`.
+    """Estimate the bias that sampled worlds' regressions give to K of a fit's P parameters.
 
-    `worlds` has the world of each of the objective's models.
+    The log-likelihood's gradient is evaluated with the regressions' shrinkage undone, and with
+    draws of their error added and subtracted.
+
+    Args:
+        fitted: The fit.
+        worlds: The world of each of the objective's terms. At least one is a sampled world.
+        influence: The K parameters' rows of the inverse information matrix.
+
+    Returns:
+        Each parameter's correction, and the share of its information that is only noise.
     """
     # An optimum may sit on a kink, where a difference of gradients says nothing of the curvature.
     params = fitted.estimate.params + _OFF_KINK * _scaled(fitted, influence[0])
     length = float(np.finfo(fitted.settings.dtype).eps) ** (1 / 3)
-    draws = next(len(x._variations.errors) for x in worlds if isinstance(x, SampledWorld))
+    draws = next(len(x._variations.errors) for x in worlds if not x._is_tabular)
     unsmoothed = _gradient(fitted, _varied(fitted.objective, worlds, 0, 0))
     noisy = [
         _gradient(fitted, _varied(fitted.objective, worlds, draw, sign))
@@ -82,20 +95,27 @@ def measure(fitted: Fitted, worlds: Sequence[Any], influence: Float[np.ndarray, 
 
 
 def _varied(objective: Any, worlds: Sequence[Any], draw: int, sign: int) -> Any:
-    """Return the objective with unsmoothed coefficients, plus `sign` times a draw of error."""
-    models = []
-    for world, model in zip(worlds, objective.models, strict=True):
-        if isinstance(world, SampledWorld):
+    """Return a copy of `objective` with other coefficients in each sampled world's regression.
+
+    The new coefficients have their shrinkage undone, and `sign` (-1, 0 or 1) times the world's
+    draw of error number `draw` added. `worlds` has the world of each of the objective's terms.
+    """
+    terms = []
+    for world, term in zip(worlds, objective.terms, strict=True):
+        if term.regression is not None:
             unsmoothed, errors, *_ = world._variations
-            regression = model.solver.regression.with_coefficients(unsmoothed + sign * errors[draw])
-            models.append(model._with(solver=model.solver.with_regression(regression)))
-        else:
-            models.append(model)
-    return objective._with(models=tuple(models))
+            coefficients = unsmoothed + sign * errors[draw]
+            term = term.with_regression(term.regression.with_coefficients(coefficients))
+        terms.append(term)
+    return objective._with(terms=tuple(terms))
 
 
 def _gradient(fitted: Fitted, objective: Any) -> Gradient:
-    """Return the objective's gradient as a function. It runs the code that the fit compiled."""
+    """Return a function from parameters [P] to the gradient of `objective`'s log-likelihood.
+
+    The log-likelihood includes any penalty. The function reuses the code that was compiled for
+    `fitted`, and converts its gradient from the optimiser's coordinates to the parameters' own.
+    """
     space, total = objective.space, np.sum(objective.counts, dtype=np.float64)
     pool = Pool([objective], fitted.settings._replace(optimizer=None), lambda *_: None)
 
@@ -109,5 +129,5 @@ def _gradient(fitted: Fitted, objective: Any) -> Gradient:
 
 
 def _scaled(fitted: Fitted, direction: np.ndarray) -> np.ndarray:
-    """Return `direction`, scaled so that the entry that moves most does so by a standard error."""
+    """Rescale `direction` [P] so that its largest entry, in units of standard errors, is 1."""
     return direction / np.max(abs(direction) / fitted.step_size)

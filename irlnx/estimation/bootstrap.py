@@ -1,4 +1,4 @@
-"""Estimates from resamplings of whole subjects or episodes, and intervals from those."""
+"""The bootstrap: refits to resampled subjects or episodes, and their percentile intervals."""
 
 import numpy as np
 from scipy import sparse
@@ -11,9 +11,12 @@ from irlnx.progress import Report
 
 
 def resample(fitted: Fitted, draws: int, by_unit: sparse.csr_array, report: Report) -> np.ndarray:
-    """[draws, P]: estimates from resampled data; NaN if a fit failed, inf if not identified.
+    """Refit the model to `draws` bootstrap resamples, and return the estimates as [draws, P].
 
-    `by_unit` has a row of counts for each subject or episode that is resampled.
+    `by_unit` has a row of outcome counts for each subject or episode, and its rows are drawn with
+    replacement. Each refit starts from the original estimate, and sends its progress to `report`. A
+    row of the result is NaN if its fit did not converge, and an entry is inf if its resample does
+    not identify that parameter.
     """
     fitted.check_refits()
     rng = np.random.default_rng(fitted.settings.seed)
@@ -24,13 +27,14 @@ def resample(fitted: Fitted, draws: int, by_unit: sparse.csr_array, report: Repo
         )
 
     def counts(at: slice) -> np.ndarray:
+        """Draw a resample for each position in `at`, and return their counts as rows."""
         picks = (rng.integers(0, units, units) for _ in range(at.start, at.stop))
         return np.array([by_unit.T @ np.bincount(pick, minlength=units) for pick in picks])
 
-    once, members = fitted.settings._replace(restarts=0, covariance="opg"), list[Estimate]()
-    for objectives in in_groups(
-        fitted.objective, once, counts, check_count("draws", draws, 2, 10**6)
-    ):
+    once = fitted.settings._replace(restarts=0, covariance="opg")
+    draws = check_count("draws", draws, 2, 10**6)
+    members: list[Estimate] = []
+    for objectives in in_groups(fitted.objective, once, counts, draws):
         members += estimate(objectives, once, report, None, fitted.estimate.params)
     good = np.array([x.converged for x in members])
     warn_of_failures(good, "bootstrap draws, which are left out")
@@ -41,7 +45,18 @@ def resample(fitted: Fitted, draws: int, by_unit: sparse.csr_array, report: Repo
 
 
 def percentiles(fitted: Fitted, drawn: np.ndarray, level: float, units: int) -> np.ndarray:
-    """[P, 2] from resamplings of so many units. A draw that frees an entry counts at both ends."""
+    """Return each parameter's bootstrap percentile interval, as [P, 2].
+
+    The intervals are widened for a small number of units, for estimated dynamics and for any bias.
+
+    Args:
+        fitted: The original fit.
+        drawn: The refitted parameters [draws, P]. Rows with NaN are dropped. An inf means that the
+            parameter was not identified, and counts as its lower bound for the lower end and as its
+            upper bound for the upper end.
+        level: The confidence level, such as 0.95.
+        units: How many subjects or episodes were resampled.
+    """
     space, drawn = fitted.objective.space, drawn[~np.isnan(drawn).any(1)]
     if not len(drawn):
         return np.full((len(space.low), 2), np.nan)
@@ -49,16 +64,19 @@ def percentiles(fitted: Fitted, drawn: np.ndarray, level: float, units: int) -> 
         np.quantile(np.where(np.isinf(drawn), limit, drawn), tail, 0, method="inverted_cdf")
         for limit, tail in ((space.low, (1 - level) / 2), (space.high, (1 + level) / 2))
     )
-    found, everything = fitted.estimate, slice(None)
+    found = fitted.estimate
     wider = np.full(space.size, expansion(level, units))
     if found.inflation is not None:
         wider *= found.inflation  # The refits hold the dynamics fixed.
     centre = found.params[:, None]
-    return fitted.corrected(
-        everything, centre + (np.stack(list(ends), 1) - centre) * wider[:, None]
-    )
+    widened = centre + (np.stack(list(ends), 1) - centre) * wider[:, None]
+    return fitted.corrected(slice(None), widened)
 
 
 def expansion(level: float, units: int) -> float:
-    """How many times too narrow a bootstrap of so few units is (Hesterberg 2015)."""
+    """Return the factor by which to widen a percentile interval from few resampled units.
+
+    With n `units` it is sqrt(n / (n - 1)) t / z, where t and z are the critical values at `level`
+    of Student's distribution with n - 1 degrees of freedom and of the normal (Hesterberg 2015).
+    """
     return float(critical(level, units - 1) / critical(level) * np.sqrt(units / (units - 1)))

@@ -1,12 +1,13 @@
-"""Errors that take whole subjects, or episodes, as the independent units.
+"""Cluster-robust standard errors, which take whole subjects or episodes as the independent units.
 
-The covariance is the sandwich of the clusters' total scores. With few clusters that is too small,
-and noisy as well, so it has two corrections:
+The covariance is the sandwich estimator from the clusters' total scores. With few clusters that is
+too small, and noisy as well, so it has two corrections:
 
 - The estimate is drawn towards each cluster, which shrinks that cluster's score. The score is
-  enlarged again by the cluster's leverage, as by Bell and McCaffrey (2002).
-- Intervals use Student's law. Its degrees of freedom come from the effective number of clusters of
-  Carter, Schnepel and Steigerwald (2017), which is smaller where a few say most of a parameter.
+  enlarged again according to the cluster's leverage, as by Bell and McCaffrey (2002).
+- Intervals use Student's t distribution. Its degrees of freedom come from the effective number of
+  clusters of Carter, Schnepel and Steigerwald (2017), which is smaller where a few clusters hold
+  most of the information on a parameter.
 """
 
 from typing import NamedTuple
@@ -16,50 +17,26 @@ from jaxtyping import Bool, Float
 from scipy import sparse
 
 from irlnx.likelihood.curvature import Pieces
+from irlnx.likelihood.units import Clusters
 
 _SINGULAR = 1e-6
-"""A share of the information below which there is none, in some direction."""
+"""A share of the information, in some direction, that is smaller than this counts as zero."""
+
 
 _MOST_ENTRIES, _MOST_WORK = 2 * 10**7, 2 * 10**9
-"""The most entries in all clusters' matrices of leverage, and the most work to decompose them."""
-
-
-class Clusters(NamedTuple):
-    """An objective's counts, split among G independent units.
-
-    Attributes:
-        counts: A row for each cluster, with its sampling weight multiplied in.
-        weights: The mean sampling weight in each.
-        loose: The counts that belong to no cluster, if there are any. Each is independent.
-    """
-
-    counts: sparse.csr_array
-    weights: Float[np.ndarray, " G"]
-    loose: Float[np.ndarray, " N"] | None = None
-
-    @classmethod
-    def of_subjects(cls, weights: np.ndarray) -> "Clusters":
-        """One cluster for each subject of a population, given each subject's sampling weight.
-
-        A population's likelihood has one term for each subject, so each cluster holds one term.
-        """
-        weights = np.asarray(weights, np.float64)
-        return cls(sparse.diags_array(weights, format="csr"), weights)
-
-    @property
-    def size(self) -> int:
-        """G."""
-        return self.counts.shape[0]
+"""The most entries in all clusters' leverage matrices, and the most work to decompose them."""
 
 
 class Clustered(NamedTuple):
-    """What the variation between clusters says of P estimates.
+    """The cluster-robust covariance of P estimates, with what is needed to form their intervals.
 
     Attributes:
-        covariance: Theirs.
-        degrees: The degrees of freedom of each one's error.
-        alone: Which of them one cluster all but determines, so that no other can check it.
-        effective_parameters: How many parameters would overfit as much, were decisions independent.
+        covariance: The covariance of the estimates.
+        degrees: The degrees of freedom of each standard error.
+        alone: Which estimates a single cluster all but determines, so that the variation between
+            clusters cannot give them a standard error.
+        effective_parameters: The trace of the covariance times the information. It replaces the
+            number of parameters in an information criterion.
     """
 
     covariance: Float[np.ndarray, "P P"]
@@ -75,16 +52,17 @@ def clustered(
     prior: Float[np.ndarray, "P P"] | None = None,
     pieces: Pieces | None = None,
 ) -> Clustered:
-    """The clustered errors of estimates whose covariance would otherwise be `axes @ axes.T`.
+    """Compute the cluster-robust (sandwich) covariance of P estimates, corrected for few clusters.
 
-    All the work is along those K axes, in which the information is the identity.
+    The work is done in the coordinates of `axes`, in which the information matrix is the identity.
 
     Args:
-        axes: The directions in which the estimates move, each one standard error long.
-        scores: The gradient of each outcome's log-probability.
-        clusters: Whose the outcomes are.
+        axes: A square root of the covariance under independent decisions, which is `axes @ axes.T`.
+        scores: The gradient of the log-probability of each of N outcomes.
+        clusters: How often each cluster had each outcome.
         prior: The Hessian of the penalty, which counts as information from outside the clusters.
-        pieces: The information that is expected of an outcome. By default it is that of its score.
+        pieces: The expected information of each outcome, from which the clusters' leverages are
+            found. By default an outcome's information is the outer product of its score.
     """
     scores, size = axes.T @ scores, axes.shape[1]
     outside = np.zeros((size, size)) if prior is None else axes.T @ prior @ axes
@@ -119,7 +97,11 @@ def clustered(
 
 
 def _by_outcome(pieces: Pieces) -> sparse.csr_array:
-    """[N, M]: how much of each piece one observation of each outcome brings."""
+    """Return the weight of each of M pieces in the expected information of each of N outcomes.
+
+    Entry (n, m) of the result is piece m's weight if that piece belongs to the situation, such as a
+    state and time, in which outcome n occurs. Otherwise it is zero.
+    """
     situation, of_outcome = (np.asarray(x, int) for x in (pieces.situation, pieces.of_outcome))
     places = np.arange(len(situation))
     shape = int(of_outcome.max()) + 1, len(places)
@@ -129,9 +111,19 @@ def _by_outcome(pieces: Pieces) -> sparse.csr_array:
 def _unshrunk(
     totals: Float[np.ndarray, "G K"], parts: Float[np.ndarray, "K M"], owners: sparse.csr_array
 ) -> tuple[Float[np.ndarray, "G K"], Float[np.ndarray, "K K"]]:
-    """The totals as they would be at the truth, and the directions that one cluster alone informs.
+    """Undo the shrinkage that fitting causes in each cluster's total score (Bell and McCaffrey).
 
-    A cluster's leverage is its share of the information. Where that is 1, its total is zero.
+    Each total is multiplied by (I - H)^(-1/2), where the leverage matrix H is the cluster's share
+    of the information. In a direction in which the leverage is 1, the total is set to zero.
+
+    Args:
+        totals: Each of G clusters' total score, in coordinates in which the information is I.
+        parts: M vectors, whose weighted outer products add up to the clusters' information.
+        owners: The weight of each of those vectors in each cluster, [G, M].
+
+    Returns:
+        The corrected totals, and the sum of the outer products of the directions on which a single
+        cluster has all the information.
     """
     count, size = totals.shape
     if not size or count * size**2 > _MOST_ENTRIES or count * size**3 > _MOST_WORK:
@@ -151,10 +143,17 @@ def _unshrunk(
 def _degrees(
     shares: Float[np.ndarray, "G P"], weights: np.ndarray, design_effect: np.ndarray
 ) -> Float[np.ndarray, " P"]:
-    """The effective number of clusters, less one, given each one's share of the information.
+    """Return the degrees of freedom of each of P cluster-robust standard errors.
 
-    A cluster adds variance in proportion to its share and its weight. What clusters add by
-    differing from each other is the rest of the design effect, and goes by the squared share.
+    They are the effective number of clusters less one, and at least 1. The effective number is (sum
+    v)^2 / sum v^2, where v is the variance that each cluster adds. Part of v is proportional to the
+    cluster's share and weight. The rest, from differences between clusters, is proportional to its
+    squared share.
+
+    Args:
+        shares: Each of G clusters' share of the information on each parameter.
+        weights: Each cluster's mean sampling weight, [G].
+        design_effect: Each clustered variance over the variance with independent decisions, [P].
     """
     within = shares * weights[:, None]
     excess = np.maximum(design_effect - within.sum(0), 0)

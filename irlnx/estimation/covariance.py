@@ -1,4 +1,4 @@
-"""Standard errors, and the parameters that have none because the data do not pin them down."""
+"""The covariance of estimates, and the detection of parameters that the data do not identify."""
 
 from typing import Any, NamedTuple
 
@@ -9,29 +9,34 @@ from irlnx.estimation.clusters import Clustered, Clusters, clustered
 from irlnx.likelihood.curvature import Curvature
 
 _INVOLVED = 1e-3
-"""A parameter is part of a flat direction if it makes up this much of it."""
+"""A parameter takes part in flat directions if its axis has a longer projection on them."""
+
 
 _FOLDED = 1e3
-"""Curvature bounds a direction in which no probability has a slope if it is this many times the
-gradient that is left, with both in units of standard errors."""
+"""How many times the remaining gradient a curvature must be, to count where Fisher's is zero.
+
+Both are in units of standard errors. See `_with_fold_curvature`.
+"""
 
 
 class Uncertainty(NamedTuple):
-    """What the curvature at an optimum says.
+    """The covariance of P estimates, and what the curvature at their optimum says of each.
 
     Attributes:
-        covariance: That of the estimates: inf on the diagonal for those that are not pinned down.
-        confounded: Which entries can move, alone or with others, and change no probability.
-        unbounded: Which entries would fit better the further they went.
-        step: The Newton step from here, by the Fisher information.
-        gain: The log-likelihood that it would add.
-        peaked: Whether the likelihood curves down in every other direction.
+        covariance: The covariance of the estimates. A parameter that is confounded, unbounded or at
+            a bound has NaN in its row and column, with inf on the diagonal in the first two cases.
+        confounded: Which parameters can move, alone or with others, and change no probability.
+        unbounded: Which parameters would fit ever better as they went towards infinity.
+        step: The Newton step from the estimate, by the Fisher information.
+        gain: The log-likelihood that this step is predicted to add.
+        peaked: Whether the log-likelihood curves down in every direction that is not flat.
         rounded: Whether the Fisher information stands in for a Hessian that rounding would spoil.
         rank: The number of directions in which the parameters change some probability.
-        influence: How the estimates move with the gradient: the inverse of the information.
-        design_effect: How many times as large each variance is as `influence` says. An entry at a
-            bound has that which it would have if it were free.
-        between: What the variation between clusters says, if there are clusters.
+        influence: The inverse of the information matrix, over the directions that are not flat. It
+            maps a change in the gradient to the change in the estimates.
+        design_effect: Each variance in `covariance` over that in `influence`. A parameter at a
+            bound has the ratio that it would have if it were free.
+        between: The cluster-robust results, if there are clusters.
     """
 
     covariance: np.ndarray
@@ -55,60 +60,58 @@ def assess(
     eps: float,
     clusters: Clusters | None,
 ) -> Uncertainty:
-    """The covariance of the entries that are `estimated`, identified and not `at_bound`.
+    """Compute the estimates' covariance, and find the parameters that the data do not identify.
 
-    Flat directions are set aside rather than inverted, so the other errors stay right. With
-    `clusters` the errors are those between clusters, whatever the `kind`.
+    Directions in which the log-likelihood is flat are set aside rather than inverted, so the other
+    parameters' standard errors stay right.
+
+    Args:
+        derivatives: The derivatives of the log-likelihood at the optimum.
+        kind: The estimator. `"opg"` inverts the outer product of the scores, `"sandwich"` puts that
+            between two inverse Hessians, and any other inverts the Hessian.
+        estimated: A mask [P] of the parameters that were fitted rather than held fixed.
+        at_bound: A mask [P] of the parameters that ended on a bound. They are treated as fixed.
+        eps: The machine epsilon of the dtype in which the derivatives were computed.
+        clusters: The independent units, if any. The covariance is then cluster-robust, whatever the
+            `kind`.
     """
     curve: Any = jax.tree.map(lambda x: np.asarray(x, np.float64), derivatives)
     if curve.prior is None and curve.hessian is not None:
-        curve = _unfolded(curve, estimated & ~at_bound, eps)
+        curve = _with_fold_curvature(curve, estimated & ~at_bound, eps)
     size = np.sqrt(np.diag(curve.design))
     influential = estimated & (size > eps ** (2 / 3) * np.sqrt(curve.effect))
     unit = np.where(influential, size, 1)
 
-    def seen_directions(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Directions that change the policy, scaled so that `design` is 1, and who is in others."""
+    def split_directions(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Split the span of the masked parameters by whether a direction changes any probability.
+
+        Return the directions that do, scaled so that `design` is the identity along them, and then
+        the flat directions. Both are the columns of a matrix.
+        """
         axes = (np.eye(len(mask)) / unit)[:, mask]
         values, vectors = np.linalg.eigh(axes.T @ curve.design @ axes)
         flat = values < eps ** (2 / 3)
         return axes @ (vectors[:, ~flat] / np.sqrt(values[~flat])), axes @ vectors[:, flat]
 
     def involved(directions: np.ndarray) -> np.ndarray:
+        """Return a mask of the parameters that take part in any of these directions (columns)."""
         if not directions.size:
             return np.zeros(len(unit), bool)
         return np.linalg.norm(np.linalg.qr(directions * unit[:, None])[0], axis=1) > _INVOLVED
 
-    basis, unseen = seen_directions(influential)
+    basis, unseen = split_directions(influential)
     confounded, rank = (estimated & ~influential) | involved(unseen), basis.shape[1]
     with_bounds = basis
     if at_bound.any():
-        basis, _ = seen_directions(influential & ~at_bound)
-    # Where choices are predicted with certainty, the likelihood rises for ever, ever more slowly.
-    prior = 0 if curve.prior is None else curve.prior
-    values, vectors = np.linalg.eigh(basis.T @ (curve.fisher + prior) @ basis)
-    basis = basis @ vectors
-    # A choice that is nearly certain but was seen to go the other way still has a large score.
-    observed = np.sum(basis * (curve.outer @ basis), 0)
-    saturated = (values < eps**0.45) & ((observed < 1e-3 * values) | (values < eps**0.8))
-    unbounded = involved(basis[:, saturated]) & ~confounded
-    basis = basis[:, ~saturated] / np.sqrt(values[~saturated])
-
+        basis, _ = split_directions(influential & ~at_bound)
+    basis, saturated = _split_saturated(curve, basis, eps)
+    unbounded = involved(saturated) & ~confounded
     outer = basis.T @ curve.outer @ basis
     # A level that all actions share cancels in a score, but its square swamps the Hessian.
     rounded = kind != "opg" and bool(np.any(influential & (eps * curve.effect > 1e-3 * size**2)))
     second = curve.outer if kind == "opg" else curve.fisher if rounded else curve.hessian
-    information = basis.T @ (second + prior) @ basis
-    peaked = bool(
-        np.isfinite(information).all() and (np.linalg.eigvalsh(information) > eps**0.5).all()
-    )
-    # A Hessian that rounding has ruined shows it by not being symmetric.
-    peaked &= bool(np.all(np.abs(information - information.T) <= 1e-2 + 1e-5 * np.abs(information)))
-    inverse = (
-        np.linalg.inv((information + information.T) / 2)
-        if peaked
-        else np.full_like(information, np.nan)
-    )
+    prior = 0 if curve.prior is None else curve.prior
+    inverse, peaked = _inverse(basis.T @ (second + prior) @ basis, eps)
     influence, between = basis @ inverse @ basis.T, None
     covariance = basis @ inverse @ outer @ inverse @ basis.T if kind == "sandwich" else influence
     if clusters is not None and peaked:
@@ -144,8 +147,45 @@ def assess(
     )
 
 
+def _split_saturated(curve: Any, basis: np.ndarray, eps: float) -> tuple[np.ndarray, np.ndarray]:
+    """Split the span of the columns of `basis` by whether the choices are saturated along it.
+
+    A direction is saturated if the choices that it affects are predicted with certainty, so that
+    the likelihood rises along it for ever, ever more slowly. `curve` is the `Curvature`, and `eps`
+    its machine epsilon.
+
+    Returns:
+        The directions that are not saturated, scaled so that the Fisher information is the identity
+        along them, and then the saturated directions. Both are the columns of a matrix.
+    """
+    prior = 0 if curve.prior is None else curve.prior
+    values, vectors = np.linalg.eigh(basis.T @ (curve.fisher + prior) @ basis)
+    basis = basis @ vectors
+    # A choice that is nearly certain but was seen to go the other way still has a large score.
+    observed = np.sum(basis * (curve.outer @ basis), 0)
+    saturated = (values < eps**0.45) & ((observed < 1e-3 * values) | (values < eps**0.8))
+    return basis[:, ~saturated] / np.sqrt(values[~saturated]), basis[:, saturated]
+
+
+def _inverse(information: np.ndarray, eps: float) -> tuple[np.ndarray, bool]:
+    """Return an information matrix's inverse, and whether it is symmetric and positive definite.
+
+    If it is not, to within what the machine epsilon `eps` allows, the inverse is all NaN.
+    """
+    definite = np.isfinite(information).all() and (np.linalg.eigvalsh(information) > eps**0.5).all()
+    # A Hessian that rounding has ruined shows it by not being symmetric.
+    symmetric = np.all(np.abs(information - information.T) <= 1e-2 + 1e-5 * np.abs(information))
+    if definite and symmetric:
+        return np.linalg.inv((information + information.T) / 2), True
+    return np.full_like(information, np.nan), False
+
+
 def _design_effect(curve: Any, basis: np.ndarray, clusters: Clusters, eps: float) -> np.ndarray:
-    """By the Fisher information along `basis`, since at a bound the Hessian may have any sign."""
+    """Return each parameter's cluster-robust variance over its inverse Fisher information, [P].
+
+    Only the directions in the columns of `basis` count. `curve` is the `Curvature`, and `eps` its
+    machine epsilon. This serves parameters at a bound, where the Hessian may have any sign.
+    """
     prior = 0 if curve.prior is None else curve.prior
     values, vectors = np.linalg.eigh(basis.T @ (curve.fisher + prior) @ basis)
     informed = values > eps**0.45
@@ -155,13 +195,21 @@ def _design_effect(curve: Any, basis: np.ndarray, clusters: Clusters, eps: float
         return np.diag(between.covariance) / np.sum(axes**2, 1)
 
 
-def _unfolded(curve: Any, free: np.ndarray, eps: float) -> Any:
-    """The curvature, with the Hessian's in any direction in which the model folds back on itself.
+def _with_fold_curvature(curve: Any, free: np.ndarray, eps: float) -> Any:
+    """Add the Hessian's curvature to the Fisher information in directions where only that is zero.
 
-    Where no parameters fit the data exactly, the best may lie on the edge of what the model can
-    predict. No probability has a slope across that edge, so the Fisher information is singular, and
-    yet the likelihood falls on both sides. Along a ridge it does not, and the Hessian is singular
-    too, but for a term in the gradient that the optimiser left.
+    Where no parameters fit the data exactly, the best may lie on a fold: the edge of what the model
+    can predict. No probability has a slope across that edge, so the Fisher information is singular,
+    and yet the likelihood falls on both sides, so the parameters are identified. Along a true ridge
+    the Hessian is singular too, but for a term in the gradient that the optimiser left.
+
+    Args:
+        curve: The `Curvature` at the optimum, with a Hessian.
+        free: A mask [P] of the parameters that were fitted and are not at a bound.
+        eps: The machine epsilon of the dtype in which `curve` was computed.
+
+    Returns:
+        `curve`, with the curvature across any fold added to its `fisher` and `design`.
     """
     at = np.ix_(free, free)
     hessian, fisher = (curve.hessian[at] + curve.hessian[at].T) / 2, curve.fisher[at]

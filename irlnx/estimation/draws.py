@@ -1,90 +1,31 @@
 """Draws of what a fit estimated, from which anything that follows from it gets an interval."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Integer
 
-from irlnx.estimation.dynamics import FirstStage, is_estimated, paid_in
+from irlnx.estimation.dynamics import FirstStage
 from irlnx.estimation.fitted import Fitted, critical
-from irlnx.worlds import MDP
-
-_SHARED = 0.99
-"""A changed world's transitions from a state and action are the estimated ones if they contain this
-share of those. Otherwise they were set by hand, and so are known."""
+from irlnx.estimation.world_draws import WorldDraws, world_draws
 
 _ENDLESS = 14.0
 """Where an interval has no end, its draws reach e to this power standard errors there."""
 
 
-class WorldDraws(NamedTuple):
-    """N other estimates that a world from `estimate_world` might have had.
-
-    Attributes:
-        world: The world as it was estimated.
-        probabilities: Those of its transitions in each draw.
-        initial: Its initial distribution in each draw.
-    """
-
-    world: MDP
-    probabilities: Float[np.ndarray, "N transitions"]
-    initial: Float[np.ndarray, "N S"]
-
-    @classmethod
-    def of(cls, world: MDP, count: int, rng: Any) -> "WorldDraws":
-        """Draws by the Bayesian bootstrap (Rubin 1981)."""
-        assert world._structure.observed is not None
-        seen = world._probability * world._structure.observed[world._pair]
-        initial = np.tile(world.initial, (count, 1))
-        if episodes := world._structure.started:
-            initial = _dirichlet(
-                world.initial * episodes, np.zeros(world.n_states, int), count, rng
-            )
-        return cls(world, _dirichlet(seen, np.asarray(world._pair), count, rng), initial)
-
-    def applied(self, other: MDP, reward: Any, draw: int) -> tuple[MDP, Any]:
-        """A world and its reward, with what it shares with the estimated one as in this draw."""
-        own = self.world
-        if (other._states, other._actions) != (own._states, own._actions):
-            return other, reward
-        keys, wanted = (
-            np.asarray(x._pair, np.int64) * own.n_states + x._target for x in (own, other)
-        )
-        order = np.argsort(keys)
-        at = order[np.searchsorted(keys, wanted, sorter=order).clip(max=len(keys) - 1)]
-        matched = keys[at] == wanted
-        common = np.minimum(own._probability[at], other._probability) * matched
-        shared = matched & (np.bincount(other._pair, common)[other._pair] >= _SHARED)
-        ratios = np.where(shared, self.probabilities[draw, at] / own._probability[at], 1)
-        chances = other._probability * ratios
-        drawn = other.with_probabilities(chances / np.bincount(other._pair, chances)[other._pair])
-        if np.allclose(other.initial, own.initial, 1e-6, 0):
-            drawn = drawn._with(initial=self.initial[draw])
-        return drawn, paid_in(drawn, reward)
-
-
-def _dirichlet(counts: np.ndarray, group: np.ndarray, size: int, rng: Any) -> np.ndarray:
-    """Shares within each group. They are a Latin hypercube, whose percentiles settle sooner."""
-    from scipy import special
-
-    strata = rng.permuted(np.tile(np.arange(size), (len(counts), 1)), axis=1)
-    gammas = np.zeros(strata.shape)
-    gammas[counts > 0] = special.gammaincinv(
-        counts[counts > 0, None], (strata[counts > 0] + 0.5) / size
-    )
-    totals = np.zeros((group.max() + 1, size))
-    np.add.at(totals, group, gammas)
-    return (gammas / totals[group]).T
-
-
 class Draws(NamedTuple):
     """N draws of the parameters, and of the worlds that were estimated with them.
 
-    A parameter that the data do not pin down is not finite.
+    Attributes:
+        params: The vector in each draw. A parameter that the data do not pin down is not finite.
+        worlds: The draws of each world that was estimated.
+        are_extremes: Whether they are the corners of the parameters' intervals, and no sample. An
+            interval then spans them all.
     """
 
     params: Float[np.ndarray, "N P"]
     worlds: list[WorldDraws]
+    are_extremes: bool = False
 
     @classmethod
     def none(cls, fitted: Fitted) -> "Draws":
@@ -95,7 +36,12 @@ class Draws(NamedTuple):
 def _with_worlds(
     fitted: Fitted, stage: FirstStage | None, count: int
 ) -> tuple[list[WorldDraws], np.ndarray, np.ndarray]:
-    """Draws of the estimated tables, how far each moves the estimates, and its covariance."""
+    """Draw each estimated world of a fit `count` times.
+
+    Returns:
+        The draws; how far each would have moved the parameters, [N, P]; and the covariance that
+        those moves add to the parameters.
+    """
     found, size = fitted.estimate, fitted.objective.space.size
     worlds: list[WorldDraws] = []
     moves, covariance = np.zeros((count, size)), np.zeros((size, size))
@@ -109,12 +55,10 @@ def _with_worlds(
                 fitted.objective, found.params, np.nan_to_num(found.model_covariance)
             )
         slopes = {id(world): x for world, x in pairs}
-    for world in {id(x): x for x in stage.worlds if isinstance(x, MDP)}.values():
-        if not is_estimated(world):
-            continue
-        worlds.append(WorldDraws.of(world, count, rng))
+    for world in {id(x): x for x in stage.worlds if x._is_estimated}.values():
+        worlds.append(world_draws(world, count, rng))
         if id(world) in slopes:
-            moves += (worlds[-1].probabilities - world._probability) @ slopes[id(world)].T
+            moves += worlds[-1].moves(slopes[id(world)])
             covariance += world._variance(slopes[id(world)])
     return worlds, moves, covariance
 
@@ -131,7 +75,7 @@ def normal(
     """Draws of some entries, with the estimates' correlations and these central intervals.
 
     For Wald's ends they are those of Krinsky and Robb (1986). If they are `skewed`, each side of a
-    parameter with a range is normal along its `Line`, on which ridges are straighter. They are
+    parameter with a range is normal along its `Link`, on which ridges are straighter. They are
     Sobol' points, whose percentiles settle sooner than random ones'.
     """
     from scipy import special
@@ -156,11 +100,11 @@ def normal(
         endless = fitted.step_size[at] * np.expm1(_ENDLESS * np.minimum(shares, 1))
         points[:, at] += np.sign(scores) * np.where(np.isinf(reach), endless, shares * reach)
         if skewed:
-            line, end = fitted.line().only(at), np.where(scores < 0, *ends.T)
-            centre = line.place(found.params[at])
-            inside = (end > line.low) & (end < line.high) & (found.status[at] == "ok")
-            along = line.value(centre + shares * (line.place(end) - centre))
-            points[:, at] = np.where(inside & np.isfinite(line.low), along, points[:, at])
+            link, end = fitted.link().only(at), np.where(scores < 0, *ends.T)
+            centre = link.unbounded(found.params[at])
+            inside = (end > link.low) & (end < link.high) & (found.status[at] == "ok")
+            along = link.bounded(centre + shares * (link.unbounded(end) - centre))
+            points[:, at] = np.where(inside & np.isfinite(link.low), along, points[:, at])
     return Draws(fitted.within_range(slice(None), points.T).T, worlds)
 
 

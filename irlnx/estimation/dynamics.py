@@ -16,29 +16,13 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from irlnx import compiling
-from irlnx.errors import InputError
-from irlnx.likelihood.choices import ChoiceModel
+from irlnx.likelihood.choices import ChoiceTerm
 from irlnx.likelihood.objective import Objective
+from irlnx.likelihood.study import Study
+from irlnx.likelihood.terms import Term
 from irlnx.planning.solvers.base import Solver
-from irlnx.pytree import Node, cast, each_channel
-from irlnx.worlds import MDP, SampledWorld, TransitionReward
-
-Select = Callable[[MDP], Solver]
-"""A model's solver, for its world with other probabilities."""
-
-
-def is_estimated(mdp: MDP | SampledWorld) -> bool:
-    """Whether the world knows what its transitions were estimated from."""
-    return mdp._is_estimated
-
-
-def check_estimated(worlds: Sequence[MDP | SampledWorld]) -> None:
-    """Refuse worlds of which none knows that."""
-    if not any(map(is_estimated, worlds)):
-        raise InputError(
-            "dynamics='estimated' needs a world from estimate_world, or a SampledWorld. This one's "
-            "probabilities were given, so drop it."
-        )
+from irlnx.pytree import cast
+from irlnx.worlds import MDP
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,55 +30,66 @@ class FirstStage:
     """The worlds of an objective, some of which were estimated.
 
     Attributes:
-        worlds: For each `ChoiceModel` in the objective, in order, its world.
-        solvers: For each, how its solver is chosen.
+        worlds: The world of each of the objective's terms.
+        solvers: For each term, a function from its world with other probabilities to its solver.
     """
 
     worlds: Sequence[Any]
-    solvers: Sequence[Select]
+    solvers: Sequence[Callable[[MDP], Solver]]
+
+    @classmethod
+    def of(cls, study: Study) -> "FirstStage | None":
+        """Return the worlds of the study's terms, or None if its errors take them as known."""
+        pairs = study.term_conditions()
+        if not pairs[0][0].allows_for_dynamics:
+            return None
+        solvers = [functools.partial(spec.solver, condition) for spec, condition in pairs]
+        return cls([condition.world for _, condition in pairs], solvers)
 
     def __hash__(self) -> int:
         return hash(self._layouts)
 
     def __eq__(self, other: object) -> bool:
-        """Whether compiled code for one serves the other, given objectives of one structure."""
+        """Tell whether code compiled for one serves the other, for objectives of one shape."""
         return isinstance(other, FirstStage) and self._layouts == other._layouts
 
     @functools.cached_property
     def _layouts(self) -> tuple[bytes, ...]:
         """Which transitions each table has, whatever their probabilities."""
-        tables = (x for x in self.worlds if isinstance(x, MDP))
+        tables = (x for x in self.worlds if x._is_tabular)
         arrays = (y for x in tables for y in (x._pair, x._target, x.available, x.horizon or 0))
         return tuple(np.asarray(x).tobytes() for x in arrays)
 
     def slopes(
         self, objective: Objective, params: np.ndarray, influence: Float[np.ndarray, "K P"]
     ) -> list[tuple[Any, np.ndarray]]:
-        """Each estimated world, and how `influence` @ the gradient moves with its estimates."""
-        arguments: Any = cast((objective, params, influence), objective.counts.dtype)
-        found: dict[int, Any] = {}
-        for world, model in zip(self.worlds, _models(objective), strict=True):
-            # Models in one world share its errors, so they are differentiated together.
-            if id(world) not in found and is_estimated(world) and not model.solver.separable:
-                places = tuple(j for j, x in enumerate(self.worlds) if x is world)
-                # A table's layout is compiled in, whereas one program serves all sampled worlds.
-                stage = None if isinstance(world, SampledWorld) else self
-                chances = (
-                    None if stage is None else world._probability.astype(objective.counts.dtype)
-                )
-                moves = compiling.run(
-                    _mixed, *arguments, chances, work=objective.work, places=places, stage=stage
-                )
-                found[id(world)] = world, np.asarray(moves, np.float64)
-        return list(found.values())
+        """Return each estimated world, with a Jacobian that has a column for each of its estimates.
+
+        The Jacobian is that of `influence` times the gradient of the log-likelihood at `params`. If
+        `influence` is the inverse information, it says how the fit would move with the estimates.
+        """
+        dtype, found = objective.counts.dtype, []
+        arguments: Any = cast((objective, params, influence), dtype)
+        for world in {id(x): x for x in self.worlds if x._is_estimated}.values():
+            # Terms in one world share its errors, so they are differentiated together.
+            pairs = enumerate(zip(self.worlds, objective.terms, strict=True))
+            places = tuple(i for i, (x, term) in pairs if x is world and _looks_ahead(term, world))
+            if not places:
+                continue
+            # A table's layout is compiled in, whereas one program serves all sampled worlds.
+            stage = self if world._is_tabular else None
+            chances = world._probability.astype(dtype) if world._is_tabular else None
+            options: Any = {"work": objective.hints.work, "places": places, "stage": stage}
+            moves = compiling.run(_mixed, *arguments, chances, **options)
+            found.append((world, np.asarray(moves, np.float64)))
+        return found
 
 
-def _is_model(x: Any) -> bool:
-    return isinstance(x, ChoiceModel)
-
-
-def _models(objective: Objective) -> list[Any]:
-    return [x for x in jax.tree.leaves(objective, _is_model) if _is_model(x)]
+def _looks_ahead(term: Term, world: Any) -> bool:
+    """Tell whether the term's value may depend on the transitions of its world."""
+    if not world._is_tabular:
+        return term.regression is not None
+    return not (isinstance(term, ChoiceTerm) and term.separable)
 
 
 def _mixed(
@@ -105,62 +100,26 @@ def _mixed(
     places: tuple[int, ...],
     stage: FirstStage | None,
 ) -> Array:
-    """How the gradient in one world's estimates changes as the parameters move in each direction.
+    """Return how the gradient in one world's estimates changes along each of the `directions`.
 
-    The models at `places` are in that world. If it is a sampled one, there is no `stage` and
-    there are no `probabilities`.
+    The terms at `places` are in that world. If it is a sampled one, there is no `stage` and there
+    are no `probabilities`.
     """
-    models = _models(objective)
-    given = models[places[0]].solver.regression.estimates if stage is None else probabilities
+    terms = objective.terms
+    given = terms[places[0]].regression.estimates if stage is None else probabilities
 
-    def with_estimates(i: int, estimates: Array) -> ChoiceModel:
+    def with_estimates(i: int, estimates: Array) -> Term:
         if i not in places:
-            return models[i]
+            return terms[i]
         if stage is None:
-            solver = models[i].solver
-            regression = solver.regression.with_estimates(estimates)
-            return models[i]._with(solver=solver.with_regression(regression))
-        return _in_world(models[i], stage.worlds[i].with_probabilities(estimates), stage.solvers[i])
+            return terms[i].with_regression(terms[i].regression.with_estimates(estimates))
+        return terms[i].in_world(stage.worlds[i].with_probabilities(estimates), stage.solvers[i])
 
     def total(params: Array, estimates: Array) -> Array:
-        changed = (with_estimates(i, estimates) for i in range(len(models)))
-        moved = jax.tree.map(
-            lambda x: next(changed) if _is_model(x) else x, objective, is_leaf=_is_model
-        )
-        return moved.log_likelihood(params)
+        moved = tuple(with_estimates(i, estimates) for i in range(len(terms)))
+        return objective._with(terms=moved).log_likelihood(params)
 
     def slope(params: Array) -> Array:
         return jax.grad(total, 1)(params, given)
 
     return lax.map(lambda x: jax.jvp(slope, (params,), (x,))[1], directions)
-
-
-def _in_world(model: Any, world: MDP, select: Select) -> ChoiceModel:
-    """The model, in its own world with other probabilities."""
-    old = model.solver.world
-    expectation: Any = select(world).world.expectation
-    if old.n_states != world.n_states:
-        expectation = expectation.padded(old.n_states)
-    solver = model.solver._with(world=old._with(expectation=expectation))
-    return model._with(solver=solver, reward=_PaidIn(world, model.reward))
-
-
-class _PaidIn(Node):
-    """A `ChoiceModel`'s reward, in its world with other probabilities."""
-
-    world: MDP
-    reward: Any
-
-    def __call__(self, params: Array) -> Any:
-        return paid_in(self.world, self.reward(params))
-
-
-def paid_in(world: MDP, reward: Any) -> Any:
-    """The reward, with what it pays by transition averaged under this world's probabilities."""
-
-    def averaged(channel: Any) -> Any:
-        if isinstance(channel, TransitionReward):
-            return world.transition_reward(channel.values)
-        return channel
-
-    return each_channel(averaged, reward)

@@ -1,4 +1,4 @@
-"""A finished fit as every kind of interval sees it, and the intervals that need no other fit."""
+"""A finished fit, with Wald intervals and the helpers that all kinds of interval share."""
 
 import warnings
 from typing import Any, NamedTuple
@@ -8,67 +8,39 @@ from jaxtyping import Float
 
 from irlnx.errors import ConvergenceWarning, InputError
 from irlnx.estimation.diagnosis import Estimate
+from irlnx.likelihood.links import Link
 from irlnx.likelihood.objective import Objective
 from irlnx.likelihood.options import Settings
 
-_FURTHEST = 300.0
-"""Beyond this on a `Line`, a parameter no longer moves, so that it cannot overflow."""
+
+def tails(level: float) -> list[float]:
+    """Return the probabilities [(1 - level) / 2, (1 + level) / 2] at a central interval's ends.
+
+    Raise InputError unless `level` is a number between 0 and 1.
+    """
+    if not hasattr(level, "__float__") or not 0 < level < 1:
+        raise InputError(f"level is {level}; it must lie between 0 and 1, such as 0.95.")
+    return [(1 - level) / 2, (1 + level) / 2]
 
 
 def critical(level: float, degrees: Any = np.inf) -> Any:
-    """Half the width of an interval in standard errors, by Student's law."""
+    """Return the two-sided critical value of Student's t distribution at confidence `level`.
+
+    `degrees` is the degrees of freedom, or an array of them. If it is infinite the distribution is
+    the normal, so that `critical(0.95)` is 1.96.
+    """
     from scipy import special
 
-    if not hasattr(level, "__float__") or not 0 < level < 1:
-        raise InputError(f"level is {level}; it must lie between 0 and 1, such as 0.95.")
-    tail = (1 + level) / 2
+    tail = tails(level)[1]
     return np.where(np.isinf(degrees), special.ndtri(tail), special.stdtrit(degrees, tail))[()]
 
 
-class Line(NamedTuple):
-    """A map of each of some ranges onto the whole line, along which a likelihood is less skewed.
-
-    It is the logit for a range with two ends, the log for one with one, and for the whole line the
-    inverse sinh in `unit`s, which is a log far from zero.
-    """
-
-    low: np.ndarray
-    high: np.ndarray
-    unit: np.ndarray
-
-    def only(self, at: Any) -> "Line":
-        """The map of some of the ranges."""
-        return Line(self.low[at], self.high[at], self.unit[at])
-
-    def place(self, values: Any) -> np.ndarray:
-        """Where these values lie on the line."""
-        has_low, has_high = np.isfinite(self.low), np.isfinite(self.high)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            above = np.log(np.where(has_low, values - self.low, 1))
-            below = np.log(np.where(has_high, self.high - values, 1))
-        places = np.where(has_low | has_high, above - below, np.arcsinh(values / self.unit))
-        return np.clip(places, -_FURTHEST, _FURTHEST)
-
-    def value(self, places: Any) -> np.ndarray:
-        """The inverse of `place`."""
-        has_low, has_high = np.isfinite(self.low), np.isfinite(self.high)
-        odds = np.exp(np.clip(places, -_FURTHEST, _FURTHEST))
-        with np.errstate(invalid="ignore"):
-            between = self.low + (self.high - self.low) / (1 + 1 / odds)
-        one_end = np.where(has_low, self.low + odds, self.high - 1 / odds)
-        bounded = np.where(has_low & has_high, between, one_end)
-        return np.where(has_low | has_high, bounded, self.unit * (odds - 1 / odds) / 2)
-
-    def slope(self, values: Any) -> np.ndarray:
-        """The derivative of `place`."""
-        with np.errstate(divide="ignore"):
-            bounded = 1 / (values - self.low) + 1 / (self.high - values)
-        free = np.isinf(self.low) & np.isinf(self.high)
-        return np.where(free, 1 / np.hypot(values, self.unit), bounded)
-
-
 class Fitted(NamedTuple):
-    """An objective, how it was maximised, and the result."""
+    """A finished fit: the objective, the settings with which it was maximised, and the estimate.
+
+    Confidence intervals of every kind are computed from one of these. An entry is a position in the
+    objective's vector of P parameters.
+    """
 
     objective: Objective
     settings: Settings
@@ -76,40 +48,58 @@ class Fitted(NamedTuple):
 
     @property
     def scale(self) -> np.ndarray:
-        """The change in each entry that matters."""
+        """The typical size of a change in each parameter that affects the likelihood, [P]."""
         scale = self.objective.space.scale if self.estimate.scale is None else self.estimate.scale
         return np.asarray(scale, np.float64)
 
     @property
     def step_size(self) -> np.ndarray:
-        """Each entry's standard error, or failing that a small step."""
-        stderr, small = (
-            self.estimate.stderr,
-            0.05 * np.maximum(abs(self.estimate.params), self.scale),
-        )
+        """A step for each parameter, [P]: its standard error, if that is finite and positive.
+
+        Otherwise the step is 5% of the size of the estimate or of its `scale`, whichever is larger.
+        """
+        stderr = self.estimate.stderr
+        small = 0.05 * np.maximum(abs(self.estimate.params), self.scale)
         return np.where(np.isfinite(stderr) & (stderr > 0), stderr, small)
 
-    def line(self, beyond: Any = 0.0) -> Line:
-        """The line of each entry, for a range that reaches so far `beyond` its own."""
+    def link(self, beyond: Any = 0.0) -> Link:
+        """Return the `Link` that maps each parameter's range to an unbounded scale, as a log does.
+
+        Each range is first extended by `beyond` at both ends, so that a bound itself can have a
+        finite image. A parameter with no bound gets the inverse sinh in units of its `scale`.
+        """
         space = self.objective.space
-        return Line(np.asarray(space.low) - beyond, np.asarray(space.high) + beyond, self.scale)
+        return Link(np.asarray(space.low) - beyond, np.asarray(space.high) + beyond, self.scale)
 
     def half_widths(self, level: float) -> Float[np.ndarray, " P"]:
-        """How many standard errors each entry's interval reaches."""
+        """Return the half-width of each Wald interval at `level`, in standard errors."""
         return critical(level, self.estimate.degrees_of_freedom)
 
-    def depths(self, level: float) -> Float[np.ndarray, " P"]:
-        """The root of the deviance at which each entry is rejected, given all sources of noise."""
+    def thresholds(self, level: float) -> Float[np.ndarray, " P"]:
+        """Return each parameter's threshold for a likelihood-ratio test at confidence `level`.
+
+        A value is rejected if its root deviance, sqrt(2 * (maximum - profile log-likelihood)),
+        exceeds the threshold. That is 1.96 at 95% for independent decisions, and is adjusted for
+        clusters and for estimated dynamics.
+        """
         return self.half_widths(level) * self.estimate.widening
 
     def wald(self, level: float) -> Float[np.ndarray, "P 2"]:
-        """The estimate give or take its standard error, cut to its range."""
+        """Return each parameter's Wald interval: the estimate +/- a multiple of its standard error.
+
+        The intervals have confidence `level`. They are extended for any bias, and clipped to the
+        parameters' ranges.
+        """
         found = self.estimate
         reach = np.outer(self.half_widths(level) * found.stderr, [-1, 1])
         return self.corrected(slice(None), found.params[:, None] + reach)
 
     def corrected(self, entries: Any, ends: Float[np.ndarray, "K 2"]) -> Float[np.ndarray, "K 2"]:
-        """The ends of intervals, reaching over any bias that the estimate may have."""
+        """Extend K intervals to allow for the estimates' bias, and clip them to their ranges.
+
+        `ends` has the lower and upper end for each of the parameters that `entries` indexes. If the
+        estimate has a bias correction, the end on that side moves outwards by the correction.
+        """
         space = self.objective.space
         if self.estimate.correction is not None:
             bias = self.estimate.correction[entries]
@@ -117,7 +107,10 @@ class Fitted(NamedTuple):
         return np.clip(ends, space.low[entries, None], space.high[entries, None])
 
     def within_range(self, entries: Any, values: np.ndarray) -> np.ndarray:
-        """`values`, [K, N], cut to the ranges of `entries` and kept off an open end."""
+        """Clip each row of `values` [K, N] to the range of the parameter that `entries` indexes.
+
+        Values are kept a small margin above a lower bound that the range excludes.
+        """
         space = self.objective.space
         with np.errstate(invalid="ignore"):
             room = np.minimum(self.estimate.params, space.start) - space.low
@@ -125,7 +118,7 @@ class Fitted(NamedTuple):
         return np.clip(values, low[entries, None], space.high[entries, None])
 
     def check_refits(self) -> None:
-        """Refuse to fit again what never reaches an optimum."""
+        """Raise InputError if the fit used early stopping, since refits need true optima."""
         if self.settings.stops_early:
             raise InputError(
                 "A profile or a bootstrap needs fits that reach their optimum, and with "
@@ -135,7 +128,11 @@ class Fitted(NamedTuple):
 
 
 def warn_of_failures(good: np.ndarray, what: str) -> None:
-    """Warn if some of the fits behind an interval did not converge."""
+    """Issue a ConvergenceWarning unless all the refits behind an interval converged.
+
+    `good` marks the refits that converged, and `what` names them in the message, as in "bootstrap
+    draws".
+    """
     if not good.all():
         warnings.warn(
             f"The fit did not converge for {np.sum(~good)} of {len(good)} {what}.",

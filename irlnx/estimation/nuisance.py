@@ -1,9 +1,10 @@
-"""Errors for a few parameters beside many that get none, such as a network's weights.
+"""Standard errors for a few parameters beside many nuisance ones, such as a network's weights.
 
-What the data say of a parameter is the part of its score that no change in the weights can mimic:
-its efficient score. That takes one Jacobian, and no Hessian.
+The information on a parameter comes from its efficient score: the part of its score that no change
+in the weights can mimic. That takes one Jacobian, and no Hessian.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -13,29 +14,34 @@ from jaxtyping import Float
 
 from irlnx import compiling
 from irlnx.estimation.clusters import Clusters, clustered
-from irlnx.estimation.diagnosis import FEW_CLUSTERS, NOT_IDENTIFIED, Estimate
+from irlnx.estimation.diagnosis import FEW_CLUSTERS, Estimate
 from irlnx.estimation.optimise.early_stopping import minibatch
 from irlnx.likelihood.objective import Objective
 from irlnx.pytree import cast
 
 _MOST_DIRECTIONS = 512
-"""With more weights than this, as many random mixtures of them stand for all."""
+"""With more nuisance weights than this, so many random combinations of them stand for all."""
+
 
 _MOST_OUTCOMES = 20_000
-"""With more outcomes observed than this, as many are drawn."""
+"""With more distinct outcomes observed than this, a random sample of this size stands for all."""
+
 
 _AT_ONCE = 16
+"""How many directional derivatives are computed in one batch."""
+
 
 _MIMICKED = 1e-4
-"""A parameter is not identified if no more than this share of its information is its own."""
+"""A parameter is not identified if the others can mimic all but this share of its information."""
 
 
 class Efficient(NamedTuple):
-    """What the data say of the K parameters that have errors.
+    """The uncertainty of K parameters of interest, when the rest of the P are nuisance parameters.
 
     Attributes:
-        covariance: Theirs, with inf on the diagonal for those that are not identified.
-        influence: How each moves with the gradient of the log-likelihood in all P.
+        covariance: The covariance of the K, with inf on the diagonal for any not identified.
+        influence: Their rows of the inverse information matrix, which map a change in the
+            log-likelihood's gradient to the change in their estimates.
     """
 
     covariance: Float[np.ndarray, "K K"]
@@ -43,7 +49,12 @@ class Efficient(NamedTuple):
 
 
 def efficient(objective: Objective, params: np.ndarray, free: np.ndarray) -> Efficient:
-    """The errors at `params`, by the outer product of scores. Only entries that are `free` move."""
+    """Compute the covariance of the parameters of interest, allowing for the nuisance parameters.
+
+    The parameters of interest are those in `objective.space.has_error`. The information matrix is
+    the outer product of the scores at the estimate `params` [P]. Parameters outside the mask `free`
+    [P] are treated as fixed, and have a covariance of NaN.
+    """
     wanted, dtype = objective.space.has_error, objective.counts.dtype
     own, weights = np.flatnonzero(wanted & free), np.flatnonzero(~wanted & free)
     count = min(len(weights), _MOST_DIRECTIONS)
@@ -61,8 +72,11 @@ def efficient(objective: Objective, params: np.ndarray, free: np.ndarray) -> Eff
             minibatch, objective, key, work=objective.counts.size, size=_MOST_OUTCOMES
         )
     counts = np.asarray(objective.counts, np.float64)
-    arguments = cast((params, directions, seen := np.flatnonzero(counts)), dtype)
-    scores = np.asarray(compiling.run(_scores, objective, *arguments, work=objective.work * count))
+    seen = np.flatnonzero(counts)
+    arguments = cast((params, directions, seen), dtype)
+    scores = np.asarray(
+        compiling.run(_scores, objective, *arguments, work=objective.hints.work * count)
+    )
     scores = scores.T * np.sqrt(counts[seen])[:, None]
     size = int(wanted.sum())
     covariance, influence = np.full((size, size), np.nan), np.zeros((size, len(params)))
@@ -88,7 +102,12 @@ def efficient(objective: Objective, params: np.ndarray, free: np.ndarray) -> Eff
 def between_clusters(
     found: Estimate, objective: Objective, influence: Float[np.ndarray, "K P"], clusters: Clusters
 ) -> Estimate:
-    """The estimate, with the errors of `efficient` replaced by those between clusters."""
+    """Return `found` with cluster-robust standard errors, for a fit with nuisance parameters.
+
+    `found.covariance` and `influence` are what `efficient` computed for `objective`, as if
+    decisions were independent. A parameter that a single one of the `clusters` determines gets the
+    status "few clusters", and no error.
+    """
     assert found.covariance is not None
     known = np.flatnonzero(np.isfinite(np.diag(found.covariance)))
     if not known.size:
@@ -96,7 +115,7 @@ def between_clusters(
     block, entries = np.ix_(known, known), np.flatnonzero(found.covered)[known]
     model, outcomes = found.covariance[block], np.arange(objective.counts.size)
     arguments = cast((objective, found.params, influence[known], outcomes), objective.counts.dtype)
-    moves = np.asarray(compiling.run(_scores, *arguments, work=objective.work * len(known)))
+    moves = np.asarray(compiling.run(_scores, *arguments, work=objective.hints.work * len(known)))
     between = clustered(np.linalg.cholesky(model), np.linalg.solve(model, moves), clusters)
     covariance, status = found.covariance.copy(), found.status.copy()
     covariance[block] = np.where(between.alone | between.alone[:, None], np.nan, between.covariance)
@@ -106,19 +125,16 @@ def between_clusters(
     return found._replace(covariance=covariance, status=status, degrees=degrees)
 
 
-def as_unidentified(found: Estimate, entries: np.ndarray) -> Estimate:
-    """The estimate, with the entries in this mask known not to be identified."""
-    if found.covariance is not None:
-        at, covariance = entries[found.covered], found.covariance.copy()
-        covariance[at] = covariance[:, at] = np.nan
-        covariance[at, at] = np.inf
-        found = found._replace(covariance=covariance)
-    return found._replace(status=np.where(entries, NOT_IDENTIFIED, found.status))
-
-
 def _scores(objective: Objective, params: Array, directions: Array, seen: Array) -> Array:
+    """Differentiate the log-probabilities of some outcomes along each of `directions` [D, P].
+
+    The derivatives are taken at `params` [P]. `seen` has the indices of n outcomes, and the result
+    is [D, n].
+    """
+
     def along(direction: Array) -> Array:
         return jax.jvp(objective.log_probabilities, (params,), (direction,))[1][seen]
 
-    padded = directions[np.arange(-(-len(directions) // _AT_ONCE) * _AT_ONCE) % len(directions)]
+    batches = math.ceil(len(directions) / _AT_ONCE)
+    padded = directions[np.arange(batches * _AT_ONCE) % len(directions)]
     return lax.map(along, padded, batch_size=_AT_ONCE)[: len(directions)]

@@ -1,4 +1,9 @@
-"""The profile likelihood, and the values of a parameter that a likelihood-ratio test accepts."""
+"""The profile likelihood, and the values of a parameter that a likelihood-ratio test accepts.
+
+A parameter's profile at a value is the highest log-likelihood with the parameter held there. The
+root deviance is sqrt(2 * (maximum log-likelihood - profile)). An interval ends where the root
+deviance crosses a threshold, such as 1.96.
+"""
 
 import warnings
 from collections.abc import Generator, Sequence
@@ -14,41 +19,62 @@ from irlnx.estimation.optimise.multistart import NEGLIGIBLE_GAIN, minimise
 from irlnx.progress import Report
 from irlnx.pytree import member
 
-_LADDER = np.array([0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 4])
-"""Where a profile is first taken, as multiples of the distance at which its end is expected.
-Every other one will do for a profile that has no jumps."""
+_FIRST_STEPS = np.array([0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 4])
+"""Where a profile is first evaluated, as multiples of the expected distance to an interval's end.
+
+Only every second one is used if the likelihood has no jumps.
+"""
+
 
 _QUICK_STEPS = 100
-"""The most steps of a fit that only climbs from its neighbour."""
+"""The most L-BFGS steps in a local search that starts from a neighbouring point of the profile."""
+
 
 _MISSED = 0.02
-"""The share by which a full search must lessen the depth at an end, to show that a climb failed."""
+"""A local search missed the optimum if a full one is this share below the threshold at its end."""
+
 
 _STRETCH, _REACH = 8, 14.0
-"""The ladder grows by this factor, until it is this far along the line beyond the estimate and the
-start. That is a factor of a million, and an interval that gets there is endless."""
+"""The factor by which outward steps grow each round, and how far they go on the unbounded scale.
+
+The distance is counted beyond both the estimate and the start. On a log scale it is a factor of a
+million, and an interval that gets so far is taken to be infinite.
+"""
+
 
 _ZOOMS = 16
-"""The most rounds in which the two sides of an end are drawn together."""
+"""The most rounds in which the bracket around an interval's end is narrowed."""
+
 
 _CLOSE, _NARROW = 2e-3, 2e-4
-"""An end is found once its depth is this close to the threshold, as a share of that; or, at a jump,
-once its sides are this near along the line, as a share of the distance from the optimum."""
+"""The two tolerances for an interval's end, either of which is enough.
+
+`_CLOSE` is the relative difference between the root deviance and the threshold. `_NARROW`, which
+serves at a jump, is the bracket's width as a share of its distance from the optimum.
+"""
+
 
 _SWEEPS = 4
-"""The most times that the points of a curve start again from their neighbours."""
+"""The most times that the points of a profile curve are refitted from their neighbours' optima."""
+
 
 _BETTER = 0.05
 """A gain in log-likelihood that shows the estimate not to be the optimum."""
 
 Pieces = list[tuple[float, float]]
-"""The intervals of one entry."""
+"""One parameter's confidence set, as separate (low, high) intervals in rising order."""
 
 
 class Probe(NamedTuple):
-    """K fits of one objective, each with an entry held at a value, and where each starts.
+    """A request for K points of a profile likelihood: refits that each hold one parameter fixed.
 
-    They search for the best optimum as the fit did if they are `thorough`, and else only climb.
+    Attributes:
+        fitted: The original fit.
+        entries: The index of the parameter that each refit holds fixed.
+        values: The value at which that parameter is held.
+        starts: The parameters from which each refit starts.
+        thorough: Whether the refits use the original fit's multistart search. If not, each is one
+            local search from its start.
     """
 
     fitted: Fitted
@@ -59,24 +85,26 @@ class Probe(NamedTuple):
 
 
 class Points(NamedTuple):
-    """What a `Probe` found: each fit's log-likelihood and parameters, and whether it converged."""
+    """K points of a profile likelihood: each refit's log-likelihood, parameters and convergence."""
 
-    heights: Float[np.ndarray, " K"]
+    log_likelihoods: Float[np.ndarray, " K"]
     params: Float[np.ndarray, "K P"]
     converged: Bool[np.ndarray, " K"]
 
 
-def _probed(probes: Sequence[Probe], report: Report) -> list[Points]:
-    """The points of several probes that are equally thorough, fitted as one batch."""
-    objectives, starts, settings = [], [], probes[0].fitted.settings._replace(evolve=False)
+def _run_probes(probes: Sequence[Probe], report: Report) -> list[Points]:
+    """Run the refits that `probes` ask for as one batch, and return each probe's results.
+
+    All the probes must have the same value of `thorough`, and objectives of one shape.
+    """
+    settings = probes[0].fitted.settings._replace(evolve=False)
     probes[0].fitted.check_refits()
     if not probes[0].thorough:
-        steps = (
-            min(settings.max_steps, _QUICK_STEPS)
-            if settings.optimizer is None
-            else settings.max_steps
-        )
+        steps = settings.max_steps
+        if settings.optimizer is None:
+            steps = min(steps, _QUICK_STEPS)
         settings = settings._replace(search=False, restarts=0, max_steps=steps)
+    objectives, starts = [], []
     for fitted, entries, values, near, _ in probes:
         for entry, value, start in zip(entries, values, near, strict=True):
             space = fitted.objective.space.holding(entry, value)
@@ -92,22 +120,23 @@ def _probed(probes: Sequence[Probe], report: Report) -> list[Points]:
     for probe in probes:
         at, estimate = slice(first, first + len(probe.entries)), probe.fitted.estimate
         total = np.sum(probe.fitted.objective.counts, dtype=np.float64)
-        heights = estimate.penalty - ends.loss[at].astype(np.float64) * total
-        found.append(Points(heights, params[at], good[at]))
+        log_likelihoods = estimate.penalty - ends.loss[at].astype(np.float64) * total
+        found.append(Points(log_likelihoods, params[at], good[at]))
         first = at.stop
     return found
 
 
 def curve(fitted: Fitted, entry: int, values: np.ndarray, report: Report) -> np.ndarray:
-    """The highest log-likelihood with this entry held at each of the values.
+    """Return the profile log-likelihood of parameter number `entry` at each of `values`.
 
-    Each fit starts from the nearest optimum. One that lies off a flat ridge can end far too low, so
-    each starts again from where its neighbours ended, for as long as that helps.
+    The profile is the highest log-likelihood with that parameter held fixed and the rest refitted.
+    Each refit starts from the nearest known optimum. One that starts off a flat ridge can end far
+    too low, so each starts again from where its neighbours ended, for as long as that helps.
     """
     distinct, position = np.unique(values, return_inverse=True)
     optima = np.array([fitted.estimate.params, *(params for _, params in fitted.estimate.rivals)])
     starts = optima[abs(optima[:, entry] - distinct[:, None]).argmin(1)]
-    (best,) = _probed([Probe(fitted, np.full(len(distinct), entry), distinct, starts)], report)
+    (best,) = _run_probes([Probe(fitted, np.full(len(distinct), entry), distinct, starts)], report)
     moved = np.arange(len(distinct))
     for _ in range(_SWEEPS):
         source, at = np.tile(moved, 2), np.concatenate([moved - 1, moved + 1])
@@ -122,24 +151,35 @@ def curve(fitted: Fitted, entry: int, values: np.ndarray, report: Report) -> np.
         ahead = best.params[source] + slope * (distinct[at] - distinct[source])[:, None]
         starts = fitted.within_range(slice(None), np.vstack([best.params[source], ahead]).T).T
         at = np.tile(at, 2)
-        (again,) = _probed([Probe(fitted, np.full(len(at), entry), distinct[at], starts)], report)
-        before = np.nan_to_num(best.heights, nan=-np.inf)
+        (again,) = _run_probes(
+            [Probe(fitted, np.full(len(at), entry), distinct[at], starts)], report
+        )
+        before = np.nan_to_num(best.log_likelihoods, nan=-np.inf)
         for i, point in zip(at, zip(*again, strict=True), strict=True):
-            if point[0] > np.nan_to_num(best.heights[i], nan=-np.inf):
-                best.heights[i], best.params[i], best.converged[i] = point
-        moved = np.flatnonzero(best.heights > before + NEGLIGIBLE_GAIN)
+            if point[0] > np.nan_to_num(best.log_likelihoods[i], nan=-np.inf):
+                best.log_likelihoods[i], best.params[i], best.converged[i] = point
+        moved = np.flatnonzero(best.log_likelihoods > before + NEGLIGIBLE_GAIN)
     warn_of_failures(best.converged, "points of the profile, which may be too low there")
-    return best.heights[position]
+    return best.log_likelihoods[position]
 
 
 def accepted(
     jobs: Sequence[tuple[Fitted, np.ndarray]], level: float, report: Report
 ) -> list[list[Pieces]]:
-    """For each fit and each of its entries, the intervals that a likelihood-ratio test accepts.
+    """Compute profile-likelihood confidence sets: the values that a likelihood-ratio test accepts.
 
-    The fits must have one shape. Their searches go in step, so that each round is one batch.
+    A ConvergenceWarning is issued if a refit fails, or finds a better optimum than the original.
+
+    Args:
+        jobs: Pairs of a fit and the indices of its wanted parameters. The fits must have one shape,
+            since each round of their searches runs as one batch.
+        level: The confidence level, such as 0.95.
+        report: Takes reports of progress.
+
+    Returns:
+        For each job and each of its parameters, a list of separate (low, high) intervals.
     """
-    searches = [_Ends(*job, level) for job in jobs]
+    searches = [_IntervalSearch(*job, level) for job in jobs]
     running = {i: search.rounds() for i, search in enumerate(searches)}
     answers: dict[int, Any] = dict.fromkeys(running)
     while answers:
@@ -152,7 +192,7 @@ def accepted(
         answers = {}
         for thorough in (False, True):
             if some := {i: x for i, x in probes.items() if x.thorough == thorough}:
-                answers.update(zip(some, _probed(list(some.values()), report), strict=True))
+                answers.update(zip(some, _run_probes(list(some.values()), report), strict=True))
     if (gain := max(search.gain for search in searches)) > _BETTER:
         warnings.warn(
             f"The profile reaches a log-likelihood {gain:.3g} above the fit's, so the intervals "
@@ -160,144 +200,186 @@ def accepted(
             ConvergenceWarning,
             stacklevel=4,
         )
-    sound = np.concatenate([search.sound for search in searches])
-    warn_of_failures(sound, "ends of the profile, which may be too near")
+    converged = np.concatenate([search.converged for search in searches])
+    warn_of_failures(converged, "ends of the profile, which may be too near")
     return [search.pieces() for search in searches]
 
 
-class _Ends:
-    """The search for how far either side of each optimum each entry goes before it is rejected.
+class _IntervalSearch:
+    """The search for the ends of profile-likelihood intervals, for some parameters of one fit.
 
-    Its arrays have an element for each entry, optimum and side. Each end lies between `near`, which
-    is accepted, and `far`, which is not. Those are places on the entry's `Line`, and their depths
-    are roots of the deviance. The outermost crossing that is met is kept, since a profile with
-    jumps can cross the threshold twice. A search that gets halfway to the next optimum stops.
+    There is an end to find for each `wanted` parameter, each plausible optimum and each side, and
+    every array has an element for each end. An end is where the root deviance, sqrt(2 * the fall in
+    the profile log-likelihood), crosses the threshold for confidence `level`. A profile with jumps
+    can cross twice, and the outermost crossing that is met is kept. Positions are on the
+    parameter's unbounded scale, such as its log.
+
+    Attributes:
+        entries: The index of each end's parameter.
+        sides: -1 for a lower end, and 1 for an upper end.
+        centre: The position of the optimum from which the search goes outwards.
+        near: The outermost position that is known to be accepted. `near_root` is its root deviance.
+        far: A rejected position beyond `near`, or NaN. `far_root` is its root deviance.
+        limit: Where the search stops: at a bound, very far out, or halfway to the next optimum.
+        meets: Whether `limit` is halfway to another optimum.
+        starts: The parameters from which the next refits start.
+        converged: Whether the last refit that placed the end converged.
+        gain: The most by which any refit exceeded the fit's log-likelihood. It is one number.
     """
 
     def __init__(self, fitted: Fitted, wanted: np.ndarray, level: float) -> None:
-        found, space, depths = fitted.estimate, fitted.objective.space, fitted.depths(level)
-        least = found.log_likelihood - depths[wanted].max() ** 2 / 2
+        found, space = fitted.estimate, fitted.objective.space
+        thresholds = fitted.thresholds(level)
+        least = found.log_likelihood - thresholds[wanted].max() ** 2 / 2
         optima = [(found.log_likelihood, found.params), *(x for x in found.rivals if x[0] > least)]
-        heights, params = (np.array(x) for x in zip(*optima, strict=True))
-        self.fitted, self.shape, self.gain = fitted, (len(wanted), len(optima), 2), 0.0
+        log_likelihoods, params = (np.array(x) for x in zip(*optima, strict=True))
+        self.fitted, self.gain = fitted, 0.0
+        self.shape = (len(wanted), len(optima), 2)
         which, optimum, side = (x.ravel() for x in np.indices(self.shape))
         self.entries, self.sides = wanted[which], 2.0 * side - 1
-        self.threshold = depths[self.entries]
+        self.threshold = thresholds[self.entries]
 
-        # The line reaches a little beyond a closed bound, which then has a place on it.
+        # Each range is extended a little, so that a closed bound is finite on the unbounded scale.
         room = np.asarray(space.start) - space.low
         beyond = fitted.settings.margin * np.where(
             room > 0, np.minimum(room, space.scale), space.scale
         )
-        self.line = fitted.line(np.where(space.open_low, 0, beyond)).only(self.entries)
+        self.link = fitted.link(np.where(space.open_low, 0, beyond)).only(self.entries)
         self.starts = params[optimum]
-        self.centre = self.line.place(params[optimum, self.entries])
+        self.centre = self.link.unbounded(params[optimum, self.entries])
         self.near, self.far = self.centre.copy(), np.full(len(side), np.nan)
-        self.near_depth = self._depth(heights[optimum])
-        self.far_depth, self.sound = np.full(len(side), np.nan), np.ones(len(side), bool)
+        self.near_root = self._root_deviance(log_likelihoods[optimum])
+        self.far_root = np.full(len(side), np.nan)
+        self.converged = np.ones(len(side), bool)
 
         # Distances outwards, on the side that each search takes.
         own = self.sides * self.centre
-        others = self.sides * self.line.place(params[:, self.entries])
+        others = self.sides * self.link.unbounded(params[:, self.entries])
         following = np.where(others > own, others, np.inf).min(0)
         bound = fitted.within_range(self.entries, self.sides[:, None] * np.inf)[:, 0]
-        start = self.sides * self.line.place(np.asarray(space.start)[self.entries])
+        start = self.sides * self.link.unbounded(np.asarray(space.start)[self.entries])
         furthest = np.maximum(own, start) + _REACH
-        outermost = np.where(np.isfinite(bound), self.sides * self.line.place(bound), furthest)
+        outermost = np.where(np.isfinite(bound), self.sides * self.link.unbounded(bound), furthest)
         self.meets = np.isfinite(following)
         self.limit = self.sides * np.where(self.meets, (own + following) / 2, outermost)
 
         reach = (fitted.half_widths(level) * found.stderr)[self.entries]
-        reach = reach * self.line.slope(params[optimum, self.entries])
+        reach = reach / self.link.slope(params[optimum, self.entries])
         self.step = np.where(reach > 0, np.clip(reach, 1e-9, 1), 0.2)
 
-    def _depth(self, heights: np.ndarray) -> np.ndarray:
-        return np.sqrt(2 * np.maximum(self.fitted.estimate.log_likelihood - heights, 0))
+    def _root_deviance(self, log_likelihoods: np.ndarray) -> np.ndarray:
+        """Return sqrt(2 * (the fit's log-likelihood - each of these)), or 0 for a higher one."""
+        return np.sqrt(2 * np.maximum(self.fitted.estimate.log_likelihood - log_likelihoods, 0))
 
     def rounds(self) -> Generator[Probe, Points, None]:
-        """Find the ends by quick climbs, and check each by a full search.
+        """Find the intervals' ends, as a generator that yields refits and is sent their results.
 
-        Where that finds a better optimum, the end is looked for again with full searches.
+        The ends are found by quick local searches, and each is then checked by a full search. Where
+        that finds a better optimum, the end is looked for again with full searches. Afterwards,
+        `pieces()` gives the intervals.
         """
         yield from self._find(thorough=False)
         if not (at := np.flatnonzero(~np.isnan(self.far))).size:
             return
         ends = np.where(self._gap() > _CLOSE * self.threshold, self.far, self._crossing())[at]
-        points = yield self._at(at, ends[:, None], thorough=True)
-        depths, self.sound[at] = self._depth(points.heights), points.converged
-        missed = depths < (1 - _MISSED) * self.threshold[at]
+        points = yield self._request(at, ends[:, None], thorough=True)
+        roots = self._root_deviance(points.log_likelihoods)
+        self.converged[at] = points.converged
+        missed = roots < (1 - _MISSED) * self.threshold[at]
         again = at[missed]
-        self.near[again], self.near_depth[again] = ends[missed], depths[missed]
-        self.starts[again], self.far[again] = points.params[missed], np.nan
-        self.far_depth[again] = np.nan
+        self.near[again], self.near_root[again] = ends[missed], roots[missed]
+        self.starts[again] = points.params[missed]
+        self.far[again] = self.far_root[again] = np.nan
         yield from self._find(thorough=True)
 
     def _find(self, thorough: bool) -> Generator[Probe, Points, None]:
-        """Step outwards until each end is passed, and then close in on it."""
+        """Step outwards until each interval's end is bracketed, and then narrow the brackets.
+
+        The generator yields requests for refits, and must be sent their results. The refits are
+        full searches if `thorough`, and otherwise local ones.
+        """
         step = self.sides * self.step
-        ladder = _LADDER if self.fitted.objective.has_jumps else _LADDER[1::2]
+        multiples = _FIRST_STEPS if self.fitted.objective.hints.has_jumps else _FIRST_STEPS[1::2]
         while (at := np.flatnonzero(np.isnan(self.far) & self._has_room())).size:
             span = np.sort([self.near[at], self.limit[at]], 0)[..., None]
-            places = np.clip(self.near[at, None] + step[at, None] * ladder, *span)
-            yield from self._probe(at, places, thorough)
+            positions = np.clip(self.near[at, None] + step[at, None] * multiples, *span)
+            yield from self._narrow(at, positions, thorough)
             step *= _STRETCH
         for _ in range(_ZOOMS):
             distance = np.minimum(abs(self.far - self.centre), 1)
             wide = abs(self.far - self.near) > _NARROW * distance
             if not (at := np.flatnonzero(wide & (self._gap() > _CLOSE * self.threshold))).size:
                 break
-            # The two others make sure of progress where the profile is far from a parabola.
+            # Points at the thirds ensure progress where interpolation is a poor guide.
             shares = np.sort(np.stack(np.broadcast_arrays(1 / 3, 2 / 3, self._share()[at]), 1))
-            places = self.near[at, None] + shares * (self.far - self.near)[at, None]
-            yield from self._probe(at, places, thorough)
+            positions = self.near[at, None] + shares * (self.far - self.near)[at, None]
+            yield from self._narrow(at, positions, thorough)
 
     def _gap(self) -> np.ndarray:
-        """How far from the threshold the depth is, on whichever side is nearer to it."""
-        return np.fmin(self.threshold - self.near_depth, self.far_depth - self.threshold)
+        """Return, for each bracket, how close either side's root deviance is to the threshold."""
+        return np.fmin(self.threshold - self.near_root, self.far_root - self.threshold)
 
     def _crossing(self) -> np.ndarray:
+        """Return each end's position on the unbounded scale, interpolated within its bracket."""
         return self.near + self._share() * (self.far - self.near)
 
     def _has_room(self) -> np.ndarray:
-        """Which searches have not yet reached their limit."""
+        """Return a mask of the ends whose outward search has not yet reached its limit."""
         return self.sides * (self.limit - self.near) > 0
 
     def _share(self) -> np.ndarray:
-        """How far from `near` to `far` the depth would reach the threshold, were it straight."""
+        """Return the fraction of the way from `near` to `far` at which each interval should end.
+
+        The root deviance is interpolated linearly to the threshold. If it is unknown, this is 0.5.
+        """
         with np.errstate(all="ignore"):
-            share = (self.threshold - self.near_depth) / (self.far_depth - self.near_depth)
+            share = (self.threshold - self.near_root) / (self.far_root - self.near_root)
         return np.clip(np.nan_to_num(share, nan=0.5), 0, 1)
 
-    def _at(self, at: np.ndarray, places: np.ndarray, thorough: bool) -> Probe:
-        """The fits at a row of places for each of these ends."""
-        entries, count = self.entries[at], places.shape[1]
-        values = self.fitted.within_range(entries, self.line.only(at).value(places.T).T)
+    def _request(self, at: np.ndarray, positions: np.ndarray, thorough: bool) -> Probe:
+        """Build the request for refits at `positions` [n, m], for the n interval ends in `at`.
+
+        Each row has m values on the unbounded scale, at which that end's parameter is held fixed.
+        `thorough` asks for full searches rather than local ones.
+        """
+        entries, count = self.entries[at], positions.shape[1]
+        values = self.fitted.within_range(entries, self.link.only(at).bounded(positions.T).T)
         starts = self.starts[at].repeat(count, 0)
         return Probe(self.fitted, entries.repeat(count), values.ravel(), starts, thorough)
 
-    def _probe(
-        self, at: np.ndarray, places: np.ndarray, thorough: bool
+    def _narrow(
+        self, at: np.ndarray, positions: np.ndarray, thorough: bool
     ) -> Generator[Probe, Points, None]:
-        """Fit at a row of places, in outward order, for each of these ends, and move its sides."""
-        points, count = (yield self._at(at, places, thorough)), places.shape[1]
-        gains = points.heights - self.fitted.estimate.log_likelihood
+        """Evaluate the profile at `positions` [n, m], and update the brackets of the n ends `at`.
+
+        Each row is in outward order, on the unbounded scale. Its outermost accepted position
+        becomes `near`, and the next one `far`. The generator yields one request for refits, which
+        are full searches if `thorough`, and must be sent the results.
+        """
+        points = yield self._request(at, positions, thorough)
+        count = positions.shape[1]
+        gains = points.log_likelihoods - self.fitted.estimate.log_likelihood
         self.gain = np.fmax.reduce(gains, initial=self.gain)
-        depths = self._depth(points.heights).reshape(places.shape)
+        roots = self._root_deviance(points.log_likelihoods).reshape(positions.shape)
         for row, i in enumerate(at):
-            last = max(np.flatnonzero(depths[row] <= self.threshold[i]), default=-1)
+            last = max(np.flatnonzero(roots[row] <= self.threshold[i]), default=-1)
             if last >= 0:
-                self.near[i], self.near_depth[i] = places[row, last], depths[row, last]
+                self.near[i], self.near_root[i] = positions[row, last], roots[row, last]
                 self.starts[i] = points.params[row * count + last]
             if last + 1 < count:
-                self.far[i], self.far_depth[i] = places[row, last + 1], depths[row, last + 1]
-                self.sound[i] = points.converged[row * count + last + 1]
+                self.far[i], self.far_root[i] = positions[row, last + 1], roots[row, last + 1]
+                self.converged[i] = points.converged[row * count + last + 1]
 
     def pieces(self) -> list[Pieces]:
-        """For each entry, an interval round each optimum that is accepted, unless they overlap."""
+        """Return each parameter's confidence set, as a sorted list of (low, high) intervals.
+
+        Call this once `rounds` has finished. There is an interval around each accepted optimum, and
+        intervals that overlap are merged. An end that was never rejected is the range's bound.
+        """
         space = self.fitted.objective.space
         endless = np.where(self.sides < 0, space.low[self.entries], space.high[self.entries])
-        endless = np.where(self.meets, self.line.value(self.limit), endless)
-        crossing = self.line.value(self._crossing())
+        endless = np.where(self.meets, self.link.bounded(self.limit), endless)
+        crossing = self.link.bounded(self._crossing())
         ends = np.where(np.isnan(self.far), endless, crossing).reshape(-1, 2)
         ends = self.fitted.corrected(self.entries[::2], ends).reshape(self.shape)
         found: list[Pieces] = []

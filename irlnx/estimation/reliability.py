@@ -1,7 +1,8 @@
-"""Errors that allow for the bias of a sampled world's regression, or none if it is too uncertain.
+"""Standard errors that allow for the bias of a sampled world's regression.
 
 `bias.measure` corrects for shrinkage and noise. What the basis cannot represent at all has no such
-correction, but its size can be gauged, and the errors are widened by that much.
+correction, but its size can be gauged, and the errors are widened by that much. If the bias is too
+large or too uncertain, no error is reported.
 """
 
 from collections.abc import Sequence
@@ -13,17 +14,25 @@ from jaxtyping import Float
 from irlnx.estimation import bias
 from irlnx.estimation.diagnosis import POOR_DYNAMICS, Estimate
 from irlnx.estimation.fitted import Fitted
-from irlnx.worlds import SampledWorld
 
 _BY_ANCHORS, _BY_CELLS = 2.0, 3.0
-"""The bias that a poor basis leaves, as a multiple of each of the two standard deviations that show
-it. These are rounded from simulations with irrelevant coordinates, and with rough dynamics."""
+"""The bias from a poor basis, as a multiple of each of two standard deviations that reveal it.
+
+One is over the choice of anchors, and the other is between the cells of the basis. The multiples
+are rounded from simulations with irrelevant coordinates, and with rough dynamics.
+"""
+
 
 _BY_CHANCE = 1.2
-"""Randomness alone may give the cells' sums up to this many times the regression's variance."""
+"""Randomness alone can make the variance between cells this many times the regression's own."""
+
 
 _MOST_MISFIT, _MOST_CORRECTION = 1.5, 3.0
-"""The largest such bias, and the largest correction, that get an interval, in standard errors."""
+"""The largest bias from a poor basis, and the largest correction, that still get an interval.
+
+Both are in standard errors.
+"""
+
 
 _MOST_NOISE = 0.6
 """The largest share of the information on a parameter that may be the regression's noise."""
@@ -46,16 +55,22 @@ def allowing_for_bias(
     slopes: Sequence[tuple[Any, np.ndarray]],
     influence: Float[np.ndarray, "K P"],
 ) -> Estimate:
-    """Return the estimate with its correction and wider errors, if any world is a sampled one.
+    """Return the fit's estimate, adjusted for the bias from any sampled world's regression.
+
+    The estimate gains a bias `correction` and wider standard errors. A parameter whose bias is too
+    large or too uncertain gets the status "poor dynamics" and no error. With only tabular worlds,
+    the estimate is returned unchanged.
 
     Args:
         fitted: The fit, with errors that allow for the noise in the dynamics.
-        worlds: The world of each of the objective's models.
-        slopes: What `FirstStage.slopes` gives for `influence`.
-        influence: How each entry that the covariance covers moves with the gradient.
+        worlds: The world of each of the objective's terms.
+        slopes: Each estimated world, with the Jacobian of the K parameters in that world's
+            estimated dynamics, from `FirstStage.slopes`.
+        influence: The rows of the inverse information matrix for the K parameters that the
+            covariance covers.
     """
     found = fitted.estimate
-    if not any(isinstance(world, SampledWorld) for world in worlds):
+    if all(world._is_tabular for world, _ in slopes):
         return found
     assert found.covariance is not None and found.inflation is not None
     known = np.isfinite(found.stderr) & (found.stderr > 0) & fitted.objective.space.estimated
@@ -65,7 +80,7 @@ def allowing_for_bias(
 
     by_anchors, by_cells = np.zeros((2, len(stderr)))
     for world, own in slopes:
-        if isinstance(world, SampledWorld):
+        if not world._is_tabular:
             by_anchors += world._variance_by_anchors(own[rows])
             by_cells += world._variance_by_cells(own[rows])
     by_cells -= _BY_CHANCE * stderr**2 * (1 - found.inflation[known] ** -2)
@@ -93,7 +108,11 @@ def allowing_for_bias(
 
 
 def _withheld(found: Estimate, poor: np.ndarray, note: str) -> Estimate:
-    """Return the estimate with no errors for the `poor` entries."""
+    """Return `found` with no standard error or interval for the parameters in the mask `poor`.
+
+    They get the status "poor dynamics", unless their error is already infinite or they have no row
+    in the covariance. `note` is added to the estimate's notes.
+    """
     assert found.covariance is not None
     poor = poor & found.covered & ~np.isinf(found.stderr)
     covariance, rows = found.covariance.copy(), poor[found.covered]

@@ -1,7 +1,6 @@
 """All that a config asks of one data set: the fit, rivals, populations, a posterior, what-ifs."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
@@ -12,12 +11,11 @@ from irlnx.estimation.intervals import MOST_REFITTED
 from irlnx.experiments import build, schema
 from irlnx.experiments.config import naming_table
 from irlnx.experiments.scenarios import Change, build_change, scenario_tables
-from irlnx.fitting import Comparison, FitResult, compare, fit, fit_many, posterior
-from irlnx.fitting.populations import fit_checked, population_of
-from irlnx.likelihood.population.specification import MOST_CLASSES
-from irlnx.likelihood.specification import Condition, Specification
+from irlnx.fitting import Comparison, Problem, compare, fit, fit_many, posterior
+from irlnx.likelihood.population.population import MOST_CLASSES
 from irlnx.plots.discounts import delays_of
-from irlnx.results.counterfactuals import Counterfactual
+from irlnx.results.counterfactual import Counterfactual
+from irlnx.results.result import FitResult
 
 Tables = dict[str, pd.DataFrame]
 
@@ -49,8 +47,8 @@ class Analysis:
     result: FitResult
     comparison: Comparison | None
     intervals: pd.DataFrame | None = None
-    populations: dict[str, Any] = dataclasses.field(default_factory=dict)
-    posterior: Any = None
+    populations: dict[str, FitResult] = dataclasses.field(default_factory=dict)
+    posterior: FitResult | None = None
     tables: Tables = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
 
@@ -101,8 +99,7 @@ def analyse(config: schema.Config, study: build.Study) -> Analysis:
     """
     options = build.fit_options(config)
     changes = {name: build_change(name, config, study) for name in config.what_if}
-    for name, change in changes.items():
-        _check_change(f"what_if.{name}", change, study, **options)
+    _check_changes(changes, study, options)
     _check_requests(config, study)
     populations = {
         name: _prepare_population(f"populations.{name}", section, config, study, options)
@@ -118,7 +115,7 @@ def analyse(config: schema.Config, study: build.Study) -> Analysis:
             )
     if config.fit.per_subject:
         found.tables |= _fit_each_subject(config.fit, study, options, found.comparison)
-    found.populations = {name: fit_population() for name, fit_population in populations.items()}
+    found.populations = {name: problem.fit() for name, problem in populations.items()}
 
     _add_intervals(found, config.fit)
     _add_population_tables(found, config)
@@ -196,7 +193,7 @@ def _subject_keywords(
         keywords["agent"] = build.build_agents(f"{key}.classes", section.classes)
         keywords["learn"] = {name: x.learn for name, x in section.classes.items()}
     if section.covariates and section.subjects is None and section.trials is None:
-        if config.data or config.simulate or study.world.mdp.delays is None:
+        if config.data or config.simulate or not study.world.mdp._is_dated:
             raise InputError(
                 f"{key}.covariates needs a file of them, as {key}.subjects or .trials."
             )
@@ -210,16 +207,17 @@ def _prepare_population(
     config: schema.Config,
     study: build.Study,
     options: dict[str, Any],
-) -> Callable[[], Any]:
-    """Check the population at `key`, and return a function that fits it."""
+) -> Problem:
+    """Return the population of the table at `key`, checked but not yet fitted."""
     keywords = options | _subject_keywords(key, section, config, study)
     positive = options.get("positive")
-    if section.positive and positive is None and study.world.mdp.delays is not None:
+    if section.positive and positive is None and study.world.mdp._is_dated:
         # The population's list adds to that of [fit], which by default has the weight of money.
         positive = [name for name in getattr(study.model, "names", ()) if name == "amount"]
     keywords["positive"] = [*(positive or ()), *section.positive] if section.positive else positive
     with naming_table(key):
-        return _population_fitter(study.world.mdp, study.demos, study.model, **keywords)
+        study.demos._groups("subject")  # It raises if the subjects are not named.
+        return Problem(study.world.mdp, study.demos, study.model, **keywords)
 
 
 def _posterior_keywords(config: schema.Config, study: build.Study, options: dict[str, Any]) -> Any:
@@ -302,19 +300,11 @@ def _is_pinned_down(result: FitResult) -> bool:
     return bool((has_error | (table["status"] == "at bound")).all())
 
 
-def _population_fitter(mdp: Any, demos: Any, model: Any, **keywords: Any) -> Callable[[], Any]:
-    """Check these arguments of `fit_population` now, and return a function that does the fit."""
-    agent, learn = keywords.pop("agent"), keywords.pop("learn")
-    own = {x: keywords.pop(x) for x in schema.Population.keyword_names if x in keywords}
-    options: Any = keywords
-    population = population_of(mdp, demos, model, agent, learn, options, **own)
-    return lambda: fit_checked(population, None)
-
-
-def _check_change(key: str, change: Change, study: build.Study, learn: Any, **options: Any) -> None:
-    """Raise InputError now, naming `key`, if the pooled fit's `what_if` would refuse `change`."""
-    condition = Condition(study.world.mdp, study.demos, study.model, study.agent)
-    spec = Specification.of([condition], learn, **options)
-    counterfactual = Counterfactual(None, {}, None, None)._replace(**change)
-    with naming_table(key), spec.settings.precision():
-        counterfactual.applied(spec, 0, {name: x.start for name, x in spec.unknowns.items()})
+def _check_changes(changes: dict[str, Change], study: build.Study, options: dict[str, Any]) -> None:
+    """Raise InputError now, naming its table, for a change that `what_if` would refuse."""
+    if not changes:
+        return
+    pooled = Problem(study.world.mdp, study.demos, study.model, study.agent, **options)._study
+    for name, change in changes.items():
+        with naming_table(f"what_if.{name}"), pooled.settings.precision():
+            Counterfactual(**change).models(pooled, 0)

@@ -17,9 +17,10 @@ from irlnx.experiments.measures import measure
 from irlnx.experiments.reward_models import build_model, is_one_model, true_reward
 from irlnx.experiments.schema import SweepConfig, World
 from irlnx.experiments.worlds import build_world
-from irlnx.likelihood.choices import ChoiceLikelihood
+from irlnx.likelihood.conditions import Condition
+from irlnx.likelihood.objective import Pooled
 from irlnx.likelihood.options import working_dtype
-from irlnx.likelihood.specification import Condition, Specification
+from irlnx.likelihood.specification import Specification
 from irlnx.planning import occupancy, policy
 from irlnx.planning.arguments import episode_length
 from irlnx.planning.sampling import count_sampler
@@ -125,7 +126,7 @@ class Experiment:
         sweep = self.config.sweep
         return Specification.of([condition], learn, max_steps=sweep.max_steps, search=sweep.search)
 
-    def objective(self, world: str, assumed_agent: str) -> ChoiceLikelihood:
+    def objective(self, world: str, assumed_agent: str) -> Pooled:
         """Return the likelihood of an assumed agent in a world, before it has a cell's counts."""
         return self.specification(world, assumed_agent).objective
 
@@ -188,7 +189,7 @@ class Experiment:
                 columns |= {f"fit_{name}": values, f"true_{name}": truth.get(name, np.nan)}
         return columns | measure(self.config, mdp, self.rewards[cell.world], agent, fitted)
 
-    def _draw(self, cell: Cell) -> tuple[ChoiceLikelihood, np.ndarray, ChoiceLikelihood, Row]:
+    def _draw(self, cell: Cell) -> tuple[Pooled, np.ndarray, Pooled, Row]:
         """Draw a cell's data, which are the same for every assumed agent.
 
         Return the likelihood of the data, the start of the fit, the likelihood of a fresh sample
@@ -228,9 +229,9 @@ def _worlds(config: SweepConfig) -> dict[str, World]:
     }
 
 
-def _observing(objective: ChoiceLikelihood, counts: np.ndarray) -> ChoiceLikelihood:
+def _observing(objective: Pooled, counts: np.ndarray) -> Pooled:
     """Return `objective` as the likelihood of decisions with these counts [T, S, A]."""
-    (model,) = objective.models
+    model: Any = objective.terms[0]
     counts = np.swapaxes(counts, 1, 2)
     times = model.solver.times
     return objective.with_counts(model.flat(counts.sum(0) if times is None else counts[:times]))

@@ -19,8 +19,8 @@ from irlnx.experiments.config import Tree, load, locate, paths_in, validated
 from irlnx.experiments.schema import Config, PathsConfig, SweepConfig
 from irlnx.experiments.sweeps import run_sweep
 from irlnx.experiments.walks import run_paths
-from irlnx.fitting import FitResult
 from irlnx.io.files import write_text
+from irlnx.results.result import FitResult
 
 
 def run(

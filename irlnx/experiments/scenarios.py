@@ -10,7 +10,7 @@ from irlnx.experiments import schema
 from irlnx.experiments.build import Study
 from irlnx.experiments.reward_models import build_model
 from irlnx.experiments.worlds import BuiltWorld
-from irlnx.fitting import FitResult
+from irlnx.results.result import FitResult
 from irlnx.welfare import without
 from irlnx.worlds import MDP, SampledWorld
 

@@ -16,6 +16,7 @@ from irlnx.agent import Agent
 from irlnx.data import Demonstrations
 from irlnx.experiments.catalogue import REWARD_MODELS
 from irlnx.experiments.signatures import Call, OpenSection, Section, keywords_of
+from irlnx.results.result import FitResult
 
 _PROBLEM = ("mdp", "demos", "model", "agent")
 """The arguments of every fitting function that the runner builds from the other tables."""
@@ -162,7 +163,7 @@ class Compare(Section):
     by: Literal["subject", "episode"] | None = None
 
 
-@keywords_of(fitting.FitResult.what_if, without=[*_CHANGES, "params"])
+@keywords_of(FitResult.what_if, without=[*_CHANGES, "params"])
 class WhatIf(Section):
     """One scenario: what differs from the fitted model."""
 
@@ -173,7 +174,7 @@ class WhatIf(Section):
     removed: list[str | int | tuple[str | int, str | int]] | None = None
 
 
-@keywords_of(fitting.FitResult.welfare, without=[*_CHANGES, "params"])
+@keywords_of(FitResult.welfare, without=[*_CHANGES, "params"])
 class Welfare(Section):
     """How welfare is judged."""
 

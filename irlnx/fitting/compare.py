@@ -10,23 +10,24 @@ import numpy as np
 import pandas as pd
 
 from irlnx.agent import Agent
-from irlnx.data import Demonstrations
 from irlnx.errors import ConvergenceWarning, InputError, check_choice, check_count
+from irlnx.estimation.batches import estimate_each
 from irlnx.estimation.fitted import critical
 from irlnx.estimation.maximum import estimate
 from irlnx.estimation.optimise.early_stopping import holding_out
-from irlnx.estimation.population.search import estimate_population, joint
+from irlnx.estimation.population import search
+from irlnx.fitting.problem import maximised, result_of
+from irlnx.fitting.studies import DIFFERENCES, check_all_used, each_agent, named_errors, study_of
+from irlnx.fitting.verbs import Data, Worlds
 from irlnx.likelihood.options import Options
-from irlnx.likelihood.population.specification import Population
-from irlnx.likelihood.specification import Specification, for_each_agent
+from irlnx.likelihood.population.population import Population
+from irlnx.likelihood.study import Study
 from irlnx.progress import Progress, Report
 from irlnx.results import display
-from irlnx.results.batch import estimate_each
-from irlnx.results.fit import FitResult
-from irlnx.results.population import PopulationResult
-from irlnx.results.sampled import result_of
-from irlnx.rewards import RewardModel
-from irlnx.worlds import MDP, SampledWorld
+from irlnx.results.maximum import information_criteria
+from irlnx.results.pooled import PooledMaximum
+from irlnx.results.population import PopulationMaximum
+from irlnx.results.result import FitResult
 
 _COLUMNS = {
     "parameters": 1,
@@ -58,7 +59,7 @@ class Comparison(display.Summarised):
     """
 
     table: pd.DataFrame
-    fits: dict[str, Any]
+    fits: dict[str, FitResult]
     criterion: str
     notes: tuple[str, ...]
 
@@ -68,7 +69,7 @@ class Comparison(display.Summarised):
         return self.table.index[0]
 
     def by_subject(self, criterion: str = "bic") -> pd.DataFrame:
-        """The best model for each subject, from a fit of every candidate to each of them alone.
+        """Return the best model for each subject, from a fit of every candidate to each alone.
 
         A row has each candidate's criterion, the `best`, and its `lead` over the next. Candidates
         that tie are all named in `best`. Those with a population are left out.
@@ -77,25 +78,29 @@ class Comparison(display.Summarised):
             criterion: `"bic"` or `"aic"`.
         """
         check_choice("criterion", criterion, ("bic", "aic"))
-        specs = {k: x._spec for k, x in self.fits.items() if isinstance(x, FitResult)}
-        if len(specs) < 2:
+        pooled = {
+            k: x._finding for k, x in self.fits.items() if isinstance(x._finding, PooledMaximum)
+        }
+        if len(pooled) < 2:
             raise InputError("by_subject needs two candidates that have no population.")
-        columns, settled = {}, True
+        evidence = next(iter(pooled.values())).study.evidence
+        if len(evidence) > 1:
+            raise InputError("by_subject takes one set of evidence. Compare on that set alone.")
+        evidence[0]._groups("subject")
+        columns, settled = {}, np.ones(len(evidence[0].subjects), bool)
         with Progress() as report:
-            for name, spec in specs.items():
-                demos, settings = spec.conditions[0].demos, spec.settings._replace(covariance=None)
-                demos._groups("subject")
-                subjects = pd.Index(demos.subjects, name="subject")
-                spec = dataclasses.replace(spec, settings=settings)
-                table = estimate_each(spec, subjects, None, report).table
-                size = self.fits[name]._n_parameters
-                columns[f"{criterion}({name})"] = _criteria(
-                    table["log_likelihood"], size, table["n_decisions"]
-                )[criterion]
-                settled &= table["converged"]
-        table = pd.DataFrame(columns)
+            for name, finding in pooled.items():
+                settings = finding.study.settings._replace(covariance=None)
+                each = estimate_each(
+                    dataclasses.replace(finding.study, settings=settings), None, report
+                )
+                totals, sizes = np.array([(x.log_likelihood, x.n_decisions) for x in each]).T
+                found = information_criteria(totals, finding.n_parameters, sizes)
+                columns[f"{criterion}({name})"] = found[criterion]
+                settled &= [x.converged for x in each]
+        table = pd.DataFrame(columns, evidence[0].subjects.rename("subject"))
         gaps = table.sub(table.min(axis=1), axis=0).to_numpy()
-        best = [" = ".join(map(str, itertools.compress(specs, row <= _TIE))) for row in gaps]
+        best = [" = ".join(map(str, itertools.compress(pooled, row <= _TIE))) for row in gaps]
         return table.assign(best=best, lead=np.sort(gaps)[:, 1], converged=settled)
 
     def _shown(self) -> tuple[dict[str, str], pd.DataFrame, tuple[str, ...]]:
@@ -104,9 +109,9 @@ class Comparison(display.Summarised):
 
 
 def compare(
-    mdp: MDP | SampledWorld,
-    demos: Demonstrations,
-    model: RewardModel | Mapping[str, RewardModel],
+    mdp: Worlds,
+    demos: Data,
+    model: Any,
     agents: Mapping[str, Agent | Mapping[str, Agent]],
     *,
     learn: Iterable[str] | Mapping[str, Iterable[str]] = (),
@@ -121,8 +126,8 @@ def compare(
     A candidate whose fit fails goes last, with a warning. Other keywords are `fit`'s.
 
     Args:
-        mdp: The world.
-        demos: The decisions.
+        mdp: As for `fit_population`.
+        demos: As for `fit`.
         model: The reward model, or one for each name in `agents`.
         agents: The candidates by name. They may differ in stance, discount, aggregator or backup.
             One may be a mapping of latent classes, as for `fit_population`.
@@ -138,38 +143,39 @@ def compare(
         if by == "episode":
             raise InputError("A population is judged on whole subjects. Drop by='episode'.")
         by = "subject"
-    fold = None
+    units, fold = next(iter(next(iter(candidates.values())).classes.values())).units, None
     if folds is not None:
-        units = demos._groups(by).max() + 1
-        if units < check_count("folds", folds, 2):
+        sizes = units.counts(by).sum(1)
+        if len(sizes) < check_count("folds", folds, 2):
             raise InputError(
                 f"{folds} folds need as many {by or 'subjects or episode'}s, and there are "
-                f"{units}. Lower folds, or pass folds=None."
+                f"{len(sizes)}. Lower folds, or pass folds=None."
             )
-        fold = np.random.default_rng(options.get("seed", 0)).permutation(units) % folds
-    fits, results, scores, notes = {}, {}, {}, []
+        fold = np.random.default_rng(options.get("seed", 0)).permutation(len(sizes)) % folds
+    findings, settled, scores, notes = {}, {}, {}, []
     with Progress(progress) as report:
-        for name, spec in candidates.items():
-            validate: Any = _of_population if isinstance(spec, Population) else _cross_validated
-            result, settled, scores[name] = validate(spec, fold, by, _named(name, report))
-            notes += [f"{name}: {x}" for x in getattr(result, "_doubts", list)()]
-            results[name] = result, settled
-            if np.isfinite(result.log_likelihood):
-                fits[name] = result
-            if not settled:
-                cause = "in some folds." if result.converged else f"at all. {result.notes[0]}"
+        for name, study in candidates.items():
+            findings[name] = finding = maximised(study, _named(name, report))
+            settled[name] = finding.converged
+            if fold is not None:
+                scores[name], in_folds = _held_out(finding, fold, by, _named(name, report))
+                settled[name] &= in_folds
+            notes += [f"{name}: {note}" for note in finding.doubts()]
+            if not settled[name]:
+                cause = "in some folds." if finding.converged else f"at all. {finding.notes[0]}"
                 notes.append(f"The fit of {name!r} did not converge {cause}")
                 warnings.warn(notes[-1], ConvergenceWarning, stacklevel=2)
-    effects = [(x._evidence[0] or 0) / max(x._n_parameters, 1) for x in fits.values()]
+    good = {k: x for k, x in findings.items() if np.isfinite(x.estimate.log_likelihood)}
+    fits = {name: result_of(finding) for name, finding in good.items()}
+    effects = [(x.effective_sizes[0] or 0) / max(x.n_parameters, 1) for x in good.values()]
     effect = max(effects, default=1)
-    rows = {k: criteria(x, effect) | {"converged": ok} for k, (x, ok) in results.items()}
+    rows = {k: x.criteria(effect) | {"converged": settled[k]} for k, x in findings.items()}
     table = pd.DataFrame.from_dict(rows, orient="index").reindex(columns=[*_COLUMNS, "converged"])
     if table["effective_parameters"].eq(table["parameters"]).all():
         table = table.drop(columns="effective_parameters")
     table = table.rename_axis("agent").sort_values("bic", kind="stable")
     if fold is None:
         return Comparison(table, fits, "bic", tuple(notes))
-    sizes = np.bincount(demos._groups(by)[demos._episodes()[0].episode], demos._weights())
     table = _with_held_out(table, pd.DataFrame(scores), sizes)
     reach = critical(0.95, len(sizes) - 1) * table["behind_se"]
     if close := table.index[1:][(table["behind"] <= reach + 1e-9)[1:]].tolist():
@@ -182,128 +188,77 @@ def compare(
 
 def _candidates(
     mdp: Any,
-    demos: Demonstrations,
+    demos: Any,
     model: Any,
     agents: Any,
     learn: Any,
     populations: Mapping[str, Mapping[str, Any]],
     options: Options,
-) -> dict[str, Any]:
-    """Each one's `Specification` or `Population`, all checked before any is fitted."""
-    # Classes are checked as candidates would be, so that each takes what it has of learn and start.
-    classes = {
-        (name, label): one
-        for name, agent in (agents.items() if isinstance(agents, Mapping) else ())
-        for label, one in (agent.items() if isinstance(agent, Mapping) else [(None, agent)])
-    }
-    if not populations and all(label is None for _, label in classes):
-        return for_each_agent(mdp, demos, model, agents, learn, options)
-    for name in [
-        *populations,
-        *(x for given in (model, learn) if isinstance(given, Mapping) for x in given),
-    ]:
+) -> dict[str, Study]:
+    """Return the study of each candidate in the arguments of `compare`, all checked."""
+    each, found = each_agent(model, agents, learn), {}
+    for name in populations:
         check_choice("agent", name, agents)
-
-    def of_class(given: Any, name: str, label: Any) -> Any:
-        own = given.get(name, ())
-        return own.get(label, ()) if isinstance(own, Mapping) else own
-
-    models, learnt = (
-        {key: of_class(x, *key) for key in classes} if isinstance(x, Mapping) else x
-        for x in (model, learn)
-    )
-    specs: dict[Any, Specification] = for_each_agent(mdp, demos, models, classes, learnt, options)
-    found: dict[str, Any] = {}
-    for name, agent in agents.items():
-        if isinstance(agent, Mapping) or name in populations:
-            own = {
-                "" if key[1] is None else str(key[1]): x
-                for key, x in specs.items()
-                if key[0] == name
-            }
-            one_reward = not (isinstance(model, Mapping) and isinstance(model[name], Mapping))
-            for key in populations.get(name, ()):
-                check_choice("keyword in populations=", key, Population.of.__kwdefaults__ or ())
-            found[name] = Population.of(own, one_reward, **populations.get(name, {}))
-        else:
-            found[name] = specs[name, None]
+    for name, arguments in each.items():
+        own = dict(populations.get(name, {}))
+        for key in own:
+            check_choice("keyword in populations=", key, (*DIFFERENCES, "positive", "fixed"))
+        found[name] = named_errors(name, study_of, mdp, demos, *arguments, {**options, **own})
+        named_errors(name, check_all_used, [found[name]], (), own)
+    check_all_used(found.values(), learn, options)
     return found
 
 
 def _named(name: str, report: Report) -> Report:
+    """Return a report of progress that puts a candidate's name before each message."""
     return lambda text, done=None: report(f"{name}: {text}", done)
 
 
-def _of_population(
-    population: Population, fold: np.ndarray | None, _: str, tell: Report
-) -> tuple[PopulationResult, bool, Any]:
-    """As `_cross_validated`. A subject who is held out has their marginal likelihood."""
-    whole = estimate_population(population, tell)
-    settled, scores = whole.estimate.converged, np.zeros(0 if fold is None else len(fold))
-    for held in () if fold is None else (fold == i for i in range(fold.max() + 1)):
-        part = estimate_population(population, tell, ~held, whole.draws)
-        scores[held] = np.logaddexp.reduce(
-            joint(population, part.estimate.params, part.posteriors), 1
-        )[held]
-        settled &= part.estimate.converged
-    if fold is not None:
-        scores *= population.weights
-    return PopulationResult(population, whole), settled, scores
+def _held_out(
+    finding: Any, fold: np.ndarray, by: str | None, report: Report
+) -> tuple[np.ndarray, bool]:
+    """Fit a finding's model again without each fold, and score the units that were left out.
 
+    Args:
+        finding: The fit to all the data.
+        fold: The fold of each subject or episode.
+        by: Which of those the units are.
+        report: Takes reports of progress.
 
-def _cross_validated(
-    spec: Specification, fold: np.ndarray | None, by: str | None, tell: Report
-) -> tuple[FitResult, bool, Any]:
-    """The fit, whether all folds converged too, and each unit's held-out log-likelihood."""
-    objective, settings = spec.objective, spec.settings
-    (whole,) = spec.estimate(tell)
-    if fold is None or np.isnan(whole.log_likelihood):
-        return result_of(spec, whole), whole.converged, fold if fold is None else np.nan * fold
-    by_unit, scores = spec.units.counts(by), np.zeros(len(fold))
-    kept = (by_unit.T @ (fold != i) for i in range(fold.max() + 1))
-    objectives = [objective.with_counts(counts.astype(settings.dtype)) for counts in kept]
-    if settings.held_out:
-        episodes, of_episode = (
-            spec.units.counts("episode"),
-            fold[spec.conditions[0].demos._groups(by)],
-        )
-        objectives = [
-            holding_out(x, episodes[of_episode != i], settings) for i, x in enumerate(objectives)
-        ]
-    # Folds start afresh: from the estimate, what they never see would keep its held-out value.
-    parts = estimate(objectives, settings._replace(covariance=None), tell)
-    with settings.precision():
-        for i, part in enumerate(parts):
-            scores[fold == i] = objective.by_subject(part.params, by_unit[fold == i])
-    return result_of(spec, whole), all(x.converged for x in (whole, *parts)), scores
-
-
-def criteria(result: Any, design_effect: float = 1.0) -> dict[str, Any]:
-    """A fit's size, log-likelihood, AIC and BIC.
-
-    Where clusters differ, a useless parameter raises the likelihood by more than it would with
-    independent decisions. So it is the effective parameters that are charged for, as by Takeuchi
-    (1976) and by Gao and Song (2010), and BIC's sample size is the number of clusters. A fit that
-    has not measured its own effective parameters has `design_effect` times its count.
+    Returns:
+        Each unit's held-out log-likelihood, which in a population is the marginal one; and whether
+        the fits of all folds converged.
     """
-    measured, units = result._evidence
-    # With few clusters the measure is noisy, and differences between them cannot lessen the noise.
-    effective = max(measured or design_effect * result._n_parameters, result._n_parameters)
-    sizes = {"parameters": result._n_parameters, "effective_parameters": effective}
-    return sizes | _criteria(result.log_likelihood, effective, units)
-
-
-def _criteria(log_likelihood: Any, parameters: float, units: Any) -> dict[str, Any]:
-    # With under eight units, the logarithm would make BIC more lenient than AIC.
-    return {
-        "log_likelihood": log_likelihood,
-        "aic": 2 * parameters - 2 * log_likelihood,
-        "bic": np.maximum(np.log(units), 2) * parameters - 2 * log_likelihood,
-    }
+    study, scores = finding.study, np.full(len(fold), np.nan)
+    masks = [fold == i for i in range(fold.max() + 1)]
+    if np.isnan(finding.estimate.log_likelihood):
+        return scores, False
+    if isinstance(finding, PopulationMaximum):
+        found = [search.estimate_population(study, report, ~x, finding.found.draws) for x in masks]
+        for held, part in zip(masks, found, strict=True):
+            joint = study.shares.log_priors(part.estimate.params) + search.by_class(study, part)
+            scores[held] = (study.weights * np.logaddexp.reduce(joint, 1))[held]
+        return scores, all(part.estimate.converged for part in found)
+    settings, by_unit, objectives = study.settings, study.units.counts(by), []
+    for held in masks:
+        objective = study.objective.with_counts((by_unit.T @ ~held).astype(settings.dtype))
+        if settings.held_out:
+            kept = ~held[np.concatenate(study.units.groups(by))]
+            objective = holding_out(objective, study.units.counts("episode")[kept], settings)
+        objectives.append(objective)
+    # Folds start afresh: from the estimate, what they never see would keep its held-out value.
+    parts = estimate(objectives, settings._replace(covariance=None), report)
+    with settings.precision():
+        for held, one in zip(masks, parts, strict=True):
+            scores[held] = study.objective.by_unit(one.params, by_unit[held])
+    return scores, all(one.converged for one in parts)
 
 
 def _with_held_out(table: pd.DataFrame, scores: pd.DataFrame, sizes: np.ndarray) -> pd.DataFrame:
-    """Ranked by held-out likelihood. Gaps are paired, unit by unit."""
+    """Add the columns on held-out likelihood to a comparison's table, and sort it by them.
+
+    `scores` has a row for each unit, which has `sizes` decisions. Gaps are paired, unit by unit.
+    """
     table = table.assign(held_out=scores.sum(skipna=False) / sizes.sum())
     table = table.sort_values("held_out", ascending=False, kind="stable")
     gaps = scores.rsub(scores[table.index[0]], axis=0)

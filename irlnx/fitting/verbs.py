@@ -1,42 +1,38 @@
-"""Fitting a reward, and perhaps an agent's parameters, by maximum likelihood."""
+"""The usual ways of solving a `Problem`: one call that states it and fits or samples it."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
-import numpy as np
-import pandas as pd
+import jax
 
 from irlnx.agent import Agent
 from irlnx.data import Demonstrations
-from irlnx.errors import ConvergenceError, ConvergenceWarning, InputError
-from irlnx.estimation.diagnosis import Estimate
-from irlnx.likelihood.options import Options
-from irlnx.likelihood.specification import Condition, Specification
-from irlnx.planning.likelihood import check_data
-from irlnx.progress import Progress
-from irlnx.results.batch import FitBatch, estimate_each
-from irlnx.results.fit import FitResult
-from irlnx.results.notes import on_coding
-from irlnx.results.sampled import result_of
-from irlnx.rewards import RewardModel
-from irlnx.tables.episodes import EpisodeLabels
-from irlnx.tables.labels import spelling
+from irlnx.errors import InputError
+from irlnx.fitting.problem import Problem
+from irlnx.likelihood.conditions import MONEY
+from irlnx.likelihood.evidence import Evidence
+from irlnx.likelihood.options import Options, by_name
+from irlnx.results.result import FitResult
+from irlnx.tables.reader import Source
 from irlnx.worlds import MDP, SampledWorld
 
 if TYPE_CHECKING:
     import optax
 
+Worlds = MDP | SampledWorld | Sequence[MDP | SampledWorld]
+Data = Demonstrations | Evidence | Sequence[Demonstrations | Evidence]
+
 
 def fit(
-    mdp: MDP | SampledWorld,
-    demos: Demonstrations,
-    model: RewardModel,
+    mdp: Worlds,
+    demos: Data,
+    model: Any,
     agent: Agent,
     *,
     learn: Iterable[str] = (),
     covariance: str | None = "auto",
     start: Mapping[str, Any] | None = None,
+    fixed: Mapping[str, Any] | None = None,
     positive: Iterable[str] | None = None,
     search: bool = True,
     restarts: int = 0,
@@ -51,14 +47,15 @@ def fit(
     dynamics: str | None = None,
     progress: bool | None = None,
 ) -> FitResult:
-    """The reward, and agent, under which the decisions are most likely.
+    """Find the reward, and the agent, under which the decisions are most likely.
 
     A fit that does not converge warns, and says why in its result.
 
     Args:
         mdp: The world.
-        demos: The decisions.
-        model: The family of rewards; see `irlnx.rewards`.
+        demos: The decisions, or an `Evidence`, or a list of those, whose log-likelihoods add.
+        model: The family of rewards; see `irlnx.rewards`. It may be a reward that is known, or a
+            sum of models and known rewards.
         agent: The agent. Its parameters stay fixed, or are where those in `learn` start.
         learn: Names from `agent.params`, such as `"k"` or `"beta"`. Each stays within its range.
         covariance: By default `"cluster"` if the data have several subjects or sampling weights,
@@ -66,10 +63,11 @@ def fit(
             outer product of scores) and `"sandwich"` take each decision as independent. None skips
             standard errors and the check of identification.
         start: Starting values by name. Rewards otherwise start at zero.
+        fixed: Values at which to hold any parameters, or single entries of them, by name.
         positive: Weights of the reward that are known to be above zero. By default that is the
             `"amount"` of a dated payment, which is free if a list leaves it out.
         search: Whether to look over the whole range of each parameter in `learn` for other optima.
-            If not, the fit only climbs from its start.
+            If not, the fit only goes to the maximum nearest its start.
         restarts: How many random starts to try as well, in one batch. The best is kept.
         seed: For the restarts and the search, and for any bootstrap of the result.
         optimizer: Any optax optimiser, in place of L-BFGS.
@@ -96,11 +94,20 @@ def fit(
     >>> abs(result.params["k"] - 1.0) < 3 * result.stderr["k"]
     True
     """
-    spec = Specification.of(
-        [Condition(mdp, demos, model, agent)],
-        learn,
+    if isinstance(agent, Mapping):
+        raise InputError(
+            "fit takes one Agent. For a mapping of them use irlnx.compare, or as latent classes "
+            "irlnx.fit_population."
+        )
+    problem = Problem(
+        mdp,
+        demos,
+        model,
+        agent,
+        learn=learn,
         covariance=covariance,
         start=start,
+        fixed=fixed,
         positive=positive,
         search=search,
         restarts=restarts,
@@ -114,20 +121,20 @@ def fit(
         held_out=held_out,
         dynamics=dynamics,
     )
-    return result_of(spec, _estimated(spec, progress))
+    return problem._fit(None, progress)
 
 
 def fit_shared(
-    mdps: MDP | Sequence[MDP],
-    demos: Sequence[Demonstrations],
-    models: RewardModel | Sequence[RewardModel],
+    mdps: Worlds,
+    demos: Sequence[Demonstrations | Evidence],
+    models: Any,
     agents: Agent | Sequence[Agent],
     *,
     learn: Iterable[str] = (),
     progress: bool | None = None,
     **options: Unpack[Options],
 ) -> list[FitResult]:
-    """One reward for several sets of decisions, from different worlds or agents.
+    """Fit one reward to several sets of decisions, from different worlds or agents.
 
     It returns a result for each set. They have the estimates and the total likelihood in common,
     and differ in `mdp`, `demos`, `reward` and `agent`.
@@ -145,109 +152,159 @@ def fit_shared(
     if not isinstance(demos, Sequence) or not demos:
         raise InputError("demos must be a list, with the Demonstrations of each world or agent.")
 
-    def each(name: str, given: Any) -> Sequence[Any]:
-        if isinstance(given, Sequence) and len(given) != len(demos):
-            raise InputError(f"Got {len(given)} {name} for {len(demos)} demos; give one, or all.")
-        return given if isinstance(given, Sequence) else [given] * len(demos)
-
-    suffixes = [f"[{i}]" * isinstance(agents, Sequence) for i in range(len(demos))]
-    columns = each("mdps", mdps), demos, each("models", models), each("agents", agents), suffixes
-    spec = Specification.of(map(Condition, *columns), learn, **options)
-    found = _estimated(spec, progress)
-    return [result_of(spec, found, i) for i in range(len(demos))]
+    return (
+        Problem(mdps, list(demos), models, agents, learn=learn, **options)._fit(None, progress).sets
+    )
 
 
-def fit_many(
-    mdp: MDP,
-    demos: Demonstrations | Sequence[Demonstrations] | Mapping[Any, Demonstrations],
-    model: RewardModel,
-    agent: Agent,
+def fit_population(
+    mdp: Worlds,
+    demos: Data,
+    model: Any,
+    agent: Agent | Mapping[str, Agent],
     *,
-    learn: Iterable[str] = (),
+    learn: Iterable[str] | Mapping[str, Iterable[str]] = (),
+    varying: Iterable[str] = (),
+    correlated: bool = False,
+    covariates: Mapping[str, str] | None = None,
+    subjects: Source | None = None,
+    trials: Source | None = None,
+    shared: Iterable[str] = (),
+    draws: int | None = None,
     progress: bool | None = None,
     **options: Unpack[Options],
-) -> FitBatch:
-    """A separate fit for each subject or data set, all in one batch.
+) -> FitResult:
+    """Find the population of subjects under which the decisions are most likely.
 
-    A member that fails is marked in the table, with one warning for all, and the rest go on.
+    A parameter differs between subjects on its unbounded scale, such as log k or logit gamma: by
+    x'b from `covariates`, plus a normal term if it is `varying`. A subject has one class and one
+    draw for all of their decisions, so their likelihood is
+
+        sum over classes of share * E[product of pi]
+
+    It warns if the fit does not converge, a class is empty, two are identical, or the integral is
+    rough.
 
     Args:
-        mdp: The world.
-        demos: Decisions with subjects, or a list or mapping of `Demonstrations`.
-        model: The family of rewards.
-        agent: As for `fit`.
-        learn: As for `fit`.
+        mdp: The world, or a list as for `fit_shared`.
+        demos: As for `fit`, with their subjects. A label means one subject in every set.
+        model: The family of rewards, whose parameters the classes share. Or one for each class by
+            name, and then each has its own.
+        agent: The agent; or latent classes by name, each of which learns its own parameters.
+            Classes of one model are put in rising order of their first such parameter.
+        learn: Parameters that each class learns if it has them; or a list for each by name.
+        varying: Parameters, of the agent or the reward, that have a normal random effect.
+        correlated: Whether the random effects are correlated.
+        covariates: A formula for each parameter that has any, as in `{"k": "age + C(group)"}`.
+            The key `"share"` is for the chances of the classes.
+        subjects: A path or DataFrame with the covariates of each subject, who is named in its
+            index or in a column `subject`.
+        trials: The same for covariates of each `subject` and `episode`.
+        shared: Parameters that the classes have in common after all.
+        draws: About how many points each subject's integral has. By default they are raised, up
+            to twice, while four times as many would move the log-likelihood by over 0.1. With
+            three or more random effects, that limit is 0.003 for each subject and at least 0.5.
         progress: As for `fit`.
-        **options: The other keywords of `fit`, whose defaults hold for each member by itself.
+        **options: The other keywords of `fit`. `restarts` is 10 for each class by default, and
+            weights that are `positive` differ on a log scale.
     """
-    spec, names, members = _batch_specification(mdp, demos, model, agent, learn, options)
-    with Progress(progress) as report:
-        batch = estimate_each(spec, names, members, report)
-    found = batch._estimates
-    if failed := [name for name, x in zip(names, found, strict=True) if not x.converged]:
-        warnings.warn(
-            f"{len(failed):,} of {len(names):,} fits did not converge, such as that of "
-            f"{failed[0]!r}. The notes in .table say why.",
-            ConvergenceWarning,
-            stacklevel=2,
-        )
-    for note in on_coding(mdp, spec.conditions[0].demos, model):
-        warnings.warn(note, stacklevel=2)
-    return batch
+    problem = Problem(
+        mdp,
+        demos,
+        model,
+        agent,
+        learn=learn,
+        varying=varying,
+        correlated=correlated,
+        covariates=covariates,
+        subjects=subjects,
+        trials=trials,
+        shared=shared,
+        draws=draws,
+        **options,
+    )
+    for evidence in problem._study.evidence:
+        evidence._groups("subject")  # It raises if the subjects are not named.
+    return problem._fit(None, progress)
 
 
-def _batch_specification(
-    mdp: MDP, demos: Any, model: RewardModel, agent: Agent, learn: Iterable[str], options: Options
-) -> tuple[Specification, pd.Index, list[Demonstrations] | None]:
-    """The fit of all the data together, the members' names, and the members if given apart."""
-    if isinstance(mdp, Sequence | Mapping):
-        raise InputError(
-            "fit_many fits all its members in one world. For a reward in each of several worlds, "
-            "call irlnx.fit on each. For one reward in them all, use irlnx.fit_shared."
-        )
-    if not isinstance(demos, Sequence | Mapping):
-        spec = Specification.of([Condition(mdp, demos, model, agent)], learn, **options)
-        demos._groups("subject")
-        return spec, demos.subjects.rename("subject"), None
-    named = dict(demos if isinstance(demos, Mapping) else enumerate(demos))
-    if len(set(map(spelling, named))) < max(len(named), 1):
-        raise InputError("Pass at least one Demonstrations, and give each a name of its own.")
-    names, members = pd.Index(list(named), tupleize_cols=False), list(named.values())
-    for name, one in named.items():
-        try:
-            check_data(mdp, one)
-        except InputError as error:
-            raise InputError(f"Member {name!r}: {error}") from None
-    if all(one.n_episodes for one in members):
-        owner = np.arange(len(members)).repeat([one.n_episodes for one in members])
-        weights = None
-        if any(one._weighted for one in members):
-            weights = np.concatenate([_episode_weights(one) for one in members])
-        labels = EpisodeLabels(pd.RangeIndex(len(owner)), names, owner, weights)
-        whole = Demonstrations._joined(members, labels)
-    else:
-        # Counts cannot be joined into episodes. The longest gives the shape of them all.
-        longest = max(members, key=lambda one: one._steps)
-        whole = longest._with(_decisions=None, _episode_labels=None)
-    return Specification.of([Condition(mdp, whole, model, agent)], learn, **options), names, members
+def posterior(
+    key: jax.Array | int,
+    mdp: Worlds,
+    demos: Data,
+    model: Any,
+    agent: Agent | Mapping[str, Agent],
+    *,
+    learn: Iterable[str] | Mapping[str, Iterable[str]] = (),
+    priors: Mapping[str, Any] | None = None,
+    varying: Iterable[str] = (),
+    covariates: Mapping[str, str] | None = None,
+    subjects: Source | None = None,
+    trials: Source | None = None,
+    correlated: bool = False,
+    shared: Iterable[str] = (),
+    draws: int = 1000,
+    warmup: int = 500,
+    chains: int = 4,
+    fixed: Mapping[str, Any] | None = None,
+    positive: Iterable[str] | None = None,
+    start: Mapping[str, Any] | None = None,
+    penalty: float | Callable[..., Any] | None = None,
+    dtype: Any = None,
+    progress: bool | None = None,
+) -> FitResult:
+    """Draw from the posterior of what `fit_population` estimates. It needs the extra `numpyro`.
 
-
-def _episode_weights(demos: Demonstrations) -> np.ndarray:
-    owners = demos._episodes()[1]
-    return np.ones(len(owners)) if owners.weights is None else owners.weights
-
-
-def _estimated(spec: Specification, progress: bool | None) -> Estimate:
-    clusters = spec.clusters()
-    if clusters is not None and clusters.size < 2:
-        raise InputError(
-            "covariance='cluster' needs several subjects, or episodes, and there is one. Use "
-            "'sandwich'."
-        )
-    with Progress(progress) as report:
-        (found,) = spec.estimate(report, [spec.objective], [clusters])
-    if np.isnan(found.log_likelihood):
-        raise ConvergenceError(found.notes[0])
-    if not found.converged:
-        warnings.warn(found.notes[0], ConvergenceWarning, stacklevel=3)
-    return found
+    Args:
+        key: A JAX random key, or a seed.
+        mdp: As for `fit_population`.
+        demos: As for `fit`.
+        model: As for `fit_population`.
+        agent: The agent, or latent classes by name.
+        learn: As for `fit_population`.
+        priors: NumPyro distributions by name; one for an array holds for each entry. By default a
+            reward's is normal, at 5 times the size that changes the reward by 1 / beta; a bounded
+            parameter's is uniform; and a positive one's is LogNormal(0, 1.5). That of the
+            `"amount"` of a dated payment is cut to the half above zero. NumPyro's
+            `ImproperUniform` is a flat prior.
+        varying: Parameters of which each subject has their own. They are normal on the scale on
+            which the prior has no bounds, such as log k. The prior of their standard deviation
+            there is `priors["spread(k)"]`, by default half-normal at 1 or at that size.
+        covariates: As for `fit_population`, on that same scale. The prior of a coefficient such as
+            `"k:age"` is by default normal, at 1 or that size for each standard deviation of its
+            column. The parameter's own prior is for a subject with average covariates.
+        subjects: As for `fit_population`.
+        trials: As for `fit_population`.
+        correlated: As for `fit_population`. Each partial correlation's prior is uniform.
+        shared: As for `fit_population`.
+        draws: For each chain, after `warmup`.
+        warmup: Draws that tune the sampler.
+        chains: How many. They start near the maximum of the likelihood.
+        fixed: As for `fit`.
+        positive: As for `fit`. The default prior of such a weight is half-normal.
+        start: As for `fit`. It is where the search for the chains' start begins.
+        penalty: As for `fit`. It is taken from the log of the priors.
+        dtype: As for `fit`.
+        progress: Whether to show NumPyro's progress bar.
+    """
+    if positive is None and MONEY in by_name("priors", priors):
+        positive = ()  # The prior says what sign it has.
+    problem = Problem(
+        mdp,
+        demos,
+        model,
+        agent,
+        learn=learn,
+        varying=varying,
+        correlated=correlated,
+        covariates=covariates,
+        subjects=subjects,
+        trials=trials,
+        shared=shared,
+        fixed=fixed,
+        positive=positive,
+        start=start,
+        penalty=penalty,
+        dtype=dtype,
+    )
+    return problem._sample(key, priors, (draws, warmup, chains), progress)

@@ -21,23 +21,22 @@ from irlnx.envs import Task
 from irlnx.errors import InputError
 from irlnx.estimation.diagnosis import Estimate
 from irlnx.estimation.population.search import Found
-from irlnx.fitting import (
-    Comparison,
-    FitBatch,
-    FitResult,
-    PopulationResult,
-    Posterior,
-    SampledResult,
-)
-from irlnx.fitting.hierarchy import Chains
+from irlnx.estimation.sampling import Chains
+from irlnx.fitting import Comparison
 from irlnx.io import trained
-from irlnx.io.own_code import check_outputs
 from irlnx.learning import Trained
+from irlnx.likelihood.conditions import Condition
 from irlnx.likelihood.population.formulas import Design
+from irlnx.likelihood.population.population import Population
 from irlnx.likelihood.population.random_effects import Posteriors
-from irlnx.likelihood.population.specification import Population
-from irlnx.likelihood.specification import Condition, Specification
+from irlnx.likelihood.specification import Specification, Support
 from irlnx.machines import Product
+from irlnx.results.batch import FitBatch
+from irlnx.results.pooled import PooledMaximum
+from irlnx.results.population import PopulationMaximum
+from irlnx.results.posterior import Sample
+from irlnx.results.result import FitResult
+from irlnx.rewards.composite import Known, Total
 from irlnx.rewards.features import Coordinates, OfFeatures, Standardised
 from irlnx.tables.episodes import EpisodeLabels
 from irlnx.tables.labels import Labels
@@ -49,15 +48,20 @@ from irlnx.worlds.sampled.ridge import Ridge
 from irlnx.worlds.sampled.transitions import Transitions
 
 Fields = dict[str, Any]
+"""An object's saved fields, by name."""
+
 
 _CONDITION = ("mdp", "demos", "model", "agent", "suffix")
+"""The names under which the fields of a `Condition` are saved, in order."""
+
 _ESTIMATE = (
     *("natural", "status", "covariance", "log_likelihood", "n_decisions"),
     *("converged", "steps", "notes", "rank", "clusters", "rivals", "scale"),
     *("penalty", "has_error", "inflation"),
     *("model_covariance", "design_effect", "degrees", "effective_parameters", "correction"),
 )
-"""The saved names of the fields of a `Condition` and of an `Estimate`, in order."""
+"""The names under which the fields of an `Estimate` are saved, in order."""
+
 
 PARAMETRIC: dict[str, Any] = {
     name: getattr(module, name)
@@ -71,17 +75,23 @@ PARAMETRIC: dict[str, Any] = {
     "Constant": _Constant,
     "OfChannel": _OfChannel,
 }
-"""Classes that are saved as their arguments."""
+"""The built-in classes that are saved as their constructors' arguments, by their saved names."""
 
 
 class Own(NamedTuple):
-    """A caller's function or Flax module, of which only the name is saved."""
+    """A marker around a user's function or Flax module, of which a file holds only the name."""
 
     code: Any
 
 
 class Codec(NamedTuple):
-    """A class, how to take one apart into named fields, and how to build it from them."""
+    """How the objects of one class are saved and loaded.
+
+    Attributes:
+        type: The class.
+        fields: A function from an object to the dict of fields to save.
+        build: A function that takes those fields as keywords, and returns the object.
+    """
 
     type: Any
     fields: Callable[[Any], Fields]
@@ -89,10 +99,11 @@ class Codec(NamedTuple):
 
 
 def _by_names(kind: Any, *names: str, **renamed: str) -> Codec:
-    """For a class that is built from these attributes, in order.
+    """Return the codec of a class `kind` whose constructor takes these attributes, in order.
 
-    Each of `names` is saved without its underscores, and each of `renamed` under its keyword. The
-    last ones may be absent from an older file, if the class has defaults for them.
+    Each attribute in `names` is saved under its name without leading underscores. `renamed` maps
+    further saved names to attributes. The last fields may be absent from an older file, if the
+    class has defaults for them.
     """
     attributes = {name.lstrip("_"): name for name in names} | renamed
     return Codec(
@@ -103,15 +114,18 @@ def _by_names(kind: Any, *names: str, **renamed: str) -> Codec:
 
 
 def _labels(kind: str, index: pd.Index) -> Labels:
+    """Rebuild the `Labels` of a world's states or actions from their saved index.
+
+    `kind` is "state" or "action". An index of 0, 1, 2, ... gives labels that are only numbered.
+    """
     counted = index.dtype.kind == "i" and index.equals(pd.RangeIndex(len(index)))
-    return (
-        Labels.numbered(kind, len(index), index.name)
-        if counted
-        else Labels(kind, index, len(index))
-    )
+    if counted:
+        return Labels.numbered(kind, len(index), index.name)
+    return Labels(kind, index, len(index))
 
 
 def _mdp_fields(mdp: MDP) -> Fields:
+    """Return the fields under which an `MDP` or a `DatedWorld` is saved."""
     names = ("states", "actions", "terminal", "available", "initial", "horizon", "delays")
     rows = {"pair": mdp._pair, "target": mdp._target, "probability": mdp._probability}
     source = {"rows": mdp._structure.rows, "reweighted": mdp._structure.is_reweighted}
@@ -120,7 +134,13 @@ def _mdp_fields(mdp: MDP) -> Fields:
 
 
 def _mdp(states: Any, actions: Any, pair: Any, target: Any, probability: Any, **rest: Any) -> MDP:
-    shape, reweighted = (len(states) * len(actions), len(states)), rest.pop("reweighted", False)
+    """Rebuild an `MDP` from its saved fields, or a `DatedWorld` if they include `delays`.
+
+    `states` and `actions` are the labels. For each transition, `pair` has `state * A + action`,
+    `target` the next state, and `probability` its probability. `rest` has the other saved fields.
+    """
+    shape = (len(states) * len(actions), len(states))
+    reweighted = rest.pop("reweighted", False)
     labels = _labels("state", states), _labels("action", actions)
     delays, observed, started = (rest.pop(x, None) for x in ("delays", "observed", "started"))
     # A reweighted world keeps the transitions whose probability is zero.
@@ -133,6 +153,7 @@ def _mdp(states: Any, actions: Any, pair: Any, target: Any, probability: Any, **
 
 
 def _demos_fields(demos: Demonstrations) -> Fields:
+    """Return the fields under which demonstrations are saved: their decisions, or else counts."""
     labels = {"states": demos._states.index, "actions": demos._actions.index}
     if demos.n_episodes is None:
         demos = Demonstrations.concatenate([demos]) if demos._cells is None else demos
@@ -140,15 +161,15 @@ def _demos_fields(demos: Demonstrations) -> Fields:
     seen, owners = demos._episodes()
     whose = {"episodes": owners.names, "subjects": owners.subjects, "owner": owners.owner}
     whose["weights"] = owners.weights
-    return (
-        labels
-        | whose
-        | {"truth": demos._truth}
-        | {x: getattr(seen, x) for x in ("episode", "time", "state", "action")}
-    )
+    decisions = {x: getattr(seen, x) for x in ("episode", "time", "state", "action")}
+    return labels | whose | {"truth": demos._truth} | decisions
 
 
 def _demos(states: Any, actions: Any, **rest: Any) -> Demonstrations:
+    """Rebuild demonstrations from the labels of `states` and `actions`, and the other saved fields.
+
+    `rest` has either each decision with its episode's labels, or only `cells` and their `counts`.
+    """
     labels = _labels("state", states), _labels("action", actions)
     if "cells" in rest:
         return Demonstrations._from_cells(*labels, **rest)
@@ -159,24 +180,33 @@ def _demos(states: Any, actions: Any, **rest: Any) -> Demonstrations:
 
 
 def _feature_fields(model: OfFeatures) -> Fields:
+    """Return the fields under which a reward model's features are saved.
+
+    They are the array or function, the labels of its rows, and the world if it is by transition.
+    """
     features = model.features if model._function is None else _code(model._function)
     return {"features": features, "index": model._rows and model._rows.index, "mdp": model._mdp}
 
 
 def _code(value: Any) -> Any:
-    """A function is marked as the caller's own, unless it is one that a file can hold."""
-    return (
-        Own(value)
-        if callable(value) and not isinstance(value, Coordinates | Standardised)
-        else value
-    )
+    """Wrap a user's function in `Own`, so that only its name is saved. Return other values as is.
+
+    The built-in feature functions are not wrapped, since a file can hold them whole.
+    """
+    is_built_in = isinstance(value, Coordinates | Standardised)
+    return Own(value) if callable(value) and not is_built_in else value
 
 
 def _linear_fields(model: rewards.Linear) -> Fields:
+    """Return the fields under which a `Linear` or `Power` reward model is saved."""
     return _feature_fields(model) | {"names": model.names}
 
 
 def _network_fields(model: rewards.Network) -> Fields:
+    """Return the fields under which a `Network` reward model is saved, with its initial weights.
+
+    A built-in perceptron is saved as its layers' widths, and a user's module only by name.
+    """
     module = model._layers or Own(model.trained({"network": model._weights}))
     weights = jax.tree.leaves(model._weights)
     return _feature_fields(model) | {"module": module, "weights": weights, "errors": model._errors}
@@ -185,6 +215,16 @@ def _network_fields(model: rewards.Network) -> Fields:
 def _network(
     features: Any, index: Any, mdp: Any, module: Any, weights: list[Any], errors: bool
 ) -> Any:
+    """Rebuild a `Network` reward model from its saved fields.
+
+    Args:
+        features: The array of features, a function that gives them, or None.
+        index: The labels of the features' rows, or None.
+        mdp: The world, if the features are by transition, or else None.
+        module: The user's Flax module, or the layers' widths of a built-in perceptron.
+        weights: The saved weights. InputError is raised unless the module's have their shapes.
+        errors: Whether the weights get standard errors.
+    """
     features = features if index is None else pd.DataFrame(features, index)
     if isinstance(module, tuple):
         model = rewards.Network._perceptron(module, features)
@@ -199,23 +239,17 @@ def _network(
     return model._with(_weights=jax.tree.unflatten(structure, weights), _mdp=mdp)
 
 
-def _sampled_result(
-    inputs: Specification, found: Estimate, arm: int, reward: Any = None
-) -> SampledResult:
-    result: Any = SampledResult(inputs, found, arm)
-    if reward is not None:  # Format 2 has the reward at the first observations, and no outputs.
-        saved = jax.tree.leaves(reward)
-        now = jax.tree.leaves(result.reward(result.mdp.observations[: len(saved[0])]))
-        check_outputs({"reward": now}, {"reward": saved})
-    return result
-
-
 def _linear(kind: Any, features: Any, names: Any, index: Any = None, mdp: Any = None) -> Any:
+    """Rebuild a reward model of the class `kind`, `Linear` or `Power`, from its saved fields.
+
+    `index` has any labels of the features' rows, and `mdp` is the world if they are by transition.
+    """
     model = kind(features if index is None else pd.DataFrame(features, index), names)
     return model._with(_mdp=mdp)
 
 
 def _specification_fields(spec: Specification) -> Fields:
+    """Return the fields under which a fit's data, models and options are saved."""
     names: tuple[str, ...] = ("covariance", "restarts", "seed", "max_steps", "tolerance", "search")
     names += ("batch_size", "held_out")
     return {name: getattr(spec.settings, name) for name in names} | {
@@ -224,7 +258,9 @@ def _specification_fields(spec: Specification) -> Fields:
         "positive": spec.positive,
         "penalty": _code(spec.penalty),
         "dynamics": "estimated" if spec.allows_for_dynamics else "known",
-        "start": spec.objective.space.start,
+        "start": spec.space.start,
+        "fixed": dict(spec.fixed),
+        "supports": {name: tuple(x) for name, x in spec.supports.items()},
         "names": spec.names,
         "dtype": spec.settings.dtype.name,
     }
@@ -233,16 +269,17 @@ def _specification_fields(spec: Specification) -> Fields:
 def _specification(
     arms: list[Fields], learn: list[str], start: np.ndarray, names: pd.Index, **options: Any
 ) -> Specification:
-    if (
-        "penalty" not in options
-    ):  # In format 1 a network had no penalty, and its weights had errors.
-        options["penalty"] = 0.0
-        for arm in (x for x in arms if isinstance(x["model"], rewards.Network)):
-            arm["model"] = arm["model"]._with(_errors=True)
-    # Before format 3 a table of transitions was taken as known by default, and money had no sign.
-    if options.get("dynamics") is None and isinstance(arms[0]["mdp"], MDP):
-        options["dynamics"] = "known"
-    options.setdefault("positive", ())
+    """Rebuild a fit's `Specification` from its saved fields.
+
+    Args:
+        arms: The fields of each condition: its world, data, reward model, agent and suffix.
+        learn: The names of the agent's parameters that were fitted.
+        start: The vector of starting values.
+        names: The saved names of all parameters. InputError is raised if the rebuilt model's
+            differ.
+        options: The fit's other options.
+    """
+    supports = {name: Support(*x) for name, x in options.pop("supports").items()}
     conditions = [Condition(*(arm[x] for x in _CONDITION)) for arm in arms]
     spec = Specification.of(conditions, learn, **options)
     if not spec.names.equals(names):
@@ -250,21 +287,27 @@ def _specification(
             f"The reward model in own= has the parameters {spec.names[:8].tolist()}, and the one "
             f"that was fitted had {names[:8].tolist()}. Build it as it was."
         )
-    return dataclasses.replace(spec, start=spec.layout.unpack(start))
+    return dataclasses.replace(spec, start=spec.layout.unpack(start), supports=supports)
 
 
 def _estimate(**fields: Any) -> Estimate:
+    """Rebuild an `Estimate` from its saved fields, with defaults for any that a file lacks."""
     fields["status"] = np.array(fields["status"], object)
     return Estimate(*(fields[name] for name in _ESTIMATE if name in fields))
 
 
 def _index(values: Any, names: list[Any]) -> pd.Index:
+    """Rebuild a pandas Index from its values and its levels' names, or a MultiIndex if several."""
     if len(names) > 1:
         return pd.MultiIndex.from_tuples(values, names=names)
     return pd.Index(values, name=names[0], tupleize_cols=False)
 
 
 def _values(labelled: pd.Index | pd.Series) -> Any:
+    """Return the values of an Index or Series in a form that can be saved.
+
+    That is a Categorical for categories, an array for plain numbers or bools, and otherwise a list.
+    """
     if isinstance(labelled.dtype, pd.CategoricalDtype):
         return labelled.array
     plain = isinstance(labelled.dtype, np.dtype) and labelled.dtype.kind in "biuf"
@@ -272,11 +315,9 @@ def _values(labelled: pd.Index | pd.Series) -> Any:
 
 
 def _frame(index: pd.Index, columns: pd.Index, values: list[Any]) -> pd.DataFrame:
-    return (
-        pd.DataFrame(dict(enumerate(values)), range(len(index)))
-        .set_axis(index)
-        .set_axis(columns, axis=1)
-    )
+    """Rebuild a DataFrame from its index, its columns' labels, and each column's values."""
+    frame = pd.DataFrame(dict(enumerate(values)), range(len(index)))
+    return frame.set_axis(index).set_axis(columns, axis=1)
 
 
 CODECS = {
@@ -307,29 +348,29 @@ CODECS = {
     "Gaussians": _by_names(Gaussians, "origin", "axes", "centres", "mixing", "widths"),
     "OneHot": _by_names(OneHot, "origin", "axes", "centres", "mixing"),
     "Ridge": _by_names(Ridge, "coefficients", "axes", "sizes", "penalties"),
-    "SampledResult": _by_names(
-        SampledResult, inputs="_spec", found="_estimate", arm="_condition"
-    )._replace(build=_sampled_result),
+    "Known": Codec(Known, lambda x: {"reward": x.reward, "function": _code(x.function)}, Known),
+    "Total": _by_names(Total, "terms", "pair"),
     "Channels": _by_names(rewards.Channels, "channels"),
     "Tabular": _by_names(rewards.Tabular, "per", "_mdp"),
-    "Inputs": Codec(Specification, _specification_fields, _specification),
+    "Specification": Codec(Specification, _specification_fields, _specification),
     "Finding": Codec(Estimate, lambda x: dict(zip(_ESTIMATE, x, strict=True)), _estimate),
-    "FitResult": _by_names(FitResult, inputs="_spec", found="_estimate", arm="_condition"),
+    "Result": _by_names(FitResult, "_finding", "_set"),
+    "PooledMaximum": _by_names(PooledMaximum, "study", "estimate"),
+    "PopulationMaximum": _by_names(PopulationMaximum, "study", "found"),
     "FitBatch": _by_names(
         FitBatch, inputs="_spec", names="_names", found="_estimates", demos="_demos"
     ),
     "Design": _by_names(Design, "matrix", "terms", "variables"),
-    "Population": _by_names(
-        Population, "classes", "by_class", "designs", "varying", "correlated", "positive", "draws"
+    "Variation": _by_names(
+        Population, "classes", "by_class", "designs", "varying", "correlated", "draws", "fixed"
     ),
     "Posteriors": _by_names(Posteriors, "log_likelihood", "first", "second"),
     "PopulationFinding": _by_names(Found, "estimate", "posteriors", "draws", "error"),
-    "PopulationResult": _by_names(PopulationResult, "_population", "_found"),
     "Comparison": _by_names(Comparison, "table", "fits", "criterion", "notes"),
-    "Posterior": _by_names(
-        Posterior, "table", "draws", "subjects", "divergences", "converged", "notes", "_chains"
+    "Sample": _by_names(
+        Sample, "table", "values", "subjects", "divergences", "converged", "notes", "chains"
     ),
-    "Chains": _by_names(Chains, "spec", "mode", "varying", "designs", "bounds", "sites"),
+    "Draws": _by_names(Chains, "study", "params", "offsets"),
     "Trained": Codec(Trained, functools.partial(trained.fields, own=Own), trained.build),
     "Index": Codec(pd.Index, lambda x: {"values": _values(x), "names": list(x.names)}, _index),
     "DataFrame": Codec(
@@ -367,3 +408,4 @@ CODECS = {
         lambda iso: datetime.date.fromisoformat(iso),
     ),
 }
+"""The codec of every other class that can be saved, by the name of its type in a file."""

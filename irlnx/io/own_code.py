@@ -4,7 +4,7 @@ A file cannot hold a user's code. It holds some of that code's outputs, which `l
 The inputs at which they are computed are part of the file format.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -14,13 +14,16 @@ from irlnx import compiling
 from irlnx.aggregators import Aggregator
 from irlnx.discounts import Discount
 from irlnx.errors import InputError
-from irlnx.fitting import FitBatch, FitResult, PopulationResult, Posterior
-from irlnx.likelihood.specification import Specification
+from irlnx.likelihood.evidence import Evidence
 from irlnx.parameters import Parametric
 from irlnx.pytree import at_full_precision, cast, each_channel
+from irlnx.results.batch import FitBatch
+from irlnx.results.finding import Finding
+from irlnx.results.pooled import PooledMaximum
+from irlnx.results.result import FitResult
 from irlnx.rewards import Network
 from irlnx.risk import Risk
-from irlnx.worlds import MDP, TransitionReward
+from irlnx.worlds import TransitionReward
 
 Outputs = dict[str, list[np.ndarray]]
 """Arrays under the name of what gave them, such as `"reward"` or `"discount"`."""
@@ -61,23 +64,25 @@ def check_likelihood(value: Any) -> None:
     rounding may then put it on the other side.
     """
     fit = _representative(value) if isinstance(value, FitBatch) else value
-    if not isinstance(fit, FitResult) or not isinstance(fit.mdp, MDP):
+    if not isinstance(fit, FitResult) or not isinstance(fit._finding, PooledMaximum):
         return
-    spec, saved = fit._spec, fit.log_likelihood
-    if spec.objective.has_jumps or not np.isfinite(saved):
+    spec, saved = fit._finding.study, fit.log_likelihood
+    if not fit.mdp._is_tabular or spec.objective.hints.has_jumps or not np.isfinite(saved):
         return
     with spec.settings.precision():
-        arguments = cast((spec.objective.sized(1), fit._estimate.params), spec.settings.dtype)
-        now = float(compiling.run(_log_likelihood, *arguments, work=spec.objective.work))
+        objective, params = cast(
+            (spec.objective.sized(1), fit._finding.estimate.params), spec.settings.dtype
+        )
+        now = float(
+            compiling.run(
+                type(objective).log_likelihood, objective, params, work=objective.hints.work
+            )
+        )
     if not np.isclose(now, saved, rtol=1e-4, atol=1e-2):
         raise InputError(
             f"The code in own= gives a log-likelihood of {now:.3f}, and the fit had {saved:.3f}. "
             f"{REMEDY}"
         )
-
-
-def _log_likelihood(objective: Any, params: jax.Array) -> jax.Array:
-    return objective.log_likelihood(params)
 
 
 def _agree(now: np.ndarray, saved: np.ndarray) -> bool:
@@ -97,26 +102,28 @@ def _outputs(value: Any) -> Iterator[tuple[str, Any]]:
         case Network() if value._function is None and value.features is not None:
             module = value.trained({"network": value._weights})
             yield "reward", at_full_precision(module)(value.features)
-        case FitResult():
-            yield from _at_estimates(value._spec, value.params)
+        case Evidence():
+            yield "table of evidence", value._columns
+        case FitResult() if value._has_model:
+            yield from _at_estimates(value._finding)
         case FitBatch():
             yield from _outputs(_representative(value))
-        case PopulationResult():
-            for name, params in value._typical().items():
-                yield from _at_estimates(value._population.classes[name], params)
-        case Posterior() if value._chains is not None:
-            spec = value._chains.spec
-            yield from _at_estimates(spec, spec.named(value._chains.mode))
 
 
-def _at_estimates(spec: Specification, params: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for i, condition in enumerate(spec.conditions):
-        yield "reward", each_channel(_values, spec.reward_at(params, i))
-        agent = condition.agent_at(params)
-        for part in filter(_has_own_code, agent._parts().values()):
-            yield from _outputs(part)
-    if callable(spec.penalty):
-        yield "penalty", at_full_precision(spec.penalty)(params)
+def _at_estimates(finding: Finding) -> Iterator[tuple[str, Any]]:
+    """Yield what each piece of a model's code gives for each class's typical member, by name."""
+    for spec, params in zip(
+        finding.study.classes.values(), finding.typical().values(), strict=True
+    ):
+        for condition, term in zip(spec.conditions, spec.terms, strict=True):
+            yield "reward", each_channel(_values, condition.reward_at(params))
+            for part in filter(_has_own_code, condition.agent_at(params)._parts().values()):
+                yield from _outputs(part)
+            if isinstance(condition.evidence, Evidence):
+                vector = jax.numpy.asarray(spec.vector_of(params, "params"))
+                yield "log-probability", cast(term, vector.dtype).log_probabilities(vector)
+    if callable(penalty := spec.penalty):
+        yield "penalty", at_full_precision(penalty)(finding.params)
 
 
 def _has_own_code(part: Parametric) -> bool:

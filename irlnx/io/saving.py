@@ -13,10 +13,13 @@ from irlnx.archives import read_archive, write_archive
 from irlnx.errors import InputError, check_type
 from irlnx.io import own_code
 from irlnx.io.codecs import CODECS, PARAMETRIC, Own
+from irlnx.io.migrations import MIGRATIONS
 from irlnx.learning import Gymnasium
+from irlnx.likelihood.evidence import Evidence
 from irlnx.parameters import Parametric
 from irlnx.pytree import is_traced
-from irlnx.rewards import Channels, Network, RewardModel
+from irlnx.rewards import Network, RewardModel
+from irlnx.rewards.composite import Known, _Composite
 from irlnx.rewards.features import OfFeatures
 
 
@@ -53,13 +56,14 @@ def save(path: str | os.PathLike[str], value: Any, *, overwrite: bool = False) -
 
 
 def load(path: str | os.PathLike[str], *, own: Iterable[Any] = ()) -> Any:
-    """What `save` wrote.
+    """Return the value that `save` wrote to a file.
 
     Args:
         path: The file.
-        own: A file holds no code, so pass any discount, aggregator, risk, reward model, Flax
-            module or function of your own that it mentions, in the order of their mention. Their
-            parameters are restored. Code that gives other values than the saved code is refused.
+        own: A file holds no code, so pass any discount, aggregator, risk, reward model,
+            evidence, Flax module or function of your own that it mentions, in the order of their
+            mention. Their parameters are restored. Code that gives other values than the saved code
+            is refused.
     """
     check_type("path", path, str | os.PathLike, "a file's path")
     own = list(own) if isinstance(own, Iterable) and not callable(own) else [own]
@@ -74,10 +78,17 @@ def load(path: str | os.PathLike[str], *, own: Iterable[Any] = ()) -> Any:
 
 
 def _with_parts(given: Any) -> list[Any]:
-    """What was passed in `own`, and the modules and functions inside a model or environment."""
-    if isinstance(given, Channels):
-        return [given, *(part for x in given.channels.values() for part in _with_parts(x))]
-    parts = [given]
+    """Return the pieces of user's code that one item of `load`'s `own=` can supply.
+
+    They are the item itself, and any reward models, functions and Flax modules inside it. A
+    built-in reward model gives only those, since its name may also be a module's, as `Linear` is.
+    """
+    has_codec = any(type(given) is codec.type for codec in CODECS.values())
+    parts = [] if has_codec and isinstance(given, RewardModel) else [given]
+    if isinstance(given, _Composite):
+        parts += [part for _, x in given._parts() for part in _with_parts(x)]
+    if isinstance(given, Known):
+        parts.append(given.function)
     if isinstance(given, OfFeatures) and given._function is not None:
         parts.append(given._function)
     if isinstance(given, Gymnasium) and callable(given._source):
@@ -88,14 +99,19 @@ def _with_parts(given: Any) -> list[Any]:
 
 
 def _name_of(own: Any) -> str:
+    """Return the name under which a user's code is saved: its `__name__`, or else its class's."""
     return getattr(own, "__name__", type(own).__name__)
 
 
 def _with_own_code(objects: list[dict[str, Any]]) -> set[int]:
-    """Return the numbers of the objects that are a user's code, or that contain some."""
+    """Return the positions in `objects` of the saved objects that are or contain a user's code.
+
+    `objects` is a file's list of JSON records, in which each refers only to earlier ones.
+    """
     found: set[int] = set()
 
     def mentions(node: Any) -> bool:
+        """Tell whether this JSON refers to any object that is already in `found`."""
         match node:
             case {"object": number}:
                 return number in found
@@ -112,7 +128,12 @@ def _with_own_code(objects: list[dict[str, Any]]) -> set[int]:
 
 
 class _Writer:
-    """Turns a value into JSON that refers to `objects` and `arrays`, each of which is held once."""
+    """An encoder of values as JSON, which collects the objects and arrays that the JSON refers to.
+
+    Attributes:
+        objects: A JSON record for each distinct object, after the records of its parts.
+        arrays: The numeric arrays, by the name that the JSON uses for each.
+    """
 
     def __init__(self) -> None:
         self.objects: list[dict[str, Any]] = []
@@ -120,6 +141,11 @@ class _Writer:
         self._seen: dict[int, tuple[Any, dict[str, int]]] = {}
 
     def encode(self, value: Any) -> Any:
+        """Return the JSON for `value`, and add any objects and arrays in it to this writer.
+
+        Plain values and lists stand for themselves. Anything else is a tagged dict, such as
+        `{"array": "0"}` or `{"object": 3}`. An object that is met twice is recorded once.
+        """
         if isinstance(value, np.datetime64 | np.timedelta64):
             value = pd.Series([value])[0]
         if value is pd.NA or value is pd.NaT:
@@ -132,7 +158,8 @@ class _Writer:
             return value
         if isinstance(value, np.ndarray | jax.Array) and not is_traced(value):
             if value.dtype.kind in "biuf":
-                self.arrays[name := str(len(self.arrays))] = np.asarray(value)
+                name = str(len(self.arrays))
+                self.arrays[name] = np.asarray(value)
                 return {"array": name}
             value = list(value) if value.dtype.kind in "mM" else value.tolist()
         if isinstance(value, list) or type(value) is tuple:
@@ -149,13 +176,21 @@ class _Writer:
         return self._seen[key][1]
 
     def outputs(self) -> Any:
-        """Encode what each object that contains a user's code computes, by the object's number."""
+        """Return JSON with sample outputs of each encoded object that contains a user's code.
+
+        They are keyed by the object's position. Loading checks the code that it is given by them.
+        """
         values = {reference["object"]: value for value, reference in self._seen.values()}
         numbers = sorted(_with_own_code(self.objects))
         return self.encode({number: own_code.outputs_of(values[number]) for number in numbers})
 
 
 def _taken_apart(value: Any) -> tuple[str, Mapping[str, Any]]:
+    """Return the name of the type under which an object is saved, and its fields by name.
+
+    A user's code has the type "own", with only its name and parameters. Raise InputError if the
+    object cannot be saved.
+    """
     if isinstance(value, Own):
         return "own", {"name": _name_of(value.code), "params": None}
     for kind, built_in in PARAMETRIC.items():
@@ -167,7 +202,7 @@ def _taken_apart(value: Any) -> tuple[str, Mapping[str, Any]]:
             codec.type.__module__.startswith(("pandas", "datetime")) or type(value) is codec.type
         ):
             return kind, codec.fields(value)
-    if isinstance(value, Parametric | RewardModel):
+    if isinstance(value, Parametric | RewardModel | Evidence):
         return "own", {"name": type(value).__name__, "params": getattr(value, "params", {})}
     raise InputError(
         f"Cannot save a {type(value).__name__}. Save worlds, data, agents, rewards, results and "
@@ -176,16 +211,21 @@ def _taken_apart(value: Any) -> tuple[str, Mapping[str, Any]]:
 
 
 class _Reader:
-    """Builds the objects of a record in order, and then decodes values that refer to them."""
+    """A decoder of a saved file's JSON, which builds all the file's objects when it is created.
+
+    Args:
+        record: The file's JSON, with its list of `objects`.
+        arrays: The file's arrays, by name.
+        own: The user's functions, modules and objects, which stand in for code that was not saved.
+    """
 
     def __init__(
         self, record: Mapping[str, Any], arrays: Mapping[str, np.ndarray], own: list[Any]
     ) -> None:
-        self._arrays, self._own, self._objects = arrays, own, list[Any]()
-        outputs, with_own_code = (
-            self.decode(record.get("outputs")),
-            _with_own_code(record["objects"]),
-        )
+        self._arrays, self._own = arrays, own
+        self._objects: list[Any] = []
+        outputs = self.decode(record.get("outputs"))
+        with_own_code = _with_own_code(record["objects"])
         for number, saved in enumerate(record["objects"]):
             fields = {k: self.decode(v) for k, v in saved.items() if k != "type"}
             if number in with_own_code:
@@ -195,6 +235,7 @@ class _Reader:
             self._objects.append(built)
 
     def decode(self, node: Any) -> Any:
+        """Return the value that a piece of saved JSON stands for, with its arrays and objects."""
         match node:
             case list():
                 return [self.decode(item) for item in node]
@@ -211,7 +252,11 @@ class _Reader:
         return node
 
     def _checked(self, kind: str, fields: dict[str, Any], outputs: own_code.Outputs | None) -> Any:
-        """Build an object that contains a user's code, and check that code against the file."""
+        """Build an object that contains a user's code, from its saved type `kind` and `fields`.
+
+        Raise InputError if the code fails, or does not reproduce the `outputs` that were saved with
+        it. An older file has none, and a fit's log-likelihood is then checked instead.
+        """
         try:
             built = self._built(kind, fields)
             if outputs is None:  # Formats 1 and 2 have none.
@@ -227,6 +272,13 @@ class _Reader:
         return built
 
     def _built(self, kind: str, fields: dict[str, Any]) -> Any:
+        """Build an object from its saved type `kind` and its decoded `fields`.
+
+        For the type "own", return the user's code of the saved name, with its parameters restored.
+        Raise InputError if no such code was passed to `load`.
+        """
+        if kind in MIGRATIONS:
+            return MIGRATIONS[kind](**fields)
         if kind != "own":
             return (PARAMETRIC.get(kind) or CODECS[kind].build)(**fields)
         name, params = fields["name"], fields["params"]
@@ -234,11 +286,9 @@ class _Reader:
         if not matches or (
             params is not None and getattr(matches[0], "params", {}).keys() != params.keys()
         ):
-            what = (
-                f"function, environment or Network of your own, {name}"
-                if params is None
-                else f"{name} of your own"
-            )
+            what = f"{name} of your own"
+            if params is None:
+                what = f"function, environment or Network of your own, {name}"
             raise InputError(
                 f"It was saved with a {what}, whose code a file cannot hold. Pass that "
                 "again under that name, as in irlnx.load(path, own=[...])."

@@ -5,26 +5,27 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Integer
 
 from irlnx.pytree import AnyArray
 
 _AT_ONCE = 10**6
-"""Entries of a Jacobian to compute in one pass."""
+"""The most entries of a Jacobian to compute in one pass."""
 
 
 class Pieces(NamedTuple):
-    """The information that an observation is expected to bring, in each situation.
+    """The Fisher information, split into M rank-one pieces so that it can be shared among clusters.
 
-    A situation is a state at a time, or a subject if those are the outcomes. Its information is a
-    weighted sum of outer products.
+    A situation is a state at a time, or a subject if subjects are the outcomes. One observation in
+    a situation is expected to bring the sum of `weight * outer(score, score)` over its pieces.
 
     Attributes:
-        scores: The M vectors, or None if they are the scores of the N outcomes.
-        weight: How much each counts.
-        situation: That to which each belongs.
-        of_outcome: The situation in which each outcome occurs.
+        scores: Each piece's vector, or None if the vectors are the scores of the N outcomes.
+        weight: Each piece's weight.
+        situation: The index of the situation to which each piece belongs.
+        of_outcome: The index of the situation in which each outcome occurs.
     """
 
     scores: Float[AnyArray, "P M"] | None
@@ -34,11 +35,13 @@ class Pieces(NamedTuple):
 
 
 class Curvature(NamedTuple):
-    """Derivatives of the log-likelihood in its P parameters.
+    """The derivatives of a log-likelihood in its P parameters, from which standard errors follow.
+
+    A score is the gradient of one outcome's log-probability.
 
     Attributes:
-        gradient: Its gradient.
-        hessian: Minus its Hessian, if that was asked for.
+        gradient: The gradient of the log-likelihood.
+        hessian: Minus the Hessian of the log-likelihood, or None if it was not asked for.
         outer: The sum over observations of the outer product of their scores.
         fisher: The Fisher information: what `outer` is expected to be, given the states visited.
         design: `fisher` as if every action were equally likely, with less weight on states of
@@ -46,9 +49,9 @@ class Curvature(NamedTuple):
             state's policy unchanged.
         effect: The diagonal of `design` before the mean over actions is taken out, against which
             rounding error is judged.
-        scores: The gradient of each outcome's log-probability, if errors are to be clustered.
-        prior: The Hessian of the penalty, if there is one. `gradient` then has the penalty's too.
-        pieces: `fisher` by situation, if errors are to be clustered and the objective knows that.
+        scores: The score of each of N outcomes, if errors are to be clustered.
+        prior: The Hessian of the penalty, if there is one. `gradient` then includes the penalty.
+        pieces: `fisher` split by situation, if errors are to be clustered and the split is known.
     """
 
     gradient: Float[AnyArray, " P"]
@@ -68,7 +71,10 @@ def differentiate(
     params: Float[Array, " P"],
     hessian: bool,
 ) -> tuple[tuple[Array, ...], tuple[Array, ...], Float[Array, "P P"] | None]:
-    """A function's outputs and their derivatives, by a forward-mode pass for each parameter.
+    """Evaluate `function` and its Jacobian, and optionally the Hessian of its log-likelihood.
+
+    The log-likelihood is `sum(counts * function(params)[0])`. There is a forward-mode pass for each
+    parameter.
 
     Args:
         function: From parameters to log-probabilities, and any other arrays after them.
@@ -81,6 +87,7 @@ def differentiate(
     """
 
     def total(params: Array) -> tuple[Array, tuple[Array, ...]]:
+        """Return the negative log-likelihood, and the function's outputs."""
         outputs = function(params)
         return -jnp.sum(counts * outputs[0]), outputs
 
@@ -99,6 +106,46 @@ def differentiate(
 
 
 def gram(scores: Float[Array, "P *N"], weights: Float[Array, "*N"]) -> Float[Array, "P P"]:
-    """The weighted sum of the outer products of scores."""
+    """Return sum_n weights[n] * outer(scores[:, n], scores[:, n]). No weight may be negative."""
     flat = (scores * jnp.sqrt(weights)).reshape(len(scores), -1)
     return jnp.matmul(flat, flat.T, precision=lax.Precision.HIGHEST)
+
+
+def of_independent_outcomes(
+    log_probabilities: Callable[[Array], Array], counts: Array, params: Array, hessian: bool
+) -> Curvature:
+    """Return the derivatives at `params` of sum_i counts[i] * log_probabilities(params)[i].
+
+    Nothing is known of what else might have been observed, so the outer product of the observed
+    scores stands in for the Fisher information. The Hessian is computed only if `hessian` is true.
+    """
+    _, (scores,), second = differentiate(lambda x: (log_probabilities(x),), counts, params, hessian)
+    outer, design = gram(scores, counts), gram(scores, jnp.sign(counts))
+    outcomes = jnp.arange(len(counts))
+    return Curvature(
+        gradient=jnp.sum(scores * counts, 1),
+        hessian=second,
+        outer=outer,
+        fisher=outer,
+        design=design,
+        effect=jnp.diag(design),
+        scores=scores,
+        pieces=Pieces(None, jnp.ones_like(counts), outcomes, outcomes),
+    )
+
+
+def joined(parts: list[Any]) -> Curvature:
+    """Return the `Curvature` of a sum of log-likelihoods, given the `Curvature` of each.
+
+    The gradients and matrices are added. The outcomes' scores are concatenated in order.
+    """
+    sums = (part._replace(scores=None, pieces=None) for part in parts)
+    firsts = np.cumsum([0, *(part.scores.shape[1] for part in parts[:-1])]).tolist()
+    situation = jnp.concatenate(
+        [part.pieces.situation + first for part, first in zip(parts, firsts, strict=True)]
+    )
+    weights = jnp.concatenate([part.pieces.weight for part in parts])
+    return jax.tree.map(lambda *x: sum(x[1:], x[0]), *sums)._replace(
+        scores=jnp.concatenate([part.scores for part in parts], 1),
+        pieces=Pieces(None, weights, situation, situation),
+    )

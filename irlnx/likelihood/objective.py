@@ -1,8 +1,12 @@
 """What optimisers and inference see of a model and its data."""
 
 import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,26 +14,27 @@ from jaxtyping import Float, Integer
 from scipy import sparse
 
 from irlnx import compiling
-from irlnx.likelihood.curvature import Curvature, differentiate, gram
+from irlnx.likelihood.curvature import Curvature, joined, of_independent_outcomes
 from irlnx.likelihood.parameters import ParameterSpace
 from irlnx.likelihood.penalties import OwnPenalty
+from irlnx.likelihood.terms import Hints, Term, map_alike
 from irlnx.pytree import AnyArray, Node, cast
 
-LARGEST_BATCH = 4096
-"""The most objectives that one device evaluates at once."""
+_ENDINGS = (0.1, 0.02)
+"""The chances of ending at each step with which a fit in a sampled world is first made easier."""
 
 
 class Objective(Node):
     """A log-likelihood of the form sum_i counts[i] * log p_i(params), over N possible outcomes.
 
     An outcome may be one action in one state, or all that one subject did. A subject, a fold and a
-    bootstrap draw are then each just other `counts`. A subclass defines `log_probabilities`; the
-    other methods save work or sharpen the diagnosis. It is a pytree, so objectives of one shape
-    share compiled code and can be stacked.
+    bootstrap draw are then each just other `counts`. A subclass must define `log_probabilities`.
+    It is a pytree, so objectives of one shape share compiled code and can be stacked.
 
     Attributes:
         space: The P parameters' ranges and starting values.
         counts: How often each outcome was observed.
+        terms: The terms from which the log-probabilities are computed.
         penalty: A function of the parameters that is taken from the log-likelihood, if any is.
         held_out: The share of each count on which to judge when to stop, if any is.
     """
@@ -37,115 +42,120 @@ class Objective(Node):
     space: ParameterSpace
     counts: Float[AnyArray, " N"]
     _: dataclasses.KW_ONLY
+    terms: tuple[Term, ...] = ()
     penalty: Any = None
     held_out: Float[AnyArray, " N"] | None = None
 
     def log_probabilities(self, params: Float[Array, " P"]) -> Float[Array, " N"]:
-        """log p of every outcome. It must be finite even where the count is zero."""
+        """Return log p of every outcome. It must be finite even where the count is zero."""
         raise NotImplementedError
 
     def log_likelihood(self, params: Float[Array, " P"]) -> Float[Array, ""]:
-        """The total over the data, or NaN where the model has no answer."""
+        """Return the log-likelihood of all the data, or NaN where the model has no answer."""
         return jnp.sum(self.counts * self.log_probabilities(params))
 
-    def loss(self, position: Float[Array, " P"]) -> Float[Array, ""]:
-        """The mean negative log-likelihood and penalty, at unconstrained coordinates."""
-        params = self.space.constrain(position)
-        total = -self.log_likelihood(params)
-        return (total if self.penalty is None else total + self.penalty(params)) / jnp.sum(
-            self.counts
-        )
+    def penalised(self, params: Float[Array, " P"]) -> Float[Array, ""]:
+        """Return the log-likelihood less any penalty, which is what a fit maximises."""
+        total = self.log_likelihood(params)
+        return total if self.penalty is None else total - self.penalty(params)
 
-    def by_subject(self, params: np.ndarray, subjects: sparse.csr_array) -> np.ndarray:
-        """Each subject's log-likelihood, given a row of counts for each."""
+    def loss(self, position: Float[Array, " P"]) -> Float[Array, ""]:
+        """Return minus `penalised` for each observation, at the optimiser's coordinates."""
+        return -self.penalised(self.space.constrain(position)) / jnp.sum(self.counts)
+
+    def by_unit(self, params: np.ndarray, units: sparse.csr_array) -> np.ndarray:
+        """Return the log-likelihood of each subject or episode, given a row of counts for each."""
         arguments = cast((self.sized(1), params), self.counts.dtype)
-        return subjects @ np.asarray(compiling.run(_log_probabilities, *arguments, work=self.work))
+        found = compiling.run(_log_probabilities, *arguments, work=self.hints.work)
+        return units @ np.asarray(found)
 
     def curvature(self, params: Float[Array, " P"], hessian: bool) -> Curvature:
-        """The scores and information, and the Hessian if it is asked for."""
+        """Return the scores and the information, and the Hessian if it is asked for."""
+        return of_independent_outcomes(self.log_probabilities, self.counts, params, hessian)
 
-        def outputs(params: Array) -> tuple[Array]:
-            return (self.log_probabilities(params),)
-
-        _, (scores,), second = differentiate(outputs, self.counts, params, hessian)
-        outer, design = gram(scores, self.counts), gram(scores, jnp.sign(self.counts))
-        gradient = jnp.sum(scores * self.counts, 1)
-        return Curvature(gradient, second, outer, outer, design, jnp.diag(design), scores)
+    @functools.cached_property
+    def hints(self) -> Hints:
+        """What an optimiser should know of this objective."""
+        own = Hints(work=0 if self.terms else np.size(self.counts))
+        if isinstance(self.penalty, OwnPenalty):
+            own = own._replace(has_kinks=True, keeps_kinks=True)
+        if self.space.nuisance:  # A network may have ReLUs.
+            own = own._replace(has_kinks=True)
+        return Hints.of_sum([own, *(term.hints for term in self.terms)])
 
     def with_counts(self, counts: Any) -> Self:
-        """The same model of other data."""
+        """Return the objective of the same model for other data."""
         return self._with(counts=counts)
 
+    def map_terms(self, change: Callable[[Term], Term]) -> Self:
+        """Return the objective with each of its terms replaced by `change(term)`."""
+        return self._with(terms=tuple(map(change, self.terms)))
+
     def minibatch(self, outcomes: Integer[Array, " n"], weight: Array) -> Self:
-        """The objective of these outcomes alone, each counted `weight` times."""
+        """Return the objective of these outcomes alone, each counted `weight` times."""
         return self.with_counts(jnp.zeros_like(self.counts).at[outcomes].add(weight))
 
-    @property
-    def two_sided(self) -> bool:
-        """Whether it has a kink at a reward of zero, and so may rise towards both r and -r."""
-        return False
-
-    @property
-    def smooth(self) -> bool:
-        """Whether the likelihood is free of kinks and jumps."""
-        return True
-
-    @property
-    def has_kinks(self) -> bool:
-        """Whether an optimum may have no zero gradient, even if annealing would not help."""
-        return not self.smooth or self.keeps_kinks
-
-    @property
-    def anneals(self) -> bool:
-        """Whether `smoothed` changes the likelihood, so that annealing can help."""
-        return not self.smooth
-
-    @property
-    def keeps_kinks(self) -> bool:
-        """Whether it may have kinks that `smoothed` leaves, as a caller's own penalty may."""
-        return isinstance(self.penalty, OwnPenalty)
-
-    @property
-    def has_jumps(self) -> bool:
-        """Whether the likelihood may jump, so that small optima may lie side by side."""
-        return False
-
-    @property
-    def rugged(self) -> bool:
-        """Whether it often has optima that annealing and a coarse profile do not find."""
-        return False
-
     def smoothed(self, temperature: Float[Array, ""]) -> Self:
-        """A smooth objective that tends to this one as `temperature` falls to zero."""
-        return self
-
-    @property
-    def exact_at_zero(self) -> bool:
-        """Whether `smoothed(0)` is this objective, so that one program serves all temperatures."""
-        return False
-
-    @property
-    def work(self) -> float:
-        """About how many numbers an evaluation updates, which sets the compiler's effort."""
-        return np.size(self.counts)
-
-    def easier(self) -> list[Self]:
-        """Return any objectives of the same shape whose optima lead towards this one's."""
-        return []
+        """Return a smooth objective that tends to this one as `temperature` falls to zero."""
+        return self.map_terms(lambda term: term.smoothed(temperature))
 
     def sized(self, members: int) -> Self:
-        """The same objective and leaves, in the form that suits evaluating this many at once."""
-        return self
+        """Return the same objective and leaves, in the form that suits a batch of this size."""
+        return self.map_terms(lambda term: term.sized(members))
 
-    @property
-    def gains_from_batching(self) -> bool:
-        """Whether a CPU evaluates a batch of them faster than it does a loop."""
-        return True
+    def easier(self) -> list[Self]:
+        """Return any objectives of the same shape whose maxima lead towards this one's."""
+        if all(term.easier(_ENDINGS[0]) is term for term in self.terms):
+            return []
+        return [self._with(terms=tuple(x.easier(p) for x in self.terms)) for p in _ENDINGS]
 
-    @property
-    def largest_batch(self) -> int:
-        """How many there is memory for at once."""
-        return LARGEST_BATCH
+
+class Pooled(Objective):
+    """The sum of some terms, with one vector of parameters for all subjects.
+
+    Its outcomes are those of each term in turn, flattened.
+    """
+
+    def _each(self, function: Callable[[Term, Array], Any], params: Array) -> list[Any]:
+        """Return `function(term, its counts)` for each term.
+
+        The agents' parameters are filled in first, so that terms with agents of their own can
+        still be a batch.
+        """
+        terms = [x._with(agent=x.agent_at(params), learnt=()) for x in self.terms]
+        return map_alike(function, terms, split_counts(self.terms, self.counts))
+
+    def log_probabilities(self, params: Float[Array, " P"]) -> Float[Array, " N"]:
+        tables = self._each(lambda term, _: term.log_probabilities(params), params)
+        return jnp.concatenate([table.ravel() for table in tables])
+
+    def log_likelihood(self, params: Float[Array, " P"]) -> Float[Array, ""]:
+        totals = self._each(lambda term, counts: term.log_likelihood(counts, params), params)
+        return sum(totals[1:], totals[0])
+
+    def curvature(self, params: Float[Array, " P"], hessian: bool) -> Curvature:
+        counts = split_counts(self.terms, self.counts)
+        return joined(map_alike(lambda x, n: x.curvature(n, params, hessian), self.terms, counts))
+
+    def minibatch(self, outcomes: Integer[Array, " n"], weight: Array) -> Self:
+        term = self.terms[0]
+        # A table's cost does not grow with the data, so only a sampled world's is worth cutting.
+        if len(self.terms) > 1 or term.separable or not term.narrows:
+            return super().minibatch(outcomes, weight)
+        action, column = jnp.divmod(outcomes, term.shape[-1])
+        counts = weight * jax.nn.one_hot(action, term.shape[0], dtype=self.counts.dtype, axis=0)
+        return self._with(counts=counts.ravel(), held_out=None, terms=(term.in_columns(column),))
+
+
+def outcome_slices(terms: Sequence[Term]) -> list[slice]:
+    """Return where each term's outcomes lie, among those of all the terms laid end to end."""
+    ends = np.cumsum([0, *(math.prod(term.shape) for term in terms)]).tolist()
+    return list(map(slice, ends[:-1], ends[1:]))
+
+
+def split_counts(terms: Sequence[Term], counts: Any) -> list[Any]:
+    """Split the counts of all the terms' outcomes into an array for each term, in its shape."""
+    return [counts[at].reshape(x.shape) for x, at in zip(terms, outcome_slices(terms), strict=True)]
 
 
 def _log_probabilities(objective: Objective, params: Array) -> Array:

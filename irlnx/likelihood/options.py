@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from irlnx import compiling
-from irlnx.errors import InputError, check_choice, check_count
+from irlnx.errors import InputError, check_choice, check_count, check_type
 
 if TYPE_CHECKING:
     import optax
@@ -20,6 +20,7 @@ class Options(TypedDict, total=False):
 
     covariance: str | None
     start: Mapping[str, Any] | None
+    fixed: Mapping[str, Any] | None
     positive: Iterable[str] | None
     search: bool
     restarts: int
@@ -68,7 +69,7 @@ class Settings(NamedTuple):
         batch_size: int | None = None,
         held_out: float | None = None,
     ) -> Self:
-        """Checked settings, with defaults filled in."""
+        """Check the keywords of a fit, and return them with their defaults filled in."""
         dtype = working_dtype(dtype)
         check_choice("covariance", covariance, (*COVARIANCES, None))
         if optimizer is not None:
@@ -104,7 +105,7 @@ class Settings(NamedTuple):
         return self.batch_size is not None or self.held_out is not None
 
     def precision(self) -> Any:
-        """A context in which JAX can compute in the fit's dtype."""
+        """Return a context in which JAX can compute in the fit's dtype."""
         return jax.enable_x64(self.dtype == np.float64)
 
     @property
@@ -114,7 +115,7 @@ class Settings(NamedTuple):
 
 
 def working_dtype(dtype: Any) -> np.dtype:
-    """The dtype that was asked for, or the widest that the device computes in."""
+    """Return the float dtype that was asked for, or given None the widest that the device has."""
     if dtype is None:
         return compiling.widest_dtype()
     try:
@@ -126,6 +127,7 @@ def working_dtype(dtype: Any) -> np.dtype:
 
 
 def _check_optimizer(optimizer: Any) -> None:
+    """Raise InputError unless the optimiser is one of optax's."""
     import optax
 
     if not isinstance(optimizer, optax.GradientTransformation):
@@ -133,3 +135,24 @@ def _check_optimizer(optimizer: Any) -> None:
             f"optimizer must be one of optax's, such as optax.adam(0.01), or None for L-BFGS, not "
             f"{optimizer!r}."
         )
+
+
+def as_names(given: Any, keyword: str) -> tuple[str, ...]:
+    """Return the value of a keyword that takes one name, several or None, as distinct names."""
+    if given is None:
+        return ()
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    for name in names:
+        check_type(f"Each entry of {keyword}=", name, str, "the name of a parameter")
+    return tuple(dict.fromkeys(names))
+
+
+def by_name(keyword: str, given: Any) -> dict[str, Any]:
+    """Return the value of a keyword that takes a mapping from names, or None, as a dict."""
+    try:
+        return {} if given is None else dict(given)
+    except (TypeError, ValueError):
+        raise InputError(
+            f"{keyword}= must be a dict with the names of parameters as its keys, not "
+            f"{type(given).__name__}."
+        ) from None

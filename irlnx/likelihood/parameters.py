@@ -5,11 +5,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from irlnx.errors import InputError, check_choice
+from irlnx.errors import InputError, check_choice, is_number
 from irlnx.parameters import Range
 from irlnx.pytree import AnyArray, Node, array_module, static
 from irlnx.rewards import Unknown
@@ -24,7 +25,13 @@ Vector = Float[AnyArray, "*batch P"]
 
 
 class Layout(NamedTuple):
-    """Where named parameters lie in the vector: end to end, in order. Each may be a pytree."""
+    """Where named parameters lie in the vector: end to end, in order. Each may be a pytree.
+
+    Attributes:
+        names: The parameters' names.
+        structure: The tree structure of the list of their values.
+        shapes: The shape of each leaf of that list.
+    """
 
     names: tuple[str, ...]
     structure: Any
@@ -32,7 +39,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, unknowns: Mapping[str, Unknown]) -> Self:
-        """The layout of these unknowns."""
+        """Return the layout in which these unknowns follow one another."""
         leaves, structure = jax.tree.flatten([unknown.start for unknown in unknowns.values()])
         return cls(tuple(unknowns), structure, tuple(map(np.shape, leaves)))
 
@@ -41,14 +48,35 @@ class Layout(NamedTuple):
         """P, the length of the vector."""
         return sum(map(math.prod, self.shapes))
 
+    @property
+    def positions(self) -> dict[str, Any]:
+        """For each parameter, the positions of its entries in the vector, in its own shape."""
+        return self.unpack(np.arange(self.size))
+
     def unpack(self, vector: Vector) -> dict[str, Any]:
-        """A vector, as parameters by name."""
+        """Split a vector, or a batch of vectors, into the parameters by name."""
         ends = np.cumsum([math.prod(shape) for shape in self.shapes]).tolist()
         leaves = [
             vector[..., end - math.prod(shape) : end].reshape(vector.shape[:-1] + shape)
             for end, shape in zip(ends, self.shapes, strict=True)
         ]
         return dict(zip(self.names, jax.tree.unflatten(self.structure, leaves), strict=True))
+
+
+def flattened(value: Any) -> Any:
+    """Return all the numbers of a parameter, which may be a pytree of arrays, as one vector."""
+    leaves = jax.tree.leaves(value)
+    xp = array_module(*leaves)
+    return xp.concatenate([xp.ravel(xp.asarray(leaf)) for leaf in leaves])
+
+
+def with_entries(vector: Any, at: Any, values: Any) -> Any:
+    """Return a copy of a vector, NumPy's or JAX's, with the entries at some positions replaced."""
+    if array_module(vector, values) is not np:
+        return jnp.asarray(vector).at[at].set(values)
+    vector = vector.astype(np.result_type(vector, values))
+    vector[at] = values
+    return vector
 
 
 class ParameterSpace(Node):
@@ -59,10 +87,11 @@ class ParameterSpace(Node):
     entry whose bounds are equal is held fixed.
 
     Attributes:
-        searched: Where each parameter that has a range begins and ends. Those are an agent's.
+        searched: Where each parameter that has a range begins and ends. A fit searches the whole
+            range of each for other optima.
         weights: The entries that are single numbers with no range, such as a feature's weight.
-        defaults: Where those would start, had the caller not said.
-        logarithmic: Whether those are sinh of their coordinates, rather than the coordinates.
+        defaults: Where the weights would start, had the caller not said.
+        logarithmic: Whether the weights are sinh of their coordinates, and not proportional.
         nuisance: Where each parameter that gets no standard errors begins and ends.
     """
 
@@ -84,7 +113,10 @@ class ParameterSpace(Node):
         ranges: Mapping[str, Range],
         defaults: Mapping[str, Unknown] | None = None,
     ) -> Self:
-        """The space of these unknowns, which are unbounded unless they have a range."""
+        """Return the space of these unknowns, which are unbounded unless they are in `ranges`.
+
+        `defaults` has the reward's unknowns as they were before the caller moved their starts.
+        """
         columns, searched, weights, nuisance, end = [], [], {}, [], 0
         for name, unknown in unknowns.items():
             limits, first = ranges.get(name, Range()), end
@@ -93,7 +125,7 @@ class ParameterSpace(Node):
                 nuisance.append((first, end))
             if name in ranges:
                 searched.append((first, end))
-            elif isinstance(default := (defaults or unknowns)[name].start, float | int):
+            elif isinstance(default := (defaults or {}).get(name, unknown).start, float | int):
                 weights[first] = float(default)
             for start in jax.tree.leaves(unknown.start):
                 low, high = (np.where(unknown.used, x, start) for x in (limits.low, limits.high))
@@ -105,7 +137,7 @@ class ParameterSpace(Node):
 
     @property
     def size(self) -> int:
-        """P."""
+        """P, the length of the vector."""
         return len(self.low)
 
     @property
@@ -115,21 +147,40 @@ class ParameterSpace(Node):
 
     @property
     def has_error(self) -> Bool[np.ndarray, " P"]:
-        """Which entries are no `nuisance`."""
+        """Which entries get standard errors, since they are not in `nuisance`."""
         found = np.ones(self.size, bool)
         for ends in self.nuisance:
             found[slice(*ends)] = False
         return found
 
-    def holding(self, entry: int, value: float) -> Self:
-        """The same space, with one entry held at `value`."""
-        held = np.arange(self.size) == entry
+    def holding(self, entry: Any, value: Any) -> Self:
+        """Return the space with one entry, or several, held at `value`. It compiles to the same."""
         return self._with(
-            low=np.where(held, value, self.low), high=np.where(held, value, self.high)
+            low=with_entries(np.asarray(self.low), entry, value),
+            high=with_entries(np.asarray(self.high), entry, value),
         )
 
+    def fixing(self, values: Mapping[int, float]) -> Self:
+        """Return the space in which these entries are constants, which no search tries to move."""
+        at, held = np.array(list(values), int), np.array(list(values.values()), float)
+        space = self.holding(at, held)
+        free = {i: x for i, x in zip(self.weights, self.defaults, strict=True) if i not in values}
+        return space._with(
+            start=with_entries(self.start, at, held),
+            searched=tuple(x for x in self.searched if space.estimated[slice(*x)].any()),
+            weights=tuple(free),
+            defaults=tuple(free.values()),
+        )
+
+    def checked_value(self, entry: int, value: Any, what: str) -> float:
+        """Return a value for one entry, or raise if it is out of range. `what` names it."""
+        limits = Range(self.low[entry], self.high[entry], bool(self.open_low[entry]))
+        if not is_number(value) or not limits.holds(value):
+            raise InputError(f"{what} is {value!r}; it must be a number in {limits}.")
+        return float(value)
+
     def constrain(self, position: Vector) -> Vector:
-        """The parameters at these unconstrained coordinates."""
+        """Map unconstrained coordinates to the parameters, each within its range."""
         xp = array_module(position)
         has_low, has_high = xp.isfinite(self.low), xp.isfinite(self.high)
         low, high = xp.where(has_low, self.low, 0), xp.where(has_high, self.high, 0)
@@ -145,7 +196,10 @@ class ParameterSpace(Node):
         return xp.where(bounded, xp.where(has_low, low + away, high - away), free)
 
     def unconstrain(self, params: np.ndarray) -> Any:
-        """The coordinates of these parameters, moved off any bound. They are not `logarithmic`."""
+        """Map parameters to unconstrained coordinates, moving any that is on a bound just inside.
+
+        It is the inverse of `constrain` for a space that is not `logarithmic`.
+        """
         has_low, has_high = np.isfinite(self.low), np.isfinite(self.high)
         away = np.where(has_low, params - self.low, self.high - params)
         with np.errstate(all="ignore"):
@@ -158,7 +212,11 @@ class ParameterSpace(Node):
         )
 
     def at_bound(self, params: np.ndarray, closeness: float) -> np.ndarray:
-        """Which entries sit on a bound, or have run off towards the open end of a half-line."""
+        """Mark the entries that sit on a bound, or have run off along a half-line to infinity.
+
+        An entry is on a bound within `closeness` times its scale, and has run off beyond its scale
+        divided by `closeness`.
+        """
         away = np.minimum(params - self.low, self.high - params)
         with np.errstate(all="ignore"):
             unit = np.where(self.open_low, self.start - self.low, self.scale)
@@ -167,7 +225,7 @@ class ParameterSpace(Node):
 
 
 def entry_names(unknowns: Mapping[str, Unknown]) -> list[str]:
-    """A name for each entry of the vector, such as `k` or `reward[home, wait]`."""
+    """Return a name for each entry of the vector, such as `k` or `reward[home, wait]`."""
     names = []
     for name, unknown in unknowns.items():
         for path, leaf in jax.tree.leaves_with_path(unknown.start):
@@ -183,7 +241,10 @@ def entry_names(unknowns: Mapping[str, Unknown]) -> list[str]:
 def started_at(
     unknowns: Mapping[str, Unknown], start: Mapping[str, Any], keyword: str = "start"
 ) -> dict[str, Unknown]:
-    """`unknowns`, with the values that the caller gave for this keyword."""
+    """Return `unknowns` with their `start` replaced by the values in `start`, which are checked.
+
+    `keyword` is the argument by which the caller passed the values, and is named in errors.
+    """
     moved = dict(unknowns)
     for name, value in start.items():
         check_choice(f"parameter in {keyword}=", name, unknowns)

@@ -1,8 +1,11 @@
-"""The arguments of a fit, checked, and the objective that they define."""
+"""A model of subjects who are all alike: its checked arguments, its parameters and its terms."""
+
+# The base class declares plain attributes, and some are computed here when first needed.
+# mypy: disable-error-code="override"
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple, Self, Unpack
 
 import jax
@@ -10,56 +13,59 @@ import numpy as np
 import pandas as pd
 
 from irlnx import compiling
-from irlnx.agent import Agent
-from irlnx.data import Demonstrations
-from irlnx.errors import InputError, check_choice, check_type
-from irlnx.estimation.clusters import Clusters
-from irlnx.estimation.diagnosis import Estimate
-from irlnx.estimation.dynamics import FirstStage, check_estimated, is_estimated
-from irlnx.estimation.maximum import estimate
-from irlnx.estimation.nuisance import as_unidentified
-from irlnx.estimation.optimise.early_stopping import holding_out
-from irlnx.likelihood.choices import ChoiceLikelihood, ChoiceModel
-from irlnx.likelihood.options import Options, Settings
-from irlnx.likelihood.parameters import Layout, ParameterSpace, entry_names, started_at
-from irlnx.likelihood.penalties import check_penalty, penalty_of
-from irlnx.likelihood.units import Units, is_weighted, needs_clusters, relative_weights
-from irlnx.planning.arguments import check_tabular
-from irlnx.planning.likelihood import check_data
+from irlnx.attributes import Constant
+from irlnx.errors import InputError, check_choice
+from irlnx.likelihood.choices import ChoiceTerm
+from irlnx.likelihood.conditions import MONEY, Condition, positive_by_default
+from irlnx.likelihood.evidence import Evidence, RowTerm
+from irlnx.likelihood.links import Link
+from irlnx.likelihood.objective import Pooled
+from irlnx.likelihood.options import Options, Settings, as_names, by_name
+from irlnx.likelihood.parameters import Layout, ParameterSpace, entry_names, flattened, started_at
+from irlnx.likelihood.penalties import OwnPenalty, Ridge, check_penalty, own_penalty
+from irlnx.likelihood.reward_functions import ByName, RewardFunction, Weighted
+from irlnx.likelihood.study import People, Study
+from irlnx.likelihood.terms import LARGEST_BATCH, Term
+from irlnx.likelihood.units import Clusters, Units, is_weighted, needs_clusters, relative_weights
+from irlnx.parameters import Range
+from irlnx.planning.running import members_that_fit
 from irlnx.planning.select import select_solver
-from irlnx.progress import Report
-from irlnx.pytree import each_channel
-from irlnx.rewards import RewardModel, Unknown
-from irlnx.worlds import MDP, SampledWorld, TransitionReward
-
-MONEY = "amount"
-"""The feature that `read_choices` gives."""
+from irlnx.planning.solvers.base import Solver
+from irlnx.pytree import cast
+from irlnx.rewards import Linear, Tabular, Unknown
 
 _NETWORK_TOLERANCE = 1e-4
 """The default with hidden layers, whose loss creeps down long after the reward has settled."""
 
+_NOTHING_TO_FIT = (
+    "There is nothing to fit. Name the agent's parameters in learn=, or pass a reward model, such "
+    "as irlnx.rewards.Linear(features), and hold fewer in fixed=."
+)
 
-class Condition(NamedTuple):
-    """Decisions in one world, and the model of them.
 
-    `suffix` follows the names of the agent's parameters, if other conditions have their own.
-    """
+class Support(NamedTuple):
+    """The range that a prior leaves a parameter, and the size of a change in it that matters."""
 
-    mdp: Any
-    demos: Demonstrations
-    model: RewardModel
-    agent: Agent
-    suffix: str = ""
-
-    def agent_at(self, params: Mapping[str, Any]) -> Agent:
-        """The agent, with those of a fit's parameters that are its own."""
-        names = (name for name in self.agent.params if name + self.suffix in params)
-        return self.agent._with_params({name: params[name + self.suffix] for name in names})
+    low: float
+    high: float
+    scale: float
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Specification:
-    """The arguments of `fit`, with a condition for each world or agent that shares the reward."""
+class Specification(Study):
+    """The arguments of `fit`. The reported numbers are the vector itself.
+
+    Attributes:
+        conditions: A world, a reward model and an agent for each set of evidence.
+        learn: The agents' parameters that are estimated.
+        start: Starting values by name.
+        settings: How to search, and which errors to compute.
+        positive: The weights that are known to be above zero.
+        penalty: The caller's `penalty=`.
+        dynamics: The caller's `dynamics=`.
+        fixed: The parameters, or single entries of them, that are held at a value.
+        supports: For a posterior, what the priors make of each parameter's range.
+    """
 
     conditions: tuple[Condition, ...]
     learn: tuple[str, ...]
@@ -68,6 +74,8 @@ class Specification:
     positive: tuple[str, ...] = ()
     penalty: Any = None
     dynamics: str | None = None
+    fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    supports: Mapping[str, Support] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(
@@ -77,328 +85,298 @@ class Specification:
         /,
         **options: Unpack[Options],
     ) -> Self:
-        """A checked specification."""
+        """Check the arguments of a fit, and return their specification."""
         if compiling.is_transformed():
             raise InputError(
                 "A fit runs its own optimiser, and cannot be inside jit, grad or vmap. To "
-                "differentiate, use irlnx.log_likelihood. For many data sets, use irlnx.fit_many."
+                "differentiate, use irlnx.log_likelihood, or an irlnx.Problem that is built "
+                "outside. For many data sets, use irlnx.fit_many."
             )
         for name in options:
             check_choice("keyword", name, Options.__annotations__)
         rest: dict[str, Any] = dict(options)
-        start, conditions = by_name("start", rest.pop("start", None)), tuple(conditions)
-        for condition in conditions:
-            _check(condition)
-        for world in [x.mdp for x in conditions if isinstance(x.mdp, SampledWorld)][:1]:
-            conditions = tuple(x._replace(model=x.model._pinned(world)) for x in conditions)
+        start, fixed = (by_name(x, rest.pop(x, None)) for x in ("start", "fixed"))
+        conditions = Condition.checked(conditions, fixed)
         learn, positive = as_names(learn, "learn"), rest.pop("positive", None)
-        positive = (
-            money_in(conditions, start) if positive is None else as_names(positive, "positive")
-        )
+        if positive is None:
+            positive = positive_by_default(conditions, start | fixed)
         known = {name: None for condition in conditions for name in condition.agent.params}
         for name in learn:
-            if name == "lapse" and name not in known:
-                raise InputError("To learn a lapse rate, give it a start: Agent(..., lapse=0.05).")
-            check_choice("parameter in learn=", name, known)
+            check_learnable(name, known)
         penalty, dynamics = rest.pop("penalty", None), rest.pop("dynamics", None)
         check_penalty(penalty)
         check_choice("dynamics", dynamics or "known", ("known", "estimated"))
-        if dynamics == "estimated":
-            check_estimated([x.mdp for x in conditions])
+        if dynamics == "estimated" and not any(x.world._is_estimated for x in conditions):
+            raise InputError(
+                "dynamics='estimated' needs a world from estimate_world, or a SampledWorld. This "
+                "one's probabilities were given, so drop it."
+            )
         if rest.get("tolerance") is None and any(x.model._penalised() for x in conditions):
             rest["tolerance"] = _NETWORK_TOLERANCE
         settings = Settings.of(**rest)
-        weighted = is_weighted([x.demos for x in conditions])
+        weighted = is_weighted([x.evidence for x in conditions])
         if weighted and settings.covariance not in ("auto", "cluster", None):
             raise InputError(
                 f"covariance={settings.covariance!r} would take a sampling weight for that many "
                 "decisions, and give errors that are too small. Drop it."
             )
-        return cls(conditions, learn, start, settings, positive, penalty, dynamics)
-
-    def check_plain(self, what: str) -> None:
-        """Refuse what only `fit` and the relatives that repeat it can do."""
-        check_tabular(self.conditions[0].mdp, what)
-        if self.penalty or self.settings.stops_early:
-            raise InputError(f"{what} takes no penalty=, batch_size= or held_out=. Drop those.")
-
-    def _learnt(self, condition: Condition) -> dict[str, str]:
-        """From the fit's names to the agent's own, for its parameters that are learnt."""
-        return {x + condition.suffix: x for x in self.learn if x in condition.agent.params}
+        positive = as_names(positive, "positive")
+        return cls(conditions, learn, start, settings, positive, penalty, dynamics, fixed)
 
     @functools.cached_property
-    def _of_reward(self) -> dict[str, Unknown]:
-        """The reward's parameters, as its models have them."""
+    def classes(self) -> Mapping[str, "Specification"]:
+        return {"": self}
+
+    @functools.cached_property
+    def constants(self) -> dict[str, Any]:
+        return {
+            key: condition.agent.params[name]
+            for condition in self.conditions
+            for key, name in condition.keys_in(self.fixed).items()
+        }
+
+    def learnt(self, condition: Condition) -> dict[str, str]:
+        """Map the fit's name for each parameter of this agent that is learnt to the agent's own."""
+        held = condition.keys_in(self.fixed).values()
+        names = (x for x in self.learn if x in condition.agent.params and x not in held)
+        return {name + condition.suffix: name for name in names}
+
+    @functools.cached_property
+    def of_reward(self) -> dict[str, Unknown]:
+        """The reward's parameters, at the starting values that its models give them."""
         unknowns: dict[str, Unknown] = {}
-        for mdp, demos, model, agent, _ in self.conditions:
-            for name, new in model._unknowns_given(mdp, demos).items():
-                # Choices depend on beta * reward, so on that scale a step should be about 1.
-                new = new._replace(scale=new.scale and new.scale / agent.beta)
+        for condition in self.conditions:
+            for name, new in condition.reward_unknowns().items():
                 unknowns[name] = _shared(name, unknowns.get(name, new), new)
         for name in self.positive:
             numbers = [key for key, x in unknowns.items() if isinstance(x.start, float | int)]
             check_choice("weight in positive=", name, numbers)
             old = unknowns[name]
-            start = old.start if old.start > 0 else old.scale or 1.0
+            start = old.start if old.start > 0 else min(old.scale or 1.0, old.high / 2)
             unknowns[name] = old._replace(start=float(start), low=max(old.low, 0.0))
         return unknowns
 
     @functools.cached_property
     def unknowns(self) -> dict[str, Unknown]:
-        """The reward's parameters, then those of the agents that are to be learnt."""
-        unknowns = dict(self._of_reward)
-        for name in unknowns.keys() & {
-            x for condition in self.conditions for x in condition.agent.params
-        }:
-            raise InputError(f"The reward and the agent both have a {name!r}. Rename the feature.")
+        """The reward's parameters, then the evidence's own, then the agents' that are learnt."""
+        unknowns = dict(self.of_reward)
         for condition in self.conditions:
-            unknowns |= {
-                k: Unknown(condition.agent.params[v]) for k, v in self._learnt(condition).items()
-            }
-        unknowns = started_at(unknowns, self.start)
+            if isinstance(condition.evidence, Evidence):
+                for name, new in condition.evidence.unknowns(condition.world).items():
+                    unknowns[name] = _shared(name, unknowns.get(name, new), new)
+        clashes = [x for one in self.conditions for x in one.agent.params if x in unknowns]
+        if clashes:
+            raise InputError(
+                f"The reward and the agent both have a {clashes[0]!r}. Rename the feature."
+            )
         for condition in self.conditions:
-            starts = {name: unknowns[key].start for key, name in self._learnt(condition).items()}
-            condition.agent._with_params(starts)._check()
+            for key, name in self.learnt(condition).items():
+                unknowns[key] = Unknown(condition.agent.params[name])
+        start = {k: x for k, x in self.start.items() if k not in self.constants}
+        fixed = {k: x for k, x in self.fixed.items() if k in unknowns}
+        unknowns = started_at(started_at(unknowns, start), fixed, "fixed")
+        for condition in self.conditions:
+            condition.agent_at({k: x.start for k, x in unknowns.items()})._check()
         for name, unknown in unknowns.items():
             if unknown._range and not np.all(unknown._range.holds(unknown.start)):
-                raise InputError(f"start[{name!r}] must lie in {unknown._range}.")
-        if not unknowns:
-            raise InputError("There is nothing to fit. Name the agent's parameters in learn=.")
+                keyword = "fixed" if name in fixed else "start"
+                raise InputError(f"{keyword}[{name!r}] must lie in {unknown._range}.")
         return unknowns
+
+    def takes(self, keyword: str, name: str) -> bool:
+        """Tell whether `start=`, `fixed=` or `positive=` can give this name in this fit."""
+        if keyword == "positive":
+            return name in self.of_reward
+        if keyword == "fixed" and any(x.keys_in([name]) for x in self.conditions):
+            return True
+        return name in self.unknowns or (keyword == "fixed" and name in self.names)
 
     @functools.cached_property
     def names(self) -> pd.Index:
-        """A name for each entry of the vector of parameters."""
         return pd.Index(entry_names(self.unknowns), name="parameter")
 
     @functools.cached_property
     def layout(self) -> Layout:
-        """Where each parameter lies in that vector."""
+        """Where each parameter lies in the vector."""
         return Layout.of(self.unknowns)
 
-    @functools.cached_property
-    def objective(self) -> ChoiceLikelihood:
-        """The likelihood of all the conditions' decisions."""
-        models, counts, dtype = [], [], self.settings.dtype
-        ranges = {name: x._range for name, x in self._of_reward.items() if x._range}
-        with self.settings.precision():
-            for condition in self.conditions:
-                (mdp, demos, model, agent, _), learnt = condition, self._learnt(condition)
-                solver = select_solver(mdp, agent, dtype, demos=demos, learn=self.learn)
-                if isinstance(mdp, SampledWorld):
-                    _check_follows_observations(mdp, model, self._of_reward)
-                choices = ChoiceModel.of(
-                    mdp, solver, model.bind(mdp), agent, self.layout, learnt, dtype
-                )
-                models.append(choices)
-                counts.append(choices.flat(solver.counts(demos)))
-                limits = solver.ranges(agent, self.settings.margin)
-                for key, name in learnt.items():
-                    ranges[key] = ranges.get(key, limits[name]).within(limits[name])
-            penalty = penalty_of(self.penalty, self._penalised, self._of_reward, self.layout)
-        space = ParameterSpace.of(self.unknowns, ranges, self._of_reward)
-        if MONEY in self.positive and self.conditions[0].mdp.delays is not None:
-            # A choice between payments is a logit in this weight, so it has one optimum.
-            entry = int(self.layout.unpack(np.arange(space.size))[MONEY])
-            space = space._with(searched=tuple(x for x in space.searched if x[0] != entry))
-        scales = relative_weights([x.demos for x in self.conditions])
-        whole = np.concatenate([x * n for x, n in zip(scales, counts, strict=True)], dtype=dtype)
-        objective = ChoiceLikelihood(space, whole, tuple(models), penalty=penalty)
-        if self.settings.held_out is None:
-            return objective
-        return holding_out(objective, self._units(models).counts("episode"), self.settings)
+    def solver(self, condition: Condition, world: Any = None) -> Solver:
+        """Return the solver for a condition's decisions, in its own world or in one like it."""
+        world = condition.world if world is None else world
+        dtype, demos = self.settings.dtype, condition.evidence
+        return select_solver(world, condition.agent, dtype, demos=demos, learn=self.learn)
 
-    @property
-    def _penalised(self) -> set[str]:
-        """What has a penalty by default. Counts that stand for infinite data need none."""
-        if any(not isinstance(x.demos.n_decisions, int) for x in self.conditions):
-            return set()
-        return {name for x in self.conditions for name in x.model._penalised()}
+    @functools.cached_property
+    def terms(self) -> tuple[Term, ...]:
+        """The term of each set of evidence."""
+        with self.settings.precision():
+            return tuple(map(self._term, self.conditions))
+
+    def _term(self, condition: Condition) -> Term:
+        """Return the term of one condition."""
+        world, evidence, model, agent, _ = condition
+        positions, start = self.layout.positions, {k: x.start for k, x in self.unknowns.items()}
+        condition.check_reward(start)
+        learnt = tuple(
+            (name, int(positions[key].min()), positions[key].shape)
+            for key, name in self.learnt(condition).items()
+        )
+        model = model.bind(world)
+        unlabelled = model._unlabelled() if type(model) is Tabular else model
+        reward: RewardFunction = ByName(unlabelled, self.layout)
+        if isinstance(evidence, Evidence):
+            rows, count = evidence._with(_episode_labels=None), evidence.n_decisions
+            return RowTerm(reward, agent, learnt, (1, count), rows, Constant(world), self.layout)
+        solver = self.solver(condition)
+        if type(model) is Linear and model._mdp is None:
+            padded, features = solver.padded(), model.features
+            if added := padded.world.n_states - solver.world.n_states:
+                features = np.pad(features, ((0, added), (0, 0), (0, 0)))
+            solver = padded
+            reward = Weighted(features, tuple(int(positions[name]) for name in model.names))
+        times = () if solver.times is None else (solver.times,)
+        shape = (*times, *solver.allowed.shape[-2:])
+        most = members_that_fit(world, solver, agent, self.settings.dtype.itemsize, 0, True)
+        return ChoiceTerm(reward, agent, learnt, shape, solver, min(most, LARGEST_BATCH))
+
+    @functools.cached_property
+    def terms_by_subject(self) -> tuple[Term, ...]:
+        """The terms, made ready for `in_columns`, so that a subject costs only their own share."""
+        with self.settings.precision():
+            return tuple(
+                x._with(reward=x.reward.probed(self.space)) if x.narrows else x for x in self.terms
+            )
+
+    @functools.cached_property
+    def space(self) -> ParameterSpace:
+        unknowns = dict(self.unknowns)
+        ranges = {name: x._range for name, x in unknowns.items() if x._range}
+        for condition, term in zip(self.conditions, self.terms, strict=True):
+            limits = term.agent_ranges(self.settings.margin)
+            for key, name in self.learnt(condition).items():
+                ranges[key] = ranges.get(key, limits[name]).within(limits[name])
+        for name, (low, high, scale) in self.supports.items():
+            unknowns[name] = unknowns[name]._replace(scale=scale)
+            if np.isfinite([low, high]).any():
+                ranges[name] = ranges.get(name, Range()).within(Range(low, high))
+        if not unknowns:
+            raise InputError(_NOTHING_TO_FIT)
+        space = ParameterSpace.of(unknowns, ranges, self.of_reward)
+        if MONEY in self.positive and self.conditions[0].world._is_dated:
+            # A choice between payments is a logit in this weight, so it has one optimum.
+            entry = int(self.layout.positions[MONEY])
+            space = space._with(searched=tuple(x for x in space.searched if x[0] != entry))
+        space = space.fixing(self._held(space))
+        if not space.estimated.any():
+            raise InputError(_NOTHING_TO_FIT)
+        return space
+
+    def _held(self, space: ParameterSpace) -> dict[int, float]:
+        """Map each entry of the vector that `fixed=` holds to its value."""
+        held: dict[int, float] = {}
+        for name, value in self.fixed.items():
+            if name in self.unknowns:
+                at = flattened(self.layout.positions[name])
+                held.update(zip(at.tolist(), space.start[at], strict=True))
+            elif name not in self.constants:
+                known = [*self.unknowns, *self.conditions[0].agent.params, *self.names]
+                check_choice("parameter in fixed=", name, dict.fromkeys(known))
+                entry = self.names.get_loc(name)
+                held[entry] = space.checked_value(entry, value, f"fixed[{name!r}]")
+        return held
+
+    @functools.cached_property
+    def objective(self) -> Pooled:
+        space, dtype = self.space, self.settings.dtype
+        with self.settings.precision():
+            for term in self.terms:
+                if isinstance(term, RowTerm):
+                    cast(term, dtype).check(cast(space.start, dtype))
+            parts = zip(self.terms, self.evidence, relative_weights(self.evidence), strict=True)
+            counts = np.concatenate([w * term.counts(x) for term, x, w in parts], dtype=dtype)
+            return Pooled(space, counts, terms=self.terms, penalty=self._penalty())
+
+    def _penalty(self) -> Ridge | OwnPenalty | None:
+        """Return the penalty that the caller gave, or else the default one if there is any."""
+        if callable(self.penalty):
+            return own_penalty(self.penalty, self.layout, self.space.start)
+        return Ridge(self.ridge) if self.ridge.any() else None
+
+    @functools.cached_property
+    def ridge(self) -> np.ndarray:
+        """The strength of the ridge penalty on each entry, unless the penalty is a function."""
+        strengths = dict.fromkeys(self.of_reward, self.penalty)
+        if self.penalty is None:
+            # Counts that are fractions stand for infinite data, which need no penalty.
+            is_finite = all(isinstance(x.n_decisions, int) for x in self.evidence)
+            strengths = {k: float(is_finite) for x in self.conditions for k in x.model._penalised()}
+        found = np.zeros(self.layout.size)
+        for name, strength in strengths.items():
+            found[flattened(self.layout.positions[name])] = strength
+        return found
 
     @property
     def allows_for_dynamics(self) -> bool:
         """Whether the errors allow for estimated transitions, as they do if there are any."""
-        return self.dynamics != "known" and any(is_estimated(x.mdp) for x in self.conditions)
-
-    @functools.cached_property
-    def first_stage(self) -> FirstStage | None:
-        """The worlds, if the errors allow for their being estimated."""
-        if not self.allows_for_dynamics:
-            return None
-        options: Any = {"dtype": self.settings.dtype, "learn": self.learn}
-        solvers = [
-            functools.partial(select_solver, agent=x.agent, demos=x.demos, **options)
-            for x in self.conditions
-        ]
-        return FirstStage([x.mdp for x in self.conditions], solvers)
-
-    def estimate(
-        self, report: Report, objectives: Sequence[Any] | None = None, clusters: Any = None
-    ) -> list[Estimate]:
-        """The estimate under each of these objectives; by default, under its own."""
-        if objectives is None:
-            objectives, clusters = [self.objective], [self.clusters()]
-        found = estimate(objectives, self.settings, report, clusters, first_stage=self.first_stage)
-        if not self.has_free_reward:
-            return found
-        traded = np.zeros(self.layout.size, bool)
-        for name in set(self.learn) - {"lapse"}:
-            traded[
-                self.layout.unpack(np.arange(self.layout.size))[name + self.conditions[0].suffix]
-            ] = True
-        return [as_unidentified(x, traded) for x in found]
+        return self.dynamics != "known" and any(x.world._is_estimated for x in self.conditions)
 
     @functools.cached_property
     def has_free_reward(self) -> bool:
         """Whether the reward can make up for all that is learnt of the agent, but for its lapses.
 
         A free one explains any stationary policy under any discount (Skalse and Abate 2025). A
-        network may seem not to, but only for lack of size. A second world or agent may rule it out.
+        network may seem not to, but only for lack of size. More sets of evidence may rule it out.
         """
-        (mdp, _, model, *_), *others = self.conditions
-        if others or not set(self.learn) - {"lapse"}:
+        (first, *others), term = self.conditions, self.terms[0]
+        if others or not isinstance(term, ChoiceTerm) or set(self.learnt(first)) <= {"lapse"}:
             return False
-        return not self.objective.models[0].solver.varies_in_time and model._is_free(mdp)
-
-    def named(self, vector: np.ndarray) -> dict[str, Any]:
-        """A vector as parameters by name, with single numbers as floats."""
-        params = self.layout.unpack(vector)
-        return {k: float(v) if getattr(v, "shape", None) == () else v for k, v in params.items()}
-
-    def reward_at(self, params: Mapping[str, Any], condition: int = 0) -> Any:
-        """One condition's reward, in NumPy."""
-        mdp, _, model, *_ = self.conditions[condition]
-        with self.settings.precision():
-            reward = jax.tree.map(np.asarray, model.bind(mdp)(params))
-        return each_channel(
-            lambda x: x._made_for(mdp._edges) if isinstance(x, TransitionReward) else x, reward
-        )
-
-    def entries(self, names: Iterable[str] | None) -> np.ndarray:
-        """The places in the vector of these estimated entries; by default, of all with errors."""
-        space = self.objective.space
-        known, usual = self.names[space.estimated], self.names[space.estimated & space.has_error]
-        names = list(usual if names is None else _listed(names, "names"))
-        for name in pd.Index(names).difference(known):
-            check_choice("parameter", name, known)
-        return self.names.get_indexer(names)
-
-    def clusters(self) -> Clusters | None:
-        """The independent units, if the errors are to come from the variation between those."""
-        if needs_clusters(self.settings.covariance, [x.demos for x in self.conditions]):
-            return self.units.clusters()
-        return None
+        return not term.solver.varies_in_time and first.model._is_free(first.world)
 
     @property
     def units(self) -> Units:
-        """The objective's counts, by subject or by episode."""
-        return self._units(self.objective.models)
+        """The evidence with its terms, from which the counts of each subject or episode follow."""
+        return Units(self.evidence, self.terms)
 
-    def _units(self, models: Sequence[ChoiceModel]) -> Units:
-        return Units([x.demos for x in self.conditions], models)
+    def clusters(self) -> Clusters | None:
+        wanted = needs_clusters(self.settings.covariance, self.evidence)
+        return self.units.clusters() if wanted else None
 
+    def term_conditions(self) -> list[tuple["Specification", Condition]]:
+        return [(self, condition) for condition in self.conditions]
 
-def money_in(conditions: Iterable[Condition], start: Mapping[str, Any]) -> tuple[str, ...]:
-    """The weights that are positive by default: that of the amount of a dated payment.
+    def people(self, vectors: np.ndarray, most: int) -> list[People]:
+        return [People(self, vectors[:, None], np.ones((len(vectors), 1)))]
 
-    Were it free, a dislike of money with no discounting would explain someone who never waits. A
-    caller who starts it below zero has costs in mind.
-    """
-    for mdp, _, model, *_ in conditions:
-        if mdp.delays is not None and MONEY in model.unknowns(mdp):
-            weight = start.get(MONEY, model.unknowns(mdp)[MONEY].start)
-            if np.ndim(weight) == 0 and not (isinstance(weight, int | float) and weight < 0):
-                return (MONEY,)
-    return ()
+    @functools.cached_property
+    def places(self) -> list[np.ndarray]:
+        return [np.arange(self.layout.size)]
 
+    @functools.cached_property
+    def labels(self) -> pd.Index:
+        return self.names
 
-def as_names(given: Any, keyword: str) -> tuple[str, ...]:
-    """Return a keyword's name, several names or None, as a tuple without repeats."""
-    return () if given is None else tuple(dict.fromkeys(_listed(given, keyword)))
+    @functools.cached_property
+    def positions(self) -> dict[str, Any]:
+        return self.layout.positions
 
+    @functools.cached_property
+    def rows(self) -> np.ndarray:
+        return np.flatnonzero(self.space.estimated)
 
-def _listed(given: Any, keyword: str) -> list[str]:
-    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    for name in names:
-        check_type(f"Each entry of {keyword}=", name, str, "the name of a parameter")
-    return names
-
-
-def by_name(keyword: str, given: Any) -> dict[str, Any]:
-    """Return a keyword's mapping from names of parameters, or None, as a dict."""
-    try:
-        return {} if given is None else dict(given)
-    except (TypeError, ValueError):
-        raise InputError(
-            f"{keyword}= must be a dict with the names of parameters as its keys, not "
-            f"{type(given).__name__}."
-        ) from None
+    @functools.cached_property
+    def links(self) -> Link:
+        return Link(self.space.low, self.space.high)
 
 
-def for_each_agent(
-    mdp: MDP, demos: Demonstrations, model: Any, agents: Any, learn: Any, options: Options
-) -> dict[str, Specification]:
-    """The fit of each named agent to the same decisions, all checked before any is fitted."""
-    if not isinstance(agents, Mapping) or not agents:
-        raise InputError("agents must map names to candidates, as in {'naive': Agent(...)}.")
-    models: Any = model if isinstance(model, Mapping) else dict.fromkeys(agents, model)
-    params = {name: getattr(agent, "params", {}) for name, agent in agents.items()}
-    if not isinstance(learn, Mapping):
-        wanted = as_names(learn, "learn")
-        for name in wanted:
-            check_choice("parameter in learn=", name, {x: 0 for p in params.values() for x in p})
-        learn = {name: [x for x in wanted if x in params[name]] for name in agents}
-    for name in [*learn, *models]:
-        check_choice("agent", name, agents)
-    start, found = by_name("start", options.get("start")), {}
-    for name, agent in agents.items():
-        try:
-            spec = Specification.of(
-                [Condition(mdp, demos, models.get(name), agent)],
-                learn.get(name, ()),
-                **options | {"start": None},
-            )
-            own = {key: value for key, value in start.items() if key in spec.unknowns}
-            found[name] = dataclasses.replace(spec, start=own)
-            found[name].objective  # noqa: B018 (it raises if the agent does not suit the world)
-        except InputError as error:
-            raise InputError(f"Agent {name!r}: {error}") from None
-    for key in start:
-        check_choice("parameter in start=", key, {x: 0 for i in found.values() for x in i.unknowns})
-    return found
-
-
-def _check(condition: Condition) -> None:
-    if not isinstance(condition.mdp, MDP | SampledWorld):
-        raise InputError(
-            f"Expected an MDP or a SampledWorld first, not {type(condition.mdp).__name__}."
-        )
-    if not isinstance(condition.model, RewardModel) or not isinstance(condition.agent, Agent):
-        raise InputError(
-            "Expected a reward model, such as irlnx.rewards.Linear(features), and then an Agent, "
-            f"but got {type(condition.model).__name__} and {type(condition.agent).__name__}."
-        )
-    if batch := condition.agent.batch_shape:
-        raise InputError(f"A fit starts from one agent, not a batch {batch}; pick one.")
-    check_data(condition.mdp, condition.demos)
-
-
-def _check_follows_observations(
-    world: SampledWorld, model: RewardModel, unknowns: Mapping[str, Unknown]
-) -> None:
-    """Refuse a model that could be fitted, but would have no reward at other observations."""
-    few: Any = world._at(world.observations[:2])
-    reward = model.bind(few)({name: x.start for name, x in unknowns.items()})
-    for shape in {np.shape(x) for x in jax.tree.leaves(reward)} - {few.available.shape}:
-        raise InputError(
-            f"Bound to {few.n_states} observations, {type(model).__name__} gives a reward of shape "
-            f"{shape}; it must be [S, A] = {list(few.available.shape)}. In a sampled world, define "
-            "bind(self, world) to return the model of world.observations."
-        )
+def check_learnable(name: str, known: Collection[str]) -> None:
+    """Raise InputError unless a name in `learn=` is among the agents' `known` parameters."""
+    if name == "lapse" and name not in known:
+        raise InputError("To learn a lapse rate, give it a start: Agent(..., lapse=0.05).")
+    check_choice("parameter in learn=", name, known)
 
 
 def _shared(name: str, old: Unknown, new: Unknown) -> Unknown:
-    """One parameter of the reward, as two conditions have it."""
+    """Merge what two conditions say of the parameter `name`, or raise if its shapes differ."""
     shapes = [jax.tree.map(np.shape, x.start) for x in (old, new)]
     labels = zip(old.labels or (), new.labels or (), strict=False)
     if shapes[0] != shapes[1] or not all(a.equals(b) for a, b in labels):
@@ -406,4 +384,5 @@ def _shared(name: str, old: Unknown, new: Unknown) -> Unknown:
             f"The worlds cannot share {name!r}: it has other labels or another shape in each. "
             "Give them the same states= and actions=, or share named features."
         )
-    return old._replace(used=old.used | new.used)
+    low, high = max(old.low, new.low), min(old.high, new.high)
+    return old._replace(used=old.used | new.used, low=low, high=high)

@@ -1,97 +1,71 @@
-"""The part of a world that each subject saw.
+"""The columns of a term's outcomes in which each subject was observed.
 
 In a world of one step every trial may be a state of its own. A subject's likelihood must then cost
 what their own trials do, and not what everyone's do.
 """
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Float, Integer
 from scipy import sparse
 
 from irlnx import memory
-from irlnx.estimation.maximum import in_groups
-from irlnx.likelihood.choices import ChoiceModel
-from irlnx.likelihood.objective import Objective
-from irlnx.likelihood.specification import Specification
+from irlnx.likelihood.terms import Term
+from irlnx.pytree import AnyArray
 
-_UNEVEN = 3
+UNEVEN = 3
 """Sizes within this factor of each other are padded to one, and so share compiled code."""
 
 
+class Narrowed(NamedTuple):
+    """N rows of counts, each cut down to the K columns of a term in which it has any.
+
+    Attributes:
+        columns: Each row's columns, filled up with its first. None stands for all the term's.
+        counts: Each row's counts in its columns, and zero in those that only fill it up.
+    """
+
+    columns: Integer[AnyArray, "*N K"] | None
+    counts: Float[AnyArray, "..."]
+
+
 def buckets(sizes: np.ndarray) -> list[np.ndarray]:
-    """The positions of `sizes`, in sets of similar size."""
-    level = (np.log(sizes.max() / sizes) / np.log(_UNEVEN)).astype(int)
+    """Split the positions of `sizes` into sets, in each of which the sizes are similar."""
+    level = (np.log(sizes.max() / sizes) / np.log(UNEVEN)).astype(int)
     return [np.flatnonzero(level == x) for x in np.unique(level)]
 
 
-def visited(model: ChoiceModel, rows: sparse.csr_array) -> sparse.csr_array:
-    """For each row of a model's flat counts, a row that marks the states with any."""
-    found, n_states = rows.tocoo(), model.shape[-1]
-    return sparse.csr_array(
-        (found.data, (found.row, found.col % n_states)), (rows.shape[0], n_states)
-    )
+def _visited(term: Term, rows: sparse.csr_array) -> sparse.csr_array:
+    """Sum each row of flat counts over actions and times, which leaves one for each column."""
+    found, width = rows.tocoo(), term.shape[-1]
+    return sparse.csr_array((found.data, (found.row, found.col % width)), (rows.shape[0], width))
 
 
-def narrowed(
-    model: ChoiceModel, rows: sparse.csr_array
-) -> tuple[Integer[np.ndarray, "N K"] | None, Float[np.ndarray, "N *T A K"]]:
-    """Each row's states, padded with a terminal one, and its counts in those.
+def widths(term: Term, rows: sparse.csr_array) -> Integer[np.ndarray, " N"]:
+    """Return how many of the term's columns each row of flat counts has any observation in."""
+    return np.diff(_visited(term, rows).indptr)
 
-    The states are None, and stand for all, if the model cannot be narrowed.
-    """
-    if not model.solver.separable:
+
+def narrowed(term: Term, rows: sparse.csr_array) -> Narrowed:
+    """Cut each row of flat counts down to its own columns, or keep all if the term cannot."""
+    if not term.narrows:
         what = f"The counts of {rows.shape[0]:,} subjects or trials"
-        memory.require(
-            24.0 * math.prod(rows.shape), what, "Use fewer, or a smaller world.", host=True
-        )
-        return None, rows.toarray().reshape(-1, *model.shape)
-    seen = visited(model, rows)
+        size = 24.0 * math.prod(rows.shape)
+        memory.require(size, what, "Use fewer, or a smaller world.", host=True)
+        return Narrowed(None, rows.toarray().reshape(-1, *term.shape))
+    seen = _visited(term, rows)
     sizes = np.diff(seen.indptr)
-    states = np.full((len(sizes), sizes.max()), np.argmax(np.asarray(model.solver.world.terminal)))
-    states[np.arange(sizes.max()) < sizes[:, None]] = seen.indices
-    columns = _columns(model, states)
-    counts = rows[np.arange(len(sizes)).repeat(columns.shape[1]), columns.ravel()]
-    return states, counts.reshape(len(sizes), model.shape[0], -1)
+    real = np.arange(max(sizes.max(), 1)) < sizes[:, None]
+    columns = np.zeros(real.shape, int)
+    columns[real] = seen.indices
+    columns = np.where(real, columns, columns[:, :1])
+    outcomes = outcomes_in(term, columns)
+    counts = rows[np.arange(len(sizes)).repeat(outcomes[0].size), outcomes.ravel()]
+    return Narrowed(columns, counts.reshape(outcomes.shape) * real[:, None])
 
 
-def _columns(model: ChoiceModel, states: np.ndarray) -> np.ndarray:
-    """Where the counts in each row of states lie among the flat counts."""
-    firsts = np.arange(model.shape[0])[:, None] * model.shape[1]
-    return (firsts + states[:, None]).reshape(len(states), -1)
-
-
-class Members(NamedTuple):
-    """Objectives of one shape, with the row of each, and the columns that it keeps if not all."""
-
-    rows: np.ndarray
-    objectives: list[Objective]
-    columns: np.ndarray | None
-
-
-def members(spec: Specification, rows: sparse.csr_array) -> Iterator[Members]:
-    """An objective for each row of counts, as many at a time as can be fitted together."""
-    whole, (model,), first = spec.objective, spec.objective.models, 0
-    sizes = np.diff(visited(model, rows).indptr)
-    if (
-        not model.solver.separable
-        or whole.held_out is not None
-        or sizes.mean() * _UNEVEN > model.shape[-1]
-    ):
-        for some in in_groups(whole, spec.settings, lambda at: rows[at].toarray(), len(sizes)):
-            yield Members(first + np.arange(len(some)), some, None)
-            first += len(some)
-        return
-    model = jax.device_get(model)
-    for at in buckets(sizes):
-        states, counts = narrowed(model, rows[at])
-        assert states is not None
-        objectives: list[Objective] = [
-            whole._with(counts=n.ravel(), models=(model.in_states(own),))
-            for own, n in zip(states, counts.astype(spec.settings.dtype), strict=True)
-        ]
-        yield Members(at, objectives, _columns(model, states))
+def outcomes_in(term: Term, columns: Integer[np.ndarray, "N K"]) -> Integer[np.ndarray, "N A K"]:
+    """Return the flat index, among the term's outcomes, of each action in each of these columns."""
+    return np.arange(term.shape[0])[:, None] * term.shape[1] + columns[:, None]

@@ -1,102 +1,148 @@
 """The independent units of a study, which are its subjects or else its episodes."""
 
-import math
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 from scipy import sparse
 
-from irlnx.data import Demonstrations
-from irlnx.estimation.clusters import Clusters
-from irlnx.likelihood.choices import ChoiceModel
+from irlnx.data.grouping import Grouped
+from irlnx.likelihood.objective import outcome_slices
+from irlnx.likelihood.terms import Term
+from irlnx.tables.episodes import EpisodeLabels
 from irlnx.tables.labels import spelling
 
 
-def needs_clusters(covariance: str | None, demos: Sequence[Demonstrations]) -> bool:
-    """Whether errors come from the variation between units.
+class Clusters(NamedTuple):
+    """An objective's counts, split among G independent units.
+
+    Attributes:
+        counts: A row for each cluster, with its sampling weight multiplied in.
+        weights: The mean sampling weight in each.
+        loose: The counts that belong to no cluster, if there are any. Each is independent.
+    """
+
+    counts: sparse.csr_array
+    weights: Float[np.ndarray, " G"]
+    loose: Float[np.ndarray, " N"] | None = None
+
+    @property
+    def size(self) -> int:
+        """G, the number of clusters."""
+        return self.counts.shape[0]
+
+
+def needs_clusters(covariance: str | None, evidence: Sequence[Grouped]) -> bool:
+    """Tell whether standard errors of this kind come from the variation between units.
 
     By default they do if there are several subjects, since people differ, or sampling weights.
     """
     if covariance != "auto":
         return covariance == "cluster"
-    return _several_subjects(demos) or is_weighted(demos)
+    return _several_subjects(evidence) or is_weighted(evidence)
 
 
-def is_weighted(demos: Sequence[Demonstrations]) -> bool:
-    """Whether some decisions have a larger sampling weight than others."""
-    return any(x._weighted for x in demos) or not np.allclose(relative_weights(demos), 1)
+def is_weighted(evidence: Sequence[Grouped]) -> bool:
+    """Tell whether some observations have a larger sampling weight than others."""
+    return any(x._weighted for x in evidence) or not np.allclose(relative_weights(evidence), 1)
 
 
-def relative_weights(demos: Sequence[Demonstrations]) -> np.ndarray:
-    """What the average decision of each set counts for. Their weights have one scale, if given."""
-    means, sizes = np.ones(len(demos)), np.zeros(len(demos))
-    for i, one in enumerate(demos):
-        if one.n_episodes is not None and (weights := one._episodes()[1].weights) is not None:
-            means[i], sizes[i] = weights[one._episodes()[0].episode].mean(), one.n_decisions
+def relative_weights(evidence: Sequence[Grouped]) -> np.ndarray:
+    """Return the mean sampling weight of each set of evidence, over the mean of all that have any.
+
+    Weights that were given for several sets are taken to be on one scale. A set with none gets 1.
+    """
+    means, sizes = np.ones(len(evidence)), np.zeros(len(evidence))
+    for i, one in enumerate(evidence):
+        if one.n_episodes is not None and (weights := one._labels().weights) is not None:
+            means[i], sizes[i] = weights[one._episode_of].mean(), one.n_decisions
     if np.count_nonzero(sizes) < 2:
-        return np.ones(len(demos))
+        return np.ones(len(evidence))
     return np.where(sizes > 0, means / np.average(means, weights=sizes), 1)
 
 
-def _several_subjects(demos: Sequence[Demonstrations]) -> bool:
-    named = [x.subjects for x in demos if x.subjects is not None]
+def all_episodes(evidence: Sequence[Grouped]) -> EpisodeLabels:
+    """Return the labels of the episodes of every set in turn. Two sets may use the same labels."""
+    first, *others = parts = [one._labels() for one in evidence]
+    if not others:
+        return first
+    names = first.names.append([part.names for part in others])
+    return dataclasses.replace(EpisodeLabels.joined(parts), names=names)
+
+
+def _several_subjects(evidence: Sequence[Grouped]) -> bool:
+    """Tell whether the sets of evidence name at least two subjects between them."""
+    named = [x.subjects for x in evidence if x.subjects is not None]
     return len({spelling(name) for subjects in named for name in subjects[:2]}) > 1
 
 
 class Units(NamedTuple):
-    """The decisions of each condition, and the model in whose counts they are.
+    """Some sets of evidence, each with the term in whose outcomes it is counted.
 
-    A subject's label means one subject in all conditions.
+    A subject's label means one subject in all the sets.
     """
 
-    demos: Sequence[Demonstrations]
-    models: Sequence[ChoiceModel]
+    evidence: Sequence[Grouped]
+    terms: Sequence[Term]
+
+    def groups(self, by: str | None = None) -> list[np.ndarray]:
+        """Number the `"subject"`s or `"episode"`s of all sets, and give each episode its number.
+
+        By default the units are subjects if there are several, and the episodes of any set that
+        names none. A set that is known only by its counts has no episodes, and gets an empty array.
+        """
+        by_subject = by == "subject" or (by is None and _several_subjects(self.evidence))
+        found, numbers, count = [], dict[str, int](), 0
+        for one in self.evidence:
+            if one.n_episodes is None:
+                found.append(np.zeros(0, int))
+                continue
+            one._groups(by)  # It raises if the subjects that are asked for are not named.
+            if not by_subject or one.subjects is None:
+                found.append(count + one._groups("episode"))
+            elif len(self.evidence) == 1:
+                found.append(one._groups("subject"))
+            else:
+                names = [spelling(name) for name in one.subjects]
+                new = [name for name in names if name not in numbers]
+                numbers.update(zip(new, range(count, count + len(new)), strict=True))
+                found.append(np.array([numbers[name] for name in names])[one._groups("subject")])
+            count = max(count, int(found[-1].max()) + 1)
+        return found
 
     def counts(self, by: str | None = None, weighted: bool = True) -> sparse.csr_array:
-        """The objective's counts for each `"subject"` or `"episode"`, a row to each.
+        """Return a row of counts of all the terms' outcomes for each unit that `groups` numbers.
 
-        By default they are by subject, wherever those are named, if there are several.
+        It raises if some set is known only by its counts.
         """
-        for demos in self.demos:
-            demos._episodes()  # It raises if the decisions are known only by their counts.
+        for one in self.evidence:
+            one._labels()
         return self._counts(by, weighted)
 
     def clusters(self) -> Clusters:
-        """The default units. Decisions that are known only by their counts belong to none."""
-        if all(x.n_episodes is None for x in self.demos):
-            self.demos[0]._episodes()  # It raises, since there are then no units at all.
+        """Return the default units as clusters. What is known only by its counts is in none."""
+        if all(x.n_episodes is None for x in self.evidence):
+            self.evidence[0]._labels()  # It raises, since there are then no units at all.
         counts, loose = self._counts(None, weighted=True), None
         weights = np.ones(counts.shape[0])
-        if is_weighted(self.demos):
+        if is_weighted(self.evidence):
             weights = counts.sum(1) / self._counts(None, weighted=False).sum(1)
-        if any(x.n_episodes is None for x in self.demos):
-            pairs = zip(self.demos, self.models, strict=True)
-            parts = (m.flat(m.solver.counts(x)) * (x.n_episodes is None) for x, m in pairs)
-            loose = np.concatenate(list(parts))
+        if any(x.n_episodes is None for x in self.evidence):
+            pairs = zip(self.evidence, self.terms, strict=True)
+            loose = np.concatenate([term.counts(x) * (x.n_episodes is None) for x, term in pairs])
         return Clusters(counts, weights, loose)
 
     def _counts(self, by: str | None, weighted: bool) -> sparse.csr_array:
-        by_subject = by == "subject" or (by is None and _several_subjects(self.demos))
-        rows, cells, weights, n_cells = [], [], [], 0
-        places, n_rows = dict[str, int](), 0
-        scales = relative_weights(self.demos)
-        for demos, model, scale in zip(self.demos, self.models, scales, strict=True):
-            if demos.n_episodes is not None:
-                demos._groups(by)  # It raises if the subjects that are asked for are not named.
-                if by_subject and demos.subjects is not None and len(self.demos) == 1:
-                    groups = demos._groups("subject")
-                elif by_subject and demos.subjects is not None:
-                    names = [spelling(name) for name in demos.subjects]
-                    new = [name for name in names if name not in places]
-                    places |= dict(zip(new, range(n_rows, n_rows + len(new)), strict=True))
-                    groups = np.array([places[name] for name in names])[demos._groups("subject")]
-                else:
-                    groups = n_rows + demos._groups("episode")
-                rows.append(groups[demos._episodes()[0].episode])
-                cells.append(n_cells + model.flat_indices(demos))
-                weights.append(scale * demos._weights() if weighted else np.ones(len(rows[-1])))
-                n_rows = max(n_rows, int(groups.max()) + 1)
-            n_cells += math.prod(model.shape)
-        at = np.concatenate(rows), np.concatenate(cells)
-        return sparse.csr_array((np.concatenate(weights), at), (n_rows, n_cells))
+        """Return what `counts` does, leaving out any set that has no episodes."""
+        rows, columns, weights = [], [], []
+        places, scales = outcome_slices(self.terms), relative_weights(self.evidence)
+        for i, (one, groups) in enumerate(zip(self.evidence, self.groups(by), strict=True)):
+            if one.n_episodes is not None:
+                rows.append(groups[one._episode_of])
+                columns.append(places[i].start + self.terms[i].indices(one))
+                weights.append(scales[i] * one._weights() if weighted else np.ones(len(rows[-1])))
+        row, column = np.concatenate(rows), np.concatenate(columns)
+        shape = (int(row.max()) + 1, places[-1].stop)
+        return sparse.csr_array((np.concatenate(weights), (row, column)), shape)

@@ -12,10 +12,11 @@ from irlnx.aggregators import Aggregator
 from irlnx.data import Demonstrations
 from irlnx.discounts import Discount, Vector
 from irlnx.errors import InputError, check_type
-from irlnx.fitting import FitResult, PopulationResult
+from irlnx.likelihood.population.population import Population
 from irlnx.plots.style import FITTED, TRUE, canvas, check_result, literal
 from irlnx.results.display import in_words
-from irlnx.results.fit import as_delays
+from irlnx.results.predictions import as_delays
+from irlnx.results.result import FitResult
 from irlnx.worlds import MDP
 
 _MOST_MARKS = 40
@@ -29,7 +30,7 @@ _HAVE_INTERVALS = ("ok", "bracketed", "unbounded", "at bound", "several optima")
 
 
 def discount(
-    result: FitResult | PopulationResult,
+    result: FitResult,
     truth: Discount | None = None,
     *,
     steps: int | None = None,
@@ -50,10 +51,10 @@ def discount(
             from `discount_band`.
         ax: The axes to draw on; by default new ones.
     """
-    check_result(result, FitResult, PopulationResult)
+    check_result(result, FitResult)
     # A true aggregator has no curve, so only the fit is drawn.
     check_type("truth", truth, Discount | Aggregator | None, "a discount, such as agent.discount")
-    agents = result.agents if isinstance(result, PopulationResult) else {"": result.agent}
+    agents = result.agents
     if not all(isinstance(agent.discount, Discount) for agent in agents.values()):
         raise InputError(
             "This agent has an aggregator, and no discount to draw. See plots.weights."
@@ -62,7 +63,7 @@ def discount(
     first: Any = next(iter(agents.values())).discount
     t = delays_of(result.mdp, result.demos, first) if steps is None else as_delays(steps)
     style = "o-" if len(t) <= _MOST_MARKS else "-"
-    if isinstance(result, PopulationResult):
+    if isinstance(result._finding.study, Population):
         _classes(ax, result, t, style, band is not False)
     else:
         ax.plot(t, first(t), style, color=FITTED, label=_label("fit", first))
@@ -73,9 +74,9 @@ def discount(
             )
     if isinstance(truth, Discount):
         ax.plot(t, truth(t), "--", color=TRUE, label=_label("truth", truth))
-    if result.mdp.delays is not None and result.mdp.n_actions == 2 and len(agents) == 1:
-        reward = result.reward if isinstance(result, FitResult) else result.rewards[""]
-        _observed(ax, result.mdp, result.demos, np.asarray(reward), first, t[-1])
+    has_pairs = result.mdp._is_dated and result.mdp.n_actions == 2
+    if has_pairs and len(agents) == 1 and isinstance(result.demos, Demonstrations):
+        _observed(ax, result.mdp, result.demos, np.asarray(result.reward), first, t[-1])
     lowest = ax.get_ylim()[0]  # Where little is discounted, the whole range would hide it.
     ax.set_ylim((0, 1.05) if not 0.6 < lowest < 0.999 else (lowest, 1 + (1 - lowest) / 20))
     ax.xaxis.set_major_locator(MaxNLocator(integer=t[-1] >= 4, steps=[1, 2, 5, 10]))
@@ -88,8 +89,11 @@ def discount(
 def delays_of(mdp: MDP, demos: Demonstrations, discount: Discount) -> np.ndarray:
     """Delays from 0 to the longest that the data have."""
     if mdp.delays is None:
-        return np.arange(min(mdp.horizon or mdp.depth or max(demos._steps, 10), 1000) + 1)
-    longest = mdp.delays[demos.counts().any(1)].max() or 1
+        return np.arange(
+            min(mdp.horizon or mdp.depth or max(getattr(demos, "_steps", 0), 10), 1000) + 1
+        )
+    seen = demos.counts().any(1) if isinstance(demos, Demonstrations) else slice(None)
+    longest = mdp.delays[seen].max() or 1
     if isinstance(getattr(discount, "base", discount), Vector):
         return np.arange(longest + 1)
     return longest * np.linspace(0, 1, 201) ** 2  # Curves are steepest near 0.
@@ -113,7 +117,7 @@ def _band(ax: Axes, result: FitResult, t: np.ndarray, band: Any) -> None:
         ax.fill_between(*ends, color=FITTED, alpha=0.25, linewidth=0, label="95% band")
 
 
-def _classes(ax: Axes, result: PopulationResult, t: np.ndarray, style: str, band: bool) -> None:
+def _classes(ax: Axes, result: FitResult, t: np.ndarray, style: str, band: bool) -> None:
     for i, (name, agent) in enumerate(result.agents.items()):
         own: Any = agent.discount
         who, colour = (
@@ -121,9 +125,10 @@ def _classes(ax: Axes, result: PopulationResult, t: np.ndarray, style: str, band
             f"C{i}",
         )
         ax.plot(t, own(t), style, color=colour, label=_label(who, own))
-        members = result.subjects[result.subjects["class"] == name] if name else result.subjects
+        members: Any = result.subjects
+        members = members[members["class"] == name] if len(result.agents) > 1 else members
         differing = [x for x in own.params if x in members and members[x].round(9).nunique() > 1]
-        if band and differing and result._scales:
+        if band and differing and result._finding.study.scales:
             curves = own._with_params({x: members[x].to_numpy() for x in differing})(t)
             label = "middle 80% of shrunken estimates" if i == len(result.agents) - 1 else None
             ends = np.quantile(curves, [0.1, 0.9], 0)

@@ -1,4 +1,4 @@
-"""Estimates with their intervals, and how they differ between subjects."""
+"""Plots of estimates with their intervals, and of how they differ between subjects."""
 
 from collections.abc import Mapping
 
@@ -7,48 +7,52 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from irlnx.errors import check_choice
-from irlnx.fitting import FitBatch, FitResult, PopulationResult
-from irlnx.likelihood.specification import by_name
+from irlnx.errors import InputError, check_choice
+from irlnx.likelihood.options import by_name
 from irlnx.plots.style import FITTED, TRUE, canvas, check_result, literal
-from irlnx.results.display import labelled, reported
+from irlnx.results.batch import FitBatch
+from irlnx.results.display import labelled
+from irlnx.results.result import FitResult
 
 _MOST_ROWS = 30
+"""The most estimates that `weights` draws. It takes the last ones in the table."""
+
 
 _GAP = 0.9
 """The room, in rows, for an axis between two panels."""
 
 
 def weights(
-    result: FitResult | PopulationResult,
+    result: FitResult,
     truth: Mapping[str, float] | None = None,
     *,
     intervals: pd.DataFrame | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Each estimate with its interval, beside any true value.
+    """Plot each of a fit's estimates with its interval, beside any true value, and return the axes.
 
-    Estimates share an axis only if they have one unit, as the entries of a table or the classes'
-    values of one parameter do. Those axes are the `child_axes` of the one returned.
+    Estimates share a panel only if they have one unit, as the entries of a table or the classes'
+    values of one parameter do. The panels are the `child_axes` of the axes that are returned.
 
     Args:
         result: A fit.
         truth: True values by name.
-        intervals: By default the result's own, if it has standard errors.
+        intervals: A table with the columns `low` and `high`, by name. By default it is the result's
+            own intervals, if it has standard errors.
         ax: The axes to draw on; by default new ones.
     """
-    check_result(result, FitResult, PopulationResult)
-    table = (shown if len(shown := reported(result)) else result.table)[-_MOST_ROWS:]
+    check_result(result, FitResult)
+    shown = result._finding.shown
+    table = (shown if len(shown) else result.table)[-_MOST_ROWS:]
     if intervals is None and result.covariance is not None:
-        names = {"names": table.index} if isinstance(result, FitResult) and len(shown) else {}
-        intervals = result.intervals(**names)
+        intervals = result.intervals(names=table.index if len(shown) else None)
     ends = pd.DataFrame(np.nan, table.index, ["low", "high"]) if intervals is None else intervals
-    table = table.join(ends[["low", "high"]])
+    table = table[["estimate", "status"]].join(ends[["low", "high"]])
     truth = by_name("truth", truth)
     table["truth"] = [truth.get(name, np.nan) for name in table.index]
     panels = _panels(table)
     height = len(table) + _GAP * len(panels)
-    title = "Estimates" + ", with 95% intervals" * (intervals is not None)
+    title = "Estimates" if intervals is None else "Estimates, with 95% intervals"
     ax = canvas(ax, size=(5.5, height_for(table)), title=title)
     ax.set_axis_off()
     top = height
@@ -64,19 +68,27 @@ def weights(
 
 
 def height_for(table: pd.DataFrame) -> float:
-    """The inches that `weights` needs for a fit's table."""
+    """Return the height in inches of the figure in which `weights` draws a table of estimates."""
     shown = table[-_MOST_ROWS:]
     return 1 + 0.27 * (len(shown) + _GAP * len(_panels(shown)))
 
 
 def _panels(table: pd.DataFrame) -> list[pd.DataFrame]:
-    """The rows that have one unit: those whose names differ only between square brackets."""
+    """Split a table of estimates into groups of rows that have one unit, and so can share an axis.
+
+    Names that differ only between square brackets form a group, as do all of a network's weights.
+    """
     stems = table.index.str.replace(r"\[.*?\]", "", regex=True)
     stems = stems.where(~stems.str.startswith("network/"), "network")
     return [rows for _, rows in table.groupby(stems, sort=False)]
 
 
 def _panel(ax: Axes, rows: pd.DataFrame) -> None:
+    """Draw each of `rows` on its own line of `ax`: a dot, its interval, and a cross at the truth.
+
+    `rows` has the columns `estimate`, `status`, `low`, `high` and `truth`. An infinite end is drawn
+    as an arrow at the edge, and a status that needs attention is added to the row's label.
+    """
     at = np.arange(len(rows))
     ends = rows[["low", "high"]].to_numpy(float).T
     ax.plot(np.where(np.isinf(ends), np.nan, ends), [at, at], "|-", color=FITTED)
@@ -95,7 +107,7 @@ def _panel(ax: Axes, rows: pd.DataFrame) -> None:
             if endless:
                 ax.plot(edge, row, arrow, color=FITTED, clip_on=False, scalex=False)
     ax.set_xlim(*edges)
-    flags = [f" ({status})" * (status not in ("ok", "unchecked")) for status in rows["status"]]
+    flags = ["" if status in ("ok", "unchecked") else f" ({status})" for status in rows["status"]]
     ax.set_yticks(at, literal(rows.index.map(labelled) + flags))
     ax.set_ylim(len(rows) - 0.5, -0.5)
     ax.spines[["top", "right", "left"]].set_visible(False)
@@ -105,17 +117,20 @@ def _panel(ax: Axes, rows: pd.DataFrame) -> None:
     ax.xaxis.set_major_formatter("{x:.6g}")
 
 
-def subjects(result: PopulationResult | FitBatch, name: str, *, ax: Axes | None = None) -> Axes:
-    """Each subject's estimate of one parameter, in rising order, with its uncertainty.
+def subjects(result: FitResult | FitBatch, name: str, *, ax: Axes | None = None) -> Axes:
+    """Plot each subject's estimate of one parameter with its uncertainty, and return the axes.
+
+    The subjects are sorted by their estimates.
 
     Args:
-        result: A population's fit, whose estimates are shrunken; or separate fits, which have their
-            95% intervals. An estimate that the data do not pin down has its interval alone.
+        result: A population's fit or posterior, whose estimates are shrunken; or separate fits,
+            which have their 95% intervals. An estimate that the data do not pin down has its
+            interval alone.
         name: The parameter.
         ax: The axes to draw on; by default new ones.
     """
-    check_result(result, PopulationResult, FitBatch)
-    if isinstance(result, PopulationResult):
+    check_result(result, FitResult, FitBatch)
+    if isinstance(result, FitResult):
         shown, title = _shrunken(result, name), "Shrunken estimates, with one SD"
     else:
         shown, title = _separate(result, name), "Separate fits, with 95% intervals"
@@ -123,11 +138,8 @@ def subjects(result: PopulationResult | FitBatch, name: str, *, ax: Axes | None 
     value, ends = shown["estimate"].to_numpy(), shown[["low", "high"]].to_numpy().T
     known, finite = value[np.isfinite(value)], ends[np.isfinite(ends)]
     # An interval that reaches zero runs off the foot of a log scale, but a negative end has none.
-    if (
-        known.size
-        and finite.min(initial=0) >= 0
-        and _spans_decades(np.append(known, finite[finite > 0]))
-    ):
+    nonnegative = finite.min(initial=0) >= 0
+    if known.size and nonnegative and _spans_decades(np.append(known, finite[finite > 0])):
         ax.set_yscale("log")
         ax.set_ylim(known.min() / 5, known.max() * 10)
     elif finite.size and np.ptp(finite):
@@ -138,7 +150,7 @@ def subjects(result: PopulationResult | FitBatch, name: str, *, ax: Axes | None 
     ends = np.clip(ends, *ax.get_ylim())
     groups = shown["class"].to_numpy() if "class" in shown else np.full(len(shown), "")
     rank, many = np.arange(1, len(shown) + 1), len(shown) > 100
-    labels = list(result.shares.index) if isinstance(result, PopulationResult) else [""]
+    labels = list(result.shares.index) if isinstance(result, FitResult) else [""]
     handles = []
     for i, label in enumerate(labels):
         at = groups == label
@@ -151,13 +163,25 @@ def subjects(result: PopulationResult | FitBatch, name: str, *, ax: Axes | None 
 
 
 def _spans_decades(values: np.ndarray) -> bool:
+    """Tell whether all values are positive, with the largest over 20 times the smallest."""
     return bool(values.min() > 0 and values.max() > 20 * values.min())
 
 
-def _shrunken(result: PopulationResult, name: str) -> pd.DataFrame:
-    """The subjects in order, each with their `estimate`, and a `low` and `high` one SD from it."""
+def _shrunken(result: FitResult, name: str) -> pd.DataFrame:
+    """Return each subject's posterior estimate of the parameter `name`, sorted in rising order.
+
+    The table is `result.subjects` with the columns `estimate`, `low` and `high` added. The ends are
+    one posterior SD away, on a log scale if the estimates span a wide range. Raise InputError if
+    the parameter does not differ between subjects.
+    """
     table = result.subjects
-    check_choice("parameter", name, [x for x in table if f"sd({x})" in table])
+    differing = [] if table is None else [x for x in table if f"sd({x})" in table]
+    if table is None or not differing:
+        raise InputError(
+            "This result takes all subjects to be alike. Name what differs in varying=, or draw "
+            "the result of irlnx.fit_many."
+        )
+    check_choice("parameter", name, differing)
     table = table[np.isfinite(table[f"sd({name})"])].sort_values(name)
     value, moves = table[name].to_numpy(), np.outer([-1, 1], table[f"sd({name})"])
     low, high = value + moves
@@ -167,15 +191,14 @@ def _shrunken(result: PopulationResult, name: str) -> pd.DataFrame:
 
 
 def _separate(result: FitBatch, name: str) -> pd.DataFrame:
-    """Each subject's own `estimate` of a parameter and its 95% interval, in rising order.
+    """Return each subject's own estimate of the parameter `name`, with its 95% interval.
 
-    Where the data do not pin an estimate down, it is NaN, so that only its interval is drawn. That
-    subject is still sorted by the value at which their fit stopped, cut to their interval.
+    The table has the columns `estimate`, `low` and `high`, and is in rising order. Where the data
+    do not pin an estimate down, it is NaN, so that only its interval is drawn. That subject is
+    still sorted by the value at which their fit stopped, clipped to their interval.
     """
     check_choice("parameter", name, [x for x in result.table if f"se({x})" in result.table])
     table = result.intervals(names=[name])
     arbitrary = table["status"].isin(["unbounded", "bracketed", "not identified", "at bound"])
-    places = table["estimate"].clip(table["low"], table["high"])
-    return table.assign(estimate=table["estimate"].mask(arbitrary)).iloc[
-        places.to_numpy().argsort()
-    ]
+    order = table["estimate"].clip(table["low"], table["high"]).to_numpy().argsort()
+    return table.assign(estimate=table["estimate"].mask(arbitrary)).iloc[order]

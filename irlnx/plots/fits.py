@@ -9,13 +9,14 @@ from matplotlib.axes import Axes
 from irlnx.data import Demonstrations
 from irlnx.errors import InputError
 from irlnx.estimation.fitted import critical
-from irlnx.fitting import FitResult, SampledResult
 from irlnx.planning import policy
 from irlnx.planning.arguments import as_table
 from irlnx.planning.likelihood import check_data
 from irlnx.planning.select import remembers
 from irlnx.plots.style import FITTED, TRUE, canvas, check_result, literal
+from irlnx.results.counterfactual import Counterfactual
 from irlnx.results.display import labelled
+from irlnx.results.result import FitResult
 from irlnx.rewards import Channels, Linear
 
 _MOST_TICKS, _MOST_DOTS, _FEW_VISITS = 30, 500, 10
@@ -26,7 +27,7 @@ def reward(result: FitResult, truth: Any = None, *, ax: Axes | None = None) -> A
     """The fitted reward against the true one if it is known, and else by state or by amount.
 
     In a sampled world it is drawn over the first coordinate, or as its mean over actions on the
-    first two.
+    first two. For a population it is the mean, by their shares, of the classes' `rewards`.
 
     Args:
         result: A fit.
@@ -34,15 +35,18 @@ def reward(result: FitResult, truth: Any = None, *, ax: Axes | None = None) -> A
         ax: The axes to draw on; by default new ones.
     """
     check_result(result, FitResult)
-    if isinstance(result.model, Channels) or isinstance(result.reward, dict):
+    if isinstance(result.model, Channels) or any(
+        isinstance(x, dict) for x in result.rewards.values()
+    ):
         raise InputError("This reward has channels. See plots.weights, or a reward_map of one.")
-    if isinstance(result, SampledResult):
+    if not result.mdp._is_tabular:
         return _over_observations(result, truth, ax)
-    mdp, fitted = result.mdp, np.asarray(result.reward)
+    pairs = zip(result.shares, result.rewards.values(), strict=True)
+    mdp, fitted = result.mdp, np.sum([share * np.asarray(x) for share, x in pairs], 0)
     if truth is not None:
         return _against(np.asarray(as_table(mdp, truth))[mdp.available], fitted[mdp.available], ax)
     model = result.model
-    if mdp.delays is not None and isinstance(model, Linear) and model.names == ("amount",):
+    if mdp._is_dated and isinstance(model, Linear) and model.names == ("amount",):
         amounts, at = np.unique(np.asarray(model.features)[mdp.available], return_index=True)
         ax = canvas(ax, xlabel="amount", ylabel="utility", title="Fitted utility")
         ax.plot(amounts, fitted[mdp.available][at], ".-", color=FITTED)
@@ -67,9 +71,10 @@ def _against(truth: np.ndarray, fitted: np.ndarray, ax: Axes | None) -> Axes:
 
 def _over_observations(result: Any, truth: Any, ax: Axes | None) -> Axes:
     world, names = result.mdp, literal(result.mdp.coordinates)
-    states = np.unique(result.demos._episodes()[0].state)
+    states = np.unique(result._decisions._episodes()[0].state)
     seen = world.observations[np.random.default_rng(0).permutation(states)[:_MOST_OBSERVATIONS]]
-    fitted = result.reward(seen)
+    pairs = zip(result.shares, result.rewards.values(), strict=True)
+    fitted = np.sum([share * function(seen) for share, function in pairs], 0)
     if truth is not None:
         if not callable(truth):
             raise InputError(
@@ -127,7 +132,7 @@ def profile(
         *(np.insert(np.asarray(x), gaps, np.nan) for x in (heights.index, heights)), color=FITTED
     )
     ax.plot(estimate, 0, "o", color=FITTED)
-    label = f"{level:.0%} level" + ", if not clustered" * (result._errors == "cluster")
+    label = f"{level:.0%} level" + ", if not clustered" * (result._maximum.errors == "cluster")
     ax.axhline(-(critical(level) ** 2) / 2, color="0.6", linestyle="--", label=label)
     ax.legend(frameon=False)
     return ax
@@ -149,7 +154,7 @@ def choices(
     check_result(result, FitResult)
     demos = result.demos if demos is None else demos
     check_data(result.mdp, demos)
-    if remembers(result.agent):
+    if any(map(remembers, result.agents.values())):
         raise InputError(
             "This agent's choices depend on its past, so they cannot be drawn by state."
         )
@@ -174,12 +179,16 @@ def choices(
 
 
 def _expected_counts(result: FitResult, demos: Demonstrations) -> np.ndarray:
-    """How often the fit expects each action in each state, [S, A]."""
-    if isinstance(result, SampledResult):
-        found, expected = result.predict(demos), np.zeros(result.mdp.available.shape)
-        chances = found[[f"probability[{a}]" for a in result.mdp.actions]].to_numpy()
-        np.add.at(expected, found["state"].to_numpy(), chances)
+    """Return how often the fit expects each action in each state, [S, A], in these decisions."""
+    mdp = result.mdp
+    if demos.n_episodes is not None:
+        chances = result.predict(demos)[[f"probability[{a}]" for a in mdp.actions]].to_numpy()
+        expected = np.zeros(mdp.available.shape)
+        np.add.at(expected, demos._episodes()[0].state, chances * demos._weights()[:, None])
         return expected
-    chances = np.asarray(policy(result.mdp, result.reward, result.agent, steps=demos._steps))
+    derived = result._derived(
+        lambda x, _: policy(mdp, x.reward, x.agent, steps=demos._steps), Counterfactual()
+    )
+    chances = derived.estimate()
     counts = demos.counts(len(chances) if chances.ndim == 3 else None)
     return (counts.sum(-1, keepdims=True) * chances).reshape(-1, *counts.shape[-2:]).sum(0)

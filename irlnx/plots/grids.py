@@ -20,9 +20,12 @@ from irlnx.worlds import MDP
 from irlnx.worlds.checks import as_numbers, check_shape
 
 _INK, _WALL = "0.1", "0.35"
+"""The grey of arrows and paths, and the grey of a grid's walls."""
+
 
 _COLOURS = ListedColormap(colormaps["RdBu"](np.linspace(0.18, 0.82, 255)))
-"""Its ends are pale enough for arrows and numbers to show."""
+"""The colours of rewards, from red to blue, pale enough for arrows and text to show on them."""
+
 
 _RARE = 0.02
 """A move less likely than this has no arrow."""
@@ -37,13 +40,16 @@ def reward_map(
     title: str = "",
     ax: Axes | None = None,
 ) -> Axes:
-    """Each state in the colour of the mean reward of the actions that most likely move into it.
+    """Draw a map of the world, with each state coloured by the reward for entering it.
+
+    That reward is the mean over the actions, taken in other states, whose most likely next state it
+    is. Return the axes.
 
     Args:
         mdp: The world.
         reward: An array [..., S, A], or a `TransitionReward`.
         positions: Each state's x and y, [S, 2]. By default its label is read as `"row,column"`.
-        limit: The colours run from -limit to limit. Give panels the same, and they share a scale.
+        limit: The colours run from -limit to limit. Plots with one limit share a scale.
         title: The plot's title.
         ax: The axes to draw on; by default new ones.
     """
@@ -81,9 +87,10 @@ def policy_map(
     title: str = "",
     ax: Axes | None = None,
 ) -> Axes:
-    """An arrow for each action, towards where it most likely leads, longer and darker if likelier.
+    """Draw a policy on a map of the world, with an arrow to each action's most likely next state.
 
-    A dot stands for staying put. With `reward`, the arrows lie over its map.
+    A likelier move has a longer and darker arrow, and a dot stands for staying put. With `reward`,
+    the arrows lie over its map. Return the axes.
 
     Args:
         mdp: The world.
@@ -127,7 +134,11 @@ def policy_map(
 
 
 def _floor(ax: Axes | None, x: np.ndarray, y: np.ndarray, grid: bool, title: str) -> Axes:
-    """Axes with a grid's walls and the lines between its cells, or else a dot for each state."""
+    """Draw the background of a map on `ax`, or on new axes, and return the axes.
+
+    `x` and `y` are the states' coordinates. If `grid` is true, the background is the lines between
+    cells, with a wall wherever there is no state. Otherwise it is a dot for each state.
+    """
     ax = canvas(ax, title=literal([title])[0])
     ax.set_axis_off()
     if not grid:
@@ -153,13 +164,14 @@ def path(
     title: str = "",
     ax: Axes | None = None,
 ) -> Axes:
-    """One episode, from `demos.to_frame()`, over the reward's map.
+    """Draw the path of one episode over a map of the reward, and return the axes.
 
-    The last step is drawn to its most likely end.
+    A circle marks the start. The last action is drawn to its most likely next state, which a square
+    marks.
 
     Args:
         mdp: The world.
-        episode: Its rows.
+        episode: The episode's rows of `demos.to_frame()`, with the columns `state` and `action`.
         reward: An array [..., S, A], or a `TransitionReward`.
         positions: Each state's x and y, [S, 2]. By default its label is read as `"row,column"`.
         limit: As for `reward_map`.
@@ -182,12 +194,16 @@ def path(
 
 
 def is_grid(mdp: MDP) -> bool:
-    """Whether the states' labels say where they are."""
+    """Tell whether every state has a label of the form "row,column", such as "2,3"."""
     return all(re.fullmatch(r"\d+,\d+", str(label)) for label in mdp.states)
 
 
 def _places(mdp: MDP, positions: Any) -> np.ndarray:
-    """x and y, as [2, S]."""
+    """Return the x and y at which to draw each state, as [2, S].
+
+    They are `positions` [S, 2] if given, and otherwise the column and row in each state's label.
+    Raise InputError if there are neither positions nor such labels.
+    """
     if positions is not None:
         places = as_numbers("positions", mdp._states.aligned(positions))
         check_shape("positions", places, (mdp.n_states, 2), "[S, 2]")
@@ -200,4 +216,5 @@ def _places(mdp: MDP, positions: Any) -> np.ndarray:
 
 
 def _likeliest(mdp: MDP) -> np.ndarray:
+    """Return the index of the most likely next state for each state and action, as [S, A]."""
     return np.reshape(mdp.matrix.argmax(1), mdp.available.shape)

@@ -1,4 +1,4 @@
-"""How training went, and what the agents then do."""
+"""Plots of the agents that `irlnx.learning` trains: their learning curves and their episodes."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +13,14 @@ if TYPE_CHECKING:
     from irlnx.learning import Episodes, Trained
 
 _MOST = 10
-"""Episodes drawn for each seed."""
+"""The most episodes that are drawn for each seed."""
 
 
 def learning_curve(trained: "Trained", *, title: str = "", ax: Axes | None = None) -> Axes:
-    """The score in training and the critic's prediction of it: the mean and range over seeds.
+    """Plot the score against the steps of training, and return the axes.
+
+    The critic's prediction of the score, and any validation score, are drawn too. Each has a line
+    for its mean over seeds and a band for its range.
 
     Args:
         trained: What `irlnx.learning.train` returned.
@@ -57,14 +60,16 @@ def trajectories(
     title: str = "",
     ax: Axes | None = None,
 ) -> Axes:
-    """Up to 10 episodes of each seed, in a colour for each seed, with a dot where they start.
+    """Plot one quantity against another along a trained agent's episodes, and return the axes.
+
+    Up to 10 episodes of each seed are drawn, in a colour for each seed, with a dot at each start.
 
     Args:
         episodes: The episodes of a trained agent.
         x: An entry of the observation by its position, `"time"`, `"reward"`, or the `"total"`
             reward so far. Where the reward has channels, the name of one replaces those two, as
             in `"speed"` and `"total speed"`.
-        y: Likewise.
+        y: The quantity on the vertical axis, named as for `x`.
         title: The plot's title.
         ax: The axes to draw on; by default new ones.
     """

@@ -1,4 +1,4 @@
-"""What all plots share."""
+"""The colours, axes and checks that all plots share."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,11 +8,17 @@ from matplotlib.axes import Axes
 from irlnx.errors import InputError, check_type
 
 FITTED = "#0b6aa2"
+"""The colour of what was fitted or learnt."""
+
 TRUE = "#d1600a"
+"""The colour of true values, and of other things that a fit is compared with."""
 
 
 def canvas(ax: Axes | None, size: tuple[float, float] = (5.5, 4), **labels: str) -> Axes:
-    """`ax`, or new axes, with these labels and a light frame."""
+    """Return `ax`, or new axes of `size` inches if it is None, with no top or right border.
+
+    `labels` are passed to `Axes.set`, as in `xlabel="steps"` or `title="Estimates"`.
+    """
     if ax is None:
         from matplotlib import pyplot
 
@@ -24,7 +30,7 @@ def canvas(ax: Axes | None, size: tuple[float, float] = (5.5, 4), **labels: str)
 
 
 def check_result(result: Any, *kinds: type) -> None:
-    """Refuse a result that this plot cannot draw."""
+    """Raise InputError unless `result` is an instance of one of `kinds`, which a plot can draw."""
     if not isinstance(result, kinds):
         raise InputError(
             f"This plot takes a {' or a '.join(x.__name__ for x in kinds)}, not a "
@@ -33,5 +39,5 @@ def check_result(result: Any, *kinds: type) -> None:
 
 
 def literal(labels: Iterable[Any]) -> list[str]:
-    """Labels that matplotlib will not read as mathematics."""
+    """Return the labels as strings with each $ escaped, so that matplotlib sees no mathematics."""
     return [str(label).replace("$", r"\$") for label in labels]

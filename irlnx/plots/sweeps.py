@@ -1,4 +1,4 @@
-"""A sweep's table."""
+"""The plot of a sweep: how the results of simulated fits change with a setting."""
 
 import re
 from collections.abc import Sequence
@@ -28,10 +28,14 @@ _IN_WORDS = {
     "times_per_state": "times at which a state can be met",
     "steps": "steps of the optimiser",
 }
+"""The axis labels of those columns of a sweep's table whose names do not explain themselves."""
 
 
 def in_words(column: str) -> str:
-    """What a column of the table holds."""
+    """Return a readable axis label for a column of a sweep's table.
+
+    For example, "fit_k" gives "fitted k", and "epic" gives "EPIC distance".
+    """
     kind, _, name = str(column).partition("_")
     if kind in ("fit", "true") and name not in ("", "agent"):
         return f"{'fitted' if kind == 'fit' else 'true'} {labelled(name).replace('_', ' ')}"
@@ -47,17 +51,20 @@ def sweep(
     log: bool = False,
     ax: Axes | None = None,
 ) -> Axes:
-    """The median and quartiles of some columns of a sweep's table.
+    """Plot the median and quartiles of some columns of a sweep's table against another column.
 
     A fitted parameter, or the held-out likelihood, has its true value drawn beside it.
 
     Args:
-        table: The table.
+        table: The sweep's results, with a row for each fit, as in its `cells.csv`.
         x: The column along the horizontal axis.
         y: The column, or columns, to summarise.
         by: A column with a series for each of its values.
         log: Whether the vertical axis is logarithmic.
         ax: The axes to draw on; by default new ones.
+
+    Returns:
+        The axes.
     """
     check_type("table", table, pd.DataFrame, "a DataFrame, such as pd.read_csv('cells.csv')")
     names = [y] if isinstance(y, str) else list(y)
@@ -90,10 +97,10 @@ def sweep(
     if log and (table[names] > 0).any(axis=None):
         ax.set_yscale("log")
     if len(series) > 1 or truths:
-        labels = [
-            ", ".join(filter(None, [in_words(name) * (len(names) > 1), str(key)])) or "fit"
-            for name, key, _ in series
-        ]
+        labels = []
+        for name, key, _ in series:
+            words = [in_words(name), str(key)] if len(names) > 1 else [str(key)]
+            labels.append(", ".join(filter(None, words)) or "fit")
         title = literal([in_words(by)])[0] if by else None
         # Among dots with no lines, a legend's own would pass for data.
         beside: Any = {} if numeric else {"loc": "upper left", "bbox_to_anchor": (1, 1)}

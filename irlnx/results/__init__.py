@@ -1,1 +1,1 @@
-"""What the fitting functions return, and how it is shown."""
+"""The result of any fit or posterior, what can be derived from it, and how it is shown."""

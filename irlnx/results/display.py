@@ -12,7 +12,12 @@ import pandas as pd
 
 from irlnx.agent import Agent
 from irlnx.discounts import Discount, _Truncated
-from irlnx.estimation.diagnosis import Estimate
+from irlnx.errors import is_number
+from irlnx.likelihood.evidence import Evidence
+from irlnx.likelihood.population.population import Population
+from irlnx.likelihood.study import Study
+from irlnx.likelihood.units import is_weighted
+from irlnx.rewards import Linear
 from irlnx.risk import Risk
 from irlnx.worlds import MDP
 
@@ -23,19 +28,19 @@ _WIDTH = 88
 
 
 def described(agent: Agent, mdp: MDP) -> str:
-    """An agent in one line. A choice between dated payments shows no stance or backup."""
+    """Describe an agent in one line. A choice between dated payments shows no stance or backup."""
     stance = agent.stance if agent.belief is None else "partially naive"
     belief = "" if agent.belief is None else f"; expecting {in_words(agent._believed)}"
     lapse = "" if agent.lapse is None else f"; lapse {agent.lapse:.4g}"
     risk = "" if agent.risk is None else f"; {in_words(agent.risk)}"
     noise = f"inverse temperature {agent.beta:.4g}{lapse}"
-    if mdp.delays is not None:
+    if mdp._is_dated:
         return f"{in_words(agent.discount)}{belief}{risk}; {noise}"
     return f"{stance}; {in_words(agent.discount)}{belief}{risk}; {noise}; {agent.backup} backup"
 
 
 def in_words(discount: Any) -> str:
-    """A discount or risk as in `hyperbolic, k = 0.8`, or an aggregator as a config writes it."""
+    """Describe a discount or a risk, as in `hyperbolic, k = 0.8`, or an aggregator by formula."""
     if not isinstance(discount, Discount | Risk):
         return repr(discount)
     if isinstance(discount, _Truncated):
@@ -49,37 +54,70 @@ def in_words(discount: Any) -> str:
     return ", ".join([name, *(f"{k.replace('_', ' ')} = {x:.4g}" for k, x in numbers.items())])
 
 
-def errors(kind: str, found: Estimate) -> str:
-    """What a fit's standard errors allow for."""
-    if kind == "cluster":
-        kind += f" ({found.clusters:,} clusters)"
-    return kind if found.inflation is None else f"{kind}, allowing for the estimated dynamics"
+def model_facts(study: Study, index: int, agents: Mapping[str, Agent]) -> dict[str, str]:
+    """Return the lines of a summary that describe the model and the data, by their titles.
+
+    `agents` has each class's typical member, in the study's condition at `index`.
+    """
+    world, evidence = study.conditions[index].world, study.evidence
+    facts = {} if world._is_tabular else {"World": repr(world)}
+    title = "Typical agent" if isinstance(study, Population) else "Agent"
+    facts |= {f"Class {name}" if name else title: described(x, world) for name, x in agents.items()}
+    if study.scales:
+        facts["Differences in"] = ", ".join(study.scales)
+    size = [f"{sum(x.n_decisions for x in evidence):,.10g}"]
+    if isinstance(study, Population) and study.episodes.subjects is not None:
+        size.append(f"by {len(study.weights):,} subjects")
+    if len(evidence) > 1:
+        size.append(f"in {len(evidence)} sets that share the reward")
+    if is_weighted(evidence):
+        size.append("with sampling weights")
+    has_rows = any(isinstance(x, Evidence) for x in evidence)
+    facts["Observations" if has_rows else "Decisions"] = ", ".join(size)
+    if fixed := {k: x for one in (*study.classes.values(), study) for k, x in one.fixed.items()}:
+        held = (f"{k} = {x:g}" if is_number(x) else k for k, x in fixed.items())
+        facts["Held fixed"] = ", ".join(held)
+    return facts
+
+
+def true_values(study: Study) -> dict[str, float]:
+    """Return the true values of a pooled fit's parameters, if its data were simulated."""
+    (world, demos, model, agent, _), *others = study.conditions
+    truth = getattr(demos, "_truth", None)
+    if truth is None or others or isinstance(study, Population):
+        return {}
+    alike = truth["kind"] == type(agent.discount).__name__
+    known = {
+        name: float(value)
+        for name, value in truth["params"].items()
+        if np.ndim(value) == 0 and (alike or name in ("beta", "lapse"))
+    }
+    # Choices show beta times the reward, so at another fixed beta the true weights are others.
+    scale = 1 if "beta" in study.positions else truth["params"]["beta"] / agent.beta
+    bound: Any = model.bind(world)
+    is_linear = (
+        type(bound) is Linear and bound._mdp is None and not isinstance(truth["reward"], dict)
+    )
+    if not is_linear or (scale != 1 and agent._tells_outcomes_apart):
+        return known
+    features, reward = (x[world.available] for x in (bound.features, scale * truth["reward"]))
+    weights, _, rank, _ = np.linalg.lstsq(features, reward)
+    if rank == len(weights) and abs(features @ weights - reward).max() <= 1e-6 * abs(reward).max():
+        known |= dict(zip(bound.names, weights.round(12).tolist(), strict=True))
+    return known
 
 
 def labelled(name: Any) -> Any:
-    """A parameter's name for readers, who may take a bare beta for present bias."""
+    """Return a parameter's name for display. Beta gets a gloss, since it is no present bias."""
     is_beta = isinstance(name, str) and re.fullmatch(r"(spread\()?beta(\[.*\])?(\)|:.+)?", name)
     return f"{name} (inverse temperature)" if is_beta else name
 
 
-def same_data(one: Any, other: Any) -> bool:
-    """Whether two results are of the same decisions."""
-    return np.array_equal(one.demos.counts(), other.demos.counts())
-
-
-def reported(fit: Any) -> pd.DataFrame:
-    """A fit's table, without a network's weights."""
-    if not hasattr(fit, "_spec"):
-        return fit.table
-    return fit.table[fit._spec.objective.space.has_error[fit._estimated]]
-
-
 def estimates(table: pd.DataFrame, truth: Mapping[str, float] | None = None) -> pd.DataFrame:
-    """A fit's table, rounded, with any true values beside the estimates."""
-    shown = table.assign(
-        estimate=table["estimate"].map("{:.6g}".format),
-        stderr=table["stderr"].map(lambda x: "-" if np.isnan(x) else f"{x:.4g}"),
-    )
+    """Return a result's table as text, with any true values beside the estimates."""
+    shown = table.assign(estimate=table["estimate"].map("{:.6g}".format))
+    for name in table.columns.drop(["estimate", "status"]):
+        shown[name] = table[name].map(lambda x: "-" if np.isnan(x) else f"{x:.4g}")
     if truth and not truth.keys().isdisjoint(table.index):
         shown.insert(1, "truth", [f"{truth[x]:.6g}" if x in truth else "-" for x in table.index])
     plain = shown["status"].isin(["ok", "unchecked"]).all()
@@ -87,7 +125,7 @@ def estimates(table: pd.DataFrame, truth: Mapping[str, float] | None = None) -> 
 
 
 def _shortened(table: pd.DataFrame) -> pd.DataFrame:
-    """Of a long table the end is kept: the agent's parameters are there."""
+    """Return the table for display. A long one keeps its start, and the agent's rows at its end."""
     table = table.rename_axis(None).rename(index=labelled)
     if len(table) <= _SHOWN:
         return table
@@ -99,14 +137,16 @@ class Summarised:
     """A result that is shown as some facts, a table and notes."""
 
     def _shown(self) -> tuple[Mapping[str, str], pd.DataFrame, Iterable[str]]:
+        """Return the facts by their titles, the table, and the notes."""
         raise NotImplementedError
 
     def summary(self) -> str:
-        """The result as text."""
+        """Return the result as text."""
         facts, table, notes = self._shown()
         lines = "\n".join(f"{name:<15} {value}" for name, value in facts.items())
         wrapped = [textwrap.fill(f"Note: {note}", _WIDTH, subsequent_indent="  ") for note in notes]
-        return "\n\n".join([lines, *[_shortened(table).to_string()] * bool(len(table)), *wrapped])
+        body = [_shortened(table).to_string()] if len(table) else []
+        return "\n\n".join([lines, *body, *wrapped])
 
     def __repr__(self) -> str:
         return self.summary()

@@ -8,7 +8,8 @@ import numpy as np
 from irlnx.agent import Agent
 from irlnx.data import Demonstrations
 from irlnx.estimation.diagnosis import SEVERAL, Estimate
-from irlnx.likelihood.specification import MONEY, Specification
+from irlnx.likelihood.conditions import MONEY
+from irlnx.likelihood.specification import Specification
 from irlnx.rewards import RewardModel
 
 _REVERSED = 3.0
@@ -20,10 +21,15 @@ _FREE = (
     "output, or use rewards.Linear."
 )
 
+ON_A_FOLD = (
+    "The fit may have stopped where the regression's recursion has several solutions, and not at "
+    "the optimum. Drop any start=, lower basis_size, or use discount.truncated(n)."
+)
+
 
 def notes_on(found: Estimate, spec: Specification) -> list[str]:
-    """What a reader should know before trusting an estimate, and what would help."""
-    shown = spec.objective.space.estimated
+    """Return what a reader should know before trusting a pooled estimate, and what would help."""
+    shown = spec.space.estimated
     rows, status = spec.names[shown].tolist(), found.status[shown]
     agents = [condition.agent for condition in spec.conditions]
     return [
@@ -36,11 +42,12 @@ def notes_on(found: Estimate, spec: Specification) -> list[str]:
 
 
 def _on_rivals(found: Estimate, spec: Specification) -> list[str]:
+    """Return a note that names the other optima that the data do not reject, if there are any."""
     differing = np.flatnonzero(found.status == SEVERAL)[-4:]  # The agent's parameters come last.
     others = [
         ", ".join(f"{spec.names[i]} = {params[i]:.6g}" for i in differing)
-        + f" (log-likelihood {max(found.log_likelihood - height, 0):.2f} lower)"
-        for height, params in found.accepted[1:]
+        + f" (log-likelihood {max(found.log_likelihood - value, 0):.2f} lower)"
+        for value, params in found.accepted[1:]
     ]
     text = (
         f"Several optima: the data do not reject {'; nor '.join(others)}. Standard errors describe "
@@ -50,15 +57,13 @@ def _on_rivals(found: Estimate, spec: Specification) -> list[str]:
 
 
 def on_coding(mdp: Any, demos: Demonstrations, model: RewardModel) -> list[str]:
-    """A note if the choices between dated payments look as if they were coded in reverse.
+    """Return a note if the choices between dated payments look as if they were coded in reverse.
 
     Whatever the discount, a later payment should be taken more often where it adds more.
     """
-    if (
-        mdp.delays is None
-        or mdp.n_actions != 2
-        or MONEY not in (getattr(model, "names", None) or ())
-    ):
+    if not (mdp._is_dated and mdp.n_actions == 2 and isinstance(demos, Demonstrations)):
+        return []
+    if MONEY not in (getattr(model, "names", None) or ()):
         return []
     bound: Any = model.bind(mdp)
     paid, wait = np.asarray(bound.features)[..., bound.names.index(MONEY)], np.asarray(mdp.delays)
@@ -81,7 +86,8 @@ def on_coding(mdp: Any, demos: Demonstrations, model: RewardModel) -> list[str]:
 
 
 def _on_fractions(spec: Specification) -> list[str]:
-    totals = (x.demos.counts() for x in spec.conditions if x.demos.n_episodes is None)
+    """Return a note if some counts are fractions, which the errors take as so many decisions."""
+    totals = (x.counts() for x in spec.evidence if x.n_episodes is None)
     if spec.settings.covariance is None or all(np.all(x % 1 == 0) for x in totals):
         return []
     return [
@@ -91,7 +97,7 @@ def _on_fractions(spec: Specification) -> list[str]:
 
 
 def on_statuses(rows: Sequence[str], status: np.ndarray, agents: Sequence[Agent]) -> list[str]:
-    """A note for each status other than `ok` among these rows of a table."""
+    """Return a note for each status other than `ok` among these rows of a table."""
 
     def named(wanted: str) -> list[str]:
         return [rows[i] for i in np.flatnonzero(status == wanted).tolist()]

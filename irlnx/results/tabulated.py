@@ -10,8 +10,9 @@ import numpy as np
 import pandas as pd
 
 from irlnx.errors import InputError, check_choice, check_count
-from irlnx.fitting.compare import criteria
 from irlnx.results import display
+from irlnx.results.maximum import Maximum
+from irlnx.results.result import FitResult
 
 _LATEX = {x: f"\\{x}" for x in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -44,7 +45,10 @@ class ResultsTable:
     notes: tuple[str, ...]
 
     def _rows(self, text: Any, cell: Any = None) -> list[list[list[str]]]:
-        """The header, the estimates and the statistics, with names and numbers escaped."""
+        """Return the rows of the header, the estimates and the statistics, as lists of cells.
+
+        `text` escapes the names, and the numbers too unless `cell` is given for those.
+        """
 
         def name(x: Any) -> str:
             return text(" ".join(str(x).split()))
@@ -56,7 +60,7 @@ class ResultsTable:
         return [[["", *map(name, self.estimates.columns)]], *body]
 
     def to_latex(self) -> str:
-        """A `tabular`, which needs the package booktabs."""
+        """Return the table as a LaTeX `tabular`, which needs the package booktabs."""
         head, *parts = (
             "".join(" & ".join(row) + " \\\\\n" for row in part)
             for part in self._rows(_latex, _latex_cell)
@@ -73,14 +77,14 @@ class ResultsTable:
         )
 
     def to_markdown(self) -> str:
-        """A table with pipes."""
+        """Return the table in Markdown, with pipes."""
         (head,), estimates, statistics = self._rows(_markdown)
         rows = [head, [":--", *["--:"] * (len(head) - 1)], *estimates, *statistics]
         lines = "\n".join(f"| {' | '.join(row)} |" for row in rows)
         return "\n\n".join([lines, *map(_markdown, self.notes)]) + "\n"
 
     def to_html(self) -> str:
-        """A `<table>`, with the statistics as its foot."""
+        """Return the table as an HTML `<table>`, with the statistics as its foot."""
 
         def row(cells: list[str], part: str) -> str:
             tag = "th" if part == "thead" else "td"
@@ -102,21 +106,19 @@ class ResultsTable:
 
 
 def side_by_side(
-    fits: Mapping[str, Any], *, labels: Mapping[str, str] | None = None, digits: int = 3
+    fits: Mapping[str, FitResult], *, labels: Mapping[str, str] | None = None, digits: int = 3
 ) -> ResultsTable:
-    """A column for each fit, with standard errors in brackets, for LaTeX, Markdown or HTML.
+    """Give each fit a column, with standard errors in brackets, for LaTeX, Markdown or HTML.
 
     Where an estimate is in doubt, its status stands in place of its standard error.
 
     Args:
-        fits: Results of `fit` or `fit_population` by name, such as a comparison's `.fits`.
+        fits: Results of any kind by name, such as a comparison's `.fits`.
         labels: Other names for some parameters. Rows with one label are joined.
         digits: Significant digits.
     """
     if not (
-        isinstance(fits, Mapping)
-        and fits
-        and all(hasattr(x, "_n_parameters") for x in fits.values())
+        isinstance(fits, Mapping) and fits and all(isinstance(x, FitResult) for x in fits.values())
     ):
         raise InputError("side_by_side takes fits by name, as in {'hyperbolic': result}.")
     digits, labels = check_count("digits", digits, most=15), labels or {}
@@ -126,7 +128,7 @@ def side_by_side(
         )
     cells: dict[str, dict[Any, tuple[str, str]]] = {}
     for column, fit in fits.items():
-        for name, value, stderr, status in display.reported(fit).itertuples():
+        for name, value, stderr, status in fit._finding.shown.iloc[:, :3].itertuples():
             row = cells.setdefault(labels.get(name, display.labelled(name)), {})
             if column in row:
                 raise InputError(f"Two parameters of {column!r} have the label of {name!r}.")
@@ -137,54 +139,64 @@ def side_by_side(
             )
     rows = [[row.get(x, ("", ""))[i] for x in fits] for row in cells.values() for i in (0, 1)]
     estimates = pd.DataFrame(rows, [x for name in cells for x in (name, "")], list(fits))
-    statistics = pd.DataFrame({name: _statistics(fit) for name, fit in fits.items()})
+    statistics = pd.concat({name: _statistics(fit) for name, fit in fits.items()}, axis=1)
     return ResultsTable(estimates, statistics.fillna(""), _notes(fits))
 
 
-def _statistics(fit: Any) -> pd.Series:
-    found, subjects = criteria(fit), fit.demos.subjects
-    rows = {
-        "Log-likelihood": f"{fit.log_likelihood:,.1f}",
-        "Parameters": f"{found['parameters']}",
-        "AIC": f"{found['aic']:,.1f}",
-        "BIC": f"{found['bic']:,.1f}",
-        "Decisions": f"{fit.n_decisions:,.10g}",
-    }
-    return pd.Series(rows | ({} if subjects is None else {"Subjects": f"{len(subjects):,}"}))
+def _statistics(fit: FitResult) -> pd.Series:
+    """Return the cells of one fit's column below its estimates, by the titles of their rows."""
+    rows = {}
+    if isinstance(fit._finding, Maximum):
+        found = fit._finding.criteria()
+        rows = {
+            "Log-likelihood": f"{fit.log_likelihood:,.1f}",
+            "Parameters": f"{found['parameters']}",
+            "AIC": f"{found['aic']:,.1f}",
+            "BIC": f"{found['bic']:,.1f}",
+        }
+    if fit._has_model:
+        rows["Decisions"] = f"{fit.n_decisions:,.10g}"
+        if fit.demos.subjects is not None:
+            rows["Subjects"] = f"{len(fit.demos.subjects):,}"
+    return pd.Series(rows, dtype=object)
 
 
-def _notes(fits: Mapping[str, Any]) -> tuple[str, ...]:
-    notes, (first, *rest) = ["Standard errors are in brackets."], fits.values()
-    if len(kinds := {x._errors for x in fits.values()} - {"none"}) > 1:
-        notes.append(f"They are: {'; '.join(f'{x._errors} for {k}' for k, x in fits.items())}.")
+def _notes(fits: Mapping[str, FitResult]) -> tuple[str, ...]:
+    """Return the lines below the table, which say what its numbers mean and when to doubt them."""
+    notes = ["Standard errors are in brackets."]
+    maxima = {k: x._finding for k, x in fits.items() if isinstance(x._finding, Maximum)}
+    whole = [x for x in fits.values() if x._has_model]
+    if len(kinds := {x.errors for x in maxima.values()} - {"none"}) > 1:
+        notes.append(f"They are: {'; '.join(f'{x.errors} for {k}' for k, x in maxima.items())}.")
     elif kinds == {"cluster"}:
-        by_subject = all(
-            x.demos.subjects is not None and x.demos.subjects.size > 1 for x in fits.values()
-        )
+        subjects = [fits[name].demos.subjects for name in maxima]
+        by_subject = all(x is not None and x.size > 1 for x in subjects)
         notes.append("They are clustered by subject." if by_subject else "They are clustered.")
-    if any(x.demos._weighted for x in fits.values()):
+    for name in (name for name in fits if name not in maxima):
+        notes.append(f"The column {name} has posterior means and standard deviations.")
+    if any(x.demos._weighted for x in whole):
         notes.append("Decisions have sampling weights.")
-    sizes = [criteria(x) for x in fits.values()]
+    sizes = [x.criteria() for x in maxima.values()]
     if any(x["effective_parameters"] != x["parameters"] for x in sizes):
         listed = ", ".join(f"{x['effective_parameters']:.1f}" for x in sizes)
         notes.append(f"AIC and BIC charge for the effective parameters: {listed}.")
-    if scales := {x: None for fit in fits.values() for x in getattr(fit, "_scales", ())}:
+    if scales := {x: None for fit in whole for x in fit._finding.study.scales}:
         notes.append(f"Coefficients and spreads are those of {', and of '.join(scales)}.")
     notes += [f"The fit of {name} did not converge." for name, x in fits.items() if not x.converged]
-    if not all(display.same_data(first, other) for other in rest):
+    if not all(whole[0]._has_data_of(other) for other in whole[1:]):
         notes.append("The fits are of different data, so their likelihoods cannot be compared.")
     return tuple(notes)
 
 
 def _known_digits(value: float, stderr: float) -> int:
-    """How many digits it takes to reach the standard error's first, so that 0.9996 is not 1.00."""
+    """Count a value's digits down to its standard error's first, so that 0.9996 is not 1.00."""
     if not 0 < stderr < abs(value) < np.inf:
         return 0
     return min(int(np.floor(np.log10(abs(value))) - np.floor(np.log10(stderr))) + 1, 10)
 
 
 def _rounded(value: float, digits: int) -> str:
-    """With its trailing zeros, and with an exponent only if it is very large or very small."""
+    """Format a number to so many significant digits, with an exponent only if it is extreme."""
     if not np.isfinite(value) or value == 0:
         return f"{value:g}"
     text = f"{value:.{digits - 1}e}"
@@ -193,11 +205,12 @@ def _rounded(value: float, digits: int) -> str:
 
 
 def _latex(text: str) -> str:
+    """Escape text for LaTeX, on one line."""
     return " ".join(text.split()).translate(str.maketrans(_LATEX))
 
 
 def _latex_cell(text: str) -> str:
-    """A number is set as mathematics, for its minus sign."""
+    """Escape a cell for LaTeX. A number is set as mathematics, for its minus sign."""
     if not (number := _NUMBER.fullmatch(text)):
         return _latex(text)
     left, digits, exponent, right = number.groups()
@@ -206,5 +219,6 @@ def _latex_cell(text: str) -> str:
 
 
 def _markdown(text: str) -> str:
+    """Escape text for a cell of a Markdown table, on one line."""
     escaped = re.sub(r"([\\`*_\[\]|~$#])", r"\\\1", " ".join(text.split()))
     return html.escape(escaped, quote=False)

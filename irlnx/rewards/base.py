@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
+from irlnx.attributes import OpenNode
 from irlnx.data import Demonstrations
 from irlnx.errors import InputError, check_choice
 from irlnx.parameters import Range
-from irlnx.planning.arguments import as_reward, check_tabular
+from irlnx.planning.arguments import check_tabular
 from irlnx.pytree import keep_full_precision, static
-from irlnx.rewards.attributes import OpenNode
 from irlnx.tables.labels import Labels
 from irlnx.worlds import MDP, SampledWorld
 
@@ -19,7 +19,7 @@ Params = Mapping[str, Any]
 
 
 class Unknown(NamedTuple):
-    """One named parameter of a reward model.
+    """One named parameter of a reward model, or of a kind of evidence.
 
     Attributes:
         start: Where a fit starts: a number, an array or a pytree of arrays.
@@ -28,6 +28,7 @@ class Unknown(NamedTuple):
         labels: For an array, the labels along each axis.
         low: The value that it must stay above.
         errors: Whether its entries get standard errors. A network's weights do not.
+        high: The value that it must not exceed.
     """
 
     start: Any
@@ -36,10 +37,14 @@ class Unknown(NamedTuple):
     labels: Sequence[pd.Index] | None = None
     low: float = -np.inf
     errors: bool = True
+    high: float = np.inf
 
     @property
     def _range(self) -> Range | None:
-        return Range(self.low, open_low=True) if self.low > -np.inf else None
+        """The range between `low` and `high`, or None if the parameter has neither bound."""
+        if self.low == -np.inf and self.high == np.inf:
+            return None
+        return Range(self.low, self.high, open_low=self.low > -np.inf)
 
 
 class RewardModel(OpenNode):
@@ -47,42 +52,64 @@ class RewardModel(OpenNode):
 
     It declares its data as fields, like a dataclass, or assigns them in an `__init__`. After that
     it is frozen. In a `SampledWorld`, `bind` must give a model of the world's `observations`.
+
+    Models can be added to each other and to known rewards, as in `linear + network + costs`.
     """
+
+    __array_ufunc__ = None  # Or NumPy would add the model to each entry of an array.
+    __pandas_priority__ = 5000  # Likewise for pandas.
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         keep_full_precision(cls, "bind", "__call__")
 
     def bind(self, mdp: MDP) -> Self:
-        """This model, checked against a world and ready to be called."""
+        """Return this model, checked against a world and ready to be called."""
         return self
 
     def unknowns(self, mdp: MDP) -> dict[str, Unknown]:
-        """The parameters by name."""
+        """Return the model's parameters in this world, by name."""
         raise InputError(f"{type(self).__name__} must define unknowns(self, mdp).")
 
     def __call__(self, params: Params) -> Any:
-        """The reward, [S, A] or a `TransitionReward`, for these parameters."""
+        """Return the reward, [S, A] or a `TransitionReward`, at these values of the parameters."""
         raise InputError(f"{type(self).__name__} must define __call__(self, params).")
 
+    def __add__(self, other: Any) -> "RewardModel":
+        from irlnx.rewards.composite import Total
+
+        return Total([self, other])
+
+    def __radd__(self, other: Any) -> "RewardModel":
+        from irlnx.rewards.composite import Total
+
+        return Total([other, self])
+
     def _unknowns_given(self, mdp: MDP, demos: Demonstrations) -> dict[str, Unknown]:
-        """`unknowns`, scaled by the part of the world that these decisions can depend on."""
+        """Return `unknowns`, scaled by the part of the world that `demos` can depend on."""
         return self.unknowns(mdp)
 
     def _in_states(self, states: Any) -> Self | None:
-        """The bound model for these states alone, if it can be evaluated without the others."""
+        """Return the bound model for these states alone, or None if it may need the others too."""
         return None
 
     def _pinned(self, world: SampledWorld) -> Self:
-        """The model with whatever it takes from a world fixed, so that it is the same in others."""
+        """Return the model with anything that it takes from this world, such as a scaling, fixed.
+
+        The model then gives the same reward for an observation in every other sampled world.
+        """
         return self
 
     def _penalised(self) -> list[str]:
-        """Its parameters that have a penalty by default."""
+        """Return the names of the parameters that have a ridge penalty by default."""
+        return []
+
+    def _linear_weights(self) -> list[str]:
+        """Return the names of the parameters that each multiply one feature, and nothing else."""
         return []
 
     def _is_free(self, mdp: MDP) -> bool:
-        """Whether it is a network that can give each state and action a reward of its own."""
+        """Tell whether the model is a network that can give each state and action any reward."""
         return False
 
 
@@ -115,7 +142,7 @@ class Tabular(RewardModel):
         return {"reward": Unknown(np.zeros(used.shape), 1.0, used, labels)}
 
     def _unlabelled(self) -> Self:
-        """The bound model with its world's labels dropped, so that none is compiled in."""
+        """Return the bound model without its world's labels, so that none is compiled in."""
         if (mdp := self._mdp) is None:
             return self
         states, actions = Labels("state", None, mdp.n_states), Labels("action", None, mdp.n_actions)
@@ -129,57 +156,3 @@ class Tabular(RewardModel):
         if self.per == "state":
             return self._mdp.state_reward(params["reward"])
         return self._mdp.transition_reward(params["reward"][..., self._mdp._target])
-
-
-class Channels(RewardModel):
-    """A reward with several channels, for an aggregator such as `Sum().of("a") - Max().of("b")`.
-
-    Args:
-        channels: By name, each one's model, or its reward if that is known. A model's parameters
-            are named after their channel, as in `"speed.w0"`.
-    """
-
-    channels: Any
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.channels, Mapping) or not self.channels:
-            raise InputError("Channels takes a dict, as in {'gain': Linear(...), 'speed': speeds}.")
-        vars(self)["channels"] = dict(self.channels)
-
-    def bind(self, mdp: MDP) -> Self:
-        def bound(name: str, channel: Any) -> Any:
-            if isinstance(channel, RewardModel):
-                return channel.bind(mdp)
-            check_tabular(mdp, f"The known reward of the channel {name!r}")
-            known: Any = as_reward(mdp, channel)
-            if len(known.shape) > 2:
-                raise InputError(f"The channel {name!r} is a batch of rewards. Pick one.")
-            return known
-
-        return self._with(channels={k: bound(k, x) for k, x in self.channels.items()})
-
-    def unknowns(self, mdp: MDP) -> dict[str, Unknown]:
-        models = self._models
-        return {f"{k}.{name}": x for k in models for name, x in models[k].unknowns(mdp).items()}
-
-    @property
-    def _models(self) -> dict[str, RewardModel]:
-        return {k: x for k, x in self.channels.items() if isinstance(x, RewardModel)}
-
-    def _pinned(self, world: SampledWorld) -> Self:
-        return self._with(
-            channels=self.channels | {k: x._pinned(world) for k, x in self._models.items()}
-        )
-
-    def _penalised(self) -> list[str]:
-        return [f"{k}.{name}" for k, model in self._models.items() for name in model._penalised()]
-
-    def _is_free(self, mdp: MDP) -> bool:
-        return any(x._is_free(mdp) for x in self._models.values())
-
-    def __call__(self, params: Params) -> Any:
-        def own(channel: str) -> Params:
-            prefix = f"{channel}."
-            return {k.removeprefix(prefix): x for k, x in params.items() if k.startswith(prefix)}
-
-        return {k: x(own(k)) if isinstance(x, RewardModel) else x for k, x in self.channels.items()}

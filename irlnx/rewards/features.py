@@ -1,4 +1,4 @@
-"""What the reward models with features share."""
+"""The base class of reward models with features, and two ways to make features of observations."""
 
 import dataclasses
 from typing import Any, Self
@@ -17,7 +17,10 @@ from irlnx.worlds.sampled.bases import standard_scales
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Standardised:
-    """Features that are some coordinates of an observation, less a mean and times some scales."""
+    """A feature function that picks some coordinates of each observation and standardises them.
+
+    It maps observations [n, D] to `(observations[:, columns] - mean) * scales`.
+    """
 
     columns: tuple[int, ...]
     mean: np.ndarray
@@ -25,26 +28,33 @@ class Standardised:
 
     @classmethod
     def over(cls, world: SampledWorld, columns: tuple[int, ...] | None = None) -> Self:
-        """With a mean of 0 and a standard deviation of 1 over this world's anchors."""
+        """Return the function that standardises these `columns` over a sampled world's anchors.
+
+        The anchors are the observations at which the world computes values. Over them each feature
+        has a mean of 0 and a standard deviation of 1. By default every coordinate is used.
+        """
         columns = columns or tuple(range(len(world.coordinates)))
         anchors = world._approximation.anchors[:, list(columns)]
         return cls(columns, anchors.mean(0), standard_scales(anchors))
 
     def __call__(self, observations: np.ndarray) -> np.ndarray:
+        """Return the standardised features [n, F] of observations [n, D]."""
         return (observations[:, list(self.columns)] - self.mean) * self.scales
 
 
 @dataclasses.dataclass(frozen=True)
 class Coordinates:
-    """Features that are some coordinates of an observation.
+    """A feature function that picks the coordinates `columns` of each observation.
 
-    Given `n_actions`, each action has its own copy of them, and each but the first a constant.
+    With `n_actions` of None the features do not depend on the action. Otherwise each action has its
+    own copy of them, which is zero for other actions, and each action but the first has a constant.
     """
 
     columns: tuple[int, ...]
     n_actions: int | None
 
     def __call__(self, observations: np.ndarray) -> np.ndarray:
+        """Return the features of observations [n, D]: [n, F], or [n, A, F] given `n_actions`."""
         chosen = observations[:, list(self.columns)]
         if self.n_actions is None:
             return chosen
@@ -53,13 +63,16 @@ class Coordinates:
 
 
 class OfFeatures(RewardModel):
-    """A model whose features may have labels, may be by transition, or may be a function.
+    """Base class of reward models of features, which puts the features in a world's order.
+
+    The features may be a plain array, have labelled rows, have a row for each transition, or be a
+    function of observations.
 
     Attributes:
+        features: The array of features. If they are a function, it is None until `bind`.
         _rows: The index of a DataFrame of features, until the model is bound.
         _mdp: The world, if the features have a row for each of its transitions.
-        _function: In a sampled world, what gives the features of some observations. Until the
-            model is bound, `features` is None.
+        _function: For a sampled world, the function from observations to their features.
     """
 
     features: Any
@@ -68,8 +81,12 @@ class OfFeatures(RewardModel):
     _function: Any = static(init=False, repr=False, default=None, kw_only=True)
 
     def _ordered(self, mdp: MDP) -> Self:
-        """The model, with its features in this world's order."""
-        if isinstance(mdp, SampledWorld) or self._function is not None:
+        """Return the model with its features as an array in the order of the world `mdp`.
+
+        Labelled rows are matched to the world's states, actions or transitions, and a feature
+        function is evaluated at a sampled world's observations. A plain array is left as it is.
+        """
+        if not mdp._is_tabular or self._function is not None:
             return self._with(features=self._evaluated(mdp))
         if self._mdp is not None and self._mdp._pair is not mdp._pair and self.features.ndim == 2:
             index = pd.MultiIndex.from_frame(self._mdp.transitions[list(labelled.KEYS)])
@@ -90,13 +107,17 @@ class OfFeatures(RewardModel):
         return self._with(features=values, _rows=None, _mdp=mdp if by_transition else None)
 
     def _evaluated(self, world: Any) -> np.ndarray:
-        """The features of a sampled world's observations."""
+        """Return the feature function's values at a sampled world's observations.
+
+        They are [n, A, F] or [n, F]. Raise InputError if they have another shape, if the model's
+        features are not a function, or if `world` is tabular.
+        """
         if self._function is None:
             raise InputError(
                 "In a SampledWorld the features must be a function, from observations [n, D] to "
                 "[n, A, F] or [n, F], so that the reward is known at new observations too."
             )
-        if not isinstance(world, SampledWorld):
+        if world._is_tabular:
             raise InputError(
                 "Features that are a function are for a SampledWorld. For an MDP, pass an array "
                 "[S, A, F]."

@@ -22,11 +22,13 @@ from irlnx.worlds.checks import as_numbers
 from irlnx.worlds.expected_features import has_transitions
 
 _SUSPECT = 1000
-"""A feature this many times larger than where decisions were made may be out of their reach."""
+"""A feature that is this many times larger than in any visited state may be out of reach there."""
 
 
 class Linear(OfFeatures):
-    """features @ weights, with each weight a parameter under its feature's name.
+    """A reward model that is a weighted sum of features: `features @ weights`.
+
+    Each weight is a parameter, under its feature's name.
 
     Args:
         features: [S, A, F]; [S, F] for features of the state alone; or [S, A, S', F] for those of
@@ -44,6 +46,7 @@ class Linear(OfFeatures):
     names: Any = static(default=None)
 
     def __post_init__(self) -> None:
+        """Convert the features to an array, or keep them as a function, and check the names."""
         features = self.features
         given = [self.names] if isinstance(self.names, str) else self.names
         given = None if given is None else list(map(str, given))
@@ -51,7 +54,8 @@ class Linear(OfFeatures):
             vars(self).update(features=None, names=given and tuple(given), _function=features)
             return
         if has_transitions(features) and features.ndim == 3:
-            vars(self)["_mdp"], features = features.mdp, features.by_transition
+            vars(self)["_mdp"] = features.mdp
+            features = features.by_transition
         elif isinstance(features, pd.DataFrame):
             features, given = _named_columns(features, given)
             vars(self)["_rows"] = RowLabels(features.index)
@@ -61,6 +65,10 @@ class Linear(OfFeatures):
         vars(self).update(features=features, names=_names(given, features.shape[-1]))
 
     def replace(self, **changes: Any) -> Self:
+        """Return a copy with other `features` or `names`.
+
+        Unless the features are replaced, they keep their labels, their world or their function.
+        """
         if self._function is not None:
             changes = {"features": self._function} | changes
         new = super().replace(**changes)
@@ -68,7 +76,7 @@ class Linear(OfFeatures):
 
     @classmethod
     def from_table(cls, source: Source, mdp: MDP, names: Iterable[str] | None = None) -> Self:
-        """Features from a table.
+        """Build the model from a table of features, whose rows have the labels of the world `mdp`.
 
         Args:
             source: A file or DataFrame with a `state` column, perhaps an `action` one, and one for
@@ -86,7 +94,8 @@ class Linear(OfFeatures):
                 f"{table.origin} has a column 'next_state' and no column 'action'. Add that, or "
                 "drop 'next_state' if the features are of the state alone."
             )
-        names = names or table.other_columns(*keys, *["probability"] * (len(keys) == 3))
+        not_features = [*keys, "probability"] if len(keys) == 3 else keys
+        names = names or table.other_columns(*not_features)
         if not names:
             raise InputError(f"{table.origin} has no features. Add a column for each.")
         rows = np.stack([table.numbers(name) for name in names], -1)
@@ -97,6 +106,11 @@ class Linear(OfFeatures):
         return cls(values if len(keys) == 2 else values[:, None].repeat(mdp.n_actions, 1), names)
 
     def bind(self, mdp: MDP) -> Self:
+        """Return the model with its features in the order of `mdp`, checked and ready to call.
+
+        Features of unavailable actions become zero. Raise InputError if the features do not have
+        the world's shape, or if one is not finite.
+        """
         model = self._ordered(mdp)
         model = model._with(names=_names(self.names, model.features.shape[-1]))
         shape, features = (*mdp.available.shape, mdp.n_states), model.features
@@ -111,7 +125,8 @@ class Linear(OfFeatures):
         if model._mdp is None:
             features = features.reshape(len(features), -1, len(model.names))
             features = np.where(mdp.available[..., None], features, 0)
-        for *at, index in np.argwhere(~np.isfinite(features)):
+        if not np.isfinite(features).all():
+            *at, index = np.argwhere(~np.isfinite(features))[0]
             pair = at if model._mdp is None else divmod(mdp._pair[at[0]], mdp.n_actions)
             raise InputError(
                 f"Feature {model.names[index]!r} of {mdp._name(*pair)} is not finite. Fill it in."
@@ -119,10 +134,19 @@ class Linear(OfFeatures):
         return model._with(features=features)
 
     def unknowns(self, mdp: MDP) -> dict[str, Unknown]:
+        """Return a weight for each feature, by name, which starts at 0.
+
+        A weight's scale is the inverse of its feature's root mean square in this world.
+        """
         model = self.bind(mdp)
         return model._scaled_by(model._rows_in(mdp, ~mdp.terminal))
 
     def _unknowns_given(self, mdp: MDP, demos: Demonstrations) -> dict[str, Unknown]:
+        """Return the weights by name, scaled by the features of states that `demos` can reach.
+
+        Unreachable states are left out only if some feature is far larger elsewhere than in the
+        visited states. A subclass's own `unknowns` is used unchanged.
+        """
         if type(self).unknowns is not Linear.unknowns or self._function is not None:
             return self.unknowns(mdp)
         model = self.bind(mdp)
@@ -132,20 +156,41 @@ class Linear(OfFeatures):
         return self._scaled_by(rows)
 
     def _rows_in(self, mdp: MDP, states: np.ndarray) -> Float[np.ndarray, "rows F"]:
-        """The features of all that can be done in these states, once it is bound."""
+        """Return a row of features for each available action in the states of the mask `states`.
+
+        With features by transition there is a row for each transition. The model must be bound.
+        """
         usable = mdp.available & states[:, None]
         return self.features[usable if self._mdp is None else usable.ravel()[mdp._pair]]
 
     def _scaled_by(self, rows: np.ndarray) -> dict[str, Unknown]:
+        """Return an `Unknown` for each weight, scaled by a sample of the features, `rows` [n, F].
+
+        A weight starts at 0. Its scale is the inverse of its feature's root mean square, or 1 if
+        that feature is always zero.
+        """
         largest = abs(rows).max(0)
         sizes = largest * np.sqrt(np.mean((rows / np.where(largest > 0, largest, 1)) ** 2, 0))
         return {n: Unknown(0.0, 1 / (size or 1)) for n, size in zip(self.names, sizes, strict=True)}
 
+    def _linear_weights(self) -> list[str]:
+        """Return the names of all the weights, or none for a subclass, which may not be linear."""
+        return list(self.names) if type(self) is Linear else []
+
     def _in_states(self, states: Any) -> Self | None:
+        """Return the bound model for only the states with these indices.
+
+        Return None if the features are by transition, or if the class is a user's subclass.
+        """
         plain = self._mdp is None and type(self) in (Linear, Power)
         return self._with(features=self.features[states]) if plain else None
 
     def __call__(self, params: Params) -> Any:
+        """Return the reward `features @ weights`, where `params` has each weight by name.
+
+        It is an array such as [S, A], or a `TransitionReward` for features by transition. Labelled
+        features that are not yet bound to a world give a Series.
+        """
         if self.features is None:
             raise InputError("These features are a function; call model.bind(world) first.")
         weights = [params[name] for name in self.names]
@@ -159,29 +204,37 @@ class Linear(OfFeatures):
 
 
 class Power(Linear):
-    """A power utility: `Linear` in sign(x) |x|^exponent, for each feature x.
+    """A reward model with power utility: the weighted sum of sign(x) |x|^exponent over features x.
 
-    The arguments are `Linear`'s. Beside the weights it has one parameter, `"exponent"`, above 0.
+    It takes the arguments of `Linear`. Beside the weights it has one parameter, `"exponent"`, which
+    is above 0.
 
     >>> print(Power([[[4.0], [-9.0]]], names=["amount"])({"amount": 2.0, "exponent": 0.5}))
     [[ 4. -6.]]
     """
 
     def __post_init__(self) -> None:
+        """Check the features as `Linear` does, and raise InputError if one is named "exponent"."""
         super().__post_init__()
         if "exponent" in (self.names or ()):
             raise InputError("Power has a parameter 'exponent' of its own. Rename that feature.")
 
     def _scaled_by(self, rows: np.ndarray) -> dict[str, Unknown]:
+        """Return an `Unknown` for each weight, scaled by features `rows`, and for the exponent."""
         return super()._scaled_by(rows) | {"exponent": Unknown(1.0, low=0.0)}
 
     def __call__(self, params: Params) -> Any:
+        """Return the reward, where `params` has each feature's weight and the `"exponent"`."""
         x, xp = self.features, array_module(self.features, params["exponent"])
         powers = xp.sign(x) * xp.exp(params["exponent"] * xp.log(xp.where(x == 0, 1, abs(x))))
         return Linear.__call__(self._with(features=powers), params)
 
 
 def _names(given: Sequence[str] | None, count: int) -> tuple[str, ...]:
+    """Return the `given` names of `count` features, or "w0", "w1", ... if there are none.
+
+    Raise InputError unless there are `count` different names.
+    """
     names = tuple((f"w{i}" for i in range(count)) if given is None else given)
     if len(names) != count or len(set(names)) != count:
         raise InputError(f"{count} features need {count} different names, not {list(names)}.")
@@ -189,7 +242,13 @@ def _names(given: Sequence[str] | None, count: int) -> tuple[str, ...]:
 
 
 def _named_columns(table: pd.DataFrame, names: list[str] | None) -> tuple[pd.DataFrame, Any]:
-    """The columns that are features, and their names."""
+    """Return the columns of `table` that are features, and a list of the features' names.
+
+    With no `names`, all columns are used under their own names, or with names of None if pandas
+    only numbered them. `names` renames the columns in order if none of them is a column's name, or
+    if there is one for each column and those that are columns' names are in their own places.
+    Otherwise it selects columns.
+    """
     own = list(map(str, table.columns))
     if names is None:
         return table, None if table.columns.equals(pd.RangeIndex(len(own))) else own

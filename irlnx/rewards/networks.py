@@ -20,7 +20,9 @@ from irlnx.worlds.sampled.bases import distinct
 
 
 class Network(OfFeatures):
-    """Any Flax NNX module of the features. Its weights are `params["network"]`.
+    """A reward model that applies a Flax NNX module to the features.
+
+    The module's weights are one parameter, `params["network"]`.
 
     Args:
         module: Maps all the features at once to [S, A], [S] or [S, A, S'], with or without a last
@@ -68,28 +70,37 @@ class Network(OfFeatures):
 
     @classmethod
     def _perceptron(cls, layers: Sequence[int], features: Any, seed: int = 0) -> Self:
-        """One with layers of these widths and tanh between them, which a file can hold whole."""
+        """Return a model of `features` whose module is a multilayer perceptron with tanh.
+
+        `layers` has the widths, from input to output, and `seed` sets the initial weights. Unlike a
+        user's module, this one can be loaded from a file without its code.
+        """
         from irlnx.perceptrons import perceptron
 
         return cls(perceptron(seed, layers, jnp.tanh), features)._with(_layers=tuple(layers))
 
     def trained(self, params: Params) -> Any:
-        """A copy of the module with these weights."""
+        """Return a copy of the Flax module, with the weights in `params["network"]`."""
         from flax import nnx
 
         return nnx.merge(self._graph, params["network"], self._rest, copy=True)
 
     def bind(self, mdp: MDP) -> Self:
+        """Return the model with its features in the order of `mdp`, checked and ready to call.
+
+        Raise InputError unless the module gives a reward for each state, each state and action, or
+        each transition.
+        """
         model, pairs = self._with_inputs(mdp), (mdp.n_states, mdp.n_actions)
         output = model._output()
         by_row = model._mdp is not None and model.features.ndim == 2
         shapes = [(len(mdp._pair),)] if by_row else [pairs, pairs[:1], (*pairs, mdp.n_states)]
-        for shape in (x for x in shapes if output.shape in (x, (*x, 1))):
-            by_transition = by_row or len(shape) == 3
-            return model._with(
-                _shape=shape if by_transition else pairs, _mdp=mdp if by_transition else None
-            )
-        if isinstance(mdp, SampledWorld):
+        for shape in shapes:
+            if output.shape in (shape, (*shape, 1)):
+                if by_row or len(shape) == 3:
+                    return model._with(_shape=shape, _mdp=mdp)
+                return model._with(_shape=pairs, _mdp=None)
+        if not mdp._is_tabular:
             raise InputError(
                 f"The module gives shape {output.shape[1:]} for an observation. Give it 1 output, "
                 f"or {mdp.n_actions}: one for each action."
@@ -101,14 +112,24 @@ class Network(OfFeatures):
         )
 
     def unknowns(self, mdp: MDP) -> dict[str, Unknown]:
+        """Return the one parameter, `"network"`, which starts at the module's own weights."""
         return {"network": Unknown(self._weights, errors=self._errors)}
 
     def _pinned(self, world: SampledWorld) -> Self:
+        """Return the model with its default features, the observations, standardised by `world`.
+
+        A model that was given features is returned unchanged.
+        """
         plain = self.features is None and self._function is None
         return self._with(_function=Standardised.over(world)) if plain else self
 
-    def _with_inputs(self, mdp: MDP) -> Self:
-        if isinstance(mdp, SampledWorld):
+    def _with_inputs(self, mdp: Any) -> Self:
+        """Return the model with `features` set to the array that the module takes in this world.
+
+        In a sampled world the default is the standardised observations. In an MDP, raise InputError
+        if the model has no features.
+        """
+        if not mdp._is_tabular:
             model = self._pinned(mdp)._ordered(mdp)
             return model._with(features=_finite(model.features))
         if self.features is None and self._function is None:
@@ -116,27 +137,35 @@ class Network(OfFeatures):
         return self._ordered(mdp)
 
     def _in_states(self, states: Any) -> Self | None:
-        if self._function is None:  # A module of a whole table may look across its states.
+        """Return the bound model for only the states with these indices, in a sampled world.
+
+        Return None if the features are an array, since the module may then mix different states.
+        """
+        if self._function is None:
             return None
         return self._with(features=self.features[states], _shape=(len(states), self._shape[1]))
 
     @property
     def _has_hidden_layer(self) -> bool:
+        """Whether the module has more than one weight matrix, and so is taken to be nonlinear."""
         return sum(np.ndim(x) > 1 for x in jax.tree.leaves(self._weights)) > 1
 
     def _penalised(self) -> list[str]:
-        return ["network"] * self._has_hidden_layer
+        """Return the parameters with a default ridge penalty: the weights, given a hidden layer."""
+        return ["network"] if self._has_hidden_layer else []
 
-    def _is_free(self, mdp: MDP) -> bool:
+    def _is_free(self, mdp: Any) -> bool:
+        """Tell whether a large enough network could give every state and action its own reward.
+
+        That takes a hidden layer, and distinct inputs for all the states and actions that the
+        output must tell apart. A reward by state alone, or by transition, does not count.
+        """
         model = self.bind(mdp)
-        if (
-            not self._has_hidden_layer
-            or model._mdp is not None
-            or len(model.features) != mdp.n_states
-        ):
+        by_state = model._mdp is None and len(model.features) == mdp.n_states
+        if not (self._has_hidden_layer and by_state):
             return False
         # An anchor may be an observation at which a decision was made, too.
-        first = len(mdp._approximation.anchors) if isinstance(mdp, SampledWorld) else 0
+        first = 0 if mdp._is_tabular else mdp._n_anchors
         inputs, available = model.features[first:], mdp.available[first:]
         if inputs.ndim > 2 and inputs.shape[:2] == available.shape:
             inputs = inputs[available]
@@ -147,7 +176,10 @@ class Network(OfFeatures):
         return len(distinct(inputs.reshape(len(inputs), -1))[0]) == len(inputs)
 
     def _output(self) -> Any:
-        """The shape and dtype of what the module makes of the features."""
+        """Return the shape and dtype of the module's output for the features, without running it.
+
+        Raise InputError if the module cannot take the features.
+        """
         try:
             return jax.eval_shape(lambda: self.trained({"network": self._weights})(self.features))
         except (TypeError, ValueError) as error:
@@ -157,6 +189,7 @@ class Network(OfFeatures):
             ) from error
 
     def __call__(self, params: Params) -> Any:
+        """Return the reward, [S, A] or a `TransitionReward`, at the weights `params["network"]`."""
         output = self.trained(params)(self.features)
         if self._mdp is not None:
             return self._mdp.transition_reward(output.reshape(self._shape))
@@ -165,7 +198,10 @@ class Network(OfFeatures):
 
 
 def _maps_rows(module: Any, rows: np.ndarray) -> bool:
-    """Say whether a module gives a number for each row. If not, it was built for a whole table."""
+    """Tell whether `module` maps the features `rows` [N, F] to one number for each row.
+
+    If it does not, it was built for a whole table of features, such as [S, A, F].
+    """
     from flax import nnx
 
     try:
@@ -175,6 +211,8 @@ def _maps_rows(module: Any, rows: np.ndarray) -> bool:
 
 
 def _finite(features: np.ndarray) -> np.ndarray:
-    for index in np.argwhere(~np.isfinite(features)):
+    """Return `features` unchanged, or raise InputError if any entry is not finite."""
+    if not np.isfinite(features).all():
+        index = np.argwhere(~np.isfinite(features))[0]
         raise InputError(f"features{index.tolist()} is not finite. Fill it in.")
     return features

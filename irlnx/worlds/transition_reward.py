@@ -23,6 +23,8 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., "TransitionRe
     """Return the method that applies NumPy's or JAX's function of this name to each transition."""
 
     def method(*operands: Any) -> "TransitionReward":
+        if getattr(operands[-1], "__array_ufunc__", True) is None:
+            return NotImplemented  # As in NumPy, the other operand asks to take over.
         return _on_each_transition(name, operands[::-1] if reflected else operands)
 
     return method

@@ -10,7 +10,7 @@ from scipy import optimize, special
 
 import irlnx
 from irlnx import Agent, InputError, ambiguity, discounts, rewards
-from irlnx.likelihood import subsets
+from irlnx.estimation import batches
 
 COLUMNS = {"amounts": ["x1", "x2"], "delays": ["t1", "t2"], "choice": "chose"}
 GUESS = Agent(discounts.Hyperbolic(1.0))
@@ -241,7 +241,7 @@ def uneven():
 def test_a_subject_costs_their_own_trials_and_gets_their_own_fit(uneven, covariance):
     rows, data = uneven
     batch = irlnx.fit_many(*arguments(data), learn="k", covariance=covariance)
-    members = subsets.members(batch._spec, batch._spec.units.counts("subject"))
+    members = batches.members(batch._spec, None)
     assert sorted(x.objectives[0].counts.size for x in members) == [60, 240]
     for name in (1, 5):
         alone = irlnx.fit(

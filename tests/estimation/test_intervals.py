@@ -41,7 +41,7 @@ def test_a_consistent_person_gets_an_exact_profile_and_a_wider_default(k):
     logs = np.linspace(-12, 12, 1201)
     ks, weights = (
         result.params["k"] * np.exp(logs / 4),
-        np.exp(logs[::8]) * result._spec.unknowns["amount"].start,
+        np.exp(logs[::8]) * result._finding.study.unknowns["amount"].start,
     )
     odds = log_odds(*np.meshgrid(ks, weights)) * np.where(waits, 1, -1)
     heights = special.log_expit(odds).sum(1).reshape(len(weights), -1)

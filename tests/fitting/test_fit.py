@@ -256,7 +256,7 @@ def test_features_from_a_table():
         ({"model": rewards.Linear(TASK.features[1:])}, r"this world needs \[S, A, F\]"),
         ({"model": rewards.Linear(TASK.features, ["a", "b", "k"])}, "both have a 'k'"),
         ({"model": rewards.Linear(TASK.features * np.nan)}, "'w0' of state 0, action 0"),
-        ({"model": TASK.features}, "Expected a reward model"),
+        ({"model": TASK.features}, r"are features, pass irlnx.rewards.Linear"),
     ],
 )
 def test_bad_options_are_named(demos, options, message):

@@ -13,6 +13,7 @@ import irlnx
 from irlnx import Agent, Demonstrations, InputError, envs, rewards
 from irlnx import discounts as D
 from irlnx.prediction import by_decision, with_decisions
+from irlnx.results.posterior import Sample
 
 AGENT = Agent(D.Hyperbolic(1.0), backup="soft")
 RNG = np.random.default_rng(0)
@@ -262,7 +263,9 @@ def test_the_posterior_against_quadrature():
     weights = special.softmax([terms([a, 0], rows).sum() - 2 * (a + 1) ** 2 for a in grid])
     mean = weights @ grid
     expected = [mean, np.sqrt(weights @ (grid - mean) ** 2)]
-    assert_allclose(found.table.loc["a", ["mean", "sd"]], expected, atol=0.025)
+    assert_allclose(
+        found.table.loc["a", ["estimate", "stderr"]].astype(float), expected, atol=0.025
+    )
     assert found.converged and found.divergences == 0 and "r_hat" in found.summary()
     with pytest.raises(InputError, match="k must lie from 0"):
         irlnx.posterior(0, MDP, demos, model, AGENT, learn="k", priors={"k": dist.Normal()})
@@ -277,12 +280,12 @@ def test_a_hierarchy_under_flat_priors_finds_how_much_subjects_differ(tmp_path):
     )
     spread = found.table.loc["spread(a)"]
     assert 0.4 < spread.low < TASTES[:, 0].std() < spread.high
-    assert np.corrcoef(found.subjects["mean"], TASTES[:, 0])[0, 1] > 0.8
+    assert np.corrcoef(found.subjects["a"], TASTES[:, 0])[0, 1] > 0.8
     assert found.table.loc["b"].low < -0.5 < found.table.loc["b"].high
     irlnx.save(tmp_path / "file", found)
-    means = irlnx.load(tmp_path / "file")._chains.log_likelihoods().mean((1, 2))
-    own = found.subjects["mean"].to_numpy()[ROWS.subject]
-    odds = own * X[ROWS.state, 0] + found.table["mean"]["b"] * X[ROWS.state, 1]
+    means = irlnx.load(tmp_path / "file")._finding.chains.pointwise().mean((1, 2))
+    own = found.subjects["a"].to_numpy()[ROWS.subject]
+    odds = own * X[ROWS.state, 0] + found.params["b"] * X[ROWS.state, 1]
     assert np.corrcoef(means, special.log_expit((2 * ROWS.action - 1) * odds))[0, 1] > 0.99
 
 
@@ -290,8 +293,8 @@ def with_a_pareto_tail(draws):
     """Make a posterior whose importance ratios are quantiles of a Pareto law with k = 0.62."""
     pytest.importorskip("arviz_stats")
     logs = -np.log(stats.genpareto.ppf((np.arange(draws) + 0.5) / draws, 0.62, loc=1))
-    chains = types.SimpleNamespace(log_likelihoods=lambda: logs[None, None])
-    return irlnx.Posterior(None, pd.DataFrame(index=range(draws)), None, 0, True, (), chains)
+    chains = types.SimpleNamespace(pointwise=lambda: logs[None, None])
+    return Sample(None, pd.DataFrame(index=range(draws)), None, 0, True, (), chains)
 
 
 def test_loo_needs_a_lighter_tail_with_fewer_draws():

@@ -8,7 +8,8 @@ from scipy import stats
 
 import irlnx
 from irlnx import Agent, InputError, discounts, plots, rewards
-from irlnx.likelihood.population import mixture
+from irlnx.likelihood.population import cells
+from irlnx.results.display import true_values
 from tests.datasets.test_choices import GUESS, arguments, read
 from tests.fitting.test_populations import N, simulated
 
@@ -65,8 +66,8 @@ def test_requests_with_no_answer_are_refused(by_age):
         fitted("day", PEOPLE.assign(day=pd.date_range("2020", periods=N)))
     with pytest.raises(InputError, match="cannot be used"):
         fitted("C(group, contr.treatment('z'))")
-    with pytest.raises(InputError, match="takes a FitResult, not a PopulationResult"):
-        plots.choices(by_age)
+    with pytest.raises(InputError, match="takes a FitResult, not a DataFrame"):
+        plots.choices(by_age.table)
 
 
 def test_bands_of_a_covariate_are_saved_in_order(tmp_path):
@@ -95,7 +96,7 @@ def test_shares_that_a_covariate_separates_are_unbounded(varying):
 
 
 def test_chunks_may_give_empty_arrays():
-    assert mixture.in_chunks(lambda x: x[:0], jnp.ones((5, 2)), 2).shape == (5, 0)
+    assert cells.in_chunks(lambda x: x[:0], jnp.ones((5, 2)), 2).shape == (5, 0)
 
 
 def test_unused_columns_may_hold_anything_and_labels_may_be_spelt_out():
@@ -110,7 +111,7 @@ def test_the_truth_is_shown_at_the_fits_inverse_temperature():
     demos = irlnx.simulate(0, task.mdp, task.reward, agent.replace(beta=3.0), 100)
     found = irlnx.fit(task.mdp, demos, rewards.Linear(task.features, task.names), agent)
     for name, weight in task.weights.items():
-        assert found._truth()[name] == pytest.approx(3 * weight)
+        assert true_values(found._finding.study)[name] == pytest.approx(3 * weight)
 
 
 def test_someone_who_never_waits_is_not_called_patient(tmp_path):

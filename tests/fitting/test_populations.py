@@ -386,8 +386,8 @@ def test_the_posterior_has_covariates_and_loo_even_after_loading(tmp_path):
     data, how = read(rows), {"covariates": {"k": "age"}, "subjects": rows, "learn": "k"}
     fit = irlnx.fit_population(*arguments(data), **how)
     found = irlnx.posterior(0, *arguments(data), **how, draws=500, warmup=150, chains=1)
-    assert (abs(found.table["mean"] - fit.table.estimate) < 0.4 * fit.table.stderr).all()
-    assert_allclose(found.table["sd"], fit.table.stderr, rtol=0.25)
+    assert (abs(found.table["estimate"] - fit.table.estimate) < 0.4 * fit.table.stderr).all()
+    assert_allclose(found.table["stderr"], fit.table.stderr, rtol=0.25)
     weight, k, slope = found.draws.to_numpy().T[..., None]
     logs = chances(rows, weight, k * np.exp(slope * rows.age.to_numpy()))
     plain = -(special.logsumexp(-logs, 0) - np.log(len(logs))).sum()

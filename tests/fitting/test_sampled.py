@@ -12,7 +12,8 @@ from irlnx import Agent, InputError, SampledWorld, plots, rewards
 from irlnx import aggregators as G
 from irlnx import discounts as D
 from irlnx.estimation import approximation
-from irlnx.likelihood.specification import Condition, Specification
+from irlnx.likelihood.conditions import Condition
+from irlnx.likelihood.specification import Specification
 from irlnx.planning.acting import Plan
 from irlnx.planning.select import select_solver
 from irlnx.planning.solvers import sampled
@@ -226,9 +227,7 @@ def test_plots_and_what_needs_a_table(drift):
     world, model, agent = drift.mdp, drift.model, drift.agent
     other = SampledWorld.from_trajectories(drifting(6000, 1), horizon=8)
     for call, message in [
-        (drift.what_if, "what_if needs a tabular world"),
         (lambda: irlnx.simulate(0, world, drift.reward, agent, episodes=1), "needs a tabular"),
-        (lambda: irlnx.fit_population(world, world.demos, model, agent), "needs a tabular"),
         (lambda: irlnx.fit(world, world.demos, rewards.Tabular(), agent), "needs a tabular"),
         (lambda: irlnx.fit(world, other.demos, model, agent), "not this world's demonstrations"),
         (lambda: irlnx.fit(world, world.demos, rewards.Linear(FEATURES), agent), "be a function"),

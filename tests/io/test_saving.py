@@ -99,8 +99,8 @@ def test_damage_newer_versions_and_existing_files(tmp_path):
         with pytest.raises(InputError, match="cut short, damaged"):
             irlnx.load(path)
     with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("irlnx.json", json.dumps({"format_version": 4}))
-    with pytest.raises(InputError, match=r"format version 4.*Upgrade"):
+        archive.writestr("irlnx.json", json.dumps({"format_version": 5}))
+    with pytest.raises(InputError, match=r"format version 5.*Upgrade"):
         irlnx.load(path)
 
 

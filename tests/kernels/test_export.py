@@ -10,9 +10,10 @@ from irlnx import Agent, aggregators, envs
 from irlnx import discounts as D
 from irlnx.ambiguity import observed
 from irlnx.estimation.optimise import lbfgs, search
+from irlnx.likelihood.conditions import Condition
 from irlnx.likelihood.parameters import Layout
 from irlnx.likelihood.penalties import OwnPenalty
-from irlnx.likelihood.specification import Condition, Specification
+from irlnx.likelihood.specification import Specification
 from irlnx.planning.sampling import Sampler, play
 from irlnx.pytree import cast
 from tests.small_worlds import grid, skewed, world

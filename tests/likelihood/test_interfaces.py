@@ -59,7 +59,7 @@ def test_an_objective_of_ones_own_gets_estimates_errors_and_intervals(x64):
     assert_allclose(found.covariance, np.linalg.inv(X.T * rate @ X), rtol=1e-6)
     subjects = sparse.csr_array((np.ones(300), (np.arange(300) // 10, np.arange(300))))
     by_subject = stats.poisson.logpmf(Y, rate).reshape(30, 10).sum(1)
-    assert_allclose(POISSON.by_subject(found.params, subjects), by_subject, rtol=1e-6)
+    assert_allclose(POISSON.by_unit(found.params, subjects), by_subject, rtol=1e-6)
     fitted = Fitted(POISSON, settings, found)
     ends = np.concatenate(profiles.accepted([(fitted, np.arange(2))], 0.95, QUIET)[0])
     assert_allclose(ends, fitted.wald(0.95), atol=0.01)

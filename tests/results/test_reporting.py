@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import irlnx
 from irlnx import Agent, discounts, plots, rewards
-from irlnx.fitting.compare import criteria
+from irlnx.results.display import true_values
 from tests.datasets.test_choices import GUESS, arguments, read, trials
 from tests.fitting.test_populations import simulated
 
@@ -34,7 +34,7 @@ def test_names_stay_text_in_every_format(fitted):
         f"{fitted.params['k']:#.3g}",
         f"({fitted.stderr['k']:#.3g})",
     ]
-    assert table.statistics["b"]["BIC"] == f"{criteria(fitted)['bic']:.1f}"
+    assert table.statistics["b"]["BIC"] == f"{fitted._finding.criteria()['bic']:.1f}"
     assert table.to_html().count(html.escape(NASTY)) == 2 and "<b>" not in table.to_html()
     latex = r"\textless{}b\textgreater{}50\% \& \$x\_1\$ \textbar{} "
     latex += r"\textbackslash{}input\{a\} {[}c{]}{*}"
@@ -47,13 +47,15 @@ def test_a_summary_has_the_truth_and_says_what_beta_is():
     task, agent = irlnx.envs.random_acyclic(0), Agent(discounts.Hyperbolic(0.8), backup="soft")
     demos = irlnx.simulate(0, task.mdp, task.reward, agent, 500)
     found = irlnx.fit(task.mdp, demos, rewards.Linear(task.features), agent, learn=["k", "beta"])
-    assert found._truth() == pytest.approx(task.weights | agent.params)
+    assert true_values(found._finding.study) == pytest.approx(task.weights | agent.params)
     assert (
         re.search(r"\nk +\S+ +0.8 ", found.summary())
         and "beta (inverse temperature)" in found.summary()
     )
     other = agent.replace(discount=discounts.GeneralizedHyperbolic(1.0, 2.0))
-    assert "k" not in irlnx.fit(task.mdp, demos, found.model, other, learn="k")._truth()
+    assert "k" not in true_values(
+        irlnx.fit(task.mdp, demos, found.model, other, learn="k")._finding.study
+    )
 
 
 def test_the_discount_spans_the_delays_with_its_band_and_the_choices(fitted, ax):

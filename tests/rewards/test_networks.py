@@ -13,7 +13,8 @@ import irlnx
 from irlnx import Agent, InputError, rewards
 from irlnx import discounts as D
 from irlnx.estimation.optimise import early_stopping
-from irlnx.likelihood.specification import Condition, Specification
+from irlnx.likelihood.conditions import Condition
+from irlnx.likelihood.specification import Specification
 from tests.fitting.test_sampled import drifting, gain
 
 TASK = irlnx.envs.random_acyclic(seed=0)
@@ -135,7 +136,7 @@ def test_worlds_that_share_a_network_share_its_inputs_and_errors_leave_its_penal
     ]
     model = rewards.Network(perceptron(1, 3, 1), errors=True)
     spec = Specification.of([Condition(x, x.demos, model, TRUTH) for x in worlds])
-    one, other = (x.model.bind(x.mdp._at([[0.7]])).features for x in spec.conditions)
+    one, other = (x.model.bind(x.world._at([[0.7]])).features for x in spec.conditions)
     assert one == other and spec.objective.penalty.strength.all()
 
 

@@ -162,7 +162,7 @@ def evaluation(objective: Objective, settings: Settings, exact: bool = True) -> 
 
     Unless `exact` is set, an objective that anneals is smoothed at the highest temperature.
     """
-    if exact or not objective.anneals:
+    if exact or not objective.hints.anneals:
         return _grouped(objective, settings, [], (0.0, 0.0, 0))
     return [_stages([(TEMPERATURES[0], 0.0, 0)], settings, True)]
 
@@ -175,9 +175,9 @@ def _grouped(
     Each row is (temperature, tolerance, most steps). If the objective's smoothed loss is exact at a
     temperature of zero, all form one group. If it does not anneal, `rough` is dropped.
     """
-    if objective.exact_at_zero and objective.anneals:
+    if objective.hints.exact_at_zero and objective.hints.anneals:
         return [_stages([*rough, exact], settings, True)]
-    smoothed = [_stages(rough, settings, True)] if rough and objective.anneals else []
+    smoothed = [_stages(rough, settings, True)] if rough and objective.hints.anneals else []
     return [*smoothed, _stages([exact], settings, False)]
 
 

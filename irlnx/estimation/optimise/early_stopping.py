@@ -87,7 +87,7 @@ def descend(objective: Objective, start: np.ndarray, settings: Settings, report:
         measure = "per decision held out"
     if settings.batch_size and np.count_nonzero(judge.counts) > _JUDGED:
         judge = compiling.run(minibatch, judge, key, work=judge.counts.size, size=_JUDGED)
-    run = functools.partial(compiling.run, work=objective.work, repeated=True)
+    run = functools.partial(compiling.run, work=objective.hints.work, repeated=True)
     optimizer = settings.optimizer or _adam()
     take_steps = functools.partial(run, _steps, optimizer=optimizer, size=settings.batch_size)
     best = start.astype(settings.dtype)
@@ -167,7 +167,7 @@ def _steps(
         size: The size of a minibatch, or None to use all the data.
     """
     share, temperature = stage
-    objective = objective if objective.smooth else objective.smoothed(temperature)
+    objective = objective if objective.hints.smooth else objective.smoothed(temperature)
     totals = jnp.cumsum(objective.counts)
 
     def step(number: Array, now: Descent) -> Descent:

@@ -192,9 +192,9 @@ class _Multistart:
         """
         objective = self.pool.first
         searched = len(self.space.searched)
-        profiled = _PROFILE_MINIMA * searched * (2 if objective.two_sided else 1)
+        profiled = _PROFILE_MINIMA * searched * (2 if objective.hints.two_sided else 1)
         most = self.settings.restarts + 6 + profiled + _RESCALINGS + _ESCAPES
-        if objective.rugged or objective.has_jumps:
+        if objective.hints.rugged or objective.hints.has_jumps:
             most += MOST_POPULATIONS * rounds.MOST_ROUNDS + (1 + steps.BEST) * searched
         return most
 
@@ -228,7 +228,7 @@ class _Multistart:
         This applies only to objectives for which the caller chose the starting weights.
         """
         given = np.flatnonzero((self._neutral(starts) != starts).any(1))
-        if not (given.size and self.pool.first.anneals and self.settings.anneal):
+        if not (given.size and self.pool.first.hints.anneals and self.settings.anneal):
             return
         lost = np.zeros((len(starts), 1), bool)
         lost[given] = self.pool.probe(given, starts[given, None]).loss < self.best.loss[given, None]
@@ -291,7 +291,7 @@ class _Multistart:
         self._descend(neutral[:, None], units, (neutral != starts).any(1, keepdims=True))
         neutral = self._feasible(self._escaped(neutral, units), units)
         falls_away, self.rejects = self._profiled(neutral, units)
-        if self.pool.first.two_sided and self.weights:
+        if self.pool.first.hints.two_sided and self.weights:
             # All the profiles left zero on one side. On the other, gains are losses.
             opposite = neutral.copy()
             opposite[:, self.weights] = -self.best.position[:, self.weights]
@@ -336,7 +336,7 @@ class _Multistart:
         loss can fall on both sides of zero. Smoothing would hide that and lead back to the first
         side, so this descent does not anneal.
         """
-        if self.pool.first.smooth or not self.weights:
+        if self.pool.first.hints.smooth or not self.weights:
             return
         is_weight = np.isin(np.arange(self.space.size), self.weights)
         zero, near = (np.where(is_weight, x, 1) * self.best.position for x in (0, -_LITTLE))
@@ -351,7 +351,7 @@ class _Multistart:
         """
         if not (self.settings.evolve and rounds.suit(self.pool.first)):
             return
-        if self.pool.first.rugged:
+        if self.pool.first.hints.rugged:
             winners, losses = rounds.far_optima(self.pool, self.best, self.sizes)
             gaps = (losses - self.best.loss[:, None]) * self.sizes[:, None]
             self._descend(winners, self.best.unit, gaps < NOT_REJECTED, self.exact)
@@ -377,7 +377,7 @@ class _Multistart:
             Each ranged scalar parameter's index, and a dict from an objective's index to its
             `Scan`. The dict has only the objectives in which that parameter's gradient is zero.
         """
-        if not (self.pool.first.rugged or self.pool.first.has_jumps):
+        if not (self.pool.first.hints.rugged or self.pool.first.hints.has_jumps):
             return
         for entry in [first for first, end in self.space.searched if end == first + 1]:
             scans = {}
@@ -423,7 +423,7 @@ class _Multistart:
         steps.
         """
         best, settings = self.best, self.settings
-        if not self.pool.first.keeps_kinks or self.space.nuisance:
+        if not self.pool.first.hints.keeps_kinks or self.space.nuisance:
             return
         stuck = jumps.on_kink(self.pool, best)
         if self.space.size > kinks.MOST_PARAMETERS:
@@ -462,7 +462,7 @@ class _Multistart:
         starts = Starts(members, positions[wanted], units[members])
         negligible = NEGLIGIBLE_GAIN / self.sizes[members]
         found = ridges.descend(self.pool, starts, plan or self.plan, negligible)
-        if self.pool.first.has_jumps and self.settings.optimizer is None:
+        if self.pool.first.hints.has_jumps and self.settings.optimizer is None:
             found = jumps.stepped_back(self.pool, members, found, self.sizes[members], NOT_REJECTED)
         # Where optima are equally good the earlier stays, as does a start along a flat direction.
         margin = np.minimum(10 * self.settings.tolerance, NEGLIGIBLE_GAIN / self.sizes)

@@ -112,7 +112,7 @@ def one_at_a_time(
     [1] at which the loss is smoothed, or None for no smoothing.
     """
     example = np.zeros((1, objective.space.size), dtype)
-    program = _losses_program(Stacked(objective, None, objective.work), example, temperature)
+    program = _losses_program(Stacked(objective, None, objective.hints.work), example, temperature)
     own_leaves = jax.tree.leaves(objective)
 
     def function(position: np.ndarray) -> tuple[float, np.ndarray]:
@@ -131,7 +131,7 @@ def many_at_a_time(like: Objective, dtype: Any) -> Callable[[list[Any], np.ndarr
     """
     example = np.zeros((POINTS, like.space.size), dtype)
     leaves, structure = jax.tree.flatten((like, example))
-    program = compiling.program(_values, structure, leaves, like.work * POINTS, repeated=True)
+    program = compiling.program(_values, structure, leaves, like.hints.work * POINTS, repeated=True)
 
     def function(own_leaves: list[Any], positions: np.ndarray) -> np.ndarray:
         padded = np.resize(positions, (math.ceil(len(positions) / POINTS), *example.shape))
@@ -190,7 +190,7 @@ def _losses(objective: Objective, positions: Array, temperatures: Any, batched: 
 
 def _values(objective: Objective, positions: Array) -> Array:
     """Return one objective's loss at each of `positions`, by `vmap` or in a loop."""
-    if objective.gains_from_batching and objective.largest_batch >= POINTS:
+    if objective.hints.gains_from_batching and objective.hints.largest_batch >= POINTS:
         return jax.vmap(objective.loss)(positions)
     return lax.map(objective.loss, positions)
 

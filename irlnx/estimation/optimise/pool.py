@@ -117,7 +117,7 @@ class Pool:
         host = self.width == 1 or (devices.lone_cpu() and count <= _HOST_MEMBERS)
         if host and settings.optimizer is None and self.first.space.size <= _HOST_PARAMETERS:
             self.advance: Any = placement.on_host
-            self.in_turn = _IN_TURN if self.first.work <= compiling.MEDIUM else 1
+            self.in_turn = _IN_TURN if self.first.hints.work <= compiling.MEDIUM else 1
         else:
             self.in_turn = 1
             self.advance = functools.partial(
@@ -224,8 +224,8 @@ class Pool:
         """Return the fewest descents, out of `count`, that are worth a thread of their own."""
         if self.width > 1:
             return 2 * self.width
-        small = self.first.work <= compiling.SMALL and self.first.gains_from_batching
-        return count if small or self.first.largest_batch <= _FEW else 2
+        small = self.first.hints.work <= compiling.SMALL and self.first.hints.gains_from_batching
+        return count if small or self.first.hints.largest_batch <= _FEW else 2
 
     def _stacked(self, at: np.ndarray) -> Stacked:
         """Combine the objectives with the indices `at` into one batch, placed on the devices."""
@@ -238,7 +238,7 @@ class Pool:
         leaves = [chosen(column) if differs else column for column, differs in columns]
         batched = None if self.width == 1 else self.differs
         objective = jax.tree.unflatten(self.structure, leaves)
-        return Stacked(objective, batched, self.first.work * self.width)
+        return Stacked(objective, batched, self.first.hints.work * self.width)
 
     def _together(self, job: _Job, share: np.ndarray, stop: threading.Event) -> None:
         """Run the job's descents with the indices `share` to their end, a batch at a time.
@@ -294,13 +294,15 @@ def _width(objective: Objective, count: int) -> tuple[int, Any]:
     Returns:
         The size of a batch, and the mesh of devices that it spans, or None for one device.
     """
-    if count == 1 or (devices.lone_cpu() and (count < _FEW or not objective.gains_from_batching)):
+    if count == 1 or (
+        devices.lone_cpu() and (count < _FEW or not objective.hints.gains_from_batching)
+    ):
         return 1, None
     mesh = devices.mesh()
     n_devices = mesh.size if mesh else 1
-    most = objective.largest_batch
+    most = objective.hints.largest_batch
     if jax.default_backend() == "cpu":
-        tiny = objective.smooth and objective.work * _CPU_WIDEST <= compiling.MEDIUM
+        tiny = objective.hints.smooth and objective.hints.work * _CPU_WIDEST <= compiling.MEDIUM
         many = count > 3 * _CPU_WIDEST * n_devices
         most = min(most, _CPU_WIDEST if tiny and many else _CPU_WIDTH)
     # A power of four, so that batches of similar sizes share compiled code.

@@ -33,8 +33,8 @@ _MOST_WORK = 2**16
 
 def suit(objective: Objective) -> bool:
     """Tell whether to use differential evolution: the loss is rugged or jumps, and is cheap."""
-    small = objective.space.size <= _MOST_PARAMETERS and objective.work <= _MOST_WORK
-    return small and (objective.rugged or objective.has_jumps)
+    small = objective.space.size <= _MOST_PARAMETERS and objective.hints.work <= _MOST_WORK
+    return small and (objective.hints.rugged or objective.hints.has_jumps)
 
 
 def far_optima(pool: Pool, best: Descent, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -93,7 +93,7 @@ class Rounds:
 
     def __init__(self, pool: Pool, best: Descent, sizes: np.ndarray) -> None:
         self.pool, self.sizes = pool, sizes
-        self.rugged = pool.first.rugged
+        self.rugged = pool.first.hints.rugged
         self.going = np.isfinite(best.loss)
         self.doubtful = np.zeros(len(sizes), bool)
         self._improved = np.zeros(len(sizes), bool)

@@ -1,4 +1,4 @@
-"""From tables of subjects or trials to a row of covariates for each episode."""
+"""Matching a user's tables of subjects or trials to episodes, and building design matrices."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -6,16 +6,25 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from irlnx.data import Demonstrations
 from irlnx.errors import InputError, check_choice
 from irlnx.likelihood.population.formulas import Design, Formula
+from irlnx.tables.episodes import EpisodeLabels
 from irlnx.tables.labels import coded, look_alikes, spelling
 from irlnx.tables.reader import Source, read_table
 from irlnx.tables.table import Table, column_key
 
 
 class _Matched(NamedTuple):
-    """A user's table, the subject or episode of each row (-1 if none), and that of each episode."""
+    """A user's table of covariates, with its rows matched to the episodes.
+
+    Rows and episodes are matched through a unit: a subject, or in a table of trials an episode.
+
+    Attributes:
+        table: The table.
+        of_row: The index of each row's unit, or -1 if the data do not have that unit.
+        of_episode: The index of each episode's unit.
+        keyword: The argument that the table was passed as, `"subjects"` or `"trials"`.
+    """
 
     table: Table
     of_row: np.ndarray
@@ -23,7 +32,11 @@ class _Matched(NamedTuple):
     keyword: str
 
     def column(self, name: str) -> pd.Series:
-        """A column's value for each episode."""
+        """Return the value of the covariate `name` for each episode, in the episodes' order.
+
+        Raise InputError if a value is missing, differs between rows of one subject or trial, is a
+        date or duration, or looks like a typing error.
+        """
         table, unit = self.table.only(self.of_row >= 0), self.of_row[self.of_row >= 0]
         table.check_single(name)
         values = table.values(name)
@@ -34,7 +47,8 @@ class _Matched(NamedTuple):
                 "or drop those decisions from the data. If a level is called None or NA, rename it."
             )
         codes, first = pd.factorize(values)[0], np.unique(unit, return_index=True)[1]
-        for row in np.flatnonzero(codes != codes[first][unit]):
+        if (differs := codes != codes[first][unit]).any():
+            row = differs.argmax()
             remedy = "Pass it as trials=." if self.keyword == "subjects" else "Keep one value."
             raise InputError(
                 f"{table.place(row)}: {name!r} differs from that in {table.place(first[unit[row]])}"
@@ -52,7 +66,10 @@ class _Matched(NamedTuple):
 
 
 def _check_levels(table: Table, name: str, values: pd.Series) -> None:
-    """Refuse levels that differ only in case or spacing: each would get its own coefficient."""
+    """Raise InputError if two levels of a text covariate differ only in case or spacing.
+
+    Each would get its own coefficient. `values` is the column `name` of `table`.
+    """
     firsts = np.flatnonzero(~values.duplicated())
     if pair := look_alikes(values.iloc[firsts]):
         other, row = firsts[list(pair)]
@@ -65,11 +82,18 @@ def _check_levels(table: Table, name: str, values: pd.Series) -> None:
 
 def designs(
     formulas: Mapping[str, str] | None,
-    demos: Demonstrations,
+    episodes: EpisodeLabels,
     subjects: Source | None,
     trials: Source | None,
 ) -> dict[str, Design]:
-    """The design of each parameter's formula. A column is looked for in `subjects` first."""
+    """Return the design matrix of each parameter's formula, with a row for each of `episodes`.
+
+    Args:
+        formulas: A formula by parameter's name, such as `{"k": "age + C(group)"}`, or None.
+        episodes: The labels of the episodes, and of their subjects.
+        subjects: A file or DataFrame of covariates with a row for each subject, or None.
+        trials: Likewise with a row for each episode. A column in both is read from `subjects`.
+    """
     if not formulas:
         return {}
     if not isinstance(formulas, Mapping) or not all(isinstance(x, str) for x in formulas.values()):
@@ -77,9 +101,13 @@ def designs(
     if subjects is None and trials is None:
         raise InputError("covariates= needs a table of their values, as subjects= or trials=.")
     parsed = {name: Formula.of(name, text) for name, text in formulas.items()}
-    columns = [x for formula in parsed.values() for x in formula.columns] * (trials is None)
-    sources = [] if subjects is None else [_by_subject(read_table(subjects, columns), demos)]
-    sources += [] if trials is None else [_by_trial(read_table(trials, []), demos)]
+    sources = []
+    if subjects is not None:
+        columns = [x for formula in parsed.values() for x in formula.columns]
+        table = read_table(subjects, columns if trials is None else [])
+        sources.append(_by_subject(table, episodes))
+    if trials is not None:
+        sources.append(_by_trial(read_table(trials, []), episodes))
     return {
         name: formula.design(pd.DataFrame({x: _column(x, sources) for x in formula.columns}))
         for name, formula in parsed.items()
@@ -87,7 +115,12 @@ def designs(
 
 
 def patterns(matrices: list[np.ndarray], episodes: int) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct rows of these matrices side by side, and which of them each episode has."""
+    """Find the distinct combinations of covariates among a number of `episodes`.
+
+    The design `matrices`, each with a row for every episode, are put side by side. Return the
+    distinct rows of the result, and for each episode the index of its row. With no matrices there
+    is one empty row.
+    """
     rows = np.hstack([np.zeros((episodes, 0)), *matrices])
     if not rows.size:
         return rows[:1], np.zeros(episodes, int)
@@ -96,13 +129,20 @@ def patterns(matrices: list[np.ndarray], episodes: int) -> tuple[np.ndarray, np.
 
 
 def _column(name: str, sources: list[_Matched]) -> pd.Series:
+    """Return the covariate `name` for each episode, from the first of `sources` that has it.
+
+    Raise InputError if none has it.
+    """
     if not (having := [x for x in sources if name in x.table]):
         check_choice("covariate", name, [x for one in sources for x in one.table.other_columns()])
     return having[0].column(name)
 
 
 def _keys(table: Table, wanted: list[str]) -> dict[str, pd.Series]:
-    """Those of the `wanted` keys that a table has, in its index or else as columns."""
+    """Return the values of each of the `wanted` identifiers, such as "subject", that `table` has.
+
+    Each is taken from the index level of that name, or failing that from the column.
+    """
     index = table.frame.index
     levels = {column_key(x): pd.Series(index.get_level_values(x)) for x in index.names if x}
     columns = {x: table.cells(x) for x in wanted if x not in levels and x in table}
@@ -110,13 +150,25 @@ def _keys(table: Table, wanted: list[str]) -> dict[str, pd.Series]:
 
 
 def _spelt(values: Any) -> np.ndarray:
+    """Return labels as an array of their canonical spellings, so that 1 and "1" match."""
     codes, distinct = coded(values)
     return np.array([spelling(x) for x in distinct.tolist()], object)[codes]
 
 
-def _by_subject(table: Table, demos: Demonstrations) -> _Matched:
+def _by_subject(table: Table, episodes: EpisodeLabels) -> _Matched:
+    """Match the rows of a table of subjects to the subjects of `episodes`.
+
+    The subjects' labels are in the column or index named `subject`, or failing that in the only
+    column or index that contains them all. Raise InputError if the episodes have no subjects, a
+    subject has no row, or two columns could be the labels and disagree.
+    """
+    if episodes.subjects is None:
+        raise InputError(
+            "subjects= is for data that have subjects. Name that column with subject= where they "
+            "are read, or pass the table as trials=."
+        )
     keys = _keys(table, ["subject"])
-    owner, labels = demos._groups("subject"), pd.Index(_spelt(demos.subjects))
+    labels = pd.Index(_spelt(episodes.subjects))
     guesses: dict[str, Any] = dict(keys)
     if not keys:
         index = table.frame.index
@@ -133,23 +185,33 @@ def _by_subject(table: Table, demos: Demonstrations) -> _Matched:
     lacking = {name: np.setdiff1d(np.arange(len(labels)), x) for name, x in found.items()}
     best = min(lacking, key=lambda name: len(lacking[name]))
     remedy = "Give subjects= a column, or an index, that is named 'subject' and has them all."
-    for absent in labels[lacking[best]]:
+    if len(lacking[best]):
+        absent = labels[lacking[best][0]]
         raise InputError(f"{table.origin} has no row for the subject {absent!r}. {remedy}")
-    for other in (x for x in found if not len(lacking[x]) and any(found[x] != found[best])):
-        raise InputError(f"{table.origin}: {best} and {other} could both be the subjects. {remedy}")
-    return _Matched(table, found[best], owner, "subjects")
-
-
-def _by_trial(table: Table, demos: Demonstrations) -> _Matched:
-    own = demos._episodes()[1].frame()
-    keys = _keys(table, list(own))
-    for key in (key for key in own if key not in keys):
+    if rivals := [x for x in found if not len(lacking[x]) and any(found[x] != found[best])]:
         raise InputError(
-            f"{table.origin} has no column {key!r}. trials= needs a row for each episode, labelled "
-            "as in demos.to_frame(). After read_choices, pass its .table."
+            f"{table.origin}: {best} and {rivals[0]} could both be the subjects. {remedy}"
         )
-    labels = pd.MultiIndex.from_arrays([_spelt(own[key]) for key in own])
+    return _Matched(table, found[best], episodes.owner, "subjects")
+
+
+def _by_trial(table: Table, episodes: EpisodeLabels) -> _Matched:
+    """Match the rows of a table of trials to `episodes`, by its `episode` and any `subject` label.
+
+    Raise InputError if the table lacks one of those columns, or has no row for some episode.
+    """
+    own = episodes.frame()
+    keys = _keys(table, list(own))
+    if lacking := [key for key in own if key not in keys]:
+        raise InputError(
+            f"{table.origin} has no column {lacking[0]!r}. trials= needs a row for each episode, "
+            "labelled as in demos.to_frame(). After read_choices, pass its .table."
+        )
+    # Episodes of two sets of evidence may have one label, and then have one row.
+    of_episode, labels = pd.MultiIndex.from_arrays([_spelt(own[key]) for key in own]).factorize()
     of_row = labels.get_indexer(pd.MultiIndex.from_arrays([_spelt(keys[key]) for key in own]))
-    for absent in np.setdiff1d(np.arange(len(own)), of_row):
-        raise InputError(f"{table.origin} has no row for {own.iloc[absent].to_dict()}. Add one.")
-    return _Matched(table, of_row, np.arange(len(own)), "trials")
+    absent = ~np.isin(of_episode, of_row)
+    if absent.any():
+        episode = own.iloc[absent.argmax()].to_dict()
+        raise InputError(f"{table.origin} has no row for {episode}. Add one.")
+    return _Matched(table, of_row, of_episode, "trials")

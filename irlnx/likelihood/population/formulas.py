@@ -1,4 +1,4 @@
-"""From a formula of covariates, and their values, to a design matrix."""
+"""Parsing and checking a formula of covariates, and evaluating it to a design matrix."""
 
 import ast
 import contextlib
@@ -16,25 +16,34 @@ _FUNCTIONS = {
     *("C", "I", "center", "scale", "poly", "bs", "log", "exp", "np.log", "np.exp", "np.sqrt"),
     *("contr.treatment", "contr.sum", "contr.helmert", "contr.diff", "contr.poly"),
 }
-"""All that a formula may call. It comes from a config too, which must not run code."""
+"""The only functions that a formula may call. It may come from a config, which must run no code."""
+
 
 _SYNTAX = (ast.Expression, ast.Constant, ast.Name, ast.List, ast.keyword, ast.expr_context)
+"""The kinds of syntax node, other than calls and operators, that a formula may contain."""
+
 _ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.operator, ast.unaryop, ast.cmpop)
+"""The syntax nodes of arithmetic and comparisons, which a formula may contain."""
+
 _LOGICAL = (ast.BitAnd, ast.BitOr, ast.Invert)
+"""The operators &, | and ~, which a formula may apply only to comparisons."""
+
 
 _CARET = re.compile(r"""(`[^`]*`|"[^"]*"|'[^']*')|\^""")
-"""A caret, or else a quoted name or text, in which a caret is only a character."""
+"""Matches a caret, or else a quoted name or text, in which a caret is only a character."""
+
 
 _MOST_COLUMNS = 200
+"""The most levels that a categorical covariate may have."""
 
 
 class Design(NamedTuple):
     """One formula's design matrix, without its intercept.
 
     Attributes:
-        matrix: A row for each episode.
-        terms: The term of the formula that each column is of.
-        variables: The columns that the formula reads, with a row for each episode.
+        matrix: The design matrix, with a row for each episode and a column for each coefficient.
+        terms: For each column of `matrix`, the term of the formula that it comes from.
+        variables: The covariates that the formula reads, with a row for each episode.
     """
 
     matrix: pd.DataFrame
@@ -43,7 +52,13 @@ class Design(NamedTuple):
 
 
 class Formula(NamedTuple):
-    """A parsed formula, the columns that it reads, and how a message refers to it."""
+    """A parsed and checked formula of covariates, such as `"age + C(group)"`.
+
+    Attributes:
+        parsed: The formula as the formulaic library holds it.
+        columns: The names of the covariates that it reads.
+        where: The words that name it at the start of an error message.
+    """
 
     parsed: Any
     columns: list[str]
@@ -51,6 +66,11 @@ class Formula(NamedTuple):
 
     @classmethod
     def of(cls, name: str, text: str) -> "Formula":
+        """Parse `text`, the formula for the parameter `name`, such as `"age + C(group)"`.
+
+        Raise InputError unless it is a right-hand side that keeps its intercept, reads some column,
+        and uses only arithmetic and the allowed functions. Both ^ and ** are powers.
+        """
         import formulaic
 
         where = f"The formula for {name!r}, {text!r},"
@@ -67,7 +87,11 @@ class Formula(NamedTuple):
         return cls(parsed, list(dict.fromkeys(columns)), where)
 
     def design(self, variables: pd.DataFrame) -> Design:
-        """Evaluate the formula on the values of its columns."""
+        """Return the design matrix, given the covariates' values with a row for each episode.
+
+        Raise InputError if a covariate has too many levels, or a column of the matrix is not finite
+        or is redundant.
+        """
         _check_width(self.where, self.parsed, variables)
         with _explained(self.where), np.errstate(all="ignore"):
             built = self.parsed.get_model_matrix(
@@ -79,9 +103,10 @@ class Formula(NamedTuple):
         return Design(matrix, [terms[i + 1] for i in range(matrix.shape[1])], variables)
 
     def _widened(self, variables: pd.DataFrame) -> pd.DataFrame:
-        """Return the columns in types whose arithmetic does not overflow.
+        """Return `variables` with numeric columns cast to 64 bits, so that none overflows.
 
-        Whole numbers and bools that are only used inside `C()` name levels, so they stay whole.
+        They become floats, except for integers and bools that the formula uses only inside `C()`.
+        Those name levels, so they stay integers or bools.
         """
         factors = [one for term in self.parsed for one in term.factors]
         computed = {
@@ -100,7 +125,10 @@ class Formula(NamedTuple):
 
 @contextlib.contextmanager
 def _explained(where: str) -> Iterator[None]:
-    """Raise formulaic's errors as irlnx's. A level that `levels=` leaves out is one too."""
+    """Return a context that turns formulaic's errors into an InputError that starts with `where`.
+
+    Formulaic's warning that the data have a level which `levels=` omits becomes an error too.
+    """
     from formulaic import errors
 
     try:
@@ -122,13 +150,18 @@ def _explained(where: str) -> Iterator[None]:
 
 
 def _read_by(factor: Any, where: str) -> list[str]:
-    """The columns that one factor of a formula reads, if it does nothing but compute with them."""
+    """Return the names of the columns that one factor of a formula, such as `log(age)`, reads.
+
+    Raise InputError, starting with `where`, if the factor uses anything other than columns,
+    constants, arithmetic and the allowed functions.
+    """
     if factor.eval_method.value != "python":
         return [factor.expr] if factor.eval_method.value == "lookup" else []
     pieces = factor.expr.split("`")  # Names with spaces stand between backticks.
     quoted, names = pieces[1::2], list[str]()
 
     def visit(node: ast.AST) -> None:
+        """Check this node and all below it, and add the columns that they read to `names`."""
         if isinstance(node, ast.Call) and ast.unparse(node.func) in _FUNCTIONS:
             children: Any = [*node.args, *node.keywords]
         elif isinstance(node, ast.Attribute) and ast.unparse(node) in _FUNCTIONS:
@@ -151,7 +184,11 @@ def _read_by(factor: Any, where: str) -> list[str]:
 
 
 def _check_powers(text: str, parsed: Any, where: str) -> None:
-    """Refuse a power that adds no term. Outside a call it crosses terms, so age^2 is only age."""
+    """Raise InputError if the formula `text` has a power that has no effect, such as `age**2`.
+
+    Outside a call such as `I()`, a power means interactions, so `age**2` is only `age`. `parsed` is
+    the parsed formula, and `where` starts the message.
+    """
     import formulaic
 
     for power in re.finditer(r"\*\*\s*\d+(?![\w.])", text):
@@ -163,7 +200,7 @@ def _check_powers(text: str, parsed: Any, where: str) -> None:
 
 
 def _is_condition(node: ast.AST) -> bool:
-    """Say whether an expression gives bools: a comparison, or comparisons that are combined."""
+    """Tell whether a syntax tree is a comparison, or only combines comparisons with operators."""
     if isinstance(node, ast.BinOp) and isinstance(node.op, (*_LOGICAL, ast.Mult, ast.Add, ast.Sub)):
         return _is_condition(node.left) and _is_condition(node.right)
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Invert):
@@ -172,7 +209,11 @@ def _is_condition(node: ast.AST) -> bool:
 
 
 def _check_logic(node: ast.AST, where: str) -> None:
-    """Refuse an operator that would act on the bits of numbers, or would add bools as "or"."""
+    """Raise InputError, starting with `where`, if a formula's operator would give a surprise.
+
+    That is so if `node` applies &, | or ~ to numbers, which would act on their bits, or adds or
+    subtracts two comparisons, which NumPy would not count as 1 and 0.
+    """
     if not isinstance(node, ast.BinOp | ast.UnaryOp):
         return
     if isinstance(node.op, _LOGICAL) and not _is_condition(node):
@@ -188,7 +229,11 @@ def _check_logic(node: ast.AST, where: str) -> None:
 
 
 def _check_width(where: str, parsed: Any, variables: pd.DataFrame) -> None:
-    """Refuse a factor with a level for nearly every row, before its matrix is made."""
+    """Raise InputError, starting with `where`, if a categorical covariate has too many levels.
+
+    A column of `variables` is categorical if it is not numeric, or if the formula `parsed` wraps it
+    in `C()`. The check comes before the design matrix is built, since that could be huge.
+    """
     factors = [x.expr for term in parsed for x in term.factors]
     for name, values in variables.items():
         categorical = not pd.api.types.is_numeric_dtype(values)
@@ -201,13 +246,22 @@ def _check_width(where: str, parsed: Any, variables: pd.DataFrame) -> None:
 
 
 def _check_columns(where: str, matrix: pd.DataFrame) -> None:
-    for name in matrix.columns[~np.isfinite(matrix).all()]:
+    """Raise InputError, starting with `where`, unless a design matrix can be fitted.
+
+    It must have some column. Every column must be finite, and must not be constant or a linear
+    combination of a constant and the columns before it.
+    """
+    not_finite = matrix.columns[~np.isfinite(matrix).all()]
+    if len(not_finite):
+        name = not_finite[0]
         raise InputError(f"{where} gives values of {name} that are not finite. Check its range.")
     centred = (matrix - matrix.mean()).to_numpy()
     sizes = np.linalg.norm(matrix, axis=0)
     left = np.zeros(len(sizes))
     left[: min(matrix.shape)] = abs(np.diag(np.linalg.qr(centred, "r")))
-    for name in matrix.columns[left <= 1e-9 * sizes] if len(sizes) else ["each term"]:
+    redundant = matrix.columns[left <= 1e-9 * sizes]
+    if len(redundant) or not len(sizes):
+        name = redundant[0] if len(redundant) else "each term"
         raise InputError(
             f"{where} is redundant: {name} is constant in these data, or follows from the columns "
             "before it. Drop that term."

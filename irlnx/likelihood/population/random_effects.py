@@ -11,14 +11,29 @@ from scipy import sparse
 
 from irlnx import memory
 from irlnx.likelihood import subsets
-from irlnx.likelihood.population.mixture import Marginal, chunk_size, in_chunks
-from irlnx.likelihood.population.model import Group
+from irlnx.likelihood.parameters import with_entries
+from irlnx.likelihood.population.cells import chunk_size, in_chunks, work_in
+from irlnx.likelihood.population.groups import Group
+from irlnx.likelihood.population.mixture import Marginal
+from irlnx.likelihood.population.population import Population
 from irlnx.likelihood.population.quadrature import Quadratic, Rule
-from irlnx.likelihood.population.specification import Population
-from irlnx.pytree import AnyArray
+from irlnx.likelihood.terms import Term
+from irlnx.pytree import AnyArray, array_module
+
+WIDE = 0.3
+"""The least spread at which points are placed. Under a smaller one a posterior is nearly the prior,
+so its moments would show the integral's error rather than the subject's likelihood."""
+
+_ADAPTATIONS = 10
+"""How often `placed_at` moves the points. Each time can shrink their variance tenfold."""
 
 _NARROW = 0.1
 """A spread, in its own units, below which points must move with it."""
+
+
+def block_size(population: Population) -> int:
+    """Return the points of a rough integral, with which a fit goes most of the way."""
+    return 31 if population.dimensions == 1 else 150
 
 
 class Panel(NamedTuple):
@@ -28,15 +43,13 @@ class Panel(NamedTuple):
         subject: Their positions among all subjects.
         average: The mean of their covariates.
         x: Each cell's covariates.
-        states: For each group, each cell's states, or None if it has all.
-        counts: For each group, each cell's counts.
+        seen: For each term, the columns and the counts of each cell.
     """
 
     subject: Integer[AnyArray, "*N"]
     average: Float[AnyArray, "*N X"]
     x: Float[AnyArray, "*N G X"]
-    states: tuple[Integer[AnyArray, "*N G K"] | None, ...]
-    counts: tuple[Float[AnyArray, "..."], ...]
+    seen: tuple[subsets.Narrowed, ...]
 
 
 class Posteriors(NamedTuple):
@@ -54,11 +67,13 @@ class Posteriors(NamedTuple):
 
 
 class Evaluation(NamedTuple):
-    """Each subject's log-likelihood, its gradient, and their posteriors in each group."""
+    """Each subject's log-likelihood, score and posteriors in each group, and any penalty."""
 
     values: Float[AnyArray, " N"]
     scores: Float[AnyArray, "N P"]
     posteriors: list[Posteriors]
+    penalty: Float[AnyArray, ""]
+    penalty_gradient: Float[AnyArray, " P"]
 
 
 class Pins(NamedTuple):
@@ -80,13 +95,13 @@ class Pins(NamedTuple):
 
     @classmethod
     def none(cls, group: Group, params: np.ndarray) -> "Pins":
-        """Those under which all points move."""
+        """Return the pins under which all points move with the parameters."""
         shape = len(group.classes), len(group.units)
         return cls(params, np.zeros(shape, bool), np.zeros(shape[0], bool))
 
     @classmethod
     def at(cls, group: Group, params: np.ndarray) -> "Pins":
-        """Those of every effect whose law is far enough from having no width."""
+        """Return pins at `params`, for every effect whose spread is far enough from zero."""
         effects = abs(params[group.places.spreads]) > _NARROW
         room = np.diagonal(group.correlation_root(params), 0, 1, 2) > _NARROW
         return cls(params, effects, np.all(effects & room, 1))
@@ -94,7 +109,10 @@ class Pins(NamedTuple):
     def placed(
         self, group: Group, quadratic: Quadratic, rule: Rule, params: Array, average: Array
     ) -> tuple[Float[Array, "C D R"], Float[Array, "C R"]]:
-        """One subject's points z, under which their effects are L z, and the log of each weight."""
+        """Return one subject's points z, at which their effects are L z, and each log-weight.
+
+        `average` has the subject's mean covariates, and `quadratic` stands for their likelihood.
+        """
         mean, spread = group.means(params, average), group.spreads(params)
         old_mean = jnp.where(self.effects, group.means(self.params, average), mean)
         old_spread = jnp.where(self.effects, group.spreads(self.params), spread)
@@ -136,41 +154,57 @@ class RandomEffects(Marginal):
 
     @classmethod
     def of(cls, population: Population, points: int) -> Self:
-        """The objective in which each subject has their weight, before its points are adapted."""
-        groups, subjects = population.groups, len(population.shares.x)
-        rules = tuple(Rule.of(len(x.units), points) for x in groups)
-        quadratics = (Quadratic.flat(subjects, len(x.classes), len(x.units)) for x in groups)
-        counts = population.weights.astype(population.settings.dtype)
-        fields = population.space, counts, groups, population.shares, _panels(population)
-        pins = tuple(Pins.none(x, np.asarray(population.space.start)) for x in groups)
-        found = cls(*fields, rules, tuple(quadratics), pins)
+        """Return the objective with about so many `points`, before they are adapted to subjects."""
+        groups, subjects = population.groups, len(population.weights)
+        found = cls(
+            space=population.space,
+            counts=population.weights.astype(population.settings.dtype),
+            terms=population.terms,
+            penalty=population.penalty,
+            groups=groups,
+            shares=population.shares,
+            panels=_panels(population),
+            rules=tuple(Rule.of(len(x.units), points) for x in groups),
+            quadratics=tuple(
+                Quadratic.flat(subjects, len(x.classes), len(x.units)) for x in groups
+            ),
+            pins=tuple(Pins.none(x, np.asarray(population.space.start)) for x in groups),
+        )
         for panel in found.panels:
             memory.require(64 * found._work_of(panel), "One subject's solves", "Lower draws=.")
         return found
 
     def _integrands(self, params: Array, one: Panel) -> list[tuple[Array, Array]]:
-        """For each group, one subject's points z [C, D, R] and the log of each term [C, R]."""
+        """For each group, return a subject's points z [C, D, R] and the log-integrand [C, R]."""
         found = []
-        for group, rule, quadratics, pins, states, counts in zip(
-            self.groups, self.rules, self.quadratics, self.pins, one.states, one.counts, strict=True
+        for group, rule, quadratics, pins, rows in zip(
+            self.groups,
+            self.rules,
+            self.quadratics,
+            self.pins,
+            self.by_group(one.seen),
+            strict=True,
         ):
             own = jax.tree.map(lambda x: x[one.subject], quadratics)
             points, log_weights = pins.placed(group, own, rule, params, one.average)
             effects = jnp.matmul(group.cholesky(params), points, precision="highest")
-            by_cell = jax.vmap(_in_cell, (None, None, None, 0, 0, 0))
-            terms = by_cell(group, params, effects, one.x, states, counts).sum(0)
-            found.append((points, log_weights + terms.reshape(log_weights.shape)))
+            batches = jax.vmap(group.own, (None, 0, None))(params, one.x, effects)
+            by_cell = jax.vmap(_in_cell, (None, 0, 0))
+            total = sum(by_cell(term, seen, batches).sum(0) for term, seen in rows)
+            found.append((points, log_weights + jnp.reshape(total, log_weights.shape)))
         return found
 
     def _subject(self, params: Array, one: Panel) -> tuple[Float[Array, ""], list[Posteriors]]:
+        """Return one subject's marginal log-likelihood, and their posteriors in each group."""
         found = [_moments(*integrand) for integrand in self._integrands(params, one)]
         prior = self.shares._with(x=self.shares.x[one.subject][None]).log_priors(params)[0]
         return jax.nn.logsumexp(prior + self.in_order([x.log_likelihood for x in found])), found
 
     def _over_subjects(self, function: Any) -> Any:
+        """Return `function` of each subject's row of their panel, stacked in their order."""
         found = []
         for panel in self.panels:
-            size = min(chunk_size(x.model, self._work_of(panel), 1) for x in self.groups)
+            size = min(chunk_size(term, self._work_of(panel), 1) for term in self.terms)
             found.append(in_chunks(function, panel, size))
         if len(found) == 1:
             return found[0]
@@ -181,16 +215,43 @@ class RandomEffects(Marginal):
         return self._over_subjects(lambda one: self._subject(params, one)[0])
 
     def evaluate(self, params: Float[Array, " P"]) -> Evaluation:
-        """All that a fit needs of each subject, in one pass."""
+        """Return each subject's log-likelihood, score and posteriors, from one pass."""
         both = jax.value_and_grad(self._subject, has_aux=True)
         (values, posteriors), scores = self._over_subjects(lambda one: both(params, one))
-        return Evaluation(values, scores, posteriors)
+        penalty = self.penalty or (lambda x: jnp.zeros((), x.dtype))
+        return Evaluation(values, scores, posteriors, *jax.value_and_grad(penalty)(params))
 
-    def adapted(self, params: np.ndarray, posteriors: list[Posteriors]) -> Self:
-        """The objective with its points on these posteriors, which were found at `params`."""
-        average = np.zeros((len(self.counts), self.panels[0].average.shape[1]))
-        for panel in self.panels:
-            average[panel.subject] = panel.average
+    @property
+    def spreads(self) -> Any:
+        """The positions of the spreads in the vector."""
+        at = [group.places.spreads.ravel() for group in self.groups]
+        return array_module(*at).concatenate(at)
+
+    def widened(self, params: Any) -> Any:
+        """Return the vector with each spread moved to at least `WIDE` from zero."""
+        xp, spreads = array_module(params, self.spreads), params[self.spreads]
+        wide = xp.copysign(xp.maximum(abs(spreads), WIDE), spreads)
+        return with_entries(params, self.spreads, wide)
+
+    def placed_at(self, params: Float[Array, " P"]) -> Self:
+        """Return the objective with its points moved onto each subject's posterior at `params`.
+
+        It can be traced, and the points have no gradient. A fit moves them from NumPy instead.
+        """
+        params = self.widened(jax.lax.stop_gradient(params))
+
+        def step(_: Any, quadratics: Any) -> Any:
+            now = self._with(quadratics=quadratics)
+            posteriors = now._over_subjects(lambda one: now._subject(params, one)[1])
+            return now.adapted(params, posteriors).quadratics
+
+        return self._with(quadratics=jax.lax.fori_loop(0, _ADAPTATIONS, step, self.quadratics))
+
+    def adapted(self, params: Any, posteriors: list[Posteriors]) -> Self:
+        """Return the objective with its points on these posteriors, which are those at `params`."""
+        xp = array_module(params)
+        order = xp.argsort(xp.concatenate([panel.subject for panel in self.panels]))
+        average = xp.concatenate([panel.average for panel in self.panels])[order]
         quadratics = (
             old.matching(group.means(params, average), group.cholesky(params), *found[1:])
             for group, old, found in zip(self.groups, self.quadratics, posteriors, strict=True)
@@ -198,7 +259,7 @@ class RandomEffects(Marginal):
         return self._with(quadratics=tuple(quadratics))
 
     def pinned(self, params: np.ndarray, pins: Any = Pins.at) -> Self:
-        """The objective with its points kept where they lie at `params`, as far as they can be."""
+        """Return the objective with `pins(group, params)` for each group. See `Pins`."""
         return self._with(pins=tuple(pins(group, params) for group in self.groups))
 
     @property
@@ -207,29 +268,29 @@ class RandomEffects(Marginal):
         return any(x.effects.any() for x in self.pins)
 
     def _work_of(self, panel: Panel) -> float:
-        """For one of its subjects."""
-        return sum(
-            len(group.classes)
-            * len(rule.log_weights)
-            * panel.x.shape[1]
-            * (group.model.solver.work() if states is None else np.prod(counts.shape[2:]))
-            for group, rule, states, counts in zip(
-                self.groups, self.rules, panel.states, panel.counts, strict=True
-            )
-        )
+        """Return about how many numbers the evaluation of one of the panel's subjects updates."""
+        total = 0.0
+        for group, rule, rows in zip(
+            self.groups, self.rules, self.by_group(panel.seen), strict=True
+        ):
+            solves = len(group.classes) * len(rule.log_weights) * panel.x.shape[1]
+            total += solves * sum(work_in(term, seen.counts.shape[-1]) for term, seen in rows)
+        return total
 
     @property
-    def work(self) -> float:
+    def total_work(self) -> float:
         return sum(len(panel.subject) * self._work_of(panel) for panel in self.panels)
 
 
-def _in_cell(
-    group: Group, params: Array, effects: Array, x: Array, states: Any, counts: Array
-) -> Array:
-    return group.model.in_states(states).log_likelihood(counts, group.own(params, x, effects))
+def _in_cell(term: Term, seen: subsets.Narrowed, params: Float[Array, "B P"]) -> Float[Array, " B"]:
+    """Return the log-likelihood of one cell's counts, under each of a batch of parameters."""
+    if seen.columns is not None:
+        term = term.in_columns(seen.columns)
+    return term.log_likelihood(seen.counts, params)
 
 
 def _moments(points: Float[Array, "C D R"], terms: Float[Array, "C R"]) -> Posteriors:
+    """Return the integral and the moments of z, from the log of the integrand at each point."""
     total = jax.nn.logsumexp(terms, -1)
     weights = jnp.exp(terms - total[:, None])[:, None]
     first = (points * weights).sum(-1)
@@ -238,24 +299,28 @@ def _moments(points: Float[Array, "C D R"], terms: Float[Array, "C R"]) -> Poste
 
 
 def _panels(population: Population) -> tuple[Panel, ...]:
-    x, pattern = population.covariates
+    """Sort the subjects into panels, so that little is wasted on padding them to one size."""
+    (x, pattern), terms = population.covariates, population.terms
     keys, cell = np.unique(population.owner * len(x) + pattern, return_inverse=True)
     # A last, empty cell pads those who have fewer.
     sums = sparse.csr_array(
         (np.ones(len(cell)), (cell, np.arange(len(cell)))), (len(keys) + 1, len(cell))
     )
-    models = [group.model for group in population.groups]
-    rows = [sums @ population.episodes(group) for group in population.groups]
+    rows = [sums @ counts for counts in population.episode_counts]
     lengths = np.bincount(keys // len(x))
     firsts = np.cumsum(lengths) - lengths
-    widths = np.diff(subsets.visited(models[0], rows[0]).indptr)[:-1]
-    widths = np.maximum.reduceat(widths, firsts) if models[0].solver.separable else 1
+    widths = np.zeros(len(keys), int)
+    for term, counts in zip(terms, rows, strict=True):
+        if term.narrows:
+            widths += subsets.widths(term, counts)[:-1]
     panels = []
-    for at in subsets.buckets(lengths * widths):
+    for at in subsets.buckets(lengths * np.maximum.reduceat(widths, firsts).clip(1)):
         steps = np.arange(lengths[at].max())
         cells = np.where(steps < lengths[at, None], firsts[at, None] + steps, len(keys))
-        pairs = [subsets.narrowed(m, n[cells.ravel()]) for m, n in zip(models, rows, strict=True)]
-        pairs = jax.tree.map(lambda y, shape=cells.shape: y.reshape(*shape, *y.shape[1:]), pairs)
+        seen = [
+            subsets.narrowed(term, n[cells.ravel()]) for term, n in zip(terms, rows, strict=True)
+        ]
+        seen = jax.tree.map(lambda y, shape=cells.shape: y.reshape(*shape, *y.shape[1:]), seen)
         own = x[np.append(keys % len(x), 0)[cells]]
-        panels.append(Panel(at, population.average_covariates[at], own, *zip(*pairs, strict=True)))
+        panels.append(Panel(at, population.average_covariates[at], own, tuple(seen)))
     return tuple(panels)

@@ -100,6 +100,26 @@ class Ridge(NamedTuple):
         shrunk = 1 / (self.sizes[..., None] + self.penalties[:, None])
         return self.axes @ (shrunk * (self.axes.mT @ slopes))
 
+    def errors_by_part(
+        self, basis: Basis, log: Transitions, count: int
+    ) -> Float[np.ndarray, "parts A K K+1"]:
+        """Split the transitions at random, and return how each part's noise moves the coefficients.
+
+        The parts are uncorrelated, and their sum has the variance of the regression's error.
+        """
+        part = np.random.default_rng(0).permutation(len(log.action)) % count
+        moments = np.zeros((count, *self.axes.shape))
+        for i in range(count):
+            for action, _, now, later, times in _chunks(basis, log.only(part == i)):
+                residuals = later - now @ self.coefficients[action, :, :-1]
+                moments[i, action] += times * now.T @ residuals
+        sizes = self.sizes[..., None]
+        changes = self.axes @ (
+            (sizes > 0) / (sizes + self.penalties[:, None]) * (self.axes.mT @ moments)
+        )
+        # What is added to the chance of going on is taken from that of ending.
+        return np.concatenate([changes, -changes[..., :1]], -1)
+
     def variations(self, approximation: Approximation, log: Transitions) -> Variations:
         """Regress the residuals in `log` on the basis again, with a smaller penalty.
 

@@ -11,7 +11,7 @@ import numpy as np
 from irlnx.pytree import Node, static
 
 
-class _Constant:
+class Constant:
     """A value in a tree's structure. One with no hash, such as a list, equals only itself."""
 
     def __init__(self, value: Any) -> None:
@@ -25,7 +25,7 @@ class _Constant:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Constant) and self._key == other._key
+        return isinstance(other, Constant) and self._key == other._key
 
 
 class OpenNode(Node):
@@ -73,7 +73,7 @@ class OpenNode(Node):
         if leaves and all(_is_numeric_array(x) for x in leaves):
             arrays[name] = value
         else:
-            constants[name] = _Constant(value)
+            constants[name] = Constant(value)
         vars(self).update(_arrays=arrays, _constants=tuple(constants.items()))
 
     def __getattribute__(self, name: str) -> Any:

@@ -7,8 +7,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Integer
 
-from irlnx.likelihood.choices import ChoiceModel
-from irlnx.likelihood.population.links import Link
+from irlnx.likelihood.links import Link
 from irlnx.pytree import AnyArray, Node, array_module, static
 
 
@@ -16,27 +15,29 @@ class Moved(NamedTuple):
     """One of a class's own parameters that differs between subjects.
 
     Attributes:
-        entry: Its place among them.
+        entry: Its position among the class's own parameters.
         link: Its unbounded scale.
+        formula: The key of its formula in `covariates`, if it has one.
         columns: Where its covariates begin and end, in a row of them all.
         effect: Its place among the random effects, if it has one.
     """
 
     entry: int
     link: Link
+    formula: str | None
     columns: tuple[int, int]
     effect: int | None
 
 
 class Places(NamedTuple):
-    """Where a class's parameters are in the vector. Those of several may be stacked.
+    """The positions in the vector of a class's parameters, with a leading axis for C classes.
 
     Attributes:
-        entries: Its P own, as a subject with average covariates has them.
-        coefficients: For each that is `Moved`, those of its covariates.
-        spreads: Those of its D random effects, in units of their own. Their signs are free, since
-            at a bound of zero the integral's error would make a kink, and trap the fit.
-        correlations: Their partial correlations, row by row below the diagonal; or none.
+        entries: Its own P parameters, as a subject with average covariates has them.
+        coefficients: For each parameter that is `Moved`, the coefficients of its covariates.
+        spreads: The standard deviations of its D random effects, in the group's `units`. Their
+            signs are free, since at a bound of zero the integral's error would make a kink.
+        correlations: The effects' partial correlations, row by row below the diagonal; or none.
     """
 
     entries: Integer[AnyArray, "*C P"]
@@ -49,21 +50,19 @@ class Group(Node):
     """C classes that differ only in their parameters' values, and so are one batch of a solve.
 
     Attributes:
-        model: Their choices, given P parameters.
-        places: Where theirs are.
+        places: Where their parameters are in the vector.
         units: The size of each random effect at a spread of 1.
-        moved: Which of them differ between subjects.
+        moved: Those of a class's own parameters that differ between subjects.
         classes: Their positions among all classes.
     """
 
-    model: ChoiceModel
     places: Places
     units: Float[AnyArray, " D"]
     moved: tuple[Moved, ...] = static()
     classes: tuple[int, ...] = static()
 
     def centres(self, params: Any, x: Float[AnyArray, "*N X"]) -> list[Float[AnyArray, "*N C"]]:
-        """Each moved parameter on its unbounded scale, at these covariates."""
+        """Return each moved parameter on its unbounded scale, at covariates `x` and no effect."""
         return [
             one.link.unbounded(params[self.places.entries[:, one.entry]])
             + (x[..., None, slice(*one.columns)] * params[at]).sum(-1)
@@ -71,22 +70,20 @@ class Group(Node):
         ]
 
     def means(self, params: Any, x: Float[AnyArray, "*N X"]) -> Float[AnyArray, "*N C D"]:
-        """The `centres` of those that have a random effect."""
+        """Return the `centres` of the D parameters that have a random effect, as one array."""
         pairs = zip(self.moved, self.centres(params, x), strict=True)
         found = [centre for one, centre in pairs if one.effect is not None]
         xp = array_module(params)
-        return (
-            xp.stack(found, -1)
-            if found
-            else xp.zeros((*x.shape[:-1], len(self.classes), 0), x.dtype)
-        )
+        if not found:
+            return xp.zeros((*x.shape[:-1], len(self.classes), 0), x.dtype)
+        return xp.stack(found, -1)
 
     def spreads(self, params: Any) -> Float[AnyArray, "C D"]:
-        """The standard deviations of the random effects, give or take their signs."""
+        """Return the standard deviations of the random effects, give or take their signs."""
         return self.units * params[self.places.spreads]
 
     def correlation_root(self, params: Any) -> Float[AnyArray, "C D D"]:
-        """The Cholesky factor of their correlations."""
+        """Return the lower Cholesky factor of the random effects' correlation matrix."""
         xp, size = array_module(params), len(self.units)
         below, eye = np.tri(size, k=-1, dtype=bool), np.eye(size, dtype=bool)
         if not self.places.correlations.size:
@@ -97,13 +94,16 @@ class Group(Node):
         return (partial + eye) * xp.cumprod(kept, -1) / kept
 
     def cholesky(self, params: Any) -> Float[AnyArray, "C D D"]:
-        """L, such that the random effects are L z for a standard normal z."""
+        """Return L, such that the random effects are L z for a standard normal z."""
         return self.spreads(params)[..., None] * self.correlation_root(params)
 
     def own(
         self, params: Array, x: Float[Array, " X"], effects: Float[Array, "C D R"] | None = None
     ) -> Float[Array, "CR P"]:
-        """The parameters of a subject with these covariates, for each class and each of R draws."""
+        """Return the own parameters of one subject, in each class and at each of R `effects`.
+
+        `x` has the subject's covariates. The rows of the result are the batch of a solve.
+        """
         shape = (len(self.classes), 1 if effects is None else effects.shape[-1])
         common = params[self.places.entries].T[..., None]
         common, moved = jnp.broadcast_to(common, (len(common), *shape)), {}
@@ -113,8 +113,23 @@ class Group(Node):
         # Joined from slices, since the gradient of an update in place would be a scatter.
         parts, done = list[Array](), 0
         for entry in sorted(moved):
-            parts, done = [*parts, common[done:entry], moved[entry][None]], entry + 1
+            parts += [common[done:entry], moved[entry][None]]
+            done = entry + 1
         return jnp.concatenate([*parts, common[done:]]).reshape(len(common), -1).T
+
+    def members(
+        self, params: np.ndarray, x: Float[np.ndarray, "N X"], z: Float[np.ndarray, "N #C D"]
+    ) -> Float[np.ndarray, "N C P"]:
+        """Return the own parameters of N subjects in each class, in NumPy.
+
+        `x` has their covariates, and their random effects are `cholesky` times `z`.
+        """
+        effects = (self.cholesky(params) @ z[..., None])[..., 0]
+        found = np.tile(params[self.places.entries], (len(x), 1, 1))
+        for one, centre in zip(self.moved, self.centres(params, x), strict=True):
+            effect = 0 if one.effect is None else effects[..., one.effect]
+            found[..., one.entry] = one.link.bounded(centre + effect)
+        return found
 
 
 class Shares(Node):
@@ -129,7 +144,7 @@ class Shares(Node):
     x: Float[AnyArray, "N X"]
 
     def log_priors(self, params: Any) -> Float[AnyArray, "N C"]:
-        """The log of each subject's chances, before their decisions are seen."""
+        """Return the log of each subject's chance of each class, before their data are seen."""
         xp = array_module(params)
         logits = xp.pad((self.x[:, None] * params[self.places]).sum(-1), ((0, 0), (1, 0)))
         logits = logits - logits.real.max(1, keepdims=True)

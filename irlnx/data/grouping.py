@@ -1,0 +1,92 @@
+"""What every kind of evidence knows of its observations: whose they are, and what they weigh."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Integer
+
+from irlnx.errors import InputError, check_choice
+from irlnx.tables.episodes import EpisodeLabels
+
+
+class Grouped:
+    """Observations that belong to episodes, which may in turn belong to subjects.
+
+    A subclass has `_episode_labels`, which is None if only counts of observations are known, and
+    defines `n_decisions`, `_episode_of` and `_observed`.
+    """
+
+    _episode_labels: EpisodeLabels | None
+
+    @property
+    def n_decisions(self) -> float:
+        """How many observations there are."""
+        raise NotImplementedError
+
+    @property
+    def _episode_of(self) -> Integer[np.ndarray, " observations"]:
+        """The position of each observation's episode."""
+        raise NotImplementedError
+
+    @property
+    def _observed(self) -> Any:
+        """A pytree of arrays that is equal for two sets of evidence that saw the same."""
+        raise NotImplementedError
+
+    @property
+    def n_episodes(self) -> int | None:
+        """How many episodes there are, or None if only counts are known."""
+        return None if self._episode_labels is None else len(self._episode_labels)
+
+    @property
+    def subjects(self) -> pd.Index | None:
+        """The subjects' labels, or None if they are not known."""
+        return None if self._episode_labels is None else self._episode_labels.subjects
+
+    @property
+    def _weighted(self) -> bool:
+        """Whether some episodes have a larger sampling weight than others."""
+        weights = None if self._episode_labels is None else self._episode_labels.weights
+        return weights is not None and bool(np.ptp(weights))
+
+    def _labels(self) -> EpisodeLabels:
+        """Return each episode's label, subject and weight. Raise if only counts are known."""
+        if self._episode_labels is None:
+            raise InputError(
+                "These demonstrations are counts, with no episodes. Build them from a table, or "
+                "use .counts()."
+            )
+        return self._episode_labels
+
+    def _weights(self) -> Float[np.ndarray, " observations"]:
+        """Return each observation's sampling weight, scaled to be 1 on average."""
+        weights = observation_weights(self._episode_of, self._labels())
+        return np.ones(len(self._episode_of)) if weights is None else weights
+
+    def _groups(self, by: str | None) -> Integer[np.ndarray, " episodes"]:
+        """Number the `"subject"`s or the `"episode"`s from 0, and return each episode's number.
+
+        With `by=None` it numbers the subjects if there are several, and else the episodes.
+        """
+        labels = self._labels()
+        check_choice("by", by or "episode", ("subject", "episode"))
+        if by == "subject" and labels.subjects is None:
+            raise InputError(
+                "These data have no subjects. Name that column with subject= where they are read, "
+                "as in Demonstrations.from_table."
+            )
+        if by is None and (labels.subjects is None or len(labels.subjects) < 2):
+            by = "episode"
+        return np.arange(len(labels)) if by == "episode" else labels.owner
+
+
+def observation_weights(episode: np.ndarray, labels: EpisodeLabels) -> np.ndarray | None:
+    """Return the sampling weights of observations in these episodes, divided by their mean.
+
+    Return None if all episodes have the same weight.
+    """
+    if labels.weights is None or not np.ptp(labels.weights):
+        return None
+    weights = labels.weights[episode]
+    return weights / weights.mean()

@@ -1,0 +1,87 @@
+"""Intervals for a population where Wald's do not hold: for a spread, and at a bound."""
+
+import numpy as np
+
+from irlnx.estimation.fitted import Fitted
+from irlnx.estimation.population.search import Found, refitted
+from irlnx.likelihood.population.population import Population
+from irlnx.progress import Report
+
+_REFITS, _CLOSE = 12, 0.01
+"""The most refits that look for the end of a profile, and the share by which its depth may err."""
+
+
+def weighting_effect(population: Population) -> float:
+    """Return how many times as large the sampling weights make a likelihood ratio, on average."""
+    weights = population.weights
+    return float(weights @ weights / weights.sum())
+
+
+def spread_interval(spread: float, stderr: float, subjects: float, level: float) -> np.ndarray:
+    """Return the interval of a random effect's standard deviation, which so many `subjects` show.
+
+    Each subject's own estimate would vary by the random effect and by their noise. The sum of those
+    two variances has a chi-squared law, and the standard error shows how much of it is noise.
+    """
+    from scipy import special
+
+    degrees = max(subjects - 1, 1)
+    total = max(2 * spread * stderr * np.sqrt(degrees / 2), spread**2)
+    quantiles = special.chdtri(degrees, [(1 - level) / 2, (1 + level) / 2])
+    return np.sqrt(np.maximum(total * (degrees + 1) / quantiles - (total - spread**2), 0))
+
+
+def profile_interval(
+    population: Population, found: Found, entry: int, level: float, report: Report
+) -> np.ndarray:
+    """Return the values of an entry of the vector that a likelihood-ratio test accepts.
+
+    A spread's are given as positive. Each refit is costly and cannot be batched, so each end is
+    found by a secant search, and not by the grid that `estimation.profiles` uses.
+    """
+    estimate, space = found.estimate, population.space
+    fitted = Fitted(population.objective, population.settings, estimate)
+    threshold, link = fitted.thresholds(level)[entry], fitted.link().only(entry)
+    origin, sign = estimate.params[entry], 1.0
+    guess = space.constrain(space.unconstrain(space.start))[entry]
+    if population.is_spread[entry]:
+        threshold = fitted.half_widths(level)[entry] * np.sqrt(weighting_effect(population))
+        link, guess = link._replace(low=0.0), 0.3
+        origin, sign = abs(origin), np.copysign(1, origin)
+
+    def depth_at(value: float) -> float:
+        end = refitted(population, found, {entry: sign * value}, report)
+        return np.sqrt(2 * max(estimate.log_likelihood - end.value, 1e-12))
+
+    def end_from(place: float, side: float) -> float:
+        """Search outwards from `place` on the link's scale, which is multiplied by `side`."""
+        near = far = None  # Places that are accepted and rejected, each with its depth.
+        if not at_bound:
+            near = side * float(link.unbounded(origin)), 0.0
+        for _ in range(_REFITS):
+            value = float(link.bounded(side * place))
+            depth = depth_at(value)
+            if abs(depth / threshold - 1) < _CLOSE:
+                return value
+            if depth < threshold:
+                near = place, depth
+            else:
+                far = place, depth
+            if near is None or far is None:
+                place += np.clip(np.log(threshold / depth), -2, 2)
+                continue
+            # From a bound the depth grows as a power of the distance, and else about linearly.
+            scale = np.log if at_bound else np.positive
+            share = (scale(threshold) - scale(near[1])) / (scale(far[1]) - scale(near[1]))
+            place = near[0] + np.clip(share, 0.05, 0.95) * (far[0] - near[0])
+        if far is None:
+            return link.high if side > 0 else link.low
+        return float(link.bounded(side * far[0]))
+
+    at_bound = estimate.status[entry] == "at bound"
+    if at_bound and guess > origin:
+        return np.array([link.low, end_from(float(link.unbounded(guess)), 1)])
+    if at_bound:
+        return np.array([end_from(-float(link.unbounded(guess)), -1), link.high])
+    step = min(fitted.half_widths(level)[entry] * fitted.step_size[entry] / link.slope(origin), 2)
+    return np.array([end_from(x * float(link.unbounded(origin)) + step, x) for x in (-1, 1)])

@@ -1,0 +1,139 @@
+"""Other estimates that a world's transitions might have had, had other data been logged."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from irlnx.likelihood.reward_functions import paid_in
+from irlnx.worlds import MDP, SampledWorld
+
+_SHARED = 0.99
+"""A changed world's transitions from a state and action are the estimated ones if they contain this
+share of those. Otherwise they were set by hand, and so are known."""
+
+_PARTS = 128
+"""A sampled world's transitions are split into this many sets, each with one multiplier."""
+
+
+class TableDraws(NamedTuple):
+    """N other estimates that a world from `estimate_world` might have had.
+
+    Attributes:
+        world: The world as it was estimated.
+        probabilities: Those of its transitions in each draw.
+        initial: Its initial distribution in each draw.
+    """
+
+    world: MDP
+    probabilities: Float[np.ndarray, "N transitions"]
+    initial: Float[np.ndarray, "N S"]
+
+    @classmethod
+    def of(cls, world: MDP, count: int, rng: Any) -> "TableDraws":
+        """Make `count` draws by the Bayesian bootstrap (Rubin 1981)."""
+        assert world._structure.observed is not None
+        seen = world._probability * world._structure.observed[world._pair]
+        initial = np.tile(world.initial, (count, 1))
+        if episodes := world._structure.started:
+            initial = _dirichlet(
+                world.initial * episodes, np.zeros(world.n_states, int), count, rng
+            )
+        return cls(world, _dirichlet(seen, np.asarray(world._pair), count, rng), initial)
+
+    def moves(self, slopes: Float[np.ndarray, "P transitions"]) -> Float[np.ndarray, "N P"]:
+        """Return how far each draw moves P linear functions of the world's estimates."""
+        return (self.probabilities - self.world._probability) @ slopes.T
+
+    def applied(self, other: MDP, reward: Any, draw: int) -> tuple[MDP, Any]:
+        """Return any world and its reward as they are in one draw.
+
+        Only the transitions that `other` shares with the estimated world are changed.
+        """
+        own = self.world
+        if (other._states, other._actions) != (own._states, own._actions):
+            return other, reward
+        keys, wanted = (
+            np.asarray(x._pair, np.int64) * own.n_states + x._target for x in (own, other)
+        )
+        order = np.argsort(keys)
+        at = order[np.searchsorted(keys, wanted, sorter=order).clip(max=len(keys) - 1)]
+        matched = keys[at] == wanted
+        common = np.minimum(own._probability[at], other._probability) * matched
+        shared = matched & (np.bincount(other._pair, common)[other._pair] >= _SHARED)
+        ratios = np.where(shared, self.probabilities[draw, at] / own._probability[at], 1)
+        chances = other._probability * ratios
+        drawn = other.with_probabilities(chances / np.bincount(other._pair, chances)[other._pair])
+        if np.allclose(other.initial, own.initial, 1e-6, 0):
+            drawn = drawn._with(initial=self.initial[draw])
+        return drawn, paid_in(drawn, reward)
+
+
+class RegressionDraws(NamedTuple):
+    """N other regressions that a `SampledWorld` might have had, by a multiplier bootstrap.
+
+    Attributes:
+        world: The world as it was estimated.
+        errors: The part of the coefficients' error that each of G sets of transitions causes.
+        multipliers: For each draw, the standard normal number by which each part is multiplied.
+        starts: For each draw, the share of episodes that start at each of `world._starts`.
+    """
+
+    world: SampledWorld
+    errors: Float[np.ndarray, "G A K K+1"]
+    multipliers: Float[np.ndarray, "N G"]
+    starts: Float[np.ndarray, "N starts"]
+
+    @classmethod
+    def of(cls, world: SampledWorld, count: int, rng: Any) -> "RegressionDraws":
+        """Make `count` draws, in opposite pairs."""
+        log = world._log.only(world._log.has_outcome)
+        errors = world._ridge.errors_by_part(world._approximation.basis, log, _PARTS)
+        half = rng.normal(size=(-(-count // 2), _PARTS))
+        episodes = world._starts[1] * (world.demos.n_episodes or 1)
+        starts = _dirichlet(episodes, np.zeros(len(episodes), int), count, rng)
+        return cls(world, errors, np.concatenate([half, -half])[:count], starts)
+
+    def moves(self, slopes: Float[np.ndarray, "P estimates"]) -> Float[np.ndarray, "N P"]:
+        """Return how far each draw moves P linear functions of the world's estimates."""
+        in_coefficients, _ = self.world._split(slopes)
+        return self.multipliers @ np.einsum("gakl,pakl->gp", self.errors, in_coefficients)
+
+    def applied(self, other: Any, reward: Any, draw: int) -> tuple[Any, Any]:
+        """Return any world and its reward as they are in one draw.
+
+        The world is changed only if its regression is the estimated world's own.
+        """
+        ridge = self.world._ridge
+        if getattr(other, "_ridge", None) is not ridge:
+            return other, reward
+        moved = ridge.coefficients + np.tensordot(self.multipliers[draw], self.errors, 1)
+        drawn = dataclasses.replace(other, _ridge=ridge._replace(coefficients=moved))
+        vars(drawn)["_starts"] = self.world._starts[0], self.starts[draw]
+        return drawn, reward
+
+
+WorldDraws = TableDraws | RegressionDraws
+
+
+def world_draws(world: Any, count: int, rng: Any) -> WorldDraws:
+    """Return `count` draws of a world whose transitions were estimated."""
+    return (TableDraws if world._is_tabular else RegressionDraws).of(world, count, rng)
+
+
+def _dirichlet(counts: np.ndarray, group: np.ndarray, size: int, rng: Any) -> np.ndarray:
+    """Return `size` Dirichlet draws of the shares of `counts`, which sum to 1 within each `group`.
+
+    The draws form a Latin hypercube, whose percentiles settle sooner than those of random ones.
+    """
+    from scipy import special
+
+    strata = rng.permuted(np.tile(np.arange(size), (len(counts), 1)), axis=1)
+    gammas = np.zeros(strata.shape)
+    gammas[counts > 0] = special.gammaincinv(
+        counts[counts > 0, None], (strata[counts > 0] + 0.5) / size
+    )
+    totals = np.zeros((group.max() + 1, size))
+    np.add.at(totals, group, gammas)
+    return (gammas / totals[group]).T

@@ -1,0 +1,109 @@
+"""A separate fit for each of many subjects or data sets."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Unpack
+
+import numpy as np
+import pandas as pd
+
+from irlnx.agent import Agent
+from irlnx.data import Demonstrations
+from irlnx.errors import ConvergenceWarning, InputError
+from irlnx.estimation.batches import estimate_each
+from irlnx.likelihood.conditions import Condition
+from irlnx.likelihood.options import Options
+from irlnx.likelihood.specification import Specification
+from irlnx.planning.likelihood import check_data
+from irlnx.progress import Progress
+from irlnx.results.batch import FitBatch
+from irlnx.results.notes import on_coding
+from irlnx.tables.episodes import EpisodeLabels
+from irlnx.tables.labels import spelling
+from irlnx.worlds import MDP, SampledWorld
+
+
+def fit_many(
+    mdp: MDP | SampledWorld,
+    demos: Demonstrations | Sequence[Demonstrations] | Mapping[Any, Demonstrations],
+    model: Any,
+    agent: Agent,
+    *,
+    learn: Iterable[str] = (),
+    progress: bool | None = None,
+    **options: Unpack[Options],
+) -> FitBatch:
+    """Fit each subject or data set by itself, all in one batch.
+
+    A member that fails is marked in the table, with one warning for all, and the rest go on.
+
+    Args:
+        mdp: The world.
+        demos: Decisions with subjects, or a list or mapping of `Demonstrations`.
+        model: As for `fit`.
+        agent: As for `fit`.
+        learn: As for `fit`.
+        progress: As for `fit`.
+        **options: The other keywords of `fit`, whose defaults hold for each member by itself.
+    """
+    spec, names, members = _batch_specification(mdp, demos, model, agent, learn, options)
+    with Progress(progress) as report:
+        found = estimate_each(spec, members, report)
+    if failed := [name for name, x in zip(names, found, strict=True) if not x.converged]:
+        warnings.warn(
+            f"{len(failed):,} of {len(names):,} fits did not converge, such as that of "
+            f"{failed[0]!r}. The notes in .table say why.",
+            ConvergenceWarning,
+            stacklevel=2,
+        )
+    for note in on_coding(*spec.conditions[0][:3]):
+        warnings.warn(note, stacklevel=2)
+    return FitBatch(spec, names, found, members)
+
+
+def _batch_specification(
+    mdp: Any, demos: Any, model: Any, agent: Agent, learn: Iterable[str], options: Options
+) -> tuple[Specification, pd.Index, list[Demonstrations] | None]:
+    """Check the arguments of `fit_many`.
+
+    Returns:
+        The specification of a fit to all the data together, the members' names, and each member's
+        decisions if they were given one by one.
+    """
+    if isinstance(mdp, Sequence | Mapping):
+        raise InputError(
+            "fit_many fits all its members in one world. For a reward in each of several worlds, "
+            "call irlnx.fit on each. For one reward in them all, use irlnx.fit_shared."
+        )
+    if not isinstance(demos, Sequence | Mapping):
+        check_data(mdp, demos)
+        spec = Specification.of([Condition(mdp, demos, model, agent)], learn, **options)
+        demos._groups("subject")
+        return spec, demos.subjects.rename("subject"), None
+    named = dict(demos if isinstance(demos, Mapping) else enumerate(demos))
+    if len(set(map(spelling, named))) < max(len(named), 1):
+        raise InputError("Pass at least one Demonstrations, and give each a name of its own.")
+    names, members = pd.Index(list(named), tupleize_cols=False), list(named.values())
+    for name, one in named.items():
+        try:
+            check_data(mdp, one)
+        except InputError as error:
+            raise InputError(f"Member {name!r}: {error}") from None
+    if all(one.n_episodes for one in members):
+        owner = np.arange(len(members)).repeat([one.n_episodes for one in members])
+        weights = None
+        if any(one._weighted for one in members):
+            weights = np.concatenate([_episode_weights(one) for one in members])
+        labels = EpisodeLabels(pd.RangeIndex(len(owner)), names, owner, weights)
+        whole = Demonstrations._joined(members, labels)
+    else:
+        # Counts cannot be joined into episodes. The longest gives the shape of them all.
+        longest = max(members, key=lambda one: one._steps)
+        whole = longest._with(_decisions=None, _episode_labels=None)
+    return Specification.of([Condition(mdp, whole, model, agent)], learn, **options), names, members
+
+
+def _episode_weights(demos: Demonstrations) -> np.ndarray:
+    """Return each episode's sampling weight, or ones if it has none."""
+    owners = demos._episodes()[1]
+    return np.ones(len(owners)) if owners.weights is None else owners.weights

@@ -1,0 +1,163 @@
+"""One set of evidence, with the world, the reward model and the agent that are to explain it."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from irlnx.agent import Agent
+from irlnx.errors import InputError
+from irlnx.likelihood.evidence import Evidence
+from irlnx.planning.likelihood import check_data
+from irlnx.pytree import each_channel
+from irlnx.rewards import RewardModel, Unknown
+from irlnx.rewards.composite import as_model
+from irlnx.worlds import TransitionReward, World
+
+MONEY = "amount"
+"""The feature that `read_choices` gives."""
+
+
+class Condition(NamedTuple):
+    """One set of evidence, and the model of it.
+
+    Attributes:
+        world: The world.
+        evidence: `Demonstrations`, or a user's `Evidence`.
+        model: The reward model.
+        agent: The agent.
+        suffix: What follows the names of the agent's parameters in the fit, such as `"[0]"`, if
+            other conditions have agents of their own.
+    """
+
+    world: Any
+    evidence: Any
+    model: RewardModel
+    agent: Agent
+    suffix: str = ""
+
+    @classmethod
+    def each(cls, worlds: Any, evidence: Any, models: Any, agents: Any) -> list["Condition"]:
+        """Return a condition for each set of evidence. Each argument is one for all, or a list."""
+        sets = list(evidence) if _is_list(evidence) else [evidence]
+        if not sets:
+            raise InputError("demos is an empty list. Pass at least one Demonstrations.")
+
+        def column(name: str, given: Any, is_list: bool) -> Sequence[Any]:
+            if is_list and len(given) != len(sets):
+                raise InputError(
+                    f"Got {len(given)} {name} for {len(sets)} demos; give one, or all."
+                )
+            return given if is_list else [given] * len(sets)
+
+        # A list in place of a model is a known reward, unless there is a list of evidence too.
+        rows = zip(
+            column("mdps", worlds, _is_list(worlds)),
+            sets,
+            column("models", models, _is_list(models) and _is_list(evidence)),
+            column("agents", agents, _is_list(agents)),
+            strict=True,
+        )
+        return [cls(*row, f"[{i}]" if _is_list(agents) else "") for i, row in enumerate(rows)]
+
+    @staticmethod
+    def checked(
+        conditions: Iterable["Condition"], fixed: Mapping[str, Any]
+    ) -> tuple["Condition", ...]:
+        """Check a caller's conditions, and give their agents any values that `fixed` has for them.
+
+        A known reward becomes a model. Whatever a model takes from a sampled world, it takes from
+        the first, so that it is one reward in them all.
+        """
+        found = [condition._checked(fixed) for condition in conditions]
+        sampled = [x.world for x in found if not x.world._is_tabular]
+        if sampled:
+            found = [x._replace(model=x.model._pinned(sampled[0])) for x in found]
+        return tuple(found)
+
+    def _checked(self, fixed: Mapping[str, Any]) -> "Condition":
+        """Do for this one condition what `checked` does, but for pinning its model."""
+        if not isinstance(self.world, World):
+            raise InputError(
+                f"Expected an MDP or a SampledWorld first, not {type(self.world).__name__}."
+            )
+        if self.model is None or not isinstance(self.agent, Agent):
+            raise InputError(
+                "Expected a reward model, such as irlnx.rewards.Linear(features), and then an "
+                f"Agent, but got {type(self.model).__name__} and {type(self.agent).__name__}."
+            )
+        if not isinstance(self.evidence, Evidence):
+            check_data(self.world, self.evidence)
+        agent = self.agent
+        if held := {name: fixed[key] for key, name in self.keys_in(fixed).items()}:
+            agent = agent._with_params(held)._check()
+        if batch := agent.batch_shape:
+            raise InputError(f"A fit starts from one agent, not a batch {batch}; pick one.")
+        return self._replace(model=as_model(self.model), agent=agent)
+
+    def keys_in(self, given: Collection[str]) -> dict[str, str]:
+        """Map each of these names that is a parameter of the agent to the agent's own name for it.
+
+        A name may have this condition's suffix, as `"k[0]"` does, or none.
+        """
+        keys = ((name + suffix, name) for suffix in ("", self.suffix) for name in self.agent.params)
+        return {key: name for key, name in keys if key in given}
+
+    def agent_at(self, params: Mapping[str, Any]) -> Agent:
+        """Return the agent, with the values that a fit's parameters by name have for it."""
+        return self.agent._with_params({x: params[k] for k, x in self.keys_in(params).items()})
+
+    def reward_at(self, params: Mapping[str, Any]) -> Any:
+        """Return the reward in NumPy, at a fit's parameters by name."""
+
+        def in_this_world(channel: Any) -> Any:
+            is_by_transition = isinstance(channel, TransitionReward)
+            return channel._made_for(self.world._edges) if is_by_transition else channel
+
+        reward = jax.tree.map(np.asarray, self.model.bind(self.world)(params))
+        return each_channel(in_this_world, reward)
+
+    def reward_unknowns(self) -> dict[str, Unknown]:
+        """Return the reward model's parameters, scaled so that a step of 1 changes the choices."""
+        if isinstance(self.evidence, Evidence):
+            unknowns = self.model.unknowns(self.world)
+        else:
+            unknowns = self.model._unknowns_given(self.world, self.evidence)
+        beta = self.agent.beta  # Choices depend on beta times the reward.
+        return {k: x._replace(scale=x.scale and x.scale / beta) for k, x in unknowns.items()}
+
+    def check_reward(self, params: Mapping[str, Any]) -> None:
+        """Raise InputError if, in a sampled world, the model has no reward at new observations."""
+        if self.world._is_tabular:
+            return
+        few: Any = self.world._at(self.world.observations[:2])
+        shapes = {np.shape(x) for x in jax.tree.leaves(self.model.bind(few)(params))}
+        if wrong := shapes - {few.available.shape}:
+            raise InputError(
+                f"Bound to {few.n_states} observations, {type(self.model).__name__} gives a reward "
+                f"of shape {wrong.pop()}; it must be [S, A] = {list(few.available.shape)}. In a "
+                "sampled world, define bind(self, world) to return the model of "
+                "world.observations."
+            )
+
+
+def positive_by_default(
+    conditions: Iterable[Condition], start: Mapping[str, Any]
+) -> tuple[str, ...]:
+    """Return the name of the weight on a dated payment's amount, if there is one, in a tuple.
+
+    Were that weight free, a dislike of money with no discounting would explain someone who never
+    waits. A caller whose `start` for it is below zero has costs in mind, so it is then left free.
+    """
+    for world, _, model, *_ in conditions:
+        if world._is_dated and MONEY in model.unknowns(world):
+            weight = start.get(MONEY, model.unknowns(world)[MONEY].start)
+            if np.ndim(weight) == 0 and not (isinstance(weight, int | float) and weight < 0):
+                return (MONEY,)
+    return ()
+
+
+def _is_list(given: Any) -> bool:
+    """Tell whether an argument is a plain list or tuple, and not a named tuple or an array."""
+    return isinstance(given, list) or type(given) is tuple

@@ -1,0 +1,397 @@
+"""A model of subjects who differ: by covariates, by random effects, and by latent class."""
+
+# The base class declares plain attributes, and some are computed here when first needed.
+# mypy: disable-error-code="override"
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import jax
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from irlnx.errors import InputError, check_choice, check_count
+from irlnx.likelihood.conditions import Condition
+from irlnx.likelihood.links import Link
+from irlnx.likelihood.objective import outcome_slices
+from irlnx.likelihood.options import Settings, as_names
+from irlnx.likelihood.parameters import ParameterSpace
+from irlnx.likelihood.penalties import Ridge, own_penalty
+from irlnx.likelihood.population import reported
+from irlnx.likelihood.population.covariates import designs, patterns
+from irlnx.likelihood.population.formulas import Design
+from irlnx.likelihood.population.groups import Group, Shares
+from irlnx.likelihood.population.mixture import Mixture
+from irlnx.likelihood.population.people import representatives
+from irlnx.likelihood.population.vector import SHARE, Entry, Vector
+from irlnx.likelihood.specification import Specification
+from irlnx.likelihood.study import People, Study
+from irlnx.likelihood.terms import Term
+from irlnx.likelihood.units import Clusters, all_episodes, needs_clusters
+from irlnx.pytree import array_module
+from irlnx.tables.episodes import EpisodeLabels
+
+MOST_CLASSES, MOST_DRAWS = 20, 100_000
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Population(Study):
+    """The arguments of `fit_population`, or of a hierarchical `posterior`.
+
+    The vector has the parameters of a subject with average covariates, signed spreads, partial
+    correlations and log-odds. `reported.py` turns those into the numbers of a table.
+
+    Attributes:
+        classes: For each class by name, the model of everyone as that class.
+        by_class: The parameters of which each class has its own.
+        designs: Each formula's design, by the name of its parameter.
+        varying: The parameters that have a random effect.
+        correlated: Whether the random effects are correlated.
+        draws: The points of the integral for each subject, if the caller chose.
+        fixed: The rows of the table that are held at a value, but for those that the classes hold.
+    """
+
+    classes: Mapping[str, Specification]
+    by_class: tuple[str, ...]
+    designs: Mapping[str, Design]
+    varying: tuple[str, ...]
+    correlated: bool
+    draws: int | None
+    fixed: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        classes: Mapping[str, Specification],
+        one_reward: bool,
+        *,
+        varying: Iterable[str] = (),
+        correlated: bool = False,
+        covariates: Mapping[str, str] | None = None,
+        subjects: Any = None,
+        trials: Any = None,
+        shared: Iterable[str] = (),
+        draws: int | None = None,
+    ) -> Self:
+        """Check how subjects are said to differ, and return the population.
+
+        If there is `one_reward`, the classes share its parameters. They always share those of
+        evidence of the user's own. The keywords are those of `fit_population`.
+        """
+        check_count("The number of classes", len(classes), most=MOST_CLASSES)
+        specs = list(classes.values())
+        if specs[0].settings.stops_early:
+            raise InputError(
+                "batch_size= and held_out= take decisions one by one, and a population's "
+                "likelihood is of all of a subject's together. Drop those, and use penalty=."
+            )
+        varying, shared = as_names(varying, "varying"), as_names(shared, "shared")
+        if varying or len(classes) > 1:
+            specs[0].units.groups("subject")  # It raises if the subjects are not named.
+        for keyword, given, needs, needed in (
+            ("subjects", subjects is not None, "covariates", covariates),
+            ("trials", trials is not None, "covariates", covariates),
+            ("correlated", correlated, "varying", varying),
+            ("draws", draws is not None, "varying", varying),
+        ):
+            if given and not needed:
+                raise InputError(f"{keyword}= does nothing without {needs}=. Add that, or drop it.")
+        formulas = designs(covariates, all_episodes(specs[0].evidence), subjects, trials)
+        known = {name: None for spec in specs for name in spec.unknowns}
+        entries = [name for spec in specs for name in spec.names]
+        shares = [SHARE] if len(classes) > 1 else []
+        _check_names(specs, "varying", varying, [*known, *entries])
+        _check_names(specs, "covariates", formulas, [*known, *entries, *shares])
+        _check_names(specs, "shared", shared, known)
+        if SHARE in known and SHARE in formulas:
+            raise InputError(
+                f"In covariates=, {SHARE!r} is the classes' share. Rename the feature."
+            )
+        apart = {key for spec in specs for x in spec.conditions for key in spec.learnt(x)}
+        if not one_reward:
+            apart.update(name for spec in specs for name in spec.of_reward)
+        by_class = tuple(x for x in known if x in apart and x not in shared and len(classes) > 1)
+        draws = None if draws is None else check_count("draws", draws, 3, MOST_DRAWS)
+        return cls(classes, by_class, formulas, varying, bool(correlated), draws)
+
+    @functools.cached_property
+    def settings(self) -> Settings:
+        return self.specs[0].settings
+
+    @functools.cached_property
+    def conditions(self) -> tuple[Condition, ...]:
+        return self.specs[0].conditions
+
+    @functools.cached_property
+    def constants(self) -> dict[str, Any]:
+        return {name: x for spec in self.specs for name, x in spec.constants.items()}
+
+    @property
+    def specs(self) -> list[Specification]:
+        """The classes, in order."""
+        return list(self.classes.values())
+
+    def suffix(self, name: str, label: str) -> str:
+        """Return what follows a parameter's name in the class `label`: nothing if it is shared."""
+        return f"[{label}]" if name in self.by_class else ""
+
+    @functools.cached_property
+    def episodes(self) -> EpisodeLabels:
+        """The labels of the episodes of every set of evidence."""
+        return all_episodes(self.evidence)
+
+    @functools.cached_property
+    def owner(self) -> np.ndarray:
+        """Each episode's subject. If the data name none, each episode stands for one."""
+        episodes = self.episodes
+        return np.arange(len(episodes)) if episodes.subjects is None else episodes.owner
+
+    @functools.cached_property
+    def weights(self) -> np.ndarray:
+        """Each subject's sampling weight. As in a pooled fit, the average decision has 1."""
+        given = self.episodes.weights
+        if given is None:
+            return np.ones(self.owner.max() + 1)
+        found = given[np.unique(self.owner, return_index=True)[1]]
+        differs = given != found[self.owner]
+        if differs.any():
+            subject = self.episodes.frame([differs.argmax()])["subject"][0]
+            raise InputError(
+                f"Subject {subject} has several sampling weights. A population samples whole "
+                "subjects, so give each one weight."
+            )
+        return (
+            found
+            / np.concatenate([x._labels().weights[x._episode_of] for x in self.evidence]).mean()
+        )
+
+    def clusters(self) -> Clusters | None:
+        if not needs_clusters(self.settings.covariance, self.evidence):
+            return None
+        # The likelihood has one outcome for each subject, so each cluster holds one.
+        return Clusters(sparse.diags_array(self.weights, format="csr"), self.weights)
+
+    @functools.cached_property
+    def covariates(self) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct rows of all covariates but the shares', and which row each episode has.
+
+        They are centred, so that the intercept is that of a real subject and is well determined.
+        """
+        matrices = (x.matrix for name, x in self.designs.items() if name != SHARE)
+        return patterns([(x - x.mean()).to_numpy() for x in matrices], len(self.owner))
+
+    @functools.cached_property
+    def average_covariates(self) -> np.ndarray:
+        """For each subject, the mean of `covariates` over their episodes."""
+        distinct, pattern = self.covariates
+        return pd.DataFrame(distinct[pattern]).groupby(self.owner).mean().to_numpy(np.float64)
+
+    @functools.cached_property
+    def _vector(self) -> Vector:
+        return Vector(self)
+
+    @property
+    def entries(self) -> list[Entry]:
+        """Every number in the vector."""
+        return self._vector.entries
+
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        """The classes, with those that can be solved as one batch together."""
+        return self._vector.groups
+
+    @property
+    def shares(self) -> Shares:
+        """The chances of the classes."""
+        return self._vector.shares
+
+    @property
+    def dimensions(self) -> int:
+        """The most random effects that any class has."""
+        return max(len(group.units) for group in self.groups)
+
+    @functools.cached_property
+    def names(self) -> pd.Index:
+        return pd.Index([entry.name for entry in self.entries], name="parameter")
+
+    @functools.cached_property
+    def places(self) -> list[np.ndarray]:
+        found = {
+            i: at for x in self.groups for i, at in zip(x.classes, x.places.entries, strict=True)
+        }
+        return [found[i] for i in range(len(self.classes))]
+
+    @functools.cached_property
+    def is_spread(self) -> np.ndarray:
+        """Which entries of the vector are the spreads of random effects."""
+        at = [i for group in self.groups for i in group.places.spreads.flat]
+        return np.isin(np.arange(len(self.entries)), at)
+
+    @functools.cached_property
+    def is_reported_as_it_is(self) -> np.ndarray:
+        """Which entries are reported numbers too, once they are multiplied by their `unit`."""
+        found = np.ones(len(self.entries), bool)
+        found[self.shares.places[:, 0]] = False
+        for group in self.groups:
+            with_covariates = [one.entry for one in group.moved if one.formula is not None]
+            found[group.places.entries[:, with_covariates]] = False
+            found[group.places.correlations] = False
+        return found
+
+    @functools.cached_property
+    def space(self) -> ParameterSpace:
+        entries = pd.DataFrame(self.entries)
+        low, high = np.array([entry.link[:2] for entry in self.entries]).T
+        # What differs on a logit scale must stay off both ends, where that is infinite.
+        moved = {i for x in self.groups for one in x.moved for i in x.places.entries[:, one.entry]}
+        inset = (entries.index.isin(moved) & (high < np.inf)) * self.settings.margin / 10
+        low, high = low + inset, high - inset
+        searched = np.flatnonzero(entries["is_searched"] & (low < high)).tolist()
+        space = ParameterSpace(
+            low=low,
+            high=high,
+            open_low=entries["is_open"].to_numpy(),
+            scale=entries["scale"].to_numpy(float),
+            start=np.clip(entries["start"].to_numpy(float), low, high),
+            searched=tuple((i, i + 1) for i in searched),
+            weights=(),
+            defaults=(),
+        )
+        return space.fixing(reported.held_entries(self, space))
+
+    @functools.cached_property
+    def terms(self) -> tuple[Term, ...]:
+        """The term of each set of evidence in the first group, then in the second, and so on."""
+        return tuple(x for g in self.groups for x in self.specs[g.classes[0]].terms_by_subject)
+
+    def term_conditions(self) -> list[tuple[Specification, Condition]]:
+        return [x for g in self.groups for x in self.specs[g.classes[0]].term_conditions()]
+
+    @functools.cached_property
+    def episode_counts(self) -> list[sparse.csr_array]:
+        """For each of `terms`, a row of its counts for each of `episodes`, without any weights."""
+        found = []
+        for group in self.groups:
+            spec = self.specs[group.classes[0]]
+            counts = spec.units.counts("episode", weighted=False)
+            found += [counts[:, at] for at in outcome_slices(spec.terms)]
+        return found
+
+    @functools.cached_property
+    def penalty(self) -> Any:
+        """The penalty on the vector, if there is one. A shared parameter is charged for once."""
+        if callable(function := self.specs[0].penalty):
+            with self.settings.precision():
+                return own_penalty(function, self, self.space.start)
+        strength = np.zeros(len(self.entries))
+        for spec, at in zip(self.specs, self.places, strict=True):
+            strength[at] = spec.ridge
+        return Ridge(strength) if strength.any() else None
+
+    @functools.cached_property
+    def objective(self) -> Mixture:
+        return Mixture.of(self, *self.covariates, self.owner)
+
+    def unpack(self, params: Any) -> dict[str, Any]:
+        """Turn a vector into the reported parameters by name."""
+        return self.by_name(self.report(params))
+
+    def report(self, params: Any) -> Any:
+        return reported.values(self, params)
+
+    def unreport(self, values: Any) -> Any:
+        return reported.vector(self, values)
+
+    @functools.cached_property
+    def labels(self) -> pd.Index:
+        shares = [f"{SHARE}[{label}]" for label in self.classes if len(self.classes) > 1]
+        return pd.Index([*self.names, *shares], name="parameter")
+
+    @functools.cached_property
+    def rows(self) -> np.ndarray:
+        log_odds, shares = self.shares.places.ravel(), np.arange(len(self.names), len(self.labels))
+        estimated = np.flatnonzero(self.space.estimated)
+        found = [np.setdiff1d(estimated, log_odds)]
+        if self.space.estimated[log_odds].any():
+            found.append(shares)
+        if SHARE in self.designs:
+            found.append(np.intersect1d(estimated, log_odds))
+        return np.concatenate(found)
+
+    @functools.cached_property
+    def positions(self) -> dict[str, Any]:
+        found = {}
+        for (label, spec), at in zip(self.classes.items(), self.places, strict=True):
+            for name, own in spec.layout.positions.items():
+                found[name + self.suffix(name, label)] = jax.tree.map(at.__getitem__, own)
+        others = np.setdiff1d(np.arange(len(self.labels)), np.concatenate(self.places))
+        if SHARE not in self.designs:
+            others = np.setdiff1d(others, self.shares.places)
+        return found | {self.labels[i]: i for i in others}
+
+    @functools.cached_property
+    def links(self) -> Link:
+        ranges = [entry.link[:2] for entry in self.entries]
+        low, high = np.array(ranges + [(0.0, 1.0)] * (len(self.labels) - len(ranges))).T
+        return Link(low, high)
+
+    def mean_shares(self, params: Any) -> Any:
+        """Return the share of each class among the subjects, who count for their weights."""
+        chances = array_module(params).exp(self.shares.log_priors(params))
+        return (self.weights[:, None] * chances).sum(0) / self.weights.sum()
+
+    @property
+    def scales(self) -> list[str]:
+        moved = (
+            (one.link, self.entries[x.places.entries[0, one.entry]])
+            for x in self.groups
+            for one in x.moved
+        )
+        return list(dict.fromkeys(f"{link.name} {entry.stem}".strip() for link, entry in moved))
+
+    @functools.cached_property
+    def regressions(self) -> dict[str, tuple[int, np.ndarray, Design]]:
+        """For each entry that has covariates: its position, its coefficients', and its design."""
+        found = {}
+        for group in self.groups:
+            for one, coefficients in zip(group.moved, group.places.coefficients, strict=True):
+                for at, slopes in zip(
+                    group.places.entries[:, one.entry], coefficients, strict=True
+                ):
+                    if one.formula is not None:
+                        found[self.names[at]] = at, slopes, self.designs[one.formula]
+        return found
+
+    def people(self, vectors: np.ndarray, most: int) -> list[People]:
+        return representatives(self, vectors, most)
+
+    def in_order(self, params: np.ndarray) -> np.ndarray:
+        """Return the same fit, with classes of one model in rising order of their parameters.
+
+        Their labels are otherwise arbitrary, unless some of their values are held fixed.
+        """
+        if any(f"[{label}]" in name for label in self.classes for name in self.fixed):
+            return params
+        found, shares = params.copy(), self.shares.places
+        logits = np.vstack([np.zeros(shares.shape[1]), params[shares]])
+        for group in self.groups:
+            order = np.lexsort(params[group.places.entries].T[::-1])
+            for at in jax.tree.leaves(group.places):
+                found[at] = params[at[order]]
+            logits[list(group.classes)] = logits[np.array(group.classes)[order]]
+        found[shares] = (logits - logits[0])[1:]
+        return found
+
+
+def _check_names(
+    specs: list[Specification], keyword: str, names: Iterable[str], allowed: Iterable[str]
+) -> None:
+    """Raise InputError if one of the names that `keyword` was given is not among those allowed."""
+    allowed = dict.fromkeys(allowed)
+    for name in names:
+        if name not in allowed and any(name in x.agent.params for s in specs for x in s.conditions):
+            raise InputError(f"{name!r} is in {keyword}=, so add it to learn= too.")
+        check_choice(f"parameter in {keyword}=", name, allowed)

@@ -1,0 +1,204 @@
+"""The layout of a population's vector: each class's parameters, their differences, and shares."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import numpy as np
+
+from irlnx.errors import InputError, check_count
+from irlnx.likelihood.links import Link
+from irlnx.likelihood.parameters import flattened
+from irlnx.likelihood.population.groups import Group, Moved, Places, Shares
+from irlnx.likelihood.specification import Specification
+
+if TYPE_CHECKING:
+    from irlnx.likelihood.population.population import Population
+
+SHARE = "share"
+"""The key in `covariates` for the shares of classes."""
+
+MOST_EFFECTS = 30
+
+_INSIDE = 1e-7
+"""How far a correlation is kept from -1 and 1, where its derivatives are infinite."""
+
+
+class Entry(NamedTuple):
+    """One number in the vector.
+
+    Attributes:
+        name: What results call it, such as `"k[naive]:age"`.
+        stem: The name without any class or index, such as `"k:age"`. A prior may go by that.
+        link: Its range.
+        start: Where a fit starts.
+        scale: The change in it that matters.
+        is_open: Whether it is searched on a log scale, and so never reaches its low end.
+        is_searched: Whether a fit searches its whole range for other optima.
+        term: For a coefficient, the parameter and the term of its formula.
+        unit: What it is multiplied by to be reported. That is 1, but for some spreads.
+    """
+
+    name: str
+    stem: str
+    link: Link
+    start: float
+    scale: float = 1.0
+    is_open: bool = False
+    is_searched: bool = False
+    term: str = ""
+    unit: float = 1.0
+
+
+class Vector:
+    """Lays out a population's vector, a class at a time. Classes that name an entry alike share it.
+
+    The order of the entries is part of the format of saved files.
+
+    Attributes:
+        entries: Every number in the vector.
+        groups: The classes, with those that can be solved as one batch together.
+        shares: The chances of the classes.
+    """
+
+    def __init__(self, population: Population) -> None:
+        self._population, self._at = population, dict[str, int]()
+        self.entries: list[Entry] = []
+        self._columns, end = {}, 0
+        for name, design in population.designs.items():
+            if name != SHARE:
+                self._columns[name] = end, end + design.matrix.shape[1]
+                end += design.matrix.shape[1]
+        specs, groups = list(population.classes.values()), list[Group]()
+        for position, (label, spec) in enumerate(population.classes.items()):
+            new = self._class(position, label, spec)
+            alike = [i for i, x in enumerate(groups) if _alike(x, specs[x.classes[0]], new, spec)]
+            if alike:
+                old = groups[alike[0]]
+                places = jax.tree.map(lambda *x: np.concatenate(x), old.places, new.places)
+                groups[alike[0]] = old._with(places=places, classes=old.classes + new.classes)
+            else:
+                groups.append(new)
+        self.groups, self.shares = tuple(groups), self._shares()
+
+    def _add(self, entry: Entry) -> int:
+        """Return the position of the entry with this one's name, adding it if there is none."""
+        at = self._at.setdefault(entry.name, len(self.entries))
+        if at == len(self.entries):
+            self.entries.append(entry)
+        elif self.entries[at].link != entry.link:
+            raise InputError(f"The classes cannot share {entry.name!r}: its range differs in each.")
+        return at
+
+    def _class(self, position: int, label: str, spec: Specification) -> Group:
+        """Add the entries of one class, and return it as a group of its own."""
+        population = self._population
+        stems = {int(i): k for k, at in spec.layout.positions.items() for i in flattened(at)}
+        entries, moved, coefficients, effects = {}, [], [], list[Entry]()
+        # Shared parameters come first, so that the classes can share their correlations too.
+        for i in sorted(stems, key=lambda i: stems[i] in population.by_class):
+            keys = (spec.names[i], stems[i]) if spec.space.estimated[i] else ()
+            formula = next((key for key in keys if key in population.designs), None)
+            varies = any(key in population.varying for key in keys)
+            name = spec.names[i] + population.suffix(stems[i], label)
+            entry = _own_entry(name, stems[i], spec, i, is_moved=bool(formula or varies))
+            entries[i] = self._add(entry)
+            if formula or varies:
+                unit = 1.0 if entry.link.name else entry.scale
+                columns = self._columns[formula] if formula else (0, 0)
+                moved.append(
+                    Moved(i, entry.link, formula, columns, len(effects) if varies else None)
+                )
+                coefficients.append(self._coefficients(name, formula, unit))
+                if varies:
+                    effects.append(entry._replace(unit=unit))
+        check_count("The number of random effects", len(effects), 0, MOST_EFFECTS)
+        spreads = [
+            self._add(Entry(f"spread({x.name})", f"spread({x.stem})", Link(), 1.0, unit=x.unit))
+            for x in effects
+        ]
+        correlations = self._correlations(effects) if population.correlated else []
+        own = [entries[i] for i in sorted(entries)]
+        places = Places(
+            _row(own), tuple(map(_row, coefficients)), _row(spreads), _row(correlations)
+        )
+        return Group(places, np.array([x.unit for x in effects]), tuple(moved), (position,))
+
+    def _coefficients(self, name: str, formula: str | None, unit: float) -> list[int]:
+        """Add a coefficient of the parameter `name` for each column of a formula, if it has one."""
+        if formula is None or formula not in self._population.designs:
+            return []
+        matrix, terms, _ = self._population.designs[formula]
+        found = []
+        for (column, x), term in zip(matrix.items(), terms, strict=True):
+            entry = Entry(f"{name}:{column}", f"{formula}:{column}", Link(), 0.0, unit / x.std())
+            found.append(self._add(entry._replace(term=f"{formula}:{term}")))
+        return found
+
+    def _correlations(self, effects: list[Entry]) -> list[int]:
+        """Add a partial correlation for each pair of the parameters that have random effects."""
+        link = Link(_INSIDE - 1, 1 - _INSIDE)
+        return [
+            self._add(Entry(f"correlation({a.name}, {b.name})", "correlation", link, 0.0))
+            for i, b in enumerate(effects)
+            for a in effects[:i]
+        ]
+
+    def _shares(self) -> Shares:
+        """Add the log-odds of each class but the first, with any coefficients."""
+        population = self._population
+        x = np.ones((population.owner.max() + 1, 1))
+        if SHARE in population.designs:
+            matrix = population.designs[SHARE].matrix
+            by_subject = (matrix - matrix.mean()).groupby(population.owner)
+            if len(changing := matrix.columns[(by_subject.nunique() > 1).any()]):
+                raise InputError(
+                    f"A subject has one class, and {changing[0]} differs between their trials. "
+                    "Give the shares covariates of subjects alone."
+                )
+            x = np.hstack([x, by_subject.first()])
+        names = [f"{SHARE}[{label}]" for label in population.classes]
+        if taken := [name for name in names if name in self._at]:
+            raise InputError(f"{taken[0]!r} is the name of a class's share. Rename the feature.")
+        places = []
+        for name in names[1:]:
+            intercept = self._add(Entry(f"{name}:Intercept", SHARE, Link(), 0.0))
+            places.append([intercept, *self._coefficients(name, SHARE, 1)])
+        return Shares(np.array(places, int).reshape(len(names) - 1, x.shape[1]), x)
+
+
+def _row(positions: list[int]) -> np.ndarray:
+    """Return the positions as an array with one row, for a group of one class."""
+    return np.array([positions], int)
+
+
+def _own_entry(name: str, stem: str, spec: Specification, i: int, is_moved: bool) -> Entry:
+    """Return the entry for the `i`-th of a class's own parameters.
+
+    If it `is_moved` by covariates or a random effect, it must stay off a bound, where its unbounded
+    scale is infinite.
+    """
+    space = spec.space
+    low, high, start, scale = (
+        float(x[i]) for x in (space.low, space.high, space.start, space.scale)
+    )
+    is_open, searched = bool(space.open_low[i]), (i, i + 1) in space.searched
+    if is_moved and low > -np.inf and high == np.inf:
+        is_open = True
+        start = start if start > low else low + 0.1
+    return Entry(name, stem, Link(low, high), start, scale, is_open, searched)
+
+
+def _alike(one: Group, one_spec: Specification, other: Group, other_spec: Specification) -> bool:
+    """Tell whether two classes are one model, whatever values their learnt parameters start at."""
+
+    def flat(group: Group, spec: Specification) -> Any:
+        zeros: Any = np.zeros(spec.layout.size)
+        return jax.tree.flatten(
+            ([x._with(agent=x.agent_at(zeros)) for x in spec.terms], group.units)
+        )
+
+    (leaves, structure), (others, theirs) = flat(one, one_spec), flat(other, other_spec)
+    same = structure == theirs and one.moved == other.moved
+    return same and all(a is b or np.array_equal(a, b) for a, b in zip(leaves, others, strict=True))

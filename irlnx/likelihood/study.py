@@ -1,0 +1,156 @@
+"""What estimators and results need to know of a likelihood, however its subjects differ."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from irlnx.errors import InputError, check_choice
+from irlnx.likelihood.links import Link
+from irlnx.likelihood.objective import Objective
+from irlnx.likelihood.options import Settings
+from irlnx.likelihood.parameters import ParameterSpace, flattened, with_entries
+from irlnx.likelihood.units import Clusters
+
+if TYPE_CHECKING:
+    from irlnx.likelihood.specification import Condition, Specification
+
+
+class People(NamedTuple):
+    """M members of one class who stand for all of it, under each of N vectors of parameters.
+
+    Attributes:
+        spec: The class.
+        params: Each member's own parameters, laid out as the class has them.
+        weights: The share of the whole population that each member stands for.
+    """
+
+    spec: Specification
+    params: Float[np.ndarray, "N M _"]
+    weights: Float[np.ndarray, "N M"]
+
+
+class Study:
+    """A model, its evidence, and the way in which subjects differ.
+
+    A `Specification` is a study whose subjects are all alike, and a `Population` one whose subjects
+    differ. Either has a *vector* of P parameters, in the form that suits a fit. `report` turns it
+    into the R *reported* numbers that a paper would print.
+
+    Attributes:
+        classes: Each class of subjects by name. If there is only one, its name is `""`.
+        settings: How to search, and which errors to compute.
+        conditions: The first class's world, model and agent for each set of evidence.
+        names: A name for each entry of the vector.
+        space: The range and starting value of each entry.
+        objective: The likelihood, without any random effects.
+        places: For each class, the positions in the vector of its own parameters.
+        labels: A name for each reported number.
+        positions: For each name in a result's `params`, where it lies among the reported numbers.
+        rows: The reported numbers that a result's table has, in order.
+        links: The range of each reported number.
+        fixed: The values that the study itself holds fixed, beside those that its classes hold.
+        constants: The parameters of agents that were given in `fixed=`, by name.
+    """
+
+    classes: Mapping[str, Specification]
+    settings: Settings
+    conditions: tuple[Condition, ...]
+    names: pd.Index
+    space: ParameterSpace
+    objective: Objective
+    places: list[np.ndarray]
+    labels: pd.Index
+    positions: dict[str, Any]
+    rows: np.ndarray
+    links: Link
+    fixed: Mapping[str, Any]
+    constants: dict[str, Any]
+
+    def report(self, params: Any) -> Any:
+        """Map a vector to the reported numbers. It may be JAX's, or NumPy's and complex."""
+        return params
+
+    def unreport(self, values: Any) -> Any:
+        """Map the reported numbers back to the vector. It is the inverse of `report`."""
+        return values
+
+    def people(self, vectors: Float[np.ndarray, "N P"], most: int) -> list[People]:
+        """Return up to `most` members of each class, over whom to average a quantity."""
+        raise NotImplementedError
+
+    def clusters(self) -> Clusters | None:
+        """Return the independent units, if errors are to come from the variation between them."""
+        raise NotImplementedError
+
+    def term_conditions(self) -> list[tuple[Specification, Condition]]:
+        """Return the class and the condition behind each term of the objective."""
+        raise NotImplementedError
+
+    @property
+    def scales(self) -> list[str]:
+        """The parameters that have covariates or random effects, on their scales, as `"log k"`."""
+        return []
+
+    @property
+    def evidence(self) -> list[Any]:
+        """Each set of evidence."""
+        return [condition.evidence for condition in self.conditions]
+
+    @functools.cached_property
+    def is_weight_of_network(self) -> np.ndarray:
+        """Which reported numbers are of no interest by themselves, so that summaries omit them."""
+        found = np.zeros(len(self.labels), bool)
+        for spec, at in zip(self.classes.values(), self.places, strict=True):
+            found[at] = ~spec.space.has_error
+        return found
+
+    def by_name(self, values: Any) -> dict[str, Any]:
+        """Split the reported numbers into parameters by name, with NumPy's scalars as floats."""
+
+        def taken(at: np.ndarray) -> Any:
+            return float(values[at]) if isinstance(values[at], np.floating) else values[at]
+
+        return {name: jax.tree.map(taken, at) for name, at in self.positions.items()}
+
+    def vector_of(self, params: Mapping[str, Any], keyword: str, whole: bool = True) -> Any:
+        """Return the vector that has these parameters by name, whose values may be traced.
+
+        Args:
+            params: The values, as a result's `params` has them.
+            keyword: The argument by which the caller passed them, which errors name.
+            whole: Whether every parameter that is estimated must be given. If not, the others
+                take their starting values.
+        """
+        values, missing = (
+            self.report(np.asarray(self.space.start)),
+            np.zeros(len(self.labels), bool),
+        )
+        missing[self.rows] = whole
+        for name in (name for name in params if name not in self.constants):
+            check_choice(f"parameter in {keyword}", name, self.positions)
+            at, given = flattened(self.positions[name]), flattened(params[name])
+            if given.shape != at.shape or given.dtype.kind not in "iuf":
+                raise InputError(f"{keyword}[{name!r}] must have {at.size} number(s).")
+            values, missing[at] = with_entries(values, at, given), False
+        if missing.any():
+            raise InputError(f"{keyword} has no value for {self.labels[missing][0]!r}. Add one.")
+        return self.unreport(values)
+
+    def row_positions(self, names: Any) -> np.ndarray:
+        """Return where these rows of a result's table lie among the reported numbers.
+
+        Given None, it takes all rows but those of a network's weights.
+        """
+        if names is None:
+            return self.rows[~self.is_weight_of_network[self.rows]]
+        known = self.labels[self.rows]
+        for name in pd.Index(names).difference(known):
+            check_choice("parameter", name, known)
+        return self.labels.get_indexer(names)

@@ -1,0 +1,131 @@
+"""A fitted model under a changed world, reward or agent."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from irlnx.errors import InputError, check_choice
+from irlnx.likelihood.conditions import Condition
+from irlnx.likelihood.evidence import Model
+from irlnx.likelihood.parameters import started_at
+from irlnx.likelihood.specification import Specification
+from irlnx.likelihood.study import Study
+from irlnx.rewards import RewardModel, Unknown
+from irlnx.rewards.composite import as_model
+from irlnx.worlds import World
+
+_AT_ODDS = 0.02
+"""A difference in probability at which two optima disagree."""
+
+Modelled = Callable[[dict[str, Any]], Model]
+"""From one subject's fitted parameters by name to their model. JAX can trace it."""
+
+
+class Counterfactual(NamedTuple):
+    """The arguments of `FitResult.what_if` that say what is changed. By default nothing is."""
+
+    mdp: Any = None
+    params: Mapping[str, Any] = {}
+    model: RewardModel | None = None
+    reward: Any = None
+
+    @property
+    def changes(self) -> bool:
+        """Whether anything is changed."""
+        return any(x is not None for x in (self.mdp, self.params or None, self.model, self.reward))
+
+    def models(self, study: Study, index: int) -> dict[str, Modelled]:
+        """Check the change, and return how it turns each class's parameters into a model.
+
+        `index` says which of the study's conditions is changed. A name in `params` holds for every
+        class that has it, unless it names one class, as `"k[naive]"` does.
+        """
+        if (
+            not isinstance(self.mdp, World | None)
+            or not isinstance(self.model, RewardModel | None)
+            or isinstance(self.reward, RewardModel)
+        ):
+            raise InputError(
+                "The first argument is a changed MDP. Pass other values as params={...}, a reward "
+                "model as model=, and an array as reward=."
+            )
+        found, allowed = {}, dict[str, None]()
+        for label, spec in study.classes.items():
+            own = [*spec.unknowns, *spec.constants, *spec.conditions[index].agent.params]
+            keys = {name: name for name in own}
+            if label:
+                keys |= {f"{name}[{label}]": name for name in own}
+            allowed.update(dict.fromkeys(keys))
+            values = {name: self.params[key] for key, name in keys.items() if key in self.params}
+            found[label] = self._replace(params=values)._modelled(spec, spec.conditions[index])
+        for name in self.params:
+            check_choice("parameter in params=", name, allowed)
+        return found
+
+    def _modelled(self, spec: Specification, old: Condition) -> Modelled:
+        """Do for one class what `models` does. The class has every name in `params`."""
+        world = old.world if self.mdp is None else self.mdp
+        constants = old.agent.params | spec.constants
+        known = {name: Unknown(value) for name, value in constants.items()} | spec.unknowns
+        moved = started_at(known, self.params, "params")
+        changed = {name: moved[name].start for name in self.params}
+        agent = old.agent_at(changed)._check()
+        overridden = old.keys_in(changed).values()
+        learnt = {k: x for k, x in spec.learnt(old).items() if x not in overridden}
+        model = self._reward_model(spec, old, world).bind(world)
+
+        def modelled(params: dict[str, Any]) -> Model:
+            values = spec.constants | params | changed
+            own = agent._with_params({name: params[key] for key, name in learnt.items()})
+            return Model(world, values, model(values), own)
+
+        return modelled
+
+    def _reward_model(self, spec: Specification, old: Condition, world: Any) -> RewardModel:
+        """Return the reward's model after the change. Raise if the fit lacks its parameters."""
+        if self.reward is not None:
+            if self.model is not None or self.params.keys() & spec.of_reward.keys():
+                raise InputError(
+                    "reward= replaces the whole reward, so drop model= and its params."
+                )
+            return as_model(self.reward)
+        if self.model is None and world is old.world:
+            return old.model
+        same_states = not world._is_tabular or world._states == old.world._states
+        if self.model is None and not (same_states and world._actions == old.world._actions):
+            raise InputError(
+                "This world has other states or actions, or another order of them. Pass model= "
+                "with its features, or build it with the fit's states= and actions=."
+            )
+        model = old.model if self.model is None else self.model
+        needed, fitted = model.unknowns(world), old.model.unknowns(old.world)
+        if needed.keys() != fitted.keys():
+            raise InputError(
+                f"model= must have the fit's parameters, {list(fitted)}, not {list(needed)}."
+            )
+        for name in needed.keys() - self.params.keys():
+            used, estimated = needed[name].used, spec.unknowns[name].used
+            if np.shape(used) != np.shape(estimated) or np.any(used > estimated):
+                raise InputError(f"The fit has no estimate of all of {name!r}. Pass reward=.")
+        return model
+
+
+def warn_if_at_odds(first: pd.DataFrame, others: list[pd.DataFrame]) -> None:
+    """Warn if two tables of `what_if` disagree on the chance of a decision that can be reached."""
+    for other in others:
+        gaps = (first["probability"] - other["probability"]).abs()
+        if "visits" in first:
+            gaps = gaps.where(first["visits"] + other["visits"] > 0, 0)
+        if gaps.max() > _AT_ODDS:
+            one, two = first.loc[gaps.idxmax()], other.loc[gaps.idxmax()]
+            warnings.warn(
+                f"The fit's optima disagree on this: action {one['action']} in state "
+                f"{one['state']} has probability {one['probability']:.3g} under the first, and "
+                f"{two['probability']:.3g} under another. To see that, add its values in "
+                ".optima to params=.",
+                stacklevel=3,
+            )
+            return

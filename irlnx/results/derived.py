@@ -1,0 +1,163 @@
+"""The one way in which a quantity that follows from a model gets its estimate and its interval.
+
+A quantity is a function of one subject's parameters. It is averaged over the people of a
+population, at the estimate and at each draw of the parameters and of an estimated world.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from irlnx.errors import ConvergenceError, InputError
+from irlnx.estimation.draws import Draws
+from irlnx.estimation.fitted import tails
+from irlnx.estimation.world_draws import WorldDraws
+from irlnx.likelihood.specification import Specification
+from irlnx.results.finding import Finding
+
+_MANY, _FEW = 4096, 256
+"""The most members of a class over whom a mean is taken: at the estimate, and in each draw."""
+
+_AT_ONCE, _WIDEST = 2**21, 256
+"""The most numbers that one batch of evaluations returns, and the most evaluations in it."""
+
+Redrawn = Callable[[Any, Any], tuple[Any, Any]]
+"""From a world and a reward to the same, with one draw's values for what was estimated of it."""
+
+Quantity = Callable[[dict[str, Any], Redrawn], Any]
+"""From one subject's parameters by name, and a `Redrawn`, to a pytree of arrays. JAX must be able
+to trace it in the parameters."""
+
+
+def as_estimated(world: Any, reward: Any) -> tuple[Any, Any]:
+    """Return the world and the reward unchanged. It is the `Redrawn` of the estimate itself."""
+    return world, reward
+
+
+class Derived(NamedTuple):
+    """A quantity that follows from a finding.
+
+    Attributes:
+        finding: The estimate and its uncertainty.
+        quantities: How the quantity is computed in each class, by the class's name.
+    """
+
+    finding: Finding
+    quantities: Mapping[str, Quantity]
+
+    def estimate(self) -> Any:
+        """Return the quantity's mean over people, and over a posterior's draws."""
+        centres = self.finding.centres
+        if len(centres) == 1:
+            return self.at(centres[0])
+        return self._refined(self._means(centres, _FEW, pooled=True), axis=0)
+
+    def at(self, params: np.ndarray) -> Any:
+        """Return the quantity's mean over people, at one vector of parameters."""
+        return jax.tree.map(lambda x: x[0], self._means(params[None], _MANY))
+
+    def ends(self, draws: Draws, level: float, world: Any) -> Any:
+        """Return the interval of each number, on a first axis of 2, from `draws` of the vector.
+
+        If `world` was estimated, and is among the draws, each has its own version of it.
+        """
+        if not np.isfinite(draws.params).all():
+            raise InputError(
+                "The data do not pin down this fit (see its table), so what follows from it has no "
+                "interval. Pass intervals=False, or fit fewer parameters."
+            )
+        worlds = next((x for x in draws.worlds if x.world is world), None)
+        values = self._refined(self._means(draws.params, _FEW, worlds=worlds))
+        shares = [0, 1] if draws.are_extremes else tails(level)
+        with np.errstate(invalid="ignore"):  # The Q of an unavailable action is -inf throughout.
+            return jax.tree.map(lambda x: np.quantile(x, shares, 0, method="hazen"), values)
+
+    def _refined(self, rough: Any, axis: int | None = None) -> Any:
+        """Add to means over few people the error that so few make at the estimate.
+
+        If `axis` is 0, the means have a first axis of length 1, which is dropped.
+        """
+        if axis is not None:
+            rough = jax.tree.map(lambda x: x[0], rough)
+        params, study = self.finding.estimate.params[None], self.finding.study
+        few, many = ([x.weights.size for x in study.people(params, n)] for n in (_FEW, _MANY))
+        if few == many:
+            return rough
+
+        def corrected(rough: np.ndarray, few: np.ndarray, many: np.ndarray) -> np.ndarray:
+            with np.errstate(invalid="ignore"):
+                return rough + np.nan_to_num(many[0] - few[0])
+
+        return jax.tree.map(corrected, rough, self._means(params, _FEW), self._means(params, _MANY))
+
+    def _means(
+        self,
+        vectors: Float[np.ndarray, "N P"],
+        most: int,
+        pooled: bool = False,
+        worlds: WorldDraws | None = None,
+    ) -> Any:
+        """Return the mean over up to `most` people of each class, under each of the N vectors.
+
+        The result has a first axis of N; or of 1 if it is `pooled`, and is the mean over them too.
+        `worlds` has a world for each vector, if that was estimated.
+        """
+        study, by_class = self.finding.study, []
+        labels = {id(spec): label for label, spec in study.classes.items()}
+        with study.settings.precision():
+            for spec, params, weights in study.people(vectors, most):
+                if pooled:
+                    params = params.reshape(1, -1, params.shape[-1])
+                    weights = weights.reshape(1, -1) / len(vectors)
+                quantity = self.quantities[labels[id(spec)]]
+                if worlds is None:
+                    by_class.append(_sums(quantity, spec, params, weights, as_estimated))
+                    continue
+                each = [
+                    _sums(
+                        quantity, spec, x[None], w[None], functools.partial(worlds.applied, draw=i)
+                    )
+                    for i, (x, w) in enumerate(zip(params, weights, strict=True))
+                ]
+                by_class.append(jax.tree.map(lambda *x: np.concatenate(x), *each))
+        return jax.tree.map(lambda *x: sum(x), *by_class)
+
+
+def _sums(
+    quantity: Quantity,
+    spec: Specification,
+    params: Float[np.ndarray, "N M P"],
+    weights: Float[np.ndarray, "N M"],
+    redrawn: Redrawn,
+) -> Any:
+    """Return the weighted sum of a quantity over each row of M members of the class `spec`."""
+    count, width = weights.shape
+    flat = params.reshape(count * width, -1).astype(spec.settings.dtype)
+    # This call is not traced, so whatever is wrong with the request raises its own error here.
+    first = quantity(spec.by_name(flat[weights.argmax()]), redrawn)
+    leaves, structure = jax.tree.flatten(jax.tree.map(lambda x: np.asarray(x, np.float64), first))
+    if len(flat) == 1:
+        return jax.tree.unflatten(structure, [weights.item() * x[None] for x in leaves])
+    limit = min(_AT_ONCE // sum(x.size for x in leaves), spec.objective.hints.largest_batch)
+    size = min(2 ** int(np.log2(np.clip(limit, 1, _WIDEST))), len(flat))
+    batched = jax.vmap(lambda vector: quantity(spec.layout.unpack(vector), redrawn))
+    sums = [np.zeros((count, *x.shape)) for x in leaves]
+    for start in range(0, len(flat), size):
+        # The last batch is filled up, so that it runs the code that was compiled for the others.
+        at = np.arange(start, min(start + size, len(flat)))
+        found = jax.tree.leaves(batched(flat[np.resize(at, size)]))
+        for total, example, values in zip(sums, leaves, found, strict=True):
+            values = np.asarray(values, np.float64)[: len(at)]
+            if (np.isnan(values) & ~np.isnan(example)).any():
+                raise ConvergenceError(
+                    "The agent's values do not exist at some of the parameters that this averages "
+                    "over. Check irlnx.solve over the range of their intervals, or of the subjects."
+                )
+            for row in np.unique(at // width):
+                own = (at // width == row) & (weights.ravel()[at] > 0)
+                total[row] += np.einsum("m,m...->...", weights.ravel()[at[own]], values[own])
+    return jax.tree.unflatten(structure, sums)

@@ -1,0 +1,120 @@
+"""What was found of a study's parameters, in the terms in which every result asks about it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from irlnx.estimation.diagnosis import Estimate
+from irlnx.estimation.draws import Draws
+from irlnx.likelihood.links import Link
+from irlnx.likelihood.study import Study
+
+Function = Callable[[np.ndarray], np.ndarray]
+"""A smooth function from the vector of parameters to some numbers. It must take complex ones."""
+
+
+class Finding:
+    """An estimate of a study's parameters, with its uncertainty.
+
+    It is a maximum of the likelihood, pooled or over a population, or a sample from the posterior.
+    A `FitResult` holds one, and has the same methods whichever it is.
+
+    Attributes:
+        study: The model and its evidence.
+        estimate: The estimate of the vector. For a posterior it has the mean and the covariance.
+        reported: The same for the reported numbers.
+        converged: Whether the search, or the chains, converged.
+        notes: What a reader should know before trusting the numbers.
+        subjects: As `FitResult.subjects`.
+    """
+
+    study: Study
+    estimate: Estimate
+    reported: Estimate
+    converged: bool
+    notes: tuple[str, ...]
+    subjects: pd.DataFrame | None
+
+    @functools.cached_property
+    def table(self) -> pd.DataFrame:
+        """A row for each estimated number: its `estimate`, `stderr` and `status`."""
+        found, study = self.reported, self.study
+        columns = {"estimate": found.params, "stderr": found.stderr, "status": found.status}
+        return pd.DataFrame(columns, study.labels).iloc[study.rows]
+
+    @property
+    def shown(self) -> pd.DataFrame:
+        """The rows of `table` that a summary has: all but those of a network's weights."""
+        return self.table[~self.study.is_weight_of_network[self.study.rows]]
+
+    @functools.cached_property
+    def params(self) -> dict[str, Any]:
+        """The estimates by name, and the values that were held fixed."""
+        return self.study.by_name(self.reported.params) | self.study.constants
+
+    @functools.cached_property
+    def stderr(self) -> dict[str, Any]:
+        """The standard errors by name. Those of values that were held fixed are NaN."""
+        study, errors = self.study, np.full(len(self.study.labels), np.nan)
+        errors[study.rows] = self.reported.stderr[study.rows]
+        return study.by_name(errors) | dict.fromkeys(study.constants, np.nan)
+
+    @functools.cached_property
+    def covariance(self) -> pd.DataFrame | None:
+        """The covariance of the rows of `table` that have errors, or None if none have."""
+        found, rows = self.reported, self.study.rows
+        if found.covariance is None:
+            return None
+        rows = rows[found.covered[rows]]
+        at, names = np.cumsum(found.covered)[rows] - 1, self.study.labels[rows]
+        return pd.DataFrame(found.covariance[np.ix_(at, at)], names, names)
+
+    @property
+    def centres(self) -> Float[np.ndarray, "N P"]:
+        """The vectors over which the estimate of a derived quantity is a mean."""
+        return self.estimate.params[None]
+
+    def typical(self) -> dict[str, dict[str, Any]]:
+        """Return the parameters by name of each class's median member with average covariates."""
+        classes = zip(self.study.classes.items(), self.study.places, strict=True)
+        return {name: spec.by_name(self.estimate.params[at]) for (name, spec), at in classes}
+
+    def intervals(
+        self, method: str | None, level: float, names: Any, draws: int, by: str | None
+    ) -> pd.DataFrame:
+        """Return what `FitResult.intervals` does."""
+        raise NotImplementedError
+
+    def summarised(self, function: Function, link: Link, level: float) -> pd.DataFrame:
+        """Return a row for each number that a smooth function of the vector gives.
+
+        The columns are `estimate`, `stderr`, `low`, `high`, and the `p` of a test against zero.
+        `link` is the numbers' range.
+        """
+        raise NotImplementedError
+
+    def draws(
+        self, method: bool | str, level: float, count: int, refits: int, entries: Any = None
+    ) -> Draws:
+        """Return draws of the vector, whose percentiles give intervals for what follows from it.
+
+        Args:
+            method: The `intervals=` of `FitResult.what_if`.
+            level: The coverage that the percentiles are to have.
+            count: How many draws to make, unless they are a bootstrap's.
+            refits: How many a bootstrap makes.
+            entries: The only entries of a pooled fit's vector that matter, if not all do.
+        """
+        raise NotImplementedError
+
+    def caution(self, changed: bool) -> None:
+        """Warn of any reason to doubt a prediction, which may be for a `changed` world or agent."""
+        raise NotImplementedError
+
+    def facts(self) -> dict[str, str]:
+        """Return the lines of a summary that say how the estimate was found, by their titles."""
+        raise NotImplementedError

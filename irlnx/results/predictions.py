@@ -1,0 +1,367 @@
+"""What any result predicts: choices, their change in another world, and what that is worth."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+
+from irlnx import prediction, welfare
+from irlnx.data import Demonstrations
+from irlnx.discounts import Discount
+from irlnx.errors import InputError, check_choice, check_count
+from irlnx.estimation.fitted import critical
+from irlnx.likelihood.conditions import Condition
+from irlnx.likelihood.evidence import Model
+from irlnx.likelihood.options import by_name
+from irlnx.likelihood.parameters import flattened
+from irlnx.likelihood.population.population import Population
+from irlnx.planning.select import depends_on_time, remembers
+from irlnx.results.counterfactual import Counterfactual, Modelled, warn_if_at_odds
+from irlnx.results.derived import Derived, Redrawn
+from irlnx.results.finding import Finding
+from irlnx.rewards import RewardModel
+from irlnx.worlds.checks import as_numbers
+
+_DRAWS, _REFITS = 256, 200
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Predictions:
+    """The methods of `FitResult` that derive a quantity from the fitted model.
+
+    Attributes:
+        _finding: The estimate and its uncertainty.
+        _set: The position of the set of evidence whose world and agent the methods are about.
+    """
+
+    _finding: Finding
+    _set: int = 0
+
+    @property
+    def _conditions(self) -> list[Condition]:
+        """Each class's world, model and agent for this result's set of evidence."""
+        return [spec.conditions[self._set] for spec in self._finding.study.classes.values()]
+
+    @property
+    def mdp(self) -> Any:
+        """The world: an `MDP` or a `SampledWorld`."""
+        return self._conditions[0].world
+
+    @property
+    def demos(self) -> Any:
+        """The decisions, or the other evidence, that the model was fitted to."""
+        return self._conditions[0].evidence
+
+    def derive(
+        self, function: Callable[[Model], Any], *, intervals: bool | str = True, level: float = 0.95
+    ) -> pd.DataFrame:
+        """Return the `estimate`, `low` and `high` of any function of the fitted model.
+
+        For a population it is the mean over its people: over the classes, the random effects and
+        the sample's covariates. For a posterior it is the mean over the draws.
+
+        Args:
+            function: It takes one subject's model, which has `mdp`, `params`, `reward` and `agent`.
+                It returns a number, an array, or a dict of those, and computes with `jax.numpy`.
+            intervals: As for `what_if`.
+            level: Their coverage.
+
+        Returns:
+            A row for each number, under its key in the dict and its index in the array.
+        """
+
+        def quantity(model: Model, _: Redrawn) -> dict[str, Any]:
+            found = function(model)
+            return dict(found) if isinstance(found, Mapping) else {"value": found}
+
+        self._finding.caution(changed=True)
+        try:
+            derived = self._derived(quantity, Counterfactual())
+            values, ends = derived.estimate(), self._ends(derived, intervals, level)
+        except jax.errors.JAXTypeError as error:
+            raise InputError(
+                "The function is run on a batch of draws, so it must compute with jax.numpy: "
+                f"{str(error).splitlines()[0]}"
+            ) from error
+        rows = {}
+        for name, value in values.items():
+            for at in np.ndindex(value.shape):
+                label = f"{name}[{', '.join(map(str, at))}]" if at else name
+                rows[label] = value[at], *(ends[name][:, *at] if ends else (np.nan, np.nan))
+        return pd.DataFrame.from_dict(rows, "index", columns=["estimate", "low", "high"])
+
+    def predict(self, demos: Demonstrations | None = None) -> pd.DataFrame:
+        """Return a row for each decision, with the `probability` and `q` of the action taken.
+
+        Each action's own are in columns such as `probability[wait]` and `q[wait]`. They are means
+        over a population's people, whoever made the decision, and over a posterior's draws.
+
+        Args:
+            demos: The decisions; by default those that were fitted.
+        """
+        decisions = self.demos if demos is None else demos
+
+        def quantity(model: Model, _: Redrawn) -> Any:
+            return prediction.by_decision(model.mdp, model.reward, model.agent, decisions)
+
+        self._finding.caution(changed=False)
+        return prediction.with_decisions(
+            decisions, self._derived(quantity, Counterfactual()).estimate()
+        )
+
+    def what_if(
+        self,
+        mdp: Any = None,
+        *,
+        params: Mapping[str, Any] | None = None,
+        model: RewardModel | None = None,
+        reward: Any = None,
+        steps: int | None = None,
+        intervals: bool | str = False,
+        level: float = 0.95,
+    ) -> pd.DataFrame:
+        """Return the `q`, `probability` and expected `visits` of each action in each state.
+
+        With no arguments nothing is changed. A change warns if the fit is not identified, since
+        rewards that explain the data equally well may then predict otherwise. So does any
+        prediction on which its `optima` disagree. Each number is a mean, as for `derive`. In a
+        sampled world the states are the demonstrated observations, and there are no visits.
+
+        Args:
+            mdp: Another world.
+            params: Other values for parameters of the reward or the agent, by name. In a population
+                each holds for everyone, or as in `"k[naive]"` for one class.
+            model: The reward model for a world with other states or features.
+            reward: A whole other reward.
+            steps: How many decisions `visits` covers in a world with cycles and no horizon. By
+                default as many as the longest episode in the data.
+            intervals: Whether to add `probability_low`, `probability_high` and the same for `q` and
+                `visits`. They are percentiles over draws of the parameters, and of the world if
+                it was estimated. The draws are a posterior's or match the default intervals (True),
+                or match Wald's (`"wald"`), or are refits (`"bootstrap"`).
+            level: Their coverage.
+        """
+        change = Counterfactual(mdp, by_name("params", params), model, reward)
+
+        def quantity(model: Model, _: Redrawn) -> Any:
+            found = prediction.by_state(model.mdp, model.reward, model.agent, steps, timed)
+            return {name: x[:1] for name, x in found.items()} if only_first else found
+
+        derived = self._derived(quantity, change)
+        world, agents = self.mdp if mdp is None else mdp, [x.agent for x in self._conditions]
+        if not (steps or world._most_decisions):
+            steps = getattr(self.demos, "_steps", None)
+        # The classes' tables must have the same rows.
+        timed = any(depends_on_time(world, agent) for agent in agents)
+        only_first = any(map(remembers, agents))
+        values = derived.estimate()
+        names = [name for name in ("q", "probability", "visits") if name in values]
+        columns = {name: values[name] for name in names}
+        self._finding.caution(change.changes)
+        rivals = [derived.at(x) for _, x in self._finding.estimate.accepted[1:]]
+        warn_if_at_odds(
+            prediction.state_table(world, columns),
+            [prediction.state_table(world, x) for x in rivals],
+        )
+        if ends := self._ends(derived, intervals, level):
+            for name in names:
+                limits = {"q": (None, np.inf), "probability": (0, 1), "visits": (0, None)}[name]
+                columns[f"{name}_low"], columns[f"{name}_high"] = np.clip(ends[name], *limits)
+        return prediction.state_table(world, columns)
+
+    def welfare(
+        self,
+        mdp: Any = None,
+        *,
+        params: Mapping[str, Any] | None = None,
+        model: RewardModel | None = None,
+        reward: Any = None,
+        preferences: str | Discount = "first",
+        surplus: bool = False,
+        money: str | None = None,
+        intervals: bool | str = True,
+        level: float = 0.95,
+    ) -> pd.DataFrame:
+        """Return the expected value of an episode: as `fitted`, as `changed`, and the `gain`.
+
+        Each row has an `estimate`, `low` and `high`, and is a mean as for `derive`. A change to the
+        agent alters what it does, but not the preferences by which that is judged.
+
+        Args:
+            mdp: As for `what_if`.
+            params: As for `what_if`.
+            model: As for `what_if`.
+            reward: As for `what_if`.
+            preferences: `"first"`, the fitted discount as the first self has it; `"long_run"`, its
+                limit from far back, such as gamma^t for a quasi-hyperbolic agent; or any discount.
+            surplus: Whether the noise in choices is taste that counts, which adds entropy / beta at
+                each decision. If not, it is error.
+            money: The weight by which values are divided, to have them in its feature's units.
+            intervals: As for `what_if`.
+            level: Their coverage.
+        """
+        change = Counterfactual(mdp, by_name("params", params), model, reward)
+
+        def values(fitted: Model, changed: Model, _: Redrawn) -> Any:
+            judge = welfare.judge(fitted.agent, preferences)
+            before = welfare.welfare(fitted.mdp, fitted.reward, fitted.agent, judge, surplus)
+            if not change.changes:
+                return before[None]
+            after = welfare.welfare(changed.mdp, changed.reward, changed.agent, judge, surplus)
+            return jnp.stack([before, after, after - before])
+
+        return self._valued(values, change, ["fitted", "changed", "gain"], money, intervals, level)
+
+    def willingness_to_pay(
+        self,
+        removed: Any,
+        *,
+        money: str | None = None,
+        preferences: str | Discount = "first",
+        surplus: bool = False,
+        intervals: bool | str = True,
+        level: float = 0.95,
+    ) -> pd.DataFrame:
+        """Return what a commitment is worth at the start: a world without some of the actions.
+
+        The row `willingness to pay` is the most that the first self would pay at once, given what
+        it expects of its later selves, so a naive agent does not pay to avoid temptation.
+        `welfare gain` is what it gains in truth. Each has an `estimate`, `low` and `high`, and is a
+        mean as for `derive`.
+
+        Args:
+            removed: A list of actions, or of (state, action) pairs; or a bool [S, A].
+            money: As for `welfare`.
+            preferences: As for `welfare`. It bears on the gain alone.
+            surplus: Likewise. A `"soft"` agent's own expectation always has it.
+            intervals: As for `what_if`.
+            level: Their coverage.
+        """
+        committed = welfare.without(self.mdp, removed)
+
+        def values(fitted: Model, _: Model, redrawn: Redrawn) -> Any:
+            worlds = fitted.mdp, redrawn(committed, None)[0]
+            judge = welfare.judge(fitted.agent, preferences)
+            return welfare.commitment(worlds, fitted.reward, fitted.agent, judge, surplus)
+
+        rows = ["willingness to pay", "welfare gain"]
+        return self._valued(values, Counterfactual(), rows, money, intervals, level)
+
+    def discount_band(
+        self, steps: Any = 30, method: str | None = None, *, level: float = 0.95, draws: int = 200
+    ) -> pd.DataFrame:
+        """Return the discount d(t) as `estimate`, with `low` and `high` at each t.
+
+        For a pooled fit it spans the curves within the intervals of the discount's parameters. If
+        there are several, a bootstrap or their joint normal law gives a narrower band, and is used
+        if it can be. For a population or a posterior it is a mean, as for `derive`.
+
+        Args:
+            steps: The last t; or a list of delays, which need not be whole.
+            method: As for `intervals`.
+            level: The coverage.
+            draws: For the bootstrap, how many.
+        """
+        if not all(isinstance(x.agent.discount, Discount) for x in self._conditions):
+            raise InputError("This agent has an aggregator, and no discount. See .intervals().")
+        study, t, entries, count = self._finding.study, as_delays(steps), None, _DRAWS
+        if not isinstance(study, Population):
+            (condition,), count = self._conditions, 4096
+            own = (name + condition.suffix for name in condition.agent.discount.params)
+            entries = flattened([np.zeros(0, int), *(study.positions.get(x) for x in own)])
+            entries = entries[study.space.estimated[entries]]
+        drawn = self._finding.draws(method or True, level, count, draws, entries)
+        derived = self._derived(lambda model, _: model.agent.discount(t), Counterfactual())
+        low, high = derived.ends(drawn, level, None)
+        columns = {"estimate": derived.estimate(), "low": low, "high": high}
+        return pd.DataFrame(columns, pd.Index(t, name="t"))
+
+    def _derived(self, function: Callable[..., Any], *changes: Counterfactual) -> Derived:
+        """Return the quantity `function(a subject's model under each of the changes, redrawn)`."""
+        study = self._finding.study
+        by_change = [change.models(study, self._set) for change in changes]
+
+        def quantity_of(makers: list[Modelled]) -> Any:
+            def quantity(params: dict[str, Any], redrawn: Redrawn) -> Any:
+                models = []
+                for model in (make(params) for make in makers):
+                    world, reward = redrawn(model.mdp, model.reward)
+                    models.append(model._replace(mdp=world, reward=reward))
+                return function(*models, redrawn)
+
+            return quantity
+
+        quantities = {name: quantity_of([x[name] for x in by_change]) for name in study.classes}
+        return Derived(self._finding, quantities)
+
+    def _ends(self, derived: Derived, method: bool | str, level: float) -> Any:
+        """Return a quantity's intervals by a `method` as `what_if` takes it, or None for False."""
+        if not method:
+            return None
+        return derived.ends(self._finding.draws(method, level, _DRAWS, _REFITS), level, self.mdp)
+
+    def _valued(
+        self,
+        values: Callable[..., Any],
+        change: Counterfactual,
+        rows: list[str],
+        money: str | None,
+        method: bool | str,
+        level: float,
+    ) -> pd.DataFrame:
+        """Return a table of `values(fitted model, changed model, redrawn)`, in units of `money`."""
+        boundless = money is not None and self._may_be_zero(money, level)
+        if boundless:
+            warnings.warn(
+                f"The weight of {money!r} may be zero, so values in its units are unbounded.",
+                stacklevel=3,
+            )
+
+        def in_money(fitted: Model, changed: Model, redrawn: Redrawn) -> Any:
+            unit = 1 if money is None else abs(fitted.params[money])
+            return values(fitted, changed, redrawn) / unit
+
+        derived = self._derived(in_money, Counterfactual(), change)
+        found = derived.estimate()
+        self._finding.caution(changed=True)
+        low, high = self._ends(derived, method, level) if method else (np.nan, np.nan)
+        if boundless:
+            low, high = np.where(low < 0, -np.inf, low), np.where(high > 0, np.inf, high)
+        return pd.DataFrame({"estimate": found, "low": low, "high": high}, rows[: len(found)])
+
+    def _may_be_zero(self, money: str, level: float) -> bool:
+        """Check that values can be divided by this weight, and tell if its interval has zero."""
+        study, found, entries = self._finding.study, self._finding.estimate, []
+        for spec, places in zip(study.classes.values(), study.places, strict=True):
+            condition = spec.conditions[self._set]
+            check_choice(
+                "weight in money=", money, condition.model.bind(self.mdp)._linear_weights()
+            )
+            entries.append(places[spec.layout.positions[money]])
+        if (
+            isinstance(study, Population)
+            and money in study.varying
+            and not study.links.has_end[entries].all()
+        ):
+            raise InputError(
+                f"The weight of {money!r} is normal across subjects, so some have one near zero, "
+                f"and values in its units have no mean. Fit it with positive=[{money!r}], with the "
+                "feature's sign changed if it is a cost."
+            )
+        reach = critical(level, found.degrees_of_freedom) * found.stderr
+        return bool(np.any(abs(found.params[entries]) < reach[entries]))
+
+
+def as_delays(steps: Any) -> np.ndarray:
+    """Return all whole times up to `steps`; or, if it is a list of delays, those, once checked."""
+    if np.ndim(steps) == 0:
+        return np.arange(check_count("steps", steps, most=10**5) + 1)
+    delays = as_numbers("steps", steps)
+    if delays.ndim != 1 or not np.all((delays >= 0) & (delays < np.inf)):
+        raise InputError("steps must be the last t, or a list of finite delays from 0.")
+    return np.asarray(steps)

@@ -1,0 +1,438 @@
+"""The one class of result, which `fit`, `fit_shared`, `fit_population` and `posterior` return."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from irlnx.agent import Agent
+from irlnx.errors import ConvergenceError, InputError, check_choice
+from irlnx.estimation import approximation
+from irlnx.likelihood.conditions import Condition
+from irlnx.likelihood.links import Link
+from irlnx.likelihood.population.population import Population
+from irlnx.likelihood.population.vector import SHARE
+from irlnx.planning.acting import Plan
+from irlnx.progress import Progress
+from irlnx.results import display, notes
+from irlnx.results.maximum import Maximum
+from irlnx.results.posterior import Sample
+from irlnx.results.predictions import Predictions
+from irlnx.rewards import RewardModel
+from irlnx.worlds.checks import as_numbers
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class FitResult(Predictions, display.Summarised):
+    """What `fit`, `fit_population` and `posterior` return. Its numbers are NumPy's, in float64.
+
+    A member that needs a maximum of the likelihood, a posterior's draws or a sampled world says so,
+    and raises `InputError` on any other result.
+    """
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The estimates by name, and any values in `fixed=`. A posterior's are its means."""
+        return self._finding.params
+
+    @property
+    def stderr(self) -> dict[str, Any]:
+        """The standard errors by name: inf if not identified, NaN at a bound or if not computed.
+
+        A posterior's are its standard deviations.
+        """
+        return self._finding.stderr
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each estimated number: its `estimate`, `stderr` and `status`.
+
+        A posterior's also has the central 95% interval as `low` and `high`, the split `r_hat`, and
+        the effective sample size `ess`.
+        """
+        return self._finding.table
+
+    @property
+    def covariance(self) -> pd.DataFrame | None:
+        """The estimates' covariance, or None if it was not computed."""
+        return self._finding.covariance
+
+    @property
+    def converged(self) -> bool:
+        """Whether a fit ended at the best optimum that its search found.
+
+        For a posterior, it is whether no draw diverged and every R-hat is at most 1.05.
+        """
+        return self._finding.converged
+
+    @functools.cached_property
+    def notes(self) -> tuple[str, ...]:
+        """What a reader should know before trusting the numbers, and what would help."""
+        found = list(self._finding.notes)
+        if not self._has_model or np.isnan(self._finding.estimate.params).any():
+            return tuple(found)
+        found += notes.on_coding(*self._conditions[0][:3])
+        for label in () if self.mdp._is_tabular else self._finding.study.classes:
+            try:
+                plan = self._plans[label]
+                found += approximation.notes(plan, approximation.diagnostics(plan, self._decisions))
+            except ConvergenceError as error:
+                found.append(f"{error} {notes.ON_A_FOLD}")
+        return tuple(dict.fromkeys(found))
+
+    @property
+    def n_decisions(self) -> float:
+        """How many decisions, and rows of other evidence, there are in all sets."""
+        return sum(x.n_decisions for x in self._finding.study.evidence)
+
+    @property
+    def sets(self) -> list["FitResult"]:
+        """A result for each set of evidence. They have the estimates and the likelihood in common.
+
+        They differ in `mdp`, `demos`, `reward` and `agent`, and so in what they predict.
+        """
+        return [FitResult(self._finding, i) for i in range(len(self._finding.study.conditions))]
+
+    @functools.cached_property
+    def agents(self) -> dict[str, Agent]:
+        """For each class, its median member with average covariates. A lone class is named `""`."""
+        return {name: x.agent_at(params) for name, (x, params) in self._typical.items()}
+
+    @functools.cached_property
+    def rewards(self) -> dict[str, Any]:
+        """For each class, the reward of its member in `agents`."""
+        with self._finding.study.settings.precision():
+            return {name: self._reward(*pair) for name, pair in self._typical.items()}
+
+    @property
+    def agent(self) -> Agent:
+        """The agent with its fitted parameters. In a population it is the one in `agents`."""
+        return self._only(self.agents, "agents")
+
+    @property
+    def reward(self) -> Any:
+        """The fitted reward [S, A]. In a sampled world it is a function of observations [n, D]."""
+        return self._only(self.rewards, "rewards")
+
+    @functools.cached_property
+    def model(self) -> RewardModel:
+        """The reward model, bound to `mdp`. If the classes have one each, it is the first one's."""
+        return self._conditions[0].model.bind(self.mdp)
+
+    @property
+    def shares(self) -> pd.Series:
+        """The share of subjects in each class. With no classes there is one, named `""`."""
+        labels = list(self._finding.study.classes)
+        shares = [self.params[f"{SHARE}[{x}]"] for x in labels] if len(labels) > 1 else [1.0]
+        return pd.Series(shares, labels, name=SHARE)
+
+    @property
+    def subjects(self) -> pd.DataFrame | None:
+        """A row for each subject, with what their decisions say of them.
+
+        It has their likeliest `class`, the chance `p(name)` of each, and the shrunken estimate and
+        `sd(name)` of each parameter that differs between subjects. A fit takes the population's
+        values as known, and adds each subject's `log_likelihood`. A posterior adds `low(name)`,
+        `high(name)`, `r_hat(name)` and `ess(name)`, and has None if nothing varies.
+        """
+        return self._finding.subjects
+
+    def intervals(
+        self,
+        method: str | None = None,
+        *,
+        level: float = 0.95,
+        names: Iterable[str] | None = None,
+        draws: int = 200,
+        by: str | None = None,
+    ) -> pd.DataFrame:
+        """Return an interval for each row of `table`, as `estimate`, `low`, `high` and `method`.
+
+        If a profile interval is in several pieces, `low` and `high` span them all, and a column
+        `pieces` lists them. A posterior's intervals are central ones, and take no `method`.
+
+        Args:
+            method: `"wald"`, from the standard errors; `"profile"`, by likelihood ratio; or
+                `"bootstrap"`, by percentiles. By default each parameter gets what is right for it,
+                as `docs/inference.md` and `docs/populations.md` set out.
+            level: The coverage.
+            names: Some of the rows of `table`; by default all but a network's weights.
+            draws: For the bootstrap, how many.
+            by: For the bootstrap, `"subject"` or `"episode"`; by default subjects, if known.
+        """
+        return self._finding.intervals(method, level, names, draws, by)
+
+    def contrast(self, weights: Mapping[str, float], *, level: float = 0.95) -> pd.Series:
+        """Return a weighted sum of estimates: its `estimate`, `stderr`, `low`, `high` and `p`.
+
+        `p` is that of Wald's test against zero. For a posterior it is twice the chance that the sum
+        has the other sign.
+
+        Args:
+            weights: By row of `table`, as in `{"k:C(group)[T.b]": 1, "k:C(group)[T.c]": -1}`.
+            level: The coverage.
+        """
+        study = self._finding.study
+        at, x = (
+            study.row_positions(list(weights) or [None]),
+            np.array(list(weights.values()), float),
+        )
+        terms = (
+            {x.name for x in study.entries if x.term} if isinstance(study, Population) else set()
+        )
+        bounded, slopes = (
+            study.labels[at[study.links.has_end[at]]],
+            [k for k in weights if k in terms],
+        )
+        if len(bounded) and slopes:
+            raise InputError(
+                f"{bounded[0]!r} is on its own scale, and {slopes[0]!r} on the unbounded one, so "
+                "their sum means nothing. Use by_covariates for each group's value."
+            )
+        found = self._finding.summarised(lambda v: study.report(v)[None, at] @ x, Link(), level)
+        return found.iloc[0].rename(None)
+
+    def by_covariates(self, name: str, *, level: float = 0.95) -> pd.DataFrame:
+        """Return the median subject's value, with its interval, at each distinct row of covariates.
+
+        Args:
+            name: A row of `table` that has covariates, such as `"k"` or `"k[naive]"`.
+            level: The coverage.
+        """
+        study = self._finding.study
+        regressions = study.regressions if isinstance(study, Population) else {}
+        if name.partition("[")[0] == SHARE or not regressions:
+            raise InputError(f"{name!r} is no parameter with covariates. Shares are in .subjects.")
+        check_choice("parameter with covariates", name, regressions)
+        intercept, slopes, design = regressions[name]
+        link, found = study.links.only(intercept), []
+        levels = design.variables.drop_duplicates().sort_values(list(design.variables))
+        x = (design.matrix - design.matrix.mean()).to_numpy()[levels.index]
+        for rows in np.array_split(x, -(-len(x) // 500)):  # Each call forms a covariance matrix.
+
+            def values(params: np.ndarray, rows: np.ndarray = rows) -> np.ndarray:
+                return link.bounded(link.unbounded(params[intercept]) + rows @ params[slopes])
+
+            found.append(self._finding.summarised(values, link, level))
+        table = pd.concat(found)[["estimate", "low", "high"]]
+        return table.set_axis(levels.set_index(list(levels)).index)
+
+    @property
+    def log_likelihood(self) -> float:
+        """The log-likelihood of all the evidence at the maximum. A population's is marginal."""
+        return self._maximum.estimate.log_likelihood
+
+    @property
+    def steps(self) -> int:
+        """How many iterations the optimiser took to reach the maximum."""
+        return self._maximum.estimate.steps
+
+    @property
+    def optima(self) -> pd.DataFrame:
+        """A row for each maximum that the data do not reject, with its `log_likelihood`."""
+        return self._maximum.optima
+
+    @property
+    def integration_error(self) -> float:
+        """How far a fit's log-likelihood moves with four times the points in its integrals."""
+        return self._maximum.integration_error
+
+    def bootstrap(self, draws: int = 200, *, by: str | None = None) -> pd.DataFrame:
+        """Return a fit's estimates from each of `draws` resamplings of whole subjects or episodes.
+
+        An estimate is NaN where its fit failed, and inf where that draw's data do not identify it.
+
+        Args:
+            draws: How many resamplings.
+            by: `"subject"` or `"episode"`; by default subjects, if known.
+        """
+        study, refits = self._finding.study, self._maximum.refits(draws, by)
+        values = np.apply_along_axis(study.report, 1, refits)[:, study.rows]
+        return pd.DataFrame(values, columns=self.table.index)
+
+    def profile(self, name: str, values: Any = None) -> pd.Series:
+        """Return a fit's highest log-likelihood with one parameter held at each of some values.
+
+        Args:
+            name: A row of `table`.
+            values: By default 33, which span four standard errors either side of each optimum.
+        """
+        finding = self._maximum
+        (row,) = finding.wanted([name])
+        values = finding.values_around(row) if values is None else values
+        values, (low, high, _) = (
+            np.atleast_1d(as_numbers("values", values)),
+            finding.study.links.only(row),
+        )
+        if not values.size or not np.all(np.isfinite(values) & (values >= low) & (values <= high)):
+            raise InputError(f"The values of {name} must be finite, and from {low:g} to {high:g}.")
+        with Progress() as report:
+            found = finding.profile(row, values, report)
+        return pd.Series(found, pd.Index(values, name=name), name="log_likelihood")
+
+    def likelihood_ratios(self, simpler: "FitResult | None" = None) -> pd.DataFrame:
+        """Return likelihood-ratio tests of a fit, with `statistic`, `df`, `design_effect` and `p`.
+
+        By default each term of each formula is dropped in turn, and the rest are fitted again. Each
+        `p` allows for all that the standard errors do. That of a spread allows instead for its
+        bound at zero, and takes the simpler model as saying all of how subjects differ.
+
+        Args:
+            simpler: In place of those, a fit of the same decisions that this one contains. If it
+                has fewer classes there is no `p`: use `compare`.
+        """
+        if simpler is None:
+            return self._maximum.likelihood_ratios(None)
+        if not isinstance(simpler, FitResult) or not simpler._has_data_of(self):
+            raise InputError("simpler must be a fit of the same decisions.")
+        return self._maximum.likelihood_ratios(simpler._maximum)
+
+    @property
+    def draws(self) -> pd.DataFrame:
+        """A posterior's draws of each row of `table`, indexed by chain and draw."""
+        return self._sample.values
+
+    @property
+    def divergences(self) -> int:
+        """How many of a posterior's draws diverged."""
+        return self._sample.divergences
+
+    def loo(self) -> pd.Series:
+        """Cross-validate a posterior by leaving out one episode, with ArviZ's importance sampling.
+
+        It returns `elpd`, the expected log-likelihood of new episodes by the same subjects, with
+        its `stderr`; `p_loo`, the effective number of parameters; and how many episodes are
+        `unreliable`. It warns if any are. Those have a Pareto k above ArviZ's threshold for S
+        draws, which is 1 - 1 / log10(S) and at most 0.7.
+        """
+        return self._sample.loo()
+
+    def policy(self, obs: Any, time: Any = 0) -> Float[np.ndarray, "n A"]:
+        """Return the chance that `agent` takes each action, at any observations of a sampled world.
+
+        `irlnx.policy(other_world, result.reward, result.agent)` plans again under other dynamics.
+
+        Args:
+            obs: Observations [n, D], or one.
+            time: The step of the episode, or one for each observation. It matters under a horizon,
+                and to a resolute agent.
+        """
+        return self._plan.policy(obs, time)
+
+    def q_values(self, obs: Any, time: Any = 0) -> Float[np.ndarray, "n A"]:
+        """Return the Q of `agent`, at any observations of a sampled world.
+
+        Args:
+            obs: As for `policy`.
+            time: As for `policy`.
+        """
+        return self._plan.q_values(obs, time)
+
+    @functools.cached_property
+    def diagnostics(self) -> pd.DataFrame:
+        """For each action in a sampled world, how well the regression stands in for the dynamics.
+
+        The columns are `transitions`, how many were logged; `taken`, how often the fitted agent
+        takes it where the demonstrations were; `unsupported`, the share of those times at which
+        fewer than two transitions inform it; `error`, the root mean square error in beta * E[V(x')]
+        on held-out episodes; and `bias`, the part of that which is not the world's randomness.
+        """
+        return approximation.diagnostics(self._plan, self._decisions)
+
+    @property
+    def _maximum(self) -> Maximum:
+        """The finding, or an InputError if it is a posterior's."""
+        if not isinstance(self._finding, Maximum):
+            raise InputError(
+                "This needs a maximum of the likelihood, and a posterior is a sample. Use its "
+                ".intervals() and .loo(), or call irlnx.fit or irlnx.fit_population."
+            )
+        return self._finding
+
+    @property
+    def _sample(self) -> Sample:
+        """The finding, or an InputError if it is no posterior's."""
+        if not isinstance(self._finding, Sample):
+            raise InputError(
+                "This needs a posterior's draws, and a fit has none. Use its .bootstrap(), or call "
+                "irlnx.posterior."
+            )
+        return self._finding
+
+    @property
+    def _has_model(self) -> bool:
+        """Whether the world, data and model are known. An old file of a posterior lacks them."""
+        return not isinstance(self._finding, Sample) or self._finding.chains is not None
+
+    @functools.cached_property
+    def _typical(self) -> dict[str, tuple[Condition, dict[str, Any]]]:
+        """Each class's condition, with the parameters of its median member."""
+        pairs = zip(self._finding.typical().items(), self._conditions, strict=True)
+        return {name: (condition, params) for (name, params), condition in pairs}
+
+    def _only(self, by_class: Mapping[str, Any], plural: str) -> Any:
+        """Return the only class's value, or raise an InputError that names the member `plural`."""
+        if len(by_class) > 1:
+            raise InputError(
+                f"This fit has the classes {list(by_class)}, and each has its own. See .{plural}."
+            )
+        return next(iter(by_class.values()))
+
+    def _reward(self, condition: Condition, params: Mapping[str, Any]) -> Any:
+        """Return a condition's reward as `reward` has it, at these parameters."""
+        if condition.world._is_tabular:
+            return condition.reward_at(params)
+        precision: Callable[[], Any] = self._finding.study.settings.precision
+
+        def reward(obs: Any) -> Any:
+            with precision():
+                return jax.tree.map(
+                    np.asarray, condition.model.bind(condition.world._at(obs))(params)
+                )
+
+        return reward
+
+    @property
+    def _decisions(self) -> Any:
+        """This set's decisions in a sampled world, or the world's own for other evidence."""
+        return self.demos if hasattr(self.demos, "counts") else self.mdp.demos
+
+    @functools.cached_property
+    def _plans(self) -> dict[str, Plan]:
+        """Each class's typical member's plan, in a sampled world."""
+        if self.mdp._is_tabular:
+            raise InputError(
+                "This is for a fit in a SampledWorld. In an MDP, use .what_if(), or "
+                "irlnx.policy(result.mdp, result.reward, result.agent)."
+            )
+        steps = self.mdp.demos._steps
+        return {k: Plan(self.mdp, self.rewards[k], x, steps) for k, x in self.agents.items()}
+
+    @property
+    def _plan(self) -> Plan:
+        """The plan of `agent`, in a sampled world."""
+        return self._only(self._plans, "agents and .rewards, which irlnx.policy takes")
+
+    def _has_data_of(self, other: "FitResult") -> bool:
+        """Tell whether another result is of the same observations."""
+        own, theirs = (
+            jax.tree.leaves([x._observed for x in r._finding.study.evidence]) for r in (self, other)
+        )
+        return len(own) == len(theirs) and all(
+            np.array_equal(a, b, equal_nan=True) for a, b in zip(own, theirs, strict=True)
+        )
+
+    def _shown(self) -> tuple[dict[str, str], pd.DataFrame, tuple[str, ...]]:
+        finding, shown = self._finding, self._finding.shown
+        if not self._has_model:
+            return finding.facts(), display.estimates(shown), self.notes
+        facts = display.model_facts(finding.study, self._set, self.agents) | finding.facts()
+        if hidden := len(self.table) - len(shown):
+            facts["Weights"] = f"{hidden:,}, which are in .table"
+        truth = display.true_values(finding.study)
+        return facts, display.estimates(shown, truth), self.notes

@@ -1,0 +1,50 @@
+"""Each subject's own class and parameters, given their decisions."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from irlnx.likelihood.population.population import Population
+
+
+def own_values(
+    population: Population, params: np.ndarray, offsets: list[np.ndarray]
+) -> dict[str, Float[np.ndarray, "N C"]]:
+    """Return each subject's value of each parameter in which subjects differ, in each class.
+
+    A value is NaN in a class that lacks the parameter.
+
+    Args:
+        population: The population.
+        params: Its vector.
+        offsets: For each group, the standard normal z [N, C, D] behind the random effects.
+    """
+    found: dict[str, np.ndarray] = {}
+    shape = len(population.weights), len(population.classes)
+    for group, z in zip(population.groups, offsets, strict=True):
+        names, at = population.specs[group.classes[0]].names, group.places.entries[0]
+        differs = (population.names[at] != names) & population.space.estimated[at]
+        differs[[one.entry for one in group.moved]] = True
+        members = group.members(params, population.average_covariates, z)
+        for i in np.flatnonzero(differs):
+            found.setdefault(names[i], np.full(shape, np.nan))[:, group.classes] = members[..., i]
+    return found
+
+
+def subject_table(
+    population: Population, chances: np.ndarray, columns: dict[str, Any]
+) -> pd.DataFrame:
+    """Return a row for each subject: any likeliest `class`, each `p(class)`, and then `columns`."""
+    labels, first = list(population.classes), {}
+    if len(labels) > 1:
+        first["class"] = np.array(labels, object)[chances.argmax(1)]
+        first |= {f"p({label})": x for label, x in zip(labels, chances.T, strict=True)}
+    subjects = population.episodes.subjects
+    index = (
+        population.episodes.names.rename("episode")
+        if subjects is None
+        else subjects.rename("subject")
+    )
+    return pd.DataFrame(first | columns, index)

@@ -1,0 +1,203 @@
+"""A problem in the hands of other optimisers and samplers, and parameters that are held fixed."""
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy import optimize, special
+
+import irlnx
+from irlnx import Agent, InputError, rewards
+from irlnx import discounts as D
+from irlnx.likelihood.terms import map_alike
+
+RNG, N = np.random.default_rng(0), 30
+PEOPLE = pd.DataFrame({"age": RNG.uniform(20, 60, N)})
+ROWS = pd.DataFrame({"subject": np.arange(N).repeat(40), "x": RNG.uniform(1, 6, 1200)})
+ROWS["t"] = RNG.integers(1, 20, len(ROWS))
+RATES = np.exp(-2 + 0.02 * (PEOPLE.age.to_numpy() - 40) + RNG.normal(0, 0.6, N))[ROWS.subject]
+ROWS["waits"] = 2 * (ROWS.x / (1 + RATES * ROWS.t) - 1) + RNG.logistic(size=len(ROWS)) > 0
+DATA = irlnx.read_choices(ROWS, amounts=[1, "x"], delays=[0, "t"], choice="waits")
+AGENT = Agent(D.Hyperbolic(0.1))
+GIVEN = DATA.mdp, DATA.demos, rewards.Linear(DATA.features, DATA.names), AGENT
+
+
+def by_row(amount, k):
+    odds = amount * (ROWS.x.to_numpy() / (1 + k * ROWS.t.to_numpy()) - 1)
+    return special.log_expit(np.where(ROWS.waits, odds, -odds))
+
+
+def marginal(amount, k, spread):
+    z = np.linspace(-6, 6, 241)
+    totals = by_row(amount, k * np.exp(spread * z[:, None])).reshape(len(z), N, -1).sum(-1)
+    return special.logsumexp(totals, 0, special.softmax(-(z**2) / 2)[:, None]).sum()
+
+
+def test_scipy_finds_the_fits_maximum_and_the_fit_gives_it_errors(x64):
+    problem = irlnx.Problem(*GIVEN, learn="k")
+    assert problem.log_likelihood({"amount": 1.5, "k": 0.2}) == pytest.approx(
+        by_row(1.5, 0.2).sum()
+    )
+    assert np.isnan(problem.log_likelihood({"amount": 1.5, "k": -0.01}))
+    loss = jax.jit(jax.value_and_grad(lambda x: -problem.log_density(x, jacobian=False)))
+    params = problem.params(optimize.minimize(loss, problem.start, jac=True, tol=1e-10).x)
+    result = problem.fit(params)
+    assert params == pytest.approx(result.params, rel=1e-6)
+    pd.testing.assert_frame_equal(result.table, irlnx.fit(*GIVEN, learn="k").table, rtol=1e-5)
+
+
+def test_the_density_of_a_position_is_that_of_the_parameters_times_the_jacobian(x64):
+    problem = irlnx.Problem(*GIVEN, learn="k", penalty=lambda p: 3 * p["k"])
+    assert problem.names.tolist() == ["amount", "k"]
+    positions = np.log([[1.5, 0.2], [2.5, 0.05]])
+    expected = [by_row(*np.exp(x)).sum() - 3 * np.exp(x[1]) + x.sum() for x in positions]
+    assert_allclose(jax.vmap(problem.log_density)(positions), expected)
+
+
+def test_it_computes_in_float32_by_default():
+    found = irlnx.Problem(*GIVEN, learn="k").log_likelihood({"amount": 1.5, "k": 0.2})
+    assert found.dtype == np.float32 and found == pytest.approx(by_row(1.5, 0.2).sum(), rel=1e-5)
+
+
+def test_a_marginal_likelihood_and_its_gradient_far_from_the_maximum(x64):
+    problem, at = irlnx.Problem(*GIVEN, learn="k", varying="k"), np.array([3.0, 0.02, 1.2])
+    value, slopes = jax.value_and_grad(problem.log_likelihood)(
+        dict(zip(problem.names, at, strict=True))
+    )
+    assert value == pytest.approx(marginal(*at), abs=0.02)
+    expected = optimize.approx_fprime(at, lambda x: marginal(*x))
+    assert_allclose([slopes[name] for name in problem.names], expected, rtol=5e-3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_positions_and_reported_parameters_map_onto_each_other(seed):
+    how = {"covariates": {"k": "age"} | ({"share": "age"} if seed else {}), "subjects": PEOPLE}
+    agents = dict.fromkeys("abc", AGENT.replace(lapse=0.1))
+    varying = ["amount", "k", "lapse"]
+    problem = irlnx.Problem(
+        *GIVEN[:3], agents, learn=varying[1:], varying=varying, correlated=True, **how
+    )
+    position = np.random.default_rng(seed).uniform(0.1, 0.9, len(problem.names))
+    assert_allclose(problem.position(problem.params(position)), position, atol=1e-9)
+
+
+def test_a_fixed_weight_is_a_point_of_the_profile():
+    held = irlnx.fit(*GIVEN, learn="k", fixed={"amount": 1.5})
+    best = optimize.minimize_scalar(lambda k: -by_row(1.5, k).sum(), (0.05, 0.3), tol=1e-10)
+    assert held.params == pytest.approx({"amount": 1.5, "k": best.x}, rel=1e-5)
+    assert held.table.index.tolist() == ["k"] and np.isnan(held.stderr["amount"])
+    assert "amount = 1.5" in held.summary()
+    assert irlnx.fit(*GIVEN, learn="k").likelihood_ratios(held)["df"].item() == 1
+
+
+def test_a_fixed_parameter_of_the_agent_is_set_whether_or_not_it_is_learnt(tmp_path):
+    plain = irlnx.fit(*GIVEN[:3], Agent(D.Hyperbolic(0.3)))
+    for learn in ([], ["k"]):
+        irlnx.save(
+            tmp_path / "file", irlnx.fit(*GIVEN, learn=learn, fixed={"k": 0.3}), overwrite=True
+        )
+        held = irlnx.load(tmp_path / "file")
+        assert held.params == plain.params | {"k": 0.3} and held.agent.discount.k == 0.3
+
+
+def test_one_entry_of_a_table_can_be_held():
+    gym = irlnx.envs.gym()
+    demos = irlnx.simulate(0, gym.mdp, gym.reward, AGENT, 300)
+    fixed = {"reward[s0, home]": 2.0}
+    result = irlnx.fit(gym.mdp, demos, rewards.Tabular(), AGENT, fixed=fixed, penalty=0.1)
+    assert result.reward[0, gym.mdp.actions.get_loc("home")] == 2.0
+    assert "reward[s0, home]" not in result.table.index
+
+
+def test_a_population_holds_a_median_a_spread_a_class_or_the_shares():
+    for fixed in ({"k": 0.2}, {"spread(k)": 0.1}):
+        result = irlnx.fit_population(*GIVEN, learn="k", varying="k", fixed=fixed)
+        assert result.params | fixed == result.params and len(result.table) == 2
+        free = np.array([name not in fixed for name in result.params])
+        at = np.array(list(result.params.values()))
+        assert result.log_likelihood == pytest.approx(marginal(*at), abs=0.02)
+        assert_allclose(optimize.approx_fprime(at, lambda x: marginal(*x))[free], 0, atol=0.1)
+    fixed = {"k[a]": 0.4, "share[a]": 0.25}
+    result = irlnx.fit_population(*GIVEN[:3], {"a": AGENT, "b": AGENT}, learn="k", fixed=fixed)
+    assert result.table.index.tolist() == ["amount", "k[b]"]
+    totals = [
+        by_row(result.params["amount"], k).reshape(N, -1).sum(1)
+        for k in (0.4, result.params["k[b]"])
+    ]
+    assert result.log_likelihood == pytest.approx(
+        special.logsumexp(totals, 0, [[0.25], [0.75]]).sum()
+    )
+
+
+@pytest.mark.parametrize(
+    "how", [{"varying": "k"}, {"covariates": {"k": "age"}, "subjects": PEOPLE}]
+)
+def test_a_population_has_its_penalty(how, x64):
+    problem = irlnx.Problem(*GIVEN, learn="k", penalty=30.0, **how)
+    result = problem.fit()
+    assert problem.log_likelihood(result.params) == pytest.approx(result.log_likelihood, abs=0.02)
+    slope = jax.grad(problem.log_likelihood)(result.params)["amount"]
+    assert slope == pytest.approx(30 * result.params["amount"], rel=2e-3)
+    assert f"{15 * result.params['amount'] ** 2:.3f}, which is not in" in result.summary()
+
+
+def test_a_population_in_two_worlds_is_that_in_one():
+    halves = [
+        irlnx.read_choices(x, amounts=[1, "x"], delays=[0, "t"], choice="waits")
+        for x in (ROWS[ROWS.t < 9], ROWS[ROWS.t >= 9][::-1])
+    ]
+    columns = [[x.mdp, x.demos, rewards.Linear(x.features, x.names)] for x in halves]
+    how = {"learn": "k", "varying": "k", "covariates": {"k": "age"}, "subjects": PEOPLE}
+    apart = irlnx.fit_population(*map(list, zip(*columns, strict=True)), AGENT, **how)
+    pd.testing.assert_frame_equal(apart.table, irlnx.fit_population(*GIVEN, **how).table, rtol=2e-3)
+    assert [x.mdp for x in apart.sets] == [x.mdp for x in halves]
+
+
+def test_worlds_of_like_shape_are_traced_once(x64):
+    tasks = [
+        irlnx.MDP.from_dense(np.random.default_rng(i).dirichlet(np.ones(4), (4, 2)), horizon=3)
+        for i in range(6)
+    ]
+    features, agent = RNG.normal(size=(4, 2, 2)), AGENT.replace(backup="soft")
+    demos = [irlnx.simulate(0, mdp, features @ [1, -1], agent, 200) for mdp in tasks]
+    results = irlnx.fit_shared(tasks, demos, rewards.Linear(features), [agent] * 6, learn="k")
+    each = [irlnx.log_likelihood(x.mdp, x.reward, x.agent, x.demos) for x in results]
+    assert results[0].log_likelihood == pytest.approx(sum(each))
+    terms, calls = irlnx.Problem(tasks, demos, rewards.Linear(features), agent)._study.terms, []
+    assert map_alike(lambda _, n: calls.append(n) or 2 * n, terms, np.arange(6.0)) == [
+        0,
+        2,
+        4,
+        6,
+        8,
+        10,
+    ]
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"fixed": {"amuont": 1}}, "fixed= 'amuont'. Did you mean 'amount'"),
+        ({"fixed": {"k": -1}}, "k is -1"),
+        ({"fixed": {"k": 0.1, "amount": 1}}, "nothing to fit"),
+        ({"fixed": {"spread(k)": -1}, "varying": "k"}, "a number from 0"),
+        ({"fixed": {"k": 1}, "covariates": {"k": "age"}, "subjects": PEOPLE}, "held by itself"),
+        ({"batch_size": 10, "varying": "k"}, "all of a subject's together"),
+    ],
+)
+def test_mistakes_are_named(options, message):
+    with pytest.raises(InputError, match=message):
+        irlnx.Problem(*GIVEN, learn="k", **options)
+
+
+def test_parameters_and_positions_are_checked():
+    problem = irlnx.Problem(*GIVEN, learn="k")
+    for call, message in [
+        (lambda: problem.log_likelihood({"k": 0.1}), "no value for 'amount'"),
+        (lambda: problem.log_likelihood(problem.start), "must be a dict"),
+        (lambda: problem.log_density(np.zeros(3)), r"shape \(2,\)"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            call()
