@@ -48,6 +48,11 @@ class Plan:
         steps: int | None,
         past: Any = None,
     ) -> None:
+        """Check the arguments, and solve for the agent's values at the world's anchor observations.
+
+        Raise InputError unless the reward is a function and the agent has no batch axes, and
+        ConvergenceError if the solve fails.
+        """
         if not callable(reward) or not isinstance(agent, Agent):
             raise InputError(
                 "A sampled world takes a reward that is a function, from observations [n, D] to "
@@ -83,7 +88,11 @@ class Plan:
 
     @property
     def reach(self) -> float:
-        """About how many steps ahead rewards matter: the sum of the discount."""
+        """About how many steps ahead rewards matter: the sum of d(t) over the agent's look-ahead.
+
+        For an aggregator that is not a discounted sum it is the most decisions in an episode, or 1
+        if there is no such limit.
+        """
         anchors = self.solver.anchors
         with self._precision():
             discount = self.agent.discount._as_discount()
@@ -97,11 +106,17 @@ class Plan:
         return jax.enable_x64(self.dtype == np.float64)
 
     def _paid(self, world: SampledWorld) -> Any:
-        """Return the reward at this world's observations, checked, in NumPy."""
+        """Evaluate the reward function at `world.observations`, and return it checked, as [n, A].
+
+        It is in this plan's dtype. A reward with channels gives a dict of such arrays.
+        """
         return cast(as_sampled_reward(world, self.reward), self.dtype, place=False)
 
     def read(self, obs: Any, time: Any) -> Float[np.ndarray, "2 n A"]:
-        """Return Q and the policy, stacked. The arguments are those of `q_values`."""
+        """Return Q and the policy at the observations `obs`, [n, D], stacked as [2, n, A].
+
+        `time` is one step, or one for each observation. A single observation gives [2, A].
+        """
         alone = self.world._is_one(obs)
         here = self.world._at(obs)
         count = here.n_states
@@ -125,7 +140,10 @@ class Plan:
 
 
 def _checked_times(time: Any, count: int, times: int | None) -> np.ndarray:
-    """Return a caller's `time` as `count` steps, which must be below `times` if that is given."""
+    """Check `time`, one time step or a list of `count`, and return it as an integer array [count].
+
+    Raise InputError if a step is negative or not an integer, or if it is not below any `times`.
+    """
     given = np.asarray(time)
     if given.dtype.kind not in "iu" or given.shape not in ((), (count,)) or given.min() < 0:
         raise InputError(f"time must be a step from 0, or a list of {count}, not {time!r}.")
@@ -138,12 +156,20 @@ def _checked_times(time: Any, count: int, times: int | None) -> np.ndarray:
 
 
 def _plan(solver: AtObservations, reward: Any, agent: Agent) -> tuple[Any, Status]:
-    """Return `solver.plan(reward, agent)`. It is a top-level function so that it can be cached."""
+    """Solve a sampled world at its anchor observations, and return the result and the status.
+
+    The result is what a later backup needs to give Q at any observation. This is a top-level
+    function so that its compiled code can be cached.
+    """
     return solver.plan(reward, agent)
 
 
 def _read(solver: AtObservations, future: Any, reward: Any, agent: Agent) -> jax.Array:
-    """Return Q and the policy at the solver's rows, stacked as [2, rows, A]."""
+    """Return Q and the policy at the observations that `solver` holds, stacked as [2, n, A].
+
+    `future` is the solution at the anchors, from `solver.plan`, and `reward` is at the
+    observations.
+    """
 
     def observe(now: QAtTime) -> jax.Array:
         return jax.numpy.stack([now.full_q().T, now.choices.policy.T])

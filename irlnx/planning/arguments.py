@@ -28,13 +28,19 @@ _EXAMPLES = {"reward": "a fit's .reward", "policy": "irlnx.policy(mdp, reward, a
 
 
 def expected_reward(reward: Any) -> AnyArray:
-    """Return a reward's expectation, [..., S, A]. Of channels, return the first one's."""
+    """Return a reward's expectation over next states, [..., S, A]. An array is returned as it is.
+
+    For a dict of named reward channels, the result is that of the first channel.
+    """
     reward = next(iter(reward.values())) if isinstance(reward, dict) else reward
     return reward.expected if isinstance(reward, TransitionReward) else reward
 
 
 def own_axes(reward: Reward) -> Any:
-    """Return a pytree like a checked reward, with the number of non-batch axes of each array."""
+    """Return a pytree like `reward`, with each array replaced by its number of non-batch axes.
+
+    That is 2 for a table [..., S, A], and 1 for the values by transition in a `TransitionReward`.
+    """
     return each_channel(
         lambda x: TransitionReward(1, 2) if isinstance(x, TransitionReward) else 2, reward
     )
@@ -57,7 +63,10 @@ def check_agent(agent: Any) -> None:
 
 
 def as_table(mdp: MDP, given: Any, name: str = "reward") -> Any:
-    """Return a caller's `"reward"` or `"policy"` as an array, in this world's order."""
+    """Convert a user's reward or policy to an array, with any labelled axes in this world's order.
+
+    Raise InputError, calling it `name`, if it is not an array of numbers.
+    """
     check_tabular(mdp)
     try:
         return mdp._aligned(given)
@@ -91,7 +100,11 @@ def as_expected_reward(mdp: MDP, reward: Any) -> AnyArray:
 
 
 def as_reward(mdp: MDP, reward: Any) -> Reward:
-    """Return a caller's reward in a tabular world, checked. One by transition stays so."""
+    """Check a user's reward for a tabular world, and return it in the form that solvers take.
+
+    A table becomes an array [..., S, A], a `TransitionReward` stays one, and a mapping of named
+    channels becomes a dict of those. Raise InputError if the reward does not fit the world.
+    """
     if isinstance(reward, Mapping):
         return _as_channels(mdp, reward)
     reward = as_batch(mdp, reward)
@@ -103,10 +116,11 @@ def as_reward(mdp: MDP, reward: Any) -> Reward:
 
 
 def as_batch(mdp: MDP, reward: Any) -> Any:
-    """Return `reward` as a `TransitionReward` if it holds one, and otherwise unchanged.
+    """Convert `reward` to one `TransitionReward` if it depends on the next state; else return it.
 
-    It holds one if it is a list of rewards of which some are by transition, or a sum of a task's
-    features.
+    A list of rewards, of which some are by transition, is stacked on a new first batch axis. An
+    array that was computed from a task's features by transition is turned back into the
+    `TransitionReward` that it remembers.
     """
     if not isinstance(reward, list | tuple):
         return restored(reward)
@@ -129,7 +143,7 @@ def _as_channels(mdp: MDP, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _broadcast_channels(channels: dict[str, Any]) -> dict[str, Any]:
-    """Return checked channels with their batch axes broadcast together, and in one dtype."""
+    """Return a dict of named rewards with their batch axes broadcast together, and in one dtype."""
     batch = broadcast_batches({k: expected_reward(x).shape[:-2] for k, x in channels.items()})
     dtype = np.result_type(*(x.dtype for x in jax.tree.leaves(channels)))
 
@@ -184,10 +198,10 @@ def _check_transitions(mdp: MDP, reward: TransitionReward) -> None:
 
 
 def _under(mdp: MDP, reward: Any) -> Any:
-    """Return a `TransitionReward` with its expectation taken under this world's probabilities.
+    """Return a `TransitionReward` with its expectation recomputed under this world's probabilities.
 
-    Any other reward is returned unchanged, and so is one that is not known to be for these
-    transitions.
+    It may have been made for a world with the same transitions and other probabilities. Any other
+    reward is returned unchanged, and so is one that is not known to be for these transitions.
     """
     if not isinstance(reward, TransitionReward):
         return reward
@@ -224,9 +238,10 @@ def as_key(key: Any) -> jax.Array:
 
 
 def episode_length(mdp: MDP, steps: int | None) -> int:
-    """Return how many decisions to follow: `steps`, cut to any horizon, or all that can occur.
+    """Return how many decisions of an episode to follow: `steps`, but no more than any horizon.
 
-    Raise InputError if `steps` is None and episodes need not end.
+    If `steps` is None, return the horizon or else the length of the longest path, and raise
+    InputError if the world has neither.
     """
     if steps is not None:
         return min(check_count("steps", steps), mdp.horizon or steps)

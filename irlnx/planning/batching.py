@@ -15,7 +15,7 @@ from irlnx.pytree import member
 
 
 class Batch(NamedTuple):
-    """The leading axes of a solve's arguments, broadcast together."""
+    """The shape of a batch of solves: the reward's and the agent's leading axes, broadcast."""
 
     shape: tuple[int, ...]
 
@@ -32,7 +32,10 @@ class Batch(NamedTuple):
 
     @property
     def axis(self) -> tuple[int, ...]:
-        """The kernels' last axis. One member has none, since XLA would vectorise along it."""
+        """The shape of the flat batch axis that kernels put last: (B,), or () for a batch of one.
+
+        One member has no such axis, since XLA would vectorise along it.
+        """
         return () if self.size == 1 else (self.size,)
 
     def last(self, x: Array, ndim: int) -> Array:
@@ -53,9 +56,10 @@ class Batch(NamedTuple):
         return jnp.reshape(x, self.shape + jnp.shape(x)[len(self.axis) :])
 
     def map(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Return `function` of each member of `arguments`, with the batch axis last in both.
+        """Apply `function` to each member of the batch, by `vmap` over the arguments' last axis.
 
-        It serves kernels that take one member at a time.
+        The results have the batch axis last too. A batch of one has no such axis, and is a plain
+        call.
         """
         if not self.axis:
             return function(*arguments)

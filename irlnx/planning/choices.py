@@ -23,10 +23,10 @@ from irlnx.worlds import SampledWorld
 def at_observations(
     world: SampledWorld, reward: Any, agent: Agent, state: np.ndarray, time: np.ndarray
 ) -> dict[str, Array]:
-    """Return the `"probability"` and `"q"` of every action at n points, as [n, A].
+    """Return the agent's policy and Q at n observations of a sampled world, each as [n, A].
 
-    Point i is `world.observations[state[i]]` at step `time[i]`. The reward and the agent must have
-    no batch axes.
+    They are in a dict, under `"probability"` and `"q"`. Row i is for `world.observations[state[i]]`
+    at step `time[i]`. The reward and the agent must have no batch axes.
     """
     solver, reward = prepare(world, reward, agent, steps=int(time.max()) + 1)
     rows = cast(Rows.of(world, state, time), dtype_of(reward), place=False)
@@ -35,10 +35,10 @@ def at_observations(
 
 
 def sampled_policy(world: SampledWorld, reward: Any, agent: Agent) -> Float[Array, "points A"]:
-    """Return the agent's policy at the points that `sampled_value` needs.
+    """Return the agent's action probabilities at the observations where `sampled_value` reads them.
 
-    They are the M anchors at each time up to the horizon, or at time 0 if there is none, and then
-    the demonstrated first observations at time 0.
+    The rows are the M anchor observations at each time up to the horizon, or at time 0 if there is
+    none. Then come the distinct first observations of the demonstrations, at time 0.
     """
     time, anchor = np.indices((world.horizon or 1, world._n_anchors)).reshape(2, -1)
     first, _ = world._starts
@@ -55,7 +55,10 @@ def sampled_value(
     agent: Agent,
     bonus: Float[Array, " points"] | None,
 ) -> Array:
-    """Return a policy's value under the regression, averaged over the first observations.
+    """Return a policy's expected discounted return in a sampled world, as a scalar.
+
+    The return is averaged over the observations at which the demonstrations start. Expectations
+    over next observations come from the world's regression.
 
     Args:
         world: The world.
@@ -99,6 +102,9 @@ def policy_and_q(
 
 
 def _policy_q(solver: Any, given: Any, reward: Reward, agent: Agent) -> tuple[Array, Status]:
-    """Return `solver.policy_q` for `given`, a policy and a bonus, with NaN where it failed."""
+    """Return a fixed policy's Q at the solver's observations, NaN if it failed, and the status.
+
+    `given` is a pair: the policy at the sampled world's anchors, and a bonus reward there or None.
+    """
     q, status = solver.policy_q(reward, agent, *given)
     return status.nan_if_failed(q), status

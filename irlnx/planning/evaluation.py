@@ -61,10 +61,10 @@ def evaluate(
 def value_with_bonus(
     mdp: MDP, reward: Any, policy: Any, agent: Agent, bonus: Array | None
 ) -> Array:
-    """Return what `evaluate` does for the agent's discount and risk, with a bonus for deciding.
+    """Return a policy's value from each state, [..., S], under the agent's discount and risk.
 
-    `bonus[t, s]` is added to the reward at time t in state s. It has a time axis if `policy` has
-    one, and it must be None if the agent has an aggregator.
+    Any `bonus[t, s]` is added to the reward at time t in state s. It has a time axis if `policy`
+    has one, and it must be None if the agent has an aggregator.
     """
     reward = as_reward(mdp, reward)
     dtype = dtype_of(reward)
@@ -80,9 +80,10 @@ def value_with_bonus(
 
 
 def policy_values(mdp: MDP, solver: Solver, reward: Reward, agent: Agent, *given: Any) -> Array:
-    """Return `solver.evaluate(reward, agent, *given)`, compiled and checked, as [..., S].
+    """Return a policy's value from each state, [..., S], by running `solver.evaluate` compiled.
 
-    `given` is a checked policy [T, S, A], and then any bonus [T, S].
+    `given` is a checked policy [T, S, A], and then any bonus reward [T, S]. Outside `jit`, a failed
+    evaluation raises an error.
     """
     return run(_values, mdp, solver, given, solver.reward_used(reward), agent)
 
@@ -128,20 +129,31 @@ def discounted_occupancy(mdp: MDP, policy: Any, discount: Discount) -> Array:
 
 
 def _values(solver: Solver, given: Any, reward: Reward, agent: Agent) -> tuple[Array, Status]:
-    """Return each state's value, or NaN if it failed. It is the query of `policy_values`."""
+    """Return a policy's value in each state, NaN where the evaluation failed, and the status.
+
+    `given` holds the policy [T, S, A], and then any bonus reward [T, S].
+    """
     values, status = solver.evaluate(reward, agent, *given)
     return status.nan_if_failed(values), status
 
 
 def _occupancy(*arguments: Any, steps: int) -> Float[Array, "T S A"]:
-    """Return `_flow(steps, *arguments)`, computed whole on each device if there are several."""
+    """Return the probability of each state and action at each of `steps` times, as [T, S, A].
+
+    `arguments` are the dynamics, the initial distribution and the policy. Under a mesh of devices
+    the result is replicated, and not sharded.
+    """
     return sharding.along_batch(functools.partial(_flow, steps), ())(*arguments)
 
 
 def _flow(
     steps: int, world: Dynamics, initial: Float[Array, " S"], policy: Float[Array, "times S A"]
 ) -> Float[Array, "T S A"]:
-    """Return the occupancy of `steps` times, by carrying `initial` forwards under `policy`."""
+    """Return the probability of each state and action at each of `steps` times, under `policy`.
+
+    The distribution `initial` is carried forwards, and what reaches a terminal state is dropped.
+    The last row of `policy` is played from then on.
+    """
     policy = jnp.where(world.terminal, 0, jnp.swapaxes(policy, 1, 2))
 
     def step(states: Array, time: Array) -> tuple[Array, Array]:

@@ -74,7 +74,11 @@ def check_data(mdp: Any, demos: Demonstrations) -> None:
 def total_log_probability(
     solver: Solver, counts: Float[Array, "*T A S"], reward: Reward, agent: Agent
 ) -> tuple[Float[Array, "*B"], Status]:
-    """Return each member's log-likelihood of `counts`, NaN if it failed, and the status."""
+    """Return the log-likelihood sum(counts * log pi) for each member of the batch, and the status.
+
+    `counts` says how often each action was chosen in each state, and pi is the agent's policy from
+    `solver`. A member whose solve failed gets NaN.
+    """
 
     def seen(like: Table, time: Array | None) -> Table:
         # Each action is sliced by itself: XLA does not vectorise slices of a dynamic slice.
@@ -96,5 +100,8 @@ def total_log_probability(
 
 
 def _impossible(seen: Table, now: QAtTime) -> Array:
-    """Return the states in which `seen` counts an action that the agent would never take."""
+    """Return a mask of the states in which an action was observed that the agent would never take.
+
+    `seen` has each action's counts, and `now.ruled_out` marks the actions of probability zero.
+    """
     return highest(each(lambda count, never: (count > 0) & never, seen, now.ruled_out))

@@ -15,7 +15,9 @@ _LONGER = 4
 
 
 class Lookahead(NamedTuple):
-    """How a discounted sum is taken. It is hashable, and a new value recompiles.
+    """How many terms of a discounted sum are added one by one, and what stands for the rest.
+
+    It is hashable, and a new value recompiles.
 
     Attributes:
         steps: How many terms are added one by one.
@@ -35,10 +37,11 @@ class Lookahead(NamedTuple):
     def of(
         cls, mdp: FiniteWorld, discount: Discount, dtype: Any, risky: bool = False
     ) -> "Lookahead":
-        """Return the shortest look-ahead that sums `discount` from time 0 in this world.
+        """Work out how many steps of `discount` to sum in this world, and whether a tail follows.
 
-        `risky` says that the agent faces risk. It may then overweight the chance of going on, until
-        to it an episode never ends. Raise InputError if the sum may diverge.
+        `risky` says that the agent has an attitude to risk and faces random outcomes. It may then
+        overweight the chance of going on, until to it an episode never ends. Raise InputError if
+        the sum may diverge.
         """
         if longest := mdp._most_decisions:
             return cls(min(longest, discount.reach or longest))
@@ -65,5 +68,8 @@ class Lookahead(NamedTuple):
         return cls(MAX_LIFETIME, has_tail=True, approximate=True, endless=endless)
 
     def shortened(self) -> "Lookahead":
-        """Return this look-ahead with a quarter fewer steps, if it is approximate."""
+        """Return a copy with a quarter fewer steps if the sum is approximate, and otherwise itself.
+
+        Solving with both shows whether the truncated sum has settled.
+        """
         return self._replace(steps=self.steps * 3 // 4) if self.approximate else self

@@ -77,7 +77,9 @@ def within_memory(
 ) -> Solver:
     """Return the solver, set to take this batch in chunks that fit in memory.
 
-    Room is left for the results: `tables` arrays the size of Q for each member.
+    Room is left for the results: `tables` arrays the size of Q for each member. Raise
+    `TooLargeError` if not even one member fits. A small job also gets the form of the solver that
+    compiles fastest.
     """
     members = Batch.of(reward, agent).size
     results = members * mdp.available.size * (1 + tables * (solver.times or 1))
@@ -86,7 +88,10 @@ def within_memory(
 
 
 def sized(solver: Solver, members: int) -> Solver:
-    """Return the solver in the form that suits a batch of `members`, by the size of the job."""
+    """Return the solver's fastest-compiling form if `members` solves are a small job.
+
+    Otherwise the solver is returned unchanged.
+    """
     return solver.for_small_job() if solver.work() * members <= compiling.SMALL else solver
 
 
@@ -146,9 +151,11 @@ def run(query: Query, mdp: World, solver: Solver, data: Any, reward: Reward, age
 
 
 def _if_in_range(reward: Reward, agent: Agent) -> Reward:
-    """Return the reward, but NaN where a traced parameter is out of range, so the solve fails.
+    """Return the reward, with NaN for each batch member whose agent has an invalid parameter.
 
-    JAX rebuilds an agent unchecked, as after an optimiser's update.
+    The NaN makes that member's solve fail. If the agent is not traced, a parameter out of its range
+    raises InputError instead. The check is needed because JAX rebuilds an agent unchecked, as after
+    an optimiser's update.
     """
     if not is_traced(agent):
         agent._check_ranges()
@@ -158,7 +165,11 @@ def _if_in_range(reward: Reward, agent: Agent) -> Reward:
 
 
 def _batched(solver: Solver, data: Any, reward: Reward, agent: Agent, query: Query) -> Any:
-    """Run the query, with the batch split over devices if its arrays are sharded."""
+    """Return `query(solver, data, reward, agent)` for a whole batch, with the batch axes first.
+
+    It runs in chunks if the solver says so. If the reward or the agent's parameters are sharded
+    over devices along a batch axis, so are the results.
+    """
     leaves = [(expected_reward(reward), 2)]
     leaves += [(value, limits.ndim) for _, value, limits in agent._entries()]
     axes = sharding.batch_axes(len(Batch.of(reward, agent).shape), *leaves)
@@ -167,7 +178,11 @@ def _batched(solver: Solver, data: Any, reward: Reward, agent: Agent, query: Que
 
 
 def _in_chunks(query: Query, solver: Solver, data: Any, reward: Reward, agent: Agent) -> Any:
-    """Run the query on `solver.chunk` members at a time, and put the batch axes first."""
+    """Return `query(solver, data, reward, agent)`, computed for part of the batch at a time.
+
+    Each part has at most `solver.chunk` members. The query gives results with one batch axis last,
+    and they are returned with the caller's batch axes first.
+    """
 
     def chunk(reward: Reward, agent: Agent) -> Any:
         return jax.tree.map(Batch.of(reward, agent).first, query(solver, data, reward, agent))

@@ -81,7 +81,10 @@ class Sampler(Node):
         return jnp.where(weights[drawn] > 0, drawn, weights.argmax()).astype(jnp.int32)
 
     def step(self, key: Array, pair: Array) -> Array:
-        """Draw a transition from each pair s * A + a, and return its position in `target`."""
+        """Draw a transition for each index s * A + a in `pair`, and return their positions.
+
+        The next states themselves are `self.target` at those positions.
+        """
         draw = jax.random.uniform(key, pair.shape, self.cumulative.dtype)
         low, high = self.first[pair], self.first[pair + 1] - 1
         for _ in range(self.halvings):
@@ -134,14 +137,23 @@ def play(
 
 
 def _play(*arguments: Any, episodes: int, steps: int) -> tuple[Array, Array, Array]:
-    """Return `_episodes(episodes, steps, *arguments)`, computed whole on each device."""
+    """Draw episodes of a policy, and return the states, actions and transitions of each step.
+
+    Each is [steps, episodes]. `arguments` are a random key, a `Sampler` and the policy. Under a
+    mesh of devices the results are replicated, and not sharded.
+    """
     return sharding.along_batch(functools.partial(_episodes, episodes, steps), ())(*arguments)
 
 
 def _episodes(
     episodes: int, steps: int, key: Array, sampler: Sampler, policy: Array
 ) -> tuple[Array, Array, Array]:
-    """Compute what `play` returns, inside compiled code."""
+    """Draw `episodes` episodes of `steps` decisions from a policy [T, S, A], in one scan over time.
+
+    Return the states, the actions and the transitions' positions in `sampler.target`, each
+    [steps, episodes]. The policy's last row is played from then on, and an episode that has ended
+    stays in its terminal state.
+    """
 
     def step(state: Array, now: tuple[Array, Array]) -> tuple[Array, Any]:
         time, key = now

@@ -76,7 +76,11 @@ def expected_score(
 
 
 def _exact(mdp: MDP, reward: Reward, policy: Any, agent: Agent) -> Score:
-    """Return the exact expected score under the agent's aggregator, or raise `TooLargeError`."""
+    """Return the exact expectation of the aggregator's score of an episode under `policy`.
+
+    Episodes start from `mdp.initial`, and the standard error is zero. Raise `TooLargeError` if
+    there are too many histories to enumerate.
+    """
     dtype = dtype_of(reward)
     values = policy_values(mdp, exact_solver(mdp, agent, dtype), reward, agent, policy)
     starts = np.where(mdp.terminal, 0, mdp.initial).astype(dtype)
@@ -87,9 +91,10 @@ def _exact(mdp: MDP, reward: Reward, policy: Any, agent: Agent) -> Score:
 def _sampled(
     key: Array, mdp: MDP, reward: Reward, policy: Any, aggregator: Aggregator, episodes: int
 ) -> Score:
-    """Return the mean score of `episodes` drawn episodes, and its standard error.
+    """Estimate a policy's expected score under `aggregator` by Monte Carlo, with a standard error.
 
-    Its gradient in the policy is the score-function estimate.
+    The estimate is the mean over `episodes` drawn episodes. Its gradient in the policy is the
+    score-function (REINFORCE) estimate. Raise InputError if some episodes do not end.
     """
     if is_traced(mdp._probability):
         raise InputError(

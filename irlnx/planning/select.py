@@ -97,7 +97,7 @@ def select_solver(
 
 
 def select_evaluator(mdp: FiniteWorld, agent: Agent, dtype: Any) -> Solver:
-    """Return the solver whose `evaluate` values a given policy as this agent's first self does."""
+    """Return the solver whose `evaluate` gives a fixed policy's value to this agent at time 0."""
     if _is_one_step(mdp, agent):
         return _one_step(mdp, agent, dtype, None)
     if not agent.discount._weighs_delays:
@@ -108,14 +108,17 @@ def select_evaluator(mdp: FiniteWorld, agent: Agent, dtype: Any) -> Solver:
 def select_sampled_evaluator(
     world: SampledWorld, agent: Agent, dtype: Any
 ) -> DiscountedAtObservations:
-    """Return the solver whose `policy_q` values a policy in a sampled world, by a discount."""
+    """Return the solver whose `policy_q` gives a fixed policy's discounted Q in a sampled world."""
     depth = _assumed_depth(world, agent, ())
     at_anchors = select_evaluator(world._anchors(depth), agent, dtype)
     return DiscountedAtObservations.of(world, at_anchors, depth, None)
 
 
 def remembers(agent: Agent) -> bool:
-    """Return whether the agent's policy depends on the rewards so far."""
+    """Return whether the agent's policy depends on the rewards that it has had so far.
+
+    That holds for a resolute agent with an aggregator, unless its backup is soft.
+    """
     aggregates = not agent.discount._weighs_delays
     return aggregates and agent.stance == "resolute" and agent.backup != "soft"
 
@@ -131,7 +134,11 @@ def faces_risk(mdp: World, agent: Agent) -> bool:
 
 
 def _is_one_step(mdp: World, agent: Agent) -> bool:
-    """Return whether Q is only the reward of one decision, weighted by any delay."""
+    """Return whether an episode is one decision, so that Q is the reward, discounted by any delay.
+
+    That holds in a world of dated payments. It also holds in an MDP of depth 1 with no horizon, if
+    the agent has a discount and faces no risk.
+    """
     if mdp._is_dated:
         return True
     one_decision = mdp._is_tabular and mdp.depth == 1 and mdp.horizon is None
@@ -139,7 +146,11 @@ def _is_one_step(mdp: World, agent: Agent) -> bool:
 
 
 def _one_step(mdp: Any, agent: Agent, dtype: Any, times: int | None) -> OneStep:
-    """Return the solver for an MDP of one decision. `times` is 1 for a time axis, else None."""
+    """Return the solver for a world in which each episode is a single decision.
+
+    `times` is 1 if Q is to have a time axis, and else None. Raise InputError if the agent has an
+    aggregator in place of a discount.
+    """
     if not agent.discount._weighs_delays:
         raise InputError(
             "An aggregator scores a sequence of rewards, and has no weight for a delay. Dated "
@@ -153,7 +164,10 @@ def _one_step(mdp: Any, agent: Agent, dtype: Any, times: int | None) -> OneStep:
 
 
 def _for_discount(mdp: FiniteWorld, agent: Any, dtype: Any, steps: int | None) -> Solver:
-    """Return the solver for an agent with a discount. `steps` is as for `select_solver`."""
+    """Choose the solver for an agent with a discount, by its stance and the world's structure.
+
+    `steps` is how many times of Q are wanted of a resolute agent, if episodes need not end.
+    """
     fields = _discount_fields(mdp, agent, dtype, mdp.horizon)
     has_horizon = mdp.horizon is not None
     if agent.stance == "resolute":
@@ -187,7 +201,7 @@ def acyclic_solver(mdp: FiniteWorld, agent: Agent, dtype: Any) -> AcyclicInducti
 
 
 class _DiscountFields(NamedTuple):
-    """The first arguments of every `DiscountSolver`, in order. That class describes them."""
+    """The leading constructor arguments of every `DiscountSolver`, which describes them."""
 
     world: Dynamics
     backup: type[backups.Backup]
@@ -199,7 +213,12 @@ class _DiscountFields(NamedTuple):
 def _discount_fields(
     mdp: FiniteWorld, agent: Any, dtype: Any, times: int | None
 ) -> _DiscountFields:
-    """Return what any solver needs for an agent with a discount, whose Q has `times` times."""
+    """Return the constructor arguments that all solvers for an agent with a discount share.
+
+    They are the dynamics, with a certainty equivalent if the agent faces risk; the backup; `times`,
+    the length of Q's time axis or None; and the look-aheads of the agent's own discount and of any
+    that it ascribes to later selves.
+    """
     risky = faces_risk(mdp, agent)
     if risky:
         world = mdp._world_under_risk(agent.risk.translation_invariant, dtype)
@@ -216,7 +235,13 @@ def _is_consistent(agent: Any) -> bool:
 
 
 def _offsets(agent: Any, fields: _DiscountFields, dtype: Any) -> offsets.Offsets:
-    """Return the fewest values for earlier selves that the agent's discounts need in a state."""
+    """Choose how a naive or sophisticated solve keeps each state's value to the earlier selves.
+
+    There is usually one value for each distance to an earlier self, up to the look-ahead or the
+    start of a geometric tail. A sophisticated hyperbolic agent gets one for each term of a sum of
+    exponentials, if that is much shorter. A partially naive agent gets a set for each of its two
+    discounts.
+    """
     # Where the stances agree the naive one is used, since its Q has no jumps.
     naive = agent.stance == "naive" or _is_consistent(agent)
 
@@ -267,7 +292,12 @@ def _for_samples(
     demos: Demonstrations | None,
     learn: tuple[str, ...],
 ) -> Solver:
-    """Return the solver for a sampled world. The arguments are those of `select_solver`."""
+    """Return the solver for Q at the observations of a sampled world, for this agent.
+
+    It wraps a solver at the world's anchor observations. The arguments are those of
+    `select_solver`. Raise InputError if the agent has an aggregator that needs exact expected
+    scores.
+    """
     if _acts_as_discount(agent, world.horizon or world._longest, learn):
         agent = as_discounting(agent)
     depth = _assumed_depth(world, agent, learn)
@@ -287,10 +317,12 @@ def _for_samples(
 def _assumed_depth(world: SampledWorld, agent: Any, learn: tuple[str, ...]) -> int | None:
     """Return the number of steps within which a sampled world's episodes are taken to end, or None.
 
-    It is the length of the longest demonstration, if they all terminate, unless a horizon or the
-    agent's discounts already bound the sum. It must not depend on the value of a parameter in
-    `learn`, or a fitted agent would plan otherwise than in its fit. A traced parameter counts as
-    learnt.
+    It is the length of the longest demonstration, if they all terminate. It is None if they do not,
+    or if there is a horizon, or if the agent's discounts end or have a geometric tail that is
+    summable or has a learnt rate. Raise InputError if nothing keeps the discounted sum finite.
+
+    The result must not depend on the value of a parameter in `learn`, or a fitted agent would plan
+    otherwise than in its fit. A traced parameter counts as learnt.
     """
     if world.horizon:
         return None
@@ -332,9 +364,10 @@ def exact_solver(
     demos: Demonstrations | None = None,
     learn: tuple[str, ...] = (),
 ) -> exact.ExactPlan:
-    """Return the solver for an aggregator's exact expected scores, or raise `TooLargeError`.
+    """Return the solver that ranks actions by the exact expectation of an aggregator's score.
 
-    The arguments are those of `select_solver`.
+    It augments the state with the running max or min, or else with the whole history, and raises
+    `TooLargeError` if there are too many of those. The arguments are those of `select_solver`.
     """
     past = agent.discount._for_each_channel([]) if past is None else agent.discount._read(past)
     past = each_channel(as_floats, past)
@@ -363,10 +396,10 @@ def exact_solver(
 def _augmentation(
     mdp: MDP, aggregator: Aggregator, steps: int, past: Any, learn: tuple[str, ...]
 ) -> tuple[Any, exact.Augmentation]:
-    """Return the world's successors, and the smallest summary of the past that is enough.
+    """Return the world's table of successors, and what memory of the past to add to the state.
 
-    The summary is the running extreme for `Min` and `Max`, and otherwise the whole history. Raise
-    `TooLargeError` if it would be too large over `steps` decisions.
+    That is the running extreme for `Min` and `Max`, and the whole history for any other aggregator.
+    Raise `TooLargeError` if it would be too large over `steps` decisions.
     """
     if type(aggregator) in (Min, Max):
         discounted = not _is_undiscounted(aggregator, learn)
@@ -395,10 +428,12 @@ def _is_undiscounted(aggregator: Any, learn: tuple[str, ...], which: Any = np.al
 
 
 def _acts_as_discount(agent: Agent, depth: int | None, learn: tuple[str, ...]) -> bool:
-    """Return whether the agent has an aggregator whose Q a discount's solver can compute.
+    """Return whether the agent's aggregator can be solved as the equivalent exponential discount.
 
-    That holds for most agents with a `Sum`. `depth` is the most decisions in an episode, or None,
-    and `learn` names the parameters that will change.
+    It must be a `Sum`, and the agent must have a soft backup, or be sophisticated, or be naive with
+    a max backup. Without a soft backup, an undiscounted sum over episodes that need not end does
+    not qualify. `depth` is the most decisions in an episode, or None, and `learn` names the
+    parameters that will change.
     """
     if agent.discount._weighs_delays or agent.discount._as_discount() is None:
         return False

@@ -39,9 +39,10 @@ class Rollout(Node):
     _shape: tuple[int, int] = static()
 
     def counts(self) -> Array:
-        """Return how often each decision was made, [..., steps, S, A]; NaN if not converged.
+        """Return how many episodes took each action in each state at each step, [..., steps, S, A].
 
-        `Demonstrations.from_counts` takes the result.
+        The counts are NaN if the solve did not converge. `Demonstrations.from_counts` takes the
+        result.
         """
 
         @functools.partial(jnp.vectorize, signature="(e,t),(e,t),()->(t,s,a)")
@@ -196,7 +197,11 @@ def _remembering(
     episodes: int,
     greedy: bool,
 ) -> tuple[Array, Array]:
-    """Draw the states and actions, [steps, episodes], of an agent that remembers its rewards."""
+    """Draw episodes of a resolute agent with an aggregator, whose choices depend on past rewards.
+
+    Return the states and the actions, each [steps, episodes]. With `greedy` the agent plays its
+    best actions, and otherwise its noisy policy.
+    """
     first, rest = jax.random.split(key)
     sample = functools.partial(solver.sample, rest, sampler.start(first, episodes), greedy)
     return solver.over_batch(sample, reward, agent)

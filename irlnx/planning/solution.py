@@ -137,24 +137,33 @@ def policy(
 
 
 def _is_sampled(mdp: Any) -> TypeGuard[SampledWorld]:
-    """Return whether a caller's argument is a world, and one with no table of states."""
+    """Return whether `mdp` is a `SampledWorld`, with logged transitions and no table of states."""
     return isinstance(mdp, World) and not mdp._is_tabular
 
 
 def _q(solver: Solver, _: None, reward: Reward, agent: Agent) -> tuple[Array, Status]:
-    """Return Q, NaN where the solve failed, and the status. It is the query of `q_values`."""
+    """Solve for the agent's Q, [(T,) S, A, *B], and return it with the status, for `q_values`.
+
+    Q is zero in terminal states, and NaN for a member of the batch whose solve failed.
+    """
     q, status = solver.solve(reward, agent, lambda now: _array(solver, now.full_q(), 0))
     return status.nan_if_failed(q), status
 
 
 def _policy(solver: Solver, _: None, reward: Reward, agent: Agent) -> tuple[Array, Status]:
-    """Return the policy, NaN where the solve failed, and the status. It is `policy`'s query."""
+    """Solve for the agent's action probabilities, [(T,) S, A, *B], and return them with the status.
+
+    They are uniform in terminal states, and NaN for a member of the batch whose solve failed.
+    """
     found, status = solver.solve(reward, agent, lambda now: _array(solver, now.choices.policy))
     return status.nan_if_failed(found), status
 
 
 def _solution(solver: Solver, _: None, reward: Reward, agent: Agent) -> tuple[Solution, Status]:
-    """Return a `Solution` with the batch axis last, and the status. It is the query of `solve`."""
+    """Solve for the agent's Q, policy and greedy policy, and return that `Solution` and the status.
+
+    Its arrays have the batch axis last.
+    """
 
     def observe(now: QAtTime) -> list[Array]:
         policies = now.choices.policy, now.greedy()
@@ -165,7 +174,10 @@ def _solution(solver: Solver, _: None, reward: Reward, agent: Agent) -> tuple[So
 
 
 def _array(solver: Solver, table: Table, ended: float | None = None) -> Float[Array, "S A *B"]:
-    """Return a table as an array, with `ended` in terminal states, or by default 1 / A."""
+    """Stack a table's per-action arrays as [S, A, *B], with the value `ended` in terminal states.
+
+    By default that value is 1 / A, as suits a uniform policy.
+    """
     ended = 1 / solver.world.n_actions if ended is None else ended
     array = stack(table, 1)
     return jnp.where(widen(solver.world.terminal, array.ndim), ended, array)

@@ -22,7 +22,7 @@ Flat = Callable[..., list[Array]]
 
 
 class _Call(NamedTuple):
-    """What the primitive applies.
+    """The function that the solve primitive evaluates, and how its arguments are batched.
 
     Attributes:
         function: From arrays to a list of them.
@@ -43,11 +43,11 @@ class _Call(NamedTuple):
 def with_vmap_rule(
     solve: Callable[[Any, Any, Agent], Any], fixed: Any, reward: Any, agent: Agent
 ) -> Any:
-    """Return `solve(fixed, reward, agent)`, as one primitive if its inputs are traced.
+    """Return `solve(fixed, reward, agent)`, wrapped so that `jax.vmap` adds a batch axis to it.
 
-    `solve` must accept extra leading batch axes on the reward and the agent's parameters, and its
-    results must lead with them. `vmap` then adds such an axis. `fixed` is any pytree that the whole
-    batch shares.
+    If the reward or the agent is traced, the call is one JAX primitive with a batching rule of its
+    own. `solve` must accept extra leading batch axes on the reward and the agent's parameters, and
+    its results must lead with them. `fixed` is any pytree that the whole batch shares.
     """
     if not is_traced((reward, agent)) or not jax.sharding.get_abstract_mesh().empty:
         return solve(fixed, reward, agent)
@@ -87,19 +87,23 @@ def with_vmap_rule(
 
 
 def _apply(*arguments: Array, call: _Call) -> list[Array]:
-    """Evaluate the primitive, by calling the function that it holds."""
+    """Return `call.function(*arguments)`. This evaluates the JAX primitive that wraps a solve."""
     return call.function(*arguments)
 
 
 def _shapes(*arguments: Any, call: _Call) -> list[Any]:
-    """Return the shapes and dtypes of the primitive's results."""
+    """Return the shapes and dtypes of `call.function(*arguments)`, without computing it.
+
+    This is the abstract evaluation rule of the JAX primitive that wraps a solve.
+    """
     return jax.make_jaxpr(call.function)(*arguments).out_avals
 
 
 def _batch(arguments: Any, axes: Any, call: _Call) -> tuple[Any, list[int]]:
-    """Apply the primitive under `vmap`, with the mapped `axes` as a new first batch axis.
+    """Apply the JAX primitive that wraps a solve under `vmap`, and return the results and axes.
 
-    If a shared argument is mapped, or the axis is empty, JAX's own rule is used instead.
+    The mapped `axes` become a new first batch axis of a single solve. If an argument that the whole
+    batch shares is mapped, or the axis is empty, plain `jax.vmap` is used instead.
     """
     size = next(x.shape[axis] for x, axis in zip(arguments, axes, strict=True) if axis is not None)
 
@@ -128,10 +132,10 @@ def _in(function: Flat, arguments: Sequence[Any], places: list[int]) -> Flat:
 
 
 def _jvp(primals: Any, tangents: Any, call: _Call) -> tuple[Any, Any]:
-    """Return the primitive's results and their tangents.
+    """Return a solve's results and their tangents, as the forward-mode rule of its JAX primitive.
 
-    Under `vmap` the tangent is such a primitive too, so that it also gets a batch axis, although it
-    must then solve once more.
+    Under `vmap` the tangent is wrapped in the same primitive, so that it also gets a batch axis,
+    although it must then solve once more.
     """
     moving = [i for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)]
     count = len(primals)
@@ -158,9 +162,10 @@ def _jvp(primals: Any, tangents: Any, call: _Call) -> tuple[Any, Any]:
 
 
 def _transpose(backs: Any, *arguments: Any, call: _Call) -> list[Any]:
-    """Return the cotangents of the primitive's linear arguments, from the results' `backs`.
+    """Return the cotangents of a linearised solve's inputs, as the transpose rule of its primitive.
 
-    They are computed by such a primitive too. Every other argument gets None.
+    `backs` are the cotangents of the results. The pullback is wrapped in the same primitive, so
+    that `vmap` batches it too. Arguments in which the call is not linear get None.
     """
     places = linear = [i for i, x in enumerate(arguments) if ad.is_undefined_primal(x)]
     points = [
@@ -185,10 +190,12 @@ def _transpose(backs: Any, *arguments: Any, call: _Call) -> list[Any]:
 
 
 def _picked(items: Sequence[Any], places: list[int]) -> list[Any]:
+    """Return the list of the `items` at the indices `places`."""
     return [items[i] for i in places]
 
 
 def _is_float(x: Array) -> bool:
+    """Return whether the array has a floating-point dtype, and so can have a tangent."""
     return jnp.issubdtype(x.dtype, jnp.floating)
 
 

@@ -337,7 +337,11 @@ class Extreme(AugmentedWorld):
         return chance * replaced + (1 - chance) * jnp.where(chance == 1, 0, kept)
 
     def _number(self, time: Count) -> Integer[Array, "S A K"]:
-        """Return the memory index that each transition's reward has if it is paid at `time`."""
+        """Return the index of each transition's reward at `time` among the possible extremes.
+
+        Those are `levels`, the values that the running max or min can take. The index depends on
+        the time only under a discount.
+        """
         return self.number + self.discounted * time * self.count
 
     def _beats(self, new: Any, old: Any) -> Array:
@@ -361,6 +365,9 @@ def _column(rows: Array, column: Nodes, known: Array) -> Array:
 
 @_column.defjvp
 def _column_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """Return each row's chosen entry and its tangent, which a mask selects and not an index."""
+    """Return `rows[i, column[i]]` for each row i and its tangent, as the JVP rule of `_column`.
+
+    The tangent is selected by a mask and not by an index, so that its transpose does not scatter.
+    """
     chosen = primals[1][:, None] == jnp.arange(tangents[0].shape[1])
     return _column(*primals), jnp.where(chosen, tangents[0], 0).sum(1, keepdims=True)

@@ -129,26 +129,29 @@ class LinearDiscount(Node):
     weight: Float[Array, "N *#B"]
 
     def earlier(self, terms: Float[Array, "S N *B"]) -> Continuation:
-        """Move each state's N `terms` one step back in time, and return the `Continuation`.
+        """Discount each state's N `terms` by one more step, and return them as a `Continuation`.
 
-        Its `value` is the state's discounted value to the self one step earlier, and its
-        `by_offset` has the terms discounted by one more step.
+        The terms are the state's future rewards, weighted by each term of the discount's
+        recurrence. In the result, `value` is the state's discounted value to the self one step
+        earlier, and `by_offset` has the terms that the next backward step needs.
         """
         raise NotImplementedError
 
 
 class Tabulated(LinearDiscount):
-    """A discount with one term for each offset n, whose weight is d(n).
+    """A discount listed as d(1), ..., d(N), with one term for each distance n to an earlier self.
 
-    Beyond the last offset, d falls geometrically at `rate`.
+    The distance is called the offset. Beyond the last offset, d falls geometrically at `rate`.
     """
 
     rate: Float[Array, "*#B"]
 
     def earlier(self, terms: Float[Array, "S N *B"]) -> Continuation:
-        """Return the value at offset 1, and the other offsets shifted down by one place.
+        """Shift a state's values to the selves 1 to N steps earlier, for the previous step.
 
-        The last place is filled with `rate` times the last offset, for the geometric tail.
+        In the `Continuation`, `value` is the first of the `terms`, and `by_offset` has the others
+        shifted down by one place. Its last place is `rate` times the last term, for the geometric
+        tail.
         """
         shifted = jnp.concatenate([terms[:, 1:], self.rate * terms[:, -1:]], 1)
         return Continuation(terms[:, 0], shifted)
@@ -160,7 +163,12 @@ class SumOfExponentials(LinearDiscount):
     decay: Float[Array, "N *#B"]
 
     def earlier(self, terms: Float[Array, "S N *B"]) -> Continuation:
-        """Return the sum of the `terms` as the value, and each term multiplied by its 1 - decay."""
+        """Move `terms`, a state's future rewards summed under each exponential, one step back.
+
+        In the resulting `Continuation`, `value` is the sum of the terms, which is the state's value
+        to the self one step earlier. Its `by_offset` has each term discounted one more step, by its
+        own 1 - decay.
+        """
         # A rate of 1 - decay, rounded once, would be wrong in the same direction at every step.
         return Continuation(terms.sum(1), terms - self.decay * terms)
 
@@ -193,7 +201,10 @@ class Sophisticated(Stance):
     def evaluate(
         self, policy: Table, payoff: Float[Array, "S *B"], expected: Table
     ) -> Continuation:
-        """Evaluate `policy` for one step at all offsets, and return the step's `Continuation`.
+        """Take one backward step of evaluating `policy`, for all the earlier selves at once.
+
+        The result has each state's value to the previous self, and the values for the selves before
+        it.
 
         Args:
             policy: What the self at this step plays.
@@ -223,7 +234,11 @@ class PartlyNaive(Stance):
 
     @property
     def weights(self) -> Float[Array, "N *#B"]:
-        """The weights of this step's reward: the own discount's, 1, then the believed one's."""
+        """The weight of this step's reward in each of the values that a state keeps.
+
+        They are the weights of the agent's own discount, then 1, then those of the discount that it
+        ascribes to its later selves.
+        """
         own, believed = self.own.weights, self.believed.weights
         batch = jnp.broadcast_shapes(own.shape[1:], believed.shape[1:])
         parts = own, jnp.ones_like(own[:1]), believed

@@ -65,16 +65,17 @@ class IntrapersonalGame(Node):
     rate: Float[Array, ""] | None
 
     def q(self, policy: Table, payoff: Array | None = None) -> Table:
-        """Return a self's Q, less a common level, when every later self plays `policy`.
+        """Return a self's Q, up to an additive constant, when every later self plays `policy`.
 
         `payoff` is what a later self collects in each state: by default, its expected reward.
         """
         return self._q_and_level(policy, payoff)[0]
 
     def _q_and_level(self, policy: Table, payoff: Array | None = None) -> tuple[Table, Array]:
-        """Return Q less a common level, and that level, when every later self plays `policy`.
+        """Return a self's Q when all later selves play `policy`, as a table and a scalar to add.
 
-        `payoff` is what a later self collects in each state: by default, its expected reward.
+        The scalar, or level, is kept apart for precision, and is zero if episodes can end. `payoff`
+        is what a later self collects in each state: by default, its expected reward.
         """
         gain = mean(policy, each(finite, self.reward)) if payoff is None else payoff
         last, level = gain, jnp.zeros((), gain.dtype)
@@ -86,7 +87,7 @@ class IntrapersonalGame(Node):
         return self.world.action_values(self.reward, first), self.weights[-1] * level
 
     def reply(self, q: Stacked) -> Stacked:
-        """Return a self's Q, less a common level, when later selves choose by the values `q`.
+        """Return a self's Q, up to a constant, when later selves choose by the action values `q`.
 
         Both arrays are [A, S], with zero where an action is not allowed. For a smooth backup, a
         fixed point of this map is an equilibrium.
@@ -94,9 +95,9 @@ class IntrapersonalGame(Node):
         return finite(stack(self.against(self.world.mask(self.world.table(q)))[0]))
 
     def against(self, q: Table) -> tuple[Table, Array]:
-        """Return a self's Q less a common level, and that level, when later selves choose by `q`.
+        """Return a self's Q when later selves play the backup's policy for the action values `q`.
 
-        The later selves play the backup's policy for the action values `q`.
+        The result is a table and a scalar level to add to it, which is kept apart for precision.
         """
         return self._q_and_level(*self.backup.play(ActionValues(q), self.reward))
 

@@ -124,10 +124,11 @@ class Edges(Expectation):
         return self._with(gathers=self._gathers(Gather.of))
 
     def _gathers(self, gather: Callable[[Any, int], Gather]) -> Any:
-        """Build the `Gather`s that the expectation needs, by calling `gather(index, count)`.
+        """Build the `Gather`s that fetch each transition's data, by calling `gather(index, count)`.
 
-        Without slots, or if stacked, these are one by each transition's pair and one by its next
-        state. With slots there is one of successors for each action, or None for a banded matrix.
+        Without `slots`, or if results are stacked, there are two: one by each transition's
+        state-action pair and one by its next state. Otherwise each action has one by its next
+        states, or None if its matrix is banded.
         """
         n_states, n_actions = self.shape
         if self.slots is None or self.stacks:
@@ -203,9 +204,10 @@ class Edges(Expectation):
 
 
 def _landed(slots: BandedMatrix | Block, gather: Gather | None, x: Array) -> Sequence[Array]:
-    """Return, for each of one action's `slots`, the per-state array `x` at that slot's successors.
+    """Return the per-state array `x` at one action's next states, as a list of arrays over states.
 
-    `gather` fetches them, if there is one.
+    Entry k has, for each state, `x` at that state's k-th successor. `slots` is the action's sparse
+    matrix of transitions. If there is a `gather`, it fetches the rows instead.
     """
     if gather is None:
         return slots.rows(x, lax.stop_gradient(x.ravel()[0]))

@@ -47,11 +47,11 @@ def exchange(
 
 
 def _apply(*arguments: Any, mapped: int) -> list[Array]:
-    """Evaluate the exchange primitive: write the rows into the first buffer, and gather from it.
+    """Write `rows` into a buffer and gather other rows from it, as the primitive of `exchange`.
 
-    The arguments are the two buffers, the rows, and the fields of the forward and backward routes.
-    The buffers and the rows have `mapped` leading batch axes, since moving an axis would copy a
-    buffer. The results are the two buffers and the gathered rows.
+    The arguments are two buffers, the rows, and the fields of the forward and backward `Route`. The
+    results are the updated first buffer, the second unchanged, and the gathered rows. The buffers
+    and the rows have `mapped` leading batch axes, since moving an axis would copy a buffer.
     """
     table, other, rows, start, index, *_ = arguments
     if mapped:
@@ -62,21 +62,31 @@ def _apply(*arguments: Any, mapped: int) -> list[Array]:
 
 
 def _shapes(table: Any, other: Any, rows: Any, _: Any, index: Any, *__: Any, mapped: int) -> Any:
-    """Return the shapes and dtypes of the exchange primitive's two buffers and gathered rows."""
+    """Return the shapes and dtypes of the results of `exchange`: two buffers and the gathered rows.
+
+    This is the abstract evaluation rule of its JAX primitive, which writes `rows` into the buffer
+    `table` and then gathers the rows at `index` from it.
+    """
     shape = (*rows.shape[:mapped], index.shape[-1], *rows.shape[mapped + 1 :])
     return [table, other, rows.update(shape=shape, weak_type=False)]
 
 
 def _jvp(primals: Any, tangents: Any, mapped: int) -> Any:
-    """Return the exchange primitive's results and their tangents. It is linear in its arrays."""
+    """Return the results and tangents of `exchange`, a write to a buffer followed by a gather.
+
+    This is the forward-mode rule of its JAX primitive. The operation is linear in the buffers and
+    the rows, so the tangents come from applying it to theirs.
+    """
     slopes = _exchange.bind(*map(ad.instantiate_zeros, tangents[:3]), *primals[3:], mapped=mapped)
     return _exchange.bind(*primals, mapped=mapped), slopes
 
 
 def _transpose(backs: Any, *arguments: Any, mapped: int) -> list[Any]:
-    """Return the cotangents of the exchange primitive's inputs, given those of its results.
+    """Return the input cotangents of `exchange`, which writes rows to a buffer and gathers others.
 
-    They come from another exchange, with the two buffers swapped and the two routes swapped.
+    This is the transpose rule of its JAX primitive, and `backs` are the results' cotangents. It
+    runs the same operation with the two buffers swapped and the forward and backward indices
+    swapped, so it never scatters. The indices get None.
     """
     table, other, fetched = map(ad.instantiate_zeros, backs)
     routes = *arguments[5:], *arguments[3:5]
@@ -86,7 +96,11 @@ def _transpose(backs: Any, *arguments: Any, mapped: int) -> list[Any]:
 
 
 def _batch(arguments: Any, axes: Any, mapped: int) -> tuple[Any, list[int]]:
-    """Apply the exchange primitive under `vmap`, and return its results and their batch axes."""
+    """Apply `exchange`, which writes rows to a buffer and gathers others, under `vmap`.
+
+    This is the batching rule of its JAX primitive. It returns the results and their batch axes,
+    which are all 0.
+    """
     size = next(x.shape[axis] for x, axis in zip(arguments, axes, strict=True) if axis is not None)
     if any(axis is not None for axis in axes[3:]):  # Each member has a world of its own.
         return jax.vmap(functools.partial(_apply, mapped=mapped), tuple(axes))(*arguments), [0] * 3

@@ -132,7 +132,7 @@ class Layers(Node):
 
 
 class _ExchangingLayers(Layers):
-    """Layers that pass their values on by `exchange`, so that the gradient never scatters.
+    """An acyclic world's layers, solved so that the gradient gathers and never scatters.
 
     Attributes:
         backward: The gradient's route: the transitions that lead into each state, one layer down.
@@ -143,7 +143,9 @@ class _ExchangingLayers(Layers):
     def _scan(self, step: Step, given: Table, like: Any) -> Table:
         """Apply `step` to each layer from last to first, and return its outputs stacked by layer.
 
-        Each layer is handed just its successors' values, which `exchange` stores and fetches.
+        `given` is the input table, arranged by layer, and `like` is an example of a layer's values.
+        Those are written to a buffer, and `step` is handed only the values at its layer's
+        successors. The primitive `exchange` does the writing and the gathering.
         """
 
         def advance(carry: Any, now: Any) -> tuple[Any, Table]:
@@ -177,11 +179,11 @@ def _store(known: Array, rows: Array, start: Array) -> Array:
 
 
 def _predecessors(layers: Layer, position: AnyArray) -> Route | None:
-    """Return the `Route` by which a gradient gathers over the transitions into each state.
+    """Return the indices of the transitions into each state, over which a gradient can gather.
 
-    `layers` are all the layers, stacked, and `position` is each state's place among them. The
-    result is None if some state has so many predecessors that padding the others would cost too
-    much, or if no state has any.
+    `layers` are all the layers of an acyclic world, stacked, and `position` is each state's place
+    among them. The result is a `Route` with an entry for each layer. It is None if some state has
+    so many predecessors that padding the others would cost too much, or if no state has any.
     """
     index = np.stack([np.asarray(move.index) for move in layers.moves], 1)
     weight = np.stack([np.asarray(move.weight) for move in layers.moves], 1)

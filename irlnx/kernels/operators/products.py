@@ -114,12 +114,18 @@ def _multiply(x: Array, *leaves: Any, structure: Any, transposed: bool, rows: in
 
 
 def _shape(x: Any, *_: Any, rows: int, **__: Any) -> Any:
-    """Return the shape and dtype of the product primitive's result: as `x`, with `rows` rows."""
+    """Return the shape and dtype of `matrix @ x`, which are those of `x` but with `rows` rows.
+
+    This is the abstract evaluation rule of the JAX primitive for that product.
+    """
     return x.update(shape=(rows, *x.shape[1:]), weak_type=False)
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
-    """Return the product primitive's result and its tangent, in both the array and the matrix."""
+    """Return a matrix product and its tangent, as the forward-mode rule of the product primitive.
+
+    `primals` are the array x and then the leaves of the matrix. Either may have a tangent.
+    """
     x, *leaves = primals
     moved = [not isinstance(t, ad.Zero) for t in tangents]
     terms = [_product.bind(tangents[0], *leaves, **params)] if moved[0] else []

@@ -60,7 +60,7 @@ class Regression(Expectation):
 
     @property
     def estimates(self) -> Float[Array, " estimates"]:
-        """All that was estimated from data, as one vector: coefficients, then projection."""
+        """The regression's coefficients and then its projection matrix, as one flat vector."""
         return jnp.concatenate([self.coefficients.ravel(), self.projection.ravel()])
 
     def with_estimates(self, estimates: Float[Array, " estimates"]) -> "Regression":
@@ -186,9 +186,11 @@ class Frequencies(Regression):
 
 
 def _on_states(regression: Regression) -> Float[AnyArray, "A rows states"]:
-    """Return the regression's implied transition matrix: each state's weight in each expectation.
+    """Return the transition matrix that a regression implies, as [A, rows, states].
 
-    The result is a NumPy array if the coefficients are.
+    Entry [a, x, s] is the weight of state s's value in the predicted E[v(X') | x, a]. The states
+    are the anchor observations and then the end of an episode. The result is a NumPy array if the
+    coefficients are.
     """
     coefficients = regression.coefficients
     xp = array_module(coefficients)

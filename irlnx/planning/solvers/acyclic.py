@@ -13,20 +13,35 @@ from irlnx.pytree import static
 
 
 class AcyclicInduction(DiscountSolver):
-    """A naive or sophisticated agent in a world whose longest path has `depth` decisions."""
+    """The solver for a naive or sophisticated agent in an acyclic world with no horizon.
+
+    The longest path has `depth` decisions. `offsets` says which values a state keeps for earlier
+    selves.
+    """
 
     offsets: Offsets = static()
     depth: int = static()
 
     def _solve(self, problem: Problem, record: Record) -> tuple[Any, Status]:
+        """Compute Q by backward induction from the terminal states, and return `record` of it.
+
+        Q has no time axis. The status that is returned with it is always success.
+        """
         q = self._induct(problem, problem.reward, invert=False)
         return record(Found(ActionValues(q))), Status.success(problem.dtype)
 
     def invert(self, problem: Problem, q: Table) -> tuple[Table, Status]:
+        """Return the reward under which the agent's Q is `q`, and a status that is always success.
+
+        The reward is found exactly, by backward induction from the terminal states.
+        """
         return self._induct(problem, q, invert=True), Status.success(problem.dtype)
 
     def _induct(self, problem: Problem, given: Table, invert: bool) -> Table:
-        """Return Q from the reward `given`; or with `invert`, the reward from the Q `given`."""
+        """Run backward induction from the terminal states, and return Q for the reward `given`.
+
+        With `invert`, `given` is Q, and the reward that gives it is returned.
+        """
         stance = self.offsets.stance(problem, problem.discount)
         return induction.acyclic(problem.world, stance, given, self.depth, invert)
 

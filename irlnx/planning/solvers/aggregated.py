@@ -26,7 +26,7 @@ from irlnx.worlds import TransitionReward
 
 
 class Member(NamedTuple):
-    """One reward and one agent of a batch.
+    """One reward and one agent with an aggregator, taken from a batch.
 
     Attributes:
         reward: [S, A], or one for each transition; or such an array for each channel.
@@ -49,7 +49,10 @@ class Member(NamedTuple):
     future: Any
 
     def choose(self, q: Table, *_: Any) -> Table:
-        """Return a later self's policy given Q. The time and state that kernels pass are unused."""
+        """Return the policy that a later self plays, given its `q`, under the agent's backup.
+
+        Any further arguments, such as the time and the state, are ignored.
+        """
         return self.backup.policy(ActionValues(q), full_like(q, self.scale))
 
 
@@ -59,13 +62,18 @@ def full_like(like: Table, value: Array) -> Table:
 
 
 def _ruled_out(q: Table, lapse: Array | int) -> Table:
-    """Return which actions are never taken: those infinitely worse than the best, if no lapse."""
+    """Return a mask of the actions of probability zero, whose Q is infinitely worse than the best.
+
+    None is marked if `lapse`, the chance of a random choice, is above zero.
+    """
     top = highest(q)
     return each(lambda x: (unbounded(x - top) == -jnp.inf) & (lapse == 0), q)
 
 
 class AggregatorSolver(Solver):
-    """A solver for an agent with an aggregator. A subclass defines `_q` and `_evaluate`.
+    """The base class of the solvers for an agent with an aggregator, such as max or mean.
+
+    A subclass defines `_q` and `_evaluate`.
 
     Attributes:
         depth: The most decisions in an episode, or None if it need not end.
@@ -77,14 +85,23 @@ class AggregatorSolver(Solver):
     future: Any = dataclasses.field(default=None, kw_only=True)
 
     def _q(self, member: Member) -> tuple[Table, Status]:
-        """Return one member's Q, as a table of [(T,) S], and its status."""
+        """Return Q for one reward and agent of the batch, and the status of the solve.
+
+        Q has an array [S] for each action, or [T, S] if it has a time axis.
+        """
         raise NotImplementedError
 
     def _evaluate(self, policy: Float[Array, "T S A"], member: Member) -> tuple[Array, Status]:
-        """Return one member's score [S] of a policy from each state, and its status."""
+        """Return a policy's score from each state, for one reward and agent, and the status."""
         raise NotImplementedError
 
     def solve(self, reward: Reward, agent: Agent, observe: Observe) -> tuple[Any, Status]:
+        """Compute the agent's Q, and return the callback `observe`'s result and the status.
+
+        The results are stacked over time if Q has a time axis. A member of the batch fails if the Q
+        of an allowed action is not a number.
+        """
+
         def q_of(member: Member) -> tuple[Any, ...]:
             return *self._q(member), member.beta, member.lapse, member.scale
 
@@ -109,6 +126,10 @@ class AggregatorSolver(Solver):
     def evaluate(
         self, reward: Reward, agent: Agent, policy: Float[Array, "T S A"]
     ) -> tuple[Float[Array, "S *B"], Status]:
+        """Return the aggregator's score of a fixed policy from each state, and the status.
+
+        A member of the batch fails if one of its scores is not a number.
+        """
         policy = policy.astype(expected_reward(reward).dtype)
         policy = jnp.where(self.world.terminal[:, None], 0, policy)
         values, status = self.over_batch(functools.partial(self._evaluate, policy), reward, agent)
@@ -117,7 +138,12 @@ class AggregatorSolver(Solver):
         )
 
     def over_batch(self, function: Callable[[Member], Any], reward: Reward, agent: Agent) -> Any:
-        """Return `function(member)` for each `Member` of the batch, with the batch axis last."""
+        """Apply `function` to each reward and agent of the batch, and stack the results.
+
+        `function` is given a `Member`, which has no batch axes. Its backup is smoothed if the
+        solver has a temperature. The results have the batch on a new last axis, unless it is a
+        batch of one.
+        """
         batch = Batch.of(reward, agent)
         table = expected_reward(reward)
         agent, temperature = cast((agent, self.temperature), table.dtype)
@@ -151,4 +177,5 @@ class AggregatorSolver(Solver):
 
     @property
     def steps(self) -> int:
+        """The most decisions in an episode, or 0 if episodes need not end."""
         return self.depth or 0

@@ -30,7 +30,7 @@ from irlnx.pytree import static
 
 
 class BackwardInduction(DiscountSolver):
-    """The optimal plan of the self at time 0, with one value for each state.
+    """The solver that finds the optimal plan of the self at time 0 by backward induction.
 
     With no time axis it gives that plan's first Q, on which a naive agent acts at every step. Under
     exponential discounting every stance follows the whole plan. A geometric tail is a fixed point.
@@ -42,6 +42,11 @@ class BackwardInduction(DiscountSolver):
     has_horizon: bool = static()
 
     def _solve(self, problem: Problem, record: Record) -> tuple[Any, Status]:
+        """Compute the plan's Q by backward induction, and return `record` of it, and the status.
+
+        The induction starts from zero, or from the fixed point of any geometric tail. With a time
+        axis, the results of `record` are stacked over time. Without one, only time 0 is recorded.
+        """
         times = self.times or 1
         arguments = problem.world, problem.backup, problem.reward
         end = max(times, min(self._end, problem.discount.reach or self._end))
@@ -79,7 +84,7 @@ class BackwardInduction(DiscountSolver):
 
     @property
     def _end(self) -> int:
-        """The time at which the recursion starts."""
+        """The time from which the induction works back to 0, and so its number of steps."""
         times = self.times or 1
         if self.lookahead.has_tail and not self.lookahead.approximate:
             return max(times, self.steps)
@@ -87,7 +92,7 @@ class BackwardInduction(DiscountSolver):
         return times if self.has_horizon else times - 1 + self.steps
 
     def _rescaled(self, problem: Problem, schedule: Schedule, now: Found) -> Found:
-        """Return Q as the self at that time sees it, given the plan's current value `now`."""
+        """Return `now`, one time's Q, unchanged. A subclass overrides this to change Q's units."""
         return now
 
     def memory(self, agent: Agent) -> float:
@@ -98,12 +103,17 @@ class BackwardInduction(DiscountSolver):
 
 
 class ResoluteInduction(BackwardInduction):
-    """The plan of the self at time 0, as a resolute agent sees it at each later time.
+    """The solver for a resolute agent, who follows at every time the plan that it made at time 0.
 
     Every self weighs the rewards to come by the first self's discount.
     """
 
     def _rescaled(self, problem: Problem, schedule: Schedule, now: Found) -> Found:
+        """Convert `now`, the plan's Q at time t divided by d(t), to the Q on which the agent acts.
+
+        It stays in those units if `agent.rescale` is set, and is otherwise multiplied by d(t). It
+        is zero once the discount has fallen to zero for good.
+        """
         q, level = now.q.table, now.level
         alive = problem.discount_at(problem.discount, "log_weight", now.time) > -jnp.inf
         if schedule.reward_weight is None:  # Once d has ended for good, nothing is left to value.
@@ -117,9 +127,13 @@ class ResoluteInduction(BackwardInduction):
 
 
 class Replanning(DiscountSolver):
-    """A naive agent under a horizon, who makes a whole new plan at each time."""
+    """The solver for a naive agent under a horizon, who makes a whole new plan at each time."""
 
     def _solve(self, problem: Problem, record: Record) -> tuple[Any, Status]:
+        """Compute the first Q of each time's plan, and return `record` of them, stacked over time.
+
+        The status that is returned with them is always success.
+        """
         assert self.times is not None
         schedule = problem.schedule(problem.discount, self.times)
         at_time = _under_horizon(problem, self.times, record)
@@ -136,11 +150,18 @@ class Replanning(DiscountSolver):
 
 
 class OffsetInduction(DiscountSolver):
-    """A naive or sophisticated agent under a horizon, with a value for each earlier self."""
+    """The solver for a naive or sophisticated agent under a horizon, by one backward induction.
+
+    Each state carries its value to each earlier self, as `offsets` lays them out.
+    """
 
     offsets: Offsets = static()
 
     def _solve(self, problem: Problem, record: Record) -> tuple[Any, Status]:
+        """Compute Q at each time up to the horizon, and return `record` of each, stacked over time.
+
+        The status that is returned with them is always success.
+        """
         assert self.times is not None
         stance = self.offsets.stance(problem, problem.discount)
         at_time = _under_horizon(problem, self.times, record)
@@ -157,10 +178,11 @@ class OffsetInduction(DiscountSolver):
 
 
 def _under_horizon(problem: Problem, times: int, record: Record) -> Callable[..., Any]:
-    """Return a function that calls `record` on Q and its time, under a horizon of `times`.
+    """Return a function of (q, time) that wraps them in a `Found` and passes that to `record`.
 
-    If the problem is centred, it adds back the worth of the common reward to a self who discounts
-    from its own present.
+    If a constant was subtracted from every reward for precision, the `Found.level` restores it.
+    That level is the constant's discounted sum over the steps that are left of the horizon,
+    `times`.
     """
     if problem.common is None:
         return lambda q, time: record(Found(q, time))

@@ -25,7 +25,9 @@ from irlnx.pytree import AnyArray, Node, static
 
 
 class QAtTime(NamedTuple):
-    """What a solver shows of one time. Tables hold [S, B] arrays.
+    """The agent's Q at one time, with its choice parameters, as a solver passes it to a callback.
+
+    Tables hold an [S, B] array for each action.
 
     Attributes:
         q: Q, up to a constant that no choice depends on. It is finite for every allowed action.
@@ -58,9 +60,10 @@ Observe = Callable[[QAtTime], Any]
 
 
 class Solver(Node):
-    """An algorithm, with the world laid out as it needs. Results have the batch on their last axis.
+    """An algorithm that computes an agent's Q from a reward, for a batch of rewards and agents.
 
-    A subclass defines `solve`, `steps`, `memory` and `work`; `evaluate` is optional.
+    It holds the world, laid out as it needs. Results have the batch on their last axis. A subclass
+    defines `solve`, `steps`, `memory` and `work`; `evaluate` is optional.
 
     Attributes:
         world: The world.
@@ -78,16 +81,17 @@ class Solver(Node):
     chunk: int | None = static(default=None)
 
     def solve(self, reward: Reward, agent: Agent, observe: Observe) -> tuple[Any, Status]:
-        """Return `observe` of Q at each time, and each member's status.
+        """Compute the agent's Q, and return the callback `observe`'s result and the status.
 
-        The results of `observe` are stacked along a new first axis if Q has a time axis.
+        `observe` is given a `QAtTime` for each time. Its results are stacked along a new first axis
+        if Q has a time axis. The status has an entry for each member of the batch.
         """
         raise NotImplementedError
 
     def evaluate(
         self, reward: Reward, agent: Agent, policy: Float[Array, "T S A"]
     ) -> tuple[Float[Array, "S *B"], Status]:
-        """Return what `policy` is worth to the agent's first self in each state, and the status."""
+        """Return a fixed policy's value from each state, to the agent at time 0, and the status."""
         raise NotImplementedError
 
     @property
@@ -96,11 +100,11 @@ class Solver(Node):
         raise NotImplementedError
 
     def memory(self, agent: Agent) -> float:
-        """Return about how many numbers the solver holds for one member of a batch."""
+        """Estimate how many floats one solve holds in memory, for one member of a batch."""
         raise NotImplementedError
 
     def work(self) -> float:
-        """Return about how many numbers the solver updates for one member of a batch."""
+        """Estimate the cost of one solve, as the number of array entries that it updates."""
         raise NotImplementedError
 
     @property
@@ -119,12 +123,18 @@ class Solver(Node):
         return self.backup.smooth and not agent.discount._sharp and not sharp_risk
 
     def smoothed(self, temperature: AnyArray) -> Self:
-        """Return a solver whose Q is smooth, and tends to this one's as `temperature` falls."""
+        """Return a copy that smooths its maxima at this `temperature`, as annealing needs.
+
+        Its Q tends to this solver's as the temperature falls to zero.
+        """
         return self._with(temperature=temperature)
 
     @property
     def exact_at_zero(self) -> bool:
-        """Whether `smoothed(0)` is this solver, so that one program serves all temperatures."""
+        """Whether `smoothed(0)` gives the exact, unsmoothed Q.
+
+        If so, one compiled program serves every temperature of annealing, and the exact solve too.
+        """
         return False
 
     def for_small_job(self) -> Self:
@@ -132,7 +142,10 @@ class Solver(Node):
         return self._with(world=self.world._with(expectation=self.world.expectation.stacked()))
 
     def padded(self) -> Self:
-        """Return the solver, with terminal states added if that lets worlds share its code."""
+        """Return the solver with its world padded to a rounder number of states, or else itself.
+
+        Worlds of one size share compiled code. The base class pads nothing.
+        """
         return self
 
     def in_states(self, states: Integer[AnyArray, " K"]) -> Self:
@@ -140,9 +153,10 @@ class Solver(Node):
         raise NotImplementedError
 
     def minibatch(self, columns: Integer[Array, " n"]) -> tuple[Self, Integer[Array, " K"]] | None:
-        """Return a solver for only these columns of `counts`, and the states whose reward it reads.
+        """Return a solver for Q at only some observations, and the states whose reward it reads.
 
-        Return None if that would save no work.
+        `columns` picks the observations, as positions on the last axis of `counts`. The base class
+        returns None, which says that the restriction would save no work.
         """
         return None
 
@@ -152,28 +166,40 @@ class Solver(Node):
         return False
 
     def reward_used(self, reward: Reward) -> Reward:
-        """Return the part of a checked reward that the solver reads, such as its expectation."""
+        """Return the part of a checked reward that the solver reads: by default, all of it."""
         return reward
 
     def ranges(self, agent: Agent, margin: float) -> dict[str, Range]:
-        """Return the ranges of the agent's parameters, `margin` inside those where Q exists."""
+        """Return the valid range of each of the agent's parameters, by name.
+
+        A subclass narrows them to `margin` inside the values for which Q is finite.
+        """
         return agent._ranges()
 
     @property
     def allowed(self) -> Bool[AnyArray, "*T A S"]:
-        """Which actions can be chosen, laid out like `counts`."""
+        """The mask of the actions that can be chosen in each state, laid out as `counts` is."""
         return self.world.allowed
 
     def counts(self, demos: Demonstrations) -> Float[np.ndarray, "*T A S"]:
-        """Return how often each entry of Q was chosen in `demos`."""
+        """Return how often each action was chosen in each state in `demos`, as [A, S].
+
+        If Q has a time axis the counts do too, and are [T, A, S].
+        """
         return np.swapaxes(demos.counts(self.times), -1, -2)
 
     def placed_counts(self, demos: Demonstrations, dtype: Any) -> Float[AnyArray, "*T A S"]:
-        """Return `counts(demos)` in `dtype`. If possible it is copied to the device only once."""
+        """Return how often each action was chosen in each state, as a JAX array of `dtype`.
+
+        The array is cached on `demos`, so that it is copied to the device only once.
+        """
         return demos._table(self.times, dtype)
 
     def indices(self, demos: Demonstrations) -> tuple[np.ndarray, ...]:
-        """Return each decision's index in `counts`, as one array for each axis."""
+        """Return the action and the state of each decision in `demos`, as indices into `counts`.
+
+        If Q has a time axis, an array of the decisions' times comes first.
+        """
         seen = demos._episodes()[0]
         if self.times is None:
             return seen.action, seen.state
@@ -189,9 +215,10 @@ def all_finite(q: Table, allowed: Bool[AnyArray, "A S"]) -> Bool[Array, "S *B"]:
 def member_statuses(
     batch: Batch, status: Status, valid: Bool[Array, "..."], cause: Cause
 ) -> Status:
-    """Return each member's status, failed with `cause` unless `valid` is true throughout.
+    """Return a status for each batch member, failed with `cause` if `valid` has a false entry.
 
-    `valid` has any shape, with the batch on its last axis.
+    `valid` has any shape, with the batch on its last axis. A member that has already failed in
+    `status` keeps its cause.
     """
     valid = valid.reshape(-1, *batch.axis).all(0)
     return jax.tree.map(lambda x: jnp.broadcast_to(x, valid.shape), status.requiring(valid, cause))

@@ -53,7 +53,9 @@ def as_discounting(agent: Agent) -> Agent:
 
 
 class Problem:
-    """A batch of rewards and agents, and their world, in the kernels' layout. It lives in `jit`.
+    """A batch of rewards and discounting agents in one world, laid out with the batch axis last.
+
+    It is built inside `jit`, for one solve.
 
     Attributes:
         common: What was taken from every reward of each member, if the problem is `centred`.
@@ -62,6 +64,11 @@ class Problem:
     common: Float[Array, "*B"] | None = None
 
     def __init__(self, solver: "DiscountSolver", reward: Reward, agent: Agent) -> None:
+        """Lay out the reward and the agent's parameters for the kernels, and build the backup.
+
+        The world is the solver's, bound to any attitude to risk. The backup is smoothed if the
+        solver has a temperature.
+        """
         agent = as_discounting(agent)
         paid = agent.discount._read(reward)
         reward = expected_reward(paid)
@@ -82,7 +89,10 @@ class Problem:
             self.backup = smooth(self.batch.last(jnp.asarray(solver.temperature, self.dtype), 0))
 
     def _at_stake(self, paid: Reward) -> Stakes | None:
-        """Return what a certainty equivalent needs of the risk and reward, or None if no risk."""
+        """Return the agent's attitude to risk with the reward `paid`, for a certainty equivalent.
+
+        The batch axis is last in both. The result is None if the agent has no attitude to risk.
+        """
         if (risk := self.agent.risk) is None:
             return None
         risk = risk._with_params({k: self.batch.last(x, 0) for k, x in risk.params.items()})
@@ -97,11 +107,12 @@ class Problem:
         return other
 
     def centred(self) -> "Problem":
-        """Return this problem less the reward that every step pays, if that spoils precision.
+        """Return a copy with a constant, `common`, subtracted from every reward, for precision.
 
         Where no episode can end, a constant in the reward changes no choice. But summed over many
         steps it would swamp the differences between actions in float32. A solver adds its worth
-        back as a `Found.level`.
+        back as a `Found.level`. Nothing is subtracted in float64, if a state is terminal, or if the
+        attitude to risk is not translation invariant.
         """
         if self.dtype == jnp.float64 or not self.world.expectation.translation_invariant:
             return self
@@ -123,7 +134,10 @@ class Problem:
         )
 
     def table(self, array: Float[Array, "*batch S A"]) -> Table:
-        """Return an array as a table of [S, B]: 0 in terminal states, and -inf if not allowed."""
+        """Rearrange an array [..., S, A], such as a reward, as an [S, B] array for each action.
+
+        Entries are set to 0 in terminal states, and to -inf where an action is not allowed.
+        """
         array = jnp.broadcast_to(array, self.batch.shape + array.shape[-2:])
         if self.world.expectation.stacks:
             table = self.batch.last(array, 2)
@@ -144,13 +158,17 @@ class Problem:
         return self.batch.last(values.astype(self.dtype), times.ndim)
 
     def schedule(self, discount: Discount, length: int) -> Schedule:
-        """Return the discount's `Schedule` for the times 0 to `length` - 1."""
+        """Tabulate the discount's d(t) and d(t + 1) / d(t) for t from 0 to `length` - 1."""
         tables = discount._over_batch(functools.partial(_tabulate, length=length, dtype=self.dtype))
         return Schedule(*jax.tree.map(lambda x: self.batch.last(x.astype(self.dtype), 1), tables))
 
 
 def _tabulate(discount: Discount, length: int, dtype: Any) -> tuple[Any, ...]:
-    """Return the fields of a `Schedule` of `length` times, for a discount with no batch axes."""
+    """Return d(t), d(t + 1) / d(t) and the reward's weight, for t from 0 to `length` - 1.
+
+    They are the fields of a `Schedule`, for a discount with no batch axes. The third is None unless
+    d may be zero and then positive again, in which case it is 0 where d(t) = 0 and 1 elsewhere.
+    """
     times = jnp.arange(length, dtype=dtype)
     weight = discount.weight(times)
     if not discount.may_revive:
@@ -189,7 +207,9 @@ Record = Callable[[Found], Any]
 
 
 class DiscountSolver(Solver):
-    """A solver for an agent with a discount. A subclass defines `_solve`.
+    """The base class of the solvers that compute Q for an agent with a discount.
+
+    A subclass defines `_solve`.
 
     Attributes:
         lookahead: How the agent's discount is summed.
@@ -200,10 +220,19 @@ class DiscountSolver(Solver):
     believed: Lookahead | None = static()
 
     def _solve(self, problem: Problem, record: Record) -> tuple[Any, Status]:
-        """Return `record` of Q at each time, stacked if there is a time axis, and the status."""
+        """Compute Q, and return the callback `record`'s result for it, and the status.
+
+        `record` is given each time's Q as a `Found`. Its results are stacked if Q has a time axis.
+        """
         raise NotImplementedError
 
     def solve(self, reward: Reward, agent: Agent, observe: Observe) -> tuple[Any, Status]:
+        """Compute the agent's Q, and return the callback `observe`'s result and the status.
+
+        The results are stacked over time if Q has a time axis. A member of the batch fails if its
+        sum diverges or its Q is not finite. If the look-ahead is approximate, a second solve with a
+        shorter one checks that Q has settled.
+        """
         problem = Problem(self, reward, agent).centred()
         approximate = any(lookahead.approximate for lookahead, _ in self._discounts(problem.agent))
 
@@ -267,9 +296,11 @@ class DiscountSolver(Solver):
         return value, self.final_status(problem, status, jnp.isfinite(value))
 
     def invert(self, problem: Problem, q: Table) -> tuple[Table, Status]:
-        """Return the reward for which the agent has this Q, with no time axis, and the status.
+        """Return the reward under which the agent's Q is `q`, with no time axis, and the status.
 
-        By default it is for one member, by Newton's method from the answer of an exponential agent.
+        This default takes a batch of one, and runs Newton's method from the answer for an
+        exponential agent. The status fails with `Cause.NO_INVERSE` if the reward found does not
+        reproduce `q`.
         """
         real = self.world.allowed & ~self.world.terminal
         wanted = finite(stack(q))
@@ -299,7 +330,11 @@ class DiscountSolver(Solver):
         return self._solve(problem, lambda now: each(lambda x: x + now.level, now.q.table))[0]
 
     def final_status(self, problem: Problem, status: Status, valid: Array) -> Status:
-        """Return each member's status, failed if its sum diverges or a value is not `valid`."""
+        """Return `status` for each member of the batch, with two further checks that can fail it.
+
+        The cause is `DIVERGES` if the discount has no finite sum and episodes need not end. It is
+        `OVERFLOW` if the mask `valid`, of the finite results, has a false entry.
+        """
         first = Status.success(problem.dtype)
         for lookahead, discount in self._discounts(problem.agent):
             if lookahead.endless:
@@ -309,7 +344,11 @@ class DiscountSolver(Solver):
         return member_statuses(problem.batch, first.then(status), valid, Cause.OVERFLOW)
 
     def _discounts(self, agent: Any) -> list[tuple[Lookahead, Discount]]:
-        """Return the look-ahead and the discount of the agent, and then of any belief."""
+        """Return a list of (look-ahead, discount) pairs, the first for the agent's own discount.
+
+        A partially naive agent has a second pair, for the discount that it ascribes to later
+        selves.
+        """
         own = [(self.lookahead, agent.discount)]
         return own if self.believed is None else [*own, (self.believed, agent._believed)]
 
@@ -318,7 +357,7 @@ class DiscountSolver(Solver):
         return self.lookahead.steps
 
     def _table_memory(self, values_per_state: int) -> float:
-        """Return how many numbers a solve holds if it carries `values_per_state` in each state."""
+        """Estimate how many floats a solve holds, if each state carries `values_per_state`."""
         times = self.times or 1
         n_actions, n_states = self.world.allowed.shape
         each_state = (times + values_per_state * self.world.expectation.width) * (n_actions + 1)
@@ -330,6 +369,10 @@ class DiscountSolver(Solver):
         return self.world.expectation.stacks and not self.iterates
 
     def padded(self) -> Self:
+        """Return the solver with terminal states added up to a multiple of 8, to share its code.
+
+        Nothing is added to a sparse world, or if the solver iterates to a fixed point.
+        """
         if self.iterates:  # A fixed point is found in another way if no state is terminal.
             return self
         n_states = -(-self.world.n_states // _STATE_MULTIPLE) * _STATE_MULTIPLE
@@ -337,13 +380,24 @@ class DiscountSolver(Solver):
 
     @property
     def iterates(self) -> bool:
+        """Whether the solver iterates to a fixed point, as it does for a geometric tail."""
         return any(x is not None and x.has_tail for x in (self.lookahead, self.believed))
 
     def reward_used(self, reward: Reward) -> Reward:
+        """Return the reward's expectation [..., S, A], or the whole reward if that is not enough.
+
+        It is not enough where the expectation over next states is nonlinear, as under risk. Raise
+        InputError for a reward with named channels.
+        """
         refuse_channels(reward)
         return expected_reward(reward) if self.world.expectation.linear else reward
 
     def ranges(self, agent: Agent, margin: float) -> dict[str, Range]:
+        """Return the valid range of each of the agent's parameters, by name.
+
+        If episodes need not end, a discount's ranges are narrowed to `margin` inside the values for
+        which it has a finite sum.
+        """
         ranges = agent._ranges()
         discounts = self._discounts(as_discounting(agent))
         for prefix, (lookahead, discount) in zip(("", "belief_"), discounts, strict=False):
@@ -358,14 +412,15 @@ def geometric_sum(rate: Array) -> Array:
 
 
 def newton_memory(unknowns: int) -> int:
-    """Return about how many numbers a Newton step in this many unknowns holds."""
+    """Estimate how many floats one Newton step holds, for a system with this many unknowns."""
     return unknowns * (3 * unknowns if unknowns <= MAX_FACTORISED else _KRYLOV_VECTORS)
 
 
 def _truncation(batch: Batch, values: Array, shorter: Array) -> Status:
-    """Return the status of a truncated sum, which fails unless the sum has settled.
+    """Return a status that fails if cutting a discounted sum short has changed its `values`.
 
-    `shorter` holds the same `values`, computed with a quarter fewer steps.
+    `shorter` holds the same `values`, computed with a quarter fewer steps. A member of the batch
+    fails if their relative difference is above the square root of machine epsilon.
     """
     values, shorter = lax.stop_gradient((finite(values), finite(shorter)))
     moved = batch.map(relative, values - shorter, values)

@@ -35,7 +35,7 @@ class Episodes(Node):
 
 
 def list_successors(mdp: MDP) -> Successors:
-    """Return each pair's transitions, sorted by next state and padded to one width.
+    """Return each state and action's transitions, sorted by next state and padded to [S, A, K].
 
     A real transition has a probability of 1 and padding has 0, until `with_probabilities` is
     applied.
@@ -50,7 +50,10 @@ def list_successors(mdp: MDP) -> Successors:
 
 
 def with_probabilities(listed: Successors, mdp: MDP) -> Successors:
-    """Return the result of `list_successors` with the world's probabilities, maybe traced."""
+    """Fill in the world's transition probabilities, which may be traced, in a table of successors.
+
+    `listed` comes from `list_successors`, and has 1 for each real transition and 0 for padding.
+    """
     return listed._with(probability=mdp._probability[listed.edge] * listed.probability)
 
 
@@ -68,7 +71,10 @@ def _count(mdp: MDP, steps: int) -> float:
 
 
 def why_too_many(mdp: MDP, steps: int) -> str | None:
-    """Return a sentence if there are too many histories of `steps` decisions, or else None."""
+    """Return an error message if the world has too many histories to enumerate, or else None.
+
+    A history is a sequence of up to `steps` transitions, from any state.
+    """
     total = _count(mdp, steps)
     limit = min(MAX_HISTORIES, MAX_STEPS // steps)
     if total <= limit:

@@ -19,14 +19,17 @@ from irlnx.planning.solvers.discounted import Problem
 
 
 class Offsets(Protocol):
-    """A stance with a set number of offsets. It is hashable."""
+    """The layout of the values that each state keeps for earlier selves in a backward induction.
+
+    It is hashable.
+    """
 
     @property
     def count(self) -> int:
-        """The number of offsets."""
+        """The number of values that each state keeps for earlier selves."""
 
     def stance(self, problem: Problem, discount: Discount) -> Any:
-        """Return the kernel's `Stance`, which updates the offsets, for this discount."""
+        """Build the `Stance`: the backward step that updates the values for earlier selves."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,16 +39,18 @@ class NaiveOffsets:
     count: int
 
     def stance(self, problem: Problem, discount: Discount) -> stances.Naive:
+        """Build a naive agent's backward step, with `discount` tabulated from 0 to `count`."""
         return stances.Naive(problem.backup, problem.schedule(discount, self.count + 1))
 
 
 @dataclasses.dataclass(frozen=True)
 class SophisticatedOffsets:
-    """One offset for each of `count` earlier selves: its value of what later selves do."""
+    """A sophisticated agent's layout: a state keeps its value to each of `count` earlier selves."""
 
     count: int
 
     def stance(self, problem: Problem, discount: Discount) -> stances.Sophisticated:
+        """Build a sophisticated agent's backward step, from d(1) to d(count) and a tail rate."""
         times = problem.schedule(discount, self.count + 1)
         terms = stances.Tabulated(times.weight[1:], times.ratio[-1])
         return stances.Sophisticated(problem.backup, terms)
@@ -53,10 +58,10 @@ class SophisticatedOffsets:
 
 @dataclasses.dataclass(frozen=True)
 class HyperbolicOffsets:
-    """A sophisticated hyperbolic agent's offsets: one for each exponential in a sum.
+    """A sophisticated hyperbolic agent's layout: a state keeps a value for each exponential term.
 
-    The sum approximates 1 / (1 + kt) over `steps` steps, as closely as a float of `itemsize` bytes
-    needs.
+    The sum of the exponentials approximates 1 / (1 + kt) over `steps` steps, as closely as a float
+    of `itemsize` bytes needs.
     """
 
     steps: int
@@ -64,25 +69,36 @@ class HyperbolicOffsets:
 
     @property
     def count(self) -> int:
+        """The number of exponentials in the sum that approximates the hyperbolic discount."""
         return len(reciprocal(self.steps, self.itemsize)[0])
 
     def stance(self, problem: Problem, discount: Any) -> stances.Sophisticated:
+        """Build a sophisticated agent's backward step, with d(t) as a sum of exponentials."""
         terms = hyperbolic_terms(problem.batch.last(discount.k, 0), self.steps)
         return stances.Sophisticated(problem.backup, stances.SumOfExponentials(*terms))
 
 
 @dataclasses.dataclass(frozen=True)
 class PartlyNaiveOffsets:
-    """The offsets of an agent's `own` discount, and of the one `believed` of later selves."""
+    """A partially naive agent's layout: a state keeps values under each of two discounts.
+
+    They are the agent's `own`, and the one that it has `believed` of its later selves.
+    """
 
     own: Offsets
     believed: Offsets
 
     @property
     def count(self) -> int:
+        """The number of values that a state keeps: those of both discounts, and one more.
+
+        The extra one is the state's value under the believed discount, which predicts later
+        choices.
+        """
         return self.own.count + 1 + self.believed.count
 
     def stance(self, problem: Problem, discount: Discount) -> stances.PartlyNaive:
+        """Build a partially naive agent's backward step, whose own discount is `discount`."""
         believed = self.believed.stance(problem, problem.agent._believed)
         return stances.PartlyNaive(problem.backup, self.own.stance(problem, discount), believed)
 

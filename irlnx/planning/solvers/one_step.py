@@ -26,6 +26,7 @@ class Ended(Expectation):
     stacks: bool = static(default=False)
 
     def stacked(self) -> Expectation:
+        """Return a placeholder that asks for tables stacked over actions, and not for tuples."""
         return Ended(True)
 
 
@@ -38,12 +39,17 @@ class OneStep(DiscountSolver):
     delays: Float[AnyArray, "S A"] | None
 
     def _solve(self, problem: Problem, record: Record) -> tuple[Any, Status]:
+        """Compute Q = d(delay) * reward, and return `record` of it and a success status.
+
+        If the solver has a time axis, the result gets one of length 1.
+        """
         found = record(Found(ActionValues(self._weighed(jnp.multiply, problem, problem.reward))))
         if self.times is not None:
             found = jax.tree.map(lambda x: x[None], found)
         return found, Status.success(problem.dtype)
 
     def invert(self, problem: Problem, q: Table) -> tuple[Table, Status]:
+        """Return the reward that gives this Q, which is q / d(delay), and a success status."""
         return self._weighed(jnp.divide, problem, q), Status.success(problem.dtype)
 
     def evaluate(
@@ -53,6 +59,10 @@ class OneStep(DiscountSolver):
         policy: Float[Array, "T S A"],
         bonus: Float[Array, "T S"] | None = None,
     ) -> tuple[Float[Array, "S *B"], Status]:
+        """Return each state's mean of d(delay) * reward under `policy[0]`, and the status.
+
+        Any `bonus[0]` is added to it. A member of the batch fails if a value is not finite.
+        """
         problem = Problem(self, reward, agent)
         q = each(finite, self._weighed(jnp.multiply, problem, problem.reward))
         first = widen(policy[0].T.astype(problem.dtype), 2 + len(problem.batch.axis))
@@ -62,7 +72,11 @@ class OneStep(DiscountSolver):
         return value, self.final_status(problem, Status.success(problem.dtype), jnp.isfinite(value))
 
     def _weighed(self, operation: Any, problem: Problem, table: Table) -> Table:
-        """Return `operation(table, d(delays))` for each allowed action, or `table` if no delays."""
+        """Multiply or divide, by `operation`, each entry of `table` by its payment's d(delay).
+
+        Actions that are not allowed get -inf. If the world has no delays, `table` is returned as it
+        is.
+        """
         if self.delays is None:
             return table
         weights = self.world.table(problem.discount_at(problem.discount, "weight", self.delays))
@@ -70,9 +84,11 @@ class OneStep(DiscountSolver):
 
     @property
     def separable(self) -> bool:
+        """Whether Q can be solved for a subset of the states: true unless it has a time axis."""
         return self.times is None
 
     def in_states(self, states: Integer[AnyArray, " K"]) -> Self:
+        """Return the solver for only the given `states`, with their allowed actions and delays."""
         world = self.world
         return self._with(
             world=Dynamics(world.allowed[:, states], world.terminal[states], world.expectation),
@@ -80,6 +96,7 @@ class OneStep(DiscountSolver):
         )
 
     def smooth(self, agent: Agent) -> bool:
+        """Return True: with no later decision, Q has no maximum in it, and so is smooth."""
         return True
 
     def memory(self, agent: Agent) -> float:

@@ -36,7 +36,7 @@ _STORED = 2**25
 
 
 class Rows(Node):
-    """The observations at which Q is wanted, in blocks that each have one time.
+    """The observations of a sampled world at which Q is wanted, one to a row, in blocks by time.
 
     Attributes:
         inputs: The observations, or if `basis` is None its values at them.
@@ -52,9 +52,10 @@ class Rows(Node):
 
     @classmethod
     def of(cls, world: SampledWorld, state: np.ndarray, time: np.ndarray) -> Self:
-        """Return a row for each distinct pair of `state` and `time`, sorted by time and state.
+        """Build a row for each distinct pair of `state` and `time`, sorted by time and then state.
 
-        A block that is not full is padded with copies of its last row.
+        `state` indexes `world.observations`. A block that is not full is padded with copies of its
+        last row. The basis functions are evaluated now, unless that would take too much memory.
         """
         time, state = np.divmod(np.unique(_keys(state, time)), 2**32)
         times, firsts, counts = np.unique(time, return_index=True, return_counts=True)
@@ -86,17 +87,21 @@ class Rows(Node):
         return self._with(inputs=inputs, states=states, time=self.time[block])
 
     def weighted(self, inputs: Array, weights: Float[Array, "K columns"]) -> Array:
-        """Return the basis at one block's `inputs`, times `weights`, as [size, columns]."""
+        """Return the basis functions at one block's observations, times the matrix `weights`.
+
+        The result is [size, columns]. `inputs` are the observations, or the basis already
+        evaluated.
+        """
         if self.basis is None:
             return product(inputs, weights)
         return self.basis.weighted(inputs, weights)
 
     def each_block(self, function: Any, *blocks: Any, light: bool) -> Float[Array, "A rows"]:
-        """Apply `function(inputs, time, *block)`, [size, A], to each block, and join them.
+        """Apply `function(inputs, time, *block)` to each block, and join the results as [A, rows].
 
-        `blocks` are further arrays with an entry for each block. If the function is `light`, all
-        blocks are computed at once. Otherwise a few are taken at a time, and are computed again for
-        a gradient, to save memory.
+        It must return [size, A]. `blocks` are further arrays with an entry for each block. If the
+        function is `light`, all blocks are computed at once. Otherwise a few are taken at a time,
+        and are computed again for a gradient, to save memory.
         """
         arguments = self.inputs, self.time, *blocks
         if light:
@@ -109,16 +114,17 @@ class Rows(Node):
 
 
 def _keys(state: np.ndarray, time: np.ndarray) -> np.ndarray:
-    """Return one integer for each pair of `state` and `time`, which sorts by time first."""
+    """Encode each pair of `state` and `time` as one integer, which sorts by time first."""
     return time.astype(np.int64) * 2**32 + state
 
 
 class AtObservations(Solver):
-    """A solver for Q at some observations of a sampled world, which are called its rows.
+    """A solver for Q at some observations (rows) of a sampled world, from a solve at its anchors.
 
-    It solves the recursion at the anchors (`plan`), and then makes one more backup at the rows
-    (`read`); a subclass defines those two methods. Its `world` has a state for each row. Q has no
-    time axis, since each row has its own time. The reward is [..., S, A], at `world.observations`.
+    The anchors are the M observations at which values are held. It solves the recursion there
+    (`plan`), and then makes one more backup at the rows (`read`); a subclass defines those two
+    methods. Its `world` has a state for each row. Q has no time axis, since each row has its own
+    time. The reward is [..., S, A], at `world.observations`.
 
     Attributes:
         anchors: The solver at the anchors.
@@ -153,16 +159,19 @@ class AtObservations(Solver):
         return solver if demos is None else solver.at(Rows.of(world, *solver._wanted(demos)))
 
     def at(self, rows: Rows) -> Self:
-        """Return this solver with other rows."""
+        """Return a copy of this solver that computes Q at the observations in `rows`."""
         return self._with(rows=rows, world=self._open_world(rows.states.size))
 
     def _open_world(self, count: int) -> Dynamics:
-        """Return dynamics of `count` states, none terminal, that allow the offered actions."""
+        """Return `Dynamics` with `count` non-terminal states, which stand for observations.
+
+        Each allows the sampled world's available actions. The expectation is that of the anchors.
+        """
         allowed = np.array(self.offered)[:, None].repeat(count, 1)
         return Dynamics(allowed, np.zeros(count, bool), self.anchors.world.expectation)
 
     def plan(self, reward: Reward, agent: Agent) -> tuple[Any, Status]:
-        """Solve at the anchors, given the reward there, [..., M, A].
+        """Solve the recursion at the M anchor observations, given the reward there, [..., M, A].
 
         Returns:
             The future, which is what `read` needs for a backup at each time, and the status. The
@@ -172,10 +181,18 @@ class AtObservations(Solver):
         raise NotImplementedError
 
     def read(self, future: Any, reward: Reward, agent: Agent, observe: Observe) -> Any:
-        """Return `observe` of Q at the rows, from `plan`'s future and the reward at the rows."""
+        """Compute Q at the rows by one backup, and return what the callback `observe` makes of it.
+
+        `future` is the solution at the anchors, from `plan`, and `reward` is at the rows.
+        """
         raise NotImplementedError
 
     def solve(self, reward: Reward, agent: Agent, observe: Observe) -> tuple[Any, Status]:
+        """Compute Q at the rows, and return the callback `observe`'s result and the status.
+
+        It solves at the anchors, and then backs up once. `reward` is at all of the world's
+        observations, of which the anchors come first.
+        """
         future, status = self.plan(_in_states(reward, slice(self.n_anchors)), agent)
         at_rows = _in_states(reward, self.rows.states.ravel())
         return self.read(future, at_rows, agent, observe), status
@@ -186,52 +203,70 @@ class AtObservations(Solver):
 
     @property
     def n_anchors(self) -> int:
-        """The number of anchors, M."""
+        """The number M of anchor observations, at which the recursion holds its values."""
         return self.anchors.world.n_states - 1
 
     @property
     def regression(self) -> Regression:
-        """The expectation at the anchors."""
+        """The `Regression` that estimates the expected next value at the anchor observations."""
         return self.anchors.world.expectation
 
     def with_regression(self, regression: Regression) -> Self:
-        """Return the solver with another regression on the same basis."""
+        """Return a copy that predicts next values by another `regression` on the same basis."""
         world = self.anchors.world._with(expectation=regression)
         return self._with(anchors=self.anchors._with(world=world))
 
     def minibatch(self, columns: Integer[Array, " n"]) -> tuple[Self, Integer[Array, " states"]]:
+        """Return a solver for only the rows at the positions `columns`, and the states it needs.
+
+        The states index the world's observations: the anchors, and then one for each chosen row.
+        The new solver takes the reward at just those states, in that order.
+        """
         rows = self.rows.only(columns)
         needed = jnp.concatenate([jnp.arange(self.n_anchors, dtype=jnp.int32), rows.states[:, 0]])
         renumbered = self.n_anchors + jnp.arange(len(columns))[:, None]
         return self.at(rows._with(states=renumbered)), needed
 
     def _wanted(self, demos: Demonstrations) -> tuple[np.ndarray, np.ndarray]:
-        """Return each decision's state and time. The time is 0 if Q does not depend on it."""
+        """Return the observation's index and the time of each decision in `demos`, as two arrays.
+
+        The times are all 0 if Q does not depend on the time. Raise InputError if an episode is
+        longer than the plan.
+        """
         seen = demos._episodes()[0]
         demos._check_length(self.anchors.times or demos._steps)
         return seen.state, seen.time if self.varies_in_time else np.zeros_like(seen.time)
 
     def indices(self, demos: Demonstrations) -> tuple[np.ndarray, ...]:
+        """Return the action and the row of each decision in `demos`, as indices into `counts`."""
         return demos._episodes()[0].action, self.rows.find(*self._wanted(demos))
 
     def counts(self, demos: Demonstrations) -> Float[np.ndarray, "A rows"]:
+        """Return how often each action was chosen at each row in `demos`, with any weights."""
         shape = self.allowed.shape
         flat = np.ravel_multi_index(self.indices(demos), shape)
         return np.bincount(flat, demos._weights(), self.allowed.size).reshape(shape)
 
     def placed_counts(self, demos: Demonstrations, dtype: Any) -> Float[AnyArray, "A rows"]:
+        """Return the weighted count of each action at each observation, [A, rows], in `dtype`."""
         return self.counts(demos).astype(dtype)
 
     def smoothed(self, temperature: AnyArray) -> Self:
         return self._with(anchors=self.anchors.smoothed(temperature), temperature=temperature)
 
     def for_small_job(self) -> Self:
+        """Return the solver unchanged, since it has no form that compiles faster."""
         return self
 
     def reward_used(self, reward: Reward) -> Any:
+        """Return the part of a checked reward that the solver at the anchors reads."""
         return self.anchors.reward_used(reward)
 
     def ranges(self, agent: Agent, margin: float) -> dict[str, Range]:
+        """Return the valid range of each of the agent's parameters, from the anchors' solver.
+
+        They may be narrowed to `margin` inside the values for which the discounted sum is finite.
+        """
         return self.anchors.ranges(agent, margin)
 
     @property
@@ -256,13 +291,20 @@ class AtObservations(Solver):
 
 
 class DiscountedAtObservations(AtObservations):
-    """The solver for a discount: Q is the reward plus an expectation that is linear in the basis.
+    """The solver for Q at observations (rows) of a sampled world, for an agent with a discount.
 
-    Its future is a pair: that expectation's weights on the basis, [T, K, A, *B], and the factor by
-    which the reward counts in Q, [T, *B].
+    Q is the reward plus an expected future value that is linear in the basis functions. The
+    `future` that `plan` passes to `read` is a pair: that expectation's weights on the basis,
+    [T, K, A, *B], and the factor by which the reward counts in Q, [T, *B].
     """
 
     def plan(self, reward: Any, agent: Agent) -> tuple[Any, Status]:
+        """Solve for Q at the anchor observations, and fit its future part on the basis functions.
+
+        Return a pair, and the status. The pair has the weights on the basis of Q less the immediate
+        reward, [T, K, A, *B], and the factor by which that reward counts in Q, [T, *B]. T is 1 if Q
+        does not depend on the time.
+        """
         reward = self.reward_used(reward)
         batch = Batch.of(reward, agent)
 
@@ -274,6 +316,11 @@ class DiscountedAtObservations(AtObservations):
         return future if self.varies_in_time else member(future, None), status
 
     def read(self, future: Any, reward: Any, agent: Agent, observe: Observe) -> Any:
+        """Compute Q at the rows, and return what the callback `observe` makes of it.
+
+        Q is factor * reward + basis @ weights, with the weights and the factor of each row's time.
+        Those two are `future`, from `plan`. `reward` is at the rows.
+        """
         weights, factors = future
         reward = self.reward_used(reward)
         batch = Batch.of(reward, agent)
@@ -297,7 +344,10 @@ class DiscountedAtObservations(AtObservations):
         policy: Float[Array, "T M A"],
         bonus: Float[Array, "T M"] | None,
     ) -> tuple[Float[Array, "A rows *B"], Status]:
-        """Return the value at each row of taking each action at time 0, and then a policy's.
+        """Return a fixed policy's Q at each row, and the status.
+
+        That is the discounted value of taking each action at time 0, and following `policy` after
+        it.
 
         Args:
             reward: The reward at the world's observations.
@@ -327,16 +377,19 @@ class DiscountedAtObservations(AtObservations):
         return paid + self._expected_at_rows(weights[None]), status
 
     def _basis_weights(self, q: Any, paid: Array) -> Float[Array, "K A *B"]:
-        """Return the weights on the basis of the part of Q that is an expectation.
+        """Fit Q less the immediate reward on the K basis functions, and return the weights.
 
-        `q` is at the anchors and the terminal state, [A, M + 1, *B], and `paid` is the part of it
-        that this step pays, [A, M, *B].
+        The fit is by least squares at the M anchors. `q` is at the anchors and the terminal state,
+        [A, M + 1, *B], and `paid` is the immediate reward in it, [A, M, *B].
         """
         later = finite(q[:, :-1]) - paid
         return product(self.inverse, jnp.swapaxes(later, 0, 1))
 
     def _expected_at_rows(self, weights: Float[Array, "T K A *B"]) -> Float[Array, "A rows *B"]:
-        """Return the basis at each row times the `weights` for that row's time."""
+        """Return the expected future value of each action at each row, which is Q less the reward.
+
+        It is the basis functions at the row's observation, times the `weights` for the row's time.
+        """
         columns = weights.reshape(*weights.shape[:2], -1)
 
         def in_block(inputs: Array, time: Array) -> Array:
@@ -347,9 +400,18 @@ class DiscountedAtObservations(AtObservations):
 
 
 class StatisticAtObservations(AtObservations):
-    """The solver for an aggregator. Its future is the statistic at the anchors one step later."""
+    """The solver for Q at observations (rows) of a sampled world, for an agent with an aggregator.
+
+    The `future` that `plan` passes to `read` is the aggregator's statistic at the anchors, one step
+    later.
+    """
 
     def plan(self, reward: Reward, agent: Agent) -> tuple[Any, Status]:
+        """Solve the generalised Bellman equation at the anchors, and return the result and status.
+
+        The result is the aggregator's expected summary of the rewards to come, at each anchor, one
+        step after each time. Its first axis is the time, of length 1 if Q does not depend on it.
+        """
         depth = self.anchors.depth
 
         def statistics(one: Member) -> tuple[Any, Status]:
@@ -369,6 +431,11 @@ class StatisticAtObservations(AtObservations):
         return future, member_statuses(batch, status, ~jnp.isnan(numbers), Cause.NOT_A_NUMBER)
 
     def read(self, future: Any, reward: Reward, agent: Agent, observe: Observe) -> Any:
+        """Compute Q at the rows by one generalised Bellman backup, and return `observe` of it.
+
+        `future` is the aggregator's summary of the later rewards at the anchors, from `plan`, and
+        `reward` is at the rows.
+        """
         last = _LastStep(
             self.world, self.backup, None, 1, self, future=future, temperature=self.temperature
         )
@@ -379,7 +446,7 @@ class StatisticAtObservations(AtObservations):
 
 
 class _LastStep(AggregatorSolver):
-    """One step of the generalised Bellman equation, from the anchors' statistics to the rows.
+    """The backup of an aggregator's statistic from a sampled world's anchors to other observations.
 
     Attributes:
         whole: The solver whose rows they are. The statistics are in `future`.
@@ -388,6 +455,11 @@ class _LastStep(AggregatorSolver):
     whole: StatisticAtObservations
 
     def _q(self, one: Member) -> tuple[Table, Status]:
+        """Return Q at the observations, [A, rows], for one reward and agent, and a success status.
+
+        It takes one step of the generalised Bellman equation from `one.future`, the aggregator's
+        summary of the later rewards at the anchors.
+        """
         rows = self.whole.rows
         world = self.whole._open_world(rows.states.shape[1])
 

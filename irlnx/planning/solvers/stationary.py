@@ -31,9 +31,19 @@ Weights = tuple[Array, Array | None]
 
 
 class StationaryEquilibrium(DiscountSolver):
-    """A policy that is a best reply to itself, by Newton's method. There may be several."""
+    """The solver for a sophisticated agent in a world with cycles and no horizon.
+
+    It finds a stationary policy that is a best reply to itself, by Newton's method. There may be
+    several.
+    """
 
     def _solve(self, problem: Problem, record: Record) -> tuple[Any, Status]:
+        """Find the equilibrium among the selves, and return `record` of its Q, and the status.
+
+        A partially naive agent's Q is instead its reply to the equilibrium of the discount that it
+        ascribes to later selves. Q has no time axis.
+        """
+
         def solve(
             world: Dynamics, backup: Backup, reward: Table, weights: list[Array], rates: list[Any]
         ) -> Any:
@@ -54,6 +64,12 @@ class StationaryEquilibrium(DiscountSolver):
         return record(Found(ActionValues(q), None, level, lambda: best)), status
 
     def _q_given(self, problem: Problem, q: Table) -> Table:
+        """Compute the agent's Q, with its later selves' policy fixed at the one that `q` gives.
+
+        Q is then continuous in the reward, which Newton's method needs. For a partially naive
+        agent, or a tail that may be undiscounted, `q` is ignored and the problem is solved as
+        usual.
+        """
         if self.believed is not None or self.lookahead.undiscounted:
             return super()._q_given(problem, q)
         weights = _weights(problem, self.lookahead, problem.discount)
@@ -63,6 +79,7 @@ class StationaryEquilibrium(DiscountSolver):
 
     @property
     def iterates(self) -> bool:
+        """True, since an equilibrium is always found by iterating until it converges."""
         return True
 
     def memory(self, agent: Agent) -> float:
@@ -73,7 +90,10 @@ class StationaryEquilibrium(DiscountSolver):
 
 
 def _weights(problem: Problem, lookahead: Lookahead, discount: Discount) -> Weights:
-    """Return d(1) to d(N) for this look-ahead's N steps, and the rate of any tail after them."""
+    """Return the discount's weights d(1) to d(N), and the rate of its geometric tail after them.
+
+    N is `lookahead.steps`, and the rate is None if there is no tail. The batch axis is last.
+    """
     weights = problem.discount_at(discount, "weight", jnp.arange(1, lookahead.steps + 1))
     rate = (
         problem.discount_at(discount, "tail_rate", lookahead.steps) if lookahead.has_tail else None

@@ -19,7 +19,10 @@ _USUAL_SWEEPS = 1000
 
 
 class StatisticRecursion(AggregatorSolver):
-    """The recursion over `depth` steps, or its limit in a world whose episodes need not end.
+    """The solver for an agent with an aggregator, by the generalised Bellman equation.
+
+    It backs up the aggregator's expected statistic of the rewards to come, such as their count and
+    sum for the mean. It takes `depth` steps, or iterates to the limit if episodes need not end.
 
     Attributes:
         transitions: How many outcomes the world's expectation averages over in all.
@@ -28,10 +31,15 @@ class StatisticRecursion(AggregatorSolver):
     transitions: int = static()
 
     def _equation(self, member: Member) -> GeneralisedBellman:
-        """Return the generalised Bellman equation of one member's reward and aggregator."""
+        """Build the `GeneralisedBellman` recursion for one reward and aggregator of the batch."""
         return GeneralisedBellman(self.world, member.reward, member.aggregator, member.width)
 
     def _q(self, member: Member) -> tuple[Table, Status]:
+        """Return Q for one reward and agent of the batch, and the status of the solve.
+
+        Q is the aggregator's score of the expected summary of the rewards to come. It has a time
+        axis under a horizon. If episodes need not end, the recursion is iterated to its limit.
+        """
         equation = self._equation(member)
         if self.depth is None:
             statistic, status = equation.limit(member.choose, 0)
@@ -42,6 +50,12 @@ class StatisticRecursion(AggregatorSolver):
         return q, Status.success(member.scale.dtype)
 
     def _evaluate(self, policy: Float[Array, "T S A"], member: Member) -> tuple[Array, Status]:
+        """Return a fixed policy's score from each state, for one reward and agent, and the status.
+
+        It is the score of the expected summary of the rewards, which may differ from the expected
+        score. The last row of `policy` is played from then on.
+        """
+
         def act(q: Table, time: Any) -> Table:
             return split_like(q, policy[jnp.minimum(time, len(policy) - 1)].T)
 
@@ -54,6 +68,7 @@ class StatisticRecursion(AggregatorSolver):
 
     @property
     def iterates(self) -> bool:
+        """Whether the recursion is iterated to a limit, as it is when episodes need not end."""
         return self.depth is None
 
     def memory(self, agent: Any) -> float:
