@@ -26,6 +26,11 @@ def finite(q: Array) -> Array:
     return jnp.where(q == -jnp.inf, 0, q)
 
 
+def scaled(q: Table, factor: Array) -> Table:
+    """Return each action's array in `q` times `factor`, with -inf left as it is."""
+    return each(lambda x: jnp.where(x == -jnp.inf, x, factor * finite(x)), q)
+
+
 def normalised(odds: Table) -> Table:
     """Divide each action's non-negative `odds` by their sum over actions, to give a policy."""
     scale = total(odds)

@@ -7,7 +7,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from irlnx.kernels.actions import Table, each
-from irlnx.kernels.backups import Backup, MaxWhere, finite
+from irlnx.kernels.backups import Backup, MaxWhere, scaled
 from irlnx.kernels.operators.expectation import Expectation
 from irlnx.kernels.softmax import ActionValues
 from irlnx.pytree import Node, member
@@ -58,7 +58,7 @@ class Schedule(Node):
         """
         if (weight := self.reward_weight) is not None:
             backup = MaxWhere(backup.beta, weight == 0, backup)
-            reward = each(lambda r: jnp.where(r == -jnp.inf, r, weight * finite(r)), reward)
+            reward = scaled(reward, weight)
         q = ActionValues(each(jnp.add, reward, expected))
         return backup.value(q), q
 

@@ -73,7 +73,7 @@ class Block(Node):
         """Return sum_k weight[k] * rows[k]: the matrix product, from rows already gathered."""
         if len(self.index) > MAX_UNROLL:
             return jnp.einsum("kr,kr...->r...", self.weight, rows, precision=lax.Precision.HIGHEST)
-        return _combined(self.weight, list(rows))
+        return weighted_sum(self.weight, list(rows))
 
     def __matmul__(self, x: Array) -> Array:
         """Return the product of these sparse rows with `x`, which may have trailing batch axes."""
@@ -157,10 +157,10 @@ class BandedMatrix(Node):
 
     def __matmul__(self, x: Array) -> Array:
         """Return the product of the matrix with `x`, which may have trailing batch axes."""
-        return _combined(self.weight, self.rows(x))
+        return weighted_sum(self.weight, self.rows(x))
 
 
-def _combined(weights: AnyArray, rows: list[Array]) -> Array:
+def weighted_sum(weights: AnyArray | list[Array], rows: list[Array]) -> Array:
     """Return sum_k weights[k] * rows[k], with each weight broadcast over trailing batch axes."""
     terms = (widen(weight, x.ndim) * x for weight, x in zip(weights, rows, strict=True))
     return functools.reduce(operator.add, terms)

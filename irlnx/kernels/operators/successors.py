@@ -1,6 +1,5 @@
 """Each state and action's successors, listed side by side."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ from jaxtyping import Float, Integer, Shaped
 from irlnx.kernels.actions import MAX_UNROLL, Table, each, map_actions, split
 from irlnx.kernels.operators.expectation import Expectation
 from irlnx.kernels.operators.gathers import Gather
-from irlnx.kernels.operators.storage import take, widen
+from irlnx.kernels.operators.storage import take, weighted_sum
 from irlnx.pytree import AnyArray, member
 
 
@@ -74,8 +73,7 @@ class Successors(Expectation):
 
     def average(self, chances: list[Array], outcomes: list[Array]) -> Array:
         """Return sum_k chances[k] * outcomes[k], the expectation over K outcomes."""
-        terms = (widen(p, x.ndim) * x for p, x in zip(chances, outcomes, strict=True))
-        return functools.reduce(jnp.add, terms)
+        return weighted_sum(chances, outcomes)
 
     def rewards(self, reward: Float[Array, "..."]) -> Float[Array, "S A K"]:
         """Return the reward of each listed transition, with zero for padding.

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from irlnx.agent import Agent
-from irlnx.kernels.actions import Table, each
-from irlnx.kernels.backups import finite, greedy
+from irlnx.kernels.backups import greedy, scaled
 from irlnx.kernels.discounted import induction
 from irlnx.kernels.discounted.schedule import Schedule
 from irlnx.kernels.discounted.stationary import stationary_value
@@ -117,12 +116,12 @@ class ResoluteInduction(BackwardInduction):
         q, level = now.q.table, now.level
         alive = problem.discount_at(problem.discount, "log_weight", now.time) > -jnp.inf
         if schedule.reward_weight is None:  # Once d has ended for good, nothing is left to value.
-            q, level = _scaled(q, alive), level * alive
+            q, level = scaled(q, alive), level * alive
         best = functools.partial(greedy, q, problem.reward)
         weight: Any = alive
         if not problem.agent.rescale:
             unit = jnp.where(alive, schedule.weight[now.time], 1)
-            q, level, weight = _scaled(q, unit), level * unit, alive * unit
+            q, level, weight = scaled(q, unit), level * unit, alive * unit
         return Found(ActionValues(q), now.time, level, best, weight)
 
 
@@ -189,8 +188,3 @@ def _under_horizon(problem: Problem, times: int, record: Record) -> Callable[...
     weights = problem.discount_at(problem.discount, "weight", jnp.arange(times))
     levels = problem.common * jnp.cumsum(weights, 0)[::-1]
     return lambda q, time: record(Found(q, time, levels[time]))
-
-
-def _scaled(q: Table, factor: Array) -> Table:
-    """Return `q` times `factor`, with -inf left as it is."""
-    return each(lambda x: jnp.where(x == -jnp.inf, x, factor * finite(x)), q)
