@@ -55,7 +55,7 @@ def _with_worlds(
                 fitted.objective, found.params, np.nan_to_num(found.model_covariance)
             )
         slopes = {id(world): x for world, x in pairs}
-    for world in {id(x): x for x in stage.worlds if x._is_estimated}.values():
+    for world in stage.estimated_worlds:
         worlds.append(world_draws(world, count, rng))
         if id(world) in slopes:
             moves += worlds[-1].moves(slopes[id(world)])

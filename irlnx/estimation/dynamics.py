@@ -46,6 +46,11 @@ class FirstStage:
         solvers = [functools.partial(spec.solver, condition) for spec, condition in pairs]
         return cls([condition.world for _, condition in pairs], solvers)
 
+    @property
+    def estimated_worlds(self) -> list[Any]:
+        """The worlds whose dynamics were estimated, each once however many terms share it."""
+        return list({id(x): x for x in self.worlds if x._is_estimated}.values())
+
     def __hash__(self) -> int:
         return hash(self._layouts)
 
@@ -70,7 +75,7 @@ class FirstStage:
         """
         dtype, found = objective.counts.dtype, []
         arguments: Any = cast((objective, params, influence), dtype)
-        for world in {id(x): x for x in self.worlds if x._is_estimated}.values():
+        for world in self.estimated_worlds:
             # Terms in one world share its errors, so they are differentiated together.
             pairs = enumerate(zip(self.worlds, objective.terms, strict=True))
             places = tuple(i for i, (x, term) in pairs if x is world and _looks_ahead(term, world))

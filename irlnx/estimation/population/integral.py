@@ -97,7 +97,8 @@ class Integral:
         blocks = []
         for i in range(max(-(-len(rule.log_weights) // size) for rule, size in pairs)):
             block = cast(tuple(rule.block(i, size) for rule, size in pairs), self.settings.dtype)
-            found = compiling.run(_evaluate, objective._with(rules=block), params, **effort)
+            on_block = objective._with(rules=block)
+            found = compiling.run(RandomEffects.evaluate, on_block, params, **effort)
             blocks.append(jax.device_get(found))
         with np.errstate(invalid="ignore"):
             return _summed(jax.tree.map(lambda *x: np.stack(x, dtype=np.float64), *blocks))
@@ -367,10 +368,6 @@ def _information(outer: np.ndarray, hessian: np.ndarray) -> np.ndarray:
     curved = np.sum(vectors * (hessian / scale @ vectors), 0)
     values = np.where(curved > np.maximum(100 * values, 1e-3), curved, values)
     return (vectors * values) @ vectors.T * scale
-
-
-def _evaluate(objective: RandomEffects, params: Any) -> Evaluation:
-    return objective.evaluate(params)
 
 
 def _hessian(function: Any, params: Any) -> Any:
