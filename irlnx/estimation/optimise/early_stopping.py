@@ -62,7 +62,7 @@ def holding_out(objective: T, by_episode: sparse.csr_array, settings: Settings) 
         )
     order = np.random.default_rng(settings.seed).permutation(count)
     held = order < np.clip(round(settings.held_out * count), 1, count - 1)
-    shares = by_episode.T @ held / by_episode.sum(0).clip(1)
+    shares = by_episode.T @ held / by_episode.sum(0).clip(1e-300)
     return objective._with(held_out=shares.astype(settings.dtype))
 
 
