@@ -1,4 +1,7 @@
-"""A separate fit for each of many subjects or data sets, as few batches as their sizes allow."""
+"""Separate fits to many subjects or data sets, run in as few batches as their sizes allow.
+
+A member is one of those subjects or data sets.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -23,12 +26,13 @@ Apart = Sequence[Demonstrations] | None
 
 
 class Members(NamedTuple):
-    """Some members of a batch, whose objectives have one shape.
+    """A batch of subjects or data sets that are each fitted alone, by objectives of one shape.
 
     Attributes:
-        positions: Which members they are.
+        positions: Their indices among all the members.
         objectives: The objective of each.
-        outcomes: For each, which of the whole term's outcomes it has, or None if all have all.
+        outcomes: For each, the indices of its objective's outcomes among those of the whole data's
+            objective, or None if every objective has them all.
     """
 
     positions: np.ndarray
@@ -37,7 +41,10 @@ class Members(NamedTuple):
 
 
 def estimate_each(spec: Specification, apart: Apart, report: Report) -> list[Estimate]:
-    """Return the estimate of `spec`'s model for each member alone."""
+    """Fit `spec`'s model separately to each subject or data set, and return the estimates in order.
+
+    `apart` lists the data sets. If it is None, each subject in `spec`'s own data is fitted.
+    """
     found: dict[int, Estimate] = {}
     clusters, settings = _clusters(spec, apart), spec.settings
     if settings.held_out:
@@ -57,7 +64,11 @@ def estimate_each(spec: Specification, apart: Apart, report: Report) -> list[Est
 
 
 def members(spec: Specification, apart: Apart) -> Iterator[Members]:
-    """Yield an objective for each member, as many at a time as can be fitted together."""
+    """Yield an objective for each subject or data set, in batches that can be fitted together.
+
+    `apart` lists the data sets, or is None for the subjects in `spec`'s own data. In a world of one
+    step, where each sees only a few of the states, an objective is cut down to those states.
+    """
     whole, (term,), rows = spec.objective, spec.terms, _counts(spec, apart)
     sizes, first = subsets.widths(term, rows), 0
     sees_most = sizes.mean() * subsets.UNEVEN > term.shape[-1]
@@ -78,7 +89,11 @@ def members(spec: Specification, apart: Apart) -> Iterator[Members]:
 
 
 def _counts(spec: Specification, apart: Apart) -> sparse.csr_array:
-    """Return a row of counts for each member. It sums to their decisions, whatever the weights."""
+    """Return a sparse matrix of outcome counts, with a row for each subject or data set.
+
+    `apart` lists the data sets, or is None for the subjects in `spec`'s own data. Sampling weights
+    are multiplied in, and scaled so that each row sums to its number of decisions.
+    """
     (whole,) = spec.evidence
     if apart is not None and whole.subjects is None:
         return sparse.vstack(
@@ -92,7 +107,12 @@ def _counts(spec: Specification, apart: Apart) -> sparse.csr_array:
 
 
 def _clusters(spec: Specification, apart: Apart) -> dict[int, Clusters]:
-    """Return the clusters of each member whose errors come from the variation between those."""
+    """Map the index of each subject or data set that needs clustered errors to its clusters.
+
+    `apart` lists the data sets, or is None for the subjects in `spec`'s own data. A subject's
+    clusters are their episodes. A data set's are its subjects if it has several, or else its
+    episodes.
+    """
     (whole,), kind = spec.evidence, spec.settings.covariance
     wanted = [i for i, one in enumerate(apart or ()) if needs_clusters(kind, [one])]
     if apart is not None and whole.subjects is None:

@@ -120,6 +120,7 @@ def _gradient(fitted: Fitted, objective: Any) -> Gradient:
     pool = Pool([objective], fitted.settings._replace(optimizer=None), lambda *_: None)
 
     def gradient(params: np.ndarray) -> np.ndarray:
+        """Return the gradient [P] of the penalised log-likelihood at `params`."""
         position = space.unconstrain(params)
         (of_loss,) = pool.evaluate(position[None], [objective.counts]).gradient
         slope = (space.constrain(position + 1e-6) - space.constrain(position - 1e-6)) / 2e-6
@@ -129,5 +130,8 @@ def _gradient(fitted: Fitted, objective: Any) -> Gradient:
 
 
 def _scaled(fitted: Fitted, direction: np.ndarray) -> np.ndarray:
-    """Rescale `direction` [P] so that its largest entry, in units of standard errors, is 1."""
+    """Rescale `direction` [P] so that its largest entry, in units of standard errors, is 1 in size.
+
+    A parameter of `fitted` that has no standard error is measured in a small step instead.
+    """
     return direction / np.max(abs(direction) / fitted.step_size)

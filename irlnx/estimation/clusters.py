@@ -97,10 +97,11 @@ def clustered(
 
 
 def _by_outcome(pieces: Pieces) -> sparse.csr_array:
-    """Return the weight of each of M pieces in the expected information of each of N outcomes.
+    """Return a sparse matrix [N, M] that shares the Fisher information out among N outcomes.
 
-    Entry (n, m) of the result is piece m's weight if that piece belongs to the situation, such as a
-    state and time, in which outcome n occurs. Otherwise it is zero.
+    The information is a weighted sum of M rank-one `pieces`. Entry (n, m) is piece m's weight if it
+    belongs to the situation, such as a state and time, in which outcome n occurs, and is otherwise
+    zero.
     """
     situation, of_outcome = (np.asarray(x, int) for x in (pieces.situation, pieces.of_outcome))
     places = np.arange(len(situation))

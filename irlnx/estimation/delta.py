@@ -14,9 +14,11 @@ _STEP = 1e-30
 
 
 def transformed(found: Estimate, function: Callable[[np.ndarray], np.ndarray]) -> Estimate:
-    """Return the estimate of `function(params)`, with its covariance, status and freedom.
+    """Return the `Estimate` of `function(params)`, given the estimate `found` of the parameters.
 
-    The function maps a vector to a vector in NumPy, and must take complex numbers.
+    The covariance comes from the delta method. Each output takes the first status other than "ok",
+    and the fewest degrees of freedom, among the parameters that it depends on. `function` maps a
+    NumPy vector to a vector, and must accept complex numbers, by which it is differentiated.
     """
     moved = (
         found.params + _STEP * 1j * np.eye(1, len(found.params), i)[0]
@@ -50,9 +52,11 @@ def transformed(found: Estimate, function: Callable[[np.ndarray], np.ndarray]) -
 
 
 def wald(found: Estimate, link: Link, level: float) -> Float[np.ndarray, "P 2"]:
-    """Return Wald's intervals, which are symmetric on the unbounded scale of `link`.
+    """Return each parameter's Wald interval at `level`, formed on the unbounded scale of `link`.
 
-    Each reaches over the estimate's `correction` too. An infinite error gives the whole range.
+    An interval is symmetric on that scale, such as a log or a logit, and so stays within the range.
+    It is extended on one side by any bias `correction` in `found`. An infinite standard error gives
+    the whole range.
     """
     sides = np.array([[-1.0], [1.0]])
     with np.errstate(all="ignore"):

@@ -171,6 +171,7 @@ class Diagnosis:
         curve: Curvature | None,
         clusters: Clusters | None,
     ) -> None:
+        """Find the best optimum's parameters, assess its curvature, and judge its convergence."""
         self.settings, self.objective, self.optima = settings, objective, optima
         self.space, self.clusters = objective.space, clusters
         self.total = float(np.sum(objective.counts, dtype=np.float64))

@@ -1,4 +1,4 @@
-"""Draws of what a fit estimated, from which anything that follows from it gets an interval."""
+"""Draws that represent a fit's uncertainty, from which derived quantities get their intervals."""
 
 from typing import NamedTuple
 
@@ -14,13 +14,13 @@ _ENDLESS = 14.0
 
 
 class Draws(NamedTuple):
-    """N draws of the parameters, and of the worlds that were estimated with them.
+    """N draws of a fit's P parameters, and of any estimated dynamics, that show their uncertainty.
 
     Attributes:
-        params: The vector in each draw. A parameter that the data do not pin down is not finite.
-        worlds: The draws of each world that was estimated.
-        are_extremes: Whether they are the corners of the parameters' intervals, and no sample. An
-            interval then spans them all.
+        params: The parameters in each draw. They are not finite if the data do not pin them down.
+        worlds: The matching draws of each world whose dynamics were estimated.
+        are_extremes: Whether the rows are the corners of the parameters' intervals, and not a
+            sample. An interval then spans them all.
     """
 
     params: Float[np.ndarray, "N P"]
@@ -29,18 +29,22 @@ class Draws(NamedTuple):
 
     @classmethod
     def none(cls, fitted: Fitted) -> "Draws":
-        """Those of a fit that the data do not pin down."""
+        """Return a single draw of all NaN, which marks `fitted` as having no usable draws."""
         return cls(np.full((1, fitted.objective.space.size), np.nan), [])
 
 
 def _with_worlds(
     fitted: Fitted, stage: FirstStage | None, count: int
 ) -> tuple[list[WorldDraws], np.ndarray, np.ndarray]:
-    """Draw each estimated world of a fit `count` times.
+    """Draw `count` versions of each estimated world's dynamics, and find how they move the fit.
+
+    `stage` has the fit's worlds. Nothing is drawn if it is None, or if the fit has standard errors
+    whose share from the dynamics cannot be separated. The moves and their covariance are zero
+    unless the fit has an inverse information matrix.
 
     Returns:
-        The draws; how far each would have moved the parameters, [N, P]; and the covariance that
-        those moves add to the parameters.
+        The draws of each world; the first-order change in the P estimates under each draw, [count,
+        P]; and the covariance [P, P] that the noise in the dynamics adds to the estimates.
     """
     found, size = fitted.estimate, fitted.objective.space.size
     worlds: list[WorldDraws] = []
@@ -72,11 +76,20 @@ def normal(
     stage: FirstStage | None,
     skewed: bool,
 ) -> Draws:
-    """Draws of some entries, with the estimates' correlations and these central intervals.
+    """Draw parameter vectors around a fit's estimate, with percentiles that match given intervals.
 
-    For Wald's ends they are those of Krinsky and Robb (1986). If they are `skewed`, each side of a
-    parameter with a range is normal along its `Link`, on which ridges are straighter. They are
-    Sobol' points, whose percentiles settle sooner than random ones'.
+    The draws are quasi-random normal ones with the estimates' correlations, stretched on each side
+    to reach the interval's end. For Wald intervals this is the method of Krinsky and Robb (1986).
+
+    Args:
+        fitted: The fit, which must have a covariance.
+        at: The indices of the K parameters to draw. The others stay at their estimates.
+        ends: Each one's central interval. If any end is NaN, the result is `Draws.none`.
+        level: The confidence level of those intervals.
+        count: How many draws to make.
+        stage: The fit's worlds, if their estimated dynamics are to be drawn too.
+        skewed: Whether a parameter with a lower bound is stretched on its unbounded scale, such as
+            its log, on which ridges are straighter.
     """
     from scipy import special
     from scipy.stats import qmc
@@ -115,7 +128,16 @@ def resampled(
     expansion: float,
     stage: FirstStage | None,
 ) -> Draws:
-    """A bootstrap's `refits` of some entries, spread by its `expansion`, and moved by the world."""
+    """Turn a bootstrap's estimates into `Draws` of the whole parameter vector.
+
+    Args:
+        fitted: The original fit.
+        at: The indices of the K parameters to draw. The others stay at their estimates.
+        refits: Their estimates in each resample. Rows with NaN are dropped. If none is left, or any
+            entry is infinite, the result is `Draws.none`.
+        expansion: The factor by which each refit's distance from the estimate is enlarged.
+        stage: The fit's worlds, if noise in their estimated dynamics is to be added to the draws.
+    """
     refits, centre = refits[~np.isnan(refits).any(1)], fitted.estimate.params
     if not (refits.size and np.isfinite(refits).all()):
         return Draws.none(fitted)

@@ -27,7 +27,10 @@ from irlnx.worlds import MDP
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FirstStage:
-    """The worlds of an objective, some of which were estimated.
+    """The worlds of a fit whose standard errors must allow for their dynamics being estimated.
+
+    Estimating the dynamics is the first stage of a two-step estimate, and the fit is the second.
+    Some of the worlds may be known exactly.
 
     Attributes:
         worlds: The world of each of the objective's terms.
@@ -39,7 +42,10 @@ class FirstStage:
 
     @classmethod
     def of(cls, study: Study) -> "FirstStage | None":
-        """Return the worlds of the study's terms, or None if its errors take them as known."""
+        """Collect the world and the solver behind each term of a study's likelihood.
+
+        Return None if no world was estimated, or if the user asked for `dynamics="known"`.
+        """
         pairs = study.term_conditions()
         if not pairs[0][0].allows_for_dynamics:
             return None
@@ -52,15 +58,22 @@ class FirstStage:
         return list({id(x): x for x in self.worlds if x._is_estimated}.values())
 
     def __hash__(self) -> int:
+        """Hash the structure of the tabular worlds, so that this can be a static argument."""
         return hash(self._layouts)
 
     def __eq__(self, other: object) -> bool:
-        """Tell whether code compiled for one serves the other, for objectives of one shape."""
+        """Tell whether both have tabular worlds of the same structure, whatever the probabilities.
+
+        Code that was compiled for one then serves the other.
+        """
         return isinstance(other, FirstStage) and self._layouts == other._layouts
 
     @functools.cached_property
     def _layouts(self) -> tuple[bytes, ...]:
-        """Which transitions each table has, whatever their probabilities."""
+        """The bytes of each tabular world's transition indices, available actions and horizon.
+
+        They identify the worlds' structure, and leave out the probabilities.
+        """
         tables = (x for x in self.worlds if x._is_tabular)
         arrays = (y for x in tables for y in (x._pair, x._target, x.available, x.horizon or 0))
         return tuple(np.asarray(x).tobytes() for x in arrays)
@@ -68,10 +81,12 @@ class FirstStage:
     def slopes(
         self, objective: Objective, params: np.ndarray, influence: Float[np.ndarray, "K P"]
     ) -> list[tuple[Any, np.ndarray]]:
-        """Return each estimated world, with a Jacobian that has a column for each of its estimates.
+        """Pair each estimated world with the Jacobian of K fitted parameters in its dynamics.
 
-        The Jacobian is that of `influence` times the gradient of the log-likelihood at `params`. If
-        `influence` is the inverse information, it says how the fit would move with the estimates.
+        A Jacobian has a column for each of the world's transition probabilities, or of its
+        regression's estimates. It is the derivative of `influence` times the gradient of
+        `objective`'s log-likelihood at `params`, where `influence` has K rows of the inverse
+        information. A world whose dynamics affect no term is left out.
         """
         dtype, found = objective.counts.dtype, []
         arguments: Any = cast((objective, params, influence), dtype)
@@ -91,7 +106,10 @@ class FirstStage:
 
 
 def _looks_ahead(term: Term, world: Any) -> bool:
-    """Tell whether the term's value may depend on the transitions of its world."""
+    """Tell whether a likelihood term may depend on the dynamics of its `world`.
+
+    It does not if, for example, its choices are made in a world of one step.
+    """
     if not world._is_tabular:
         return term.regression is not None
     return not (isinstance(term, ChoiceTerm) and term.separable)
@@ -105,15 +123,25 @@ def _mixed(
     places: tuple[int, ...],
     stage: FirstStage | None,
 ) -> Array:
-    """Return how the gradient in one world's estimates changes along each of the `directions`.
+    """Return the log-likelihood's mixed derivative in the parameters and one world's dynamics.
 
-    The terms at `places` are in that world. If it is a sampled one, there is no `stage` and there
-    are no `probabilities`.
+    Args:
+        objective: The log-likelihood.
+        params: The parameters [P] at which to differentiate.
+        directions: K directions in the parameters, [K, P].
+        probabilities: The transition probabilities of a tabular world, or None for a sampled one,
+            whose regression's estimates take their place.
+        places: The indices of the objective's terms that are in this world.
+        stage: The terms' worlds and solvers, or None for a sampled world.
+
+    Returns:
+        An array with a row for each direction, and a column for each probability or estimate.
     """
     terms = objective.terms
     given = terms[places[0]].regression.estimates if stage is None else probabilities
 
     def with_estimates(i: int, estimates: Array) -> Term:
+        """Return term `i`, with these estimates of the dynamics if it is in the varied world."""
         if i not in places:
             return terms[i]
         if stage is None:
@@ -121,10 +149,12 @@ def _mixed(
         return terms[i].in_world(stage.worlds[i].with_probabilities(estimates), stage.solvers[i])
 
     def total(params: Array, estimates: Array) -> Array:
+        """Return the log-likelihood at these parameters and these estimates of the dynamics."""
         moved = tuple(with_estimates(i, estimates) for i in range(len(terms)))
         return objective._with(terms=moved).log_likelihood(params)
 
     def slope(params: Array) -> Array:
+        """Return the log-likelihood's gradient in the estimates of the dynamics, at `params`."""
         return jax.grad(total, 1)(params, given)
 
     return lax.map(lambda x: jax.jvp(slope, (params,), (x,))[1], directions)

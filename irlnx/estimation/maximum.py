@@ -221,6 +221,7 @@ def _compile_curvatures(
         """Return the compiled program's arguments for the objectives numbered `at`."""
 
         def stacked(column: Any) -> Any:
+            """Return one leaf's values for the objectives `at`, stacked unless the width is 1."""
             leaf = column[at[0]] if width == 1 else np.stack([column[i] for i in at])
             return cast(leaf, dtype, place=False)
 
@@ -240,6 +241,7 @@ def _compile_curvatures(
     compiled = thread.submit(program.lower(*example).compile)
 
     def curvatures(members: np.ndarray, params: np.ndarray) -> list[Curvature]:
+        """Return the `Curvature` of each objective in `members`, at its row of `params`."""
         found = []
         for start in range(0, len(members), width):
             at = np.arange(start, start + width) % len(members)
@@ -264,6 +266,7 @@ def _curvatures(
     """
 
     def one(objective: Objective, params: Any) -> Curvature:
+        """Return one objective's `Curvature`, allowing for any penalty."""
         curve = objective.curvature(params, hessian)
         if objective.penalty is not None:
             curve = _penalised(curve, objective.penalty, params)

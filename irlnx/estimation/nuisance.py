@@ -133,6 +133,7 @@ def _scores(objective: Objective, params: Array, directions: Array, seen: Array)
     """
 
     def along(direction: Array) -> Array:
+        """Return the derivative of each seen outcome's log-probability along `direction`."""
         return jax.jvp(objective.log_probabilities, (params,), (direction,))[1][seen]
 
     batches = math.ceil(len(directions) / _AT_ONCE)

@@ -18,11 +18,11 @@ _NEAR_A_BOUND = 8.0
 
 
 class Site(NamedTuple):
-    """Some entries of the vector that have one prior, and that NumPyro samples as one array.
+    """A NumPyro sample site: some entries of the parameter vector that have the same prior.
 
     Attributes:
-        entries: Their positions.
-        prior: The distribution of the array.
+        entries: Their indices in the vector.
+        prior: The distribution of the array of them.
         unit: What each entry is multiplied by to give the number that has the prior.
         step: The size of a step that matters, on the scale on which the prior has no bounds.
     """
@@ -33,7 +33,12 @@ class Site(NamedTuple):
     step: np.ndarray
 
     def starts(self, key: Any, params: np.ndarray, chains: int, rng: Any) -> np.ndarray:
-        """Return each chain's unconstrained start: near `params`, but where the prior has mass."""
+        """Return a starting value of this site for each MCMC chain, as [chains, entries].
+
+        The values are on NumPyro's unconstrained scale. They are the site's entries of the vector
+        `params`, clipped to where the prior has mass, plus a little noise from the NumPy generator
+        `rng`. The JAX `key` is for sampling the prior.
+        """
         from numpyro.distributions import biject_to
 
         unconstrain = biject_to(self.prior.support).inv
@@ -51,10 +56,11 @@ class Site(NamedTuple):
 
 
 def within_priors(spec: Specification, mode: Estimate, priors: Mapping[str, Any]) -> Specification:
-    """Return a class in which each parameter's range is the support of its prior.
+    """Return a copy of `spec` in which each parameter's range is cut to the support of its prior.
 
-    Subjects then differ on the scale on which the prior has no bounds. Each parameter's scale is
-    the one that the fit `mode` found to matter.
+    Subjects then differ on the scale on which the prior has no bounds. A parameter that is not
+    named in `priors` keeps its range. Each parameter also takes its scale from `mode`, a
+    maximum-likelihood fit of `spec`.
     """
     supports, space = {}, spec.space
     for name, positions in spec.layout.positions.items():
@@ -68,9 +74,11 @@ def within_priors(spec: Specification, mode: Estimate, priors: Mapping[str, Any]
 
 
 def sites(study: Study, priors: Mapping[str, Any]) -> dict[str, Site]:
-    """Return a site for each named parameter that is estimated, with its prior.
+    """Return the NumPyro sample site of each estimated parameter, by name.
 
-    `priors` may name a parameter as results do, such as `"k[naive]"`, or for all classes at once.
+    A site has the user's prior from `priors`, or else a default that suits the parameter's range
+    and scale. `priors` may name a parameter in one latent class, as in `"k[naive]"`, or in all of
+    them, as in `"k"`. Raise InputError for an unknown name, or for a prior that exceeds the range.
     """
     space, found, known = study.space, {}, dict[str, None]()
     entries = study.entries if isinstance(study, Population) else None
@@ -105,7 +113,12 @@ def sites(study: Study, priors: Mapping[str, Any]) -> dict[str, Site]:
 
 
 def _default(low: float, high: float, width: float, folded: bool) -> Any:
-    """Return the default prior for a range. A normal one has this `width`, and may be `folded`."""
+    """Return the default NumPyro prior for a parameter that ranges from `low` to `high`.
+
+    It is uniform if both bounds are finite. Otherwise it is half-normal with the scale `width` if
+    `folded`, and normal with that scale if there is no bound. With one bound and not `folded`, the
+    distance from the bound is LogNormal(0, 1.5).
+    """
     from numpyro import distributions
 
     if np.isfinite([low, high]).all():
@@ -132,7 +145,11 @@ def _bounds(prior: Any) -> tuple[float, float]:
 def _checked_bounds(
     name: str, prior: Any, space: Any, entry: int, margin: float
 ) -> tuple[float, float]:
-    """Return a caller's prior's `_bounds`, or raise if it reaches outside an entry's range."""
+    """Check the user's prior for the parameter `name`, and return the two ends of its support.
+
+    Raise InputError unless it is a continuous NumPyro distribution of one number, whose support
+    lies within the range of entry number `entry` of `space`, give or take twice `margin`.
+    """
     from numpyro import distributions
 
     if not isinstance(prior, distributions.Distribution) or prior.is_discrete or prior.shape():

@@ -228,6 +228,11 @@ class _IntervalSearch:
     """
 
     def __init__(self, fitted: Fitted, wanted: np.ndarray, level: float) -> None:
+        """Set up a search outwards from each plausible optimum, for each `wanted` parameter.
+
+        `wanted` has the parameters' indices, and `level` is the confidence level. Nothing is
+        refitted.
+        """
         found, space = fitted.estimate, fitted.objective.space
         thresholds = fitted.thresholds(level)
         least = found.log_likelihood - thresholds[wanted].max() ** 2 / 2
@@ -316,7 +321,11 @@ class _IntervalSearch:
             yield from self._narrow(at, positions, thorough)
 
     def _gap(self) -> np.ndarray:
-        """Return, for each bracket, how close either side's root deviance is to the threshold."""
+        """Return how far each interval end's bracket is from the likelihood-ratio threshold.
+
+        It is the distance of the root deviance, sqrt(2 * the fall in log-likelihood), from the
+        threshold, on whichever side of the bracket is closer.
+        """
         return np.fmin(self.threshold - self.near_root, self.far_root - self.threshold)
 
     def _crossing(self) -> np.ndarray:
@@ -328,9 +337,10 @@ class _IntervalSearch:
         return self.sides * (self.limit - self.near) > 0
 
     def _share(self) -> np.ndarray:
-        """Return the fraction of the way from `near` to `far` at which each interval should end.
+        """Return where each interval's end lies in its bracket, as a fraction from 0 to 1.
 
-        The root deviance is interpolated linearly to the threshold. If it is unknown, this is 0.5.
+        0 is the outermost accepted position, and 1 the rejected one beyond it. The root deviance is
+        interpolated linearly to the test's threshold. If it is unknown, the fraction is 0.5.
         """
         with np.errstate(all="ignore"):
             share = (self.threshold - self.near_root) / (self.far_root - self.near_root)

@@ -1,6 +1,7 @@
-"""Likelihood-ratio tests, where the statistic has no plain chi-squared law.
+"""The p-values of likelihood-ratio tests whose statistic is not plainly chi-squared.
 
-A spread cannot be negative, and between clusters the statistic is larger than the model implies.
+The statistic is twice the gain in log-likelihood. Its distribution changes if a tested parameter is
+a standard deviation, which cannot be negative, or if decisions are clustered.
 """
 
 import math
@@ -11,10 +12,12 @@ from irlnx.estimation.diagnosis import FEW_CLUSTERS, Estimate
 
 
 def p_with_spreads(statistic: float, df: int, spreads: int) -> float:
-    """Return the p-value of a test of `df` parameters, of which so many are spreads of zero.
+    """Return the p-value of a likelihood-ratio test that sets some random effects to zero.
 
-    Each spread is estimated at zero half the time, so the statistic has a binomial mixture of
-    chi-squared laws (Self and Liang 1987).
+    `statistic` is twice the gain in log-likelihood from `df` parameters, and `spreads` is how many
+    of those are standard deviations of random effects. Under the null hypothesis each is estimated
+    at zero half the time, so the statistic is a binomial mixture of chi-squared variables (Self and
+    Liang 1987).
     """
     from scipy import special
 
@@ -27,9 +30,17 @@ def p_with_spreads(statistic: float, df: int, spreads: int) -> float:
 def p_and_design_effect(
     found: Estimate, tested: np.ndarray, df: int, statistic: float
 ) -> tuple[float, float]:
-    """Return the p-value of a test of the entries at `tested`, and their mean design effect.
+    """Return the p-value of a likelihood-ratio test, and the design effect that it allows for.
 
-    The statistic is divided by that, and referred to an F law (Thomas and Rao 1987).
+    The design effect is the mean factor by which clusters or estimated dynamics enlarge the tested
+    parameters' variances. The statistic is divided by it, and compared with an F distribution, or
+    with a chi-squared one if there are no clusters (Thomas and Rao 1987).
+
+    Args:
+        found: The fit of the larger model.
+        tested: The indices of the parameters that the simpler model lacks.
+        df: The test's degrees of freedom.
+        statistic: Twice the larger model's gain in log-likelihood.
     """
     from scipy import special
 
@@ -43,7 +54,13 @@ def p_and_design_effect(
 
 
 def _design_effects(found: Estimate, tested: np.ndarray, statistic: float) -> np.ndarray:
-    """Return the variance over what the model implies, on each principal axis of some entries."""
+    """Return the factors by which clusters or estimated dynamics enlarge some variances.
+
+    They are the eigenvalues of the covariance in `found` relative to the inverse information, for
+    the parameters with the indices `tested`. Where those are not available there is one factor: 1
+    if nothing enlarges the variances, NaN if it is unknown, or else an approximation, such as the
+    likelihood-ratio `statistic` over Wald's.
+    """
     if found.covariance is None or (found.clusters is None and found.inflation is None):
         return np.ones(1)
     if not found.covered.all():

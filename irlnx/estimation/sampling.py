@@ -37,12 +37,13 @@ _DENSE = 50
 
 
 class Chains(NamedTuple):
-    """A sampler's draws, with the study that gives them their meaning.
+    """The MCMC draws from a posterior, with the model and data that they belong to.
 
     Attributes:
-        study: The model and its data, with the ranges that the priors left.
-        params: The vector in each draw.
-        offsets: Each subject's D standard normal offsets in each draw, if there are random effects.
+        study: The model and its data, with each range cut to the support of its prior.
+        params: The parameter vector in each draw.
+        offsets: The standard normal variables behind each of N subjects' D random effects in each
+            draw, or None if there are no random effects.
     """
 
     study: Study
@@ -51,15 +52,16 @@ class Chains(NamedTuple):
 
     @property
     def population(self) -> Population:
-        """The study as a population, which has a single class if the study is pooled."""
+        """The study as a `Population`. One whose subjects are all alike is given a single class."""
         if isinstance(self.study, Population):
             return self.study
         return Population(self.study.classes, (), {}, (), False, None)
 
     def by_class(self, unit: np.ndarray) -> Float[np.ndarray, "chains draws units C"]:
-        """Return each unit's log-likelihood in each draw, were they of each class.
+        """Return each subject's or episode's log-likelihood in each draw, under each latent class.
 
-        `unit` has the number of each episode's unit.
+        `unit` gives each episode the index of the unit that it is summed into, such as its subject.
+        Random effects take their values in that draw.
         """
         population = self.population
         what = f"The likelihoods of {unit.max() + 1:,} episodes or subjects under each draw"
@@ -75,7 +77,10 @@ class Chains(NamedTuple):
         return np.array(found, np.float64)
 
     def log_priors(self) -> Float[np.ndarray, "chains draws N C"]:
-        """Return the log of each subject's chance of each class in each draw, before their data."""
+        """Return each subject's log-probability of each latent class, in each posterior draw.
+
+        It follows from the classes' shares and any covariates, without the subject's own decisions.
+        """
         return np.apply_along_axis(self.population.shares.log_priors, -1, self.params)
 
     def pointwise(self) -> Float[np.ndarray, "episodes chains draws"]:
@@ -97,7 +102,10 @@ def sample(
     sizes: Mapping[str, int],
     progress: bool | None,
 ) -> tuple[Chains, int]:
-    """Run NUTS, and return its draws and the number of them that diverged.
+    """Sample a study's posterior by NUTS, and return the chains and how many draws diverged.
+
+    The chains start near the maximum of the likelihood. Latent classes of one model are sorted in
+    each draw, unless a prior or a fixed value tells them apart.
 
     Args:
         study: The model and its data.
@@ -144,7 +152,12 @@ def sample(
 def _narrowed_and_mode(
     study: Study, priors: Mapping[str, Any], report: Report
 ) -> tuple[Study, np.ndarray]:
-    """Return the study within the supports of the priors, and a vector near its maximum."""
+    """Prepare a study for MCMC: cut its ranges to the priors' supports, and fit it roughly.
+
+    Returns:
+        The study with those ranges, and a parameter vector near the maximum of the likelihood,
+        around which the chains start.
+    """
     settings = study.settings._replace(covariance=None, max_steps=_STEPS_TO_MODE)
     classes, start = {}, np.array(study.space.start)
     for (label, spec), at in zip(study.classes.items(), study.places, strict=True):
@@ -167,7 +180,11 @@ def _narrowed_and_mode(
 
 
 def _model(study: Study, named: Mapping[str, Site], shape: tuple[int, int] | None) -> Any:
-    """Return the NumPyro model, in which each subject has offsets of this `shape`, if any."""
+    """Build a study's NumPyro model: a function that samples the priors and adds the likelihood.
+
+    `named` has each parameter's sample site. `shape` is (subjects, random effects) for the standard
+    normal variables behind the random effects, or None if there are none.
+    """
     import numpyro
 
     objective: Any = study.objective
@@ -178,6 +195,7 @@ def _model(study: Study, named: Mapping[str, Site], shape: tuple[int, int] | Non
     objective = cast(objective.sized(1), dtype)
 
     def model() -> None:
+        """Sample the parameters and any random effects, and add the penalised log-likelihood."""
         params = objective.space.start
         for name, site in named.items():
             value = numpyro.sample(name, site.prior) / site.unit
@@ -197,7 +215,14 @@ def _model(study: Study, named: Mapping[str, Site], shape: tuple[int, int] | Non
 
 
 def _mixture(population: Population, unit: np.ndarray) -> tuple[Mixture, np.ndarray]:
-    """Return the likelihood by `unit`, given each subject's offsets, and each pattern's subject."""
+    """Build a population's likelihood given its random effects, summed by subject or by episode.
+
+    `unit` gives each episode the index of the unit that it is summed into. Episodes share a solve
+    if they have the same pattern: the same covariates and, with random effects, the same subject.
+
+    Returns:
+        The likelihood, and the index of each pattern's subject, which is 0 without random effects.
+    """
     (distinct, pattern), owner = population.covariates, population.owner
     whose = owner if population.varying else np.zeros(len(owner))
     rows, pattern = patterns([whose[:, None], distinct[pattern]], len(owner))
@@ -205,9 +230,15 @@ def _mixture(population: Population, unit: np.ndarray) -> tuple[Mixture, np.ndar
 
 
 def _by_class(mixture: Mixture, owner: Array, params: Array, z: Array | None) -> Array:
-    """Return `mixture.by_class` under each of a chain's draws."""
+    """Return each subject's or episode's log-likelihood under each latent class, for many draws.
+
+    `params` [draws, P] has the parameters, and `z` [draws, subjects, D] the standard normal
+    variables behind any random effects. `owner` has the subject of each of the mixture's covariate
+    patterns. The result is [draws, units, classes].
+    """
 
     def under(draw: tuple[Array, Array | None]) -> Array:
+        """Return the log-likelihoods [units, classes] under one draw of (parameters, z)."""
         return mixture.by_class(draw[0], None if draw[1] is None else draw[1][owner])
 
     return lax.map(under, (params, z))

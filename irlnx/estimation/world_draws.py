@@ -1,4 +1,4 @@
-"""Other estimates that a world's transitions might have had, had other data been logged."""
+"""Draws of an estimated world's dynamics: what they might have been, had other data been logged."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -18,11 +18,11 @@ _PARTS = 128
 
 
 class TableDraws(NamedTuple):
-    """N other estimates that a world from `estimate_world` might have had.
+    """N bootstrap draws of the probabilities of a tabular world that was estimated from counts.
 
     Attributes:
-        world: The world as it was estimated.
-        probabilities: Those of its transitions in each draw.
+        world: The world, as `estimate_world` gave it.
+        probabilities: The probability of each of its transitions in each draw.
         initial: Its initial distribution in each draw.
     """
 
@@ -32,7 +32,11 @@ class TableDraws(NamedTuple):
 
     @classmethod
     def of(cls, world: MDP, count: int, rng: Any) -> "TableDraws":
-        """Make `count` draws by the Bayesian bootstrap (Rubin 1981)."""
+        """Draw `count` versions of an estimated world's transition and initial probabilities.
+
+        Each distribution is drawn from a Dirichlet with the observed counts, which is the Bayesian
+        bootstrap (Rubin 1981). `rng` is a NumPy generator.
+        """
         assert world._structure.observed is not None
         seen = world._probability * world._structure.observed[world._pair]
         initial = np.tile(world.initial, (count, 1))
@@ -43,13 +47,18 @@ class TableDraws(NamedTuple):
         return cls(world, _dirichlet(seen, np.asarray(world._pair), count, rng), initial)
 
     def moves(self, slopes: Float[np.ndarray, "P transitions"]) -> Float[np.ndarray, "N P"]:
-        """Return how far each draw moves P linear functions of the world's estimates."""
+        """Return the first-order change in P quantities, such as fitted parameters, in each draw.
+
+        `slopes` has their derivatives in the world's transition probabilities.
+        """
         return (self.probabilities - self.world._probability) @ slopes.T
 
     def applied(self, other: MDP, reward: Any, draw: int) -> tuple[MDP, Any]:
-        """Return any world and its reward as they are in one draw.
+        """Return the world `other` and its `reward`, with the probabilities of draw number `draw`.
 
-        Only the transitions that `other` shares with the estimated world are changed.
+        `other` is the estimated world or a counterfactual version of it. Only the transitions and
+        the initial distribution that it shares with the estimated world are changed. A reward by
+        transition is averaged again under the new probabilities.
         """
         own = self.world
         if (other._states, other._actions) != (own._states, own._actions):
@@ -71,7 +80,7 @@ class TableDraws(NamedTuple):
 
 
 class RegressionDraws(NamedTuple):
-    """N other regressions that a `SampledWorld` might have had, by a multiplier bootstrap.
+    """N bootstrap draws of the regression that stands for a `SampledWorld`'s dynamics.
 
     Attributes:
         world: The world as it was estimated.
@@ -87,7 +96,11 @@ class RegressionDraws(NamedTuple):
 
     @classmethod
     def of(cls, world: SampledWorld, count: int, rng: Any) -> "RegressionDraws":
-        """Make `count` draws, in opposite pairs."""
+        """Draw `count` versions of a sampled world's regression coefficients and starting states.
+
+        The coefficients come from a multiplier bootstrap, in antithetic pairs, and the shares of
+        the starting states from a Bayesian bootstrap. `rng` is a NumPy generator.
+        """
         log = world._log.only(world._log.has_outcome)
         errors = world._ridge.errors_by_part(world._approximation.basis, log, _PARTS)
         half = rng.normal(size=(-(-count // 2), _PARTS))
@@ -96,14 +109,19 @@ class RegressionDraws(NamedTuple):
         return cls(world, errors, np.concatenate([half, -half])[:count], starts)
 
     def moves(self, slopes: Float[np.ndarray, "P estimates"]) -> Float[np.ndarray, "N P"]:
-        """Return how far each draw moves P linear functions of the world's estimates."""
+        """Return the first-order change in P quantities, such as fitted parameters, in each draw.
+
+        `slopes` has their derivatives in the world's `Regression.estimates`. Only those in the
+        regression's coefficients count.
+        """
         in_coefficients, _ = self.world._split(slopes)
         return self.multipliers @ np.einsum("gakl,pakl->gp", self.errors, in_coefficients)
 
     def applied(self, other: Any, reward: Any, draw: int) -> tuple[Any, Any]:
-        """Return any world and its reward as they are in one draw.
+        """Return the world `other` with the coefficients and starting states of draw number `draw`.
 
-        The world is changed only if its regression is the estimated world's own.
+        It is returned in a pair with `reward`, which is unchanged. A world that does not share the
+        estimated world's regression is unchanged too.
         """
         ridge = self.world._ridge
         if getattr(other, "_ridge", None) is not ridge:
@@ -118,14 +136,16 @@ WorldDraws = TableDraws | RegressionDraws
 
 
 def world_draws(world: Any, count: int, rng: Any) -> WorldDraws:
-    """Return `count` draws of a world whose transitions were estimated."""
+    """Return `count` bootstrap draws of the dynamics of an estimated world, tabular or sampled."""
     return (TableDraws if world._is_tabular else RegressionDraws).of(world, count, rng)
 
 
 def _dirichlet(counts: np.ndarray, group: np.ndarray, size: int, rng: Any) -> np.ndarray:
-    """Return `size` Dirichlet draws of the shares of `counts`, which sum to 1 within each `group`.
+    """Draw `size` sets of probabilities from Dirichlet distributions with the parameters `counts`.
 
-    The draws form a Latin hypercube, whose percentiles settle sooner than those of random ones.
+    `counts` [M] is split into separate distributions by the indices in `group` [M], so each row of
+    the result [size, M] sums to 1 within each group. The draws form a Latin hypercube, whose
+    percentiles settle sooner than those of random ones.
     """
     from scipy import special
 

@@ -60,11 +60,15 @@ class RewardModel(OpenNode):
     __pandas_priority__ = 5000  # Likewise for pandas.
 
     def __init_subclass__(cls) -> None:
+        """Make a subclass's `bind` and `__call__` compute matrix products at full precision."""
         super().__init_subclass__()
         keep_full_precision(cls, "bind", "__call__")
 
     def bind(self, mdp: MDP) -> Self:
-        """Return this model, checked against a world and ready to be called."""
+        """Return a copy of the model that is checked against the world `mdp`, and ready to call.
+
+        By default the model needs nothing from the world, and is returned as it is.
+        """
         return self
 
     def unknowns(self, mdp: MDP) -> dict[str, Unknown]:
@@ -76,27 +80,36 @@ class RewardModel(OpenNode):
         raise InputError(f"{type(self).__name__} must define __call__(self, params).")
 
     def __add__(self, other: Any) -> "RewardModel":
+        """Return the model whose reward is this one's plus `other`, a model or a known reward."""
         from irlnx.rewards.composite import Total
 
         return Total([self, other])
 
     def __radd__(self, other: Any) -> "RewardModel":
+        """Return the model whose reward is `other`, a model or a known reward, plus this one's."""
         from irlnx.rewards.composite import Total
 
         return Total([other, self])
 
     def _unknowns_given(self, mdp: MDP, demos: Demonstrations) -> dict[str, Unknown]:
-        """Return `unknowns`, scaled by the part of the world that `demos` can depend on."""
+        """Return the model's parameters by name, with scales that suit a fit to `demos`.
+
+        A subclass may ignore states that `demos` cannot reach. By default this is `unknowns(mdp)`.
+        """
         return self.unknowns(mdp)
 
     def _in_states(self, states: Any) -> Self | None:
-        """Return the bound model for these states alone, or None if it may need the others too."""
+        """Return a copy of the bound model that covers only the states with these indices.
+
+        Return None, as is the default, if the model cannot be cut down in that way.
+        """
         return None
 
     def _pinned(self, world: SampledWorld) -> Self:
-        """Return the model with anything that it takes from this world, such as a scaling, fixed.
+        """Return the model with anything that it takes from `world`, such as a scaling, fixed.
 
-        The model then gives the same reward for an observation in every other sampled world.
+        It then gives an observation the same reward in every other sampled world. By default a
+        model takes nothing, and is returned unchanged.
         """
         return self
 
@@ -114,8 +127,9 @@ class RewardModel(OpenNode):
 
 
 class Tabular(RewardModel):
-    """A free number, `params["reward"]`, for each `"state_action"`, `"state"` or `"next_state"`.
+    """A reward model with a free parameter for each state and action, state, or next state.
 
+    `per` is `"state_action"`, `"state"` or `"next_state"`, and the table is `params["reward"]`.
     Behaviour never pins down a whole table, and the fit says so.
     """
 
@@ -123,15 +137,21 @@ class Tabular(RewardModel):
     _mdp: MDP | None = None
 
     def __post_init__(self) -> None:
+        """Raise InputError unless `per` is "state_action", "state" or "next_state"."""
         if isinstance(self.per, MDP):
             raise InputError("Tabular() takes no world: fit passes it the one being fitted.")
         check_choice("per", self.per, ("state_action", "state", "next_state"))
 
     def bind(self, mdp: MDP) -> Self:
+        """Return the model ready to call in `mdp`, or raise InputError if that is not tabular."""
         check_tabular(mdp, "Tabular()")
         return self if self.per == "state_action" else self._with(_mdp=mdp)
 
     def unknowns(self, mdp: MDP) -> dict[str, Unknown]:
+        """Return the one parameter, `"reward"`: a table [S, A] or [S] that starts at zero.
+
+        Entries that are never paid, such as those of unavailable actions, are marked as unused.
+        """
         check_tabular(mdp, "Tabular()")
         used = {
             "state_action": mdp.available,
@@ -142,13 +162,21 @@ class Tabular(RewardModel):
         return {"reward": Unknown(np.zeros(used.shape), 1.0, used, labels)}
 
     def _unlabelled(self) -> Self:
-        """Return the bound model without its world's labels, so that none is compiled in."""
+        """Return the bound model with the names of its world's states and actions removed.
+
+        The names then do not become part of the compiled code.
+        """
         if (mdp := self._mdp) is None:
             return self
         states, actions = Labels("state", None, mdp.n_states), Labels("action", None, mdp.n_actions)
         return self._with(_mdp=mdp._with(_states=states, _actions=actions))
 
     def __call__(self, params: Params) -> Any:
+        """Return the reward that the table `params["reward"]` stands for.
+
+        It is [S, A], or a `TransitionReward` if the table is by next state. Unless the table is by
+        state and action, the model must be bound to a world.
+        """
         if self.per == "state_action":
             return params["reward"]
         if self._mdp is None:

@@ -15,7 +15,10 @@ from irlnx.worlds import MDP, SampledWorld, TransitionReward
 
 
 def as_model(given: Any) -> RewardModel:
-    """Return a reward model as it is, and a known reward as a model that has no parameters."""
+    """Return `given` as a `RewardModel`, unchanged if it is one already.
+
+    A mapping becomes `Channels`. An array or a function becomes a model with no parameters.
+    """
     if isinstance(given, RewardModel):
         return given
     if isinstance(given, Mapping):
@@ -26,7 +29,7 @@ def as_model(given: Any) -> RewardModel:
 
 
 class Known(RewardModel):
-    """A reward with nothing to learn.
+    """A reward model with no parameters, which wraps a reward that is already known.
 
     Attributes:
         reward: An array [S, A] or a `TransitionReward`.
@@ -38,6 +41,11 @@ class Known(RewardModel):
     function: Callable[..., Any] | None = static(default=None)
 
     def bind(self, mdp: Any) -> Self:
+        """Return the model with its reward checked and laid out for the world `mdp`.
+
+        In a sampled world the function is evaluated at the observations. Raise InputError if the
+        reward is of the wrong kind for the world, is a batch, or has NaN for an available action.
+        """
         if mdp._is_tabular == (self.function is not None):
             raise InputError(
                 "A known reward is an array [S, A] in an MDP, and a function from observations "
@@ -60,17 +68,20 @@ class Known(RewardModel):
         return self._with(reward=reward)
 
     def unknowns(self, mdp: MDP) -> dict[str, Unknown]:
+        """Return an empty dict, since a known reward has no parameters."""
         return {}
 
     def _in_states(self, states: Any) -> Self:
+        """Return the model with only these states' rows of its expected reward [S, A]."""
         return self._with(reward=expected_reward(self.reward)[states])
 
     def __call__(self, params: Params) -> Any:
+        """Return the known reward, and ignore `params`."""
         return self.reward
 
 
 class _Composite(RewardModel):
-    """A model that is made of other models. A subclass says how their rewards are combined."""
+    """A reward model that is made of other models, its parts. A subclass combines their rewards."""
 
     def _parts(self) -> list[tuple[str, RewardModel]]:
         """Return each part, with the prefix that the names of its parameters get."""
@@ -88,7 +99,10 @@ class _Composite(RewardModel):
         ]
 
     def _collected(self, of_part: Callable[[RewardModel], Any]) -> dict[str, Unknown]:
-        """Return the unknowns that `of_part` gives for each part, under their prefixed names."""
+        """Merge the dicts of parameters that `of_part(part)` gives for each part into one dict.
+
+        Each name gets its part's prefix. Raise InputError if two parts then have the same name.
+        """
         unknowns = {}
         for prefix, part in self._parts():
             for name, unknown in of_part(part).items():
@@ -101,29 +115,43 @@ class _Composite(RewardModel):
         return unknowns
 
     def bind(self, mdp: MDP) -> Self:
+        """Return the model with each part checked against the world `mdp`, and ready to call."""
         return self._map_parts(lambda part: part.bind(mdp))
 
     def unknowns(self, mdp: MDP) -> dict[str, Unknown]:
+        """Return all the parts' parameters in this world, each name with its part's prefix."""
         return self._collected(lambda part: part.unknowns(mdp))
 
     def _unknowns_given(self, mdp: MDP, demos: Demonstrations) -> dict[str, Unknown]:
+        """Return all the parts' parameters by prefixed name, scaled to suit a fit to `demos`."""
         return self._collected(lambda part: part._unknowns_given(mdp, demos))
 
     def _pinned(self, world: SampledWorld) -> Self:
+        """Return the model with what each part takes from `world`, such as a scaling, fixed.
+
+        It then gives an observation the same reward in every other sampled world.
+        """
         return self._map_parts(lambda part: part._pinned(world))
 
     def _in_states(self, states: Any) -> Self | None:
+        """Return the bound model for only the states with these indices.
+
+        Return None if any part cannot be cut down to them.
+        """
         if any(part._in_states(states) is None for _, part in self._parts()):
             return None
         return self._map_parts(lambda part: part._in_states(states))
 
     def _penalised(self) -> list[str]:
+        """Return the prefixed names of the parts' parameters that have a default ridge penalty."""
         return [prefix + x for prefix, part in self._parts() for x in part._penalised()]
 
     def _linear_weights(self) -> list[str]:
+        """Return the prefixed names of the parts' parameters that each multiply one feature."""
         return [prefix + x for prefix, part in self._parts() for x in part._linear_weights()]
 
     def _is_free(self, mdp: MDP) -> bool:
+        """Tell whether any part is a network that can give each state and action any reward."""
         return any(part._is_free(mdp) for _, part in self._parts())
 
 
@@ -138,22 +166,26 @@ class Channels(_Composite):
     channels: Any
 
     def __post_init__(self) -> None:
+        """Turn each channel into a model. Raise InputError unless given a non-empty mapping."""
         if not isinstance(self.channels, Mapping) or not self.channels:
             raise InputError("Channels takes a dict, as in {'gain': Linear(...), 'speed': speeds}.")
         vars(self)["channels"] = {name: as_model(x) for name, x in self.channels.items()}
 
     def _parts(self) -> list[tuple[str, RewardModel]]:
+        """Return a pair for each channel: the prefix `"name."` of its parameters, and its model."""
         return [(f"{name}.", part) for name, part in self.channels.items()]
 
     def _map_parts(self, change: Callable[[RewardModel], Any]) -> Self:
+        """Return a copy with each channel's model replaced by `change(model)`."""
         return self._with(channels={name: change(x) for name, x in self.channels.items()})
 
     def __call__(self, params: Params) -> Any:
+        """Return a dict of each channel's reward, given `params` with names such as "speed.w0"."""
         return dict(zip(self.channels, self._rewards(params), strict=True))
 
 
 class Total(_Composite):
-    """The sum of some models and known rewards, as `model + other + array` builds it.
+    """A reward model that is a sum of other models and known rewards, as `model + other` gives.
 
     Attributes:
         terms: The models.
@@ -164,6 +196,7 @@ class Total(_Composite):
     pair: Any = None
 
     def __post_init__(self) -> None:
+        """Turn each term into a model, and flatten nested sums. Raise InputError for `Channels`."""
         terms: list[RewardModel] = []
         for term in map(as_model, self.terms):
             if isinstance(term, Channels):
@@ -175,15 +208,25 @@ class Total(_Composite):
         vars(self)["terms"] = terms
 
     def _parts(self) -> list[tuple[str, RewardModel]]:
+        """Return a pair ("", model) for each term. The terms' parameters get no prefix."""
         return [("", term) for term in self.terms]
 
     def _map_parts(self, change: Callable[[RewardModel], Any]) -> Self:
+        """Return a copy with each term of the sum replaced by `change(term)`."""
         return self._with(terms=[change(term) for term in self.terms])
 
     def bind(self, mdp: MDP) -> Self:
+        """Return the model with each term checked against the world `mdp`, and ready to call.
+
+        It also records each transition's state and action, by which to add rewards by transition.
+        """
         return super().bind(mdp)._with(pair=getattr(mdp, "_pair", None))
 
     def __call__(self, params: Params) -> Any:
+        """Return the sum of the terms' rewards at `params`. The model must be bound to a world.
+
+        The sum is an array [S, A], or a `TransitionReward` if any term gives one.
+        """
         rewards = self._rewards(params)
         total = sum(map(expected_reward, rewards))
         if not any(isinstance(reward, TransitionReward) for reward in rewards):

@@ -44,6 +44,10 @@ class Network(OfFeatures):
     _layers: tuple[int, ...] | None = static()
 
     def __init__(self, module: Any, features: Any = None, *, errors: bool = False) -> None:
+        """Split a copy of `module` into its weights and the rest, and store the features.
+
+        Raise InputError if it is not a Flax NNX module, or if an array of features is not finite.
+        """
         from flax import nnx
 
         if not isinstance(module, nnx.Module):

@@ -82,6 +82,7 @@ def over_cores(work: Callable[..., None], count: int, least: int, dtype: Any) ->
         return work(np.arange(count), stop)
 
     def share(first: int) -> None:
+        """Do one thread's work: every `workers`-th item, starting from number `first`."""
         with jax.enable_x64(dtype == np.float64):
             work(np.arange(first, count, workers), stop)
 

@@ -171,6 +171,7 @@ def _steps(
     totals = jnp.cumsum(objective.counts)
 
     def step(number: Array, now: Descent) -> Descent:
+        """Take step number `number`, on a fresh minibatch if there is a batch size."""
         some = objective
         if size is not None:
             some = _drawn(objective, totals, jax.random.fold_in(key, number), size)

@@ -44,6 +44,7 @@ def _initial(optimizer: Any, params: Vector) -> tuple[Any, Any]:
     import optax
 
     def looks_ahead(state: Any) -> bool:
+        """Tell whether `state` is that of `optax.lookahead`."""
         return isinstance(state, optax.LookaheadState)
 
     both = optax.LookaheadParams.init_synced(params)

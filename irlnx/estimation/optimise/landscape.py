@@ -51,6 +51,7 @@ class Landscape:
     """
 
     def __init__(self, pool: Pool, member: int, unit: np.ndarray) -> None:
+        """Set up the coordinates of the pool's objective number `member`, scaled by `unit`."""
         self.space = space = pool.objectives[member].space
         self.losses_at = pool.losses(member)
         self._knee = _LINEAR * unit

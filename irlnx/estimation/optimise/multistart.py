@@ -88,6 +88,7 @@ def minimise(
     """
 
     def share(at: np.ndarray) -> Optima:
+        """Return the optima of the objectives with the indices `at`, which this process handles."""
         if not settings.stops_early:
             return _Multistart([objectives[i] for i in at], settings, report).run(starts[at])
         ends = [early_stopping.descend(objectives[i], starts[i], settings, report) for i in at]
@@ -106,6 +107,7 @@ def losses(objectives: Sequence[Objective], positions: np.ndarray, settings: Set
     """
 
     def share(at: np.ndarray) -> np.ndarray:
+        """Return the losses of the objectives with the indices `at`, which this process handles."""
         pool = Pool([objectives[i] for i in at], settings, lambda *_: None)
         return pool.evaluate(positions[at], [x.counts for x in pool.objectives]).loss
 
@@ -131,6 +133,7 @@ class _Multistart:
     best: Descent
 
     def __init__(self, objectives: Sequence[Objective], settings: Settings, report: Report) -> None:
+        """Set up the pool of objectives and the stages of annealing. No descent is run yet."""
         self.pool = Pool(objectives, settings, report)
         self.settings = settings
         self.space = objectives[0].space
@@ -210,9 +213,11 @@ class _Multistart:
         return neutral
 
     def _approached(self, starts: np.ndarray, units: np.ndarray) -> np.ndarray:
-        """Fit the default weights to any easier objectives, and return `starts` updated to match.
+        """Return `starts` with the reward's weights warm-started by fits that look less far ahead.
 
-        The fitted weights become the new defaults. A start whose weights the caller chose is kept.
+        Those fits exist only in a sampled world. Their weights become the defaults, and replace
+        those in each row of `starts` [N, P] whose weights the caller did not choose. `units` [N, P]
+        scales the coordinates.
         """
         neutral = self._neutral(starts)
         fresh = (starts == neutral).all(1, keepdims=True)
@@ -279,13 +284,15 @@ class _Multistart:
         return np.where(stuck[:, None], self.best.position, starts)
 
     def _search(self, starts: np.ndarray, units: np.ndarray) -> np.ndarray:
-        """Search globally: descend from the default weights, and from coarse profiles' minima.
+        """Search globally for each objective's best optimum, and update `best` and `rejects`.
 
-        This updates `best` and `rejects`.
+        It descends from `starts` [N, P] with the reward's weights at their defaults, and from the
+        local minima of a coarse profile of the loss over each parameter that has a range. `units`
+        [N, P] scales the coordinates.
 
         Returns:
-            A bool [N, P] of the ranged parameters that fit worse towards every infinite end of
-            their range.
+            A bool [N, P] of the parameters with a range that fit worse towards every infinite end
+            of it.
         """
         neutral = self._neutral(starts)
         self._descend(neutral[:, None], units, (neutral != starts).any(1, keepdims=True))

@@ -116,6 +116,7 @@ def one_at_a_time(
     own_leaves = jax.tree.leaves(objective)
 
     def function(position: np.ndarray) -> tuple[float, np.ndarray]:
+        """Return the loss and its gradient [P] at `position`."""
         varying = jax.tree.leaves((position[None].astype(dtype), temperature))
         (found,) = np.asarray(program(*own_leaves, *varying), np.float64)
         return found[0], found[1:]
@@ -134,6 +135,7 @@ def many_at_a_time(like: Objective, dtype: Any) -> Callable[[list[Any], np.ndarr
     program = compiling.program(_values, structure, leaves, like.hints.work * POINTS, repeated=True)
 
     def function(own_leaves: list[Any], positions: np.ndarray) -> np.ndarray:
+        """Return the loss [N] at `positions`, of the objective that has the leaves `own_leaves`."""
         padded = np.resize(positions, (math.ceil(len(positions) / POINTS), *example.shape))
         found = [np.asarray(program(*own_leaves, some)) for some in padded.astype(dtype)]
         return np.concatenate(found, dtype=np.float64)[: len(positions)]
@@ -182,6 +184,7 @@ def _losses(objective: Objective, positions: Array, temperatures: Any, batched: 
     """
 
     def one(objective: Objective, position: Array, temperature: Array | None) -> Array:
+        """Return one objective's loss and then its gradient, as a vector [1 + P]."""
         loss, gradient = jax.value_and_grad(_loss(objective, temperature))(position)
         return jnp.concatenate([loss[None], gradient])
 
@@ -220,6 +223,7 @@ def _descend(
         )(objective, runs, stages, evaluations)
 
     def step(objective: Objective, run: Run) -> Run:
+        """Evaluate one run's loss at its trial point, and update its optimiser and its stage."""
         loss = _loss(objective, stages.temperature_of(run))
         found = jax.value_and_grad(loss)(run.descent.trial)
         if optimizer is None:
@@ -228,10 +232,12 @@ def _descend(
         return stages.after(run, now, first_order.memory(optimizer, now.position, now.unit))
 
     def going(state: tuple[Array, Run]) -> Array:
+        """Tell whether any evaluations are left, and any run is unfinished."""
         left, runs = state
         return (left > 0) & stages.unfinished(runs).any()
 
     def advance(state: tuple[Array, Run]) -> tuple[Array, Run]:
+        """Step every run once, and count one evaluation off."""
         left, runs = state
         return left - 1, over_members(step, objective, batched, runs)
 

@@ -102,6 +102,7 @@ class Pool:
     """
 
     def __init__(self, objectives: Sequence[Objective], settings: Settings, report: Report) -> None:
+        """Gather the objectives' leaves, and choose the batch size and where the optimiser runs."""
         self.objectives, self.settings, self.report = objectives, settings, report
         count = len(objectives) * (settings.restarts + 1)
         self.width, self.mesh = _width(objectives[0], count)
@@ -201,7 +202,7 @@ class Pool:
         ]
 
     def logarithmic(self) -> "Pool":
-        """Return a copy of the pool in which each weight's coordinate is arcsinh of the usual.
+        """Return a copy of the pool that optimises the reward's weights on an arcsinh scale.
 
         That scale is logarithmic for large weights. The copy runs the same compiled code.
         """
@@ -231,6 +232,7 @@ class Pool:
         """Combine the objectives with the indices `at` into one batch, placed on the devices."""
 
         def chosen(column: Any) -> Any:
+            """Return one leaf's values for the objectives `at`, stacked and put on devices."""
             leaf = column[at[0]] if self.width == 1 else np.stack([column[i] for i in at])
             return devices.split(cast(leaf, self.settings.dtype, place=False), self.mesh)
 

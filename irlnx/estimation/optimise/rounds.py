@@ -32,7 +32,11 @@ _MOST_WORK = 2**16
 
 
 def suit(objective: Objective) -> bool:
-    """Tell whether to use differential evolution: the loss is rugged or jumps, and is cheap."""
+    """Tell whether an objective suits differential evolution as a search for its best optimum.
+
+    It must have few parameters and be cheap to evaluate, and its loss must have jumps or be rugged,
+    with many local optima.
+    """
     small = objective.space.size <= _MOST_PARAMETERS and objective.hints.work <= _MOST_WORK
     return small and (objective.hints.rugged or objective.hints.has_jumps)
 
@@ -67,7 +71,7 @@ def far_optima(pool: Pool, best: Descent, sizes: np.ndarray) -> tuple[np.ndarray
 
 
 def _no_winners(best: Descent, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return placeholders for the results of `count` populations for each of N objectives.
+    """Return placeholders for `count` runs of differential evolution on each of N objectives.
 
     They are the positions of `best` repeated as [N, count, P], and losses [N, count] of inf.
     """
@@ -92,6 +96,7 @@ class Rounds:
     """
 
     def __init__(self, pool: Pool, best: Descent, sizes: np.ndarray) -> None:
+        """Start with a round due for each objective whose optimum in `best` has a finite loss."""
         self.pool, self.sizes = pool, sizes
         self.rugged = pool.first.hints.rugged
         self.going = np.isfinite(best.loss)
@@ -160,5 +165,8 @@ class Rounds:
         self.doubtful = gained | (self._improved & (self._agreeing == 0))
 
     def _among_jumps(self, best: Descent) -> np.ndarray:
-        """Tell which optima likely have others nearby: those on a kink, with few decisions."""
+        """Return a mask [N] of the objectives whose optimum in `best` probably has others nearby.
+
+        They are those that ended on a kink or a jump of the loss, and that have few decisions.
+        """
         return jumps.on_kink(self.pool, best) & (self.sizes < _FEW_DECISIONS)

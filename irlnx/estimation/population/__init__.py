@@ -1,1 +1,1 @@
-"""The search for the best fit of a population, and its tests."""
+"""Fitting subjects who differ by covariates, random effects or latent classes, with intervals."""

@@ -1,8 +1,11 @@
-"""Maximising a likelihood that is an integral, with one compiled program for every step.
+"""Maximising a likelihood in which each subject's random effects are integrated out by quadrature.
 
-The program takes a block of points, and gives each subject's log-likelihood, score and posterior.
-A finer integral is more blocks, the scores precondition L-BFGS, and the Hessian is from their
-differences. So nothing else has to be compiled.
+One compiled program takes a block of quadrature points, and gives each subject's log-likelihood,
+score and posterior. A finer integral is more blocks, the scores precondition L-BFGS, and the
+Hessian comes from their differences. So nothing else has to be compiled.
+
+A spread is the standard deviation of a random effect. A pinned point keeps its value of the random
+effects as the parameters change, and only its weight changes. Any other moves with them.
 """
 
 import dataclasses
@@ -49,13 +52,13 @@ _NO_GAIN = 0.002
 
 @dataclasses.dataclass(frozen=True)
 class Integral:
-    """An objective, with as many points as are wanted.
+    """A population's likelihood, with each subject's random effects integrated out by quadrature.
 
     Attributes:
-        objective: It has one block of points.
-        draws: About how many points there are in all.
-        temperature: How much maxima are smoothed, if they are.
-        settings: The fit's.
+        objective: The likelihood with one block of quadrature points, and where those are placed.
+        draws: About how many points there are for each subject, over all blocks.
+        temperature: The temperature at which maxima over actions are smoothed, or None for none.
+        settings: The settings of the fit.
         report: Takes reports of progress.
     """
 
@@ -71,7 +74,10 @@ class Integral:
         return dataclasses.replace(self, **changes)
 
     def at(self, params: np.ndarray) -> Evaluation:
-        """Evaluate the objective at a vector with all the points. The last answer is remembered."""
+        """Return each subject's log-likelihood, score and posterior at the parameters `params`.
+
+        It uses all the quadrature points. The last result is cached.
+        """
         if (key := params.tobytes()) not in self._last:
             self._last.clear()
             self._last[key] = self._evaluated(params)
@@ -79,14 +85,17 @@ class Integral:
 
     @property
     def smoothed(self) -> RandomEffects:
-        """The objective at this integral's temperature."""
+        """The objective with its maxima smoothed at `temperature`, or unchanged if that is None."""
         if self.temperature is None:
             return self.objective
         temperature: Any = np.array(self.temperature)
         return self.objective.smoothed(temperature)
 
     def _evaluated(self, params: np.ndarray) -> Evaluation:
-        """Run the compiled program on each block of points in turn, and add up the results."""
+        """Compute each subject's log-likelihood, score and posterior at `params`, with no caching.
+
+        The compiled program runs on each block of quadrature points, and the results are combined.
+        """
         objective = self.smoothed
         rules = [Rule.of(len(x.units), self.draws) for x in objective.groups]
         sizes = [len(x.log_weights) for x in objective.rules]
@@ -104,25 +113,29 @@ class Integral:
             return _summed(jax.tree.map(lambda *x: np.stack(x, dtype=np.float64), *blocks))
 
     def log_likelihood(self, found: Evaluation) -> float:
-        """Return the log-likelihood of the subjects who count, from an evaluation."""
+        """Return the sum of the subjects' log-likelihoods in `found`, each times their weight."""
         return float(self.objective.counts @ found.values)
 
     def total(self, found: Evaluation) -> float:
-        """Return what a fit maximises: `log_likelihood`, less any penalty."""
+        """Return the subjects' total log-likelihood in the evaluation `found`, less any penalty."""
         return self.log_likelihood(found) - float(found.penalty)
 
     def _gradient(self, found: Evaluation) -> np.ndarray:
-        """Return the gradient of `total` in the parameters."""
+        """Return the gradient [P] of the penalised log-likelihood, from the evaluation `found`."""
         return self.objective.counts @ found.scores - found.penalty_gradient
 
     @property
     def _spreads(self) -> np.ndarray:
-        """Which entries of the vector are spreads that are estimated."""
+        """A mask [P] of the estimated parameters that are random effects' standard deviations."""
         space = self.objective.space
         return np.isin(np.arange(space.size), self.objective.spreads) & space.estimated
 
     def adapted(self, params: np.ndarray) -> "Integral":
-        """Return the integral with its points moved onto each subject's posterior at `params`."""
+        """Return a copy whose quadrature points are placed on each subject's posterior at `params`.
+
+        The points are unpinned, and moved repeatedly until the subjects' log-likelihoods settle.
+        Raise ConvergenceError if a log-likelihood or a score is not finite.
+        """
         params = self.objective.widened(params)
         now = self._unpinned(params)
         found = now.at(params)
@@ -140,16 +153,20 @@ class Integral:
         return now
 
     def _unpinned(self, params: np.ndarray) -> "Integral":
-        """Return the integral in which all points move with the parameters."""
+        """Return the integral with all its quadrature points free to move with the parameters.
+
+        A pinned point would keep its value of the random effects as the parameters leave `params`.
+        """
         if not self.objective.is_pinned:
             return self
         return self.replace(objective=self.objective.pinned(params, Pins.none))
 
     def steadied(self, params: np.ndarray) -> "Integral":
-        """Return the integral with its points pinned at `params`, if that steadies its scores.
+        """Return the integral with its quadrature points pinned or not, whichever is less noisy.
 
-        Pinned and moving points estimate the same scores, so whichever vary less between subjects
-        have less noise.
+        A pinned point keeps the value of the random effects that it has at `params`, and is only
+        reweighted as the parameters change. Pinned and moving points estimate the same scores, so
+        whichever vary less between subjects have less noise.
         """
         moving = self._unpinned(params)
         pinned = self.replace(objective=self.objective.pinned(params))
@@ -165,15 +182,15 @@ class Integral:
     def polished(
         self, params: np.ndarray, negligible: float
     ) -> tuple[Descent, np.ndarray, Evaluation, "Integral"]:
-        """Go the last of the way to the maximum from `params`, which must be near it.
+        """Maximise the likelihood precisely, from `params` that are already near the maximum.
 
-        If the scores are less noisy with the integral's points pinned, the points are placed,
-        pinned and optimised over in turns, until a turn gains little. L-BFGS stops once it expects
-        a `negligible` gain in log-likelihood.
+        L-BFGS runs until it expects a `negligible` gain in log-likelihood. If the scores are less
+        noisy with the quadrature points pinned in place, then placing the points and maximising
+        alternate until a round gains little.
 
         Returns:
             The last descent, the parameters at which it ended, the evaluation there, and the
-            integral with its points as they then lay.
+            integral with its final points.
         """
         now = self.steadied(params)
         for _ in range(_ROUNDS):
@@ -186,12 +203,14 @@ class Integral:
         return descent, params, found, now
 
     def settled(self, params: np.ndarray) -> tuple[float, np.ndarray, "Integral"]:
-        """Place the points and maximise in turns, starting from `params`, until little is gained.
+        """Maximise the likelihood roughly from `params`, adapting the quadrature points as it goes.
 
-        It starts with no spread near zero, where the gradient vanishes even at a minimum.
+        Placing the points on the subjects' posteriors alternates with L-BFGS, until a round gains
+        little. The random effects' standard deviations are first moved away from zero, where their
+        gradient always vanishes.
 
         Returns:
-            The penalised log-likelihood, the vector, and the integral with its points as they lie.
+            The penalised log-likelihood, the parameters, and the integral with its final points.
         """
         now, params = self, self.objective.widened(params)
         for _ in range(_ROUNDS):
@@ -205,13 +224,15 @@ class Integral:
     def maximised(
         self, params: np.ndarray, found: Evaluation, negligible: float
     ) -> tuple[Descent, np.ndarray, Evaluation]:
-        """Run L-BFGS from `params`, evaluated as `found`, until it expects a `negligible` gain.
+        """Maximise the likelihood by L-BFGS from `params`, without adapting the quadrature points.
 
-        It runs in coordinates in which the scores have unit covariance, as if its first step were
-        that of Berndt, Hall, Hall and Hausman (1974).
+        `found` is the evaluation at `params`. The descent stops once it expects a `negligible` gain
+        in log-likelihood. It runs in coordinates in which the scores have unit covariance, as if
+        its first step were that of Berndt, Hall, Hall and Hausman (1974).
 
         Returns:
-            The descent, in the space's own coordinates; the vector at its end; and the evaluation.
+            The descent, in the usual unconstrained coordinates; the parameters at its end; and the
+            evaluation there.
         """
         space, counts = self.objective.space, self.objective.counts
         origin = space.unconstrain(params)
@@ -258,9 +279,16 @@ class Integral:
         clusters: Clusters | None,
         first_stage: FirstStage | None,
     ) -> tuple[Estimate, Evaluation]:
-        """Return the estimate at the maximum near `params`, and the evaluation there.
+        """Finish a fit from near the maximum, and return its `Estimate` and the last evaluation.
 
-        The Hessian behind the standard errors is taken with only `hessian_draws` points.
+        A random effect's standard deviation that adds almost nothing to the likelihood is set to
+        zero, with the status "at bound". That is checked only if standard errors are wanted.
+
+        Args:
+            params: The parameters to start from.
+            hessian_draws: How many quadrature points to try first for the Hessian.
+            clusters: The independent units, if the standard errors are to be cluster-robust.
+            first_stage: The worlds, if the errors are to allow for their dynamics being estimated.
         """
         exact = self.temperature is None and max(len(x.units) for x in self.objective.groups) < 3
         precise = exact and self.settings.dtype == np.float64
@@ -290,7 +318,12 @@ class Integral:
     def _curvature(
         self, params: np.ndarray, found: Evaluation, hessian_draws: int, by_subject: bool
     ) -> Curvature:
-        """Return the curvature at `params`, with each subject's information if `by_subject`."""
+        """Return the log-likelihood's gradient and information matrices at `params`.
+
+        `found` is the evaluation there. The Hessian is taken by finite differences with at most
+        `hessian_draws` quadrature points, and again with all if that one curves up. If
+        `by_subject`, each subject's share of the information is included, as clustered errors need.
+        """
         counts, penalty = self.objective.counts, self.objective.penalty
         outer = (found.scores.T * counts) @ found.scores
         rough = self.replace(draws=min(self.draws, hessian_draws))
@@ -343,13 +376,20 @@ class Integral:
 
 
 def _curves_up(hessian: np.ndarray) -> bool:
-    """Tell whether minus a Hessian has a negative eigenvalue, as an integral's ripples cause."""
+    """Tell whether a log-likelihood curves upwards in some direction, given minus its Hessian.
+
+    That is so if `hessian` has a clearly negative eigenvalue, as a coarse quadrature can cause.
+    """
     unit = np.sqrt(abs(np.diag(hessian)) + 1e-300)
     return bool(np.linalg.eigvalsh(np.nan_to_num(hessian / np.outer(unit, unit)))[0] < -1e-6)
 
 
 def _pieces(hessians: np.ndarray) -> Pieces:
-    """Return each subject's information: the positive part of minus their Hessian."""
+    """Split each subject's observed information into rank-one pieces, for cluster-robust errors.
+
+    `hessians` [N, P, P] has minus the Hessian of each subject's log-likelihood. The pieces are its
+    eigenvectors, after scaling, and one with a negative eigenvalue gets a weight of zero.
+    """
     unit = np.sqrt(abs(np.diagonal(hessians, 0, 1, 2)).mean(0) + 1e-300)
     values, vectors = np.linalg.eigh(np.nan_to_num(hessians / unit / unit[:, None]))
     scores = (vectors.mT * unit).reshape(-1, len(unit)).T
@@ -358,9 +398,12 @@ def _pieces(hessians: np.ndarray) -> Pieces:
 
 
 def _information(outer: np.ndarray, hessian: np.ndarray) -> np.ndarray:
-    """Return the scores' outer product, or the Hessian along any axis in which no score varies.
+    """Return an information matrix [P, P] by which to judge which parameters are identified.
 
-    The Hessian alone would not do, since its differences blur a direction that is exactly flat.
+    It is `outer`, the outer product of the subjects' scores. Along any of its eigenvectors where
+    `hessian`, minus the log-likelihood's Hessian, is far larger, that curvature is used instead.
+    The Hessian alone would not do, since its finite differences blur a direction that is exactly
+    flat.
     """
     unit = np.sqrt(np.fmax(np.fmax(np.diag(outer), np.diag(hessian)), 1e-300))
     scale = np.outer(unit, unit)
@@ -371,17 +414,24 @@ def _information(outer: np.ndarray, hessian: np.ndarray) -> np.ndarray:
 
 
 def _hessian(function: Any, params: Any) -> Any:
+    """Return the Hessian of `function` at `params`, in a form that can be compiled."""
     return jax.hessian(function)(params)
 
 
 def _summed(blocks: Evaluation) -> Evaluation:
-    """Combine the evaluations of several blocks of points, stacked on a first axis, into one."""
+    """Combine the subjects' integrals over several blocks of quadrature points into one evaluation.
+
+    `blocks` has each block's evaluation, stacked on a first axis. Likelihoods are added. Scores and
+    posterior moments are averaged, with each block weighted by its share of the likelihood.
+    """
 
     def shares(logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the log of the blocks' total likelihood, and each block's share of it."""
         total = np.logaddexp.reduce(logs)
         return total, np.exp(logs - total)[..., None]
 
     def mixed(parts: Posteriors) -> Posteriors:
+        """Combine the blocks' likelihoods, posterior means and posterior covariances."""
         total, share = shares(parts.log_likelihood)
         first = (share * parts.first).sum(0)
         gaps = parts.first - first

@@ -1,4 +1,7 @@
-"""Intervals for a population where Wald's do not hold: for a spread, and at a bound."""
+"""Intervals for a population's parameters where Wald's do not hold.
+
+Those are the standard deviations of random effects, called spreads, and estimates at a bound.
+"""
 
 import numpy as np
 
@@ -12,16 +15,21 @@ _REFITS, _CLOSE = 12, 0.01
 
 
 def weighting_effect(population: Population) -> float:
-    """Return how many times as large the sampling weights make a likelihood ratio, on average."""
+    """Return the mean factor by which sampling weights inflate a likelihood-ratio statistic.
+
+    It is sum(w^2) / sum(w), which is 1 if there are no weights.
+    """
     weights = population.weights
     return float(weights @ weights / weights.sum())
 
 
 def spread_interval(spread: float, stderr: float, subjects: float, level: float) -> np.ndarray:
-    """Return the interval of a random effect's standard deviation, which so many `subjects` show.
+    """Return the interval (low, high) at `level` for a random effect's standard deviation.
 
-    Each subject's own estimate would vary by the random effect and by their noise. The sum of those
-    two variances has a chi-squared law, and the standard error shows how much of it is noise.
+    `spread` is its estimate, `stderr` its standard error, and `subjects` the effective number of
+    subjects. Each subject's own estimate would vary by the random effect and by their noise. The
+    sum of those two variances is scaled chi-squared, and the standard error shows how much is
+    noise.
     """
     from scipy import special
 
@@ -34,10 +42,12 @@ def spread_interval(spread: float, stderr: float, subjects: float, level: float)
 def profile_interval(
     population: Population, found: Found, entry: int, level: float, report: Report
 ) -> np.ndarray:
-    """Return the values of an entry of the vector that a likelihood-ratio test accepts.
+    """Return the profile-likelihood interval (low, high) at `level` of a population's parameter.
 
-    A spread's are given as positive. Each refit is costly and cannot be batched, so each end is
-    found by a secant search, and not by the grid that `estimation.profiles` uses.
+    `entry` is the parameter's index in the vector, and `found` is the fit. The ends for a random
+    effect's standard deviation are never negative, whatever its sign in the vector. Refits are
+    costly and cannot be batched, so each end is found by a short secant search. If that meets no
+    rejected value, the end is the range's bound.
     """
     estimate, space = found.estimate, population.space
     fitted = Fitted(population.objective, population.settings, estimate)
@@ -50,11 +60,15 @@ def profile_interval(
         origin, sign = abs(origin), np.copysign(1, origin)
 
     def depth_at(value: float) -> float:
+        """Refit with the parameter held at `value`; return sqrt(2 * the fall in log-likelihood)."""
         end = refitted(population, found, {entry: sign * value}, report)
         return np.sqrt(2 * max(estimate.log_likelihood - end.value, 1e-12))
 
     def end_from(place: float, side: float) -> float:
-        """Search outwards from `place` on the link's scale, which is multiplied by `side`."""
+        """Return the interval's lower end if `side` is -1, or its upper end if it is 1.
+
+        The search starts at `place`: a position on the parameter's unbounded scale, times `side`.
+        """
         near = far = None  # Places that are accepted and rejected, each with its depth.
         if not at_bound:
             near = side * float(link.unbounded(origin)), 0.0

@@ -41,13 +41,14 @@ says nothing of a jump between points. So the last of these is kept to the end o
 
 
 class Found(NamedTuple):
-    """A population's fit.
+    """The maximum-likelihood fit of a population, with what it implies for each subject.
 
     Attributes:
-        estimate: The estimate of the vector. Each subject counts as one observation.
-        posteriors: For each group, what is known of each subject.
-        draws: The points of each subject's integral, if there are random effects.
-        error: How far the log-likelihood moves with more points.
+        estimate: The estimate of the parameter vector. Each subject counts as one observation.
+        posteriors: For each group of latent classes, each subject's likelihood and the posterior
+            moments of their random effects.
+        draws: The number of quadrature points for each subject, or None without random effects.
+        error: How much the log-likelihood changes with four times as many points.
     """
 
     estimate: Estimate
@@ -57,7 +58,7 @@ class Found(NamedTuple):
 
 
 class End(NamedTuple):
-    """Where a search ended: the log-likelihood less any penalty, and the vector."""
+    """Where a maximisation ended: the penalised log-likelihood there, and the parameter vector."""
 
     value: float
     params: np.ndarray
@@ -70,13 +71,17 @@ def estimate_population(
     draws: int | None = None,
     start: np.ndarray | None = None,
 ) -> Found:
-    """Return the best fit that the search finds.
+    """Fit a population of subjects by maximum marginal likelihood, and return the best fit found.
+
+    The search first fits everyone as if they were alike, then any covariates or latent classes, and
+    last any random effects.
 
     Args:
         population: The model and its data.
         report: Takes reports of progress.
-        kept: A mask of the subjects to fit, in which case there are no errors. By default all are.
-        draws: The points of each subject's integral, in place of the population's own.
+        kept: A mask of the subjects to fit, as for a fold. If given, no standard errors are
+            computed.
+        draws: The number of quadrature points for each subject, in place of the population's own.
         start: A vector from which to go to the nearest maximum, with no search for other classes.
     """
     settings = population.settings
@@ -105,10 +110,14 @@ def refitted(
     report: Report,
     repeats: np.ndarray | None = None,
 ) -> End:
-    """Return the maximum near an estimate, with some entries of the vector held at given values.
+    """Fit a population again from the estimate in `found`, as a profile or a bootstrap needs.
 
-    If `repeats` is given, each subject counts that many times. The value is a log-likelihood that
-    can be compared with the estimate's: any change in the penalty is taken from it.
+    `held` maps indices in the parameter vector to the values at which they are fixed. If `repeats`
+    is given, each subject counts that many times.
+
+    Returns:
+        The new parameters and their log-likelihood. Any rise in the penalty is subtracted from it,
+        so that it can be compared with the estimate's.
     """
     start, settings = found.estimate.params.copy(), population.settings
     start[list(held)] = list(held.values())
@@ -128,7 +137,10 @@ def refitted(
 
 
 def _counting(objective: Any, repeats: np.ndarray | None) -> Any:
-    """Return the objective in which each subject counts so many times, or given None once."""
+    """Return a population's objective with each subject's weight multiplied by their `repeats`.
+
+    A mask leaves subjects out, and whole numbers give a bootstrap resample. None changes nothing.
+    """
     if repeats is None:
         return objective
     return objective.with_counts((objective.counts * repeats).astype(objective.counts.dtype))
@@ -137,10 +149,15 @@ def _counting(objective: Any, repeats: np.ndarray | None) -> Any:
 def _pooled(
     population: Population, settings: Settings, report: Report, kept: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Fit each class to all the subjects who are `kept`, as if they were alike.
+    """Find a population's starting values, by fitting each latent class to all the subjects.
+
+    Covariates and random effects are ignored. `kept` is a mask of the subjects to use, or None for
+    all. Raise ConvergenceError if a likelihood is not finite.
 
     Returns:
-        The vector with those estimates, and a mask of the entries that no class identifies.
+        The population's parameter vector with those estimates, and a mask of the entries that no
+        class identifies. That is checked only with random effects and standard errors, and is
+        otherwise all False.
     """
     space = population.space
     start, identified = np.array(space.start), np.zeros(space.size, bool)
@@ -173,7 +190,11 @@ def _pooled(
 def _maximised(
     objective: Marginal, starts: list[np.ndarray], settings: Settings, report: Report
 ) -> list[End]:
-    """Maximise the objective from each of the vectors in `starts`."""
+    """Maximise a population's likelihood from each parameter vector in `starts`, and list the ends.
+
+    Each `End` has the penalised log-likelihood, which is -inf if the fit failed, and the
+    parameters.
+    """
     # Under a small exponent a weight is far larger than its feature's size suggests.
     space = objective.space._with(scale=np.maximum(objective.space.scale, abs(starts[0])))
     objective, total = objective._with(space=space), float(np.sum(objective.counts))
@@ -188,10 +209,13 @@ def _maximised(
 def local_maxima(
     population: Population, mixture: Mixture, start: np.ndarray, settings: Settings, report: Report
 ) -> tuple[list[np.ndarray], list[str]]:
-    """Maximise a mixture from `start`, and from random moves of its classes away from there.
+    """Find the local maxima of a latent-class likelihood, from `start` and from random restarts.
+
+    `mixture` is the population's likelihood without random effects.
 
     Returns:
-        The vector at each distinct maximum, best first, and a note if the best was hard to find.
+        The parameter vector at each distinct maximum, best first; and a list with a note for the
+        user if there are several classes and only one start reached the best.
     """
     once, classes = settings._replace(restarts=0, search=False), len(population.classes)
     count = settings.restarts
@@ -218,7 +242,11 @@ def local_maxima(
 
 
 def _scattered(population: Population, start: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Return `start` with each class's own parameters, and the shares, moved at random."""
+    """Return a random restart near the parameter vector `start`, for a fit with latent classes.
+
+    Noise is added to each parameter that belongs to one class alone, and the log-odds of the
+    classes are drawn afresh.
+    """
     found, space, width = start.copy(), population.space, rng.choice([0.5, 1.0, 2.0])
     at, uses = np.unique(np.concatenate(population.places), return_counts=True)
     for i in at[(uses == 1) & space.estimated[at]]:
@@ -238,7 +266,11 @@ def _without_random_effects(
     report: Report,
     kept: np.ndarray | None,
 ) -> Found:
-    """Return the fit of a mixture, with its errors, at the maximum next to `params`."""
+    """Finish the fit of a population with covariates or latent classes but no random effects.
+
+    It goes to the maximum nearest to `params`, and computes the standard errors and each subject's
+    log-likelihood in each class. `kept` is a mask of the subjects to fit, or None for all.
+    """
     mixture, start = _counting(population.objective, kept), population.in_order(params)
     clusters = [population.clusters() if settings.covariance else None]
     settings = settings._replace(restarts=0, search=False, anneal=False)
@@ -254,7 +286,10 @@ def _without_random_effects(
 
 
 def by_class(population: Population, found: Found) -> np.ndarray:
-    """Return each subject's log-likelihood at the estimate, were they of each class: [N, C]."""
+    """Return each of N subjects' log-likelihood under each of C latent classes, as [N, C].
+
+    The values are those at the fit `found`, with any random effects integrated out.
+    """
     result = np.zeros((len(population.weights), len(population.classes)))
     for group, posteriors in zip(population.groups, found.posteriors, strict=True):
         result[:, list(group.classes)] = posteriors.log_likelihood
@@ -262,14 +297,21 @@ def by_class(population: Population, found: Found) -> np.ndarray:
 
 
 def integral(population: Population, draws: int, settings: Settings, report: Report) -> Integral:
-    """Return the population's marginal likelihood with so many points, not yet adapted."""
+    """Build a population's marginal likelihood, with about `draws` quadrature points a subject.
+
+    The points are not yet adapted to the subjects' posteriors. A likelihood with kinks or jumps is
+    smoothed at a low temperature.
+    """
     objective = RandomEffects.of(population, min(draws, block_size(population)))
     temperature = None if objective.hints.smooth else _SMOOTHING[-1]
     return Integral(objective, draws, temperature, settings, report)
 
 
 def allowed_error(population: Population) -> float:
-    """Return how far the log-likelihood's integral may be out. More dimensions are allowed more."""
+    """Return how much error from numerical integration a population's log-likelihood may have.
+
+    It is 0.1 for one or two random effects. With more it is larger, and grows with the subjects.
+    """
     dimensions, subjects = population.dimensions, len(population.weights)
     if dimensions < 3:
         return 0.1
@@ -277,7 +319,11 @@ def allowed_error(population: Population) -> float:
 
 
 def _first_draws(population: Population, rough: Integral, params: np.ndarray) -> int:
-    """Return how many points to try first. Jumps and cliffs need more, as do many dimensions."""
+    """Choose how many quadrature points to try first, for an accurate integral over random effects.
+
+    It is the number in the coarse integral `rough`, or a multiple of that if there are three or
+    more random effects, or if the likelihood jumps or drops abruptly in them near `params`.
+    """
     draws = block_size(population)
     if population.dimensions >= 3:
         draws *= _REFINEMENT
@@ -296,7 +342,13 @@ def _with_random_effects(
     kept: np.ndarray | None,
     draws: int | None,
 ) -> Found:
-    """Maximise a rough integral from each start, and then refine the best until it is accurate."""
+    """Fit a population with random effects, from the best few parameter vectors in `starts`.
+
+    The likelihood is first maximised with a coarse integral over the random effects. The best
+    result is refitted with more quadrature points until the integral is accurate, at most a few
+    times. `draws`, if given, fixes the number of points. `kept` is a mask of the subjects to fit,
+    or None for all.
+    """
     chosen, block = draws or population.draws, block_size(population)
     rough = integral(population, min(chosen or block, block), settings, report)
     rough, ends = rough.replace(objective=_counting(rough.objective, kept)), []
@@ -334,7 +386,11 @@ def _with_random_effects(
 
 
 def _separating(population: Population, found: Estimate) -> np.ndarray:
-    """Mark the entries for the log-odds of any class that a covariate predicts with certainty."""
+    """Return a mask [P] of the latent classes' log-odds coefficients that show complete separation.
+
+    A covariate then predicts a subject's class with certainty, so the coefficients would run to
+    infinity. The sign of that is an enormous but finite standard error in `found`.
+    """
     places, entries = population.shares.places, np.zeros(len(found.params), bool)
     if SHARE in population.designs:
         errors = found.stderr[places] / population.space.scale[places]
