@@ -32,7 +32,9 @@ _PRINTED_TABLES = {
 
 @dataclasses.dataclass
 class Analysis:
-    """What was found for one case. A part that was not asked for, or could not be had, is None.
+    """The fits and tables computed for one case of a config, that is for one data set.
+
+    A part that was not asked for, or could not be computed, is None.
 
     Attributes:
         result: The fit of `[agent]` to all the decisions pooled.
@@ -54,17 +56,20 @@ class Analysis:
 
     @property
     def further_fits(self) -> dict[str, Any]:
-        """Each population's fit by name, and any posterior as `"posterior"`."""
+        """The fits beyond the pooled one: each population's by name, and any `"posterior"`."""
         return self.populations | ({} if self.posterior is None else {"posterior": self.posterior})
 
     @property
     def fits(self) -> dict[str, Any]:
-        """Every fit of all the decisions, by name."""
+        """Every fit by name: the pooled one, its rivals, the populations and any posterior.
+
+        Fits of single subjects are not among them.
+        """
         pooled = {"pooled": self.result} if self.comparison is None else self.comparison.fits
         return pooled | self.further_fits
 
     def summary(self) -> str:
-        """Return the text that the command prints for this case."""
+        """Return the text that `irlnx run` prints: each fit's summary, intervals and tables."""
         parts = [self.result.summary()]
         if self.intervals is not None and len(self.intervals) <= MOST_REFITTED:
             shown = self.intervals.drop(columns="estimate").rename_axis(None)
@@ -84,7 +89,11 @@ class Analysis:
         return "\n\n".join(parts + self.notes)
 
     def small_tables(self) -> Tables:
-        """Return the tables that the summary and the report show in full, by title."""
+        """Return, by title, the tables that are short enough to print in the summary and report.
+
+        They are those that exist of the likelihood-ratio tests, the welfare, and the count of
+        subjects whom each model fits best.
+        """
         shown = {title: self.tables[x] for x, title in _PRINTED_TABLES.items() if x in self.tables}
         if "subject_models" in self.tables:
             best = self.tables["subject_models"]["best"].value_counts().rename("subjects")
@@ -124,7 +133,11 @@ def analyse(config: schema.Config, study: build.Study) -> Analysis:
 
 
 def _check_requests(config: schema.Config, study: build.Study) -> None:
-    """Raise InputError if two fits share a name, or the config asks for what cannot be had."""
+    """Raise InputError if the config's requests conflict, before any time is spent on fitting.
+
+    That is so if two fits share a name, if per-subject fits lack subject labels, if Wald intervals
+    lack a covariance, or if `compare.populations` names the main agent.
+    """
     if config.fit.per_subject:
         study.demos._groups("subject")
     if (config.fit.intervals, config.fit.covariance) == ("wald", "none"):
@@ -142,7 +155,11 @@ def _check_requests(config: schema.Config, study: build.Study) -> None:
 
 
 def _fit_pooled(config: schema.Config, study: build.Study, options: dict[str, Any]) -> Analysis:
-    """Fit `[agent]` to all the decisions, beside any rivals, and begin the analysis with that."""
+    """Fit the config's `[agent]` to all subjects' decisions together, and return an `Analysis`.
+
+    If the config has `[compare]`, its rival agents are fitted and compared too. `options` has the
+    keywords for `fit`. The other parts of the `Analysis` are left empty.
+    """
     mdp = study.world.mdp
     section = config.compare
     if section is None:
@@ -164,7 +181,11 @@ def _fit_pooled(config: schema.Config, study: build.Study, options: dict[str, An
 def _fit_each_subject(
     section: schema.Fit, study: build.Study, options: dict[str, Any], comparison: Comparison | None
 ) -> Tables:
-    """Fit each subject alone, and tabulate their estimates, intervals and best rival."""
+    """Fit the agent to each subject's decisions separately, and return tables by file stem.
+
+    `"subjects"` has the estimates, and `"subject_intervals"` their intervals unless `section` turns
+    those off. With a `comparison` of rival models, `"subject_models"` has each subject's best one.
+    """
     if section.covariance == "cluster":  # The clusters are subjects, so one subject has none.
         options = options | {"covariance": "auto"}
     batch = fit_many(study.world.mdp, study.demos, study.model, study.agent, **options)
@@ -180,10 +201,11 @@ def _fit_each_subject(
 def _subject_keywords(
     key: str, section: schema.Subjects, config: schema.Config, study: build.Study
 ) -> dict[str, Any]:
-    """Return the keywords that a population's or the posterior's table sets, with its `agent`.
+    """Convert a config's `[populations.NAME]` or `[posterior]` table to keywords for its fit.
 
-    Latent classes make `agent` a mapping. Covariates with no file are taken from the columns of a
-    file of dated payments.
+    `section` is that table, and `key` its dotted name for error messages. The result includes
+    `agent`, which with latent classes is a mapping of each class's agent. Covariates with no file
+    of their own are taken from the columns of the world's file of dated payments.
     """
     keywords = section.keywords() | {"agent": study.agent}
     if isinstance(section.classes, int):
@@ -208,7 +230,12 @@ def _prepare_population(
     study: build.Study,
     options: dict[str, Any],
 ) -> Problem:
-    """Return the population of the table at `key`, checked but not yet fitted."""
+    """Return the `Problem` of a population model, in which subjects differ, without fitting it.
+
+    `section` is the config's table for that model, and `key` its dotted name for error messages.
+    Its keywords override `options`, which are those of `[fit]`, except that `positive` adds to
+    theirs.
+    """
     keywords = options | _subject_keywords(key, section, config, study)
     positive = options.get("positive")
     if section.positive and positive is None and study.world.mdp._is_dated:
@@ -221,7 +248,11 @@ def _prepare_population(
 
 
 def _posterior_keywords(config: schema.Config, study: build.Study, options: dict[str, Any]) -> Any:
-    """Return the keywords for `posterior`, with its agent, or None if the config wants none."""
+    """Return the keywords for `irlnx.posterior`, or None if the config has no `[posterior]`.
+
+    They are that table's own, with the agent, the priors, and those of the fit's `options` that
+    describe the model rather than the optimiser.
+    """
     if config.posterior is None:
         return None
     keywords = {name: x for name, x in options.items() if name in _SHARED_WITH_POSTERIOR}
@@ -230,7 +261,12 @@ def _posterior_keywords(config: schema.Config, study: build.Study, options: dict
 
 
 def _add_intervals(found: Analysis, section: schema.Fit) -> None:
-    """Give `found` the pooled fit's intervals and its discount's band, if the fit can have them."""
+    """Compute the pooled fit's 95% intervals, and its discount curve's band, into `found`.
+
+    `section` is the config's `[fit]`, which picks the method. Nothing is added if it asks for no
+    intervals, if the fit did not converge, or if it leaves the method open and the fit has no
+    covariance.
+    """
     result = found.result
     if section.intervals == "none" or not result.converged:
         return
@@ -248,7 +284,11 @@ def _add_intervals(found: Analysis, section: schema.Fit) -> None:
 
 
 def _add_population_tables(found: Analysis, config: schema.Config) -> None:
-    """Give `found` the populations' estimates, their subjects, and tests of their covariates."""
+    """Add each fitted population's rows to the tables in `found.tables`, in place.
+
+    The tables have its estimates with any intervals, each subject's estimates, and, if it converged
+    and has covariates, likelihood-ratio tests.
+    """
     for name, section in (config.populations or {}).items():
         result = found.populations[name]
         tables = {"populations": result.table, "population_subjects": result.subjects}
@@ -267,10 +307,12 @@ def _append_rows(found: Analysis, population: str, tables: Tables) -> None:
 
 
 def _add_scenarios(found: Analysis, config: schema.Config, changes: dict[str, Change]) -> None:
-    """Give `found` the what-ifs and the welfare of the pooled fit, each population and posterior.
+    """Add each fit's counterfactual predictions and welfare to `found.tables`, in place.
 
-    Scenarios are written for `[agent]`. So a population or a posterior that refuses one, as it does
-    when its classes lack a parameter, gets a note and does not stop the run.
+    `changes` has what differs in each of the config's `[what_if]` scenarios. They are applied to
+    the pooled fit, each population and any posterior. Scenarios are written for `[agent]`, so a
+    population or a posterior that refuses one, as when its classes lack a parameter, gets a note
+    and does not stop the run.
     """
     wanted = config.fit.intervals != "none"
     method: bool | str = wanted and _is_pinned_down(found.result)
@@ -292,7 +334,11 @@ def _add_scenarios(found: Analysis, config: schema.Config, changes: dict[str, Ch
 
 
 def _is_pinned_down(result: FitResult) -> bool:
-    """Tell whether a fit's what-ifs can have intervals: it has few estimates, all with errors."""
+    """Tell whether a fit is precise and small enough for its counterfactuals to get intervals.
+
+    It must have a covariance and at most `MOST_REFITTED` estimates, each of which either has a
+    sound standard error or lies at a bound.
+    """
     table = result.table
     if result.covariance is None or len(table) > MOST_REFITTED:
         return False
@@ -301,7 +347,11 @@ def _is_pinned_down(result: FitResult) -> bool:
 
 
 def _check_changes(changes: dict[str, Change], study: build.Study, options: dict[str, Any]) -> None:
-    """Raise InputError now, naming its table, for a change that `what_if` would refuse."""
+    """Raise InputError, before any fit, for a `[what_if]` scenario that the model cannot take.
+
+    `changes` has each scenario's changed world, reward or parameters, by its name, which the
+    message gives. `options` has the keywords for `fit`.
+    """
     if not changes:
         return
     pooled = Problem(study.world.mdp, study.demos, study.model, study.agent, **options)._study

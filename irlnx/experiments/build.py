@@ -28,7 +28,7 @@ class Truth:
 
 @dataclasses.dataclass(frozen=True)
 class Study:
-    """What one case of a config fits.
+    """The world, decisions, reward model and agents that are built from a config, ready to fit.
 
     Attributes:
         world: The world, with whatever it brought along.
@@ -73,7 +73,10 @@ def build_study(config: schema.Config) -> Study:
 def _simulate(
     section: schema.Simulate, config: schema.Config, world: BuiltWorld
 ) -> tuple[Demonstrations, Truth]:
-    """Draw the decisions of `[simulate]` in `world.mdp`, and return them with their truth."""
+    """Simulate the decisions that a config's `[simulate]` table, `section`, describes.
+
+    Return them, and the true agent, reward and parameters that they came from.
+    """
     real = build_agent("simulate.agent", section.agent)
     weights, reward = true_reward("simulate.weights", section.weights, config.reward, world, [real])
     with naming_keys("simulate", section):
@@ -82,7 +85,11 @@ def _simulate(
 
 
 def _read_demos(config: schema.Config, world: BuiltWorld) -> Demonstrations:
-    """Return the decisions in `world.base`: those of `[data]`, or else a data set's own."""
+    """Return the observed decisions: from the file in `[data]`, or those that came with the world.
+
+    They refer to the states of `world.base`, before any machine's memory is added. Raise InputError
+    if there are none.
+    """
     already_read = config.world.estimate or config.world.observations is not None
     if config.data is not None and not already_read:
         columns = config.data.keywords()
@@ -93,12 +100,15 @@ def _read_demos(config: schema.Config, world: BuiltWorld) -> Demonstrations:
 
 
 def build_agents(key: str, sections: dict[str, Any]) -> dict[str, Agent]:
-    """Build each agent of the table of tables at `key`, and return them by name."""
+    """Build an `Agent` from each of a config's named tables in `sections`, and return them by name.
+
+    `key` is the dotted name of the table that holds them, for error messages.
+    """
     return {name: build_agent(f"{key}.{name}", section) for name, section in sections.items()}
 
 
 def build_agent(key: str, section: schema.AgentSection) -> Agent:
-    """Build the agent of the table `section`, which is at `key` in the config."""
+    """Build the `Agent` that a config's table describes. `key` names it in error messages."""
     objective = build_objective(key, section)
     keywords = section.keywords()
     if section.risk is not None:

@@ -32,7 +32,7 @@ Row = dict[str, Any]
 
 
 class Cell(NamedTuple):
-    """One fit's place in the sweep."""
+    """One fit of a sweep: its assumed and true agents, world, sample size and random seed."""
 
     assumed_agent: str
     world: str
@@ -56,13 +56,14 @@ class _Source(NamedTuple):
 
 
 class Experiment:
-    """The worlds, agents and likelihoods that a sweep's cells share.
+    """The worlds, agents and likelihoods of a sweep, which is a grid of fits to simulated data.
 
-    Building it raises InputError for any mistake in the config. `mdps`, `models`, `worlds` and the
-    true `weights` and `rewards` are keyed by the world's name.
+    Each fit is a `Cell`. Building this raises InputError for any mistake in the config. `mdps`,
+    `models`, `worlds` and the true `weights` and `rewards` are keyed by the world's name.
     """
 
     def __init__(self, config: SweepConfig) -> None:
+        """Build and check the config's agents, worlds, reward models and true rewards."""
         self.config = config
         self.dtype = working_dtype(None)
         self.true_agents = build_agents("true_agents", config.true_agents)
@@ -96,7 +97,10 @@ class Experiment:
         self.start = functools.cache(self._start)
 
     def _source(self, world: str, true_agent: str) -> _Source:
-        """Solve for a true agent's policy in a world, from which its decisions are drawn."""
+        """Solve for the named true agent's policy in the named world, to simulate data from.
+
+        Return its expected visits and log-policy, both [T, S, A], and a sampler of decision counts.
+        """
         config = self.config
         mdp = self.mdps[world]
         steps = episode_length(mdp, config.sweep.steps)
@@ -113,7 +117,11 @@ class Experiment:
         )
 
     def _specification(self, world: str, assumed_agent: str) -> Specification:
-        """Set up the fit of an assumed agent in a world, with counts that each cell replaces."""
+        """Set up, without running it, the fit of the named assumed agent in the named world.
+
+        Its data are placeholder counts, one for each available action at each time. Each fit of the
+        sweep replaces them with its own simulated counts.
+        """
         mdp = self.mdps[world]
         agent = self.assumed_agents[assumed_agent]
         steps = episode_length(mdp, self.config.sweep.steps)
@@ -127,28 +135,44 @@ class Experiment:
         return Specification.of([condition], learn, max_steps=sweep.max_steps, search=sweep.search)
 
     def objective(self, world: str, assumed_agent: str) -> Pooled:
-        """Return the likelihood of an assumed agent in a world, before it has a cell's counts."""
+        """Return the log-likelihood objective of the named assumed agent in the named world.
+
+        It holds placeholder counts of decisions, which each fit replaces with its simulated ones.
+        """
         return self.specification(world, assumed_agent).objective
 
     def _start(self, world: str, assumed_agent: str) -> np.ndarray:
-        """Return the default start of an assumed agent's fit, on the optimiser's scale."""
+        """Return the default starting parameters of the named agent's fit in the named world.
+
+        They are one vector, in the unconstrained coordinates that the optimiser uses.
+        """
         space = self.objective(world, assumed_agent).space
         return space.unconstrain(space.start)
 
     def located(self, cell: Cell) -> Cell:
-        """Return `cell`, naming its own seed's world if the sweep has `new_worlds`."""
+        """Return `cell` with its world renamed `"name[seed]"`, if each seed has a world of its own.
+
+        That is so under `sweep.new_worlds`. Otherwise `cell` is returned unchanged.
+        """
         if not self.config.sweep.new_worlds:
             return cell
         return cell._replace(world=f"{cell.world}[{cell.seed}]")
 
     def shape(self, cell: Cell) -> Any:
-        """Return a hashable key that is equal for cells that can be fitted as one batch."""
+        """Return the pytree structure and array shapes of the likelihood for the fit `cell`.
+
+        The result is hashable. Fits for which it is equal can run as one batch.
+        """
         cell = self.located(cell)
         leaves, structure = jax.tree.flatten(self.objective(cell.world, cell.assumed_agent))
         return structure, tuple(map(np.shape, leaves))
 
     def run(self, cells: Sequence[Cell], report: Report) -> list[Row]:
-        """Fit cells of one `shape` together, and return each one's estimates and measures."""
+        """Simulate data for each of `cells`, fit them as one batch, and return a row for each.
+
+        Their likelihoods must have the same array shapes. A row is a dict of the fit's convergence,
+        log-likelihoods, estimates and distances from the truth. `report` is called with progress.
+        """
         cells = list(map(self.located, cells))
         objectives, starts, held_out, rows = zip(*map(self._draw, cells), strict=True)
         settings = self.specification(cells[0].world, cells[0].assumed_agent).settings
@@ -171,9 +195,11 @@ class Experiment:
         return list(rows)
 
     def _measured(self, cell: Cell, positions: np.ndarray) -> dict[str, Any]:
-        """Compute the columns of estimates and measures for fits in `cell`'s world and agents.
+        """Compare a batch of fits with the truth, and return columns for the sweep's table by name.
 
-        `positions` [fits, parameters] has their optima, on the optimiser's scale.
+        The fits share `cell`'s world and agents. `positions` [fits, parameters] has their optima,
+        in the optimiser's unconstrained coordinates. The columns are each scalar parameter's fitted
+        and true values, and the config's measures of the fitted reward, such as its regret.
         """
         spec = self.specification(cell.world, cell.assumed_agent)
         mdp = self.mdps[cell.world]
@@ -190,10 +216,11 @@ class Experiment:
         return columns | measure(self.config, mdp, self.rewards[cell.world], agent, fitted)
 
     def _draw(self, cell: Cell) -> tuple[Pooled, np.ndarray, Pooled, Row]:
-        """Draw a cell's data, which are the same for every assumed agent.
+        """Simulate the data for the fit `cell`. They are the same for every assumed agent.
 
-        Return the likelihood of the data, the start of the fit, the likelihood of a fresh sample
-        of the same size, and the columns that are known before fitting.
+        Return the likelihood of the data, the fit's starting vector, the likelihood of a held-out
+        sample of the same size, and a dict with the number of decisions and the true agent's
+        held-out log-likelihood. An infinite sample is the expected counts.
         """
         source = self.source(cell.world, cell.true_agent)
         objective = self.objective(cell.world, cell.assumed_agent)
@@ -214,7 +241,11 @@ class Experiment:
 
 
 def _worlds(config: SweepConfig) -> dict[str, World]:
-    """Return each world's table by name. With `new_worlds`, seed i has a table `name[i]`."""
+    """Return the config's table for each world of a sweep, by the world's name.
+
+    Under `sweep.new_worlds`, each random world is replaced by a copy `"name[i]"` for each seed i,
+    with i added to its random seed.
+    """
     if not config.sweep.new_worlds:
         return config.worlds
     for name, world in config.worlds.items():
@@ -230,7 +261,7 @@ def _worlds(config: SweepConfig) -> dict[str, World]:
 
 
 def _observing(objective: Pooled, counts: np.ndarray) -> Pooled:
-    """Return `objective` as the likelihood of decisions with these counts [T, S, A]."""
+    """Return a copy of the likelihood `objective` whose data are `counts` [T, S, A] of choices."""
     model: Any = objective.terms[0]
     counts = np.swapaxes(counts, 1, 2)
     times = model.solver.times

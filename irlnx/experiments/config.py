@@ -57,10 +57,11 @@ def locate(config: str | Path) -> Path:
 
 
 def load(path: Path, overrides: Iterable[str] = ()) -> dict[str, Tree]:
-    """Read a config, and return each case's tables by the case's name, not yet validated.
+    """Read a TOML config, and return each case's nested dict by the case's name, not yet validated.
 
-    A config with no `[cases]` has one case, named `""`. Each override, such as `"agent.beta=2"`,
-    applies to every case. A path in the file is taken from the file's folder, and a path in an
+    A case is a variant of the config: its table under `[cases]`, merged over the other tables. A
+    config with no `[cases]` has one case, named `""`. Each override, such as `"agent.beta=2"`,
+    applies to every case. A relative path in the file starts from the file's folder, and one in an
     override from the working directory.
     """
     if (size := path.stat().st_size) > _MOST_BYTES:
@@ -86,7 +87,7 @@ def load(path: Path, overrides: Iterable[str] = ()) -> dict[str, Tree]:
 
 
 def merged(base: Tree, changes: Tree) -> Tree:
-    """Return `base` with `changes` applied, table by table.
+    """Return the nested dict `base` with `changes` merged into it recursively, overriding its keys.
 
     A table whose `name` changes is replaced whole, since its other keys were that name's arguments.
     """
@@ -104,12 +105,16 @@ def paths_in(trees: dict[str, Tree]) -> list[Path]:
 
 
 def _anchored(tree: Tree, folder: Path) -> Tree:
-    """Return `tree` with each relative path taken from `folder`."""
+    """Return a copy of the config `tree` with `folder` put before each relative file path in it."""
     return _map_paths(tree, lambda path: str(folder / path.expanduser()))
 
 
 def _map_paths(value: Any, function: Callable[[Path], Any], key: str = "") -> Any:
-    """Return `value`, which is found under `key`, with `function` applied to each path in it."""
+    """Return a copy of a config's nested `value`, with `function` applied to each file path in it.
+
+    A string counts as a path if its key is one that takes a path, such as `decisions`. `key` is the
+    key of `value` itself.
+    """
     if isinstance(value, dict):
         return {name: _map_paths(part, function, name) for name, part in value.items()}
     if isinstance(value, list):
@@ -140,7 +145,10 @@ def resolved_again(schema: type[Section], saved: Any) -> Any:
 
 @contextlib.contextmanager
 def naming_keys(table: str, section: Section) -> Iterator[None]:
-    """Make an InputError in the block say `sweep.steps`, a key of `table`, in place of `steps=`."""
+    """Reword an InputError from the block so that it names config keys, not Python keywords.
+
+    For each field of `section`, such as `steps`, the text `steps=` becomes `"{table}.steps"`.
+    """
     try:
         yield
     except InputError as error:
@@ -169,9 +177,10 @@ def _explained(schema: type[Section], tree: Tree, problem: Any) -> str:
 
 
 def _keys_at(tree: Any, location: Sequence[Any]) -> list[Any]:
-    """Return the parts of pydantic's `location` that lead through `tree`.
+    """Return the path of keys in the config `tree` to which a pydantic error's `location` points.
 
-    The other parts name a member of a union, or a key that is missing.
+    Parts of `location` that cannot be looked up in `tree` are dropped. They name a member of a
+    union type, or a key that is missing.
     """
     keys = []
     for part in location:

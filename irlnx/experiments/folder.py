@@ -82,15 +82,21 @@ def locked(path: Path, overwrite: bool, inputs: Iterable[Path]) -> Iterator["Fol
 
 
 class Folder:
-    """A run's folder, and whether earlier results in it may be replaced."""
+    """The folder for a run's results, in which only files that irlnx wrote may be replaced."""
 
     def __init__(self, path: Path, overwrite: bool, inputs: Iterable[Path]) -> None:
+        """Store the folder's path, whether to overwrite results, and the run's input files."""
         self.path = path
         self.overwrite = overwrite
         self._inputs = [x for x in inputs if x.exists()]
 
     def check_unused(self) -> None:
-        """Raise InputError if the folder is not empty, unless its results may be overwritten."""
+        """Raise InputError if the folder is not empty and `overwrite` is off.
+
+        The lock file and a killed run's drafts do not count. Even with `overwrite`, it raises if
+        `result.json` or `summary.txt` is a file that irlnx must keep, such as one that a user
+        edited.
+        """
         names = (x.name for x in self.path.iterdir())
         taken = any(name != _LOCK and not _LEFT_BY_A_KILL.fullmatch(name) for name in names)
         if taken and not self.overwrite:
@@ -100,14 +106,22 @@ class Folder:
         self.check_replaceable()
 
     def check_replaceable(self) -> None:
-        """Raise InputError if an existing `result.json` or `summary.txt` may not be replaced."""
+        """Raise InputError if the folder has a `result.json` or `summary.txt` that must be kept.
+
+        A file must be kept if it is an input of the run, if irlnx did not write it, or if it has
+        been edited since.
+        """
         manifest = self._manifest()
         for name in (_RESULT, "summary.txt"):
             if reason := self._why_kept(name, manifest):
                 raise InputError(f"{reason}. Move it, or name another folder.")
 
     def drop_record(self) -> None:
-        """Delete `result.json`, which no longer describes the work here. The other results stay."""
+        """Delete an earlier run's `result.json`, if there is one, and leave its other results.
+
+        The list of the files that irlnx wrote is first saved to `.irlnx.json`, so that it is not
+        lost.
+        """
         if (self.path / _RESULT).exists():
             self._record(self._manifest())
             (self.path / _RESULT).unlink()
@@ -145,7 +159,11 @@ class Folder:
         self._record({name: x for name, x in old.items() if name not in stale} | new)
 
     def _why_kept(self, name: str, manifest: Manifest) -> str | None:
-        """Return why the file `name` may not be replaced or deleted, or None if it may."""
+        """Return the reason why the file `name` may not be replaced or deleted, or else None.
+
+        `manifest` has the digests of the files that irlnx wrote. A file is protected if it is not
+        among them, has been edited, is an input of the run, or is a link out of the folder.
+        """
         path = self.path / name
         if path.parent.is_file():
             return f"{path.parent} is a file, where a folder is needed"
@@ -163,7 +181,11 @@ class Folder:
         return None
 
     def _manifest(self) -> Manifest:
-        """Return the files that irlnx wrote here, from `.irlnx.json` or else from `result.json`."""
+        """Return the names of the files that irlnx wrote here, each with its SHA-256 digests.
+
+        They are read from `.irlnx.json`, or else from `result.json`, which gives None for the
+        digests. If that file cannot be read, the result is empty.
+        """
         try:
             if (self.path / _MANIFEST).exists():
                 files = dict(read_record(self.path / _MANIFEST)["files"])
@@ -174,11 +196,14 @@ class Folder:
         return {name: x for name, x in files.items() if self._holds(name)}
 
     def _holds(self, name: str) -> bool:
-        """Tell whether a file is in the folder. A link out of it may lead to another run's."""
+        """Tell whether the relative path `name` stays inside the folder once links are resolved.
+
+        The file need not exist.
+        """
         return (self.path / name).resolve().is_relative_to(self.path.resolve())
 
     def _record(self, manifest: Manifest) -> None:
-        """Write `manifest` to `.irlnx.json`."""
+        """Save `manifest`, the names and digests of the files irlnx wrote, to `.irlnx.json`."""
         write_json(self.path / _MANIFEST, {"format_version": FORMAT_VERSION, "files": manifest})
 
 

@@ -25,6 +25,7 @@ def parse_aggregator(key: str, formula: str) -> aggregators.Aggregator:
     """
 
     def value(node: ast.expr) -> Any:
+        """Evaluate one node of the formula's syntax tree to a number or an aggregator."""
         match node:
             case ast.Constant(int() | float() as number):
                 return number

@@ -25,10 +25,11 @@ COLUMNS = {
 def measure(
     config: SweepConfig, mdp: MDP, truth: Any, agent: Agent, rewards: Any
 ) -> dict[str, Any]:
-    """Compute the columns of `config.sweep.measures` for a batch of fitted rewards.
+    """Measure how far a batch of fitted rewards are from the true one, and return columns by name.
 
-    Each column has one value for each reward, or one for them all. A measure that is not defined
-    for `agent` is left out.
+    `config.sweep.measures` picks the measures, such as EPIC distance and regret. Each column has
+    one value for each reward, or one for them all. A measure that is not defined for `agent` is
+    left out.
 
     Args:
         config: The sweep.

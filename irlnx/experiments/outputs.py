@@ -37,7 +37,11 @@ Figures = dict[str, tuple[Callable[..., Any], float]]
 
 
 def write_tables(place: Path, found: Analysis, study: Study) -> None:
-    """Write the CSV files and the saved fits into the folder `place`."""
+    """Write the results `found` into the folder `place`: tables as CSV, and fits as `.irlnx` files.
+
+    The tables include the estimates, the reward and the predictions. If the decisions in `study`
+    were simulated, they are written too, and the true values stand beside the fitted ones.
+    """
     result = found.result
     truth = study.truth
     estimates = result.table
@@ -81,7 +85,11 @@ def _by_channel(column: str, reward: Any) -> dict[str, Any]:
 
 
 def _sampled_tables(result: Any) -> dict[str, pd.DataFrame]:
-    """Tabulate a sampled world's diagnostics, and the reward of each action at each observation."""
+    """Return the tables `"reward"` and `"diagnostics"` for a fit in a `SampledWorld`.
+
+    The first has a row for each logged observation, up to a million, with its coordinates and each
+    action's fitted reward. The second is `result.diagnostics`.
+    """
     world = result.mdp
     observations = world.observations[:_MOST_PREDICTED]
     paid = _by_channel("reward", result.reward(observations))
@@ -125,7 +133,12 @@ def write_report(place: Path, found: Analysis, study: Study, config: Config) -> 
 
 
 def _pooled_figures(found: Analysis, truth: Truth | None, config: Config) -> Figures:
-    """Return the figures that suit the pooled fit, with the truth in them if it is known."""
+    """Choose the report's figures for the fit to all subjects together, without drawing them.
+
+    Return, by file stem, a function that draws on `ax=` and a height in inches. Where they apply,
+    the figures show the estimates, the reward, the discount, the predicted choices and a map of the
+    policy. The first three show `truth` too, if it is known.
+    """
     result: FitResult = found.result
     has_channels = config.reward.channels is not None
     figures: Figures = {}
@@ -149,7 +162,11 @@ def _pooled_figures(found: Analysis, truth: Truth | None, config: Config) -> Fig
 
 
 def _class_figures(prefix: str, fit: Any) -> Figures:
-    """Return the figures of a population's or a posterior's estimates and discounts."""
+    """Choose the figures of a population's or a posterior's estimates and discount curves.
+
+    Return, by a file stem that starts with `prefix`, a function that draws on `ax=` and a height in
+    inches. The discounts are left out if any class of agent has an aggregator instead.
+    """
     figures: Figures = {f"{prefix}_estimates": (partial(plots.weights, fit), height_for(fit.table))}
     if all(isinstance(agent.discount, Discount) for agent in fit.agents.values()):
         figures[f"{prefix}_discount"] = partial(plots.discount, fit), _HEIGHT
@@ -157,7 +174,11 @@ def _class_figures(prefix: str, fit: Any) -> Figures:
 
 
 def _subject_figures(prefix: str, fit: Any) -> Figures:
-    """Return a figure for each of the first few parameters in which `fit`'s subjects differ."""
+    """Choose a figure of the subjects' estimates for each of up to four parameters that vary.
+
+    `fit` is a population's. Return, by a file stem that starts with `prefix`, a function that draws
+    on `ax=` and a height in inches.
+    """
     subjects = fit.subjects
     varying = [x for x in subjects if f"sd({x})" in subjects and subjects[f"sd({x})"].any()]
     return {

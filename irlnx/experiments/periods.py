@@ -30,7 +30,11 @@ class Period(NamedTuple):
 
 
 def periods(config: TrainConfig) -> list[Period]:
-    """Build the environments of `[world]`: one period, or one for each of a portfolio's windows."""
+    """Build the training, validation and test environments of a `[train]` config's `[world]`.
+
+    The list has one `Period`, unless a portfolio has rolling windows, which get one each. Outside a
+    portfolio, the same environment serves for training and testing.
+    """
     name = config.world.name
     arguments = config.world.arguments
     if name is not None:
@@ -57,7 +61,11 @@ def periods(config: TrainConfig) -> list[Period]:
 
 
 def _portfolio_periods(world: PortfolioWorld) -> list[Period]:
-    """Build a portfolio, and divide its days into rolling windows or by one split."""
+    """Build a portfolio environment, and divide its days into periods for training and testing.
+
+    With `world.windows`, return a (train, validate, test) triple for each rolling window. Otherwise
+    return one triple, whose days are cut in two at `world.split`, with None for validation.
+    """
     for exclusive in ({"prices", "dataset", "market"}, {"split", "windows"}):
         if len(both := sorted(world.model_fields_set & exclusive)) > 1:
             raise InputError(f"The config has both world.{both[1]} and world.{both[0]}; keep one.")

@@ -29,7 +29,10 @@ _TIE = 1e-7
 
 
 def medians(table: pd.DataFrame) -> pd.DataFrame:
-    """Return the median over seeds of each measure in a sweep's table of cells."""
+    """Return the median over seeds of the main measures in a sweep's `table` of fits.
+
+    The result has a row for each world, true agent, assumed agent and sample size.
+    """
     shown = [name for name in _SHOWN if name in table]
     return _labelled(table).groupby(_GROUPS, sort=False)[shown].median()
 
@@ -55,7 +58,11 @@ def confusion(table: pd.DataFrame) -> pd.DataFrame | None:
 
 
 def summary(table: pd.DataFrame) -> str:
-    """Return the text of `summary.txt`: counts of cells, medians, and the commonest failures."""
+    """Return the text of a sweep's `summary.txt`, from its `table` with a row for each fit.
+
+    It has the counts of fits that converged and failed, the medians over seeds, how often each
+    assumed agent predicted best, and the commonest causes of failure.
+    """
     body = medians(table).to_string(float_format="{:.3g}".format, max_rows=60)
     trouble = [f"{count} x {cause}" for cause, count in _causes(table).head(5).items()]
     parts = [f"{_headline(table)} Medians over seeds:", body]
@@ -65,7 +72,10 @@ def summary(table: pd.DataFrame) -> str:
 
 
 def write(place: Path, config: SweepConfig, table: pd.DataFrame) -> None:
-    """Write each plot as a PNG, and `report.html` with them inside it."""
+    """Write a sweep's `report.html`, and each of its plots as a PNG file, into the folder `place`.
+
+    `table` has a row for each fit. The page embeds the plots and the tables that summarise it.
+    """
     parts = [f"<p>{_headline(table)}</p>"]
     for number, plot in enumerate(config.plots or [_default_plot(table)], 1):
         draw = functools.partial(plots.sweep, table, **dict(plot))
@@ -88,17 +98,21 @@ def _labelled(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _headline(table: pd.DataFrame) -> str:
-    """Return a sentence that counts the cells, those that converged and those that failed."""
+    """Return a sentence that counts a sweep's fits, or cells: in all, converged and failed."""
     converged, failed = table["converged"].sum(), table["failed"].sum()
     return f"{len(table):,} cells: {converged:,} converged, {failed:,} failed."
 
 
 def _causes(table: pd.DataFrame) -> pd.Series:
-    """Count the cells that failed or did not converge, by cause."""
+    """Count the fits in a sweep's `table` that failed or did not converge, by their cause."""
     return table.loc[~table["converged"], "cause"].value_counts()
 
 
 def _default_plot(table: pd.DataFrame) -> Plot:
-    """Return a plot of held-out likelihood by sample size, or with one size by true agent."""
+    """Return the settings of the plot that a sweep's report has if its config lists none.
+
+    It shows each assumed agent's held-out log-likelihood against the sample size, or against the
+    true agent if `table` has only one size.
+    """
     x = "episodes" if table["episodes"].nunique() > 1 else "true_agent"
     return Plot(x=x, y="held_out", by="assumed_agent")

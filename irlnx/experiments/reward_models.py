@@ -48,7 +48,10 @@ def build_model(
 
 
 def is_one_model(section: schema.Reward) -> bool:
-    """Tell whether `section` names a single model to fit, with no terms, channels or known part."""
+    """Tell whether a config's `[reward]` table describes a single model with weights to fit.
+
+    It does not if it is a sum of `terms`, has several `channels`, or names a known reward.
+    """
     has_parts = section.terms is not None or section.channels is not None
     return not has_parts and section.model not in schema.KNOWN_REWARDS
 
@@ -117,7 +120,12 @@ def _true_weights(
 
 
 def _build_sum(key: str, section: schema.Channel, world: BuiltWorld, by_transition: bool) -> Any:
-    """Build one channel: the sum of its `terms`, or else the single term that it is itself."""
+    """Build the reward model, or known reward, for one channel of a config's `[reward]`.
+
+    It is the sum of `section.terms`, or without those the one model that `section` names. `key`
+    names the table in error messages. With `by_transition`, a reward that depends on the next state
+    is kept for each transition, and not averaged.
+    """
     if section.terms is None:
         return _build_term(key, section, world, by_transition)
     terms = [
@@ -141,6 +149,7 @@ def _build_term(key: str, section: schema.Term, world: BuiltWorld, by_transition
         raise InputError(f"{key}.lift describes a file. Name one with {key}.features.")
 
     def called(function: Any, arguments: Mapping[str, Any], *leading: Any) -> Any:
+        """Call `function` on `leading`, `arguments` and the table's other keys, once checked."""
         given = {**section.arguments, **arguments}
         return call(key, function, given, *leading, siblings=type(section).model_fields)
 
@@ -161,9 +170,12 @@ def _build_term(key: str, section: schema.Term, world: BuiltWorld, by_transition
 
 
 def _known_reward(key: str, section: schema.Term, world: BuiltWorld, by_transition: bool) -> Any:
-    """Return what the machine pays, the sum of some features, or else the world's own reward.
+    """Return the fixed reward, with nothing to fit, that a config's reward table describes.
 
-    It is an array [S, A], unless `by_transition` is set and it depends on the next state.
+    For `model = "machine"` it is what the world's reward machine pays. Otherwise it is the sum of
+    the features in `section.names`, the column `reward` of the file `section.features`, or else the
+    built-in world's own reward. It is an array [S, A], unless `by_transition` is set and it depends
+    on the next state. `key` names the table in error messages.
     """
     reward: Any
     if section.model == "machine":

@@ -55,7 +55,11 @@ def run(
 
 
 def _run(trees: dict[str, Tree], out: folder.Folder) -> dict[str, FitResult] | pd.DataFrame:
-    """Validate the cases in `trees` as the kind of config that their tables show, and run them."""
+    """Validate and run a config, and write its results to `out`.
+
+    `trees` has the parsed TOML of each of the config's cases, by name. A config with `[sweep]`,
+    `[paths]` or `[train]` returns a table. Any other is fitted, and returns its fits by name.
+    """
     tables = {key for tree in trees.values() for key in tree}
     kind = next((key for key in ("sweep", "paths", "train") if key in tables), None)
     if kind is None:
@@ -114,7 +118,11 @@ def _fit_record(fit: Any, *more: str) -> dict[str, Any]:
 
 
 def _record(case: str, config: Config, study: Study, found: Analysis) -> dict[str, Any]:
-    """Return one case's entry under `fits` in `result.json`."""
+    """Return the dict that `result.json` holds for the config's case of this name.
+
+    It has the estimates, intervals and convergence of the fits in `found`, the true parameters if
+    the data were simulated, and the config with its defaults filled in.
+    """
     return {
         "case": case,
         **_fit_record(found.result, "log_likelihood"),

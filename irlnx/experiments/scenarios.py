@@ -19,7 +19,11 @@ Change = dict[str, Any]
 
 
 def build_change(name: str, config: schema.Config, study: Study) -> Change:
-    """Build the changed world, reward and parameters of the scenario `[what_if.name]`."""
+    """Return the keywords of `FitResult.what_if` for the config's scenario `[what_if.<name>]`.
+
+    They are the changed `params`, and in a tabular world the `mdp`. If the scenario's features or
+    transitions need the reward to be rebuilt, they have a new `model` or `reward` too.
+    """
     key = f"what_if.{name}"
     section = config.what_if[name]
     changed = section.model_fields_set - set(section.keyword_names)
@@ -65,11 +69,12 @@ def build_change(name: str, config: schema.Config, study: Study) -> Change:
 def scenario_tables(
     result: FitResult, config: schema.Config, changes: dict[str, Change], intervals: bool | str
 ) -> dict[str, pd.DataFrame]:
-    """Compute one fit's tables `"what_if"` and `"welfare"`, each only if it has any rows.
+    """Compute what a fit predicts in each counterfactual scenario of a config, and the welfare.
 
-    Both are indexed by scenario first. A scenario with `removed` always gets a willingness to pay.
-    The others get their welfare if the config has `[welfare]`; with no scenarios, the fit itself
-    does, under the scenario `""`.
+    Return the tables `"what_if"` and `"welfare"`, each only if it has rows, indexed by scenario
+    first. A scenario that removes options always gets a willingness to pay for that. The others get
+    their welfare if the config has `[welfare]`; with no scenarios, the fit itself does, under the
+    scenario `""`.
 
     Args:
         result: The fit, of any kind.

@@ -53,6 +53,7 @@ class World(OpenSection):
 
     @model_validator(mode="after")
     def _check_one_source(self) -> Self:
+        """Return this table, or raise ValueError unless it gives exactly one source for a world."""
         sources = [self.name, self.transitions, self.choices, self.observations]
         if sum(x is not None for x in sources) + bool(self.estimate) != 1:
             raise ValueError(
@@ -123,6 +124,10 @@ class Channel(Term):
 
     @model_validator(mode="after")
     def _check_parts_stand_alone(self) -> Self:
+        """Return this table, or raise ValueError if it sets other keys beside its parts.
+
+        The parts are its `terms` or its `channels`, and each of them takes such keys itself.
+        """
         given = self.model_dump(exclude_defaults=True).keys()
         for parts in ("terms", "channels"):
             if parts in given and len(given) > 1:

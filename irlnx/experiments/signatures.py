@@ -31,9 +31,10 @@ class Section(pydantic.BaseModel):
     keyword_names: ClassVar[tuple[str, ...]] = ()
 
     def keywords(self) -> dict[str, Any]:
-        """Return the keys that the config sets, of those that `keywords_of` gave this table.
+        """Return the values in this table that are to be passed to a library function, by keyword.
 
-        A key that the config leaves out is not returned, so the library's own default holds.
+        The decorator `keywords_of` lists those keywords. One that the config leaves out is not
+        returned, so the library's own default holds.
         """
         given = self.model_fields_set
         return {name: getattr(self, name) for name in self.keyword_names if name in given}
@@ -54,7 +55,7 @@ class OpenSection(Section):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """A new dict of the keys that are not fields. `call` checks them."""
+        """A new dict of the table's undeclared keys, the arguments for the function it picks."""
         return dict(self.model_extra or {})
 
 
@@ -84,6 +85,7 @@ def keywords_of(
     names = [name for name in parameters if name not in {"self", "progress", *without}]
 
     def decorate(section: type[AnySection]) -> type[AnySection]:
+        """Return a subclass of `section` with a pydantic field for each keyword that it lacks."""
         fields: Any = {
             name: (parameters[name].annotation, _default(parameters[name]))
             for name in names
@@ -97,7 +99,11 @@ def keywords_of(
 
 
 def _default(parameter: inspect.Parameter) -> Any:
-    """Return a parameter's default for pydantic: `...` if it has none, None if it is no data."""
+    """Return the default for the pydantic field that stands for a function's `parameter`.
+
+    A required parameter gives `...`, a tuple gives a list, and a scalar is kept. Any other default
+    gives None, since TOML could not express it.
+    """
     if parameter.default is parameter.empty:
         return ...
     if isinstance(parameter.default, tuple):
@@ -106,7 +112,11 @@ def _default(parameter: inspect.Parameter) -> Any:
 
 
 def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """Return the public, named parameters of `function`, each annotated with its `toml_type`."""
+    """Return the parameters of `function` by name, with annotations converted to TOML's types.
+
+    Parameters that start with an underscore are left out, as are `*args` and `**kwargs`. An
+    annotation that TOML cannot express becomes `Any`.
+    """
     scope = vars(inspect.getmodule(function))
     found = {}
     for name, parameter in inspect.signature(function).parameters.items():

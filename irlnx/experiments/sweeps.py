@@ -31,7 +31,11 @@ _FITS = ("log_likelihood", "held_out", "held_out_truth")
 
 
 def run_sweep(config: SweepConfig, out: folder.Folder) -> pd.DataFrame:
-    """Fit every cell that `out` does not hold yet, write the report, and return a row per cell."""
+    """Run a sweep, a grid of fits to simulated data, and return a table with a row for each fit.
+
+    Fits that an earlier run saved in `out` are not repeated. The table, a summary and an HTML
+    report are written there.
+    """
     cells = list(_cells(config))
     with naming_keys("sweep", config.sweep):
         experiment = Experiment(config)
@@ -55,7 +59,11 @@ def run_sweep(config: SweepConfig, out: folder.Folder) -> pd.DataFrame:
 
 
 def _fit_remaining(experiment: Experiment, cells: list[Cell], batches: Path) -> dict[Cell, Row]:
-    """Return each cell's row: read from the folder `batches`, or else fitted and saved there."""
+    """Run those of a sweep's fits, `cells`, that are not saved yet, and return a row for each fit.
+
+    Saved rows are read from the JSON files in the folder `batches`, and each new batch is written
+    there. A fit that failed is not saved, so the next run tries it again.
+    """
     paths = sorted(batches.glob(_BATCH_FILES))
     rows = from_first_host([row for path in paths for row in folder.read_record(path)["cells"]])
     # A cell may have failed only for want of memory or disk, so each run tries it again.
@@ -74,7 +82,11 @@ def _fit_remaining(experiment: Experiment, cells: list[Cell], batches: Path) -> 
 
 
 def _cells(config: SweepConfig) -> Iterator[Cell]:
-    """Return the sweep's cells in the order of its table, or raise InputError if too many."""
+    """Return an iterator over a sweep's fits: each combination of agents, world, size and seed.
+
+    Under `sweep.matched`, a true agent is paired only with the assumed agent of the same name.
+    Raise InputError if there are too many fits.
+    """
     sweep = config.sweep
     if sweep.matched and config.true_agents.keys() != config.assumed_agents.keys():
         raise InputError("sweep.matched pairs agents by name; give both kinds the same names.")
@@ -93,12 +105,16 @@ def _cells(config: SweepConfig) -> Iterator[Cell]:
 
 
 def _cell_of(row: Row) -> Cell:
-    """Return the cell that a row of results belongs to."""
+    """Return the key of the sweep's fit that gave `row`: its agents, world, size and seed."""
     return Cell(*(row[name] for name in Cell._fields))
 
 
 def _columns(experiment: Experiment) -> list[str]:
-    """Return the columns of `cells.csv`, in order."""
+    """Return the column names of a sweep's table of results, in order.
+
+    They are each fit's settings, status and log-likelihoods, the measures that the config asks for,
+    and the fitted and true value of each scalar parameter.
+    """
     scalars = [
         name
         for unknowns in experiment.unknowns.values()
@@ -113,7 +129,10 @@ def _columns(experiment: Experiment) -> list[str]:
 
 
 def _batches(experiment: Experiment, cells: list[Cell]) -> Iterator[list[Cell]]:
-    """Divide `cells` into batches of at most `sweep.batch`, in which all cells have one shape."""
+    """Divide a sweep's fits, `cells`, into lists that can each be optimised as one batch.
+
+    The likelihoods in a list have the same array shapes, and there are at most `sweep.batch`.
+    """
     groups: dict[Any, list[Cell]] = {}
     for _, alike in itertools.groupby(cells, lambda cell: experiment.located(cell)[:2]):
         members = list(alike)
@@ -129,10 +148,11 @@ def _batches(experiment: Experiment, cells: list[Cell]) -> Iterator[list[Cell]]:
 def _attempt(
     experiment: Experiment, cells: Sequence[Cell], progress: Progress, status: str, done: float
 ) -> list[Row]:
-    """Fit a batch of cells and return their rows, with the cause in the row of any that fails.
+    """Run a batch of a sweep's fits, and return a row of results for each, even if some fail.
 
-    If the batch raises, its halves are run apart until the failing cell is alone. `status` and
-    `done`, the share of the sweep that is finished, are shown by `progress`.
+    If the batch raises, its halves are run separately until the failing fit is alone. Its row then
+    has `failed` set, and the error as its `cause`. `progress` shows the text `status`, and `done`,
+    the share of the sweep that is finished.
     """
     try:
         rows = experiment.run(cells, lambda text, _=None: progress(f"{status} {text}", done))
@@ -155,8 +175,10 @@ def _fingerprint(experiment: Experiment) -> str:
 
 
 def _claim(out: folder.Folder, config: SweepConfig, fingerprint: str) -> None:
-    """Resume in `out` if it holds this very sweep, and otherwise start it afresh in `sweep.json`.
+    """Prepare the folder `out` for a sweep: either to resume it, or to start it afresh.
 
+    It resumes if `sweep.json` there records the same `config` and `fingerprint` of the inputs, and
+    overwriting is off. To start afresh, saved fits are deleted and a new `sweep.json` is written.
     Raise InputError if `out` holds anything else and may not be overwritten.
     """
     path = out.path / "sweep.json"

@@ -82,7 +82,11 @@ def _check_keep_best(section: Train, learner: Learner, period: Period) -> None:
 
 
 def _scorers(config: TrainConfig, objectives: dict[str, Any], rewards: Any) -> dict[str, Any]:
-    """Return the objectives and the metrics by name, once each has scored a sample of `rewards`."""
+    """Return everything that trained agents are scored by: `objectives` and the config's metrics.
+
+    Each is an aggregator or a discount, by name. Each is tried on `rewards`, a sample from the
+    environment, so that one that does not suit it raises InputError before any training.
+    """
     metrics = {k: build_objective(f"metrics.{k}", x) for k, x in (config.metrics or {}).items()}
     if both := objectives.keys() & metrics.keys():
         raise InputError(f"metrics.{min(both)} has the name of an objective. Rename it.")
@@ -96,9 +100,10 @@ def _scorers(config: TrainConfig, objectives: dict[str, Any], rewards: Any) -> d
 def _train(
     config: TrainConfig, period: Period, objective: Any, learner: Learner, checkpoint: Path
 ) -> _Agent:
-    """Train one agent, or resume it from `checkpoint`, and play it in `period.test`.
+    """Train an agent on `objective` in `period.train`, and play test episodes in `period.test`.
 
-    The warnings of training are kept as its notes.
+    Training resumes from the file `checkpoint` if that exists. Return the trained agent, its test
+    episodes, and the text of any warnings as notes.
     """
     section = config.train
     validation = period.validate or (period.train if section.keep_best else None)
@@ -126,7 +131,12 @@ def _train(
 def _score_table(
     agents: dict[tuple[str, int], _Agent], scorers: dict[str, Any], windows: list[Period]
 ) -> pd.DataFrame:
-    """Score `agents`, which are keyed by name and window, and return `run_training`'s table."""
+    """Return each agent's mean score on its test episodes, by each of the aggregators `scorers`.
+
+    `agents` is keyed by (name, index in `windows`). The columns are `agent`, `seed`, `objective`
+    and `score`. Rolling windows of a portfolio add a column `window`, and rows for a baseline that
+    holds equal weights.
+    """
     rows = [
         (name, seed, objective, score, window)
         for (name, window), agent in agents.items()
@@ -152,7 +162,11 @@ def _write_results(
     windows: list[Period],
     draw_episodes: Callable[..., Any],
 ) -> None:
-    """Write the scores in `table`, the learning curves, the summary and the last window's plots."""
+    """Write a training run's scores, learning curves, summary and plots to the folder `out`.
+
+    `agents` is keyed by (name, index in `windows`), and `table` has their scores. Only the last
+    window's agents are plotted, and `draw_episodes` draws their test episodes.
+    """
     curves = {key: agent.trained.curve for key, agent in agents.items()}
     curve = pd.concat(curves, names=["agent", "window"]).reset_index(["agent", "window"])
     if "window" in table:
@@ -174,9 +188,10 @@ def _write_results(
 
 
 def rewards_of_zero_actions(env: Any, length: int) -> Any:
-    """Return the rewards [length] for actions of 0 in `env`, or a dict of those by channel.
+    """Take `length` all-zero actions in `env`, and return the rewards [length].
 
-    In a portfolio, an action of 0 holds equal weights.
+    Rewards with channels come as a dict of such arrays. In a portfolio, an action of 0 holds equal
+    weights. If actions are discrete, the first available one is taken.
     """
     with contextlib.closing(env._pool()) as pool:
         zeros = np.zeros((length, 1, 1, pool.spaces.n_actions), np.float32)
@@ -185,10 +200,11 @@ def rewards_of_zero_actions(env: Any, length: int) -> Any:
 
 
 def _make_way(out: folder.Folder, config: dict[str, Any]) -> None:
-    """Raise InputError unless `out` is free, may be overwritten, or holds a run to resume.
+    """Check that a training run may use the folder `out`. If overwriting, delete its checkpoints.
 
-    A run can be resumed if it was stopped, or if the resolved `config` only asks more of it.
-    Overwriting deletes the checkpoints.
+    Raise InputError unless `out` is empty, may be overwritten, or holds a run to resume. A run can
+    be resumed if it was interrupted, or if `config`, with its defaults filled in, only extends the
+    recorded one, as with more steps or more objectives.
     """
     saved = [path for path in out.path.glob("checkpoints/*.irlnx") if path.stem.isdigit()]
     result = out.path / "result.json"
@@ -217,24 +233,26 @@ def _make_way(out: folder.Folder, config: dict[str, Any]) -> None:
 
 
 def _keys_to_match(config: dict[str, Any]) -> dict[str, Any]:
-    """Return the keys of a resolved config that must be unchanged for its run to be resumed.
+    """Return the entries of a training config that must be unchanged for its run to be resumed.
 
-    The learner is not among them, since each checkpoint checks its own.
+    They are `train.seeds`, and everything outside `[train]` and `[metrics]`. The learner is not
+    among them, since each checkpoint checks its own.
     """
     seeds = {"train.seeds": config.get("train", {}).get("seeds")}
     return {key: x for key, x in config.items() if key not in ("train", "metrics")} | seeds
 
 
 def crossed(table: pd.DataFrame) -> pd.DataFrame:
-    """Turn `run_training`'s table into one of agents by objectives, with "mean (error)" as text.
+    """Pivot a long table of scores to a row for each agent and a column for each objective.
 
-    The mean and its standard error are over seeds. Where there are windows they are over those, and
-    the seeds of each are averaged first, since they share its days.
+    Each entry is the text "mean (standard error)" over seeds. If `table` has a column `window`, it
+    is over the windows, and the seeds of each are averaged first, since they share its days.
     """
     if "window" in table:
         table = table.groupby(["agent", "objective", "window"], sort=False).mean().reset_index()
 
     def cell(scores: pd.Series) -> str:
+        """Format the mean of `scores`, with its standard error in brackets if there are several."""
         return f"{scores.mean():.4g}" + (f" ({scores.sem():.2g})" if len(scores) > 1 else "")
 
     return table.groupby(["agent", "objective"], sort=False)["score"].agg(cell).unstack(sort=False)
@@ -259,9 +277,11 @@ def _episode_painter(
         check_choice("axis in train.plot", axis, known)
 
     def draw_lines(episodes: learning.Episodes, **options: Any) -> None:
+        """Plot the two chosen quantities against each other along each of an agent's `episodes`."""
         trajectories(episodes, *axes, **options)
 
     def draw_path(episodes: learning.Episodes, **options: Any) -> None:
+        """Draw the shortest of an agent's `episodes` as a path on a map of the grid."""
         steps = episodes.demonstrations().to_frame()
         shortest = steps[steps["episode"] == episodes.lengths.argmin()]
         shading = None if isinstance(rewards, dict) else env._expected

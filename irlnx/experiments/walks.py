@@ -19,7 +19,10 @@ _TRIES = 500
 
 
 def run_paths(config: PathsConfig, out: folder.Folder) -> pd.DataFrame:
-    """Find each agent's shortest greedy path, write the paths to `out`, and return their steps."""
+    """Simulate each agent of a `[paths]` config greedily in a grid, and keep its shortest episode.
+
+    The paths are drawn and written to `out`. Return a table with a row for each step of each.
+    """
     world = build_world("world", config.world)
     task = world.source
     if not isinstance(task, envs.Task) or world.product is not None:

@@ -13,7 +13,7 @@ from irlnx.worlds import MDP, SampledWorld, estimate_world
 
 @dataclasses.dataclass(frozen=True)
 class BuiltWorld:
-    """A config's world, before and after its product with a machine.
+    """The world that a config describes, both alone and joined with any automaton for memory.
 
     Attributes:
         source: What the library returned for `[world]`: an `MDP`, a `SampledWorld`, or a `Task`,
@@ -28,7 +28,11 @@ class BuiltWorld:
 
     @classmethod
     def of(cls, key: str, section: schema.World, source: Any, base: Any) -> Self:
-        """Join `base` with the machine, if any, of the table `section` at `key`."""
+        """Return the world `base`, with its product with the automaton `section.machine` if given.
+
+        `source` is the task or data set that `base` came from, and is stored as it is. `key` names
+        the config's table `section` in error messages.
+        """
         if section.machine is None:
             return cls(source, base, None)
         if isinstance(base, SampledWorld):
@@ -38,11 +42,15 @@ class BuiltWorld:
 
     @property
     def mdp(self) -> Any:
-        """The world in which agents plan: the product's, or else `base`."""
+        """The world in which agents plan: `base`, with any automaton's state added."""
         return self.base if self.product is None else self.product.mdp
 
     def lift(self, given: Any) -> Any:
-        """Convert decisions, features or a reward for `base` to the same for `mdp`."""
+        """Convert decisions, features or a reward for `base` to the world with memory, `mdp`.
+
+        Each of its states pairs one of `base` with one of the automaton. If the world has no
+        automaton, `given` is returned unchanged.
+        """
         return given if self.product is None else self.product.lift(given)
 
 
@@ -66,10 +74,15 @@ def check_gymnasium_id(key: str, name: Any) -> None:
 
 
 def _source(key: str, section: schema.World, data: schema.Data | None) -> Any:
-    """Call the library's function for this kind of world, and return its result as it is."""
+    """Read, build or estimate the world that a config's table describes, before any machine.
+
+    The result is an `MDP` or a `SampledWorld`, or else a task, data set or estimate whose `mdp` is
+    the world. `data` names the decisions to estimate from, and `key` names `section` in errors.
+    """
     arguments = section.arguments
 
     def called(function: Any, *leading: Any) -> Any:
+        """Call `function` on `leading` and the world table's other keys, once they are checked."""
         return call(key, function, arguments, *leading, siblings=schema.World.model_fields)
 
     if section.transitions is not None:
@@ -98,7 +111,11 @@ def _source(key: str, section: schema.World, data: schema.Data | None) -> Any:
 
 
 def _build_machine(key: str, section: schema.MachineCall) -> machines.Machine:
-    """Build the machine that `section` names. One with `from_table` reads its `transitions`."""
+    """Build the finite automaton, such as a reward machine, that a config's table names.
+
+    A kind that is read from a file takes its path from the key `transitions`. `key` names the table
+    in error messages.
+    """
     check_choice(f"{key}.name", section.name, catalogue.MACHINES)
     kind = catalogue.MACHINES[section.name]
     arguments = section.arguments

@@ -87,7 +87,7 @@ class Checkpoint:
             _, self._record, self._arrays = read_archive(self.path, _KIND)
 
     def defaults(self, chosen: dict[str, Any]) -> dict[str, Any]:
-        """Return the default settings that the learner should run with, by name.
+        """Return the values, by name, for the learner's settings that the user left as None.
 
         `chosen` has the values that a new run would get. A run that resumes from a file keeps the
         values that it began with instead, so that a change of defaults does not alter it midway.

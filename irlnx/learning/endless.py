@@ -88,11 +88,11 @@ def _warning(env: Any, aggregator: Aggregator, extremes: Any, when: str) -> str 
 
 
 def _flaws(aggregator: Aggregator, extremes: Any) -> list[str]:
-    """Return a phrase for each term of `aggregator` that is ill-posed on endless rewards.
+    """Return a phrase for each term of `aggregator` that is ill-posed if rewards never end.
 
-    A term is ill-posed if its statistic grows without limit, or if its scores of good and bad
-    sequences draw together as the sequences lengthen. The sequences are built from `extremes`: the
-    least reward, the greatest, and the nearest to zero.
+    A term, such as a sum or a max, is ill-posed if its running summary of the rewards grows without
+    limit, or if its scores of good and bad sequences draw together as they lengthen. The sequences
+    are built from `extremes`: the least reward, the greatest, and the nearest to zero.
     """
     found = []
     for term in terms(aggregator):

@@ -194,6 +194,7 @@ class MDPSampler(Environment):
         vars(self).update(check_limits("MDPSampler", mdp.horizon, time_limit))
 
     def __repr__(self) -> str:
+        """Return the class's name with the MDP and the time limit."""
         return f"MDPSampler({self.mdp!r}, time_limit={self.time_limit})"
 
     @property

@@ -38,10 +38,12 @@ _CONFIDENCE = 0.95
 
 
 def update_fallback(run: RunState, trained: Trained) -> RunState:
-    """Score the latest policy if a trial is due, and keep it as the fallback of seeds it improves.
+    """Evaluate the latest policy if that is due, and keep it for each seed whose best it beats.
 
-    A trial is due about once per episode length of training steps, and less often in a Gymnasium
-    environment. If no more copies of that environment can be made, warn and skip the trial.
+    A seed is one of several independent agents, and its *fallback* is its best policy so far. An
+    evaluation plays a few greedy episodes. One is due about once per episode length of training
+    steps, and less often in a Gymnasium environment. If no more instances of that environment can
+    be made, warn and skip it.
 
     Args:
         run: The state of training, just after a point was added to its learning curve.
@@ -69,11 +71,12 @@ def update_fallback(run: RunState, trained: Trained) -> RunState:
 
 
 def final_policy(last: Trained, fallback: Fallback) -> Any:
-    """Return each seed's policy from `last`, or from `fallback` where that is clearly better.
+    """Return each agent's last policy, or its best earlier one in `fallback` if clearly better.
 
-    The best of many noisy scores is partly luck, so the two policies are compared on new episodes,
-    by a paired t test. A longer run gets more of those episodes, to reveal the rare losses that it
-    learnt to avoid.
+    The policies' weights have the independent agents, or seeds, on their leading axis. The best of
+    many noisy scores is partly luck, so the two policies are compared on new episodes, by a paired
+    t test. A longer run gets more of those episodes, to reveal the rare losses that it learnt to
+    avoid.
     """
     if np.isneginf(fallback.score).all():
         return last._policy
@@ -91,9 +94,10 @@ def final_policy(last: Trained, fallback: Fallback) -> Any:
 
 
 def _score(trained: Trained, key: int) -> np.ndarray:
-    """Return the score [seeds] of each seed's greedy policy on trial episodes drawn with `key`.
+    """Play a few greedy episodes with each agent, drawn with `key`, and return its score [seeds].
 
-    As in training, it is the score of the episodes' mean statistic, not the mean of their scores.
+    The aggregator's summaries of the episodes' rewards, such as a count and a sum, are averaged and
+    then scored, as in training. That can differ from the mean of the episodes' scores.
     """
     played = trained.episodes(key, _EPISODES)
     aggregator = trained._setup.aggregator
@@ -105,19 +109,20 @@ def _score(trained: Trained, key: int) -> np.ndarray:
 
 @jax.jit
 def _pooled_scores(aggregator: Any, rewards: Any, lengths: Any) -> Any:
-    """Return, for each seed, the aggregator's score of the mean statistic of its episodes.
+    """Return one score [seeds] for each agent's episodes taken together.
 
-    `rewards` is [seeds, episodes, T], padded beyond `lengths` [seeds, episodes]. The result is
-    [seeds].
+    The aggregator folds each episode's rewards into a statistic, such as their count and sum. Those
+    are averaged over the episodes, and the average is scored. `rewards` is [seeds, episodes, T],
+    padded beyond `lengths` [seeds, episodes].
     """
 
     def statistic(rewards: Any, length: Any) -> Any:
-        """Return the statistic of the first `length` of one episode's `rewards`."""
+        """Fold the first `length` of one episode's `rewards` into the aggregator's summary."""
         nothing = aggregation.start(aggregator, FLOAT)
         return aggregation.fold_onto(aggregator, None, rewards, length, nothing)
 
     def one(rewards: Any, lengths: Any) -> Any:
-        """Return the score of the mean statistic of one seed's episodes."""
+        """Average the aggregator's summaries of one agent's episodes, and score that average."""
         statistics = jax.vmap(statistic)(rewards, lengths)
         mean = average(aggregator, statistics, jnp.full(_EPISODES, 1 / _EPISODES, FLOAT))
         return aggregation.post(aggregator, mean)

@@ -73,15 +73,20 @@ def difference(saved: Fingerprint, now: Fingerprint) -> str | None:
 
 
 def remedy(trait: str) -> str:
-    """Return a sentence on how to have a differing `trait` ignored, or "" if it cannot be.
+    """Return advice for an error that says an environment differs from a saved one in `trait`.
 
-    Only an attribute can be ignored, by starting its name with an underscore.
+    If `trait` names an attribute, the advice is to start its name with an underscore, which has it
+    ignored. For any other trait the result is "".
     """
     return f"{_NO_PART_OF_TASK} " if "the attribute" in trait else ""
 
 
 def _differ(saved: Any, now: Any) -> bool:
-    """Return whether two values of a trait differ. Numbers may differ by rounding error."""
+    """Return whether a `saved` property of an environment differs from its value `now`.
+
+    Both are text, which must be equal, or lists of numbers, which may differ by 0.1% of the
+    largest.
+    """
     if isinstance(saved, str):
         return saved != now
     scale = np.abs(saved).max(where=np.isfinite(saved), initial=0)
@@ -89,10 +94,10 @@ def _differ(saved: Any, now: Any) -> bool:
 
 
 def _random_play(env: Environment | Gymnasium) -> Fingerprint:
-    """Play `env` with fixed seeds and random actions, and return what happened as traits.
+    """Play `env` with fixed seeds and random actions, and return a record by which to recognise it.
 
-    The traits are lists with a number for each step: a weighted sum of the observation, a code for
-    whether the episode ended, and the reward in each channel.
+    The record maps descriptions to lists with a number for each step: a weighted sum of the
+    observation, a code for whether the episode ended, and the reward in each channel.
     """
     with contextlib.closing(env._pool()) as pool:
         steps = rounds.random_play(pool, _STEPS, 1)
@@ -109,10 +114,11 @@ def _random_play(env: Environment | Gymnasium) -> Fingerprint:
 
 
 def _makeup(env: Environment | Gymnasium) -> Fingerprint:
-    """Return traits for the classes of `env` and its wrappers, and for their public attributes.
+    """Describe the classes and public attributes of `env` and its wrappers, to recognise it later.
 
-    An attribute's trait is a hash of the numbers in it. These traits show differences that random
-    actions do not reach, such as in the reward for a far goal.
+    The result maps a description to the classes' names, or to a hash of the numbers in an
+    attribute. It shows differences that random actions do not reach, such as in the reward for a
+    far goal.
     """
     layers: list[Any] = [env]
     if isinstance(env, Gymnasium):

@@ -92,8 +92,9 @@ class Learner(abc.ABC):
     ) -> tuple[Any, Any]:
         """Update one agent's state `learnt` from a round of transitions, `steps` [rollout, envs].
 
-        Return the new state, and the statistic that the agent predicts for the rewards from each
-        step on, with a leading axis [rollout * envs].
+        Return the new state, and the agent's prediction at each step, with a leading axis [rollout
+        * envs]. A prediction is the aggregator's statistic of the rewards from that step on, which
+        generalises a value.
         """
 
     def _defaults(self, aggregator: Aggregator, exogenous: bool) -> dict[str, Any]:

@@ -187,10 +187,10 @@ def _defaults(env: Any, aggregator: Aggregator, learner: Learner) -> dict[str, A
 
 
 def _copy_keys(setup: Setup, env_keys: Array, done: int) -> Array:
-    """Return raw random keys [seeds, envs, 2] with which to start the copies of the environment.
+    """Return raw random keys [seeds, envs, 2] to reset each agent's parallel environments with.
 
-    They depend on each seed's key in `env_keys` and on the number of rounds `done`. If
-    `setup.paired`, copies 2i and 2i + 1 get the same key.
+    They depend on each agent's key in `env_keys`, and on `done`, the number of training rounds so
+    far. If `setup.paired`, environments 2i and 2i + 1 get the same key.
     """
     keys = branch(env_keys, done, (setup.learner.envs,))
     return keys[:, ::2].repeat(2, 1) if setup.paired else keys
@@ -205,7 +205,7 @@ def _runs(
     steps: int,
     finish: Callable[[RunState], RunState],
 ) -> Iterator[RunState]:
-    """Continue training from `run`, and yield the run's state at each new point of its curve.
+    """Continue training from `run`, and yield its state after each new point of the learning curve.
 
     Args:
         pool: Steps the copies of the environment.

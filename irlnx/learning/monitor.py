@@ -133,7 +133,8 @@ def long_runs(aggregator: Aggregator, extremes: Any, length: int) -> tuple[np.nd
     """Fold `aggregator` over four artificial sequences of `length` rewards, to see how it grows.
 
     `extremes` is [least, greatest, nearest to zero] of the rewards. Three sequences each repeat one
-    of these, and the fourth alternates the least and the greatest.
+    of these, and the fourth alternates the least and the greatest. The *statistic* is the
+    aggregator's running summary of a sequence, such as its count and sum.
 
     Returns:
         After each number of rewards: the greatest absolute value over the sequences of each entry
@@ -147,12 +148,13 @@ def long_runs(aggregator: Aggregator, extremes: Any, length: int) -> tuple[np.nd
 def _long_runs(aggregator: Aggregator, runs: Any) -> tuple[Array, Array]:
     """Fold `aggregator` over each reward sequence in `runs` [n, length], keeping every stage.
 
-    Return the greatest absolute value over the sequences of each entry of the statistic,
-    [length, entries], and the scores [n, length].
+    Its running summary of a sequence is a vector, such as the count and the sum. Return the
+    greatest absolute value over the sequences of each entry of that summary, [length, entries], and
+    the scores [n, length].
     """
 
     def step(later: Any, reward: Any) -> tuple[Any, tuple[Array, Array]]:
-        """Fold in one more `reward`, and output the statistic's absolute values and score."""
+        """Fold `reward` into the summary `later`, and output its absolute values and its score."""
         statistic = aggregation.update(aggregator, None, reward, later)
         size = jnp.abs(ravel_pytree(statistic)[0])
         return statistic, (size, aggregation.post(aggregator, statistic))
@@ -163,18 +165,20 @@ def _long_runs(aggregator: Aggregator, runs: Any) -> tuple[Array, Array]:
 
 
 def _statistic_sizes(setup: Setup, extremes: Any) -> np.ndarray:
-    """Return how large each entry of the statistic can get after 1, 2, ... rewards, [T, entries].
+    """Estimate how large the aggregator's summary of 1, 2, ..., T rewards can get, as [T, entries].
 
-    `extremes` is [least, greatest, nearest to zero] of the rewards. T is the environment's horizon,
-    or a large number if it has none.
+    The summary, or statistic, has entries such as a count and a sum. Their absolute values are
+    taken on sequences built from `extremes`, the [least, greatest, nearest to zero] of the rewards.
+    T is the environment's horizon, or 10,000 if it has none.
     """
     return long_runs(setup.aggregator, extremes, setup.spaces.horizon or LONG)[0]
 
 
 def check_learnable(setup: Setup) -> None:
-    """Raise InputError if the aggregator is a batch, or one reward makes its statistic infinite.
+    """Raise InputError if the objective `setup.aggregator` cannot be learnt from samples.
 
-    Learners average statistics over samples, which is impossible with infinite ones.
+    That is so if it is a batch of aggregators, or if its summary of a single reward has an infinite
+    entry, since learners average such summaries.
     """
     if batch := setup.aggregator.batch_shape:
         raise InputError(f"train takes one aggregator, not a batch {batch}; pick one.")

@@ -93,10 +93,10 @@ class Moments(Node):
 
 
 class Critic(Node):
-    """One or more networks that predict an aggregator's statistic of the rewards still to come.
+    """Value networks that predict a statistic of future rewards, such as their count and sum.
 
-    The networks output the statistic's *coordinates*, standardised. The coordinates are the entries
-    of the statistic, except that the totals of a mean or a variance are divided by the count.
+    The aggregator defines the statistic. The networks output its *coordinates*, standardised. Those
+    are its entries, except that the totals of a mean or a variance are divided by the count.
 
     Attributes:
         networks: Independent perceptrons, such as TD3's twins.
@@ -189,11 +189,11 @@ class Critic(Node):
         return _by_part(_decoded, aggregator, unravel(scale.mean + scale.spread * output))
 
     def _wanted(self, aggregator: Aggregator, outputs: Array, targets: Any) -> tuple[Array, Array]:
-        """Convert a batch of target statistics to regression targets and their loss weights.
+        """Convert a batch of TD `targets` to what the networks regress on, and the loss's weights.
 
-        Both are [n, entries], and the regression targets are coordinates that are not yet
-        standardised. They depend on the network's current `outputs` [n, entries] where the
-        statistic is that of a mean or a variance.
+        Both results are [n, entries], and the first is not yet standardised. For most aggregators
+        they are the targets and ones. For a mean or a variance, totals are divided by the count of
+        rewards, and the results depend on the network's current `outputs` [n, entries].
         """
 
         def one(output: Array, target: Any) -> tuple[Array, Array]:
@@ -213,8 +213,9 @@ class Critic(Node):
 def _by_part(function: Callable[..., Any], aggregator: Aggregator, *statistics: Any) -> Any:
     """Call `function(part, *its_statistics)` on each simple aggregator `part` within `aggregator`.
 
-    An aggregator built by arithmetic, such as `Mean() - Variance()`, has nested pairs of its parts'
-    statistics as its own. The results are returned in the same nested pairs.
+    A statistic is an aggregator's summary of a sequence of rewards. One built by arithmetic, such
+    as `Mean() - Variance()`, has nested pairs of its parts' statistics as its own. The results are
+    returned in the same nested pairs.
     """
     if isinstance(aggregator, _OfChannel):
         return _by_part(function, aggregator.inner, *statistics)
@@ -225,16 +226,19 @@ def _by_part(function: Callable[..., Any], aggregator: Aggregator, *statistics: 
 
 
 def _like(part: Aggregator, *kinds: type[Aggregator]) -> bool:
-    """Return whether the aggregator `part` keeps the same statistic as any class in `kinds`."""
+    """Return whether the aggregator `part` has the same `update` method as any class in `kinds`.
+
+    It then summarises rewards as that class does, as a Sharpe ratio does with `Variance`.
+    """
     return any(type(part).update is kind.update for kind in kinds)
 
 
 def _decoded(part: Aggregator, coordinates: Any) -> Any:
-    """Convert a critic's predicted `coordinates` to a valid statistic of the aggregator `part`.
+    """Convert a critic's output, `coordinates`, to the aggregator `part`'s summary of rewards.
 
     For a mean, (count, mean) becomes (count, sum). For a variance, (count, mean, variance) becomes
     (count, mean, sum of squared deviations). The count is kept at 1 or more, and the variance at 0
-    or more. Other statistics are their own coordinates.
+    or more. For other aggregators the output is returned unchanged.
     """
     if not _like(part, Mean, Variance):
         return coordinates
@@ -245,10 +249,11 @@ def _decoded(part: Aggregator, coordinates: Any) -> Any:
 
 
 def _encoded(part: Aggregator, target: Any, predicted: Any) -> Any:
-    """Convert a `target` statistic of the aggregator `part` to what a critic regresses on.
+    """Convert a TD `target`, the aggregator `part`'s summary of rewards, to a regression target.
 
-    For a mean they are (count, mean). For a variance they are (count, mean, mean squared deviation
-    from the mean in the `predicted` statistic). Other statistics are their own coordinates.
+    For a mean, (count, sum) becomes (count, mean). For a variance, the result is (count, mean, mean
+    squared deviation from the mean in the critic's `predicted` summary). For other aggregators
+    `target` is returned unchanged.
     """
     if _like(part, Mean):
         return target[0], target[1] / target[0]
@@ -259,10 +264,11 @@ def _encoded(part: Aggregator, target: Any, predicted: Any) -> Any:
 
 
 def _weights(part: Aggregator, target: Any, predicted: Any) -> Any:
-    """Return the weight in the critic's loss of each coordinate of one `target` statistic.
+    """Return the weight in the critic's squared error of each entry of one TD `target`.
 
-    For a mean or a variance, every coordinate but the count is weighted by the target's count over
-    the `predicted` count, so that each reward counts equally. All other weights are 1.
+    `target` and `predicted` are the aggregator `part`'s summaries of future rewards. For a mean or
+    a variance, every entry but the count is weighted by the target's count over the predicted
+    count, so that each reward counts equally. All other weights are 1.
     """
     ones = jax.tree.map(jnp.ones_like, target)
     if not _like(part, Mean, Variance):
@@ -271,10 +277,11 @@ def _weights(part: Aggregator, target: Any, predicted: Any) -> Any:
 
 
 def _floored(part: Aggregator, predicted: Any, typical: Any) -> Any:
-    """Return `predicted`, with a Sharpe ratio's variance raised to half of that in `typical`.
+    """Return `predicted`, with a Sharpe ratio's variance raised to at least half that in `typical`.
 
-    Both are statistics of the aggregator `part`. The ratio's slope grows as variance^-1.5, so one
-    prediction that strayed near 0 would drown all others in a gradient.
+    Both summarise rewards as (count, mean, sum of squared deviations). If `part` is not a `Sharpe`,
+    `predicted` is unchanged. The ratio's slope grows as variance^-1.5, so one prediction that
+    strayed near 0 would drown all others in a gradient.
     """
     if not isinstance(part, Sharpe):
         return predicted

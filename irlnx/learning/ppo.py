@@ -167,8 +167,8 @@ class PPO(ActorCritic):
         """Update one agent by PPO on a round of transitions, `steps` [rollout, envs].
 
         The critic regresses on TD(lambda) targets, and the actor descends the clipped surrogate
-        loss. Return the new state, and the statistic that the critic predicted for each step before
-        the update, with a leading axis [rollout * envs].
+        loss. Return the new state, and the critic's predicted summary of the rewards from each step
+        on, made before the update, with a leading axis [rollout * envs].
         """
         aggregator = setup.aggregator
         (actor, old_inputs), critic, optimizers = learnt

@@ -44,10 +44,11 @@ class RoundReport(NamedTuple):
 
 
 def _compiled_if_possible(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Return a decorator that applies `jax.jit` to a function whose first argument is a pool.
+    """Return a decorator that applies `jax.jit` to a function only when its environments allow it.
 
-    The function is compiled when it is called with a pool of JAX environments, and runs as plain
-    Python with a pool of Gymnasium ones. `static` names its static arguments.
+    The function's first argument is a pool, which steps a batch of environments. It is compiled if
+    they are written in JAX, and runs as plain Python if they are Gymnasium's. `static` names its
+    static arguments.
     """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -56,6 +57,7 @@ def _compiled_if_possible(*static: str) -> Callable[[Callable[..., Any]], Callab
 
         @functools.wraps(function)
         def run(pool: Any, *arguments: Any, **options: Any) -> Any:
+            """Call the jitted function if `pool` steps JAX environments, or else the plain one."""
             return (compiled if isinstance(pool, JaxPool) else function)(
                 pool, *arguments, **options
             )
@@ -73,10 +75,10 @@ def start(setup: Setup, keys: Array) -> Any:
 
 @functools.partial(jax.jit, static_argnames="greedy")
 def act(setup: Setup, policy: Any, views: View, keys: Array, greedy: bool) -> Array:
-    """Return the action [seeds, envs, ...] that each seed's `policy` takes in each of its copies.
+    """Return the action [seeds, envs, ...] of each agent's `policy` in each of its environments.
 
-    `views` has the observations [seeds, envs, ...], and `keys` the raw random keys
-    [seeds, envs, 2]. If `greedy`, the agents do not explore.
+    A seed is one of several independent agents. `views` has the observations [seeds, envs, ...],
+    and `keys` the raw random keys [seeds, envs, 2]. If `greedy`, the agents do not explore.
     """
     one = functools.partial(setup.learner._act, setup, greedy=greedy)
     return jax.vmap(jax.vmap(one, (None, 0, 0)))(policy, views, typed(keys))
@@ -86,10 +88,11 @@ def act(setup: Setup, policy: Any, views: View, keys: Array, greedy: bool) -> Ar
 def collect(
     pool: Any, setup: Setup, policy: Any, copies: Any, keys: Array, *, greedy: bool = False
 ) -> tuple[Any, Step]:
-    """Run each seed's `policy` for T steps in its `copies` of the environment, without learning.
+    """Roll out each agent's `policy` for T steps in its parallel environments, without learning.
 
-    `keys` [seeds, T, envs, 2] are the raw random keys of the actions. If `greedy`, the agents do
-    not explore. Return the copies afterwards, and the transitions [T, seeds, envs].
+    `copies` has the environments' states, and `pool` steps them. `keys` [seeds, T, envs, 2] are the
+    raw random keys of the actions. If `greedy`, the agents do not explore. Return the states
+    afterwards, and the transitions [T, seeds, envs].
     """
 
     leaves, structure = jax.tree.flatten((setup, policy))
@@ -114,10 +117,11 @@ def _act_on_leaves(structure: Any, greedy: bool) -> Callable[..., Array]:
 
 @_compiled_if_possible()
 def open_loop(pool: Any, copies: Any, noise: Any) -> Step:
-    """Step `copies` through actions fixed in advance, and return the transitions [T, seeds, envs].
+    """Take actions that are fixed in advance, and return the transitions [T, seeds, envs].
 
-    `noise` is [T, seeds, envs, n_actions], in [-1, 1]. If actions are continuous, each row is the
-    scaled action. If they are discrete, the available action with the greatest number is taken.
+    `copies` has the environments' states, and `pool` steps them. `noise` is [T, seeds, envs,
+    n_actions], in [-1, 1]. If actions are continuous, each row is the scaled action. If they are
+    discrete, the available action with the greatest number is taken.
     """
 
     def step(copies: Any, noise: Any) -> tuple[Any, Step]:

@@ -100,6 +100,7 @@ class Gymnasium:
             self._size = int(gymnasium.spaces.flatdim(env.observation_space))
 
     def __repr__(self) -> str:
+        """Return the class's name with the environment's id or function, and its options."""
         given = self._options | ({"info_channels": self._channels} if self._channels else {})
         options = "".join(f", {name}={value!r}" for name, value in given.items())
         return f"Gymnasium({self._name!r}{options})"

@@ -94,8 +94,8 @@ class QLearning(Learner):
     ) -> tuple[_QTable, Any]:
         """Update one agent's Q table from a round of transitions, `steps` [rollout, envs].
 
-        Return the new table, and each step's updated statistic, with a leading axis
-        [rollout * envs].
+        Return the new table, and the entry that each step updated, with a leading axis [rollout *
+        envs]. An entry is the aggregator's summary of the rewards to come, in place of a Q value.
         """
         width = self.envs if _in_parallel() else 1
         groups = jax.tree.map(lambda x: x.reshape(-1, width, *x.shape[2:]), steps)
@@ -154,10 +154,11 @@ def _row(setup: Setup, view: View) -> tuple[Array, Array]:
 
 
 def _scores(setup: Setup, options: Any, view: View) -> Array:
-    """Return Q [A] in one state: the score of each action's statistic in `options`.
+    """Return Q [A] in one state, from `options`, the Q table's entries for that state's actions.
 
-    An action that `view` does not allow gets -inf. An undefined score, as an untried action may
-    have, becomes a huge number, so that the action is tried.
+    An entry is the aggregator's summary of future rewards, and Q is its score. An action that
+    `view` does not allow gets -inf. An undefined score, as an untried action may have, becomes a
+    huge number, so that the action is tried.
     """
     q = jax.vmap(lambda x: aggregation.post(setup.aggregator, x))(options)
     q = aggregation.bounded(jnp.where(jnp.isnan(q), jnp.inf, q))

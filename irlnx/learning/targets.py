@@ -35,6 +35,7 @@ class _Tailed(Aggregator):
     discount: Discount
 
     def __repr__(self) -> str:
+        """Return the repr of the discount that this aggregator stands for."""
         return repr(self.discount)
 
     @property
@@ -43,9 +44,10 @@ class _Tailed(Aggregator):
         return np.zeros((self.discount.geometric_from or 0) + 1)
 
     def update(self, reward: Array, statistic: Any) -> Any:
-        """Return the statistic with `reward` put before the others: U_n = d(n) reward + U_(n+1).
+        """Return the discounted sums `statistic` after `reward` is put before the other rewards.
 
-        Beyond the last entry, U_(m+1) is U_m times the discount's constant ratio.
+        Entry n is U_n = sum_t d(n + t) r_t, for the discount d, so it becomes d(n) reward +
+        U_(n+1). Beyond the last entry, U_(m+1) is U_m times the discount's constant ratio.
         """
         times = jnp.arange(len(statistic), dtype=statistic.dtype)
         later = jnp.append(statistic[1:], self.discount.ratio(times[-1]) * statistic[-1])
@@ -60,8 +62,8 @@ def as_aggregator(objective: Any, longest: int | None) -> Aggregator:
     """Return `objective` if it is an aggregator, or for a discount, the aggregator of its return.
 
     `longest` is the most rewards that can follow a state, or None if there is no bound. Raise
-    InputError if `objective` is neither, or if the discount would need an infinite statistic: that
-    is, if it has no geometric tail, is not truncated, and `longest` is None.
+    InputError if `objective` is neither, or if the discount would need infinitely many running
+    sums: that is, if it has no geometric tail, is not truncated, and `longest` is None.
     """
     if not isinstance(objective, Aggregator | Discount):
         raise InputError(
@@ -104,10 +106,11 @@ def is_discounted_sum(aggregator: Aggregator) -> bool:
 
 
 def average(aggregator: Aggregator, statistics: Any, weights: Array) -> Any:
-    """Return the weighted mean of `statistics` over their first axis, as `aggregator` defines it.
+    """Return the weighted mean of `statistics`, the aggregator's summaries of n reward sequences.
 
-    `weights` [n] sum to 1. A statistic with weight 0 may be infinite. The mean is entry by entry
-    for most aggregators, but variances, for example, are pooled.
+    They are stacked on the first axis, and `weights` [n] sum to 1. One with weight 0 may be
+    infinite. The mean is entry by entry for most aggregators, but variances, for example, are
+    pooled.
     """
 
     def weighted(x: Array) -> Array:
@@ -123,27 +126,32 @@ def average(aggregator: Aggregator, statistics: Any, weights: Array) -> Any:
 
 
 def blend(aggregator: Aggregator, old: Any, new: Any, share: Any) -> Any:
-    """Return the mean of two statistics, with weight `share` on `new` and the rest on `old`."""
+    """Return the weighted mean of two of the aggregator's summaries of rewards, `old` and `new`.
+
+    `new` has the weight `share`, and `old` has 1 - `share`.
+    """
     both = jax.tree.map(lambda a, b: jnp.stack([a, b]), old, new)
     return average(aggregator, both, jnp.array([1 - share, share], FLOAT))
 
 
 def target(aggregator: Aggregator, step: Step, later: Any) -> Any:
-    """Return the one-step TD target: the statistic of `step.reward` followed by the later rewards.
+    """Return the one-step TD target, which generalises r + gamma V(s') to any aggregator.
 
-    `later` is the estimated statistic of those later rewards. It is ignored if the step's episode
-    is over.
+    It is `step.reward` folded onto `later`, the estimate of the aggregator's summary of the rewards
+    that follow. If the episode terminated or reached its horizon, the summary of no rewards takes
+    the place of `later`.
     """
     later = where(step.over, aggregation.start(aggregator, FLOAT), later)
     return aggregation.update(aggregator, None, step.reward, later)
 
 
 def traced_targets(aggregator: Aggregator, steps: Step, later: Any, trace: float) -> Any:
-    """Return the TD(lambda) target statistic of each of T consecutive `steps` in one environment.
+    """Return the TD(lambda) target of each of T consecutive `steps` in one environment.
 
-    `later` has the critic's estimate of the statistic after each step, and `trace` is lambda. A
-    target continues with the next step's target with weight lambda, and with the estimate
-    otherwise. At the end of an episode, or of the steps, it uses only the estimate.
+    Targets are the aggregator's summaries of the rewards to come, in place of values. `later` has
+    the critic's estimate of that summary after each step, and `trace` is lambda. A target continues
+    with the next step's target with weight lambda, and with the estimate otherwise. At the end of
+    an episode, or of the steps, it uses only the estimate.
     """
 
     def back(following: Any, now: tuple[Step, Any]) -> tuple[Any, Any]:
@@ -157,12 +165,13 @@ def traced_targets(aggregator: Aggregator, steps: Step, later: Any, trace: float
 
 
 def advantage(aggregator: Aggregator, expected: Any, found: Any) -> Array:
-    """Return the advantage of a sampled statistic `found` over the critic's prediction `expected`.
+    """Return the advantage of a sampled TD target `found` over the critic's prediction `expected`.
 
-    It is the derivative, at e = 0, of the score of the mixture (1 - e) `expected` + e `found`. Its
-    mean over samples gives the gradient of the score of the expected statistic. The plain
-    difference of scores would give the gradient of the expected score, which a critic does not
-    estimate. The two agree where the aggregator's `post` is linear.
+    Both are statistics: the aggregator's summaries of future rewards, such as their count and sum.
+    The advantage is the derivative, at e = 0, of the score of the mixture (1 - e) `expected` + e
+    `found`. Its mean over samples gives the gradient of the score of the expected statistic. The
+    plain difference of scores would give the gradient of the expected score, which a critic does
+    not estimate. The two agree where the aggregator's `post` is linear.
     """
 
     def score(share: Array) -> Array:

@@ -173,8 +173,8 @@ class TD3(ActorCritic):
     ) -> tuple[_TD3State, Any]:
         """Add `steps` [rollout, envs] to one agent's replay buffer, and train on the buffer.
 
-        No gradient step is taken during the warm-up. Return the new state, and the statistic that
-        the first critic then predicts for each step, with a leading axis [rollout * envs].
+        No gradient step is taken during the warm-up. Return the new state, and the first critic's
+        predicted summary of the rewards from each step on, with a leading axis [rollout * envs].
         """
         new = flat(steps)
         features = jax.vmap(setup.spaces.features)

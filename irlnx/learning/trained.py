@@ -60,6 +60,7 @@ class Episodes:
     _terminal: Any = None
 
     def __repr__(self) -> str:
+        """Return the numbers of seeds, of episodes for each, and of steps in the longest."""
         return "Episodes({} seeds, {} each, up to {} steps)".format(*self.actions.shape[:3])
 
     def scores(self, aggregator: Aggregator | Discount | None = None) -> np.ndarray:
@@ -125,6 +126,7 @@ class Trained:
     _curve: np.ndarray
 
     def __repr__(self) -> str:
+        """Return the learner's name, the objective, and the numbers of seeds and training steps."""
         name = type(self.learner).__name__
         steps = self._curve[-1, 0, 0]
         return f"Trained({name}, {self.aggregator!r}, seeds={self.seeds}, steps={steps:,.0f})"

@@ -37,11 +37,11 @@ def discount(
     band: bool | pd.DataFrame = True,
     ax: Axes | None = None,
 ) -> Axes:
-    """The agent's d(t), beside the true one if it is known.
+    """Plot a fit's discount d(t) against the delay t, beside any true one, and return the axes.
 
-    With two dated payments, a dot marks the d(t) at which a trial's options would tie, and its
-    colour how often the later was taken. Below the curve, the fit expects people to wait. A
-    population has a curve for the median member of each class.
+    If each trial is a choice between two dated payments, a dot marks the d(t) at which its options
+    would tie, and its colour how often the later was taken. Below the curve, the fit expects people
+    to wait. A population has a curve for the median member of each class.
 
     Args:
         result: A fit.
@@ -87,7 +87,12 @@ def discount(
 
 
 def delays_of(mdp: MDP, demos: Demonstrations, discount: Discount) -> np.ndarray:
-    """Delays from 0 to the longest that the data have."""
+    """Return the delays, from 0 up, at which to draw a discount that was fitted to `demos`.
+
+    With dated payments they are 201 points up to the longest delay in the data, or each whole delay
+    if `discount` is a `Vector` of weights. Otherwise they are whole steps, up to the world's
+    horizon or depth, or else the longest episode but at least 10. Those stop at 1,000.
+    """
     if mdp.delays is None:
         return np.arange(
             min(mdp.horizon or mdp.depth or max(getattr(demos, "_steps", 0), 10), 1000) + 1
@@ -100,10 +105,17 @@ def delays_of(mdp: MDP, demos: Demonstrations, discount: Discount) -> np.ndarray
 
 
 def _label(name: str, discount: Discount) -> str:
+    """Return a legend's label, such as "fit: hyperbolic, k = 0.8", wrapped to 48 columns."""
     return literal([textwrap.fill(f"{name}: {in_words(discount)}", 48)])[0]
 
 
 def _band(ax: Axes, result: FitResult, t: np.ndarray, band: Any) -> None:
+    """Shade the 95% confidence band of the fitted discount curve on `ax`, at the delays `t`.
+
+    `band` is a table with the columns `low` and `high` by delay, True to compute one, or False for
+    none. Nothing is computed if no parameter of the discount was learnt. If those parameters have
+    no usable intervals, the legend says so instead.
+    """
     learnt = result.table[
         [x.partition("[")[0] in result.agent.discount.params for x in result.table.index]
     ]
@@ -118,6 +130,12 @@ def _band(ax: Axes, result: FitResult, t: np.ndarray, band: Any) -> None:
 
 
 def _classes(ax: Axes, result: FitResult, t: np.ndarray, style: str, band: bool) -> None:
+    """Draw the discount curve of each latent class of a population on `ax`, at the delays `t`.
+
+    Each curve is that of the class's median subject, in the Matplotlib format `style`. If `band` is
+    true and the subjects' discounts differ within a class, the middle 80% of their own curves is
+    shaded.
+    """
     for i, (name, agent) in enumerate(result.agents.items()):
         own: Any = agent.discount
         who, colour = (
@@ -138,6 +156,12 @@ def _classes(ax: Axes, result: FitResult, t: np.ndarray, style: str, band: bool)
 def _observed(
     ax: Axes, mdp: MDP, demos: Demonstrations, reward: np.ndarray, discount: Discount, last: float
 ) -> None:
+    """Draw choices between a sooner and a later payment as dots on a plot of the discount.
+
+    A dot's x is the later delay t, up to `last`. Its y is the d(t) at which the two options would
+    tie, given `reward` [S, 2] and the `discount` of the sooner one. Nearby trials are pooled. The
+    colour shows the share who took the later payment, and the size how many trials there were.
+    """
     assert mdp.delays is not None
     counts, rows, later = demos.counts(), np.arange(mdp.n_states), mdp.delays.argmax(1)
     sooner = np.asarray(discount(mdp.delays[rows, 1 - later])) * reward[rows, 1 - later]

@@ -170,9 +170,9 @@ def _spans_decades(values: np.ndarray) -> bool:
 def _shrunken(result: FitResult, name: str) -> pd.DataFrame:
     """Return each subject's posterior estimate of the parameter `name`, sorted in rising order.
 
-    The table is `result.subjects` with the columns `estimate`, `low` and `high` added. The ends are
-    one posterior SD away, on a log scale if the estimates span a wide range. Raise InputError if
-    the parameter does not differ between subjects.
+    The table is `result.subjects` with the columns `estimate`, `low` and `high` added, less any
+    subject with no finite SD. The ends are one posterior SD away, on a log scale if the estimates
+    span a wide range. Raise InputError if the parameter does not differ between subjects.
     """
     table = result.subjects
     differing = [] if table is None else [x for x in table if f"sd({x})" in table]

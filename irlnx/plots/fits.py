@@ -24,10 +24,12 @@ _MOST_OBSERVATIONS = 5000
 
 
 def reward(result: FitResult, truth: Any = None, *, ax: Axes | None = None) -> Axes:
-    """The fitted reward against the true one if it is known, and else by state or by amount.
+    """Plot a fit's reward, against the true reward if that is given, and return the axes.
 
-    In a sampled world it is drawn over the first coordinate, or as its mean over actions on the
-    first two. For a population it is the mean, by their shares, of the classes' `rewards`.
+    With no `truth`, each action's reward is drawn by state, or for dated payments the utility by
+    amount. In a sampled world it is drawn over the observation if that has one coordinate, and
+    otherwise as its mean over actions on the first two. For a population it is the mean, by their
+    shares, of the classes' `rewards`.
 
     Args:
         result: A fit.
@@ -63,6 +65,10 @@ def reward(result: FitResult, truth: Any = None, *, ax: Axes | None = None) -> A
 
 
 def _against(truth: np.ndarray, fitted: np.ndarray, ax: Axes | None) -> Axes:
+    """Draw a scatter plot of `fitted` rewards against true ones, with the line y = x.
+
+    Return `ax`, or new axes if it is None.
+    """
     ax = canvas(ax, xlabel="true reward", ylabel="fitted reward", title="Reward of each action")
     ax.axline((0, 0), slope=1, color=TRUE, linestyle="--", linewidth=1)
     ax.scatter(truth, fitted, s=16, color=FITTED)
@@ -70,6 +76,12 @@ def _against(truth: np.ndarray, fitted: np.ndarray, ax: Axes | None) -> Axes:
 
 
 def _over_observations(result: Any, truth: Any, ax: Axes | None) -> Axes:
+    """Plot the fitted reward of a `SampledWorld` at up to 5,000 observations, and return the axes.
+
+    With `truth`, a function of observations, it is drawn against the true reward. Otherwise each
+    action has a curve if observations have one coordinate. With more coordinates, dots on the first
+    two are coloured by the mean reward over actions.
+    """
     world, names = result.mdp, literal(result.mdp.coordinates)
     states = np.unique(result._decisions._episodes()[0].state)
     seen = world.observations[np.random.default_rng(0).permutation(states)[:_MOST_OBSERVATIONS]]
@@ -106,7 +118,10 @@ def _over_observations(result: Any, truth: Any, ax: Axes | None) -> Axes:
 def profile(
     result: FitResult, name: str, values: Any = None, *, level: float = 0.95, ax: Axes | None = None
 ) -> Axes:
-    """`result.profile`, less the fit's log-likelihood. Values above the line are not rejected.
+    """Plot the profile log-likelihood of one parameter, less its maximum, and return the axes.
+
+    A dashed line marks the threshold of a likelihood-ratio test. Values whose profile lies above it
+    are not rejected.
 
     Args:
         result: A fit.
@@ -141,10 +156,10 @@ def profile(
 def choices(
     result: FitResult, demos: Demonstrations | None = None, *, ax: Axes | None = None
 ) -> Axes:
-    """How often each action was taken in each state, against how often the fit expects it.
+    """Plot each action's observed share in each state against the fit's prediction of that share.
 
-    Where there are too many of those to draw, or most were met only a few times, those with similar
-    predictions are pooled.
+    If there are too many pairs of state and action to draw, or most were met only a few times,
+    those with similar predictions are pooled. Return the axes.
 
     Args:
         result: A fit.
@@ -179,7 +194,10 @@ def choices(
 
 
 def _expected_counts(result: FitResult, demos: Demonstrations) -> np.ndarray:
-    """Return how often the fit expects each action in each state, [S, A], in these decisions."""
+    """Return how many times the fit expects each action in each state, [S, A], given `demos`.
+
+    It is the sum of the fitted action probabilities over the visits to each state in `demos`.
+    """
     mdp = result.mdp
     if demos.n_episodes is not None:
         chances = result.predict(demos)[[f"probability[{a}]" for a in mdp.actions]].to_numpy()

@@ -47,7 +47,7 @@ def reward_map(
 
     Args:
         mdp: The world.
-        reward: An array [..., S, A], or a `TransitionReward`.
+        reward: An array [S, A], or a `TransitionReward`.
         positions: Each state's x and y, [S, 2]. By default its label is read as `"row,column"`.
         limit: The colours run from -limit to limit. Plots with one limit share a scale.
         title: The plot's title.
@@ -172,7 +172,7 @@ def path(
     Args:
         mdp: The world.
         episode: The episode's rows of `demos.to_frame()`, with the columns `state` and `action`.
-        reward: An array [..., S, A], or a `TransitionReward`.
+        reward: An array [S, A], or a `TransitionReward`.
         positions: Each state's x and y, [S, 2]. By default its label is read as `"row,column"`.
         limit: As for `reward_map`.
         title: The plot's title.
