@@ -39,8 +39,7 @@ class Decisions(Node):
 
 
 class Demonstrations(Grouped, Node):
-    """Observed episodes of decisions in one world: the data that a reward and an agent are fitted
-    to.
+    """Observed episodes of decisions in one world, to which a reward and an agent are fitted.
 
     Episodes may have any lengths. One that stops early is censored, and its decisions still count.
 
@@ -390,10 +389,10 @@ class Demonstrations(Grouped, Node):
         return dense
 
     def _table(self, steps: int | None, dtype: Any) -> Any:
-        """Return the counts as a JAX array of `dtype`, in the kernels' layout with states last.
+        """Return how often each action was taken in each state, as a JAX array with states last.
 
-        The shape is [steps, A, S], or [A, S] summed over time if `steps` is None. The array is
-        cached, so it is copied to the device only once.
+        The shape is [steps, A, S], or [A, S] summed over time if `steps` is None. The array has
+        this `dtype` and is cached, so it is copied to the device only once.
         """
         if is_traced(self._totals):
             return jnp.swapaxes(self.counts(steps), -1, -2).astype(dtype)

@@ -11,10 +11,11 @@ from irlnx.tables.episodes import EpisodeLabels
 
 
 class Grouped:
-    """Observations that belong to episodes, which may in turn belong to subjects.
+    """Base class of data sets whose observations belong to episodes, and those to subjects.
 
-    A subclass has `_episode_labels`, which is None if only counts of observations are known, and
-    defines `n_decisions`, `_episode_of` and `_observed`.
+    An observation is one decision, or one row of other evidence. A subclass has `_episode_labels`,
+    which is None if only counts of observations are known, and defines `n_decisions`, `_episode_of`
+    and `_observed`.
     """
 
     _episode_labels: EpisodeLabels | None
@@ -31,7 +32,7 @@ class Grouped:
 
     @property
     def _observed(self) -> Any:
-        """A pytree of arrays that is equal for two sets of evidence that saw the same."""
+        """The observed data as a pytree of arrays, compared to tell if two fits share data."""
         raise NotImplementedError
 
     @property
@@ -65,9 +66,10 @@ class Grouped:
         return np.ones(len(self._episode_of)) if weights is None else weights
 
     def _groups(self, by: str | None) -> Integer[np.ndarray, " episodes"]:
-        """Number the `"subject"`s or the `"episode"`s from 0, and return each episode's number.
+        """Return each episode's cluster, numbered from 0: its subject, or the episode itself.
 
-        With `by=None` it numbers the subjects if there are several, and else the episodes.
+        `by` is "subject" or "episode". None means subjects if there are several, and else episodes.
+        Raise InputError if subjects are asked for and the data have none.
         """
         labels = self._labels()
         check_choice("by", by or "episode", ("subject", "episode"))
@@ -82,9 +84,10 @@ class Grouped:
 
 
 def observation_weights(episode: np.ndarray, labels: EpisodeLabels) -> np.ndarray | None:
-    """Return the sampling weights of observations in these episodes, divided by their mean.
+    """Return each observation's sampling weight, which is its episode's, divided by their mean.
 
-    Return None if all episodes have the same weight.
+    `episode` has each observation's index into `labels`. Return None if there are no weights, or if
+    all are equal.
     """
     if labels.weights is None or not np.ptp(labels.weights):
         return None

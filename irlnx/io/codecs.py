@@ -99,11 +99,11 @@ class Codec(NamedTuple):
 
 
 def _by_names(kind: Any, *names: str, **renamed: str) -> Codec:
-    """Return the codec of a class `kind` whose constructor takes these attributes, in order.
+    """Return a `Codec` that saves some attributes of a class `kind`, and rebuilds it from them.
 
-    Each attribute in `names` is saved under its name without leading underscores. `renamed` maps
-    further saved names to attributes. The last fields may be absent from an older file, if the
-    class has defaults for them.
+    The constructor must take those attributes in order. Each one in `names` is saved under its name
+    without leading underscores. `renamed` maps further saved names to attributes. The last fields
+    may be absent from an older file, if the class has defaults for them.
     """
     attributes = {name.lstrip("_"): name for name in names} | renamed
     return Codec(
@@ -291,7 +291,7 @@ def _specification(
 
 
 def _estimate(**fields: Any) -> Estimate:
-    """Rebuild an `Estimate` from its saved fields, with defaults for any that a file lacks."""
+    """Rebuild a fit's `Estimate` from its saved fields, with defaults for any that a file lacks."""
     fields["status"] = np.array(fields["status"], object)
     return Estimate(*(fields[name] for name in _ESTIMATE if name in fields))
 

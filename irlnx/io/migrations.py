@@ -20,7 +20,11 @@ from irlnx.rewards import Network
 
 
 def _inputs(arms: list[dict[str, Any]], **fields: Any) -> Specification:
-    """Build a fit's specification, giving any options that it lacks the meaning that they had."""
+    """Build a fit's `Specification` from the fields of a file in an older format.
+
+    `arms` has the world, data, reward model and agent of each condition that was fitted. Options
+    that the format lacked are set to what the library did then, such as no penalty.
+    """
     if "penalty" not in fields:  # In format 1 a network had no penalty, and its weights had errors.
         fields["penalty"] = 0.0
         for arm in arms:
@@ -33,7 +37,12 @@ def _inputs(arms: list[dict[str, Any]], **fields: Any) -> Specification:
 
 
 def _fit(inputs: Specification, found: Estimate, arm: int, reward: Any = None) -> FitResult:
-    """Build a pooled fit. In format 2 a sampled world's has a `reward`, to check its code by."""
+    """Build a `FitResult` from an older file's specification `inputs` and estimate `found`.
+
+    `arm` is the index of the fitted condition that the result describes. A sampled world's fit in
+    format 2 also saved some values of its `reward`. Raise InputError if the user's code no longer
+    gives those.
+    """
     result = FitResult(PooledMaximum(inputs, found), arm)
     if reward is not None:
         saved = jax.tree.leaves(reward)
@@ -43,7 +52,11 @@ def _fit(inputs: Specification, found: Estimate, arm: int, reward: Any = None) -
 
 
 def _population(classes: dict[str, Specification], positive: Any, **fields: Any) -> Population:
-    """Build a population, moving the weights that it kept `positive` into its classes."""
+    """Build a `Population`, a model of how subjects differ, from an older file's fields.
+
+    Such a file listed the reward weights that were kept `positive` once, for the whole population.
+    They are moved into the specification of each latent class in `classes` that has them.
+    """
     for label, spec in classes.items():
         if own := [
             name for name in positive if name in spec.of_reward and name not in spec.positive
@@ -56,7 +69,11 @@ def _population(classes: dict[str, Specification], positive: Any, **fields: Any)
 def _posterior(
     table: pd.DataFrame, draws: pd.DataFrame, subjects: Any, chains: Any = None, **rest: Any
 ) -> FitResult:
-    """Build a posterior from its tables, with today's columns. It has no world or decisions."""
+    """Build the `FitResult` of a Bayesian fit from the tables that an older file saved for it.
+
+    The columns "mean" and "sd" become "estimate" and "stderr", and `subjects` gets one row for each
+    subject. `chains` is dropped, so the result has no world or decisions.
+    """
     names = {"mean": "estimate", "sd": "stderr"}
     if subjects is not None:
         columns: dict[str, Any] = {}

@@ -39,7 +39,12 @@ _PROBABILITIES = np.arange(1, 7) / 21
 
 
 def outputs_of(value: Any) -> Outputs:
-    """Compute what the code in `value` gives: at the estimates of a result, or at fixed inputs."""
+    """Compute sample outputs of the user's code in `value`, as lists of arrays by name.
+
+    A discount, aggregator or risk is evaluated at fixed inputs, and a fit's reward and agent at its
+    estimates. `save` stores the outputs, and `load` compares them with those of the code passed to
+    it.
+    """
     outputs: Outputs = {}
     with jax.enable_x64(compiling.widest_dtype() == np.float64), np.errstate(all="ignore"):
         for name, output in _outputs(value):
@@ -48,7 +53,10 @@ def outputs_of(value: Any) -> Outputs:
 
 
 def check_outputs(now: Outputs, saved: Outputs) -> None:
-    """Refuse code whose outputs are not the saved ones, up to rounding in float32."""
+    """Raise InputError unless the user's code gives `now` the sample outputs that were `saved`.
+
+    Arrays are compared by name, to a relative tolerance of 1e-3. Extra names in `now` are ignored.
+    """
     for name, arrays in saved.items():
         others = now.get(name, [])
         if len(others) != len(arrays) or not all(map(_agree, others, arrays)):
@@ -58,10 +66,11 @@ def check_outputs(now: Outputs, saved: Outputs) -> None:
 
 
 def check_likelihood(value: Any) -> None:
-    """Refuse code that gives a tabular fit another log-likelihood, for a file with no outputs.
+    """Raise InputError if a loaded fit's log-likelihood, recomputed, is not the one it saved.
 
-    A likelihood with jumps is not compared. Its optimum may lie at one, and another machine's
-    rounding may then put it on the other side.
+    This checks the user's code for an old file, which has no sample outputs of it. Only a pooled
+    fit in a tabular world is checked, or one member of a batch of those. A likelihood with jumps is
+    not: its optimum may lie at one, and another machine's rounding may put it on the other side.
     """
     fit = _representative(value) if isinstance(value, FitBatch) else value
     if not isinstance(fit, FitResult) or not isinstance(fit._finding, PooledMaximum):
@@ -86,11 +95,17 @@ def check_likelihood(value: Any) -> None:
 
 
 def _agree(now: np.ndarray, saved: np.ndarray) -> bool:
+    """Return whether two arrays have one shape and agree to about 0.1%. NaN equals NaN."""
     size = np.max(abs(saved[np.isfinite(saved)]), initial=0)
     return now.shape == saved.shape and np.allclose(now, saved, 1e-3, 1e-5 * size, equal_nan=True)
 
 
 def _outputs(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield (name, sample output) pairs by which the user's code in `value` can be recognised.
+
+    A discount, aggregator or risk is evaluated at fixed inputs, a network at its own features, and
+    a fit at its estimates. Custom evidence yields its data. Other values yield nothing.
+    """
     match value:
         case Discount():
             yield "discount", value(_TIMES)
@@ -111,7 +126,12 @@ def _outputs(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _at_estimates(finding: Finding) -> Iterator[tuple[str, Any]]:
-    """Yield what each piece of a model's code gives for each class's typical member, by name."""
+    """Yield (name, output) for each part of a fitted model that may hold the user's code.
+
+    They are its rewards, any custom parts of its agents, the log-probabilities of custom evidence,
+    and any penalty function. Each is evaluated at the estimates in `finding`; for a population, at
+    those of each latent class's typical subject.
+    """
     for spec, params in zip(
         finding.study.classes.values(), finding.typical().values(), strict=True
     ):
@@ -133,9 +153,10 @@ def _has_own_code(part: Parametric) -> bool:
 
 
 def _values(reward: Any) -> Any:
+    """Return a `TransitionReward`'s value for each transition, and any other reward unchanged."""
     return reward.values if isinstance(reward, TransitionReward) else reward
 
 
 def _representative(batch: FitBatch) -> FitResult:
-    """Return the member that stands for a batch: the first that converged, if any did."""
+    """Return the first fit in `batch` that converged, or the first of all if none did."""
     return batch[batch._names[np.argmax([x.converged for x in batch._estimates])]]

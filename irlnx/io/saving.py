@@ -222,6 +222,7 @@ class _Reader:
     def __init__(
         self, record: Mapping[str, Any], arrays: Mapping[str, np.ndarray], own: list[Any]
     ) -> None:
+        """Build each object in `record`, in order, and check any user's code in it."""
         self._arrays, self._own = arrays, own
         self._objects: list[Any] = []
         outputs = self.decode(record.get("outputs"))

@@ -100,7 +100,10 @@ def _environment_fields(env: Any, own: Callable[[Any], Any]) -> Fields:
 
 
 def _is_data(value: Any) -> bool:
-    """Return whether every leaf of the pytree `value` is a number, a string or an array."""
+    """Return whether `value` can be saved as plain data, with no code in it.
+
+    That is so if every leaf of the pytree is a number, a string or an array.
+    """
     kinds = int | float | str | np.generic | np.ndarray | jax.Array
     return all(isinstance(x, kinds) for x in jax.tree.leaves(value))
 

@@ -50,7 +50,10 @@ class Machine:
         return np.zeros(len(memory), bool)
 
     def _bound(self, mdp: MDP) -> "Machine":
-        """Return this machine ready to run in `mdp`, with state labels resolved to positions."""
+        """Return this machine prepared to run in `mdp`. By default it is returned unchanged.
+
+        A subclass that names states by label returns a copy that has looked up their positions.
+        """
         return self
 
 

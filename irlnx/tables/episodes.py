@@ -92,9 +92,10 @@ class EpisodeLabels:
         return EpisodeLabels(self.names[at], self.subjects[kept], owner, weights)
 
     def distinct(self) -> "EpisodeLabels":
-        """Return these labels if all (subject, episode) pairs differ as text; else renumber them.
+        """Return labels in which no two episodes share both a subject and a name.
 
-        Renumbering names the episodes 0, 1, 2, ..., and keeps their subjects and weights.
+        If that holds already, these are returned. Otherwise all the episodes are renamed 0, 1, 2,
+        ..., and keep their subjects and weights.
         """
         if not self.frame().astype(str).duplicated().any():
             return self

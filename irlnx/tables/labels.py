@@ -137,7 +137,10 @@ class Labels:
 
     @classmethod
     def numbered(cls, kind: str, count: int, name: str | None) -> "Labels":
-        """Return the labels 0 to `count` - 1, equal only to labels with the same `name`."""
+        """Return the labels 0 to `count` - 1 for things of some `kind`, such as "state".
+
+        `name` tags them, so that they compare equal only to labels with the same tag.
+        """
         labels = cls(kind, None, count)
         labels.index = labels.index.rename(name)
         return labels
@@ -169,9 +172,10 @@ class Labels:
         return spelling(label) in self._spelt
 
     def says_nothing(self, index: pd.Index) -> bool:
-        """Return whether `index` is just pandas' default 0, 1, 2, ..., and so names none of these.
+        """Return whether a pandas `index` is only the default 0, 1, 2, ..., and holds no labels.
 
-        If these labels are themselves the integers from 0, such an index does name them.
+        It is false if these labels are themselves the integers from 0, since the index then does
+        name them.
         """
         default = index.dtype.kind == "i" and index.equals(pd.RangeIndex(len(index)))
         return default and not self.index.isin(range(len(self))).all()

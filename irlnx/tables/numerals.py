@@ -62,7 +62,9 @@ def is_plain_decimal(text: str) -> bool:
 
 
 def assumed_mark(texts: Sequence[str], elsewhere: Sequence[str], delimiter: str) -> str | None:
-    """Return the decimal mark of a column whose marks are all ambiguous, or None if it is in doubt.
+    """Guess the decimal mark, "." or ",", of a column with ambiguous numbers such as 1.200.
+
+    Return None if the rest of the file does not settle it.
 
     Args:
         texts: The column's cells.

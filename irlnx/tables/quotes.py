@@ -44,7 +44,9 @@ class Column(NamedTuple):
 def first_lines(
     body: str, delimiter: str, width: int, columns: Mapping[int, Column], origin: str, above: int
 ) -> np.ndarray:
-    """Return the line, counted from 0, on which each row starts, when quoted cells span lines.
+    """Return the line, counted from 0, on which each row of a delimited text file starts.
+
+    Rows and lines differ where a quoted cell has a line break in it.
 
     Args:
         body: The file's text, from the header down.

@@ -118,9 +118,9 @@ class Table:
         return self.frame.iloc[:, matches[0]]
 
     def check_single(self, column: str) -> None:
-        """Raise InputError if the first cell of `column` is a list or a record, not a single value.
+        """Raise InputError if the first cell of `column` is a list or a record, not one value.
 
-        A `column` that is missing or repeated is refused too.
+        A `column` that is missing or repeated is refused too, unless the table has no rows.
         """
         if len(self) and not pd.api.types.is_hashable(self.cells(column, optional=True).iloc[0]):
             raise InputError(
@@ -193,7 +193,11 @@ class Table:
         return self._numbers(column, slice(None))
 
     def _cells_of_numbers(self, column: str) -> pd.Series:
-        """Return the cells of `column`, or the numbers behind a partly labelled Stata column."""
+        """Return the cells of `column` that are to be parsed when it is wanted as numbers.
+
+        They are its ordinary cells, except in a Stata column where only some values have text
+        labels. There they are the numeric codes behind the labels.
+        """
         if column_key(column) in self.codes:
             return pd.Series(self.codes[column_key(column)], self.frame.index)
         return self.cells(column, optional=True)

@@ -254,7 +254,10 @@ def _from_origin(
 
 
 def _whole_numbers(found: np.ndarray, place: Callable[[Any], str]) -> np.ndarray:
-    """Cast the time steps `found` to int64. Raise InputError at `place(row)` from 2^31 on."""
+    """Return the time steps `found` as int64. Raise InputError if one is 2^31 or more.
+
+    `place(i)` names row i, for the message.
+    """
     if (found >= 2**31).any():
         row = np.argmax(found >= 2**31)
         raise InputError(f"{place(row)}: this is step {found[row]:,.0f}. Correct it. {_IGNORE}")
@@ -267,7 +270,10 @@ def _are_whole(times: Times) -> bool:
 
 
 def _mostly_one(gaps: np.ndarray) -> bool:
-    """Return whether some of the `gaps`, and at least half of the nonzero ones, equal 1."""
+    """Return whether the `gaps` between successive times suggest that the times count steps.
+
+    That is so if some gap equals 1, and at least half of the nonzero ones do.
+    """
     return 2 * int(np.sum(gaps == 1)) >= max(int(np.sum(gaps != 0)), 1)
 
 

@@ -11,7 +11,7 @@ from irlnx.tables.labels import Labels, pair_name
 
 
 class World(abc.ABC):
-    """The states in which an agent decides, its actions there, and how long an episode can last.
+    """A Markov decision process without its reward: states, actions, dynamics and a horizon.
 
     A caller's world is an `MDP`, a `DatedWorld` or a `SampledWorld`. In each a reward is an array
     [S, A], with a row for each of the S states and a column for each of the A actions.
@@ -60,7 +60,10 @@ class World(abc.ABC):
 
     @property
     def _most_decisions(self) -> int | None:
-        """The horizon, or failing that the depth. It is None if an episode may last for ever."""
+        """The most decisions in an episode, or None if an episode may last for ever.
+
+        It is the horizon if there is one, and otherwise the longest path of an acyclic world.
+        """
         return self.horizon or self.depth
 
     @property
@@ -68,7 +71,7 @@ class World(abc.ABC):
     def _is_estimated(self) -> bool:
         """Whether the transitions were estimated from data, by counting or by regression.
 
-        A world that a caller can fit in then has `_variance`, which gives their sampling error.
+        If so, an `MDP` or a `SampledWorld` gives their sampling error by its `_variance`.
         """
 
     @property
@@ -77,7 +80,11 @@ class World(abc.ABC):
         return True
 
     def _check_tabular(self, what: str) -> None:
-        """Raise InputError unless the world `_is_tabular`. `what` names the caller."""
+        """Raise InputError unless this world lists every state and transition probability.
+
+        An `MDP` does, and a `SampledWorld` does not. `what` names the function that needs them, for
+        the message.
+        """
         if not self._is_tabular:
             raise InputError(
                 f"{what} needs a tabular world, which lists every state and the probability of "
@@ -87,11 +94,15 @@ class World(abc.ABC):
             )
 
     def _name(self, state: Any, action: Any) -> str:
-        """Return the words by which an error names the state and action at these positions."""
+        """Return text such as "state 'home', action 'go'" for these indices, for a message."""
         return pair_name(self._states, self._actions, int(state) * self.n_actions + int(action))
 
     def _described(self, kind: str, sizes: dict[str, int], note: str | None) -> str:
-        """Return a repr such as "MDP(2 states, 1 action, cyclic)". A horizon replaces `note`."""
+        """Return a repr such as "MDP(2 states, 1 action, cyclic)".
+
+        `kind` is the class's name, and `sizes` maps nouns to their counts. The last item is the
+        horizon if the world has one, and otherwise any `note`.
+        """
         parts = [f"{n:,} {noun}" if n == 1 else f"{n:,} {noun}s" for noun, n in sizes.items()]
         if self.horizon:
             parts.append(f"horizon {self.horizon}")
@@ -101,7 +112,7 @@ class World(abc.ABC):
 
 
 class FiniteWorld(World):
-    """A world whose every step leads to one of its own states, so that a recursion can solve it.
+    """A world with finitely many states, which dynamic programming can solve.
 
     An `MDP` is one. A `SampledWorld` is not, and is solved through its `Anchors`, which are. Each
     method that returns `Dynamics` gives the kernels' view of the world, with floats in `dtype`.
@@ -109,36 +120,51 @@ class FiniteWorld(World):
 
     @abc.abstractmethod
     def _world(self, dtype: Any) -> Dynamics:
-        """Return the dynamics with the usual expectation, of a value for each next state."""
+        """Return the allowed actions and transitions as the planning kernels take them.
+
+        The result's operator takes the ordinary expectation of a value over next states. Its floats
+        are in `dtype`.
+        """
 
     @abc.abstractmethod
     def _world_under_risk(self, translation_invariant: bool, dtype: Any) -> Dynamics:
-        """Return the dynamics with a certainty equivalent in place of the expectation.
+        """Return the planning kernels' view of this world for a risk-sensitive agent.
 
-        `translation_invariant` is the attribute of that name of the agent's `Risk`.
+        Its operator takes a certainty equivalent over next states, in place of the expectation.
+        `translation_invariant` says that adding c to every outcome adds c to the agent's
+        equivalent. Floats are in `dtype`.
         """
 
     def _world_for_statistics(self, dtype: Any) -> Dynamics:
-        """Return the dynamics with an expectation that can average an aggregator's statistic."""
+        """Return the planning kernels' view of this world for an agent with a reward aggregator.
+
+        Its operator must be able to average, over next states, the aggregator's summary of future
+        rewards, such as their maximum. By default this is the same as `_world(dtype)`.
+        """
         return self._world(dtype)
 
     def _world_for_layers(self, dtype: Any) -> Dynamics:
-        """Return the dynamics prepared for a pass over their `layers`, which they must have."""
+        """Return the planning kernels' view of an acyclic world, for solving it layer by layer.
+
+        A layer holds the states whose longest path to an end has the same length. By default this
+        is the same as `_world(dtype)`.
+        """
         return self._world(dtype)
 
     @property
     @abc.abstractmethod
     def _n_transitions(self) -> int:
-        """How many outcomes the expectation averages over, in all states and actions together."""
+        """The number of (state, action, next state) triples that the world stores."""
 
     @property
     @abc.abstractmethod
     def _endless_state(self) -> int | None:
-        """A state from which some policy may never end, or None if every policy is sure to end."""
+        """The index of a state from which some policy may never end, or None if there is none."""
 
     @abc.abstractmethod
     def _lifetime(self, itemsize: int) -> int | None:
-        """Return a number of steps after which every policy has all but surely ended, or None.
+        """Return a number of steps by which an episode has almost surely ended, under any policy.
 
-        The chance of still playing must be negligible in a float of `itemsize` bytes.
+        The chance of lasting longer is negligible in a float of `itemsize` bytes. Return None if no
+        such number is known.
         """

@@ -32,10 +32,10 @@ def check_shape(name: str, array: Any, shape: tuple[int, ...], meaning: str) -> 
 
 
 def check_size(n_states: int, n_actions: int, labelled: bool = False) -> None:
-    """Raise `TooLargeError` if the tables of a world of this size would not fit in memory.
+    """Raise `TooLargeError` if a world's arrays [S, A] would not fit in memory at this size.
 
-    `labelled` says that the states were counted from labels, so that gaps in ids cannot be the
-    cause.
+    `labelled` only changes the message's advice. It says that the states were counted from labels,
+    so that gaps in their ids cannot be the cause.
     """
     remedy = "If each state has actions of its own, number them from 0 within each state."
     if not labelled:
@@ -45,7 +45,10 @@ def check_size(n_states: int, n_actions: int, labelled: bool = False) -> None:
 
 
 def terminal_mask(terminal: Any, states: Labels) -> np.ndarray:
-    """Return the bool [S] of terminal states, given as such a mask, as labels, or as None."""
+    """Convert a user's `terminal=` argument to a bool [S] that marks the terminal states.
+
+    It may be such a mask, also of 0 and 1; one or several labels of `states`; or None for no state.
+    """
     mask = np.zeros(len(states), bool)
     if terminal is None:
         return mask
@@ -131,7 +134,10 @@ def initial_distribution(initial: Any, terminal: np.ndarray, states: Labels) -> 
 
 
 def normalised(chances: np.ndarray, sums: Any) -> np.ndarray:
-    """Return `chances / sums`. Sums within rounding of 1 count as 1, so it is idempotent."""
+    """Divide the probabilities `chances` by their `sums`, and cap the result at 1.
+
+    A sum within 1e-14 of 1 is taken to be 1, so that normalising twice changes nothing.
+    """
     return np.minimum(chances / np.where(np.abs(sums - 1) < 1e-14, 1, sums), 1)
 
 
@@ -143,11 +149,16 @@ def check_probabilities(values: np.ndarray, place: Callable[[Any], str]) -> None
 
 
 def dense_layout_hint(p: np.ndarray) -> str:
-    """Return advice if the axes of `p` seem not to be [S, A, S'], and otherwise ""."""
+    """Return a sentence for an error message if the transition array `p` looks transposed.
+
+    Its axes should be [S, A, S']. The sentence names the `transpose` that would put them so. Return
+    "" if they look right, or match no other common layout.
+    """
     if p.ndim != 3:
         return ""
 
     def sums_to_one(axis: int) -> bool:
+        """Return whether each sum of `p` along `axis` is 1 or 0, and not all of them are 0."""
         sums = p.sum(axis)
         return bool(sums.any() and (np.isclose(sums, 1, atol=SUM_TOLERANCE) | (sums == 0)).all())
 

@@ -33,13 +33,19 @@ class DatedWorld(MDP):
 
     @property
     def _has_random_outcomes(self) -> bool:
+        """False, since each choice gives one sure payment. An attitude to risk has no effect."""
         return False
 
     def _restricted(self, available: np.ndarray) -> "DatedWorld":
+        """Return this world with only the actions in the mask `available`, and the same delays."""
         return DatedWorld._of(super()._restricted(available), self.delays)
 
     def _check_whole_delays(self) -> None:
-        """Raise InputError if a delay is no whole number, as it must be for a `Vector` discount."""
+        """Raise InputError if any payment's delay is not a whole number of steps.
+
+        A `Vector` discount needs that, since it lists a weight for each whole time. Traced delays
+        are not checked.
+        """
         if is_traced(self.delays):
             return
         fractional = np.argwhere(np.asarray(self.delays) % 1)

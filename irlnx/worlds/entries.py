@@ -16,7 +16,7 @@ Names = Iterable[Any] | None
 
 
 class Entries(NamedTuple):
-    """What a world is built from.
+    """Transition probabilities and labels as read from a user, before an `MDP` is built of them.
 
     Attributes:
         matrix: Its row s * A + a is P[s, a].
@@ -38,7 +38,11 @@ class Entries(NamedTuple):
 
 
 def from_dense(P: Any, states: Names, actions: Names) -> Entries:
-    """Return the entries of an array P[S, A, S']. `MDP.from_dense` describes the arguments."""
+    """Convert a dense array of transition probabilities P[S, A, S'] to sparse `Entries`.
+
+    `states` and `actions` are the labels, or None for 0, 1, 2, .... The shape is checked, but the
+    probabilities are not.
+    """
     if sparse.issparse(P) or is_list_of_matrices(P):
         raise InputError("P is a sparse matrix, or several; pass it to MDP.from_sparse.")
     p = checks.as_numbers("P", P)
@@ -52,7 +56,12 @@ def from_dense(P: Any, states: Names, actions: Names) -> Entries:
 
 
 def from_sparse(matrix: Any, states: Names, actions: Names, pairs: Any) -> Entries:
-    """Return the entries of a sparse matrix. `MDP.from_sparse` describes the arguments."""
+    """Convert sparse transition probabilities to `Entries`, adding up any repeated entries.
+
+    `matrix` is [S * A, S], or a list with a matrix [S, S] for each action. If `pairs` is (state
+    indices, action indices), it has a row for each of those pairs only. `states` and `actions` are
+    the labels, or None for 0, 1, 2, ....
+    """
     listed = None
     if pairs is not None:
         matrix, listed = _spread(matrix, pairs)
@@ -84,7 +93,10 @@ def is_list_of_matrices(given: Any) -> bool:
 
 
 def by_pair(matrices: Any) -> sparse.csr_array:
-    """Return the matrix [S * A, S] whose row s * A + a is row s of `matrices[a]`, [S, S]."""
+    """Interleave a transition matrix [S, S] for each action into one sparse matrix [S * A, S].
+
+    Row s * A + a of the result is row s of `matrices[a]`.
+    """
     shapes = {getattr(x, "shape", ()) for x in matrices}
     shape = max(shapes, default=())
     if len(shapes) != 1 or shape[:1] != shape[1:]:
@@ -96,9 +108,10 @@ def by_pair(matrices: Any) -> sparse.csr_array:
 
 
 def _spread(matrix: Any, pairs: Any) -> tuple[sparse.coo_array, np.ndarray]:
-    """Return a matrix that has rows only for `pairs` as one with all S * A rows, and a mask.
+    """Expand a transition matrix with rows for some state-action pairs to all S * A rows.
 
-    `pairs` is (states, actions), with a position for each row. The mask [S, A] marks those pairs.
+    `pairs` is (state indices, action indices), with an entry for each row of `matrix`. Return the
+    matrix [S * A, S], whose other rows are zero, and a mask [S, A] of the pairs that were given.
     """
     entries = sparse.coo_array(
         matrix if sparse.issparse(matrix) else checks.as_numbers("P", matrix)
@@ -125,7 +138,11 @@ def _spread(matrix: Any, pairs: Any) -> tuple[sparse.coo_array, np.ndarray]:
 
 
 def from_table(source: Source, states: Names, actions: Names) -> Entries:
-    """Return the entries in a table's rows. `MDP.from_table` describes the arguments."""
+    """Read a table of state, action, next_state and any probability into sparse `Entries`.
+
+    `states` and `actions` list the labels in order, or are None to take them from the table. With
+    no column of probabilities, each is 1. Raise InputError if a transition has two rows.
+    """
     columns = ("state", "action", "next_state")
     table = read_table(source, columns, ["probability"])
     state, action, target = map(table.cells, columns)

@@ -23,7 +23,7 @@ _END = "end"
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class EstimatedWorld:
-    """What `estimate_world` returns.
+    """A world whose transitions `estimate_world` counted in a table, with the table's decisions.
 
     Attributes:
         mdp: The world. Its initial distribution is that of the episodes' first states.
@@ -217,7 +217,11 @@ def estimate_world(
 
 
 def _end_state(ended: np.ndarray, end: Any, states: Labels) -> np.ndarray:
-    """Return the position of the terminal state to which `unseen="end"` leads."""
+    """Return, as an array of one index, the terminal state to which unobserved actions lead.
+
+    This serves `estimate_world(unseen="end")`. It is the state labelled `end`, or else the first in
+    the mask `ended` of terminal states. Raise InputError if there is neither.
+    """
     if end is not None:
         return states.find([end], lambda _: "end")
     if not ended.any():
@@ -230,7 +234,11 @@ def _end_state(ended: np.ndarray, end: Any, states: Labels) -> np.ndarray:
 
 
 def _ending(log: Log) -> np.ndarray:
-    """Return the mask of the rows that lead to a terminal state, if episodes end in one."""
+    """Return a mask of the rows of `log` whose decision may be taken to reach a terminal state.
+
+    They are the rows marked as terminated, if the table has such a column. Otherwise they are the
+    last rows of the episodes that are not marked as truncated.
+    """
     last = np.append(np.diff(log.episode) > 0, True)
     return last & ~log.truncated if log.terminated is None else log.terminated
 
@@ -238,7 +246,7 @@ def _ending(log: Log) -> np.ndarray:
 def _with_marked(
     ended: np.ndarray, log: Log, reached: np.ndarray, acted_in: np.ndarray, given: bool
 ) -> np.ndarray:
-    """Return the mask of terminal states, with those that rows marked as terminated reach.
+    """Add to the mask of terminal states each state that a row marked as terminated leads to.
 
     Args:
         ended: The mask of the states that are known to be terminal.
@@ -265,7 +273,10 @@ def _with_marked(
 
 
 def _refuse_look_alikes(labels: Labels, origin: str) -> None:
-    """Raise InputError if two labels look like one that was mistyped in the table `origin`."""
+    """Raise InputError if two labels differ only in case, spacing or the like, as typos do.
+
+    `origin` names the table that they came from, for the message.
+    """
     if pair := look_alikes(labels.index):
         one, other = labels.index[list(pair)].tolist()
         raise InputError(

@@ -13,12 +13,13 @@ from irlnx.worlds.transition_reward import TransitionReward, averaged
 
 
 class ExpectedFeatures(np.ndarray):
-    """Features [S, A, F], or a reward [S, A] made of them, that know each transition's own value.
+    """A NumPy array of features averaged over the next state, which keeps each transition's too.
 
-    An agent with an aggregator or a risk cares what each step pays, and not only what it pays on
-    average. So reward models and planners use `by_transition`. It survives picking, joining and
-    summing features, and arithmetic that is linear in them. Anything else gives only the
-    expectation, as `numpy.asarray` does. The array's own entries are always those of plain NumPy.
+    It is features [S, A, F], or a reward [S, A] made of them. An agent with an aggregator or a risk
+    cares what each step pays, and not only what it pays on average. So reward models and planners
+    use `by_transition`. It survives picking, joining and summing features, and arithmetic that is
+    linear in them. Anything else gives only the expectation, as `numpy.asarray` does. The array's
+    own entries are always those of plain NumPy.
     """
 
     mdp: MDP
@@ -42,12 +43,20 @@ class ExpectedFeatures(np.ndarray):
         return array
 
     def _as_transition_reward(self) -> TransitionReward | None:
-        """Return the `TransitionReward` whose expectation this is, or None if there is none."""
+        """Return this reward [S, A] as a `TransitionReward`, with each transition's own value.
+
+        Return None if those values were lost, or if this array is features [S, A, F].
+        """
         if self.by_transition is None or self.ndim != 2:
             return None
         return self.mdp.transition_reward(self.by_transition)
 
     def __getitem__(self, index: Any) -> Any:
+        """Index as NumPy does, keeping each transition's values if only features are picked.
+
+        So `x[..., 0]` keeps them, as does adding a last axis to a reward. Picking states or actions
+        gives a plain array.
+        """
         picked = np.asarray(self)[index]
         if self.by_transition is None or not isinstance(index, tuple) or len(index) < 2:
             return picked
@@ -61,6 +70,11 @@ class ExpectedFeatures(np.ndarray):
         return picked
 
     def __matmul__(self, weights: Any) -> Any:
+        """Return the features' weighted sum, with each transition's own value where possible.
+
+        NumPy weights give `ExpectedFeatures`, and a JAX vector of weights gives a
+        `TransitionReward`. Anything else gives the plain product.
+        """
         if self.by_transition is None or self.ndim != 3 or np.ndim(weights) not in (1, 2):
             return np.asarray(self) @ weights
         if not isinstance(weights, jax.Array):
@@ -71,10 +85,15 @@ class ExpectedFeatures(np.ndarray):
         return self.mdp.transition_reward(jnp.sum(self.by_transition * weights, -1))
 
     def dot(self, weights: Any) -> Any:  # type: ignore[override]
-        """Return the sum of the features under these weights."""
+        """Return `numpy.dot(self, weights)`. A vector of weights keeps each transition's value."""
         return np.dot(self, weights)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        """Apply a NumPy ufunc, and apply it to each transition's values too if it is linear.
+
+        Adding, subtracting, negating, scaling and summing over features give `ExpectedFeatures`.
+        Any other ufunc gives a plain array, computed from the expectations.
+        """
         if any(isinstance(x, TransitionReward) for x in operands):
             return NotImplemented
         if "out" in options:
@@ -101,6 +120,11 @@ class ExpectedFeatures(np.ndarray):
         return result
 
     def __array_function__(self, function: Any, types: Any, operands: Any, options: Any) -> Any:
+        """Apply a NumPy function, keeping each transition's values in the cases that allow it.
+
+        Those are `dot` with a vector of weights, and `concatenate` or `stack` on the features'
+        axis.
+        """
         if any(issubclass(kind, TransitionReward) for kind in types):
             return NotImplemented
         if self.by_transition is not None:
@@ -114,11 +138,13 @@ class ExpectedFeatures(np.ndarray):
         return super().__array_function__(function, types, operands, options)
 
     def __reduce__(self) -> Any:
+        """Pickle the array together with its world and each transition's values, if it has them."""
         if self.by_transition is None:
             return np.asarray(self).__reduce__()
         return self.of, (self.mdp, self.by_transition, np.asarray(self))
 
     def __deepcopy__(self, _: Any) -> Any:
+        """Return a copy of the expectations that shares this world and its transitions' values."""
         if self.by_transition is None:
             return np.array(self)
         return self.of(self.mdp, self.by_transition, np.array(self))
@@ -127,7 +153,11 @@ class ExpectedFeatures(np.ndarray):
         return repr(np.asarray(self))
 
     def _each_by_transition(self, arrays: Sequence[Any]) -> list[np.ndarray]:
-        """Return a row for each transition from each array, which broadcasts against this one."""
+        """Convert each of `arrays` to an array with a row for each of the world's transitions.
+
+        `ExpectedFeatures` of the same transitions give their own values. Anything else is broadcast
+        to [S, A, ...], and each transition gets the entry of its state and action.
+        """
         rows = []
         for array in arrays:
             if has_transitions(array) and np.array_equal(array.mdp._target, self.mdp._target):

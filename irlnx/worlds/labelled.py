@@ -24,7 +24,10 @@ _NO_TIME = "A reward cannot depend on the time, unless that is made part of the 
 
 
 class Ordered(NamedTuple):
-    """Rows in a world's order: [S, F], [S, A, F], or with `by_transition` [N, F]."""
+    """Values sorted into a world's order of states, of states and actions, or of transitions.
+
+    `values` is [S, F] or [S, A, F], or if `by_transition` is true [N, F] for the N transitions.
+    """
 
     values: np.ndarray
     by_transition: bool
@@ -33,7 +36,7 @@ class Ordered(NamedTuple):
 def from_keys(
     mdp: "MDP", keys: Sequence[Any], rows: np.ndarray, origin: str, place: Callable[[Any], str]
 ) -> Ordered:
-    """Return labelled rows of values in the world's order.
+    """Sort `rows` of values, labelled by state, action and next state, into the world's order.
 
     Every state, pair or transition that can occur needs exactly one row. One that cannot occur may
     have a row, and otherwise gets zeros.
@@ -103,10 +106,12 @@ def from_index(mdp: "MDP", index: pd.Index, rows: np.ndarray, origin: str) -> Or
 
 
 def _may_be(name: Any, level: int, key: int) -> bool:
-    """Say whether the index level of this name and position may stand for `KEYS[key]`.
+    """Return whether a level of a pandas index may be read as the state, action or next state.
 
-    A level with a name of the user's own, such as "mileage", may be the state or the action if it
-    is in their place. A third level could be anything, so its name must say that it comes next.
+    `name` and `level` are the level's name and position, and `key` is 0, 1 or 2 for those three
+    roles. A level with no name, or the role's own, may. One with a name of the user's, such as
+    "mileage", must be in the role's position and not be a time; for the next state, its name must
+    also start with "next".
     """
     if name is None or column_key(name) == KEYS[key]:
         return True
@@ -116,10 +121,10 @@ def _may_be(name: Any, level: int, key: int) -> bool:
 
 
 def table(mdp: "MDP", given: Any) -> Any:
-    """Return a caller's table as a float array [..., S, A] in the world's order.
+    """Convert a user's values by state and action, such as a reward, to floats [..., S, A].
 
     `given` is an array, a DataFrame, a Series indexed by state and action, a sparse matrix, or a
-    list of those. The shape is not checked.
+    list of those. Labelled axes are put in the order of `mdp`. The shape is not checked.
     """
     if isinstance(given, list | tuple) and any(map(_is_table, given)):
         return np.array([table(mdp, x) for x in given])
@@ -136,10 +141,11 @@ def table(mdp: "MDP", given: Any) -> Any:
 
 
 def by_transition(mdp: "MDP", given: Any, what: str) -> tuple[Any, Any]:
-    """Return a caller's value for each of the N stored transitions, as [..., N].
+    """Convert a user's values by transition to an array [..., N] over the N transitions of `mdp`.
 
-    The second result is the full array [..., S, A, S'] if that was given, and otherwise None.
-    `what` is what an error calls the values.
+    `given` is such an array, a full array [..., S, A, S'], a sparse matrix or a Series. The second
+    result is the full array if that was given, and otherwise None. `what` is what an error calls
+    the values.
     """
     shape = mdp.available.shape
     count = mdp._n_transitions
@@ -169,7 +175,10 @@ def _is_table(given: Any) -> bool:
 
 
 def _from_series(mdp: "MDP", series: pd.Series) -> Ordered:
-    """Return a Series that is indexed by keys as values in the world's order: [S, A] or [N]."""
+    """Sort a Series that is indexed by state, action and any next state into the world's order.
+
+    The result's values are [S, A], or [N] for the N transitions if the index has a next state.
+    """
     rows = as_numbers("The Series", series)[:, None]
     found = from_index(mdp, series.index, rows, "The Series")
     dtype = np.float32 if series.dtype == np.float32 else np.float64

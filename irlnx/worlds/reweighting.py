@@ -16,7 +16,11 @@ if TYPE_CHECKING:
 
 
 def fields(mdp: "MDP", given: Any) -> dict[str, Any]:
-    """Return the fields of `mdp` that change when its transitions get the probabilities `given`."""
+    """Return, by name, the fields that `mdp` needs to have the new probabilities `given`.
+
+    `given` has a probability for each stored transition, and may be traced. The values are checked
+    and normalised. `MDP.with_probabilities` copies the world with these fields.
+    """
     if is_traced(mdp._pair):
         raise InputError(
             "with_probabilities lays the world out before tracing. Close over the MDP rather than "
@@ -30,6 +34,7 @@ def fields(mdp: "MDP", given: Any) -> dict[str, Any]:
     padded = (jnp if traced else np).pad(chances, (1, 0))
 
     def filled(leaf: np.ndarray) -> Any:
+        """Replace the transition numbers in a float `leaf` by those transitions' probabilities."""
         return padded[leaf.astype(np.int32)] if leaf.dtype.kind == "f" else leaf
 
     # Storage follows only the pattern, so a world of entry numbers shows where each entry goes.
@@ -43,7 +48,10 @@ def fields(mdp: "MDP", given: Any) -> dict[str, Any]:
 
 
 def _checked(mdp: "MDP", chances: np.ndarray) -> np.ndarray:
-    """Return `chances`, one for each transition, normalised. Raise InputError if invalid."""
+    """Normalise a probability for each transition of `mdp`, within each state and action.
+
+    Raise InputError if one of `chances` is negative or not finite, or a sum is not close to 1.
+    """
     checks.check_probabilities(chances, lambda row: f"The probability of transition {row}")
     sums = np.bincount(mdp._pair, chances)[mdp._pair]
     wrong = np.abs(sums - 1) > checks.SUM_TOLERANCE
@@ -58,7 +66,11 @@ def _checked(mdp: "MDP", chances: np.ndarray) -> np.ndarray:
 
 
 def _traced(mdp: "MDP", chances: Any) -> Any:
-    """Return traced `chances`, one for each transition, normalised; all NaN if any is invalid."""
+    """Normalise a traced probability for each transition of `mdp`, within each state and action.
+
+    Traced code cannot raise, so the result is all NaN if one of `chances` is negative or a sum is
+    not close to 1.
+    """
     # A copy, since JAX remembers the width that it gave an array's integers in another precision.
     pair = np.array(mdp._pair, np.int32)
     sums = jax.ops.segment_sum(chances, pair, mdp.available.size)[pair]

@@ -15,7 +15,7 @@ _NEGLIGIBLE = {4: 1e-7, 8: 1e-13}
 
 
 class Structure:
-    """Facts about a transition graph, each worked out when first needed.
+    """Facts about an MDP's transition graph, such as its cycles, each computed when first needed.
 
     It is part of an MDP's pytree structure. Two are equal when they call for the same compiled
     code, so worlds of one shape share it.
@@ -28,6 +28,7 @@ class Structure:
     """
 
     def __init__(self, matrix: sparse.csr_array, available: np.ndarray, rows: Any = None) -> None:
+        """Store the transition matrix [S * A, S] and the mask [S, A] of available actions."""
         self._matrix = self._chances = matrix
         self._available = available
         self.rows = rows
@@ -36,7 +37,11 @@ class Structure:
         self.started: float | None = None
 
     def reweighted(self, chances: sparse.csr_array | None) -> "Structure":
-        """Return the same graph with the probabilities `chances`, or with traced ones if None."""
+        """Return a copy for a world with the same transitions, but other probabilities on them.
+
+        `chances` is the new matrix [S * A, S], or None if it is traced. The copy forgets the counts
+        from which the old probabilities were estimated, and how long episodes lasted under them.
+        """
         other = copy.copy(self)
         vars(other).pop("_lifetimes", None)
         other._chances = chances
@@ -46,7 +51,7 @@ class Structure:
 
     @functools.cached_property
     def heights(self) -> np.ndarray:
-        """The longest path from each state, or -1 where a cycle can be reached."""
+        """For each state, the most steps to a terminal state, or -1 if it can reach a cycle."""
         return self._rounds_to_settle(np.diff(self._matrix.indptr))
 
     @functools.cached_property
@@ -56,12 +61,12 @@ class Structure:
 
     @functools.cached_property
     def endless_state(self) -> int | None:
-        """A state from which some policy never ends, or None if there is none."""
+        """The index of a state from which some policy never ends, or None if there is none."""
         endless = self._rounds_to_settle(np.ones(self._available.size, int)) < 0
         return int(endless.argmax()) if endless.any() else None
 
     def reachable(self, states: np.ndarray) -> np.ndarray:
-        """Return the mask of the states that are in the mask `states`, or can follow one."""
+        """Return a mask [S] of the states reachable from the mask `states`, including those."""
         from scipy.sparse import csgraph
 
         moves = self._matrix.tocoo()
@@ -70,16 +75,21 @@ class Structure:
         return csgraph.dijkstra(graph, indices=np.flatnonzero(states), min_only=True) < np.inf
 
     def lifetime(self, itemsize: int) -> int | None:
-        """Return a number of steps after which every policy has all but surely ended.
+        """Return a number of steps by which an episode has almost surely ended, under any policy.
 
-        The chance of still playing must be negligible in a float of `itemsize` bytes. Return None
-        if that takes over `MAX_LIFETIME` steps, or if the probabilities are traced.
+        The chance of lasting longer is negligible in a float of `itemsize` bytes. Return None if
+        some policy never ends, if it takes over `MAX_LIFETIME` steps, or if the probabilities are
+        traced.
         """
         return self._lifetimes.get(itemsize)
 
     @functools.cached_property
     def _lifetimes(self) -> dict[int, int]:
-        """The `lifetime` for each size of float that has one."""
+        """By a float's size in bytes, a number of steps that episodes almost never outlast.
+
+        Under any policy, the chance of lasting longer is negligible at that precision. A size is
+        left out if no such number was found within `MAX_LIFETIME` steps.
+        """
         found: dict[int, int] = {}
         if self.endless_state is not None or self._chances is None:
             return found
@@ -94,10 +104,12 @@ class Structure:
         return found
 
     def _rounds_to_settle(self, needed: np.ndarray) -> np.ndarray:
-        """Search back from the terminal states, and return the round that reaches each state.
+        """Search backwards from the terminal states, and return the round that reaches each state.
 
-        An action is reached once `needed[s * A + a]` of its successors are, and a state once all
-        its actions are. A state that is never reached gets -1. Each transition is visited once.
+        Terminal states are round 0. An action is reached once `needed[s * A + a]` of its successors
+        are, and a state once all its actions are. A state that is never reached gets -1. So needing
+        every successor gives the longest paths, and needing one finds where play can go on for
+        ever.
         """
         n_actions = self._available.shape[1]
         into = self._matrix.tocsc()
@@ -121,12 +133,17 @@ class Structure:
         return rounds
 
     def _signature(self) -> tuple[object, ...]:
-        """Return the facts on which compiled code depends, by which structures are compared."""
+        """Return a tuple of the facts that compiled code depends on, by which `==` compares.
+
+        It says whether the probabilities were replaced, and has the longest path's length; or, with
+        cycles, whether every policy ends and how soon.
+        """
         if self.depth is not None:
             return self.is_reweighted, self.depth
         return self.is_reweighted, self.endless_state is None, self._lifetimes
 
     def __eq__(self, other: object) -> bool:
+        """Return whether `other` can share compiled code with this graph, even if they differ."""
         return isinstance(other, Structure) and (
             self is other or self._signature() == other._signature()
         )

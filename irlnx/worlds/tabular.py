@@ -193,12 +193,12 @@ class MDP(Node, FiniteWorld):
 
     @property
     def depth(self) -> int | None:
-        """The longest path if the world is acyclic, else None."""
+        """The most decisions on any path if the world has no cycles, and otherwise None."""
         return self._structure.depth
 
     @functools.cached_property
     def matrix(self) -> sparse.csr_array:
-        """The transition probabilities as `from_sparse` takes them."""
+        """The sparse transition matrix [S * A, S], whose row s * A + a is P[s, a]."""
         return self._matrix_of(self._probability)
 
     def _matrix_of(self, values: np.ndarray) -> sparse.csr_array:
@@ -208,10 +208,10 @@ class MDP(Node, FiniteWorld):
 
     @property
     def transitions(self) -> pd.DataFrame:
-        """The stored transitions as `from_table` takes them.
+        """A DataFrame of the transitions, with columns state, action, next_state and probability.
 
         They keep a table's order; from an array they are sorted by state, action and next state.
-        Those that are ignored or have probability zero are not stored.
+        Those that are ignored or have probability zero are not stored. `from_table` can read it.
         """
         state, action = np.divmod(self._pair, self.n_actions)
         return pd.DataFrame(
@@ -228,10 +228,11 @@ class MDP(Node, FiniteWorld):
         return self._with(horizon=None if horizon is None else check_count("horizon", horizon))
 
     def with_probabilities(self, probabilities: Any) -> Self:
-        """Return this world with other probabilities, which may be traced.
+        """Return a copy with other probabilities on the same transitions. They may be traced.
 
-        They are given as to `transition_reward`, and are checked and normalised like any others.
-        Traced ones that are no distribution give NaN.
+        They are an array [S, A, S'], one for each row of `transitions`, or any other form that
+        `transition_reward` takes. They are checked and normalised like any others. Traced ones that
+        are no distribution give NaN.
 
         >>> import irlnx, jax
         >>> coin = MDP.from_dense([[[0.5, 0.5]], [[0, 0]]], terminal=[1])
@@ -254,10 +255,11 @@ class MDP(Node, FiniteWorld):
         return reward[..., None].repeat(self.n_actions, -1)
 
     def transition_reward(self, reward: Any) -> TransitionReward:
-        """Return a reward by transition, from [..., S, A, S'] or from [..., rows of transitions].
+        """Build a `TransitionReward`, which depends on the next state as well as state and action.
 
-        It may also be sparse, as `from_sparse` takes it, or a Series indexed by state, action and
-        next state.
+        `reward` is an array [..., S, A, S'], or [..., N] with a value for each row of
+        `transitions`. It may also be sparse, as `from_sparse` takes it, or a Series indexed by
+        state, action and next state.
         """
         values, full = labelled.by_transition(self, reward, "A transition reward")
         return TransitionReward(values, averaged(self._edges, values), full)._made_for(self._edges)
@@ -279,10 +281,12 @@ class MDP(Node, FiniteWorld):
 
     @property
     def _is_estimated(self) -> bool:
+        """Whether the transition probabilities are frequencies that were counted in data."""
         return self._structure.observed is not None
 
     @property
     def _has_random_outcomes(self) -> bool:
+        """Whether some action has several next states. It is taken to be true while traced."""
         return is_traced(self.available) or self._n_transitions > int(self.available.sum())
 
     @property
@@ -298,12 +302,18 @@ class MDP(Node, FiniteWorld):
 
     @functools.cached_property
     def _edges_to_solve(self) -> Edges:
-        """The transitions, with any inverse indices that spare an accelerator a scatter."""
+        """The list of transitions, as solvers for agents with a reward aggregator take it.
+
+        On a GPU or TPU it also has inverse indices, so that gradients gather rather than scatter.
+        """
         return without_scatters(self._edges)
 
     @functools.cached_property
     def _gambles(self) -> CertaintyEquivalent:
-        """The outcomes of each state and action, laid out for a certainty equivalent."""
+        """The operator that takes a risk-sensitive agent's certainty equivalent over next states.
+
+        It holds the next states and their probabilities, grouped by state and action.
+        """
         if is_traced(self._pair) and self._edges.slots is None:
             raise InputError(
                 "Under risk, long rows of transitions are grouped before tracing. Close over the "
@@ -314,7 +324,11 @@ class MDP(Node, FiniteWorld):
 
     @functools.cached_property
     def _layers_to_solve(self) -> Any:
-        """An acyclic world's layers, with any inverse indices that spare a scatter."""
+        """An acyclic world's transitions, grouped into layers by their distance from the end.
+
+        On a GPU or TPU they also have inverse indices, so that gradients gather rather than
+        scatter.
+        """
         return without_scatters(self._dynamics.expectation.layers)
 
     def _world(self, dtype: Any) -> Dynamics:
@@ -325,9 +339,18 @@ class MDP(Node, FiniteWorld):
         return self._world(dtype)._with(expectation=gambles)
 
     def _world_for_statistics(self, dtype: Any) -> Dynamics:
+        """Return the planning kernels' view of this world for an agent with a reward aggregator.
+
+        Its operator lists the transitions one by one, so that the aggregator's summary of future
+        rewards can be updated with each transition's reward before it is averaged.
+        """
         return self._world(dtype)._with(expectation=self._placed("_edges_to_solve", dtype))
 
     def _world_for_layers(self, dtype: Any) -> Dynamics:
+        """Return the planning kernels' view of this acyclic world, for solving it layer by layer.
+
+        It is `_world(dtype)`, with the layers indexed so that an accelerator need not scatter.
+        """
         world = self._world(dtype)
         layers = self._placed("_layers_to_solve", dtype)
         return world._with(expectation=world.expectation._with(layers=layers))
@@ -343,9 +366,10 @@ class MDP(Node, FiniteWorld):
         return placed[field, dtype]
 
     def _variance(self, slopes: Float[np.ndarray, "K transitions"]) -> Float[np.ndarray, "K K"]:
-        """Return the sampling covariance of `slopes @ probabilities`, in an estimated world.
+        """Return the sampling covariance [K, K] of K linear functions of estimated probabilities.
 
-        The outcomes that were counted for each state and action are taken to be multinomial.
+        Each row of `slopes` has one function's gradient in the transition probabilities. The next
+        states that were counted for each state and action are taken to be multinomial.
         """
         assert self._structure.observed is not None
         pair = self._pair
@@ -354,7 +378,10 @@ class MDP(Node, FiniteWorld):
         return (slopes - means) * chance / self._structure.observed[pair] @ (slopes - means).T
 
     def _aligned(self, table: Any) -> Any:
-        """Return a caller's table as an array [..., S, A], ordered by any labels that it has."""
+        """Convert a user's values by state and action, such as a reward, to floats [..., S, A].
+
+        The rows and columns of a pandas object are put in this world's order by their labels.
+        """
         return labelled.table(self, table)
 
     def _restricted(self, available: np.ndarray) -> "MDP":

@@ -20,7 +20,11 @@ _ORDERINGS = (np.less, np.less_equal, np.greater, np.greater_equal)
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., "TransitionReward"]:
-    """Return the method that applies NumPy's or JAX's function of this name to each transition."""
+    """Make an operator method, such as `__add__`, for `TransitionReward`.
+
+    The method applies NumPy's or JAX's function called `name` to each transition's value. With
+    `reflected` it swaps its operands, as `__radd__` does.
+    """
 
     def method(*operands: Any) -> "TransitionReward":
         if getattr(operands[-1], "__array_ufunc__", True) is None:
@@ -31,7 +35,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., "TransitionRe
 
 
 class TransitionReward(Node):
-    """A reward that depends on where a step lands. It goes wherever a reward array does.
+    """A reward r(s, a, s') that depends on the next state. It goes wherever a reward array does.
 
     `values` is [..., N], one for each row of `MDP.transitions`; `expected` is [..., S, A].
 
@@ -68,17 +72,24 @@ class TransitionReward(Node):
         return self.expected.shape
 
     def _made_for(self, edges: Edges | None) -> "TransitionReward":
-        """Record that this reward is for the transitions `edges`, and return it.
+        """Record in place which world's transitions, `edges`, this reward is for, and return it.
 
-        The record is no field, so a copy that JAX makes does not have it.
+        Arithmetic needs them to average over next states. They are not a field of the pytree, so a
+        copy that JAX makes does not have them.
         """
         vars(self)["_edges"] = edges
         return self
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """Return the reward's expectation over next states, as a NumPy array [..., S, A]."""
         return np.array(self.expected, dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        """Apply a NumPy ufunc to each transition's value, and return a `TransitionReward`.
+
+        That holds for elementwise ufuncs that give floats, and for `<` and the like. Any other, and
+        any reduction, acts on the expected reward [..., S, A] and gives a plain array.
+        """
         gives_floats = any(x.endswith("->d") for x in ufunc.types) and ufunc.signature is None
         if method != "__call__" or not (gives_floats or ufunc in _ORDERINGS):
             return getattr(ufunc, method)(*_expectations(operands), **options)
@@ -90,6 +101,11 @@ class TransitionReward(Node):
         return _on_each_transition(ufunc, operands)
 
     def __array_function__(self, function: Any, _: Any, operands: Any, options: Any) -> Any:
+        """Apply a NumPy function to each transition's value if it can be, or else to `expected`.
+
+        `where`, `clip`, `round`, `nan_to_num`, and stacking or joining along a first batch axis
+        give a `TransitionReward`. `all` and `any` with no axis test each transition's value.
+        """
         if function in _ELEMENTWISE:
             return _on_each_transition(function, operands, **options)
         if function in (np.all, np.any) and len(operands) == 1 and not options:
@@ -103,6 +119,7 @@ class TransitionReward(Node):
         return function(*_expectations(operands), **_expectations(options))
 
     def __getitem__(self, index: Any) -> Any:
+        """Return a `TransitionReward` if `index` picks on batch axes; else index `expected`."""
         parts = index if isinstance(index, tuple) else (index,)
         axes = sum(
             np.ndim(x) if getattr(x, "dtype", None) == np.bool_ else x is not None for x in parts
@@ -113,7 +130,10 @@ class TransitionReward(Node):
 
 
 def averaged(edges: Edges, values: Float[AnyArray, "*batch N"]) -> Float[AnyArray, "*batch S A"]:
-    """Return the expectation for each state and action of `values`, one for each transition."""
+    """Average a value for each transition over next states, and return an array [..., S, A].
+
+    `edges` has the state, action and probability of each of the N transitions.
+    """
     flat = (*values.shape[:-1], edges.shape[0] * edges.shape[1])
     total: Any
     if isinstance(values, np.ndarray) and not is_traced(edges):
@@ -126,13 +146,19 @@ def averaged(edges: Edges, values: Float[AnyArray, "*batch N"]) -> Float[AnyArra
 
 
 def restored(reward: Any) -> Any:
-    """Return the `TransitionReward` behind an array that remembers one, and else the argument."""
+    """Convert an `ExpectedFeatures` reward [S, A] back to the `TransitionReward` that it averages.
+
+    Any other argument is returned unchanged, as is one that has lost its transitions' own values.
+    """
     found = reward._as_transition_reward() if hasattr(reward, "_as_transition_reward") else None
     return reward if found is None else found
 
 
 def stacked(rewards: Any) -> TransitionReward:
-    """Stack rewards, of which at least one is by transition, along a new first batch axis."""
+    """Stack `rewards` along a new first batch axis, as one `TransitionReward`.
+
+    At least one must be a `TransitionReward`. The others may be numbers or arrays [..., S, A].
+    """
 
     def stack(*parts: Any) -> Any:
         xp = array_module(*parts)
@@ -142,7 +168,12 @@ def stacked(rewards: Any) -> TransitionReward:
 
 
 def _on_each_transition(function: Any, operands: Any, **options: Any) -> TransitionReward:
-    """Apply an elementwise function, or NumPy's or JAX's of that name, to each transition."""
+    """Apply an elementwise `function` to rewards, transition by transition, giving another reward.
+
+    `function` is a callable, or the name of one in NumPy and JAX. At least one of the `operands` is
+    a `TransitionReward`, and the others are numbers or arrays [..., S, A], which count the same for
+    every next state. Booleans in the result become 1 and 0.
+    """
     operands = list(map(restored, operands))
     rewards = [x for x in operands if isinstance(x, TransitionReward)]
     edges = _shared_edges(rewards)
@@ -151,6 +182,7 @@ def _on_each_transition(function: Any, operands: Any, **options: Any) -> Transit
         function = getattr(array_module(*jax.tree.leaves(operands)), function)
 
     def by_transition(x: Any) -> Any:
+        """Return the operand's value at each transition, [..., N]. A scalar stays a scalar."""
         if isinstance(x, TransitionReward):
             return x.values
         if not np.ndim(x):
@@ -160,6 +192,7 @@ def _on_each_transition(function: Any, operands: Any, **options: Any) -> Transit
         return flat[..., edges.pair]
 
     def in_full(x: Any) -> Any:
+        """Return the operand in a form that broadcasts to [..., S, A, S']."""
         if isinstance(x, TransitionReward):
             return x._full
         return x[..., None] if np.ndim(x) else x
@@ -175,7 +208,10 @@ def _on_each_transition(function: Any, operands: Any, **options: Any) -> Transit
 
 
 def _shared_edges(rewards: list[TransitionReward]) -> Edges:
-    """Return the transitions that all these rewards are for."""
+    """Return the list of a world's transitions on which all of the `rewards` are defined.
+
+    Raise InputError if they are for different transitions, or if none of them remembers its world.
+    """
     known = [edges for x in rewards if (edges := vars(x).get("_edges")) is not None]
     if not known:
         raise InputError(

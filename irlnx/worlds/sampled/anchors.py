@@ -16,9 +16,10 @@ from irlnx.worlds.sampled.bases import Approximation
 
 @dataclasses.dataclass(eq=False)
 class Anchors(FiniteWorld):
-    """A world of M + 1 states: a sampled world's M anchors, and then one terminal state.
+    """A finite stand-in for a `SampledWorld`, whose states are a few logged observations.
 
-    Its expectation over next states is the sampled world's regression.
+    Those M observations are the anchors, and they are followed by one terminal state. The
+    expectation over next states is the sampled world's regression.
 
     Attributes:
         approximation: The basis and the anchors.
@@ -36,6 +37,7 @@ class Anchors(FiniteWorld):
     assumed_depth: int | None
 
     def __post_init__(self) -> None:
+        """Set up the states: the M anchors, which offer the same actions, and a terminal one."""
         count = len(self.approximation.anchors)
         self._states = Labels.numbered("state", count + 1, None)
         self.terminal = np.arange(count + 1) == count
@@ -43,6 +45,7 @@ class Anchors(FiniteWorld):
 
     @property
     def depth(self) -> int | None:
+        """The number of steps within which every episode is assumed to end, or None."""
         return self.assumed_depth
 
     @property
@@ -51,17 +54,27 @@ class Anchors(FiniteWorld):
 
     @property
     def _n_transitions(self) -> int:
+        """S * A * S, since the regression lets every state follow every state and action."""
         return self.available.size * self.n_states
 
     @property
     def _endless_state(self) -> int:
-        """The first anchor, since samples cannot show that every policy ends from any state."""
+        """Always 0: the first state is reported as one from which an episode may never end.
+
+        Logged samples cannot show that every policy ends.
+        """
         return 0
 
     def _lifetime(self, itemsize: int) -> None:
+        """Return None, since logged samples put no bound on how long an episode may last."""
         return None
 
     def _world(self, dtype: Any) -> Dynamics:
+        """Return the planning kernels' view of this world, with NumPy floats in `dtype`.
+
+        Its expectation over next states is the fitted regression, evaluated at the anchors. With a
+        one-hot basis that is a table of transition frequencies.
+        """
         basis, anchors, projection, _ = self.approximation
         allowed = self.available.T.copy()
         allowed[0] |= self.terminal
@@ -73,11 +86,15 @@ class Anchors(FiniteWorld):
         return cast(Dynamics(allowed, self.terminal, regression), dtype, place=False)
 
     def _world_under_risk(self, translation_invariant: bool, dtype: Any) -> Dynamics:
+        """Raise InputError: risk needs the next state's distribution, which a regression lacks."""
         raise needs_distribution("risk=")
 
 
 def needs_distribution(option: str) -> InputError:
-    """Return the error for an `option` that needs more of a sampled world than expectations."""
+    """Return the InputError that says a `SampledWorld` does not support the named `option`.
+
+    Such an option needs the next state's whole distribution, and a regression gives only means.
+    """
     return InputError(
         f"A sampled world gives expectations, and not the whole distribution that {option} needs. "
         "Drop that, or bin the states and use irlnx.estimate_world."

@@ -33,9 +33,11 @@ _MULTIPLE = 16
 
 
 class Basis(Node):
-    """Some functions of coordinates, mixed so that they are orthonormal over the anchors.
+    """Basis functions of a vector observation, on which a `SampledWorld` regresses values.
 
-    The first is constant, and the others grow rougher. It computes in NumPy or in JAX.
+    A subclass defines raw functions, such as Gaussians. They are mixed linearly to be orthonormal
+    over the anchors, the logged observations at which values are held. The first basis function is
+    constant, and the others grow rougher. It computes in NumPy or in JAX.
 
     Attributes:
         origin: The mean observation.
@@ -50,19 +52,25 @@ class Basis(Node):
     mixing: Any
 
     def coordinates(self, observations: Float[AnyArray, "n D"]) -> Float[AnyArray, "n C"]:
-        """Return the observations in units in which they spread about equally along each axis."""
+        """Centre the observations and project them on `axes`, which also standardise them."""
         return _matmul(observations - self.origin, self.axes)
 
     def nearest(self, coordinates: Float[AnyArray, "n C"]) -> Integer[AnyArray, " n"]:
-        """Return the position of the centre that is nearest to each point."""
+        """Return the index of the nearest of `centres` to each row of standardised coordinates."""
         return _nearest(coordinates, self.centres)
 
     def functions(self, coordinates: Float[AnyArray, "n C"]) -> Float[AnyArray, "n functions"]:
-        """Return the value at each point of each function, before the functions are mixed."""
+        """Evaluate each raw function, such as a Gaussian, at each row of standardised coordinates.
+
+        The orthonormal basis is a linear mix of these and a constant. A subclass defines them.
+        """
         raise NotImplementedError
 
     def weighted(self, observations: Float[AnyArray, "n D"], weights: Any) -> Any:
-        """Return `self(observations) @ weights`, without forming the basis."""
+        """Return the sum of the basis functions, weighted by `weights`, at each observation.
+
+        It equals `self(observations) @ weights`, but never forms that array [n, K].
+        """
         return self._mixed(observations, _matmul(self.mixing, weights))
 
     def __call__(self, observations: Float[AnyArray, "n D"]) -> Float[AnyArray, "n K"]:
@@ -70,35 +78,41 @@ class Basis(Node):
         return self._mixed(observations, self.mixing)
 
     def _mixed(self, observations: Float[AnyArray, "n D"], mixing: Any) -> Any:
-        """Return a constant and the functions at each observation, times the matrix `mixing`."""
+        """Return `[1, f(x)] @ mixing` for each observation x, where f is the raw `functions`."""
         return mixing[0] + _matmul(self.functions(self.coordinates(observations)), mixing[1:])
 
 
 class Gaussians(Basis):
-    """A Gaussian at each centre, wider where the data are sparser, and the coordinates."""
+    """A basis of Gaussian radial functions, wider where data are sparser, and of linear terms."""
 
     widths: Float[AnyArray, " centres"]
 
     def functions(self, coordinates: Float[AnyArray, "n C"]) -> Float[AnyArray, "n functions"]:
+        """Return, for each row, the height of each centre's Gaussian, and then the row itself."""
         xp = array_module(coordinates)
         bumps = xp.exp(squared_distances(coordinates, self.centres) / (-2 * self.widths**2))
         return xp.concatenate([bumps, coordinates], 1)
 
 
 class OneHot(Basis):
-    """An indicator of each centre. An observation that was never seen counts as the nearest."""
+    """A basis with an indicator for each distinct logged observation, called a centre.
+
+    An observation that was never seen counts as the nearest centre.
+    """
 
     def functions(self, coordinates: Float[AnyArray, "n C"]) -> Float[AnyArray, "n functions"]:
+        """Return, for each row of coordinates, a one-hot row that marks its nearest centre."""
         is_nearest = self.nearest(coordinates)[:, None] == np.arange(len(self.centres))
         return is_nearest.astype(coordinates.dtype)
 
     def _mixed(self, observations: Float[AnyArray, "n D"], mixing: Any) -> Any:
+        """Return `[1, one_hot(x)] @ mixing` for each observation x, by indexing `mixing`'s rows."""
         nearest = self.nearest(self.coordinates(observations))
         return mixing[0] + array_module(nearest).asarray(mixing)[1 + nearest]
 
 
 class Approximation(NamedTuple):
-    """A basis, and where values are held.
+    """A value function's approximation: a basis, and the anchor observations that hold values.
 
     Attributes:
         basis: The basis.
@@ -115,14 +129,15 @@ class Approximation(NamedTuple):
 
     @property
     def is_exact(self) -> bool:
-        """Whether the basis spans every function of the observations."""
+        """Whether the basis is one-hot, and so spans every function of the logged observations."""
         return self.roughness is None
 
     def variance(self, slopes: Float[np.ndarray, "P K M"]) -> Float[np.ndarray, " P"]:
-        """Return the variances that the choice of anchors gives to P functions of `projection`.
+        """Estimate how much each of P quantities would vary if other anchors had been chosen.
 
-        Where the basis cannot follow the values, other anchors would give it other weights. This is
-        the jackknife's estimate of that, which leaves out one anchor at a time.
+        `slopes` has each one's gradient in `projection`, the map from values at the anchors to
+        weights on the basis. The estimate is the jackknife's, which leaves out one anchor at a
+        time. It is large where the basis cannot follow the values, and zero for a one-hot basis.
         """
         if self.is_exact:
             return np.zeros(len(slopes))
@@ -134,10 +149,10 @@ class Approximation(NamedTuple):
 
 
 def gaussians(sample: Float[np.ndarray, "n D"], axes: np.ndarray, size: int) -> list[Approximation]:
-    """Return a basis of broad Gaussians, and one of narrow ones, for a sample of observations.
+    """Build two candidate bases for a `sample` of observations: broad Gaussians, and narrow ones.
 
-    Each has up to `size` Gaussians, centred on the sample's k-means in the coordinates that `axes`
-    give.
+    Each has up to `size` Gaussians, centred on the sample's k-means after projecting it on `axes`.
+    The two share their anchors, the sampled observations at which values are held.
     """
     rng = np.random.default_rng(0)
     origin = sample.mean(0)
@@ -202,16 +217,21 @@ def distinct(rows: Float[np.ndarray, "n D"]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _firsts(positions: np.ndarray) -> np.ndarray:
-    """Return the index at which each of 0, 1, 2, ... first occurs. They must do so in order."""
+    """Return the index at which each of 0, 1, 2, ... first occurs in the integers `positions`.
+
+    Their first occurrences must come in that order, as they do in the codes of `pandas.factorize`.
+    """
     return np.flatnonzero(np.diff(np.maximum.accumulate(positions), prepend=-1))
 
 
 def _orthonormal(
     basis: Basis, anchors: np.ndarray, weights: np.ndarray
 ) -> tuple[Basis, np.ndarray, np.ndarray]:
-    """Mix the functions of `basis` to be orthonormal over the anchors, under these `weights`.
+    """Mix the raw functions of `basis` to be orthonormal over the observations `anchors`.
 
-    Return the basis with its `mixing`, and the `projection` and `roughness` of an `Approximation`.
+    `weights` weighs the anchors. Nearly dependent combinations are dropped, and zeros pad the rest.
+    Return the mixed basis; the least-squares projection [K, M] from values at the anchors to
+    weights on it; and each basis function's roughness [K], which scales its ridge penalty.
     """
     weights = weights / weights.sum()
     values = basis.functions(basis.coordinates(anchors))

@@ -34,7 +34,7 @@ _SIGNS = np.array([[1, 1, -1, -1], [1, -1, 1, -1], [1, -1, -1, 1]])
 
 
 class Variations(NamedTuple):
-    """What a second look at the residuals shows of the regression's errors.
+    """Alternative coefficients and local residuals, which show a ridge regression's errors.
 
     Attributes:
         unsmoothed: The coefficients with nearly all of the penalty's shrinkage undone.
@@ -50,7 +50,7 @@ class Variations(NamedTuple):
 
 
 class Ridge(NamedTuple):
-    """The fitted regressions, one for each action.
+    """For each action, a ridge regression of the next observation's basis on the current one's.
 
     With B the basis at an action's transitions, the coefficients of target j are
     axes @ diag(1 / (sizes + penalties[j])) @ axes.T @ B.T @ targets[:, j].
@@ -70,10 +70,10 @@ class Ridge(NamedTuple):
     def variance(
         self, basis: Basis, log: Transitions, slopes: Float[np.ndarray, "P A K K+1"]
     ) -> Float[np.ndarray, "P P"]:
-        """Return the covariance of P linear functions of the coefficients, by the sandwich.
+        """Return the sandwich estimate of the covariance of P functions of the coefficients.
 
-        `slopes` holds each function's gradient in the coefficients. The residuals are those of
-        `log`.
+        `slopes` holds each function's gradient in the coefficients. The residuals are those of the
+        transitions in `log`, on the regression's `basis`.
         """
         by_residual = self._by_residual(slopes)
         total = np.zeros((len(slopes), len(slopes)))
@@ -86,16 +86,22 @@ class Ridge(NamedTuple):
     def variance_by_cells(
         self, variations: Variations, slopes: Float[np.ndarray, "P A K K+1"]
     ) -> Float[np.ndarray, " P"]:
-        """Return the variances of P linear functions, with residuals summed by nearest anchor.
+        """Return cluster-robust variances of P functions of the coefficients.
 
-        They exceed those of `variance` only if neighbours' residuals agree, as a poor fit makes
-        them do.
+        `slopes` holds each function's gradient in the coefficients. A cluster, or cell, is one
+        action's transitions that start nearest to one anchor observation, and `variations` has the
+        sum of each one's residuals. The variances exceed the unclustered ones only if neighbours'
+        residuals agree, as a poor fit makes them do.
         """
         weights = variations.cell_basis @ self._by_residual(slopes)
         return np.sum(np.vecdot(weights, variations.cell_residuals) ** 2, (1, 2))
 
     def _by_residual(self, slopes: np.ndarray) -> Float[np.ndarray, "P A K K"]:
-        """Return the slopes in the product of a transition's basis and its residuals."""
+        """Convert P gradients in the coefficients to gradients in the data's residuals.
+
+        The result has a matrix W [K, K] for each function and action. A transition with the basis b
+        and the residuals e moves that function by `b @ W @ e`.
+        """
         slopes = slopes[..., :-1] - slopes[..., -1:] * (np.arange(slopes.shape[-2]) == 0)
         shrunk = 1 / (self.sizes[..., None] + self.penalties[:, None])
         return self.axes @ (shrunk * (self.axes.mT @ slopes))
@@ -103,9 +109,11 @@ class Ridge(NamedTuple):
     def errors_by_part(
         self, basis: Basis, log: Transitions, count: int
     ) -> Float[np.ndarray, "parts A K K+1"]:
-        """Split the transitions at random, and return how each part's noise moves the coefficients.
+        """Return the change in the coefficients that each random part of the data's noise causes.
 
-        The parts are uncorrelated, and their sum has the variance of the regression's error.
+        The transitions in `log` are split at random into `count` parts, and each part's residuals
+        are regressed on `basis`. The changes are uncorrelated, so their sum under random weights of
+        unit variance is a draw of the regression's sampling error.
         """
         part = np.random.default_rng(0).permutation(len(log.action)) % count
         moments = np.zeros((count, *self.axes.shape))
@@ -121,10 +129,11 @@ class Ridge(NamedTuple):
         return np.concatenate([changes, -changes[..., :1]], -1)
 
     def variations(self, approximation: Approximation, log: Transitions) -> Variations:
-        """Regress the residuals in `log` on the basis again, with a smaller penalty.
+        """Estimate the regression's shrinkage bias and noise, by refitting its residuals in `log`.
 
-        The result is what shrinkage took away. Its difference between two halves of the
-        transitions has the variance of the regression's own error.
+        The refit has a tenth of the penalty. The result has the coefficients with that shrinkage
+        undone; three draws of their sampling error, each a difference between two halves of the
+        transitions; and the remaining residuals, summed by action and nearest anchor observation.
         """
         basis, anchors, projection, _ = approximation
         quarter = np.random.default_rng(0).permutation(len(log.action)) % 4
@@ -152,10 +161,11 @@ class Ridge(NamedTuple):
 
 
 def regress(approximation: Approximation, log: Transitions, n_actions: int) -> Ridge:
-    """Regress the next observation's basis on this one's. Each outcome in `log` must be known.
+    """Fit, for each action, a ridge regression of the next observation's basis on this one's.
 
-    Where data are few, an action is taken to leave the observation as it is; or, if that fits it
-    better, to lead to the same place from everywhere.
+    It also predicts the chance that the episode ends. Each outcome in `log` must be known. Where
+    data are few, an action is taken to leave the observation as it is; or, if that fits it better,
+    to lead to the same place from everywhere.
     """
     basis, _, projection, roughness = approximation
     size = len(projection)
@@ -184,10 +194,11 @@ def _for_action(
     roughness: np.ndarray | None,
     penalties: np.ndarray,
 ) -> tuple[np.ndarray, ...]:
-    """Return one action's `coefficients`, `axes`, `sizes` and `penalties` for a `Ridge`.
+    """Fit one action's ridge regression of Y on B, from their sums of squares and products.
 
-    Generalised cross-validation picks each target's penalty. Below, B is the basis at the action's
-    transitions and Y is the basis one step later.
+    B is the basis at the action's transitions, and Y is the basis one step later. Generalised
+    cross-validation picks a penalty for each column of Y. Return the `coefficients`, `axes`,
+    `sizes` and `penalties` that a `Ridge` holds for the action.
 
     Args:
         gram: B.T @ B.
@@ -212,6 +223,7 @@ def _for_action(
     left = np.maximum(1 - (sizes * shrunk).sum(1) / max(count, 1), 1e-3)
 
     def towards(prior: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        """Shrink towards `prior`; return the cross-validated error, coefficients and penalties."""
         along = axes.T @ (cross - gram @ prior)
         total = squares + np.diag(prior.T @ (gram @ prior - 2 * cross))
         errors = (total - (shrunk * (2 - sizes * shrunk)) @ along**2) / left[:, None] ** 2
@@ -225,10 +237,10 @@ def _for_action(
 
 
 def _chunks(basis: Basis, log: Transitions) -> Iterator[tuple[Any, ...]]:
-    """Yield some distinct transitions of one action at a time.
+    """Yield the distinct transitions in `log` in batches, each of one action, to bound memory.
 
-    Each chunk has the action, the observations, the basis before and after, and each transition's
-    count. After an end the basis is zero.
+    A batch is (action, observations, `basis` at those, `basis` at the next observations, how often
+    each transition occurs). The next basis is zero where the episode terminated.
     """
     for action in np.unique(log.action).tolist():
         own = log.only(np.flatnonzero(log.action == action))

@@ -43,9 +43,11 @@ _LEAST_GAIN = 0.03
 def choose(
     log: Transitions, demonstrated: int, kind: str | None, size: int | None
 ) -> Approximation:
-    """Return the basis of this `kind` and `size`, choosing whichever of them is None.
+    """Choose and build the basis on which a `SampledWorld` regresses its logged transitions.
 
-    The first `demonstrated` transitions are the demonstrations.
+    `kind` is "gaussian", "learnt" or "one_hot", and `size` is the number of Gaussians. If either is
+    None, the data decide, mostly by the error on held-out transitions. The first `demonstrated`
+    transitions of `log` are the demonstrations, and the rest show only the dynamics.
     """
     if kind is not None:
         check_choice("basis", kind, ("gaussian", "learnt", "one_hot"))
@@ -86,7 +88,10 @@ def _are_indicators(observations: np.ndarray) -> bool:
 
 
 def _take_few_values(observations: np.ndarray) -> bool:
-    """Return whether there are few distinct observations, and few were seen only once."""
+    """Return whether the observations are discrete enough for a one-hot basis to be tried.
+
+    That needs at most `_FEW_VALUES` distinct rows, and at most 1% of all rows to occur only once.
+    """
     if len(bases.distinct(observations[: 4 * _FEW_VALUES])[0]) > _FEW_VALUES:
         return False
     counts = np.bincount(bases.distinct(observations)[1])
@@ -94,7 +99,11 @@ def _take_few_values(observations: np.ndarray) -> bool:
 
 
 def _sample(log: Transitions, demonstrated: int) -> Float[np.ndarray, "n D"]:
-    """Draw observations, half of them from the demonstrations however much else was logged."""
+    """Draw `_SAMPLE` observations from `log`, with replacement, on which to lay out a basis.
+
+    Its first `demonstrated` transitions supply half of them, or all if it has no others. A draw is
+    the observation before a transition or, with even chances if it was seen, the one after.
+    """
     rng = np.random.default_rng(0)
     extra = len(log.action) - demonstrated
     rows = rng.integers(demonstrated, size=_SAMPLE)
@@ -105,20 +114,21 @@ def _sample(log: Transitions, demonstrated: int) -> Float[np.ndarray, "n D"]:
 
 
 class _Tried(NamedTuple):
-    """A basis, and its mean squared error on each held-out transition."""
+    """A candidate basis, and its mean squared prediction error at each held-out transition."""
 
     approximation: Approximation
     errors: Float[np.ndarray, " held"]
 
 
 class _Trial:
-    """A test of bases: transitions to fit, others to predict, and the bumps to be predicted.
+    """A held-out test of how well candidate bases predict functions of the next observation.
 
-    The bumps are centred on points of `sample`, in the coordinates that `axes` give. At most `most`
-    transitions are fitted.
+    The functions are Gaussian bumps, which stand in for value functions. They are centred on points
+    of `sample`, in the coordinates that `axes` give.
     """
 
     def __init__(self, log: Transitions, sample: np.ndarray, axes: np.ndarray, most: int) -> None:
+        """Split `log` into held-out transitions and up to `most` to fit, and place the bumps."""
         rows = np.random.default_rng(0).permutation(np.flatnonzero(log.has_outcome))
         held = min(int(_HELD_OUT * len(rows)), _MOST_HELD)
         self.tested = log.only(rows[:held])
@@ -133,13 +143,20 @@ class _Trial:
         self.variances = distances[np.arange(_BUMPS), ranks].clip(1e-9)
 
     def best_of(self, candidates: list[Approximation]) -> _Tried:
-        """Return the candidate with the least error, or the first if too little is held out."""
+        """Return the candidate basis with the least mean held-out error, and its errors.
+
+        If too few transitions are held out to judge by, return the first candidate.
+        """
         if len(self.tested.action) < _LEAST_HELD:
             return _Tried(candidates[0], np.zeros(1))
         return min((_Tried(x, self._errors(x)) for x in candidates), key=lambda x: x.errors.mean())
 
     def _errors(self, candidate: Approximation) -> Float[np.ndarray, " held"]:
-        """Return the candidate's mean squared error over the bumps, at each held-out transition."""
+        """Fit the regression on the basis `candidate`, and return its error at each held-out step.
+
+        The error is the mean square, over Gaussian test functions, of the predicted value at the
+        next observation minus the actual one.
+        """
         basis, anchors, projection, _ = candidate
         tested = self.tested
         coefficients = regress(candidate, self.fitted, self.n_actions).coefficients[..., :-1]
@@ -152,13 +169,16 @@ class _Trial:
         return np.mean((actual - expected.clip(0, 1)) ** 2, 1)
 
     def _bumps(self, observations: Float[np.ndarray, "n D"]) -> Float[np.ndarray, "n bumps"]:
-        """Return the height of each bump at each observation."""
+        """Return the value of each Gaussian test function at each observation."""
         squares = bases.squared_distances((observations - self.origin) @ self.axes, self.centres)
         return np.exp(-squares.clip(0) / (2 * self.variances))
 
 
 def _clearly_better(one: _Tried, other: _Tried) -> bool:
-    """Return whether `one` errs less than `other`, by `_LEAST_GAIN` and two standard errors."""
+    """Return whether the basis `one` has a clearly lower mean held-out error than `other`.
+
+    The gain must exceed both two standard errors and the share `_LEAST_GAIN` of `other`'s error.
+    """
     gain = other.errors - one.errors
     least = max(_LEAST_GAIN * other.errors.mean(), 2 * gain.std() / np.sqrt(len(gain)))
     return bool(gain.mean() > least)

@@ -29,7 +29,12 @@ _CLEARLY = 3.0
 
 
 class _Examples(NamedTuple):
-    """Standardised transitions, with the answer to each of three tasks and whether it counts."""
+    """Standardised transitions, as training data for a network with three classification tasks.
+
+    The tasks are to predict the action from the observation `here`, the action from that and its
+    change `move`, and whether the episode ends. `answers` has each task's class, and `counted` says
+    whether the transition counts for that task.
+    """
 
     here: Float[AnyArray, "*n D"]
     move: Float[AnyArray, "*n D"]
@@ -40,10 +45,11 @@ class _Examples(NamedTuple):
 def relevant_axes(
     log: Transitions, demonstrated: int, scales: Float[np.ndarray, " D"]
 ) -> Float[np.ndarray, "D C"]:
-    """Return the matrix that projects an observation on the directions that bear on decisions.
+    """Learn a projection [D, C] of observations on the few directions that matter to decisions.
 
-    The first `demonstrated` transitions of `log` are the demonstrations, and `scales` standardise
-    the coordinates.
+    A small network is trained to predict actions and episodes' ends, and a direction is kept if its
+    held-out likelihood clearly falls without it. The first `demonstrated` transitions of `log` are
+    the demonstrations, and `scales` standardise the coordinates.
     """
     known = log.has_outcome & ~log.terminated
     count = len(log.action)
@@ -62,6 +68,7 @@ def relevant_axes(
     weights, slopes = run(_trained, fitted, held, classes=int(log.action.max()) + 1)
 
     def needed(axes: np.ndarray) -> np.ndarray:
+        """Return the columns of `axes` that the network clearly needs, or else the most needed."""
         # Padded, so that both calls share compiled code.
         padded = np.pad(axes.T, ((0, len(axes) - axes.shape[1]), (0, 0))).astype(np.float32)
         evidence = np.nan_to_num(run(_evidence, weights, held, padded)[: axes.shape[1]])
@@ -73,9 +80,10 @@ def relevant_axes(
 
 
 def _log_likelihood(weights: Any, one: _Examples) -> Array:
-    """Return the network's log-likelihood of one example's answers to the three tasks.
+    """Return the log-likelihood of one transition under a small classifier with these `weights`.
 
-    Only the second task, which is to name the action from its effect, sees the move.
+    It sums over up to three tasks: predicting the action from the observation, the action from the
+    observation and its change, and whether the episode ends.
     """
     first, second, third, biases = weights
     inputs = jnp.stack(
@@ -90,10 +98,11 @@ _each = jax.vmap(_log_likelihood, (None, 0))
 
 
 def _trained(fitted: _Examples, held: _Examples, classes: int) -> tuple[Any, Float[Array, "D D"]]:
-    """Train the network on `fitted`, with `classes` outputs for each task.
+    """Train a small network on the transitions `fitted` to classify actions and episodes' ends.
 
-    Return its weights, and the mean outer product over `held` of its gradient in the observation
-    and in the move.
+    It has `classes` outputs for each task, and a group lasso on its inputs. Return its weights, and
+    the mean outer product over the transitions `held` of its log-likelihood's gradients in the
+    observation and in its change. That matrix shows which directions the network uses.
     """
     import optax
 
@@ -102,6 +111,7 @@ def _trained(fitted: _Examples, held: _Examples, classes: int) -> tuple[Any, Flo
     optimizer = optax.adam(optax.cosine_decay_schedule(0.02, _STEPS))
 
     def loss(weights: Any, rows: Array) -> Array:
+        """Return the penalised mean negative log-likelihood of the minibatch `rows`."""
         lasso = jnp.sqrt(jnp.sum(weights[0] ** 2, 1) + 1e-8).sum()
         decay = sum(jnp.sum(x**2) for x in weights[1:3])
         return (
@@ -110,6 +120,7 @@ def _trained(fitted: _Examples, held: _Examples, classes: int) -> tuple[Any, Flo
         )
 
     def step(state: Any, key: Array) -> tuple[Any, None]:
+        """Take one step of Adam on a random minibatch. `state` is (weights, optimiser's state)."""
         gradient = jax.grad(loss)(state[0], jax.random.randint(key, (_BATCH,), 0, count))
         change, memory = optimizer.update(gradient, state[1])
         return (optax.apply_updates(state[0], change), memory), None
@@ -125,6 +136,7 @@ def _trained(fitted: _Examples, held: _Examples, classes: int) -> tuple[Any, Flo
     )
 
     def total(here: Array, move: Array) -> Array:
+        """Return the held-out log-likelihood as a function of the observations and their moves."""
         return _each(weights, held._replace(here=here, move=move)).sum()
 
     slopes = jnp.concatenate(jax.grad(total, (0, 1))(held.here, held.move))
@@ -132,10 +144,15 @@ def _trained(fitted: _Examples, held: _Examples, classes: int) -> tuple[Any, Flo
 
 
 def _evidence(weights: Any, held: _Examples, axes: Float[Array, "C D"]) -> Float[Array, " C"]:
-    """Return by how many standard errors the network does worse when blind to each axis."""
+    """Return a t-statistic for how much a trained classifier needs each direction in `axes`.
+
+    It is the mean fall in the log-likelihood of the held-out transitions `held`, in standard
+    errors, when that direction of the observation is projected out of the network's first layer.
+    """
     whole = _each(weights, held)
 
     def without(axis: Array) -> Array:
+        """Return the t-statistic of the fall in log-likelihood when `axis` is projected out."""
         falls = whole - _each((weights[0] - jnp.outer(axis, axis @ weights[0]), *weights[1:]), held)
         return falls.mean() / falls.std() * len(falls) ** 0.5
 

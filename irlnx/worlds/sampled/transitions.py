@@ -14,7 +14,9 @@ from irlnx.tables.labels import Labels
 
 
 class Transitions(NamedTuple):
-    """A row for each decision, an episode's together and in order.
+    """Logged transitions between vector observations, as arrays with a row for each decision.
+
+    An episode's rows are adjacent and in order of time.
 
     Attributes:
         observation: Where the decision was made.
@@ -38,7 +40,7 @@ class Transitions(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Sequence["Transitions"]) -> Self:
-        """Return the transitions of all `parts` in order, with their episodes numbered apart."""
+        """Concatenate several logs, renumbering episodes so that no two logs share a number."""
         firsts = np.cumsum([0, *(part.episode[-1] + 1 for part in parts)])
         parts = [x._replace(episode=x.episode + n) for x, n in zip(parts, firsts, strict=False)]
         return cls._make(map(np.concatenate, zip(*parts, strict=True)))
@@ -52,10 +54,11 @@ class Transitions(NamedTuple):
             )
 
     def without_ends_at(self, horizon: int) -> "Transitions":
-        """Return the transitions with the outcome of the horizon's last step marked as unseen.
+        """Return the transitions with the outcome of each decision at time `horizon` - 1 unknown.
 
-        That is done only if every episode that reaches the horizon terminates there. Those ends
-        then come from the time limit, and say nothing of the dynamics.
+        That is done only if every episode that reaches the horizon terminates there, and the
+        horizon is over 1. Those ends then come from the time limit, and say nothing of the
+        dynamics.
         """
         last = self.time == horizon - 1
         if not self.terminated[last].all() or horizon == 1:
@@ -65,14 +68,14 @@ class Transitions(NamedTuple):
 
     @property
     def has_outcome(self) -> Bool[np.ndarray, " N"]:
-        """The mask of the decisions whose outcome is known."""
+        """A mask of the decisions that terminated their episode or have a next observation."""
         return self.terminated | ~np.isnan(self.following[:, 0])
 
 
 def from_trajectories(
     trajectories: Any, noun: str, width: int | None = None, timed: bool = False
 ) -> Transitions:
-    """Return the transitions of one trajectory or several.
+    """Read one or several trajectories of observations and actions into flat `Transitions`.
 
     Args:
         trajectories: As `SampledWorld.from_trajectories` takes them.
@@ -87,7 +90,12 @@ def from_trajectories(
 
 
 def _each(trajectories: Any, noun: str, width: int | None, timed: bool) -> Iterator[Transitions]:
-    """Yield the transitions of each trajectory. The arguments are those of `from_trajectories`."""
+    """Yield the checked `Transitions` of each of a user's trajectories, skipping empty ones.
+
+    `noun` is what an error calls a trajectory. Each observation must have `width` coordinates, or
+    as many as the first if that is None. A step that does not start where the one before led begins
+    a new episode, with a warning if `timed`.
+    """
     for name, trajectory, observations, actions in each_trajectory(trajectories, noun):
         actions = _discrete(actions, name)
         if not (count := len(actions)):
@@ -121,7 +129,11 @@ def _each(trajectories: Any, noun: str, width: int | None, timed: bool) -> Itera
 
 
 def _is_tuple_space(trajectory: Any, observations: Any, count: int) -> bool:
-    """Say whether a tuple holds the parts of a Tuple observation, as Minari's do, and not steps."""
+    """Return whether `observations` is a tuple of a Tuple space's components, and not of steps.
+
+    Minari stores such observations as an array for each component, with `count` + 1 rows for a
+    trajectory of `count` actions.
+    """
     if not isinstance(observations, tuple):
         return False
     if any(
@@ -132,9 +144,10 @@ def _is_tuple_space(trajectory: Any, observations: Any, count: int) -> bool:
 
 
 def _ends(trajectory: Any, count: int, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """Return the masks of the steps that terminate an episode, and that end one in any way.
+    """Read a trajectory's flags, and return two masks of steps: terminations, and all ends.
 
-    `count` is the number of steps, and `name` is what an error calls the trajectory.
+    The second also marks the last step of an episode that was cut short. `count` is the number of
+    steps. Raise InputError, calling the trajectory `name`, if it does not say how it ends.
     """
     lasts = last_steps(trajectory, count, name)
     cut = np.any([np.zeros(count, bool), *marks(trajectory, TRUNCATED, lasts, name).values()], 0)
@@ -187,7 +200,11 @@ def as_observations(given: Any, name: str, width: int | None) -> Float[np.ndarra
 
 
 def _flattened(given: Any) -> np.ndarray:
-    """Return observations as one array. The parts of a Dict go side by side, in order of key."""
+    """Convert observations to one float array, with a row for each step.
+
+    They may be an array, a dict of arrays, or a list of dicts, as a Gymnasium Dict space gives. A
+    dict's parts are flattened and put side by side, in sorted order of their keys.
+    """
     listed = isinstance(given, list | tuple) or getattr(given, "dtype", None) == np.object_
     if listed and isinstance(next(iter(given), None), Mapping):
         given = {key: [step[key] for step in given] for key in given[0]}

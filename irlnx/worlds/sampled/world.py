@@ -34,10 +34,11 @@ _MOST_RESIDUALS = 100_000
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class SampledWorld(World):
-    """A world with vector observations and discrete actions. Build one with a `from_` method.
+    """A world with vector observations and discrete actions, known only from logged transitions.
 
-    It goes where an `MDP` goes in the fitting verbs, `log_likelihood`, `policy` and `q_values`. The
-    expectation over next states is a regression on the logged transitions.
+    Build one with a `from_` method. It goes where an `MDP` goes in the fitting verbs,
+    `log_likelihood`, `policy` and `q_values`. The expectation over next states is a regression on
+    the logged transitions.
 
     Attributes:
         demos: The demonstrated decisions. Their states are rows of `observations`.
@@ -57,6 +58,7 @@ class SampledWorld(World):
     _offered: np.ndarray | None = None  # Bool [A], if some actions have been removed.
 
     def __post_init__(self) -> None:
+        """Take the labels of the states and actions from the demonstrations."""
         vars(self).update(_states=self.demos._states, _actions=self.demos._actions)
 
     @classmethod
@@ -241,7 +243,10 @@ class SampledWorld(World):
 
     @property
     def _n_anchors(self) -> int:
-        """M, the number of anchors. They are the first rows of `observations`."""
+        """The number M of anchors: the logged observations at which a solver holds values.
+
+        They are the first rows of `observations`.
+        """
         return len(self._approximation.anchors)
 
     @functools.cached_property
@@ -288,11 +293,18 @@ class SampledWorld(World):
         return dataclasses.replace(self, _offered=available[0])
 
     def _aligned(self, table: Any) -> Any:
-        """Return a caller's table as an array [..., S, A]. Its rows have no labels to go by."""
+        """Convert a user's values by state and action, such as a reward, to floats [..., S, A].
+
+        Columns that are labelled by action are put in this world's order. Rows stay as they are.
+        """
         return as_floats(self._actions.aligned(table, -1))
 
     def _anchors(self, depth: int | None) -> Anchors:
-        """Return the finite world of the anchors, whose episodes end within any `depth`."""
+        """Return the finite world that solvers use in this one's place.
+
+        Its states are the anchors, a few logged observations, and one terminal state. `depth` is a
+        number of steps within which its episodes are assumed to end, or None.
+        """
         coefficients = self._ridge.coefficients
         return Anchors(
             self._approximation, coefficients, self.available[0], self._actions, self.horizon, depth
@@ -333,16 +345,19 @@ class SampledWorld(World):
         return dataclasses.replace(self, observations=checked)
 
     def _is_one(self, observations: Any) -> bool:
-        """Return whether `observations` is a single vector [D]. If D = 1, a list is many."""
+        """Return whether `observations` is one observation of D numbers, rather than a batch.
+
+        If D = 1 it is always false, since a list of numbers is then read as a batch.
+        """
         width = len(self.coordinates)
         few = hasattr(observations, "__len__") and len(observations) == width > 1
         return few and all(np.ndim(x) == 0 for x in observations)
 
     def _variance(self, slopes: Float[np.ndarray, "P estimates"]) -> Float[np.ndarray, "P P"]:
-        """Return the sampling covariance of P linear functions of `Regression.estimates`.
+        """Return the sampling covariance of P quantities that depend on the estimated dynamics.
 
-        Each row of `slopes` holds one function's coefficients. The noise is that of where the
-        logged transitions led.
+        Each row of `slopes` is one quantity's gradient in `Regression.estimates`, the vector of all
+        that the regression estimated. The noise is that of where the logged transitions led.
         """
         rows = np.flatnonzero(self._log.has_outcome)
         some = np.random.default_rng(0).permutation(rows)[:_MOST_RESIDUALS]
@@ -352,31 +367,44 @@ class SampledWorld(World):
         return found * len(rows) / len(some)
 
     def _variance_by_anchors(self, slopes: np.ndarray) -> Float[np.ndarray, " P"]:
-        """Return how much `slopes @ Regression.estimates` would vary with other anchors.
+        """Estimate how much each of P quantities would vary if values were held at other anchors.
 
-        A large variance shows that the basis cannot represent the values.
+        Anchors are the logged observations at which a solver holds values. Each row of `slopes` is
+        one quantity's gradient in `Regression.estimates`. A large variance shows that the basis
+        cannot represent the values.
         """
         return self._approximation.variance(self._split(slopes)[1])
 
     def _variance_by_cells(self, slopes: np.ndarray) -> Float[np.ndarray, " P"]:
-        """Return the variances of `slopes @ Regression.estimates`, by `Ridge.variance_by_cells`.
+        """Return cluster-robust variances of P quantities that depend on the estimated dynamics.
 
-        A large variance shows that the basis cannot represent the dynamics.
+        Each row of `slopes` is one quantity's gradient in `Regression.estimates`. A cluster, or
+        cell, is one action's transitions that start nearest to one anchor observation. A large
+        variance shows that the basis cannot represent the dynamics.
         """
         return self._ridge.variance_by_cells(self._variations, self._split(slopes)[0])
 
     def _split(self, slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Split `slopes`, [P, estimates], into those in the coefficients and in the projection."""
+        """Split P gradients in the flat vector `Regression.estimates` into its two arrays' shapes.
+
+        Return those in the regression's coefficients, [P, A, K, K + 1], and those in the projection
+        of values on the basis, [P, K, M].
+        """
         coefficients, projection = self._ridge.coefficients, self._approximation.projection
         first, second = np.split(slopes, [coefficients.size], 1)
         return first.reshape(-1, *coefficients.shape), second.reshape(-1, *projection.shape)
 
     @functools.cached_property
     def _variations(self) -> Variations:
-        """The other plausible regressions with which `_variance_by_cells` compares this one."""
+        """A refit of the dynamics' regression with less shrinkage, and draws of its noise.
+
+        It also has the refit's residuals, summed over neighbouring transitions. A fit uses these to
+        judge the bias that the regression gives its estimates.
+        """
         return self._ridge.variations(self._approximation, self._log.only(self._log.has_outcome))
 
     def _name(self, state: Any, action: Any) -> str:
+        """Return text that shows the observation and the action at these indices, for a message."""
         seen = np.array2string(self.observations[state], precision=4, separator=", ", threshold=8)
         return f"observation {seen}, {self._actions.name(action)}"
 
@@ -391,9 +419,10 @@ class SampledWorld(World):
 
 
 def _ends_with(whole: np.ndarray, part: np.ndarray) -> bool:
-    """Return whether the last rows of `whole` equal `part`, up to rounding.
+    """Return whether the last `_PROBED` rows of `whole` equal `part`, up to rounding.
 
-    It is also true if they cannot be compared, so that a later check can say what is wrong.
+    It is also true if they are not numbers or differ in shape, so that a later check can say what
+    is wrong.
     """
     if whole.dtype.kind not in "biuf" or not whole.ndim or part.shape != whole[-_PROBED:].shape:
         return True
@@ -402,7 +431,11 @@ def _ends_with(whole: np.ndarray, part: np.ndarray) -> bool:
 
 
 def _action_labels(log: Transitions, given: Any) -> Labels:
-    """Return the actions' labels: those `given`, or else those in the log. They are checked."""
+    """Return the actions' `Labels`: those `given`, or if that is None, those that `log` has.
+
+    Raise InputError if there are fewer than two, if the log has over `MOST_ACTIONS`, or if two that
+    were not given look like spellings of one.
+    """
     seen = pd.unique(log.action)
     if len(seen) > MOST_ACTIONS:
         raise InputError(
