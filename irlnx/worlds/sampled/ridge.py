@@ -121,10 +121,19 @@ class Ridge(NamedTuple):
             for action, _, now, later, times in _chunks(basis, log.only(part == i)):
                 residuals = later - now @ self.coefficients[action, :, :-1]
                 moments[i, action] += times * now.T @ residuals
+        return self._fitted_to(moments, self.penalties)
+
+    def _fitted_to(
+        self, moments: Float[np.ndarray, "parts A K K"], penalties: Float[np.ndarray, "A K"]
+    ) -> Float[np.ndarray, "parts A K K+1"]:
+        """Return the changes to the coefficients that a ridge regression of residuals gives.
+
+        `moments` is B.T @ residuals for each part of the data and each action, where B is the basis
+        at those transitions. `penalties` has the ridge penalty for each column of residuals.
+        """
         sizes = self.sizes[..., None]
-        changes = self.axes @ (
-            (sizes > 0) / (sizes + self.penalties[:, None]) * (self.axes.mT @ moments)
-        )
+        shrunk = (sizes > 0) / (sizes + penalties[:, None])
+        changes = self.axes @ (shrunk * (self.axes.mT @ moments))
         # What is added to the chance of going on is taken from that of ending.
         return np.concatenate([changes, -changes[..., :1]], -1)
 
@@ -148,14 +157,10 @@ class Ridge(NamedTuple):
                 sums = sparse.csr_array((times, places), (len(anchors), len(start)))
                 cell_basis[action] += sums @ now
                 cell_residuals[action] += sums @ residuals
-        sizes = self.sizes[..., None]
-        shrunk = (sizes > 0) / (sizes + _UNSMOOTHED * self.penalties[:, None])
-        changes = self.axes @ (shrunk * (self.axes.mT @ moments))
-        cell_residuals -= cell_basis @ changes.sum(0)
+        changes = self._fitted_to(moments, _UNSMOOTHED * self.penalties)
+        cell_residuals -= cell_basis @ changes.sum(0)[..., :-1]
         # The first function is 1, so its sum is the count.
         cell_basis /= cell_basis[..., :1].clip(1)
-        # What is added to the chance of going on is taken from that of ending.
-        changes = np.concatenate([changes, -changes[..., :1]], -1)
         errors = np.tensordot(_SIGNS, changes, 1)
         return Variations(self.coefficients + changes.sum(0), errors, cell_basis, cell_residuals)
 
