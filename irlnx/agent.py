@@ -54,6 +54,10 @@ class Agent(Parametric):
     risk: Any = None
 
     def __post_init__(self) -> None:
+        """Raise InputError if an option or parameter is invalid, or does not suit the others.
+
+        For example, an aggregator other than `Sum` cannot have the soft backup.
+        """
         if not isinstance(self.discount, Criterion):
             raise InputError(
                 "An Agent takes a discount or an aggregator first, such as "
@@ -97,7 +101,11 @@ class Agent(Parametric):
         return not self.discount._weighs_delays or self.risk is not None
 
     def _check_belief(self) -> None:
-        """Raise InputError unless `belief` suits the agent. Store a mapping as a dict."""
+        """Raise InputError unless `belief`, the discount ascribed to later selves, is valid here.
+
+        Only a sophisticated agent with a discount may have one. It is a `Discount`, or a mapping
+        from some of the own discount's parameters to values, which is stored as a checked dict.
+        """
         if self.stance != "sophisticated" or not self.discount._weighs_delays:
             raise InputError(
                 "belief= is for an agent with a discount that predicts its later selves. Leave "
@@ -121,19 +129,33 @@ class Agent(Parametric):
         return self.belief
 
     def _belief_names(self) -> list[str]:
-        """Return the names of the belief's parameters, without the prefix `belief_`."""
+        """List the parameters of `belief`, the discount that the agent ascribes to later selves.
+
+        The names lack the prefix `belief_`. If `belief` is a mapping, only those that it sets are
+        listed, and with no belief the list is empty.
+        """
         if isinstance(self.belief, dict):
             return [name for name in self.discount.params if name in self.belief]
         return [] if self.belief is None else list(self.belief.params)
 
     def _parts(self) -> dict[str, Parametric]:
+        """Return the nested objects with parameters, by field: the discount, and any `risk`.
+
+        The belief about later selves is left out, since its parameters get names of their own.
+        """
         return {"discount": self.discount} | ({} if self.risk is None else {"risk": self.risk})
 
     def _own_ranges(self) -> dict[str, Range]:
+        """Return the ranges of the agent's own parameters: `beta`, and `lapse` if it has one."""
         own = ["beta"] if self.lapse is None else ["beta", "lapse"]
         return {name: limits for name, limits in super()._own_ranges().items() if name in own}
 
     def _entries(self) -> list[tuple[str, Any, Range]]:
+        """List (name, value, range) for every parameter of the agent.
+
+        Those of the discount and of any risk come first, and then `beta` and any `lapse`. Those of
+        the discount ascribed to later selves come last, with the prefix `belief_`.
+        """
         named = {} if self.belief is None else self._believed._named()
         believed = [(f"belief_{n}", named[n][0], named[n][1]) for n in self._belief_names()]
         return super()._entries() + believed
@@ -146,6 +168,10 @@ class Agent(Parametric):
         return agent._with(belief=belief or None)
 
     def _check(self) -> Self:
+        """Return a copy rebuilt through the constructors, which raise InputError for a bad value.
+
+        The discount, and any attitude to risk or belief about later selves, are rebuilt too.
+        """
         belief = self.belief._check() if isinstance(self.belief, Discount) else self.belief
         parts = {name: part._check() for name, part in self._parts().items()}
         return self.replace(**parts, belief=belief)

@@ -33,11 +33,11 @@ _HOW_TO_OPEN = {
 
 @contextlib.contextmanager
 def atomic(path: Path, overwrite: bool = True) -> Iterator[Path]:
-    """Yield a temporary path, and move it to `path` if the block succeeds.
+    """Yield a temporary path to write to, and move that file to `path` if the block succeeds.
 
-    A symbolic link is followed, and a file that is replaced passes on its permissions. Each call
-    has a private folder for its draft, so that several may write to one path at once. Without
-    `overwrite`, all but the first of them raise FileExistsError.
+    A symbolic link is followed, and a file that is replaced passes on its permissions. Several
+    callers may write to one path at once. Without `overwrite`, FileExistsError is raised if `path`
+    exists already, or if another writer finishes first.
     """
     path = Path(os.path.realpath(path))
     if not overwrite and path.exists():

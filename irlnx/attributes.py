@@ -12,9 +12,14 @@ from irlnx.pytree import Node, static
 
 
 class Constant:
-    """A value in a tree's structure. One with no hash, such as a list, equals only itself."""
+    """A hashable wrapper that lets any value be a static part of a pytree's structure.
+
+    Wrappers are equal if their values are. A value with no hash, such as a list, equals only
+    itself.
+    """
 
     def __init__(self, value: Any) -> None:
+        """Wrap `value`, to be compared by equality if it is hashable, and else by identity."""
         self.value = value
         try:
             self._key: Any = hash(value), value
@@ -29,17 +34,22 @@ class Constant:
 
 
 class OpenNode(Node):
-    """A `Node` whose subclasses may assign attributes while one is built, as plain classes do.
+    """A frozen pytree dataclass whose subclasses may assign any attribute in `__init__`.
 
     Attributes:
-        _arrays: Those assigned that are no field, and are arrays or pytrees of them.
-        _constants: The others that are no field. They are part of the tree's structure.
+        _arrays: The assigned attributes that are not fields, and are arrays or pytrees of them.
+        _constants: The other assigned attributes that are not fields. They are static.
     """
 
     _arrays: Any = dataclasses.field(default=None, init=False, repr=False, kw_only=True)
     _constants: Any = static(default=(), init=False, repr=False, kw_only=True)
 
     def __init_subclass__(cls) -> None:
+        """Make the subclass a frozen pytree dataclass that allows assignment while `__init__` runs.
+
+        An `__init__` that the subclass defines is kept. So is a custom one that it inherits, unless
+        it declares new fields.
+        """
         inherited = getattr(cls.__init__, "is_written", False) and not inspect.get_annotations(cls)
         is_written = inherited or "__init__" in vars(cls)
         if is_written:
@@ -49,6 +59,7 @@ class OpenNode(Node):
 
         @functools.wraps(build)
         def __init__(self: OpenNode, *arguments: Any, **keywords: Any) -> None:
+            """Run the class's constructor, with attribute assignment allowed until it returns."""
             outermost = "_building" not in vars(self)
             vars(self)["_building"] = True
             build(self, *arguments, **keywords)
@@ -56,6 +67,7 @@ class OpenNode(Node):
                 del vars(self)["_building"]
 
         def __setattr__(self: OpenNode, name: str, value: Any) -> None:
+            """Store an attribute during construction, and raise FrozenInstanceError afterwards."""
             if "_building" not in vars(self):
                 frozen(self, name, value)
             self._assign(name, value)
@@ -64,6 +76,11 @@ class OpenNode(Node):
         cls.__init__, cls.__setattr__ = __init__, __setattr__  # type: ignore[method-assign, assignment]
 
     def _assign(self, name: str, value: Any) -> None:
+        """Set the attribute `name` in place, bypassing the freeze.
+
+        A dataclass field is set directly. Any other attribute is stored among the pytree's leaves
+        if it consists of numeric arrays, and otherwise in its static structure.
+        """
         if name in self.__dataclass_fields__:
             vars(self)[name] = value
             return
@@ -77,6 +94,7 @@ class OpenNode(Node):
         vars(self).update(_arrays=arrays, _constants=tuple(constants.items()))
 
     def __getattribute__(self, name: str) -> Any:
+        """Look `name` up among the assigned attributes that are not fields, and then as usual."""
         own = object.__getattribute__(self, "__dict__")
         if name in (own.get("_arrays") or ()):
             return own["_arrays"][name]
@@ -84,6 +102,7 @@ class OpenNode(Node):
         return constants[name].value if name in constants else object.__getattribute__(self, name)
 
     def _with(self, **changes: Any) -> Self:
+        """Return an unchecked copy with the given attributes changed. They need not be fields."""
         node = super()._with()
         for name, value in changes.items():
             node._assign(name, value)
@@ -91,4 +110,5 @@ class OpenNode(Node):
 
 
 def _is_numeric_array(value: Any) -> bool:
+    """Tell whether `value` is a JAX or NumPy array of bools, integers or floats."""
     return isinstance(value, jax.Array | np.ndarray) and value.dtype.kind in "biuf"

@@ -25,7 +25,10 @@ def _show_version(asked: bool) -> None:
 
 
 def _keep_compiled_code() -> None:
-    """Turn on JAX's persistent cache, in the user's cache folder unless JAX has been given one."""
+    """Turn on JAX's on-disk cache of compiled programs, for all of them however small.
+
+    It goes in the user's cache folder, unless JAX has been given a folder already.
+    """
     import jax
     import platformdirs
 
@@ -40,7 +43,11 @@ def _keep_compiled_code() -> None:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    """Print a warning in one line, unless it is of a damaged cache entry that can be deleted."""
+    """Print a warning to stderr in one line, in place of `warnings.showwarning`.
+
+    If it is about an unreadable entry in JAX's compilation cache, that entry is deleted instead.
+    The warning is then printed only if the deletion fails.
+    """
     unreadable = _UNREADABLE.match(str(message))
     if not (unreadable and _forget_compiled_code(unreadable["program"])):
         typer.echo(f"Warning: {message}", err=True)

@@ -121,6 +121,7 @@ def _kept(
     """
 
     def of_leaves(*leaves: Any) -> Any:
+        """Rebuild the pytree arguments from their flat `leaves`, and call `function` on them."""
         return function(*jax.tree.unflatten(structure, leaves), **dict(static))
 
     of_leaves.__name__ = function.__name__

@@ -67,14 +67,18 @@ class Criterion(Parametric, abc.ABC):
 
     @abc.abstractmethod
     def _scores(self, rewards: Any, lengths: Array) -> Array:
-        """Compute `score` from checked JAX arrays, whose floats have the parameters' dtype."""
+        """Return the score of each sequence in `rewards` [..., T], over its first `lengths` steps.
+
+        This does the work of `score`, once the input is checked and converted to JAX arrays of one
+        float dtype. The parameters' batch axes come first in the result.
+        """
 
     @abc.abstractmethod
     def _read(self, reward: Any) -> Any:
-        """Return the part of `reward` that is scored: all of a plain one, or some channels.
+        """Return `reward` if it is an array; or, from a dict of named channels, those that count.
 
         Raise InputError if `reward` lacks a channel that is scored, or is a dict of channels where
-        a plain reward is needed.
+        a single reward is needed.
         """
 
     def _as_discount(self) -> "Discount | None":
@@ -85,9 +89,10 @@ class Criterion(Parametric, abc.ABC):
         return None
 
     def _long_run(self) -> "Discount":
-        """Return the discount lim d(n + t) / d(n) as n grows, or raise InputError if none is known.
+        """Return the discount t -> lim d(n + t) / d(n), as n grows: the long-run preferences.
 
-        It is how a self in the distant past would weigh the rewards from now on.
+        It is how a self in the distant past would weigh the rewards from now on. This default
+        raises InputError, and a subclass that knows its limit overrides it.
         """
         raise InputError(
             f"{self!r} has no long-run rate. Pass the discount to judge by as preferences=, such "

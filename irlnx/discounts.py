@@ -43,9 +43,10 @@ _CHECKED_TIMES = 1000
 
 
 def _known_at_zero(method: Callable[[Any, Array], Array], first: float) -> Any:
-    """Wrap a discount's method of time so that it returns `first` at t = 0 without a call.
+    """Wrap a discount's `method(self, t)` so that its result is `first` wherever t = 0.
 
-    The user's formula is never evaluated at t = 0, where (k t)^p has a gradient of NaN.
+    The method is given 1 in place of each 0, since a formula such as (k t)^p has a gradient of NaN
+    at t = 0.
     """
 
     @functools.wraps(method)
@@ -66,6 +67,11 @@ class Discount(Criterion):
     _weighs_delays: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
+        """Register the subclass as a pytree and, if a user wrote it, wrap its methods of time.
+
+        The wrappers fix d(0) = 1 without evaluating the formula at t = 0, and compute matrix
+        products at full precision.
+        """
         super().__init_subclass__()
         if cls.__module__ == __name__:
             return
@@ -75,6 +81,10 @@ class Discount(Criterion):
         keep_full_precision(cls, "weight", "log_weight", "ratio", "tail_rate")
 
     def __post_init__(self) -> None:
+        """Check the parameters' ranges and, for a user's subclass, its first 1,000 weights.
+
+        InputError is raised unless d(0) = 1 and each of those d(t) lies in [0, 1].
+        """
         super().__post_init__()
         if type(self).__module__ != __name__ and not is_traced(self):
             times = jnp.arange(_CHECKED_TIMES, dtype=float)
@@ -82,7 +92,10 @@ class Discount(Criterion):
 
     @at_full_precision
     def _as_written(self, t: Array) -> Array:
-        """Return d(t) from a subclass's own formula, even at t = 0, so that it can be checked."""
+        """Return d(t) from a user's own formula, without the wrapper that forces d(0) = 1.
+
+        The constructor uses this to check that the formula really gives 1 at t = 0.
+        """
         if type(self).weight is Discount.weight and self._has_log:
             return jnp.exp(inspect.unwrap(type(self).log_weight)(self, t))
         return inspect.unwrap(type(self).weight)(self, t)
@@ -93,7 +106,10 @@ class Discount(Criterion):
         return cast(self, times.dtype)._over_batch(lambda discount: discount.weight(times))
 
     def weight(self, t: Array) -> Array:
-        """Return d(t) for an array of floats, which are whole numbers except in dated payments."""
+        """Return d(t), the weight of a reward t steps away, for an array `t` of floats.
+
+        The delays are whole numbers, except in choices between dated payments.
+        """
         if not self._has_log:
             raise InputError(f"{type(self).__name__} must define weight or log_weight.")
         return jnp.exp(self.log_weight(t))
@@ -129,7 +145,7 @@ class Discount(Criterion):
 
     @property
     def summable(self) -> Any:
-        """Whether the sum of d is known to be finite, for each member of the batch."""
+        """Whether d(0) + d(1) + ... is known to be finite: a bool, or one for each batch member."""
         return self.reach is not None
 
     def truncated(self, n: int) -> "Discount":
@@ -141,11 +157,16 @@ class Discount(Criterion):
         return _Truncated(self, n)
 
     def _scores(self, rewards: Any, lengths: Array) -> Array:
+        """Return sum_t d(t) * r_t for each sequence in `rewards` [..., T], up to its length.
+
+        The parameters' batch axes come first in the result.
+        """
         times = jnp.arange(rewards.shape[-1], dtype=rewards.dtype)
         counted = jnp.where(times < lengths[..., None], rewards, 0)
         return self._over_batch(lambda one: jnp.sum(one.weight(times) * counted, -1))
 
     def _read(self, reward: Any) -> Any:
+        """Return `reward` unchanged, or raise InputError if it is a dict of named channels."""
         refuse_channels(reward)
         return reward
 
@@ -153,6 +174,10 @@ class Discount(Criterion):
         return self
 
     def _long_run(self) -> "Discount":
+        """Return the exponential discount whose rate is the eventual ratio d(t + 1) / d(t).
+
+        InputError is raised unless `geometric_from` says that this ratio becomes constant.
+        """
         if self.geometric_from is None:
             return super()._long_run()
         late: Any = np.array(self.geometric_from, float)
@@ -164,7 +189,11 @@ class Discount(Criterion):
         return type(self).log_weight is not Discount.log_weight
 
     def _summable_ranges(self, margin: float) -> dict[str, Range]:
-        """Return the parameters' ranges, narrowed to `margin` inside where d has a finite sum."""
+        """Return each parameter's range by name, narrowed so that the sum of d(t) stays finite.
+
+        A narrowed bound lies `margin` inside the value at which the sum diverges, as in gamma <= 1
+        - margin. This default narrows nothing.
+        """
         return self._ranges()
 
     def _check_weights(self, weights: Any) -> None:
@@ -191,6 +220,10 @@ class _PowerLaw(_Falling):
     """A discount that falls as a power of t, so that d(t + 1) / d(t) tends to 1."""
 
     def _long_run(self) -> Discount:
+        """Return `Exponential(1.0)`, since in the long run a power law discounts nothing more.
+
+        A user's subclass is not assumed to be a power law, and is treated as any other `Discount`.
+        """
         if type(self).__module__ != __name__:  # A user's subclass may fall in any way.
             return super()._long_run()
         return Exponential(1.0)
@@ -201,12 +234,15 @@ class _Geometric(_Falling):
 
     @property
     def summable(self) -> Any:
+        """Whether the sum of d(t) is finite, which it is if gamma < 1, for each batch member."""
         return self.params["gamma"] < 1
 
     def _summable_ranges(self, margin: float) -> dict[str, Range]:
+        """Return the parameters' ranges, with gamma <= 1 - `margin` so that d has a finite sum."""
         return self._ranges() | {"gamma": Range(0, 1 - margin)}
 
     def _long_run(self) -> Discount:
+        """Return `Exponential(gamma)`, which is how this discount weighs the distant future."""
         if type(self).__module__ != __name__:  # A user's subclass may have another ratio.
             return super()._long_run()
         # A fixed gamma must stay untraced, since whether it is 1 decides how far a solve looks.
@@ -307,7 +343,11 @@ class GeneralizedHyperbolic(_PowerLaw):
         return jnp.exp(-self.s * jnp.log1p(self.k / (1 + self.k * t)))
 
     def tail_rate(self, t: Array) -> Array:
-        """Return the rate whose series has the tail's own sum, by Euler and Maclaurin."""
+        """Return the rate r for which d(t) * (1 + r + r^2 + ...) is the sum of d from `t` on.
+
+        That sum is approximated by the Euler-Maclaurin formula. If s <= 1 it diverges, and the
+        result is d(t + 1) / d(t) instead.
+        """
         step, s = self.k / (1 + self.k * t), jnp.where(self.s > 1, self.s, 2)
         inverse_sum = step / (1 / (s - 1) + step / 2 + s * step**2 / 12)
         return jnp.where(self.s > 1, 1 - inverse_sum, self.ratio(t))
@@ -317,6 +357,7 @@ class GeneralizedHyperbolic(_PowerLaw):
         return (self.s > 1) & (self.k > 0)
 
     def _summable_ranges(self, margin: float) -> dict[str, Range]:
+        """Return the ranges k >= `margin` and s >= 1 + `margin`, in which d has a finite sum."""
         return {"k": Range(margin), "s": Range(1 + margin)}
 
 
@@ -342,7 +383,10 @@ class ConstantSensitivity(_Falling):
         return self.k > 0
 
     def _long_run(self) -> Discount:
-        """Return no discounting, if s < 1. A traced s that is not below 1 gives a gamma of NaN."""
+        """Return the discount that applies to the distant future: `Exponential(1.0)`, if s < 1.
+
+        Any other s raises InputError or, if it is traced, gives a gamma of NaN.
+        """
         if is_traced(self.s):
             return Exponential(jnp.where(self.s < 1, 1.0, jnp.nan))
         return Exponential(1.0) if np.all(self.s < 1) else super()._long_run()
@@ -371,6 +415,7 @@ class Rachlin(_PowerLaw):
         return self.s > 1
 
     def _summable_ranges(self, margin: float) -> dict[str, Range]:
+        """Return the parameters' ranges, with s >= 1 + `margin` so that d has a finite sum."""
         return self._ranges() | {"s": Range(1 + margin)}
 
 
@@ -384,6 +429,7 @@ class Bounded(_Falling):
     n: int = static()
 
     def __post_init__(self) -> None:
+        """Store `n` as an int, or raise InputError unless it is a whole number of at least 0."""
         vars(self)["n"] = check_count("Bounded's n", self.n, least=0)
 
     def weight(self, t: Array) -> Array:
@@ -406,11 +452,13 @@ class Vector(Discount):
     weights: Float[AnyArray, "*batch T"] = parameter(0, 1, ndim=1)
 
     def __post_init__(self) -> None:
+        """Raise InputError unless `weights` start at 1 and all lie in [0, 1], if not traced."""
         super().__post_init__()
         if not is_traced(self):
             self._check_weights(self.weights)
 
     def weight(self, t: Array) -> Array:
+        """Return `weights[t]`, which is 0 past the end, and NaN where `t` is not a whole number."""
         weights = jnp.take(self.weights, t.astype(int), mode="fill", fill_value=0)
         return jnp.where(t % 1 == 0, weights, jnp.nan)
 
@@ -430,9 +478,11 @@ class _Truncated(Discount):
     n: int = static()
 
     def __post_init__(self) -> None:
+        """Store `n` as an int, or raise InputError unless it is a whole number of at least 0."""
         vars(self)["n"] = check_count("truncated's n", self.n, least=0)
 
     def __repr__(self) -> str:
+        """Show the call that builds this discount, as in `Hyperbolic(k=1).truncated(5)`."""
         return f"{self.base!r}.truncated({self.n})"
 
     def weight(self, t: Array) -> Array:
@@ -453,10 +503,12 @@ class _Truncated(Discount):
         return self.base.may_revive
 
     def _long_run(self) -> Discount:
+        """Return the discount that `base` tends to in the distant future, truncated at `n` too."""
         return self.base._long_run().truncated(self.n)
 
     @property
     def _has_log(self) -> bool:
+        """Whether `base` defines `log_weight` itself, so that log d(t) cannot underflow."""
         return self.base._has_log
 
 

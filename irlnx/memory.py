@@ -23,8 +23,8 @@ class TooLargeError(InputError):
 def limit(host: bool = False) -> float:
     """Return the total bytes of memory on JAX's device, or on the host if `host` is set.
 
-    A device that reports no limit, as a CPU does not, gets the host's. That allows for control
-    groups and `ulimit`. The environment variable `IRLNX_MEMORY_GB` overrides both.
+    A device that reports no limit, such as a CPU, gets the host's. The host's limit allows for
+    control groups and `ulimit`. The environment variable `IRLNX_MEMORY_GB` overrides both.
     """
     if text := os.environ.get("IRLNX_MEMORY_GB"):
         with contextlib.suppress(ValueError):

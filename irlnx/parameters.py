@@ -89,6 +89,7 @@ class Parametric(Node):
         """
 
         def show(value: Any) -> str:
+            """Format a field's value, with six digits for a number and a long array abridged."""
             if isinstance(value, np.ndarray | jax.Array) and not is_traced(value):
                 return np.array2string(np.asarray(value), precision=6, separator=", ", threshold=8)
             return f"{value:.6g}" if isinstance(value, float) else repr(value)
@@ -99,7 +100,7 @@ class Parametric(Node):
         return f"{type(self).__name__}({listing})"
 
     def _check(self) -> Self:
-        """Rebuild the object and its parts through their constructors, and return the copy.
+        """Return a copy rebuilt through its constructor, as are its nested `Parametric` fields.
 
         This raises InputError if any parameter is invalid.
         """
@@ -123,7 +124,10 @@ class Parametric(Node):
         return functools.reduce(jnp.logical_and, each, jnp.array(True))
 
     def _parts(self) -> dict[str, "Parametric"]:
-        """Return the fields that are parametric themselves. One declared a `parameter` never is."""
+        """Return, by name, the fields that hold another `Parametric`, such as an agent's discount.
+
+        A field that was declared with `parameter` is never included.
+        """
         fields = (field for field in dataclasses.fields(self) if "range" not in field.metadata)
         values = {field.name: getattr(self, field.name) for field in fields}
         return {name: part for name, part in values.items() if isinstance(part, Parametric)}
@@ -189,7 +193,10 @@ class Parametric(Node):
         return self._filled(iter([values.get(name, old) for name, old in self.params.items()]))
 
     def _filled(self, values: Iterator[Any]) -> Self:
-        """Return an unchecked copy with its parameters taken from `values`, in `params` order."""
+        """Return an unchecked copy whose parameters are the next items of the iterator `values`.
+
+        It consumes one item for each parameter, nested ones included, in the order of `params`.
+        """
         parts = {name: part._filled(values) for name, part in self._parts().items()}
         return self._with(**parts, **{name: next(values) for name in self._own_ranges()})
 

@@ -20,9 +20,11 @@ from irlnx.worlds import World
 def by_state(
     world: Any, reward: Any, agent: Agent, steps: int | None, timed: bool = False
 ) -> dict[str, Array]:
-    """Return the agent's `"q"`, its `"probability"` of each action, and an episode's `"visits"`.
+    """Solve for the agent's Q, policy and expected visits in each state, as a dict of arrays.
 
-    Under `jax.vmap` a solve that fails gives NaN. `state_table` lays the arrays out as a table.
+    The keys are `"q"`, `"probability"` (of each action) and `"visits"` (how often an episode is
+    expected to take each action in each state). Under `jax.vmap` a solve that fails gives NaN.
+    `state_table` lays the arrays out as a table.
 
     Args:
         world: A world of any kind.
@@ -103,9 +105,10 @@ def by_decision(world: World, reward: Any, agent: Agent, demos: Demonstrations) 
 
 
 def with_decisions(demos: Demonstrations, arrays: Mapping[str, Any]) -> pd.DataFrame:
-    """Return the table of decisions, with columns for each of `arrays`, which are [decisions, A].
+    """Return a DataFrame of the decisions in `demos`, with columns added from `arrays`.
 
-    The column `name` holds the entry of the action taken, and `name[a]` holds that of action a.
+    Each array is [decisions, A]. For the array called `name`, the column `name` holds the entry of
+    the action taken, and the column `name[a]` holds the entry of action a.
     """
     taken = demos._episodes()[0].action
     arrays = {name: np.asarray(array) for name, array in arrays.items()}

@@ -17,7 +17,8 @@ class Report(Protocol):
     It takes a line of text, and the share of the job done if that is known.
     """
 
-    def __call__(self, text: str, done: float | None = None, /) -> None: ...
+    def __call__(self, text: str, done: float | None = None, /) -> None:
+        """Report the status `text`, and the share of the job that is `done`, from 0 to 1."""
 
 
 class Progress:
@@ -28,6 +29,10 @@ class Progress:
     """
 
     def __init__(self, show: bool | None = None) -> None:
+        """Set when reports begin: at once if `show` is True, and never if it is False.
+
+        With None they begin after 3 seconds on a terminal or in Jupyter, and after 30 in a log.
+        """
         self._live = sys.stderr.isatty() or "ipykernel" in sys.modules
         wait = {True: 0, False: float("inf"), None: _PATIENCE * (1 if self._live else 10)}[show]
         self._due = time.monotonic() + wait

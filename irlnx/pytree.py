@@ -47,15 +47,18 @@ class Node:
         children = [field.name for field in fields if field.name not in fixed]
 
         def flatten(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
+            """Return the values of the node's dynamic fields, and those of its static fields."""
             values = [getattr(node, name) for name in children]
             return values, tuple(getattr(node, name) for name in fixed)
 
         def flatten_with_keys(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
+            """Return the dynamic fields as (key, value) pairs, and the static fields' values."""
             values, structure = flatten(node)
             keys = map(jax.tree_util.GetAttrKey, children)
             return list(zip(keys, values, strict=True)), structure
 
         def unflatten(structure: tuple[Any, ...], values: Any) -> Node:
+            """Rebuild a node from its static and dynamic values, without calling `__init__`."""
             node = object.__new__(cls)
             vars(node).update(zip([*fixed, *children], [*structure, *values], strict=True))
             return node
@@ -89,6 +92,7 @@ def cast(tree: T, dtype: Any, place: bool = True) -> T:
     """
 
     def convert(leaf: Any) -> Any:
+        """Cast one leaf to `dtype` if it is floating-point, and put it on the device if `place`."""
         leaf = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
         floating = jnp.issubdtype(leaf.dtype, jnp.floating)
         if isinstance(leaf, jax.Array):
@@ -151,7 +155,7 @@ def dtype_of_leaves(tree: Any) -> np.dtype:
 
 
 def each_channel(function: Callable[[Any], Any], reward: Any) -> Any:
-    """Return `function(reward)`; or, for a mapping of named channels, a dict of it for each one."""
+    """Return `function(reward)`; or, if `reward` is a dict of channels, map `function` over it."""
     if isinstance(reward, Mapping):
         return {name: function(channel) for name, channel in reward.items()}
     return function(reward)
@@ -167,6 +171,7 @@ def where(condition: Any, yes: T, no: T) -> T:
         return yes if count else no
 
     def choose(a: Any, b: Any) -> Any:
+        """Take `a` where `condition` holds along the leading axes, and else `b`, in b's dtype."""
         wide = condition.reshape(condition.shape + (1,) * (xp.ndim(b) - condition.ndim))
         return xp.where(wide, a, b).astype(xp.result_type(b))
 

@@ -34,7 +34,9 @@ __all__ = ["CVaR", "Entropic", "Prospect", "Risk", "parameter"]
 
 
 class Risk(Parametric):
-    """Base class of certainty equivalents. A subclass defines `equivalent`.
+    """Base class of attitudes to risk, which value a gamble by its certainty equivalent.
+
+    A subclass defines `equivalent`.
 
     Attributes:
         translation_invariant: Whether adding c to every outcome adds c to the equivalent. Shaping
@@ -45,6 +47,10 @@ class Risk(Parametric):
     _sharp: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
+        """Raise InputError if a parameter is out of its range, or is declared as a vector.
+
+        A user's subclass also has its `equivalent` checked on test gambles.
+        """
         super().__post_init__()
         vectors = [name for name, limits in self._ranges().items() if limits.ndim]
         if vectors:
@@ -64,7 +70,10 @@ class Risk(Parametric):
         raise InputError(f"{type(self).__name__} must define equivalent(outcomes, probabilities).")
 
     def __call__(self, outcomes: Any, probabilities: Any) -> Array:
-        """Return the equivalent of each gamble [..., K], with the parameters' batch axes first."""
+        """Return the certainty equivalent of each gamble, with the parameters' batch axes first.
+
+        `outcomes` and `probabilities` are [..., K], for gambles with K outcomes each.
+        """
         x, p = as_floats(outcomes), as_floats(probabilities)
         if not x.ndim or x.shape[-1:] != p.shape[-1:]:
             raise InputError(f"Outcomes {x.shape} and probabilities {p.shape} need one last axis.")
@@ -74,23 +83,24 @@ class Risk(Parametric):
         return cast(self, x.dtype)._over_batch(lambda one: one._given(split(p, -1))(split(x, -1)))
 
     def _given(self, chances: Table) -> Callable[[Table], Array]:
-        """Return a function, which is a pytree, from outcomes to their certainty equivalent.
+        """Fix many gambles' probabilities, and return a map from their outcomes to their values.
 
-        `chances` and the outcomes are tables with one array for each of the K outcomes, and each
-        position in those arrays is one gamble. What depends on the chances alone is computed here,
-        once.
+        A gamble's value is its certainty equivalent. `chances` and the outcomes each have one array
+        for each of the K outcomes, and each position in those arrays is one gamble. The function is
+        a pytree, and what depends on the chances alone is computed here, once.
         """
         return Partial(_one_by_one, self, chances)
 
     @at_full_precision
     def _check_promises(self) -> None:
-        """Raise InputError if a user's `equivalent` breaks a promise on a test gamble.
+        """Raise InputError if a user's `equivalent` misbehaves on a test gamble.
 
-        A sure amount must be its own equivalent, and `translation_invariant` must hold if it is
-        set.
+        A sure amount must be its own certainty equivalent. If `translation_invariant` is set,
+        adding a constant to every outcome must add it to the equivalent.
         """
 
         def own(x: Any) -> np.ndarray:
+            """Return `equivalent` of the three outcomes `x`, at the chances 0.25, 0.75 and 0."""
             arguments = jnp.asarray(x, float), jnp.array([0.25, 0.75, 0.0])
             return np.asarray(cast(self, float)._over_batch(lambda one: one.equivalent(*arguments)))
 
@@ -106,12 +116,17 @@ class Risk(Parametric):
 
 
 def _one_by_one(risk: Risk, chances: Table, outcomes: Table) -> Array:
-    """Return the equivalents of many gambles, by vectorising `risk.equivalent` over them.
+    """Return the certainty equivalents of many gambles, by vectorising `risk.equivalent`.
 
-    `chances` and `outcomes` are tables with one array for each of the K outcomes.
+    `chances` and `outcomes` each have one array for each of the K outcomes, and each position in
+    those arrays is one gamble. A gamble with no uncertainty is worth its sure amount.
     """
 
     def one(x: Array, p: Array, sure: Array, *values: Array) -> Array:
+        """Return the certainty equivalent of outcomes `x` at chances `p`, or their mean if `sure`.
+
+        `values` are the parameters of `risk`.
+        """
         # A standard deviation has no derivative at a sure amount, so a coin toss stands in there.
         toss = jnp.arange(len(x), dtype=x.dtype), jnp.full_like(p, 1 / len(p))
         gamble = (jnp.where(sure, *pair) for pair in zip(toss, (x, p), strict=True))
@@ -127,9 +142,10 @@ def _one_by_one(risk: Risk, chances: Table, outcomes: Table) -> Array:
 
 
 def _agree(outcomes: Table) -> Array:
-    """Return where all of a gamble's outcomes are equal, up to rounding.
+    """Tell, for each gamble, whether all its outcomes are equal up to rounding.
 
-    Such a gamble is a sure amount, and its equivalent must not depend on any parameter.
+    `outcomes` has one array for each of the K outcomes, and each position in those arrays is one
+    gamble. A gamble with equal outcomes is a sure amount, whatever the attitude to risk.
     """
     outcomes = lax.stop_gradient(outcomes)
     top, bottom = highest(outcomes), -highest(each(jnp.negative, outcomes))
@@ -137,7 +153,7 @@ def _agree(outcomes: Table) -> Array:
 
 
 class _OfTables(Risk):
-    """A built-in equivalent, which is computed for all gambles at once by `_for_all`.
+    """A built-in attitude to risk, whose formula `_for_all` values many gambles at once.
 
     If a user's subclass overrides `equivalent`, that method is vectorised instead.
     """
@@ -150,7 +166,11 @@ class _OfTables(Risk):
         return super()._given(chances) if own else self._for_all(chances)
 
     def _for_all(self, chances: Table) -> Callable[[Table], Array]:
-        """Return the function that `Risk._given` describes, from the class's own formula."""
+        """Fix many gambles' probabilities, and return a map from their outcomes to their values.
+
+        A gamble's value is its certainty equivalent, by the subclass's own formula. `chances` and
+        the outcomes each have one array for each of the K outcomes.
+        """
         raise NotImplementedError
 
 
@@ -173,7 +193,11 @@ class Entropic(_OfTables):
 
 
 def _entropic(eta: Array, chances: Table, outcomes: Table) -> Array:
-    """Return -log E[exp(-eta X)] / eta of each gamble. It is accurate near eta = 0 too."""
+    """Return the certainty equivalent -log E[exp(-eta X)] / eta of each gamble X.
+
+    `chances` and `outcomes` each have one array for each of the K outcomes. Near eta = 0 a series
+    in the cumulants keeps the result accurate.
+    """
     # Deviations are from an outcome first, so that those of a sure amount are exactly zero.
     gaps = each(lambda x: x - outcomes[0], outcomes)
     centre = mean(chances, gaps)
@@ -207,9 +231,16 @@ class CVaR(_OfTables):
 
 
 def _cvar(alpha: Array, chances: Table, outcomes: Table) -> Array:
-    """Return the mean of the worst `alpha` of the probability of each gamble."""
+    """Return each gamble's conditional value at risk: the mean of its worst `alpha` share.
+
+    `chances` and `outcomes` each have one array for each of the K outcomes.
+    """
 
     def share(p: Array, below: Array) -> Array:
+        """Return an outcome's weight in the mean over the worst `alpha` of the probability.
+
+        `p` is its probability, and `below` is the total probability of the worse outcomes.
+        """
         # At alpha = 1 the best outcome must count as cut despite rounding, or there is no slope.
         room, rounding = alpha - below, 4 * jnp.finfo(p.dtype).eps
         # Written so, the slope is exactly zero while alpha is below the worst outcome's chance.
@@ -251,13 +282,14 @@ class Prospect(_OfTables):
 
 
 def _prospect(risk: Prospect, chances: Table, gains: Any, losses: Any, outcomes: Table) -> Array:
-    """Return the sure amount with the cumulative prospect value of each gamble.
+    """Return each gamble's certainty equivalent under cumulative prospect theory.
 
-    `gains(-outcomes)` and `losses(outcomes)` give each outcome's decision weight as a gain and as a
-    loss.
+    `chances` and `outcomes` each have one array for each of the K outcomes. `gains(-outcomes)` and
+    `losses(outcomes)` give each outcome's decision weight as a gain and as a loss.
     """
 
     def term(x: Array, as_gain: Array, as_loss: Array) -> Array:
+        """Return the utility of the outcome `x / size`, times its weight as a gain or as a loss."""
         weight = jnp.where(x >= 0, as_gain, -risk.loss_aversion * as_loss)
         return weight * _power(jnp.where(x >= 0, x, -x) * (1 / size), curvature)
 

@@ -24,11 +24,13 @@ def on_each_shard(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*arguments: Any, **static: Any) -> Any:
+        """Call `function` as if no argument varied by device, and mark its results as varying."""
         axes = frozenset().union(*map(_varying, jax.tree.leaves(arguments)))
         if not axes:
             return function(*arguments, **static)
 
         def plain(x: Any) -> Any:
+            """Return `x` with a type that says that it varies along no mesh axis."""
             # The transpose of this cast sums the shards' gradients of an argument that they share.
             x = lax.pcast(x, tuple(axes - _varying(x)), to="varying")
             return _retype.bind(x, axes=frozenset())
@@ -51,10 +53,11 @@ def along_batch(function: Callable[..., Any], batch: tuple[Any, ...]) -> Callabl
 
 
 def batch_axes(rank: int, *leaves: tuple[Any, int]) -> tuple[Any, ...]:
-    """Return the mesh axis over which each of `rank` broadcast batch axes is sharded, or None.
+    """Return a tuple of the mesh axis, or None, over which each of `rank` batch axes is sharded.
 
-    Each of `leaves` is an array with the number of its last axes that are not batch axes. The first
-    array to shard a batch axis decides, and no mesh axis is used twice.
+    Each of `leaves` is a pair: an array, and how many of its last axes are not batch axes. The
+    arrays' batch axes broadcast together. The first array to shard a batch axis decides, and no
+    mesh axis is used twice.
     """
     found: list[Any] = [None] * rank
     for leaf, ndim in leaves:
@@ -80,7 +83,11 @@ def _retyped(aval: Any, axes: frozenset[Any]) -> Any:
 
 
 def _transpose(back: Any, x: Any, axes: frozenset[Any]) -> list[Any]:
-    """Transpose the retyping primitive: mark the cotangent `back` as varying where `x` did."""
+    """Return, in a list, the cotangent `back` marked as varying along the same mesh axes as `x`.
+
+    This is the transpose rule of `_retype`, an identity primitive that changes only the `shard_map`
+    axes along which JAX believes that its argument varies.
+    """
     return [_retype.bind(back, axes=x.aval.manual_axis_type.varying)]
 
 

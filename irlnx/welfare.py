@@ -27,7 +27,7 @@ from irlnx.worlds.transition_reward import restored
 
 
 def judge(agent: Agent, preferences: Any) -> Agent:
-    """Return the agent by whose discount, or aggregator, and attitude to risk welfare is judged.
+    """Return an agent that holds the preferences by which the welfare of `agent` is measured.
 
     `preferences` is `"first"` for `agent` itself, `"long_run"` for the limit of its discount as
     seen from the distant past, or any discount. The attitude to risk is always that of `agent`.
@@ -77,7 +77,10 @@ def welfare(world: Any, reward: Any, agent: Agent, by: Agent, surplus: bool) -> 
 
 
 def _check_can_score(world: World, surplus: bool) -> None:
-    """Raise InputError if welfare cannot be judged by an aggregator that is not a plain `Sum`."""
+    """Raise InputError if `surplus` is asked for, or if the world is sampled and not tabular.
+
+    Neither is possible when welfare is the expected score of an aggregator other than `Sum`.
+    """
     if surplus:
         raise InputError("The logit surplus adds to a sum, not an aggregator. Drop surplus=.")
     if not world._is_tabular:
@@ -91,10 +94,12 @@ def _check_can_score(world: World, surplus: bool) -> None:
 def _surplus(
     world: World, agent: Agent, chances: Array, policy_of: Callable[[Agent], Array]
 ) -> Array:
-    """Return the mean taste shock of the chosen action, entropy / beta, for each row of a policy.
+    """Return the logit surplus, entropy / beta, for each row of the agent's policy `chances`.
 
-    `chances` is the agent's policy, [..., A], and `policy_of` gives that of any other agent. A
-    lapse is no choice, so it has no shock.
+    It is the mean random utility that the chosen action adds, if the noise in choices is taste.
+    Lapses add none, so for an agent that lapses it is (1 - lapse) times the surplus of the policy
+    without lapses, which `policy_of(agent)` computes. InputError is raised under risk, or for a
+    resolute agent whose Q is not rescaled.
     """
     if faces_risk(world, agent):
         raise InputError("Under risk the logit surplus does not add to the value. Drop surplus=.")
@@ -109,7 +114,12 @@ def _surplus(
 
 
 def _expected_by_agent(world: Any, reward: Any, agent: Agent) -> Array:
-    """Return the value that the first self expects: its Q, backed up as a later self's would be."""
+    """Return the value that the agent itself expects of an episode, averaged over first states.
+
+    A state's value comes from the Q of time 0 by the agent's `backup`: the maximum, the soft
+    maximum, or the mean under softmax(beta * Q). An agent that mispredicts its later selves may
+    really get another value.
+    """
     if world._is_tabular:
         q = q_values(world, reward, agent, steps=1).reshape(-1, *world.available.shape)[0]
         shares = np.where(world.terminal, 0, world.initial)
@@ -164,17 +174,18 @@ def without(world: Any, removed: Any) -> Any:
 def commitment(
     worlds: tuple[Any, Any], reward: Any, agent: Agent, by: Agent, surplus: bool
 ) -> Array:
-    """Return what a commitment is worth, as [willingness to pay, gain in welfare].
+    """Return what it is worth to an agent to give up some actions in advance, as two numbers.
 
-    The first is the gain in the value that the agent's first self expects, given what it believes
-    of its later selves. The second is the gain in `welfare`.
+    The first is its willingness to pay: the gain in the value that its first self expects, given
+    what it believes of its later selves. The second is the gain in `welfare`, which values what it
+    really does.
 
     Args:
-        worlds: The free world, and the bound one that `without` made of it.
-        reward: The reward in the free world.
+        worlds: The original world, and the one with fewer actions that `without` made of it.
+        reward: The reward in the original world.
         agent: The agent that acts.
-        by: As for `welfare`.
-        surplus: As for `welfare`.
+        by: The agent whose discount and attitude to risk measure welfare.
+        surplus: Whether welfare counts the noise in choices as taste, worth entropy / beta.
     """
     free, bound = worlds
     if agent.discount._as_discount() is None:
@@ -186,6 +197,7 @@ def commitment(
         )
 
     def values(world: World, reward: Any) -> Array:
+        """Return the value that the agent expects in `world`, stacked with its real welfare."""
         in_truth = welfare(world, reward, agent, by, surplus)
         return jnp.stack([_expected_by_agent(world, reward, agent), in_truth])
 

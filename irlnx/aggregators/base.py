@@ -39,11 +39,14 @@ class _Rule(NamedTuple):
 
 
 def _same(statistic: Any) -> Any:
+    """Return `statistic`, a summary of rewards, unchanged. This is the default `post`."""
     return statistic
 
 
 class Aggregator(Criterion):
-    """A score that folds rewards from the last to the first.
+    """A score of a reward sequence, computed from a running summary of it called the statistic.
+
+    The rewards are folded from the last to the first:
 
     agg([]) = init, agg([r, *rest]) = update(r, agg(rest)), and the score is post(agg).
 
@@ -70,6 +73,11 @@ class Aggregator(Criterion):
     def __init__(
         self, init: Any, update: Callable[[Array, Any], Any], post: Callable[[Any], Array] = _same
     ) -> None:
+        """Build an aggregator from the summary `init` of no rewards, and `update` and `post`.
+
+        InputError is raised unless `init` is a pytree of numbers, `update` keeps its shapes, and
+        `post` gives a scalar.
+        """
         leaves, structure = jax.tree.flatten(init)
         if not leaves or not all(np.asarray(leaf).dtype.kind in "biuf" for leaf in leaves):
             raise InputError(f"init must be a number or a pytree of numbers, not {init!r}.")
@@ -80,26 +88,33 @@ class Aggregator(Criterion):
         self.__post_init__()
 
     def __post_init__(self) -> None:
+        """Check the parameters and, if a user defined the aggregator, the shapes that it gives.
+
+        InputError is raised unless `update` keeps the shapes of `init` and `post` gives a scalar.
+        """
         super().__post_init__()
         if self._is_own:
             jax.eval_shape(lambda: cast(self, float)._over_batch(Aggregator._check_parts))
 
     @property
     def init(self) -> Any:
-        """The statistic of no rewards."""
+        """The statistic, or running summary, of an empty sequence of rewards."""
         if self._rule is None:
             raise InputError(f"{type(self).__name__} must define init, update and post.")
         leaves = [np.reshape(values, shape) for shape, values in self._rule.leaves]
         return jax.tree.unflatten(self._rule.structure, leaves)
 
     def update(self, reward: Array, statistic: Any) -> Any:
-        """Return a sequence's statistic, from its first `reward` and the rest's `statistic`."""
+        """Return a sequence's statistic, from its first `reward` and the later ones' `statistic`.
+
+        A statistic is the running summary from which the score follows, such as (count, sum).
+        """
         if self._rule is None:
             raise InputError(f"{type(self).__name__} must define update(self, reward, statistic).")
         return self._rule.update(reward, statistic)
 
     def post(self, statistic: Any) -> Array:
-        """Return the scalar score of a sequence, from its statistic."""
+        """Return the scalar score of a reward sequence, from its running summary `statistic`."""
         return statistic if self._rule is None else self._rule.post(statistic)
 
     def __call__(self, rewards: Any, lengths: Any = None) -> Array:
@@ -123,11 +138,14 @@ class Aggregator(Criterion):
 
     @property
     def _channels(self) -> tuple[str, ...] | None:
-        """The names of the channels that are scored, or None if the reward is a plain one."""
+        """The names of the reward channels that are scored, or None for a single unnamed reward."""
         return None
 
     def _for_each_channel(self, reward: Any) -> Any:
-        """Return a dict with `reward` under each channel that is scored; or, if none, `reward`."""
+        """Return a dict with the same `reward` under the name of each channel that is scored.
+
+        An aggregator that reads no named channels gets `reward` itself.
+        """
         return dict.fromkeys(self._channels, reward) if self._channels else reward
 
     def _read(self, reward: Any) -> Any:
@@ -150,21 +168,24 @@ class Aggregator(Criterion):
 
     @property
     def _affine(self) -> bool:
-        """Whether `update` commutes with taking the expectation of the statistic."""
+        """Whether `update` is affine in the statistic, the running summary of later rewards.
+
+        If so, averaging the statistic before the update gives the same as averaging after it.
+        """
         return False
 
     def _smoothed(self, reward: Array, statistic: Any, width: Array | None) -> Any:
-        """Return `update(reward, statistic)`, with each max or min smoothed over about `width`.
+        """Add `reward` to the front of the rewards that `statistic` summarises, as `update` does.
 
-        A `width` of None gives the exact update.
+        Each max or min is smoothed within about `width` of a tie, and None gives the exact update.
         """
         return self.update(reward, statistic)
 
     def _mix(self, mean: Mean) -> Any:
-        """Return the expectation of the statistic over a step's outcomes or actions.
+        """Average the summary of later rewards over a step's random outcomes or actions.
 
-        `mean(f)` gives the expectation of `f(statistic)`. A subclass overrides this method if its
-        statistic is not averaged leaf by leaf, as that of `Variance` is not.
+        `mean(f)` gives the expectation of `f(statistic)`, where the statistic is that summary. By
+        default each leaf is averaged separately. `Variance` overrides this, to pool its moments.
         """
         return mean(_same)
 
@@ -193,6 +214,7 @@ class Aggregator(Criterion):
         kinds = [x.kind for x in (self._rule.dtypes if self._rule else map(np.result_type, leaves))]
 
         def updated(one: Aggregator) -> Any:
+            """Apply `update` to a reward of zero and `init`, whose integers and bools are ints."""
             pairs = zip(leaves, kinds, strict=True)
             start = [jnp.asarray(x, float if kind == "f" else int) for x, kind in pairs]
             return one.update(jnp.zeros(()), jax.tree.unflatten(structure, start))
@@ -204,6 +226,10 @@ class Aggregator(Criterion):
         return any(x.dtype.kind != "f" for x in jax.tree.leaves(result))
 
     def _check(self) -> "Aggregator":
+        """Return a copy rebuilt through its constructor, which checks the parameters.
+
+        An aggregator that was built from functions has no parameters, and is returned as it is.
+        """
         return self if self._rule is not None else super()._check()
 
     def _check_parts(self) -> Any:
@@ -213,6 +239,7 @@ class Aggregator(Criterion):
         """
 
         def shapes(tree: Any) -> Any:
+            """Return the pytree with each leaf replaced by its shape."""
             return jax.tree.map(jnp.shape, tree)
 
         layout: Any = jax.tree.structure
@@ -246,6 +273,7 @@ class Aggregator(Criterion):
     __rtruediv__ = functools.partialmethod(_combined, "/", reflected=True)
 
     def __neg__(self) -> "Aggregator":
+        """Return the aggregator `-1.0 * self`, whose score is minus this one's."""
         return self._combined("*", -1.0, reflected=True)
 
 
@@ -258,12 +286,15 @@ class _Constant(Aggregator):
     _channels = ()
 
     def __repr__(self) -> str:
+        """Show only the number, as it is written in an expression such as `2 * Mean()`."""
         return super().__repr__().removeprefix("_Constant(weight=").removesuffix(")")
 
     def update(self, reward: Array, statistic: Any) -> Any:
+        """Return the empty tuple, since a constant needs no summary of the rewards."""
         return ()
 
     def post(self, statistic: Any) -> Array:
+        """Return the constant `weight`, whatever the rewards were."""
         return self.weight
 
 
@@ -274,6 +305,7 @@ class _OfChannel(Aggregator):
     channel: str = static()
 
     def __repr__(self) -> str:
+        """Show the call that builds this aggregator, as in `Mean().of('speed')`."""
         inner = f"({self.inner!r})" if isinstance(self.inner, _Combination) else repr(self.inner)
         return f"{inner}.of({self.channel!r})"
 
@@ -282,6 +314,7 @@ class _OfChannel(Aggregator):
         return self.inner.init
 
     def update(self, reward: Any, statistic: Any) -> Any:
+        """Update the inner aggregator's summary `statistic` with the entry `reward[channel]`."""
         return self.inner.update(reward[self.channel], statistic)
 
     def post(self, statistic: Any) -> Array:
@@ -307,13 +340,20 @@ class _OfChannel(Aggregator):
 
 
 class _Combination(Aggregator):
-    """The score `left <symbol> right`. Its statistic is the pair of their statistics."""
+    """The sum, difference, product or quotient of two aggregators' scores: `left <symbol> right`.
+
+    Its statistic is the pair of their statistics.
+    """
 
     left: Aggregator
     right: Aggregator
     symbol: str = static()
 
     def __post_init__(self) -> None:
+        """Raise InputError if over 128 terms are combined, or only one side names a channel.
+
+        A number needs no channel. The parameters' batch axes must broadcast too.
+        """
         if self._terms > _MOST_TERMS:
             raise InputError(
                 f"Arithmetic can combine at most {_MOST_TERMS} aggregators and numbers. Write one "
@@ -333,11 +373,15 @@ class _Combination(Aggregator):
 
     @property
     def _channels(self) -> tuple[str, ...] | None:
+        """The names of the reward channels that either side scores, or None for a plain reward."""
         left, right = self.left._channels, self.right._channels
         return None if left is None or right is None else tuple(dict.fromkeys(left + right))
 
     def __repr__(self) -> str:
+        """Show the arithmetic expression, with brackets only where they are needed."""
+
         def side(part: Aggregator, loose: str) -> str:
+            """Show one operand, in brackets if its own operator is one of those in `loose`."""
             needs_brackets = isinstance(part, _Combination) and part.symbol in loose
             return f"({part})" if needs_brackets else repr(part)
 
@@ -346,12 +390,15 @@ class _Combination(Aggregator):
 
     @property
     def init(self) -> Any:
+        """The pair of the two sides' summaries of an empty sequence of rewards."""
         return self.left.init, self.right.init
 
     def update(self, reward: Array, statistic: Any) -> Any:
+        """Update each side's summary of the later rewards with `reward`, and return the pair."""
         return self.left.update(reward, statistic[0]), self.right.update(reward, statistic[1])
 
     def post(self, statistic: Any) -> Array:
+        """Score each side from its half of the pair `statistic`, and apply the operator."""
         return _OPERATORS[self.symbol](self.left.post(statistic[0]), self.right.post(statistic[1]))
 
     @property
@@ -369,7 +416,13 @@ class _Combination(Aggregator):
         )
 
     def _mix(self, mean: Mean) -> Any:
+        """Average each side's summary of later rewards by that side's rule, and return the pair.
+
+        `mean(f)` gives the expectation of `f(pair of summaries)` over a step's outcomes or actions.
+        """
+
         def side(i: int) -> Mean:
+            """Return the expectation `mean`, restricted to entry `i` of the pair of summaries."""
             return lambda f, *rows: mean(lambda both, *rows: f(both[i], *rows), *rows)
 
         return self.left._mix(side(0)), self.right._mix(side(1))
@@ -394,7 +447,10 @@ def _fold_each(aggregator: Aggregator, rewards: Any, lengths: Array) -> Array:
     channels, structure = jax.tree.flatten(rewards)
 
     def score(one: Aggregator) -> Array:
+        """Return the score of every sequence under `one`, an aggregator with no batch axes."""
+
         def sequence(length: Array, *own: Array) -> Array:
+            """Score the first `length` rewards of one sequence, given as an array per channel."""
             return fold(one, jax.tree.unflatten(structure, own), length)
 
         signature = f"(){',(t)' * len(channels)}->()"

@@ -29,7 +29,10 @@ def _smaller(a: Array, b: Array, width: Array | None) -> Array:
 
 
 def _discounted(gamma: Parameter, extreme: Array) -> Array:
-    """Return gamma * extreme, with finite second derivatives even if `extreme` is infinite."""
+    """Return gamma * extreme, where `extreme` is the max or min of the later rewards.
+
+    An infinite one, which stands for no rewards, is returned as it is, with finite derivatives.
+    """
     endless = jnp.isinf(extreme)
     return jnp.where(endless, extreme, gamma * jnp.where(endless, 0, extreme))
 
@@ -42,6 +45,7 @@ class _Comparing(Aggregator):
         return True
 
     def update(self, reward: Array, statistic: Any) -> Any:
+        """Add `reward` to the summary `statistic` of later rewards, with no smoothing of ties."""
         return self._smoothed(reward, statistic, None)
 
 
@@ -59,6 +63,10 @@ class Max(_Comparing):
     init = -np.inf
 
     def _smoothed(self, reward: Array, statistic: Any, width: Array | None) -> Any:
+        """Return max(reward, gamma * statistic), where `statistic` is the later rewards' maximum.
+
+        The max is smoothed within about `width` of a tie, unless `width` is None.
+        """
         return _larger(reward, _discounted(self.gamma, statistic), width)
 
 
@@ -73,6 +81,10 @@ class Min(_Comparing):
     init = np.inf
 
     def _smoothed(self, reward: Array, statistic: Any, width: Array | None) -> Any:
+        """Return min(reward, gamma * statistic), where `statistic` is the later rewards' minimum.
+
+        The min is smoothed within about `width` of a tie, unless `width` is None.
+        """
         return _smaller(reward, _discounted(self.gamma, statistic), width)
 
 
@@ -82,6 +94,10 @@ class Range(_Comparing):
     init = (-np.inf, np.inf)
 
     def _smoothed(self, reward: Array, statistic: Any, width: Array | None) -> Any:
+        """Update `statistic`, the (largest, smallest) of the later rewards, with `reward`.
+
+        The max and min are smoothed within about `width` of a tie, unless `width` is None.
+        """
         return _larger(reward, statistic[0], width), _smaller(reward, statistic[1], width)
 
     def post(self, statistic: Any) -> Array:
@@ -101,6 +117,7 @@ class TopK(_Comparing):
     fill: float = static(default=-np.inf)
 
     def __post_init__(self) -> None:
+        """Raise InputError unless `k` is from 1 to 10,000, and `fill` is finite or -inf."""
         vars(self)["k"] = check_count("TopK's k", self.k, most=10**4)
         if not is_number(self.fill) or not self.fill < np.inf:
             raise InputError(f"TopK's fill is {self.fill!r}; it must be a finite number or -inf.")
@@ -108,9 +125,14 @@ class TopK(_Comparing):
 
     @property
     def init(self) -> Any:
+        """The k largest rewards of an empty sequence: a tuple of k copies of `fill`."""
         return (self.fill,) * self.k
 
     def _smoothed(self, reward: Array, statistic: Any, width: Array | None) -> Any:
+        """Insert `reward` into `statistic`, the k largest rewards in falling order, and keep k.
+
+        Each comparison is smoothed within about `width` of a tie, unless `width` is None.
+        """
         # Each place keeps its own, unless the new reward or the place above pushes it down.
         rivals = (reward, *(_smaller(reward, above, width) for above in statistic[:-1]))
         return tuple(
@@ -118,6 +140,7 @@ class TopK(_Comparing):
         )
 
     def post(self, statistic: Any) -> Array:
+        """Return the k-th largest reward, which is the last of the k largest in `statistic`."""
         return statistic[-1]
 
 

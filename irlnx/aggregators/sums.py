@@ -35,23 +35,28 @@ class Sum(_OfSums):
     init = 0.0
 
     def update(self, reward: Array, statistic: Any) -> Any:
+        """Return `reward` plus gamma times `statistic`, the discounted sum of the later rewards."""
         return reward + self.gamma * statistic
 
     def _as_discount(self) -> Discount | None:
+        """Return `Exponential(gamma)`, which gives the same scores, or None for a subclass."""
         if type(self) is not Sum:  # A user's subclass may update in any way.
             return None
         return Exponential(1.0)._with(gamma=self.gamma)
 
 
 class Discounted(_OfSums):
-    """A discount that ends, such as `d.truncated(n)`, as an aggregator that can be combined.
+    """The sum of d(t) * r_t as an aggregator, for a discount that is zero from some time on.
 
-    Its statistic is (U_0, U_1, ...): the sum as it looks from each distance.
+    Such a discount is `d.truncated(n)`, say. As an aggregator it can be combined with others. Its
+    statistic is (U_0, U_1, ...), where U_n = sum_t d(n + t) * r_t is the sum as it looks from n
+    steps earlier.
     """
 
     discount: Discount
 
     def __post_init__(self) -> None:
+        """Raise InputError unless `discount` is a `Discount` that is zero from some time on."""
         if not isinstance(self.discount, Discount) or self.discount.reach is None:
             raise InputError(
                 f"Discounted needs a discount that ends, not {self.discount!r}. Use "
@@ -60,13 +65,19 @@ class Discounted(_OfSums):
 
     @property
     def init(self) -> Any:
+        """The discounted sums of no rewards: a zero for each delay that the discount reaches."""
         return np.zeros(self.discount.reach or 1)
 
     def update(self, reward: Array, statistic: Any) -> Any:
+        """Put `reward` before the later rewards: entry n becomes d(n) * reward + statistic[n + 1].
+
+        Entry n is the discounted sum of the rewards, as it looks from n steps before the first.
+        """
         weights = self.discount.weight(jnp.arange(len(statistic), dtype=statistic.dtype))
         return weights * reward + jnp.pad(statistic[1:], (0, 1))
 
     def post(self, statistic: Any) -> Array:
+        """Return `statistic[0]`, the discounted sum as seen at the time of the first reward."""
         return statistic[0]
 
 
@@ -81,6 +92,7 @@ class Mean(_OfSums):
     init = (0.0, 0.0)
 
     def update(self, reward: Array, statistic: Any) -> Any:
+        """Add `reward` to the (count, sum) of the later rewards."""
         return statistic[0] + 1, statistic[1] + reward
 
     def post(self, statistic: Any) -> Array:
@@ -97,15 +109,21 @@ class Variance(_OfSums):
     init = (0.0, 0.0, 0.0)
 
     def update(self, reward: Array, statistic: Any) -> Any:
+        """Add `reward` to the (count, mean, sum of squared deviations), by Welford's update."""
         count, mean, squares = statistic
         step = (reward - mean) / (count + 1)
         return count + 1, mean + step, squares + count * (count + 1) * step**2
 
     def post(self, statistic: Any) -> Array:
+        """Return the variance from (count, mean, sum of squared deviations), or 0 if count is 0."""
         return _per(statistic[2], statistic[0])
 
     def _mix(self, mean: aggregation.Mean) -> Any:
-        """Return the pooled count, mean and sum of squared deviations over the outcomes."""
+        """Pool the later rewards' (count, mean, sum of squared deviations) over random outcomes.
+
+        `mean(f)` gives the expectation of `f` of that triple. The result has the expected count,
+        the count-weighted mean, and the expected sum of squared deviations from that mean.
+        """
         count, total = mean(lambda s: (s[0], s[0] * s[1]))
         centre = _per(total, count)
         squares = mean(lambda s, centre: s[2] + s[0] * (s[1] - centre) ** 2, centre)
@@ -113,7 +131,7 @@ class Variance(_OfSums):
 
 
 class Sharpe(Variance):
-    """mean / sqrt(variance + eps).
+    """The Sharpe ratio of the rewards: mean / sqrt(variance + eps).
 
     Args:
         eps: Keeps the ratio finite where the variance is zero.
@@ -122,4 +140,5 @@ class Sharpe(Variance):
     eps: Parameter = parameter(0, open_low=True, default=1e-6)
 
     def post(self, statistic: Any) -> Array:
+        """Return mean / sqrt(variance + eps), from (count, mean, sum of squared deviations)."""
         return statistic[1] / jnp.sqrt(super().post(statistic) + self.eps)

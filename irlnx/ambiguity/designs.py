@@ -104,10 +104,11 @@ def rank_designs(
 
 
 def _changed(design: Condition, name: str, changes: Any) -> Condition:
-    """Return `design` with the `changes` of the candidate called `name` applied.
+    """Return the experiment `design` with its world, horizon, agent or reward model replaced.
 
-    A change is an MDP, a horizon, an agent or a reward model, and `changes` is one or a tuple of
-    them. A new agent's parameters get the suffix `[name]`. Anything else raises InputError.
+    `changes` is an MDP, a horizon, an agent or a reward model, or a tuple of those; anything else
+    raises InputError. `name` labels the candidate experiment, and a new agent's parameters get the
+    suffix `[name]`.
     """
     for change in changes if isinstance(changes, tuple) else (changes,):
         if isinstance(change, MDP):
@@ -127,10 +128,10 @@ def _changed(design: Condition, name: str, changes: Any) -> Condition:
 
 
 def _observed(design: Condition, params: Mapping[str, Any], episodes: int, steps: Any) -> Condition:
-    """Return `design` with the expected counts of `episodes` episodes as its demonstrations.
+    """Return the experiment `design` with the data that it is expected to give as its evidence.
 
-    The reward's parameters are `params`. `steps` cuts episodes off in a cyclic world with no
-    horizon.
+    The data are the expected counts of each decision in `episodes` episodes, if the reward's
+    parameters are `params`. `steps` cuts episodes off in a cyclic world with no horizon.
     """
     mdp, _, model, agent, _ = design
     if remembers(agent):
@@ -146,11 +147,11 @@ def _observed(design: Condition, params: Mapping[str, Any], episodes: int, steps
 def _at_truth(
     designs: list[Condition], params: Mapping[str, Any], learn: tuple[str, ...], report: Report
 ) -> tuple[Specification, Estimate]:
-    """Fit the designs jointly from the true `params`, and return the specification and estimate.
+    """Fit the experiments `designs` jointly, starting from the true reward parameters `params`.
 
-    The designs hold expected counts, so the truth is an optimum, and the outer product of the
-    scores is the Fisher information. `learn` names the agents' parameters that are fitted too.
-    ConvergenceError is raised if the fit fails.
+    Return the model's specification and the estimate. The designs hold expected counts, so the
+    truth is an optimum, and the outer product of the scores is the Fisher information. `learn`
+    names the agents' parameters that are fitted too. ConvergenceError is raised if the fit fails.
     """
     spec = Specification.of(designs, _had_by(designs, learn), search=False, covariance="opg")
     spec = dataclasses.replace(spec, start={name: params[name] for name in spec.of_reward})
@@ -166,16 +167,20 @@ def _had_by(designs: list[Condition], learn: tuple[str, ...]) -> list[str]:
 
 
 def _unidentified(spec: Specification, found: Estimate) -> int:
-    """Count the directions that a fit cannot identify: its free parameters less the rank found."""
+    """Count the directions in parameter space that the fit `found` cannot identify.
+
+    That is the number of free parameters in `spec`, less the rank of the information matrix.
+    """
     return int(spec.space.estimated.sum()) - int(found.rank or 0)
 
 
 def _best_fit(
     designs: list[Condition], rival: Agent, learn: tuple[str, ...], report: Report
 ) -> float:
-    """Fit the designs with `rival` in place of the present agent, and return the log-likelihood.
+    """Return the highest log-likelihood that the agent `rival` reaches on the designs' data.
 
-    A design that brings its own agent keeps it. ConvergenceError is raised if the fit fails.
+    The reward and the agent's parameters in `learn` are fitted. A design that brings an agent of
+    its own keeps that one. ConvergenceError is raised if the fit fails.
     """
     designs = [x if x.suffix else x._replace(agent=rival) for x in designs]
     spec = Specification.of(designs, _had_by(designs, learn), covariance=None)

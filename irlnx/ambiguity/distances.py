@@ -131,12 +131,20 @@ def regret(mdp: MDP, truth: Any, believed: Any, agent: Agent, *, steps: int | No
 
 
 def _earned(mdp: MDP, truth: Any, believed: Any, agent: Agent, steps: int | None) -> Array:
-    """Return the agent's value under `truth`, from the start, if it acts greedily on `believed`."""
+    """Return the true value that the agent gets by acting greedily on the reward `believed`.
+
+    The greedy policy is evaluated under the reward `truth`, by the agent's own discount and risk,
+    and averaged over `mdp.initial`.
+    """
     solution = solve(mdp, believed, agent, steps=steps)
     batch = solution.converged.shape
     timed = solution.greedy.ndim - len(batch) == 3
 
     def values(policy: Array, table: Array, by_transition: Array | None = None) -> Array:
+        """Return each state's value under `policy`, for the expected reward `table` [S, A].
+
+        `by_transition` has each transition's own reward, if that depends on the next state.
+        """
         reward = table if by_transition is None else TransitionReward(by_transition, table)
         return evaluate(mdp, reward, policy, agent.discount, risk=agent.risk)
 
@@ -158,14 +166,18 @@ def _from_start(values: Array, initial: Array) -> Array:
 def _levelled(mdp: MDP, reward: Any) -> Array:
     """Return the expected reward [..., S, A], less its mean if the world has no terminal state.
 
-    That mean then changes no choice, and with gamma near 1 its value would swamp the rest.
+    The mean is over available actions. In such a world a constant changes no choice, and with gamma
+    near 1 its value would swamp the differences between policies.
     """
     return _less_mean(as_expected_reward(mdp, reward), mdp.available, ~mdp.terminal.any())
 
 
 @compiled
 def _less_mean(reward: Array, available: Array, wanted: Array) -> Array:
-    """Zero `reward` where not `available`, and if `wanted` subtract its mean over the rest."""
+    """Subtract from `reward` [..., S, A] its mean over all `available` entries, if `wanted`.
+
+    Entries that are not available are set to zero before the subtraction.
+    """
     reward = jnp.where(available, reward, 0)
     return reward - wanted * reward.sum((-2, -1), keepdims=True) / available.sum(dtype=reward.dtype)
 

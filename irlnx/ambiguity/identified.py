@@ -39,6 +39,10 @@ class Identified:
     """
 
     def __init__(self, mdp: MDP, reward: Any, agent: Agent, steps: int | None) -> None:
+        """Check the single `reward`, find the reachable states, and note if shaping spans the set.
+
+        `steps` is how long a resolute agent is watched in a cyclic world with no horizon.
+        """
         self.mdp, self.agent, self.steps = mdp, agent, steps
         self.reward = one_reward(mdp, reward, [agent])
         self.observation = Observation(mdp, agent, steps)
@@ -49,7 +53,7 @@ class Identified:
 
     @functools.cached_property
     def local(self) -> bool:
-        """Whether the set is curved, so that linear answers hold only near `reward`."""
+        """Whether the set may be curved, so that its tangent plane describes it only locally."""
         return not self.observation.is_affine(self.reward)
 
     def checked(self, rewards: Any) -> np.ndarray:
@@ -88,7 +92,11 @@ class Identified:
 
     @property
     def _projection(self) -> Any:
-        """The cheapest function of `projection` that projects onto this set's tangent plane."""
+        """The cheapest function that projects changes of reward onto this set's tangent plane.
+
+        It projects onto classical shaping or the agent's own shaping where one of those spans the
+        set, and otherwise onto the null space of the policy's Jacobian.
+        """
         exponential = type(self.agent.discount) is Exponential and self.mdp.delays is None
         if self.everywhere and exponential and not self.local:
             return projection.along_classical_shaping
@@ -135,9 +143,9 @@ class IdentifiedSet:
 
     @property
     def local(self) -> bool:
-        """Whether the set is curved.
+        """Whether the set may be curved, and not an affine subspace.
 
-        If so, the other answers are for its tangent plane at the reward.
+        If so, `dimension`, `project` and `distance` are for its tangent plane at the given reward.
         """
         with in_float64():
             return self._set.local
@@ -169,6 +177,7 @@ class IdentifiedSet:
         return np.sqrt(np.mean(gaps[..., self._set.mdp.available] ** 2, -1))
 
     def __repr__(self) -> str:
+        """Show the world, and whether the set's answers are exact or only local."""
         return f"IdentifiedSet({'local' if self.local else 'exact'}, in {self._set.mdp!r})"
 
 

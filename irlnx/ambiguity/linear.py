@@ -42,6 +42,7 @@ class NullSpace(np.ndarray):
         return np.asarray(self)[index]
 
     def __repr__(self) -> str:
+        """Show the number and shape of the directions, and whether they are exact or local."""
         reach = "local: they hold to first order at this reward" if self.local else "exact"
         return f"NullSpace({len(self)} directions of shape {self.shape[1:]}; {reach})"
 
@@ -49,7 +50,7 @@ class NullSpace(np.ndarray):
 
     @property
     def free(self) -> np.ndarray:
-        """A bool [S, A] of the reward entries that can each change alone, with no effect seen."""
+        """A bool [S, A] of the reward entries that can each change alone and keep the policy."""
         return np.sum(np.asarray(self) ** 2, 0) > 1 - 1e-6
 
 
@@ -133,8 +134,8 @@ def one_reward(mdp: MDP, reward: Any, agents: Sequence[Agent], used: Any = None)
     """Check a single reward, and return it as float64 [S, A], with zero for unavailable actions.
 
     `used`, if given, replaces `mdp.available` as that mask. InputError is raised for a traced
-    reward, for a batch of rewards or agents, or if an agent would tell the reward from its
-    expectation over next states.
+    reward, or for a batch of rewards or agents. It is also raised if the reward depends on the next
+    state and one of `agents` has an aggregator or a risk, since the expectation is then not enough.
     """
     check_tabular(mdp)
     for agent in agents:

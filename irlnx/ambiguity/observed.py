@@ -40,7 +40,7 @@ def reachable(mdp: MDP, steps: int | None) -> np.ndarray:
 
 
 class Observation:
-    """What watching one agent in one world for ever would reveal: its policy wherever it can go.
+    """An agent in a world, with the states and actions at which its policy can be observed.
 
     `steps` is how long a resolute agent is watched in a cyclic world with no horizon.
 
@@ -50,6 +50,10 @@ class Observation:
     """
 
     def __init__(self, mdp: MDP, agent: Agent, steps: int | None = None) -> None:
+        """Store the world and the agent, and mark in `seen` the reachable, available actions.
+
+        InputError is raised for a traced world, or an agent whose policy depends on past rewards.
+        """
         check_tabular(mdp)
         check_agent(agent)
         self.mdp, self.agent, self.steps = mdp, agent, steps
@@ -66,14 +70,18 @@ class Observation:
         self.seen = reachable(mdp, times)[..., None] & mdp.available
 
     def q(self, reward: Any) -> Array:
-        """Return the agent's Q under `reward`, with zero where it is not `seen` or is infinite."""
+        """Return the agent's Q under `reward`, with zero where it is unreachable or infinite.
+
+        The entries of unavailable actions are zero too.
+        """
         return _where_seen(q_values(self.mdp, reward, self.agent, steps=self.steps), self.seen)
 
     def is_affine(self, reward: Any) -> bool:
-        """Tell whether the rewards with the same behaviour as `reward` form an affine subspace.
+        """Tell whether the rewards with the same policy as `reward` are known to be an affine set.
 
-        They do if all that later selves play is seen, since Q is then affine in the reward. A naive
-        agent's plans are not seen, and a certainty equivalent is not linear.
+        They are if the policy by which the agent predicts its later selves is itself observed,
+        since Q is then affine in the reward. That fails for a naive agent's plans, for instance,
+        and under risk or an aggregator other than `Sum`.
         """
         agent = self.agent
         discount = as_discounting(agent).discount
@@ -91,9 +99,11 @@ class Observation:
         return agent.stance == "sophisticated" or (agent.stance == "resolute" and not cyclic)
 
     def q_determines_reward(self, reward: Any) -> bool:
-        """Tell whether Q and the reward, at the entries that can be seen, determine each other.
+        """Tell whether the reward is known to be one-to-one with Q, over the reachable entries.
 
-        Each state must be seen at one time at most. Its Q is then its reward plus what follows.
+        That needs a discount and no risk. If Q has a time axis, the world must be acyclic, with
+        each state reachable at one time at most. On cycles, the discount must have no cut-off or
+        gaps.
         """
         mdp = self.mdp
         discount = as_discounting(self.agent).discount
@@ -122,9 +132,10 @@ class Observation:
         return functools.partial(_shared(function, *static), self.mdp, self.agent, **static)
 
     def gaps(self, reward: Any) -> Array:
-        """Return Q under `reward`, less its mean over actions, at the N entries that can be seen.
+        """Return Q under `reward`, less each state's mean over actions, as a flat array [..., N].
 
-        The result is [..., N]. Two rewards give the same observed policy exactly when it is equal.
+        The N entries are the available actions in reachable states, at each time if Q has a time
+        axis. Two rewards give the same observed policy exactly when these are equal.
         """
         q = q_values(self.mdp, reward, self.agent, steps=self.steps)
         return _gaps(q, self.seen, np.nonzero(self.seen))
@@ -132,7 +143,7 @@ class Observation:
     def slopes(self, reward: np.ndarray, directions: np.ndarray) -> np.ndarray:
         """Return the derivative of Q at `reward` along each of the reward `directions` [n, S, A].
 
-        The result is [n, *Q.shape], with zero wherever Q is not seen.
+        The result is [n, *Q.shape], with zero for unreachable states and unavailable actions.
         """
         chunk = max(min(len(directions), _AT_ONCE // self.seen.size), 1)
         padded = np.resize(directions, (-(-len(directions) // chunk), chunk, *reward.shape))
@@ -147,9 +158,9 @@ _AT_ONCE = 10**6
 
 
 def centred(q: Any, seen: np.ndarray) -> Any:
-    """Subtract from `q` [..., S, A] each state's mean over its `seen` actions.
+    """Subtract from `q` [..., S, A] each state's mean over the actions in the mask `seen`.
 
-    `q` must be zero where it is not seen, and so is the result.
+    `q` must be zero outside the mask, and so is the result.
     """
     count = seen.sum(-1, keepdims=True).clip(1).astype(q.dtype)
     return (q - q.sum(-1, keepdims=True) / count) * seen
@@ -157,7 +168,7 @@ def centred(q: Any, seen: np.ndarray) -> Any:
 
 @compiled
 def _where_seen(q: Array, seen: Any) -> Array:
-    """Return `q` with zero where it is not `seen`, or is infinite, which no small change alters."""
+    """Return `q` with zero wherever the mask `seen` is false or `q` is infinite."""
     return jnp.where(seen & ~jnp.isinf(q), q, 0)
 
 

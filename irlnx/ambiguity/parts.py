@@ -36,6 +36,7 @@ class Split:
     local: bool
 
     def __repr__(self) -> str:
+        """Show a table of the root mean square of each part, with a row for each fitted reward."""
         table = pd.DataFrame({name: np.ravel(size) for name, size in self.sizes.items()})
         title = "Root mean square of each part"
         if self.local:

@@ -23,26 +23,29 @@ _MOST_STEPS = 5000
 
 
 def along_shaping(seen: Observation, reward: np.ndarray, moves: np.ndarray) -> np.ndarray:
-    """Project `moves` [n, S, A] onto the changes that shaping makes to `reward`, to first order.
+    """Project changes of reward `moves` [n, S, A] onto those that potential shaping can make.
 
-    The shaping is that of the observed agent, as `shape` computes it.
+    The shaping is what `shape` does to `reward` for the agent and world in `seen`, linearised at a
+    potential of zero. The projection is orthogonal, and is found by LSQR.
     """
     seen.q(reward)  # Outside jit, so that a solve that fails raises.
     return _fitted(_jacobian(_shaped, seen, reward, np.zeros(len(reward))), moves)
 
 
 def along_classical_shaping(seen: Observation, reward: np.ndarray, moves: np.ndarray) -> np.ndarray:
-    """Project `moves` [n, S, A] onto classical shaping, gamma * E[potential(S')] - potential(s).
+    """Project changes of reward `moves` [n, S, A] orthogonally onto classical potential shaping.
 
-    The observed agent must discount exponentially. Each iteration costs one backup and no solve.
+    That is the span of gamma * E[potential(S')] - potential(s), in the world of `seen`, whose agent
+    must discount exponentially by gamma. Each iteration of LSQR costs one backup and no solve.
     """
     return _fitted(_jacobian(_classical, seen, reward, np.zeros(len(reward))), moves)
 
 
 def along_null_space(seen: Observation, reward: np.ndarray, moves: np.ndarray) -> np.ndarray:
-    """Project `moves` [n, S, A] onto the changes to `reward` that leave the observed policy alone.
+    """Project changes of reward `moves` [n, S, A] onto those that leave the agent's policy alone.
 
-    They do so to first order: each move loses its part in the row space of behaviour's Jacobian.
+    `seen` holds the agent and its world. The policy is unchanged to first order at `reward`: each
+    move loses its part in the row space of the Jacobian of the differences in Q between actions.
     """
     seen.q(reward)
     return moves - _fitted(_jacobian(_behaviour, seen, seen.seen, reward).T, moves)
@@ -62,7 +65,11 @@ def _classical(mdp: MDP, agent: Any, steps: int | None, reward: Array, potential
 
 
 def _behaviour(mdp: MDP, agent: Agent, steps: int | None, seen: Array, reward: Array) -> Array:
-    """Return the agent's Q under `reward` less its mean over actions, or zero if not `seen`."""
+    """Return the agent's Q under `reward`, less each state's mean over its actions.
+
+    These differences determine the policy. `seen` marks the available actions in reachable states,
+    and the result is zero elsewhere.
+    """
     return gaps_of(q_values(mdp, reward, agent, steps=steps), seen)
 
 

@@ -48,6 +48,7 @@ class Bounds:
     table: pd.DataFrame
 
     def __repr__(self) -> str:
+        """Show the table of ranges, and count the states by whether their best action is known."""
         title = "Exact ranges" if self.exact else "Inner bounds, from search: ranges may be wider"
         counts = ", ".join(f"{k}: {n}" for k, n in self.determined.value_counts().items())
         return f"{title}\n{self.table}\nStates whose best action is determined: {counts}"
@@ -110,9 +111,9 @@ _EMPTY = {
 
 
 class _Box:
-    """The polytope where a box of rewards, [low, high], meets the identified set's tangent plane.
+    """The polytope of rewards in [low, high] that keep an agent's policy, to first order.
 
-    Building it raises InputError if the box is misshapen, empty, unbounded or too wide.
+    It is where that box meets the tangent plane of the identified set.
 
     Attributes:
         basis: The plane's orthonormal directions, [n, S, A].
@@ -121,6 +122,11 @@ class _Box:
     """
 
     def __init__(self, rewards: Identified, low: Any, high: Any, report: Progress) -> None:
+        """Store the bounds `low` and `high` as [S, A], and the tangent basis of the set `rewards`.
+
+        InputError is raised if the bounds are misshapen, crossed, infinite or too wide to solve
+        accurately. `report` is told of the progress of the linear programs.
+        """
         self.rewards, self.report, mdp = rewards, report, rewards.mdp
         try:
             sides = [
@@ -152,8 +158,9 @@ class _Box:
     def furthest(self, objectives: np.ndarray) -> np.ndarray:
         """Return the reward in the polytope that maximises each linear objective, as [M, S, A].
 
-        `objectives` [M, n] has coefficients on the basis's directions. With no directions, only the
-        given reward is returned. InputError is raised if the polytope is empty.
+        `objectives` [M, n] has coefficients on the n directions of reward that keep the policy. If
+        n is 0, the result is just the original reward, [1, S, A]. InputError is raised if the
+        polytope is empty.
         """
         start = self.rewards.reward
         used = self.rewards.mdp.available
@@ -175,10 +182,11 @@ class _Box:
         return np.array(vertices).reshape(-1, *start.shape)
 
     def members(self, vertices: np.ndarray) -> np.ndarray:
-        """Return rewards in the box that give the observed behaviour, found from `vertices`.
+        """Return the rewards, among the original one and `vertices`, that lie within the bounds.
 
-        The given reward is a candidate too. If the identified set is curved, points on the way to
-        each vertex are moved onto it, and only those that are verified are kept.
+        `vertices` [M, S, A] are corners of the polytope. If the set of rewards with the same policy
+        is curved, they are replaced first: points between their centre and each of them are moved
+        onto that set, and those that are verified to keep the policy are used.
         """
         rewards = self.rewards
         if rewards.basis.local and len(vertices):

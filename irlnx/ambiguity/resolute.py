@@ -45,9 +45,9 @@ def follows_one_plan(mdp: MDP, agent: Agent) -> bool:
 def change_of_reward(observation: Observation, potential: Array, dtype: Any) -> Array:
     """Return the change of reward [..., S, A] that lowers a resolute agent's Q by `potential`.
 
-    `potential` is [S] or [..., T, S]. A state that is reached at several times may need a different
-    change at each, and then no reward gives the potential. That raises InputError, or under a JAX
-    transformation gives NaN.
+    `observation` holds the agent and its world, and `potential` is [S] or [..., T, S]. A state that
+    is reached at several times may need a different change at each, and then no reward gives the
+    potential. That raises InputError, or under a JAX transformation gives NaN.
     """
     mdp, agent, seen = observation.mdp, observation.agent, observation.seen
     times = jnp.arange(len(seen), dtype=dtype)

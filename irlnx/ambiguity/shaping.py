@@ -292,9 +292,10 @@ def _lowered(q: Array, potential: Array, terminal: Array) -> Array:
 
 
 def _invert(mdp: MDP, table: Any, agent: Agent, query: Query) -> Array:
-    """Solve for the reward [..., S, A] that gives the agent the Q described by `table`.
+    """Solve for the reward [..., S, A] that gives the agent a required Q.
 
-    `table` is a Q or a policy, and `query`, made by `_inversion`, says how to read it as Q.
+    `table` [..., S, A] holds Q-values or a policy. `query` turns it into the required Q and runs
+    the solver backwards: it is `_as_given`, `_normalised` or `_from_policy`.
     """
     table = as_expected_reward(mdp, table)
     choose = select_solver if mdp.depth is None else acyclic_solver
@@ -306,12 +307,15 @@ def _invert(mdp: MDP, table: Any, agent: Agent, query: Query) -> Array:
 
 
 def _inversion(as_q: Callable[[Table, Array], Table]) -> Query:
-    """Turn `as_q(table, beta)` into a solver's query for the reward that has that Q.
+    """Decorate `as_q(table, beta)`, which gives a required Q, so that it solves for the reward.
 
-    The query returns the reward, which is NaN if the solve fails, and the `Status` of the solve.
+    The result is a function `query(solver, None, table, agent)` for `planning.running.run`. It
+    returns the reward under which the agent has that Q, which is NaN if the solve fails, and the
+    `Status` of the solve.
     """
 
     def query(solver: Any, _: None, table: Any, agent: Agent) -> tuple[Array, Status]:
+        """Return the reward whose Q is `as_q(table, beta)`, or NaN, and the solve's status."""
         problem = Problem(solver, table, agent)
         q = solver.world.mask(as_q(problem.reward, problem.beta))
         reward, status = solver.invert(problem, q)
@@ -324,7 +328,10 @@ def _inversion(as_q: Callable[[Table, Array], Table]) -> Query:
 
 @_inversion
 def _as_given(q: Table, beta: Array) -> Table:
-    """Return `q` unchanged. Decorated, this is the query for the reward that has a given Q."""
+    """Return `q` unchanged, as the Q that a reward must give.
+
+    The decorator turns this into a function that solves for that reward.
+    """
     return q
 
 
@@ -332,7 +339,7 @@ def _as_given(q: Table, beta: Array) -> Table:
 def _normalised(q: Table, beta: Array) -> Table:
     """Return log(softmax(beta * q)) / beta, the canonical Q with the same policy as `q`.
 
-    Decorated, this is the query for the reward that has that Q.
+    The decorator turns this into a function that solves for the reward with that Q.
     """
     return each(lambda x: x / beta, Softmax.of(q, beta).log_policy)
 
@@ -341,6 +348,6 @@ def _normalised(q: Table, beta: Array) -> Table:
 def _from_policy(policy: Table, beta: Array) -> Table:
     """Return log(policy) / beta, the canonical Q of a policy, and zero where the policy is zero.
 
-    Decorated, this is the query for the reward that has that Q.
+    The decorator turns this into a function that solves for the reward with that Q.
     """
     return each(lambda p: jnp.log(jnp.where(p > 0, p, 1)) / beta, policy)

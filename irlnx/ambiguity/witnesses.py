@@ -109,7 +109,7 @@ def witness(
 
 
 def _changes(observation: Observation, start: np.ndarray, tried: np.ndarray) -> tuple[Any, Any]:
-    """Compare the observed agent's policy under each reward in `tried` with that under `start`.
+    """Compare the policy of `observation.agent` under each reward in `tried` and under `start`.
 
     Returns:
         For each tried reward, the largest change in an action's probability, and whether an action

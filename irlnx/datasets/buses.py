@@ -74,9 +74,10 @@ def rust_bus(groups: int | Iterable[int] = (1, 2, 3, 4), *, folder: Folder = Non
 def _history(group: int, block: np.ndarray) -> pd.DataFrame:
     """Convert `block`, one bus's numbers in a raw file, to a DataFrame with a row for each month.
 
-    Entry 0 is the bus's number, entries 5 and 8 are the odometer at each replacement, and monthly
-    readings start at entry 11. The columns are `group`, `bus`, `month`, the engine's `mileage`, its
-    bin `state`, whether to `replace` it, and the state's `increment` since the month before.
+    Entry 0 is the bus's number, entries 5 and 8 are the odometer at each engine replacement, and
+    monthly readings start at entry 11. The columns are `group`, `bus`, `month`, the engine's
+    `mileage`, its bin `state`, `replace` (1 if the engine was replaced that month), and the state's
+    `increment` since the month before.
     """
     odometer = block[11:]
     replaced_at = np.array([0, *(miles for miles in block[[5, 8]] if miles)])

@@ -136,11 +136,11 @@ def _checked_columns(amounts: Any, delays: Any, *others: Any) -> tuple[Columns, 
 
 
 def _payments(table: Table, amounts: Columns, delays: Columns) -> tuple[np.ndarray, np.ndarray]:
-    """Return each trial's amounts and delays, as two arrays [trials, options].
+    """Read what each option pays and when, as two arrays [trials, options]: amounts and delays.
 
-    Each entry of `amounts` and `delays` is a column of `table` or a constant. An option that a
-    trial lacks has NaN. Raise InputError if a trial has under two options, or a delay is out of
-    range.
+    Each entry of `amounts` and `delays` is a column of `table` or a constant. With three or more
+    options, one that a trial lacks has NaN. Raise InputError if a trial has under two options, or a
+    delay is out of range.
     """
     paid, wait = np.full((2, len(table), len(amounts)), np.nan)
     for option, pair in enumerate(zip(amounts, delays, strict=True)):

@@ -119,6 +119,7 @@ class Portfolio(Environment):
         return cls(prices, cost=cost, lookback=lookback, horizon=horizon)
 
     def __repr__(self) -> str:
+        """Show the numbers of assets and of daily returns, and the horizon."""
         days, assets = self.returns.shape
         return f"{type(self).__name__}({assets} assets, {days:,} days, horizon {self.horizon})"
 
@@ -221,11 +222,11 @@ class Portfolio(Environment):
 
 
 class DifferentialSharpe(Portfolio):
-    """A portfolio whose reward has two channels: the `"return"`, and the `"differential"`.
+    """A portfolio that pays both the day's return and its differential Sharpe ratio.
 
-    The second is the differential Sharpe ratio (Moody and Saffell 1998), the usual way to make a
-    sum of rewards stand for the Sharpe ratio. With A and B the moving averages of the return r and
-    of its square, it is
+    They are the reward's channels `"return"` and `"differential"`. The differential Sharpe ratio
+    (Moody and Saffell 1998) is the usual way to make a sum of rewards stand for the Sharpe ratio.
+    With A and B the moving averages of the return r and of its square, it is
 
         (B (r - A) - A (r^2 - B) / 2) / (B - A^2)^1.5
 
@@ -301,7 +302,10 @@ class Market:
     correlation: float = 0.1
 
     def __post_init__(self) -> None:
-        """Raise InputError unless 2 or more assets have a valid covariance and one gains."""
+        """Raise InputError unless the market has two or more assets and a valid covariance.
+
+        All the numbers must be finite, and at least one asset must have a positive mean return.
+        """
         means, deviations = (as_numbers(x, getattr(self, x)) for x in ("means", "deviations"))
         if means.ndim != 1 or means.shape != deviations.shape or len(means) < 2:
             raise InputError("means and deviations need one number each for 2 or more assets.")

@@ -33,9 +33,10 @@ class Task:
     """
 
     def __post_init__(self) -> None:
-        """Attach each transition's features to `features`, if some action has several outcomes.
+        """Make `features` carry each transition's own features, if an action has several outcomes.
 
-        It is done only if `features` is their expectation, so features that a user replaced stay.
+        This is done only if `features` equals their expectation over next states, so features that
+        a user has replaced are left alone.
         """
         if self._by_transition is not None and len(self.mdp._pair) > self.mdp.available.sum():
             features = ExpectedFeatures.of(self.mdp, self._by_transition)
