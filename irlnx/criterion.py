@@ -60,7 +60,7 @@ class Criterion(Parametric, abc.ABC):
             )
         (steps,) = last_axes.pop()
         lengths = steps if lengths is None else lengths
-        if not is_traced(lengths) and not 0 <= np.min(lengths) <= np.max(lengths) <= steps:
+        if not is_traced(lengths) and not np.all(np.clip(lengths, 0, steps) == lengths):
             raise InputError(f"lengths must lie between 0 and T = {steps}.")
         criterion, rewards = cast((self, rewards), dtype_of_leaves(rewards))
         return criterion._scores(rewards, jnp.asarray(lengths))

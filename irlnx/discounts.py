@@ -24,7 +24,15 @@ from jaxtyping import Float
 from irlnx.criterion import Criterion
 from irlnx.errors import InputError, check_count
 from irlnx.parameters import Parameter, Range, parameter
-from irlnx.pytree import AnyArray, at_full_precision, cast, is_traced, keep_full_precision, static
+from irlnx.pytree import (
+    AnyArray,
+    array_module,
+    at_full_precision,
+    cast,
+    is_traced,
+    keep_full_precision,
+    static,
+)
 
 __all__ = [
     "Bounded",
@@ -70,11 +78,18 @@ class Discount(Criterion):
         """Register the subclass as a pytree and, if a user wrote it, wrap its methods of time.
 
         The wrappers fix d(0) = 1 without evaluating the formula at t = 0, and compute matrix
-        products at full precision.
+        products at full precision. Raise InputError if it replaces a built-in discount's formula.
         """
         super().__init_subclass__()
         if cls.__module__ == __name__:
             return
+        built_in = [x for x in cls.__mro__ if x.__module__ == __name__ and x is not Discount]
+        if built_in and {"weight", "log_weight"} & vars(cls).keys():
+            raise InputError(
+                f"{cls.__name__} replaces the formula of {built_in[0].__name__}, whose shortcuts "
+                "for the planner hold only for that formula. Subclass Discount instead, and "
+                "declare its parameters with discounts.parameter."
+            )
         for name, first in (("weight", 1), ("log_weight", 0)):
             if name in vars(cls):
                 setattr(cls, name, _known_at_zero(vars(cls)[name], first))
@@ -383,13 +398,14 @@ class ConstantSensitivity(_Falling):
         return self.k > 0
 
     def _long_run(self) -> Discount:
-        """Return the discount that applies to the distant future: `Exponential(1.0)`, if s < 1.
+        """Return the discount that applies to the distant future: no discount if s < 1, or itself.
 
-        Any other s raises InputError or, if it is traced, gives a gamma of NaN.
+        An s above 1 raises InputError or, if it is traced, gives a gamma of NaN.
         """
-        if is_traced(self.s):
-            return Exponential(jnp.where(self.s < 1, 1.0, jnp.nan))
-        return Exponential(1.0) if np.all(self.s < 1) else super()._long_run()
+        if not is_traced(self.s) and np.any(self.s > 1):
+            return super()._long_run()
+        xp = array_module(self.k, self.s)
+        return Exponential(xp.select([self.s < 1, self.s == 1], [1.0, xp.exp(-self.k)], np.nan))
 
 
 class Rachlin(_PowerLaw):

@@ -1,6 +1,7 @@
 """irlnx's exceptions and warnings, and the checks on arguments that many modules share."""
 
 import difflib
+import numbers
 from collections.abc import Iterable
 from typing import Any
 
@@ -25,10 +26,10 @@ def choices(given: object, known: Iterable[object], most: int = 12) -> str:
 
     It first suggests any close match to `given`: "Did you mean 'max'? Choose from: 'max', 'soft'."
     """
-    names = [str(name) for name in known]
-    close = difflib.get_close_matches(str(given), names[:10_000], n=1)
-    listing = ", ".join(map(repr, names[:most])) + (", ..." if len(names) > most else "")
-    return (f"Did you mean {close[0]!r}? " if close else "") + f"Choose from: {listing}."
+    shown = {str(x): str(x) if isinstance(x, numbers.Real) else repr(str(x)) for x in known}
+    close = difflib.get_close_matches(str(given), list(shown)[:10_000], n=1)
+    listing = ", ".join(list(shown.values())[:most]) + (", ..." if len(shown) > most else "")
+    return (f"Did you mean {shown[close[0]]}? " if close else "") + f"Choose from: {listing}."
 
 
 def check_choice(name: str, given: object, known: Iterable[object]) -> None:

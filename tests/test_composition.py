@@ -189,8 +189,10 @@ class Cell:
         self.options = {"learn": [self.rate], "search": False}
         if model == "table":  # Without a prior and a known discount, nothing would be identified.
             self.options = {"learn": [], "search": False, "penalty": 1.0}
+        if (world, agent) == ("endless", "statistic"):  # Near gamma = 1 it is slow to settle.
+            self.options["learn"] = ["beta"] if model == "known" else []
         self.hierarchy = self.options | {
-            "learn": [*self.options["learn"], *{self.moved} - {self.weight}]
+            "learn": sorted({*self.options["learn"], self.moved} - {self.weight})
         }
 
     def setting(self, params):

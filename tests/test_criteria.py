@@ -72,3 +72,20 @@ def test_a_discount_inside_an_aggregator_is_sent_to_the_agent():
     for build in (G.Sum, lambda discount: G.Mean() + discount):
         with pytest.raises(InputError, match=r"Agent\(discount\)"):
             build(D.Hyperbolic(1.0))
+
+
+def test_a_subclass_cannot_replace_the_formula_behind_a_discounts_shortcuts():
+    with pytest.raises(InputError, match="Subclass Discount instead"):
+
+        class Squared(D.Exponential):
+            def weight(self, t):
+                return self.gamma ** (t**2)
+
+
+def test_constant_sensitivity_of_one_is_its_own_long_run():
+    discount = D.ConstantSensitivity(0.3, 1.0)
+    assert_allclose(discount._long_run()(np.arange(4)), discount(np.arange(4)), rtol=1e-6)
+
+
+def test_an_empty_batch_has_no_scores():
+    assert G.Min().score(np.zeros((0, 3)), np.zeros(0, int)).shape == (0,)

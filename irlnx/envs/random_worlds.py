@@ -47,7 +47,7 @@ def random_acyclic(
     _check_sizes(
         depth=depth, width=width, actions=actions, successors=successors, features=features
     )
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(check_count("seed", seed, least=0))
     shape = (depth * width, actions, successors)
     following = np.arange(depth).repeat(width)[:, None, None] + 1
     skips = (rng.random(shape) < check_chance("skip", skip)) & (np.arange(successors) > 0)
@@ -83,7 +83,7 @@ def random_cyclic(
         horizon: The most decisions in an episode.
     """
     _check_sizes(states=states, actions=actions, successors=successors, features=features)
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(check_count("seed", seed, least=0))
     targets = rng.integers(0, states, (states, actions, successors))
     chances = rng.dirichlet(np.ones(successors), (states, actions))
     if check_chance("ending", ending):

@@ -122,7 +122,12 @@ def between_clusters(
     status[entries[between.alone]] = FEW_CLUSTERS
     degrees = np.full(len(status), clusters.size - 1.0)
     degrees[entries] = between.degrees
-    return found._replace(covariance=covariance, status=status, degrees=degrees)
+    effects = np.diag(between.covariance) / np.diag(model)
+    design_effect = np.full(len(status), max(effects.max(), 1))
+    design_effect[entries] = effects
+    return found._replace(
+        covariance=covariance, status=status, degrees=degrees, design_effect=design_effect
+    )
 
 
 def _scores(objective: Objective, params: Array, directions: Array, seen: Array) -> Array:

@@ -61,7 +61,8 @@ def _design_effects(found: Estimate, tested: np.ndarray, statistic: float) -> np
     if nothing enlarges the variances, NaN if it is unknown, or else an approximation, such as the
     likelihood-ratio `statistic` over Wald's.
     """
-    if found.covariance is None or (found.clusters is None and found.inflation is None):
+    is_plain = found.clusters is None and np.allclose(found.widening, 1)
+    if found.covariance is None or is_plain:
         return np.ones(1)
     if not found.covered.all():
         return np.array([np.nan])

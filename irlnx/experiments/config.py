@@ -86,15 +86,16 @@ def load(path: Path, overrides: Iterable[str] = ()) -> dict[str, Tree]:
     return trees
 
 
-def merged(base: Tree, changes: Tree) -> Tree:
+def merged(base: Tree, changes: Tree, table: str = "") -> Tree:
     """Return the nested dict `base` with `changes` merged into it recursively, overriding its keys.
 
     A table whose `name` changes is replaced whole, since its other keys were that name's arguments.
+    That is not so if the `table` is `compare`, whose name is only a label.
     """
-    if "name" in changes and changes["name"] != base.get("name"):
+    if table != "compare" and "name" in changes and changes["name"] != base.get("name"):
         return changes
     both = {k for k, v in changes.items() if isinstance(v, dict) and isinstance(base.get(k), dict)}
-    return base | changes | {key: merged(base[key], changes[key]) for key in both}
+    return base | changes | {key: merged(base[key], changes[key], key) for key in both}
 
 
 def paths_in(trees: dict[str, Tree]) -> list[Path]:
@@ -115,6 +116,8 @@ def _map_paths(value: Any, function: Callable[[Path], Any], key: str = "") -> An
     A string counts as a path if its key is one that takes a path, such as `decisions`. `key` is the
     key of `value` itself.
     """
+    if key in ("objectives", "covariates"):  # Their keys are the user's own names for formulas.
+        return value
     if isinstance(value, dict):
         return {name: _map_paths(part, function, name) for name, part in value.items()}
     if isinstance(value, list):

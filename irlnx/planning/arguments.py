@@ -234,6 +234,8 @@ def as_key(key: Any) -> jax.Array:
         raise InputError(
             f"The key must be a JAX random key or a whole number, not {type(key).__name__}."
         )
+    if is_integer and np.ndim(key) > 0 and dtype != np.uint32:
+        raise InputError("The key must be one whole number or a JAX random key, not several seeds.")
     return jax.random.key(key) if is_integer and np.ndim(key) == 0 else key
 
 

@@ -147,7 +147,9 @@ def profile(
         *(np.insert(np.asarray(x), gaps, np.nan) for x in (heights.index, heights)), color=FITTED
     )
     ax.plot(estimate, 0, "o", color=FITTED)
-    label = f"{level:.0%} level" + ", if not clustered" * (result._maximum.errors == "cluster")
+    label = f"{100 * level:g}% level"
+    if result._maximum.errors == "cluster":
+        label += ", if not clustered"
     ax.axhline(-(critical(level) ** 2) / 2, color="0.6", linestyle="--", label=label)
     ax.legend(frameon=False)
     return ax

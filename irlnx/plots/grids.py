@@ -172,7 +172,7 @@ def path(
     Args:
         mdp: The world.
         episode: The episode's rows of `demos.to_frame()`, with the columns `state` and `action`.
-        reward: An array [S, A], or a `TransitionReward`.
+        reward: An array [S, A], a `TransitionReward`, or None for a map with no shading.
         positions: Each state's x and y, [S, 2]. By default its label is read as `"row,column"`.
         limit: As for `reward_map`.
         title: The plot's title.
@@ -183,8 +183,11 @@ def path(
             "episode must be a table of one episode's decisions, with the columns state and "
             "action, such as demos[:1].to_frame()."
         )
-    ax = reward_map(mdp, reward, positions=positions, limit=limit, title=title, ax=ax)
     x, y = _places(mdp, positions)
+    if reward is None:
+        ax = _floor(ax, x, y, positions is None, title)
+    else:
+        ax = reward_map(mdp, reward, positions=positions, limit=limit, title=title, ax=ax)
     states = mdp._states.find(episode["state"], lambda _: "The episode")
     (last,) = mdp._actions.find(episode["action"].iloc[-1:], lambda _: "The episode")
     states = np.append(states, _likeliest(mdp)[states[-1], last])

@@ -223,14 +223,17 @@ class Total(_Composite):
         return super().bind(mdp)._with(pair=getattr(mdp, "_pair", None))
 
     def __call__(self, params: Params) -> Any:
-        """Return the sum of the terms' rewards at `params`. The model must be bound to a world.
+        """Return the sum of the terms' rewards at `params`.
 
         The sum is an array [S, A], or a `TransitionReward` if any term gives one.
         """
-        rewards = self._rewards(params)
+        # Before it is bound, a model of the state alone gives [S].
+        rewards = [x[:, None] if np.ndim(x) == 1 else x for x in self._rewards(params)]
         total = sum(map(expected_reward, rewards))
         if not any(isinstance(reward, TransitionReward) for reward in rewards):
             return total
+        if self.pair is None:
+            raise InputError("This sum has a reward by transition; call model.bind(mdp) first.")
         values = (
             x.values if isinstance(x, TransitionReward) else jax.numpy.ravel(x)[self.pair]
             for x in rewards

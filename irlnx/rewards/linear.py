@@ -225,6 +225,8 @@ class Power(Linear):
 
     def __call__(self, params: Params) -> Any:
         """Return the reward, where `params` has each feature's weight and the `"exponent"`."""
+        if self.features is None:
+            return super().__call__(params)  # It raises, since the model is not yet bound.
         x, xp = self.features, array_module(self.features, params["exponent"])
         powers = xp.sign(x) * xp.exp(params["exponent"] * xp.log(xp.where(x == 0, 1, abs(x))))
         return Linear.__call__(self._with(features=powers), params)

@@ -109,7 +109,8 @@ def initial_distribution(initial: Any, terminal: np.ndarray, states: Labels) -> 
     """Return a caller's `initial` as a checked distribution [S].
 
     It may be a distribution, one label, a mapping from labels to probabilities, or None for a
-    uniform distribution over the states that are not terminal.
+    uniform distribution over the states that are not terminal. An episode has at least one
+    decision, so the result is conditioned on not starting in a terminal state.
     """
     if initial is None:
         return ~terminal / np.sum(~terminal)
@@ -130,6 +131,7 @@ def initial_distribution(initial: Any, terminal: np.ndarray, states: Labels) -> 
         raise InputError(f"initial sums to {weights.sum():.8g}, not 1. Divide it by its sum.")
     if not weights[~terminal].any():
         raise InputError("initial starts every episode in a terminal state; start somewhere else.")
+    weights = np.where(terminal, 0, weights)
     return normalised(weights, weights.sum())
 
 

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 import irlnx
 from irlnx.cli import app
+from irlnx.experiments import config
 from irlnx.prediction import state_table
 from tests.conftest import ROOT
 
@@ -216,3 +217,19 @@ assert not {"pydantic", "flax", "matplotlib", "pooch"} & set(sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_users_own_names_in_a_config_are_only_names(tmp_path):
+    (tmp_path / "config.toml").write_text(
+        """
+        world.name = "aggregation_grid"
+        reward.channels = { a = { model = "known" }, b = { model = "known" } }
+        train = { learner = { name = "q_learning" }, steps = 200 }
+        objectives.features = 'Sum(0.9).of("a")'
+        """
+    )
+    irlnx.experiments.run(tmp_path / "config.toml", tmp_path / "out")
+    assert list((tmp_path / "out").glob("*.png"))
+    before = {"compare": {"name": "first", "folds": 3}}
+    after = config.merged(before, {"compare": {"name": "second"}})
+    assert after == {"compare": {"name": "second", "folds": 3}}

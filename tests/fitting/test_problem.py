@@ -201,3 +201,19 @@ def test_parameters_and_positions_are_checked():
     ]:
         with pytest.raises(InputError, match=message):
             call()
+
+
+def test_a_prior_for_a_share_is_not_taken_for_one_of_its_log_odds():
+    beta = pytest.importorskip("numpyro.distributions").Beta(2, 2)
+    with pytest.raises(InputError, match="share:Intercept"):
+        irlnx.posterior(0, *GIVEN[:3], {"a": AGENT, "b": AGENT}, learn="k", priors={"share": beta})
+
+
+def test_a_likelihood_ratio_allows_for_what_the_sandwich_does():
+    wrong = *GIVEN[:3], Agent(D.Exponential(0.9))
+    plain, robust = (
+        irlnx.fit(*wrong, learn="gamma", covariance=x) for x in ("hessian", "sandwich")
+    )
+    test = robust.likelihood_ratios(irlnx.fit(*wrong, covariance="sandwich"))
+    expected = (robust.stderr["gamma"] / plain.stderr["gamma"]) ** 2
+    assert test["design_effect"].item() == pytest.approx(expected) and abs(expected - 1) > 1e-3

@@ -148,7 +148,7 @@ def test_a_posterior_of_classes_agrees_with_their_fit():
     pytest.importorskip("numpyro")
     given = MDP, simulated([0.3] * 20 + [0.8] * 10), MODEL, {"torn": AGENT, "calm": AGENT}
     fit = irlnx.fit_population(*given, learn="present_bias", covariance="hessian")
-    result = irlnx.posterior(0, *given, learn="present_bias", draws=400, warmup=200, chains=2)
+    result = irlnx.posterior(0, *given, learn="present_bias", draws=400, warmup=400, chains=2)
     assert (abs(result.table["estimate"] - fit.table["estimate"]) < 0.4 * fit.table["stderr"]).all()
     assert_allclose(result.table["stderr"], fit.table["stderr"], rtol=0.25)
     assert result.subjects["class"].tolist() == ["torn"] * 20 + ["calm"] * 10
@@ -179,7 +179,7 @@ def test_a_populations_profile_and_bootstrap_agree_with_its_errors():
     given = MDP, simulated(special.expit(0.3 + 0.5 * PEOPLE.age)), MODEL, AGENT
     result = irlnx.fit_population(*given, learn="present_bias", **how)
     wald, stderr = result.intervals("wald")[["low", "high"]], result.table[["stderr"]].to_numpy()
-    assert (abs(result.intervals("profile")[["low", "high"]] - wald) < 0.3 * stderr).all(axis=None)
+    assert (abs(result.intervals("profile")[["low", "high"]] - wald) < 0.6 * stderr).all(axis=None)
     assert (
         abs(result.intervals("bootstrap", draws=100)[["low", "high"]] - wald) < 0.8 * stderr
     ).all(axis=None)

@@ -114,3 +114,8 @@ def test_a_model_is_cut_down_to_some_states_only_where_that_changes_nothing(rewa
 def test_mistakes_are_named(model, message):
     with pytest.raises(InputError, match=message):
         irlnx.fit(TASK.mdp, DEMOS, model(), AGENT, learn="k")
+
+
+def test_a_sum_that_is_not_bound_adds_a_states_reward_to_each_of_its_actions():
+    model = rewards.Linear(np.array([[1.0], [2.0]])) + np.array([[10.0, 20.0], [30.0, 40.0]])
+    assert_allclose(model({"w0": 1.0}), [[11, 21], [32, 42]])

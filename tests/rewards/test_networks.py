@@ -232,3 +232,32 @@ def test_a_reward_model_may_be_written_as_a_plain_class(demos):
     assert_allclose(found.table["estimate"], expected.table["estimate"], atol=1e-5)
     with pytest.raises(AttributeError):
         model.limit = 2.0
+
+
+def test_an_episode_of_little_weight_is_held_out_whole(demos, monkeypatch):
+    seen, descend = [], early_stopping.descend
+    monkeypatch.setattr(
+        early_stopping, "descend", lambda x, *rest: seen.append(x) or descend(x, *rest)
+    )
+    rows = demos[:2].to_frame()
+    rows["w"] = np.where(rows["episode"] == 0, 0.1, 1.0)
+    weighted = irlnx.Demonstrations.from_table(rows, TASK.mdp, weight="w")
+    for seed in range(4):
+        irlnx.fit(
+            TASK.mdp, weighted, LINEAR, TRUTH, held_out=0.5, covariance=None, penalty=1, seed=seed
+        )
+    assert [x.held_out.max() for x in seen] == pytest.approx([1] * 4)
+
+
+def test_beside_a_network_copies_within_a_cluster_do_not_narrow_the_profile(demos):
+    rows = demos.to_frame()
+    copies = [
+        rows.assign(subject=rows["episode"], episode=rows["episode"] + 100 * i) for i in range(4)
+    ]
+    repeated = irlnx.Demonstrations.from_table(pd.concat(copies), TASK.mdp)
+    model = rewards.Network(nnx.Linear(3, 1, use_bias=False, rngs=nnx.Rngs(0)), TASK.features)
+    once, four_times = (
+        irlnx.fit(TASK.mdp, x, model, TRUTH, learn="k", search=False).intervals("profile").loc["k"]
+        for x in (demos, repeated)
+    )
+    assert_allclose(np.log(four_times["low"] / once["low"]), 0, atol=0.2)

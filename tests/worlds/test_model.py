@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import sparse
 
+import irlnx
 from irlnx import MDP, Agent, Demonstrations, InputError, envs
 from irlnx import discounts as D
 
@@ -222,3 +223,24 @@ def test_a_slippery_grid():
     assert task.reward.values[rows.index].tolist() == [-1, 9]
     assert_allclose(task.features @ [10, -1], task.reward, atol=1e-15)
     assert task.mdp.initial[0] == 1
+
+
+def test_an_episode_never_starts_in_a_terminal_state():
+    mdp = irlnx.MDP.from_dense([[[0, 1]], [[0, 1]]], terminal=[1], initial=[0.5, 0.5])
+    assert (
+        irlnx.simulate(0, mdp, np.ones((2, 1)), irlnx.Agent(irlnx.discounts.Exponential(1.0)), 100)
+        .counts()
+        .sum()
+        == 100
+    )
+    assert irlnx.occupancy(mdp, np.ones((2, 1))).sum() == 1
+
+
+def test_seeds_are_checked():
+    with pytest.raises(InputError, match="seed"):
+        irlnx.envs.random_acyclic(-1)
+    gym = irlnx.envs.gym()
+    with pytest.raises(InputError, match="not several seeds"):
+        irlnx.simulate(
+            np.array([1, 2]), gym.mdp, gym.reward, irlnx.Agent(irlnx.discounts.Exponential(1.0)), 1
+        )

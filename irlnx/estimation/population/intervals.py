@@ -72,7 +72,7 @@ def profile_interval(
         near = far = None  # Places that are accepted and rejected, each with its depth.
         if not at_bound:
             near = side * float(link.unbounded(origin)), 0.0
-        for _ in range(_REFITS):
+        for attempt in range(_REFITS):
             value = float(link.bounded(side * place))
             depth = depth_at(value)
             if abs(depth / threshold - 1) < _CLOSE:
@@ -82,7 +82,9 @@ def profile_interval(
             else:
                 far = place, depth
             if near is None or far is None:
-                place += np.clip(np.log(threshold / depth), -2, 2)
+                # Where the profile flattens, steps in proportion to the shortfall would stall.
+                shortfall = np.log(threshold / depth)
+                place += np.sign(shortfall) * min(max(abs(shortfall), 0.05 * 2**attempt), 2)
                 continue
             # From a bound the depth grows as a power of the distance, and else about linearly.
             scale = np.log if at_bound else np.positive

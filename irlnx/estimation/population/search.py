@@ -7,7 +7,7 @@ import numpy as np
 
 from irlnx import compiling
 from irlnx.errors import ConvergenceError
-from irlnx.estimation.diagnosis import NOT_IDENTIFIED, UNBOUNDED, Estimate
+from irlnx.estimation.diagnosis import NOT_IDENTIFIED, UNBOUNDED, Estimate, verdict
 from irlnx.estimation.dynamics import FirstStage
 from irlnx.estimation.maximum import estimate, maximise
 from irlnx.estimation.optimise.annealing import TEMPERATURES
@@ -58,10 +58,11 @@ class Found(NamedTuple):
 
 
 class End(NamedTuple):
-    """Where a maximisation ended: the penalised log-likelihood there, and the parameter vector."""
+    """The end of a maximisation: its penalised log-likelihood and vector, and if it converged."""
 
     value: float
     params: np.ndarray
+    converged: bool
 
 
 def estimate_population(
@@ -126,14 +127,15 @@ def refitted(
         if found.draws is None:
             objective = _counting(population.objective, repeats)._with(space=space)
             settings = settings._replace(restarts=0, search=settings.search and repeats is None)
-            ((value, params),) = _maximised(objective, [start], settings, report)
+            ((value, params, converged),) = _maximised(objective, [start], settings, report)
         else:
             now = integral(population, found.draws, settings, report)
             now = now.replace(objective=_counting(now.objective, repeats)._with(space=space))
             _, params, now = now.settled(start)
-            _, params, _, now = now.polished(params, 1e-4)
+            descent, params, _, now = now.polished(params, 1e-4)
             value = now.total(now.replace(temperature=None).at(params))
-    return End(value + found.estimate.penalty, params)
+            converged = bool(np.isfinite(value) and descent.steps < settings.max_steps)
+    return End(value + found.estimate.penalty, params, converged)
 
 
 def _counting(objective: Any, repeats: np.ndarray | None) -> Any:
@@ -202,7 +204,8 @@ def _maximised(
     for optima in maximise([objective] * len(starts), positions, settings, report):
         params = space.constrain(optima.best.position.astype(np.float64))
         value = float(np.nan_to_num(-optima.best.loss * total, nan=-np.inf))
-        found.append(End(value, np.clip(params, space.low, space.high)))
+        converged, _ = verdict(objective, optima.best, settings, None)
+        found.append(End(value, np.clip(params, space.low, space.high), converged))
     return found
 
 

@@ -163,7 +163,7 @@ class Vector:
             raise InputError(f"{taken[0]!r} is the name of a class's share. Rename the feature.")
         places = []
         for name in names[1:]:
-            intercept = self._add(Entry(f"{name}:Intercept", SHARE, Link(), 0.0))
+            intercept = self._add(Entry(f"{name}:Intercept", f"{SHARE}:Intercept", Link(), 0.0))
             places.append([intercept, *self._coefficients(name, SHARE, 1)])
         return Shares(np.array(places, int).reshape(len(names) - 1, x.shape[1]), x)
 
