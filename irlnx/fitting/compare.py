@@ -46,7 +46,7 @@ _TIE = 0.01
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Comparison(display.Summarised):
-    """What `compare` returns.
+    """A ranking of candidate models of the same decisions, which `compare` returns.
 
     Attributes:
         table: A row for each candidate, best first. `parameters` counts those that are identified.
@@ -65,7 +65,7 @@ class Comparison(display.Summarised):
 
     @property
     def best(self) -> str:
-        """The name of the first in `table`."""
+        """The name of the candidate that ranks first."""
         return self.table.index[0]
 
     def by_subject(self, criterion: str = "bic") -> pd.DataFrame:
@@ -195,7 +195,10 @@ def _candidates(
     populations: Mapping[str, Mapping[str, Any]],
     options: Options,
 ) -> dict[str, Study]:
-    """Return the study of each candidate in the arguments of `compare`, all checked."""
+    """Check the arguments of `compare`, and return each candidate's model and data as a `Study`.
+
+    Nothing is fitted. A candidate's keywords in `populations` replace those in `options`.
+    """
     each, found = each_agent(model, agents, learn), {}
     for name in populations:
         check_choice("agent", name, agents)
@@ -210,14 +213,14 @@ def _candidates(
 
 
 def _named(name: str, report: Report) -> Report:
-    """Return a report of progress that puts a candidate's name before each message."""
+    """Wrap the progress callback `report`, so that each message starts with `name`."""
     return lambda text, done=None: report(f"{name}: {text}", done)
 
 
 def _held_out(
     finding: Any, fold: np.ndarray, by: str | None, report: Report
 ) -> tuple[np.ndarray, bool]:
-    """Fit a finding's model again without each fold, and score the units that were left out.
+    """Cross-validate a fitted model: refit it without each fold, and score what was left out.
 
     Args:
         finding: The fit to all the data.
@@ -255,9 +258,11 @@ def _held_out(
 
 
 def _with_held_out(table: pd.DataFrame, scores: pd.DataFrame, sizes: np.ndarray) -> pd.DataFrame:
-    """Add the columns on held-out likelihood to a comparison's table, and sort it by them.
+    """Add `held_out`, `behind` and `behind_se` to a comparison's table, and sort it best first.
 
-    `scores` has a row for each unit, which has `sizes` decisions. Gaps are paired, unit by unit.
+    `scores` has the held-out log-likelihood of each subject or episode, with a column for each
+    candidate, and `sizes` has their numbers of decisions. The new columns are the log-likelihood
+    per decision, its gap to the best candidate's, and the paired standard error of that gap.
     """
     table = table.assign(held_out=scores.sum(skipna=False) / sizes.sum())
     table = table.sort_values("held_out", ascending=False, kind="stable")

@@ -64,7 +64,9 @@ def fit_many(
 def _batch_specification(
     mdp: Any, demos: Any, model: Any, agent: Agent, learn: Iterable[str], options: Options
 ) -> tuple[Specification, pd.Index, list[Demonstrations] | None]:
-    """Check the arguments of `fit_many`.
+    """Check the arguments of `fit_many`, and describe the model that each member is fitted with.
+
+    A member is one subject, or one of a list or mapping of data sets.
 
     Returns:
         The specification of a fit to all the data together, the members' names, and each member's

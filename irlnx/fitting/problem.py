@@ -89,6 +89,7 @@ class Problem:
         draws: int | None = None,
         **options: Unpack[Options],
     ) -> None:
+        """Check the arguments and build the likelihood, without fitting it."""
         keywords = dict(
             options,
             varying=varying,
@@ -109,12 +110,15 @@ class Problem:
 
     @property
     def names(self) -> pd.Index:
-        """The name of each coordinate of a position: one for each number that is estimated."""
+        """The name of each estimated number, in the order of a position such as `start`."""
         return self._study.names[self._study.space.estimated]
 
     @property
     def start(self) -> Float[np.ndarray, " K"]:
-        """The position at which a fit starts, just inside any bound."""
+        """The position, a vector with no bounds, at which a fit starts. `params` decodes it.
+
+        A parameter that would start on a bound is moved just inside.
+        """
         space = self._study.space
         return self._position(space.constrain(space.unconstrain(space.start)))
 
@@ -128,7 +132,7 @@ class Problem:
         return study.by_name(study.report(self._vector(position))) | study.constants
 
     def position(self, params: Mapping[str, Any]) -> Float[Array, " K"]:
-        """Return the position that has these parameters by name. It is the inverse of `params`."""
+        """Convert parameters by name to a vector with no bounds. It is the inverse of `params`."""
         return self._position(self._study.vector_of(by_name("params", params), "params"))
 
     def log_likelihood(self, params: Mapping[str, Any]) -> Float[Array, ""]:
@@ -143,7 +147,9 @@ class Problem:
     def log_density(
         self, position: Float[Array, " K"], *, jacobian: bool = True
     ) -> Float[Array, ""]:
-        """Return the log-likelihood less any penalty, at a position.
+        """Return the log-likelihood less any penalty, at a position: a vector with no bounds.
+
+        By default the log-Jacobian of the map to the parameters is added, as a sampler needs.
 
         Args:
             position: A vector like `start`. `params` says what it stands for.
@@ -169,7 +175,12 @@ class Problem:
         return self._fit(start, progress)
 
     def _fit(self, start: Mapping[str, Any] | None, progress: bool | None) -> FitResult:
-        """Do what `fit` says. Verbs call this too, so that warnings point at their caller."""
+        """Maximise the likelihood from any values in `start`, and return the result.
+
+        It warns if the fit did not converge, and raises ConvergenceError if the likelihood is NaN.
+        `Problem.fit` and functions such as `irlnx.fit` each call it directly, so that its warnings
+        point at the user's line.
+        """
         study = self._study
         clusters = study.clusters()
         if clusters is not None and clusters.size < 2:
@@ -212,7 +223,12 @@ class Problem:
     def _sample(
         self, key: Any, priors: Any, counts: tuple[int, int, int], progress: bool | None
     ) -> FitResult:
-        """Do what `sample` says, given the numbers of draws, of warm-up draws and of chains."""
+        """Draw from the posterior by NUTS, and return the result. Warn if it did not converge.
+
+        `counts` has the numbers of draws, of warm-up draws and of chains. Raise InputError if
+        NumPyro is missing, the data have sampling weights, or the problem has `batch_size` or
+        `held_out`.
+        """
         try:
             import numpyro  # noqa: F401
         except ImportError:
@@ -241,22 +257,25 @@ class Problem:
 
     @functools.cached_property
     def _link(self) -> Link:
-        """The link of each entry of the vector that is estimated."""
+        """The map from each estimated parameter's range onto the whole line, such as a log."""
         space = self._study.space
         return Link(space.low[space.estimated], space.high[space.estimated])
 
     @functools.cached_property
     def _units(self) -> np.ndarray:
-        """What each coordinate of a position is multiplied by, to be on its link's scale."""
+        """The unit of each coordinate of a position: an unbounded parameter's scale, and else 1."""
         space = self._study.space
         return np.where(self._link.has_end, 1, space.scale[space.estimated])
 
     def _position(self, vector: Any) -> Any:
-        """Return the position of a whole vector."""
+        """Return the estimated entries of the vector of all parameters, on unbounded scales."""
         return self._link.unbounded(vector[self._study.space.estimated]) / self._units
 
     def _vector(self, position: Any) -> Any:
-        """Return the whole vector at a position."""
+        """Convert a position, which has no bounds, to the vector of all parameters, fixed ones too.
+
+        Raise InputError if it has the wrong shape.
+        """
         space, position = self._study.space, as_floats(position)
         if position.shape != self._units.shape:
             raise InputError(
@@ -267,7 +286,10 @@ class Problem:
         return with_entries(space.start, np.flatnonzero(space.estimated), values)
 
     def _evaluated(self, vector: Any, penalised: bool) -> Array:
-        """Return the log-likelihood at a whole vector, less the penalty if it is `penalised`."""
+        """Return the log-likelihood at the vector of all parameters, less a penalty if asked.
+
+        It is NaN outside their ranges. The objective is built once for each dtype, and then reused.
+        """
         study, dtype = self._study, jax.dtypes.canonicalize_dtype(float)
         if dtype not in self._objectives:
             with jax.ensure_compile_time_eval():
@@ -282,7 +304,11 @@ class Problem:
 
 
 def _total(objective: Any, params: Array, penalised: bool) -> Array:
-    """Return an objective's value at a vector, or NaN if that is outside its ranges."""
+    """Return an objective's log-likelihood at `params`, less its penalty if `penalised`.
+
+    It is NaN if an estimated parameter is out of range. With random effects, the quadrature points
+    are first placed on each subject's posterior.
+    """
     if isinstance(objective, RandomEffects):
         objective = objective.placed_at(params)
     total = objective.penalised(params) if penalised else objective.log_likelihood(params)
@@ -292,7 +318,10 @@ def _total(objective: Any, params: Array, penalised: bool) -> Array:
 
 
 def maximised(study: Study, report: Report, start: Mapping[str, Any] | None = None) -> Maximum:
-    """Return the best maximum of a study's likelihood, from any parameters by name in `start`."""
+    """Maximise a study's likelihood, and return the estimate with its standard errors.
+
+    `start` has any parameters by name to start from, and `report` takes reports of progress.
+    """
     if isinstance(study, Population):
         vector = None
         if start is not None:
@@ -306,6 +335,10 @@ def maximised(study: Study, report: Report, start: Mapping[str, Any] | None = No
 
 
 def result_of(finding: Finding) -> FitResult:
-    """Return the result for the first set of decisions, or failing that for the first set."""
+    """Wrap an estimate or a posterior sample as a `FitResult`.
+
+    With several sets of evidence, the result's `mdp`, `demos` and predictions are those of the
+    first that is `Demonstrations`, or failing that of the first of all.
+    """
     of_decisions = [isinstance(x, Demonstrations) for x in finding.study.evidence]
     return FitResult(finding, int(np.argmax(of_decisions)))

@@ -19,10 +19,12 @@ DIFFERENCES = tuple(Population.of.__kwdefaults__ or ())
 def study_of(
     mdp: Any, demos: Any, model: Any, agent: Any, learn: Any, keywords: Mapping[str, Any]
 ) -> Study:
-    """Return the study that the arguments of a `Problem` describe, with its likelihood checked.
+    """Check the arguments of a `Problem`, and return its model and data as a `Study`.
 
-    A name in `learn`, `start`, `fixed` or `positive` that no class has is left out, since it may be
-    another candidate's. `check_all_used` refuses one that nothing has.
+    It is a `Population` if `agent` is a mapping of classes or `keywords` say how subjects differ,
+    and otherwise a `Specification`. A name in `learn`, `start`, `fixed` or `positive` that no class
+    has is left out, since it may belong to another candidate of `compare`. `check_all_used` refuses
+    one that nothing has.
     """
     options = {k: x for k, x in keywords.items() if k not in DIFFERENCES}
     how = {k: x for k, x in keywords.items() if k in DIFFERENCES}
@@ -84,7 +86,11 @@ def named_errors(name: Any, function: Any, *arguments: Any) -> Any:
 def _class(
     mdp: Any, demos: Any, model: Any, agent: Any, learn: Any, options: dict[str, Any]
 ) -> Specification:
-    """Return one class's specification, with only those of the names given that it has."""
+    """Build and check the `Specification` of one agent, which may be one latent class of several.
+
+    Names in `learn`, and in the `start`, `fixed` and `positive` of `options`, are dropped if this
+    agent and its reward lack them, since they may be meant for another class.
+    """
     conditions = Condition.each(mdp, demos, model, agent)
     known = {name for x in conditions for name in getattr(x.agent, "params", ())}
     wanted = as_names(learn, "learn")

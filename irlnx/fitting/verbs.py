@@ -203,7 +203,8 @@ def fit_population(
         shared: Parameters that the classes have in common after all.
         draws: About how many points each subject's integral has. By default they are raised, up
             to twice, while four times as many would move the log-likelihood by over 0.1. With
-            three or more random effects, that limit is 0.003 for each subject and at least 0.5.
+            three random effects that limit is 0.001 for each subject, and at least 0.1. With more
+            it is 0.003 for each subject, and at least 0.5.
         progress: As for `fit`.
         **options: The other keywords of `fit`. `restarts` is 10 for each class by default, and
             weights that are `positive` differ on a log scale.

@@ -31,7 +31,7 @@ _CERTAIN, _EXTREME = 20.0, 1e15
 
 
 class ChoiceTerm(Term):
-    """One agent's choice probabilities in one world.
+    """The part of a likelihood that scores one agent's observed choices in one world.
 
     Attributes:
         solver: What finds the agent's Q.
@@ -43,6 +43,7 @@ class ChoiceTerm(Term):
 
     @property
     def hints(self) -> Hints:
+        """What an optimiser should know: the cost of a solve, and whether Q has kinks or jumps."""
         agent, solver = self.agent, self.solver
         smooth = solver.smooth(agent)
         anneals = not smooth
@@ -77,12 +78,19 @@ class ChoiceTerm(Term):
         return self.flat(self.solver.counts(evidence))
 
     def flat(self, counts: Float[np.ndarray, "*T A S"]) -> Float[np.ndarray, " outcomes"]:
-        """Return the counts flattened, with zeros for any states that the solver has added."""
+        """Pad an array of choice counts with zeros to the term's `shape`, and flatten it.
+
+        The padding is for any dummy states that the solver has added to the world.
+        """
         padded = np.zeros(self.shape)
         padded[tuple(map(slice, counts.shape))] = counts
         return padded.ravel()
 
     def log_probabilities(self, params: Float[Array, "*B P"]) -> Array:
+        """Solve for the agent's policy at `params`, and return log pi [(T,) A, S, *B].
+
+        It is NaN for any vector of parameters at which the solve fails.
+        """
         return self._policy_and_logits(params)[0]
 
     def log_likelihood(self, counts: Float[Array, "*T A S"], params: Array) -> Float[Array, "*B"]:
@@ -90,9 +98,13 @@ class ChoiceTerm(Term):
         return total_log_probability(self.solver, counts, reward, agent)[0]
 
     def _policy_and_logits(self, params: Float[Array, "*B P"]) -> tuple[Array, Array]:
-        """Return log pi and beta * Q, shaped like the outcomes. A failed solve makes log pi NaN."""
+        """Solve for the agent at `params`, and return log pi and beta * Q, each [(T,) A, S, *B].
+
+        A failed solve makes log pi NaN.
+        """
 
         def observe(now: QAtTime) -> tuple[Array, Array]:
+            """Return log pi and beta * Q at one time step, each with the actions stacked."""
             return stack(now.choices.log_policy), now.beta * finite(stack(now.q.table))
 
         reward, agent = self.reward_at(params), self.agent_at(params)
@@ -132,6 +144,10 @@ class ChoiceTerm(Term):
         return self.separable or self.regression is not None
 
     def in_columns(self, columns: Integer[AnyArray, " K"]) -> Self:
+        """Return the term that scores choices in only K states, so that it costs less.
+
+        In a sampled world they are K of the distinct observations at which choices were made.
+        """
         whole: Any = self.solver
         if self.separable:
             solver, states = whole.in_states(columns), columns
@@ -150,12 +166,22 @@ class ChoiceTerm(Term):
         return self._with(solver=sized(self.solver, members))
 
     def easier(self, chance: float) -> Self:
+        """Return the term in which each step has a further `chance` of ending the episode.
+
+        A fit starts from it to avoid spurious fixed points. Only a sampled world with a nonlinear
+        regression, solved by iteration, has those, so any other term is returned as it is.
+        """
         # Only the fixed point of a regression that is not linear can have several solutions.
         if self.regression is None or self.regression.linear or not self.solver.iterates:
             return self
         return self.with_regression(self.regression.ending(chance))
 
     def in_world(self, world: Any, select: Callable[[Any], Solver]) -> Self:
+        """Return the term with the transition probabilities of `world`, which may be traced.
+
+        `world` is the term's own MDP but for those probabilities. `select(world)` gives the agent's
+        solver there, from which the new expectation over next states is taken.
+        """
         old = self.solver.world
         expectation: Any = select(world).world.expectation
         if old.n_states != world.n_states:

@@ -20,7 +20,7 @@ MONEY = "amount"
 
 
 class Condition(NamedTuple):
-    """One set of evidence, and the model of it.
+    """One set of evidence, with the world, reward model and agent that are to explain it.
 
     Attributes:
         world: The world.
@@ -39,12 +39,17 @@ class Condition(NamedTuple):
 
     @classmethod
     def each(cls, worlds: Any, evidence: Any, models: Any, agents: Any) -> list["Condition"]:
-        """Return a condition for each set of evidence. Each argument is one for all, or a list."""
+        """Pair each set of evidence with its world, reward model and agent, in a list.
+
+        Each argument is one value for all the sets, or a list with one for each. If `agents` is a
+        list, each agent's parameters get a suffix such as `"[0]"`, and so are fitted separately.
+        """
         sets = list(evidence) if _is_list(evidence) else [evidence]
         if not sets:
             raise InputError("demos is an empty list. Pass at least one Demonstrations.")
 
         def column(name: str, given: Any, is_list: bool) -> Sequence[Any]:
+            """Return one value of an argument for each set of evidence, repeating a lone one."""
             if is_list and len(given) != len(sets):
                 raise InputError(
                     f"Got {len(given)} {name} for {len(sets)} demos; give one, or all."
@@ -65,10 +70,10 @@ class Condition(NamedTuple):
     def checked(
         conditions: Iterable["Condition"], fixed: Mapping[str, Any]
     ) -> tuple["Condition", ...]:
-        """Check a caller's conditions, and give their agents any values that `fixed` has for them.
+        """Check a caller's conditions, and set any of their agents' parameters that `fixed` names.
 
-        A known reward becomes a model. Whatever a model takes from a sampled world, it takes from
-        the first, so that it is one reward in them all.
+        A known reward is wrapped as a reward model. Anything that a model takes from a sampled
+        world, such as a scaling, is taken from the first such world, so that all share one reward.
         """
         found = [condition._checked(fixed) for condition in conditions]
         sampled = [x.world for x in found if not x.world._is_tabular]
@@ -77,7 +82,11 @@ class Condition(NamedTuple):
         return tuple(found)
 
     def _checked(self, fixed: Mapping[str, Any]) -> "Condition":
-        """Do for this one condition what `checked` does, but for pinning its model."""
+        """Return the condition ready to fit, or raise InputError if a part of it is unsuitable.
+
+        The agent takes any values that `fixed` has for its parameters, and a known reward is
+        wrapped as a reward model.
+        """
         if not isinstance(self.world, World):
             raise InputError(
                 f"Expected an MDP or a SampledWorld first, not {type(self.world).__name__}."
@@ -97,21 +106,22 @@ class Condition(NamedTuple):
         return self._replace(model=as_model(self.model), agent=agent)
 
     def keys_in(self, given: Collection[str]) -> dict[str, str]:
-        """Map each of these names that is a parameter of the agent to the agent's own name for it.
+        """Pick the names in `given` that are the agent's parameters, and map each to its bare name.
 
-        A name may have this condition's suffix, as `"k[0]"` does, or none.
+        A name may have this condition's suffix or none, so `["k[0]", "w"]` gives `{"k[0]": "k"}`.
         """
         keys = ((name + suffix, name) for suffix in ("", self.suffix) for name in self.agent.params)
         return {key: name for key, name in keys if key in given}
 
     def agent_at(self, params: Mapping[str, Any]) -> Agent:
-        """Return the agent, with the values that a fit's parameters by name have for it."""
+        """Return the agent, with each of its parameters that `params` names set to that value."""
         return self.agent._with_params({x: params[k] for k, x in self.keys_in(params).items()})
 
     def reward_at(self, params: Mapping[str, Any]) -> Any:
-        """Return the reward in NumPy, at a fit's parameters by name."""
+        """Evaluate the reward model in this world at `params`, and return the reward in NumPy."""
 
         def in_this_world(channel: Any) -> Any:
+            """Tie a reward by transition to this world's transitions; leave others as they are."""
             is_by_transition = isinstance(channel, TransitionReward)
             return channel._made_for(self.world._edges) if is_by_transition else channel
 
@@ -119,7 +129,10 @@ class Condition(NamedTuple):
         return each_channel(in_this_world, reward)
 
     def reward_unknowns(self) -> dict[str, Unknown]:
-        """Return the reward model's parameters, scaled so that a step of 1 changes the choices."""
+        """Return the reward model's parameters by name, with their starts, ranges and scales.
+
+        Each scale is divided by the agent's beta, so that a step of that size changes the choices.
+        """
         if isinstance(self.evidence, Evidence):
             unknowns = self.model.unknowns(self.world)
         else:

@@ -71,7 +71,7 @@ def differentiate(
     params: Float[Array, " P"],
     hessian: bool,
 ) -> tuple[tuple[Array, ...], tuple[Array, ...], Float[Array, "P P"] | None]:
-    """Evaluate `function` and its Jacobian, and optionally the Hessian of its log-likelihood.
+    """Evaluate `function`, its Jacobian and optionally minus its log-likelihood's Hessian.
 
     The log-likelihood is `sum(counts * function(params)[0])`. There is a forward-mode pass for each
     parameter.
@@ -94,6 +94,7 @@ def differentiate(
     differentiated = jax.grad(total, has_aux=True) if hessian else total
 
     def along(direction: Array) -> Any:  # JAX 0.11.2 cannot linearise a fixed point's gradient.
+        """Return the value and the derivative along `direction` of `total`, or of its gradient."""
         return jax.jvp(differentiated, (params,), (direction,))
 
     chunk, directions = max(_AT_ONCE // counts.size, 1), jnp.eye(len(params), dtype=params.dtype)

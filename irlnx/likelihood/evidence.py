@@ -107,10 +107,12 @@ class Evidence(Grouped, OpenNode):
 
     @property
     def _episode_of(self) -> np.ndarray:
+        """The position of each row's episode. Each row is an episode of its own."""
         return np.arange(self.n_decisions)  # Each row is an episode of its own.
 
     @property
     def _observed(self) -> Any:
+        """The table's columns of numbers, by which two sets of evidence are compared."""
         return self._columns
 
     def __repr__(self) -> str:
@@ -128,7 +130,11 @@ def _as_array(column: Any) -> np.ndarray:
 def _labels_of_rows(
     columns: Mapping[str, np.ndarray], subject: str | None, weight: str | None
 ) -> EpisodeLabels:
-    """Return each row's episode, subject and sampling weight, from the columns with these names."""
+    """Return each row's episode label, subject and sampling weight, from a table's `columns`.
+
+    `subject` and `weight` name columns, or are None. Episodes are labelled by the column `episode`
+    if there is one. Raise InputError if a subject is missing or a weight is not above zero.
+    """
     count = len(next(iter(columns.values())))
     episodes = pd.Index(columns["episode"]) if "episode" in columns else pd.RangeIndex(count)
     subjects = owner = weights = None
@@ -152,11 +158,14 @@ class _Row(dict):
     """One row of an `Evidence`, which says what is wrong if it is asked for a column it lacks."""
 
     def __missing__(self, name: str) -> None:
+        """Raise InputError, which lists the columns that the row does have."""
         check_choice("column of numbers", name, self)
 
 
 class RowTerm(Term):
-    """The term of an `Evidence`. Its outcomes [1, N] are the N rows, each of which is seen once.
+    """The part of a likelihood that scores the rows of a user's `Evidence` table.
+
+    Its outcomes [1, N] are the N rows, each of which is seen once.
 
     Attributes:
         evidence: The evidence, without its labels.
@@ -174,9 +183,11 @@ class RowTerm(Term):
         return Hints(work=self.shape[1], has_kinks=True, keeps_kinks=True)
 
     def indices(self, evidence: Evidence) -> np.ndarray:
+        """Return 0 to N - 1, since each of the N rows of `evidence` is an outcome of its own."""
         return np.arange(evidence.n_decisions)
 
     def log_probabilities(self, params: Float[Array, "*B P"]) -> Float[Array, "1 N *B"]:
+        """Call the user's `log_probability` on each row, under the model at `params`."""
         if params.ndim > 1:
             return jax.vmap(self.log_probabilities, out_axes=-1)(params)
         named = self.layout.unpack(params)
@@ -192,9 +203,11 @@ class RowTerm(Term):
 
     @property
     def separable(self) -> bool:
+        """True, since each row can be scored without the others."""
         return True
 
     def in_columns(self, columns: Integer[AnyArray, " K"]) -> Self:
+        """Return the term of only the K rows of the evidence at the positions `columns`."""
         evidence = self.evidence._with(_columns=member(self.evidence._columns, columns))
         return self._with(evidence=evidence, shape=(1, len(columns)))
 

@@ -17,9 +17,10 @@ may compute in float32, and so has the lower limit."""
 
 
 class Link(NamedTuple):
-    """The link of one range, or of an array of them. It takes NumPy's or JAX's arrays.
+    """An invertible map from a parameter's range onto the whole line, or an array of such maps.
 
-    It is the logit for a range with two ends, and the log of the distance for a range with one.
+    It is the logit for a range with two ends, and the log of the distance for a range with one. It
+    takes NumPy's or JAX's arrays.
 
     Attributes:
         low: The lower end of each range.
@@ -37,7 +38,7 @@ class Link(NamedTuple):
 
     @property
     def name(self) -> str:
-        """For a single range, `"logit"`, `"log"`, or `""` if it has no end."""
+        """The map's name, for a single range: `"logit"`, `"log"`, or `""` if it has no end."""
         return ("", "log", "logit")[int(np.isfinite([self.low, self.high]).sum())]
 
     @property

@@ -60,7 +60,10 @@ class Objective(Node):
         return total if self.penalty is None else total - self.penalty(params)
 
     def loss(self, position: Float[Array, " P"]) -> Float[Array, ""]:
-        """Return minus `penalised` for each observation, at the optimiser's coordinates."""
+        """Return minus the penalised log-likelihood, divided by the number of observations.
+
+        `position` holds the parameters in the optimiser's unconstrained coordinates.
+        """
         return -self.penalised(self.space.constrain(position)) / jnp.sum(self.counts)
 
     def by_unit(self, params: np.ndarray, units: sparse.csr_array) -> np.ndarray:
@@ -75,7 +78,7 @@ class Objective(Node):
 
     @functools.cached_property
     def hints(self) -> Hints:
-        """What an optimiser should know of this objective."""
+        """What an optimiser should know of this objective: its cost, and any kinks or jumps."""
         own = Hints(work=0 if self.terms else np.size(self.counts))
         if isinstance(self.penalty, OwnPenalty):
             own = own._replace(has_kinks=True, keeps_kinks=True)
@@ -92,7 +95,10 @@ class Objective(Node):
         return self._with(terms=tuple(map(change, self.terms)))
 
     def minibatch(self, outcomes: Integer[Array, " n"], weight: Array) -> Self:
-        """Return the objective of these outcomes alone, each counted `weight` times."""
+        """Return the objective of a minibatch, given the index of each observation's outcome.
+
+        Each of the n observations counts `weight` times, and all other data are dropped.
+        """
         return self.with_counts(jnp.zeros_like(self.counts).at[outcomes].add(weight))
 
     def smoothed(self, temperature: Float[Array, ""]) -> Self:
@@ -100,27 +106,34 @@ class Objective(Node):
         return self.map_terms(lambda term: term.smoothed(temperature))
 
     def sized(self, members: int) -> Self:
-        """Return the same objective and leaves, in the form that suits a batch of this size."""
+        """Return the same objective, with solvers laid out to evaluate `members` vectors at once.
+
+        Its values and its arrays are unchanged. Only its speed and its compile time differ.
+        """
         return self.map_terms(lambda term: term.sized(members))
 
     def easier(self) -> list[Self]:
-        """Return any objectives of the same shape whose maxima lead towards this one's."""
+        """Return easier objectives to maximise in turn before this one, or else an empty list.
+
+        In each, episodes have a further chance of ending at each step, which shrinks from one to
+        the next. Only some fits in a sampled world need them.
+        """
         if all(term.easier(_ENDINGS[0]) is term for term in self.terms):
             return []
         return [self._with(terms=tuple(x.easier(p) for x in self.terms)) for p in _ENDINGS]
 
 
 class Pooled(Objective):
-    """The sum of some terms, with one vector of parameters for all subjects.
+    """A sum of log-likelihood terms, one for each set of evidence, with all subjects alike.
 
     Its outcomes are those of each term in turn, flattened.
     """
 
     def _each(self, function: Callable[[Term, Array], Any], params: Array) -> list[Any]:
-        """Return `function(term, its counts)` for each term.
+        """Return `function(term, its counts)` for each term, with its agent set to `params`.
 
-        The agents' parameters are filled in first, so that terms with agents of their own can
-        still be a batch.
+        The agents' parameters are filled in first, so that terms with agents of their own can still
+        be evaluated as one batch.
         """
         terms = [x._with(agent=x.agent_at(params), learnt=()) for x in self.terms]
         return map_alike(function, terms, split_counts(self.terms, self.counts))
@@ -159,4 +172,5 @@ def split_counts(terms: Sequence[Term], counts: Any) -> list[Any]:
 
 
 def _log_probabilities(objective: Objective, params: Array) -> Array:
+    """Call `objective.log_probabilities`, as a plain function that can be compiled once."""
     return objective.log_probabilities(params)

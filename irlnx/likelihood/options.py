@@ -101,7 +101,7 @@ class Settings(NamedTuple):
 
     @property
     def stops_early(self) -> bool:
-        """Whether it takes first-order steps until they no longer help, and not to an optimum."""
+        """Whether the fit uses minibatches or held-out episodes, and so stops before an optimum."""
         return self.batch_size is not None or self.held_out is not None
 
     def precision(self) -> Any:
@@ -110,7 +110,10 @@ class Settings(NamedTuple):
 
     @property
     def margin(self) -> float:
-        """How near a bound counts as on it, and how near to diverging a discount may come."""
+        """The distance within which a parameter counts as on its bound: 1e-6, or 1e-3 in float32.
+
+        A discount is also kept this far from the point at which values would diverge.
+        """
         return 1e-6 if self.dtype == np.float64 else 1e-3
 
 
@@ -148,7 +151,10 @@ def as_names(given: Any, keyword: str) -> tuple[str, ...]:
 
 
 def by_name(keyword: str, given: Any) -> dict[str, Any]:
-    """Return the value of a keyword that takes a mapping from names, or None, as a dict."""
+    """Return the mapping that was `given` for the argument `keyword` as a dict, or {} for None.
+
+    Raise InputError, naming the argument, if it is anything else.
+    """
     try:
         return {} if given is None else dict(given)
     except (TypeError, ValueError):

@@ -39,7 +39,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, unknowns: Mapping[str, Unknown]) -> Self:
-        """Return the layout in which these unknowns follow one another."""
+        """Return the layout of a vector that holds these parameters end to end, in their order."""
         leaves, structure = jax.tree.flatten([unknown.start for unknown in unknowns.values()])
         return cls(tuple(unknowns), structure, tuple(map(np.shape, leaves)))
 
@@ -80,7 +80,7 @@ def with_entries(vector: Any, at: Any, values: Any) -> Any:
 
 
 class ParameterSpace(Node):
-    """The range, scale and starting value of each entry of the vector. It holds no names.
+    """The range, scale and starting value of each entry of a fit's vector of parameters.
 
     Unconstrained coordinates reach a closed bound at a finite point, through sin^2 or sinh^2. A
     sigmoid or an exponential would only approach it, over a plateau that passes for convergence. An
@@ -113,9 +113,10 @@ class ParameterSpace(Node):
         ranges: Mapping[str, Range],
         defaults: Mapping[str, Unknown] | None = None,
     ) -> Self:
-        """Return the space of these unknowns, which are unbounded unless they are in `ranges`.
+        """Build the space of the parameters in `unknowns`, which are unbounded unless in `ranges`.
 
-        `defaults` has the reward's unknowns as they were before the caller moved their starts.
+        An entry that the model does not use is held at its start. `defaults` has the reward's
+        parameters as they were before the caller moved their starts.
         """
         columns, searched, weights, nuisance, end = [], [], {}, [], 0
         for name, unknown in unknowns.items():
@@ -142,26 +143,33 @@ class ParameterSpace(Node):
 
     @property
     def estimated(self) -> Bool[AnyArray, " P"]:
-        """Which entries are not held fixed."""
+        """A mask of the entries that are estimated, and not held fixed."""
         return self.low < self.high
 
     @property
     def has_error(self) -> Bool[np.ndarray, " P"]:
-        """Which entries get standard errors, since they are not in `nuisance`."""
+        """A mask of the entries that get standard errors: all but those such as a network's."""
         found = np.ones(self.size, bool)
         for ends in self.nuisance:
             found[slice(*ends)] = False
         return found
 
     def holding(self, entry: Any, value: Any) -> Self:
-        """Return the space with one entry, or several, held at `value`. It compiles to the same."""
+        """Return the space with both bounds of one entry, or of several, set to `value`.
+
+        Only arrays change, so an objective with the new space reuses the old one's compiled code.
+        """
         return self._with(
             low=with_entries(np.asarray(self.low), entry, value),
             high=with_entries(np.asarray(self.high), entry, value),
         )
 
     def fixing(self, values: Mapping[int, float]) -> Self:
-        """Return the space in which these entries are constants, which no search tries to move."""
+        """Return the space with some entries fixed for good, given their values by position.
+
+        Unlike `holding`, it moves their starts too, and drops them from the search for other
+        optima.
+        """
         at, held = np.array(list(values), int), np.array(list(values.values()), float)
         space = self.holding(at, held)
         free = {i: x for i, x in zip(self.weights, self.defaults, strict=True) if i not in values}
@@ -173,7 +181,10 @@ class ParameterSpace(Node):
         )
 
     def checked_value(self, entry: int, value: Any, what: str) -> float:
-        """Return a value for one entry, or raise if it is out of range. `what` names it."""
+        """Return `value` as a float, or raise InputError unless it is a number in `entry`'s range.
+
+        `what` names the value in the message.
+        """
         limits = Range(self.low[entry], self.high[entry], bool(self.open_low[entry]))
         if not is_number(value) or not limits.holds(value):
             raise InputError(f"{what} is {value!r}; it must be a number in {limits}.")

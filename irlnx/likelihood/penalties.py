@@ -19,6 +19,7 @@ class Ridge(Node):
     strength: Float[AnyArray, " P"]
 
     def __call__(self, params: Float[Array, " P"]) -> Float[Array, ""]:
+        """Return the penalty, sum(strength * params^2) / 2."""
         return jnp.sum(self.strength * params**2) / 2
 
 
@@ -34,6 +35,7 @@ class OwnPenalty(Node):
     layout: Any = static()
 
     def __call__(self, params: Float[Array, " P"]) -> Float[Array, ""]:
+        """Split the vector into parameters by name, and return the caller's penalty on them."""
         penalty = at_full_precision(self.function)(self.layout.unpack(params))
         return jnp.asarray(penalty, params.dtype)
 
@@ -49,7 +51,11 @@ def check_penalty(given: Any) -> None:
 
 
 def own_penalty(function: Callable[..., Any], layout: Any, start: np.ndarray) -> OwnPenalty:
-    """Return the caller's penalty, if it gives one number at the vector `start`."""
+    """Wrap a caller's penalty on parameters by name as a function of the vector of parameters.
+
+    `layout.unpack` names the vector's entries. Raise InputError if the function fails when traced
+    at the vector `start`, or does not give one number.
+    """
     penalty = OwnPenalty(function, layout)
     try:
         shape = jax.eval_shape(penalty, jnp.asarray(start)).shape

@@ -19,19 +19,25 @@ class RewardFunction(Node):
     """A function from a vector of parameters, or a batch of them, to a reward."""
 
     def __call__(self, params: Float[Array, "*B P"]) -> Reward:
+        """Return the reward at a vector of parameters, or a batch of rewards for a batch."""
         raise NotImplementedError
 
     def in_states(self, states: Integer[AnyArray, " K"]) -> Self:
-        """Return the function that gives only these rows of the reward."""
+        """Return the function that gives the reward [K, A] of only these K states."""
         raise NotImplementedError
 
     def probed(self, space: ParameterSpace) -> Self:
-        """Return the same function, having found out how cheaply `in_states` can be done."""
+        """Return an equal function, prepared so that `in_states` skips other states if it can.
+
+        A subclass may try the reward model at parameters from `space`. By default nothing changes.
+        """
         return self
 
 
 class Weighted(RewardFunction):
-    """A linear reward that knows its weights by position, so that no name is compiled in.
+    """A linear reward, whose weights are read from the vector by position and not by name.
+
+    Models that differ only in their names therefore share compiled code.
 
     Attributes:
         features: The features.
@@ -42,6 +48,7 @@ class Weighted(RewardFunction):
     entries: tuple[int, ...] = static()
 
     def __call__(self, params: Float[Array, "*B P"]) -> Reward:
+        """Return the reward [*B, S, A]: the features times the weights that `params` holds."""
         count = len(self.entries)
         leading = self.entries == tuple(range(count))
         weights = params[..., slice(count) if leading else np.array(self.entries)]
@@ -71,6 +78,7 @@ class ByName(RewardFunction):
     state_axis: int | None = static(default=None)
 
     def __call__(self, params: Float[Array, "*B P"]) -> Reward:
+        """Split `params` by name, and return the model's reward, in only `states` if given."""
         if params.ndim > 1:
             return jax.vmap(self)(params)
         reward = self.model(self.layout.unpack(params))
@@ -85,11 +93,12 @@ class ByName(RewardFunction):
         return self._with(states=states) if model is None else self._with(model=model)
 
     def probed(self, space: ParameterSpace) -> Self:
-        """Return the function with its `state_axis` set, if cutting the model's arrays down works.
+        """Test whether slicing the model's arrays by state gives those states' reward.
 
-        A user's model seldom mixes the data of different states, but nothing says so. It is tried
-        with the states shuffled, which shows any use of their positions, and with a few of them,
-        which shows any use of the others.
+        If so, return the function with its `state_axis` set, which makes `in_states` cheap.
+        Otherwise, or if the model can slice itself, return it unchanged. The test uses random
+        parameters from `space`. It shuffles the states, which shows any use of their positions, and
+        takes a few of them, which shows any use of the others.
         """
         if self.model._in_states(np.zeros(1, int)) is not None:
             return self
@@ -97,6 +106,7 @@ class ByName(RewardFunction):
         params = space.constrain(space.unconstrain(space.start) + rng.normal(size=space.size) / 2)
 
         def tables(model: RewardModel) -> np.ndarray:
+            """Return a model's expected reward at the test's parameters, as [S, A, channels]."""
             reward = each_channel(expected_reward, model(self.layout.unpack(params)))
             return np.stack(jax.tree.leaves(reward), -1)
 
@@ -122,13 +132,19 @@ class PaidIn(RewardFunction):
     world: MDP
 
     def __call__(self, params: Float[Array, "*B P"]) -> Reward:
+        """Return the wrapped function's reward, with `world`'s probabilities for any averages."""
         return paid_in(self.world, self.function(params))
 
 
 def paid_in(world: MDP, reward: Any) -> Any:
-    """Return the reward, with any payments by transition averaged under this world's chances."""
+    """Return the reward, with any part that is paid by transition tied to this world.
+
+    Such a part keeps its payments, and its expected value is recomputed from the world's transition
+    probabilities. A reward by state and action is unchanged.
+    """
 
     def averaged(channel: Any) -> Any:
+        """Recompute one channel's expected reward in `world`, if it is paid by transition."""
         if isinstance(channel, TransitionReward):
             return world.transition_reward(channel.values)
         return channel
@@ -137,9 +153,14 @@ def paid_in(world: MDP, reward: Any) -> Any:
 
 
 def _cut_down(model: Any, n_states: int, states: Integer[AnyArray, " K"]) -> Any:
-    """Return the model with each array cut to `states` on its first axis of length `n_states`."""
+    """Return a copy of a reward model whose arrays keep only the given `states`.
+
+    An array's axis of states is taken to be its first of length `n_states`. An array with no such
+    axis is left whole.
+    """
 
     def cut(array: Any) -> Any:
+        """Index an array by `states` on its first axis of length `n_states`, if it has one."""
         if n_states not in np.shape(array):
             return array
         return array[(slice(None),) * array.shape.index(n_states) + (states,)]

@@ -53,7 +53,9 @@ class Support(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Specification(Study):
-    """The arguments of `fit`. The reported numbers are the vector itself.
+    """The checked arguments of `fit`: a model in which all subjects are alike, and its evidence.
+
+    The numbers that it reports are the vector of parameters itself.
 
     Attributes:
         conditions: A world, a reward model and an agent for each set of evidence.
@@ -125,10 +127,12 @@ class Specification(Study):
 
     @functools.cached_property
     def classes(self) -> Mapping[str, "Specification"]:
+        """The latent classes by name. There is only one, this specification, named `""`."""
         return {"": self}
 
     @functools.cached_property
     def constants(self) -> dict[str, Any]:
+        """The values of the agents' parameters that `fixed=` holds, by the names given there."""
         return {
             key: condition.agent.params[name]
             for condition in self.conditions
@@ -136,14 +140,20 @@ class Specification(Study):
         }
 
     def learnt(self, condition: Condition) -> dict[str, str]:
-        """Map the fit's name for each parameter of this agent that is learnt to the agent's own."""
+        """Return the names of the condition's agent's parameters that are estimated.
+
+        Each key is the name in the fit, such as `"k[0]"`, and its value is the agent's own, `"k"`.
+        """
         held = condition.keys_in(self.fixed).values()
         names = (x for x in self.learn if x in condition.agent.params and x not in held)
         return {name + condition.suffix: name for name in names}
 
     @functools.cached_property
     def of_reward(self) -> dict[str, Unknown]:
-        """The reward's parameters, at the starting values that its models give them."""
+        """The reward models' parameters by name, before `start=` and `fixed=` are applied.
+
+        A weight in `positive` is bounded below by zero, and starts above it.
+        """
         unknowns: dict[str, Unknown] = {}
         for condition in self.conditions:
             for name, new in condition.reward_unknowns().items():
@@ -158,7 +168,11 @@ class Specification(Study):
 
     @functools.cached_property
     def unknowns(self) -> dict[str, Unknown]:
-        """The reward's parameters, then the evidence's own, then the agents' that are learnt."""
+        """All parameters in the vector by name, each starting at any value in `start=` or `fixed=`.
+
+        The reward's come first, then those that an `Evidence` adds, then the agents' that are
+        learnt.
+        """
         unknowns = dict(self.of_reward)
         for condition in self.conditions:
             if isinstance(condition.evidence, Evidence):
@@ -184,7 +198,10 @@ class Specification(Study):
         return unknowns
 
     def takes(self, keyword: str, name: str) -> bool:
-        """Tell whether `start=`, `fixed=` or `positive=` can give this name in this fit."""
+        """Tell whether this model has a parameter `name` that the argument `keyword` can apply to.
+
+        `keyword` is `"start"`, `"fixed"` or `"positive"`.
+        """
         if keyword == "positive":
             return name in self.of_reward
         if keyword == "fixed" and any(x.keys_in([name]) for x in self.conditions):
@@ -193,6 +210,7 @@ class Specification(Study):
 
     @functools.cached_property
     def names(self) -> pd.Index:
+        """The name of each entry of the vector of parameters, such as `k` or `reward[s0, wait]`."""
         return pd.Index(entry_names(self.unknowns), name="parameter")
 
     @functools.cached_property
@@ -208,12 +226,15 @@ class Specification(Study):
 
     @functools.cached_property
     def terms(self) -> tuple[Term, ...]:
-        """The term of each set of evidence."""
+        """For each set of evidence, the `Term` that gives its log-probabilities from the vector."""
         with self.settings.precision():
             return tuple(map(self._term, self.conditions))
 
     def _term(self, condition: Condition) -> Term:
-        """Return the term of one condition."""
+        """Build the `Term` that gives one condition's log-probabilities from the vector.
+
+        It is a `ChoiceTerm` for demonstrations, and a `RowTerm` for a user's `Evidence`.
+        """
         world, evidence, model, agent, _ = condition
         positions, start = self.layout.positions, {k: x.start for k, x in self.unknowns.items()}
         condition.check_reward(start)
@@ -241,7 +262,10 @@ class Specification(Study):
 
     @functools.cached_property
     def terms_by_subject(self) -> tuple[Term, ...]:
-        """The terms, made ready for `in_columns`, so that a subject costs only their own share."""
+        """The likelihood's `terms`, prepared to be evaluated on one subject's states at a time.
+
+        Where it is safe, their rewards are then computed in those states alone.
+        """
         with self.settings.precision():
             return tuple(
                 x._with(reward=x.reward.probed(self.space)) if x.narrows else x for x in self.terms
@@ -249,6 +273,10 @@ class Specification(Study):
 
     @functools.cached_property
     def space(self) -> ParameterSpace:
+        """The range, scale and start of each entry of the vector, with those in `fixed=` held.
+
+        It raises InputError if nothing is left to estimate.
+        """
         unknowns = dict(self.unknowns)
         ranges = {name: x._range for name, x in unknowns.items() if x._range}
         for condition, term in zip(self.conditions, self.terms, strict=True):
@@ -272,7 +300,11 @@ class Specification(Study):
         return space
 
     def _held(self, space: ParameterSpace) -> dict[int, float]:
-        """Map each entry of the vector that `fixed=` holds to its value."""
+        """Return the value of each entry of the vector that `fixed=` holds, by its position.
+
+        Raise InputError if `fixed=` has an unknown name, or puts an entry outside its range in
+        `space`.
+        """
         held: dict[int, float] = {}
         for name, value in self.fixed.items():
             if name in self.unknowns:
@@ -287,6 +319,7 @@ class Specification(Study):
 
     @functools.cached_property
     def objective(self) -> Pooled:
+        """The log-likelihood of all the evidence as a function of the vector, with any penalty."""
         space, dtype = self.space, self.settings.dtype
         with self.settings.precision():
             for term in self.terms:
@@ -297,14 +330,18 @@ class Specification(Study):
             return Pooled(space, counts, terms=self.terms, penalty=self._penalty())
 
     def _penalty(self) -> Ridge | OwnPenalty | None:
-        """Return the penalty that the caller gave, or else the default one if there is any."""
+        """Return the caller's penalty function, or else a ridge, or None if there is no penalty."""
         if callable(self.penalty):
             return own_penalty(self.penalty, self.layout, self.space.start)
         return Ridge(self.ridge) if self.ridge.any() else None
 
     @functools.cached_property
     def ridge(self) -> np.ndarray:
-        """The strength of the ridge penalty on each entry, unless the penalty is a function."""
+        """The strength of the ridge penalty on each entry of the vector, [P].
+
+        A number in `penalty` applies to all the reward's parameters. With None, only a network's
+        weights get one, of 1. It must not be read if `penalty` is a function.
+        """
         strengths = dict.fromkeys(self.of_reward, self.penalty)
         if self.penalty is None:
             # Counts that are fractions stand for infinite data, which need no penalty.
@@ -317,15 +354,19 @@ class Specification(Study):
 
     @property
     def allows_for_dynamics(self) -> bool:
-        """Whether the errors allow for estimated transitions, as they do if there are any."""
+        """Whether standard errors include the noise in estimated transition probabilities.
+
+        They do if some world was estimated, unless the caller passed `dynamics="known"`.
+        """
         return self.dynamics != "known" and any(x.world._is_estimated for x in self.conditions)
 
     @functools.cached_property
     def has_free_reward(self) -> bool:
-        """Whether the reward can make up for all that is learnt of the agent, but for its lapses.
+        """Whether the reward is a network so flexible that the agent's parameters are unidentified.
 
-        A free one explains any stationary policy under any discount (Skalse and Abate 2025). A
-        network may seem not to, but only for lack of size. More sets of evidence may rule it out.
+        A free reward for each state and action explains any stationary policy under any discount
+        (Skalse and Abate 2025). It is False if nothing but a lapse rate is learnt of the agent, if
+        the policy varies in time, or if there are several sets of evidence.
         """
         (first, *others), term = self.conditions, self.terms[0]
         if others or not isinstance(term, ChoiceTerm) or set(self.learnt(first)) <= {"lapse"}:
@@ -345,26 +386,32 @@ class Specification(Study):
         return [(self, condition) for condition in self.conditions]
 
     def people(self, vectors: np.ndarray, most: int) -> list[People]:
+        """Return one subject of weight 1, whose parameters are `vectors`, since all are alike."""
         return [People(self, vectors[:, None], np.ones((len(vectors), 1)))]
 
     @functools.cached_property
     def places(self) -> list[np.ndarray]:
+        """The positions in the vector of each class's parameters. The only class has them all."""
         return [np.arange(self.layout.size)]
 
     @functools.cached_property
     def labels(self) -> pd.Index:
+        """The name of each number that a result reports. They are the vector's own `names`."""
         return self.names
 
     @functools.cached_property
     def positions(self) -> dict[str, Any]:
+        """For each parameter by name, the positions of its entries in the vector."""
         return self.layout.positions
 
     @functools.cached_property
     def rows(self) -> np.ndarray:
+        """The positions in the vector of the estimated entries, which a result's table lists."""
         return np.flatnonzero(self.space.estimated)
 
     @functools.cached_property
     def links(self) -> Link:
+        """The map from each entry's range onto the whole line, such as a log or a logit."""
         return Link(self.space.low, self.space.high)
 
 
@@ -376,7 +423,11 @@ def check_learnable(name: str, known: Collection[str]) -> None:
 
 
 def _shared(name: str, old: Unknown, new: Unknown) -> Unknown:
-    """Merge what two conditions say of the parameter `name`, or raise if its shapes differ."""
+    """Merge two declarations of the parameter `name`, which two sets of evidence share.
+
+    The result has `old`'s start, the intersection of the ranges, and the entries that either uses.
+    Raise InputError if their shapes or labels differ.
+    """
     shapes = [jax.tree.map(np.shape, x.start) for x in (old, new)]
     labels = zip(old.labels or (), new.labels or (), strict=False)
     if shapes[0] != shapes[1] or not all(a.equals(b) for a, b in labels):

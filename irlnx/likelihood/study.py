@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class People(NamedTuple):
-    """M members of one class who stand for all of it, under each of N vectors of parameters.
+    """M weighted subjects who stand for one latent class, under each of N vectors of parameters.
 
     Attributes:
         spec: The class.
@@ -37,7 +37,7 @@ class People(NamedTuple):
 
 
 class Study:
-    """A model, its evidence, and the way in which subjects differ.
+    """A model and the evidence to fit it to, with the way in which subjects differ, if they do.
 
     A `Specification` is a study whose subjects are all alike, and a `Population` one whose subjects
     differ. Either has a *vector* of P parameters, in the form that suits a fit. `report` turns it
@@ -74,53 +74,72 @@ class Study:
     constants: dict[str, Any]
 
     def report(self, params: Any) -> Any:
-        """Map a vector to the reported numbers. It may be JAX's, or NumPy's and complex."""
+        """Convert the vector that is fitted into the numbers that a result's table reports.
+
+        By default they are the same. `params` may be a JAX array, or a complex NumPy one, as the
+        delta method needs.
+        """
         return params
 
     def unreport(self, values: Any) -> Any:
-        """Map the reported numbers back to the vector. It is the inverse of `report`."""
+        """Convert the numbers that a result reports back to the vector. It inverts `report`."""
         return values
 
     def people(self, vectors: Float[np.ndarray, "N P"], most: int) -> list[People]:
-        """Return up to `most` members of each class, over whom to average a quantity."""
+        """Return up to `most` weighted subjects for each latent class, with their own parameters.
+
+        A weighted sum over them gives a population mean, under each of the N `vectors`.
+        """
         raise NotImplementedError
 
     def clusters(self) -> Clusters | None:
-        """Return the independent units, if errors are to come from the variation between them."""
+        """Return the counts of each subject or episode, or None if errors are not clustered."""
         raise NotImplementedError
 
     def term_conditions(self) -> list[tuple[Specification, Condition]]:
-        """Return the class and the condition behind each term of the objective."""
+        """Return, for each term of the objective, the latent class and the condition it scores."""
         raise NotImplementedError
 
     @property
     def scales(self) -> list[str]:
-        """The parameters that have covariates or random effects, on their scales, as `"log k"`."""
+        """The names of the parameters that have covariates or random effects, as in `"log k"`.
+
+        Each is prefixed by the scale on which subjects differ in it, unless that is its own.
+        """
         return []
 
     @property
     def evidence(self) -> list[Any]:
-        """Each set of evidence."""
+        """The data that are fitted: the `Demonstrations` or `Evidence` of each condition."""
         return [condition.evidence for condition in self.conditions]
 
     @functools.cached_property
     def is_weight_of_network(self) -> np.ndarray:
-        """Which reported numbers are of no interest by themselves, so that summaries omit them."""
+        """A mask of the reported numbers that get no standard error, such as a network's weights.
+
+        Summaries leave them out.
+        """
         found = np.zeros(len(self.labels), bool)
         for spec, at in zip(self.classes.values(), self.places, strict=True):
             found[at] = ~spec.space.has_error
         return found
 
     def by_name(self, values: Any) -> dict[str, Any]:
-        """Split the reported numbers into parameters by name, with NumPy's scalars as floats."""
+        """Split a flat array with an entry for each reported number into a dict by parameter.
+
+        Each value has its parameter's own shape, and a NumPy scalar becomes a float.
+        """
 
         def taken(at: np.ndarray) -> Any:
+            """Return the entries of `values` at these positions, with a NumPy scalar as a float."""
             return float(values[at]) if isinstance(values[at], np.floating) else values[at]
 
         return {name: jax.tree.map(taken, at) for name, at in self.positions.items()}
 
     def vector_of(self, params: Mapping[str, Any], keyword: str, whole: bool = True) -> Any:
-        """Return the vector that has these parameters by name, whose values may be traced.
+        """Pack parameters by name into the vector that is fitted. The values may be traced.
+
+        A name of an agent's parameter that `fixed=` holds is ignored.
 
         Args:
             params: The values, as a result's `params` has them.
@@ -144,9 +163,10 @@ class Study:
         return self.unreport(values)
 
     def row_positions(self, names: Any) -> np.ndarray:
-        """Return where these rows of a result's table lie among the reported numbers.
+        """Return the index in `labels` of each of these `names` of rows of a result's table.
 
-        Given None, it takes all rows but those of a network's weights.
+        Given None, it takes all rows but a network's weights. It raises InputError for an unknown
+        name.
         """
         if names is None:
             return self.rows[~self.is_weight_of_network[self.rows]]

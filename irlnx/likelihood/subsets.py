@@ -20,7 +20,9 @@ UNEVEN = 3
 
 
 class Narrowed(NamedTuple):
-    """N rows of counts, each cut down to the K columns of a term in which it has any.
+    """N subjects' counts, each cut down to the K states (or rows of evidence) that they saw.
+
+    A state, or a row of evidence, is a column of the term's array of outcomes.
 
     Attributes:
         columns: Each row's columns, filled up with its first. None stands for all the term's.
@@ -32,24 +34,37 @@ class Narrowed(NamedTuple):
 
 
 def buckets(sizes: np.ndarray) -> list[np.ndarray]:
-    """Split the positions of `sizes` into sets, in each of which the sizes are similar."""
+    """Group the indices of `sizes` so that sizes within a group differ by under a factor of 3.
+
+    The groups come largest first. Little is wasted if a group's items are padded to one size.
+    """
     level = (np.log(sizes.max() / sizes) / np.log(UNEVEN)).astype(int)
     return [np.flatnonzero(level == x) for x in np.unique(level)]
 
 
 def _visited(term: Term, rows: sparse.csr_array) -> sparse.csr_array:
-    """Sum each row of flat counts over actions and times, which leaves one for each column."""
+    """Return how many observations each of N subjects has in each state, as a sparse [N, S].
+
+    `rows` has each subject's counts of the term's outcomes [(T,) A, S], flattened.
+    """
     found, width = rows.tocoo(), term.shape[-1]
     return sparse.csr_array((found.data, (found.row, found.col % width)), (rows.shape[0], width))
 
 
 def widths(term: Term, rows: sparse.csr_array) -> Integer[np.ndarray, " N"]:
-    """Return how many of the term's columns each row of flat counts has any observation in."""
+    """Return how many distinct states (or rows of evidence) each of N subjects was observed in.
+
+    `rows` has each subject's counts of the term's outcomes [(T,) A, S], flattened.
+    """
     return np.diff(_visited(term, rows).indptr)
 
 
 def narrowed(term: Term, rows: sparse.csr_array) -> Narrowed:
-    """Cut each row of flat counts down to its own columns, or keep all if the term cannot."""
+    """Return the states in which each of N subjects was observed, and their counts [N, A, K] there.
+
+    `rows` has each subject's counts of the term's outcomes, flattened. K is the most states that
+    any subject saw. If the term cannot be limited to some states, all are kept, in a dense array.
+    """
     if not term.narrows:
         what = f"The counts of {rows.shape[0]:,} subjects or trials"
         size = 24.0 * math.prod(rows.shape)
@@ -67,5 +82,5 @@ def narrowed(term: Term, rows: sparse.csr_array) -> Narrowed:
 
 
 def outcomes_in(term: Term, columns: Integer[np.ndarray, "N K"]) -> Integer[np.ndarray, "N A K"]:
-    """Return the flat index, among the term's outcomes, of each action in each of these columns."""
+    """Return the index in the term's flattened [A, S] of each action in each of these states."""
     return np.arange(term.shape[0])[:, None] * term.shape[1] + columns[:, None]

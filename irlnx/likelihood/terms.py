@@ -61,7 +61,7 @@ class Hints(NamedTuple):
 
 
 class Term(Node):
-    """The log-probability of each possible outcome of one set of evidence.
+    """One part of a likelihood: the log-probability of each outcome that a data set could show.
 
     The outcomes form an array [(T,) A, S]: a column for each of S situations, such as a state, in
     which one of A things can happen. The evidence enters only as a count for each outcome, so one
@@ -85,7 +85,7 @@ class Term(Node):
 
     @property
     def hints(self) -> Hints:
-        """What an optimiser should know of this term."""
+        """What an optimiser should know of this term: its cost, and any kinks or jumps."""
         raise NotImplementedError
 
     def indices(self, evidence: Any) -> Integer[np.ndarray, " observations"]:
@@ -107,21 +107,24 @@ class Term(Node):
         )
 
     def curvature(self, counts: Float[Array, "... A S"], params: Array, hessian: bool) -> Curvature:
-        """Return the log-likelihood's first derivatives, and its Hessian if that is asked for."""
+        """Return the gradient, scores and information of the log-likelihood of `counts`.
+
+        Minus its Hessian is included if `hessian` is true.
+        """
         raise NotImplementedError
 
     @property
     def separable(self) -> bool:
-        """Whether each column costs only its own share of the work, as in a world of one step."""
+        """Whether each state can be evaluated without the others, as in a world of one step."""
         return False
 
     @property
     def narrows(self) -> bool:
-        """Whether `in_columns` is defined, and saves work."""
+        """Whether `in_columns` can limit the term to some of its states, and so save work."""
         return self.separable
 
     def in_columns(self, columns: Integer[AnyArray, " K"]) -> Self:
-        """Return the term whose outcomes, [A, K], are these columns of this term's."""
+        """Return the term limited to K states (or rows of evidence), with outcomes [A, K]."""
         raise NotImplementedError
 
     def smoothed(self, temperature: Float[Array, ""]) -> Self:
@@ -129,7 +132,7 @@ class Term(Node):
         return self
 
     def sized(self, members: int) -> Self:
-        """Return the same term, in the form that suits evaluating a batch of this size."""
+        """Return the same term, with any solver laid out to evaluate `members` vectors at once."""
         return self
 
     def easier(self, chance: float) -> Self:
@@ -140,19 +143,23 @@ class Term(Node):
         return self
 
     def in_world(self, world: Any, select: Callable[[Any], Any]) -> Self:
-        """Return the term in its own MDP with other probabilities, which may be traced.
+        """Return the term under the transition probabilities of `world`, which may be traced.
 
-        `select` gives the solver that this term's agent would have in that world.
+        `world` is the term's own MDP but for those probabilities. `select(world)` gives the solver
+        that the term's agent would have there.
         """
         return self._with(reward=PaidIn(self.reward, world))
 
     @property
     def regression(self) -> Any:
-        """The regression that stands for a sampled world's transitions, if the term uses one."""
+        """The regression by which a sampled world predicts next values, or None if none is used."""
         return None
 
     def with_regression(self, regression: Any) -> Self:
-        """Return the term with another `regression` on the same basis, if it has one."""
+        """Return the term with its sampled world's regression replaced by one on the same basis.
+
+        A term that uses no regression is returned as it is.
+        """
         return self
 
     def agent_ranges(self, margin: float) -> dict[str, Range]:

@@ -16,7 +16,7 @@ from irlnx.tables.labels import spelling
 
 
 class Clusters(NamedTuple):
-    """An objective's counts, split among G independent units.
+    """The counts of observed outcomes, split among G independent subjects or episodes.
 
     Attributes:
         counts: A row for each cluster, with its sampling weight multiplied in.
@@ -35,9 +35,9 @@ class Clusters(NamedTuple):
 
 
 def needs_clusters(covariance: str | None, evidence: Sequence[Grouped]) -> bool:
-    """Tell whether standard errors of this kind come from the variation between units.
+    """Tell whether the argument `covariance` calls for errors clustered by subject or episode.
 
-    By default they do if there are several subjects, since people differ, or sampling weights.
+    `"cluster"` does. `"auto"` does if there are several subjects, or sampling weights.
     """
     if covariance != "auto":
         return covariance == "cluster"
@@ -79,7 +79,7 @@ def _several_subjects(evidence: Sequence[Grouped]) -> bool:
 
 
 class Units(NamedTuple):
-    """Some sets of evidence, each with the term in whose outcomes it is counted.
+    """Several data sets with their likelihood terms, to be counted by subject or by episode.
 
     A subject's label means one subject in all the sets.
     """
@@ -88,10 +88,11 @@ class Units(NamedTuple):
     terms: Sequence[Term]
 
     def groups(self, by: str | None = None) -> list[np.ndarray]:
-        """Number the `"subject"`s or `"episode"`s of all sets, and give each episode its number.
+        """Return an array for each data set, with the number of each episode's subject or episode.
 
-        By default the units are subjects if there are several, and the episodes of any set that
-        names none. A set that is known only by its counts has no episodes, and gets an empty array.
+        `by` is `"subject"` or `"episode"`, and the numbers run from 0 across all the sets. By
+        default they are of subjects if there are several, and of the episodes of any set that names
+        none. A set that is known only by its counts has no episodes, and gets an empty array.
         """
         by_subject = by == "subject" or (by is None and _several_subjects(self.evidence))
         found, numbers, count = [], dict[str, int](), 0
@@ -113,16 +114,21 @@ class Units(NamedTuple):
         return found
 
     def counts(self, by: str | None = None, weighted: bool = True) -> sparse.csr_array:
-        """Return a row of counts of all the terms' outcomes for each unit that `groups` numbers.
+        """Return a sparse matrix of how often each subject or episode showed each outcome.
 
-        It raises if some set is known only by its counts.
+        `by` chooses the rows, as for `groups`. The columns are all the terms' outcomes, end to end.
+        Sampling weights are multiplied in if `weighted`. It raises InputError if some set is known
+        only by its counts.
         """
         for one in self.evidence:
             one._labels()
         return self._counts(by, weighted)
 
     def clusters(self) -> Clusters:
-        """Return the default units as clusters. What is known only by its counts is in none."""
+        """Return the counts of each subject, or failing that each episode, for clustered errors.
+
+        A data set that is known only by its counts belongs to no cluster, and goes in `loose`.
+        """
         if all(x.n_episodes is None for x in self.evidence):
             self.evidence[0]._labels()  # It raises, since there are then no units at all.
         counts, loose = self._counts(None, weighted=True), None
@@ -135,7 +141,10 @@ class Units(NamedTuple):
         return Clusters(counts, weights, loose)
 
     def _counts(self, by: str | None, weighted: bool) -> sparse.csr_array:
-        """Return what `counts` does, leaving out any set that has no episodes."""
+        """Return a sparse matrix of how often each subject or episode showed each outcome.
+
+        It is as for `counts`, but a data set that has no episodes is skipped and raises no error.
+        """
         rows, columns, weights = [], [], []
         places, scales = outcome_slices(self.terms), relative_weights(self.evidence)
         for i, (one, groups) in enumerate(zip(self.evidence, self.groups(by), strict=True)):

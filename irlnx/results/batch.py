@@ -32,17 +32,20 @@ class FitBatch(Mapping[Any, FitResult]):
     _demos: Sequence[Demonstrations] | None
 
     def __len__(self) -> int:
+        """Return how many subjects or data sets were fitted."""
         return len(self._names)
 
     def __iter__(self) -> Iterator[Any]:
+        """Iterate over the names of the subjects or data sets."""
         return iter(self._names)
 
     @functools.cached_property
     def _places(self) -> dict[str, int]:
-        """Each member's position, by the spelling of its name."""
+        """The index of each subject or data set, by its name as text, so that 1 and "1" match."""
         return {spelling(name): i for i, name in enumerate(self._names)}
 
     def __getitem__(self, name: Any) -> FitResult:
+        """Return the fit to the subject or data set of this name, or raise KeyError."""
         if (i := self._places.get(spelling(name))) is None:
             raise KeyError(f"There is no fit for {name!r}. {choices(name, self._names)}")
         (whole,) = self._spec.conditions
@@ -56,7 +59,7 @@ class FitBatch(Mapping[Any, FitResult]):
 
     @functools.cached_property
     def table(self) -> pd.DataFrame:
-        """A row for each member: its estimates, `se(name)` for each, and how the fit went."""
+        """A row for each subject or data set: its estimates, each `se(name)`, and how it went."""
         shown, found = self._spec.space.estimated, self._estimates
         names = self._spec.names[shown].tolist()
         numbers = np.array([[*x.params[shown], *x.stderr[shown]] for x in found])

@@ -25,7 +25,10 @@ Modelled = Callable[[dict[str, Any]], Model]
 
 
 class Counterfactual(NamedTuple):
-    """The arguments of `FitResult.what_if` that say what is changed. By default nothing is."""
+    """A change to a fitted model's world, parameters or reward, as `FitResult.what_if` takes it.
+
+    By default nothing is changed.
+    """
 
     mdp: Any = None
     params: Mapping[str, Any] = {}
@@ -34,14 +37,15 @@ class Counterfactual(NamedTuple):
 
     @property
     def changes(self) -> bool:
-        """Whether anything is changed."""
+        """Whether another world, reward, reward model or value of a parameter is given."""
         return any(x is not None for x in (self.mdp, self.params or None, self.model, self.reward))
 
     def models(self, study: Study, index: int) -> dict[str, Modelled]:
-        """Check the change, and return how it turns each class's parameters into a model.
+        """Return, by latent class, a function from a subject's parameters to their changed `Model`.
 
-        `index` says which of the study's conditions is changed. A name in `params` holds for every
-        class that has it, unless it names one class, as `"k[naive]"` does.
+        `index` says which of the study's sets of evidence gives the original world and agent. A
+        name in `params` holds for every class that has it, unless it names one class, as
+        `"k[naive]"` does. Raise InputError if the change does not suit the study.
         """
         if (
             not isinstance(self.mdp, World | None)
@@ -66,7 +70,11 @@ class Counterfactual(NamedTuple):
         return found
 
     def _modelled(self, spec: Specification, old: Condition) -> Modelled:
-        """Do for one class what `models` does. The class has every name in `params`."""
+        """Return a function from a subject's fitted parameters to their `Model` after this change.
+
+        `spec` is the subject's latent class, which must have every name in `params`. `old` has the
+        world, reward model and agent as they were fitted.
+        """
         world = old.world if self.mdp is None else self.mdp
         constants = old.agent.params | spec.constants
         known = {name: Unknown(value) for name, value in constants.items()} | spec.unknowns
@@ -78,6 +86,7 @@ class Counterfactual(NamedTuple):
         model = self._reward_model(spec, old, world).bind(world)
 
         def modelled(params: dict[str, Any]) -> Model:
+            """Return one subject's `Model`, in which the changed values replace the fitted ones."""
             values = spec.constants | params | changed
             own = agent._with_params({name: params[key] for key, name in learnt.items()})
             return Model(world, values, model(values), own)
@@ -85,7 +94,11 @@ class Counterfactual(NamedTuple):
         return modelled
 
     def _reward_model(self, spec: Specification, old: Condition, world: Any) -> RewardModel:
-        """Return the reward's model after the change. Raise if the fit lacks its parameters."""
+        """Return the reward model to use in `world`: the new reward or model, or else `old`'s.
+
+        Raise InputError if it does not suit that world, or needs a parameter that the fit of `spec`
+        did not estimate.
+        """
         if self.reward is not None:
             if self.model is not None or self.params.keys() & spec.of_reward.keys():
                 raise InputError(
@@ -114,7 +127,11 @@ class Counterfactual(NamedTuple):
 
 
 def warn_if_at_odds(first: pd.DataFrame, others: list[pd.DataFrame]) -> None:
-    """Warn if two tables of `what_if` disagree on the chance of a decision that can be reached."""
+    """Warn once if a fit's other optima predict other behaviour than its best one does.
+
+    `first` is the table of `what_if` at the best optimum, and `others` has one for each rival. They
+    disagree if an action's probability differs by over 0.02 in a state that can be reached.
+    """
     for other in others:
         gaps = (first["probability"] - other["probability"]).abs()
         if "visits" in first:

@@ -34,12 +34,15 @@ to trace it in the parameters."""
 
 
 def as_estimated(world: Any, reward: Any) -> tuple[Any, Any]:
-    """Return the world and the reward unchanged. It is the `Redrawn` of the estimate itself."""
+    """Return the world and the reward unchanged.
+
+    It stands in for a random redraw of an estimated world, where no such draw is wanted.
+    """
     return world, reward
 
 
 class Derived(NamedTuple):
-    """A quantity that follows from a finding.
+    """A function of one subject's parameters, such as welfare, with the fit at which to take it.
 
     Attributes:
         finding: The estimate and its uncertainty.
@@ -50,20 +53,22 @@ class Derived(NamedTuple):
     quantities: Mapping[str, Quantity]
 
     def estimate(self) -> Any:
-        """Return the quantity's mean over people, and over a posterior's draws."""
+        """Return the quantity's point estimate: its mean over subjects, and any posterior draws."""
         centres = self.finding.centres
         if len(centres) == 1:
             return self.at(centres[0])
         return self._refined(self._means(centres, _FEW, pooled=True), axis=0)
 
     def at(self, params: np.ndarray) -> Any:
-        """Return the quantity's mean over people, at one vector of parameters."""
+        """Return the quantity's mean over the population, at one vector of parameters."""
         return jax.tree.map(lambda x: x[0], self._means(params[None], _MANY))
 
     def ends(self, draws: Draws, level: float, world: Any) -> Any:
-        """Return the interval of each number, on a first axis of 2, from `draws` of the vector.
+        """Return the quantity's lower and upper limits at `level`, stacked on a first axis of 2.
 
-        If `world` was estimated, and is among the draws, each has its own version of it.
+        They are percentiles of its population mean over `draws` of the parameters, or its extremes
+        if the draws are corners of intervals. If `draws` has versions of the estimated `world`,
+        each draw uses its own. Raise InputError if the draws are not finite.
         """
         if not np.isfinite(draws.params).all():
             raise InputError(
@@ -77,9 +82,10 @@ class Derived(NamedTuple):
             return jax.tree.map(lambda x: np.quantile(x, shares, 0, method="hazen"), values)
 
     def _refined(self, rough: Any, axis: int | None = None) -> Any:
-        """Add to means over few people the error that so few make at the estimate.
+        """Correct population means that were taken over at most 256 subjects a class.
 
-        If `axis` is 0, the means have a first axis of length 1, which is dropped.
+        The mean over up to 4,096 less that over 256, both at the estimate, is added to `rough`. If
+        `axis` is given, `rough` has a first axis of length 1, which is dropped.
         """
         if axis is not None:
             rough = jax.tree.map(lambda x: x[0], rough)
@@ -89,6 +95,7 @@ class Derived(NamedTuple):
             return rough
 
         def corrected(rough: np.ndarray, few: np.ndarray, many: np.ndarray) -> np.ndarray:
+            """Add to `rough` the gap between the means over `many` subjects and over `few`."""
             with np.errstate(invalid="ignore"):
                 return rough + np.nan_to_num(many[0] - few[0])
 
@@ -101,10 +108,11 @@ class Derived(NamedTuple):
         pooled: bool = False,
         worlds: WorldDraws | None = None,
     ) -> Any:
-        """Return the mean over up to `most` people of each class, under each of the N vectors.
+        """Return the quantity's population mean under each of N vectors of parameters.
 
-        The result has a first axis of N; or of 1 if it is `pooled`, and is the mean over them too.
-        `worlds` has a world for each vector, if that was estimated.
+        The mean is over up to `most` representative subjects of each latent class. The result has a
+        first axis of N; or of 1 if it is `pooled`, and is the mean over the vectors too. `worlds`
+        has a draw of the estimated world for each vector, if there is one.
         """
         study, by_class = self.finding.study, []
         labels = {id(spec): label for label, spec in study.classes.items()}
@@ -134,7 +142,12 @@ def _sums(
     weights: Float[np.ndarray, "N M"],
     redrawn: Redrawn,
 ) -> Any:
-    """Return the weighted sum of a quantity over each row of M members of the class `spec`."""
+    """Evaluate `quantity` for N rows of M subjects, and return each row's weighted sum.
+
+    `params` has each subject's parameters, laid out as their latent class `spec` has them.
+    `redrawn` is passed on to `quantity`. Raise ConvergenceError if a number is NaN for some subject
+    but not for the one with the greatest weight.
+    """
     count, width = weights.shape
     flat = params.reshape(count * width, -1).astype(spec.settings.dtype)
     # This call is not traced, so whatever is wrong with the request raises its own error here.

@@ -28,7 +28,10 @@ _WIDTH = 88
 
 
 def described(agent: Agent, mdp: MDP) -> str:
-    """Describe an agent in one line. A choice between dated payments shows no stance or backup."""
+    """Describe an agent's stance, discount, risk attitude, noise and backup in one line.
+
+    If `mdp` is a choice between dated payments, the stance and the backup are left out.
+    """
     stance = agent.stance if agent.belief is None else "partially naive"
     belief = "" if agent.belief is None else f"; expecting {in_words(agent._believed)}"
     lapse = "" if agent.lapse is None else f"; lapse {agent.lapse:.4g}"
@@ -81,7 +84,11 @@ def model_facts(study: Study, index: int, agents: Mapping[str, Agent]) -> dict[s
 
 
 def true_values(study: Study) -> dict[str, float]:
-    """Return the true values of a pooled fit's parameters, if its data were simulated."""
+    """Return the values by name from which a fit's data were simulated, to show beside estimates.
+
+    The reward's weights are included only if a linear model can match the true reward exactly. The
+    dict is empty for real data, a population, or several sets of evidence.
+    """
     (world, demos, model, agent, _), *others = study.conditions
     truth = getattr(demos, "_truth", None)
     if truth is None or others or isinstance(study, Population):
@@ -108,13 +115,19 @@ def true_values(study: Study) -> dict[str, float]:
 
 
 def labelled(name: Any) -> Any:
-    """Return a parameter's name for display. Beta gets a gloss, since it is no present bias."""
+    """Return a parameter's name for display, with "(inverse temperature)" added if it is beta.
+
+    Readers might otherwise take beta for the present bias.
+    """
     is_beta = isinstance(name, str) and re.fullmatch(r"(spread\()?beta(\[.*\])?(\)|:.+)?", name)
     return f"{name} (inverse temperature)" if is_beta else name
 
 
 def estimates(table: pd.DataFrame, truth: Mapping[str, float] | None = None) -> pd.DataFrame:
-    """Return a result's table as text, with any true values beside the estimates."""
+    """Format a result's table of estimates as strings, with a column for any values in `truth`.
+
+    The column `status` is dropped if no estimate is in doubt.
+    """
     shown = table.assign(estimate=table["estimate"].map("{:.6g}".format))
     for name in table.columns.drop(["estimate", "status"]):
         shown[name] = table[name].map(lambda x: "-" if np.isnan(x) else f"{x:.4g}")
@@ -125,7 +138,10 @@ def estimates(table: pd.DataFrame, truth: Mapping[str, float] | None = None) -> 
 
 
 def _shortened(table: pd.DataFrame) -> pd.DataFrame:
-    """Return the table for display. A long one keeps its start, and the agent's rows at its end."""
+    """Return a table of estimates for display, cut to its first 10 and last 5 rows if over 30.
+
+    The agent's parameters come last, and so are kept. The name of beta gets a gloss.
+    """
     table = table.rename_axis(None).rename(index=labelled)
     if len(table) <= _SHOWN:
         return table
@@ -137,7 +153,7 @@ class Summarised:
     """A result that is shown as some facts, a table and notes."""
 
     def _shown(self) -> tuple[Mapping[str, str], pd.DataFrame, Iterable[str]]:
-        """Return the facts by their titles, the table, and the notes."""
+        """Return what a summary shows: its header lines by title, its table, and its notes."""
         raise NotImplementedError
 
     def summary(self) -> str:
@@ -152,6 +168,7 @@ class Summarised:
         return self.summary()
 
     def _repr_html_(self) -> str:
+        """Return the summary as HTML, for Jupyter."""
         facts, table, notes = self._shown()
         with pd.option_context("display.max_colwidth", None):
             tables = pd.Series(facts).to_frame().to_html(header=False) + _shortened(table).to_html()

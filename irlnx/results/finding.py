@@ -18,14 +18,14 @@ Function = Callable[[np.ndarray], np.ndarray]
 
 
 class Finding:
-    """An estimate of a study's parameters, with its uncertainty.
+    """An estimate of a model's parameters with its uncertainty, from a fit or from a posterior.
 
     It is a maximum of the likelihood, pooled or over a population, or a sample from the posterior.
     A `FitResult` holds one, and has the same methods whichever it is.
 
     Attributes:
         study: The model and its evidence.
-        estimate: The estimate of the vector. For a posterior it has the mean and the covariance.
+        estimate: The estimate of the vector. For a posterior it has the means and variances.
         reported: The same for the reported numbers.
         converged: Whether the search, or the chains, converged.
         notes: What a reader should know before trusting the numbers.
@@ -75,32 +75,38 @@ class Finding:
 
     @property
     def centres(self) -> Float[np.ndarray, "N P"]:
-        """The vectors over which the estimate of a derived quantity is a mean."""
+        """The vectors of parameters over which a prediction is averaged to get its point estimate.
+
+        For a fit there is one row, the estimate itself.
+        """
         return self.estimate.params[None]
 
     def typical(self) -> dict[str, dict[str, Any]]:
-        """Return the parameters by name of each class's median member with average covariates."""
+        """Return, by latent class, the parameters of its median subject with average covariates."""
         classes = zip(self.study.classes.items(), self.study.places, strict=True)
         return {name: spec.by_name(self.estimate.params[at]) for (name, spec), at in classes}
 
     def intervals(
         self, method: str | None, level: float, names: Any, draws: int, by: str | None
     ) -> pd.DataFrame:
-        """Return what `FitResult.intervals` does."""
+        """Return a row for each parameter in `names`, with `estimate`, `low`, `high` and `method`.
+
+        The arguments are those of `FitResult.intervals`.
+        """
         raise NotImplementedError
 
     def summarised(self, function: Function, link: Link, level: float) -> pd.DataFrame:
-        """Return a row for each number that a smooth function of the vector gives.
+        """Estimate each number that a smooth `function` of the vector of parameters returns.
 
-        The columns are `estimate`, `stderr`, `low`, `high`, and the `p` of a test against zero.
-        `link` is the numbers' range.
+        There is a row for each, with `estimate`, `stderr`, the interval at `level` as `low` and
+        `high`, and the `p` of a test against zero. `link` gives the numbers' range.
         """
         raise NotImplementedError
 
     def draws(
         self, method: bool | str, level: float, count: int, refits: int, entries: Any = None
     ) -> Draws:
-        """Return draws of the vector, whose percentiles give intervals for what follows from it.
+        """Return draws of the vector of parameters, from which predictions get their intervals.
 
         Args:
             method: The `intervals=` of `FitResult.what_if`.
@@ -112,7 +118,10 @@ class Finding:
         raise NotImplementedError
 
     def caution(self, changed: bool) -> None:
-        """Warn of any reason to doubt a prediction, which may be for a `changed` world or agent."""
+        """Warn if predictions are in doubt: the fit did not converge, or is not identified.
+
+        The second matters only if the prediction is for a `changed` world or agent.
+        """
         raise NotImplementedError
 
     def facts(self) -> dict[str, str]:

@@ -22,12 +22,13 @@ from irlnx.results.finding import Finding, Function
 
 
 class Maximum(Finding):
-    """The best maximum of a study's likelihood that was found, and the curvature there.
+    """A maximum-likelihood estimate, with the intervals and tests that follow from it.
 
     A subclass defines `intervals`, `profile`, and the other methods that raise NotImplementedError.
     """
 
     def __init__(self) -> None:
+        """Set `converged` from `estimate`, which a subclass sets first, and cache no refits yet."""
         self.converged = self.estimate.converged
         self._refits: dict[Any, np.ndarray] = {}
 
@@ -44,7 +45,10 @@ class Maximum(Finding):
 
     @property
     def effective_sizes(self) -> tuple[float | None, float]:
-        """The effective number of parameters, if it was measured, and that of independent units."""
+        """The effective number of parameters, or None if unmeasured, and the sample size for BIC.
+
+        The sample size counts independent units: clusters if there are any, and else decisions.
+        """
         raise NotImplementedError
 
     def criteria(self, design_effect: float = 1.0) -> dict[str, Any]:
@@ -84,7 +88,7 @@ class Maximum(Finding):
         return facts
 
     def doubts(self) -> list[str]:
-        """Return those of the notes that a fit warns of, even if it has converged."""
+        """Return the notes that a fit issues as warnings even if it converged; by default none."""
         return []
 
     def caution(self, changed: bool) -> None:
@@ -108,7 +112,11 @@ class Maximum(Finding):
             )
 
     def wanted(self, names: Any, method: str | None = None) -> np.ndarray:
-        """Return the positions of these rows of `table`, if `method` can give them intervals."""
+        """Check a request for intervals, and return the positions of the parameters in `names`.
+
+        None stands for all but a network's weights. Raise InputError if the fit did not converge, a
+        name or the `method` is unknown, or `"wald"` is asked of a fit with no standard errors.
+        """
         self.check_converged()
         check_choice("method", method or "wald", METHODS)
         if method == "wald" and self.estimate.covariance is None:
@@ -116,6 +124,11 @@ class Maximum(Finding):
         return self.study.row_positions(None if names is None else as_names(names, "names"))
 
     def summarised(self, function: Function, link: Link, level: float) -> pd.DataFrame:
+        """Estimate each number that `function` of the parameters returns, by the delta method.
+
+        There is a row for each, with `estimate`, `stderr`, `low`, `high`, and the `p` of a test
+        against zero. The interval at `level` is Wald's, on the unbounded scale of `link`.
+        """
         from scipy import special
 
         self.check_converged()
@@ -129,11 +142,18 @@ class Maximum(Finding):
         return pd.DataFrame(columns | {"p": p})
 
     def profile(self, row: int, values: np.ndarray, report: Report) -> np.ndarray:
-        """Return the highest log-likelihood with one reported number held at each of the values."""
+        """Return the profile log-likelihood of the parameter at position `row`, at these `values`.
+
+        The other parameters are fitted again at each value. `report` takes reports of progress.
+        """
         raise NotImplementedError
 
     def values_around(self, row: int) -> np.ndarray:
-        """Return 33 values of a reported number round each optimum, within four standard errors."""
+        """Return a sorted grid of values at which to profile the parameter at position `row`.
+
+        It has 33 values round each optimum that the data do not reject, which span four standard
+        errors either side and are clipped to the parameter's range.
+        """
         found, study = self.reported, self.study
         # Failing a standard error, the step is a quarter of the value or of its scale.
         scale = self.fitted.scale[row] if row < study.space.size else 1.0
@@ -147,7 +167,7 @@ class Maximum(Finding):
         return np.unique(self._allowed(row, around))
 
     def _allowed(self, row: int, values: np.ndarray) -> np.ndarray:
-        """Cut values of a reported number to the range in which it can be held."""
+        """Clip `values` to the range of the reported parameter at position `row`."""
         if row >= self.study.space.size:
             return values.clip(0, 1)
         values = self.fitted.within_range([row], values)
@@ -158,13 +178,17 @@ class Maximum(Finding):
         raise NotImplementedError
 
     def _refitted(self, count: int, by: str | None, report: Report) -> np.ndarray:
-        """Compute what `refits` returns."""
+        """Fit `count` bootstrap resamples of the subjects or episodes, and return [count, P].
+
+        `by` says which are resampled. A row is NaN where its fit failed. Nothing is cached.
+        """
         raise NotImplementedError
 
     def refits(self, count: int, by: str | None) -> np.ndarray:
-        """Return the vector that is fitted to each of so many resamplings of the units `by`.
+        """Return the estimates [count, P] from `count` bootstrap resamples, which are cached.
 
-        A row is NaN where its fit failed, and an entry inf where that draw does not identify it.
+        `by` is `"subject"`, `"episode"`, or None for the default. A row is NaN where its fit
+        failed, and in a pooled fit an entry is inf where that resample does not identify it.
         """
         self.check_converged()
         if (count, by) not in self._refits:
@@ -173,16 +197,31 @@ class Maximum(Finding):
         return self._refits[count, by]
 
     def _ends_to_match(self, at: np.ndarray, level: float) -> np.ndarray:
-        """Return the default interval of each of these entries of the vector, as [K, 2]."""
+        """Return the default interval at `level` of the K entries `at` of the vector, as [K, 2].
+
+        Draws of the parameters are stretched so that their percentiles match these.
+        """
         raise NotImplementedError
 
     def _bootstraps_by_default(self, at_bound: bool) -> bool:
-        """Tell whether default draws are refits, given whether some entry is at a bound."""
+        """Tell whether the intervals of predictions use the bootstrap unless the caller chooses.
+
+        They do if some estimate is `at_bound` or there are no standard errors, provided that there
+        are several subjects or episodes to resample.
+        """
         return (at_bound or self.estimate.covariance is None) and self.n_units() > 1
 
     def draws(
         self, method: bool | str, level: float, count: int, refits: int, entries: Any = None
     ) -> Draws:
+        """Return draws of the vector of parameters, from which predictions get their intervals.
+
+        With `"wald"` they are `count` draws from the estimates' normal law. With True those are
+        stretched to match each parameter's default interval at `level`. With `"bootstrap"`, or True
+        where a normal law will not do, they are `refits` bootstrap estimates. If `entries` is
+        given, only those positions are drawn. The draws are NaN if the data do not pin the fit
+        down.
+        """
         self.check_converged()
         if method is not True:
             check_choice("intervals", method, ("wald", "bootstrap"))
@@ -220,17 +259,26 @@ class Maximum(Finding):
 
     @functools.cached_property
     def optima(self) -> pd.DataFrame:
-        """The rows of `table` at each maximum that the data do not reject, and its likelihood."""
+        """A row for each maximum that the data do not reject: estimates and `log_likelihood`."""
         study = self.study
         rows = [[*study.report(x)[study.rows], value] for value, x in self.estimate.accepted]
         return pd.DataFrame(rows, columns=[*self.table.index, "log_likelihood"])
 
     def without_each_term(self) -> dict[str, tuple[float, int, np.ndarray]]:
-        """Drop each term of each formula in turn. Return what `beside` does, by the term's name."""
+        """Refit without each term of the covariates' formulas in turn, for likelihood-ratio tests.
+
+        Return, by the term's name, the log-likelihood without it, the degrees of freedom, and the
+        positions of its coefficients. Raise InputError if the fit has no covariates.
+        """
         raise InputError("This fit has no covariates to drop. Pass a simpler fit to test.")
 
     def beside(self, simpler: "Maximum") -> tuple[float, int, np.ndarray]:
-        """Return a simpler fit's log-likelihood, the degrees of freedom, and the entries tested."""
+        """Prepare a likelihood-ratio test of this fit against a `simpler` one that it contains.
+
+        Return the simpler fit's log-likelihood, the degrees of freedom, and the positions of the
+        parameters that only this fit estimates. Raise InputError if the simpler fit did not
+        converge, has a parameter that this one lacks, or does not have fewer.
+        """
         own, theirs = ({x.partition("[")[0] for x in fit.table.index} for fit in (self, simpler))
         if lacking := sorted(theirs - own):
             raise InputError(
@@ -247,13 +295,22 @@ class Maximum(Finding):
         return simpler.estimate.log_likelihood, df, np.flatnonzero(tested)
 
     def test(self, tested: np.ndarray, df: int, statistic: float) -> tuple[float, float]:
-        """Return the p-value and the design effect of a likelihood-ratio test of some entries."""
+        """Return the p-value and the design effect of a likelihood-ratio test.
+
+        `statistic` is twice the gain in log-likelihood from freeing the parameters at the positions
+        `tested`, with `df` degrees of freedom. The design effect is the factor by which clustering
+        inflates it. Both are NaN if clustered errors are needed and were not computed.
+        """
         if self.estimate.covariance is None and needs_clusters("auto", self.study.evidence):
             return np.nan, np.nan  # Nothing was measured of how the subjects vary.
         return ratios.p_and_design_effect(self.estimate, tested, df, statistic)
 
     def likelihood_ratios(self, simpler: "Maximum | None") -> pd.DataFrame:
-        """Return what `FitResult.likelihood_ratios` does."""
+        """Test this fit against `simpler`, or given None against dropping each covariate term.
+
+        Each test is a row, with the smaller model's `log_likelihood`, and the `statistic`, `df`,
+        `design_effect` and `p`. There is no `p` if the numbers of latent classes differ.
+        """
         self.check_converged()
         rows = self.without_each_term() if simpler is None else {"simpler": self.beside(simpler)}
         table = {}
@@ -275,7 +332,7 @@ class Maximum(Finding):
 
     @property
     def integration_error(self) -> float:
-        """How far the log-likelihood moves with more points in each subject's integral."""
+        """The error of the integral over random effects, in log-likelihood; 0 if there are none."""
         return 0.0
 
 

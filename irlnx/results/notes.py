@@ -86,7 +86,10 @@ def on_coding(mdp: Any, demos: Demonstrations, model: RewardModel) -> list[str]:
 
 
 def _on_fractions(spec: Specification) -> list[str]:
-    """Return a note if some counts are fractions, which the errors take as so many decisions."""
+    """Return a note if the data are counts, some are fractions, and errors are computed.
+
+    The standard errors then take a fractional count as that many independent decisions.
+    """
     totals = (x.counts() for x in spec.evidence if x.n_episodes is None)
     if spec.settings.covariance is None or all(np.all(x % 1 == 0) for x in totals):
         return []
@@ -97,12 +100,18 @@ def _on_fractions(spec: Specification) -> list[str]:
 
 
 def on_statuses(rows: Sequence[str], status: np.ndarray, agents: Sequence[Agent]) -> list[str]:
-    """Return a note for each status other than `ok` among these rows of a table."""
+    """Return a note of advice for each kind of problem that the estimates' statuses show.
+
+    `rows` names the estimates, and `status` has one such as `"not identified"` or `"at bound"` for
+    each. `agents` tell which names are an agent's parameters, so that the advice can suit them.
+    """
 
     def named(wanted: str) -> list[str]:
+        """Return the names of the estimates whose status is `wanted`."""
         return [rows[i] for i in np.flatnonzero(status == wanted).tolist()]
 
     def listing(names: list[str]) -> str:
+        """Join names with commas. Of over eight, show a few, with the agents' parameters first."""
         own = [name for name in names if any(name.partition("[")[0] in x.params for x in agents)]
         shown = names if len(names) <= 8 else list(dict.fromkeys([*own[:4], *names[:4]]))
         more = f" and {len(names) - len(shown)} more" if len(shown) < len(names) else ""

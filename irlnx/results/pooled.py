@@ -27,20 +27,26 @@ _MOST_CORNERS = 8
 
 
 class PooledMaximum(Maximum):
-    """What `fit` finds. The reported numbers are the vector itself."""
+    """The maximum-likelihood estimate of a model whose subjects are all alike, from `fit`."""
 
     study: Specification
 
     def __init__(self, study: Specification, found: Estimate) -> None:
+        """Hold the estimate that was `found` for `study`. It is reported with no conversion."""
         self.study, self.estimate, self.reported = study, found, found
         super().__init__()
 
     @functools.cached_property
     def notes(self) -> tuple[str, ...]:
+        """Messages on what to doubt in the estimate, such as other optima, and what would help."""
         return tuple(notes_on(self.estimate, self.study))
 
     @functools.cached_property
     def subjects(self) -> pd.DataFrame:
+        """A row for each subject, with the `log_likelihood` of their data at the estimate.
+
+        It raises InputError if the data name no subjects.
+        """
         spec, counts = self.study, self.study.units.counts("subject", weighted=False)
         with spec.settings.precision():
             found = spec.objective.by_unit(self.estimate.params, counts)
@@ -91,7 +97,11 @@ class PooledMaximum(Maximum):
 
     @functools.cached_property
     def _with_its_noise(self) -> Fitted:
-        """`fitted`, with what clusters and the dynamics add, even if errors were not asked for."""
+        """The fit, with the factors by which clusters and estimated dynamics widen its intervals.
+
+        A fit with `covariance=None` has not measured those, so it is run again from its estimate to
+        get them. Any other is returned as `fitted` has it.
+        """
         spec, fitted = self.study, self.fitted
         if spec.settings.covariance is not None or spec.settings.stops_early:
             return fitted
@@ -108,9 +118,10 @@ class PooledMaximum(Maximum):
         return fitted._replace(estimate=self.estimate._replace(**noise))
 
     def _bootstrapped(self, method: str | None) -> np.ndarray:
-        """Mark the entries whose interval is the bootstrap's under this `method`.
+        """Return a mask of the parameters whose interval comes from the bootstrap under `method`.
 
-        By default they are those that need clusters, if the fit has not measured how those vary.
+        A named method applies to all. With None, the bootstrap is for those with no standard error,
+        if the data are clustered and the fit could not measure how the clusters vary.
         """
         spec = self.study
         if method is not None or spec.settings.stops_early:
@@ -138,10 +149,12 @@ class PooledMaximum(Maximum):
     def draws(
         self, method: bool | str, level: float, count: int, refits: int, entries: Any = None
     ) -> Draws:
-        """Return draws of the vector, or for some `entries` the corners of their intervals.
+        """Return draws of the vector of parameters, from which predictions get their intervals.
 
-        Corners serve a quantity that is monotone in each entry, as a discount is. They are exact
-        for one entry, and are the fallback for several whose joint law is not known.
+        With no `entries` it is `Maximum.draws`. Otherwise only those positions vary. If there is
+        one, or their joint law is unknown, or `method` is `"profile"`, the draws are the corners of
+        the box of their intervals. Those bound a quantity that is monotone in each, as a discount
+        is.
         """
         if entries is None:
             return super().draws(method, level, count, refits)

@@ -33,7 +33,9 @@ _EMPTY, _ALIKE = 0.5, 0.01
 
 
 class PopulationMaximum(Maximum):
-    """What `fit_population` finds.
+    """The maximum-likelihood estimate of a population whose subjects differ.
+
+    It is what `fit_population` finds.
 
     Attributes:
         found: The estimate, with what it says of each subject.
@@ -42,18 +44,21 @@ class PopulationMaximum(Maximum):
     study: Population
 
     def __init__(self, study: Population, found: search.Found) -> None:
+        """Hold what the search `found` for `study`: the estimate, and each subject's posterior."""
         self.study, self.found, self.estimate = study, found, found.estimate
         super().__init__()
 
     @functools.cached_property
     def reported(self) -> Estimate:
+        """The estimate converted to the numbers of a result's table, with delta-method errors."""
         return delta.transformed(self.estimate, self.study.report)
 
     @functools.cached_property
     def fitted(self) -> Fitted:
-        """As `Maximum.fitted`. Its objective has the random effects only if they are needed.
+        """The objective, its settings and its estimate, as the code for intervals takes them.
 
-        They are for the derivative in estimated transitions, and for nothing else.
+        The objective integrates over the random effects only if the errors allow for estimated
+        transitions, whose derivative needs that. Otherwise its random effects are zero.
         """
         study, objective = self.study, self.study.objective
         if self.found.draws is None or FirstStage.of(study) is None:
@@ -66,11 +71,15 @@ class PopulationMaximum(Maximum):
 
     @property
     def integration_error(self) -> float:
+        """How far the log-likelihood moves with four times the quadrature points for each subject.
+
+        It is 0 if there are no random effects.
+        """
         return self.found.error
 
     @property
     def _models_differences(self) -> bool:
-        """Whether the model itself says how subjects with equal covariates differ."""
+        """Whether the model has random effects or several latent classes, not only covariates."""
         return bool(self.study.varying) or len(self.study.classes) > 1
 
     @property
@@ -84,6 +93,11 @@ class PopulationMaximum(Maximum):
 
     @functools.cached_property
     def subjects(self) -> pd.DataFrame:
+        """A row for each subject, with what their decisions say of them at the estimate.
+
+        It has any likeliest `class` and the chance of each, the shrunken estimate and `sd(name)` of
+        each parameter that differs between subjects, and their marginal `log_likelihood`.
+        """
         study, params = self.study, self.estimate.params
         joint = study.shares.log_priors(params) + search.by_class(study, self.found)
         chances, columns, spreads = special.softmax(joint, 1), {}, self._spreads_within_classes()
@@ -103,7 +117,11 @@ class PopulationMaximum(Maximum):
         )
 
     def _spreads_within_classes(self) -> dict[str, tuple[np.ndarray, Link]]:
-        """Return, for each random effect, its posterior standard deviation [N, C] and its link."""
+        """Return how uncertain each subject's random effects are, were they of each latent class.
+
+        By parameter's name, it gives the posterior standard deviation [N, C] on the unbounded
+        scale, and the `Link` to that scale.
+        """
         study, found = self.study, dict[str, Any]()
         shape = len(study.weights), len(study.classes)
         for group, posteriors in zip(study.groups, self.found.posteriors, strict=True):
@@ -138,15 +156,18 @@ class PopulationMaximum(Maximum):
 
     @property
     def _is_spread(self) -> np.ndarray:
-        """Which reported numbers are the spreads of random effects."""
+        """A mask of the reported numbers that are standard deviations of random effects."""
         return self.study.labels.isin(self.study.names[self.study.is_spread])
 
     def _special(
         self, entry: int, level: float, method: str | None
     ) -> tuple[str, np.ndarray] | None:
-        """Return the kind and the ends of an entry's interval, or None if it is Wald's.
+        """Return the method's name and the interval of one parameter, or None if Wald's will do.
 
-        The ends are in the vector's units, and a spread's are positive.
+        It is a `"profile"` interval if `method` asks for one or the estimate is at a bound, and
+        otherwise `"chi-squared"` for a random effect's standard deviation. Any other entry gets
+        None, as does one that is unidentified or is not reported as it is. `entry` is a position in
+        the vector. The ends are in the vector's units, and a spread's are positive.
         """
         study, found = self.study, self.estimate
         if not study.is_reported_as_it_is[entry] or np.isinf(found.stderr[entry]):
@@ -164,7 +185,11 @@ class PopulationMaximum(Maximum):
         return None
 
     def _members(self, spread: int) -> float:
-        """Return the effective number of subjects in the classes that have this spread."""
+        """Return the effective number of subjects who inform one random effect's spread.
+
+        `spread` is its position in the vector. The count is the total share of the latent classes
+        that have it, times the sample size adjusted for sampling weights.
+        """
         weights, shares = self.study.weights, self.study.mean_shares(self.estimate.params)
         own = [
             shares[position]
@@ -175,7 +200,7 @@ class PopulationMaximum(Maximum):
         return sum(own) * weights.sum() ** 2 / (weights @ weights)
 
     def _percentiles(self, level: float, count: int, by: str | None) -> np.ndarray:
-        """Return the bootstrap's interval of each reported number, as [R, 2]."""
+        """Return each reported number's percentile interval [R, 2], from `count` bootstrap fits."""
         study, drawn = self.study, self.refits(count, by)
         space = study.space._with(low=study.links.low, high=study.links.high)
         widening = (
@@ -202,6 +227,7 @@ class PopulationMaximum(Maximum):
         return ends[at]
 
     def _bootstraps_by_default(self, at_bound: bool) -> bool:
+        """Return False: a population's predictions use the bootstrap only if the caller asks."""
         return False  # A spread of zero is common, and a population is slow to refit.
 
     def profile(self, row: int, values: np.ndarray, report: Report) -> np.ndarray:
@@ -216,6 +242,7 @@ class PopulationMaximum(Maximum):
         return np.array([search.refitted(study, self.found, {row: x}, report).value for x in held])
 
     def n_units(self, by: str | None = None) -> int:
+        """Return the number of subjects, whom a bootstrap resamples. Any other `by` raises."""
         if by not in (None, "subject"):
             raise InputError("A population is resampled by whole subjects. Drop by=.")
         return len(self.study.weights)
@@ -244,6 +271,12 @@ class PopulationMaximum(Maximum):
         return found or super().without_each_term()
 
     def test(self, tested: np.ndarray, df: int, statistic: float) -> tuple[float, float]:
+        """Return the p-value and the design effect of a likelihood-ratio test.
+
+        `statistic` is twice the gain in log-likelihood from freeing the parameters at the positions
+        `tested`, with `df` degrees of freedom. If those include random effects' spreads, which
+        cannot be negative, it is referred to a mixture of chi-squared laws.
+        """
         if spreads := int(self.study.is_spread[tested].sum()):
             effect = intervals.weighting_effect(self.study)
             return ratios.p_with_spreads(statistic / effect, df, spreads), effect
@@ -259,6 +292,7 @@ class PopulationMaximum(Maximum):
 
     @functools.cached_property
     def notes(self) -> tuple[str, ...]:
+        """Messages on what to doubt in the estimate, such as an empty class, with advice."""
         study, status = self.study, self.estimate.status
         notes = [*self.estimate.notes, *self.doubts(), *self._on_covariates()]
         if any("at bound" in status[group.places.correlations] for group in study.groups):
@@ -271,7 +305,11 @@ class PopulationMaximum(Maximum):
         return *notes, *on_statuses(table.index.tolist(), table["status"].to_numpy(), agents)
 
     def _on_covariates(self) -> list[str]:
-        """Return a note for each intercept that is far from the value of any real subject."""
+        """Return advice to centre the covariates, for each intercept far from any real subject.
+
+        That is a bounded parameter whose value at covariates of zero is 15 or more from its value
+        at their mean, on its unbounded scale.
+        """
         study, link = self.study, self.study.links.only(slice(self.study.space.size))
         own = np.isin(np.arange(study.space.size), np.concatenate(study.places))
         intercepts = self.reported.params[: study.space.size]
@@ -285,7 +323,10 @@ class PopulationMaximum(Maximum):
         ]
 
     def doubts(self) -> list[str]:
-        """Return a note for each class that is empty or like another, and for a rough integral."""
+        """Return a warning's text for each latent class that is empty, and each identical pair.
+
+        There is one more if the integral over the random effects has too large an error.
+        """
         study, by_class = self.study, search.by_class(self.study, self.found)
         names, members = (
             list(study.classes),

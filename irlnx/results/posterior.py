@@ -37,7 +37,10 @@ _POOLED_DRAWS = 4
 
 
 class Sample(Finding):
-    """What `posterior` finds. An estimate is a posterior mean, and its error a posterior deviation.
+    """Draws from the posterior of a model's parameters, with their summaries and diagnostics.
+
+    It is what `posterior` finds. An estimate is a posterior mean, and its error a posterior
+    standard deviation.
 
     Attributes:
         table: As for any finding, with each row's central 95% interval, `r_hat` and `ess`.
@@ -56,6 +59,7 @@ class Sample(Finding):
         notes: tuple[str, ...],
         chains: Chains | None,
     ) -> None:
+        """Hold summaries that are already computed. `of` computes them from a sampler's draws."""
         self.table, self.values, self.subjects = table, values, subjects
         self.divergences, self.converged, self.notes = divergences, converged, notes
         self.chains = chains
@@ -97,7 +101,7 @@ class Sample(Finding):
 
     @property
     def _chains(self) -> Chains:
-        """`chains`, or an InputError if the file that this came from lacks them."""
+        """The sampler's raw draws. It raises InputError if they are missing, as in an old file."""
         if self.chains is None:
             raise InputError(
                 "This posterior is from a file of an earlier format, which has its tables and its "
@@ -107,23 +111,26 @@ class Sample(Finding):
 
     @functools.cached_property
     def study(self) -> Study:
+        """The model and the data whose posterior this is."""
         return self._chains.study
 
     @property
     def _vectors(self) -> Float[np.ndarray, "draws P"]:
-        """The vector in every draw of every chain."""
+        """The vector of parameters in each draw, with the chains end to end."""
         return self._chains.params.reshape(-1, self._chains.params.shape[-1])
 
     @functools.cached_property
     def estimate(self) -> Estimate:
+        """The posterior mean and variance of each entry of the vector of parameters."""
         return self._moments(self._vectors)
 
     @functools.cached_property
     def reported(self) -> Estimate:
+        """The posterior mean and variance of each number that a result reports."""
         return self._moments(np.apply_along_axis(self.study.report, 1, self._vectors))
 
     def _moments(self, values: Float[np.ndarray, "draws K"]) -> Estimate:
-        """Return the mean of some draws as an estimate, with their variances as its errors."""
+        """Return an `Estimate` with the draws' means and variances, and no correlations."""
         status = np.full(values.shape[1], "ok", object)
         return Estimate(
             values.mean(0),
@@ -156,16 +163,24 @@ class Sample(Finding):
 
     @property
     def centres(self) -> np.ndarray:
+        """Evenly spaced draws of the vector, over which a prediction's point estimate is a mean.
+
+        There are at most 4,096, or 256 for a population.
+        """
         return self._thinned(256 if self.subjects is not None else 4096)
 
     def _thinned(self, most: int) -> np.ndarray:
-        """Return up to `most` of the vectors, evenly spaced."""
+        """Return up to `most` evenly spaced draws of the vector of parameters."""
         vectors = self._vectors
         return vectors[np.linspace(0, len(vectors) - 1, min(most, len(vectors))).astype(int)]
 
     def intervals(
         self, method: str | None, level: float, names: Any, draws: int, by: str | None
     ) -> pd.DataFrame:
+        """Return the posterior mean and central interval at `level` of each parameter in `names`.
+
+        `method` must be None. `draws` and `by` are for a bootstrap, and are ignored.
+        """
         _check_no_method("method", method is None)
         wanted = list(self.shown.index if names is None else as_names(names, "names"))
         for name in set(wanted).difference(self.table.index):
@@ -174,6 +189,12 @@ class Sample(Finding):
         return self.table.loc[wanted, ["estimate"]].assign(low=low, high=high, method="posterior")
 
     def summarised(self, function: Function, link: Link, level: float) -> pd.DataFrame:
+        """Summarise the posterior of each number that `function` of the parameters returns.
+
+        There is a row for each, with its mean as `estimate`, its standard deviation as `stderr`,
+        and its central interval at `level`. `p` is twice the chance of its less likely sign. `link`
+        is ignored.
+        """
         values = np.apply_along_axis(function, 1, self._vectors)
         low, high = np.quantile(values, tails(level), 0)
         p = 2 * np.minimum((values > 0).mean(0), (values < 0).mean(0))
@@ -183,12 +204,17 @@ class Sample(Finding):
     def draws(
         self, method: bool | str, level: float, count: int, refits: int, entries: Any = None
     ) -> Draws:
+        """Return up to `count` evenly spaced posterior draws, or four times as many if pooled.
+
+        `method` must be True. The other arguments are for a fit, and are ignored.
+        """
         _check_no_method("intervals", method is True)
         return Draws(
             self._thinned(count if self.subjects is not None else _POOLED_DRAWS * count), []
         )
 
     def caution(self, changed: bool) -> None:
+        """Warn that a prediction is in doubt if the chains did not converge."""
         if not self.converged:
             text = f"This prediction is from chains that did not converge. {self.notes[0]}"
             warnings.warn(text, ConvergenceWarning, stacklevel=4)
@@ -201,7 +227,11 @@ class Sample(Finding):
         }
 
     def loo(self) -> pd.Series:
-        """Return what `FitResult.loo` does."""
+        """Estimate the log-likelihood of left-out episodes, by Pareto-smoothed importance sampling.
+
+        Return its total `elpd` with its `stderr`, the effective number of parameters `p_loo`, and
+        how many episodes are `unreliable`. It warns if any are.
+        """
         try:
             from arviz_stats.base import array_stats
         except ImportError:
@@ -231,19 +261,29 @@ class Sample(Finding):
 
 
 def with_status(table: pd.DataFrame) -> pd.DataFrame:
-    """Return a table of draws' summaries with a `status`, which says if a row's chains disagree."""
+    """Return a copy of a posterior's table with a `status`: "not mixed" unless R-hat <= 1.05.
+
+    The other rows are "ok".
+    """
     table = table.copy()
     table.insert(2, "status", np.where(table["r_hat"] <= MIXED, "ok", "not mixed").astype(object))
     return table
 
 
 def subject_columns(name: str, summaries: pd.DataFrame) -> dict[str, np.ndarray]:
-    """Return the columns of `subjects` for one parameter, from a row of summaries for each."""
+    """Rename the posterior summaries of the parameter `name` as columns of the table of subjects.
+
+    `summaries` has a row for each subject. For `"k"` the keys are `k`, `sd(k)`, `low(k)`,
+    `high(k)`, `r_hat(k)` and `ess(k)`.
+    """
     return {title.format(name): summaries[x].to_numpy() for x, title in _OF_SUBJECTS.items()}
 
 
 def _check_no_method(keyword: str, is_default: bool) -> None:
-    """Raise InputError unless the kind of interval was left at its default."""
+    """Raise InputError unless the argument `keyword`, which picks a kind of interval, `is_default`.
+
+    A posterior has only one kind, the percentiles of its draws.
+    """
     if not is_default:
         raise InputError(
             f"A posterior's intervals are percentiles of its draws. Drop {keyword}=, or use "
@@ -252,7 +292,11 @@ def _check_no_method(keyword: str, is_default: bool) -> None:
 
 
 def _assumed(chains: Chains) -> list[str]:
-    """Return a note for each source of noise that a fit would count and this posterior does not."""
+    """Return a note for each assumption that may make this posterior too narrow.
+
+    They are that several subjects are alike, and that estimated transitions are exact. A fit's
+    standard errors allow for both.
+    """
     study, notes = chains.study, []
     subjects = study.evidence[0].subjects
     if (
@@ -274,7 +318,10 @@ def _assumed(chains: Chains) -> list[str]:
 
 
 def _subjects(chains: Chains) -> pd.DataFrame | None:
-    """Summarise each subject's own class and parameters, or return None if subjects are alike."""
+    """Return a row for each subject, with the posterior of their class and their own parameters.
+
+    Return None if the study is pooled, so that all subjects are alike.
+    """
     if not isinstance(chains.study, Population):
         return None
     population, joint = chains.population, chains.log_priors()
@@ -298,7 +345,10 @@ def _subjects(chains: Chains) -> pd.DataFrame | None:
 def _summarised(
     values: Float[np.ndarray, "chains draws N"], index: pd.Index | None
 ) -> pd.DataFrame:
-    """Return each number's mean, deviation, 95% interval and diagnostics, without NaN draws."""
+    """Return a row for each of N numbers: its mean, deviation, 95% interval, R-hat and ESS.
+
+    The mean, the standard deviation and the interval skip any draws that are NaN.
+    """
     from numpyro import diagnostics
 
     # A subject who is never of a class that has the parameter has only NaN, of which NumPy warns.

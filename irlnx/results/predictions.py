@@ -76,6 +76,7 @@ class Predictions:
         """
 
         def quantity(model: Model, _: Redrawn) -> dict[str, Any]:
+            """Return the caller's function of one subject's model, as a dict of its results."""
             found = function(model)
             return dict(found) if isinstance(found, Mapping) else {"value": found}
 
@@ -107,6 +108,7 @@ class Predictions:
         decisions = self.demos if demos is None else demos
 
         def quantity(model: Model, _: Redrawn) -> Any:
+            """Return each action's probability and Q at each decision, for one subject's model."""
             return prediction.by_decision(model.mdp, model.reward, model.agent, decisions)
 
         self._finding.caution(changed=False)
@@ -149,6 +151,7 @@ class Predictions:
         change = Counterfactual(mdp, by_name("params", params), model, reward)
 
         def quantity(model: Model, _: Redrawn) -> Any:
+            """Return Q, the policy and the visits in each state, for one subject's model."""
             found = prediction.by_state(model.mdp, model.reward, model.agent, steps, timed)
             return {name: x[:1] for name, x in found.items()} if only_first else found
 
@@ -208,6 +211,7 @@ class Predictions:
         change = Counterfactual(mdp, by_name("params", params), model, reward)
 
         def values(fitted: Model, changed: Model, _: Redrawn) -> Any:
+            """Return one subject's welfare, then with any change their new welfare and gain."""
             judge = welfare.judge(fitted.agent, preferences)
             before = welfare.welfare(fitted.mdp, fitted.reward, fitted.agent, judge, surplus)
             if not change.changes:
@@ -245,6 +249,7 @@ class Predictions:
         committed = welfare.without(self.mdp, removed)
 
         def values(fitted: Model, _: Model, redrawn: Redrawn) -> Any:
+            """Return what one subject would pay for the commitment, and what they truly gain."""
             worlds = fitted.mdp, redrawn(committed, None)[0]
             judge = welfare.judge(fitted.agent, preferences)
             return welfare.commitment(worlds, fitted.reward, fitted.agent, judge, surplus)
@@ -282,12 +287,20 @@ class Predictions:
         return pd.DataFrame(columns, pd.Index(t, name="t"))
 
     def _derived(self, function: Callable[..., Any], *changes: Counterfactual) -> Derived:
-        """Return the quantity `function(a subject's model under each of the changes, redrawn)`."""
+        """Wrap a function of one subject's model, so that it can be averaged and given intervals.
+
+        `function` takes the subject's `Model` under each of the `changes`, and then a `Redrawn`,
+        which applies the current draw of an estimated world to any other world. Nothing is computed
+        yet.
+        """
         study = self._finding.study
         by_change = [change.models(study, self._set) for change in changes]
 
         def quantity_of(makers: list[Modelled]) -> Any:
+            """Return one class's quantity, given a function that builds each of its models."""
+
             def quantity(params: dict[str, Any], redrawn: Redrawn) -> Any:
+                """Build one subject's models in one draw of the world, and call `function`."""
                 models = []
                 for model in (make(params) for make in makers):
                     world, reward = redrawn(model.mdp, model.reward)
@@ -300,7 +313,10 @@ class Predictions:
         return Derived(self._finding, quantities)
 
     def _ends(self, derived: Derived, method: bool | str, level: float) -> Any:
-        """Return a quantity's intervals by a `method` as `what_if` takes it, or None for False."""
+        """Return a derived quantity's lower and upper limits, stacked on a first axis of 2.
+
+        `method` is the `intervals=` of `what_if`. If it is False, the result is None.
+        """
         if not method:
             return None
         return derived.ends(self._finding.draws(method, level, _DRAWS, _REFITS), level, self.mdp)
@@ -314,7 +330,19 @@ class Predictions:
         method: bool | str,
         level: float,
     ) -> pd.DataFrame:
-        """Return a table of `values(fitted model, changed model, redrawn)`, in units of `money`."""
+        """Return a table of welfare figures, each with its `estimate`, `low` and `high`.
+
+        It warns if the weight of money may be zero, and the intervals are then unbounded.
+
+        Args:
+            values: From one subject's fitted model, their changed model and a `Redrawn`, to a
+                vector of figures.
+            change: What is changed.
+            rows: The figures' names. Any beyond the vector's length are dropped.
+            money: The weight by whose size each subject's figures are divided, if any.
+            method: The `intervals=` of `what_if`.
+            level: Their coverage.
+        """
         boundless = money is not None and self._may_be_zero(money, level)
         if boundless:
             warnings.warn(
@@ -323,6 +351,7 @@ class Predictions:
             )
 
         def in_money(fitted: Model, changed: Model, redrawn: Redrawn) -> Any:
+            """Return one subject's figures, divided by the size of any fitted weight of money."""
             unit = 1 if money is None else abs(fitted.params[money])
             return values(fitted, changed, redrawn) / unit
 
@@ -335,7 +364,11 @@ class Predictions:
         return pd.DataFrame({"estimate": found, "low": low, "high": high}, rows[: len(found)])
 
     def _may_be_zero(self, money: str, level: float) -> bool:
-        """Check that values can be divided by this weight, and tell if its interval has zero."""
+        """Tell whether Wald's interval for the reward's weight `money` includes zero, in any class.
+
+        Raise InputError if values cannot be divided by it: it is no weight of a linear model, or it
+        has a normal random effect.
+        """
         study, found, entries = self._finding.study, self._finding.estimate, []
         for spec, places in zip(study.classes.values(), study.places, strict=True):
             condition = spec.conditions[self._set]

@@ -29,9 +29,10 @@ from irlnx.worlds.checks import as_numbers
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class FitResult(Predictions, display.Summarised):
-    """What `fit`, `fit_population` and `posterior` return. Its numbers are NumPy's, in float64.
+    """A fitted model, with its estimates, their uncertainty, and what it predicts.
 
-    A member that needs a maximum of the likelihood, a posterior's draws or a sampled world says so,
+    `fit`, `fit_population` and `posterior` return one. Its numbers are NumPy's, in float64. A
+    member that needs a maximum of the likelihood, a posterior's draws or a sampled world says so,
     and raises `InputError` on any other result.
     """
 
@@ -100,18 +101,24 @@ class FitResult(Predictions, display.Summarised):
 
     @functools.cached_property
     def agents(self) -> dict[str, Agent]:
-        """For each class, its median member with average covariates. A lone class is named `""`."""
+        """The agent of each latent class's median subject with average covariates, by class's name.
+
+        With no classes there is one, named `""`.
+        """
         return {name: x.agent_at(params) for name, (x, params) in self._typical.items()}
 
     @functools.cached_property
     def rewards(self) -> dict[str, Any]:
-        """For each class, the reward of its member in `agents`."""
+        """The reward of each latent class's median subject with average covariates, by class."""
         with self._finding.study.settings.precision():
             return {name: self._reward(*pair) for name, pair in self._typical.items()}
 
     @property
     def agent(self) -> Agent:
-        """The agent with its fitted parameters. In a population it is the one in `agents`."""
+        """The agent with its fitted parameters. In a population it is that of the median subject.
+
+        It raises InputError if there are several latent classes; see `agents`.
+        """
         return self._only(self.agents, "agents")
 
     @property
@@ -198,7 +205,9 @@ class FitResult(Predictions, display.Summarised):
         return found.iloc[0].rename(None)
 
     def by_covariates(self, name: str, *, level: float = 0.95) -> pd.DataFrame:
-        """Return the median subject's value, with its interval, at each distinct row of covariates.
+        """Return the median subject's value of a parameter at each distinct row of its covariates.
+
+        The table is indexed by the covariates, and has `estimate`, `low` and `high`.
 
         Args:
             name: A row of `table` that has covariates, such as `"k"` or `"k[naive]"`.
@@ -216,6 +225,7 @@ class FitResult(Predictions, display.Summarised):
         for rows in np.array_split(x, -(-len(x) // 500)):  # Each call forms a covariance matrix.
 
             def values(params: np.ndarray, rows: np.ndarray = rows) -> np.ndarray:
+                """Return the parameter's value at these rows of the centred design matrix."""
                 return link.bounded(link.unbounded(params[intercept]) + rows @ params[slopes])
 
             found.append(self._finding.summarised(values, link, level))
@@ -239,7 +249,10 @@ class FitResult(Predictions, display.Summarised):
 
     @property
     def integration_error(self) -> float:
-        """How far a fit's log-likelihood moves with four times the points in its integrals."""
+        """How far the log-likelihood moves with four times the points in each subject's integral.
+
+        The integral is over the random effects, so a fit with none has 0.
+        """
         return self._maximum.integration_error
 
     def bootstrap(self, draws: int = 200, *, by: str | None = None) -> pd.DataFrame:
@@ -346,7 +359,7 @@ class FitResult(Predictions, display.Summarised):
 
     @property
     def _maximum(self) -> Maximum:
-        """The finding, or an InputError if it is a posterior's."""
+        """The maximum-likelihood estimate behind this result. A posterior raises InputError."""
         if not isinstance(self._finding, Maximum):
             raise InputError(
                 "This needs a maximum of the likelihood, and a posterior is a sample. Use its "
@@ -356,7 +369,7 @@ class FitResult(Predictions, display.Summarised):
 
     @property
     def _sample(self) -> Sample:
-        """The finding, or an InputError if it is no posterior's."""
+        """The posterior sample behind this result. A maximum-likelihood fit raises InputError."""
         if not isinstance(self._finding, Sample):
             raise InputError(
                 "This needs a posterior's draws, and a fit has none. Use its .bootstrap(), or call "
@@ -371,12 +384,15 @@ class FitResult(Predictions, display.Summarised):
 
     @functools.cached_property
     def _typical(self) -> dict[str, tuple[Condition, dict[str, Any]]]:
-        """Each class's condition, with the parameters of its median member."""
+        """Each latent class's world, model and agent, with its median subject's parameters."""
         pairs = zip(self._finding.typical().items(), self._conditions, strict=True)
         return {name: (condition, params) for (name, params), condition in pairs}
 
     def _only(self, by_class: Mapping[str, Any], plural: str) -> Any:
-        """Return the only class's value, or raise an InputError that names the member `plural`."""
+        """Return the one value in `by_class`, or raise InputError if there are several classes.
+
+        The message points to the attribute `plural`, such as `"agents"`, which has them all.
+        """
         if len(by_class) > 1:
             raise InputError(
                 f"This fit has the classes {list(by_class)}, and each has its own. See .{plural}."
@@ -384,12 +400,16 @@ class FitResult(Predictions, display.Summarised):
         return next(iter(by_class.values()))
 
     def _reward(self, condition: Condition, params: Mapping[str, Any]) -> Any:
-        """Return a condition's reward as `reward` has it, at these parameters."""
+        """Return the reward of a condition's model at `params`, in NumPy.
+
+        In an MDP it is an array [S, A]. In a sampled world it is a function of observations [n, D].
+        """
         if condition.world._is_tabular:
             return condition.reward_at(params)
         precision: Callable[[], Any] = self._finding.study.settings.precision
 
         def reward(obs: Any) -> Any:
+            """Return the fitted reward [n, A] at the observations `obs`."""
             with precision():
                 return jax.tree.map(
                     np.asarray, condition.model.bind(condition.world._at(obs))(params)
@@ -399,12 +419,18 @@ class FitResult(Predictions, display.Summarised):
 
     @property
     def _decisions(self) -> Any:
-        """This set's decisions in a sampled world, or the world's own for other evidence."""
+        """The demonstrations at which a sampled world's regression is checked.
+
+        They are the fitted ones, or the world's own if this result's evidence is not of choices.
+        """
         return self.demos if hasattr(self.demos, "counts") else self.mdp.demos
 
     @functools.cached_property
     def _plans(self) -> dict[str, Plan]:
-        """Each class's typical member's plan, in a sampled world."""
+        """For each latent class, its median subject's `Plan`, which gives Q at any observation.
+
+        It raises InputError unless the world is a sampled one.
+        """
         if self.mdp._is_tabular:
             raise InputError(
                 "This is for a fit in a SampledWorld. In an MDP, use .what_if(), or "
@@ -415,7 +441,10 @@ class FitResult(Predictions, display.Summarised):
 
     @property
     def _plan(self) -> Plan:
-        """The plan of `agent`, in a sampled world."""
+        """The fitted agent's `Plan`, which gives its Q and policy at any observation.
+
+        It raises InputError unless the world is a sampled one and there is only one class.
+        """
         return self._only(self._plans, "agents and .rewards, which irlnx.policy takes")
 
     def _has_data_of(self, other: "FitResult") -> bool:

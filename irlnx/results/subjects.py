@@ -12,9 +12,10 @@ from irlnx.likelihood.population.population import Population
 def own_values(
     population: Population, params: np.ndarray, offsets: list[np.ndarray]
 ) -> dict[str, Float[np.ndarray, "N C"]]:
-    """Return each subject's value of each parameter in which subjects differ, in each class.
+    """Return each subject's value [N, C] of each parameter that differs between subjects, by name.
 
-    A value is NaN in a class that lacks the parameter.
+    A parameter may differ by covariates, a random effect or latent class. Column c has its value
+    were the subject of class c, or NaN if that class lacks it or has it as a constant.
 
     Args:
         population: The population.
@@ -36,7 +37,11 @@ def own_values(
 def subject_table(
     population: Population, chances: np.ndarray, columns: dict[str, Any]
 ) -> pd.DataFrame:
-    """Return a row for each subject: any likeliest `class`, each `p(class)`, and then `columns`."""
+    """Build the table that `FitResult.subjects` gives, with a row for each subject.
+
+    `chances` [N, C] has their posterior chance of each latent class. With several classes, the
+    table starts with the likeliest `class` and each `p(class)`. The given `columns` follow.
+    """
     labels, first = list(population.classes), {}
     if len(labels) > 1:
         first["class"] = np.array(labels, object)[chances.argmax(1)]

@@ -31,7 +31,9 @@ _NUMBER = re.compile(r"(\(?)(-?[0-9.,]+)(?:e([+-][0-9]+))?(\)?)")
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ResultsTable:
-    """What `side_by_side` returns. In every format, names stay text.
+    """Several fits' estimates as a table for a paper, which `side_by_side` returns.
+
+    In every format, names are escaped so that they stay plain text.
 
     Attributes:
         estimates: Two rows of text for each parameter, its estimate and its standard error, and a
@@ -51,6 +53,7 @@ class ResultsTable:
         """
 
         def name(x: Any) -> str:
+            """Return a row's or a column's label as escaped text on one line."""
             return text(" ".join(str(x).split()))
 
         body = (
@@ -87,6 +90,7 @@ class ResultsTable:
         """Return the table as an HTML `<table>`, with the statistics as its foot."""
 
         def row(cells: list[str], part: str) -> str:
+            """Return one `<tr>` for the section `part`, with its first cell as a heading."""
             tag = "th" if part == "thead" else "td"
             rest = "".join(f"<{tag}>{x}</{tag}>" for x in cells[1:])
             return f'<tr><th style="text-align: left">{cells[0]}</th>{rest}</tr>\n'
@@ -144,7 +148,10 @@ def side_by_side(
 
 
 def _statistics(fit: FitResult) -> pd.Series:
-    """Return the cells of one fit's column below its estimates, by the titles of their rows."""
+    """Return a fit's log-likelihood, AIC, BIC and numbers of parameters, decisions and subjects.
+
+    They are formatted as text, and indexed by title. Any that the result lacks is left out.
+    """
     rows = {}
     if isinstance(fit._finding, Maximum):
         found = fit._finding.criteria()
@@ -162,7 +169,7 @@ def _statistics(fit: FitResult) -> pd.Series:
 
 
 def _notes(fits: Mapping[str, FitResult]) -> tuple[str, ...]:
-    """Return the lines below the table, which say what its numbers mean and when to doubt them."""
+    """Return the footnotes of a table of `fits`: what its numbers mean, and when to doubt them."""
     notes = ["Standard errors are in brackets."]
     maxima = {k: x._finding for k, x in fits.items() if isinstance(x._finding, Maximum)}
     whole = [x for x in fits.values() if x._has_model]
@@ -189,7 +196,11 @@ def _notes(fits: Mapping[str, FitResult]) -> tuple[str, ...]:
 
 
 def _known_digits(value: float, stderr: float) -> int:
-    """Count a value's digits down to its standard error's first, so that 0.9996 is not 1.00."""
+    """Return how many significant digits show `value` down to the first digit of `stderr`.
+
+    It keeps a precise 0.9996 from being printed as 1.00. It is at most 10, and is 0 unless the
+    standard error is positive and smaller than the value.
+    """
     if not 0 < stderr < abs(value) < np.inf:
         return 0
     return min(int(np.floor(np.log10(abs(value))) - np.floor(np.log10(stderr))) + 1, 10)

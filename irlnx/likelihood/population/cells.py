@@ -18,10 +18,12 @@ _AT_ONCE = 2**17
 
 
 class Cells(Node):
-    """One term's observations, in G cells. All in a cell have one pattern of covariates.
+    """One data set's observations, grouped into G cells that each need one solve of the agent.
 
-    If most patterns are seen in few of the term's columns, and the term can be narrowed, a cell has
-    only K of the columns. In a world of one step K is 1, and a pattern has a cell for each state.
+    A pattern is a distinct row of covariates. All observations in a cell have one pattern, and so
+    one set of parameters. If most patterns are seen in few of the term's columns (its states), and
+    the term can be limited to those, a cell has only K of them. In a world of one step K is 1, and
+    a pattern has a cell for each state.
 
     Attributes:
         pattern: Each cell's pattern.
@@ -43,7 +45,14 @@ class Cells(Node):
     def of(
         cls, term: Term, episodes: sparse.csr_array, pattern: np.ndarray, unit: np.ndarray
     ) -> Self:
-        """Sort the observations, given each episode's row of flat counts, pattern and unit."""
+        """Group a term's observations into cells, in each of which the covariates are equal.
+
+        Args:
+            term: The likelihood term of one set of evidence.
+            episodes: For each episode, its counts of the term's outcomes, flattened.
+            pattern: For each episode, the index of its distinct row of covariates.
+            unit: For each episode, the row of `totals` that it adds to, usually its subject.
+        """
         seen, size, width = episodes.tocoo(), episodes.shape[1], term.shape[-1]
         cell, outcome = pattern[seen.row].astype(np.int64), seen.col
         pairs, pair = np.unique(cell * width + outcome % width, return_inverse=True)
@@ -66,16 +75,19 @@ class Cells(Node):
         return cls(patterns, columns, outcome, unit, np.pad(found.data, padding), int(shape[0]))
 
     def shape(self, term: Term) -> tuple[int, ...]:
-        """Return the shape of one cell's outcomes."""
+        """Return the shape of one cell's outcomes: the term's own, or [A, K] if it has K states."""
         return term.shape if self.columns is None else (term.shape[0], self.columns.shape[1])
 
     def map(self, function: Callable[..., Any], term: Term, members: int, *by_cell: Any) -> Any:
-        """Return `function(term in the cell's columns, *its rows of by_cell)` for every cell.
+        """Call `function(term, *rows)` for each cell, in chunks, and stack the results.
 
-        `members` is the size of the batch that `function` evaluates the term for.
+        The term is limited to the cell's states, and `rows` has the cell's row of each array in
+        `by_cell`. `members` is how many parameter vectors `function` evaluates at once, which sets
+        the size of a chunk.
         """
 
         def one(row: Any) -> Any:
+            """Call `function` for one cell, given its states (or None) and then its other rows."""
             return function(term if row[0] is None else term.in_columns(row[0]), *row[1:])
 
         size = chunk_size(term, work_in(term, self.shape(term)[-1]), members)
@@ -84,20 +96,24 @@ class Cells(Node):
     def tables(self, term: Term, own: Float[Array, "patterns C P"]) -> Float[Array, "O C"]:
         """Return the log-probability of every outcome of every cell, under each of C classes.
 
-        `own` has the parameters of each pattern in each class. `outcome` indexes the result's rows.
+        `own` has the parameters for each distinct row of covariates in each latent class. The
+        attribute `outcome` indexes the result's rows.
         """
         classes = own.shape[1]
         tables = self.map(type(term).log_probabilities, term, classes, own[self.pattern])
         return tables.reshape(-1, classes)
 
     def alternatives(self, term: Term) -> Integer[Array, "E A"]:
-        """For each observation, return the outcome that each action would have been."""
+        """Return, for each observation, the row of `tables` for each action in the same state."""
         actions, stride = self.shape(term)[-2:]
         taken = self.outcome // stride % actions
         return self.outcome[:, None] + (jnp.arange(actions) - taken[:, None]) * stride
 
     def totals(self, tables: Float[Array, "O C"]) -> Float[Array, "units C"]:
-        """Sum the log-probabilities in `tables` over each unit's observations."""
+        """Return each subject's (or episode's) log-likelihood under each of C latent classes.
+
+        `tables` has the log-probability of every outcome, as the method of that name gives them.
+        """
         counted = self.count[:, None] * tables[self.outcome]
         return jax.ops.segment_sum(counted, self.unit, self.n_units, indices_are_sorted=True)
 
@@ -107,19 +123,30 @@ class Cells(Node):
 
 
 def work_in(term: Term, width: int) -> float:
-    """Return about how many numbers an evaluation of `width` of the term's columns updates."""
+    """Estimate the cost of evaluating a term in `width` of its states, in numbers updated.
+
+    It is the whole term's cost, unless the states can be evaluated separately.
+    """
     return term.hints.work * (width / term.shape[-1] if term.separable else 1)
 
 
 def chunk_size(term: Term, work: float, members: int) -> int:
-    """Return how many evaluations to take at once, if each has `members` of this much `work`."""
+    """Return how many items to evaluate at once, so as to fit in memory and in a CPU's cache.
+
+    Each item evaluates `term` for `members` parameter vectors, and each of those updates about
+    `work` numbers.
+    """
     most = term.hints.largest_batch * term.hints.work / work
     most = min(most, _AT_ONCE / work) if jax.default_backend() == "cpu" else most
     return max(int(most / members), 1)
 
 
 def in_chunks(function: Callable[..., Any], rows: Any, size: int) -> Any:
-    """Map `function` over the rows of a pytree, `size` at a time. A gradient holds one chunk."""
+    """Map `function` over the first axis of the pytree `rows`, at most `size` rows at a time.
+
+    The result is that of `jax.vmap`. Chunks are checkpointed, so a gradient keeps the intermediate
+    values of only one in memory.
+    """
     count = len(jax.tree.leaves(rows)[0])
     if size >= count:
         return jax.vmap(function)(rows)

@@ -47,7 +47,9 @@ class Places(NamedTuple):
 
 
 class Group(Node):
-    """C classes that differ only in their parameters' values, and so are one batch of a solve.
+    """C latent classes with one form of model, and the map from the fit's vector to a subject's.
+
+    The classes differ only in their parameters' values, and so are solved as one batch.
 
     Attributes:
         places: Where their parameters are in the vector.
@@ -62,7 +64,11 @@ class Group(Node):
     classes: tuple[int, ...] = static()
 
     def centres(self, params: Any, x: Float[AnyArray, "*N X"]) -> list[Float[AnyArray, "*N C"]]:
-        """Return each moved parameter on its unbounded scale, at covariates `x` and no effect."""
+        """Return the mean, at covariates `x`, of each parameter that differs between subjects.
+
+        Each is on its unbounded scale, such as log k: an intercept plus x'b, with no random effect.
+        `params` is the population's vector.
+        """
         return [
             one.link.unbounded(params[self.places.entries[:, one.entry]])
             + (x[..., None, slice(*one.columns)] * params[at]).sum(-1)
@@ -70,7 +76,10 @@ class Group(Node):
         ]
 
     def means(self, params: Any, x: Float[AnyArray, "*N X"]) -> Float[AnyArray, "*N C D"]:
-        """Return the `centres` of the D parameters that have a random effect, as one array."""
+        """Return the mean, at covariates `x`, of each of the D parameters with a random effect.
+
+        They are on their unbounded scales, such as log k. `params` is the population's vector.
+        """
         pairs = zip(self.moved, self.centres(params, x), strict=True)
         found = [centre for one, centre in pairs if one.effect is not None]
         xp = array_module(params)
@@ -79,7 +88,10 @@ class Group(Node):
         return xp.stack(found, -1)
 
     def spreads(self, params: Any) -> Float[AnyArray, "C D"]:
-        """Return the standard deviations of the random effects, give or take their signs."""
+        """Return each class's standard deviations of its random effects, which may be negated.
+
+        The fit leaves their signs free. `params` is the population's vector.
+        """
         return self.units * params[self.places.spreads]
 
     def correlation_root(self, params: Any) -> Float[AnyArray, "C D D"]:
@@ -100,9 +112,11 @@ class Group(Node):
     def own(
         self, params: Array, x: Float[Array, " X"], effects: Float[Array, "C D R"] | None = None
     ) -> Float[Array, "CR P"]:
-        """Return the own parameters of one subject, in each class and at each of R `effects`.
+        """Return one subject's parameter vector in each of C classes, at each of R random effects.
 
-        `x` has the subject's covariates. The rows of the result are the batch of a solve.
+        `params` is the population's vector, and `x` has the subject's covariates. `effects` are
+        added on the unbounded scale; None stands for one effect of zero. The C * R rows of the
+        result are the batch of a solve.
         """
         shape = (len(self.classes), 1 if effects is None else effects.shape[-1])
         common = params[self.places.entries].T[..., None]
@@ -120,9 +134,10 @@ class Group(Node):
     def members(
         self, params: np.ndarray, x: Float[np.ndarray, "N X"], z: Float[np.ndarray, "N #C D"]
     ) -> Float[np.ndarray, "N C P"]:
-        """Return the own parameters of N subjects in each class, in NumPy.
+        """Return the parameter vector of each of N subjects in each of C classes, in NumPy.
 
-        `x` has their covariates, and their random effects are `cholesky` times `z`.
+        `params` is the population's vector, and `x` has the subjects' covariates. `z` has standard
+        normal values, which `cholesky` turns into their random effects.
         """
         effects = (self.cholesky(params) @ z[..., None])[..., 0]
         found = np.tile(params[self.places.entries], (len(x), 1, 1))

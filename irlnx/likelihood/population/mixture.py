@@ -24,16 +24,22 @@ if TYPE_CHECKING:
 
 
 class Marginal(Objective):
-    """An objective whose outcomes are subjects, each of one of the `groups`' classes.
+    """A population's likelihood, in which all of one subject's data count as one outcome.
 
-    Its `terms` are those of each set of evidence in the first group, then in the second, and so on.
+    Each subject is of one latent class, and `groups` gathers the classes that have one form of
+    model. `terms` has the term of each set of evidence in the first group, then in the second, and
+    so on.
     """
 
     groups: tuple[Group, ...]
     shares: Shares
 
     def by_group(self, *by_term: Any) -> list[list[Any]]:
-        """For each group, list its terms, each in a tuple with its item of every `by_term`."""
+        """Split the likelihood's terms into a list for each group of latent classes.
+
+        Each sequence in `by_term` has an item for each term. An element of a list is the tuple of a
+        term and its items.
+        """
         rows, count = (
             list(zip(self.terms, *by_term, strict=True)),
             len(self.terms) // len(self.groups),
@@ -41,7 +47,10 @@ class Marginal(Objective):
         return [rows[first : first + count] for first in range(0, len(rows), count)]
 
     def in_order(self, by_group: list[Any]) -> Any:
-        """Join an array [..., C] for each group into one, with the classes in their own order."""
+        """Join an array [..., C] for each group of latent classes into one over all the classes.
+
+        The last axis of the result has the classes in the order in which the caller named them.
+        """
         order = np.argsort([i for group in self.groups for i in group.classes]).tolist()
         columns = [x[..., i] for x in by_group for i in range(x.shape[-1])]
         return jnp.stack([columns[i] for i in order], -1)
@@ -53,6 +62,7 @@ class Marginal(Objective):
 
     @functools.cached_property
     def hints(self) -> Hints:
+        """What an optimiser should know of this objective. Batching and costly searches are off."""
         # An evaluation is a batch already, and is too costly for the searches among small jumps.
         return super().hints._replace(
             work=self.total_work,
@@ -65,11 +75,15 @@ class Marginal(Objective):
         )
 
     def easier(self) -> list[Self]:
+        """Return no easier objectives, since the pooled fit that gives the start has used them."""
         return []  # The search starts from the pooled fit, which has been through those.
 
 
 class Mixture(Marginal):
-    """Subjects whose random effects are zero or given. Those with equal parameters share a solve.
+    """The likelihood of subjects who differ by covariates and latent class, with no integral.
+
+    Any random effects are zero or given. Subjects with equal parameters share a solve. A pattern is
+    a distinct row of covariates.
 
     Attributes:
         x: The covariates of each pattern.
@@ -83,12 +97,12 @@ class Mixture(Marginal):
     def of(
         cls, population: Population, x: np.ndarray, pattern: np.ndarray, unit: np.ndarray
     ) -> Self:
-        """Return the objective in which each subject has their sampling weight.
+        """Build a population's likelihood, in which each subject counts for their sampling weight.
 
         Args:
-            population: The population.
-            x: The covariates of each pattern.
-            pattern: Each episode's pattern.
+            population: The model and its data.
+            x: The distinct rows of covariates.
+            pattern: For each episode, the index of its row in `x`.
             unit: Each episode's row in the result of `by_class`. For the other methods, that must
                 be its subject.
         """
@@ -105,7 +119,11 @@ class Mixture(Marginal):
         )
 
     def _tables(self, params: Array, z: Array | None = None) -> list[Float[Array, "O C"]]:
-        """Return `Cells.tables` for each term. `z` is as for `by_class`."""
+        """Return, for each term, the log-probability of each outcome under each latent class.
+
+        The rows cover the outcomes at every distinct row of covariates, as `Cells.tables` lays them
+        out. `z` has standard normal random effects for each such row, or is None for zeros.
+        """
         found = []
         for group, rows in zip(self.groups, self.by_group(self.cells), strict=True):
             effects = None
@@ -117,33 +135,46 @@ class Mixture(Marginal):
         return found
 
     def _totals(self, tables: list[Array]) -> Float[Array, "units C"]:
-        """Sum the `tables` of all terms over each unit's observations, for each class."""
+        """Return each subject's log-likelihood under each latent class, over all the data sets.
+
+        `tables` has each term's log-probabilities of its outcomes, as `_tables` gives them.
+        """
         groups = self.by_group(self.cells, tables)
         return self.in_order([sum(cells.totals(x) for _, cells, x in rows) for rows in groups])
 
     def by_class(
         self, params: Float[Array, " P"], z: Float[Array, "patterns D"] | None = None
     ) -> Float[Array, "units C"]:
-        """Return each unit's log-likelihood, were they of each class.
+        """Return each subject's (or episode's) log-likelihood, were they of each latent class.
 
-        A pattern's random effects are `Group.cholesky` times its row of `z`, or zero if it is None.
+        `z` has standard normal values for each distinct row of covariates, which `Group.cholesky`
+        turns into random effects. If it is None they are zero.
         """
         return self._totals(self._tables(params, z))
 
     def log_probabilities(
         self, params: Float[Array, " P"], z: Float[Array, "patterns D"] | None = None
     ) -> Float[Array, " N"]:
-        """Return each subject's log-likelihood, with the class summed out. See `by_class`."""
+        """Return each subject's log-likelihood, with their latent class summed out.
+
+        `z` gives any random effects, as for `by_class`.
+        """
         return jax.nn.logsumexp(self.shares.log_priors(params) + self.by_class(params, z), 1)
 
     def curvature(self, params: Float[Array, " P"], hessian: bool) -> Curvature:
-        """Return the curvature. What can be identified is judged as if the classes were known.
+        """Return the subjects' scores, the information, and minus the Hessian if it is asked for.
 
-        That is done decision by decision. The subjects' scores would not do: if a covariate singles
-        one subject out, their score is zero.
+        The Fisher information, from which identification is judged, is summed decision by decision
+        as if the classes were known. The subjects' scores would not do: if a covariate singles one
+        subject out, their score is zero.
         """
 
         def outputs(params: Array) -> tuple[Array, ...]:
+            """Return what is differentiated: each subject's log-likelihood, and then its parts.
+
+            The parts are its joint with each class, the log of the classes' prior chances, and each
+            term's log-probabilities of its outcomes.
+            """
             tables, priors = self._tables(params), self.shares.log_priors(params)
             joint = priors + self._totals(tables)
             return jax.nn.logsumexp(joint, 1), joint, priors, *tables
@@ -174,9 +205,10 @@ class Mixture(Marginal):
     def _information(
         self, group: Group, term: Term, cells: Cells, params: Array, weights: Float[Array, "N C"]
     ) -> Any:
-        """Return one term's `fisher`, `design` and `effect`, as `Curvature` has them.
+        """Return one term's Fisher information about the population's vector, given the classes.
 
-        Each subject is counted in each of the group's classes by `weights`.
+        The result is the `fisher`, `design` and `effect` of `Curvature`. `cells` has the term's
+        observations, and subject n counts `weights[n, c]` times in the `group`'s class c.
         """
         shape = cells.shape(term)
         seen = cells.count[:, None] * weights[cells.unit]
@@ -184,6 +216,7 @@ class Mixture(Marginal):
         counts = jnp.moveaxis(counts.reshape(len(cells.pattern), *shape, -1), -1, 1)
 
         def in_cell(term: Term, counts: Array, x: Array) -> Any:
+            """Return `fisher`, `design` and `effect` for the counts [C, ...] at covariates `x`."""
             own, slopes = group.own(params, x), jax.jacfwd(group.own)(params, x)
             curve = jax.vmap(lambda n, at: term.curvature(n, at, hessian=False))(counts, own)
             fisher, design = (
@@ -208,5 +241,8 @@ class Mixture(Marginal):
 def _flat(
     scores: Float[Array, "P M *more"], weights: Float[Array, "M *more"], subject: Any
 ) -> tuple[Array, Array, Array]:
-    """Return the first three fields of `Pieces`, from arrays with several for each of M rows."""
+    """Flatten scores and their weights to [P, K] and [K], and give each of the K its subject.
+
+    `subject` has one for each of the M rows. The three arrays are the first fields of `Pieces`.
+    """
     return scores.reshape(len(scores), -1), weights.ravel(), jnp.repeat(subject, weights[0].size)

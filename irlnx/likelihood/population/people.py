@@ -21,10 +21,11 @@ _POINTS = {0: 1, 1: 31, 2: 150, 3: 600}
 def representatives(
     population: Population, vectors: Float[np.ndarray, "N P"], most: int
 ) -> list[People]:
-    """Return up to `most` members of each class, under each of the vectors.
+    """Return up to `most` weighted subjects for each latent class, with their own parameters.
 
-    They cover the covariates of the sample, in which each subject counts for their sampling weight,
-    and the distribution of the random effects. The same members serve every vector.
+    A weighted sum over them gives a population mean, under each of the N `vectors`. They cover the
+    covariates of the sample, in which each subject counts for their sampling weight, and the
+    distribution of the random effects. The same subjects serve every vector.
     """
     distinct, pattern = population.covariates
     owner, found = population.owner, []
@@ -46,10 +47,14 @@ def representatives(
 def _nodes(
     frequency: np.ndarray, dimensions: int, most: int
 ) -> tuple[np.ndarray, Float[np.ndarray, "M D"], np.ndarray]:
-    """Return the kind of subject, the standard normal effects and the weight of each member.
+    """Choose at most `most` weighted points that cover the covariates and the random effects.
 
-    If `most` allows, each kind gets a whole grid of effects. Otherwise the members are Sobol'
-    points, whose first coordinate picks a kind according to its `frequency`.
+    `frequency` has the share of subjects with each distinct row of covariates. If `most` allows,
+    each row gets a whole grid over the `dimensions` effects. Otherwise the points are Sobol'
+    points, whose first coordinate picks a row.
+
+    Returns:
+        Each point's row of covariates [M], its standard normal effects [M, D], and its weight [M].
     """
     from scipy import special
     from scipy.stats import qmc

@@ -39,10 +39,11 @@ MOST_CLASSES, MOST_DRAWS = 20, 100_000
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Population(Study):
-    """The arguments of `fit_population`, or of a hierarchical `posterior`.
+    """A model of subjects who differ by covariates, random effects or latent class, and its data.
 
-    The vector has the parameters of a subject with average covariates, signed spreads, partial
-    correlations and log-odds. `reported.py` turns those into the numbers of a table.
+    It holds the checked arguments of `fit_population`, or of a hierarchical `posterior`. The vector
+    has the parameters of a subject with average covariates, signed spreads, partial correlations
+    and log-odds. `reported.py` turns those into the numbers of a table.
 
     Attributes:
         classes: For each class by name, the model of everyone as that class.
@@ -119,19 +120,22 @@ class Population(Study):
 
     @functools.cached_property
     def settings(self) -> Settings:
+        """How to search, and which errors to compute. All classes have the same settings."""
         return self.specs[0].settings
 
     @functools.cached_property
     def conditions(self) -> tuple[Condition, ...]:
+        """Each set of evidence, with the first class's world, reward model and agent for it."""
         return self.specs[0].conditions
 
     @functools.cached_property
     def constants(self) -> dict[str, Any]:
+        """The values of the agents' parameters that `fixed=` holds in any class, by name."""
         return {name: x for spec in self.specs for name, x in spec.constants.items()}
 
     @property
     def specs(self) -> list[Specification]:
-        """The classes, in order."""
+        """The `Specification` of each latent class, in order."""
         return list(self.classes.values())
 
     def suffix(self, name: str, label: str) -> str:
@@ -145,13 +149,16 @@ class Population(Study):
 
     @functools.cached_property
     def owner(self) -> np.ndarray:
-        """Each episode's subject. If the data name none, each episode stands for one."""
+        """The index of each episode's subject. With no subjects, each episode stands for one."""
         episodes = self.episodes
         return np.arange(len(episodes)) if episodes.subjects is None else episodes.owner
 
     @functools.cached_property
     def weights(self) -> np.ndarray:
-        """Each subject's sampling weight. As in a pooled fit, the average decision has 1."""
+        """Each subject's sampling weight, scaled so that the mean over decisions is 1.
+
+        It raises InputError if a subject's episodes have different weights.
+        """
         given = self.episodes.weights
         if given is None:
             return np.ones(self.owner.max() + 1)
@@ -169,6 +176,7 @@ class Population(Study):
         )
 
     def clusters(self) -> Clusters | None:
+        """Return each subject as a cluster of their own, or None if errors are not clustered."""
         if not needs_clusters(self.settings.covariance, self.evidence):
             return None
         # The likelihood has one outcome for each subject, so each cluster holds one.
@@ -176,9 +184,10 @@ class Population(Study):
 
     @functools.cached_property
     def covariates(self) -> tuple[np.ndarray, np.ndarray]:
-        """The distinct rows of all covariates but the shares', and which row each episode has.
+        """The distinct rows of the design matrices, and the index of each episode's row.
 
-        They are centred, so that the intercept is that of a real subject and is well determined.
+        The matrices are side by side, without that of the classes' shares. They are centred, so
+        that the intercept is that of a real subject and is well determined.
         """
         matrices = (x.matrix for name, x in self.designs.items() if name != SHARE)
         return patterns([(x - x.mean()).to_numpy() for x in matrices], len(self.owner))
@@ -191,21 +200,22 @@ class Population(Study):
 
     @functools.cached_property
     def _vector(self) -> Vector:
+        """The layout of the vector of parameters: its entries, and which each class uses."""
         return Vector(self)
 
     @property
     def entries(self) -> list[Entry]:
-        """Every number in the vector."""
+        """The name, range and start of each entry of the vector of parameters."""
         return self._vector.entries
 
     @property
     def groups(self) -> tuple[Group, ...]:
-        """The classes, with those that can be solved as one batch together."""
+        """The latent classes, in groups that have one form of model and so share a solve."""
         return self._vector.groups
 
     @property
     def shares(self) -> Shares:
-        """The chances of the classes."""
+        """The multinomial logit that gives each subject's prior chance of each latent class."""
         return self._vector.shares
 
     @property
@@ -215,10 +225,12 @@ class Population(Study):
 
     @functools.cached_property
     def names(self) -> pd.Index:
+        """The name of each entry of the vector of parameters, such as `k[naive]` or `spread(k)`."""
         return pd.Index([entry.name for entry in self.entries], name="parameter")
 
     @functools.cached_property
     def places(self) -> list[np.ndarray]:
+        """For each latent class, the positions of its model's parameters in the vector."""
         found = {
             i: at for x in self.groups for i, at in zip(x.classes, x.places.entries, strict=True)
         }
@@ -226,13 +238,17 @@ class Population(Study):
 
     @functools.cached_property
     def is_spread(self) -> np.ndarray:
-        """Which entries of the vector are the spreads of random effects."""
+        """A mask of the vector's entries that are standard deviations of random effects."""
         at = [i for group in self.groups for i in group.places.spreads.flat]
         return np.isin(np.arange(len(self.entries)), at)
 
     @functools.cached_property
     def is_reported_as_it_is(self) -> np.ndarray:
-        """Which entries are reported numbers too, once they are multiplied by their `unit`."""
+        """A mask of the vector's entries that a result reports unchanged, but for unit and sign.
+
+        The others are correlations, the intercepts of the classes' log-odds, and the intercepts of
+        parameters with covariates. What is reported for those depends on several entries.
+        """
         found = np.ones(len(self.entries), bool)
         found[self.shares.places[:, 0]] = False
         for group in self.groups:
@@ -243,6 +259,7 @@ class Population(Study):
 
     @functools.cached_property
     def space(self) -> ParameterSpace:
+        """The range, scale and start of each entry of the vector, with those in `fixed` held."""
         entries = pd.DataFrame(self.entries)
         low, high = np.array([entry.link[:2] for entry in self.entries]).T
         # What differs on a logit scale must stay off both ends, where that is infinite.
@@ -264,7 +281,7 @@ class Population(Study):
 
     @functools.cached_property
     def terms(self) -> tuple[Term, ...]:
-        """The term of each set of evidence in the first group, then in the second, and so on."""
+        """The likelihood's terms: for each group of like classes, one for each set of evidence."""
         return tuple(x for g in self.groups for x in self.specs[g.classes[0]].terms_by_subject)
 
     def term_conditions(self) -> list[tuple[Specification, Condition]]:
@@ -272,7 +289,10 @@ class Population(Study):
 
     @functools.cached_property
     def episode_counts(self) -> list[sparse.csr_array]:
-        """For each of `terms`, a row of its counts for each of `episodes`, without any weights."""
+        """For each of `terms`, a sparse matrix [episodes, outcomes] of unweighted counts.
+
+        It has a row for every episode of every set of evidence.
+        """
         found = []
         for group in self.groups:
             spec = self.specs[group.classes[0]]
@@ -293,13 +313,19 @@ class Population(Study):
 
     @functools.cached_property
     def objective(self) -> Mixture:
+        """The subjects' likelihood, with classes summed out and any random effects at zero."""
         return Mixture.of(self, *self.covariates, self.owner)
 
     def unpack(self, params: Any) -> dict[str, Any]:
-        """Turn a vector into the reported parameters by name."""
+        """Convert the fitted vector into a dict of the parameters as a result reports them."""
         return self.by_name(self.report(params))
 
     def report(self, params: Any) -> Any:
+        """Convert the vector that is fitted into the numbers that a result's table reports.
+
+        Intercepts are moved to covariates of zero, spreads are made positive, partial correlations
+        become plain ones, and any classes' mean shares are appended.
+        """
         return reported.values(self, params)
 
     def unreport(self, values: Any) -> Any:
@@ -307,11 +333,17 @@ class Population(Study):
 
     @functools.cached_property
     def labels(self) -> pd.Index:
+        """The name of each reported number: the vector's `names`, then any classes' shares."""
         shares = [f"{SHARE}[{label}]" for label in self.classes if len(self.classes) > 1]
         return pd.Index([*self.names, *shares], name="parameter")
 
     @functools.cached_property
     def rows(self) -> np.ndarray:
+        """The positions in `labels` of the rows of a result's table, in order.
+
+        They are the estimated entries, then the classes' shares, then their log-odds if those have
+        covariates.
+        """
         log_odds, shares = self.shares.places.ravel(), np.arange(len(self.names), len(self.labels))
         estimated = np.flatnonzero(self.space.estimated)
         found = [np.setdiff1d(estimated, log_odds)]
@@ -323,6 +355,7 @@ class Population(Study):
 
     @functools.cached_property
     def positions(self) -> dict[str, Any]:
+        """For each name in a result's `params`, the positions of its entries in `labels`."""
         found = {}
         for (label, spec), at in zip(self.classes.items(), self.places, strict=True):
             for name, own in spec.layout.positions.items():
@@ -334,12 +367,13 @@ class Population(Study):
 
     @functools.cached_property
     def links(self) -> Link:
+        """The map from each reported number's range onto the whole line, such as log or logit."""
         ranges = [entry.link[:2] for entry in self.entries]
         low, high = np.array(ranges + [(0.0, 1.0)] * (len(self.labels) - len(ranges))).T
         return Link(low, high)
 
     def mean_shares(self, params: Any) -> Any:
-        """Return the share of each class among the subjects, who count for their weights."""
+        """Return each latent class's share: its prior chance, in a weighted mean over subjects."""
         chances = array_module(params).exp(self.shares.log_priors(params))
         return (self.weights[:, None] * chances).sum(0) / self.weights.sum()
 
@@ -354,7 +388,11 @@ class Population(Study):
 
     @functools.cached_property
     def regressions(self) -> dict[str, tuple[int, np.ndarray, Design]]:
-        """For each entry that has covariates: its position, its coefficients', and its design."""
+        """The regression of each parameter that has covariates, by its name, such as `"k[naive]"`.
+
+        Each is the position of its intercept in the vector, those of its coefficients, and its
+        design matrix.
+        """
         found = {}
         for group in self.groups:
             for one, coefficients in zip(group.moved, group.places.coefficients, strict=True):
@@ -369,9 +407,10 @@ class Population(Study):
         return representatives(self, vectors, most)
 
     def in_order(self, params: np.ndarray) -> np.ndarray:
-        """Return the same fit, with classes of one model in rising order of their parameters.
+        """Undo label switching: return the vector with interchangeable latent classes sorted.
 
-        Their labels are otherwise arbitrary, unless some of their values are held fixed.
+        Classes with one form of model are put in rising order of their parameters, and their shares
+        move with them, so the likelihood is unchanged. If `fixed` names a class, nothing is sorted.
         """
         if any(f"[{label}]" in name for label in self.classes for name in self.fixed):
             return params
@@ -389,7 +428,10 @@ class Population(Study):
 def _check_names(
     specs: list[Specification], keyword: str, names: Iterable[str], allowed: Iterable[str]
 ) -> None:
-    """Raise InputError if one of the names that `keyword` was given is not among those allowed."""
+    """Raise InputError if any of the `names` given in the argument `keyword` is not `allowed`.
+
+    If it is a parameter of an agent in `specs`, the message says to add it to `learn=`.
+    """
     allowed = dict.fromkeys(allowed)
     for name in names:
         if name not in allowed and any(name in x.agent.params for s in specs for x in s.conditions):

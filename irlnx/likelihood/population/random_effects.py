@@ -21,8 +21,8 @@ from irlnx.likelihood.terms import Term
 from irlnx.pytree import AnyArray, array_module
 
 WIDE = 0.3
-"""The least spread at which points are placed. Under a smaller one a posterior is nearly the prior,
-so its moments would show the integral's error rather than the subject's likelihood."""
+"""The least spread under which quadrature points are placed. Under a smaller one a posterior is
+nearly the prior, so its moments would show the integral's error and not the subject's data."""
 
 _ADAPTATIONS = 10
 """How often `placed_at` moves the points. Each time can shrink their variance tenfold."""
@@ -32,12 +32,17 @@ _NARROW = 0.1
 
 
 def block_size(population: Population) -> int:
-    """Return the points of a rough integral, with which a fit goes most of the way."""
+    """Return how many points the coarse integral over a subject's random effects uses.
+
+    A fit maximises this cheap approximation first, and computes finer ones in blocks of this size.
+    """
     return 31 if population.dimensions == 1 else 150
 
 
 class Panel(NamedTuple):
-    """Subjects with about as much data each. Their decisions are in G cells of equal covariates.
+    """Subjects with similar amounts of data, padded to one shape so that they form a batch.
+
+    Each subject's decisions are split into G cells, within which the covariates are equal.
 
     Attributes:
         subject: Their positions among all subjects.
@@ -53,10 +58,12 @@ class Panel(NamedTuple):
 
 
 class Posteriors(NamedTuple):
-    """What is known of each subject's random effects L z, were they of each of a group's classes.
+    """Each subject's likelihood and the posterior of their random effects, in each of C classes.
+
+    The effects are L z, where z has a standard normal prior.
 
     Attributes:
-        log_likelihood: Their marginal likelihood.
+        log_likelihood: The subject's log-likelihood, with the effects integrated out.
         first: The posterior mean of z.
         second: Its covariance.
     """
@@ -77,11 +84,12 @@ class Evaluation(NamedTuple):
 
 
 class Pins(NamedTuple):
-    """Which of a group's random effects have points that stay put as the parameters change.
+    """Which random effects have quadrature points that stay put as the parameters change.
 
-    Points that move with the parameters cross any cliff in a subject's likelihood, which puts
-    ripples in the integral and noise in its derivatives. Points that stay are only weighted anew.
-    But those cannot follow a spread to zero, nor far from where they were placed.
+    There is one for each group of classes. Points that move with the parameters cross any cliff in
+    a subject's likelihood, which puts ripples in the integral and noise in its derivatives. Points
+    that stay are only weighted anew. But those cannot follow a spread to zero, nor far from where
+    they were placed.
 
     Attributes:
         params: Where they were placed.
@@ -95,13 +103,16 @@ class Pins(NamedTuple):
 
     @classmethod
     def none(cls, group: Group, params: np.ndarray) -> "Pins":
-        """Return the pins under which all points move with the parameters."""
+        """Return pins that hold nothing, so that all quadrature points move with the parameters."""
         shape = len(group.classes), len(group.units)
         return cls(params, np.zeros(shape, bool), np.zeros(shape[0], bool))
 
     @classmethod
     def at(cls, group: Group, params: np.ndarray) -> "Pins":
-        """Return pins at `params`, for every effect whose spread is far enough from zero."""
+        """Return pins that hold the quadrature points where the vector `params` places them.
+
+        An effect whose spread is near zero is left free to move.
+        """
         effects = abs(params[group.places.spreads]) > _NARROW
         room = np.diagonal(group.correlation_root(params), 0, 1, 2) > _NARROW
         return cls(params, effects, np.all(effects & room, 1))
@@ -109,9 +120,11 @@ class Pins(NamedTuple):
     def placed(
         self, group: Group, quadratic: Quadratic, rule: Rule, params: Array, average: Array
     ) -> tuple[Float[Array, "C D R"], Float[Array, "C R"]]:
-        """Return one subject's points z, at which their effects are L z, and each log-weight.
+        """Return R quadrature points z and their log-weights, for one subject in each of C classes.
 
-        `average` has the subject's mean covariates, and `quadratic` stands for their likelihood.
+        The subject's random effects are L z, with L from the vector `params`. The `rule` is moved
+        onto the posterior that `quadratic` approximates, given the subject's `average` covariates.
+        A pinned effect keeps the values that it had at `self.params`, and is only weighted anew.
         """
         mean, spread = group.means(params, average), group.spreads(params)
         old_mean = jnp.where(self.effects, group.means(self.params, average), mean)
@@ -138,7 +151,9 @@ class Pins(NamedTuple):
 
 
 class RandomEffects(Marginal):
-    """Each subject is solved at their own points, which with the classes are a solve's batch.
+    """A population's likelihood, with each subject's random effects integrated out by quadrature.
+
+    Each subject is solved at their own points, which with the classes are a solve's batch.
 
     Attributes:
         panels: The subjects.
@@ -154,7 +169,10 @@ class RandomEffects(Marginal):
 
     @classmethod
     def of(cls, population: Population, points: int) -> Self:
-        """Return the objective with about so many `points`, before they are adapted to subjects."""
+        """Build a population's likelihood with about this many quadrature `points` a subject.
+
+        The points follow the population's distribution until `adapted` or `placed_at` moves them.
+        """
         groups, subjects = population.groups, len(population.weights)
         found = cls(
             space=population.space,
@@ -175,7 +193,11 @@ class RandomEffects(Marginal):
         return found
 
     def _integrands(self, params: Array, one: Panel) -> list[tuple[Array, Array]]:
-        """For each group, return a subject's points z [C, D, R] and the log-integrand [C, R]."""
+        """Evaluate the integrand over one subject's random effects, for each group of C classes.
+
+        `one` has the subject's data. Each pair holds the R standard normal quadrature points [C, D,
+        R], and at each the log-weight plus the subject's log-likelihood, [C, R].
+        """
         found = []
         for group, rule, quadratics, pins, rows in zip(
             self.groups,
@@ -195,13 +217,19 @@ class RandomEffects(Marginal):
         return found
 
     def _subject(self, params: Array, one: Panel) -> tuple[Float[Array, ""], list[Posteriors]]:
-        """Return one subject's marginal log-likelihood, and their posteriors in each group."""
+        """Return the marginal log-likelihood of the subject whose data are `one`.
+
+        With it come the posterior moments of their random effects, for each group of classes.
+        """
         found = [_moments(*integrand) for integrand in self._integrands(params, one)]
         prior = self.shares._with(x=self.shares.x[one.subject][None]).log_priors(params)[0]
         return jax.nn.logsumexp(prior + self.in_order([x.log_likelihood for x in found])), found
 
     def _over_subjects(self, function: Any) -> Any:
-        """Return `function` of each subject's row of their panel, stacked in their order."""
+        """Call `function` on each subject's data, a row of a `Panel`, and stack the results.
+
+        They are in the order of the subjects.
+        """
         found = []
         for panel in self.panels:
             size = min(chunk_size(term, self._work_of(panel), 1) for term in self.terms)
@@ -212,10 +240,14 @@ class RandomEffects(Marginal):
         return jax.tree.map(lambda *x: jnp.concatenate(x)[order], *found)
 
     def log_probabilities(self, params: Float[Array, " P"]) -> Float[Array, " N"]:
+        """Return each subject's log-likelihood, with their class and random effects summed out."""
         return self._over_subjects(lambda one: self._subject(params, one)[0])
 
     def evaluate(self, params: Float[Array, " P"]) -> Evaluation:
-        """Return each subject's log-likelihood, score and posteriors, from one pass."""
+        """Return each subject's log-likelihood, its gradient and their random effects' posterior.
+
+        All come from one pass. The penalty and its gradient are included.
+        """
         both = jax.value_and_grad(self._subject, has_aux=True)
         (values, posteriors), scores = self._over_subjects(lambda one: both(params, one))
         penalty = self.penalty or (lambda x: jnp.zeros((), x.dtype))
@@ -223,24 +255,30 @@ class RandomEffects(Marginal):
 
     @property
     def spreads(self) -> Any:
-        """The positions of the spreads in the vector."""
+        """The positions in the vector of the random effects' standard deviations."""
         at = [group.places.spreads.ravel() for group in self.groups]
         return array_module(*at).concatenate(at)
 
     def widened(self, params: Any) -> Any:
-        """Return the vector with each spread moved to at least `WIDE` from zero."""
+        """Return the vector with each random effect's standard deviation at least 0.3 in size.
+
+        Quadrature points are placed under this vector, since a narrower prior would hide the shape
+        of a subject's likelihood. Signs are kept.
+        """
         xp, spreads = array_module(params, self.spreads), params[self.spreads]
         wide = xp.copysign(xp.maximum(abs(spreads), WIDE), spreads)
         return with_entries(params, self.spreads, wide)
 
     def placed_at(self, params: Float[Array, " P"]) -> Self:
-        """Return the objective with its points moved onto each subject's posterior at `params`.
+        """Return the objective with its quadrature points on each subject's posterior at `params`.
 
-        It can be traced, and the points have no gradient. A fit moves them from NumPy instead.
+        It adapts them ten times. It can be traced, and the points have no gradient. A fit moves
+        them from NumPy instead.
         """
         params = self.widened(jax.lax.stop_gradient(params))
 
         def step(_: Any, quadratics: Any) -> Any:
+            """Measure each subject's posterior with these `quadratics`, and return better ones."""
             now = self._with(quadratics=quadratics)
             posteriors = now._over_subjects(lambda one: now._subject(params, one)[1])
             return now.adapted(params, posteriors).quadratics
@@ -248,7 +286,10 @@ class RandomEffects(Marginal):
         return self._with(quadratics=jax.lax.fori_loop(0, _ADAPTATIONS, step, self.quadratics))
 
     def adapted(self, params: Any, posteriors: list[Posteriors]) -> Self:
-        """Return the objective with its points on these posteriors, which are those at `params`."""
+        """Return the objective with its quadrature points moved to match the given `posteriors`.
+
+        Those are the moments of each subject's random effects, as measured at the vector `params`.
+        """
         xp = array_module(params)
         order = xp.argsort(xp.concatenate([panel.subject for panel in self.panels]))
         average = xp.concatenate([panel.average for panel in self.panels])[order]
@@ -259,12 +300,15 @@ class RandomEffects(Marginal):
         return self._with(quadratics=tuple(quadratics))
 
     def pinned(self, params: np.ndarray, pins: Any = Pins.at) -> Self:
-        """Return the objective with `pins(group, params)` for each group. See `Pins`."""
+        """Return the objective whose quadrature points stay where the vector `params` places them.
+
+        `pins(group, params)` says which stay in each group of classes. `Pins.none` frees them all.
+        """
         return self._with(pins=tuple(pins(group, params) for group in self.groups))
 
     @property
     def is_pinned(self) -> bool:
-        """Whether any points stay put."""
+        """Whether any quadrature points stay put as the parameters change."""
         return any(x.effects.any() for x in self.pins)
 
     def _work_of(self, panel: Panel) -> float:
@@ -283,14 +327,22 @@ class RandomEffects(Marginal):
 
 
 def _in_cell(term: Term, seen: subsets.Narrowed, params: Float[Array, "B P"]) -> Float[Array, " B"]:
-    """Return the log-likelihood of one cell's counts, under each of a batch of parameters."""
+    """Return the log-likelihood of the counts in `seen`, under each of B parameter vectors.
+
+    They are one subject's observations at one row of covariates. The term is evaluated only in the
+    states that `seen` lists, if it lists any.
+    """
     if seen.columns is not None:
         term = term.in_columns(seen.columns)
     return term.log_likelihood(seen.counts, params)
 
 
 def _moments(points: Float[Array, "C D R"], terms: Float[Array, "C R"]) -> Posteriors:
-    """Return the integral and the moments of z, from the log of the integrand at each point."""
+    """Return the log of an integral over random effects z, and z's posterior mean and covariance.
+
+    `terms` has the log-weight plus the log-likelihood at each of the R `points`, in each of C
+    classes.
+    """
     total = jax.nn.logsumexp(terms, -1)
     weights = jnp.exp(terms - total[:, None])[:, None]
     first = (points * weights).sum(-1)
@@ -299,7 +351,10 @@ def _moments(points: Float[Array, "C D R"], terms: Float[Array, "C R"]) -> Poste
 
 
 def _panels(population: Population) -> tuple[Panel, ...]:
-    """Sort the subjects into panels, so that little is wasted on padding them to one size."""
+    """Split the subjects into batches by how much data they have, and pad each batch to one shape.
+
+    Each `Panel` holds its subjects' covariates and counts. The split keeps the padding small.
+    """
     (x, pattern), terms = population.covariates, population.terms
     keys, cell = np.unique(population.owner * len(x) + pattern, return_inverse=True)
     # A last, empty cell pads those who have fewer.

@@ -22,7 +22,12 @@ if TYPE_CHECKING:
 
 
 def values(population: Population, params: Any) -> Any:
-    """Return the reported numbers at a vector, which may be JAX's, or NumPy's and complex."""
+    """Convert a population's fitted vector into the numbers that a result's table reports.
+
+    Intercepts are moved to covariates of zero, spreads are made positive, partial correlations
+    become plain ones, and any classes' mean shares are appended. `params` may be a JAX array, or a
+    complex NumPy one, as the delta method needs.
+    """
     xp, found = array_module(params), _with_intercepts(population, params, -1)
     for group in population.groups:
         spreads = group.spreads(params)
@@ -39,7 +44,7 @@ def values(population: Population, params: Any) -> Any:
 
 
 def vector(population: Population, reported: Any) -> Any:
-    """Return the vector that has these reported numbers. It is the inverse of `values`."""
+    """Convert the numbers that a result reports into the fitted vector. It inverts `values`."""
     xp, size = array_module(reported), len(population.entries)
     found = _with_intercepts(population, reported[:size], 1)
     for group in population.groups:
@@ -61,7 +66,11 @@ def vector(population: Population, reported: Any) -> Any:
 
 
 def _with_intercepts(population: Population, params: Any, sign: int) -> Any:
-    """Return the vector with each intercept moved by `sign` times the mean of its covariates."""
+    """Return the vector with each regression's intercept moved by `sign` times mean(x)'b.
+
+    The move is on the unbounded scale. A `sign` of -1 goes from the subject with average covariates
+    to one whose covariates are zero, and 1 goes back. An intercept that would overflow is NaN.
+    """
     xp, designs, found = array_module(params), population.designs, params
     means = np.concatenate([[], *(x.matrix.mean() for k, x in designs.items() if k != SHARE)])
     for group in population.groups:
@@ -78,7 +87,11 @@ def _with_intercepts(population: Population, params: Any, sign: int) -> Any:
 
 
 def held_entries(population: Population, space: ParameterSpace) -> dict[int, float]:
-    """Map each entry of the vector that `population.fixed` holds to its value there."""
+    """Return the value of each entry of the vector that `population.fixed` holds, by its position.
+
+    Reported values, such as spreads and shares, are converted to the vector's terms. Raise
+    InputError if a name is unknown or cannot be held by itself, or a value is outside `space`.
+    """
     held, shares = {}, {}
     for name, value in population.fixed.items():
         check_choice("parameter in fixed=", name, population.labels)
@@ -100,7 +113,11 @@ def held_entries(population: Population, space: ParameterSpace) -> dict[int, flo
 
 
 def _held_log_odds(population: Population, given: dict[int, float]) -> dict[int, float]:
-    """Map the entry of each class's log-odds to its value, given the shares by class's position."""
+    """Convert fixed shares of the latent classes into log-odds, by their positions in the vector.
+
+    `given` has a share by class's index, for all classes or all but one. Raise InputError if it has
+    fewer, if they are not positive with a sum of 1, or if the shares have covariates.
+    """
     count = len(population.classes)
     if SHARE in population.designs or len(given) < count - 1:
         raise InputError(

@@ -26,7 +26,7 @@ _INSIDE = 1e-7
 
 
 class Entry(NamedTuple):
-    """One number in the vector.
+    """The name, range and starting value of one number in a population's vector of parameters.
 
     Attributes:
         name: What results call it, such as `"k[naive]:age"`.
@@ -52,9 +52,10 @@ class Entry(NamedTuple):
 
 
 class Vector:
-    """Lays out a population's vector, a class at a time. Classes that name an entry alike share it.
+    """The layout of a population's vector of parameters, which is built one latent class at a time.
 
-    The order of the entries is part of the format of saved files.
+    Classes that give an entry the same name share it. The order of the entries is part of the
+    format of saved files.
 
     Attributes:
         entries: Every number in the vector.
@@ -63,6 +64,7 @@ class Vector:
     """
 
     def __init__(self, population: Population) -> None:
+        """Add each class's entries and then the shares', and group the classes of one model."""
         self._population, self._at = population, dict[str, int]()
         self.entries: list[Entry] = []
         self._columns, end = {}, 0
@@ -83,7 +85,10 @@ class Vector:
         self.groups, self.shares = tuple(groups), self._shares()
 
     def _add(self, entry: Entry) -> int:
-        """Return the position of the entry with this one's name, adding it if there is none."""
+        """Return the position of the entry with this one's name, appending it if there is none.
+
+        Raise InputError if the one that is there has another range.
+        """
         at = self._at.setdefault(entry.name, len(self.entries))
         if at == len(self.entries):
             self.entries.append(entry)
@@ -92,7 +97,11 @@ class Vector:
         return at
 
     def _class(self, position: int, label: str, spec: Specification) -> Group:
-        """Add the entries of one class, and return it as a group of its own."""
+        """Add one latent class's parameters, coefficients, spreads and correlations to the vector.
+
+        Return a `Group` of that class alone, which says where they lie. `position` is the class's
+        index, `label` its name, and `spec` its model.
+        """
         population = self._population
         stems = {int(i): k for k, at in spec.layout.positions.items() for i in flattened(at)}
         entries, moved, coefficients, effects = {}, [], [], list[Entry]()
@@ -126,7 +135,11 @@ class Vector:
         return Group(places, np.array([x.unit for x in effects]), tuple(moved), (position,))
 
     def _coefficients(self, name: str, formula: str | None, unit: float) -> list[int]:
-        """Add a coefficient of the parameter `name` for each column of a formula, if it has one."""
+        """Add the regression coefficients of the parameter `name`, and return their positions.
+
+        `formula` is the key of its formula in `covariates`. With none, nothing is added. `unit` is
+        the size of a change in the parameter that matters, which sets the coefficients' scales.
+        """
         if formula is None or formula not in self._population.designs:
             return []
         matrix, terms, _ = self._population.designs[formula]
@@ -137,7 +150,10 @@ class Vector:
         return found
 
     def _correlations(self, effects: list[Entry]) -> list[int]:
-        """Add a partial correlation for each pair of the parameters that have random effects."""
+        """Add a partial correlation for each pair of `effects`, and return their positions.
+
+        `effects` has the entries of the parameters that have a random effect.
+        """
         link = Link(_INSIDE - 1, 1 - _INSIDE)
         return [
             self._add(Entry(f"correlation({a.name}, {b.name})", "correlation", link, 0.0))
@@ -146,7 +162,11 @@ class Vector:
         ]
 
     def _shares(self) -> Shares:
-        """Add the log-odds of each class but the first, with any coefficients."""
+        """Add the log-odds of each latent class against the first, with any coefficients.
+
+        Return the multinomial logit that reads them. Raise InputError if one of its covariates
+        varies within a subject.
+        """
         population = self._population
         x = np.ones((population.owner.max() + 1, 1))
         if SHARE in population.designs:
@@ -174,10 +194,10 @@ def _row(positions: list[int]) -> np.ndarray:
 
 
 def _own_entry(name: str, stem: str, spec: Specification, i: int, is_moved: bool) -> Entry:
-    """Return the entry for the `i`-th of a class's own parameters.
+    """Describe entry `i` of one class's parameters as an `Entry` of the population's vector.
 
-    If it `is_moved` by covariates or a random effect, it must stay off a bound, where its unbounded
-    scale is infinite.
+    Its range, start and scale come from the class's `spec`. If it `is_moved` by covariates or a
+    random effect and has only a lower bound, it is kept off that bound, where its log is infinite.
     """
     space = spec.space
     low, high, start, scale = (
@@ -191,9 +211,13 @@ def _own_entry(name: str, stem: str, spec: Specification, i: int, is_moved: bool
 
 
 def _alike(one: Group, one_spec: Specification, other: Group, other_spec: Specification) -> bool:
-    """Tell whether two classes are one model, whatever values their learnt parameters start at."""
+    """Tell whether two latent classes have one form of model, and so can be solved as a batch.
+
+    They may differ only in the values at which their learnt parameters start.
+    """
 
     def flat(group: Group, spec: Specification) -> Any:
+        """Flatten a class's terms and effects' units, with the learnt parameters set to zero."""
         zeros: Any = np.zeros(spec.layout.size)
         return jax.tree.flatten(
             ([x._with(agent=x.agent_at(zeros)) for x in spec.terms], group.units)
