@@ -42,6 +42,7 @@ _COLUMNS = {
 """The numbers in a comparison's table, and the decimals to which each is shown."""
 
 _TIE = 0.01
+"""Candidates tie for a subject if their information criteria are this close."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -87,7 +88,8 @@ class Comparison(display.Summarised):
         if len(evidence) > 1:
             raise InputError("by_subject takes one set of evidence. Compare on that set alone.")
         evidence[0]._groups("subject")
-        columns, settled = {}, np.ones(len(evidence[0].subjects), bool)
+        columns = {}
+        settled = np.ones(len(evidence[0].subjects), bool)
         with Progress() as report:
             for name, finding in pooled.items():
                 settings = finding.study.settings._replace(covariance=None)
@@ -143,7 +145,9 @@ def compare(
         if by == "episode":
             raise InputError("A population is judged on whole subjects. Drop by='episode'.")
         by = "subject"
-    units, fold = next(iter(next(iter(candidates.values())).classes.values())).units, None
+    first = next(iter(candidates.values()))
+    units = next(iter(first.classes.values())).units
+    fold = None
     if folds is not None:
         sizes = units.counts(by).sum(1)
         if len(sizes) < check_count("folds", folds, 2):
@@ -152,7 +156,10 @@ def compare(
                 f"{len(sizes)}. Lower folds, or pass folds=None."
             )
         fold = np.random.default_rng(options.get("seed", 0)).permutation(len(sizes)) % folds
-    findings, settled, scores, notes = {}, {}, {}, []
+    findings = {}
+    settled = {}
+    scores = {}
+    notes = []
     with Progress(progress) as report:
         for name, study in candidates.items():
             findings[name] = finding = maximised(study, _named(name, report))
@@ -199,7 +206,8 @@ def _candidates(
 
     Nothing is fitted. A candidate's keywords in `populations` replace those in `options`.
     """
-    each, found = each_agent(model, agents, learn), {}
+    each = each_agent(model, agents, learn)
+    found = {}
     for name in populations:
         check_choice("agent", name, agents)
     for name, arguments in each.items():
@@ -232,7 +240,8 @@ def _held_out(
         Each unit's held-out log-likelihood, which in a population is the marginal one; and whether
         the fits of all folds converged.
     """
-    study, scores = finding.study, np.full(len(fold), np.nan)
+    study = finding.study
+    scores = np.full(len(fold), np.nan)
     masks = [fold == i for i in range(fold.max() + 1)]
     if np.isnan(finding.estimate.log_likelihood):
         return scores, False
@@ -242,7 +251,9 @@ def _held_out(
             joint = study.shares.log_priors(part.estimate.params) + search.by_class(study, part)
             scores[held] = (study.weights * np.logaddexp.reduce(joint, 1))[held]
         return scores, all(part.estimate.converged for part in found)
-    settings, by_unit, objectives = study.settings, study.units.counts(by), []
+    settings = study.settings
+    by_unit = study.units.counts(by)
+    objectives = []
     for held in masks:
         objective = study.objective.with_counts((by_unit.T @ ~held).astype(settings.dtype))
         if settings.held_out:

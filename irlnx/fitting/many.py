@@ -85,7 +85,8 @@ def _batch_specification(
     named = dict(demos if isinstance(demos, Mapping) else enumerate(demos))
     if len(set(map(spelling, named))) < max(len(named), 1):
         raise InputError("Pass at least one Demonstrations, and give each a name of its own.")
-    names, members = pd.Index(list(named), tupleize_cols=False), list(named.values())
+    names = pd.Index(list(named), tupleize_cols=False)
+    members = list(named.values())
     for name, one in named.items():
         try:
             check_data(mdp, one)

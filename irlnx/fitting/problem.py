@@ -276,7 +276,8 @@ class Problem:
 
         Raise InputError if it has the wrong shape.
         """
-        space, position = self._study.space, as_floats(position)
+        space = self._study.space
+        position = as_floats(position)
         if position.shape != self._units.shape:
             raise InputError(
                 f"A position has shape {self._units.shape}, one number for each of .names, and not "
@@ -290,7 +291,8 @@ class Problem:
 
         It is NaN outside their ranges. The objective is built once for each dtype, and then reused.
         """
-        study, dtype = self._study, jax.dtypes.canonicalize_dtype(float)
+        study = self._study
+        dtype = jax.dtypes.canonicalize_dtype(float)
         if dtype not in self._objectives:
             with jax.ensure_compile_time_eval():
                 objective: Any = study.objective
@@ -298,7 +300,8 @@ class Problem:
                     points = block_size(study) * (4 if study.dimensions >= 3 else 1)
                     objective = RandomEffects.of(study, study.draws or points)
                 self._objectives[dtype] = cast(jax.device_get(objective), dtype)
-        objective, vector = self._objectives[dtype], jnp.asarray(vector, dtype)
+        objective = self._objectives[dtype]
+        vector = jnp.asarray(vector, dtype)
         options: Any = {"work": objective.hints.work, "repeated": True, "penalised": penalised}
         return compiling.run(_total, objective, vector, **options)
 

@@ -109,9 +109,8 @@ def _class(
                 keyword: {k: x for k, x in given.items() if plain.takes(keyword, k)}
             }
     spec = Specification.of(conditions, learn, **options)
-    if (
-        not spec.unknowns
-    ):  # A misspelt name is then a likelier cause than a model with nothing to fit.
+    if not spec.unknowns:
+        # A misspelt name is then a likelier cause than a model with nothing to fit.
         for name in wanted:
             check_learnable(name, known)
     spec.objective  # noqa: B018 (it raises if the agent does not suit the world)

@@ -151,10 +151,8 @@ def fit_shared(
     """
     if not isinstance(demos, Sequence) or not demos:
         raise InputError("demos must be a list, with the Demonstrations of each world or agent.")
-
-    return (
-        Problem(mdps, list(demos), models, agents, learn=learn, **options)._fit(None, progress).sets
-    )
+    problem = Problem(mdps, list(demos), models, agents, learn=learn, **options)
+    return problem._fit(None, progress).sets
 
 
 def fit_population(

@@ -26,8 +26,11 @@ from irlnx.pytree import AnyArray, static
 _FILLS_A_CORE = 2048
 """Pairs of a state and an action beyond which one solve keeps a CPU core busy."""
 
-_CERTAIN, _EXTREME = 20.0, 1e15
-"""Log-odds beyond which a choice is as good as certain, and the most that they are scaled by."""
+_CERTAIN = 20.0
+"""The log-odds beyond which a choice is as good as certain."""
+
+_EXTREME = 1e15
+"""The most by which a state's log-odds are scaled down, when identification is judged."""
 
 
 class ChoiceTerm(Term):

@@ -97,7 +97,8 @@ def differentiate(
         """Return the value and the derivative along `direction` of `total`, or of its gradient."""
         return jax.jvp(differentiated, (params,), (direction,))
 
-    chunk, directions = max(_AT_ONCE // counts.size, 1), jnp.eye(len(params), dtype=params.dtype)
+    chunk = max(_AT_ONCE // counts.size, 1)
+    directions = jnp.eye(len(params), dtype=params.dtype)
     if chunk >= len(params):
         (_, outputs), (rows, slopes) = jax.vmap(along, out_axes=(None, 0))(directions)
     else:
@@ -121,7 +122,8 @@ def of_independent_outcomes(
     scores stands in for the Fisher information. The Hessian is computed only if `hessian` is true.
     """
     _, (scores,), second = differentiate(lambda x: (log_probabilities(x),), counts, params, hessian)
-    outer, design = gram(scores, counts), gram(scores, jnp.sign(counts))
+    outer = gram(scores, counts)
+    design = gram(scores, jnp.sign(counts))
     outcomes = jnp.arange(len(counts))
     return Curvature(
         gradient=jnp.sum(scores * counts, 1),

@@ -62,7 +62,9 @@ class Link(NamedTuple):
 
     def bounded(self, place: Any) -> Any:
         """Map places on the whole line back into the range. It is the inverse of `unbounded`."""
-        xp, has_low, has_high = array_module(place), np.isfinite(self.low), np.isfinite(self.high)
+        xp = array_module(place)
+        has_low = np.isfinite(self.low)
+        has_high = np.isfinite(self.high)
         if self.unit is None and not self.has_end.any():
             return place
         limit = FURTHEST if xp is np else _FURTHEST_IN_JAX

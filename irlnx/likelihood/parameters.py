@@ -118,9 +118,14 @@ class ParameterSpace(Node):
         An entry that the model does not use is held at its start. `defaults` has the reward's
         parameters as they were before the caller moved their starts.
         """
-        columns, searched, weights, nuisance, end = [], [], {}, [], 0
+        columns = []
+        searched = []
+        weights = {}
+        nuisance = []
+        end = 0
         for name, unknown in unknowns.items():
-            limits, first = ranges.get(name, Range()), end
+            limits = ranges.get(name, Range())
+            first = end
             end += sum(map(np.size, jax.tree.leaves(unknown.start)))
             if not unknown.errors:
                 nuisance.append((first, end))
@@ -170,7 +175,8 @@ class ParameterSpace(Node):
         Unlike `holding`, it moves their starts too, and drops them from the search for other
         optima.
         """
-        at, held = np.array(list(values), int), np.array(list(values.values()), float)
+        at = np.array(list(values), int)
+        held = np.array(list(values.values()), float)
         space = self.holding(at, held)
         free = {i: x for i, x in zip(self.weights, self.defaults, strict=True) if i not in values}
         return space._with(
@@ -195,7 +201,8 @@ class ParameterSpace(Node):
         xp = array_module(position)
         has_low, has_high = xp.isfinite(self.low), xp.isfinite(self.high)
         low, high = xp.where(has_low, self.low, 0), xp.where(has_high, self.high, 0)
-        both, bounded = has_low & has_high, has_low | has_high
+        both = has_low & has_high
+        bounded = has_low | has_high
         stretched = self.logarithmic & np.isin(np.arange(self.size), self.weights)
         angle = xp.where(both, position, 0)
         reach = xp.where((bounded & ~both) | stretched, position, 0)

@@ -99,13 +99,15 @@ class Specification(Study):
         rest: dict[str, Any] = dict(options)
         start, fixed = (by_name(x, rest.pop(x, None)) for x in ("start", "fixed"))
         conditions = Condition.checked(conditions, fixed)
-        learn, positive = as_names(learn, "learn"), rest.pop("positive", None)
+        learn = as_names(learn, "learn")
+        positive = rest.pop("positive", None)
         if positive is None:
             positive = positive_by_default(conditions, start | fixed)
         known = {name: None for condition in conditions for name in condition.agent.params}
         for name in learn:
             check_learnable(name, known)
-        penalty, dynamics = rest.pop("penalty", None), rest.pop("dynamics", None)
+        penalty = rest.pop("penalty", None)
+        dynamics = rest.pop("dynamics", None)
         check_penalty(penalty)
         check_choice("dynamics", dynamics or "known", ("known", "estimated"))
         if dynamics == "estimated" and not any(x.world._is_estimated for x in conditions):
@@ -221,7 +223,8 @@ class Specification(Study):
     def solver(self, condition: Condition, world: Any = None) -> Solver:
         """Return the solver for a condition's decisions, in its own world or in one like it."""
         world = condition.world if world is None else world
-        dtype, demos = self.settings.dtype, condition.evidence
+        dtype = self.settings.dtype
+        demos = condition.evidence
         return select_solver(world, condition.agent, dtype, demos=demos, learn=self.learn)
 
     @functools.cached_property
@@ -236,7 +239,8 @@ class Specification(Study):
         It is a `ChoiceTerm` for demonstrations, and a `RowTerm` for a user's `Evidence`.
         """
         world, evidence, model, agent, _ = condition
-        positions, start = self.layout.positions, {k: x.start for k, x in self.unknowns.items()}
+        positions = self.layout.positions
+        start = {k: x.start for k, x in self.unknowns.items()}
         condition.check_reward(start)
         learnt = tuple(
             (name, int(positions[key].min()), positions[key].shape)
@@ -246,11 +250,13 @@ class Specification(Study):
         unlabelled = model._unlabelled() if type(model) is Tabular else model
         reward: RewardFunction = ByName(unlabelled, self.layout)
         if isinstance(evidence, Evidence):
-            rows, count = evidence._with(_episode_labels=None), evidence.n_decisions
+            rows = evidence._with(_episode_labels=None)
+            count = evidence.n_decisions
             return RowTerm(reward, agent, learnt, (1, count), rows, Constant(world), self.layout)
         solver = self.solver(condition)
         if type(model) is Linear and model._mdp is None:
-            padded, features = solver.padded(), model.features
+            padded = solver.padded()
+            features = model.features
             if added := padded.world.n_states - solver.world.n_states:
                 features = np.pad(features, ((0, added), (0, 0), (0, 0)))
             solver = padded
@@ -320,7 +326,8 @@ class Specification(Study):
     @functools.cached_property
     def objective(self) -> Pooled:
         """The log-likelihood of all the evidence as a function of the vector, with any penalty."""
-        space, dtype = self.space, self.settings.dtype
+        space = self.space
+        dtype = self.settings.dtype
         with self.settings.precision():
             for term in self.terms:
                 if isinstance(term, RowTerm):
@@ -368,7 +375,8 @@ class Specification(Study):
         (Skalse and Abate 2025). It is False if nothing but a lapse rate is learnt of the agent, if
         the policy varies in time, or if there are several sets of evidence.
         """
-        (first, *others), term = self.conditions, self.terms[0]
+        first, *others = self.conditions
+        term = self.terms[0]
         if others or not isinstance(term, ChoiceTerm) or set(self.learnt(first)) <= {"lapse"}:
             return False
         return not term.solver.varies_in_time and first.model._is_free(first.world)

@@ -147,17 +147,17 @@ class Study:
             whole: Whether every parameter that is estimated must be given. If not, the others
                 take their starting values.
         """
-        values, missing = (
-            self.report(np.asarray(self.space.start)),
-            np.zeros(len(self.labels), bool),
-        )
+        values = self.report(np.asarray(self.space.start))
+        missing = np.zeros(len(self.labels), bool)
         missing[self.rows] = whole
         for name in (name for name in params if name not in self.constants):
             check_choice(f"parameter in {keyword}", name, self.positions)
-            at, given = flattened(self.positions[name]), flattened(params[name])
+            at = flattened(self.positions[name])
+            given = flattened(params[name])
             if given.shape != at.shape or given.dtype.kind not in "iuf":
                 raise InputError(f"{keyword}[{name!r}] must have {at.size} number(s).")
-            values, missing[at] = with_entries(values, at, given), False
+            values = with_entries(values, at, given)
+            missing[at] = False
         if missing.any():
             raise InputError(f"{keyword} has no value for {self.labels[missing][0]!r}. Add one.")
         return self.unreport(values)

@@ -47,7 +47,8 @@ def _visited(term: Term, rows: sparse.csr_array) -> sparse.csr_array:
 
     `rows` has each subject's counts of the term's outcomes [(T,) A, S], flattened.
     """
-    found, width = rows.tocoo(), term.shape[-1]
+    found = rows.tocoo()
+    width = term.shape[-1]
     return sparse.csr_array((found.data, (found.row, found.col % width)), (rows.shape[0], width))
 
 

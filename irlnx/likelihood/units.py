@@ -54,10 +54,12 @@ def relative_weights(evidence: Sequence[Grouped]) -> np.ndarray:
 
     Weights that were given for several sets are taken to be on one scale. A set with none gets 1.
     """
-    means, sizes = np.ones(len(evidence)), np.zeros(len(evidence))
+    means = np.ones(len(evidence))
+    sizes = np.zeros(len(evidence))
     for i, one in enumerate(evidence):
         if one.n_episodes is not None and (weights := one._labels().weights) is not None:
-            means[i], sizes[i] = weights[one._episode_of].mean(), one.n_decisions
+            means[i] = weights[one._episode_of].mean()
+            sizes[i] = one.n_decisions
     if np.count_nonzero(sizes) < 2:
         return np.ones(len(evidence))
     return np.where(sizes > 0, means / np.average(means, weights=sizes), 1)
@@ -95,7 +97,9 @@ class Units(NamedTuple):
         none. A set that is known only by its counts has no episodes, and gets an empty array.
         """
         by_subject = by == "subject" or (by is None and _several_subjects(self.evidence))
-        found, numbers, count = [], dict[str, int](), 0
+        found = []
+        numbers = dict[str, int]()
+        count = 0
         for one in self.evidence:
             if one.n_episodes is None:
                 found.append(np.zeros(0, int))
@@ -131,7 +135,8 @@ class Units(NamedTuple):
         """
         if all(x.n_episodes is None for x in self.evidence):
             self.evidence[0]._labels()  # It raises, since there are then no units at all.
-        counts, loose = self._counts(None, weighted=True), None
+        counts = self._counts(None, weighted=True)
+        loose = None
         weights = np.ones(counts.shape[0])
         if is_weighted(self.evidence):
             weights = counts.sum(1) / self._counts(None, weighted=False).sum(1)
@@ -145,8 +150,11 @@ class Units(NamedTuple):
 
         It is as for `counts`, but a data set that has no episodes is skipped and raises no error.
         """
-        rows, columns, weights = [], [], []
-        places, scales = outcome_slices(self.terms), relative_weights(self.evidence)
+        rows = []
+        columns = []
+        weights = []
+        places = outcome_slices(self.terms)
+        scales = relative_weights(self.evidence)
         for i, (one, groups) in enumerate(zip(self.evidence, self.groups(by), strict=True)):
             if one.n_episodes is not None:
                 rows.append(groups[one._episode_of])

@@ -49,18 +49,18 @@ class FitBatch(Mapping[Any, FitResult]):
         if (i := self._places.get(spelling(name))) is None:
             raise KeyError(f"There is no fit for {name!r}. {choices(name, self._names)}")
         (whole,) = self._spec.conditions
-        demos = (
-            self._demos[i]
-            if self._demos
-            else whole.evidence[whole.evidence._groups("subject") == i]
-        )
+        if self._demos:
+            demos = self._demos[i]
+        else:
+            demos = whole.evidence[whole.evidence._groups("subject") == i]
         spec = dataclasses.replace(self._spec, conditions=(whole._replace(evidence=demos),))
         return FitResult(PooledMaximum(spec, self._estimates[i]))
 
     @functools.cached_property
     def table(self) -> pd.DataFrame:
         """A row for each subject or data set: its estimates, each `se(name)`, and how it went."""
-        shown, found = self._spec.space.estimated, self._estimates
+        shown = self._spec.space.estimated
+        found = self._estimates
         names = self._spec.names[shown].tolist()
         numbers = np.array([[*x.params[shown], *x.stderr[shown]] for x in found])
         table = pd.DataFrame(numbers, self._names, names + [f"se({name})" for name in names])
@@ -84,7 +84,8 @@ class FitBatch(Mapping[Any, FitResult]):
             level: The coverage.
             names: Some of the parameters; by default all.
         """
-        spec, found = self._spec, self._estimates
+        spec = self._spec
+        found = self._estimates
         check_choice("method", method or "wald", ("wald", "profile"))
         if method == "wald" and spec.settings.covariance is None:
             raise InputError("These fits have no standard errors. Use 'profile'.")

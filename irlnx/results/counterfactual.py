@@ -56,7 +56,8 @@ class Counterfactual(NamedTuple):
                 "The first argument is a changed MDP. Pass other values as params={...}, a reward "
                 "model as model=, and an array as reward=."
             )
-        found, allowed = {}, dict[str, None]()
+        found = {}
+        allowed = dict[str, None]()
         for label, spec in study.classes.items():
             own = [*spec.unknowns, *spec.constants, *spec.conditions[index].agent.params]
             keys = {name: name for name in own}
@@ -114,13 +115,15 @@ class Counterfactual(NamedTuple):
                 "with its features, or build it with the fit's states= and actions=."
             )
         model = old.model if self.model is None else self.model
-        needed, fitted = model.unknowns(world), old.model.unknowns(old.world)
+        needed = model.unknowns(world)
+        fitted = old.model.unknowns(old.world)
         if needed.keys() != fitted.keys():
             raise InputError(
                 f"model= must have the fit's parameters, {list(fitted)}, not {list(needed)}."
             )
         for name in needed.keys() - self.params.keys():
-            used, estimated = needed[name].used, spec.unknowns[name].used
+            used = needed[name].used
+            estimated = spec.unknowns[name].used
             if np.shape(used) != np.shape(estimated) or np.any(used > estimated):
                 raise InputError(f"The fit has no estimate of all of {name!r}. Pass reward=.")
         return model

@@ -22,8 +22,11 @@ from irlnx.results.finding import Finding
 _MANY, _FEW = 4096, 256
 """The most members of a class over whom a mean is taken: at the estimate, and in each draw."""
 
-_AT_ONCE, _WIDEST = 2**21, 256
-"""The most numbers that one batch of evaluations returns, and the most evaluations in it."""
+_AT_ONCE = 2**21
+"""The most numbers that one batch of evaluations returns."""
+
+_WIDEST = 256
+"""The most evaluations in one batch."""
 
 Redrawn = Callable[[Any, Any], tuple[Any, Any]]
 """From a world and a reward to the same, with one draw's values for what was estimated of it."""
@@ -89,7 +92,8 @@ class Derived(NamedTuple):
         """
         if axis is not None:
             rough = jax.tree.map(lambda x: x[0], rough)
-        params, study = self.finding.estimate.params[None], self.finding.study
+        params = self.finding.estimate.params[None]
+        study = self.finding.study
         few, many = ([x.weights.size for x in study.people(params, n)] for n in (_FEW, _MANY))
         if few == many:
             return rough
@@ -114,7 +118,8 @@ class Derived(NamedTuple):
         first axis of N; or of 1 if it is `pooled`, and is the mean over the vectors too. `worlds`
         has a draw of the estimated world for each vector, if there is one.
         """
-        study, by_class = self.finding.study, []
+        study = self.finding.study
+        by_class = []
         labels = {id(spec): label for label, spec in study.classes.items()}
         with study.settings.precision():
             for spec, params, weights in study.people(vectors, most):

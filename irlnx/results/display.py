@@ -62,7 +62,8 @@ def model_facts(study: Study, index: int, agents: Mapping[str, Agent]) -> dict[s
 
     `agents` has each class's typical member, in the study's condition at `index`.
     """
-    world, evidence = study.conditions[index].world, study.evidence
+    world = study.conditions[index].world
+    evidence = study.evidence
     facts = {} if world._is_tabular else {"World": repr(world)}
     title = "Typical agent" if isinstance(study, Population) else "Agent"
     facts |= {f"Class {name}" if name else title: described(x, world) for name, x in agents.items()}

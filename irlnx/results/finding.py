@@ -42,7 +42,8 @@ class Finding:
     @functools.cached_property
     def table(self) -> pd.DataFrame:
         """A row for each estimated number: its `estimate`, `stderr` and `status`."""
-        found, study = self.reported, self.study
+        found = self.reported
+        study = self.study
         columns = {"estimate": found.params, "stderr": found.stderr, "status": found.status}
         return pd.DataFrame(columns, study.labels).iloc[study.rows]
 
@@ -59,18 +60,21 @@ class Finding:
     @functools.cached_property
     def stderr(self) -> dict[str, Any]:
         """The standard errors by name. Those of values that were held fixed are NaN."""
-        study, errors = self.study, np.full(len(self.study.labels), np.nan)
+        study = self.study
+        errors = np.full(len(study.labels), np.nan)
         errors[study.rows] = self.reported.stderr[study.rows]
         return study.by_name(errors) | dict.fromkeys(study.constants, np.nan)
 
     @functools.cached_property
     def covariance(self) -> pd.DataFrame | None:
         """The covariance of the rows of `table` that have errors, or None if none have."""
-        found, rows = self.reported, self.study.rows
+        found = self.reported
+        rows = self.study.rows
         if found.covariance is None:
             return None
         rows = rows[found.covered[rows]]
-        at, names = np.cumsum(found.covered)[rows] - 1, self.study.labels[rows]
+        at = np.cumsum(found.covered)[rows] - 1
+        names = self.study.labels[rows]
         return pd.DataFrame(found.covariance[np.ix_(at, at)], names, names)
 
     @property

@@ -59,7 +59,8 @@ class Maximum(Finding):
         Takeuchi (1976) and by Gao and Song (2010), and BIC's sample size is the number of clusters.
         A fit that has not measured its effective parameters has `design_effect` times its count.
         """
-        (measured, units), count = self.effective_sizes, self.n_parameters
+        measured, units = self.effective_sizes
+        count = self.n_parameters
         # With few clusters the measure is noisy, and their differences cannot lessen the noise.
         effective = max(measured or design_effect * count, count)
         sizes = {"parameters": count, "effective_parameters": effective}
@@ -77,7 +78,8 @@ class Maximum(Finding):
         return str(self.study.settings.covariance).replace("auto", "hessian")
 
     def facts(self) -> dict[str, str]:
-        found, errors = self.estimate, self.errors
+        found = self.estimate
+        errors = self.errors
         if errors == "cluster":
             errors += f" ({found.clusters:,} clusters)"
         if found.inflation is not None:
@@ -154,14 +156,13 @@ class Maximum(Finding):
         It has 33 values round each optimum that the data do not reject, which span four standard
         errors either side and are clipped to the parameter's range.
         """
-        found, study = self.reported, self.study
+        found = self.reported
+        study = self.study
         # Failing a standard error, the step is a quarter of the value or of its scale.
         scale = self.fitted.scale[row] if row < study.space.size else 1.0
-        step = (
-            found.stderr[row]
-            if 0 < found.stderr[row] < np.inf
-            else max(abs(found.params[row]), scale) / 4
-        )
+        step = found.stderr[row]
+        if not 0 < step < np.inf:
+            step = max(abs(found.params[row]), scale) / 4
         centres = [study.report(params)[row] for _, params in self.estimate.accepted]
         around = np.add.outer(centres, step * np.linspace(-4, 4, 33)).ravel()
         return np.unique(self._allowed(row, around))
@@ -225,7 +226,8 @@ class Maximum(Finding):
         self.check_converged()
         if method is not True:
             check_choice("intervals", method, ("wald", "bootstrap"))
-        study, found = self.study, self.estimate
+        study = self.study
+        found = self.estimate
         at = np.flatnonzero(study.space.estimated) if entries is None else entries
         at_bound = at[found.status[at] == "at bound"]
         stage = FirstStage.of(study)
@@ -249,11 +251,10 @@ class Maximum(Finding):
         if np.isinf(found.stderr[at]).any() or not found.covered[at].all():
             return Draws.none(fitted)
         reach = np.outer(fitted.half_widths(level) * found.stderr, [-1, 1])
-        ends = (
-            self._ends_to_match(at, level)
-            if method is True
-            else (found.params[:, None] + reach)[at]
-        )
+        if method is True:
+            ends = self._ends_to_match(at, level)
+        else:
+            ends = (found.params[:, None] + reach)[at]
         stage = stage if entries is None else None
         return normal(fitted, at, ends, level, count, stage, skewed=method is True)
 

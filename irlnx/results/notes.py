@@ -30,7 +30,8 @@ ON_A_FOLD = (
 def notes_on(found: Estimate, spec: Specification) -> list[str]:
     """Return what a reader should know before trusting a pooled estimate, and what would help."""
     shown = spec.space.estimated
-    rows, status = spec.names[shown].tolist(), found.status[shown]
+    rows = spec.names[shown].tolist()
+    status = found.status[shown]
     agents = [condition.agent for condition in spec.conditions]
     return [
         *found.notes,
@@ -66,15 +67,23 @@ def on_coding(mdp: Any, demos: Demonstrations, model: RewardModel) -> list[str]:
     if MONEY not in (getattr(model, "names", None) or ()):
         return []
     bound: Any = model.bind(mdp)
-    paid, wait = np.asarray(bound.features)[..., bound.names.index(MONEY)], np.asarray(mdp.delays)
-    counts, dated = np.asarray(demos.counts()), np.all(paid > 0, 1) & (wait[:, 0] != wait[:, 1])
-    later, rows = wait[dated].argmax(1), np.arange(dated.sum())
-    paid, wait, counts = paid[dated], wait[dated], counts[dated]
+    paid = np.asarray(bound.features)[..., bound.names.index(MONEY)]
+    wait = np.asarray(mdp.delays)
+    counts = np.asarray(demos.counts())
+    dated = np.all(paid > 0, 1) & (wait[:, 0] != wait[:, 1])
+    later = wait[dated].argmax(1)
+    rows = np.arange(dated.sum())
+    paid = paid[dated]
+    wait = wait[dated]
+    counts = counts[dated]
     rate = np.log(paid[rows, later] / paid[rows, 1 - later]) / np.ptp(wait, 1)
-    rank, size, waited = rate.argsort().argsort(), counts.sum(1), counts[rows, later]
+    rank = rate.argsort().argsort()
+    size = counts.sum(1)
+    waited = counts[rows, later]
     if not size.sum():
         return []
-    rank, share = rank - size @ rank / size.sum(), waited.sum() / size.sum()
+    rank = rank - size @ rank / size.sum()
+    share = waited.sum() / size.sum()
     # This is Cochran and Armitage's test for a trend in a share.
     if waited @ rank >= -_REVERSED * np.sqrt(share * (1 - share) * (size @ rank**2)):
         return []

@@ -33,7 +33,9 @@ class PooledMaximum(Maximum):
 
     def __init__(self, study: Specification, found: Estimate) -> None:
         """Hold the estimate that was `found` for `study`. It is reported with no conversion."""
-        self.study, self.estimate, self.reported = study, found, found
+        self.study = study
+        self.estimate = found
+        self.reported = found
         super().__init__()
 
     @functools.cached_property
@@ -47,7 +49,8 @@ class PooledMaximum(Maximum):
 
         It raises InputError if the data name no subjects.
         """
-        spec, counts = self.study, self.study.units.counts("subject", weighted=False)
+        spec = self.study
+        counts = spec.units.counts("subject", weighted=False)
         with spec.settings.precision():
             found = spec.objective.by_unit(self.estimate.params, counts)
         return pd.DataFrame(
@@ -57,14 +60,16 @@ class PooledMaximum(Maximum):
 
     @property
     def effective_sizes(self) -> tuple[float | None, float]:
-        spec, found = self.study, self.estimate
+        spec = self.study
+        found = self.estimate
         units: float | None = found.clusters
         if spec.settings.covariance is None and needs_clusters("auto", spec.evidence):
             units = spec.units.clusters().size
         return found.effective_parameters, units or found.n_decisions
 
     def facts(self) -> dict[str, str]:
-        found, mean = self.estimate, self.estimate.log_likelihood / self.estimate.n_decisions
+        found = self.estimate
+        mean = found.log_likelihood / found.n_decisions
         facts = {
             "Log-likelihood": f"{found.log_likelihood:.3f} ({mean:.4f} per decision)",
             "Converged": f"{'yes' if found.converged else 'NO'}, after {found.steps} steps",
@@ -77,14 +82,18 @@ class PooledMaximum(Maximum):
     def intervals(
         self, method: str | None, level: float, names: Any, draws: int, by: str | None
     ) -> pd.DataFrame:
-        found, wanted = self.estimate, self.wanted(names, method)
-        resampled, fitted = self._bootstrapped(method)[wanted], self._with_its_noise
-        ends, methods = fitted.wald(level)[wanted], np.full(len(wanted), "bootstrap", object)
+        found = self.estimate
+        wanted = self.wanted(names, method)
+        resampled = self._bootstrapped(method)[wanted]
+        fitted = self._with_its_noise
+        ends = fitted.wald(level)[wanted]
+        methods = np.full(len(wanted), "bootstrap", object)
         pieces = {}
         if (at := np.flatnonzero(~resampled)).size:
             with Progress() as report:
                 (own,) = intervals.find([fitted], wanted[at], method, level, report)
-            ends[at], methods[at] = own.ends, own.methods
+            ends[at] = own.ends
+            methods[at] = own.methods
             pieces = {at[i]: x for i, x in own.pieces.items()}
         if (at := resampled & (found.status[wanted] != UNBOUNDED)).any():
             drawn = self.refits(draws, by)
@@ -102,14 +111,16 @@ class PooledMaximum(Maximum):
         A fit with `covariance=None` has not measured those, so it is run again from its estimate to
         get them. Any other is returned as `fitted` has it.
         """
-        spec, fitted = self.study, self.fitted
+        spec = self.study
+        fitted = self.fitted
         if spec.settings.covariance is not None or spec.settings.stops_early:
             return fitted
         clustered = needs_clusters("auto", spec.evidence)
         if not (clustered or spec.allows_for_dynamics):
             return fitted
         settings = spec.settings._replace(covariance="auto", restarts=0, search=False, anneal=False)
-        clusters, start = [spec.units.clusters() if clustered else None], self.estimate.params
+        clusters = [spec.units.clusters() if clustered else None]
+        start = self.estimate.params
         with Progress() as report:
             stage = FirstStage.of(spec)
             (again,) = estimate([spec.objective], settings, report, clusters, start, stage)
@@ -167,9 +178,10 @@ class PooledMaximum(Maximum):
         ends = self.intervals(kind, level, self.study.names[entries], refits, None)[["low", "high"]]
         ranges = np.stack([self.study.space.low, self.study.space.high], 1)[entries]
         ends = np.clip(ends.where(ends.notna(), ranges).to_numpy(), -1e12, 1e12)
-        corners = (
-            ends.T if len(entries) > _MOST_CORNERS else np.array(list(itertools.product(*ends)))
-        )
+        if len(entries) > _MOST_CORNERS:
+            corners = ends.T
+        else:
+            corners = np.array(list(itertools.product(*ends)))
         vectors = np.tile(self.estimate.params, (len(corners), 1))
         vectors[:, entries] = self.fitted.within_range(entries, corners.T).T
         return Draws(vectors, [], are_extremes=True)

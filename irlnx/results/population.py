@@ -28,8 +28,11 @@ from irlnx.results.subjects import own_values, subject_table
 _FAR = 15.0
 """An intercept this far from the average subject, on the unbounded scale, describes nobody."""
 
-_EMPTY, _ALIKE = 0.5, 0.01
-"""A class expects fewer members than this; two give subjects log-likelihoods this close."""
+_EMPTY = 0.5
+"""A class that expects fewer members than this is empty."""
+
+_ALIKE = 0.01
+"""Two classes are identical if they give subjects log-likelihoods this close, on average."""
 
 
 class PopulationMaximum(Maximum):
@@ -45,7 +48,9 @@ class PopulationMaximum(Maximum):
 
     def __init__(self, study: Population, found: search.Found) -> None:
         """Hold what the search `found` for `study`: the estimate, and each subject's posterior."""
-        self.study, self.found, self.estimate = study, found, found.estimate
+        self.study = study
+        self.found = found
+        self.estimate = found.estimate
         super().__init__()
 
     @functools.cached_property
@@ -60,7 +65,8 @@ class PopulationMaximum(Maximum):
         The objective integrates over the random effects only if the errors allow for estimated
         transitions, whose derivative needs that. Otherwise its random effects are zero.
         """
-        study, objective = self.study, self.study.objective
+        study = self.study
+        objective = study.objective
         if self.found.draws is None or FirstStage.of(study) is None:
             return Fitted(objective, study.settings, self.estimate)
         with study.settings.precision(), Progress() as report:
@@ -84,7 +90,8 @@ class PopulationMaximum(Maximum):
 
     @property
     def effective_sizes(self) -> tuple[float | None, float]:
-        study, effective = self.study, self.estimate.effective_parameters
+        study = self.study
+        effective = self.estimate.effective_parameters
         if self._models_differences and not any(x._weighted for x in study.evidence):
             effective = self.n_parameters  # The two counts then differ only by noise.
         if study.settings.covariance in ("auto", "cluster", None):
@@ -98,19 +105,23 @@ class PopulationMaximum(Maximum):
         It has any likeliest `class` and the chance of each, the shrunken estimate and `sd(name)` of
         each parameter that differs between subjects, and their marginal `log_likelihood`.
         """
-        study, params = self.study, self.estimate.params
+        study = self.study
+        params = self.estimate.params
         joint = study.shares.log_priors(params) + search.by_class(study, self.found)
-        chances, columns, spreads = special.softmax(joint, 1), {}, self._spreads_within_classes()
+        chances = special.softmax(joint, 1)
+        columns = {}
+        spreads = self._spreads_within_classes()
         offsets = [x.first for x in self.found.posteriors]
         for name, values in own_values(study, params, offsets).items():
-            weights, values = np.where(np.isnan(values), 0, chances), np.nan_to_num(values)
+            weights = np.where(np.isnan(values), 0, chances)
+            values = np.nan_to_num(values)
             with np.errstate(invalid="ignore"):
                 weights = weights / weights.sum(1, keepdims=True)
             columns[name] = mean = (weights * values).sum(1)
-            squares = (
-                (spreads[name][0] * spreads[name][1].slope(values)) ** 2 if name in spreads else 0
-            )
-            squares = squares + (values - mean[:, None]) ** 2
+            squares = (values - mean[:, None]) ** 2
+            if name in spreads:
+                deviations, link = spreads[name]
+                squares = squares + (deviations * link.slope(values)) ** 2
             columns[f"sd({name})"] = np.sqrt((weights * squares).sum(1))
         return subject_table(
             study, chances, columns | {"log_likelihood": special.logsumexp(joint, 1)}
@@ -122,10 +133,12 @@ class PopulationMaximum(Maximum):
         By parameter's name, it gives the posterior standard deviation [N, C] on the unbounded
         scale, and the `Link` to that scale.
         """
-        study, found = self.study, dict[str, Any]()
+        study = self.study
+        found = dict[str, Any]()
         shape = len(study.weights), len(study.classes)
         for group, posteriors in zip(study.groups, self.found.posteriors, strict=True):
-            root, names = group.cholesky(self.estimate.params), study.specs[group.classes[0]].names
+            root = group.cholesky(self.estimate.params)
+            names = study.specs[group.classes[0]].names
             deviations = np.sqrt(np.diagonal(root @ posteriors.second @ root.mT, 0, -2, -1))
             for one in (one for one in group.moved if one.effect is not None):
                 own, _ = found.setdefault(names[one.entry], (np.zeros(shape), one.link))
@@ -135,21 +148,23 @@ class PopulationMaximum(Maximum):
     def intervals(
         self, method: str | None, level: float, names: Any, draws: int, by: str | None
     ) -> pd.DataFrame:
-        study, wanted = self.study, self.wanted(names, method)
+        study = self.study
+        wanted = self.wanted(names, method)
         if method is None and self.estimate.covariance is None:
             raise InputError("This fit has no standard errors. Use 'bootstrap', or a covariance=.")
-        ends, methods = (
-            delta.wald(self.reported, study.links, level),
-            np.full(len(study.labels), "wald", object),
-        )
+        ends = delta.wald(self.reported, study.links, level)
+        methods = np.full(len(study.labels), "wald", object)
         if method == "bootstrap":
-            ends, methods[:] = self._percentiles(level, draws, by), method
+            ends = self._percentiles(level, draws, by)
+            methods[:] = method
         elif method != "wald":
             for row in wanted.tolist():
                 if row < study.space.size and (own := self._special(row, level, method)):
-                    methods[row], ends[row] = own[0], own[1] * study.entries[row].unit
+                    methods[row] = own[0]
+                    ends[row] = own[1] * study.entries[row].unit
                 elif self.reported.status[row] == "at bound":
-                    methods[row], ends[row] = "range", study.links.only(row)[:2]
+                    methods[row] = "range"
+                    ends[row] = study.links.only(row)[:2]
         low, high = np.where(self._is_spread, np.maximum(ends.T, 0), ends.T)
         columns = {"estimate": self.reported.params, "low": low, "high": high, "method": methods}
         return pd.DataFrame(columns, study.labels).iloc[wanted]
@@ -169,7 +184,8 @@ class PopulationMaximum(Maximum):
         None, as does one that is unidentified or is not reported as it is. `entry` is a position in
         the vector. The ends are in the vector's units, and a spread's are positive.
         """
-        study, found = self.study, self.estimate
+        study = self.study
+        found = self.estimate
         if not study.is_reported_as_it_is[entry] or np.isinf(found.stderr[entry]):
             return None
         if method == "profile" or found.status[entry] == "at bound":
@@ -178,7 +194,8 @@ class PopulationMaximum(Maximum):
                     study, self.found, entry, level, report
                 )
         if study.is_spread[entry] and np.isfinite(found.stderr[entry]):
-            value, stderr = abs(found.params[entry]), found.stderr[entry]
+            value = abs(found.params[entry])
+            stderr = found.stderr[entry]
             return "chi-squared", intervals.spread_interval(
                 value, stderr, self._members(entry), level
             )
@@ -190,7 +207,8 @@ class PopulationMaximum(Maximum):
         `spread` is its position in the vector. The count is the total share of the latent classes
         that have it, times the sample size adjusted for sampling weights.
         """
-        weights, shares = self.study.weights, self.study.mean_shares(self.estimate.params)
+        weights = self.study.weights
+        shares = self.study.mean_shares(self.estimate.params)
         own = [
             shares[position]
             for group in self.study.groups
@@ -201,13 +219,12 @@ class PopulationMaximum(Maximum):
 
     def _percentiles(self, level: float, count: int, by: str | None) -> np.ndarray:
         """Return each reported number's percentile interval [R, 2], from `count` bootstrap fits."""
-        study, drawn = self.study, self.refits(count, by)
+        study = self.study
+        drawn = self.refits(count, by)
         space = study.space._with(low=study.links.low, high=study.links.high)
-        widening = (
-            None
-            if self.estimate.inflation is None
-            else np.full(space.size, self.estimate.inflation.max())
-        )
+        widening = None
+        if self.estimate.inflation is not None:
+            widening = np.full(space.size, self.estimate.inflation.max())
         found = self.reported._replace(inflation=widening)
         drawn = np.where(
             np.isinf(found.stderr), np.inf, np.apply_along_axis(study.report, 1, drawn)
@@ -216,7 +233,8 @@ class PopulationMaximum(Maximum):
         return bootstrap.percentiles(fitted, drawn, level, self.n_units(by))
 
     def _ends_to_match(self, at: np.ndarray, level: float) -> np.ndarray:
-        found, link = self.estimate, self.study.links.only(slice(self.study.space.size))
+        found = self.estimate
+        link = self.study.links.only(slice(self.study.space.size))
         ends = delta.wald(found, link, level)
         for entry in at.tolist():
             if own := self._special(entry, level, None):
@@ -248,7 +266,8 @@ class PopulationMaximum(Maximum):
         return len(self.study.weights)
 
     def _refitted(self, count: int, by: str | None, report: Report) -> np.ndarray:
-        study, units = self.study, self.n_units(by)
+        study = self.study
+        units = self.n_units(by)
         rng = np.random.default_rng(study.settings.seed)
         found = np.full((check_count("draws", count, 2, 10**6), study.space.size), np.nan)
         for row in found:
@@ -261,7 +280,8 @@ class PopulationMaximum(Maximum):
         return found
 
     def without_each_term(self) -> dict[str, tuple[float, int, np.ndarray]]:
-        study, found = self.study, {}
+        study = self.study
+        found = {}
         terms = np.where(study.space.estimated, [x.term for x in study.entries], "")
         with Progress() as report:
             for term in filter(None, dict.fromkeys(terms.tolist())):
@@ -293,7 +313,8 @@ class PopulationMaximum(Maximum):
     @functools.cached_property
     def notes(self) -> tuple[str, ...]:
         """Messages on what to doubt in the estimate, such as an empty class, with advice."""
-        study, status = self.study, self.estimate.status
+        study = self.study
+        status = self.estimate.status
         notes = [*self.estimate.notes, *self.doubts(), *self._on_covariates()]
         if any("at bound" in status[group.places.correlations] for group in study.groups):
             notes.append(
@@ -310,7 +331,8 @@ class PopulationMaximum(Maximum):
         That is a bounded parameter whose value at covariates of zero is 15 or more from its value
         at their mean, on its unbounded scale.
         """
-        study, link = self.study, self.study.links.only(slice(self.study.space.size))
+        study = self.study
+        link = study.links.only(slice(study.space.size))
         own = np.isin(np.arange(study.space.size), np.concatenate(study.places))
         intercepts = self.reported.params[: study.space.size]
         gaps = abs(link.unbounded(intercepts) - link.unbounded(self.estimate.params))
@@ -327,11 +349,10 @@ class PopulationMaximum(Maximum):
 
         There is one more if the integral over the random effects has too large an error.
         """
-        study, by_class = self.study, search.by_class(self.study, self.found)
-        names, members = (
-            list(study.classes),
-            study.mean_shares(self.estimate.params) * len(by_class),
-        )
+        study = self.study
+        by_class = search.by_class(study, self.found)
+        names = list(study.classes)
+        members = study.mean_shares(self.estimate.params) * len(by_class)
         notes = [
             f"The class {name!r} is empty, so its parameters mean nothing. Drop it."
             for name, count in zip(names, members, strict=True)

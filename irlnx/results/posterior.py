@@ -60,19 +60,22 @@ class Sample(Finding):
         chains: Chains | None,
     ) -> None:
         """Hold summaries that are already computed. `of` computes them from a sampler's draws."""
-        self.table, self.values, self.subjects = table, values, subjects
-        self.divergences, self.converged, self.notes = divergences, converged, notes
+        self.table = table
+        self.values = values
+        self.subjects = subjects
+        self.divergences = divergences
+        self.converged = converged
+        self.notes = notes
         self.chains = chains
 
     @classmethod
     def of(cls, chains: Chains, divergences: int) -> Self:
         """Summarise a sampler's draws, and judge whether they can be trusted."""
         study = chains.study
-        values, names = (
-            np.apply_along_axis(study.report, -1, chains.params)[..., study.rows],
-            study.labels[study.rows],
-        )
-        table, subjects = with_status(_summarised(values, names)), _subjects(chains)
+        values = np.apply_along_axis(study.report, -1, chains.params)[..., study.rows]
+        names = study.labels[study.rows]
+        table = with_status(_summarised(values, names))
+        subjects = _subjects(chains)
         r_hat = table["r_hat"].to_numpy()
         if subjects is not None and len(study.classes) == 1:
             r_hat = np.append(r_hat, subjects.filter(like="r_hat("))
@@ -133,16 +136,16 @@ class Sample(Finding):
         """Return an `Estimate` with the draws' means and variances, and no correlations."""
         status = np.full(values.shape[1], "ok", object)
         return Estimate(
-            values.mean(0),
-            status,
-            np.diag(values.var(0)),
-            np.nan,
-            np.nan,
-            self.converged,
-            0,
-            (),
-            None,
-            None,
+            params=values.mean(0),
+            status=status,
+            covariance=np.diag(values.var(0)),
+            log_likelihood=np.nan,
+            n_decisions=np.nan,
+            converged=self.converged,
+            steps=0,
+            notes=(),
+            rank=None,
+            clusters=None,
         )
 
     @property
@@ -237,7 +240,9 @@ class Sample(Finding):
         except ImportError:
             raise InputError("loo needs ArviZ: pip install 'irlnx[numpyro]'.") from None
         pointwise = self._chains.pointwise()
-        elpd, shape, size = pointwise.mean((1, 2)), *np.zeros((2, len(pointwise)))
+        elpd = pointwise.mean((1, 2))
+        shape = np.zeros(len(pointwise))
+        size = np.zeros(len(pointwise))
         # An episode that is certain under every draw has no tail to fit.
         if (varies := np.ptp(pointwise, (1, 2)) > 1e-9).any():
             try:
@@ -297,7 +302,8 @@ def _assumed(chains: Chains) -> list[str]:
     They are that several subjects are alike, and that estimated transitions are exact. A fit's
     standard errors allow for both.
     """
-    study, notes = chains.study, []
+    study = chains.study
+    notes = []
     subjects = study.evidence[0].subjects
     if (
         chains.offsets is None
@@ -324,7 +330,8 @@ def _subjects(chains: Chains) -> pd.DataFrame | None:
     """
     if not isinstance(chains.study, Population):
         return None
-    population, joint = chains.population, chains.log_priors()
+    population = chains.population
+    joint = chains.log_priors()
     if len(population.classes) > 1:
         joint += chains.by_class(population.owner)
     # Each subject's class is drawn too, by the Gumbel-max trick.

@@ -27,7 +27,11 @@ from irlnx.results.finding import Finding
 from irlnx.rewards import RewardModel
 from irlnx.worlds.checks import as_numbers
 
-_DRAWS, _REFITS = 256, 200
+_DRAWS = 256
+"""How many draws of the parameters give a prediction its interval."""
+
+_REFITS = 200
+"""How many bootstrap fits do so, if the bootstrap is used."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -83,7 +87,8 @@ class Predictions:
         self._finding.caution(changed=True)
         try:
             derived = self._derived(quantity, Counterfactual())
-            values, ends = derived.estimate(), self._ends(derived, intervals, level)
+            values = derived.estimate()
+            ends = self._ends(derived, intervals, level)
         except jax.errors.JAXTypeError as error:
             raise InputError(
                 "The function is run on a batch of draws, so it must compute with jax.numpy: "
@@ -156,7 +161,8 @@ class Predictions:
             return {name: x[:1] for name, x in found.items()} if only_first else found
 
         derived = self._derived(quantity, change)
-        world, agents = self.mdp if mdp is None else mdp, [x.agent for x in self._conditions]
+        world = self.mdp if mdp is None else mdp
+        agents = [x.agent for x in self._conditions]
         if not (steps or world._most_decisions):
             steps = getattr(self.demos, "_steps", None)
         # The classes' tables must have the same rows.
@@ -274,9 +280,13 @@ class Predictions:
         """
         if not all(isinstance(x.agent.discount, Discount) for x in self._conditions):
             raise InputError("This agent has an aggregator, and no discount. See .intervals().")
-        study, t, entries, count = self._finding.study, as_delays(steps), None, _DRAWS
+        study = self._finding.study
+        t = as_delays(steps)
+        entries = None
+        count = _DRAWS
         if not isinstance(study, Population):
-            (condition,), count = self._conditions, 4096
+            (condition,) = self._conditions
+            count = 4096
             own = (name + condition.suffix for name in condition.agent.discount.params)
             entries = flattened([np.zeros(0, int), *(study.positions.get(x) for x in own)])
             entries = entries[study.space.estimated[entries]]
@@ -369,7 +379,9 @@ class Predictions:
         Raise InputError if values cannot be divided by it: it is no weight of a linear model, or it
         has a normal random effect.
         """
-        study, found, entries = self._finding.study, self._finding.estimate, []
+        study = self._finding.study
+        found = self._finding.estimate
+        entries = []
         for spec, places in zip(study.classes.values(), study.places, strict=True):
             condition = spec.conditions[self._set]
             check_choice(

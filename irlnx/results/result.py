@@ -185,17 +185,12 @@ class FitResult(Predictions, display.Summarised):
             level: The coverage.
         """
         study = self._finding.study
-        at, x = (
-            study.row_positions(list(weights) or [None]),
-            np.array(list(weights.values()), float),
-        )
-        terms = (
-            {x.name for x in study.entries if x.term} if isinstance(study, Population) else set()
-        )
-        bounded, slopes = (
-            study.labels[at[study.links.has_end[at]]],
-            [k for k in weights if k in terms],
-        )
+        at = study.row_positions(list(weights) or [None])
+        x = np.array(list(weights.values()), float)
+        entries = study.entries if isinstance(study, Population) else []
+        terms = {entry.name for entry in entries if entry.term}
+        bounded = study.labels[at[study.links.has_end[at]]]
+        slopes = [k for k in weights if k in terms]
         if len(bounded) and slopes:
             raise InputError(
                 f"{bounded[0]!r} is on its own scale, and {slopes[0]!r} on the unbounded one, so "
@@ -219,7 +214,8 @@ class FitResult(Predictions, display.Summarised):
             raise InputError(f"{name!r} is no parameter with covariates. Shares are in .subjects.")
         check_choice("parameter with covariates", name, regressions)
         intercept, slopes, design = regressions[name]
-        link, found = study.links.only(intercept), []
+        link = study.links.only(intercept)
+        found = []
         levels = design.variables.drop_duplicates().sort_values(list(design.variables))
         x = (design.matrix - design.matrix.mean()).to_numpy()[levels.index]
         for rows in np.array_split(x, -(-len(x) // 500)):  # Each call forms a covariance matrix.
@@ -264,7 +260,8 @@ class FitResult(Predictions, display.Summarised):
             draws: How many resamplings.
             by: `"subject"` or `"episode"`; by default subjects, if known.
         """
-        study, refits = self._finding.study, self._maximum.refits(draws, by)
+        study = self._finding.study
+        refits = self._maximum.refits(draws, by)
         values = np.apply_along_axis(study.report, 1, refits)[:, study.rows]
         return pd.DataFrame(values, columns=self.table.index)
 
@@ -278,10 +275,8 @@ class FitResult(Predictions, display.Summarised):
         finding = self._maximum
         (row,) = finding.wanted([name])
         values = finding.values_around(row) if values is None else values
-        values, (low, high, _) = (
-            np.atleast_1d(as_numbers("values", values)),
-            finding.study.links.only(row),
-        )
+        values = np.atleast_1d(as_numbers("values", values))
+        low, high, _ = finding.study.links.only(row)
         if not values.size or not np.all(np.isfinite(values) & (values >= low) & (values <= high)):
             raise InputError(f"The values of {name} must be finite, and from {low:g} to {high:g}.")
         with Progress() as report:
@@ -457,7 +452,8 @@ class FitResult(Predictions, display.Summarised):
         )
 
     def _shown(self) -> tuple[dict[str, str], pd.DataFrame, tuple[str, ...]]:
-        finding, shown = self._finding, self._finding.shown
+        finding = self._finding
+        shown = finding.shown
         if not self._has_model:
             return finding.facts(), display.estimates(shown), self.notes
         facts = display.model_facts(finding.study, self._set, self.agents) | finding.facts()

@@ -25,7 +25,8 @@ def own_values(
     found: dict[str, np.ndarray] = {}
     shape = len(population.weights), len(population.classes)
     for group, z in zip(population.groups, offsets, strict=True):
-        names, at = population.specs[group.classes[0]].names, group.places.entries[0]
+        names = population.specs[group.classes[0]].names
+        at = group.places.entries[0]
         differs = (population.names[at] != names) & population.space.estimated[at]
         differs[[one.entry for one in group.moved]] = True
         members = group.members(params, population.average_covariates, z)
@@ -42,14 +43,14 @@ def subject_table(
     `chances` [N, C] has their posterior chance of each latent class. With several classes, the
     table starts with the likeliest `class` and each `p(class)`. The given `columns` follow.
     """
-    labels, first = list(population.classes), {}
+    labels = list(population.classes)
+    first = {}
     if len(labels) > 1:
         first["class"] = np.array(labels, object)[chances.argmax(1)]
         first |= {f"p({label})": x for label, x in zip(labels, chances.T, strict=True)}
     subjects = population.episodes.subjects
-    index = (
-        population.episodes.names.rename("episode")
-        if subjects is None
-        else subjects.rename("subject")
-    )
+    if subjects is None:
+        index = population.episodes.names.rename("episode")
+    else:
+        index = subjects.rename("subject")
     return pd.DataFrame(first | columns, index)

@@ -125,7 +125,8 @@ def side_by_side(
         isinstance(fits, Mapping) and fits and all(isinstance(x, FitResult) for x in fits.values())
     ):
         raise InputError("side_by_side takes fits by name, as in {'hyperbolic': result}.")
-    digits, labels = check_count("digits", digits, most=15), labels or {}
+    digits = check_count("digits", digits, most=15)
+    labels = labels or {}
     for name in labels:
         check_choice(
             "parameter in labels=", name, {x: 0 for f in fits.values() for x in f.table.index}

@@ -53,10 +53,14 @@ class Cells(Node):
             pattern: For each episode, the index of its distinct row of covariates.
             unit: For each episode, the row of `totals` that it adds to, usually its subject.
         """
-        seen, size, width = episodes.tocoo(), episodes.shape[1], term.shape[-1]
-        cell, outcome = pattern[seen.row].astype(np.int64), seen.col
+        seen = episodes.tocoo()
+        size = episodes.shape[1]
+        width = term.shape[-1]
+        cell = pattern[seen.row].astype(np.int64)
+        outcome = seen.col
         pairs, pair = np.unique(cell * width + outcome % width, return_inverse=True)
-        patterns, columns = np.arange(pattern.max() + 1), None
+        patterns = np.arange(pattern.max() + 1)
+        columns = None
         if term.narrows and 4 * len(pairs) < len(patterns) * width:
             owners = pairs if term.separable else pairs // width
             _, firsts, of_pair = np.unique(owners, return_index=True, return_inverse=True)
@@ -64,7 +68,8 @@ class Cells(Node):
             patterns = pairs[firsts] // width
             columns = np.tile(pairs[firsts, None] % width, place.max() + 1)
             columns[of_pair, place] = pairs % width
-            cell, outcome = of_pair[pair], outcome // width * columns.shape[1] + place[pair]
+            cell = of_pair[pair]
+            outcome = outcome // width * columns.shape[1] + place[pair]
             size = term.shape[0] * columns.shape[1]
         shape = unit.max() + 1, len(patterns) * size
         at = unit[seen.row], cell * size + outcome

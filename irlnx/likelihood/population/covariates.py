@@ -37,7 +37,8 @@ class _Matched(NamedTuple):
         Raise InputError if a value is missing, differs between rows of one subject or trial, is a
         date or duration, or looks like a typing error.
         """
-        table, unit = self.table.only(self.of_row >= 0), self.of_row[self.of_row >= 0]
+        table = self.table.only(self.of_row >= 0)
+        unit = self.of_row[self.of_row >= 0]
         table.check_single(name)
         values = table.values(name)
         missing = (values.isna() | values.isin([np.inf, -np.inf])).to_numpy()
@@ -46,7 +47,8 @@ class _Matched(NamedTuple):
                 f"{table.place(missing.argmax())}: the covariate {name!r} is missing. Fill it in, "
                 "or drop those decisions from the data. If a level is called None or NA, rename it."
             )
-        codes, first = pd.factorize(values)[0], np.unique(unit, return_index=True)[1]
+        codes = pd.factorize(values)[0]
+        first = np.unique(unit, return_index=True)[1]
         if (differs := codes != codes[first][unit]).any():
             row = differs.argmax()
             remedy = "Pass it as trials=." if self.keyword == "subjects" else "Keep one value."

@@ -158,7 +158,8 @@ def _read_by(factor: Any, where: str) -> list[str]:
     if factor.eval_method.value != "python":
         return [factor.expr] if factor.eval_method.value == "lookup" else []
     pieces = factor.expr.split("`")  # Names with spaces stand between backticks.
-    quoted, names = pieces[1::2], list[str]()
+    quoted = pieces[1::2]
+    names = list[str]()
 
     def visit(node: ast.AST) -> None:
         """Check this node and all below it, and add the columns that they read to `names`."""

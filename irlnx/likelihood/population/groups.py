@@ -96,8 +96,10 @@ class Group(Node):
 
     def correlation_root(self, params: Any) -> Float[AnyArray, "C D D"]:
         """Return the lower Cholesky factor of the random effects' correlation matrix."""
-        xp, size = array_module(params), len(self.units)
-        below, eye = np.tri(size, k=-1, dtype=bool), np.eye(size, dtype=bool)
+        xp = array_module(params)
+        size = len(self.units)
+        below = np.tri(size, k=-1, dtype=bool)
+        eye = np.eye(size, dtype=bool)
         if not self.places.correlations.size:
             return eye[None].repeat(len(self.classes), 0)
         partial = params[self.places.correlations][:, below.cumsum().reshape(eye.shape) - 1] * below
@@ -120,12 +122,14 @@ class Group(Node):
         """
         shape = (len(self.classes), 1 if effects is None else effects.shape[-1])
         common = params[self.places.entries].T[..., None]
-        common, moved = jnp.broadcast_to(common, (len(common), *shape)), {}
+        common = jnp.broadcast_to(common, (len(common), *shape))
+        moved = {}
         for one, centre in zip(self.moved, self.centres(params, x), strict=True):
             effect = 0 if one.effect is None or effects is None else effects[:, one.effect]
             moved[one.entry] = jnp.broadcast_to(one.link.bounded(centre[:, None] + effect), shape)
         # Joined from slices, since the gradient of an update in place would be a scatter.
-        parts, done = list[Array](), 0
+        parts = list[Array]()
+        done = 0
         for entry in sorted(moved):
             parts += [common[done:entry], moved[entry][None]]
             done = entry + 1

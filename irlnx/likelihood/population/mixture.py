@@ -40,10 +40,8 @@ class Marginal(Objective):
         Each sequence in `by_term` has an item for each term. An element of a list is the tuple of a
         term and its items.
         """
-        rows, count = (
-            list(zip(self.terms, *by_term, strict=True)),
-            len(self.terms) // len(self.groups),
-        )
+        rows = list(zip(self.terms, *by_term, strict=True))
+        count = len(self.terms) // len(self.groups)
         return [rows[first : first + count] for first in range(0, len(rows), count)]
 
     def in_order(self, by_group: list[Any]) -> Any:
@@ -128,7 +126,8 @@ class Mixture(Marginal):
         for group, rows in zip(self.groups, self.by_group(self.cells), strict=True):
             effects = None
             if z is not None:
-                root, own_z = group.cholesky(params), z[:, : len(group.units)]
+                root = group.cholesky(params)
+                own_z = z[:, : len(group.units)]
                 effects = jnp.einsum("cde,ge->gcd", root, own_z, precision="highest")[..., None]
             own = jax.vmap(group.own, (None, 0, 0))(params, self.x, effects)
             found += [cells.tables(term, own) for term, cells in rows]
@@ -175,14 +174,16 @@ class Mixture(Marginal):
             The parts are its joint with each class, the log of the classes' prior chances, and each
             term's log-probabilities of its outcomes.
             """
-            tables, priors = self._tables(params), self.shares.log_priors(params)
+            tables = self._tables(params)
+            priors = self.shares.log_priors(params)
             joint = priors + self._totals(tables)
             return jax.nn.logsumexp(joint, 1), joint, priors, *tables
 
         (_, joint, priors, *tables), (scores, _, slopes, *moves), second = differentiate(
             outputs, self.counts, params, hessian
         )
-        subjects, chances = jnp.arange(len(joint)), jax.nn.softmax(joint)
+        subjects = jnp.arange(len(joint))
+        chances = jax.nn.softmax(joint)
         weights = self.counts[:, None] * chances
         design = gram(slopes, jnp.broadcast_to(self.counts[:, None], joint.shape))
         parts = [(gram(slopes, weights), design, jnp.diag(design))]
@@ -198,7 +199,8 @@ class Mixture(Marginal):
                 pieces.append(_flat(own[:, at], expected, cells.unit))
         fisher, design, effect = jax.tree.map(lambda *x: sum(x), *parts)
         vectors, shares, owners = jax.tree.map(lambda *x: jnp.concatenate(x, -1), *pieces)
-        gradient, outer = jnp.sum(scores * self.counts, 1), gram(scores, self.counts)
+        gradient = jnp.sum(scores * self.counts, 1)
+        outer = gram(scores, self.counts)
         curve = Curvature(gradient, second, outer, fisher, design, effect, scores)
         return curve._replace(pieces=Pieces(vectors, shares, owners, subjects))
 
@@ -217,7 +219,8 @@ class Mixture(Marginal):
 
         def in_cell(term: Term, counts: Array, x: Array) -> Any:
             """Return `fisher`, `design` and `effect` for the counts [C, ...] at covariates `x`."""
-            own, slopes = group.own(params, x), jax.jacfwd(group.own)(params, x)
+            own = group.own(params, x)
+            slopes = jax.jacfwd(group.own)(params, x)
             curve = jax.vmap(lambda n, at: term.curvature(n, at, hessian=False))(counts, own)
             fisher, design = (
                 jnp.einsum("cip,cij,cjq->pq", slopes, matrix, slopes, precision="highest")

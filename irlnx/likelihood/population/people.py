@@ -28,7 +28,8 @@ def representatives(
     distribution of the random effects. The same subjects serve every vector.
     """
     distinct, pattern = population.covariates
-    owner, found = population.owner, []
+    owner = population.owner
+    found = []
     rows, kind = patterns([distinct[pattern], population.shares.x[owner]], len(owner))
     frequency = np.bincount(kind, (population.weights / np.bincount(owner))[owner])
     for group in population.groups:

@@ -34,7 +34,8 @@ from irlnx.likelihood.units import Clusters, all_episodes, needs_clusters
 from irlnx.pytree import array_module
 from irlnx.tables.episodes import EpisodeLabels
 
-MOST_CLASSES, MOST_DRAWS = 20, 100_000
+MOST_CLASSES = 20
+MOST_DRAWS = 100_000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -89,7 +90,8 @@ class Population(Study):
                 "batch_size= and held_out= take decisions one by one, and a population's "
                 "likelihood is of all of a subject's together. Drop those, and use penalty=."
             )
-        varying, shared = as_names(varying, "varying"), as_names(shared, "shared")
+        varying = as_names(varying, "varying")
+        shared = as_names(shared, "shared")
         if varying or len(classes) > 1:
             specs[0].units.groups("subject")  # It raises if the subjects are not named.
         for keyword, given, needs, needed in (
@@ -170,10 +172,8 @@ class Population(Study):
                 f"Subject {subject} has several sampling weights. A population samples whole "
                 "subjects, so give each one weight."
             )
-        return (
-            found
-            / np.concatenate([x._labels().weights[x._episode_of] for x in self.evidence]).mean()
-        )
+        by_decision = np.concatenate([x._labels().weights[x._episode_of] for x in self.evidence])
+        return found / by_decision.mean()
 
     def clusters(self) -> Clusters | None:
         """Return each subject as a cluster of their own, or None if errors are not clustered."""
@@ -344,7 +344,8 @@ class Population(Study):
         They are the estimated entries, then the classes' shares, then their log-odds if those have
         covariates.
         """
-        log_odds, shares = self.shares.places.ravel(), np.arange(len(self.names), len(self.labels))
+        log_odds = self.shares.places.ravel()
+        shares = np.arange(len(self.names), len(self.labels))
         estimated = np.flatnonzero(self.space.estimated)
         found = [np.setdiff1d(estimated, log_odds)]
         if self.space.estimated[log_odds].any():
@@ -414,7 +415,8 @@ class Population(Study):
         """
         if any(f"[{label}]" in name for label in self.classes for name in self.fixed):
             return params
-        found, shares = params.copy(), self.shares.places
+        found = params.copy()
+        shares = self.shares.places
         logits = np.vstack([np.zeros(shares.shape[1]), params[shares]])
         for group in self.groups:
             order = np.lexsort(params[group.places.entries].T[::-1])

@@ -112,7 +112,8 @@ def _shells(dimensions: int, size: int) -> tuple[np.ndarray, np.ndarray]:
     from scipy import special
 
     rng = np.random.default_rng(0)
-    points, log_weights = [], []
+    points = []
+    log_weights = []
     nodes, weights = special.roots_genlaguerre(max(int(np.log2(size)) - 2, 2), dimensions / 2 - 1)
     counts = np.ceil(size / 2 * np.sqrt(weights) / np.sqrt(weights).sum() - 0.5).clip(1).astype(int)
     for node, weight, count in zip(nodes, weights, counts, strict=True):

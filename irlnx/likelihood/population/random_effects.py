@@ -126,7 +126,8 @@ class Pins(NamedTuple):
         onto the posterior that `quadratic` approximates, given the subject's `average` covariates.
         A pinned effect keeps the values that it had at `self.params`, and is only weighted anew.
         """
-        mean, spread = group.means(params, average), group.spreads(params)
+        mean = group.means(params, average)
+        spread = group.spreads(params)
         old_mean = jnp.where(self.effects, group.means(self.params, average), mean)
         old_spread = jnp.where(self.effects, group.spreads(self.params), spread)
         root = group.correlation_root(params)
@@ -137,7 +138,8 @@ class Pins(NamedTuple):
 
         # The same values of the effects, as the present law would have drawn them.
         unit = jnp.where(self.effects, spread, 1)
-        shift, ratio = (old_mean - mean) / unit, jnp.where(self.effects, old_spread / unit, 1)
+        shift = (old_mean - mean) / unit
+        ratio = jnp.where(self.effects, old_spread / unit, 1)
         if group.places.correlations.size:
             inverse = jnp.linalg.inv(root)
             turn = jnp.matmul(inverse, ratio[..., None] * old_root, precision="highest")
@@ -173,7 +175,8 @@ class RandomEffects(Marginal):
 
         The points follow the population's distribution until `adapted` or `placed_at` moves them.
         """
-        groups, subjects = population.groups, len(population.weights)
+        groups = population.groups
+        subjects = len(population.weights)
         found = cls(
             space=population.space,
             counts=population.weights.astype(population.settings.dtype),
@@ -265,7 +268,8 @@ class RandomEffects(Marginal):
         Quadrature points are placed under this vector, since a narrower prior would hide the shape
         of a subject's likelihood. Signs are kept.
         """
-        xp, spreads = array_module(params, self.spreads), params[self.spreads]
+        xp = array_module(params, self.spreads)
+        spreads = params[self.spreads]
         wide = xp.copysign(xp.maximum(abs(spreads), WIDE), spreads)
         return with_entries(params, self.spreads, wide)
 
@@ -355,7 +359,8 @@ def _panels(population: Population) -> tuple[Panel, ...]:
 
     Each `Panel` holds its subjects' covariates and counts. The split keeps the padding small.
     """
-    (x, pattern), terms = population.covariates, population.terms
+    x, pattern = population.covariates
+    terms = population.terms
     keys, cell = np.unique(population.owner * len(x) + pattern, return_inverse=True)
     # A last, empty cell pads those who have fewer.
     sums = sparse.csr_array(

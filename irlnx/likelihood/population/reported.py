@@ -28,7 +28,8 @@ def values(population: Population, params: Any) -> Any:
     become plain ones, and any classes' mean shares are appended. `params` may be a JAX array, or a
     complex NumPy one, as the delta method needs.
     """
-    xp, found = array_module(params), _with_intercepts(population, params, -1)
+    xp = array_module(params)
+    found = _with_intercepts(population, params, -1)
     for group in population.groups:
         spreads = group.spreads(params)
         signs = xp.where(spreads.real < 0, -1, 1)
@@ -45,10 +46,12 @@ def values(population: Population, params: Any) -> Any:
 
 def vector(population: Population, reported: Any) -> Any:
     """Convert the numbers that a result reports into the fitted vector. It inverts `values`."""
-    xp, size = array_module(reported), len(population.entries)
+    xp = array_module(reported)
+    size = len(population.entries)
     found = _with_intercepts(population, reported[:size], 1)
     for group in population.groups:
-        spreads, pairs = group.places.spreads, group.places.correlations
+        spreads = group.places.spreads
+        pairs = group.places.correlations
         found = with_entries(found, spreads, reported[spreads] / group.units)
         if pairs.size:
             rows, columns = np.tril_indices(len(group.units), -1)
@@ -71,7 +74,9 @@ def _with_intercepts(population: Population, params: Any, sign: int) -> Any:
     The move is on the unbounded scale. A `sign` of -1 goes from the subject with average covariates
     to one whose covariates are zero, and 1 goes back. An intercept that would overflow is NaN.
     """
-    xp, designs, found = array_module(params), population.designs, params
+    xp = array_module(params)
+    designs = population.designs
+    found = params
     means = np.concatenate([[], *(x.matrix.mean() for k, x in designs.items() if k != SHARE)])
     for group in population.groups:
         for one, centres in zip(group.moved, group.centres(params, sign * means), strict=True):
@@ -92,7 +97,8 @@ def held_entries(population: Population, space: ParameterSpace) -> dict[int, flo
     Reported values, such as spreads and shares, are converted to the vector's terms. Raise
     InputError if a name is unknown or cannot be held by itself, or a value is outside `space`.
     """
-    held, shares = {}, {}
+    held = {}
+    shares = {}
     for name, value in population.fixed.items():
         check_choice("parameter in fixed=", name, population.labels)
         at = population.labels.get_loc(name)

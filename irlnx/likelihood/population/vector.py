@@ -65,14 +65,17 @@ class Vector:
 
     def __init__(self, population: Population) -> None:
         """Add each class's entries and then the shares', and group the classes of one model."""
-        self._population, self._at = population, dict[str, int]()
+        self._population = population
+        self._at = dict[str, int]()
         self.entries: list[Entry] = []
-        self._columns, end = {}, 0
+        self._columns = {}
+        end = 0
         for name, design in population.designs.items():
             if name != SHARE:
                 self._columns[name] = end, end + design.matrix.shape[1]
                 end += design.matrix.shape[1]
-        specs, groups = list(population.classes.values()), list[Group]()
+        specs = list(population.classes.values())
+        groups = list[Group]()
         for position, (label, spec) in enumerate(population.classes.items()):
             new = self._class(position, label, spec)
             alike = [i for i, x in enumerate(groups) if _alike(x, specs[x.classes[0]], new, spec)]
@@ -82,7 +85,8 @@ class Vector:
                 groups[alike[0]] = old._with(places=places, classes=old.classes + new.classes)
             else:
                 groups.append(new)
-        self.groups, self.shares = tuple(groups), self._shares()
+        self.groups = tuple(groups)
+        self.shares = self._shares()
 
     def _add(self, entry: Entry) -> int:
         """Return the position of the entry with this one's name, appending it if there is none.
@@ -104,7 +108,10 @@ class Vector:
         """
         population = self._population
         stems = {int(i): k for k, at in spec.layout.positions.items() for i in flattened(at)}
-        entries, moved, coefficients, effects = {}, [], [], list[Entry]()
+        entries = {}
+        moved = []
+        coefficients = []
+        effects = list[Entry]()
         # Shared parameters come first, so that the classes can share their correlations too.
         for i in sorted(stems, key=lambda i: stems[i] in population.by_class):
             keys = (spec.names[i], stems[i]) if spec.space.estimated[i] else ()
@@ -200,10 +207,11 @@ def _own_entry(name: str, stem: str, spec: Specification, i: int, is_moved: bool
     random effect and has only a lower bound, it is kept off that bound, where its log is infinite.
     """
     space = spec.space
-    low, high, start, scale = (
-        float(x[i]) for x in (space.low, space.high, space.start, space.scale)
-    )
-    is_open, searched = bool(space.open_low[i]), (i, i + 1) in space.searched
+    low, high = float(space.low[i]), float(space.high[i])
+    start = float(space.start[i])
+    scale = float(space.scale[i])
+    is_open = bool(space.open_low[i])
+    searched = (i, i + 1) in space.searched
     if is_moved and low > -np.inf and high == np.inf:
         is_open = True
         start = start if start > low else low + 0.1
@@ -223,6 +231,7 @@ def _alike(one: Group, one_spec: Specification, other: Group, other_spec: Specif
             ([x._with(agent=x.agent_at(zeros)) for x in spec.terms], group.units)
         )
 
-    (leaves, structure), (others, theirs) = flat(one, one_spec), flat(other, other_spec)
+    leaves, structure = flat(one, one_spec)
+    others, theirs = flat(other, other_spec)
     same = structure == theirs and one.moved == other.moved
     return same and all(a is b or np.array_equal(a, b) for a, b in zip(leaves, others, strict=True))
