@@ -161,7 +161,8 @@ class Problem:
         total = self._evaluated(vector, penalised=True)
         if not jacobian:
             return total
-        return total + jnp.log(self._link.slope(vector[self._study.space.estimated])).sum()
+        slopes = self._units * self._link.slope(vector[self._study.space.estimated])
+        return total + jnp.log(slopes).sum()
 
     def fit(
         self, start: Mapping[str, Any] | None = None, *, progress: bool | None = None
