@@ -10,16 +10,23 @@ import numpy as np
 import pandas as pd
 
 from irlnx.agent import Agent
-from irlnx.errors import ConvergenceWarning, InputError, check_choice, check_count
+from irlnx.errors import ConvergenceError, ConvergenceWarning, InputError, check_choice, check_count
 from irlnx.estimation.batches import estimate_each
 from irlnx.estimation.fitted import critical
 from irlnx.estimation.maximum import estimate
 from irlnx.estimation.optimise.early_stopping import holding_out
 from irlnx.estimation.population import search
 from irlnx.fitting.problem import maximised, result_of
-from irlnx.fitting.studies import DIFFERENCES, check_all_used, each_agent, named_errors, study_of
+from irlnx.fitting.studies import (
+    DIFFERENCES,
+    check_all_used,
+    each_agent,
+    named_errors,
+    rereadable,
+    study_of,
+)
 from irlnx.fitting.verbs import Data, Worlds
-from irlnx.likelihood.options import Options
+from irlnx.likelihood.options import Options, by_name
 from irlnx.likelihood.population.population import Population
 from irlnx.likelihood.study import Study
 from irlnx.progress import Progress, Report
@@ -140,7 +147,8 @@ def compare(
             that say how, as in `{"mixed": {"varying": ["k"]}}`.
         progress: As for `fit`.
     """
-    candidates = _candidates(mdp, demos, model, agents, learn, populations or {}, options)
+    learn, populations, options = map(rereadable, (learn, populations or {}, options))
+    candidates = _candidates(mdp, demos, model, agents, learn, populations, options)
     if any(isinstance(x, Population) for x in candidates.values()):
         if by == "episode":
             raise InputError("A population is judged on whole subjects. Drop by='episode'.")
@@ -162,7 +170,12 @@ def compare(
     notes = []
     with Progress(progress) as report:
         for name, study in candidates.items():
-            findings[name] = finding = maximised(study, _named(name, report))
+            try:
+                findings[name] = finding = maximised(study, _named(name, report))
+            except ConvergenceError as error:
+                notes.append(f"The fit of {name!r} did not converge at all. {error}")
+                warnings.warn(notes[-1], ConvergenceWarning, stacklevel=2)
+                continue
             settled[name] = finding.converged
             if fold is not None:
                 scores[name], in_folds = _held_out(finding, fold, by, _named(name, report))
@@ -177,13 +190,14 @@ def compare(
     effects = [(x.effective_sizes[0] or 0) / max(x.n_parameters, 1) for x in good.values()]
     effect = max(effects, default=1)
     rows = {k: x.criteria(effect) | {"converged": settled[k]} for k, x in findings.items()}
+    rows |= {name: {"converged": False} for name in candidates if name not in findings}
     table = pd.DataFrame.from_dict(rows, orient="index").reindex(columns=[*_COLUMNS, "converged"])
     if table["effective_parameters"].eq(table["parameters"]).all():
         table = table.drop(columns="effective_parameters")
     table = table.rename_axis("agent").sort_values("bic", kind="stable")
     if fold is None:
         return Comparison(table, fits, "bic", tuple(notes))
-    table = _with_held_out(table, pd.DataFrame(scores), sizes)
+    table = _with_held_out(table, pd.DataFrame(scores, range(len(sizes)), list(rows), float), sizes)
     reach = critical(0.95, len(sizes) - 1) * table["behind_se"]
     if close := table.index[1:][(table["behind"] <= reach + 1e-9)[1:]].tolist():
         notes.append(
@@ -204,7 +218,8 @@ def _candidates(
 ) -> dict[str, Study]:
     """Check the arguments of `compare`, and return each candidate's model and data as a `Study`.
 
-    Nothing is fitted. A candidate's keywords in `populations` replace those in `options`.
+    Nothing is fitted. A candidate's keywords in `populations` replace those in `options`, but
+    its `fixed` adds to theirs.
     """
     each = each_agent(model, agents, learn)
     found = {}
@@ -214,7 +229,9 @@ def _candidates(
         own = dict(populations.get(name, {}))
         for key in own:
             check_choice("keyword in populations=", key, (*DIFFERENCES, "positive", "fixed"))
-        found[name] = named_errors(name, study_of, mdp, demos, *arguments, {**options, **own})
+        fixed = by_name("fixed", options.get("fixed")) | by_name("fixed", own.get("fixed"))
+        keywords = {**options, **own, "fixed": fixed}
+        found[name] = named_errors(name, study_of, mdp, demos, *arguments, keywords)
         named_errors(name, check_all_used, [found[name]], (), own)
     check_all_used(found.values(), learn, options)
     return found
@@ -246,7 +263,11 @@ def _held_out(
     if np.isnan(finding.estimate.log_likelihood):
         return scores, False
     if isinstance(finding, PopulationMaximum):
-        found = [search.estimate_population(study, report, ~x, finding.found.draws) for x in masks]
+        draws = finding.found.draws
+        try:
+            found = [search.estimate_population(study, report, ~held, draws) for held in masks]
+        except ConvergenceError:
+            return scores, False
         for held, part in zip(masks, found, strict=True):
             joint = study.shares.log_priors(part.estimate.params) + search.by_class(study, part)
             scores[held] = (study.weights * np.logaddexp.reduce(joint, 1))[held]

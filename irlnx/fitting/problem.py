@@ -19,7 +19,7 @@ from irlnx.errors import ConvergenceError, ConvergenceWarning, InputError, check
 from irlnx.estimation import sampling
 from irlnx.estimation.maximum import estimate_pooled
 from irlnx.estimation.population.search import estimate_population
-from irlnx.fitting.studies import check_all_used, study_of
+from irlnx.fitting.studies import check_all_used, rereadable, study_of
 from irlnx.likelihood.links import Link
 from irlnx.likelihood.options import Options, by_name
 from irlnx.likelihood.parameters import with_entries
@@ -100,6 +100,7 @@ class Problem:
             shared=shared,
             draws=draws,
         )
+        learn, keywords = rereadable(learn), rereadable(keywords)
         self._study = study_of(mdp, demos, model, agent, learn, keywords)
         check_all_used([self._study], learn, keywords)
         self._objectives: dict[Any, Any] = {}
@@ -142,7 +143,10 @@ class Problem:
         with which a fit starts, and they are placed anew on each subject's posterior at each call.
         """
         vector = self._study.vector_of(by_name("params", params), "params")
-        return self._evaluated(vector, penalised=False)
+        total = self._evaluated(vector, penalised=False)
+        if isinstance(self._study, Population):  # In the vector, the sign of a spread is free.
+            return jnp.where((vector[self._study.is_spread] < 0).any(), jnp.nan, total)
+        return total
 
     def log_density(
         self, position: Float[Array, " K"], *, jacobian: bool = True

@@ -1,7 +1,7 @@
 """From a caller's arguments to a study, in which each class takes those that it has a use for."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from irlnx.agent import Agent
@@ -14,6 +14,16 @@ from irlnx.likelihood.study import Study
 
 DIFFERENCES = tuple(Population.of.__kwdefaults__ or ())
 """The keywords that say how subjects differ."""
+
+
+def rereadable(given: Any) -> Any:
+    """Return an argument with any iterator in it, such as a generator of names, made a tuple.
+
+    Each class and each candidate reads the arguments, and the first would use an iterator up.
+    """
+    if isinstance(given, dict):
+        return {key: rereadable(value) for key, value in given.items()}
+    return tuple(given) if isinstance(given, Iterator) else given
 
 
 def study_of(
@@ -38,6 +48,8 @@ def study_of(
             str(name): named_errors(name, _class, mdp, demos, *own, options)
             for name, own in each_agent(model, agent, learn).items()
         }
+    elif isinstance(learn, Mapping):
+        raise InputError("learn= is a mapping only if the agent is one too. Pass a list of names.")
     else:
         classes = {"": _class(mdp, demos, model, agent, learn, options)}
         if all(
@@ -68,9 +80,12 @@ def each_agent(model: Any, agents: Any, learn: Any) -> dict[Any, tuple[Any, Any,
     for name, agent in agents.items():
         own_model = model.get(name) if isinstance(model, Mapping) else model
         own_learn = learn.get(name, ()) if isinstance(learn, Mapping) else learn
-        if isinstance(learn, Mapping) and isinstance(agent, Agent):
+        members = list(agent.values()) if isinstance(agent, Mapping) else [agent]
+        has_own_list = isinstance(learn, Mapping) and not isinstance(own_learn, Mapping)
+        if has_own_list and all(isinstance(member, Agent) for member in members):
+            known = {key: None for member in members for key in member.params}
             for one in as_names(own_learn, "learn"):
-                named_errors(name, check_learnable, one, agent.params)
+                named_errors(name, check_learnable, one, known)
         found[name] = own_model, agent, own_learn
     return found
 

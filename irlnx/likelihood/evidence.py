@@ -28,7 +28,7 @@ class Model(NamedTuple):
 
     Attributes:
         mdp: The world.
-        params: The value of each parameter that the fit has, by name.
+        params: The value of each parameter of the fit and of the agent, by name.
         reward: The reward [S, A] at those values. In a sampled world, S counts its `observations`.
         agent: The agent at those values.
     """
@@ -190,8 +190,9 @@ class RowTerm(Term):
         """Call the user's `log_probability` on each row, under the model at `params`."""
         if params.ndim > 1:
             return jax.vmap(self.log_probabilities, out_axes=-1)(params)
-        named = self.layout.unpack(params)
-        model = Model(self.world.value, named, self.reward_at(params), self.agent_at(params))
+        agent = self.agent_at(params)
+        named = agent.params | self.layout.unpack(params)
+        model = Model(self.world.value, named, self.reward_at(params), agent)
         rows = self.evidence._columns
         found = jax.vmap(lambda row: self.evidence.log_probability(_Row(row), model))(rows)
         return jnp.asarray(found, params.dtype)[None]

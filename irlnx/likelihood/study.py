@@ -15,8 +15,9 @@ from irlnx.errors import InputError, check_choice
 from irlnx.likelihood.links import Link
 from irlnx.likelihood.objective import Objective
 from irlnx.likelihood.options import Settings
-from irlnx.likelihood.parameters import ParameterSpace, flattened, with_entries
+from irlnx.likelihood.parameters import ParameterSpace, flattened, started_at, with_entries
 from irlnx.likelihood.units import Clusters
+from irlnx.pytree import array_module, is_traced
 
 if TYPE_CHECKING:
     from irlnx.likelihood.specification import Condition, Specification
@@ -139,7 +140,7 @@ class Study:
     def vector_of(self, params: Mapping[str, Any], keyword: str, whole: bool = True) -> Any:
         """Pack parameters by name into the vector that is fitted. The values may be traced.
 
-        A name of an agent's parameter that `fixed=` holds is ignored.
+        What `fixed=` holds stays held. Another value for it is refused, unless it is traced.
 
         Args:
             params: The values, as a result's `params` has them.
@@ -147,20 +148,44 @@ class Study:
             whole: Whether every parameter that is estimated must be given. If not, the others
                 take their starting values.
         """
-        values = self.report(np.asarray(self.space.start))
+        start = self.report(np.asarray(self.space.start))
+        fixed = set(self.fixed).union(*(spec.fixed for spec in self.classes.values()))
+        held = self.by_name(start) | self.constants
+        values = start
         missing = np.zeros(len(self.labels), bool)
         missing[self.rows] = whole
-        for name in (name for name in params if name not in self.constants):
-            check_choice(f"parameter in {keyword}", name, self.positions)
-            at = flattened(self.positions[name])
-            given = flattened(params[name])
-            if given.shape != at.shape or given.dtype.kind not in "iuf":
-                raise InputError(f"{keyword}[{name!r}] must have {at.size} number(s).")
-            values = with_entries(values, at, given)
-            missing[at] = False
+        for name, value in params.items():
+            check_choice(f"parameter in {keyword}", name, held)
+            given = self._entries_of(name, value, held[name], keyword)
+            if name not in fixed:
+                at = flattened(self.positions[name])
+                values = with_entries(values, at, given)
+                missing[at] = False
+            elif not is_traced(given) and not np.allclose(given, flattened(held[name])):
+                raise InputError(
+                    f"{keyword}[{name!r}] is not the value at which fixed= holds it. Leave it out "
+                    "of one of the two."
+                )
         if missing.any():
             raise InputError(f"{keyword} has no value for {self.labels[missing][0]!r}. Add one.")
-        return self.unreport(values)
+        return self.unreport(with_entries(start, self.rows, values[self.rows]))
+
+    def _entries_of(self, name: str, value: Any, example: Any, keyword: str) -> Any:
+        """Flatten a caller's `value` of a parameter, which must be numbers shaped like `example`.
+
+        A Series or a DataFrame is matched to the parameter's states and actions by its labels.
+        """
+        if isinstance(value, pd.Series | pd.DataFrame):
+            unknowns = {k: x for spec in self.classes.values() for k, x in spec.unknowns.items()}
+            unknown = unknowns.get(name) or unknowns.get(name.rpartition("[")[0])
+            if unknown is not None:
+                value = started_at({name: unknown}, {name: value}, keyword)[name].start
+        if isinstance(example, np.ndarray):
+            value = array_module(*jax.tree.leaves(value)).asarray(value)
+        shape = jax.tree.map(np.shape, example)
+        if jax.tree.map(np.shape, value) != shape or flattened(value).dtype.kind not in "iuf":
+            raise InputError(f"{keyword}[{name!r}] must be numbers, with the shape {shape}.")
+        return flattened(value)
 
     def row_positions(self, names: Any) -> np.ndarray:
         """Return the index in `labels` of each of these `names` of rows of a result's table.

@@ -90,7 +90,7 @@ class Counterfactual(NamedTuple):
             """Return one subject's `Model`, in which the changed values replace the fitted ones."""
             values = spec.constants | params | changed
             own = agent._with_params({name: params[key] for key, name in learnt.items()})
-            return Model(world, values, model(values), own)
+            return Model(world, own.params | values, model(values), own)
 
         return modelled
 

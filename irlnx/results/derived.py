@@ -170,10 +170,11 @@ def _sums(
         found = jax.tree.leaves(batched(flat[np.resize(at, size)]))
         for total, example, values in zip(sums, leaves, found, strict=True):
             values = np.asarray(values, np.float64)[: len(at)]
-            if (np.isnan(values) & ~np.isnan(example)).any():
+            if (np.isnan(values) != np.isnan(example)).any():
                 raise ConvergenceError(
-                    "The agent's values do not exist at some of the parameters that this averages "
-                    "over. Check irlnx.solve over the range of their intervals, or of the subjects."
+                    "The quantity is NaN at some of the parameters that it averages over, as where "
+                    "the agent's values do not exist. Check it, and irlnx.solve, over the range of "
+                    "the parameters' intervals and of the subjects."
                 )
             for row in np.unique(at // width):
                 own = (at // width == row) & (weights.ravel()[at] > 0)

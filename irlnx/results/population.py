@@ -257,7 +257,9 @@ class PopulationMaximum(Maximum):
             )
         sign = np.copysign(1, self.estimate.params[row]) if study.is_spread[row] else 1
         held = sign * values / study.entries[row].unit
-        return np.array([search.refitted(study, self.found, {row: x}, report).value for x in held])
+        ends = [search.refitted(study, self.found, {row: x}, report) for x in held]
+        warn_of_failures(np.array([end.converged for end in ends]), "points of the profile")
+        return np.array([end.value for end in ends])
 
     def n_units(self, by: str | None = None) -> int:
         """Return the number of subjects, whom a bootstrap resamples. Any other `by` raises."""
@@ -273,9 +275,9 @@ class PopulationMaximum(Maximum):
         for row in found:
             repeats = np.bincount(rng.integers(0, units, units), minlength=units)
             with contextlib.suppress(ConvergenceError):
-                row[:] = study.in_order(
-                    search.refitted(study, self.found, {}, report, repeats).params
-                )
+                end = search.refitted(study, self.found, {}, report, repeats)
+                if end.converged:
+                    row[:] = study.in_order(end.params)
         warn_of_failures(~np.isnan(found).any(1), "bootstrap draws, which are left out")
         return found
 
@@ -287,6 +289,7 @@ class PopulationMaximum(Maximum):
             for term in filter(None, dict.fromkeys(terms.tolist())):
                 at = np.flatnonzero(terms == term)
                 end = search.refitted(study, self.found, dict.fromkeys(at.tolist(), 0.0), report)
+                warn_of_failures(np.array([end.converged]), f"refits without {term}")
                 found[term] = end.value, len(at), at
         return found or super().without_each_term()
 

@@ -81,8 +81,14 @@ class Predictions:
 
         def quantity(model: Model, _: Redrawn) -> dict[str, Any]:
             """Return the caller's function of one subject's model, as a dict of its results."""
-            found = function(model)
-            return dict(found) if isinstance(found, Mapping) else {"value": found}
+            try:
+                found = function(model)
+            except KeyError as error:
+                raise InputError(
+                    f"The function failed with {error!r}. model.params has {list(model.params)}."
+                ) from error
+            by_key = found if isinstance(found, Mapping) else {"value": found}
+            return {key: jnp.asarray(value) for key, value in by_key.items()}
 
         self._finding.caution(changed=True)
         try:

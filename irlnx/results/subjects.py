@@ -26,8 +26,9 @@ def own_values(
     shape = len(population.weights), len(population.classes)
     for group, z in zip(population.groups, offsets, strict=True):
         names = population.specs[group.classes[0]].names
-        at = group.places.entries[0]
-        differs = (population.names[at] != names) & population.space.estimated[at]
+        at = group.places.entries
+        is_own = population.names.to_numpy()[at] != names.to_numpy()
+        differs = (is_own & population.space.estimated[at]).any(0)
         differs[[one.entry for one in group.moved]] = True
         members = group.members(params, population.average_covariates, z)
         for i in np.flatnonzero(differs):

@@ -13,6 +13,7 @@ from irlnx.errors import InputError, check_choice, check_count
 from irlnx.results import display
 from irlnx.results.maximum import Maximum
 from irlnx.results.result import FitResult
+from irlnx.tables.labels import spelling
 
 _LATEX = {x: f"\\{x}" for x in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -164,8 +165,9 @@ def _statistics(fit: FitResult) -> pd.Series:
         }
     if fit._has_model:
         rows["Decisions"] = f"{fit.n_decisions:,.10g}"
-        if fit.demos.subjects is not None:
-            rows["Subjects"] = f"{len(fit.demos.subjects):,}"
+        named = [x.subjects for x in fit._finding.study.evidence if x.subjects is not None]
+        if named:
+            rows["Subjects"] = f"{len({spelling(x) for subjects in named for x in subjects}):,}"
     return pd.Series(rows, dtype=object)
 
 

@@ -217,3 +217,75 @@ def test_a_likelihood_ratio_allows_for_what_the_sandwich_does():
     test = robust.likelihood_ratios(irlnx.fit(*wrong, covariance="sandwich"))
     expected = (robust.stderr["gamma"] / plain.stderr["gamma"]) ** 2
     assert test["design_effect"].item() == pytest.approx(expected) and abs(expected - 1) > 1e-3
+
+
+def test_a_tables_reward_is_read_by_its_labels_and_must_have_its_shape():
+    gym = irlnx.envs.gym()
+    demos = irlnx.simulate(0, gym.mdp, gym.reward, AGENT, 100)
+    problem = irlnx.Problem(gym.mdp, demos, rewards.Tabular(), AGENT)
+    reward = np.random.default_rng(0).normal(size=gym.reward.shape)
+    backwards = pd.DataFrame(reward, gym.mdp.states, gym.mdp.actions).iloc[::-1, ::-1]
+    expected = irlnx.log_likelihood(gym.mdp, reward, AGENT, demos)
+    assert_allclose(problem.log_likelihood({"reward": backwards}), expected, rtol=1e-5)
+    with pytest.raises(InputError, match="with the shape"):
+        problem.log_likelihood({"reward": reward.ravel()})
+
+
+@pytest.mark.parametrize("held", ["k", "amount"])
+def test_what_is_fixed_cannot_be_given_another_value(held):
+    params = {"amount": 1.5, "k": 0.2}
+    problem = irlnx.Problem(*GIVEN, learn="k", fixed={held: params[held]})
+    assert problem.log_likelihood(params) == pytest.approx(by_row(1.5, 0.2).sum(), rel=1e-5)
+    with pytest.raises(InputError, match="fixed= holds it"):
+        problem.log_likelihood(params | {held: 0.3})
+
+
+def test_the_jacobian_has_the_units_of_a_weight(x64):
+    problem = irlnx.Problem(*GIVEN, positive=[])
+    slope = jax.grad(lambda x: problem.params(x)["amount"])(np.ones(1)).item()
+    gap = problem.log_density(np.ones(1)) - problem.log_density(np.ones(1), jacobian=False)
+    assert gap == pytest.approx(np.log(slope)) and abs(gap) > 0.1
+
+
+def test_generators_of_names_reach_every_class_and_a_spread_has_no_sign():
+    classes = {"a": AGENT, "b": AGENT}
+    problem = irlnx.Problem(*GIVEN[:3], classes, learn=iter(["k"]), varying=iter(["amount"]))
+    assert {"k[a]", "k[b]", "spread(amount)"} <= set(problem.names)
+    problem = irlnx.Problem(*GIVEN, learn="k", varying="k")
+    assert np.isnan(problem.log_likelihood({"amount": 1.5, "k": 0.2, "spread(k)": -0.5}))
+    with pytest.raises(InputError, match="Pass a list of names"):
+        irlnx.Problem(*GIVEN, learn={"a": ["k"]})
+    with pytest.raises(InputError, match="Did you mean 'beta'"):
+        irlnx.compare(*GIVEN[:3], {"mixed": classes}, learn={"mixed": ["betta"]})
+
+
+def test_a_candidate_holds_its_own_values_and_everyones():
+    result = irlnx.compare(
+        *GIVEN[:3],
+        {"one": AGENT, "two": {"a": AGENT, "b": AGENT}},
+        learn="k",
+        folds=None,
+        fixed={"amount": 1.5},
+        populations={"two": {"fixed": {"k[a]": 0.4}}},
+    )
+    two = result.fits["two"]
+    assert two.params["amount"] == 1.5 and two.params["k[a]"] == 0.4
+    assert two.subjects["k"].between(two.params["k[b]"], 0.4).all()
+
+
+def test_a_population_that_fails_goes_last_in_a_comparison(monkeypatch):
+    def fail(*_, **__):
+        raise irlnx.ConvergenceError("It has no answer.")
+
+    monkeypatch.setattr("irlnx.fitting.problem.estimate_population", fail)
+    agents = {"two": {"a": AGENT, "b": AGENT}, "one": AGENT}
+    with pytest.warns(irlnx.ConvergenceWarning, match="'two' did not converge at all"):
+        result = irlnx.compare(*GIVEN[:3], agents, learn="k", folds=2)
+    assert result.table["converged"].to_dict() == {"one": True, "two": False}
+    assert result.best == "one" and list(result.fits) == ["one"]
+
+
+def test_a_table_counts_the_subjects_of_every_set():
+    sets = [DATA.demos[:600], DATA.demos[600:]]
+    result = irlnx.fit(DATA.mdp, sets, *GIVEN[2:], learn="k")
+    assert irlnx.side_by_side({"both": result}).statistics.loc["Subjects"].item() == "30"

@@ -149,3 +149,12 @@ def test_mistakes_are_named(function, rows, message):
     )
     with pytest.raises(InputError, match=message):
         irlnx.fit(MDP, kind(rows), MODEL, AGENT)
+
+
+def test_evidence_reads_a_parameter_of_the_agent_that_is_held():
+    class Sharpness(irlnx.Evidence):
+        def log_probability(self, row, model):
+            return norm.logpdf(row["seen"], model.params["beta"] * model.params["base"])
+
+    problem = irlnx.Problem(MDP, Sharpness({"seen": [1.0]}), MODEL, AGENT, fixed={"beta": 2.0})
+    assert problem.log_likelihood({"base": 3.0, "skill": 0}) == pytest.approx(stats.norm.logpdf(5))

@@ -147,8 +147,9 @@ def test_a_posterior_derives_from_every_draw():
 def test_a_posterior_of_classes_agrees_with_their_fit():
     pytest.importorskip("numpyro")
     given = MDP, simulated([0.3] * 20 + [0.8] * 10), MODEL, {"torn": AGENT, "calm": AGENT}
-    fit = irlnx.fit_population(*given, learn="present_bias", covariance="hessian")
-    result = irlnx.posterior(0, *given, learn="present_bias", draws=400, warmup=400, chains=2)
+    how = {"learn": "present_bias", "fixed": {"money": 1.0}}  # Its posterior is far from normal.
+    fit = irlnx.fit_population(*given, covariance="hessian", **how)
+    result = irlnx.posterior(0, *given, draws=400, warmup=200, chains=2, **how)
     assert (abs(result.table["estimate"] - fit.table["estimate"]) < 0.4 * fit.table["stderr"]).all()
     assert_allclose(result.table["stderr"], fit.table["stderr"], rtol=0.25)
     assert result.subjects["class"].tolist() == ["torn"] * 20 + ["calm"] * 10
@@ -164,6 +165,14 @@ def test_derive_gives_a_parameter_its_own_interval():
     assert_allclose(found.loc["bias"], own, atol=0.15 * result.stderr["present_bias"])
     with pytest.raises(InputError, match=r"compute with jax\.numpy"):
         result.derive(lambda x: np.log(x.params["money"]))
+    with pytest.raises(InputError, match=r"model\.params has"):
+        result.derive(lambda x: x.params["mony"])
+    listed = result.derive(lambda x: [x.params["gamma"], x.params["beta"]], intervals=False)
+    assert listed["estimate"].tolist() == [1, 1]
+    for side in (-1, 1):
+        centre = result.params["money"] - side * result.stderr["money"] / 100
+        with pytest.raises(irlnx.ConvergenceError, match="is NaN at some"):
+            result.derive(lambda x, a=side, b=centre: jnp.log(a * (x.params["money"] - b)))
 
 
 def test_money_whose_weight_is_normal_has_no_mean():

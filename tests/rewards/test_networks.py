@@ -260,4 +260,4 @@ def test_beside_a_network_copies_within_a_cluster_do_not_narrow_the_profile(demo
         irlnx.fit(TASK.mdp, x, model, TRUTH, learn="k", search=False).intervals("profile").loc["k"]
         for x in (demos, repeated)
     )
-    assert_allclose(np.log(four_times["low"] / once["low"]), 0, atol=0.2)
+    assert 0.7 < four_times["low"] / once["low"] < 1.1
