@@ -1,6 +1,7 @@
 import gc
 import os
 from importlib import metadata, util
+from pathlib import Path
 
 import pytest
 
@@ -16,8 +17,10 @@ gc.set_threshold(200_000, 50, 100)
 # Each core runs tests of its own, and OpenBLAS's threads spin while they wait for a free one.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("MPLBACKEND", "agg")
-# `irlnx run` turns on the persistent cache, and tests must not write to the user's own.
-os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
+# Workers, subprocesses and later runs share compiled programs. `pytest --cache-clear` drops them.
+# `irlnx run` then uses this cache too, and leaves the user's own alone.
+os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parent / ".pytest_cache/d/compiled")
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 # A GPU image that is offline may lack these. The tests that need one are then skipped.
 OPTIONAL = (

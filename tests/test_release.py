@@ -112,10 +112,12 @@ def assert_has_columns(old, now):
 
 
 @pytest.mark.parametrize("name", [name for name in jobs.CONFIGS if name != "sweep"])
-def test_the_files_and_columns_of_a_run(promised, name, tmp_path):
+def test_the_files_and_columns_of_a_run(name, tmp_path):
     with warnings.catch_warnings(action="ignore"):
         jobs.run_config(name, tmp_path)
-    assert_has_columns(promised["outputs"][name], interface.outputs(tmp_path / name))
+    for release in RELEASES:
+        promised = json.loads((release / "interface.json").read_text())
+        assert_has_columns(promised["outputs"][name], interface.outputs(tmp_path / name))
 
 
 def test_a_half_finished_sweep_goes_on(release, promised, tmp_path):

@@ -183,8 +183,8 @@ def _paired(mdp: Any, agent: Any) -> list[tuple[MDP, Agent]]:
 def _as_features(features: Any, mdp: MDP, used: np.ndarray) -> np.ndarray:
     """Return `features`, an array or a `Linear` model, as an array [S, A, F] for this world.
 
-    `used` [S, A] stands for the available actions. Features of transitions are averaged over the
-    next state.
+    Only the pairs that the mask `used` [S, A] marks need features, whichever actions `mdp` itself
+    has available. Features of transitions are averaged over the next state.
     """
     if isinstance(features, RewardModel):
         check_type("features", features, Linear, "an array [S, A, F] or a Linear model")

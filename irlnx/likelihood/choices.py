@@ -163,6 +163,7 @@ class ChoiceTerm(Term):
         return self.solver.ranges(self.agent, margin)
 
     def smoothed(self, temperature: Float[Array, ""]) -> Self:
+        """Return the term in which the agent plans with soft maxima at `temperature`."""
         return self._with(solver=self.solver.smoothed(temperature))
 
     def sized(self, members: int) -> Self:

@@ -168,7 +168,7 @@ PEOPLE = pd.DataFrame(
 
 def design(formula, table):
     data = choices(pd.concat([TRIALS.assign(subject=i)[:1] for i in range(6)]))
-    return designs({"k": formula}, data.demos, table, None)["k"].matrix
+    return designs({"k": formula}, data.demos._labels(), table, None)["k"].matrix
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "Int8", "float16", "int64"])

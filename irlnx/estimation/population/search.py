@@ -117,8 +117,8 @@ def refitted(
     is given, each subject counts that many times.
 
     Returns:
-        The new parameters and their log-likelihood. Any rise in the penalty is subtracted from it,
-        so that it can be compared with the estimate's.
+        The log-likelihood, the new parameters, and whether the fit converged. Any rise in the fit's
+        `penalty=` is taken from the log-likelihood, so that it can be compared with the estimate's.
     """
     start, settings = found.estimate.params.copy(), population.settings
     start[list(held)] = list(held.values())

@@ -48,7 +48,10 @@ class Stance(Node):
 
     @property
     def weights(self) -> Float[Array, "N *#B"] | None:
-        """The weight of this step's reward in each of a state's N values, or None if all are 1."""
+        """The factor on this step's reward in each of a state's N values, or None if all are 1.
+
+        A state keeps a value for each earlier self who looks ahead to it, by how far ahead that is.
+        """
         raise NotImplementedError
 
     def continuation(self, reward: Table, q: ActionValues, expected: Table) -> Continuation:
