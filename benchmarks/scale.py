@@ -56,7 +56,7 @@ def horizons() -> Iterator[Row]:
         yield compare(work, "horizon 100", *timings, target, faster=False, difference=difference)
 
 
-def thresholds() -> Iterator[Row]:
+def depths() -> Iterator[Row]:
     """Layers of 100 states. Visiting each transition once is a ratio of 10, and sweeps of 100."""
     tasks = [
         irlnx.envs.random_acyclic(depth=n, width=100, actions=4, successors=3) for n in (1000, 100)

@@ -39,7 +39,7 @@ from irlnx.planning.arguments import (
 )
 from irlnx.planning.running import Query, run, within_memory
 from irlnx.planning.select import acyclic_solver, faces_risk, select_solver
-from irlnx.planning.solvers.discounted import Problem
+from irlnx.planning.solvers.discounted import PlanningBatch
 from irlnx.pytree import as_floats, is_traced
 from irlnx.worlds import MDP, TransitionReward
 
@@ -316,7 +316,7 @@ def _inversion(as_q: Callable[[Table, Array], Table]) -> Query:
 
     def query(solver: Any, _: None, table: Any, agent: Agent) -> tuple[Array, Status]:
         """Return the reward whose Q is `as_q(table, beta)`, or NaN, and the solve's status."""
-        problem = Problem(solver, table, agent)
+        problem = PlanningBatch(solver, table, agent)
         q = solver.world.mask(as_q(problem.reward, problem.beta))
         reward, status = solver.invert(problem, q)
         reward = each(finite, reward)

@@ -51,7 +51,7 @@ class Intervals(NamedTuple):
 
     ends: Float[np.ndarray, "K 2"]
     methods: np.ndarray
-    pieces: dict[int, profiles.Pieces]
+    pieces: dict[int, profiles.Segments]
 
 
 def find(

@@ -61,7 +61,7 @@ _SWEEPS = 4
 _BETTER = 0.05
 """A gain in log-likelihood that shows the estimate not to be the optimum."""
 
-Pieces = list[tuple[float, float]]
+Segments = list[tuple[float, float]]
 """One parameter's confidence set, as separate (low, high) intervals in rising order."""
 
 
@@ -165,7 +165,7 @@ def curve(fitted: Fitted, entry: int, values: np.ndarray, report: Report) -> np.
 
 def accepted(
     jobs: Sequence[tuple[Fitted, np.ndarray]], level: float, report: Report
-) -> list[list[Pieces]]:
+) -> list[list[Segments]]:
     """Compute profile-likelihood confidence sets: the values that a likelihood-ratio test accepts.
 
     A ConvergenceWarning is issued if a refit fails, or finds a better optimum than the original.
@@ -380,7 +380,7 @@ class _IntervalSearch:
                 self.far[i], self.far_root[i] = positions[row, last + 1], roots[row, last + 1]
                 self.converged[i] = points.converged[row * count + last + 1]
 
-    def pieces(self) -> list[Pieces]:
+    def pieces(self) -> list[Segments]:
         """Return each parameter's confidence set, as a sorted list of (low, high) intervals.
 
         Call this once `rounds` has finished. There is an interval around each accepted optimum, and
@@ -392,9 +392,9 @@ class _IntervalSearch:
         crossing = self.link.bounded(self._crossing())
         ends = np.where(np.isnan(self.far), endless, crossing).reshape(-1, 2)
         ends = self.fitted.corrected(self.entries[::2], ends).reshape(self.shape)
-        found: list[Pieces] = []
+        found: list[Segments] = []
         for each in ends.tolist():
-            merged: Pieces = []
+            merged: Segments = []
             for low, high in sorted(each):
                 if merged and (low <= merged[-1][1] or np.isclose(low, merged[-1][1], 1e-9, 0)):
                     low, high = merged[-1][0], max(high, merged.pop()[1])

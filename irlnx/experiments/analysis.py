@@ -101,7 +101,7 @@ class Analysis:
         return shown
 
 
-def analyse(config: schema.Config, study: build.Study) -> Analysis:
+def analyse(config: schema.Config, study: build.BuiltStudy) -> Analysis:
     """Run every fit that `config` asks for on `study`, and compute the tables that follow.
 
     Whatever can be checked without fitting is checked first, so that a mistake costs no time.
@@ -132,7 +132,7 @@ def analyse(config: schema.Config, study: build.Study) -> Analysis:
     return found
 
 
-def _check_requests(config: schema.Config, study: build.Study) -> None:
+def _check_requests(config: schema.Config, study: build.BuiltStudy) -> None:
     """Raise InputError if the config's requests conflict, before any time is spent on fitting.
 
     That is so if two fits share a name, if per-subject fits lack subject labels, if Wald intervals
@@ -154,7 +154,9 @@ def _check_requests(config: schema.Config, study: build.Study) -> None:
         raise InputError("Another fit is named 'posterior', as that of [posterior] is. Rename it.")
 
 
-def _fit_pooled(config: schema.Config, study: build.Study, options: dict[str, Any]) -> Analysis:
+def _fit_pooled(
+    config: schema.Config, study: build.BuiltStudy, options: dict[str, Any]
+) -> Analysis:
     """Fit the config's `[agent]` to all subjects' decisions together, and return an `Analysis`.
 
     If the config has `[compare]`, its rival agents are fitted and compared too. `options` has the
@@ -179,7 +181,10 @@ def _fit_pooled(config: schema.Config, study: build.Study, options: dict[str, An
 
 
 def _fit_each_subject(
-    section: schema.Fit, study: build.Study, options: dict[str, Any], comparison: Comparison | None
+    section: schema.Fit,
+    study: build.BuiltStudy,
+    options: dict[str, Any],
+    comparison: Comparison | None,
 ) -> Tables:
     """Fit the agent to each subject's decisions separately, and return tables by file stem.
 
@@ -199,7 +204,7 @@ def _fit_each_subject(
 
 
 def _subject_keywords(
-    key: str, section: schema.Subjects, config: schema.Config, study: build.Study
+    key: str, section: schema.Subjects, config: schema.Config, study: build.BuiltStudy
 ) -> dict[str, Any]:
     """Convert a config's `[populations.NAME]` or `[posterior]` table to keywords for its fit.
 
@@ -225,9 +230,9 @@ def _subject_keywords(
 
 def _prepare_population(
     key: str,
-    section: schema.Population,
+    section: schema.PopulationSection,
     config: schema.Config,
-    study: build.Study,
+    study: build.BuiltStudy,
     options: dict[str, Any],
 ) -> Problem:
     """Return the `Problem` of a population model, in which subjects differ, without fitting it.
@@ -247,7 +252,9 @@ def _prepare_population(
         return Problem(study.world.mdp, study.demos, study.model, **keywords)
 
 
-def _posterior_keywords(config: schema.Config, study: build.Study, options: dict[str, Any]) -> Any:
+def _posterior_keywords(
+    config: schema.Config, study: build.BuiltStudy, options: dict[str, Any]
+) -> Any:
     """Return the keywords for `irlnx.posterior`, or None if the config has no `[posterior]`.
 
     They are that table's own, with the agent, the priors, and those of the fit's `options` that
@@ -346,7 +353,9 @@ def _is_pinned_down(result: FitResult) -> bool:
     return bool((has_error | (table["status"] == "at bound")).all())
 
 
-def _check_changes(changes: dict[str, Change], study: build.Study, options: dict[str, Any]) -> None:
+def _check_changes(
+    changes: dict[str, Change], study: build.BuiltStudy, options: dict[str, Any]
+) -> None:
     """Raise InputError, before any fit, for a `[what_if]` scenario that the model cannot take.
 
     `changes` has each scenario's changed world, reward or parameters, by its name, which the

@@ -27,7 +27,7 @@ class Truth:
 
 
 @dataclasses.dataclass(frozen=True)
-class Study:
+class BuiltStudy:
     """The world, decisions, reward model and agents that are built from a config, ready to fit.
 
     Attributes:
@@ -49,7 +49,7 @@ class Study:
     truth: Truth | None
 
 
-def build_study(config: schema.Config) -> Study:
+def build_study(config: schema.Config) -> BuiltStudy:
     """Build the world, the reward model and the agents, and read or simulate the decisions."""
     if config.data is not None and config.simulate is not None:
         raise InputError("The config has both [data] and [simulate]; keep one.")
@@ -67,7 +67,7 @@ def build_study(config: schema.Config) -> Study:
         demos, truth = world.lift(_read_demos(config, world)), None
     else:
         demos, truth = _simulate(config.simulate, config, world)
-    return Study(world, demos, model, agent, rivals, rival_models, truth)
+    return BuiltStudy(world, demos, model, agent, rivals, rival_models, truth)
 
 
 def _simulate(
@@ -117,7 +117,7 @@ def build_agent(key: str, section: schema.AgentSection) -> Agent:
         return Agent(objective, **keywords)
 
 
-def build_objective(key: str, section: schema.Objective) -> Discount | Aggregator:
+def build_objective(key: str, section: schema.ObjectiveSection) -> Discount | Aggregator:
     """Build the discount or the aggregator of the table at `key`, which must have exactly one."""
     if section.aggregator is not None and section.discount is None:
         return parse_aggregator(f"{key}.aggregator", section.aggregator)

@@ -15,7 +15,7 @@ from irlnx.estimation.optimise import multistart
 from irlnx.experiments.build import build_agents
 from irlnx.experiments.measures import measure
 from irlnx.experiments.reward_models import build_model, is_one_model, true_reward
-from irlnx.experiments.schema import SweepConfig, World
+from irlnx.experiments.schema import SweepConfig, WorldSection
 from irlnx.experiments.worlds import build_world
 from irlnx.likelihood.conditions import Condition
 from irlnx.likelihood.objective import Pooled
@@ -240,7 +240,7 @@ class Experiment:
         return _observing(objective, seen), start, _observing(objective, unseen), row
 
 
-def _worlds(config: SweepConfig) -> dict[str, World]:
+def _worlds(config: SweepConfig) -> dict[str, WorldSection]:
     """Return the config's table for each world of a sweep, by the world's name.
 
     Under `sweep.new_worlds`, each random world is replaced by a copy `"name[i]"` for each seed i,

@@ -13,7 +13,7 @@ from irlnx import plots
 from irlnx.discounts import Discount
 from irlnx.experiments import pages
 from irlnx.experiments.analysis import Analysis
-from irlnx.experiments.build import Study, Truth
+from irlnx.experiments.build import BuiltStudy, Truth
 from irlnx.experiments.schema import Config
 from irlnx.io.files import write_csv, write_text
 from irlnx.io.saving import save
@@ -36,7 +36,7 @@ Figures = dict[str, tuple[Callable[..., Any], float]]
 """By the stem of its file, a function that draws a figure on `ax=`, and its height in inches."""
 
 
-def write_tables(place: Path, found: Analysis, study: Study) -> None:
+def write_tables(place: Path, found: Analysis, study: BuiltStudy) -> None:
     """Write the results `found` into the folder `place`: tables as CSV, and fits as `.irlnx` files.
 
     The tables include the estimates, the reward and the predictions. If the decisions in `study`
@@ -101,7 +101,7 @@ def _sampled_tables(result: Any) -> dict[str, pd.DataFrame]:
     }
 
 
-def write_report(place: Path, found: Analysis, study: Study, config: Config) -> None:
+def write_report(place: Path, found: Analysis, study: BuiltStudy, config: Config) -> None:
     """Write the table of all fits as LaTeX and Markdown, the PNG files, and `report.html`."""
     table = side_by_side(found.fits)
     write_text(place / "table.tex", table.to_latex())

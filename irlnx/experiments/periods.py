@@ -9,7 +9,7 @@ from irlnx.errors import InputError, check_choice
 from irlnx.experiments import catalogue
 from irlnx.experiments.config import validated
 from irlnx.experiments.reward_models import true_reward
-from irlnx.experiments.schema import World
+from irlnx.experiments.schema import WorldSection
 from irlnx.experiments.signatures import call, parameters_of, subclasses_in
 from irlnx.experiments.train_schema import PortfolioTable, PortfolioWorld, TrainConfig
 from irlnx.experiments.worlds import build_world, check_gymnasium_id
@@ -42,7 +42,9 @@ def periods(config: TrainConfig) -> list[Period]:
     env: Any
     if name is None or name in catalogue.WORLDS:
         limit = arguments.pop("time_limit", None)
-        section = World(**config.world.model_dump(exclude={"time_limit"}, exclude_unset=True))
+        section = WorldSection(
+            **config.world.model_dump(exclude={"time_limit"}, exclude_unset=True)
+        )
         world = build_world("world", section)
         _, reward = true_reward("weights", config.weights, config.reward, world)
         env = learning.MDPSampler(world.mdp, reward, time_limit=limit)

@@ -137,7 +137,9 @@ def _build_sum(key: str, section: schema.Channel, world: BuiltWorld, by_transiti
     return functools.reduce(operator.add, terms)
 
 
-def _build_term(key: str, section: schema.Term, world: BuiltWorld, by_transition: bool) -> Any:
+def _build_term(
+    key: str, section: schema.TermSection, world: BuiltWorld, by_transition: bool
+) -> Any:
     """Build the one reward model, or the one known reward, that `section.model` names.
 
     A model's class is passed whichever of `features`, `names` and `per` it takes. Its other
@@ -169,7 +171,9 @@ def _build_term(key: str, section: schema.Term, world: BuiltWorld, by_transition
     return called(kind, {name: x for name, x in supplied.items() if name in parameters_of(kind)})
 
 
-def _known_reward(key: str, section: schema.Term, world: BuiltWorld, by_transition: bool) -> Any:
+def _known_reward(
+    key: str, section: schema.TermSection, world: BuiltWorld, by_transition: bool
+) -> Any:
     """Return the fixed reward, with nothing to fit, that a config's reward table describes.
 
     For `model = "machine"` it is what the world's reward machine pays. Otherwise it is the sum of
@@ -196,7 +200,7 @@ def _known_reward(key: str, section: schema.Term, world: BuiltWorld, by_transiti
 
 
 def _features(
-    key: str, section: schema.Term, world: BuiltWorld, by_transition: bool
+    key: str, section: schema.TermSection, world: BuiltWorld, by_transition: bool
 ) -> tuple[np.ndarray, list[str]]:
     """Return the features [S, A, F] for `world.mdp` that `section` selects, and their F names.
 
@@ -229,7 +233,7 @@ def _features(
 
 
 def _observed_features(
-    key: str, section: schema.Term, world: SampledWorld
+    key: str, section: schema.TermSection, world: SampledWorld
 ) -> tuple[Any, list[str]]:
     """Return a function from a sampled world's observations to features, and the features' names.
 

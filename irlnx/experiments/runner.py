@@ -14,7 +14,7 @@ import pandas as pd
 from irlnx.errors import InputError, check_type
 from irlnx.experiments import folder, outputs
 from irlnx.experiments.analysis import Analysis, analyse
-from irlnx.experiments.build import Study, build_study
+from irlnx.experiments.build import BuiltStudy, build_study
 from irlnx.experiments.config import Tree, load, locate, paths_in, validated
 from irlnx.experiments.schema import Config, PathsConfig, SweepConfig
 from irlnx.experiments.sweeps import run_sweep
@@ -96,7 +96,7 @@ def _run_fits(configs: dict[str, Config], out: folder.Folder) -> dict[str, FitRe
     return fits
 
 
-def _summary(case: str, study: Study, found: Analysis) -> str:
+def _summary(case: str, study: BuiltStudy, found: Analysis) -> str:
     """Return one case's part of `summary.txt`, under the case's name if it has one."""
     lines = [case, "=" * len(case)] if case else []
     if skipped := getattr(study.world.source, "unanswered", 0):
@@ -117,7 +117,7 @@ def _fit_record(fit: Any, *more: str) -> dict[str, Any]:
     return record
 
 
-def _record(case: str, config: Config, study: Study, found: Analysis) -> dict[str, Any]:
+def _record(case: str, config: Config, study: BuiltStudy, found: Analysis) -> dict[str, Any]:
     """Return the dict that `result.json` holds for the config's case of this name.
 
     It has the estimates, intervals and convergence of the fits in `found`, the true parameters if

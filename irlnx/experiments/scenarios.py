@@ -7,7 +7,7 @@ import pandas as pd
 from irlnx import rewards
 from irlnx.errors import InputError
 from irlnx.experiments import schema
-from irlnx.experiments.build import Study
+from irlnx.experiments.build import BuiltStudy
 from irlnx.experiments.reward_models import build_model
 from irlnx.experiments.worlds import BuiltWorld
 from irlnx.results.result import FitResult
@@ -18,7 +18,7 @@ Change = dict[str, Any]
 """The keywords that say what differs, for `what_if` and `welfare`: `mdp`, `params` and so on."""
 
 
-def build_change(name: str, config: schema.Config, study: Study) -> Change:
+def build_change(name: str, config: schema.Config, study: BuiltStudy) -> Change:
     """Return the keywords of `FitResult.what_if` for the config's scenario `[what_if.<name>]`.
 
     They are the changed `params`, and in a tabular world the `mdp`. If the scenario's features or

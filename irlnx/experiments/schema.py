@@ -41,7 +41,7 @@ class MachineCall(Call):
     """A machine with its arguments, and the keywords of its product with the world."""
 
 
-class World(OpenSection):
+class WorldSection(OpenSection):
     """Where a world comes from, with the arguments of the function that builds or reads it."""
 
     name: str | None = None
@@ -68,7 +68,7 @@ class DiscountCall(Call):
     truncated: int | None = None
 
 
-class Objective(Section):
+class ObjectiveSection(Section):
     """How a sequence of rewards is scored: by a discount, or by an aggregator's formula."""
 
     discount: DiscountCall | None = None
@@ -76,7 +76,7 @@ class Objective(Section):
 
 
 @keywords_of(Agent, without=["discount"])
-class AgentSection(Objective):
+class AgentSection(ObjectiveSection):
     """An agent."""
 
     belief: dict[str, float | list[float]] | None = None
@@ -106,7 +106,7 @@ class Simulate(Section):
     weights: dict[str, float] = {}
 
 
-class Term(OpenSection):
+class TermSection(OpenSection):
     """One reward model with its arguments, or one known reward."""
 
     model: ModelName = "linear"
@@ -117,10 +117,10 @@ class Term(OpenSection):
     lift: bool = True
 
 
-class Channel(Term):
+class Channel(TermSection):
     """A reward with one number for each step: a single term, or else the sum of its `terms`."""
 
-    terms: list[Term] | None = Field(default=None, min_length=1)
+    terms: list[TermSection] | None = Field(default=None, min_length=1)
 
     @model_validator(mode="after")
     def _check_parts_stand_alone(self) -> Self:
@@ -193,7 +193,7 @@ class Subjects(Section):
 
 
 @keywords_of(fitting.fit_population, without=[*_PROBLEM, "learn"])
-class Population(Subjects):
+class PopulationSection(Subjects):
     """How subjects differ, in a fit by marginal maximum likelihood."""
 
     positive: list[str] = []
@@ -206,16 +206,16 @@ class Posterior(Subjects):
     priors: dict[str, NumericCall] = {}
 
 
-class Run(Section):
+class RunSection(Section):
     """The top level of any config."""
 
     seed: NonNegativeInt = 0
 
 
-class Config(Run):
+class Config(RunSection):
     """A config that fits one data set."""
 
-    world: World
+    world: WorldSection
     data: Data | None = None
     simulate: Simulate | None = None
     reward: Reward = Reward()
@@ -224,15 +224,15 @@ class Config(Run):
     compare: Compare | None = None
     what_if: dict[str, WhatIf] = {}
     welfare: Welfare | None = None
-    populations: dict[str, Population] | None = None
+    populations: dict[str, PopulationSection] | None = None
     posterior: Posterior | None = None
     title: str | None = None
 
 
-class PathsConfig(Run):
+class PathsConfig(RunSection):
     """A config that draws several agents' best paths through one grid."""
 
-    world: World
+    world: WorldSection
     paths: dict[str, AgentSection] = Field(min_length=1)
     steps: PositiveInt = 100
 
@@ -266,12 +266,12 @@ class Plot(Section):
     log: bool = False
 
 
-class SweepConfig(Run):
+class SweepConfig(RunSection):
     """A config of many fits: true agent x assumed agent x world x amount of data x seed."""
 
     title: str = "Sweep"
     sweep: Sweep
-    worlds: dict[str, World] = Field(min_length=1)
+    worlds: dict[str, WorldSection] = Field(min_length=1)
     true_agents: dict[str, AgentSection] = Field(min_length=1)
     assumed_agents: dict[str, AssumedAgent] = Field(min_length=1)
     weights: dict[str, float] = {}

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from irlnx import envs, learning
-from irlnx.experiments.schema import Objective, Reward, Run, World
+from irlnx.experiments.schema import ObjectiveSection, Reward, RunSection, WorldSection
 from irlnx.experiments.signatures import Call, Section, keywords_of
 
 
@@ -15,7 +15,7 @@ def _as_table(objective: Any) -> Any:
     return {"aggregator": objective} if isinstance(objective, str) else objective
 
 
-Objectives = dict[str, Annotated[Objective, BeforeValidator(_as_table)]]
+Objectives = dict[str, Annotated[ObjectiveSection, BeforeValidator(_as_table)]]
 
 
 @keywords_of(
@@ -58,10 +58,10 @@ class PortfolioTable(Section):
     world: PortfolioWorld
 
 
-class TrainConfig(Run):
+class TrainConfig(RunSection):
     """A config that trains an agent for each of several objectives, in one environment."""
 
-    world: World
+    world: WorldSection
     train: Train
     objectives: Objectives = Field(min_length=1)
     metrics: Objectives | None = None

@@ -27,7 +27,7 @@ class BuiltWorld:
     product: machines.Product | None
 
     @classmethod
-    def of(cls, key: str, section: schema.World, source: Any, base: Any) -> Self:
+    def of(cls, key: str, section: schema.WorldSection, source: Any, base: Any) -> Self:
         """Return the world `base`, with its product with the automaton `section.machine` if given.
 
         `source` is the task or data set that `base` came from, and is stored as it is. `key` names
@@ -54,7 +54,9 @@ class BuiltWorld:
         return given if self.product is None else self.product.lift(given)
 
 
-def build_world(key: str, section: schema.World, data: schema.Data | None = None) -> BuiltWorld:
+def build_world(
+    key: str, section: schema.WorldSection, data: schema.Data | None = None
+) -> BuiltWorld:
     """Build or read the world of the table `section`, which is at `key` in the config.
 
     A world that is estimated, or known by samples, is read from the decisions in `data`.
@@ -73,7 +75,7 @@ def check_gymnasium_id(key: str, name: Any) -> None:
         )
 
 
-def _source(key: str, section: schema.World, data: schema.Data | None) -> Any:
+def _source(key: str, section: schema.WorldSection, data: schema.Data | None) -> Any:
     """Read, build or estimate the world that a config's table describes, before any machine.
 
     The result is an `MDP` or a `SampledWorld`, or else a task, data set or estimate whose `mdp` is
@@ -83,7 +85,7 @@ def _source(key: str, section: schema.World, data: schema.Data | None) -> Any:
 
     def called(function: Any, *leading: Any) -> Any:
         """Call `function` on `leading` and the world table's other keys, once they are checked."""
-        return call(key, function, arguments, *leading, siblings=schema.World.model_fields)
+        return call(key, function, arguments, *leading, siblings=schema.WorldSection.model_fields)
 
     if section.transitions is not None:
         return called(MDP.from_table, section.transitions)

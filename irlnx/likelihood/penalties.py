@@ -13,7 +13,7 @@ from irlnx.errors import InputError
 from irlnx.pytree import AnyArray, Node, at_full_precision, static
 
 
-class Ridge(Node):
+class RidgePenalty(Node):
     """Half the sum of the squared parameters, each with its `strength`: a normal prior."""
 
     strength: Float[AnyArray, " P"]

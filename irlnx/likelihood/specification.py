@@ -22,7 +22,7 @@ from irlnx.likelihood.links import Link
 from irlnx.likelihood.objective import Pooled
 from irlnx.likelihood.options import Options, Settings, as_names, by_name
 from irlnx.likelihood.parameters import Layout, ParameterSpace, entry_names, flattened, started_at
-from irlnx.likelihood.penalties import OwnPenalty, Ridge, check_penalty, own_penalty
+from irlnx.likelihood.penalties import OwnPenalty, RidgePenalty, check_penalty, own_penalty
 from irlnx.likelihood.reward_functions import ByName, RewardFunction, Weighted
 from irlnx.likelihood.study import People, Study
 from irlnx.likelihood.terms import LARGEST_BATCH, Term
@@ -336,11 +336,11 @@ class Specification(Study):
             counts = np.concatenate([w * term.counts(x) for term, x, w in parts], dtype=dtype)
             return Pooled(space, counts, terms=self.terms, penalty=self._penalty())
 
-    def _penalty(self) -> Ridge | OwnPenalty | None:
+    def _penalty(self) -> RidgePenalty | OwnPenalty | None:
         """Return the caller's penalty function, or else a ridge, or None if there is no penalty."""
         if callable(self.penalty):
             return own_penalty(self.penalty, self.layout, self.space.start)
-        return Ridge(self.ridge) if self.ridge.any() else None
+        return RidgePenalty(self.ridge) if self.ridge.any() else None
 
     @functools.cached_property
     def ridge(self) -> np.ndarray:

@@ -21,6 +21,11 @@ _FREE = (
     "output, or use rewards.Linear."
 )
 
+_NO_DATA = (
+    "Identification is judged without penalty=, which is a prior. If it holds observations, such "
+    "as wages, write them as an irlnx.Evidence instead."
+)
+
 ON_A_FOLD = (
     "The fit may have stopped where the regression's recursion has several solutions, and not at "
     "the optimum. Drop any start=, lower basis_size, or use discount.truncated(n)."
@@ -33,13 +38,17 @@ def notes_on(found: Estimate, spec: Specification) -> list[str]:
     rows = spec.names[shown].tolist()
     status = found.status[shown]
     agents = [condition.agent for condition in spec.conditions]
-    return [
+    notes = [
         *found.notes,
         *_on_rivals(found, spec),
         *on_statuses(rows, status, agents),
         *_on_fractions(spec),
-        *([_FREE] if spec.has_free_reward else []),
     ]
+    if spec.has_free_reward:
+        notes.append(_FREE)
+    if callable(spec.penalty) and "not identified" in status:
+        notes.append(_NO_DATA)
+    return notes
 
 
 def _on_rivals(found: Estimate, spec: Specification) -> list[str]:

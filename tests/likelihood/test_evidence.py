@@ -158,3 +158,11 @@ def test_evidence_reads_a_parameter_of_the_agent_that_is_held():
 
     problem = irlnx.Problem(MDP, Sharpness({"seen": [1.0]}), MODEL, AGENT, fixed={"beta": 2.0})
     assert problem.log_likelihood({"base": 3.0, "skill": 0}) == pytest.approx(stats.norm.logpdf(5))
+
+
+def test_observations_that_were_put_in_a_penalty_are_sent_here():
+    def wages(params):
+        return jnp.sum((ROWS.wage.to_numpy() - params["base"]) ** 2)
+
+    result = irlnx.fit(MDP, evidence()[0], MODEL, AGENT, learn="beta", penalty=wages, search=False)
+    assert any("write them as an irlnx.Evidence" in note for note in result.notes)

@@ -19,14 +19,14 @@ from irlnx.likelihood.links import Link
 from irlnx.likelihood.objective import outcome_slices
 from irlnx.likelihood.options import Settings, as_names
 from irlnx.likelihood.parameters import ParameterSpace
-from irlnx.likelihood.penalties import Ridge, own_penalty
+from irlnx.likelihood.penalties import RidgePenalty, own_penalty
 from irlnx.likelihood.population import reported
 from irlnx.likelihood.population.covariates import designs, patterns
 from irlnx.likelihood.population.formulas import Design
 from irlnx.likelihood.population.groups import Group, Shares
 from irlnx.likelihood.population.mixture import Mixture
 from irlnx.likelihood.population.people import representatives
-from irlnx.likelihood.population.vector import SHARE, Entry, Vector
+from irlnx.likelihood.population.vector import SHARE, Entry, VectorLayout
 from irlnx.likelihood.specification import Specification
 from irlnx.likelihood.study import People, Study
 from irlnx.likelihood.terms import Term
@@ -199,9 +199,9 @@ class Population(Study):
         return pd.DataFrame(distinct[pattern]).groupby(self.owner).mean().to_numpy(np.float64)
 
     @functools.cached_property
-    def _vector(self) -> Vector:
+    def _vector(self) -> VectorLayout:
         """The layout of the vector of parameters: its entries, and which each class uses."""
-        return Vector(self)
+        return VectorLayout(self)
 
     @property
     def entries(self) -> list[Entry]:
@@ -309,7 +309,7 @@ class Population(Study):
         strength = np.zeros(len(self.entries))
         for spec, at in zip(self.specs, self.places, strict=True):
             strength[at] = spec.ridge
-        return Ridge(strength) if strength.any() else None
+        return RidgePenalty(strength) if strength.any() else None
 
     @functools.cached_property
     def objective(self) -> Mixture:

@@ -51,7 +51,7 @@ class Entry(NamedTuple):
     unit: float = 1.0
 
 
-class Vector:
+class VectorLayout:
     """The layout of a population's vector of parameters, which is built one latent class at a time.
 
     Classes that give an entry the same name share it. The order of the entries is part of the

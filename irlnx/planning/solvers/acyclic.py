@@ -7,7 +7,7 @@ from irlnx.kernels.actions import Table
 from irlnx.kernels.discounted import induction
 from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Status
-from irlnx.planning.solvers.discounted import DiscountSolver, Found, Problem, Record
+from irlnx.planning.solvers.discounted import DiscountSolver, PlanningBatch, Record, SolvedQ
 from irlnx.planning.solvers.offsets import Offsets
 from irlnx.pytree import static
 
@@ -22,22 +22,22 @@ class AcyclicInduction(DiscountSolver):
     offsets: Offsets = static()
     depth: int = static()
 
-    def _solve(self, problem: Problem, record: Record) -> tuple[Any, Status]:
+    def _solve(self, problem: PlanningBatch, record: Record) -> tuple[Any, Status]:
         """Compute Q by backward induction from the terminal states, and return `record` of it.
 
         Q has no time axis. The status that is returned with it is always success.
         """
         q = self._induct(problem, problem.reward, invert=False)
-        return record(Found(ActionValues(q))), Status.success(problem.dtype)
+        return record(SolvedQ(ActionValues(q))), Status.success(problem.dtype)
 
-    def invert(self, problem: Problem, q: Table) -> tuple[Table, Status]:
+    def invert(self, problem: PlanningBatch, q: Table) -> tuple[Table, Status]:
         """Return the reward under which the agent's Q is `q`, and a status that is always success.
 
         The reward is found exactly, by backward induction from the terminal states.
         """
         return self._induct(problem, q, invert=True), Status.success(problem.dtype)
 
-    def _induct(self, problem: Problem, given: Table, invert: bool) -> Table:
+    def _induct(self, problem: PlanningBatch, given: Table, invert: bool) -> Table:
         """Run backward induction from the terminal states, and return Q for the reward `given`.
 
         With `invert`, `given` is Q, and the reward that gives it is returned.

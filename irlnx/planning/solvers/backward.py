@@ -18,9 +18,9 @@ from irlnx.kernels.status import Status
 from irlnx.planning.solvers.discounted import (
     NEWTON_WORK,
     DiscountSolver,
-    Found,
-    Problem,
+    PlanningBatch,
     Record,
+    SolvedQ,
     geometric_sum,
     newton_memory,
 )
@@ -40,7 +40,7 @@ class BackwardInduction(DiscountSolver):
 
     has_horizon: bool = static()
 
-    def _solve(self, problem: Problem, record: Record) -> tuple[Any, Status]:
+    def _solve(self, problem: PlanningBatch, record: Record) -> tuple[Any, Status]:
         """Compute the plan's Q by backward induction, and return `record` of it, and the status.
 
         The induction starts from zero, or from the fixed point of any geometric tail. With a time
@@ -65,12 +65,12 @@ class BackwardInduction(DiscountSolver):
             levels += problem.common * schedule.annuities(beyond)
 
         def at_time(q: ActionValues, time: Array) -> Any:
-            return record(self._rescaled(problem, schedule, Found(q, time, levels[time])))
+            return record(self._rescaled(problem, schedule, SolvedQ(q, time, levels[time])))
 
         if self.times is None and self.world.expectation.stacks:
             # A step outside the loop would be compiled a second time.
             q = induction.resolute(*arguments, schedule, last, lambda q, _: q.table)[1][0]
-            return record(Found(ActionValues(q), None, levels[0])), status
+            return record(SolvedQ(ActionValues(q), None, levels[0])), status
         if end > times:
             last, _ = induction.resolute(
                 *arguments, schedule[times:], last, induction.record_nothing
@@ -78,7 +78,7 @@ class BackwardInduction(DiscountSolver):
         if self.times is None:
             expectation = problem.world.expectation
             _, q = schedule[0].step(expectation, problem.backup, problem.reward, last, True)
-            return record(Found(q, None, levels[0])), status
+            return record(SolvedQ(q, None, levels[0])), status
         return induction.resolute(*arguments, schedule[:times], last, at_time)[1], status
 
     @property
@@ -90,7 +90,7 @@ class BackwardInduction(DiscountSolver):
         # A state met at the last time asked for still has all of its own future ahead.
         return times if self.has_horizon else times - 1 + self.steps
 
-    def _rescaled(self, problem: Problem, schedule: Schedule, now: Found) -> Found:
+    def _rescaled(self, problem: PlanningBatch, schedule: Schedule, now: SolvedQ) -> SolvedQ:
         """Return `now`, one time's Q, unchanged. A subclass overrides this to change Q's units."""
         return now
 
@@ -107,7 +107,7 @@ class ResoluteInduction(BackwardInduction):
     Every self weighs the rewards to come by the first self's discount.
     """
 
-    def _rescaled(self, problem: Problem, schedule: Schedule, now: Found) -> Found:
+    def _rescaled(self, problem: PlanningBatch, schedule: Schedule, now: SolvedQ) -> SolvedQ:
         """Convert `now`, the plan's Q at time t divided by d(t), to the Q on which the agent acts.
 
         It stays in those units if `agent.rescale` is set, and is otherwise multiplied by d(t). It
@@ -122,13 +122,13 @@ class ResoluteInduction(BackwardInduction):
         if not problem.agent.rescale:
             unit = jnp.where(alive, schedule.weight[now.time], 1)
             q, level, weight = scaled(q, unit), level * unit, alive * unit
-        return Found(ActionValues(q), now.time, level, best, weight)
+        return SolvedQ(ActionValues(q), now.time, level, best, weight)
 
 
 class Replanning(DiscountSolver):
     """The solver for a naive agent under a horizon, who makes a whole new plan at each time."""
 
-    def _solve(self, problem: Problem, record: Record) -> tuple[Any, Status]:
+    def _solve(self, problem: PlanningBatch, record: Record) -> tuple[Any, Status]:
         """Compute the first Q of each time's plan, and return `record` of them, stacked over time.
 
         The status that is returned with them is always success.
@@ -156,7 +156,7 @@ class OffsetInduction(DiscountSolver):
 
     offsets: Offsets = static()
 
-    def _solve(self, problem: Problem, record: Record) -> tuple[Any, Status]:
+    def _solve(self, problem: PlanningBatch, record: Record) -> tuple[Any, Status]:
         """Compute Q at each time up to the horizon, and return `record` of each, stacked over time.
 
         The status that is returned with them is always success.
@@ -176,15 +176,15 @@ class OffsetInduction(DiscountSolver):
         return self.world.allowed.size * (self.times or 1) * (1 + self.offsets.count)
 
 
-def _under_horizon(problem: Problem, times: int, record: Record) -> Callable[..., Any]:
-    """Return a function of (q, time) that wraps them in a `Found` and passes that to `record`.
+def _under_horizon(problem: PlanningBatch, times: int, record: Record) -> Callable[..., Any]:
+    """Return a function of (q, time) that wraps them in a `SolvedQ` and passes that to `record`.
 
     If a constant was subtracted from every reward for precision, the `Found.level` restores it.
     That level is the constant's discounted sum over the steps that are left of the horizon,
     `times`.
     """
     if problem.common is None:
-        return lambda q, time: record(Found(q, time))
+        return lambda q, time: record(SolvedQ(q, time))
     weights = problem.discount_at(problem.discount, "weight", jnp.arange(times))
     levels = problem.common * jnp.cumsum(weights, 0)[::-1]
-    return lambda q, time: record(Found(q, time, levels[time]))
+    return lambda q, time: record(SolvedQ(q, time, levels[time]))

@@ -52,7 +52,7 @@ def as_discounting(agent: Agent) -> Agent:
     return agent._with(discount=discount, rescale=False)
 
 
-class Problem:
+class PlanningBatch:
     """A batch of rewards and discounting agents in one world, laid out with the batch axis last.
 
     It is built inside `jit`, for one solve.
@@ -100,13 +100,13 @@ class Problem:
             return Stakes(risk, self.reward, None)
         return Stakes(risk, self.reward, self.batch.last(paid.values.astype(self.dtype), 1))
 
-    def with_reward(self, reward: Float[Array, "A S *B"]) -> "Problem":
+    def with_reward(self, reward: Float[Array, "A S *B"]) -> "PlanningBatch":
         """Return this problem with another reward. Any risk must be translation invariant."""
         other = copy.copy(self)
         other.reward = self.world.mask(self.world.table(reward))
         return other
 
-    def centred(self) -> "Problem":
+    def centred(self) -> "PlanningBatch":
         """Return a copy with a constant, `common`, subtracted from every reward, for precision.
 
         Where no episode can end, a constant in the reward changes no choice. But summed over many
@@ -184,7 +184,7 @@ def _tabulate(discount: Discount, length: int, dtype: Any) -> tuple[Any, ...]:
     return weight, jnp.where(more, ratio, 0), jnp.where(alive[:-1], 1, weight)
 
 
-class Found(NamedTuple):
+class SolvedQ(NamedTuple):
     """Q at one time, as `_solve` hands it over. `solve` turns it into a `QAtTime`.
 
     Attributes:
@@ -203,7 +203,7 @@ class Found(NamedTuple):
     reward_weight: Array | float = 1.0
 
 
-Record = Callable[[Found], Any]
+Record = Callable[[SolvedQ], Any]
 
 
 class DiscountSolver(Solver):
@@ -219,10 +219,10 @@ class DiscountSolver(Solver):
     lookahead: Lookahead = static()
     believed: Lookahead | None = static()
 
-    def _solve(self, problem: Problem, record: Record) -> tuple[Any, Status]:
+    def _solve(self, problem: PlanningBatch, record: Record) -> tuple[Any, Status]:
         """Compute Q, and return the callback `record`'s result for it, and the status.
 
-        `record` is given each time's Q as a `Found`. Its results are stacked if Q has a time axis.
+        `record` gets each time's Q as a `SolvedQ`. Its results are stacked if Q has a time axis.
         """
         raise NotImplementedError
 
@@ -233,10 +233,10 @@ class DiscountSolver(Solver):
         sum diverges or its Q is not finite. If the look-ahead is approximate, a second solve with a
         shorter one checks that Q has settled.
         """
-        problem = Problem(self, reward, agent).centred()
+        problem = PlanningBatch(self, reward, agent).centred()
         approximate = any(lookahead.approximate for lookahead, _ in self._discounts(problem.agent))
 
-        def record(now: Found) -> tuple[Any, Array, Table]:
+        def record(now: SolvedQ) -> tuple[Any, Array, Table]:
             q = each(lambda x: x + now.level, now.q.table)
             best = now.greedy or functools.partial(greedy, now.q.table, problem.reward)
             shown = QAtTime(now.q, problem.beta, problem.lapse, now.time, lambda: q, best)
@@ -263,7 +263,7 @@ class DiscountSolver(Solver):
         The last row of `policy` is played from then on. If given, `bonus[t, s]` is added to the
         reward at time t in state s, and its last row likewise holds from then on.
         """
-        problem = Problem(self, reward, agent)
+        problem = PlanningBatch(self, reward, agent)
         world = problem.world
         policy = jnp.where(world.terminal, 0, jnp.swapaxes(policy.astype(problem.dtype), 1, 2))
         at = functools.partial(problem.discount_at, problem.discount)
@@ -295,7 +295,7 @@ class DiscountSolver(Solver):
             status = _truncation(problem.batch, value, value_within(self.lookahead.shortened())[0])
         return value, self.final_status(problem, status, jnp.isfinite(value))
 
-    def invert(self, problem: Problem, q: Table) -> tuple[Table, Status]:
+    def invert(self, problem: PlanningBatch, q: Table) -> tuple[Table, Status]:
         """Return the reward under which the agent's Q is `q`, with no time axis, and the status.
 
         This default takes a batch of one, and runs Newton's method from the answer for an
@@ -321,7 +321,7 @@ class DiscountSolver(Solver):
         same = error <= math.sqrt(jnp.finfo(problem.dtype).eps)
         return self.world.table(reward), status.requiring(same, Cause.NO_INVERSE)
 
-    def _q_given(self, problem: Problem, q: Table) -> Table:
+    def _q_given(self, problem: PlanningBatch, q: Table) -> Table:
         """Compute the agent's Q, given that its later selves act on `q`.
 
         A subclass may use that to hold their policy fixed, so that Q is continuous in the reward,
@@ -329,7 +329,7 @@ class DiscountSolver(Solver):
         """
         return self._solve(problem, lambda now: each(lambda x: x + now.level, now.q.table))[0]
 
-    def final_status(self, problem: Problem, status: Status, valid: Array) -> Status:
+    def final_status(self, problem: PlanningBatch, status: Status, valid: Array) -> Status:
         """Return `status` for each member of the batch, with two further checks that can fail it.
 
         The cause is `DIVERGES` if the discount has no finite sum and episodes need not end. It is

@@ -19,7 +19,7 @@ from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.softmax import Choices, Softmax
 from irlnx.kernels.status import Status
 from irlnx.planning.solvers.aggregated import AggregatorSolver, Member, full_like
-from irlnx.planning.solvers.histories import Episodes
+from irlnx.planning.solvers.histories import DistinctEpisodes
 from irlnx.pytree import AnyArray, Node, cast, static
 
 
@@ -181,7 +181,7 @@ class ExactAlongEpisodes(ExactPlan):
     state.
     """
 
-    episodes: Episodes
+    episodes: DistinctEpisodes
 
     def _stacked_q(self, world: AugmentedWorld, member: Member) -> Float[Array, "T A E"]:
         """Return each action's expected episode score at each step of each distinct episode.

@@ -18,7 +18,7 @@ MAX_STEPS = 2 * 10**7
 """The most histories that are enumerated, and the most steps in their padded table."""
 
 
-class Episodes(Node):
+class DistinctEpisodes(Node):
     """The E distinct episodes among the demonstrations, padded to one length.
 
     Attributes:
@@ -110,7 +110,7 @@ def list_histories(table: Successors, terminal: np.ndarray, steps: int) -> Tree:
     return Tree(path[order], length[order], state[order][: len(children)], children.reshape(shape))
 
 
-def list_episodes(mdp: MDP, table: Successors, demos: Demonstrations) -> Episodes:
+def list_episodes(mdp: MDP, table: Successors, demos: Demonstrations) -> DistinctEpisodes:
     """Return the distinct episodes in `demos`, for an agent that remembers its rewards.
 
     `table` is the result of `list_successors`. Raise InputError if the past of some decision is
@@ -149,4 +149,4 @@ def list_episodes(mdp: MDP, table: Successors, demos: Demonstrations) -> Episode
     repeats = np.bincount(column.ravel(), demos._weights()[first])
     state, slot = codes.T
     counts = (slot[:, None] // width == np.arange(mdp.n_actions)[:, None]) * repeats
-    return Episodes(np.maximum(state, 0), np.maximum(slot, 0), counts, column.ravel())
+    return DistinctEpisodes(np.maximum(state, 0), np.maximum(slot, 0), counts, column.ravel())

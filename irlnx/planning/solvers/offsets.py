@@ -15,7 +15,7 @@ from irlnx.discounts import Discount
 from irlnx.kernels.discounted import stances
 from irlnx.kernels.discounted.exponentials import reciprocal
 from irlnx.kernels.operators.storage import widen
-from irlnx.planning.solvers.discounted import Problem
+from irlnx.planning.solvers.discounted import PlanningBatch
 
 
 class Offsets(Protocol):
@@ -28,7 +28,7 @@ class Offsets(Protocol):
     def count(self) -> int:
         """The number of values that each state keeps for earlier selves."""
 
-    def stance(self, problem: Problem, discount: Discount) -> Any:
+    def stance(self, problem: PlanningBatch, discount: Discount) -> Any:
         """Build the `Stance`: the backward step that updates the values for earlier selves."""
 
 
@@ -38,7 +38,7 @@ class NaiveOffsets:
 
     count: int
 
-    def stance(self, problem: Problem, discount: Discount) -> stances.Naive:
+    def stance(self, problem: PlanningBatch, discount: Discount) -> stances.Naive:
         """Build a naive agent's backward step, with `discount` tabulated from 0 to `count`."""
         return stances.Naive(problem.backup, problem.schedule(discount, self.count + 1))
 
@@ -49,7 +49,7 @@ class SophisticatedOffsets:
 
     count: int
 
-    def stance(self, problem: Problem, discount: Discount) -> stances.Sophisticated:
+    def stance(self, problem: PlanningBatch, discount: Discount) -> stances.Sophisticated:
         """Build a sophisticated agent's backward step, from d(1) to d(count) and a tail rate."""
         times = problem.schedule(discount, self.count + 1)
         terms = stances.Tabulated(times.weight[1:], times.ratio[-1])
@@ -72,7 +72,7 @@ class HyperbolicOffsets:
         """The number of exponentials in the sum that approximates the hyperbolic discount."""
         return len(reciprocal(self.steps, self.itemsize)[0])
 
-    def stance(self, problem: Problem, discount: Any) -> stances.Sophisticated:
+    def stance(self, problem: PlanningBatch, discount: Any) -> stances.Sophisticated:
         """Build a sophisticated agent's backward step, with d(t) as a sum of exponentials."""
         terms = hyperbolic_terms(problem.batch.last(discount.k, 0), self.steps)
         return stances.Sophisticated(problem.backup, stances.SumOfExponentials(*terms))
@@ -97,7 +97,7 @@ class PartlyNaiveOffsets:
         """
         return self.own.count + 1 + self.believed.count
 
-    def stance(self, problem: Problem, discount: Discount) -> stances.PartlyNaive:
+    def stance(self, problem: PlanningBatch, discount: Discount) -> stances.PartlyNaive:
         """Build a partially naive agent's backward step, whose own discount is `discount`."""
         believed = self.believed.stance(problem, problem.agent._believed)
         return stances.PartlyNaive(problem.backup, self.own.stance(problem, discount), believed)

@@ -16,7 +16,7 @@ from irlnx.kernels.operators.storage import widen
 from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Status
 from irlnx.planning.arguments import Reward
-from irlnx.planning.solvers.discounted import DiscountSolver, Found, Problem, Record
+from irlnx.planning.solvers.discounted import DiscountSolver, PlanningBatch, Record, SolvedQ
 from irlnx.pytree import AnyArray, static
 
 
@@ -38,17 +38,17 @@ class OneStep(DiscountSolver):
 
     delays: Float[AnyArray, "S A"] | None
 
-    def _solve(self, problem: Problem, record: Record) -> tuple[Any, Status]:
+    def _solve(self, problem: PlanningBatch, record: Record) -> tuple[Any, Status]:
         """Compute Q = d(delay) * reward, and return `record` of it and a success status.
 
         If the solver has a time axis, the result gets one of length 1.
         """
-        found = record(Found(ActionValues(self._weighed(jnp.multiply, problem, problem.reward))))
+        found = record(SolvedQ(ActionValues(self._weighed(jnp.multiply, problem, problem.reward))))
         if self.times is not None:
             found = jax.tree.map(lambda x: x[None], found)
         return found, Status.success(problem.dtype)
 
-    def invert(self, problem: Problem, q: Table) -> tuple[Table, Status]:
+    def invert(self, problem: PlanningBatch, q: Table) -> tuple[Table, Status]:
         """Return the reward that gives this Q, which is q / d(delay), and a success status."""
         return self._weighed(jnp.divide, problem, q), Status.success(problem.dtype)
 
@@ -63,7 +63,7 @@ class OneStep(DiscountSolver):
 
         Any `bonus[0]` is added to it. A member of the batch fails if a value is not finite.
         """
-        problem = Problem(self, reward, agent)
+        problem = PlanningBatch(self, reward, agent)
         q = each(finite, self._weighed(jnp.multiply, problem, problem.reward))
         first = widen(policy[0].T.astype(problem.dtype), 2 + len(problem.batch.axis))
         value = mean(self.world.table(first), q)
@@ -71,7 +71,7 @@ class OneStep(DiscountSolver):
             value = problem.plus_bonus(value, bonus[0])
         return value, self.final_status(problem, Status.success(problem.dtype), jnp.isfinite(value))
 
-    def _weighed(self, operation: Any, problem: Problem, table: Table) -> Table:
+    def _weighed(self, operation: Any, problem: PlanningBatch, table: Table) -> Table:
         """Multiply or divide, by `operation`, each entry of `table` by its payment's d(delay).
 
         Actions that are not allowed get -inf. If the world has no delays, `table` is returned as it

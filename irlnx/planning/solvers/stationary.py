@@ -19,9 +19,9 @@ from irlnx.planning.lookahead import Lookahead
 from irlnx.planning.solvers.discounted import (
     NEWTON_WORK,
     DiscountSolver,
-    Found,
-    Problem,
+    PlanningBatch,
     Record,
+    SolvedQ,
     geometric_sum,
     newton_memory,
 )
@@ -37,7 +37,7 @@ class StationaryEquilibrium(DiscountSolver):
     several.
     """
 
-    def _solve(self, problem: Problem, record: Record) -> tuple[Any, Status]:
+    def _solve(self, problem: PlanningBatch, record: Record) -> tuple[Any, Status]:
         """Find the equilibrium among the selves, and return `record` of its Q, and the status.
 
         A partially naive agent's Q is instead its reply to the equilibrium of the discount that it
@@ -61,9 +61,9 @@ class StationaryEquilibrium(DiscountSolver):
         if problem.common is not None:
             tail = 1 if rates[0] is None else geometric_sum(rates[0])
             level += problem.common * (1 + weights[0][:-1].sum(0) + weights[0][-1] * tail)
-        return record(Found(ActionValues(q), None, level, lambda: best)), status
+        return record(SolvedQ(ActionValues(q), None, level, lambda: best)), status
 
-    def _q_given(self, problem: Problem, q: Table) -> Table:
+    def _q_given(self, problem: PlanningBatch, q: Table) -> Table:
         """Compute the agent's Q, with its later selves' policy fixed at the one that `q` gives.
 
         Q is then continuous in the reward, which Newton's method needs. For a partially naive
@@ -89,7 +89,7 @@ class StationaryEquilibrium(DiscountSolver):
         return self.world.allowed.size * self.steps * self.world.n_actions * NEWTON_WORK
 
 
-def _weights(problem: Problem, lookahead: Lookahead, discount: Discount) -> Weights:
+def _weights(problem: PlanningBatch, lookahead: Lookahead, discount: Discount) -> Weights:
     """Return the discount's weights d(1) to d(N), and the rate of its geometric tail after them.
 
     N is `lookahead.steps`, and the rate is None if there is no tail. The batch axis is last.
