@@ -73,7 +73,7 @@ def _fit_grids(count: int) -> None:
     agent = irlnx.Agent(discounts.Hyperbolic(0.5), backup="soft")
     slips = np.linspace(0.1, 0.3, count)
     worlds = [irlnx.envs.gridworld(["...."] * 4, slip=x, horizon=8).mdp for x in slips]
-    features = np.random.default_rng(0).normal(size=(16, 3))
+    features = np.random.default_rng(0).normal(size=(16, 4, 3))
     demos = [irlnx.simulate(0, mdp, features @ [1, -1, 0.5], agent, 200) for mdp in worlds]
     assert irlnx.fit_shared(worlds, demos, rewards.Linear(features), agent, learn="k")[0].converged
 

@@ -312,6 +312,24 @@ VERBS = (
 )
 
 
+QUICK = [
+    ("acyclic", "exact", "known", "fit"),
+    ("horizon", "statistic", "sum", "compare"),
+    ("endless", "resolute", "linear", "many"),
+    ("estimated", "risk", "own", "shared"),
+    ("dated", "naive", "table", "covariates"),
+    ("sampled", "belief", "network", "evidence"),
+    ("acyclic", "naive", "linear", "classes"),
+    ("horizon", "exponential", "own", "varying"),
+    ("sampled", "exponential", "sum", "posterior"),
+]
+"""The cells that are fitted by default."""
+
+
+def test_the_quick_cells_have_every_level():
+    assert set(itertools.chain(*QUICK)) == {*WORLDS, *AGENTS, *MODELS, *VERBS}
+
+
 def covering(size):
     """Pick cells greedily, until each combination of `size` levels that can work is in one."""
     cells = [x for x in itertools.product(WORLDS, AGENTS, MODELS, VERBS) if not refusals(*x)]
@@ -339,7 +357,7 @@ def test_a_combination_is_refused_only_for_a_mathematical_reason(world):
 @pytest.mark.filterwarnings("ignore::UserWarning")  # So few data leave some estimates in doubt.
 @pytest.mark.parametrize(
     ("world", "agent", "model", "verb"),
-    covering({"pairs": 2, "all": 4}.get(os.environ.get("IRLNX_CELLS"), 1)),
+    covering({"pairs": 2, "all": 4}[how]) if (how := os.environ.get("IRLNX_CELLS")) else QUICK,
 )
 def test_a_cell_agrees_with_a_simpler_route_and_answers_every_question(
     world, agent, model, verb, x64, tmp_path

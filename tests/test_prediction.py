@@ -23,7 +23,7 @@ CASES = {
     "no end": (LOOP, lambda x: Agent(D.Exponential(x), backup="soft", lapse=x / 9), "first", True),
     "a goal": (HIDDEN, lambda x: Agent(D.QuasiHyperbolic(0.7, x), "naive"), "long_run", True),
     "hyperbolic": (HIDDEN, lambda x: Agent(D.Hyperbolic(x), backup="soft"), "long_run", False),
-    "risk": (HIDDEN, lambda x: Agent(D.Exponential(x), risk=risk.Entropic(x)), "first", False),
+    "risk": (SHORT, lambda x: Agent(D.Exponential(x), risk=risk.Entropic(x)), "first", False),
     "belief": (
         LOOP,
         lambda x: Agent(D.QuasiHyperbolic(0.6, x), backup="boltzmann", belief={"present_bias": x}),

@@ -23,6 +23,10 @@ _SINGULAR = 1e-6
 """A share of the information, in some direction, that is smaller than this counts as zero."""
 
 
+_MOST_CLAIMED = 2.0
+"""The clusters' expected information is taken to be at most this many times the fit's own."""
+
+
 _MOST_ENTRIES, _MOST_WORK = 2 * 10**7, 2 * 10**9
 """The most entries in all clusters' leverage matrices, and the most work to decompose them."""
 
@@ -72,6 +76,7 @@ def clustered(
     if pieces is not None:
         parts = scores if pieces.scores is None else axes.T @ pieces.scores
         owners = clusters.counts @ _by_outcome(pieces)
+        parts = _within_the_whole(parts, owners.sum(0))
 
     # Under a penalty, or at a bound, the totals do not sum to zero.
     totals, sizes = clusters.counts @ scores.T, clusters.counts.sum(1)
@@ -94,6 +99,21 @@ def clustered(
         degrees = _degrees(shares / shares.sum(0), clusters.weights, np.diag(covariance) / own)
     alone = np.sum(axes @ unchecked * axes, 1) > own / 2
     return Clustered(covariance, degrees, alone, float(np.trace(meat)))
+
+
+def _within_the_whole(parts: Float[np.ndarray, "K M"], weights: np.ndarray) -> np.ndarray:
+    """Shrink the pieces of information along any direction in which they add up to too much.
+
+    `parts` has M vectors, in coordinates in which the fit's information is the identity. Their
+    outer products, with these `weights`, should add up to about that. Where they are estimated from
+    what was observed, they may far exceed it in a direction that the data barely inform. The
+    correction for leverage would then carry noise from other directions into that one.
+    """
+    values, vectors = np.linalg.eigh((parts * weights) @ parts.T)
+    if not np.any(values > _MOST_CLAIMED):
+        return parts
+    factors = np.sqrt(_MOST_CLAIMED / np.maximum(values, _MOST_CLAIMED))
+    return (vectors * factors) @ (vectors.T @ parts)
 
 
 def _by_outcome(pieces: Pieces) -> sparse.csr_array:

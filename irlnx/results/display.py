@@ -73,7 +73,7 @@ def model_facts(study: Study, index: int, agents: Mapping[str, Agent]) -> dict[s
     if isinstance(study, Population) and study.episodes.subjects is not None:
         size.append(f"by {len(study.weights):,} subjects")
     if len(evidence) > 1:
-        size.append(f"in {len(evidence)} sets that share the reward")
+        size.append(f"in {len(evidence)} sets that share the model")
     if is_weighted(evidence):
         size.append("with sampling weights")
     has_rows = any(isinstance(x, Evidence) for x in evidence)

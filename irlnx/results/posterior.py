@@ -24,6 +24,9 @@ from irlnx.likelihood.study import Study
 from irlnx.results.finding import Finding, Function
 from irlnx.results.subjects import own_values, subject_table
 
+_FEW_EFFECTIVE = 100
+"""An effective sample size below which a mean is off by over a tenth of a standard deviation."""
+
 MIXED = 1.05
 """The largest split R-hat that counts as converged."""
 
@@ -91,10 +94,16 @@ class Sample(Finding):
             )
         if notes and not study.objective.hints.smooth:
             notes.append("A max or a min gives kinks or jumps; backup='boltzmann' is smoother.")
+        converged = not notes
+        if converged and (least := table["ess"].min()) < _FEW_EFFECTIVE:
+            notes.append(
+                f"The least effective sample size is {least:.0f}, so the estimates and intervals "
+                "are rough. Raise draws."
+            )
         index = pd.MultiIndex.from_product(map(range, values.shape[:2]), names=["chain", "draw"])
         draws = pd.DataFrame(values.reshape(len(index), -1), index, names)
         return cls(
-            table, draws, subjects, divergences, not notes, (*notes, *_assumed(chains)), chains
+            table, draws, subjects, divergences, converged, (*notes, *_assumed(chains)), chains
         )
 
     @property

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from irlnx.errors import InputError, check_choice, check_count
+from irlnx.likelihood.evidence import Evidence
 from irlnx.results import display
 from irlnx.results.maximum import Maximum
 from irlnx.results.result import FitResult
@@ -164,8 +165,12 @@ def _statistics(fit: FitResult) -> pd.Series:
             "BIC": f"{found['bic']:,.1f}",
         }
     if fit._has_model:
-        rows["Decisions"] = f"{fit.n_decisions:,.10g}"
-        named = [x.subjects for x in fit._finding.study.evidence if x.subjects is not None]
+        evidence = fit._finding.study.evidence
+        others = sum(x.n_decisions for x in evidence if isinstance(x, Evidence))
+        rows["Decisions"] = f"{fit.n_decisions - others:,.10g}"
+        if others:
+            rows["Other observations"] = f"{others:,}"
+        named = [x.subjects for x in evidence if x.subjects is not None]
         if named:
             rows["Subjects"] = f"{len({spelling(x) for subjects in named for x in subjects}):,}"
     return pd.Series(rows, dtype=object)
@@ -191,7 +196,9 @@ def _notes(fits: Mapping[str, FitResult]) -> tuple[str, ...]:
         listed = ", ".join(f"{x['effective_parameters']:.1f}" for x in sizes)
         notes.append(f"AIC and BIC charge for the effective parameters: {listed}.")
     if scales := {x: None for fit in whole for x in fit._finding.study.scales}:
-        notes.append(f"Coefficients and spreads are those of {', and of '.join(scales)}.")
+        notes.append(
+            f"Spreads and covariates' coefficients are those of {', and of '.join(scales)}."
+        )
     notes += [f"The fit of {name} did not converge." for name, x in fits.items() if not x.converged]
     if not all(whole[0]._has_data_of(other) for other in whole[1:]):
         notes.append("The fits are of different data, so their likelihoods cannot be compared.")

@@ -166,3 +166,31 @@ def test_observations_that_were_put_in_a_penalty_are_sent_here():
 
     result = irlnx.fit(MDP, evidence()[0], MODEL, AGENT, learn="beta", penalty=wages, search=False)
     assert any("write them as an irlnx.Evidence" in note for note in result.notes)
+
+
+class Ratings(irlnx.Evidence):
+    """A person's rating of their own keenness, whose slope shows only because people differ."""
+
+    def unknowns(self, mdp):
+        return {"level": rewards.Unknown(0.0), "slope": rewards.Unknown(1.0)}
+
+    def log_probability(self, row, model):
+        mean = model.params["level"] + model.params["slope"] * model.params["base"]
+        return norm.logpdf(row["rating"], mean, 0.1)
+
+
+def test_evidence_that_only_the_differences_between_subjects_identify():
+    rng = np.random.default_rng(1)
+    bases, rows = rng.normal(2, 1, PEOPLE), ROWS.copy()
+    rows["action"] = (bases[rows.subject] + 2 * rows.x + rng.logistic(size=400) > 0).astype(int)
+    rated = Ratings({"subject": range(PEOPLE), "rating": 2 * bases + rng.normal(0, 0.1, PEOPLE)})
+    given = MDP, [irlnx.Demonstrations.from_table(rows, MDP), rated], MODEL, AGENT
+    robust, plain = (
+        irlnx.fit_population(*given, varying="base", covariance=x) for x in ("auto", "hessian")
+    )
+    assert (robust.table["status"] == "ok").all()
+    assert_allclose(robust.table["stderr"], plain.table["stderr"], rtol=0.5)
+    assert abs(robust.params["slope"] - 2) < 3 * robust.stderr["slope"]
+    assert irlnx.side_by_side({"x": robust}).statistics.loc["Decisions"].item() == "400"
+    confounded = irlnx.fit_population(*given, varying="base", learn="beta")
+    assert confounded.table.loc["beta", "status"] == "not identified"

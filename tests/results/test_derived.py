@@ -63,7 +63,7 @@ def commitment(money, bias):
 
 
 def mean_over_people(function, params, covariate):
-    z = np.linspace(-6, 6, 201)[:, None]
+    z = np.linspace(-6, 6, 41)[:, None]
     centres = (
         special.logit(params["present_bias"])
         + params[f"present_bias:{covariate}"] * PEOPLE[covariate].to_numpy()
@@ -135,6 +135,7 @@ def test_a_posterior_derives_from_every_draw():
         result.intervals().loc["present_bias"][:3].astype(float),
         rtol=1e-3,
     )
+    assert ("effective sample size" in " ".join(result.notes)) == (result.table["ess"].min() < 100)
     assert "posterior means" in str(irlnx.side_by_side({"bayes": result, "ml": irlnx.fit(*GIVEN)}))
     for call, message in [
         (lambda: result.intervals("wald"), "percentiles"),

@@ -12,6 +12,7 @@ from irlnx.estimation.dynamics import FirstStage
 from irlnx.estimation.maximum import estimate, maximise
 from irlnx.estimation.optimise.annealing import TEMPERATURES
 from irlnx.estimation.population.integral import Integral
+from irlnx.likelihood.evidence import Evidence
 from irlnx.likelihood.options import Settings
 from irlnx.likelihood.population.mixture import Marginal, Mixture
 from irlnx.likelihood.population.population import Population
@@ -34,6 +35,10 @@ _REFINEMENT, _REFINEMENTS = 4, 2
 
 _SEPARATED = 100.0
 """A standard error of log-odds beyond which the likelihood is flat: the classes are separated."""
+
+_FLAT = 30.0
+"""A standard error this many times a parameter's size is taken for a flat direction that the
+quadrature has blurred."""
 
 _SMOOTHING = TEMPERATURES[:4]
 """Temperatures for a likelihood with jumps. Its integral is smooth, but the gradient at each point
@@ -100,6 +105,10 @@ def estimate_population(
     best = found.estimate
     if best.covariance is not None:
         best = best.marked(_separating(population, best), UNBOUNDED)
+        if any(isinstance(x, Evidence) for x in population.evidence):
+            # A rating's slope on a random effect, for one, shows only because subjects differ.
+            size = np.maximum(abs(best.params), population.space.scale)
+            unidentified &= ~(best.stderr < _FLAT * size)
         best = best.marked(unidentified, NOT_IDENTIFIED)
     return found._replace(estimate=best._replace(notes=(*best.notes, *notes)))
 
