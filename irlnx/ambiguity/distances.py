@@ -252,7 +252,7 @@ def _distance(one: Array, other: Array, unit: float) -> Array:
 
 
 def _norm(x: Array) -> Array:
-    """Return the L2 norm along the last axis, with a gradient of zero and not NaN at zero."""
+    """Return the L2 norm along the last axis, whose gradient at x = 0 is zero, not NaN."""
     squares = jnp.sum(x * x, -1)
     return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
 

@@ -1,4 +1,7 @@
-"""Reading a table of choices between dated payments, as decisions in a world of one step."""
+"""Read a table of choices between payments at different delays, such as $10 now or $12 in a week.
+
+Each choice becomes a decision in an MDP whose episodes end after one step.
+"""
 
 import numbers
 from collections.abc import Iterable, Sequence
@@ -23,10 +26,10 @@ Columns = Sequence[str | float]
 
 
 _SOONER = ("sooner", "smaller sooner", "earlier", "now", "immediate", "ss")
-"""The words by which a table may say that the sooner payment was chosen."""
+"""The values in the column of choices that mean that the sooner payment was chosen."""
 
 _LATER = ("later", "larger later", "delayed", "ll")
-"""The words by which a table may say that the later payment was chosen."""
+"""The values in the column of choices that mean that the later payment was chosen."""
 
 
 LONGEST_DELAY = 200_000

@@ -116,10 +116,13 @@ def sample(
     """
     from numpyro import infer
 
-    chains, shape = sizes["num_chains"], None
+    chains = sizes["num_chains"]
+    shape = None
+    numbers_per_draw = study.space.size
     if isinstance(study, Population) and study.varying:
         shape = len(study.weights), study.dimensions
-    size = 32.0 * chains * sizes["num_samples"] * (study.space.size + np.prod(shape or 0))
+        numbers_per_draw += len(study.weights) * study.dimensions
+    size = 32.0 * chains * sizes["num_samples"] * numbers_per_draw
     memory.require(size, "The draws", "Lower draws= or chains=.", host=True)
     with study.settings.precision():
         with Progress(progress) as report:

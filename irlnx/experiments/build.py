@@ -118,7 +118,11 @@ def build_agent(key: str, section: schema.AgentSection) -> Agent:
 
 
 def build_objective(key: str, section: schema.ObjectiveSection) -> Discount | Aggregator:
-    """Build the discount or the aggregator of the table at `key`, which must have exactly one."""
+    """Build the discount or the aggregator that a `section` of a config names.
+
+    Raise InputError unless it names exactly one of the two. `key` is the section's place in the
+    config, such as `"agent"`, for error messages.
+    """
     if section.aggregator is not None and section.discount is None:
         return parse_aggregator(f"{key}.aggregator", section.aggregator)
     if section.aggregator is not None or section.discount is None:

@@ -126,7 +126,10 @@ def _map_paths(value: Any, function: Callable[[Path], Any], key: str = "") -> An
 
 
 def validated(schema: type[AnySection], tree: Tree) -> AnySection:
-    """Return `tree` as an instance of `schema`, or raise an InputError naming each key at fault."""
+    """Check a parsed config, the nested dict `tree`, and return it as the pydantic model `schema`.
+
+    If it is not valid, raise an InputError that names each key at fault.
+    """
     try:
         return schema.model_validate(tree)
     except ValidationError as error:

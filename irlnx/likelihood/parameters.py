@@ -153,7 +153,10 @@ class ParameterSpace(Node):
 
     @property
     def has_error(self) -> Bool[np.ndarray, " P"]:
-        """A mask of the entries that get standard errors: all but those such as a network's."""
+        """A mask of the entries of the parameter vector that get standard errors.
+
+        It leaves out the nuisance parameters, such as the weights of a neural network.
+        """
         found = np.ones(self.size, bool)
         for ends in self.nuisance:
             found[slice(*ends)] = False

@@ -160,7 +160,11 @@ class Frequencies(Regression):
 
     @classmethod
     def of(cls, regression: Regression) -> "Frequencies":
-        """Convert a regression on a one-hot basis, held in NumPy, into transition frequencies."""
+        """Build the table of transition probabilities that a one-hot `regression` amounts to.
+
+        With one basis function for each state, regressing the next state on the current one gives
+        how often each next state was seen. The regression's arrays must be NumPy's, not traced.
+        """
         chances = _on_states(regression)
         width = 2 ** int(np.ceil(np.log2(np.sum(chances > _NEVER, -1).max())))
         fields = regression.basis, regression.coefficients, regression.projection
