@@ -16,6 +16,8 @@ os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 gc.set_threshold(200_000, 50, 100)
 # Each core runs tests of its own, and OpenBLAS's threads spin while they wait for a free one.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Workers and their subprocesses share one GPU, of which each would otherwise reserve 75%.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("MPLBACKEND", "agg")
 # Workers, subprocesses and later runs share compiled programs. `pytest --cache-clear` drops them.
 # `irlnx run` then uses this cache too, and leaves the user's own alone.

@@ -83,6 +83,15 @@ def main(
 
 
 @app.command()
+def kernels() -> None:
+    """Say whether solves run on the compiled CPU kernels or on JAX's, and why."""
+    from irlnx.kernels.native import library
+
+    name, detail = library.kernels()
+    typer.echo(f"Kernels: {name}. {detail}")
+
+
+@app.command()
 def run(
     config: Annotated[
         str, typer.Argument(help="A TOML file, or a shipped one such as quickstart.")

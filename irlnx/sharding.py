@@ -68,6 +68,19 @@ def batch_axes(rank: int, *leaves: tuple[Any, int]) -> tuple[Any, ...]:
     return tuple(found)
 
 
+def is_partitioned(tree: Any) -> bool:
+    """Tell whether the compiler may have to divide a computation on `tree` among several devices.
+
+    It does not inside `shard_map`, where each device runs a program of its own.
+    """
+    meshes = {jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree)}
+    return any(
+        size > 1 and axis not in mesh.manual_axes
+        for mesh in meshes | {jax.sharding.get_abstract_mesh()}
+        for axis, size in mesh.shape.items()
+    )
+
+
 def _varying(x: Any) -> frozenset[Any]:
     """Return the names of the `shard_map` mesh axes along which `x` differs between devices."""
     return jax.typeof(x).manual_axis_type.varying

@@ -100,6 +100,11 @@ class Backup(Node):
     smooth: ClassVar[bool] = True
     convex: ClassVar[bool] = True
 
+    @property
+    def sharpness(self) -> Array:
+        """The inverse temperature of the later self's choices. It is infinite if it maximises."""
+        return self.beta
+
     def value(self, q: ActionValues) -> Array:
         """Return each state's value V, given the Q of its actions."""
         raise NotImplementedError
@@ -137,6 +142,10 @@ class Max(Backup):
     """The greedy backup: V = max_a Q, and the later self plays uniformly among its best actions."""
 
     smooth: ClassVar[bool] = False
+
+    @property
+    def sharpness(self) -> Array:
+        return jnp.full_like(self.beta, jnp.inf)
 
     def value(self, q: ActionValues) -> Array:
         """Return V = max_a Q for each state."""
@@ -190,6 +199,10 @@ class MaxWhere(Backup):
 
     condition: Bool[Array, "..."]
     otherwise: Backup
+
+    @property
+    def sharpness(self) -> Array:
+        return jnp.where(self.condition, jnp.inf, self.otherwise.sharpness)
 
     def value(self, q: ActionValues) -> Array:
         """Return max_a Q where `condition` is true, and the V of the other backup elsewhere."""

@@ -11,15 +11,12 @@ from scipy import sparse
 from irlnx.kernels.actions import Table, each, split
 from irlnx.kernels.operators.expectation import Expectation
 from irlnx.kernels.operators.layers import cut
-from irlnx.kernels.operators.products import Matrices
+from irlnx.kernels.operators.products import SMALL_WORLD, Matrices
 from irlnx.kernels.operators.storage import widen
 from irlnx.pytree import AnyArray, Node
 
 Values = Float[Array, "S *#batch"]
 """A value for each state, with any batch axes last."""
-
-_SMALL = 64
-"""Worlds of up to this many states are stored dense, so that equal sizes share compiled code."""
 
 _DENSE_SHARE = 0.1
 """Share of non-zero probabilities above which a matrix product beats gathers."""
@@ -53,7 +50,8 @@ class Dynamics(Node):
                 reached. A sparse world with no cycle is also cut into layers by height.
         """
         n_states = len(available)
-        dense = bool(n_states <= _SMALL or matrix.nnz > _DENSE_SHARE * available.size * n_states)
+        is_full = matrix.nnz > _DENSE_SHARE * available.size * n_states
+        dense = bool(n_states <= SMALL_WORLD or is_full)
         layers = None if dense or heights.min() < 0 else cut(matrix, heights)
         return cls(*_masks(available), Matrices.from_csr(matrix, dense)._with(layers=layers))
 

@@ -1,5 +1,6 @@
 """Solving x = f(x) by Newton's method, and differentiating the solution implicitly."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,15 +10,18 @@ from jax import Array, lax
 from jax.scipy.sparse.linalg import gmres
 from jaxtyping import Float
 
+from irlnx import sharding
+from irlnx.kernels.native import library, linear
+from irlnx.kernels.operators.elimination import Elimination
 from irlnx.kernels.status import Cause, Status, iterated
 
 Map = Callable[[Array], Array]
 """A function from an array to another of the same shape."""
 
 MAX_FACTORISED = 512
-"""The most unknowns for which a linear system is factorised.
+"""The most unknowns for which a linear system is factorised as a dense matrix.
 
-A larger one is solved by iteration.
+A larger one is solved by iteration, unless it is a `Jacobian` whose factors stay sparse.
 """
 
 _SWEEPS = 32
@@ -36,6 +40,26 @@ _REMEMBERED = 10
 """How many past iterates Anderson acceleration combines."""
 
 
+class Jacobian(NamedTuple):
+    """The linear map from x to sum_a weights[a] * (P[a] @ x) - drift * mean(x), in a known world.
+
+    A Bellman operator's derivative has this form. Knowing so, a solver can factorise it sparsely.
+    Nothing is differentiated through it.
+    """
+
+    world: Elimination
+    weights: Float[Array, "A S"]
+    drift: Float[Array, ""]
+
+    def scaled(self, factor: Array) -> "Jacobian":
+        """Return the map times a scalar `factor`."""
+        return Jacobian(self.world, factor * self.weights, factor * self.drift)
+
+    def solve(self, b: Array, transposed: bool) -> Array:
+        """Solve x = b + J x, where J is this map or its transpose."""
+        return linear.solve_sparse(*self, b, transposed, _solve_in_jax)
+
+
 def tolerance(dtype: Any) -> float:
     """Return the largest relative residual that counts as converged.
 
@@ -51,11 +75,16 @@ def relative(error: Array, size: Array) -> Array:
 
 
 def solve_linear(
-    step: Map, b: Float[Array, "*x"], contracts: bool, strict: bool = True
+    step: Map,
+    b: Float[Array, "*x"],
+    contracts: bool,
+    strict: bool = True,
+    jacobian: Jacobian | None = None,
 ) -> Float[Array, "*x"]:
     """Solve x = b + step(x) for x, where `step` is linear. The solution is differentiable.
 
-    A small system is factorised. A large one is solved by restarted GMRES, with no matrix formed.
+    A small or sparse system is factorised. Any other is solved by restarted GMRES, with no matrix
+    formed.
 
     Args:
         step: The linear map.
@@ -63,10 +92,13 @@ def solve_linear(
         contracts: Whether `step` is a contraction, so that repeating it speeds up GMRES.
         strict: Whether to return NaN if GMRES does not converge. Otherwise it gets only a few
             restarts, and its last iterate is returned.
+        jacobian: The same map as `step`, if it has that form and its factors stay sparse.
     """
+    if jacobian is not None:
+        return _solve_by(lambda x: x - step(x), b, jacobian.solve)
     if b.size <= MAX_FACTORISED:
         matrix = jax.jacfwd(lambda x: x - step(x))(jnp.zeros_like(b)).reshape(b.size, b.size)
-        return jnp.linalg.solve(matrix, b.ravel()).reshape(b.shape)
+        return _solve_dense(matrix, b.ravel()).reshape(b.shape)
 
     def iterate(operator: Map, b: Array) -> Array:
         """Solve operator(x) = b by restarted GMRES."""
@@ -105,6 +137,26 @@ def solve_linear(
         return jnp.where(residual <= tolerance(b.dtype), x, jnp.nan) if strict else x
 
     return lax.custom_linear_solve(lambda x: x - step(x), b, iterate, iterate)
+
+
+def _solve_by(operator: Map, b: Array, solve: Callable[[Array, bool], Array]) -> Array:
+    """Solve operator(x) = b by `solve(b, transposed)`, with derivatives taken from `operator`."""
+    return lax.custom_linear_solve(
+        operator, b, lambda _, b: solve(b, False), lambda _, b: solve(b, True)
+    )
+
+
+def _solve_dense(matrix: Float[Array, "N N"], b: Float[Array, " N"]) -> Float[Array, " N"]:
+    """Solve matrix @ x = b, if possible without LAPACK, whose threads stall on a busy machine."""
+    if not library.is_used() or sharding.is_partitioned((matrix, b)):
+        return jnp.linalg.solve(matrix, b)
+    product = functools.partial(jnp.matmul, matrix, precision=lax.Precision.HIGHEST)
+    return _solve_by(product, b, functools.partial(linear.solve_dense, lax.stop_gradient(matrix)))
+
+
+def _solve_in_jax(operator: Map, b: Array) -> Array:
+    """Solve operator(x) = b, where x - operator(x) contracts, without its sparse factors."""
+    return solve_linear(lambda x: x - operator(x), b, contracts=True)
 
 
 def _improving(now: Array, before: Array) -> Array:
@@ -185,7 +237,11 @@ class _Iterate(NamedTuple):
 
 
 def newton(
-    f: Map, start: Float[Array, "*x"], monotone: bool, size: Array | float = 0.0
+    f: Map,
+    start: Float[Array, "*x"],
+    monotone: bool,
+    size: Array | float = 0.0,
+    jacobian_at: Callable[[Array], Jacobian] | None = None,
 ) -> tuple[Float[Array, "*x"], Status]:
     """Solve x = f(x) by Newton's method, and return x with a `Status`. It is not differentiable.
 
@@ -197,6 +253,7 @@ def newton(
             cycle, so each step is an implicit Euler step along dx/dt = f(x) - x, whose length grows
             for as long as the linearisation proves accurate.
         size: A floor on the scale of x. Residuals are relative to max(|x|, size).
+        jacobian_at: Gives the derivative of `f` at x, if that can be factorised sparsely.
     """
     large = monotone and start.size > MAX_FACTORISED
     rounds = jnp.zeros((), jnp.int32)
@@ -209,13 +266,19 @@ def newton(
 
     def advance(search: _Iterate) -> _Iterate:
         x, error, residual, _, damping, steps = search
-        slope = jax.linearize(f, x)[1]
-        change = solve_linear(
-            lambda y: slope(y) / (1 + damping), error / (1 + damping), monotone, not monotone
-        )
+        if jacobian_at is None:
+            slope = jax.linearize(f, x)[1]
+            change = solve_linear(
+                lambda y: slope(y) / (1 + damping), error / (1 + damping), monotone, not monotone
+            )
+        else:
+            change = jacobian_at(x).scaled(1 / (1 + damping)).solve(error / (1 + damping), False)
         if large:
-            # A step may change the policy in just one state of a long chain. Sweeps go on.
-            change = lax.fori_loop(0, _SWEEPS * _KRYLOV, lambda _, x: f(x), x + change) - x
+            # A step may change the policy in just one state of a long chain. Sweeps go on. Beside a
+            # factorisation they are dear, so they begin only once the steps prove slow.
+            most = _SWEEPS * _KRYLOV
+            sweeps = most if jacobian_at is None else jnp.minimum(steps**2, most)
+            change = lax.fori_loop(0, sweeps, lambda _, x: f(x), x + change) - x
         image = f(x + change)
         new_error = image - (x + change)
         new_x = x + change
@@ -232,15 +295,19 @@ def newton(
             residual=nearness, before=residual, damping=damping * factor, steps=steps + 1
         )
 
-    if large:
+    if large and jacobian_at is None:
         start, rounds = _accelerated(f, start, measure)
+    elif large and jacobian_at is not None:
+        # With a low discount these sweeps leave little to factorise for. If not, they cost no more
+        # than two steps.
+        start = lax.fori_loop(0, jacobian_at(start).world.sweeps, lambda _, x: f(x), start)
     image = f(start)
     residual = measure(image, image - start)
     first = _Iterate(
         start,
         image - start,
         residual,
-        residual if large else jnp.array(jnp.inf, start.dtype),
+        residual if large and jacobian_at is None else jnp.array(jnp.inf, start.dtype),
         jnp.array(0.0 if monotone else 1.0, start.dtype),
         jnp.zeros((), jnp.int32),
     )
@@ -264,7 +331,11 @@ def fixed_point(f: Map, start: Float[Array, "*x"], size: Array) -> Float[Array, 
 
 
 def implicit(
-    f: Map, solution: Float[Array, "*x"], contracts: bool, search: Any = lambda _, x: x
+    f: Map,
+    solution: Float[Array, "*x"],
+    contracts: bool,
+    search: Any = lambda _, x: x,
+    jacobian: Jacobian | None = None,
 ) -> Float[Array, "*x"]:
     """Return `solution`, a fixed point of `f`, with derivatives by the implicit function theorem.
 
@@ -275,9 +346,10 @@ def implicit(
         solution: A point with f(x) = x, or a first guess if `search` is given.
         contracts: Whether `f` is a contraction, which speeds up the linear solve.
         search: Optionally, `search(g, guess)` finds the root of g(x) = x - f(x).
+        jacobian: The derivative of `f` at the solution, if that can be factorised sparsely.
     """
 
     def tangent(linearised: Map, b: Array) -> Array:
-        return solve_linear(lambda x: x - linearised(x), b, contracts)
+        return solve_linear(lambda x: x - linearised(x), b, contracts, jacobian=jacobian)
 
     return lax.custom_root(lambda x: x - f(x), solution, search, tangent)

@@ -95,7 +95,10 @@ def total_log_probability(
             return total
         return jnp.where(_impossible(seen(now.ruled_out, now.time), now), -jnp.inf, total)
 
-    terms, status = solver.solve(reward, agent, observe)
+    if compiled := solver.compiled_log_likelihood(counts, reward, agent):
+        terms, status = compiled
+    else:
+        terms, status = solver.solve(reward, agent, observe)
     return status.nan_if_failed(jnp.sum(terms, range(terms.ndim - status.cause.ndim))), status
 
 

@@ -182,7 +182,7 @@ def _for_discount(mdp: FiniteWorld, agent: Any, dtype: Any, steps: int | None) -
     if mdp.horizon is not None:
         carried = _offsets(agent, fields, dtype)
         if isinstance(carried, offsets.NaiveOffsets) and 2 < mdp.horizon < 2 * carried.count:
-            return Replanning(*fields)
+            return Replanning(*fields, carried)
         return OffsetInduction(*fields, carried)
     if mdp.depth is None:
         return StationaryEquilibrium(*fields)
@@ -220,12 +220,14 @@ def _discount_fields(
     that it ascribes to later selves.
     """
     risky = faces_risk(mdp, agent)
-    if risky:
-        world = mdp._world_under_risk(agent.risk.translation_invariant, dtype)
-    else:
-        world = mdp._world(dtype)
     own = Lookahead.of(mdp, agent.discount, dtype, risky)
     believed = None if agent.belief is None else Lookahead.of(mdp, agent._believed, dtype, risky)
+    if risky:
+        world = mdp._world_under_risk(agent.risk.translation_invariant, dtype)
+    elif own.has_tail or (believed is not None and believed.has_tail):
+        world = mdp._world_for_fixed_points(dtype)
+    else:
+        world = mdp._world(dtype)
     return _DiscountFields(world, _BACKUPS[agent.backup], times, own, believed)
 
 

@@ -143,6 +143,13 @@ class FiniteWorld(World):
         """
         return self._world(dtype)
 
+    def _world_for_fixed_points(self, dtype: Any) -> Dynamics:
+        """Return the planning kernels' view of this world for a discount with a geometric tail.
+
+        It may say how to factorise a policy's linear system. By default this is `_world(dtype)`.
+        """
+        return self._world(dtype)
+
     def _world_for_layers(self, dtype: Any) -> Dynamics:
         """Return the planning kernels' view of an acyclic world, for solving it layer by layer.
 

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from irlnx.kernels.operators.elimination import Order, narrow_order
+
 MAX_LIFETIME = 8192
 """Most steps that are swept towards a limit."""
 
@@ -64,6 +66,11 @@ class Structure:
         """The index of a state from which some policy never ends, or None if there is none."""
         endless = self._rounds_to_settle(np.ones(self._available.size, int)) < 0
         return int(endless.argmax()) if endless.any() else None
+
+    @functools.cached_property
+    def order(self) -> Order | None:
+        """An order in which to eliminate the states, or None if the factors would be too dense."""
+        return narrow_order(self._matrix)
 
     def reachable(self, states: np.ndarray) -> np.ndarray:
         """Return a mask [S] of the states reachable from the mask `states`, including those."""

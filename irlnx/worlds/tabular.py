@@ -12,8 +12,11 @@ from scipy import sparse
 
 from irlnx.errors import InputError, check_count
 from irlnx.kernels.dynamics import Dynamics
+from irlnx.kernels.native import library
 from irlnx.kernels.operators.edges import Edges
+from irlnx.kernels.operators.elimination import Elimination, Order
 from irlnx.kernels.operators.equivalents import CertaintyEquivalent
+from irlnx.kernels.operators.expectation import Listing
 from irlnx.kernels.operators.gathers import without_scatters
 from irlnx.pytree import AnyArray, Node, as_floats, cast, is_traced, static
 from irlnx.tables.labels import Labels, pair_name
@@ -300,6 +303,16 @@ class MDP(Node, FiniteWorld):
     def _lifetime(self, itemsize: int) -> int | None:
         return self._structure.lifetime(itemsize)
 
+    @property
+    def _order(self) -> Order | None:
+        """An order in which to eliminate the states, or None if the factors would be too dense."""
+        return self._structure.order
+
+    @property
+    def _listing(self) -> Listing:
+        """The list of transitions, as the compiled kernels take it."""
+        return self._edges.listing
+
     @functools.cached_property
     def _edges_to_solve(self) -> Edges:
         """The list of transitions, as solvers for agents with a reward aggregator take it.
@@ -332,7 +345,11 @@ class MDP(Node, FiniteWorld):
         return without_scatters(self._dynamics.expectation.layers)
 
     def _world(self, dtype: Any) -> Dynamics:
-        return self._placed("_dynamics", dtype)
+        world = self._placed("_dynamics", dtype)
+        if world.expectation.is_dense or not library.is_used():
+            return world
+        listed = self._placed("_listing", dtype)
+        return world._with(expectation=world.expectation._with(listed=listed))
 
     def _world_under_risk(self, translation_invariant: bool, dtype: Any) -> Dynamics:
         gambles = self._placed("_gambles", dtype)._with(translation_invariant=translation_invariant)
@@ -345,6 +362,15 @@ class MDP(Node, FiniteWorld):
         rewards can be updated with each transition's reward before it is averaged.
         """
         return self._world(dtype)._with(expectation=self._placed("_edges_to_solve", dtype))
+
+    def _world_for_fixed_points(self, dtype: Any) -> Dynamics:
+        """Return `_world(dtype)`, with an order of elimination if factorising beats iterating."""
+        world = self._world(dtype)
+        if not library.is_used() or self._order is None:
+            return world
+        listing = world.expectation.listing or self._placed("_listing", dtype)
+        elimination = Elimination(listing, *self._placed("_order", dtype))
+        return world._with(expectation=world.expectation._with(elimination=elimination))
 
     def _world_for_layers(self, dtype: Any) -> Dynamics:
         """Return the planning kernels' view of this acyclic world, for solving it layer by layer.

@@ -1,7 +1,6 @@
 """Spreading a batch of fits over hosts, over each one's devices, and over a CPU's cores."""
 
 import json
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from irlnx.kernels.native.library import cores
 from irlnx.pytree import member
 
 AXIS = "fits"
@@ -75,8 +75,7 @@ def over_cores(work: Callable[..., None], count: int, least: int, dtype: Any) ->
     JAX runs on a single CPU device, one call gets all the items. `stop` is an event that is set on
     an error or an interrupt. The threads enable x64 if `dtype` is float64.
     """
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    workers = min(cores or 1, count // least) if lone_cpu() else 1
+    workers = min(cores(), count // least) if lone_cpu() else 1
     stop = threading.Event()
     if workers <= 1:
         return work(np.arange(count), stop)

@@ -1,14 +1,16 @@
 """Policy evaluation under any discount. A sophisticated agent uses it on its later selves."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from irlnx.kernels.actions import Table, mean
+from irlnx import sharding
+from irlnx.kernels.actions import Table, mean, stack
 from irlnx.kernels.dynamics import Dynamics, Values
-from irlnx.kernels.fixed_points import Map, implicit, newton, solve_linear
+from irlnx.kernels.fixed_points import Jacobian, Map, implicit, newton, solve_linear
 from irlnx.kernels.scan import USUAL, scan
 
 
@@ -65,7 +67,8 @@ def geometric_value(
         precision, and is zero if episodes can end. The values are NaN if the solve fails.
     """
     if world.expectation.linear:
-        values = solve_linear(_onward(world, policy, rate), payoff, contracts=True)
+        known = jacobian(world, policy, rate) if can_factorise(world, policy) else None
+        values = solve_linear(_onward(world, policy, rate), payoff, contracts=True, jacobian=known)
         return values, level_of(world, values, rate)
 
     def operator(world: Dynamics, policy: Table, payoff: Array, rate: Array) -> Map:
@@ -80,6 +83,20 @@ def geometric_value(
 def _onward(world: Dynamics, policy: Table, rate: Array) -> Map:
     """Return the map from values v to E[rate * v(S')] under `policy`, less their common `drift`."""
     return lambda v: mean(policy, world.expectation.expect(rate * v)) - drift(world, v, rate)
+
+
+def can_factorise(world: Dynamics, arguments: Any) -> bool:
+    """Tell whether a policy's linear system should be factorised sparsely, by the compiled kernels.
+
+    `arguments` is a pytree of the solve's arrays, which must not be divided among devices.
+    """
+    return world.expectation.elimination is not None and not sharding.is_partitioned(arguments)
+
+
+def jacobian(world: Dynamics, policy: Table, rate: Array) -> Jacobian:
+    """Describe the map from values v to E[rate * v(S')] under `policy`, less their `drift`."""
+    found = Jacobian(world.expectation.elimination, rate * stack(policy), world.closed * rate)
+    return lax.stop_gradient(found)
 
 
 def drift(world: Dynamics, values: Float[Array, " S"], rate: Array) -> Array:

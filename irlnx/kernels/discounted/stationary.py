@@ -1,14 +1,24 @@
 """Values and equilibria in worlds with no horizon, for one member of a batch at a time."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
 from irlnx.kernels.actions import Table, each, highest, mean, stack
 from irlnx.kernels.backups import Backup, finite, greedy
-from irlnx.kernels.discounted.evaluation import drift, geometric_value, level_of, policy_value
+from irlnx.kernels.discounted.evaluation import (
+    can_factorise,
+    drift,
+    geometric_value,
+    jacobian,
+    level_of,
+    policy_value,
+)
 from irlnx.kernels.dynamics import Dynamics
-from irlnx.kernels.fixed_points import Map, implicit, newton
+from irlnx.kernels.fixed_points import Jacobian, Map, implicit, newton
 from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Status
 from irlnx.pytree import Node
@@ -36,12 +46,27 @@ def stationary_value(
             - drift(world, v, rate)
         )
 
-    frozen = operator(*lax.stop_gradient((world, backup, reward, rate)))
-    size = jnp.abs(lax.stop_gradient(highest(reward)))
+    frozen = lax.stop_gradient((world, backup, reward, rate))
+    size = jnp.abs(highest(frozen[2]))
     monotone = backup.convex and world.expectation.linear
-    values, status = newton(frozen, jnp.zeros_like(size), monotone, size)
-    values = implicit(operator(world, backup, reward, rate), values, contracts=True)
+    jacobian_at = None
+    if can_factorise(world, (backup, reward, rate)):
+        jacobian_at = functools.partial(_bellman_jacobian, *frozen)
+    values, status = newton(operator(*frozen), jnp.zeros_like(size), monotone, size, jacobian_at)
+    known = None if jacobian_at is None else jacobian_at(values)
+    values = implicit(operator(world, backup, reward, rate), values, contracts=True, jacobian=known)
     return values, level_of(world, values, rate), status
+
+
+def _bellman_jacobian(
+    world: Dynamics, backup: Backup, reward: Table, rate: Array, values: Array
+) -> Jacobian:
+    """Return the derivative of the Bellman operator at `values`.
+
+    It is a policy's expectation, where the policy is the slope of the backup in each action's Q.
+    """
+    q = world.action_values(reward, rate * values)
+    return jacobian(world, jax.grad(lambda q: backup.value(ActionValues(q)).sum())(q), rate)
 
 
 class IntrapersonalGame(Node):

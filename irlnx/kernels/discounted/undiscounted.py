@@ -44,12 +44,12 @@ def vanishing_discount(solve: Callable[..., tuple[Any, ...]]) -> Callable[..., t
         size = jax.tree.leaves(rates)[0].dtype.itemsize
         gaps = jax.tree.map(lambda x: jnp.where(x >= 1, _GAPS[size], 0).astype(x.dtype), rates)
         below = jax.tree.map(jnp.subtract, rates, gaps)
-        values, *rest, status = solve(*fixed, below)
-        step = lax.cond(
-            jnp.array(list(map(jnp.any, jax.tree.leaves(gaps)))).any(),
-            lambda: jax.jvp(lambda rates: solve(*fixed, rates)[0], (below,), (gaps,))[1],
-            lambda: jax.tree.map(jnp.zeros_like, values),
-        )
+
+        def values_at(rates: Any) -> tuple[Any, list[Any]]:
+            values, *others = solve(*fixed, rates)
+            return values, others
+
+        values, step, (*rest, status) = jax.jvp(values_at, (below,), (gaps,), has_aux=True)
         by_member = jax.vmap(relative, -1) if status.cause.ndim else relative
         share = by_member(*lax.stop_gradient((stack(step), finite(stack(values)))))
         status = status._replace(cause=jnp.where(share > _LARGEST_STEPS[size], 0, status.cause))

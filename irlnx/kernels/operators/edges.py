@@ -14,7 +14,7 @@ from scipy import sparse
 from irlnx.kernels.actions import MAX_UNROLL, Table, map_actions, split, total
 from irlnx.kernels.aggregated.aggregation import Mean, Reward, Statistic
 from irlnx.kernels.fusion import unfused
-from irlnx.kernels.operators.expectation import Expectation, ExpectedUpdate
+from irlnx.kernels.operators.expectation import Expectation, ExpectedUpdate, Listing
 from irlnx.kernels.operators.gathers import Gather
 from irlnx.kernels.operators.storage import BandedMatrix, Block, stored, take, widen
 from irlnx.pytree import AnyArray, array_module, member, static
@@ -118,6 +118,10 @@ class Edges(Expectation):
 
         by_action = tuple(slots(numbers[a::n_actions]) for a in range(n_actions))
         return cls(pair, target, probability, by_action, shape)
+
+    @property
+    def listing(self) -> Listing:
+        return Listing(self.pair.astype(np.int32), self.target.astype(np.int32), self.probability)
 
     def with_gathers(self) -> "Edges":
         """Return a copy with inverse indices, so that its gradient gathers and does not scatter."""

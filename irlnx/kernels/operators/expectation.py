@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, Int32
 
 from irlnx.kernels.actions import Table
 from irlnx.kernels.aggregated.aggregation import Mean, Reward, Statistic
 from irlnx.kernels.fusion import unfused
-from irlnx.pytree import Node
+from irlnx.pytree import AnyArray, Node
 
 Update = Callable[[Reward, Statistic], Statistic]
 """An aggregator's `update(reward, statistic)`, mapped over a first axis of transitions."""
@@ -19,6 +19,20 @@ ExpectedUpdate = Callable[[Update, Callable[[Mean], Statistic], Statistic], Any]
 
 `tau` is each state's statistic, and `mix` is the aggregator's rule for averaging statistics.
 """
+
+
+class Listing(Node):
+    """A world's transitions as a plain list in any order, which is how compiled kernels take them.
+
+    Attributes:
+        pair: Each transition's state and action, as s * A + a.
+        target: Its next state.
+        probability: Its probability, which may be zero.
+    """
+
+    pair: Int32[AnyArray, " N"]
+    target: Int32[AnyArray, " N"]
+    probability: Float[AnyArray, " N"]
 
 
 class Expectation(Node):
@@ -81,6 +95,16 @@ class Expectation(Node):
     @property
     def layers(self) -> Any:
         """The world's `Layers`, if it is acyclic and has been cut into layers; or else None."""
+        return None
+
+    @property
+    def listing(self) -> Listing | None:
+        """The transitions, if this is their plain expectation and a list is a good way to take it."""
+        return None
+
+    @property
+    def elimination(self) -> Any:
+        """The world's `Elimination`, if its linear systems are to be factorised sparsely."""
         return None
 
     def expect(self, values: Float[Array, "states *batch"]) -> Table:

@@ -18,9 +18,12 @@ from jaxtyping import Float
 from scipy import sparse
 
 from irlnx.kernels.actions import MAX_UNROLL, Table, split
-from irlnx.kernels.operators.expectation import Expectation
+from irlnx.kernels.operators.expectation import Expectation, Listing
 from irlnx.kernels.operators.storage import stored
 from irlnx.pytree import AnyArray, Node, is_traced, static
+
+SMALL_WORLD = 64
+"""Worlds of up to this many states are stored dense, so that equal sizes share compiled code."""
 
 
 class Operator(Node):
@@ -62,12 +65,16 @@ class Matrices(Expectation):
         n_actions: The number of actions.
         stacks: Whether results are stacked over actions, and not given as tuples.
         layers: The `Layers` of a large acyclic world, or None.
+        listed: The same transitions as a list, if the world is sparse and has been given one.
+        elimination: The `Elimination` of a world with no horizon, or None.
     """
 
     moves: tuple[Operator, ...]
     n_actions: int = static()
     stacks: bool = static(default=False)
     layers: Any = None
+    listed: Listing | None = None
+    elimination: Any = None
 
     @classmethod
     def from_csr(cls, matrix: sparse.csr_array, dense: bool) -> "Matrices":
@@ -79,9 +86,27 @@ class Matrices(Expectation):
         groups = [rows.ravel()] if dense or len(rows) > MAX_UNROLL else rows
         return cls(tuple(Operator.from_csr(matrix[group], dense) for group in groups), len(rows))
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether the probabilities are stored as a full matrix."""
+        return self.moves[0].dense is not None
+
+    @property
+    def listing(self) -> Listing | None:
+        """The transitions as a list, or None for a large dense world, where a product is faster.
+
+        A small world lists every entry of its matrix, so that equal sizes share compiled code.
+        """
+        if (dense := self.moves[0].dense) is None:
+            return self.listed
+        if (n_states := dense.shape[1]) > SMALL_WORLD:
+            return None
+        action, state, target = np.indices((self.n_actions, n_states, n_states), np.int32)
+        return Listing((state * self.n_actions + action).ravel(), target.ravel(), dense.ravel())
+
     def stacked(self) -> Expectation:
         """Return a copy that stacks its results over actions, provided that the matrix is dense."""
-        return self._with(stacks=self.moves[0].dense is not None)
+        return self._with(stacks=self.is_dense)
 
     def padded(self, n_states: int) -> Expectation | None:
         """Return a copy with unreachable states added up to `n_states`, or None if it is sparse."""

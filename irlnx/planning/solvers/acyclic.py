@@ -2,33 +2,38 @@
 
 from typing import Any
 
-from irlnx.agent import Agent
 from irlnx.kernels.actions import Table
 from irlnx.kernels.discounted import induction
 from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Status
-from irlnx.planning.solvers.discounted import DiscountSolver, PlanningBatch, Record, SolvedQ
-from irlnx.planning.solvers.offsets import Offsets
+from irlnx.planning.solvers.discounted import PlanningBatch, Record, SolvedQ
+from irlnx.planning.solvers.offsets import OffsetSolver
 from irlnx.pytree import static
 
 
-class AcyclicInduction(DiscountSolver):
+class AcyclicInduction(OffsetSolver):
     """The solver for a naive or sophisticated agent in an acyclic world with no horizon.
 
-    The longest path has `depth` decisions. `offsets` says which values a state keeps for earlier
-    selves.
+    The longest path has `depth` decisions.
     """
 
-    offsets: Offsets = static()
     depth: int = static()
+
+    @property
+    def _depth(self) -> int:
+        return self.depth
 
     def _solve(self, problem: PlanningBatch, record: Record) -> tuple[Any, Status]:
         """Compute Q by backward induction from the terminal states, and return `record` of it.
 
         Q has no time axis. The status that is returned with it is always success.
         """
-        q = self._induct(problem, problem.reward, invert=False)
-        return record(SolvedQ(ActionValues(q))), Status.success(problem.dtype)
+        if planner := self._planner(problem):
+            recorded = problem.compiled_q(planner, lambda q, _: record(SolvedQ(q)), timed=False)
+        else:
+            q = self._induct(problem, problem.reward, invert=False)
+            recorded = record(SolvedQ(ActionValues(q)))
+        return recorded, Status.success(problem.dtype)
 
     def invert(self, problem: PlanningBatch, q: Table) -> tuple[Table, Status]:
         """Return the reward under which the agent's Q is `q`, and a status that is always success.
@@ -44,9 +49,6 @@ class AcyclicInduction(DiscountSolver):
         """
         stance = self.offsets.stance(problem, problem.discount)
         return induction.acyclic(problem.world, stance, given, self.depth, invert)
-
-    def memory(self, agent: Agent) -> float:
-        return self._table_memory(1 + self.offsets.count)
 
     def work(self) -> float:
         sweeps = self.depth if self.world.expectation.layers is None else 1

@@ -13,6 +13,7 @@ from irlnx.kernels.discounted import induction
 from irlnx.kernels.discounted.schedule import Schedule
 from irlnx.kernels.discounted.stationary import stationary_value
 from irlnx.kernels.discounted.undiscounted import vanishing_discount
+from irlnx.kernels.native.recursions import Plan, Planner
 from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Status
 from irlnx.planning.solvers.discounted import (
@@ -24,7 +25,7 @@ from irlnx.planning.solvers.discounted import (
     geometric_sum,
     newton_memory,
 )
-from irlnx.planning.solvers.offsets import Offsets
+from irlnx.planning.solvers.offsets import OffsetSolver
 from irlnx.pytree import static
 
 
@@ -48,7 +49,7 @@ class BackwardInduction(DiscountSolver):
         """
         times = self.times or 1
         arguments = problem.world, problem.backup, problem.reward
-        end = max(times, min(self._end, problem.discount.reach or self._end))
+        end = self._steps_taken(problem)
         schedule = problem.schedule(problem.discount, end)
         last = jnp.zeros_like(problem.reward[0])
         status = Status.success(problem.dtype)
@@ -67,10 +68,16 @@ class BackwardInduction(DiscountSolver):
         def at_time(q: ActionValues, time: Array) -> Any:
             return record(self._rescaled(problem, schedule, SolvedQ(q, time, levels[time])))
 
+        def at_start(q: ActionValues, _: Any = None) -> Any:
+            return record(SolvedQ(q, None, levels[0]))
+
+        if planner := self._planner(problem):
+            timed = self.times is not None
+            return problem.compiled_q(planner, at_time if timed else at_start, timed), status
         if self.times is None and self.world.expectation.stacks:
             # A step outside the loop would be compiled a second time.
             q = induction.resolute(*arguments, schedule, last, lambda q, _: q.table)[1][0]
-            return record(SolvedQ(ActionValues(q), None, levels[0])), status
+            return at_start(ActionValues(q)), status
         if end > times:
             last, _ = induction.resolute(
                 *arguments, schedule[times:], last, induction.record_nothing
@@ -78,8 +85,20 @@ class BackwardInduction(DiscountSolver):
         if self.times is None:
             expectation = problem.world.expectation
             _, q = schedule[0].step(expectation, problem.backup, problem.reward, last, True)
-            return record(SolvedQ(q, None, levels[0])), status
+            return at_start(q), status
         return induction.resolute(*arguments, schedule[:times], last, at_time)[1], status
+
+    def _planner(self, problem: PlanningBatch) -> Planner | None:
+        if self.iterates or not self._may_compile((problem.reward, problem.agent)):
+            return None
+        steps = self._steps_taken(problem)
+        return problem.planner(
+            Plan.of(problem.schedule(problem.discount, steps)), self.times, steps
+        )
+
+    def _steps_taken(self, problem: PlanningBatch) -> int:
+        """Return the number of backward steps, leaving out those after the discount has ended."""
+        return max(self.times or 1, min(self._end, problem.discount.reach or self._end))
 
     @property
     def _end(self) -> int:
@@ -114,32 +133,65 @@ class ResoluteInduction(BackwardInduction):
         is zero once the discount has fallen to zero for good.
         """
         q, level = now.q.table, now.level
-        alive = problem.discount_at(problem.discount, "log_weight", now.time) > -jnp.inf
+        alive, unit = self._units(problem, schedule, now.time)
         if schedule.reward_weight is None:  # Once d has ended for good, nothing is left to value.
             q, level = scaled(q, alive), level * alive
         best = functools.partial(greedy, q, problem.reward)
         weight: Any = alive
         if not problem.agent.rescale:
-            unit = jnp.where(alive, schedule.weight[now.time], 1)
             q, level, weight = scaled(q, unit), level * unit, alive * unit
         return SolvedQ(ActionValues(q), now.time, level, best, weight)
 
+    def _units(self, problem: PlanningBatch, schedule: Schedule, time: Any) -> tuple[Array, Array]:
+        """Return whether d(t) is positive, and the present value of one unit of the plan's Q then."""
+        alive = problem.discount_at(problem.discount, "log_weight", time) > -jnp.inf
+        return alive, jnp.where(alive, schedule.weight[time], 1)
 
-class Replanning(DiscountSolver):
-    """The solver for a naive agent under a horizon, who makes a whole new plan at each time."""
+    def _planner(self, problem: PlanningBatch) -> Planner | None:
+        """Describe the plan, with the factors of `_rescaled` in each time's inverse temperature."""
+        if (planner := super()._planner(problem)) is None:
+            return None
+        schedule = problem.schedule(problem.discount, len(planner.beta))
+        alive, unit = self._units(problem, schedule, jnp.arange(len(schedule)))
+        beta = planner.beta * alive if schedule.reward_weight is None else planner.beta
+        return planner._with(beta=beta if problem.agent.rescale else beta * unit)
+
+
+class OffsetInduction(OffsetSolver):
+    """The solver for a naive or sophisticated agent under a horizon, by one backward induction."""
 
     def _solve(self, problem: PlanningBatch, record: Record) -> tuple[Any, Status]:
-        """Compute the first Q of each time's plan, and return `record` of them, stacked over time.
+        """Compute Q at each time up to the horizon, and return `record` of each, stacked over time.
 
         The status that is returned with them is always success.
         """
         assert self.times is not None
-        schedule = problem.schedule(problem.discount, self.times)
         at_time = _under_horizon(problem, self.times, record)
-        recorded = induction.replanning(
+        if planner := self._planner(problem):
+            return problem.compiled_q(planner, at_time, True), Status.success(problem.dtype)
+        return self._induct(problem, self.times, at_time), Status.success(problem.dtype)
+
+    def _induct(self, problem: PlanningBatch, times: int, at_time: induction.Record) -> Any:
+        """Run the JAX kernels, and return `at_time(Q, time)` stacked over the `times`."""
+        stance = self.offsets.stance(problem, problem.discount)
+        return induction.over_time(problem.world, stance, problem.reward, times, at_time)[1]
+
+    def work(self) -> float:
+        return self.world.allowed.size * (self.times or 1) * (1 + self.offsets.count)
+
+
+class Replanning(OffsetInduction):
+    """The solver for a naive agent under a horizon, who makes a whole new plan at each time.
+
+    Its discount has no early geometric tail, so an offset for every plan at every time would be
+    half wasted in the JAX kernels. The compiled kernels skip the offsets that a time cannot have.
+    """
+
+    def _induct(self, problem: PlanningBatch, times: int, at_time: induction.Record) -> Any:
+        schedule = problem.schedule(problem.discount, times)
+        return induction.replanning(
             problem.world, problem.backup, problem.reward, schedule, at_time
         )
-        return recorded, Status.success(problem.dtype)
 
     def memory(self, agent: Agent) -> float:
         return self._table_memory(self.times or 1) + (self.times or 1) ** 2
@@ -148,38 +200,10 @@ class Replanning(DiscountSolver):
         return self.world.allowed.size * (self.times or 1) ** 2 / 2
 
 
-class OffsetInduction(DiscountSolver):
-    """The solver for a naive or sophisticated agent under a horizon, by one backward induction.
-
-    Each state carries its value to each earlier self, as `offsets` lays them out.
-    """
-
-    offsets: Offsets = static()
-
-    def _solve(self, problem: PlanningBatch, record: Record) -> tuple[Any, Status]:
-        """Compute Q at each time up to the horizon, and return `record` of each, stacked over time.
-
-        The status that is returned with them is always success.
-        """
-        assert self.times is not None
-        stance = self.offsets.stance(problem, problem.discount)
-        at_time = _under_horizon(problem, self.times, record)
-        _, recorded = induction.over_time(
-            problem.world, stance, problem.reward, self.times, at_time
-        )
-        return recorded, Status.success(problem.dtype)
-
-    def memory(self, agent: Agent) -> float:
-        return self._table_memory(1 + self.offsets.count)
-
-    def work(self) -> float:
-        return self.world.allowed.size * (self.times or 1) * (1 + self.offsets.count)
-
-
 def _under_horizon(problem: PlanningBatch, times: int, record: Record) -> Callable[..., Any]:
     """Return a function of (q, time) that wraps them in a `SolvedQ` and passes that to `record`.
 
-    If a constant was subtracted from every reward for precision, the `Found.level` restores it.
+    If a constant was subtracted from every reward for precision, the `SolvedQ.level` restores it.
     That level is the constant's discounted sum over the steps that are left of the horizon,
     `times`.
     """

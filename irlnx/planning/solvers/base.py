@@ -10,11 +10,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Integer
 
+from irlnx import sharding
 from irlnx.agent import Agent
 from irlnx.data import Demonstrations
 from irlnx.kernels.actions import Table, each, highest, split_like
 from irlnx.kernels.backups import Backup
 from irlnx.kernels.dynamics import Dynamics
+from irlnx.kernels.native import library
 from irlnx.kernels.operators.storage import widen
 from irlnx.kernels.softmax import ActionValues, Choices
 from irlnx.kernels.status import Cause, Status
@@ -71,6 +73,7 @@ class Solver(Node):
         times: The length of Q's time axis, if it has one.
         temperature: If given, maxima are smoothed by this much. See `smoothed`.
         chunk: The most members of a batch that are solved at once, if not all fit in memory.
+        native: Whether the compiled CPU kernels may be called, for a problem that they cover.
     """
 
     world: Dynamics
@@ -79,6 +82,7 @@ class Solver(Node):
     _: dataclasses.KW_ONLY
     temperature: Float[AnyArray, "*batch"] | None = None
     chunk: int | None = static(default=None)
+    native: bool = static(default_factory=library.is_used)
 
     def solve(self, reward: Reward, agent: Agent, observe: Observe) -> tuple[Any, Status]:
         """Compute the agent's Q, and return the callback `observe`'s result and the status.
@@ -87,6 +91,23 @@ class Solver(Node):
         if Q has a time axis. The status has an entry for each member of the batch.
         """
         raise NotImplementedError
+
+    def compiled_log_likelihood(
+        self, counts: Float[Array, "*T A S"], reward: Reward, agent: Agent
+    ) -> tuple[Float[Array, "*B"], Status] | None:
+        """Return sum(counts * log pi) and the status from the compiled kernels, if they cover it.
+
+        They score each time's choices as they go, so Q is never stored. The base class returns None.
+        """
+        return None
+
+    def _may_compile(self, arguments: Any) -> bool:
+        """Tell whether the compiled kernels can take this world, and the pytree `arguments`.
+
+        XLA cannot divide a call of C++ among devices, so it would repeat the whole batch on each.
+        """
+        is_listed = self.native and self.world.expectation.listing is not None
+        return is_listed and not sharding.is_partitioned(arguments)
 
     def evaluate(
         self, reward: Reward, agent: Agent, policy: Float[Array, "T S A"]

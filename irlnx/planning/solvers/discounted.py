@@ -15,11 +15,14 @@ from irlnx.agent import Agent
 from irlnx.discounts import Discount, refuse_channels
 from irlnx.kernels.actions import Table, each, highest, map_actions, mean, split, stack
 from irlnx.kernels.backups import Backup, finite, greedy
+from irlnx.kernels.discounted import induction
 from irlnx.kernels.discounted.evaluation import geometric_value, policy_value
 from irlnx.kernels.discounted.schedule import Schedule
 from irlnx.kernels.discounted.undiscounted import vanishing_discount
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.fixed_points import MAX_FACTORISED, fixed_point, relative
+from irlnx.kernels.native import calls
+from irlnx.kernels.native.recursions import Planner, Recursion
 from irlnx.kernels.operators.equivalents import Stakes
 from irlnx.kernels.operators.storage import widen
 from irlnx.kernels.softmax import ActionValues
@@ -111,7 +114,7 @@ class PlanningBatch:
 
         Where no episode can end, a constant in the reward changes no choice. But summed over many
         steps it would swamp the differences between actions in float32. A solver adds its worth
-        back as a `Found.level`. Nothing is subtracted in float64, if a state is terminal, or if the
+        back as a `SolvedQ.level`. Nothing is subtracted in float64, if a state is terminal, or if the
         attitude to risk is not translation invariant.
         """
         if self.dtype == jnp.float64 or not self.world.expectation.translation_invariant:
@@ -132,6 +135,25 @@ class PlanningBatch:
             self._stakes,
             *arguments,
         )
+
+    def planner(
+        self, recursion: Recursion, times: int | None, steps: int, by_layers: bool = False
+    ) -> Planner:
+        """Describe the agents to the compiled kernels. The arguments are those of `Planner.of`."""
+        return Planner.of(recursion, self.backup, self.beta, self.lapse, times, steps, by_layers)
+
+    def compiled_q(self, planner: Planner, record: induction.Record, timed: bool) -> Any:
+        """Return `record(Q, time)`, with Q from the compiled kernels.
+
+        If Q is `timed`, the results are stacked over time. Otherwise the time is 0.
+        """
+        solve = functools.partial(calls.q_values, self.world)
+        q = self.batch.map(solve, stack(self.reward), planner)
+
+        def at_time(q: Array, time: Any) -> Any:
+            return record(ActionValues(self.world.table(q)), time)
+
+        return jax.vmap(at_time)(q, jnp.arange(len(q))) if timed else at_time(q[0], 0)
 
     def table(self, array: Float[Array, "*batch S A"]) -> Table:
         """Rearrange an array [..., S, A], such as a reward, as an [S, B] array for each action.
@@ -225,6 +247,22 @@ class DiscountSolver(Solver):
         `record` gets each time's Q as a `SolvedQ`. Its results are stacked if Q has a time axis.
         """
         raise NotImplementedError
+
+    def _planner(self, problem: PlanningBatch) -> Planner | None:
+        """Describe this solve to the compiled kernels, or return None if they do not cover it."""
+        return None
+
+    def compiled_log_likelihood(
+        self, counts: Float[Array, "*T A S"], reward: Reward, agent: Agent
+    ) -> tuple[Float[Array, "*B"], Status] | None:
+        if self.iterates or not self._may_compile((reward, agent)):
+            return None
+        problem = PlanningBatch(self, reward, agent).centred()
+        if (planner := self._planner(problem)) is None:
+            return None
+        score = functools.partial(calls.log_likelihood, problem.world, counts=counts)
+        total = problem.batch.map(score, stack(problem.reward), planner)
+        return total, self.final_status(problem, Status.success(problem.dtype), ~jnp.isnan(total))
 
     def solve(self, reward: Reward, agent: Agent, observe: Observe) -> tuple[Any, Status]:
         """Compute the agent's Q, and return the callback `observe`'s result and the status.

@@ -11,11 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from irlnx.agent import Agent
 from irlnx.discounts import Discount
 from irlnx.kernels.discounted import stances
 from irlnx.kernels.discounted.exponentials import reciprocal
+from irlnx.kernels.native import recursions
 from irlnx.kernels.operators.storage import widen
-from irlnx.planning.solvers.discounted import PlanningBatch
+from irlnx.planning.solvers.discounted import DiscountSolver, PlanningBatch
+from irlnx.pytree import static
+
+_BLOCK = 16
+"""The most states that the compiled kernels back up together. Each layer fills whole blocks."""
+
+_LITTLE_MEMORY = 2**26
+"""A number of floats that the compiled kernels may always hold."""
 
 
 class Offsets(Protocol):
@@ -30,6 +39,41 @@ class Offsets(Protocol):
 
     def stance(self, problem: PlanningBatch, discount: Discount) -> Any:
         """Build the `Stance`: the backward step that updates the values for earlier selves."""
+
+
+class OffsetSolver(DiscountSolver):
+    """The base class of the solvers in which each state carries its value to each earlier self.
+
+    Attributes:
+        offsets: How those values are laid out.
+    """
+
+    offsets: Offsets = static()
+
+    @property
+    def _depth(self) -> int | None:
+        """The length of the world's longest path if it is solved layer by layer, and else None."""
+        return None
+
+    def _planner(self, problem: PlanningBatch) -> recursions.Planner | None:
+        """Describe this solve to the compiled kernels, unless they would need far more memory.
+
+        Their adjoint holds every offset for each transition, which is a great deal if states have
+        very many successors, or if a deep world's layers are mostly padding.
+        """
+        if not self._may_compile((problem.reward, problem.agent)):
+            return None
+        listing: Any = self.world.expectation.listing
+        padding = 1 + _BLOCK * (self._depth or 1) / self.world.n_states
+        floats = listing.probability.size * padding * self.offsets.count
+        if floats > max(2 * self.memory(problem.agent), _LITTLE_MEMORY):
+            return None
+        recursion = recursions.of_stance(self.offsets.stance(problem, problem.discount))
+        steps: Any = self._depth or self.times
+        return problem.planner(recursion, self.times, steps, by_layers=self._depth is not None)
+
+    def memory(self, agent: Agent) -> float:
+        return self._table_memory(1 + self.offsets.count)
 
 
 @dataclasses.dataclass(frozen=True)
