@@ -1,7 +1,6 @@
 """The rows that benchmarks give, printed as a Markdown table and saved as each one ends."""
 
 import dataclasses
-import os
 import platform
 import sys
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 import jax
 
 from irlnx.io.files import write_json
+from irlnx.kernels.native import library
 
 SKIPPED: list[str] = []
 """What could not be measured, and why."""
@@ -81,7 +81,8 @@ def _amount(value: float | None, unit: str) -> str:
 def machine() -> dict[str, Any]:
     """What the figures were measured on."""
     versions = {"jax": jax.__version__, "python": platform.python_version()}
-    return {"device": jax.devices()[0].device_kind, "cores": os.cpu_count()} | versions
+    hardware = {"device": jax.devices()[0].device_kind, "cores": library.cores()}
+    return hardware | {"kernels": library.kernels().name} | versions
 
 
 class Report:

@@ -181,3 +181,9 @@ def where(condition: Any, yes: T, no: T) -> T:
 def member(tree: T, index: Any) -> T:
     """Index every leaf of `tree` with `index`, as when picking members from a stacked batch."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def members_of(tree: T) -> list[T]:
+    """Split a stacked batch of NumPy arrays along their first axis, into a list of its members."""
+    leaves, structure = jax.tree.flatten(tree)
+    return [jax.tree.unflatten(structure, own) for own in zip(*leaves, strict=True)]

@@ -22,7 +22,7 @@ from irlnx.likelihood.objective import Objective
 from irlnx.likelihood.options import Settings
 from irlnx.likelihood.specification import Specification
 from irlnx.progress import Report
-from irlnx.pytree import cast, member
+from irlnx.pytree import cast, members_of
 
 _HELD = 2**25
 """The most counts to hold in memory at once. A batch of fits with more is run in groups."""
@@ -102,8 +102,8 @@ def estimate(
 
         def diagnoses(at: Sequence[int], optima: Sequence[Optima]) -> list[Diagnosis]:
             """Compute the curvature at the optima of the objectives `at`, and check each."""
-            params = [space.constrain(x.best.position) for x in optima]
-            curves = curvatures(np.array(at), np.stack(params)) if curvatures else [None] * len(at)
+            params = space.constrain(np.stack([x.best.position for x in optima]))
+            curves = curvatures(np.array(at), params) if curvatures else [None] * len(at)
             return [
                 Diagnosis(settings, objectives[i], found, curve, by_cluster[i])
                 for i, found, curve in zip(at, optima, curves, strict=True)
@@ -163,7 +163,7 @@ def maximise(
     `starts` [N, P] has a starting point for each objective, in unconstrained coordinates.
     """
     found = minimise(objectives, starts, settings, report)
-    return [member(found, i) for i in range(len(objectives))]
+    return members_of(found)
 
 
 def _after_newton_step(
@@ -215,7 +215,11 @@ def _compile_curvatures(
     if first.hints.gains_from_batching:  # A power of four, so that like batches share a program.
         width = min(4 ** int(np.log2(min(most, count)) // 2), 64)
     columns, differs = placement.leaves_of(objectives)
-    held = [x if varies else cast(x[0], dtype) for x, varies in zip(columns, differs, strict=True)]
+    is_reused = count > width  # Only then is it quicker to put shared arrays on the device first.
+    held = [
+        x if varies else cast(x[0], dtype, place=is_reused)
+        for x, varies in zip(columns, differs, strict=True)
+    ]
 
     def leaves(at: np.ndarray, params: np.ndarray) -> list[Any]:
         """Return the compiled program's arguments for the objectives numbered `at`."""
@@ -246,7 +250,7 @@ def _compile_curvatures(
         for start in range(0, len(members), width):
             at = np.arange(start, start + width) % len(members)
             some = jax.device_get(compiled.result()(*leaves(members[at], params[at])))
-            found += [member(some, i) for i in range(width)]
+            found += members_of(some)
         return found[: len(members)]
 
     return curvatures

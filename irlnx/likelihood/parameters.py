@@ -206,7 +206,9 @@ class ParameterSpace(Node):
         low, high = xp.where(has_low, self.low, 0), xp.where(has_high, self.high, 0)
         both = has_low & has_high
         bounded = has_low | has_high
-        stretched = self.logarithmic & np.isin(np.arange(self.size), self.weights)
+        is_weight = np.zeros(self.size, bool)
+        is_weight[list(self.weights)] = True
+        stretched = self.logarithmic & is_weight
         angle = xp.where(both, position, 0)
         reach = xp.where((bounded & ~both) | stretched, position, 0)
         with np.errstate(over="ignore"):

@@ -18,6 +18,8 @@ from irlnx.planning.sampling import Sampler, play
 from irlnx.pytree import cast
 from tests.small_worlds import grid, skewed, world
 
+pytestmark = pytest.mark.usefixtures("in_jax")
+
 CASES = {
     "banded": lambda: (grid(horizon=3).mdp, Agent(D.Hyperbolic(1.0), "naive")),
     "ragged": lambda: (skewed()[0], Agent(D.Hyperbolic(1.0), "resolute", backup="soft")),

@@ -3,9 +3,6 @@
 Other test files reach the compiled kernels too, through the public functions.
 """
 
-import contextlib
-from unittest import mock
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,16 +17,11 @@ from irlnx import discounts as D
 from irlnx.kernels.native import library
 from irlnx.planning.likelihood import total_log_probability
 from irlnx.planning.running import prepare
+from tests.conftest import jax_kernels
 from tests.oracle import Oracle
 from tests.small_worlds import BACKUPS, STANCES, grid, skewed
 
 pytestmark = pytest.mark.skipif(not library.is_used(), reason="needs the compiled kernels")
-
-
-@contextlib.contextmanager
-def jax_kernels():
-    with mock.patch.object(library, "_load", lambda: library.Kernels("jax", "")):
-        yield
 
 
 def awkward(seed, states, actions, horizon=None):
@@ -55,7 +47,7 @@ def awkward(seed, states, actions, horizon=None):
 
 
 def likelihood_of(mdp, reward, agent, temperature=None, seed=0):
-    """Return the likelihood of random counts, and Q, as functions of one vector, and that vector."""
+    """Return the likelihood of random counts and Q as functions of one vector, and its value."""
     solver, _ = prepare(mdp, reward, agent)
     if temperature is not None:
         solver = solver.smoothed(np.asarray(temperature, reward.dtype))
@@ -78,7 +70,7 @@ def likelihood_of(mdp, reward, agent, temperature=None, seed=0):
 
 
 def calls_cpp(function, *arguments):
-    return "irlnx_induct" in jax.jit(function).lower(*arguments).as_text()
+    return "@irlnx_induct" in jax.jit(function).lower(*arguments).as_text()
 
 
 BIASED = D.QuasiHyperbolic(0.6, 0.9)
@@ -256,5 +248,5 @@ def test_a_third_derivative_and_an_exported_program(x64):
     third = jax.jit(jax.jacfwd(second))(0.0)
     assert_allclose(third, (second(1e-5) - second(-1e-5)) / 2e-5, rtol=1e-6)
     exported = jax.export.export(jax.jit(log_likelihood))(x)
-    assert "irlnx_induct" not in exported.mlir_module().replace("irlnx_induct\"(", "")
+    assert "@irlnx_induct" not in exported.mlir_module()
     assert_allclose(exported.call(x), log_likelihood(x), rtol=1e-13)

@@ -84,7 +84,7 @@ def test_the_lbfgs_direction_is_the_bfgs_update_of_the_remembered_pairs(seed, si
     history, inverse = lbfgs.empty(gradient), np.eye(size) / max(np.linalg.norm(gradient), 1)
     for s, y in pairs:
         history, inverse = lbfgs.remember(history, s, y), np.eye(size) * (s @ y) / (y @ y)
-    for s, y in pairs[-lbfgs.PAIRS :]:
+    for s, y in pairs[-len(history.steps) :]:
         v = np.eye(size) - np.outer(y, s) / (s @ y)
         inverse = v.T @ inverse @ v + np.outer(s, s) / (s @ y)
     assert_allclose(lbfgs.newton_step(history, gradient), inverse @ gradient, atol=1e-9)

@@ -14,8 +14,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import irlnx
 from irlnx import Agent, Demonstrations, InputError, aggregators, envs
 from irlnx import discounts as D
+from tests.conftest import finished, python
 from tests.planning.test_oracle import check_gradient
-from tests.planning.test_scale import finished, python
 from tests.small_worlds import world
 
 MDP, REWARD = world("horizon")

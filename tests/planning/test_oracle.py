@@ -160,6 +160,7 @@ def test_gradient_through_a_mixed_equilibrium():
         ("many actions", "naive", "max"),
     ],
 )
+@pytest.mark.usefixtures("in_jax")
 def test_sparse_storage(kind, stance, backup):
     if kind in ("grid", "maze"):
         maze = envs.gridworld(
@@ -205,6 +206,7 @@ def test_present_value_reading():
 
 
 @pytest.mark.parametrize("horizon", [3, 4, 7])
+@pytest.mark.usefixtures("in_jax")
 def test_a_naive_agents_plans_share_lanes(horizon):
     mdp, reward = skewed(70, horizon=horizon)
     agent = Agent(D.Hyperbolic(np.array([0.3, 2.0])), "naive", BETA, "soft")

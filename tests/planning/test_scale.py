@@ -1,9 +1,7 @@
 """Sums of exponentials, memory, and several devices and hosts."""
 
 import json
-import os
 import socket
-import subprocess
 import sys
 
 import jax
@@ -22,7 +20,7 @@ from irlnx.planning.batching import Batch
 from irlnx.planning.running import prepare
 from irlnx.planning.solvers.discounted import DiscountSolver
 from irlnx.planning.solvers.offsets import hyperbolic_terms
-from tests.conftest import ROOT
+from tests.conftest import finished, python
 from tests.small_worlds import grid, world
 
 H = Agent(D.Hyperbolic(1.0))
@@ -104,6 +102,7 @@ def test_vmap_becomes_a_batch_axis(x64, monkeypatch):
 
 
 @pytest.mark.parametrize("slip", [0.0, 0.3])
+@pytest.mark.usefixtures("in_jax")
 def test_a_large_ring_in_float32_against_policy_evaluation(slip):
     step = sparse.csr_array(np.roll(np.eye(2000), 1, 1))
     moves = [(1 - slip) * step + slip * step.T, slip * step + (1 - slip) * step.T]
@@ -141,26 +140,6 @@ def test_a_huge_state_id_is_only_a_label():
     assert irlnx.MDP.from_table(rows, terminal=[10**12]).states.tolist() == [3, 10**12]
     with pytest.raises(InputError, match=r"1,000,000,000,000 states.*from_table"):
         irlnx.MDP.from_sparse(sparse.coo_array(([1.0], ([3], [10**12 - 1])), (10**12, 10**12)))
-
-
-def python(*arguments, **variables):
-    paths = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
-    command, env = (
-        [sys.executable, *map(str, arguments)],
-        os.environ | variables | {"PYTHONPATH": paths},
-    )
-    return subprocess.Popen(
-        command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    )
-
-
-def finished(process):
-    try:
-        out, errors = process.communicate(timeout=600)
-    finally:
-        process.kill()
-    assert process.returncode == 0, errors
-    return out
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it sets a limit that only Linux enforces")

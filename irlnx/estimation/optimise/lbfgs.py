@@ -11,8 +11,11 @@ from jaxtyping import Float
 
 from irlnx.pytree import AnyArray, array_module, where
 
-PAIRS = 20
-"""How many pairs of a step and a change of gradient are remembered."""
+_MOST_PAIRS = 20
+"""The most pairs of a step and a change of gradient that are remembered.
+
+Few parameters get fewer: about two for each, beyond which older pairs add only cost.
+"""
 
 Vector = Float[AnyArray, "*batch P"]
 """A vector over the P parameters, for each descent in a batch."""
@@ -43,7 +46,8 @@ def empty(like: Vector) -> History:
     """Return an L-BFGS history with no steps, for vectors with the shape and dtype of `like`."""
     xp = array_module(like)
     *batch, size = like.shape
-    shapes = (PAIRS, size), (PAIRS, size), (PAIRS,), (PAIRS, PAIRS), ()
+    pairs = min(2 * size + 2, _MOST_PAIRS)
+    shapes = (pairs, size), (pairs, size), (pairs,), (pairs, pairs), ()
     return History(*(xp.zeros((*batch, *shape), like.dtype) for shape in shapes))
 
 

@@ -4,6 +4,7 @@ On the host only the loss is compiled, so the first answer comes soonest. On the
 waits for Python, which pays for a wide batch or a long vector. Both take the same steps.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -46,6 +47,14 @@ def leaves_of(objectives: Sequence[Objective]) -> tuple[list[Any], tuple[bool, .
         For each leaf, a tuple of its value in every objective; and for each leaf, whether those
         values differ. The counts are always marked as differing.
     """
+    first = objectives[0]
+    shared = [field.name for field in dataclasses.fields(first) if field.name != "counts"]
+    if all(getattr(x, name) is getattr(first, name) for x in objectives for name in shared):
+        # Subjects and draws differ only in their counts, so one walk of the tree serves them all.
+        leaves = jax.tree.leaves(first)
+        counts = tuple(x.counts for x in objectives)
+        differs = tuple(leaf is first.counts for leaf in leaves)
+        return [counts if x is first.counts else (x,) * len(counts) for x in leaves], differs
     columns = list(zip(*map(jax.tree.leaves, objectives), strict=True))
     return columns, tuple(
         column[0] is objectives[0].counts
@@ -65,7 +74,9 @@ def on_host(stacked: Sequence[Stacked], runs: Run, stages: Stages, evaluations: 
     width = len(runs.stage) // len(stacked)
     example = member((runs.descent.position, stages.temperature_of(runs)), slice(width))
     program = _losses_program(stacked[0], *example)
-    calls = [functools.partial(program, *jax.tree.leaves(x.objective)) for x in stacked]
+    distinct = {id(x): x.objective for x in stacked}
+    leaves = {key: jax.tree.leaves(objective) for key, objective in distinct.items()}
+    calls = [functools.partial(program, *leaves[id(x)]) for x in stacked]
     found = np.zeros((len(calls), width, 1 + example[0].shape[1]), example[0].dtype)
     with np.errstate(all="ignore"):
         for _ in range(evaluations):

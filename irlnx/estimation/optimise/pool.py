@@ -39,6 +39,9 @@ _HOST_MEMBERS = 256
 _IN_TURN = 16
 """How many small objectives the host evaluates in turn, for one step of them all."""
 
+_TINY_IN_TURN = 128
+"""How many it evaluates in turn if each costs less than the optimiser's own step."""
+
 _BETWEEN_CHECKS = 4
 """The number of evaluations between two checks of which descents have ended."""
 
@@ -118,7 +121,7 @@ class Pool:
         host = self.width == 1 or (devices.lone_cpu() and count <= _HOST_MEMBERS)
         if host and settings.optimizer is None and self.first.space.size <= _HOST_PARAMETERS:
             self.advance: Any = placement.on_host
-            self.in_turn = _IN_TURN if self.first.hints.work <= compiling.MEDIUM else 1
+            self.in_turn = _in_turn(self.first.hints.work)
         else:
             self.in_turn = 1
             self.advance = functools.partial(
@@ -230,11 +233,14 @@ class Pool:
 
     def _stacked(self, at: np.ndarray) -> Stacked:
         """Combine the objectives with the indices `at` into one batch, placed on the devices."""
+        stays_on_host = self.in_turn == _TINY_IN_TURN and devices.lone_cpu()
 
         def chosen(column: Any) -> Any:
             """Return one leaf's values for the objectives `at`, stacked and put on devices."""
             leaf = column[at[0]] if self.width == 1 else np.stack([column[i] for i in at])
-            return devices.split(cast(leaf, self.settings.dtype, place=False), self.mesh)
+            leaf = cast(leaf, self.settings.dtype, place=False)
+            # A call copies a tiny array in less time than it takes to place one.
+            return leaf if stays_on_host else devices.split(leaf, self.mesh)
 
         columns = zip(self.columns, self.differs, strict=True)
         leaves = [chosen(column) if differs else column for column, differs in columns]
@@ -250,7 +256,7 @@ class Pool:
         """
         members, runs, stages, doing = job
         count = len(members)
-        single = functools.lru_cache(_IN_TURN)(lambda i: self._stacked(np.array([i])))
+        single = functools.lru_cache(self.in_turn)(lambda i: self._stacked(np.array([i])))
         while (waiting := share[runs.stage[share] < stages.length]).size and not stop.is_set():
             if self.width == 1:
                 at = waiting[: self.in_turn]
@@ -310,6 +316,13 @@ def _width(objective: Objective, count: int) -> tuple[int, Any]:
     # A power of four, so that batches of similar sizes share compiled code.
     enough = 4 ** math.ceil(math.log(-(-count // n_devices), 4))
     return n_devices * min(most, enough), mesh
+
+
+def _in_turn(work: float) -> int:
+    """Return how many descents the host steps together, if an evaluation updates `work` numbers."""
+    if work <= compiling.SMALL / _TINY_IN_TURN * _IN_TURN:
+        return _TINY_IN_TURN
+    return _IN_TURN if work <= compiling.MEDIUM else 1
 
 
 def _described(run: Run, stages: Stages) -> str:

@@ -55,15 +55,14 @@ def profile(pool: Pool, entries: slice, starts: np.ndarray, best: Descent, units
         best: Each objective's best optimum so far, with which the profile is compared.
         units: The scale of each coordinate, [N, P].
     """
-    spaces = [x.space for x in pool.objectives]
-    distinct = {id(space): space for space in spaces}
-    grids = {key: _grid(space, entries) for key, space in distinct.items()}
     positions = np.repeat(starts[:, None], len(_SHARES), 1)
-    positions[..., entries] = [grids[id(space)] for space in spaces]
+    free = np.zeros(len(starts), bool)
+    for space, sharing in _by_space(pool):
+        positions[sharing, :, entries] = _grid(space, entries)
+        free[sharing] = space.estimated[entries].any()
     losses = np.full(positions.shape[:2], np.inf)
     held = units.copy()
     held[:, entries] = 0
-    free = np.array([space.estimated[entries].any() for space in spaces])
     members, points = np.nonzero(np.broadcast_to(free[:, None], losses.shape))
     plan = annealing.sketch(pool.first, pool.settings)
     chunk = max(_HELD // (starts.shape[1] + 10) // 40, 1)
@@ -74,6 +73,14 @@ def profile(pool: Pool, entries: slice, starts: np.ndarray, best: Descent, units
         losses[rows, columns] = np.nan_to_num(found.loss, nan=np.inf)
         positions[rows, columns] = found.position
     return Profile(losses, positions, _promise(pool, entries, losses, positions, best))
+
+
+def _by_space(pool: Pool) -> list[tuple[ParameterSpace, list[int]]]:
+    """Return each distinct space of parameters, with the indices of the objectives that have it."""
+    groups: dict[int, tuple[ParameterSpace, list[int]]] = {}
+    for i, objective in enumerate(pool.objectives):
+        groups.setdefault(id(objective.space), (objective.space, []))[1].append(i)
+    return list(groups.values())
 
 
 def _grid(space: ParameterSpace, entries: slice) -> np.ndarray:
@@ -106,9 +113,9 @@ def _promise(
     further below a grid point than the higher neighbour lies above it.
     """
     everywhere = np.concatenate([positions, best.position[:, None]], 1)
-    values = np.array(
-        [x.space.constrain(at) for x, at in zip(pool.objectives, everywhere, strict=True)]
-    )
+    values = np.empty(everywhere.shape)
+    for space, members in _by_space(pool):
+        values[members] = space.constrain(everywhere[members])
     order = np.argsort(values[..., entries].mean(-1), 1)
     curve = np.column_stack([losses, np.nan_to_num(best.loss, nan=np.inf)])
     curve = np.take_along_axis(curve, order, 1)

@@ -170,7 +170,10 @@ def q_values(world: Dynamics, reward: Float[Array, "A S"], planner: Planner) -> 
 
 
 def log_likelihood(
-    world: Dynamics, reward: Float[Array, "A S"], planner: Planner, counts: Float[AnyArray, "*T A S"]
+    world: Dynamics,
+    reward: Float[Array, "A S"],
+    planner: Planner,
+    counts: Float[AnyArray, "*T A S"],
 ) -> Float[Array, ""]:
     """Return the log-likelihood of the `counts` of each choice, or NaN if some Q is not finite."""
     by_time = jnp.asarray(counts, reward.dtype).reshape(len(planner.beta), *reward.shape)
@@ -232,7 +235,7 @@ def _jvp(operands: Any, tangents: Any, call: _Call, levels: Levels) -> Any:
 
 
 def _transpose(cotangents: Any, *operands: Any, call: _Call, levels: Levels) -> list[Any]:
-    """Return the cotangents of a call's tangent operands. This is the primitive's transpose rule."""
+    """Return the cotangents of a call's tangents. This is the primitive's transpose rule."""
     cotangents = [ad.instantiate_zeros(x) for x in cotangents]
     linear = [place for place, x in enumerate(operands) if ad.is_undefined_primal(x)]
     if call.query != _Query.Q:

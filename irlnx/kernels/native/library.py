@@ -1,4 +1,4 @@
-"""Choosing between the compiled kernels and JAX's, and loading the build that suits the processor."""
+"""Choosing between the compiled kernels and JAX's, and loading a build for the processor."""
 
 import ctypes
 import functools

@@ -53,7 +53,7 @@ class Recursion(Node):
         raise NotImplementedError
 
     def acyclic_q(self, world: Dynamics, backup: backups.Backup, reward: Table, depth: int) -> Q:
-        """Return Q in an acyclic world whose longest path has `depth` steps, from the JAX kernels."""
+        """Return Q in an acyclic world of this `depth`, from the JAX kernels."""
         return self.q(world, backup, reward, depth)[:1]
 
 
@@ -178,7 +178,7 @@ class Planner(Node):
         sharpness: The inverse temperature of the later selves, which is infinite if they maximise.
         recursion: The backward step.
         steps: The number of backward steps, or the depth of the world if `by_layers`.
-        by_layers: Whether the world is acyclic and has no horizon, so that each state is solved once.
+        by_layers: Whether the world is acyclic with no horizon, so each state is solved once.
         is_boltzmann: Whether a smooth backup is the policy's mean Q, and not the logsumexp.
         has_lapse: Whether the agent has a lapse rate, even one that is zero.
     """

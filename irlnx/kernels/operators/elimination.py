@@ -1,4 +1,4 @@
-"""An order in which to eliminate a world's states, so that a policy's linear system stays sparse."""
+"""An order in which to eliminate a world's states, which keeps a linear system's factors sparse."""
 
 from typing import Any, NamedTuple
 

@@ -99,7 +99,7 @@ class Expectation(Node):
 
     @property
     def listing(self) -> Listing | None:
-        """The transitions, if this is their plain expectation and a list is a good way to take it."""
+        """The transitions, if this is their plain expectation and a list suits the world."""
         return None
 
     @property

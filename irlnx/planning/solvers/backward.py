@@ -143,7 +143,7 @@ class ResoluteInduction(BackwardInduction):
         return SolvedQ(ActionValues(q), now.time, level, best, weight)
 
     def _units(self, problem: PlanningBatch, schedule: Schedule, time: Any) -> tuple[Array, Array]:
-        """Return whether d(t) is positive, and the present value of one unit of the plan's Q then."""
+        """Return whether d(t) is positive, and the present value of a unit of Q at that time."""
         alive = problem.discount_at(problem.discount, "log_weight", time) > -jnp.inf
         return alive, jnp.where(alive, schedule.weight[time], 1)
 

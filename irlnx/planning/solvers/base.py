@@ -95,9 +95,9 @@ class Solver(Node):
     def compiled_log_likelihood(
         self, counts: Float[Array, "*T A S"], reward: Reward, agent: Agent
     ) -> tuple[Float[Array, "*B"], Status] | None:
-        """Return sum(counts * log pi) and the status from the compiled kernels, if they cover it.
+        """Return sum(counts * log pi) and the status from the compiled kernels, or else None.
 
-        They score each time's choices as they go, so Q is never stored. The base class returns None.
+        They score each time's choices as they go, so Q is never stored.
         """
         return None
 

@@ -114,8 +114,8 @@ class PlanningBatch:
 
         Where no episode can end, a constant in the reward changes no choice. But summed over many
         steps it would swamp the differences between actions in float32. A solver adds its worth
-        back as a `SolvedQ.level`. Nothing is subtracted in float64, if a state is terminal, or if the
-        attitude to risk is not translation invariant.
+        back as a `SolvedQ.level`. Nothing is subtracted in float64, if a state is terminal, or if
+        the attitude to risk is not translation invariant.
         """
         if self.dtype == jnp.float64 or not self.world.expectation.translation_invariant:
             return self
