@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 OUT ?= results/benchmarks
 NOTEBOOKS ?= notebooks/*.ipynb
+CPP := $(wildcard irlnx/kernels/native/src/*)
 
-.PHONY: demo test lint docs notebooks peers benchmarks gpu-check
+.PHONY: demo test test-all lint docs notebooks peers benchmarks gpu-check
 
 demo: .venv/installed
 	$(BIN)/irlnx run configs/quickstart.toml --out results/quickstart --overwrite
@@ -11,10 +12,16 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
+test-all: .venv/installed-dev
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal --slow
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+	$(BIN)/clang-tidy --quiet $(filter %.cpp,$(CPP)) -- -std=c++17 -march=native -Wall -Wextra \
+	  -isystem "$$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')"
 
 docs: .venv/installed-dev
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
@@ -35,11 +42,12 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("irlnx needs Python 3.11 or later: make PYTHON=...")'
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml | $(BIN)/python
+# Installing also compiles the C++ kernels, if their sources have changed.
+.venv/installed: pyproject.toml $(CPP) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable .
 	touch $@
 
-.venv/installed-dev: pyproject.toml | $(BIN)/python
+.venv/installed-dev: pyproject.toml $(CPP) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
 	touch $@ .venv/installed
 

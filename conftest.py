@@ -45,6 +45,14 @@ def pytest_addoption(parser):
         action="store_true",
         help="Take the code path of a GPU, whatever the device is.",
     )
+    parser.addoption("--slow", action="store_true", help="Also run the tests in tests/slow.txt.")
+
+
+def pytest_collection_modifyitems(config, items):
+    slow = set((Path(__file__).parent / "tests/slow.txt").read_text().splitlines())
+    for item in items:
+        if item.nodeid in slow and not config.getoption("slow"):
+            item.add_marker(pytest.mark.skip(reason="it is slow: pass --slow, or `make test-all`"))
 
 
 def pytest_configure(config):

@@ -48,6 +48,7 @@ nav:
       - saving.md
       - jax.md
       - scale.md
+      - kernels.md
       - performance.md
   - glossary.md
   - reference.md

@@ -24,6 +24,8 @@ BENCHMARKS = {
         kernels.soft_likelihood,
         kernels.naive_q,
         likelihoods.likelihoods,
+        likelihoods.batched_likelihoods,
+        likelihoods.no_horizon,
         kernels.gradient,
         kernels.vmapped,
         kernels.skewed,

@@ -39,7 +39,7 @@ def bus_fit() -> Iterator[Row]:
     whole = statistics.median(process(sys.executable, "-m", "benchmarks.buses") for _ in range(3))
     theirs = statistics.median(cold["process"] for cold in colds) if warm else None
     yield compare(
-        "bus fit, whole process", "econirl", Timed(None, whole), Timed(None, theirs), 6, **shared
+        "bus fit, whole process", "econirl", Timed(None, whole), Timed(None, theirs), 8, **shared
     )
 
 

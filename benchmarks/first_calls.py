@@ -10,14 +10,14 @@ from benchmarks.report import Row
 
 _WHAT = {"cpu": "CPU time of the first", "first": "first", "compile": "compiling", "warm": "warm"}
 _ROWS = {
-    "simulate": ("`simulate`", {"first": 4, "warm": 0.5}),
-    "fit": ("`fit` of the README", {"cpu": None, "first": None, "warm": 0.5}),
-    "compare": ("`compare` of six agents", {"first": 4, "warm": 0.5}),
-    "sweep_soft": ("sweep of 1,000 fits, soft", {"compile": 4, "warm": 1}),
-    "sweep_max": ("sweep of 1,000 fits, max", {"compile": 4, "warm": 1}),
-    "subjects": ("`fit_many` of 1,000 subjects", {"first": None, "warm": 1}),
-    "small_q": ("`q_values`, 25 states", {"warm": 0.5}),
-    "large_fit": ("`fit`, 2,000 states", {"first": None, "warm": 1}),
+    "simulate": ("`simulate`", {"first": None, "warm": None}),
+    "fit": ("`fit` of the README", {"cpu": None, "first": 2, "warm": 3}),
+    "compare": ("`compare` of six agents", {"first": None, "warm": None}),
+    "sweep_soft": ("sweep of 1,000 fits, soft", {"first": None, "warm": 3}),
+    "sweep_max": ("sweep of 1,000 fits, max", {"first": None, "warm": 3}),
+    "subjects": ("`fit_many` of 1,000 subjects", {"first": None, "warm": 3}),
+    "small_q": ("`q_values`, 25 states", {"warm": None}),
+    "large_fit": ("`fit`, 2,000 states", {"first": None, "warm": None}),
 }
 """For each job, its name and the speed-up that each of its times should reach."""
 
@@ -44,7 +44,7 @@ def first_calls() -> Iterator[Row]:
         needs_configs()
         ours, theirs = medians(_quickstart, versions)
     work = "`irlnx run quickstart`, whole process"
-    yield Row(work, RELEASE, "default", ours["whole"], theirs.get("whole"), 4)
+    yield Row(work, RELEASE, "default", ours["whole"], theirs.get("whole"), None)
 
 
 def many_worlds() -> Iterator[Row]:

@@ -85,13 +85,17 @@ def small_q() -> Call:
     return lambda: irlnx.q_values(task.mdp, task.reward, agent).block_until_ready()
 
 
-def likelihood(world: str, agent: str, backup: str, dtype: str) -> Call:
+def _worlds() -> dict[str, Any]:
+    """The names in `worlds.py`, by its path, since a released source has a module of that name."""
+    return runpy.run_path(str(Path(__file__).with_name("worlds.py")))
+
+
+def likelihood(world: str, agent: str, backup: str, dtype: str, rewards: str = "1") -> Call:
     """The likelihood and its gradient under `jit`, in 4,096 states with a horizon of 100."""
     import jax
 
     jax.config.update("jax_enable_x64", dtype == "float64")
-    # By its path, since a released source has a package of the same name.
-    worlds = runpy.run_path(str(Path(__file__).with_name("worlds.py")))
+    worlds = _worlds()
     mdp, discounts = worlds["WORLDS"][world](64, 100), irlnx.discounts
     objectives = {
         "exponential": discounts.Exponential(0.95),
@@ -103,8 +107,22 @@ def likelihood(world: str, agent: str, backup: str, dtype: str) -> Call:
     *stance, objective = agent.split()
     chooser = irlnx.Agent(objectives[objective], *stance, backup=backup)
     demos = worlds["wandering"](mdp)
-    both = jax.jit(jax.value_and_grad(lambda r: irlnx.log_likelihood(mdp, r, chooser, demos)))
-    reward = jax.numpy.asarray(worlds["noise"](mdp.n_states, 4), dtype)
+    both = jax.jit(jax.value_and_grad(lambda r: irlnx.log_likelihood(mdp, r, chooser, demos).sum()))
+    reward = jax.numpy.asarray(worlds["noise"](int(rewards), mdp.n_states, 4).squeeze(), dtype)
+    return lambda: float(jax.block_until_ready(both(reward))[0])
+
+
+def no_horizon(world: str, side: str, gamma: str) -> Call:
+    """A soft exponential agent's likelihood and its gradient under `jit`, in float64."""
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    worlds = _worlds()
+    mdp = worlds["WORLDS"][world](int(side))
+    agent = irlnx.Agent(irlnx.discounts.Exponential(float(gamma)), backup="soft")
+    demos = irlnx.Demonstrations.from_counts(1.0 * mdp.available[None], mdp)
+    both = jax.jit(jax.value_and_grad(lambda r: irlnx.log_likelihood(mdp, r, agent, demos)))
+    reward = jax.numpy.asarray(worlds["noise"](mdp.n_states, 4))
     return lambda: float(jax.block_until_ready(both(reward))[0])
 
 
@@ -116,13 +134,13 @@ def large_fit() -> Call:
     return lambda: irlnx.fit(task.mdp, demos, model, agent, learn="k")
 
 
-JOBS: dict[str, Callable[..., Call]] = {
-    job.__name__: job
-    for job in (imports, simulate, fit, compare, subjects, small_q, likelihood, large_fit)
-} | {f"sweep_{backup}": functools.partial(sweep, backup) for backup in ("soft", "max")}
+_PLAIN = imports, simulate, fit, compare, subjects, small_q, likelihood, no_horizon, large_fit
+JOBS: dict[str, Callable[..., Call]] = {job.__name__: job for job in _PLAIN} | {
+    f"sweep_{backup}": functools.partial(sweep, backup) for backup in ("soft", "max")
+}
 
 
-def timed(call: Call, budget: float = 2.0) -> dict[str, float]:
+def timed(call: Call, budget: float = 1.0) -> dict[str, float]:
     """The first call's CPU and wall time, the median time of later ones, and any answer."""
     cpu, times = time.process_time(), list[float]()
     while len(times) < 2 or sum(times[1:]) < budget:
@@ -138,4 +156,7 @@ def timed(call: Call, budget: float = 2.0) -> dict[str, float]:
 
 if __name__ == "__main__":
     _, name, *arguments, answer = sys.argv
-    Path(answer).write_text(json.dumps(timed(JOBS[name](*arguments))))
+    figures = timed(JOBS[name](*arguments))
+    from benchmarks.harness import device_peak  # Only now, since its imports would warm the job.
+
+    Path(answer).write_text(json.dumps(figures | {"peak": device_peak()}))

@@ -22,7 +22,7 @@ NAIVE = Agent(discounts.Hyperbolic(k=1.0).truncated(STEPS), stance="naive")
 def soft_likelihood() -> Iterator[Row]:
     """The gradient is the data's state visits less the model's, which imitation computes."""
     agent = Agent(discounts.Exponential(1.0), backup="soft")
-    for side, target in ((32, 50), (64, 200)):
+    for side, target in ((32, 150), (64, 600)):
         mdp, reward = grid(side, STEPS), noise(side * side)
         theirs = peer("imitation", **for_peer(mdp), reward=reward, steps=STEPS)
         with jax.enable_x64(True):

@@ -17,7 +17,7 @@ from unittest import mock
 from benchmarks.harness import HERE, process
 from benchmarks.report import skip
 
-RELEASE = "b7e1fe6"
+RELEASE = "c7641f3"
 _REPEATS, _PATIENCE = 3, 20
 """A job is run three times, but is not begun again after this many seconds."""
 

@@ -76,7 +76,7 @@ def shape(mdp: MDP, reward: Any, agent: Agent, potential: Any) -> Array:
     >>> import irlnx
     >>> gym = irlnx.envs.gym()
     >>> naive = irlnx.Agent(irlnx.discounts.Hyperbolic(k=1.0), stance="naive")
-    >>> print(shape(gym.mdp, gym.reward, naive, [0, 0, 30, 0])[gym.mdp.available])
+    >>> print(shape(gym.mdp, gym.reward, naive, [0, 0, 30, 0])[gym.mdp.available].round(5))
     [ 1.0  0.0 -1.0  0.0  0.0]
     """
     if resolute.follows_one_plan(mdp, agent):

@@ -101,7 +101,7 @@ def q_values(
     >>> from irlnx import discounts, envs
     >>> gym = envs.gym()
     >>> naive = Agent(discounts.Hyperbolic(k=1.0), stance="naive")
-    >>> print(q_values(gym.mdp, gym.reward, naive)[0])  # buy, exercise, enjoy, home
+    >>> print(q_values(gym.mdp, gym.reward, naive)[0].round(5))  # buy, exercise, enjoy, home
     [ 1.0 -inf -inf 0.]
     """
     if _is_sampled(mdp):

@@ -18,6 +18,7 @@ from irlnx.kernels.operators.elimination import Elimination, Order
 from irlnx.kernels.operators.equivalents import CertaintyEquivalent
 from irlnx.kernels.operators.expectation import Listing
 from irlnx.kernels.operators.gathers import without_scatters
+from irlnx.kernels.operators.products import SMALL_WORLD
 from irlnx.pytree import AnyArray, Node, as_floats, cast, is_traced, static
 from irlnx.tables.labels import Labels, pair_name
 from irlnx.tables.reader import Source
@@ -366,7 +367,9 @@ class MDP(Node, FiniteWorld):
     def _world_for_fixed_points(self, dtype: Any) -> Dynamics:
         """Return `_world(dtype)`, with an order of elimination if factorising beats iterating."""
         world = self._world(dtype)
-        if not library.is_used() or self._order is None:
+        # Under jit, worlds of one shape share a program, and would share the first one's order.
+        is_shared = is_traced(self._pair) and self.n_states > SMALL_WORLD
+        if not library.is_used() or is_shared or self._order is None:
             return world
         listing = world.expectation.listing or self._placed("_listing", dtype)
         elimination = Elimination(listing, *self._placed("_order", dtype))

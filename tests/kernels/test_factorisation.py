@@ -92,6 +92,12 @@ def test_a_large_world_is_factorised_and_its_q_solves_the_bellman_equation(backu
     assert_allclose(q, reward + 0.999 * later.reshape(q.shape), atol=1e-9)
 
 
+def test_a_world_that_is_an_argument_to_jit_borrows_no_other_worlds_order():
+    mdp, agent = with_resets(601), Agent(D.Exponential(0.9), backup="soft")
+    solve = jax.jit(lambda mdp, reward: irlnx.q_values(mdp, reward, agent))
+    assert "@irlnx_solve_sparse" not in solve.lower(mdp, np.zeros(mdp.available.shape)).as_text()
+
+
 def test_policy_iteration_gets_along_a_chain_in_which_each_step_changes_one_state():
     """Going on pays only from the last state, so that news must travel the whole length."""
     states = 3000

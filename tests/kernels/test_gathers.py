@@ -50,7 +50,7 @@ def widest_scatter(function, *arguments):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_no_gradient_scatters_on_an_accelerator(name, monkeypatch):
+def test_no_gradient_scatters_on_an_accelerator(name, in_jax, monkeypatch):
     def measured():
         mdp = CASES[name](0.8)[0]
         reward = np.random.default_rng(0).normal(size=(2, *mdp.available.shape))

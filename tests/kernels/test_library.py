@@ -60,6 +60,13 @@ def test_a_failed_build_leaves_the_jax_kernels(elsewhere, monkeypatch, compiler,
     assert f"'{compiler}' {cause}" in detail
 
 
+def test_a_folder_that_cannot_be_written_and_a_damaged_record_are_no_error(elsewhere, monkeypatch):
+    build.RECORD.write_text('{"finger')
+    assert "have not been built" in load().detail
+    monkeypatch.setattr(build, "FOLDER", build.RECORD / "lib")
+    assert "could not be written" in build.build()
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

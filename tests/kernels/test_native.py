@@ -157,7 +157,7 @@ def test_q_against_the_oracle_in_random_worlds(seed, x64):
     assert_allclose(found, expected, rtol=1e-10, atol=1e-12 * max(np.abs(reward).max(), 1))
 
 
-@pytest.mark.parametrize("name", ["exponential", "frozen", "min"])
+@pytest.mark.parametrize("name", ["exponential", "frozen", "mean"])
 def test_extreme_rewards_give_the_jax_kernels_answers_and_overflow_gives_nan(name):
     agent, _, shape = CASES[name]
     mdp, reward = awkward(0, *shape)
@@ -176,6 +176,28 @@ def test_extreme_rewards_give_the_jax_kernels_answers_and_overflow_gives_nan(nam
     hidden = np.flatnonzero(mdp.available)[-1]
     for bad in (np.nan, np.inf, -np.inf):
         assert np.isnan(compiled(x.at[hidden].set(bad))[0])
+
+
+@pytest.mark.parametrize(("kind", "temperature"), [(aggregators.Max, 0.3), (aggregators.Min, None)])
+def test_infinite_rewards_under_an_extreme_give_the_jax_kernels_answers(kind, temperature, x64):
+    mdp, reward = awkward(3, 12, 3, 4)
+    agent = Agent(kind(0.9), lapse=0.0)
+    log_likelihood, q, x = likelihood_of(mdp, reward, agent, temperature)
+    with jax_kernels():
+        in_jax = likelihood_of(mdp, reward, agent, temperature)[:2]
+    compiled = jax.jit(lambda x: (log_likelihood(x), q(x)))
+    reference = jax.jit(lambda x: [function(x) for function in in_jax])
+    slope = jax.jit(jax.grad(log_likelihood))
+    likelihoods = []
+    for value in (-np.inf, np.inf, -1e200):
+        for lapse in (0.0, 0.1):
+            point = x.at[np.flatnonzero(mdp.available)[[2, -1]]].set(value).at[-1].set(lapse)
+            for found, wanted in zip(compiled(point), reference(point), strict=True):
+                assert_allclose(found, wanted, rtol=1e-10)
+            likelihoods.append(compiled(point)[0])
+            assert not lapse or np.isfinite(slope(point)).all()
+    assert np.isneginf(likelihoods).any()
+    assert np.isfinite(likelihoods[1::2]).all()
 
 
 @pytest.mark.parametrize("order", ["own", "shuffled"])

@@ -143,7 +143,7 @@ def first_axis_sizes(function, *arguments):
 
 
 @pytest.mark.parametrize("around", [jax.jit, jax.grad, jax.value_and_grad, jax.hessian])
-def test_vmap_around_a_transformation_becomes_a_batch_axis(x64, around):
+def test_vmap_around_a_transformation_becomes_a_batch_axis(x64, in_jax, around):
     demos, points = (
         irlnx.simulate(0, MDP, REWARD, AGENT, 20),
         jnp.linspace(0.2, 2, 22).reshape(11, 2),

@@ -77,7 +77,7 @@ def test_a_batch_in_pieces_equals_the_whole(x64, monkeypatch, objective):
     jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-9), answers(), whole)
 
 
-def test_vmap_becomes_a_batch_axis(x64, monkeypatch):
+def test_vmap_becomes_a_batch_axis(x64, in_jax, monkeypatch):
     mdp, reward = world("acyclic")
     rewards, weights = (
         reward * np.array([1, -2])[:, None, None],

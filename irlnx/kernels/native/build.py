@@ -30,13 +30,14 @@ _FLAGS = [
     "-fPIC",
     "-pthread",
     "-fvisibility=hidden",
-    "-ffp-contract=fast",
-    "-fno-math-errno",
     "-Wno-psabi",
     # GCC then unrolls short loops, and keeps independent chains interleaved. Clang ignores both.
     "-fpeel-loops",
     "-fno-tree-ter",
 ]
+
+_ARITHMETIC = ["-fno-fast-math", "-ffp-contract=fast", "-fno-math-errno"]
+"""Flags that come after the user's, since the kernels are wrong under fast math."""
 
 _VECTORISED = ("induction.cpp", "linear.cpp")
 """The sources that are compiled for each instruction set."""
@@ -71,8 +72,11 @@ def fingerprint() -> str:
 
 
 def record() -> dict[str, Any]:
-    """Return what the last build recorded, or an empty dict if there has been none."""
-    return json.loads(RECORD.read_text("utf-8")) if RECORD.exists() else {}
+    """Return what the last build recorded, or an empty dict if that cannot be read."""
+    try:
+        return json.loads(RECORD.read_text("utf-8"))
+    except (OSError, ValueError):
+        return {}
 
 
 def build(names: list[str] | None = None) -> str | None:
@@ -81,6 +85,16 @@ def build(names: list[str] | None = None) -> str | None:
     `$CXX` names the compiler, and `$CXXFLAGS` adds to its flags. `names` picks some of the
     `instruction_sets`; the portable one is always needed.
     """
+    try:
+        return _build(names)
+    except OSError as failure:
+        return f"{FOLDER} could not be written ({failure.strerror})"
+    except metadata.PackageNotFoundError:
+        return "jaxlib, which has the headers, is not installed"
+
+
+def _build(names: list[str] | None) -> str | None:
+    """Build the libraries and record how that went. Return None, or else the compiler's failure."""
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     extra = shlex.split(os.environ.get("CXXFLAGS", ""))
     sets = {k: v for k, v in instruction_sets().items() if k in ("portable", *(names or [k]))}
@@ -98,7 +112,7 @@ def build(names: list[str] | None = None) -> str | None:
         old.unlink()
     error = None
     try:
-        _compile([*compiler, *_FLAGS, *extra], sets)
+        _compile([*compiler, *_FLAGS, *extra, *_ARITHMETIC], sets)
     except OSError as failure:
         error = f"the C++ compiler {compiler[0]!r} could not be run ({failure.strerror})"
     except subprocess.CalledProcessError as failure:

@@ -9,8 +9,8 @@ C++ answers four queries, and takes a directional derivative of each by running 
     GRADIENT     GRADIENT along a tangent              the JAX kernels
 
 So gradients, Jacobians and forward-over-reverse Hessians never leave C++. Anything else is derived
-from the JAX kernels, which are traced only then: a higher order, a derivative in the transition
-probabilities, or a program for another platform.
+from the JAX kernels, which are traced only then: reverse over reverse, a higher order, a derivative
+in the transition probabilities, or a program for another platform.
 """
 
 import dataclasses

@@ -164,7 +164,7 @@ class Statistic(Recursion):
             return backup.policy(ActionValues(q), each(lambda x: jnp.full_like(x, self.scale), q))
 
         width = self.width if self.is_smoothed else None
-        paid = backups.finite(stack(reward, 1))
+        paid = jnp.where(world.allowed.T, stack(reward, 1), 0)
         equation = GeneralisedBellman(world, paid, self.aggregator, width)
         return stack(from_scan(equation.finite(act, steps)[1]), 1)
 

@@ -20,7 +20,7 @@ _MOST_STATES = 2 * 10**5
 """Larger worlds are not searched for an order. Few have one, and the search takes seconds."""
 
 _HUB = 10
-"""A state with this many times the square root of S neighbours, or a quarter of S, is a hub."""
+"""A hub has more neighbours than this many times the square root of S, or than a quarter of S."""
 
 
 class Order(NamedTuple):

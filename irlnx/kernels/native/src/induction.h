@@ -203,8 +203,11 @@ class Induction {
     }
     agent.backup.share(agent.q.data(), agent.choices.softmax, row);
     Number* d_q = has_adjoint_ ? agent.d_q.data() : nullptr;
-    return nan_unless_finite +
-           agent.choices.score(block, agent.q.data(), agent.weights.data(), row, d_q);
+    Number score = agent.choices.score(block, agent.q.data(), agent.weights.data(), row, d_q);
+    if (is_aggregator(settings_.criterion)) {
+      score += Number(agent.choices.impossible(block, agent.q.data(), agent.weights.data()));
+    }
+    return score + nan_unless_finite;
   }
 
   // Returns a block with what is the same throughout a stage. `fetch` sets the rest.

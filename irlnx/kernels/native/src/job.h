@@ -27,13 +27,15 @@ enum class Criterion : int32_t {
   kSharpe,
 };
 
+inline bool is_aggregator(Criterion criterion) { return criterion >= Criterion::kMean; }
+
 // The shape of a sophisticated agent's discount: see `stances.LinearDiscount`.
 struct Terms {
   int32_t count;
   int32_t tabulated;
 };
 
-// The facts that all members share, in the order in which `Recursion.settings` lists them.
+// The facts that all members share, in the order in which `Planner.settings` lists them.
 struct Settings {
   int32_t steps;      // Backward steps in all states. Zero asks for one pass over an acyclic world.
   int32_t times;      // How many of the first times' Q are observed.

@@ -16,6 +16,10 @@
 #include <immintrin.h>
 #endif
 
+#if defined(__FAST_MATH__) || (defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__)
+#error "These kernels rely on exact rounding and on infinities, so they cannot use fast math."
+#endif
+
 #define IRLNX_INLINE inline __attribute__((always_inline))
 
 #define IRLNX_UNROLLED _Pragma("GCC unroll 16")

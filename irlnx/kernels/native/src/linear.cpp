@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numeric>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #include "lanes.h"
@@ -43,8 +44,8 @@ void subtract(double factor, const double* from, double* to, int count) {
 // kept from their first entry to the diagonal, and elimination fills in nothing outside that.
 //
 // There is no pivoting, which a policy's I - J never needs, since it is diagonally dominant. Under
-// the Boltzmann backup a weight may be negative, and a step of refinement then repairs a small
-// pivot.
+// the Boltzmann backup a weight may be negative, and a pivot small. So each solution is refined
+// once, and is NaN if that moves it much.
 template <class Real>
 class Skyline {
  public:
@@ -86,7 +87,10 @@ class Skyline {
     for (const Entry& entry : entries_)
       residual_[entry.row] += entry.value * solution_[entry.column];
     substitute_with_drift(residual_);
-    for (int s = 0; s < size_; s++) x[s] = solution_[position_[s]] + residual_[position_[s]];
+    const bool is_sound = largest(residual_) <= 1e-3 * largest(solution_);
+    for (int s = 0; s < size_; s++) {
+      x[s] = is_sound ? solution_[position_[s]] + residual_[position_[s]] : NAN;
+    }
   }
 
  private:
@@ -98,6 +102,12 @@ class Skyline {
   };
 
   static double total(const Vector& x) { return std::accumulate(x.begin(), x.end(), 0.0); }
+
+  static double largest(const Vector& x) {
+    double most = 0;
+    for (const double each : x) most = std::max(most, std::abs(each));
+    return most;
+  }
 
   double* lower(int i, int j) { return lower_.data() + start_[i] + (j - first_[i]); }
   double* upper(int i, int j) { return upper_.data() + start_[j] + (i - first_[j]); }
@@ -236,21 +246,26 @@ class Dense {
   Vector solution_;
 };
 
-// Solves every member's system, and factorises only when the matrix changes.
+// Solves every member's system, and factorises once for all that share a matrix.
 template <template <class> class Factors, class Real>
 void solve_each(const typename Factors<Real>::Job& job) {
   constexpr double kWorthAThread = 5e5;  // In multiplications.
   const int64_t members = job.batch.size();
   if (members == 0 || job.b.size == 0) return;
   const double worth = 1 + members * Factors<Real>::work(job) / kWorthAThread;
+  std::vector<std::pair<decltype(Factors<Real>::key(job, 0)), int64_t>> by_matrix;
+  by_matrix.reserve(members);
+  for (int64_t member = 0; member < members; member++) {
+    by_matrix.emplace_back(Factors<Real>::key(job, member), member);
+  }
+  std::sort(by_matrix.begin(), by_matrix.end());
   Team team(std::min<double>({worth, double(members), Team::kMostTasks}));
   team.each(team.size(), [&](int share, int /*worker*/) {
     Factors<Real> factors;
     const int64_t first = share * members / team.size();
-    for (int64_t member = first; member < (share + 1) * members / team.size(); member++) {
-      if (member == first || factors.key(job, member) != factors.key(job, member - 1)) {
-        factors.factorise(job, member);
-      }
+    for (int64_t i = first; i < (share + 1) * members / team.size(); i++) {
+      const auto& [key, member] = by_matrix[i];
+      if (i == first || key != by_matrix[i - 1].first) factors.factorise(job, member);
       factors.solve(job.batch.template part<Real>(job.b, member),
                     job.batch.template part<Real>(job.x, member));
     }

@@ -6,6 +6,10 @@
 
 namespace irlnx {
 
+// A finite number that stands for infinity: the largest float to the power 0.9.
+template <class Real>
+constexpr Real kHuge = sizeof(Real) == 4 ? 4.771506e34 : 2.6868536029587834e277;
+
 // Returns the largest Q of the allowed actions, with no tangent.
 template <class Number, class Real = typename Number::Real>
 IRLNX_INLINE Lanes<Real> highest(const Block<Number>& block, const Number* q) {
@@ -26,7 +30,8 @@ struct Softmax {
   // Computes the softmax of `q`, with the inverse temperature that is parameter number `at`.
   void compute(const Block<Number>& block, const Number* q, const Parameters<Number>& parameters,
                int at) {
-    // The floor on gaps is that of `Softmax.of`. Beta must be positive, for it to have no odds.
+    // Gaps have the floor of `Softmax.of`. Beta is kept above zero, so that an action that is not
+    // allowed always gets the probability zero.
     constexpr Real kCubeRootOfLargest = sizeof(Real) == 4 ? 6.9814635e12 : 5.643803094122288e102;
     const Real positive = std::max(parameters.value(at), std::numeric_limits<Real>::min() * 1024);
     const Real farthest = positive < 1 ? kCubeRootOfLargest / positive : kCubeRootOfLargest;
@@ -119,6 +124,21 @@ class Choices {
       parameters_.add_adjoint(row, softmax.logits_adjoint(d_logit, d_q));
     }
     return sum;
+  }
+
+  // Returns -inf where an action was chosen that is infinitely worse than the best, and else zero.
+  // Only an aggregator's scores can be infinite. It must follow `score`.
+  Lanes<Real> impossible(const Block<Number>& block, const Number* q, const Number* counts) const {
+    const Lanes<Real> zero(0);
+    if (parameters_.value(lapse_at_) != 0) return zero;
+    const Lanes<Real> lowest(-std::numeric_limits<Real>::infinity());
+    const Lanes<Real> far(std::sqrt(kHuge<Real>));
+    Lanes<Real> found = zero;
+    for (int a = 0; a < block.n_actions; a++) {
+      const Lanes<Real> seen = select(primal(counts[a]) > zero, lowest, zero);
+      found += select(softmax.top - primal(q[a]) > far, seen, zero);
+    }
+    return found;
   }
 
   Softmax<Number> softmax;

@@ -138,7 +138,9 @@ class Mean final : public Statistic<Number> {
 };
 
 // The discounted maximum or minimum, whose parameter is gamma. Its one column is the largest of
-// `sign` times the rewards, where `sign` is 1 for the maximum and -1 for the minimum.
+// `sign` times the rewards, where `sign` is 1 for the maximum and -1 for the minimum. A
+// reward may be infinite. An infinite Q is then replaced by a huge one, as `aggregation.bounded`
+// does.
 template <class Number>
 class Extreme final : public Statistic<Number> {
  public:
@@ -146,19 +148,26 @@ class Extreme final : public Statistic<Number> {
 
   Extreme(int n_actions, Parameters<Number>& parameters, int first, Backup<Number>& backup,
           Real sign)
-      : Statistic<Number>(n_actions, parameters, first, backup), sign_(sign) {}
+      : Statistic<Number>(n_actions, parameters, first, backup),
+        sign_(sign),
+        infinity_(n_actions) {}
 
   Real ended() const override { return -std::numeric_limits<Real>::infinity(); }
 
   void action_values(const Block<Number>& block, Number* q) override {
+    const Lanes<Real> zero(0);
     for (int a = 0; a < block.n_actions; a++) {
       const Number reward = sign_ * block.reward[a];
       Number sum(0);
-      block.for_each_outcome(a, [&](int k, const auto& p) {
-        sum += p * update(reward, block.later[k * block.stride]).value;
+      block.for_each_outcome(a, [&](int k, const Lanes<Real>& p) {
+        sum += select(p > zero, p * update(reward, block.later[k * block.stride]).value, Number(0));
       });
-      this->of_action(a)[0] = sum;
-      q[a] = sign_ * sum;
+      const Mask<Real> finite = is_finite(primal(sum));
+      this->of_action(a)[0] = select(finite, sum, Number(0));
+      infinity_[a] = select(finite, zero, primal(sum));
+      const Lanes<Real> bound = select(infinity_[a] > zero, Lanes<Real>(kHuge<Real>),
+                                       at_least(infinity_[a], Lanes<Real>(-kHuge<Real>)));
+      q[a] = sign_ * select(finite, sum, Number(bound));
     }
   }
 
@@ -168,7 +177,8 @@ class Extreme final : public Statistic<Number> {
     Number d_width(0);
     for (int a = 0; a < block.n_actions; a++) {
       const Number reward = sign_ * block.reward[a];
-      const Number d_sum = sign_ * d_q[a] + this->take_adjoint(a, 0);
+      const Number d_sum =
+          select(is_finite(infinity_[a]), sign_ * d_q[a] + this->take_adjoint(a, 0), Number(0));
       block.for_each_outcome(a, [&](int k, const auto& p) {
         const Update found = update(reward, block.later[k * block.stride]);
         const Number d = p * d_sum;
@@ -189,37 +199,51 @@ class Extreme final : public Statistic<Number> {
     Number value;
     Number rival_share;  // The value's slope in the rival. The rest is its slope in the reward.
     Number width_slope;
-    Number later;  // The later maximum, or zero if there are no later rewards.
+    Number later;  // The later maximum, or zero if that is infinite.
   };
+
+  IRLNX_INLINE static Mask<Real> is_finite(const Lanes<Real>& x) { return x - x == Lanes<Real>(0); }
 
   IRLNX_INLINE Update update(const Number& reward, const Number& statistic) const {
     const Number zero(0);
     const Number one(1);
-    const Mask<Real> is_last = primal(statistic) == Lanes<Real>(ended());
-    const Number later = select(is_last, zero, statistic);
-    const Number rival = this->parameters_[this->own_at_] * later;
+    const Mask<Real> is_bounded = is_finite(primal(statistic));
+    const Number later = select(is_bounded, statistic, zero);
+    const Number rival =
+        select(is_bounded, this->parameters_[this->own_at_] * later, Number(primal(statistic)));
     const Mask<Real> wins = primal(rival) > primal(reward);
     Update found{select(wins, rival, reward), select(wins, one, zero), zero, later};
+    const Number behind = select(wins, reward, rival) - found.value;
     if (this->parameters_.value(this->width_at_) == 0) {
-      const Mask<Real> ties = primal(rival) == primal(reward);
+      const Mask<Real> ties = primal(behind) == Lanes<Real>(0);
       found.rival_share = select(ties, Number(0.5), found.rival_share);
-      found.value = select(ties, reward + Number(0.5) * (rival - reward), found.value);
-    } else {
-      const Number width = this->parameters_[this->width_at_];
-      const Number behind = select(wins, reward, rival) - found.value;
-      const Number logit = at_least(behind / width, Lanes<Real>(-1000));
-      const Number odds = exp(logit);
-      const Number softening = log(one + odds);
-      const Number lower_share = odds / (one + odds);
-      found.value += width * softening;
-      found.rival_share = select(wins, one - lower_share, lower_share);
-      found.width_slope = softening - logit * lower_share;
+      found.value += select(ties, Number(0.5) * behind, zero);
+      return found;
     }
-    return {select(is_last, reward, found.value), select(is_last, zero, found.rival_share),
-            select(is_last, zero, found.width_slope), later};
+    const Number width = this->parameters_[this->width_at_];
+    const Lanes<Real> far(-1000);
+    const Number logit =
+        select(is_finite(primal(behind)), at_least(behind / width, far), Number(far));
+    const Number odds = exp(logit);
+    const Number softening = log(one + odds);
+    const Number lower_share = odds / (one + odds);
+    found.value += width * softening;
+    found.rival_share = select(wins, one - lower_share, lower_share);
+    found.width_slope = softening - logit * lower_share;
+    return found;
+  }
+
+  // Averages the finite statistics, and adds any infinite one that has a chance.
+  void mix(int n_actions, const Number* policy, int count, Number* mixed) override {
+    Statistic<Number>::mix(n_actions, policy, count, mixed);
+    const Lanes<Real> zero(0);
+    for (int a = 0; a < n_actions; a++) {
+      mixed[0] += Number(select(primal(policy[a]) > zero, infinity_[a], zero));
+    }
   }
 
   Lanes<Real> sign_;
+  std::vector<Lanes<Real>> infinity_;  // Each action's statistic if it is infinite, and else zero.
 };
 
 // The variance, or the Sharpe ratio, whose parameter is its eps. The columns are the number of
