@@ -14,6 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from irlnx.agent import Agent
+from irlnx.kernels.native.primitives import in_places
 from irlnx.planning.arguments import own_axes
 from irlnx.planning.batching import Batch
 from irlnx.pytree import is_traced
@@ -121,16 +122,6 @@ def _batch(arguments: Any, axes: Any, call: _Call) -> tuple[Any, list[int]]:
     return found, [0] * len(found)
 
 
-def _in(function: Flat, arguments: Sequence[Any], places: list[int]) -> Flat:
-    """Return `function` as a function of its arguments at `places`, with the others held fixed."""
-
-    def partial(*moved: Array) -> list[Array]:
-        given = dict(zip(places, moved, strict=True))
-        return function(*(given.get(i, x) for i, x in enumerate(arguments)))
-
-    return partial
-
-
 def _jvp(primals: Any, tangents: Any, call: _Call) -> tuple[Any, Any]:
     """Return a solve's results and their tangents, as the forward-mode rule of its JAX primitive.
 
@@ -143,7 +134,9 @@ def _jvp(primals: Any, tangents: Any, call: _Call) -> tuple[Any, Any]:
     mapped = [i for i, x in enumerate(primals) if hasattr(x, "batch_dim")]  # `vmap`'s tracers.
 
     def both(*x: Array) -> tuple[list[Array], list[Array]]:
-        return jax.jvp(_in(call.function, x[:count], moving), tuple(_picked(x, moving)), x[count:])
+        return jax.jvp(
+            in_places(call.function, x[:count], moving), tuple(_picked(x, moving)), x[count:]
+        )
 
     def floats(*x: Array) -> list[Array]:
         return list(filter(_is_float, call.function(*x)))
@@ -180,7 +173,7 @@ def _transpose(backs: Any, *arguments: Any, call: _Call) -> list[Any]:
     used = [i for i, x in enumerate(backs) if not isinstance(x, ad.Zero)]
 
     def pulled(*x: Array) -> list[Array]:
-        partial = _in(function, x[:count], places)
+        partial = in_places(function, x[:count], places)
         pull = jax.vjp(lambda *y: _picked(partial(*y), used), *_picked(x, places))[1]
         return list(pull(list(x[count:])))
 

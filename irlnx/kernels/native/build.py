@@ -71,6 +71,11 @@ def fingerprint() -> str:
     return digest.hexdigest()
 
 
+def release(version: str) -> tuple[int, ...]:
+    """Return the first three numbers of a version, such as (0, 10, 2)."""
+    return tuple(int(part) for part in version.split(".")[:3] if part.isdigit())
+
+
 def record() -> dict[str, Any]:
     """Return what the last build recorded, or an empty dict if that cannot be read."""
     try:
@@ -98,14 +103,18 @@ def _build(names: list[str] | None) -> str | None:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     extra = shlex.split(os.environ.get("CXXFLAGS", ""))
     sets = {k: v for k, v in instruction_sets().items() if k in ("portable", *(names or [k]))}
-    wanted = {
+    wanted: dict[str, Any] = {
         "fingerprint": fingerprint(),
         "jaxlib": metadata.version("jaxlib"),
         "command": compiler + extra,
         "builds": list(sets),
         "error": None,
     }
-    if record() == wanted and all(library_path(name).exists() for name in sets):
+    last = record()
+    # A build from older headers runs on this jaxlib too.
+    fits = bool(last) and release(last["jaxlib"]) <= release(wanted["jaxlib"])
+    is_same = last | {"jaxlib": wanted["jaxlib"]} == wanted
+    if fits and is_same and all(library_path(name).exists() for name in sets):
         return None
     FOLDER.mkdir(exist_ok=True)
     for old in FOLDER.glob("*.so"):

@@ -28,7 +28,7 @@ from jax.interpreters import ad
 from jaxtyping import Float
 
 from irlnx.kernels.dynamics import Dynamics
-from irlnx.kernels.native.primitives import Levels, mapped, new_primitive, picked
+from irlnx.kernels.native.primitives import Levels, in_places, mapped, new_primitive, picked
 from irlnx.kernels.native.recursions import Planner, Q
 from irlnx.pytree import AnyArray
 
@@ -188,22 +188,12 @@ def _ask(query: _Query, world: Dynamics, reward: Array, planner: Planner, weight
     return call.bind(reward, parameters.astype(reward.dtype), weights, *leaves)[0]
 
 
-def _in(function: Callable[..., Any], operands: Sequence[Any], places: Sequence[int]) -> Any:
-    """Return `function` as a function of its operands at `places`, with the others held fixed."""
-
-    def partial(*moved: Any) -> Any:
-        given = dict(zip(places, moved, strict=True))
-        return function(*(given.get(place, x) for place, x in enumerate(operands)))
-
-    return partial
-
-
 def _jvp_in(
     function: Callable[..., Any], operands: Sequence[Any], places: Sequence[int], tangents: Any
 ) -> Any:
     """Return the results of `function` and their tangents, when the operands at `places` move."""
     primals = tuple(operands[place] for place in places)
-    return jax.jvp(_in(function, operands, places), primals, tuple(tangents))
+    return jax.jvp(in_places(function, operands, places), primals, tuple(tangents))
 
 
 def _jvp(operands: Any, tangents: Any, call: _Call, levels: Levels) -> Any:
@@ -240,7 +230,7 @@ def _transpose(cotangents: Any, *operands: Any, call: _Call, levels: Levels) -> 
     linear = [place for place, x in enumerate(operands) if ad.is_undefined_primal(x)]
     if call.query != _Query.Q:
         zeros = [jnp.zeros(operands[place].aval.shape, cotangents[0].dtype) for place in linear]
-        pull = jax.vjp(_in(mapped(call.reference, levels), operands, linear), *zeros)[1]
+        pull = jax.vjp(in_places(mapped(call.reference, levels), operands, linear), *zeros)[1]
         found = dict(zip(linear, pull(cotangents), strict=True))
         return [found.get(place) for place in range(len(operands))]
 

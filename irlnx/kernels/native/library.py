@@ -84,14 +84,9 @@ def _obstacle() -> str | None:
     if record["fingerprint"] != build.fingerprint():
         return f"The C++ kernels were built from other sources, or for another platform. {_REBUILD}"
     # An older runtime would accept the handlers, and then fail when it calls one.
-    if _release(record["jaxlib"]) > _release(jaxlib.version.__version__):
+    if build.release(record["jaxlib"]) > build.release(jaxlib.version.__version__):
         return f"The C++ kernels were built for jaxlib {record['jaxlib']} or later. {_REBUILD}"
     return None
-
-
-def _release(version: str) -> tuple[int, ...]:
-    """Return the first three numbers of a version, such as (0, 10, 2)."""
-    return tuple(int(part) for part in version.split(".")[:3] if part.isdigit())
 
 
 def _runnable_builds() -> list[str]:

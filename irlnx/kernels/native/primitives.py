@@ -72,6 +72,16 @@ def picked(levels: Levels, places: Sequence[int]) -> Levels:
     return tuple(tuple(level[place] for place in places) for level in levels)
 
 
+def in_places(function: Callable[..., Any], operands: Sequence[Any], places: Sequence[int]) -> Any:
+    """Return `function` as a function of its operands at `places`, with the others held fixed."""
+
+    def partial(*moved: Any) -> Any:
+        given = dict(zip(places, moved, strict=True))
+        return function(*(given.get(place, x) for place, x in enumerate(operands)))
+
+    return partial
+
+
 def _result_types(*operands: Any, call: Call, levels: Levels) -> list[Any]:
     """Return the results' shapes and dtypes. This is a primitive's abstract evaluation rule."""
     shapes = [list(x.shape) for x in operands]

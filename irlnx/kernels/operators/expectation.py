@@ -98,6 +98,11 @@ class Expectation(Node):
         return None
 
     @property
+    def is_banded(self) -> bool:
+        """Whether the transition matrices have so few diagonals that `expect` needs no gather."""
+        return False
+
+    @property
     def listing(self) -> Listing | None:
         """The transitions, if this is their plain expectation and a list suits the world."""
         return None

@@ -19,7 +19,7 @@ from scipy import sparse
 
 from irlnx.kernels.actions import MAX_UNROLL, Table, split
 from irlnx.kernels.operators.expectation import Expectation, Listing
-from irlnx.kernels.operators.storage import stored
+from irlnx.kernels.operators.storage import BandedMatrix, stored
 from irlnx.pytree import AnyArray, Node, is_traced, static
 
 SMALL_WORLD = 64
@@ -90,6 +90,10 @@ class Matrices(Expectation):
     def is_dense(self) -> bool:
         """Whether the probabilities are stored as a full matrix."""
         return self.moves[0].dense is not None
+
+    @property
+    def is_banded(self) -> bool:
+        return all(x.forms and isinstance(x.forms[0], BandedMatrix) for x in self.moves)
 
     @property
     def listing(self) -> Listing | None:

@@ -28,6 +28,9 @@ from irlnx.planning.solvers.discounted import (
 from irlnx.planning.solvers.offsets import OffsetSolver
 from irlnx.pytree import static
 
+_WIDE_BATCH = 8
+"""The fewest members of a batch that fill a CPU's vector in the JAX kernels."""
+
 
 class BackwardInduction(DiscountSolver):
     """The solver that finds the optimal plan of the self at time 0 by backward induction.
@@ -91,10 +94,22 @@ class BackwardInduction(DiscountSolver):
     def _planner(self, problem: PlanningBatch) -> Planner | None:
         if self.iterates or not self._may_compile((problem.reward, problem.agent)):
             return None
+        if self._is_quicker_in_jax(problem):
+            return None
         steps = self._steps_taken(problem)
         return problem.planner(
             Plan.of(problem.schedule(problem.discount, steps)), self.times, steps
         )
+
+    def _is_quicker_in_jax(self, problem: PlanningBatch) -> bool:
+        """Tell whether XLA beats the compiled kernels, which fetch successors for each member.
+
+        It does in a large job whose steps are bare maxima, if it need not fetch them one by one.
+        A wide batch lets it move whole rows, and a world with few diagonals lets it shift them.
+        """
+        expectation = self.world.expectation
+        is_bare = self.times is None and not problem.backup.smooth and not expectation.stacks
+        return is_bare and (problem.batch.size >= _WIDE_BATCH or expectation.is_banded)
 
     def _steps_taken(self, problem: PlanningBatch) -> int:
         """Return the number of backward steps, leaving out those after the discount has ended."""
