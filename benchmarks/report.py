@@ -53,7 +53,7 @@ class Row:
     def met(self) -> bool | None:
         if self.target is None or self.ratio is None:
             return None
-        return self.ratio >= self.target if self.faster else self.ratio <= self.target
+        return bool(self.ratio >= self.target if self.faster else self.ratio <= self.target)
 
     def __str__(self) -> str:
         target = f"{'at least' if self.faster else 'at most'} {self.target}" if self.target else ""
