@@ -184,6 +184,9 @@ def member(tree: T, index: Any) -> T:
 
 
 def members_of(tree: T) -> list[T]:
-    """Split a stacked batch of NumPy arrays along their first axis, into a list of its members."""
+    """Split a pytree whose leaves all have a first axis of length N into a list of N pytrees.
+
+    Item i has row i of every leaf, as `member(tree, i)` does, but the tree is flattened only once.
+    """
     leaves, structure = jax.tree.flatten(tree)
     return [jax.tree.unflatten(structure, own) for own in zip(*leaves, strict=True)]

@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from irlnx.agent import Agent
-from irlnx.kernels.native.primitives import in_places
+from irlnx.kernels.native.primitives import in_places, jvp_in_places
 from irlnx.planning.arguments import own_axes
 from irlnx.planning.batching import Batch
 from irlnx.pytree import is_traced
@@ -134,9 +134,7 @@ def _jvp(primals: Any, tangents: Any, call: _Call) -> tuple[Any, Any]:
     mapped = [i for i, x in enumerate(primals) if hasattr(x, "batch_dim")]  # `vmap`'s tracers.
 
     def both(*x: Array) -> tuple[list[Array], list[Array]]:
-        return jax.jvp(
-            in_places(call.function, x[:count], moving), tuple(_picked(x, moving)), x[count:]
-        )
+        return jvp_in_places(call.function, x[:count], moving, x[count:])
 
     def floats(*x: Array) -> list[Array]:
         return list(filter(_is_float, call.function(*x)))

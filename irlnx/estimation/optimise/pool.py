@@ -39,8 +39,11 @@ _HOST_MEMBERS = 256
 _IN_TURN = 16
 """How many small objectives the host evaluates in turn, for one step of them all."""
 
+_TINY_WORK = 4096
+"""An objective is tiny if an evaluation updates at most this many numbers."""
+
 _TINY_IN_TURN = 128
-"""How many it evaluates in turn if each costs less than the optimiser's own step."""
+"""How many tiny objectives the host evaluates in turn. Each costs less than a step of L-BFGS."""
 
 _BETWEEN_CHECKS = 4
 """The number of evaluations between two checks of which descents have ended."""
@@ -320,7 +323,7 @@ def _width(objective: Objective, count: int) -> tuple[int, Any]:
 
 def _in_turn(work: float) -> int:
     """Return how many descents the host steps together, if an evaluation updates `work` numbers."""
-    if work <= compiling.SMALL / _TINY_IN_TURN * _IN_TURN:
+    if work <= _TINY_WORK:
         return _TINY_IN_TURN
     return _IN_TURN if work <= compiling.MEDIUM else 1
 

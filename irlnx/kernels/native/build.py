@@ -102,7 +102,9 @@ def _build(names: list[str] | None) -> str | None:
     """Build the libraries and record how that went. Return None, or else the compiler's failure."""
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     extra = shlex.split(os.environ.get("CXXFLAGS", ""))
-    sets = {k: v for k, v in instruction_sets().items() if k in ("portable", *(names or [k]))}
+    sets = instruction_sets()
+    if names:
+        sets = {name: flags for name, flags in sets.items() if name in ("portable", *names)}
     wanted: dict[str, Any] = {
         "fingerprint": fingerprint(),
         "jaxlib": metadata.version("jaxlib"),

@@ -28,7 +28,14 @@ from jax.interpreters import ad
 from jaxtyping import Float
 
 from irlnx.kernels.dynamics import Dynamics
-from irlnx.kernels.native.primitives import Levels, in_places, mapped, new_primitive, picked
+from irlnx.kernels.native.primitives import (
+    Levels,
+    in_places,
+    jvp_in_places,
+    mapped,
+    new_primitive,
+    picked,
+)
 from irlnx.kernels.native.recursions import Planner, Q
 from irlnx.pytree import AnyArray
 
@@ -60,7 +67,7 @@ _RESULTS = {
 
 
 @dataclasses.dataclass(frozen=True)
-class _Call:
+class _Induction:
     """One query for one agent, as a function of a flat list of operands with no batch axes.
 
     The operands are the three inputs, then the tangents of those in `moved`, then the world's
@@ -113,7 +120,11 @@ class _Call:
         return operands[:_INPUTS], operands[_INPUTS:end], operands[end:]
 
     def compiled(self, *operands: Any) -> list[Array]:
-        """Return the results from C++. An array of size zero stands for one that is absent."""
+        """Run the query in C++ on the `operands`, and return the arrays that it asks for.
+
+        The C++ function always takes three tangents and gives four results. An array of size zero
+        is passed for each tangent that is missing, and comes back for each result not asked for.
+        """
         inputs, tangents, world = self.split(operands)
         reward, parameters, _ = inputs
         slopes = dict(zip(self.moved, tangents, strict=True))
@@ -134,7 +145,7 @@ class _Call:
         inputs, tangents, leaves = self.split(operands)
         if self.moved:
             plain = dataclasses.replace(self, moved=())
-            return _jvp_in(plain.reference, [*inputs, *leaves], self.moved, tangents)[1]
+            return jvp_in_places(plain.reference, [*inputs, *leaves], self.moved, tangents)[1]
         reward, parameters, weights = inputs
         _, world = jax.tree.unflatten(self.world, leaves)
 
@@ -155,12 +166,15 @@ class _Call:
             results = [value, *gradients]
         return results if self.learns else [*results[:-1], results[-1][:0]]
 
-    def gradient(self, query: _Query, moved: Sequence[int]) -> "_Call":
+    def gradient(self, query: _Query, moved: Sequence[int]) -> "_Induction":
         """Return the call of a `query` that gives the gradients in the inputs at `moved`."""
         return dataclasses.replace(self, query=query, moved=(), learns=_PARAMETERS in moved)
 
     def bind(self, *operands: Any) -> list[Array]:
-        """Return the results, by way of the primitive."""
+        """Apply the JAX primitive to one member's `operands`, and return the query's results.
+
+        Unlike a direct call of `compiled`, this can be differentiated, batched and exported.
+        """
         return _induct.bind(*operands, call=self, levels=())
 
 
@@ -184,25 +198,17 @@ def _ask(query: _Query, world: Dynamics, reward: Array, planner: Planner, weight
     """Flatten the planner and the world, and return the one result of the query."""
     parameters, unravel = ravel_pytree(planner)
     leaves, structure = jax.tree.flatten((world.expectation.listing, world))
-    call = _Call(query, planner.settings, unravel, structure, jax.enable_x64.value)
+    call = _Induction(query, planner.settings, unravel, structure, jax.enable_x64.value)
     return call.bind(reward, parameters.astype(reward.dtype), weights, *leaves)[0]
 
 
-def _jvp_in(
-    function: Callable[..., Any], operands: Sequence[Any], places: Sequence[int], tangents: Any
-) -> Any:
-    """Return the results of `function` and their tangents, when the operands at `places` move."""
-    primals = tuple(operands[place] for place in places)
-    return jax.jvp(in_places(function, operands, places), primals, tuple(tangents))
-
-
-def _jvp(operands: Any, tangents: Any, call: _Call, levels: Levels) -> Any:
+def _jvp(operands: Any, tangents: Any, call: _Induction, levels: Levels) -> Any:
     """Return the results and their tangents. This is the primitive's forward-mode rule."""
     moved = tuple(place for place, x in enumerate(tangents) if not isinstance(x, ad.Zero))
     slopes = [tangents[place] for place in moved]
     in_cpp = _WEIGHTS if call.query == _Query.LIKELIHOOD else _INPUTS
     if call.moved or max(moved) >= in_cpp:
-        return _jvp_in(mapped(call.reference, levels), operands, moved, slopes)
+        return jvp_in_places(mapped(call.reference, levels), operands, moved, slopes)
 
     def with_slope(*arguments: Any) -> tuple[list[Array], list[Array]]:
         """Return the log-likelihood of one member, and its tangent."""
@@ -224,7 +230,7 @@ def _jvp(operands: Any, tangents: Any, call: _Call, levels: Levels) -> Any:
     )
 
 
-def _transpose(cotangents: Any, *operands: Any, call: _Call, levels: Levels) -> list[Any]:
+def _transpose(cotangents: Any, *operands: Any, call: _Induction, levels: Levels) -> list[Any]:
     """Return the cotangents of a call's tangents. This is the primitive's transpose rule."""
     cotangents = [ad.instantiate_zeros(x) for x in cotangents]
     linear = [place for place, x in enumerate(operands) if ad.is_undefined_primal(x)]

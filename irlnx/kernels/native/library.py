@@ -29,8 +29,12 @@ class Kernels(NamedTuple):
 
 
 def is_used() -> bool:
-    """Tell whether solvers should call the compiled kernels, for the problems that those cover."""
-    return jax.default_backend() == "cpu" and _load().name != "jax"
+    """Tell whether this process uses the C++ kernels.
+
+    It does if JAX's default device is a CPU and a build of them has been loaded. Each solver still
+    checks whether they cover its own problem, and otherwise uses the JAX kernels.
+    """
+    return kernels().name != "jax"
 
 
 def kernels() -> Kernels:

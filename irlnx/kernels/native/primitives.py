@@ -44,7 +44,11 @@ def new_primitive(name: str) -> Primitive:
     """
 
     def batch(operands: Any, axes: Any, call: Call, levels: Levels) -> tuple[Any, list[int]]:
-        """Apply the primitive under `vmap`, by adding a level. The results lead with its axis."""
+        """Apply the primitive under `vmap`, and return its results and their batch axes.
+
+        The axis that `vmap` maps over is moved to the front of each operand that has it, and a new
+        entry of `levels` records which operands those are. Every result has that axis first.
+        """
         level = tuple(axis is not None for axis in axes)
         pairs = zip(operands, axes, strict=True)
         leading = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
@@ -80,6 +84,14 @@ def in_places(function: Callable[..., Any], operands: Sequence[Any], places: Seq
         return function(*(given.get(place, x) for place, x in enumerate(operands)))
 
     return partial
+
+
+def jvp_in_places(
+    function: Callable[..., Any], operands: Sequence[Any], places: Sequence[int], tangents: Any
+) -> Any:
+    """Return the results of `function` and their tangents, when the operands at `places` move."""
+    primals = tuple(operands[place] for place in places)
+    return jax.jvp(in_places(function, operands, places), primals, tuple(tangents))
 
 
 def _result_types(*operands: Any, call: Call, levels: Levels) -> list[Any]:

@@ -27,8 +27,8 @@ Q = Float[Array, "T A S"]
 _NO_TERMS = (0, 0)
 
 
-class Criterion(enum.IntEnum):
-    """The recursions that are compiled. They are numbered as in `src/job.h`."""
+class RecursionKind(enum.IntEnum):
+    """The recursions that are compiled. They are numbered as `Criterion` is in `src/job.h`."""
 
     PLAN = 0
     NAIVE = 1
@@ -45,7 +45,7 @@ class Recursion(Node):
 
     @property
     def settings(self) -> tuple[int, ...]:
-        """The `Criterion`, and the `Terms` of the agent's own and its believed discount."""
+        """The `RecursionKind`, and the `Terms` of the agent's own and its believed discount."""
         raise NotImplementedError
 
     def q(self, world: Dynamics, backup: backups.Backup, reward: Table, steps: int) -> Q:
@@ -75,12 +75,12 @@ class _Scheduled(Recursion):
         return Schedule(jnp.ones_like(self.ratio), self.ratio, self.reward_weight)
 
 
-class Plan(_Scheduled):
+class ResolutePlan(_Scheduled):
     """One resolute plan, whose schedule has an entry for each step."""
 
     @property
     def settings(self) -> tuple[int, ...]:
-        return Criterion.PLAN, *_NO_TERMS, *_NO_TERMS
+        return RecursionKind.PLAN, *_NO_TERMS, *_NO_TERMS
 
     def q(self, world: Dynamics, backup: backups.Backup, reward: Table, steps: int) -> Q:
         ended = jnp.zeros_like(reward[0])
@@ -106,7 +106,7 @@ class _NaiveSelves(_Scheduled, _OfStance):
 
     @property
     def settings(self) -> tuple[int, ...]:
-        return Criterion.NAIVE, len(self.ratio) - 1, True, *_NO_TERMS
+        return RecursionKind.NAIVE, len(self.ratio) - 1, True, *_NO_TERMS
 
     def stance(self, backup: backups.Backup) -> stances.Stance:
         return stances.Naive(backup, self._schedule)
@@ -121,7 +121,7 @@ class _ForeseenSelves(_OfStance):
     @property
     def settings(self) -> tuple[int, ...]:
         believed = _NO_TERMS if self.believed is None else _terms(self.believed)
-        return Criterion.SOPHISTICATED, *_terms(self.own), *believed
+        return RecursionKind.SOPHISTICATED, *_terms(self.own), *believed
 
     def stance(self, backup: backups.Backup) -> stances.Stance:
         own = stances.Sophisticated(backup, self.own)
@@ -139,7 +139,7 @@ def of_stance(stance: Any) -> Recursion:
     return _ForeseenSelves(stance.discount, None)
 
 
-class Statistic(Recursion):
+class AggregatorRecursion(Recursion):
     """The generalised Bellman equation, for a built-in aggregator.
 
     Attributes:
@@ -152,7 +152,7 @@ class Statistic(Recursion):
     scale: Float[Array, ""]
     width: Float[Array, ""]
     aggregator: Any
-    criterion: Criterion = static()
+    criterion: RecursionKind = static()
     is_smoothed: bool = static()
 
     @property
@@ -233,7 +233,11 @@ class Planner(Node):
         return self.recursion.q(world, backup, table, self.steps)[: len(self.beta)]
 
     def log_likelihood(self, world: Dynamics, reward: Float[Array, "A S"], counts: Any) -> Array:
-        """Return the log-likelihood of the `counts` of each choice, from the JAX kernels."""
+        """Return sum(counts * log pi), where pi is the agent's policy, computed in plain JAX.
+
+        `counts` [T, A, S] says how often each action was chosen in each state at each time. C++
+        computes the same number, and this form supplies the derivatives that C++ lacks.
+        """
 
         def at_time(q: Array, beta: Array, counts: Array) -> Array:
             logits = backups.scaled(q, beta)  # Since beta may be zero.

@@ -17,7 +17,11 @@ _ALWAYS_WORTH_IT = 512**3 / 3
 """The multiplications that a factorisation may always cost. Iterating is slow to compile."""
 
 _MOST_STATES = 2 * 10**5
-"""Larger worlds are not searched for an order. Few have one, and the search takes seconds."""
+"""The most states for which an order of elimination is computed.
+
+A larger world is always solved by iteration. Its factors would seldom be sparse enough, and
+ordering its states is itself slow.
+"""
 
 _HUB = 10
 """A hub has more neighbours than this many times the square root of S, or than a quarter of S."""

@@ -13,7 +13,7 @@ from irlnx.kernels.discounted import induction
 from irlnx.kernels.discounted.schedule import Schedule
 from irlnx.kernels.discounted.stationary import stationary_value
 from irlnx.kernels.discounted.undiscounted import vanishing_discount
-from irlnx.kernels.native.recursions import Plan, Planner
+from irlnx.kernels.native.recursions import Planner, ResolutePlan
 from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Status
 from irlnx.planning.solvers.discounted import (
@@ -98,7 +98,7 @@ class BackwardInduction(DiscountSolver):
             return None
         steps = self._steps_taken(problem)
         return problem.planner(
-            Plan.of(problem.schedule(problem.discount, steps)), self.times, steps
+            ResolutePlan.of(problem.schedule(problem.discount, steps)), self.times, steps
         )
 
     def _is_quicker_in_jax(self, problem: PlanningBatch) -> bool:

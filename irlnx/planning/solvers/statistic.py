@@ -13,7 +13,7 @@ from irlnx.agent import Agent
 from irlnx.kernels.actions import Table, from_scan, map_actions, split_like
 from irlnx.kernels.aggregated.generalised_bellman import GeneralisedBellman
 from irlnx.kernels.native import calls
-from irlnx.kernels.native.recursions import Criterion, Planner, Statistic
+from irlnx.kernels.native.recursions import AggregatorRecursion, Planner, RecursionKind
 from irlnx.kernels.status import Cause, Status
 from irlnx.planning.arguments import Reward
 from irlnx.planning.batching import Batch
@@ -26,11 +26,11 @@ _USUAL_SWEEPS = 1000
 """About how many sweeps it takes to reach a limit."""
 
 _COMPILED = {
-    aggregators.Mean: Criterion.MEAN,
-    aggregators.Max: Criterion.MAX,
-    aggregators.Min: Criterion.MIN,
-    aggregators.Variance: Criterion.VARIANCE,
-    aggregators.Sharpe: Criterion.SHARPE,
+    aggregators.Mean: RecursionKind.MEAN,
+    aggregators.Max: RecursionKind.MAX,
+    aggregators.Min: RecursionKind.MIN,
+    aggregators.Variance: RecursionKind.VARIANCE,
+    aggregators.Sharpe: RecursionKind.SHARPE,
 }
 """The aggregators that the compiled kernels know, besides `Sum`, which is solved as a discount.
 
@@ -88,7 +88,9 @@ class StatisticRecursion(AggregatorSolver):
         is_smoothed = member.width is not None
         width = jnp.zeros_like(member.scale) if member.width is None else member.width
         criterion = _COMPILED[type(member.aggregator)]
-        recursion = Statistic(member.scale, width, member.aggregator, criterion, is_smoothed)
+        recursion = AggregatorRecursion(
+            member.scale, width, member.aggregator, criterion, is_smoothed
+        )
         return Planner.of(
             recursion,
             member.backup,

@@ -111,9 +111,6 @@ struct alignas(kLanesBytes) Lanes {
     IRLNX_EACH_REGISTER(std::memcpy(to + i * kPerRegister, &part[i], kRegisterBytes));
   }
 
-  Real get(int lane) const { return part[lane / kPerRegister][lane % kPerRegister]; }
-  void set(int lane, Real x) { part[lane / kPerRegister][lane % kPerRegister] = x; }
-
   // Adds up the lanes in double precision.
   double sum() const {
     Real each[kCount];
