@@ -46,6 +46,8 @@ from .results.tabulated import ResultsTable as ResultsTable
 from .results.tabulated import side_by_side as side_by_side
 from .worlds import MDP as MDP
 from .worlds import EstimatedWorld as EstimatedWorld
+from .worlds import Grid as Grid
+from .worlds import Markov as Markov
 from .worlds import SampledWorld as SampledWorld
 from .worlds import TransitionReward as TransitionReward
 from .worlds import estimate_world as estimate_world

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -46,6 +46,35 @@ class Range(NamedTuple):
         """Write the range in interval notation, such as `(0, 1]`."""
         left = "(" if self.open_low or np.isinf(self.low) else "["
         return f"{left}{self.low:g}, {self.high:g}{')' if np.isinf(self.high) else ']'}"
+
+
+class Unknown(NamedTuple):
+    """One named parameter of a reward model, of a world's transitions, or of a kind of evidence.
+
+    Attributes:
+        start: Where a fit starts: a number, an array or a pytree of arrays.
+        scale: The change in it that changes the reward by about 1, or None to leave it unscaled.
+        used: A mask of the entries that have any meaning. The others stay where they start.
+        labels: For an array, the labels along each axis.
+        low: The value that it must stay above.
+        errors: Whether its entries get standard errors. A network's weights do not.
+        high: The value that it must not exceed.
+    """
+
+    start: Any
+    scale: float | None = None
+    used: Any = True
+    labels: Sequence[Any] | None = None
+    low: float = -np.inf
+    errors: bool = True
+    high: float = np.inf
+
+    @property
+    def _range(self) -> Range | None:
+        """The range between `low` and `high`, or None if the parameter has neither bound."""
+        if self.low == -np.inf and self.high == np.inf:
+            return None
+        return Range(self.low, self.high, open_low=self.low > -np.inf)
 
 
 def parameter(

@@ -10,7 +10,8 @@ from jax import Array
 
 from irlnx.agent import Agent
 from irlnx.data import Demonstrations
-from irlnx.planning import choices, occupancy, solve
+from irlnx.planning import choices, occupancy, solve, trips
+from irlnx.planning.evaluation import total_occupancy
 from irlnx.planning.likelihood import check_data
 from irlnx.planning.running import prepare, run
 from irlnx.planning.select import depends_on_time, remembers
@@ -50,19 +51,34 @@ def by_state(
         # Only time 0 is shown, since later on this agent has a policy for each past.
         visits = world.initial[:, None].astype(policy.dtype) * policy
         return {"q": q[None], "probability": policy[None], "visits": visits[None]}
+    if q.ndim == 2 and not timed:
+        return {"q": q, "probability": policy, "visits": total_occupancy(world, policy, steps)}
     visits = occupancy(world, policy, steps=steps)
-    if q.ndim == 2 and timed:
+    if q.ndim == 2:
         q, policy = (jnp.broadcast_to(x, visits.shape) for x in (q, policy))
-    elif q.ndim == 2:
-        return {"q": q, "probability": policy, "visits": visits.sum(0)}
     times = min(len(q), len(visits))
     return {"q": q[:times], "probability": policy[:times], "visits": visits[:times]}
+
+
+def of_trips(
+    world: Any, reward: Any, agent: Agent, demos: Demonstrations, steps: int | None
+) -> dict[str, Array]:
+    """Return what the trips in `demos` are expected to do in this world, as arrays [S, A] by name.
+
+    `"visits"` is how often one trip takes each action in each state, and `"flow"` how often all of
+    them do. `"probability"` is an action's share of its state's visits, and is 0 if there are none.
+    """
+    visits = trips.visits(world, reward, agent, demos, steps)
+    total = visits.sum(1, keepdims=True)
+    probability = visits / jnp.where(total > 0, total, 1)
+    return {"probability": probability, "visits": visits, "flow": visits * len(demos._labels())}
 
 
 def state_table(world: Any, columns: Mapping[str, Any]) -> pd.DataFrame:
     """Return a table with a row for each available action in each state, and at each time if any.
 
-    Its columns are `time` if the arrays have a time axis, `state`, `action`, and then `columns`. In
+    Its columns are `time` if the arrays have a time axis, `state`, `action`, and then `columns`. A
+    world with variables has those in place of `state`. In
     a sampled world `state` is a row of `world.observations`, and the observation's coordinates
     follow `action`, except any that has the name of another column.
 
@@ -85,7 +101,7 @@ def state_table(world: Any, columns: Mapping[str, Any]) -> pd.DataFrame:
         index = (0, row, action) if timed else (row + shape[0] - len(states), action)
         coordinates = dict(zip(world.coordinates, world.observations[state].T, strict=True))
     labels = {"time": time} if timed else {}
-    labels |= {"state": world._states.index[state], "action": world.actions[action]}
+    labels |= world._states.columns(state) | {"action": world.actions[action]}
     values = {name: array[index] for name, array in arrays.items()}
     coordinates = {name: x for name, x in coordinates.items() if name not in labels | values}
     return pd.DataFrame(labels | coordinates | values)

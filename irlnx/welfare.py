@@ -172,7 +172,7 @@ def without(world: Any, removed: Any) -> Any:
 
 
 def commitment(
-    worlds: tuple[Any, Any], reward: Any, agent: Agent, by: Agent, surplus: bool
+    worlds: tuple[Any, ...], reward: Any, agent: Agent, by: Agent, surplus: bool
 ) -> Array:
     """Return what it is worth to an agent to give up some actions in advance, as two numbers.
 
@@ -202,7 +202,7 @@ def commitment(
         return jnp.stack([_expected_by_agent(world, reward, agent), in_truth])
 
     bound_reward = reward = restored(reward)
-    if isinstance(reward, TransitionReward):
+    if isinstance(reward, TransitionReward) and bound._pair is not free._pair:
         kept = bound.available.ravel()[free._pair] & (free._probability > 0)
         bound_reward = bound.transition_reward(reward.values[kept])
     return values(bound, bound_reward) - values(free, reward)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax
@@ -12,8 +12,10 @@ import pandas as pd
 from jaxtyping import Float, Integer
 
 from irlnx import memory
+from irlnx.data import trips
 from irlnx.data.episodes import check_choices, check_steps, nan_if_impossible
 from irlnx.data.grouping import Grouped, observation_weights
+from irlnx.data.states import last_time, read_following, read_states, state_columns
 from irlnx.data.trajectories import episodes_in
 from irlnx.errors import InputError
 from irlnx.pytree import AnyArray, Node, array_module, is_traced, member, static
@@ -21,6 +23,7 @@ from irlnx.tables.episodes import EpisodeLabels, Place, read_log
 from irlnx.tables.labels import Labels
 from irlnx.tables.reader import Source
 from irlnx.tables.times import Timing
+from irlnx.tables.variable_labels import united
 
 if TYPE_CHECKING:
     from irlnx.worlds import MDP, World
@@ -30,12 +33,27 @@ class Decisions(Node):
     """Flat arrays with the episode, time, state and action of each decision, all as indices.
 
     An episode's decisions are adjacent and in order of time. Nothing is padded.
+
+    Attributes:
+        goal: Each decision's goal, as a position among the values of `goal_variable`; or None.
+        following: The state to which each decision led, if that is recorded apart from the next
+            decision, and otherwise -1. It is None if no decision has such a record.
     """
 
     episode: Integer[AnyArray, " decisions"]
     time: Integer[AnyArray, " decisions"]
     state: Integer[AnyArray, " decisions"]
     action: Integer[AnyArray, " decisions"]
+    goal: Integer[AnyArray, " decisions"] | None = None
+    following: Integer[AnyArray, " decisions"] | None = None
+    goal_variable: str = static(default="state")
+
+    def next_states(self) -> np.ndarray:
+        """Return the state to which each decision led, or -1 where that was not seen."""
+        found = np.full(len(self.state), -1) if self.following is None else np.array(self.following)
+        is_followed = (np.diff(self.episode) == 0) & (np.diff(self.time) == 1)
+        found[:-1][is_followed] = self.state[1:][is_followed]
+        return found
 
 
 class Demonstrations(Grouped, Node):
@@ -65,13 +83,14 @@ class Demonstrations(Grouped, Node):
         source: Source,
         mdp: MDP,
         episode: str = "episode",
-        state: str = "state",
+        state: str | Mapping[str, str] = "state",
         action: str = "action",
         *,
         time: str | bool | None = None,
         time_origin: int | str | None = None,
         subject: str | None = None,
         weight: str | None = None,
+        goal: str | Mapping[str, str] | None = None,
         skip_missing: bool = False,
         allow_impossible: bool = False,
     ) -> Self:
@@ -82,7 +101,8 @@ class Demonstrations(Grouped, Node):
             mdp: The world, whose labels the table uses.
             episode: The name of the column that tells episodes apart. If there is none, a column
                 such as `done` may mark where each ends.
-            state: The name of the column of states.
+            state: The name of the column of states. A world with variables reads a column for each,
+                under its own name or the one that a dict such as `{"school": "educ"}` gives.
             action: The name of the column of actions.
             time: The name of a column that orders each episode's rows, by default `time` if there
                 is one; or False for the table's order. If it numbers the steps, gaps are kept.
@@ -92,17 +112,33 @@ class Demonstrations(Grouped, Node):
                 is one. Each subject may number their episodes afresh.
             weight: The name of a column with each episode's sampling weight, such as the inverse
                 of its subject's chance of being surveyed. Only their ratios matter.
+            goal: The name of a column with the state that each episode is heading for. The episode
+                is planned in `mdp.with_goal` of it. In a world with several variables it is a dict,
+                such as `{"node": "destination"}`.
             skip_missing: Skip rows whose action is empty or NA. The others keep their times.
             allow_impossible: Accept steps to which `mdp` gives probability zero.
         """
         mdp._check_tabular("Demonstrations.from_table")
-        timing = Timing(time, time_origin, mdp.horizon, mdp.depth)
-        log = read_log(source, episode, state, action, subject, timing, weight)
+        columns = state_columns(mdp, state)
+        variable, goal = ("state", None) if goal is None else trips.goal_column(mdp, goal)
+        timing = Timing(time, time_origin, last_time(mdp), mdp.depth)
+        named = columns["state"] if mdp._states.names == ["state"] else list(columns.values())
+        log = read_log(source, episode, named, action, subject, timing, weight, goal)
         log = log.only(log.answered(action, mdp.actions, skip_missing))
-        states, actions = log.positions(state, mdp._states), log.positions(action, mdp._actions)
-        place = log.table.place
+        labels, states = read_states(log, mdp, columns)
+        labels, following = read_following(log, mdp, labels, columns)
         return cls._checked(
-            mdp, log.episode, states, actions, place, allow_impossible, log.owners, log.time
+            mdp._including(labels),
+            log.episode,
+            states,
+            log.positions(action, mdp._actions),
+            log.table.place,
+            allow_impossible,
+            log.owners,
+            log.time,
+            goal=None if goal is None else trips.read_goals(log, mdp, variable, goal),
+            following=following,
+            goal_variable=variable,
         )
 
     @classmethod
@@ -211,6 +247,9 @@ class Demonstrations(Grouped, Node):
         allow_impossible: bool,
         owners: EpisodeLabels | None = None,
         time: Any = None,
+        goal: Any = None,
+        following: Any = None,
+        goal_variable: str = "state",
     ) -> Self:
         """Build demonstrations from arrays of indices, or raise InputError if `mdp` rules them out.
 
@@ -223,14 +262,22 @@ class Demonstrations(Grouped, Node):
             allow_impossible: Accept steps to which the world gives probability zero.
             owners: The episodes' labels, subjects and weights. By default they are only numbered.
             time: Each decision's time. By default it is 0, 1, 2, ... within each episode.
+            goal: As `Decisions` has it.
+            following: As `Decisions` has it.
+            goal_variable: As `Decisions` has it.
         """
         lengths = np.bincount(episode)
-        if time is None:
+        if mdp._times is not None:
+            time = mdp._times[state]
+        elif time is None:
             time = np.arange(len(episode)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
         check_choices(mdp, time, state, action, place)
+        decisions = Decisions(episode, time, state, action, goal, following, goal_variable)
+        decisions = jax.tree.map(lambda x: x.astype(np.int32), decisions)
         if not allow_impossible:
-            check_steps(mdp, (np.diff(episode) == 0) & (np.diff(time) == 1), state, action, place)
-        decisions = Decisions(*(x.astype(np.int32) for x in (episode, time, state, action)))
+            check_steps(mdp, decisions, place)
+        if goal is not None:
+            trips.check_on_the_way(mdp, decisions, place)
         owners = owners or EpisodeLabels(pd.RangeIndex(len(lengths)))
         return cls._counted(mdp._states, mdp._actions, decisions, owners)
 
@@ -299,6 +346,17 @@ class Demonstrations(Grouped, Node):
         """The count of each action in each state, [S, A], summed over time."""
         return self._totals
 
+    @property
+    def _has_goals(self) -> bool:
+        """Whether each episode has a goal."""
+        return self._decisions is not None and self._decisions.goal is not None
+
+    def _place(self, decision: Any) -> str:
+        """Return text such as "Episode 7, time 2" for a decision's index, to use in a message."""
+        seen, owners = self._episodes()
+        (label,) = owners.names[[seen.episode[decision]]].tolist()
+        return f"Episode {label!r}, time {seen.time[decision]}"
+
     def _simulated_by(self, truth: dict[str, Any] | None) -> Self:
         """Record in place what simulated these demonstrations, and return them.
 
@@ -341,6 +399,7 @@ class Demonstrations(Grouped, Node):
         parts = list(parts)
         if not parts or not all(isinstance(part, Demonstrations) for part in parts):
             raise InputError("concatenate takes a list of at least one Demonstrations.")
+        parts = cls._in_common(parts)
         labels = parts[0]._states, parts[0]._actions
         for i, part in enumerate(parts):
             if (part._states, part._actions) != labels:
@@ -348,6 +407,8 @@ class Demonstrations(Grouped, Node):
                     f"Part {i} has other states or actions than part 0. Build all for one world."
                 )
         if any(part.n_episodes is None for part in parts):
+            if any(part._has_goals for part in parts):
+                raise InputError("Counts have no goals, so they cannot be joined with these trips.")
             counts: Any = sum(part.counts(max(x._steps for x in parts)) for part in parts)
             if is_traced(counts):
                 raise InputError("Traced counts are arrays: add them before from_counts.")
@@ -357,12 +418,44 @@ class Demonstrations(Grouped, Node):
         return cls._joined(parts, EpisodeLabels.joined([part._episodes()[1] for part in parts]))
 
     @classmethod
+    def _in_common(cls, parts: list["Demonstrations"]) -> list["Demonstrations"]:
+        """Give demonstrations of one world the same states, including those between grid points."""
+        on_grid = parts[0]._states.on_grid
+        if all(x._states is x._states.on_grid for x in parts):
+            return parts
+        if any(x._states.on_grid != on_grid or x._decisions is None for x in parts):
+            return parts
+        states, shifts = united([x._states for x in parts])
+
+        def moved(part: Demonstrations, shift: int) -> Demonstrations:
+            seen, owners = part._episodes()
+            state, following = jax.tree.map(
+                lambda x: np.where(x >= len(on_grid), x + shift, x), (seen.state, seen.following)
+            )
+            seen = seen._with(state=state, following=following)
+            return cls._counted(states, part._actions, seen, owners)
+
+        return list(map(moved, parts, shifts))
+
+    @classmethod
     def _joined(cls, parts: Sequence["Demonstrations"], owners: EpisodeLabels) -> Self:
         """Join the episodes of `parts` in order, unchecked, and give them the labels `owners`."""
         seen, each_owners = zip(*(part._episodes() for part in parts), strict=True)
         sizes = np.array(list(map(len, each_owners)), np.int32)
         firsts = np.cumsum(sizes, dtype=np.int32) - sizes
         shifted = [x._with(episode=x.episode + n) for x, n in zip(seen, firsts, strict=True)]
+        if len({(x.goal is None, x.goal_variable) for x in seen}) > 1:
+            raise InputError(
+                "Some of these demonstrations have goals, and some have none or another kind. Fit "
+                "them as a list, as in irlnx.fit(mdp, [one, other], ...)."
+            )
+        if any(x.following is not None for x in seen):
+            shifted = [
+                x._with(
+                    following=x.following if x.following is not None else np.full_like(x.state, -1)
+                )
+                for x in shifted
+            ]
         whole = jax.tree.map(lambda *x: np.concatenate(x), *shifted)
         return cls._counted(parts[0]._states, parts[0]._actions, whole, owners)
 
@@ -405,14 +498,20 @@ class Demonstrations(Grouped, Node):
     def to_frame(self) -> pd.DataFrame:
         """Return a DataFrame with a labelled row for each decision, which `from_table` can read.
 
-        Any sampling weights are in a column that `weight="weight"` reads.
+        Any sampling weights are in a column that `weight="weight"` reads, and any goals in one that
+        `goal="goal"` reads. A world with variables has their columns in place of `state`.
         """
         seen, owners = self._episodes()
-        frame = owners.frame(seen.episode).assign(
-            time=seen.time,
-            state=self._states.index[seen.state],
-            action=self._actions.index[seen.action],
-        )
+        columns = {"time": seen.time} | self._states.columns(seen.state)
+        columns["action"] = self._actions.index[seen.action]
+        if seen.goal is not None:
+            columns["goal"] = self._states.having(seen.goal_variable)[0].index[seen.goal]
+        if seen.following is not None:
+            following = seen.next_states()
+            for name, values in self._states.columns(np.where(following < 0, 0, following)).items():
+                if name != "time":
+                    columns[f"next_{name}"] = pd.Series(values).where(following >= 0)
+        frame = owners.frame(seen.episode).assign(**columns)
         if owners.weights is None:
             return frame
         return frame.assign(weight=owners.weights[seen.episode])
@@ -430,7 +529,8 @@ class Demonstrations(Grouped, Node):
 
         The world must have the same labels of states and actions, and offer every action taken.
         """
-        if (self._states, self._actions) != (mdp._states, mdp._actions):
+        is_ours = self._states == mdp._states or self._states.on_grid == mdp._states
+        if not is_ours or self._actions != mdp._actions:
             if not mdp._is_tabular:
                 raise InputError(
                     "These are not this world's demonstrations. Pass world.demos, or some of its "
@@ -442,8 +542,13 @@ class Demonstrations(Grouped, Node):
                 "product with a machine, with its lift."
                 + (" Pass weight='weight' to keep their weights." if self._weighted else "")
             )
+        if self._has_goals and is_traced((self._totals, mdp.available)):
+            raise InputError(
+                "Goals are laid out before tracing. Close over the world and the demonstrations "
+                "rather than passing them as arguments to jit."
+            )
         if not is_traced((self._totals, mdp.available)):
-            unavailable = np.asarray(self._totals > 0) & ~mdp.available
+            unavailable = np.asarray(self._totals > 0)[: mdp.n_states] & ~mdp.available
             if unavailable.any():
                 state, action = np.argwhere(unavailable)[0]
                 raise InputError(

@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 from jax import Array
 from jaxtyping import Float
 
+from irlnx.data.states import too_late
 from irlnx.errors import InputError
 from irlnx.tables.episodes import Place
 
 if TYPE_CHECKING:
+    from irlnx.data.demonstrations import Decisions
     from irlnx.worlds import MDP
 
 
@@ -36,13 +37,8 @@ def check_choices(
             f"{place(i)}: {mdp._actions.name(action[i])} is unavailable in {where}, which has "
             f"{options}. Correct the row, or the world."
         )
-    too_late = time >= (mdp.horizon or np.inf)
-    if too_late.any():
-        i = too_late.argmax()
-        raise InputError(
-            f"{place(i)}: the episode is longer than the horizon of {mdp.horizon} decisions, "
-            f"since this is its time {time[i]}. Raise the horizon, or split the episode."
-        )
+    if (late := time >= (mdp.horizon or np.inf)).any():
+        raise too_late(place(late.argmax()), mdp.horizon, time[late.argmax()])
 
 
 def nan_if_impossible(mdp: MDP, counts: Float[Array, "T S A"]) -> Float[Array, "T S A"]:
@@ -56,27 +52,22 @@ def nan_if_impossible(mdp: MDP, counts: Float[Array, "T S A"]) -> Float[Array, "
     return jnp.where(valid, counts[: mdp.horizon], jnp.nan)
 
 
-def check_steps(
-    mdp: MDP, follows: np.ndarray, state: np.ndarray, action: np.ndarray, place: Place
-) -> None:
+def check_steps(mdp: MDP, seen: Decisions, place: Place) -> None:
     """Raise InputError if any observed transition has probability zero in `mdp`.
 
-    `state` and `action` have an index for each of N decisions. `follows` [N - 1] is true at i if
-    decision i + 1 is the very next step of the same episode, and only those pairs are checked.
+    A step to a state between grid points is not checked, since the world has only the points.
     `place(i)` describes where decision i is in the user's data, for the message.
     """
-    steps = (state[:-1].astype(np.int64) * mdp.n_actions + action[:-1]) * mdp.n_states + state[1:]
-    possible = np.asarray(mdp._pair, np.int64) * mdp.n_states + np.asarray(mdp._target)
-    possible = possible[np.asarray(mdp._probability) > 0]
-    if (size := mdp.available.size * mdp.n_states) <= len(steps):
-        seen = (np.bincount(possible, minlength=size) > 0)[steps]
-    else:
-        seen = pd.Index(steps).isin(possible)
-    impossible = follows & ~seen
-    if impossible.any():
-        i = impossible.argmax()
+    following = seen.next_states()
+    rows = np.flatnonzero((following >= 0) & (following < len(mdp._states.on_grid)))
+    pair = seen.state[rows].astype(np.int64) * mdp.n_actions + seen.action[rows]
+    impossible = rows[~mdp._can_follow(pair, following[rows])] if rows.size else rows
+    if impossible.size:
+        i = impossible[0]
+        is_own_row = seen.following is not None and seen.following[i] >= 0
         raise InputError(
-            f"{place(i + 1)}: the step from {mdp._name(state[i], action[i])} to "
-            f"{mdp._states.name(state[i + 1])} has probability zero. Check the order of the rows "
-            "and the transitions, or pass allow_impossible=True."
+            f"{place(i if is_own_row else i + 1)}: the step from "
+            f"{mdp._name(seen.state[i], seen.action[i])} to {mdp._states.name(following[i])} has "
+            "probability zero. Check the order of the rows and the transitions, or pass "
+            "allow_impossible=True."
         )

@@ -221,7 +221,7 @@ def _candidates(
     Nothing is fitted. A candidate's keywords in `populations` replace those in `options`, but
     its `fixed` adds to theirs.
     """
-    each = each_agent(model, agents, learn)
+    each = each_agent(mdp, model, agents, learn)
     found = {}
     for name in populations:
         check_choice("agent", name, agents)

@@ -92,6 +92,7 @@ def _batch_specification(
             check_data(mdp, one)
         except InputError as error:
             raise InputError(f"Member {name!r}: {error}") from None
+    members = Demonstrations._in_common(members)
     if all(one.n_episodes for one in members):
         owner = np.arange(len(members)).repeat([one.n_episodes for one in members])
         weights = None

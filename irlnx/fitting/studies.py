@@ -46,7 +46,7 @@ def study_of(
     if isinstance(agent, Mapping):
         classes = {
             str(name): named_errors(name, _class, mdp, demos, *own, options)
-            for name, own in each_agent(model, agent, learn).items()
+            for name, own in each_agent(mdp, model, agent, learn).items()
         }
     elif isinstance(learn, Mapping):
         raise InputError("learn= is a mapping only if the agent is one too. Pass a list of names.")
@@ -66,7 +66,7 @@ def study_of(
     return population
 
 
-def each_agent(model: Any, agents: Any, learn: Any) -> dict[Any, tuple[Any, Any, Any]]:
+def each_agent(mdp: Any, model: Any, agents: Any, learn: Any) -> dict[Any, tuple[Any, Any, Any]]:
     """Return the model, the agent and the `learn` for each name in `agents`.
 
     `model` and `learn` are each one for all, or a mapping by those names.
@@ -84,6 +84,8 @@ def each_agent(model: Any, agents: Any, learn: Any) -> dict[Any, tuple[Any, Any,
         has_own_list = isinstance(learn, Mapping) and not isinstance(own_learn, Mapping)
         if has_own_list and all(isinstance(member, Agent) for member in members):
             known = {key: None for member in members for key in member.params}
+            for world in mdp if isinstance(mdp, list | tuple) else [mdp]:
+                known |= dict.fromkeys(getattr(world, "_parameters", ()))
             for one in as_names(own_learn, "learn"):
                 named_errors(name, check_learnable, one, known)
         found[name] = own_model, agent, own_learn
@@ -107,7 +109,7 @@ def _class(
     agent and its reward lack them, since they may be meant for another class.
     """
     conditions = Condition.each(mdp, demos, model, agent)
-    known = {name for x in conditions for name in getattr(x.agent, "params", ())}
+    known = {name for x in conditions for name in x.learnable}
     wanted = as_names(learn, "learn")
     learn = [name for name in wanted if name in known]
     by_keyword: dict[str, Any] = {
@@ -139,7 +141,7 @@ def check_all_used(studies: Iterable[Study], learn: Any, keywords: Mapping[str, 
     """
     studies = list(studies)
     specs = [spec for study in studies for spec in study.classes.values()]
-    of_agents = {x: None for spec in specs for one in spec.conditions for x in one.agent.params}
+    of_agents = {x: None for spec in specs for one in spec.conditions for x in one.learnable}
     if not isinstance(learn, Mapping):
         for name in as_names(learn, "learn"):
             check_learnable(name, of_agents)

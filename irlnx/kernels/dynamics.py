@@ -13,7 +13,7 @@ from irlnx.kernels.operators.expectation import Expectation
 from irlnx.kernels.operators.layers import cut
 from irlnx.kernels.operators.products import SMALL_WORLD, Matrices
 from irlnx.kernels.operators.storage import widen
-from irlnx.pytree import AnyArray, Node
+from irlnx.pytree import AnyArray, Node, array_module
 
 Values = Float[Array, "S *#batch"]
 """A value for each state, with any batch axes last."""
@@ -53,7 +53,21 @@ class Dynamics(Node):
         is_full = matrix.nnz > _DENSE_SHARE * available.size * n_states
         dense = bool(n_states <= SMALL_WORLD or is_full)
         layers = None if dense or heights.min() < 0 else cut(matrix, heights)
-        return cls(*_masks(available), Matrices.from_csr(matrix, dense)._with(layers=layers))
+        return cls.of(available, Matrices.from_csr(matrix, dense)._with(layers=layers))
+
+    @classmethod
+    def of(cls, available: AnyArray, expectation: Expectation) -> "Dynamics":
+        """Build the dynamics from a bool [S, A] of actions. A state with none is terminal."""
+        xp = array_module(available)
+        terminal = xp.asarray(~available.any(1))
+        is_first = np.arange(available.shape[1])[:, None] == 0
+        allowed = available.T | (terminal & is_first)
+        return cls(np.ascontiguousarray(allowed) if xp is np else allowed, terminal, expectation)
+
+    def offering(self, available: AnyArray) -> "Dynamics":
+        """Return the world with only these of its actions [S, A]. A state with none is terminal."""
+        world = Dynamics.of(available, self.expectation)
+        return world._with(expectation=self.expectation.stopped(world.terminal))
 
     def padded(self, n_states: int) -> "Dynamics":
         """Return the world with unreachable terminal states added until there are `n_states`.
@@ -65,7 +79,7 @@ class Dynamics(Node):
             return self
         available = np.asarray(self.allowed).T & ~np.asarray(self.terminal)[:, None]
         available = np.pad(available, ((0, n_states - self.n_states), (0, 0)))
-        return Dynamics(*_masks(available), expectation)
+        return Dynamics.of(available, expectation)
 
     @property
     def n_actions(self) -> int:
@@ -107,14 +121,3 @@ class Dynamics(Node):
         """Return `q` with -inf wherever an action is not allowed."""
         allowed = self.table(self.allowed)
         return each(lambda ok, x: jnp.where(widen(ok, x.ndim), x, -jnp.inf), allowed, q)
-
-
-def _masks(available: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the bool arrays `allowed` [A, S] and `terminal` [S], given `available` [S, A].
-
-    A state with no available action is terminal, and its first action is marked as allowed.
-    """
-    allowed = available.T.copy()
-    terminal = np.asarray(~available.any(1))
-    allowed[0] |= terminal
-    return allowed, terminal

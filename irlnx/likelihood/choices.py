@@ -59,7 +59,9 @@ class ChoiceTerm(Term):
         foresees_a_max = agent.stance == "sophisticated" and anneals and not solver.backup.smooth
         has_jumps = foresees_a_max and selves_disagree
         two_sided = getattr(agent.risk, "_sharp", False)
-        is_large = solver.iterates or math.prod(self.shape[-2:]) > _FILLS_A_CORE
+        is_large = (
+            solver.iterates or solver.is_situated or math.prod(self.shape[-2:]) > _FILLS_A_CORE
+        )
         return Hints(
             work=solver.work(),
             largest_batch=self.largest_batch,
@@ -114,11 +116,16 @@ class ChoiceTerm(Term):
         (log_policy, logits), status = self.solver.solve(reward, agent, observe)
         return status.nan_if_failed(log_policy), logits
 
+    @property
+    def _allowed(self) -> Any:
+        """The mask of the outcomes that can occur, which broadcasts to the term's `shape`."""
+        return self.solver.allowed
+
     def curvature(self, counts: Float[Array, "*T A S"], params: Array, hessian: bool) -> Curvature:
         (log_policy, _), (scores, logits), second = differentiate(
-            self._policy_and_logits, counts, params, hessian
+            self._policy_and_logits, counts, params, hessian, self.largest_batch
         )
-        allowed = self.solver.allowed.astype(counts.dtype)
+        allowed = self._allowed.astype(counts.dtype)
         visits = counts.sum(-2, keepdims=True) * allowed
         # A state with one huge feature must not drown what the others show.
         extreme = jnp.max(-log_policy * allowed, -2, keepdims=True) / _CERTAIN
@@ -186,11 +193,7 @@ class ChoiceTerm(Term):
         `world` is the term's own MDP but for those probabilities. `select(world)` gives the agent's
         solver there, from which the new expectation over next states is taken.
         """
-        old = self.solver.world
-        expectation: Any = select(world).world.expectation
-        if old.n_states != world.n_states:
-            expectation = expectation.padded(old.n_states)
-        solver = self.solver._with(world=old._with(expectation=expectation))
+        solver = self.solver.with_dynamics_of(select(world))
         return super().in_world(world, select)._with(solver=solver)
 
     @property

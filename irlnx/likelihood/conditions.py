@@ -9,7 +9,7 @@ import numpy as np
 from irlnx.agent import Agent
 from irlnx.errors import InputError
 from irlnx.likelihood.evidence import Evidence
-from irlnx.planning.likelihood import check_data
+from irlnx.planning.likelihood import check_data, world_of_decisions
 from irlnx.pytree import each_channel
 from irlnx.rewards import RewardModel, Unknown
 from irlnx.rewards.composite import as_model
@@ -104,6 +104,16 @@ class Condition(NamedTuple):
         if batch := agent.batch_shape:
             raise InputError(f"A fit starts from one agent, not a batch {batch}; pick one.")
         return self._replace(model=as_model(self.model), agent=agent)
+
+    @property
+    def learnable(self) -> list[str]:
+        """The names that `learn=` may have: the agent's parameters, and the world's."""
+        return [*getattr(self.agent, "params", ()), *getattr(self.world, "_parameters", ())]
+
+    @property
+    def decided_in(self) -> Any:
+        """The world, with any states between its grid's points in which the decisions were made."""
+        return world_of_decisions(self.world, self.evidence)
 
     def keys_in(self, given: Collection[str]) -> dict[str, str]:
         """Pick the names in `given` that are the agent's parameters, and map each to its bare name.

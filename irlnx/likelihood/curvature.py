@@ -70,6 +70,7 @@ def differentiate(
     counts: Array,
     params: Float[Array, " P"],
     hessian: bool,
+    largest_batch: int = _AT_ONCE,
 ) -> tuple[tuple[Array, ...], tuple[Array, ...], Float[Array, "P P"] | None]:
     """Evaluate `function`, its Jacobian and optionally minus its log-likelihood's Hessian.
 
@@ -81,6 +82,7 @@ def differentiate(
         counts: The weight of each log-probability in the log-likelihood.
         params: Where to differentiate.
         hessian: Whether minus the log-likelihood's Hessian is wanted too.
+        largest_batch: How many gradients there is memory for at once.
 
     Returns:
         The outputs, their derivatives with an axis P in front, and that Hessian or None.
@@ -97,7 +99,7 @@ def differentiate(
         """Return the value and the derivative along `direction` of `total`, or of its gradient."""
         return jax.jvp(differentiated, (params,), (direction,))
 
-    chunk = max(_AT_ONCE // counts.size, 1)
+    chunk = max(min(_AT_ONCE // counts.size, largest_batch // 2), 1)
     directions = jnp.eye(len(params), dtype=params.dtype)
     if chunk >= len(params):
         (_, outputs), (rows, slopes) = jax.vmap(along, out_axes=(None, 0))(directions)

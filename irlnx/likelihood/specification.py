@@ -19,20 +19,23 @@ from irlnx.likelihood.choices import ChoiceTerm
 from irlnx.likelihood.conditions import MONEY, Condition, positive_by_default
 from irlnx.likelihood.evidence import Evidence, RowTerm
 from irlnx.likelihood.links import Link
+from irlnx.likelihood.moves import ChoiceAndMoveTerm
 from irlnx.likelihood.objective import Pooled
 from irlnx.likelihood.options import Options, Settings, as_names, by_name
 from irlnx.likelihood.parameters import Layout, ParameterSpace, entry_names, flattened, started_at
 from irlnx.likelihood.penalties import OwnPenalty, RidgePenalty, check_penalty, own_penalty
-from irlnx.likelihood.reward_functions import ByName, RewardFunction, Weighted
+from irlnx.likelihood.reward_functions import ByName, PaidIn, RewardFunction, Weighted
 from irlnx.likelihood.study import People, Study
 from irlnx.likelihood.terms import LARGEST_BATCH, Term
 from irlnx.likelihood.units import Clusters, Units, is_weighted, needs_clusters, relative_weights
 from irlnx.parameters import Range
+from irlnx.planning.arguments import as_believed
 from irlnx.planning.running import members_that_fit
 from irlnx.planning.select import select_solver
 from irlnx.planning.solvers.base import Solver
 from irlnx.pytree import cast
 from irlnx.rewards import Linear, Tabular, Unknown
+from irlnx.worlds import beliefs
 
 _NETWORK_TOLERANCE = 1e-4
 """The default with hidden layers, whose loss creeps down long after the reward has settled."""
@@ -103,7 +106,7 @@ class Specification(Study):
         positive = rest.pop("positive", None)
         if positive is None:
             positive = positive_by_default(conditions, start | fixed)
-        known = {name: None for condition in conditions for name in condition.agent.params}
+        known = {name: None for condition in conditions for name in condition.learnable}
         for name in learn:
             check_learnable(name, known)
         penalty = rest.pop("penalty", None)
@@ -169,13 +172,28 @@ class Specification(Study):
         return unknowns
 
     @functools.cached_property
+    def of_world(self) -> dict[str, Unknown]:
+        """The parameters of the worlds' transitions that are in `learn=` or `fixed=`, by name."""
+        unknowns: dict[str, Unknown] = {}
+        for condition in self.conditions:
+            for name, new in condition.world._parameters.items():
+                if name in self.of_reward or name in condition.agent.params:
+                    raise InputError(
+                        f"The world has an unknown {name!r}, which is also the name of a parameter "
+                        "of the reward or the agent. Rename it."
+                    )
+                if name in self.learn or name in self.fixed:
+                    unknowns[name] = _shared(name, unknowns.get(name, new), new)
+        return unknowns
+
+    @functools.cached_property
     def unknowns(self) -> dict[str, Unknown]:
         """All parameters in the vector by name, each starting at any value in `start=` or `fixed=`.
 
-        The reward's come first, then those that an `Evidence` adds, then the agents' that are
-        learnt.
+        The reward's come first, then the worlds', then those that an `Evidence` adds, and last the
+        agents' that are learnt.
         """
-        unknowns = dict(self.of_reward)
+        unknowns = self.of_reward | self.of_world
         for condition in self.conditions:
             if isinstance(condition.evidence, Evidence):
                 for name, new in condition.evidence.unknowns(condition.world).items():
@@ -206,7 +224,9 @@ class Specification(Study):
         """
         if keyword == "positive":
             return name in self.of_reward
-        if keyword == "fixed" and any(x.keys_in([name]) for x in self.conditions):
+        if keyword == "fixed" and any(
+            x.keys_in([name]) or name in x.learnable for x in self.conditions
+        ):
             return True
         return name in self.unknowns or (keyword == "fixed" and name in self.names)
 
@@ -222,7 +242,7 @@ class Specification(Study):
 
     def solver(self, condition: Condition, world: Any = None) -> Solver:
         """Return the solver for a condition's decisions, in its own world or in one like it."""
-        world = condition.world if world is None else world
+        world = condition.decided_in if world is None else world
         dtype = self.settings.dtype
         demos = condition.evidence
         return select_solver(world, condition.agent, dtype, demos=demos, learn=self.learn)
@@ -236,9 +256,11 @@ class Specification(Study):
     def _term(self, condition: Condition) -> Term:
         """Build the `Term` that gives one condition's log-probabilities from the vector.
 
-        It is a `ChoiceTerm` for demonstrations, and a `RowTerm` for a user's `Evidence`.
+        It is a `ChoiceTerm` for demonstrations, and a `RowTerm` for a user's `Evidence`. In a world
+        with unknowns, the term for demonstrations scores their moves too.
         """
-        world, evidence, model, agent, _ = condition
+        _, evidence, model, agent, _ = condition
+        world = condition.decided_in
         positions = self.layout.positions
         start = {k: x.start for k, x in self.unknowns.items()}
         condition.check_reward(start)
@@ -246,16 +268,25 @@ class Specification(Study):
             (name, int(positions[key].min()), positions[key].shape)
             for key, name in self.learnt(condition).items()
         )
-        model = model.bind(world)
+        model = model._bound_for(condition.world, world)
         unlabelled = model._unlabelled() if type(model) is Tabular else model
         reward: RewardFunction = ByName(unlabelled, self.layout)
         if isinstance(evidence, Evidence):
             rows = evidence._with(_episode_labels=None)
             count = evidence.n_decisions
             return RowTerm(reward, agent, learnt, (1, count), rows, Constant(world), self.layout)
-        solver = self.solver(condition)
+        of_world = tuple(
+            (name, int(positions[name].min()), positions[name].shape)
+            for name in self.of_world
+            if name in world._parameters
+        )
+        # How soon episodes end must not be judged from probabilities that are going to change.
+        solver = self.solver(condition, beliefs.unsettled(world) if of_world else world)
+        if world._planned_in is not world:
+            as_believed(world, model(start))  # It refuses a reward that the belief cannot average.
+            reward = reward if of_world else PaidIn(reward, world._planned_in)
         if type(model) is Linear and model._mdp is None:
-            padded = solver.padded()
+            padded = solver if world._parameters else solver.padded()
             features = model.features
             if added := padded.world.n_states - solver.world.n_states:
                 features = np.pad(features, ((0, added), (0, 0), (0, 0)))
@@ -264,7 +295,11 @@ class Specification(Study):
         times = () if solver.times is None else (solver.times,)
         shape = (*times, *solver.allowed.shape[-2:])
         most = members_that_fit(world, solver, agent, self.settings.dtype.itemsize, 0, True)
-        return ChoiceTerm(reward, agent, learnt, shape, solver, min(most, LARGEST_BATCH))
+        term = ChoiceTerm(reward, agent, learnt, shape, solver, min(most, LARGEST_BATCH))
+        if not world._parameters:
+            return term
+        select = functools.partial(self.solver, condition)
+        return ChoiceAndMoveTerm.of(term, world, evidence, select, of_world)
 
     @functools.cached_property
     def terms_by_subject(self) -> tuple[Term, ...]:

@@ -219,6 +219,31 @@ def _under(mdp: MDP, reward: Any) -> Any:
     return mdp.transition_reward(reward.values)
 
 
+def as_believed(mdp: Any, reward: Any) -> Any:
+    """Return the reward as an agent expects it who plans in another world than it acts in.
+
+    Only a reward by transition differs. InputError is raised if the two worlds do not list the same
+    transitions, since it then has no value for some.
+    """
+    if getattr(mdp, "_believed", None) is None:
+        return reward
+    believed = mdp._planned_in
+
+    def averaged(channel: Any) -> Any:
+        channel = as_batch(mdp, channel)
+        if not isinstance(channel, TransitionReward):
+            return channel
+        both = (mdp._pair, mdp._target), (believed._pair, believed._target)
+        if not is_traced(both) and not np.array_equal(*both):
+            raise InputError(
+                "A reward by transition needs the believed world to list the true one's "
+                "transitions. Make it with mdp.with_probabilities, or use a reward [S, A]."
+            )
+        return believed.transition_reward(channel.values)
+
+    return each_channel(averaged, reward)
+
+
 def dtype_of(array: Any) -> np.dtype:
     """Return the dtype that JAX gives a reward or an array under its current settings."""
     return jax.dtypes.canonicalize_dtype(expected_reward(array).dtype)

@@ -107,6 +107,15 @@ def occupancy(mdp: MDP, policy: Any, *, steps: int | None = None) -> Array:
     return compiling.run(_occupancy, world, mdp.initial, policy, work=work, steps=steps)
 
 
+def total_occupancy(mdp: MDP, policy: Any, steps: int | None) -> Array:
+    """Return `occupancy(mdp, policy, steps=steps).sum(0)`, without holding that of every time."""
+    policy = as_policy(mdp, policy)
+    steps = episode_length(mdp, steps)
+    arguments = mdp._world(dtype_of(policy)), mdp.initial, policy
+    work = steps * mdp.available.size
+    return compiling.run(_occupancy, *arguments, work=work, steps=steps, summed=True)
+
+
 def discounted_occupancy(mdp: MDP, policy: Any, discount: Discount) -> Array:
     """Return the sum over all t of d(t) * occupancy[t], as [..., S, A].
 
@@ -137,18 +146,22 @@ def _values(solver: Solver, given: Any, reward: Reward, agent: Agent) -> tuple[A
     return status.nan_if_failed(values), status
 
 
-def _occupancy(*arguments: Any, steps: int) -> Float[Array, "T S A"]:
+def _occupancy(*arguments: Any, steps: int, summed: bool = False) -> Float[Array, "*T S A"]:
     """Return the probability of each state and action at each of `steps` times, as [T, S, A].
 
     `arguments` are the dynamics, the initial distribution and the policy. Under a mesh of devices
-    the result is replicated, and not sharded.
+    the result is replicated, and not sharded. If it is `summed` over time, it is [S, A].
     """
-    return sharding.along_batch(functools.partial(_flow, steps), ())(*arguments)
+    return sharding.along_batch(functools.partial(_flow, steps, summed), ())(*arguments)
 
 
 def _flow(
-    steps: int, world: Dynamics, initial: Float[Array, " S"], policy: Float[Array, "times S A"]
-) -> Float[Array, "T S A"]:
+    steps: int,
+    summed: bool,
+    world: Dynamics,
+    initial: Float[Array, " S"],
+    policy: Float[Array, "times S A"],
+) -> Float[Array, "*T S A"]:
     """Return the probability of each state and action at each of `steps` times, under `policy`.
 
     The distribution `initial` is carried forwards, and what reaches a terminal state is dropped.
@@ -162,4 +175,11 @@ def _flow(
         (landed,) = jax.linear_transpose(world.expectation.expect, states)(world.table(decisions))
         return landed, decisions.T
 
-    return lax.scan(step, initial.astype(policy.dtype), jnp.arange(steps))[1]
+    def add(carry: tuple[Array, Array], time: Array) -> tuple[tuple[Array, Array], None]:
+        states, decisions = step(carry[0], time)
+        return (states, carry[1] + decisions), None
+
+    start = initial.astype(policy.dtype)
+    if summed:
+        return lax.scan(add, (start, jnp.zeros_like(policy[0].T)), jnp.arange(steps))[0][1]
+    return lax.scan(step, start, jnp.arange(steps))[1]

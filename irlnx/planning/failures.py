@@ -1,5 +1,7 @@
 """The error for each cause of a failed solve."""
 
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -8,7 +10,7 @@ from irlnx.errors import ConvergenceError, InputError
 from irlnx.kernels.status import Cause, Status
 from irlnx.planning.arguments import Reward, dtype_of, expected_reward
 from irlnx.pytree import is_traced
-from irlnx.worlds import World
+from irlnx.worlds import MDP, World
 
 _MESSAGES = {
     Cause.DIVERGES: (
@@ -73,6 +75,20 @@ def raise_if_failed(mdp: World, reward: Reward, agent: Agent, status: Status) ->
     message = _MESSAGES[Cause(cause)]
     dtype = dtype_of(table)
     wider = "" if dtype == np.float64 else " Or compute in float64."
-    raise ConvergenceError(
-        message.format(which=which, dtype=dtype, residual=residual, steps=steps, wider=wider)
+    text = message.format(which=which, dtype=dtype, residual=residual, steps=steps, wider=wider)
+    raise ConvergenceError(text + (_dead_ends(mdp) if cause == Cause.ENDLESS else ""))
+
+
+def _dead_ends(mdp: Any) -> str:
+    """Return a sentence that names the states from which no episode can end, if there are any."""
+    if not isinstance(mdp, MDP) or mdp._is_factored or not mdp.terminal.any():
+        return ""
+    lost = np.flatnonzero(~mdp._structure.reaching(mdp.terminal[None])[0])
+    if not lost.size:
+        return ""
+    named = ", ".join(mdp._states.name(state) for state in lost[:3])
+    more = f" and {len(lost) - 3:,} more" if len(lost) > 3 else ""
+    return (
+        f" No terminal state can be reached from {named}{more}. If those are dead ends, "
+        "mdp.with_goal(mdp.terminal) rules out the moves into them."
     )

@@ -14,10 +14,11 @@ from irlnx.errors import InputError
 from irlnx.kernels.actions import Table, each, highest, map_actions, mean, split_like
 from irlnx.kernels.operators.storage import widen
 from irlnx.kernels.status import Status
-from irlnx.planning.arguments import Reward, check_world, dtype_of
+from irlnx.planning import between
+from irlnx.planning.arguments import Reward, as_reward, check_world, dtype_of
 from irlnx.planning.running import prepare, run
 from irlnx.planning.solvers.base import QAtTime, Solver
-from irlnx.pytree import is_traced
+from irlnx.pytree import each_channel, is_traced
 from irlnx.worlds import MDP, SampledWorld
 
 
@@ -27,6 +28,10 @@ def log_likelihood(
     """Return the sum of log pi(a | s) over the decisions, for each member of the batch.
 
         log pi(a | s) = beta * Q(s, a) - logsumexp(beta * Q(s, .))
+
+    A decision between the points of a `Grid` gets one backup from where it was, with the reward
+    interpolated. The log-probabilities of transitions are not included, though a fit in a world with
+    unknowns adds them.
 
     It works under `jit`, `vmap`, `grad`, `jvp` and `hessian`, in the reward and in the agent's
     parameters. A solve that fails raises `ConvergenceError`; under `jit` or `vmap` it gives NaN.
@@ -49,9 +54,28 @@ def log_likelihood(
     -0.7388
     """
     check_data(mdp, demos)
+    mdp, reward = at_decisions(mdp, reward, demos)
     solver, reward = prepare(mdp, reward, agent, 0, demos=demos)
     counts = solver.placed_counts(demos, dtype_of(reward))
     return run(total_log_probability, mdp, solver, counts, reward, agent)
+
+
+def world_of_decisions(mdp: Any, evidence: Any) -> Any:
+    """Return `mdp`, with any states between its grid's points at which `evidence` has decisions."""
+    if not isinstance(evidence, Demonstrations) or evidence._states is evidence._states.on_grid:
+        return mdp
+    return mdp._including(evidence._states)
+
+
+def at_decisions(mdp: Any, reward: Any, demos: Demonstrations) -> tuple[Any, Any]:
+    """Return the world with any of the decisions' states that are between its grid's points.
+
+    The reward is returned with it, and is interpolated linearly in those states.
+    """
+    if (wider := world_of_decisions(mdp, demos)) is mdp:
+        return mdp, reward
+    weights = between.interpolation(mdp, wider)
+    return wider, each_channel(lambda x: between.interpolated(x, weights), as_reward(mdp, reward))
 
 
 def check_data(mdp: Any, demos: Demonstrations) -> None:

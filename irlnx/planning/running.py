@@ -17,6 +17,7 @@ from irlnx.kernels.status import Status
 from irlnx.planning.arguments import (
     Reward,
     as_batch,
+    as_believed,
     as_expected_reward,
     as_reward,
     as_sampled_reward,
@@ -56,7 +57,8 @@ def prepare(
     if not isinstance(mdp, World) or not isinstance(agent, Agent):
         given = ", ".join(type(argument).__name__ for argument in (mdp, reward, agent))
         raise InputError(f"Expected an MDP, a reward and an Agent, in that order, but got {given}.")
-    world: Any = mdp
+    reward = as_believed(mdp, reward)
+    world = mdp._planned_in
     if not world._is_tabular:
         reward = as_sampled_reward(world, reward)
     elif isinstance(reward, Mapping):

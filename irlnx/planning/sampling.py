@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Integer
 
 from irlnx import compiling, sharding
+from irlnx.kernels.operators.factored import Chains
 from irlnx.kernels.operators.storage import Block
 from irlnx.pytree import AnyArray, Node, is_traced, static
 from irlnx.worlds import MDP
@@ -28,6 +29,7 @@ class Sampler(Node):
         initial: The distribution of the first state.
         terminal: Which states end an episode.
         halvings: How many bisections the pair with the most transitions needs.
+        chains: The moves of independent variables that follow each transition, if it leaves any out.
     """
 
     first: Integer[AnyArray, " pairs_and_1"]
@@ -36,13 +38,26 @@ class Sampler(Node):
     initial: Float[AnyArray, " S"]
     terminal: Bool[AnyArray, " S"]
     halvings: int = static()
+    chains: Chains | None = None
 
     @classmethod
     def of(cls, mdp: MDP) -> "Sampler":
         """Return the sampler of a world, whose probabilities may be traced."""
         if is_traced(mdp._edges):
             return cls._of_traced(mdp)
-        matrix = mdp.matrix
+        return cls._of_matrix(mdp, mdp.matrix)
+
+    @classmethod
+    def of_states(cls, mdp: Any) -> "Sampler":
+        """Return a sampler for a caller who reads only the next states, and not the transitions."""
+        if not mdp._is_factored:
+            return cls.of(mdp)
+        held, chains = mdp._factors
+        return cls._of_matrix(mdp, held)._with(chains=chains)
+
+    @classmethod
+    def _of_matrix(cls, mdp: MDP, matrix: Any) -> "Sampler":
+        """Return the sampler of the transition matrix [S * A, S], with the world's starts and ends."""
         widths = np.diff(matrix.indptr)
         total = np.concatenate([[0], np.cumsum(matrix.data)])
         within = total[1:] - np.repeat(total[matrix.indptr[:-1]], widths)
@@ -92,6 +107,20 @@ class Sampler(Node):
             beyond = (draw >= self.cumulative[middle]) & (low < high)
             low, high = jnp.where(beyond, middle + 1, low), jnp.where(beyond, high, middle)
         return low
+
+    def landed(self, key: Array, edge: Array) -> Array:
+        """Return the next state after each transition, with any independent variables drawn."""
+        state = self.target[edge].astype(jnp.int32)
+        if self.chains is None:
+            return state
+        in_blocks = state < self.chains.n_states
+        stride = self.chains.block
+        for i, matrix in enumerate(self.chains.matrices):
+            stride //= len(matrix)
+            was = state // stride % len(matrix)
+            now = jax.random.categorical(jax.random.fold_in(key, i + 1), jnp.log(matrix)[was])
+            state += jnp.where(in_blocks, (now - was) * stride, 0).astype(jnp.int32)
+        return state
 
 
 def count_sampler(mdp: MDP, policy: np.ndarray) -> Callable[[np.random.Generator, Any], np.ndarray]:
@@ -161,7 +190,7 @@ def _episodes(
         odds = policy[jnp.minimum(time, len(policy) - 1), state]
         action = jax.random.categorical(choose, jnp.log(odds)).astype(jnp.int32)
         edge = sampler.step(move, state * policy.shape[-1] + action)
-        landed = sampler.target[edge].astype(jnp.int32)
+        landed = sampler.landed(move, edge)
         return jnp.where(sampler.terminal[state], state, landed), (state, action, edge)
 
     first, rest = jax.random.split(key)

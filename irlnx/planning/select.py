@@ -7,8 +7,8 @@ import numpy as np
 
 from irlnx.agent import Agent
 from irlnx.aggregators import Aggregator, Max, Min, Sum
-from irlnx.data import Demonstrations
-from irlnx.discounts import Discount, Hyperbolic, Vector
+from irlnx.data import Demonstrations, trips
+from irlnx.discounts import Discount, Exponential, Hyperbolic, Vector
 from irlnx.errors import InputError, check_count
 from irlnx.kernels import backups
 from irlnx.kernels.dynamics import Dynamics
@@ -26,12 +26,16 @@ from irlnx.planning.solvers.backward import (
 from irlnx.planning.solvers.base import Solver
 from irlnx.planning.solvers.discounted import as_discounting
 from irlnx.planning.solvers.one_step import Ended, OneStep
+from irlnx.planning.solvers.routes import RecursiveLogit
 from irlnx.planning.solvers.sampled import DiscountedAtObservations, StatisticAtObservations
+from irlnx.planning.solvers.situated import AtSituations
 from irlnx.planning.solvers.stationary import StationaryEquilibrium
 from irlnx.planning.solvers.statistic import StatisticRecursion
+from irlnx.planning.solvers.timed import TimedResolute
 from irlnx.pytree import as_floats, each_channel, is_traced
 from irlnx.worlds import MDP, SampledWorld, World
 from irlnx.worlds.base import FiniteWorld
+from irlnx.worlds.goals import Goals, TowardsGoal
 from irlnx.worlds.sampled.anchors import needs_distribution
 
 _BACKUPS = {"max": backups.Max, "boltzmann": backups.Boltzmann, "soft": backups.Soft}
@@ -42,6 +46,9 @@ MAX_EXTREME_VALUES = 2 * 10**8
 _LOOKAHEADS = 3
 """In a sampled world, the selves of an agent whose discount ends play a game this many times as
 long, in place of an endless one. That errs less than the regression does, and is far quicker."""
+
+_MOST_COUNTED = 2**20
+"""In a world with time as a variable and more pairs than this, only visited states are counted."""
 
 _CHECKED = 10**7
 """Times at which a discount is checked for underflow."""
@@ -78,9 +85,68 @@ def select_solver(
     steps = steps if demos is None else demos._steps
     if not mdp._is_tabular:
         return _for_samples(mdp, agent, dtype, steps, demos, learn)
+    mdp = mdp._planned_in
+    if demos is not None and demos._has_goals:
+        return _for_trips(mdp, agent, dtype, demos, learn)
+    solver = _for_table(mdp, agent, dtype, steps, past, demos, learn)
+    is_large = mdp._is_factored or (mdp._times is not None and mdp.available.size > _MOST_COUNTED)
+    if is_large and demos is not None and demos.n_episodes and not remembers(agent):
+        if not is_traced((demos, mdp.available)):
+            return AtSituations.of(solver, demos, mdp.available[None], by_goal=False)
+    return solver
+
+
+def _for_trips(
+    mdp: MDP, agent: Agent, dtype: Any, demos: Demonstrations, learn: tuple[str, ...]
+) -> Solver:
+    """Return the solver for Q at the decisions in `demos`, whose episodes each have a goal."""
+    seen = demos._episodes()[0]
+    trips.check_on_the_way(mdp, seen, demos._place)
+    goals, _ = trips.goals_of(mdp, seen)
+    if is_recursive_logit(goals, agent, dtype, learn):
+        return RecursiveLogit.of(goals, demos)
+    lists_histories = not agent.discount._weighs_delays and agent.expectation == "exact"
+    if lists_histories and not _acts_as_discount(agent, mdp._most_decisions, learn):
+        raise InputError(
+            "expectation='exact' lists the histories of one world, and each goal has its own. Use "
+            "irlnx.fit_shared, with mdp.with_goal(goal) and the trips to it for each goal."
+        )
+    available = np.stack([goals.available(goal) for goal in range(len(goals))])
+    # Any goal's world shows which solver is needed. The solver is then given the whole world back.
+    example = TowardsGoal(mdp, mdp.available, mdp.initial)
+    example.terminal = mdp.terminal | goals.is_goal[0]
+    whole = _for_table(example, agent, dtype, demos._steps, None, None, learn)
+    return AtSituations.of(whole, demos, available, by_goal=True)
+
+
+def is_recursive_logit(goals: Goals, agent: Agent, dtype: Any, learn: tuple[str, ...]) -> bool:
+    """Return whether one sparse factorisation gives this agent's values for all the `goals`.
+
+    Its exponentials of values need the range of float64.
+    """
+    discount = agent.discount._as_discount()
+    if type(discount) is not Exponential or agent.backup != "soft" or agent.belief is not None:
+        return False
+    if not _is_undiscounted(discount, learn) or dtype != np.float64:
+        return False
+    mdp = goals.mdp
+    one_state_each = bool(np.all(goals.is_goal.sum(1) == 1))
+    return one_state_each and mdp.horizon is None and not mdp._has_random_outcomes
+
+
+def _for_table(
+    mdp: Any,
+    agent: Agent,
+    dtype: Any,
+    steps: int | None,
+    past: Any,
+    demos: Demonstrations | None,
+    learn: tuple[str, ...],
+) -> Solver:
+    """Return the solver for Q in every state of a tabular world. See `select_solver`."""
     if _is_one_step(mdp, agent):
         # Decisions are counted with no time axis, unless some were made after time 0.
-        timed = agent.stance == "resolute" and (demos is None or steps != 1)
+        timed = depends_on_time(mdp, agent) and (demos is None or steps != 1)
         return _one_step(mdp, agent, dtype, 1 if timed else None)
     if agent.discount._weighs_delays:
         return _for_discount(mdp, agent, dtype, steps)
@@ -124,7 +190,9 @@ def remembers(agent: Agent) -> bool:
 
 
 def depends_on_time(world: World, agent: Agent) -> bool:
-    """Return whether the agent's policy in this world may change with the time."""
+    """Return whether the agent's policy in one state of this world may change with the time."""
+    if world._times is not None:  # Each state has its own time.
+        return False
     return world.horizon is not None or agent.stance == "resolute"
 
 
@@ -172,10 +240,12 @@ def _for_discount(mdp: FiniteWorld, agent: Any, dtype: Any, steps: int | None) -
     has_horizon = mdp.horizon is not None
     if agent.stance == "resolute":
         times = _resolute_times(mdp, agent.discount, dtype, steps)
+        if mdp._times is not None:
+            return TimedResolute(*fields, False, mdp._times, int(mdp._times.max()))
         return ResoluteInduction(*fields, has_horizon)._with(times=times)
     one_plan = _is_consistent(agent) or (agent.stance == "naive" and not has_horizon)
     # Layers visit each transition once, but carry an offset for each step before a tail.
-    has_layers = fields.world.expectation.layers is not None
+    has_layers = fields.world.expectation.layers is not None or mdp._times is not None
     layered = has_layers and agent.discount.geometric_from is not None
     if one_plan and (has_horizon or not layered):
         return BackwardInduction(*fields, has_horizon)

@@ -1,7 +1,8 @@
 """Simulated demonstrations."""
 
 import functools
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +12,25 @@ from jaxtyping import Bool, Integer
 
 from irlnx import compiling, memory, sharding
 from irlnx.agent import Agent
-from irlnx.data import Demonstrations
+from irlnx.data import Demonstrations, trips
 from irlnx.errors import InputError, check_count
-from irlnx.planning.arguments import Reward, as_expected_reward, as_key, episode_length
+from irlnx.planning import solution
+from irlnx.planning.arguments import (
+    Reward,
+    as_expected_reward,
+    as_key,
+    as_policy,
+    check_tabular,
+    episode_length,
+)
 from irlnx.planning.running import prepare
 from irlnx.planning.sampling import Sampler, play
 from irlnx.planning.select import remembers
-from irlnx.planning.solution import policy, solve
 from irlnx.planning.solvers.exact import ExactPlan
 from irlnx.pytree import AnyArray, Node, array_module, each_channel, is_traced, static
+from irlnx.tables.labels import as_list
 from irlnx.worlds import MDP, World
+from irlnx.worlds.goals import Goals, TowardsGoal
 
 
 class Rollout(Node):
@@ -57,14 +67,17 @@ class Rollout(Node):
 def simulate(
     key: Array | int,
     mdp: MDP,
-    reward: Any,
-    agent: Agent,
+    reward: Any = None,
+    agent: Any = None,
     episodes: int = 1000,
     *,
     steps: int | None = None,
     greedy: bool = False,
+    policy: Any = None,
+    believed: Any = None,
+    goals: Any = None,
 ) -> Demonstrations:
-    """Draw episodes of the agent's Boltzmann policy, from `mdp.initial`.
+    """Draw episodes of the agent's Boltzmann policy, or of any other, from `mdp.initial`.
 
     Args:
         key: A JAX random key, or a seed.
@@ -75,6 +88,10 @@ def simulate(
         steps: Cut each off after this many decisions. A cyclic world with no horizon needs it,
             unless every policy ends soon.
         greedy: Play the best actions, with no noise.
+        policy: A policy [S, A] or [T, S, A] to play, in place of `reward` and `agent`.
+        believed: The world in which the agent plans, as `MDP.with_belief` takes it.
+        goals: A list of states, or a dict such as `{"node": [3, 7]}`. The episodes are shared
+            evenly among these goals, and each starts where its goal can be reached.
 
     >>> from irlnx import discounts, envs
     >>> gym = envs.gym()
@@ -82,20 +99,94 @@ def simulate(
     >>> simulate(0, gym.mdp, gym.reward, naive, 1, greedy=True).to_frame().action.tolist()
     ['buy', 'home']
     """
-    if is_traced((key, mdp, reward, agent)):
+    if is_traced((key, mdp, reward, agent, policy)):
         raise InputError(
             "simulate gives episodes of unequal length. Under jit or vmap use irlnx.rollout."
         )
-    drawn = _padded(key, mdp, reward, agent, episodes, steps, greedy)
-    live = drawn.state >= 0
-    demos = Demonstrations._checked(
-        mdp, np.nonzero(live)[0], drawn.state[live], drawn.action[live], str, allow_impossible=True
-    )
+    if policy is not None and (reward is not None or agent is not None or greedy):
+        raise InputError("policy= is played as it is, so drop the reward, the agent and greedy=.")
+    if believed is not None:
+        check_tabular(mdp, "simulate")
+        mdp = mdp.with_belief(believed)
+    player = _Player(reward, agent, greedy, policy)
+    if goals is None:
+        demos = _demonstrations(mdp, _padded(key, mdp, player, episodes, steps, _records(mdp)))
+    else:
+        demos = _trips(as_key(key), mdp, player, check_count("episodes", episodes), steps, goals)
+    if policy is not None:
+        return demos
     truth = {
         "reward": each_channel(lambda x: np.array(as_expected_reward(mdp, x)), reward),
         "params": agent.params,
     }
     return demos._simulated_by(None if greedy else truth | {"kind": type(agent.discount).__name__})
+
+
+class _Player(NamedTuple):
+    """What chooses the actions in a simulation: an agent with a reward, or else a plain policy."""
+
+    reward: Any
+    agent: Any
+    greedy: bool
+    policy: Any = None
+
+
+def _records(mdp: Any) -> bool:
+    """Return whether episodes are to record their last state, which unknowns are learnt from."""
+    return isinstance(mdp, World) and mdp._states.names != ["state"]
+
+
+def _demonstrations(mdp: MDP, drawn: tuple[Rollout, Any], **goal: Any) -> Demonstrations:
+    """Turn padded episodes, with any state after each step, into demonstrations.
+
+    The step on which a final payment is made is no decision, so it is left out.
+    """
+    episodes, after = drawn
+    live = episodes.state >= 0
+    if mdp._states.has_final:
+        live &= episodes.action != mdp.n_actions - 1
+    following = None
+    if after is not None:
+        is_last = live & ~np.pad(live[:, 1:], ((0, 0), (0, 1)))
+        states: Any = mdp._states
+        following = np.where(is_last & (after < len(states.keys)), after, -1)[live]
+        following = following if (following >= 0).any() else None
+    episode, state, action = np.nonzero(live)[0], episodes.state[live], episodes.action[live]
+    return Demonstrations._checked(
+        mdp, episode, state, action, str, True, following=following, **goal
+    )
+
+
+def _trips(
+    key: Array, mdp: MDP, player: _Player, episodes: int, steps: int | None, goals: Any
+) -> Demonstrations:
+    """Draw episodes that are shared evenly among the `goals` that `simulate` was given."""
+    check_tabular(mdp, "simulate")
+    variable, listed = trips.goal_column(mdp, goals if isinstance(goals, Mapping) else "goals")
+    listed = as_list("goal", listed if isinstance(goals, Mapping) else goals)
+    labels = mdp._states.having(variable)[0]
+    if not 0 < len(listed) <= episodes:
+        raise InputError(
+            f"goals= needs from 1 to {episodes:,} goals, one at most for each episode."
+        )
+    codes = labels.find(listed, lambda _: "goals")
+    every = Goals.of(mdp, variable, codes)
+    parts = []
+    for i, code in enumerate(codes):
+        initial = mdp.initial * (every.reaches[i] & ~every.is_goal[i])
+        if not initial.any():
+            raise InputError(
+                f"No episode that starts in mdp.initial can reach {labels.name(code)}."
+            )
+        world: Any = TowardsGoal(mdp, every.available(i), initial / initial.sum())
+        # Every goal draws as many episodes, so that all share their compiled code.
+        most = -(-episodes // len(codes))
+        drawn = _padded(jax.random.fold_in(key, i), world, player, most, steps, _records(mdp))
+        part = _demonstrations(mdp, drawn)[: len(range(i, episodes, len(codes)))]
+        seen, owners = part._episodes()
+        seen = seen._with(goal=np.full_like(seen.state, code), goal_variable=variable)
+        parts.append(Demonstrations._counted(part._states, part._actions, seen, owners))
+    return Demonstrations.concatenate(parts)
 
 
 def rollout(
@@ -119,52 +210,47 @@ def rollout(
     >>> print(draw(jax.random.key(0)).action)
     [[ 0  3 -1]]
     """
-    return jax.tree.map(jnp.asarray, _padded(key, mdp, reward, agent, episodes, steps, greedy))
+    drawn, _ = _padded(key, mdp, _Player(reward, agent, greedy), episodes, steps)
+    return jax.tree.map(jnp.asarray, drawn)
 
 
 def _padded(
-    key: Any, mdp: MDP, reward: Any, agent: Agent, episodes: int, steps: int | None, greedy: bool
-) -> Rollout:
+    key: Any, mdp: MDP, player: _Player, episodes: int, steps: int | None, records: bool = False
+) -> tuple[Rollout, Any]:
     """Check the arguments of `simulate`, and draw its episodes, padded to one length.
 
-    The arrays are NumPy's unless something is traced, so that nothing more is compiled.
+    The arrays are NumPy's unless something is traced, so that nothing more is compiled. The second
+    result is the state after each step if the caller `records` those, and otherwise None.
     """
-    if not isinstance(mdp, World) or not isinstance(agent, Agent):
-        given = ", ".join(type(argument).__name__ for argument in (key, mdp, reward, agent))
+    reward, agent, greedy, given = player
+    if not isinstance(mdp, World) or not (isinstance(agent, Agent) or given is not None):
+        kinds = ", ".join(type(argument).__name__ for argument in (key, mdp, reward, agent))
         raise InputError(
-            f"Expected a key, an MDP, a reward and an Agent, in that order, but got {given}. To "
-            "turn a policy into data, use Demonstrations.from_counts(irlnx.occupancy(mdp, policy), "
-            "mdp)."
+            f"Expected a key, an MDP, a reward and an Agent, in that order, but got {kinds}. To "
+            "play a policy, use simulate(key, mdp, policy=policy)."
         )
     episodes = check_count("episodes", episodes)
-    tables = each_channel(functools.partial(as_expected_reward, mdp), reward)
-    batch = max((x.shape[:-2] for x in jax.tree.leaves(tables)), default=()) or agent.batch_shape
-    if batch:
-        raise InputError(
-            f"Episodes are drawn for one reward and one agent, not a batch {batch}. Pick one, or "
-            "use jax.vmap and irlnx.rollout."
-        )
+    if given is None:
+        _check_one(mdp, reward, agent)
+    check_tabular(mdp)
     if steps is None and mdp._most_decisions is None:
         steps = mdp._lifetime(8)
     steps = episode_length(mdp, steps)
     key = as_key(key)
     what = f"{episodes:,} episodes of up to {steps:,} steps"
     memory.require(48.0 * episodes * steps, what, "Lower episodes= or steps=.", host=True)
-    sampler = Sampler.of(mdp)
-    if greedy:
-        solution = solve(mdp, reward, agent, steps=steps)
-        chances = solution.greedy
-        if is_traced(solution):
-            chances = jnp.where(solution.converged, chances, jnp.nan)
-    else:
-        chances = policy(mdp, reward, agent, steps=steps)
-    chances = _known(chances).reshape(-1, *mdp.available.shape)
-    if remembers(agent):
+    chances = _known(_chances(mdp, player, steps)).reshape(-1, *mdp.available.shape)
+    if given is None and remembers(agent):
+        if mdp._believed is not None:
+            raise InputError(
+                "This agent's policy depends on its past rewards, and is held only for those that "
+                "it believes possible, so it cannot act in another world. Drop the belief."
+            )
         solver, reward = prepare(mdp, reward, agent)
         drawn = compiling.run(
             _remembering,
             key,
-            sampler,
+            Sampler.of(mdp),
             solver,
             reward,
             agent,
@@ -173,14 +259,41 @@ def _padded(
             greedy=greedy,
         )
     else:
-        drawn = play(key, sampler, chances, episodes, steps)[:2]
+        drawn = play(key, Sampler.of_states(mdp), chances, episodes, steps + records)[:2]
+    after = None
+    if records:
+        visited = _known(drawn[0])
+        after = np.concatenate([visited[1:], np.full_like(visited[:1], mdp.n_states)])[:steps].T
     state, action = (_known(x)[:steps].T for x in drawn)
     xp = array_module(state)
     converged = ~xp.isnan(chances).any()
     ended = xp.asarray(mdp.terminal).__getitem__
     live = converged & ~(ended if xp is np else sharding.along_batch(ended, ()))(state)
     state, action = (xp.where(live, x, -1).astype(np.int32) for x in (state, action))
-    return Rollout(state, action, converged, mdp.available.shape)
+    return Rollout(state, action, converged, mdp.available.shape), after
+
+
+def _check_one(mdp: MDP, reward: Any, agent: Agent) -> None:
+    """Raise InputError if the reward or the agent has batch axes."""
+    tables = each_channel(functools.partial(as_expected_reward, mdp), reward)
+    batch = max((x.shape[:-2] for x in jax.tree.leaves(tables)), default=()) or agent.batch_shape
+    if batch:
+        raise InputError(
+            f"Episodes are drawn for one reward and one agent, not a batch {batch}. Pick one, or "
+            "use jax.vmap and irlnx.rollout."
+        )
+
+
+def _chances(mdp: MDP, player: _Player, steps: int) -> Any:
+    """Return the policy that is played, which is NaN if a traced solve has failed."""
+    if player.policy is not None:
+        return as_policy(mdp, player.policy)
+    if not player.greedy:
+        return solution.policy(mdp, player.reward, player.agent, steps=steps)
+    solved = solution.solve(mdp, player.reward, player.agent, steps=steps)
+    if is_traced(solved):
+        return jnp.where(solved.converged, solved.greedy, jnp.nan)
+    return solved.greedy
 
 
 def _known(array: Any) -> Any:

@@ -11,8 +11,10 @@ from irlnx.errors import InputError, check_choice
 from irlnx.likelihood.conditions import Condition
 from irlnx.likelihood.evidence import Model
 from irlnx.likelihood.parameters import started_at
+from irlnx.likelihood.reward_functions import paid_in
 from irlnx.likelihood.specification import Specification
 from irlnx.likelihood.study import Study
+from irlnx.planning.likelihood import world_of_decisions
 from irlnx.rewards import RewardModel, Unknown
 from irlnx.rewards.composite import as_model
 from irlnx.worlds import World
@@ -27,13 +29,15 @@ Modelled = Callable[[dict[str, Any]], Model]
 class Counterfactual(NamedTuple):
     """A change to a fitted model's world, parameters or reward, as `FitResult.what_if` takes it.
 
-    By default nothing is changed.
+    By default nothing is changed. Given `demos`, the model's world also has any states between grid
+    points at which they were made.
     """
 
     mdp: Any = None
     params: Mapping[str, Any] = {}
     model: RewardModel | None = None
     reward: Any = None
+    demos: Any = None
 
     @property
     def changes(self) -> bool:
@@ -59,7 +63,7 @@ class Counterfactual(NamedTuple):
         found = {}
         allowed = dict[str, None]()
         for label, spec in study.classes.items():
-            own = [*spec.unknowns, *spec.constants, *spec.conditions[index].agent.params]
+            own = [*spec.unknowns, *spec.constants, *spec.conditions[index].learnable]
             keys = {name: name for name in own}
             if label:
                 keys |= {f"{name}[{label}]": name for name in own}
@@ -78,19 +82,23 @@ class Counterfactual(NamedTuple):
         """
         world = old.world if self.mdp is None else self.mdp
         constants = old.agent.params | spec.constants
-        known = {name: Unknown(value) for name, value in constants.items()} | spec.unknowns
+        known = {name: Unknown(value) for name, value in constants.items()}
+        known |= old.world._parameters | spec.unknowns
         moved = started_at(known, self.params, "params")
         changed = {name: moved[name].start for name in self.params}
         agent = old.agent_at(changed)._check()
         overridden = old.keys_in(changed).values()
         learnt = {k: x for k, x in spec.learnt(old).items() if x not in overridden}
-        model = self._reward_model(spec, old, world).bind(world)
+        wider = world_of_decisions(world, self.demos)
+        model = self._reward_model(spec, old, world)._bound_for(world, wider)
 
         def modelled(params: dict[str, Any]) -> Model:
             """Return one subject's `Model`, in which the changed values replace the fitted ones."""
             values = spec.constants | params | changed
             own = agent._with_params({name: params[key] for key, name in learnt.items()})
-            return Model(world, own.params | values, model(values), own)
+            here = wider._with_params(values)
+            reward = model(values) if here is wider else paid_in(here, model(values))
+            return Model(here, own.params | values, reward, own)
 
         return modelled
 
@@ -109,7 +117,8 @@ class Counterfactual(NamedTuple):
         if self.model is None and world is old.world:
             return old.model
         same_states = not world._is_tabular or world._states == old.world._states
-        if self.model is None and not (same_states and world._actions == old.world._actions):
+        is_alike = same_states and world._actions == old.world._actions
+        if self.model is None and not (is_alike or old.model._carries_over()):
             raise InputError(
                 "This world has other states or actions, or another order of them. Pass model= "
                 "with its features, or build it with the fit's states= and actions=."
@@ -143,9 +152,14 @@ def warn_if_at_odds(first: pd.DataFrame, others: list[pd.DataFrame]) -> None:
             one, two = first.loc[gaps.idxmax()], other.loc[gaps.idxmax()]
             warnings.warn(
                 f"The fit's optima disagree on this: action {one['action']} in state "
-                f"{one['state']} has probability {one['probability']:.3g} under the first, and "
+                f"{_state_of(one)} has probability {one['probability']:.3g} under the first, and "
                 f"{two['probability']:.3g} under another. To see that, add its values in "
                 ".optima to params=.",
                 stacklevel=3,
             )
             return
+
+
+def _state_of(row: pd.Series) -> Any:
+    """Return the state in a row of `what_if`'s table: its label, or its variables' values."""
+    return row["state"] if "state" in row else row.iloc[: row.index.get_loc("action")].to_dict()

@@ -20,12 +20,15 @@ from irlnx.likelihood.evidence import Model
 from irlnx.likelihood.options import by_name
 from irlnx.likelihood.parameters import flattened
 from irlnx.likelihood.population.population import Population
+from irlnx.planning.likelihood import check_data
 from irlnx.planning.select import depends_on_time, remembers
+from irlnx.planning.trips import mean_over_trips
 from irlnx.results.counterfactual import Counterfactual, Modelled, warn_if_at_odds
 from irlnx.results.derived import Derived, Redrawn
 from irlnx.results.finding import Finding
 from irlnx.rewards import RewardModel
 from irlnx.worlds.checks import as_numbers
+from irlnx.worlds.goals import TowardsGoal
 
 _DRAWS = 256
 """How many draws of the parameters give a prediction its interval."""
@@ -123,9 +126,9 @@ class Predictions:
             return prediction.by_decision(model.mdp, model.reward, model.agent, decisions)
 
         self._finding.caution(changed=False)
-        return prediction.with_decisions(
-            decisions, self._derived(quantity, Counterfactual()).estimate()
-        )
+        check_data(self._conditions[0].world, decisions)
+        found = self._derived(quantity, Counterfactual(demos=decisions)).estimate()
+        return prediction.with_decisions(decisions, found)
 
     def what_if(
         self,
@@ -145,6 +148,10 @@ class Predictions:
         prediction on which its `optima` disagree. Each number is a mean, as for `derive`. In a
         sampled world the states are the demonstrated observations, and there are no visits.
 
+        If episodes have goals, the data's trips are made again, each from its origin to its goal.
+        The table then has no `q` and no time. Its `flow` is `visits` times the number of trips, and
+        `probability` is an action's share of the visits to its state.
+
         Args:
             mdp: Another world.
             params: Other values for parameters of the reward or the agent, by name. In a population
@@ -152,7 +159,7 @@ class Predictions:
             model: The reward model for a world with other states or features.
             reward: A whole other reward.
             steps: How many decisions `visits` covers in a world with cycles and no horizon. By
-                default as many as the longest episode in the data.
+                default as many as the longest episode in the data, or the whole of a trip.
             intervals: Whether to add `probability_low`, `probability_high` and the same for `q` and
                 `visits`. They are percentiles over draws of the parameters, and of the world if
                 it was estimated. The draws are a posterior's or match the default intervals (True),
@@ -163,19 +170,22 @@ class Predictions:
 
         def quantity(model: Model, _: Redrawn) -> Any:
             """Return Q, the policy and the visits in each state, for one subject's model."""
+            if has_goals:
+                return prediction.of_trips(model.mdp, model.reward, model.agent, self.demos, steps)
             found = prediction.by_state(model.mdp, model.reward, model.agent, steps, timed)
             return {name: x[:1] for name, x in found.items()} if only_first else found
 
         derived = self._derived(quantity, change)
-        world = self.mdp if mdp is None else mdp
+        world = self._conditions[0].world if mdp is None else mdp
         agents = [x.agent for x in self._conditions]
-        if not (steps or world._most_decisions):
+        has_goals = getattr(self.demos, "_has_goals", False)
+        if not (steps or world._most_decisions or has_goals):
             steps = getattr(self.demos, "_steps", None)
         # The classes' tables must have the same rows.
         timed = any(depends_on_time(world, agent) for agent in agents)
         only_first = any(map(remembers, agents))
         values = derived.estimate()
-        names = [name for name in ("q", "probability", "visits") if name in values]
+        names = [name for name in ("q", "probability", "visits", "flow") if name in values]
         columns = {name: values[name] for name in names}
         self._finding.caution(change.changes)
         rivals = [derived.at(x) for _, x in self._finding.estimate.accepted[1:]]
@@ -185,7 +195,7 @@ class Predictions:
         )
         if ends := self._ends(derived, intervals, level):
             for name in names:
-                limits = {"q": (None, np.inf), "probability": (0, 1), "visits": (0, None)}[name]
+                limits = {"q": (None, np.inf), "probability": (0, 1)}.get(name, (0, None))
                 columns[f"{name}_low"], columns[f"{name}_high"] = np.clip(ends[name], *limits)
         return prediction.state_table(world, columns)
 
@@ -225,10 +235,17 @@ class Predictions:
         def values(fitted: Model, changed: Model, _: Redrawn) -> Any:
             """Return one subject's welfare, then with any change their new welfare and gain."""
             judge = welfare.judge(fitted.agent, preferences)
-            before = welfare.welfare(fitted.mdp, fitted.reward, fitted.agent, judge, surplus)
+
+            def worth(model: Model) -> Any:
+                def in_world(world: Any) -> Any:
+                    return welfare.welfare(world, model.reward, model.agent, judge, surplus)
+
+                return mean_over_trips(in_world, self.demos, model.mdp)
+
+            before = worth(fitted)
             if not change.changes:
                 return before[None]
-            after = welfare.welfare(changed.mdp, changed.reward, changed.agent, judge, surplus)
+            after = worth(changed)
             return jnp.stack([before, after, after - before])
 
         return self._valued(values, change, ["fitted", "changed", "gain"], money, intervals, level)
@@ -262,9 +279,15 @@ class Predictions:
 
         def values(fitted: Model, _: Model, redrawn: Redrawn) -> Any:
             """Return what one subject would pay for the commitment, and what they truly gain."""
-            worlds = fitted.mdp, redrawn(committed, None)[0]
             judge = welfare.judge(fitted.agent, preferences)
-            return welfare.commitment(worlds, fitted.reward, fitted.agent, judge, surplus)
+
+            def in_worlds(*worlds: Any) -> Any:
+                return welfare.commitment(worlds, fitted.reward, fitted.agent, judge, surplus)
+
+            bound = redrawn(committed, None)[0]
+            if fitted.mdp._parameters:  # Its probabilities are this subject's, or this draw's.
+                bound = TowardsGoal(fitted.mdp, committed.available, committed.initial)
+            return mean_over_trips(in_worlds, self.demos, fitted.mdp, bound)
 
         rows = ["willingness to pay", "welfare gain"]
         return self._valued(values, Counterfactual(), rows, money, intervals, level)

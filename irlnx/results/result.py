@@ -113,6 +113,19 @@ class FitResult(Predictions, display.Summarised):
         with self._finding.study.settings.precision():
             return {name: self._reward(*pair) for name, pair in self._typical.items()}
 
+    @functools.cached_property
+    def mdp(self) -> Any:
+        """The world: an `MDP` or a `SampledWorld`. Any unknowns are at their fitted values.
+
+        If those differ between subjects, they are the first class's median subject's.
+        """
+        world = super().mdp
+        return (
+            world._with_params(next(iter(self._typical.values()))[1])
+            if world._parameters
+            else world
+        )
+
     @property
     def agent(self) -> Agent:
         """The agent with its fitted parameters. In a population it is that of the median subject.

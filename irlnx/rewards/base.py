@@ -1,50 +1,20 @@
 """What every reward model offers, and the models that need no features."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 
 from irlnx.attributes import OpenNode
 from irlnx.data import Demonstrations
 from irlnx.errors import InputError, check_choice
-from irlnx.parameters import Range
+from irlnx.parameters import Unknown
 from irlnx.planning.arguments import check_tabular
 from irlnx.pytree import keep_full_precision, static
 from irlnx.tables.labels import Labels
 from irlnx.worlds import MDP, SampledWorld
 
 Params = Mapping[str, Any]
-
-
-class Unknown(NamedTuple):
-    """One named parameter of a reward model, or of a kind of evidence.
-
-    Attributes:
-        start: Where a fit starts: a number, an array or a pytree of arrays.
-        scale: The change in it that changes the reward by about 1, or None to leave it unscaled.
-        used: A mask of the entries that have any meaning. The others stay where they start.
-        labels: For an array, the labels along each axis.
-        low: The value that it must stay above.
-        errors: Whether its entries get standard errors. A network's weights do not.
-        high: The value that it must not exceed.
-    """
-
-    start: Any
-    scale: float | None = None
-    used: Any = True
-    labels: Sequence[pd.Index] | None = None
-    low: float = -np.inf
-    errors: bool = True
-    high: float = np.inf
-
-    @property
-    def _range(self) -> Range | None:
-        """The range between `low` and `high`, or None if the parameter has neither bound."""
-        if self.low == -np.inf and self.high == np.inf:
-            return None
-        return Range(self.low, self.high, open_low=self.low > -np.inf)
 
 
 class RewardModel(OpenNode):
@@ -104,6 +74,23 @@ class RewardModel(OpenNode):
         Return None, as is the default, if the model cannot be cut down in that way.
         """
         return None
+
+    def _carries_over(self) -> bool:
+        """Tell whether the model can compute its own features in a world with other states."""
+        return False
+
+    def _bound_for(self, mdp: MDP, wider: MDP) -> "RewardModel":
+        """Return the model bound to `wider`, which is `mdp` with any states between grid points."""
+        return self.bind(mdp) if wider is mdp else self._between(mdp, wider)
+
+    def _between(self, mdp: MDP, wider: MDP) -> "RewardModel":
+        """Return the model bound to `wider`, which is `mdp` with some states between grid points.
+
+        By default the reward in those states is interpolated linearly.
+        """
+        from irlnx.rewards.of_variables import Interpolated
+
+        return Interpolated.of(self, mdp, wider)
 
     def _pinned(self, world: SampledWorld) -> Self:
         """Return the model with anything that it takes from `world`, such as a scaling, fixed.

@@ -126,6 +126,12 @@ class _Composite(RewardModel):
         """Return all the parts' parameters by prefixed name, scaled to suit a fit to `demos`."""
         return self._collected(lambda part: part._unknowns_given(mdp, demos))
 
+    def _carries_over(self) -> bool:
+        return all(part._carries_over() for _, part in self._parts())
+
+    def _between(self, mdp: MDP, wider: MDP) -> Self:
+        return self._map_parts(lambda part: part._between(mdp, wider))
+
     def _pinned(self, world: SampledWorld) -> Self:
         """Return the model with what each part takes from `world`, such as a scaling, fixed.
 
@@ -220,7 +226,9 @@ class Total(_Composite):
 
         It also records each transition's state and action, by which to add rewards by transition.
         """
-        return super().bind(mdp)._with(pair=getattr(mdp, "_pair", None))
+        bound = super().bind(mdp)
+        is_unlisted = mdp._is_factored and "_in_full" not in vars(mdp)
+        return bound._with(pair=None if is_unlisted else getattr(mdp, "_pair", None))
 
     def __call__(self, params: Params) -> Any:
         """Return the sum of the terms' rewards at `params`.

@@ -1,6 +1,6 @@
 """Rewards that are a weighted sum of features."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import jax
@@ -12,12 +12,14 @@ from scipy.sparse import issparse
 
 from irlnx.data import Demonstrations
 from irlnx.errors import InputError, check_choice
+from irlnx.planning.arguments import check_tabular
 from irlnx.pytree import array_module, static
-from irlnx.rewards.base import Params, Unknown
+from irlnx.rewards.base import Params, RewardModel, Unknown
 from irlnx.rewards.features import OfFeatures
+from irlnx.rewards.of_variables import MOST_DENSE, FeatureFunctions, LinearByAction, as_array
 from irlnx.tables.labels import RowLabels
 from irlnx.tables.reader import Source, read_table
-from irlnx.worlds import MDP, labelled
+from irlnx.worlds import MDP, labelled, timed
 from irlnx.worlds.checks import as_numbers
 from irlnx.worlds.expected_features import has_transitions
 
@@ -32,7 +34,7 @@ class Linear(OfFeatures):
 
     Args:
         features: [S, A, F]; [S, F] for features of the state alone; or [S, A, S', F] for those of
-            a transition. Or a DataFrame with a column for each, indexed by state, by state and
+            a transition. In a world from `with_time` they may be [T, S, A, F]. Or a DataFrame with a column for each, indexed by state, by state and
             action, or by state, action and next state. For a `SampledWorld`, a function from
             observations [n, D] to [n, A, F] or [n, F].
         names: F names; by default a DataFrame's own, or else `"w0"`, `"w1"`, ... If they are some
@@ -44,6 +46,7 @@ class Linear(OfFeatures):
 
     features: Any
     names: Any = static(default=None)
+    _functions: Any = static(init=False, repr=False, default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         """Convert the features to an array, or keep them as a function, and check the names."""
@@ -75,18 +78,51 @@ class Linear(OfFeatures):
         return new if "features" in changes else new._with(_rows=self._rows, _mdp=self._mdp)
 
     @classmethod
+    def from_function(
+        cls, features: Callable[..., Any], mdp: MDP, *, final: Callable[..., Any] | None = None
+    ) -> RewardModel:
+        """Build the model from a function of the world's variables.
+
+        The model keeps the function. So it gives exact features at decisions between grid points,
+        and carries over to a world with other states, such as one with a longer horizon.
+
+        Args:
+            features: `features(x, action)` returns a dict of features by name. As for
+                `MDP.from_function`, `x` has an array for each variable, and `action` is one label.
+                A feature that an action's dict leaves out is zero for that action.
+            mdp: The world.
+            final: `final(x)` returns the features of the final payment, in a world that has one.
+
+        >>> shop = MDP.from_function(lambda x, action: {}, {"price": [1, 2]}, ["hold", "sell"])
+        >>> model = Linear.from_function(lambda x, a: {"money": x["price"] * (a == "sell")}, shop)
+        >>> model({"money": 3.0}).tolist()
+        [[0.0, 3.0], [0.0, 6.0]]
+        """
+        check_tabular(mdp, "Linear.from_function")
+        if not callable(features) or not (final is None or callable(final)):
+            raise InputError("from_function takes a function of (x, action) first, then the world.")
+        functions = FeatureFunctions(features, final).made_for(mdp)
+        names, columns = functions.columns(mdp)
+        if cls is Linear and columns and mdp.available.size * len(names) > MOST_DENSE:
+            return LinearByAction.of(mdp, functions, names, columns)
+        return cls(as_array(mdp, names, columns), names)._with(_functions=functions)
+
+    @classmethod
     def from_table(cls, source: Source, mdp: MDP, names: Iterable[str] | None = None) -> Self:
         """Build the model from a table of features, whose rows have the labels of the world `mdp`.
 
         Args:
             source: A file or DataFrame with a `state` column, perhaps an `action` one, and one for
                 each feature. Every available pair needs a row; or, with a `next_state` column,
-                every transition does.
+                every transition does. In a world with variables, columns for some of those take
+                the place of `state`, and a row holds for every state that has its values.
             mdp: The world.
             names: The columns that are features. By default all the others are, except the
                 `probability` of a transition.
         """
         names = [names] if isinstance(names, str) else [] if names is None else list(names)
+        if mdp._states.names != ["state"]:
+            return cls(*labelled.from_variables(mdp, source, names))
         table = read_table(source, ["state", *names], labelled.KEYS if names else None)
         keys = [key for key in labelled.KEYS if key in table]
         if keys == ["state", "next_state"]:
@@ -111,7 +147,7 @@ class Linear(OfFeatures):
         Features of unavailable actions become zero. Raise InputError if the features do not have
         the world's shape, or if one is not finite.
         """
-        model = self._ordered(mdp)
+        model = self._for_variables(mdp)._ordered(mdp)
         model = model._with(names=_names(self.names, model.features.shape[-1]))
         shape, features = (*mdp.available.shape, mdp.n_states), model.features
         if model._mdp is None and features.shape[:-1] != shape[: features.ndim - 1]:
@@ -133,6 +169,46 @@ class Linear(OfFeatures):
             )
         return model._with(features=features)
 
+    def _for_variables(self, mdp: MDP) -> Self:
+        """Return the model with features for each state of a world with variables, if it lacks any.
+
+        They are computed by its function, or are spread over time from those of the original states.
+        """
+        if not mdp._is_tabular or self.features is None:
+            return self
+        if self._functions is not None and not self._functions.suit(mdp):
+            names, columns = self._functions.columns(mdp)
+            for name in names:
+                check_choice("feature", name, self.names)
+            features = as_array(mdp, self.names, columns)
+            return self._with(features=features, _functions=self._functions.made_for(mdp))
+        if self._rows is not None and mdp._states.names != ["state"]:
+            if not mdp._states.says_nothing(self._rows.index):
+                names = _names(self.names, self.features.shape[-1])
+                table = pd.DataFrame(self.features, self._rows.index, names).reset_index()
+                return self._with(
+                    features=labelled.from_variables(mdp, table, names)[0], _rows=None
+                )
+        shape = timed.base_shape(mdp)
+        if shape is None or self._mdp is not None or self._functions is not None:
+            return self
+        features = self.features
+        if features.shape[:-1] == mdp.available.shape or features.shape[:-1] not in (
+            shape,
+            shape[1:],
+            shape[1:2],
+        ):
+            return self
+        features = features[:, None] if features.ndim == 2 else features
+        by_feature = np.moveaxis(np.broadcast_to(features, (*shape, features.shape[-1])), -1, 0)
+        return self._with(features=np.moveaxis(mdp.timed_reward(by_feature), 0, -1), _rows=None)
+
+    def _carries_over(self) -> bool:
+        return self._functions is not None
+
+    def _between(self, mdp: MDP, wider: MDP) -> RewardModel:
+        return super()._between(mdp, wider) if self._functions is None else self.bind(wider)
+
     def unknowns(self, mdp: MDP) -> dict[str, Unknown]:
         """Return a weight for each feature, by name, which starts at 0.
 
@@ -150,8 +226,10 @@ class Linear(OfFeatures):
         if type(self).unknowns is not Linear.unknowns or self._function is not None:
             return self.unknowns(mdp)
         model = self.bind(mdp)
-        rows, visited = model._rows_in(mdp, ~mdp.terminal), demos.counts().any(1)
-        if np.any(abs(rows).max(0) > _SUSPECT * abs(model._rows_in(mdp, visited)).max(0)):
+        rows, visited = model._rows_in(mdp, ~mdp.terminal), demos.counts().any(1)[: mdp.n_states]
+        if visited.any() and np.any(
+            abs(rows).max(0) > _SUSPECT * abs(model._rows_in(mdp, visited)).max(0)
+        ):
             rows = model._rows_in(mdp, mdp._structure.reachable(visited))
         return self._scaled_by(rows)
 

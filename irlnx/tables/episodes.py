@@ -194,6 +194,7 @@ def read_log(
     subject: str | None,
     timing: Timing,
     weight: str | None = None,
+    goal: str | None = None,
 ) -> Log:
     """Read a table of decisions, and work out each row's episode, subject and time step.
 
@@ -206,12 +207,13 @@ def read_log(
         subject: The column that says who decided. With None it is "subject", if there is one.
         timing: Which column holds the times, and how to interpret them.
         weight: The column of each episode's sampling weight, if any.
+        goal: The column of each episode's goal, if any.
 
     Returns:
         The rows, sorted by episode and then by time.
     """
     states, later = ([state], ["state"]) if isinstance(state, str) else (state, state)
-    named = [action, *states, *filter(None, (timing.column, subject, weight))]
+    named = [action, *states, *filter(None, (timing.column, subject, weight, goal))]
     optional = [episode, "subject", "time", *(f"next_{x}" for x in later), *_MARKS]
     table = read_table(source, named if episode == "episode" else [*named, episode], optional)
     spare = {column_key(name) for name in table.other_columns(episode, *named)}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from irlnx.errors import InputError, choices
+from irlnx.errors import InputError, check_choice, choices
 
 _WHOLE = re.compile(r"(0|-?[1-9][0-9]*)(\.0+)?")
 """Matches a whole number with no leading zeros, which may end in ".0"."""
@@ -123,6 +123,9 @@ class Labels:
         count: How many there must be. Another number, or a repeated label, raises InputError.
     """
 
+    has_final = False
+    """Whether a world with these states has a last action on which a final payment is made."""
+
     def __init__(self, kind: str, labels: Iterable[Any] | None, count: int) -> None:
         """Store `labels`, or 0, 1, 2, ... for None, and check that `count` are distinct."""
         self.kind = kind
@@ -159,9 +162,33 @@ class Labels:
 
     def __eq__(self, other: object) -> bool:
         """Return whether `other` has equal labels in the same order, and the same index name."""
-        if not isinstance(other, Labels):
+        if not isinstance(other, Labels) or type(other) is not type(self):
             return False
         return self.index.name == other.index.name and self.index.equals(other.index)
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the columns in which a table shows one of these labels."""
+        return [self.kind]
+
+    @property
+    def times(self) -> np.ndarray | None:
+        """The time of each labelled state if time is one of its variables, and otherwise None."""
+        return None
+
+    @property
+    def on_grid(self) -> "Labels":
+        """These labels, less those of any states that lie between the points of a grid."""
+        return self
+
+    def columns(self, positions: np.ndarray) -> dict[str, Any]:
+        """Return the columns, by their `names`, that show the labels at these positions."""
+        return {self.kind: self.index[positions]}
+
+    def having(self, name: str) -> tuple["Labels", np.ndarray]:
+        """Return the values of the column `name`, and the position among them of each label's."""
+        check_choice("variable", name, self.names)
+        return self, np.arange(len(self))
 
     def name(self, position: Any) -> str:
         """Return text such as `state 'home'` for the label at `position`, to use in a message."""

@@ -5,5 +5,14 @@ from irlnx.worlds.estimation import EstimatedWorld, estimate_world
 from irlnx.worlds.sampled.world import SampledWorld
 from irlnx.worlds.tabular import MDP
 from irlnx.worlds.transition_reward import TransitionReward
+from irlnx.worlds.variables.declarations import Grid, Markov
 
-__all__ = ["MDP", "EstimatedWorld", "SampledWorld", "TransitionReward", "estimate_world"]
+__all__ = [
+    "MDP",
+    "EstimatedWorld",
+    "Grid",
+    "Markov",
+    "SampledWorld",
+    "TransitionReward",
+    "estimate_world",
+]

@@ -1,12 +1,14 @@
 """What every kind of world offers. Code asks a world what it can do, and does not test its type."""
 
 import abc
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import pandas as pd
 
 from irlnx.errors import InputError
 from irlnx.kernels.dynamics import Dynamics
+from irlnx.parameters import Unknown
 from irlnx.tables.labels import Labels, pair_name
 
 
@@ -27,6 +29,8 @@ class World(abc.ABC):
             listed with its probability. Only such a world has `matrix`, `transitions` and
             `initial`, and only there can episodes be drawn or whole distributions be computed.
         _is_dated: Whether an episode is one choice between payments that arrive after `delays`.
+        _is_factored: Whether the expectation is taken one independent variable at a time, so that
+            the transitions are listed only if something needs each of them.
     """
 
     terminal: Any
@@ -37,6 +41,7 @@ class World(abc.ABC):
     _actions: Labels
     _is_tabular: ClassVar[bool] = False
     _is_dated: ClassVar[bool] = False
+    _is_factored: ClassVar[bool] = False
 
     @property
     def n_states(self) -> int:
@@ -78,6 +83,25 @@ class World(abc.ABC):
     def _has_random_outcomes(self) -> bool:
         """Whether some action may have several outcomes, so that an attitude to risk matters."""
         return True
+
+    @property
+    def _times(self) -> Any:
+        """Each state's time if time is one of the world's variables, and otherwise None."""
+        return None
+
+    @property
+    def _planned_in(self) -> Any:
+        """The world in which agents plan: the one that they believe in, or else this one."""
+        return self
+
+    @property
+    def _parameters(self) -> dict[str, Unknown]:
+        """The unknowns of the transitions, and of what agents believe of them, by name."""
+        return {}
+
+    def _with_params(self, params: Mapping[str, Any]) -> Any:
+        """Return the world with those of its `_parameters` that `params` names at those values."""
+        return self
 
     def _check_tabular(self, what: str) -> None:
         """Raise InputError unless this world lists every state and transition probability.

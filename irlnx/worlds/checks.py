@@ -44,10 +44,11 @@ def check_size(n_states: int, n_actions: int, labelled: bool = False) -> None:
     memory.require(_BYTES_PER_PAIR * n_states * n_actions, what, remedy, host=True)
 
 
-def terminal_mask(terminal: Any, states: Labels) -> np.ndarray:
+def terminal_mask(terminal: Any, states: Labels, what: str = "terminal") -> np.ndarray:
     """Convert a user's `terminal=` argument to a bool [S] that marks the terminal states.
 
     It may be such a mask, also of 0 and 1; one or several labels of `states`; or None for no state.
+    `what` is the argument's name in a message.
     """
     mask = np.zeros(len(states), bool)
     if terminal is None:
@@ -58,18 +59,18 @@ def terminal_mask(terminal: Any, states: Labels) -> np.ndarray:
     ):
         terminal = states.aligned(terminal).to_numpy(bool)
     if isinstance(terminal, list | tuple | set) and any(isinstance(x, tuple) for x in terminal):
-        mask[states.find(list(terminal), lambda _: "terminal")] = True
+        mask[states.find(list(terminal), lambda _: what)] = True
         return mask
     if isinstance(terminal, Mapping):
-        raise InputError(f"terminal must be a list of labels or a bool [S], not {terminal!r}.")
+        raise InputError(f"{what} must be a list of labels or a bool [S], not {terminal!r}.")
     given = np.atleast_1d(list(terminal) if isinstance(terminal, set) else terminal)
     if given.dtype == bool:
-        check_shape("terminal", given, mask.shape, "[S]")
+        check_shape(what, given, mask.shape, "[S]")
         return given.copy()
     # A label for every state would leave nothing to decide, so this is a mask of 0 and 1.
     if given.shape == mask.shape and given.dtype.kind in "iuf" and np.isin(given, (0, 1)).all():
         return given.astype(bool)
-    mask[states.find(given.ravel(), lambda _: "terminal")] = True
+    mask[states.find(given.ravel(), lambda _: what)] = True
     return mask
 
 
@@ -101,7 +102,8 @@ def check_every_state_acts(available: np.ndarray, terminal: np.ndarray, states: 
         more = f" {len(stuck) - 5:,} more states have none." if len(stuck) > 5 else ""
         raise InputError(
             f"Non-terminal {states.name(stuck[0])} has no available action. Give it one, or if "
-            f"episodes end there, {remedy}.{more}"
+            f"episodes end there, {remedy}.{more} In a network whose trips each have a goal, pass "
+            "dead_ends=True to MDP.from_table."
         )
 
 

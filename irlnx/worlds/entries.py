@@ -8,8 +8,9 @@ import pandas as pd
 from scipy import sparse
 
 from irlnx.errors import InputError
-from irlnx.tables.labels import Labels, as_typed, labels_from
+from irlnx.tables.labels import Labels, as_list, as_typed, labels_from
 from irlnx.tables.reader import Source, read_table
+from irlnx.tables.table import Table
 from irlnx.worlds import checks
 
 Names = Iterable[Any] | None
@@ -53,6 +54,14 @@ def from_dense(P: Any, states: Names, actions: Names) -> Entries:
     if isinstance(P, list | tuple) and isinstance(P[0], pd.DataFrame):
         p = np.array([labels[0].aligned(labels[1].aligned(part), 1) for part in P], float)
     return Entries(sparse.coo_array(p.reshape(-1, len(p))), *labels, hint=hint)
+
+
+def by_period(P: Any, states: Names, actions: Names) -> list[Entries]:
+    """Convert a dense array P[T, S, A, S'] to `Entries` for each time. Any other `P` gives none."""
+    if sparse.issparse(P) or is_list_of_matrices(P) or checks.as_numbers("P", P).ndim != 4:
+        return []
+    states, actions = (None if x is None else as_list("label", x) for x in (states, actions))
+    return [from_dense(period, states, actions) for period in P]
 
 
 def from_sparse(matrix: Any, states: Names, actions: Names, pairs: Any) -> Entries:
@@ -137,14 +146,16 @@ def _spread(matrix: Any, pairs: Any) -> tuple[sparse.coo_array, np.ndarray]:
     return sparse.coo_array((entries.data, (pair[entries.row], entries.col)), shape), listed
 
 
-def from_table(source: Source, states: Names, actions: Names) -> Entries:
+def from_table(source: Source, states: Names, actions: Names, time: str | None) -> list[Entries]:
     """Read a table of state, action, next_state and any probability into sparse `Entries`.
 
     `states` and `actions` list the labels in order, or are None to take them from the table. With
     no column of probabilities, each is 1. Raise InputError if a transition has two rows.
+
+    If `time` names a column, the result has the entries of each time. Otherwise it has one item.
     """
     columns = ("state", "action", "next_state")
-    table = read_table(source, columns, ["probability"])
+    table = read_table(source, [*columns, *filter(None, [time])], ["probability", "time"])
     state, action, target = map(table.cells, columns)
     labels = (
         labels_from("state", states, [*as_typed(state.unique()), *as_typed(target.unique())]),
@@ -155,23 +166,50 @@ def from_table(source: Source, states: Names, actions: Names) -> Entries:
     pair = labels[0].find(state, table.place) * shape[1]
     pair += labels[1].find(action, table.place)
     lands = labels[0].find(target, table.place)
-    key = pair * shape[0] + lands
+    times = np.zeros(len(table), int) if time is None else _times(table, time)
+    key = (times * shape[0] * shape[1] + pair) * shape[0] + lands
     if (again := pd.Index(key).duplicated()).any():
         row = again.argmax()
+        by_time = " If they hold at different times, pass time='time'."
         raise InputError(
             f"{table.place(row)} is a duplicate of {table.place(np.argmax(key == key[row]))}: "
             "the same state, action and next_state. Keep one, with their total probability. If "
             "they pay differently, give each its own next_state."
+            + (by_time if time is None and "time" in table else "")
         )
     weighted = "probability" in table
     probability = table.numbers("probability") if weighted else np.ones(len(table))
-    listed = np.zeros(shape, bool)
-    listed.flat[pair] = True
-    return Entries(
-        sparse.coo_array((probability, (pair, lands)), (listed.size, shape[0])),
-        *labels,
-        listed,
-        "" if weighted else " With no 'probability' column, each row counts as certain.",
-        lambda row: f" ({table.place(row)})",
-        source.index if isinstance(source, pd.DataFrame) and source.index.nlevels == 1 else None,
-    )
+    hint = "" if weighted else " With no 'probability' column, each row counts as certain."
+    if time is None and "time" in table:
+        hint = " If the transitions change with time, pass time='time'." + hint
+    is_labelled = isinstance(source, pd.DataFrame) and source.index.nlevels == 1
+
+    def entries(rows: np.ndarray) -> Entries:
+        listed = np.zeros(shape, bool)
+        listed.flat[pair[rows]] = True
+        return Entries(
+            sparse.coo_array(
+                (probability[rows], (pair[rows], lands[rows])), (listed.size, shape[0])
+            ),
+            *labels,
+            listed,
+            hint,
+            lambda row: f" ({table.place(rows[row])})",
+            source.index if is_labelled else None,  # type: ignore[union-attr]
+        )
+
+    order = np.argsort(times, kind="stable")
+    return [entries(rows) for rows in np.split(order, np.flatnonzero(np.diff(times[order])) + 1)]
+
+
+def _times(table: Table, column: str) -> np.ndarray:
+    """Return a column of times as integers, or raise InputError unless it has 0, 1, 2, ... alone."""
+    times = table.numbers(column)
+    distinct = np.unique(times)
+    if (wrong := distinct != np.arange(len(distinct))).any():
+        row = np.argmax(times == distinct[wrong.argmax()])
+        raise InputError(
+            f"{table.place(row)}: {column!r} is {times[row]:g}, and no row has the time "
+            f"{wrong.argmax()}. Number the times 0, 1, 2, ..., with none left out."
+        )
+    return times.astype(np.int64)

@@ -10,6 +10,7 @@ from scipy import sparse
 
 from irlnx.errors import InputError
 from irlnx.pytree import as_floats
+from irlnx.tables.reader import Source, read_table
 from irlnx.tables.table import column_key
 from irlnx.worlds.checks import as_numbers
 from irlnx.worlds.entries import by_pair, is_list_of_matrices
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 KEYS = ("state", "action", "next_state")
 
 _TIMES = ("time", "t", "step", "period")
-_NO_TIME = "A reward cannot depend on the time, unless that is made part of the state."
+_NO_TIME = "For a reward that depends on the time, make that a variable with mdp.with_time()."
 
 
 class Ordered(NamedTuple):
@@ -103,6 +104,61 @@ def from_index(mdp: "MDP", index: pd.Index, rows: np.ndarray, origin: str) -> Or
     else:
         keys = [index.get_level_values(level) for level in order]
     return from_keys(mdp, keys, rows, origin, lambda row: f"{origin}, row {index[int(row)]}")
+
+
+def from_variables(
+    mdp: "MDP", source: Source, names: Sequence[str]
+) -> tuple[np.ndarray, list[str]]:
+    """Read features from a table with columns for some of a world's variables, and any action.
+
+    A row holds for every state that has its values. Each available action needs exactly one, but
+    the final payment is zero unless it has its own. `names` are the features' columns, or empty for
+    all the others. The result is the features [S, A, F] and their names.
+    """
+    states: Any = mdp._states
+    rows = read_table(source, names)
+    variables = [name for name in states.names if name in rows]
+    keys = [*variables, *(["action"] if "action" in rows else [])]
+    if not keys or any(f"next_{name}" in rows for name in states.names):
+        raise InputError(
+            f"{rows.origin} needs columns for some of {[*states.names, 'action']}, and none for "
+            "the next state. For features by transition, use mdp.transitions."
+        )
+    names = list(names) or rows.other_columns(*keys)
+    if not names:
+        raise InputError(f"{rows.origin} has no features. Add a column for each.")
+    given = np.zeros(len(rows), np.int64)
+    wanted = np.zeros((mdp.n_states, 1), np.int64)
+    for name in variables:
+        variable = states.encoding.variables[name]
+        codes = variable.codes(variable.read(rows, name))
+        if (codes < 0).any():
+            raise InputError(
+                f"{rows.place(codes.argmin())}: {name!r} is between grid points. Give features at "
+                "the points, or use Linear.from_function."
+            )
+        given = given * len(variable) + codes
+        wanted = wanted * len(variable) + states.having(name)[1][:, None]
+    if "action" in rows:
+        given = given * mdp.n_actions + mdp._actions.find(rows.cells("action"), rows.place)
+        wanted = wanted * mdp.n_actions + np.arange(mdp.n_actions)
+    if (again := pd.Index(given).duplicated()).any():
+        raise InputError(
+            f"{rows.place(again.argmax())} has the {keys} of an earlier row; keep one."
+        )
+    found = pd.Index(given).get_indexer(wanted.ravel()).reshape(wanted.shape)
+    found = np.broadcast_to(found, mdp.available.shape).copy()
+    needed = mdp.available.copy()
+    if states.has_final:
+        needed[:, -1] = False
+        found[:, -1] = found[:, -1] if "action" in rows else -1
+    if (missing := needed & (found < 0)).any():
+        raise InputError(
+            f"{rows.origin} has no row for {mdp._name(*np.argwhere(missing)[0])}. Add one, with "
+            "zeros if nothing is paid there."
+        )
+    values = np.stack([rows.numbers(name) for name in names], -1)
+    return np.where(found[..., None] < 0, 0, values[found]), names
 
 
 def _may_be(name: Any, level: int, key: int) -> bool:

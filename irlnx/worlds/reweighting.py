@@ -41,7 +41,7 @@ def fields(mdp: "MDP", given: Any) -> dict[str, Any]:
     numbers = mdp._matrix_of(np.arange(len(chances)) + 1.0)
     layout = Dynamics.from_csr(numbers, mdp.available, mdp._structure.heights)
     return {
-        "_edges": mdp._edges._with(probability=chances),
+        "_listed": mdp._edges._with(probability=chances),
         "_dynamics": jax.tree.map(filled, layout),
         "_structure": mdp._structure.reweighted(None if traced else mdp._matrix_of(chances)),
     }

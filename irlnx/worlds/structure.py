@@ -76,10 +76,32 @@ class Structure:
         """Return a mask [S] of the states reachable from the mask `states`, including those."""
         from scipy.sparse import csgraph
 
+        return (
+            csgraph.dijkstra(self._graph(), indices=np.flatnonzero(states), min_only=True) < np.inf
+        )
+
+    def reaching(self, targets: np.ndarray) -> np.ndarray:
+        """Return a mask [G, S] of the states from which each of G masks [S] can be reached."""
+        from scipy.sparse import csgraph
+
+        # Each search goes backwards from a node of its own, which is joined to its targets.
+        count = len(self._available)
+        graph = sparse.vstack([self._graph().T.tocsr(), sparse.csr_array(targets)], "csr", float)
+        graph.resize(graph.shape[0], graph.shape[0])
+        found = np.zeros(targets.shape, bool)
+        for i, row in enumerate(found):
+            row[csgraph.breadth_first_order(graph, count + i, return_predecessors=False)[1:]] = True
+        return found
+
+    def _graph(self) -> sparse.csr_array:
+        """Return a matrix [S, S] with an entry wherever some action can lead from state to state."""
         moves = self._matrix.tocoo()
         count, n_actions = self._available.shape
-        graph = sparse.csr_array((moves.data, (moves.row // n_actions, moves.col)), (count, count))
-        return csgraph.dijkstra(graph, indices=np.flatnonzero(states), min_only=True) < np.inf
+        return sparse.csr_array((moves.data, (moves.row // n_actions, moves.col)), (count, count))
+
+    def _expect(self, values: np.ndarray) -> np.ndarray:
+        """Return the expectation [S, A] of each state's `values` after one step."""
+        return (self._chances @ values).reshape(self._available.shape)
 
     def lifetime(self, itemsize: int) -> int | None:
         """Return a number of steps by which an episode has almost surely ended, under any policy.
@@ -102,7 +124,7 @@ class Structure:
             return found
         alive = self._available.any(1).astype(float)
         for steps in range(1, MAX_LIFETIME + 1):
-            alive = (self._chances @ alive).reshape(self._available.shape).max(1)
+            alive = self._expect(alive).max(1)
             # Only some lengths are used, so that similar worlds share compiled code.
             if steps % max(32, 2 ** (steps.bit_length() - 3)) == 0:
                 found = {n: steps for n, most in _NEGLIGIBLE.items() if alive.max() <= most} | found

@@ -1,7 +1,8 @@
 """A tabular world, without its reward."""
 
+import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 import jax
@@ -19,10 +20,11 @@ from irlnx.kernels.operators.equivalents import CertaintyEquivalent
 from irlnx.kernels.operators.expectation import Listing
 from irlnx.kernels.operators.gathers import without_scatters
 from irlnx.kernels.operators.products import SMALL_WORLD
+from irlnx.parameters import Unknown
 from irlnx.pytree import AnyArray, Node, as_floats, cast, is_traced, static
 from irlnx.tables.labels import Labels, pair_name
 from irlnx.tables.reader import Source
-from irlnx.worlds import checks, entries, labelled, reweighting
+from irlnx.worlds import beliefs, checks, entries, labelled, reweighting
 from irlnx.worlds.base import FiniteWorld
 from irlnx.worlds.structure import Structure
 from irlnx.worlds.transition_reward import TransitionReward, averaged
@@ -35,7 +37,8 @@ class MDP(Node, FiniteWorld):
         terminal: Bool [S]. An episode ends on entering one of these.
         available: Bool [S, A]. It is false throughout a terminal state.
         initial: The distribution [S] of the first state.
-        horizon: The most decisions in an episode, or None.
+        horizon: The most decisions in an episode, or None. It is None too if time is one of the
+            variables, and `depth` then has that number.
         delays: In a world from `read_choices`, when each option pays, [S, A]. Otherwise None.
 
     Probabilities are kept in float64 whatever JAX's settings, and cast when they are used.
@@ -44,13 +47,17 @@ class MDP(Node, FiniteWorld):
     terminal: Bool[AnyArray, " S"]
     available: Bool[AnyArray, "S A"]
     initial: Float[AnyArray, " S"]
-    _edges: Edges
+    _listed: Edges | None
     _dynamics: Dynamics
     horizon: int | None = static()
     _states: Labels = static()
     _actions: Labels = static()
     _structure: Structure = static()
     delays: Float[AnyArray, "S A"] | None = None
+    _rules: Any = static(default=None)  # The functions from which it was built, if it was.
+    _unknown: Any = static(default=None)  # The map from its unknowns to its probabilities.
+    _values: Any = None  # The values of those unknowns, by name.
+    _believed: Any = None  # The world in which agents plan, if it is not this one.
     _is_tabular: ClassVar[bool] = True
 
     @classmethod
@@ -64,25 +71,31 @@ class MDP(Node, FiniteWorld):
         *,
         states: Iterable[Any] | None = None,
         actions: Iterable[Any] | None = None,
-    ) -> Self:
+        final: bool = False,
+    ) -> "MDP":
         """Build a world from its transition probabilities P[S, A, S'].
 
         Args:
             P: Transition probabilities. Rows of terminal states and unavailable actions are
-                ignored; the others must sum to 1, up to float32 rounding.
+                ignored; the others must sum to 1, up to float32 rounding. With a first axis for
+                the time, [T, S, A, S'], the result is as `with_time` gives it.
             terminal: A bool [S], or a list of labels. By default no state is.
-            available: A bool [S, A]. By default every action is.
+            available: A bool [S, A], or [T, S, A] if `P` has a time. By default every action is.
             initial: A distribution [S], a label, or a mapping from labels to probabilities. By
                 default it is uniform over non-terminal states.
             horizon: The most decisions in an episode.
             states: Labels, by default 0, 1, 2, ...
             actions: Labels, by default 0, 1, 2, ...
+            final: As for `with_time`.
 
         >>> MDP.from_dense([[[0.5, 0.5]], [[0, 0]]], terminal=[False, True])
         MDP(2 states, 1 action, 2 transitions, cyclic)
         """
+        if periods := entries.by_period(P, states, actions):
+            return _of_periods(periods, terminal, available, initial, horizon, final)
         found = entries.from_dense(P, states, actions)
-        return cls._build(found, terminal, available, initial, horizon)
+        world = cls._build(found, terminal, available, initial, horizon)
+        return world.with_time(final=True) if final else world
 
     @classmethod
     def from_sparse(
@@ -120,7 +133,10 @@ class MDP(Node, FiniteWorld):
         *,
         states: Iterable[Any] | None = None,
         actions: Iterable[Any] | None = None,
-    ) -> Self:
+        time: str | None = None,
+        final: bool = False,
+        dead_ends: bool = False,
+    ) -> "MDP":
         """Build a world from a table with the columns state, action, next_state[, probability].
 
         `source` is a path or a DataFrame.
@@ -129,12 +145,79 @@ class MDP(Node, FiniteWorld):
         as they first appear, unless `states` or `actions` gives an order. The other arguments are
         `from_dense`'s.
 
+        `time` names a column of the times 0, 1, 2, ..., if the transitions change with time. The
+        result is then as `with_time` gives it.
+
+        `dead_ends=True` takes every state with no row as terminal. It is for a network in which
+        each trip has a goal, since a trip avoids every terminal state but its own.
+
         >>> rows = {"state": ["in", "in"], "action": ["stay", "go"], "next_state": ["in", "out"]}
         >>> MDP.from_table(pd.DataFrame(rows), terminal=["out"]).states.tolist()
         ['in', 'out']
         """
-        found = entries.from_table(source, states, actions)
-        return cls._build(found, terminal, available, initial, horizon)
+        periods = entries.from_table(source, states, actions, time)
+        if dead_ends:
+            has_exit = np.any([x.listed.any(1) for x in periods if x.listed is not None], 0)
+            terminal = checks.terminal_mask(terminal, periods[0].states) | ~has_exit
+        if time is not None:
+            return _of_periods(periods, terminal, available, initial, horizon, final)
+        world = cls._build(periods[0], terminal, available, initial, horizon)
+        return world.with_time(final=True) if final else world
+
+    @classmethod
+    def from_function(
+        cls,
+        step: Callable[..., Any],
+        variables: Mapping[str, Any],
+        actions: Iterable[Any],
+        available: Callable[..., Any] | None = None,
+        terminal: Callable[..., Any] | None = None,
+        initial: Any = None,
+        horizon: int | None = None,
+        unknowns: Mapping[str, Unknown] | None = None,
+        *,
+        final: bool = False,
+    ) -> "MDP":
+        """Build a world from named variables and a function that takes one step.
+
+        Each function gets `x`, a dict with an array of each variable's values in many states, and
+        one action's label.
+
+        Args:
+            step: `step(x, action)` returns a dict of the variables that change, or a list of
+                (probability, dict). It is called only where the action is available.
+            variables: By name, each variable's values, as a list, a range, a `Grid` or a `Markov`.
+            actions: The actions' labels.
+            available: `available(x, action)` says where an action can be taken; by default, always.
+            terminal: `terminal(x)` says where an episode ends; by default, nowhere.
+            initial: The starting states, as a table or a dict with a column for each variable, and
+                perhaps `probability`. If it is given, only the states that can be reached are kept.
+            horizon: The most decisions in an episode. Time is then a variable, `x["time"]`.
+            unknowns: Parameters of the probabilities, which `learn=` can name. The call is then
+                `step(x, action, params)`, which must use `jax.numpy` on the params.
+            final: As for `with_time`. It needs no horizon here.
+
+        >>> def step(x, action):
+        ...     return {"stock": x["stock"] - (action == "sell") * (x["stock"] > 0)}
+        >>> shop = MDP.from_function(step, {"stock": range(10)}, ["hold", "sell"],
+        ...                          initial={"stock": 2}, horizon=3)
+        >>> shop.states[:3].tolist()
+        [(0, 2), (1, 1), (1, 2)]
+        """
+        from irlnx.worlds.variables import building
+
+        rules = building.checked_rules(
+            step,
+            variables,
+            actions,
+            initial,
+            unknowns,
+            available=available,
+            terminal=terminal,
+            horizon=horizon,
+            final=final,
+        )
+        return building.world_of(rules)
 
     @classmethod
     def _build(
@@ -190,9 +273,26 @@ class MDP(Node, FiniteWorld):
             structure,
         )
 
+    @classmethod
+    def _of_matrix(
+        cls,
+        matrix: sparse.csr_array,
+        available: np.ndarray,
+        initial: np.ndarray,
+        states: Labels,
+        actions: Labels,
+    ) -> Self:
+        """Build a world with no horizon from a transition matrix [S * A, S] that needs no checks."""
+        structure = Structure(matrix, available)
+        pair = np.arange(available.size, dtype=matrix.indices.dtype).repeat(np.diff(matrix.indptr))
+        edges = Edges.of(pair, matrix.indices, matrix.data, available.shape)
+        dynamics = Dynamics.from_csr(matrix, available, structure.heights)
+        terminal = ~available.any(1)
+        return cls(terminal, available, initial, edges, dynamics, None, states, actions, structure)
+
     @property
     def states(self) -> pd.Index:
-        """The states' labels, in the order of every array."""
+        """The states' labels, in the order of every array. Variables give a MultiIndex."""
         return self._states.index
 
     @property
@@ -216,20 +316,133 @@ class MDP(Node, FiniteWorld):
 
         They keep a table's order; from an array they are sorted by state, action and next state.
         Those that are ignored or have probability zero are not stored. `from_table` can read it.
+
+        A world with variables has their columns in place of `state` and `next_state`, such as
+        `stock` and `next_stock`. Those of the next state are empty after an episode's last step.
         """
         state, action = np.divmod(self._pair, self.n_actions)
+        following = self._states.columns(np.asarray(self._target))
         return pd.DataFrame(
-            {
-                "state": self.states[state],
-                "action": self.actions[action],
-                "next_state": self.states[np.asarray(self._target)],
-                "probability": self._probability,
-            }
+            self._states.columns(state)
+            | {"action": self.actions[action]}
+            | {f"next_{name}": values for name, values in following.items()}
+            | {"probability": self._probability}
         )
 
-    def with_horizon(self, horizon: int | None) -> Self:
-        """Return this world with another horizon, or with none."""
-        return self._with(horizon=None if horizon is None else check_count("horizon", horizon))
+    def with_horizon(self, horizon: int | None) -> "MDP":
+        """Return this world with another horizon, or with none.
+
+        If time is one of its variables, the world is built again from its functions.
+        """
+        horizon = None if horizon is None else check_count("horizon", horizon)
+        if self._states.times is not None:
+            return self._rebuilt("with_horizon", horizon=horizon)
+        believed = None if self._believed is None else self._believed.with_horizon(horizon)
+        return self._with(horizon=horizon, _believed=believed)
+
+    def with_time(self, *, final: bool = False) -> "MDP":
+        """Return this world with time as a variable, so that rewards may depend on it.
+
+        Its states are the pairs of a time and a state that can be reached within the horizon, and
+        one more in which every episode ends. So Q has no time axis. `timed_reward` makes a reward.
+
+        Args:
+            final: Whether there is a final payment. One step after an episode's last decision, the
+                state in which it ended then has one action, `"end"`, whose reward is that payment.
+
+        >>> coin = MDP.from_dense([[[0.5, 0.5]], [[0, 1]]], initial=0, horizon=2)
+        >>> coin.with_time().states[:3].tolist()
+        [(0, 0), (1, 0), (1, 1)]
+        """
+        from irlnx.worlds import timed
+
+        if self._states.times is not None and final in (False, self._states.has_final):
+            return self
+        if self._states.times is not None:
+            return self._rebuilt("with_time", final=True)
+        if self.horizon is None:
+            raise InputError("Time needs a horizon. Pass horizon=, or use mdp.with_horizon(n).")
+        if self._states.names != ["state"] or self._rules is not None:
+            return self._rebuilt(
+                "with_time", horizon=self.horizon, final=final or self._states.has_final
+            )
+        if self._believed is not None:
+            raise InputError("Use with_time on both worlds first, and then with_belief.")
+        period = entries.Entries(self.matrix.tocoo(), self._states, self._actions)
+        starts_anywhere = not np.ptp(self.initial[~self.terminal])
+        initial = None if starts_anywhere else self.initial
+        return timed.of_periods(
+            [period] * self.horizon, self.terminal, self.available, initial, final
+        )
+
+    def _rebuilt(self, verb: str, **changes: Any) -> "MDP":
+        """Build the world again from its functions, with other arguments and the same unknowns."""
+        from irlnx.worlds.variables import building
+
+        if self._rules is None:
+            raise InputError(
+                f"{verb} would build this world again, and it no longer has what it was built from. "
+                "Build it with the horizon that you want."
+            )
+        world = building.with_all_times(dataclasses.replace(self._rules, **changes))
+        return self._with_same_beliefs(world, lambda x: x._rebuilt(verb, **changes))
+
+    def _including(self, states: Any) -> "MDP":
+        """Return the world with these `states`, which are its own and some between grid points."""
+        from irlnx.worlds.variables import building
+
+        if states == self._states:
+            return self
+        if self._rules is None:
+            raise InputError(
+                "Decisions between grid points need the functions that this world was built from, "
+                "and a changed copy has lost them. Make the change in MDP.from_function."
+            )
+        if vars(self).get("_wider") is None or vars(self)["_wider"]._states != states:
+            world = building.in_states(self._rules, states)._with(horizon=self.horizon)
+            vars(self)["_wider"] = self._with_same_beliefs(world, lambda x: x._including(states))
+        return vars(self)["_wider"]
+
+    def _with_same_beliefs(self, world: "MDP", change: Callable[["MDP"], "MDP"]) -> "MDP":
+        """Give a `world` that `change` made of this one the same unknowns' values, and belief."""
+        world = world._with_params(self._values or {})
+        if self._believed is None or world._believed is not None:
+            return world
+        return world.with_belief(change(self._believed))
+
+    def with_belief(self, belief: "MDP | Mapping[str, Any] | None") -> "MDP":
+        """Return the world in which agents plan as if it were another, and act in this one.
+
+        Q and policies come from the believed world. Episodes, occupancy and welfare come from this.
+
+        Args:
+            belief: A world with the same states and actions; or the values that agents believe this
+                world's unknowns to have; or None, for the truth.
+        """
+        return beliefs.with_belief(self, belief)
+
+    def with_goal(self, goal: Any) -> "MDP":
+        """Return the world in which `goal` is terminal, and no move is sure to put it out of reach.
+
+        The states and actions stay as they are, so rewards carry over.
+
+        Args:
+            goal: A state, or a list of states. A dict, such as `{"node": 3}`, stands for all the
+                states in which some variables have those values.
+        """
+        from irlnx.worlds import goals
+
+        return goals.with_goal(self, goal)
+
+    def without(self, states: Any) -> "MDP":
+        """Return the world in which some states are closed, such as the links of a road network.
+
+        No move can enter them, or a state that their closing leaves with no way out. The states and
+        actions stay as they are, so rewards carry over. `states` is as `with_goal` takes a goal.
+        """
+        from irlnx.worlds import goals
+
+        return goals.without(self, states)
 
     def with_probabilities(self, probabilities: Any) -> Self:
         """Return a copy with other probabilities on the same transitions. They may be traced.
@@ -247,7 +460,8 @@ class MDP(Node, FiniteWorld):
         >>> print(jax.grad(tosses)(0.5))
         4.0
         """
-        return self._with(**reweighting.fields(self, probabilities))
+        fields = reweighting.fields(self, probabilities)
+        return self._with(**fields, _rules=None, _unknown=None, _values=None)
 
     def state_reward(self, reward: Any) -> Any:
         """Return the reward [..., S, A] that pays `reward[..., s]` for any action taken in s."""
@@ -258,6 +472,18 @@ class MDP(Node, FiniteWorld):
             )
         return reward[..., None].repeat(self.n_actions, -1)
 
+    def timed_reward(self, reward: Any, final: Any = None) -> Any:
+        """Return the reward in a world from `with_time`, given arrays over the original states.
+
+        Args:
+            reward: [..., T, S, A], or [S, A] if it is the same at all times.
+            final: The payment one step after an episode ends in each state: [S], or [..., T + 1, S]
+                by the time at which it ends.
+        """
+        from irlnx.worlds import timed
+
+        return timed.spread(self, reward, final)
+
     def transition_reward(self, reward: Any) -> TransitionReward:
         """Build a `TransitionReward`, which depends on the next state as well as state and action.
 
@@ -267,6 +493,38 @@ class MDP(Node, FiniteWorld):
         """
         values, full = labelled.by_transition(self, reward, "A transition reward")
         return TransitionReward(values, averaged(self._edges, values), full)._made_for(self._edges)
+
+    @property
+    def _planned_in(self) -> "MDP":
+        return self if self._believed is None else self._believed
+
+    @property
+    def _parameters(self) -> dict[str, Unknown]:
+        return beliefs.parameters(self)
+
+    def _with_params(self, params: Mapping[str, Any]) -> "MDP":
+        return beliefs.with_params(self, params)
+
+    @property
+    def _edges(self) -> Edges:
+        """The list of the world's transitions."""
+        assert self._listed is not None
+        return self._listed
+
+    @property
+    def _structure_in_full(self) -> Structure:
+        """The facts about the graph that need each transition to be listed."""
+        return self._structure
+
+    def _can_follow(self, pair: np.ndarray, following: np.ndarray) -> np.ndarray:
+        """Return whether each pair s * A + a can lead to the state at its place in `following`."""
+        steps = pair * self.n_states + following
+        possible = np.asarray(self._pair, np.int64) * self.n_states + np.asarray(self._target)
+        if self._unknown is None:  # Otherwise a probability of zero is only a starting value.
+            possible = possible[np.asarray(self._probability) > 0]
+        if (size := self.available.size * self.n_states) <= len(steps):
+            return (np.bincount(possible, minlength=size) > 0)[steps]
+        return pd.Index(steps).isin(possible)
 
     @property
     def _pair(self) -> Any:
@@ -296,6 +554,10 @@ class MDP(Node, FiniteWorld):
     @property
     def _n_transitions(self) -> int:
         return len(self._pair)
+
+    @property
+    def _times(self) -> np.ndarray | None:
+        return self._states.times
 
     @property
     def _endless_state(self) -> int | None:
@@ -417,9 +679,40 @@ class MDP(Node, FiniteWorld):
         """Return this world with only the actions in the mask `available`, [S, A]."""
         moves = sparse.coo_array((self._probability, (self._pair, self._target)), self.matrix.shape)
         listed = entries.Entries(moves, self._states, self._actions)
-        return MDP._build(listed, self.terminal, available, self.initial, self.horizon)
+        world = MDP._build(listed, self.terminal, available, self.initial, self.horizon)
+        return self._believing_likewise(world, available)
+
+    def _believing_likewise(self, world: "MDP", available: np.ndarray) -> "MDP":
+        """Give `world`, which is this one with fewer actions, this one's belief with those alone."""
+        if self._believed is None:
+            return world
+        return world._with(_believed=self._believed._restricted(available))
 
     def __repr__(self) -> str:
-        sizes = {"state": self.n_states, "action": self.n_actions, "transition": len(self._pair)}
+        sizes = {
+            "state": self.n_states,
+            "action": self.n_actions,
+            "transition": self._n_transitions,
+        }
         shape = "cyclic" if self.depth is None else f"acyclic with depth {self.depth}"
+        if self._states.names != ["state"]:
+            shape += f", variables {', '.join(self._states.names)}"
         return self._described("MDP", sizes, shape)
+
+
+def _of_periods(
+    periods: list[entries.Entries],
+    terminal: Any,
+    available: Any,
+    initial: Any,
+    horizon: int | None,
+    final: bool,
+) -> MDP:
+    """Build a world from its transitions at each time. Any `horizon` must be their number."""
+    from irlnx.worlds import timed
+
+    if horizon not in (None, len(periods)):
+        raise InputError(
+            f"The transitions cover {len(periods)} times, and horizon is {horizon}. Drop horizon=."
+        )
+    return timed.of_periods(periods, terminal, available, initial, final)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Float, Integer
+from jaxtyping import Bool, Float, Integer
 from scipy import sparse
 
 from irlnx.kernels.actions import MAX_UNROLL, Table, map_actions, split, total
@@ -122,6 +122,9 @@ class Edges(Expectation):
     @property
     def listing(self) -> Listing:
         return Listing(self.pair.astype(np.int32), self.target.astype(np.int32), self.probability)
+
+    def stopped(self, terminal: Bool[AnyArray, " S"]) -> Expectation:
+        return self._with(probability=self.listing.stopped(terminal, self.shape[1]).probability)
 
     def with_gathers(self) -> "Edges":
         """Return a copy with inverse indices, so that its gradient gathers and does not scatter."""

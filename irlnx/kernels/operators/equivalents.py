@@ -146,6 +146,9 @@ class CertaintyEquivalent(Expectation):
         """Return a copy whose results are stacked over actions, and not given as tuples."""
         return self._with(stacks=True)
 
+    def stopped(self, terminal: Bool[AnyArray, " S"]) -> Expectation:
+        return self._with(real=self.real & ~terminal)
+
     def facing(self, stakes: Stakes) -> Expectation:
         """Return a copy that is bound to one solve's rewards and attitude to risk, for `expect`."""
         reward = finite(stack(stakes.reward))

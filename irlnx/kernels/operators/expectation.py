@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float, Int32
+from jaxtyping import Bool, Float, Int32
 
 from irlnx.kernels.actions import Table
 from irlnx.kernels.aggregated.aggregation import Mean, Reward, Statistic
@@ -33,6 +34,11 @@ class Listing(Node):
     pair: Int32[AnyArray, " N"]
     target: Int32[AnyArray, " N"]
     probability: Float[AnyArray, " N"]
+
+    def stopped(self, terminal: Bool[AnyArray, " S"], n_actions: int) -> "Listing":
+        """Return the list with a probability of zero on each transition from a `terminal` state."""
+        leaves = ~jnp.asarray(terminal)[self.pair // n_actions]
+        return self._with(probability=self.probability * leaves)
 
 
 class Expectation(Node):
@@ -91,6 +97,10 @@ class Expectation(Node):
     def padded(self, n_states: int) -> "Expectation | None":
         """Return the operator with unreachable states added up to `n_states`, or else None."""
         return None
+
+    def stopped(self, terminal: Bool[AnyArray, " S"]) -> "Expectation":
+        """Return the operator in which nothing follows the `terminal` states, which may be traced."""
+        raise NotImplementedError
 
     @property
     def layers(self) -> Any:

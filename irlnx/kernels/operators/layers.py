@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Float, Integer
+from jaxtyping import Bool, Float, Integer
 from scipy import sparse
 
-from irlnx.kernels.actions import MAX_UNROLL, Table, each, from_scan
+from irlnx.kernels.actions import MAX_UNROLL, Table, from_scan, map_actions
 from irlnx.kernels.operators.exchange import Route, exchange
 from irlnx.kernels.operators.expectation import Expectation
 from irlnx.kernels.operators.gathers import Gather
@@ -38,6 +38,7 @@ class Layer(Expectation):
             reads.
         start: The position of its first state in a buffer that holds the layers end to end.
         moves: For each action, the successors' positions in that buffer, and their probabilities.
+            With many actions there is one block, which has the rows of each action in turn.
     """
 
     states: Integer[AnyArray, "*layers width"]
@@ -46,7 +47,13 @@ class Layer(Expectation):
 
     def expect(self, values: Float[Array, "states *batch"]) -> Table:
         """Return E[values(S') | s, a] for this layer's states. `values` is in the layers' order."""
-        return tuple(move @ values for move in self.moves)
+        if not self.stacks:
+            return tuple(move @ values for move in self.moves)
+        return (self.moves[0] @ values).reshape(-1, len(self.states), *values.shape[1:])
+
+    @property
+    def stacks(self) -> bool:
+        return self.moves[0].index.shape[-1] > self.states.shape[-1]
 
     def stored(self, values: Float[Array, "states *batch"]) -> Table:
         """Return E[values(S') | s, a] for this layer's states, just as `expect` does."""
@@ -86,9 +93,17 @@ class Layers(Node):
     def with_gathers(self) -> "Layers":
         """Return a copy with inverse indices, so that its gradient gathers and does not scatter."""
         gathers = self._gathers(Gather.of)
-        if (backward := _predecessors(self.stacked, self.position)) is None:
+        backward = None if self.stacked.stacks else _predecessors(self.stacked, self.position)
+        if backward is None:
             return self._with(gathers=gathers)
         return _ExchangingLayers(self.stacked, self.position, gathers, backward)
+
+    def stopped(self, terminal: Bool[AnyArray, " S"]) -> "Layers":
+        """Return the layers in which nothing follows the `terminal` states, which may be traced."""
+        goes_on = ~jnp.asarray(terminal)[self.stacked.states][:, None]
+        goes_on = jnp.tile(goes_on, self.stacked.moves[0].index.shape[-1] // goes_on.shape[-1])
+        moves = tuple(move._with(weight=move.weight * goes_on) for move in self.stacked.moves)
+        return self._with(stacked=self.stacked._with(moves=moves))
 
     def _gathers(self, gather: Callable[[Any, int], Gather]) -> tuple[Gather, Gather]:
         """Build the gathers that reorder an array from states to layers, and from layers to states.
@@ -108,8 +123,8 @@ class Layers(Node):
             like: An example of the values: a pytree of arrays whose first axis is for states.
         """
         by_layer, by_state = self.gathers or self._gathers(Gather)
-        found = self._scan(step, each(by_layer.rows, given), like)
-        return each(lambda x: by_state.rows(x.reshape(-1, *x.shape[2:])), from_scan(found))
+        found = self._scan(step, _layers_first(map_actions(by_layer.rows, given)), like)
+        return map_actions(lambda x: by_state.rows(x.reshape(-1, *x.shape[2:])), from_scan(found))
 
     def _scan(self, step: Step, given: Table, like: Any) -> Table:
         """Apply `step` to each layer from last to first, and return its outputs stacked by layer.
@@ -164,6 +179,11 @@ class _ExchangingLayers(Layers):
         return lax.scan(advance, (tables, _zeros(leaves, width)), steps, reverse=True)[1]
 
 
+def _layers_first(table: Table) -> Table:
+    """Give a table of arrays [layers, ...] the layers as its first axis, even if it is stacked."""
+    return table if isinstance(table, tuple) else jnp.swapaxes(table, 0, 1)
+
+
 def _zeros(like: Any, rows: int) -> Any:
     """Return a pytree of zeros shaped as `like`, but with `rows` rows in each leaf."""
     return jax.tree.map(lambda x: jnp.zeros((rows, *x.shape[1:]), x.dtype), like)
@@ -202,24 +222,26 @@ def _predecessors(layers: Layer, position: AnyArray) -> Route | None:
     return Route(1 + index[0].size * np.arange(count, dtype=np.int32), sources.copy())
 
 
-def cut(matrix: sparse.csr_array, heights: np.ndarray) -> Layers | None:
+def cut(matrix: sparse.csr_array, heights: np.ndarray, block: int = 1) -> Layers | None:
     """Cut an acyclic world into layers of equal width, or return None if that would not pay.
 
-    It does not pay with many actions, or if padding would multiply the transitions too much.
+    It does not pay if padding would multiply the transitions too much.
 
     Args:
         matrix: The transition probabilities [S * A, S], with P[s, a] in row s * A + a.
         heights: The length of the longest path from each state.
+        block: The width of a layer is a multiple of this.
     """
     n_states = len(heights)
     n_actions = matrix.shape[0] // n_states
     widest = int(np.diff(matrix.indptr).max())
     sizes = np.bincount(heights)[::-1]
     candidates = np.unique([*np.quantile(sizes, [0.5, 0.9, 1]).astype(int), *2 ** np.arange(13)])
+    candidates = -(-candidates[candidates > 0] // block) * block
     width = int(min(candidates, key=lambda w: np.sum(-(-sizes // w)) * (w + _LAYER_COST)))
     padded = -(-sizes // width) * width
     stored = padded.sum() * n_actions * widest
-    if n_actions > MAX_UNROLL or stored > _MOST_PADDING * max(matrix.nnz, matrix.shape[0]):
+    if stored > _MOST_PADDING * max(matrix.nnz, matrix.shape[0]):
         return None
     position = np.empty(n_states, np.uint32)
     gaps = np.cumsum(padded - sizes) - (padded - sizes)
@@ -227,11 +249,14 @@ def cut(matrix: sparse.csr_array, heights: np.ndarray) -> Layers | None:
     states = np.zeros(padded.sum(), np.uint32)
     states[position] = np.arange(n_states)
 
-    def moves(action: int) -> Block:
-        block = Block.from_rows(matrix, states.astype(int) * n_actions + action, 0, widest)
-        block = block.replace(index=position[block.index])
-        return jax.tree.map(lambda x: x.reshape(widest, -1, width).swapaxes(0, 1).copy(), block)
+    by_layer = states.reshape(-1, width)
 
+    def moves(actions: np.ndarray) -> Block:
+        rows = by_layer[:, None].astype(int) * n_actions + actions[:, None]
+        found = Block.from_rows(matrix, rows.ravel(), 0, widest)
+        found = found.replace(index=position[found.index])
+        return jax.tree.map(lambda x: x.reshape(widest, len(rows), -1).swapaxes(0, 1).copy(), found)
+
+    groups = np.arange(n_actions).reshape((1, -1) if n_actions > MAX_UNROLL else (-1, 1))
     starts = np.arange(0, len(states), width, dtype=np.int32)
-    stacked = Layer(states.reshape(-1, width), starts, tuple(map(moves, range(n_actions))))
-    return Layers(stacked, position)
+    return Layers(Layer(by_layer, starts, tuple(map(moves, groups))), position)

@@ -14,12 +14,12 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from scipy import sparse
 
-from irlnx.kernels.actions import MAX_UNROLL, Table, split
+from irlnx.kernels.actions import MAX_UNROLL, Table, each, split
 from irlnx.kernels.operators.expectation import Expectation, Listing
-from irlnx.kernels.operators.storage import BandedMatrix, stored
+from irlnx.kernels.operators.storage import BandedMatrix, stored, widen
 from irlnx.pytree import AnyArray, Node, is_traced, static
 
 SMALL_WORLD = 64
@@ -67,6 +67,7 @@ class Matrices(Expectation):
         layers: The `Layers` of a large acyclic world, or None.
         listed: The same transitions as a list, if the world is sparse and has been given one.
         elimination: The `Elimination` of a world with no horizon, or None.
+        ended: A mask of states whose rows of the matrix count as zero, or None.
     """
 
     moves: tuple[Operator, ...]
@@ -75,6 +76,7 @@ class Matrices(Expectation):
     layers: Any = None
     listed: Listing | None = None
     elimination: Any = None
+    ended: Bool[AnyArray, " S"] | None = None
 
     @classmethod
     def from_csr(cls, matrix: sparse.csr_array, dense: bool) -> "Matrices":
@@ -106,7 +108,19 @@ class Matrices(Expectation):
         if (n_states := dense.shape[1]) > SMALL_WORLD:
             return None
         action, state, target = np.indices((self.n_actions, n_states, n_states), np.int32)
-        return Listing((state * self.n_actions + action).ravel(), target.ravel(), dense.ravel())
+        found = Listing((state * self.n_actions + action).ravel(), target.ravel(), dense.ravel())
+        return found if self.ended is None else found.stopped(self.ended, self.n_actions)
+
+    def stopped(self, terminal: Bool[AnyArray, " S"]) -> Expectation:
+        found = self._with(ended=terminal)
+        if self.listed is not None:
+            found = found._with(listed=self.listed.stopped(terminal, self.n_actions))
+        if self.layers is not None:
+            found = found._with(layers=self.layers.stopped(terminal))
+        if self.elimination is not None:
+            listing = self.elimination.listing.stopped(terminal, self.n_actions)
+            found = found._with(elimination=self.elimination._with(listing=listing))
+        return found
 
     def stacked(self) -> Expectation:
         """Return a copy that stacks its results over actions, provided that the matrix is dense."""
@@ -124,10 +138,16 @@ class Matrices(Expectation):
 
     def expect(self, values: Float[Array, "states *batch"]) -> Table:
         """Return E[values(S') | s, a] for each action, by multiplying by the transition matrix."""
+        found: Table
         if len(self.moves) > 1:
-            return tuple(move.apply(values) for move in self.moves)
-        expected = self.moves[0].apply(values).reshape(self.n_actions, *values.shape)
-        return split(expected, 0, self.stacks)
+            found = tuple(move.apply(values) for move in self.moves)
+        else:
+            expected = self.moves[0].apply(values).reshape(self.n_actions, *values.shape)
+            found = split(expected, 0, self.stacks)
+        if self.ended is None:
+            return found
+        ended = widen(self.ended, values.ndim)
+        return each(lambda x: jnp.where(ended, 0, x), found)
 
 
 def _multiply(x: Array, *leaves: Any, structure: Any, transposed: bool, rows: int) -> Array:

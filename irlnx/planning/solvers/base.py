@@ -162,6 +162,21 @@ class Solver(Node):
         """Return this solver in the form that compiles fastest, though it may run more slowly."""
         return self._with(world=self.world._with(expectation=self.world.expectation.stacked()))
 
+    def with_dynamics_of(self, other: Any) -> Self:
+        """Return this solver with the transition probabilities of `other`, which may be traced.
+
+        `other` is the same agent's solver in a world that differs only in those probabilities.
+        """
+        expectation = other.world.expectation
+        if self.world.n_states != other.world.n_states:
+            expectation = expectation.padded(self.world.n_states)
+        return self._with(world=self.world._with(expectation=expectation))
+
+    @property
+    def is_situated(self) -> bool:
+        """Whether Q has a column for each observed situation, and so is smaller than the solve."""
+        return False
+
     def padded(self) -> Self:
         """Return the solver with its world padded to a rounder number of states, or else itself.
 

@@ -1,0 +1,1 @@
+"""Worlds that are given by named variables and a step function."""
