@@ -10,7 +10,7 @@ from scipy import sparse
 
 from irlnx.kernels.actions import Table, each, split
 from irlnx.kernels.operators.expectation import Expectation
-from irlnx.kernels.operators.layers import cut
+from irlnx.kernels.operators.layers import Layered, cut
 from irlnx.kernels.operators.products import SMALL_WORLD, Matrices
 from irlnx.kernels.operators.storage import widen
 from irlnx.pytree import AnyArray, Node, array_module
@@ -20,6 +20,9 @@ Values = Float[Array, "S *#batch"]
 
 _DENSE_SHARE = 0.1
 """Share of non-zero probabilities above which a matrix product beats gathers."""
+
+_MOST_STORED_TWICE = 2**21
+"""The most transitions of a world with time that are stored as matrices as well as in layers."""
 
 
 class Dynamics(Node):
@@ -38,7 +41,7 @@ class Dynamics(Node):
 
     @classmethod
     def from_csr(
-        cls, matrix: sparse.csr_array, available: np.ndarray, heights: np.ndarray
+        cls, matrix: sparse.csr_array, available: np.ndarray, heights: np.ndarray, has_time: bool = False
     ) -> "Dynamics":
         """Build the dynamics from a transition matrix, stored dense or sparse as suits its size.
 
@@ -48,11 +51,15 @@ class Dynamics(Node):
                 terminal.
             heights: The length of the longest path from each state, or -1 if a cycle can be
                 reached. A sparse world with no cycle is also cut into layers by height.
+            has_time: Whether time is one of the world's variables. It is then nearly always solved
+                layer by layer, so a very large one stores nothing else.
         """
         n_states = len(available)
         is_full = matrix.nnz > _DENSE_SHARE * available.size * n_states
         dense = bool(n_states <= SMALL_WORLD or is_full)
         layers = None if dense or heights.min() < 0 else cut(matrix, heights)
+        if has_time and layers is not None and matrix.nnz > _MOST_STORED_TWICE:
+            return cls.of(available, Layered(layers))
         return cls.of(available, Matrices.from_csr(matrix, dense)._with(layers=layers))
 
     @classmethod

@@ -1,12 +1,13 @@
 """Features that are a function of a world's variables, and rewards between the points of a grid."""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
 
-from irlnx import memory
+from irlnx import compiling, memory
 from irlnx.errors import InputError
 from irlnx.planning.between import interpolated, interpolation
 from irlnx.pytree import array_module, each_channel, static
@@ -137,15 +138,16 @@ class LinearByAction(RewardModel):
     """A linear reward in a large world, which stores only the features that each action has.
 
     Attributes:
-        columns: Arrays [S] of one feature's values for one action.
-        places: The action's position and the feature's name, for each of those.
+        columns: The distinct arrays [S] of one feature's values for one action.
+        places: For each feature that an action has, the action's position, the feature's name, and
+            the position of its column.
         names: The names of all the features.
         n_actions: The number of actions.
         functions: What computes the features in another world, if it is known.
     """
 
     columns: tuple[Any, ...]
-    places: tuple[Column, ...] = static()
+    places: tuple[tuple[int, str, int], ...] = static()
     names: tuple[str, ...] = static()
     n_actions: int = static()
     functions: FeatureFunctions | None = static(default=None)
@@ -153,7 +155,13 @@ class LinearByAction(RewardModel):
     @classmethod
     def of(cls, mdp: MDP, functions: FeatureFunctions, names: Any, columns: Any) -> Self:
         """Build the model from what `functions.columns(mdp)` gave."""
-        return cls(tuple(columns.values()), tuple(columns), names, mdp.n_actions, functions)
+        distinct: dict[Any, tuple[int, np.ndarray]] = {}
+        places = []
+        for place, column in columns.items():
+            key = column.dtype, hashlib.sha256(column).digest()
+            places.append((*place, distinct.setdefault(key, (len(distinct), column))[0]))
+        stored = tuple(column for _, column in distinct.values())
+        return cls(stored, tuple(places), names, mdp.n_actions, functions)
 
     def bind(self, mdp: MDP) -> Self:
         """Return the model with the features of this world, which are computed if they must be."""
@@ -174,8 +182,8 @@ class LinearByAction(RewardModel):
         """Return a weight for each feature, scaled by the inverse of its root mean square."""
         model = self.bind(mdp)
         squares = dict.fromkeys(self.names, 0.0)
-        for (_, name), column in zip(model.places, model.columns, strict=True):
-            squares[name] += np.square(column, dtype=np.float64).sum()
+        for _, name, column in model.places:
+            squares[name] += np.square(model.columns[column], dtype=np.float64).sum()
         count = np.count_nonzero(mdp.available)
         return {name: Unknown(0.0, np.sqrt(count / x) if x else 1.0) for name, x in squares.items()}
 
@@ -184,13 +192,24 @@ class LinearByAction(RewardModel):
 
     def __call__(self, params: Params) -> Any:
         """Return the reward [S, A], where `params` has each weight by name."""
-        xp = array_module(*self.columns, *(params[name] for name in self.names))
-        weights = xp.stack([xp.asarray(params[name]) for name in self.names]) * 1.0
-        by_action = [xp.zeros(len(self.columns[0]), weights.dtype)] * self.n_actions
-        for (action, name), column in zip(self.places, self.columns, strict=True):
-            weight = weights[self.names.index(name)]
-            by_action[action] = by_action[action] + weight * xp.asarray(column, weights.dtype)
-        return xp.stack(by_action, -1)
+        weights = [params[name] for name in self.names]
+        xp = array_module(*self.columns, *weights)
+        vector = xp.stack([xp.asarray(weight) for weight in weights]) * 1.0
+        if xp is np:
+            return _weighted_sum(self._with(functions=None), vector)
+        # As one program it needs no array for each product.
+        work = len(self.columns[0]) * len(self.places)
+        return compiling.run(_weighted_sum, self._with(functions=None), vector, work=work)
+
+
+def _weighted_sum(model: LinearByAction, weights: Any) -> Any:
+    """Return the model's reward [S, A], given its weights as a vector."""
+    xp = array_module(weights)
+    by_action = [xp.zeros(len(model.columns[0]), weights.dtype)] * model.n_actions
+    for action, name, column in model.places:
+        feature = xp.asarray(model.columns[column], weights.dtype)
+        by_action[action] = by_action[action] + weights[model.names.index(name)] * feature
+    return xp.stack(by_action, -1)
 
 
 class Interpolated(RewardModel):

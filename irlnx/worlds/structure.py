@@ -80,6 +80,16 @@ class Structure:
             csgraph.dijkstra(self._graph(), indices=np.flatnonzero(states), min_only=True) < np.inf
         )
 
+    def has_moves(self, pair: np.ndarray, following: np.ndarray, by_chance: bool) -> np.ndarray:
+        """Return whether there is a transition from each pair to the state beside it in `following`.
+
+        With `by_chance`, one whose probability is known to be zero does not count.
+        """
+        matrix = self._chances if by_chance and self._chances is not None else self._matrix
+        if matrix.shape[0] * matrix.shape[1] <= len(pair):
+            return matrix.toarray()[pair, following] > 0
+        return matrix[pair, following] > 0
+
     def reaching(self, targets: np.ndarray) -> np.ndarray:
         """Return a mask [G, S] of the states from which each of G masks [S] can be reached."""
         from scipy.sparse import csgraph

@@ -19,7 +19,7 @@ from irlnx.kernels.operators.elimination import Elimination, Order
 from irlnx.kernels.operators.equivalents import CertaintyEquivalent
 from irlnx.kernels.operators.expectation import Listing
 from irlnx.kernels.operators.gathers import without_scatters
-from irlnx.kernels.operators.products import SMALL_WORLD
+from irlnx.kernels.operators.products import SMALL_WORLD, Matrices
 from irlnx.parameters import Unknown
 from irlnx.pytree import AnyArray, Node, as_floats, cast, is_traced, static
 from irlnx.tables.labels import Labels, pair_name
@@ -266,7 +266,7 @@ class MDP(Node, FiniteWorld):
             available,
             checks.initial_distribution(initial, terminal, states),
             Edges.of(pair, target, probability, available.shape),
-            Dynamics.from_csr(matrix, available, structure.heights),
+            Dynamics.from_csr(matrix, available, structure.heights, states.times is not None),
             None if horizon is None else check_count("horizon", horizon),
             states,
             actions,
@@ -286,7 +286,7 @@ class MDP(Node, FiniteWorld):
         structure = Structure(matrix, available)
         pair = np.arange(available.size, dtype=matrix.indices.dtype).repeat(np.diff(matrix.indptr))
         edges = Edges.of(pair, matrix.indices, matrix.data, available.shape)
-        dynamics = Dynamics.from_csr(matrix, available, structure.heights)
+        dynamics = Dynamics.from_csr(matrix, available, structure.heights, states.times is not None)
         terminal = ~available.any(1)
         return cls(terminal, available, initial, edges, dynamics, None, states, actions, structure)
 
@@ -518,13 +518,8 @@ class MDP(Node, FiniteWorld):
 
     def _can_follow(self, pair: np.ndarray, following: np.ndarray) -> np.ndarray:
         """Return whether each pair s * A + a can lead to the state at its place in `following`."""
-        steps = pair * self.n_states + following
-        possible = np.asarray(self._pair, np.int64) * self.n_states + np.asarray(self._target)
-        if self._unknown is None:  # Otherwise a probability of zero is only a starting value.
-            possible = possible[np.asarray(self._probability) > 0]
-        if (size := self.available.size * self.n_states) <= len(steps):
-            return (np.bincount(possible, minlength=size) > 0)[steps]
-        return pd.Index(steps).isin(possible)
+        # In a world with unknowns, a probability of zero is only a starting value.
+        return self._structure.has_moves(pair, following, by_chance=self._unknown is None)
 
     @property
     def _pair(self) -> Any:
@@ -609,7 +604,8 @@ class MDP(Node, FiniteWorld):
 
     def _world(self, dtype: Any) -> Dynamics:
         world = self._placed("_dynamics", dtype)
-        if world.expectation.is_dense or not library.is_used():
+        is_sparse = isinstance(world.expectation, Matrices) and not world.expectation.is_dense
+        if not is_sparse or not library.is_used():
             return world
         listed = self._placed("_listing", dtype)
         return world._with(expectation=world.expectation._with(listed=listed))

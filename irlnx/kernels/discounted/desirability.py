@@ -10,60 +10,72 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Integer
-from scipy import sparse
 
+from irlnx.kernels.native.linear import solve_columns
 from irlnx.kernels.operators.storage import take
-from irlnx.pytree import AnyArray, Node, static
+from irlnx.pytree import AnyArray, Node
 
 _AT_THE_GOAL = 1e250
 """The scale of the solution. It leaves room for values down to -1,250 before z underflows."""
+
+_AT_ONCE = 2**15
+"""About how many products of a move and a goal are held at once, so that they stay in the cache."""
 
 _SMALLEST = 1e-290
 """A desirability below this has lost its precision."""
 
 
 class Network(Node):
-    """The E moves of a deterministic world, and the G states that are goals in it."""
+    """The E moves of a deterministic world, and the G states that are goals in it.
+
+    Attributes:
+        position: Each state's place in an order of elimination that keeps the factors sparse.
+    """
 
     source: Integer[AnyArray, " E"]
     target: Integer[AnyArray, " E"]
     goals: Integer[AnyArray, " G"]
-    n_states: int = static()
+    position: Integer[AnyArray, " S"]
+
+    @property
+    def n_states(self) -> int:
+        """The number of states, S."""
+        return len(self.position)
 
     def desirability(self, logits: Float[Array, " E"]) -> Float[Array, "S G"]:
         """Return a multiple of G[s, g] for every state and goal, given beta r for each move.
 
-        It can be differentiated any number of times. The factors are computed on the host.
+        It can be differentiated any number of times.
         """
         weights = jnp.exp(logits)
 
-        def product(z: Array) -> Array:
-            onward = weights[:, None] * take(z, self.target)
-            return z - jax.ops.segment_sum(onward, self.source, self.n_states)
-
         def solve(_: Any, right: Array, transposed: bool) -> Array:
-            # A callback runs on a thread without x64 mode, so floats go to it as pairs of words.
-            words = [lax.bitcast_convert_type(x, jnp.uint32) for x in (lax.stop_gradient(weights), right)]
-            solved = jax.pure_callback(
-                functools.partial(_solved, transposed=transposed),
-                jax.ShapeDtypeStruct(words[1].shape, jnp.uint32),
-                self.source,
-                self.target,
-                *words,
-                vmap_method="sequential",
-            )
-            return lax.bitcast_convert_type(solved, right.dtype)
+            moves = self.source, self.target
+            return solve_columns(moves, self.position, lax.stop_gradient(weights), right, transposed)
 
         is_goal = jnp.arange(self.n_states)[:, None] == self.goals
         return lax.custom_linear_solve(
-            product,
+            functools.partial(self._product, weights),
             jnp.where(is_goal, _AT_THE_GOAL, 0).astype(weights.dtype),
             functools.partial(solve, transposed=False),
             functools.partial(solve, transposed=True),
         )
+
+    def _product(self, weights: Float[Array, " E"], z: Float[Array, "S G"]) -> Float[Array, "S G"]:
+        """Return (I - M) z. The moves are taken a few at a time, so no array [E, G] is formed."""
+        size = min(max(_AT_ONCE // z.shape[1], 1), len(weights))
+
+        def in_parts(x: Any) -> Array:
+            return jnp.pad(x, (0, -len(x) % size)).reshape(-1, size)
+
+        @jax.checkpoint
+        def subtract(total: Array, moves: tuple[Array, Array, Array]) -> tuple[Array, None]:
+            source, target, weight = moves
+            return total.at[source].add(-weight[:, None] * take(z, target)), None
+
+        return lax.scan(subtract, z, jax.tree.map(in_parts, (self.source, self.target, weights)))[0]
 
     def converges(self, z: Float[Array, "S G"]) -> Array:
         """Return whether the values are finite for every goal, which is if z has one sign for each."""
@@ -87,36 +99,3 @@ def _log_size(z: Array) -> Array:
     known = lax.stop_gradient(z)
     level = jnp.where(jnp.abs(known) > _SMALLEST, jnp.log(jnp.abs(known)), jnp.nan)
     return level + jnp.log(z * (1 / known))
-
-
-def _solved(source: Any, target: Any, weights: Any, right: Any, transposed: bool) -> np.ndarray:
-    """Solve (I - M) z = `right`, or its transpose, on the host. A singular system gives NaN.
-
-    The weights, the right-hand side and the result are float64, viewed as pairs of uint32.
-    """
-    columns = np.asarray(right).view(np.float64)[..., 0]
-    factors = _factors(*(np.asarray(x).tobytes() for x in (source, target, weights)), len(columns))
-    if factors is None:
-        solved = np.full(columns.shape, np.nan)
-    else:
-        solved = factors.solve(columns, "T" if transposed else "N")
-    return np.ascontiguousarray(solved)[..., None].view(np.uint32)
-
-
-@functools.lru_cache(maxsize=4)
-def _factors(source: bytes, target: bytes, weights: bytes, n_states: int) -> Any:
-    """Return the LU factors of I - M, or None. A value and its derivatives all use the same ones."""
-    from scipy.sparse.linalg import splu
-
-    values = np.frombuffer(weights)
-    if not np.isfinite(values).all():
-        return None
-    at = np.frombuffer(source, np.int32), np.frombuffer(target, np.int32)
-    system = sparse.eye_array(n_states, format="csc") - sparse.csc_array(
-        (values, at), (n_states,) * 2
-    )
-    try:
-        # With no pivoting nothing is subtracted off the diagonal, so even a tiny z is accurate.
-        return splu(system, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
-    except RuntimeError:
-        return None

@@ -39,7 +39,7 @@ _FLAGS = [
 _ARITHMETIC = ["-fno-fast-math", "-ffp-contract=fast", "-fno-math-errno"]
 """Flags that come after the user's, since the kernels are wrong under fast math."""
 
-_VECTORISED = ("induction.cpp", "linear.cpp")
+_VECTORISED = ("induction.cpp", "linear.cpp", "columns.cpp")
 """The sources that are compiled for each instruction set."""
 
 _SHARED = ("handlers.cpp", "layout.cpp")

@@ -11,7 +11,7 @@ import jaxlib.version
 from irlnx.errors import check_choice
 from irlnx.kernels.native import build
 
-_HANDLERS = ("irlnx_induct", "irlnx_solve_sparse", "irlnx_solve_dense")
+_HANDLERS = ("irlnx_induct", "irlnx_solve_sparse", "irlnx_solve_dense", "irlnx_solve_columns")
 
 _REBUILD = "Install irlnx again, or run `python -m irlnx.kernels.native.build`."
 

@@ -1,6 +1,6 @@
 """Linear systems that are factorised in C++, for the fixed points of worlds with no horizon.
 
-Neither solver has a derivative of its own. They are for `lax.custom_linear_solve`, which gets every
+No solver here has a derivative of its own. They are for `lax.custom_linear_solve`, which gets every
 derivative by solving again.
 """
 
@@ -14,6 +14,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from irlnx.kernels import superlu
+from irlnx.kernels.native import library
 from irlnx.kernels.native.primitives import new_primitive
 from irlnx.kernels.operators.elimination import Elimination
 
@@ -75,6 +77,38 @@ class _Sparse(_Solve):
             return x - jax.ops.segment_sum(entries * x[column], row, len(x)) + drift * x.mean()
 
         return [self.iterate(operator, b)]
+
+
+class _Columns(_Solve):
+    """The solve of a `ColumnsJob`, in `src/linear.h`."""
+
+    def compiled(self, *operands: Any) -> list[Array]:
+        """Return x from C++."""
+        return self._from("irlnx_solve_columns", operands)
+
+    def reference(self, *operands: Any) -> list[Array]:
+        """Return x from SciPy, on the host."""
+        source, target, position, weights, b = operands
+        columns = b.reshape(len(position), -1)
+        return [superlu.solve(source, target, weights, columns, self.transposed).ravel()]
+
+
+def solve_columns(
+    moves: tuple[Any, Any],
+    position: Any,
+    weights: Float[Array, " E"],
+    b: Float[Array, "S G"],
+    transposed: bool,
+) -> Float[Array, "S G"]:
+    """Solve (I - M) x = b in float64, or the transposed system, for G right-hand sides at once.
+
+    `moves` has the rows and the columns of M's entries, and `weights` their values, none of which
+    may be negative. `position` is each state's place in an order of elimination.
+    """
+    if not library.is_used():
+        return superlu.solve(*moves, weights, b, transposed)
+    call = _Columns(transposed, jax.enable_x64.value)
+    return _solve.bind(*moves, position, weights, b.ravel(), call=call, levels=())[0].reshape(b.shape)
 
 
 def solve_dense(

@@ -17,7 +17,6 @@ from jaxtyping import Bool, Float
 from irlnx.kernels.actions import Table
 from irlnx.kernels.operators.expectation import Expectation
 from irlnx.kernels.operators.layers import Layer, Layers, Step
-from irlnx.kernels.operators.products import Matrices
 from irlnx.kernels.operators.storage import widen
 from irlnx.pytree import AnyArray, Node, array_module, static
 
@@ -68,7 +67,7 @@ class Factored(Expectation):
         chains: Their own moves.
     """
 
-    held: Matrices
+    held: Expectation
     chains: Chains
 
     @property

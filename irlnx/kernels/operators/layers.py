@@ -18,7 +18,7 @@ from irlnx.kernels.actions import MAX_UNROLL, Table, from_scan, map_actions
 from irlnx.kernels.operators.exchange import Route, exchange
 from irlnx.kernels.operators.expectation import Expectation
 from irlnx.kernels.operators.gathers import Gather
-from irlnx.kernels.operators.storage import Block
+from irlnx.kernels.operators.storage import Block, take
 from irlnx.pytree import AnyArray, Node
 
 _LAYER_COST = 32
@@ -144,6 +144,26 @@ class Layers(Node):
         count, width = self.stacked.states.shape
         blank = _zeros(like, count * width), _zeros(like, width), self.stacked.start[0]
         return lax.scan(advance, blank, (self.stacked, given), reverse=True)[1]
+
+
+class Layered(Expectation):
+    """The expectation of an acyclic world that is so large that only its layers are stored.
+
+    Attributes:
+        layers: The layers.
+    """
+
+    layers: Any = None
+
+    def stopped(self, terminal: Bool[AnyArray, " S"]) -> Expectation:
+        return self._with(layers=self.layers.stopped(terminal))
+
+    def expect(self, values: Float[Array, "states *batch"]) -> Table:
+        """Return E[values(S') | s, a] for all the states, by taking every layer's at once."""
+        stacked = self.layers.stacked
+        in_buffer = take(values, stacked.states.ravel())
+        found = from_scan(jax.vmap(lambda layer: layer.expect(in_buffer))(stacked))
+        return map_actions(lambda x: take(x.reshape(in_buffer.shape), self.layers.position), found)
 
 
 class _ExchangingLayers(Layers):

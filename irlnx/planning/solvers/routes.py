@@ -11,6 +11,7 @@ from jaxtyping import Float, Integer
 from irlnx.agent import Agent
 from irlnx.data import Demonstrations
 from irlnx.discounts import refuse_channels
+from irlnx.kernels import superlu
 from irlnx.kernels.backups import Soft
 from irlnx.kernels.discounted.desirability import Network
 from irlnx.kernels.softmax import ActionValues
@@ -98,9 +99,8 @@ def network_of(goals: Goals) -> tuple[Network, np.ndarray]:
     mdp = goals.mdp
     pair = np.flatnonzero(mdp.available & goals.reaches.any(0)[goals.successors]).astype(np.int32)
     states = goals.is_goal.argmax(1).astype(np.int32)
-    return Network(
-        pair // mdp.n_actions, goals.successors.ravel()[pair], states, mdp.n_states
-    ), pair
+    moves = pair // mdp.n_actions, goals.successors.ravel()[pair]
+    return Network(*moves, states, superlu.sparse_order(*moves, mdp.n_states)), pair
 
 
 def visits(

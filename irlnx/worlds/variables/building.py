@@ -30,8 +30,11 @@ MOST_LISTED = 2**18
 MOST_REPEATED = 2**25
 """The most triples of time, state and action that are held, if every time is alike."""
 
-_AT_ONCE = 2**19
-"""The most states on which a user's function is called at once."""
+_AT_ONCE = 2**20
+"""About how many pairs of a state and an action have their transitions worked out at once."""
+
+_FEWEST = 2**12
+"""The fewest states on which a user's function is called, if the world has as many."""
 
 
 def checked_rules(
@@ -221,8 +224,9 @@ def _held_matrix(rules: Rules, states: VariableLabels) -> tuple[np.ndarray, spar
     masks = []
     blocks = []
     index_type = np.int32 if len(states) * (len(rules.actions) + 1) < 2**31 else np.int64
-    for first in range(0, len(states), _AT_ONCE):
-        moves = _moves(rules, states, np.arange(first, min(first + _AT_ONCE, len(states))))
+    size = max(_AT_ONCE // len(rules.actions), _FEWEST)
+    for first in range(0, len(states), size):
+        moves = _moves(rules, states, np.arange(first, min(first + size, len(states))))
         row = moves.pair - first * moves.available.shape[1]
         chances = moves.share * moves.probability
         chances = checks.normalised(chances, np.bincount(row, chances)[row])

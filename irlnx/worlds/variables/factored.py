@@ -10,8 +10,9 @@ from irlnx import memory
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.operators.edges import Edges
 from irlnx.kernels.operators.factored import Chains, Factored
-from irlnx.kernels.operators.layers import cut
+from irlnx.kernels.operators.layers import Layered, cut
 from irlnx.kernels.operators.products import Matrices
+from irlnx.pytree import cast
 from irlnx.tables.labels import Labels
 from irlnx.tables.variable_labels import VariableLabels
 from irlnx.worlds.entries import Entries
@@ -118,12 +119,15 @@ class FactoredWorld(MDP):
     ) -> Self:
         """Build the world from its checked parts. `held` is as `FactoredStructure` has it."""
         structure = FactoredStructure(held, chains, available, states.times)
-        expectation = Matrices.from_csr(held, dense=False)
+        layers = None
         if states.times is not None:
             heights = structure.heights.copy()
             # States between grid points do not come in blocks, so they get a layer of their own.
             heights[len(states.on_grid) :] = heights.max() + 1
-            expectation = expectation._with(layers=cut(held, heights, chains.block))
+            layers = cut(held, heights, chains.block)
+        expectation = Matrices.from_csr(held, dense=False) if layers is None else Layered(layers)
+        if np.array_equal(held.data.astype(np.float32), held.data):
+            expectation = cast(expectation, np.float32, place=False)  # It halves the storage.
         dynamics = Dynamics.of(available, Factored(expectation, chains))
         terminal = ~available.any(1)
         return cls(terminal, available, initial, None, dynamics, None, states, actions, structure)

@@ -95,6 +95,14 @@ ffi::Error solve_dense(ffi::RemainingArgs arguments, ffi::RemainingRets results,
   return fill_and_run(job, {&job.matrix, &job.b}, {&job.x}, arguments, results);
 }
 
+ffi::Error solve_columns(ffi::RemainingArgs arguments, ffi::RemainingRets results,
+                         bool transposed) {
+  ColumnsJob job{};
+  job.transposed = transposed;
+  return fill_and_run(job, {&job.source, &job.target, &job.position, &job.weights, &job.b},
+                      {&job.x}, arguments, results);
+}
+
 auto with_arrays() { return ffi::Ffi::Bind().RemainingArgs().RemainingRets(); }
 
 }  // namespace
@@ -119,6 +127,12 @@ IRLNX_EXPORT XLA_FFI_Error* irlnx_solve_sparse(XLA_FFI_CallFrame* frame) {
 IRLNX_EXPORT XLA_FFI_Error* irlnx_solve_dense(XLA_FFI_CallFrame* frame) {
   static const auto* const handler =
       irlnx::with_arrays().Attr<bool>("transposed").To(irlnx::solve_dense).release();
+  return handler->Call(frame);
+}
+
+IRLNX_EXPORT XLA_FFI_Error* irlnx_solve_columns(XLA_FFI_CallFrame* frame) {
+  static const auto* const handler =
+      irlnx::with_arrays().Attr<bool>("transposed").To(irlnx::solve_columns).release();
   return handler->Call(frame);
 }
 

@@ -1,7 +1,7 @@
 // Linear systems, for the fixed points of worlds with no horizon. See `linear.py`.
 //
 // LAPACK would share even a small system among threads that spin while they wait, which is hundreds
-// of times slower on a busy machine. Here each system has one thread, and double precision.
+// of times slower on a busy machine. Here each factorisation has one thread, and double precision.
 
 #pragma once
 
@@ -36,8 +36,24 @@ struct DenseJob {
   Operand x;       // [N]
 };
 
+// The system (I - M) x = b with G right-hand sides, where M[s, s'] is the sum of the weights of the
+// moves from s to s'. The weights must not be negative.
+struct ColumnsJob {
+  Batch batch;
+  bool is_double;
+  bool transposed;
+
+  Operand source;    // [moves]
+  Operand target;    // [moves]
+  Operand position;  // [S]: each state's place in the order of elimination.
+  Operand weights;   // [moves]
+  Operand b;         // [S * G], with each state's G entries side by side.
+  Operand x;         // [S * G]
+};
+
 // Fills the job's `x`. It is not finite if the system is singular.
 void run(const SparseJob& job);
 void run(const DenseJob& job);
+void run(const ColumnsJob& job);
 
 }  // namespace irlnx
