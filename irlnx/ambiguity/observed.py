@@ -89,6 +89,13 @@ class Observation:
             return False
         if faces_risk(self.mdp, agent):
             return False
+        if (believed := self.mdp._planned_in) is not self.mdp:
+            # The agent may plan for states in which it is never seen.
+            times = len(self.seen) if self.seen.ndim == 3 else None
+            if (
+                reachable(believed._with(initial=self.mdp.initial), times) & ~self.seen.any(-1)
+            ).any():
+                return False
         cyclic = self.mdp.horizon is None and self.mdp.depth is None
         if discount.geometric_from == 0:
             watched = self.seen.reshape(-1, *self.seen.shape[-2:]).any((0, 2))
@@ -109,6 +116,8 @@ class Observation:
         discount = as_discounting(self.agent).discount
         if not isinstance(discount, Discount) or faces_risk(mdp, self.agent):
             return False
+        if mdp._times is not None and self.agent.stance == "resolute":
+            return bool(np.min(discount(np.arange(mdp._times.max()))) > 0)
         if self.seen.ndim == 2:
             # On a cycle, a discount with flat stretches or gaps can cancel a periodic reward.
             falls = not discount.may_revive and discount.reach is None

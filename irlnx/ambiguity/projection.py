@@ -61,7 +61,7 @@ def _classical(mdp: MDP, agent: Any, steps: int | None, reward: Array, potential
 
     `steps` is ignored.
     """
-    return shape_classically(mdp, reward, agent.discount.gamma, potential)
+    return shape_classically(mdp._planned_in, reward, agent.discount.gamma, potential)
 
 
 def _behaviour(mdp: MDP, agent: Agent, steps: int | None, seen: Array, reward: Array) -> Array:

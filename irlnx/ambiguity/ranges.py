@@ -235,7 +235,9 @@ def _challenges(box: _Box, member: np.ndarray, target: Agent) -> tuple[np.ndarra
     undecided = rivals & np.where(best, advantage > box.slack, advantage >= -box.slack)
     undecided = undecided.any(-1).reshape(-1, mdp.n_states).any(0)
     while True:
-        spread = undecided | (mdp.matrix @ undecided > 0).reshape(mdp.available.shape).any(1)
+        spread = undecided | (mdp._planned_in.matrix @ undecided > 0).reshape(
+            mdp.available.shape
+        ).any(1)
         if np.array_equal(spread, undecided):
             return vertices, ~undecided
         undecided = spread

@@ -50,8 +50,11 @@ def change_of_reward(observation: Observation, potential: Array, dtype: Any) -> 
     potential. That raises InputError, or under a JAX transformation gives NaN.
     """
     mdp, agent, seen = observation.mdp, observation.agent, observation.seen
+    if mdp._times is not None:  # Q has no time axis there, since each state has its own time.
+        seen = (np.arange(mdp._times.max())[:, None] == mdp._times)[..., None] & seen
+        potential = potential[..., None, :] if potential.ndim > 1 else potential
     times = jnp.arange(len(seen), dtype=dtype)
-    if potential.ndim > 1 and potential.shape[-2] != len(times):
+    if potential.ndim > 1 and mdp._times is None and potential.shape[-2] != len(times):
         raise InputError(
             f"This agent's Q changes with time, so a potential is [S] or [..., T = {len(times)}, "
             f"S], not {potential.shape}."
@@ -66,7 +69,7 @@ def change_of_reward(observation: Observation, potential: Array, dtype: Any) -> 
     potential = jnp.where(seen.any(-1), potential, 0).astype(dtype)
     if agent.stance == "resolute" and not agent.rescale:
         potential = potential / jnp.exp(logs)[..., None]
-    change, by_time, conflict = _changes(mdp._world(dtype), seen, potential, ratios)
+    change, by_time, conflict = _changes(mdp._planned_in._world(dtype), seen, potential, ratios)
     if not is_traced(conflict) and np.asarray(conflict).any():
         *batch, state, action = np.argwhere(conflict)[0]
         at = np.flatnonzero(seen[:, state, action])

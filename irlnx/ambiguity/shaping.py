@@ -223,6 +223,8 @@ def unroll(mdp: MDP, reward: Any) -> tuple[MDP, Any]:
     check_tabular(mdp)
     if mdp.horizon is None:
         raise InputError("Only a world with a horizon can be unrolled. Use mdp.with_horizon(n).")
+    if mdp._planned_in is not mdp:
+        raise InputError("Unroll the true world and the believed one, and then use with_belief.")
     size = 200.0 * mdp.horizon * (len(mdp._pair) + mdp.n_states)
     memory.require(size, "The unrolled world", "Shorten the horizon.", host=True)
     times = mdp.horizon + 1
@@ -298,6 +300,7 @@ def _invert(mdp: MDP, table: Any, agent: Agent, query: Query) -> Array:
     the solver backwards: it is `_as_given`, `_normalised` or `_from_policy`.
     """
     table = as_expected_reward(mdp, table)
+    mdp = mdp._planned_in
     choose = select_solver if mdp.depth is None else acyclic_solver
     solver = within_memory(mdp, choose(mdp, agent, dtype_of(table)), table, agent)
     if mdp.depth is None:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from irlnx.errors import InputError
 from irlnx.tables.episodes import Log, Place
 from irlnx.tables.variables import TIME
-from irlnx.worlds.goals import Goals, TowardsGoal
 
 if TYPE_CHECKING:
-    from irlnx.data.demonstrations import Decisions, Demonstrations
+    from irlnx.data.demonstrations import Decisions
     from irlnx.worlds import MDP
+    from irlnx.worlds.goals import Goals
 
 
 def goal_column(mdp: MDP, goal: Any) -> tuple[str, str]:
@@ -51,7 +51,7 @@ def read_goals(log: Log, mdp: MDP, variable: str, column: str) -> np.ndarray:
 def goals_of(mdp: MDP, seen: Decisions) -> tuple[Goals, np.ndarray]:
     """Return the distinct goals of some decisions, and the number among them of each one's goal."""
     codes, number = np.unique(seen.goal, return_inverse=True)
-    return Goals.of(mdp, seen.goal_variable, codes), number
+    return mdp._goals(seen.goal_variable, codes), number
 
 
 def check_on_the_way(mdp: MDP, seen: Decisions, place: Place) -> None:
@@ -71,51 +71,3 @@ def check_on_the_way(mdp: MDP, seen: Decisions, place: Place) -> None:
         f"{place(i)}: after {mdp._name(seen.state[i], seen.action[i])}, the goal, {goal}, cannot "
         "be reached. Correct the row or the goal, or add the missing moves to the world."
     )
-
-
-class Trips(NamedTuple):
-    """Where the episodes of a data set start, and where they are heading.
-
-    Attributes:
-        goals: The distinct goals, in the world in which the trips are to be made.
-        goal: The number of each trip's goal.
-        origin: The state in which each trip starts.
-        share: Each trip's sampling weight. They sum to 1.
-    """
-
-    goals: Goals
-    goal: np.ndarray
-    origin: np.ndarray
-    share: np.ndarray
-
-    @classmethod
-    def of(cls, mdp: MDP, demos: Demonstrations) -> Trips:
-        """Return the trips of `demos` as they would be set in `mdp`, which may be a changed world.
-
-        Raise InputError if some trip can no longer be made.
-        """
-        seen, owners = demos._episodes()
-        if (mdp._states, mdp._actions) != (demos._states, demos._actions):
-            raise InputError(
-                "This world has other states or actions than the trips. Change the fitted one with "
-                "mdp.without(states), or build it with the fit's states= and actions=."
-            )
-        goals, number = goals_of(mdp, seen)
-        first = np.flatnonzero(np.diff(seen.episode, prepend=-1))
-        goal, origin = number[first], seen.state[first]
-        if (cut_off := ~goals.available_in(goal, origin).any(1)).any():
-            i = cut_off.argmax()
-            wanted = mdp._states.having(seen.goal_variable)[0].name(seen.goal[first[i]])
-            raise InputError(
-                f"In this world {cut_off.sum():,} of the trips cannot be made, such as "
-                f"{owners.names[i]}, from {mdp._states.name(origin[i])} to {wanted}. Leave them a "
-                "way through."
-            )
-        weights = np.ones(len(first)) if owners.weights is None else owners.weights
-        return cls(goals, goal, origin, weights / weights.sum())
-
-    def towards(self, goal: int, mdp: MDP) -> tuple[float, TowardsGoal]:
-        """Return the share of trips that have this goal, and `mdp` as it is for those trips."""
-        own = self.goal == goal
-        starts = np.bincount(self.origin[own], self.share[own], mdp.n_states)
-        return starts.sum(), TowardsGoal(mdp, self.goals.available(goal), starts / starts.sum())

@@ -3,6 +3,7 @@
 from irlnx.datasets.buses import rust_bus
 from irlnx.datasets.dataset import Dataset
 from irlnx.datasets.ericson import delay_choices
+from irlnx.datasets.keane_wolpin import careers
 from irlnx.datasets.mice import labyrinth
 
-__all__ = ["Dataset", "delay_choices", "labyrinth", "rust_bus"]
+__all__ = ["Dataset", "careers", "delay_choices", "labyrinth", "rust_bus"]

@@ -5,7 +5,7 @@ import hashlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -37,6 +37,8 @@ class Dataset:
     names: list[str]
     table: pd.DataFrame = dataclasses.field(repr=False)
     unanswered: int = 0
+    _functions: Any = dataclasses.field(default=None, repr=False)
+    """What computes the features from the world's variables, if it has any."""
 
 
 class Archive(NamedTuple):

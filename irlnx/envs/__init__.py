@@ -5,6 +5,7 @@ from irlnx.envs.paper import chain, crossroads, delay, gym, tempt
 from irlnx.envs.portfolio import DifferentialSharpe, Market, Portfolio
 from irlnx.envs.random_worlds import random_acyclic, random_cyclic
 from irlnx.envs.task import Task
+from irlnx.envs.towns import roads
 from irlnx.envs.toy_text import from_gymnasium
 from irlnx.envs.wind import Wind
 
@@ -24,5 +25,6 @@ __all__ = [
     "random_acyclic",
     "random_cyclic",
     "restaurants",
+    "roads",
     "tempt",
 ]

@@ -14,6 +14,7 @@ from irlnx.experiments.formulas import parse_aggregator
 from irlnx.experiments.reward_models import build_model, true_reward
 from irlnx.experiments.signatures import construct
 from irlnx.experiments.worlds import BuiltWorld, build_world
+from irlnx.likelihood.parameters import started_at
 from irlnx.planning import simulate
 
 
@@ -80,8 +81,17 @@ def _simulate(
     real = build_agent("simulate.agent", section.agent)
     weights, reward = true_reward("simulate.weights", section.weights, config.reward, world, [real])
     with naming_keys("simulate", section):
-        demos = simulate(config.seed, world.mdp, reward, real, **section.keywords())
-    return demos, Truth(real, reward, weights | real.params)
+        true_world = _with_unknowns(world.mdp, section.unknowns or {})
+        demos = simulate(config.seed, true_world, reward, real, **section.keywords())
+    of_world = true_world.with_belief(section.believed) if section.believed else true_world
+    values = {name: x.start for name, x in of_world._parameters.items()}
+    return demos, Truth(real, reward, weights | values | real.params)
+
+
+def _with_unknowns(mdp: Any, values: dict[str, Any]) -> Any:
+    """Return the world with its unknowns at the true `values` of `simulate.unknowns`."""
+    checked = started_at(mdp._parameters, values, "simulate.unknowns")
+    return mdp._with_params({name: checked[name].start for name in values})
 
 
 def _read_demos(config: schema.Config, world: BuiltWorld) -> Demonstrations:

@@ -32,7 +32,15 @@ _READERS = (
     fitting.fit_population,
     fitting.posterior,
 )
-_PATH_KEYS = {"transitions", "choices", "decisions", "features", "prices"} | {
+_PATH_KEYS = {
+    "transitions",
+    "functions",
+    "believed",
+    "choices",
+    "decisions",
+    "features",
+    "prices",
+} | {
     name
     for reader in _READERS
     for name, parameter in parameters_of(reader).items()
@@ -76,6 +84,7 @@ def load(path: Path, overrides: Iterable[str] = ()) -> dict[str, Tree]:
     except RecursionError:
         raise _too_deep(path) from None
     _check_depth(tree, path)
+    _check_code_is_beside(tree, path)
     tree = _anchored(tree, path.parent)
     cases = tree.pop("cases", None) or {"": {}}
     if not isinstance(cases, dict) or not all(isinstance(case, dict) for case in cases.values()):
@@ -84,6 +93,23 @@ def load(path: Path, overrides: Iterable[str] = ()) -> dict[str, Tree]:
     for override in overrides:
         trees = {name: merged(tree, _parsed(override)) for name, tree in trees.items()}
     return trees
+
+
+def _check_code_is_beside(value: Any, config: Path) -> None:
+    """Raise InputError if a table of the config names `functions` other than a file beside it.
+
+    That file is run, so whoever runs a config need trust nothing outside the config's own folder.
+    """
+    if not isinstance(value, dict):
+        return
+    name = value.get("functions")
+    if isinstance(name, str) and (Path(name).name != name or not name.endswith(".py")):
+        raise InputError(
+            f"{config}: functions is {name!r}, and must be the name of a .py file in the config's "
+            "own folder. Move the file there."
+        )
+    for part in value.values():
+        _check_code_is_beside(part, config)
 
 
 def merged(base: Tree, changes: Tree, table: str = "") -> Tree:
@@ -110,19 +136,25 @@ def _anchored(tree: Tree, folder: Path) -> Tree:
     return _map_paths(tree, lambda path: str(folder / path.expanduser()))
 
 
-def _map_paths(value: Any, function: Callable[[Path], Any], key: str = "") -> Any:
+def _map_paths(
+    value: Any, function: Callable[[Path], Any], key: str = "", has_functions: bool = False
+) -> Any:
     """Return a copy of a config's nested `value`, with `function` applied to each file path in it.
 
     A string counts as a path if its key is one that takes a path, such as `decisions`. `key` is the
-    key of `value` itself.
+    key of `value` itself. In a table that `has_functions`, `initial` is a path too, and not a label.
     """
     if key in ("objectives", "covariates"):  # Their keys are the user's own names for formulas.
         return value
     if isinstance(value, dict):
-        return {name: _map_paths(part, function, name) for name, part in value.items()}
+        return {
+            name: _map_paths(part, function, name, "functions" in value)
+            for name, part in value.items()
+        }
     if isinstance(value, list):
         return [_map_paths(part, function) for part in value]
-    return function(Path(value)) if key in _PATH_KEYS and isinstance(value, str) else value
+    is_path = key in _PATH_KEYS or (key == "initial" and has_functions)
+    return function(Path(value)) if is_path and isinstance(value, str) else value
 
 
 def validated(schema: type[AnySection], tree: Tree) -> AnySection:

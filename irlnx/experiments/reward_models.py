@@ -16,6 +16,7 @@ from irlnx.experiments.catalogue import REWARD_MODELS
 from irlnx.experiments.signatures import call, parameters_of
 from irlnx.experiments.worlds import BuiltWorld
 from irlnx.rewards.features import Coordinates, Standardised
+from irlnx.rewards.of_variables import as_array
 from irlnx.worlds import SampledWorld, TransitionReward
 from irlnx.worlds.expected_features import ExpectedFeatures
 from irlnx.worlds.sampled.bases import standard_scales
@@ -85,7 +86,7 @@ def true_reward(
         by_transition = any(agent._tells_outcomes_apart for agent in agents)
         linear = rewards.Linear(*_features("reward", section, world, by_transition))
         weights = _true_weights(key, given, linear.names, defaults)
-        if defaults and not given:
+        if defaults and not given and world.base._times is None:
             return weights, world.lift(world.source.reward)
         return weights, linear(weights)
     model = build_model("reward", section, world, agents)
@@ -160,6 +161,9 @@ def _build_term(
         supplied["features"], supplied["names"] = _observed_features(key, section, world.mdp)
     elif section.model in schema.KNOWN_REWARDS:
         return called(_known_reward, {}, key, section, world, by_transition)
+    elif section.model in ("linear", "power") and _has_functions(section, world):
+        kind: Any = REWARD_MODELS[section.model]
+        return called(_of_functions, {}, key, kind, section, world)
     elif "features" in parameters_of(REWARD_MODELS[section.model]):
         supplied["features"], supplied["names"] = _features(key, section, world, by_transition)
     if section.model == "network":
@@ -169,6 +173,33 @@ def _build_term(
         return called(_network, {}, key, widths, supplied["features"])
     kind = REWARD_MODELS[section.model]
     return called(kind, {name: x for name, x in supplied.items() if name in parameters_of(kind)})
+
+
+def _has_functions(section: schema.TermSection, world: BuiltWorld) -> bool:
+    """Tell whether a term's features are the world's own functions, in a world with no memory."""
+    functions = getattr(world.source, "_functions", None)
+    return functions is not None and section.features is None and world.product is None
+
+
+def _of_functions(key: str, kind: Any, section: schema.TermSection, world: BuiltWorld) -> Any:
+    """Build a `Linear` or a `Power` from the world's functions, with the features in `names`."""
+    functions = world.source._functions
+    if section.names is None:
+        return kind.from_function(functions.features, world.base, final=functions.final)
+    known, _ = functions.columns(world.base)
+    for name in section.names:
+        check_choice(f"feature in {key}.names", name, known)
+
+    def selecting(function: Any) -> Any:
+        @functools.wraps(function)
+        def selected(*arguments: Any) -> dict[str, Any]:
+            found = function(*arguments)
+            return {name: found.get(name, 0) for name in section.names or ()}
+
+        return selected
+
+    final = functions.final and selecting(functions.final)
+    return kind.from_function(selecting(functions.features), world.base, final=final)
 
 
 def _known_reward(
@@ -211,6 +242,9 @@ def _features(
     mdp = world.base if section.lift else world.mdp
     if section.features is not None:
         every = rewards.Linear.from_table(section.features, mdp, section.names)
+    elif (functions := getattr(source, "_functions", None)) is not None:
+        found, columns = functions.columns(mdp)
+        every = rewards.Linear(as_array(mdp, found, columns), found)
     elif not hasattr(source, "features"):
         raise InputError(
             f"Your own world needs {key}.features, unless it is only to be fitted with "
@@ -219,7 +253,7 @@ def _features(
     elif by_transition and isinstance(getattr(source, "reward", None), TransitionReward):
         every = rewards.Linear(source.transition_features).bind(mdp)
     else:
-        every = rewards.Linear(np.asarray(source.features), source.names)
+        every = rewards.Linear(np.asarray(source.features), source.names)._for_variables(mdp)
     names = section.names or list(every.names)
     for name in names:
         check_choice(f"feature in {key}.names", name, every.names)

@@ -9,10 +9,10 @@ from irlnx.errors import InputError
 from irlnx.experiments import schema
 from irlnx.experiments.build import BuiltStudy
 from irlnx.experiments.reward_models import build_model
-from irlnx.experiments.worlds import BuiltWorld
+from irlnx.experiments.worlds import BuiltWorld, like
 from irlnx.results.result import FitResult
 from irlnx.welfare import without
-from irlnx.worlds import MDP, SampledWorld
+from irlnx.worlds import SampledWorld
 
 Change = dict[str, Any]
 """The keywords that say what differs, for `what_if` and `welfare`: `mdp`, `params` and so on."""
@@ -36,20 +36,15 @@ def build_change(name: str, config: schema.Config, study: BuiltStudy) -> Change:
             raise InputError(f"{key}.{min(tabular)} needs a tabular world. Change params instead.")
         return change
     if section.transitions is not None:
-        base = MDP.from_table(
-            section.transitions,
-            terminal=world.base.terminal,
-            initial=world.base.initial,
-            horizon=world.base.horizon,
-            states=world.base.states,
-            actions=world.base.actions,
-        )
+        base = like(world.base, section.transitions).with_belief(world.base._believed)
         world = BuiltWorld.of("world", config.world, world.source, base)
     change["mdp"] = world.mdp
     if section.removed is not None:
         change["mdp"] = without(world.mdp, section.removed)
+    if section.closed is not None:
+        change["mdp"] = world.mdp.without(section.closed)
     if section.horizon is not None:
-        change["mdp"] = world.mdp.with_horizon(section.horizon)
+        change["mdp"] = change["mdp"].with_horizon(section.horizon)
 
     reward = config.reward
     if section.features is not None:

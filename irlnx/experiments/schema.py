@@ -46,18 +46,23 @@ class WorldSection(OpenSection):
 
     name: str | None = None
     transitions: Path | None = None
+    functions: Path | None = None
     choices: Path | None = None
     estimate: bool | None = None
     observations: list[str] | None = None
     machine: MachineCall | None = None
+    timed: bool | None = None
+    goal: Any = None
+    believed: dict[str, float | list[float]] | Path | None = None
 
     @model_validator(mode="after")
     def _check_one_source(self) -> Self:
         """Return this table, or raise ValueError unless it gives exactly one source for a world."""
-        sources = [self.name, self.transitions, self.choices, self.observations]
+        sources = [self.name, self.transitions, self.functions, self.choices, self.observations]
         if sum(x is not None for x in sources) + bool(self.estimate) != 1:
             raise ValueError(
-                "give either name or transitions or choices or observations, or estimate = true"
+                "give either name or transitions or functions or choices or observations, or "
+                "estimate = true"
             )
         return self
 
@@ -98,12 +103,14 @@ class Data(Section):
     time_origin: int | Literal["episode"] | None = None
 
 
-@keywords_of(planning.simulate, without=["key", "mdp", "reward", "agent"])
+@keywords_of(planning.simulate, without=["key", "mdp", "reward", "agent", "policy"])
 class Simulate(Section):
     """The true agent and the true weights from which decisions are drawn."""
 
     agent: AgentSection
     weights: dict[str, float] = {}
+    unknowns: dict[str, float | list[float]] | None = None
+    believed: dict[str, float | list[float]] | None = None
 
 
 class TermSection(OpenSection):
@@ -176,6 +183,7 @@ class WhatIf(Section):
     transitions: Path | None = None
     features: Path | None = None
     horizon: PositiveInt | None = None
+    closed: list[str | int] | dict[str, Any] | None = None
     removed: list[str | int | tuple[str | int, str | int]] | None = None
 
 

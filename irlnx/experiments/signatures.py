@@ -1,6 +1,7 @@
 """Deriving a config's keys, types and defaults from the library's own signatures.
 
-A config only ever picks a name from a fixed list and passes it TOML values, so it cannot run code.
+A config only ever picks a name from a fixed list and passes it TOML values. The one piece of code
+that it can run is the Python file beside it that `world.functions` names.
 """
 
 import collections.abc

@@ -1,12 +1,14 @@
 """Building the world that a config's `[world]` describes, with any machine's memory."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any, Self
 
-from irlnx import envs, machines
+from irlnx import datasets, envs, machines
 from irlnx.datasets.payments import read_choices
 from irlnx.errors import InputError, check_choice
 from irlnx.experiments import catalogue, schema
+from irlnx.experiments.functions import from_file
 from irlnx.experiments.signatures import call, parameters_of
 from irlnx.worlds import MDP, SampledWorld, estimate_world
 
@@ -63,14 +65,46 @@ def build_world(
     """
     source = _source(key, section, data)
     base = source if isinstance(source, MDP | SampledWorld) else source.mdp
-    return BuiltWorld.of(key, section, source, base)
+    return BuiltWorld.of(key, section, source, changed(key, section, base))
+
+
+def changed(key: str, section: schema.WorldSection, base: Any) -> Any:
+    """Return the world `base` with the time, the goal and the belief that `section` gives it."""
+    if not section.timed and section.goal is None and section.believed is None:
+        return base
+    base._check_tabular(f"Each of {key}.timed, goal and believed")
+    believed: Any = section.believed
+    if isinstance(believed, Path):
+        believed = changed(key, section.model_copy(update={"believed": None}), like(base, believed))
+    if section.timed:
+        base = base.with_time()
+    if section.goal is not None:
+        base = base.with_goal(section.goal)
+    return base.with_belief(believed)
+
+
+def like(mdp: MDP, transitions: Path) -> MDP:
+    """Read a file of transitions as a world with the labels, starts, ends and horizon of `mdp`."""
+    if mdp._states.names != ["state"]:
+        raise InputError(
+            f"{transitions} cannot stand in for the transitions of a world with variables or time. "
+            "Make the difference an unknown of the world's functions."
+        )
+    return MDP.from_table(
+        transitions,
+        terminal=mdp.terminal,
+        initial=mdp.initial,
+        horizon=mdp.horizon,
+        states=mdp.states,
+        actions=mdp.actions,
+    )
 
 
 def check_gymnasium_id(key: str, name: Any) -> None:
     """Raise InputError if `name` is an id like `module:Env-v0`, which imports that module."""
     if isinstance(name, str) and ":" in name:
         raise InputError(
-            f"{key} is {name!r}, which would import a module, and a config runs no code. Import "
+            f"{key} is {name!r}, which would import a module, and a config imports none. Import "
             "the module in Python, and then call irlnx.experiments.run with the id alone."
         )
 
@@ -89,13 +123,16 @@ def _source(key: str, section: schema.WorldSection, data: schema.Data | None) ->
 
     if section.transitions is not None:
         return called(MDP.from_table, section.transitions)
+    if section.functions is not None:
+        return from_file(key, section.functions, arguments, schema.WorldSection.model_fields)
     if section.choices is not None:
         return called(read_choices, section.choices)
     if section.name is not None:
         check_choice(f"{key}.name", section.name, catalogue.WORLDS)
         if catalogue.WORLDS[section.name] is envs.from_gymnasium:
             check_gymnasium_id(f"{key}.env", arguments.get("env"))
-        horizon = arguments.pop("horizon", None)
+        has_own = catalogue.WORLDS[section.name] is datasets.careers  # Its states depend on it.
+        horizon = None if has_own else arguments.pop("horizon", None)
         built = called(catalogue.WORLDS[section.name])
         if horizon is None:
             return built

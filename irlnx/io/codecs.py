@@ -23,7 +23,8 @@ from irlnx.estimation.diagnosis import Estimate
 from irlnx.estimation.population.search import Found
 from irlnx.estimation.sampling import Chains
 from irlnx.fitting import Comparison
-from irlnx.io import trained
+from irlnx.io import trained, variable_codecs
+from irlnx.io.own import Own
 from irlnx.learning import Trained
 from irlnx.likelihood.conditions import Condition
 from irlnx.likelihood.population.formulas import Design
@@ -38,14 +39,18 @@ from irlnx.results.posterior import Sample
 from irlnx.results.result import FitResult
 from irlnx.rewards.composite import Known, Total
 from irlnx.rewards.features import Coordinates, OfFeatures, Standardised
+from irlnx.rewards.of_variables import FeatureFunctions, LinearByAction
 from irlnx.tables.episodes import EpisodeLabels
 from irlnx.tables.labels import Labels
+from irlnx.tables.variable_labels import VariableLabels
+from irlnx.tables.variables import Encoding, Variable
 from irlnx.worlds import MDP, EstimatedWorld, SampledWorld, TransitionReward
 from irlnx.worlds.dated import DatedWorld
 from irlnx.worlds.entries import Entries
 from irlnx.worlds.sampled.bases import Approximation, Gaussians, OneHot
 from irlnx.worlds.sampled.ridge import Ridge
 from irlnx.worlds.sampled.transitions import Transitions
+from irlnx.worlds.variables.factored import FactoredWorld
 
 Fields = dict[str, Any]
 """An object's saved fields, by name."""
@@ -78,12 +83,6 @@ PARAMETRIC: dict[str, Any] = {
 """The built-in classes that are saved as their constructors' arguments, by their saved names."""
 
 
-class Own(NamedTuple):
-    """A marker around a user's function or Flax module, of which a file holds only the name."""
-
-    code: Any
-
-
 class Codec(NamedTuple):
     """How the objects of one class are saved and loaded.
 
@@ -113,11 +112,18 @@ def _by_names(kind: Any, *names: str, **renamed: str) -> Codec:
     )
 
 
-def _labels(kind: str, index: pd.Index) -> Labels:
+def _saved(states: Labels) -> Any:
+    """Return what is saved of the labels of states: their index, unless they have variables."""
+    return states if isinstance(states, VariableLabels) else states.index
+
+
+def _labels(kind: str, index: Any) -> Labels:
     """Rebuild the `Labels` of a world's states or actions from their saved index.
 
     `kind` is "state" or "action". An index of 0, 1, 2, ... gives labels that are only numbered.
     """
+    if isinstance(index, VariableLabels):
+        return index
     counted = index.dtype.kind == "i" and index.equals(pd.RangeIndex(len(index)))
     if counted:
         return Labels.numbered(kind, len(index), index.name)
@@ -126,11 +132,12 @@ def _labels(kind: str, index: pd.Index) -> Labels:
 
 def _mdp_fields(mdp: MDP) -> Fields:
     """Return the fields under which an `MDP` or a `DatedWorld` is saved."""
-    names = ("states", "actions", "terminal", "available", "initial", "horizon", "delays")
+    names = ("actions", "terminal", "available", "initial", "horizon", "delays")
     rows = {"pair": mdp._pair, "target": mdp._target, "probability": mdp._probability}
     source = {"rows": mdp._structure.rows, "reweighted": mdp._structure.is_reweighted}
     source |= {"observed": mdp._structure.observed, "started": mdp._structure.started}
-    return {name: getattr(mdp, name) for name in names} | rows | source
+    more = {"states": _saved(mdp._states), "believed": mdp._believed}
+    return {name: getattr(mdp, name) for name in names} | rows | source | more
 
 
 def _mdp(states: Any, actions: Any, pair: Any, target: Any, probability: Any, **rest: Any) -> MDP:
@@ -141,6 +148,7 @@ def _mdp(states: Any, actions: Any, pair: Any, target: Any, probability: Any, **
     """
     shape = (len(states) * len(actions), len(states))
     reweighted = rest.pop("reweighted", False)
+    believed = rest.pop("believed", None)
     labels = _labels("state", states), _labels("action", actions)
     delays, observed, started = (rest.pop(x, None) for x in ("delays", "observed", "started"))
     # A reweighted world keeps the transitions whose probability is zero.
@@ -149,19 +157,21 @@ def _mdp(states: Any, actions: Any, pair: Any, target: Any, probability: Any, **
     mdp = MDP._build(Entries(matrix, *labels, rows=rest.pop("rows", None)), **rest)
     mdp = mdp if delays is None else DatedWorld._of(mdp, delays)
     mdp._structure.observed, mdp._structure.started = observed, started
-    return mdp.with_probabilities(probability) if reweighted else mdp
+    mdp = mdp.with_probabilities(probability) if reweighted else mdp
+    return mdp if believed is None else mdp.with_belief(believed)
 
 
 def _demos_fields(demos: Demonstrations) -> Fields:
     """Return the fields under which demonstrations are saved: their decisions, or else counts."""
-    labels = {"states": demos._states.index, "actions": demos._actions.index}
+    labels = {"states": _saved(demos._states), "actions": demos._actions.index}
     if demos.n_episodes is None:
         demos = Demonstrations.concatenate([demos]) if demos._cells is None else demos
         return labels | {"cells": demos._cells, "counts": demos._cell_counts}
     seen, owners = demos._episodes()
     whose = {"episodes": owners.names, "subjects": owners.subjects, "owner": owners.owner}
     whose["weights"] = owners.weights
-    decisions = {x: getattr(seen, x) for x in ("episode", "time", "state", "action")}
+    names = ("episode", "time", "state", "action", "goal", "following", "goal_variable")
+    decisions = {x: getattr(seen, x) for x in names}
     return labels | whose | {"truth": demos._truth} | decisions
 
 
@@ -199,7 +209,19 @@ def _code(value: Any) -> Any:
 
 def _linear_fields(model: rewards.Linear) -> Fields:
     """Return the fields under which a `Linear` or `Power` reward model is saved."""
-    return _feature_fields(model) | {"names": model.names}
+    functions = variable_codecs.function_fields(model._functions)
+    return _feature_fields(model) | {"names": model.names} | functions
+
+
+def _by_action_fields(model: LinearByAction) -> Fields:
+    """Return the fields under which a linear model that is stored by action is saved."""
+    fields = {x: getattr(model, x) for x in ("columns", "places", "names", "n_actions")}
+    return fields | variable_codecs.function_fields(model._functions)
+
+
+def _by_action(functions: Any = None, **fields: Any) -> LinearByAction:
+    """Rebuild a linear model that is stored by action. `functions` are any that were saved."""
+    return LinearByAction(**fields, _functions=functions and FeatureFunctions(*functions))
 
 
 def _network_fields(model: rewards.Network) -> Fields:
@@ -239,13 +261,26 @@ def _network(
     return model._with(_weights=jax.tree.unflatten(structure, weights), _mdp=mdp)
 
 
-def _linear(kind: Any, features: Any, names: Any, index: Any = None, mdp: Any = None) -> Any:
+def _linear(
+    kind: Any, features: Any, names: Any, index: Any = None, mdp: Any = None, functions: Any = None
+) -> Any:
     """Rebuild a reward model of the class `kind`, `Linear` or `Power`, from its saved fields.
 
     `index` has any labels of the features' rows, and `mdp` is the world if they are by transition.
+    `functions` are those of `Linear.from_function`, if they were saved.
     """
     model = kind(features if index is None else pd.DataFrame(features, index), names)
-    return model._with(_mdp=mdp)
+    return model._with(_mdp=mdp, _functions=functions and FeatureFunctions(*functions))
+
+
+def _condition_fields(condition: Condition) -> Fields:
+    """Return the fields of a condition, with its functions if it has decisions off a grid."""
+    if condition.decided_in is not condition.world:
+        world = variable_codecs.WithRules(condition.world)
+        condition = condition._replace(
+            world=world, model=variable_codecs.with_functions(condition.model)
+        )
+    return dict(zip(_CONDITION, condition, strict=True))
 
 
 def _specification_fields(spec: Specification) -> Fields:
@@ -253,7 +288,7 @@ def _specification_fields(spec: Specification) -> Fields:
     names: tuple[str, ...] = ("covariance", "restarts", "seed", "max_steps", "tolerance", "search")
     names += ("batch_size", "held_out")
     return {name: getattr(spec.settings, name) for name in names} | {
-        "arms": [dict(zip(_CONDITION, x, strict=True)) for x in spec.conditions],
+        "arms": list(map(_condition_fields, spec.conditions)),
         "learn": spec.learn,
         "positive": spec.positive,
         "penalty": _code(spec.penalty),
@@ -323,6 +358,18 @@ def _frame(index: pd.Index, columns: pd.Index, values: list[Any]) -> pd.DataFram
 CODECS = {
     "MDP": Codec(MDP, _mdp_fields, _mdp),
     "DatedWorld": Codec(DatedWorld, _mdp_fields, _mdp),
+    "FactoredWorld": Codec(
+        FactoredWorld, variable_codecs.factored_fields, variable_codecs.factored
+    ),
+    "RuledWorld": Codec(
+        variable_codecs.WithRules, variable_codecs.ruled_fields, variable_codecs.ruled
+    ),
+    "Variable": _by_names(Variable, "name", "values", "is_continuous", "transitions"),
+    "Encoding": Codec(Encoding, lambda x: {"variables": list(x.variables.values())}, Encoding),
+    "VariableLabels": _by_names(
+        VariableLabels, "encoding", "keys", "has_end", "has_final", "between"
+    ),
+    "LinearByAction": Codec(LinearByAction, _by_action_fields, _by_action),
     "Demonstrations": Codec(Demonstrations, _demos_fields, _demos),
     "EstimatedWorld": _by_names(EstimatedWorld, "mdp", "demos", "unseen"),
     "TransitionReward": _by_names(TransitionReward, "values", "expected", "_full"),

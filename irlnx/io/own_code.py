@@ -14,6 +14,7 @@ from irlnx import compiling
 from irlnx.aggregators import Aggregator
 from irlnx.discounts import Discount
 from irlnx.errors import InputError
+from irlnx.io.variable_codecs import WithRules, expectations
 from irlnx.likelihood.evidence import Evidence
 from irlnx.parameters import Parametric
 from irlnx.pytree import at_full_precision, cast, each_channel
@@ -23,7 +24,7 @@ from irlnx.results.pooled import PooledMaximum
 from irlnx.results.result import FitResult
 from irlnx.rewards import Network
 from irlnx.risk import Risk
-from irlnx.worlds import TransitionReward
+from irlnx.worlds import MDP, TransitionReward
 
 Outputs = dict[str, list[np.ndarray]]
 """Arrays under the name of what gave them, such as `"reward"` or `"discount"`."""
@@ -117,6 +118,10 @@ def _outputs(value: Any) -> Iterator[tuple[str, Any]]:
         case Network() if value._function is None and value.features is not None:
             module = value.trained({"network": value._weights})
             yield "reward", at_full_precision(module)(value.features)
+        case WithRules():
+            yield from _outputs(value.mdp)
+        case MDP():
+            yield "world", expectations(value)
         case Evidence():
             yield "table of evidence", value._columns
         case FitResult() if value._has_model:

@@ -12,8 +12,10 @@ import pandas as pd
 from irlnx.archives import read_archive, write_archive
 from irlnx.errors import InputError, check_type
 from irlnx.io import own_code
-from irlnx.io.codecs import CODECS, PARAMETRIC, Own
+from irlnx.io.codecs import CODECS, PARAMETRIC
 from irlnx.io.migrations import MIGRATIONS
+from irlnx.io.own import Own
+from irlnx.io.variable_codecs import WithRules
 from irlnx.learning import Gymnasium
 from irlnx.likelihood.evidence import Evidence
 from irlnx.parameters import Parametric
@@ -21,6 +23,8 @@ from irlnx.pytree import is_traced
 from irlnx.rewards import Network, RewardModel
 from irlnx.rewards.composite import Known, _Composite
 from irlnx.rewards.features import OfFeatures
+from irlnx.worlds import MDP
+from irlnx.worlds.beliefs import separate_world
 
 
 def save(path: str | os.PathLike[str], value: Any, *, overwrite: bool = False) -> None:
@@ -63,7 +67,7 @@ def load(path: str | os.PathLike[str], *, own: Iterable[Any] = ()) -> Any:
         own: A file holds no code, so pass any discount, aggregator, risk, reward model,
             evidence, Flax module or function of your own that it mentions, in the order of their
             mention. Their parameters are restored. Code that gives other values than the saved code
-            is refused.
+            is refused. A world or a model from `from_function` stands for its functions.
     """
     check_type("path", path, str | os.PathLike, "a file's path")
     own = list(own) if isinstance(own, Iterable) and not callable(own) else [own]
@@ -87,6 +91,11 @@ def _with_parts(given: Any) -> list[Any]:
     parts = [] if has_codec and isinstance(given, RewardModel) else [given]
     if isinstance(given, _Composite):
         parts += [part for _, x in given._parts() for part in _with_parts(x)]
+    if isinstance(given, MDP) and given._rules is not None:
+        parts = [given._rules.step, given._rules.available, given._rules.terminal]
+        parts += _with_parts(separate_world(given))
+    if (functions := getattr(given, "_functions", None)) is not None:
+        parts += [functions.features, functions.final]
     if isinstance(given, Known):
         parts.append(given.function)
     if isinstance(given, OfFeatures) and given._function is not None:
@@ -95,7 +104,7 @@ def _with_parts(given: Any) -> list[Any]:
         parts.append(given._source)
     if isinstance(given, Network):
         parts.append(given.trained({"network": given._weights}))
-    return parts
+    return [part for part in parts if part is not None]
 
 
 def _name_of(own: Any) -> str:
@@ -191,6 +200,8 @@ def _taken_apart(value: Any) -> tuple[str, Mapping[str, Any]]:
     A user's code has the type "own", with only its name and parameters. Raise InputError if the
     object cannot be saved.
     """
+    if isinstance(value, MDP) and value._unknown is not None:
+        value = WithRules(value)
     if isinstance(value, Own):
         return "own", {"name": _name_of(value.code), "params": None}
     for kind, built_in in PARAMETRIC.items():

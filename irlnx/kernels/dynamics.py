@@ -41,7 +41,11 @@ class Dynamics(Node):
 
     @classmethod
     def from_csr(
-        cls, matrix: sparse.csr_array, available: np.ndarray, heights: np.ndarray, has_time: bool = False
+        cls,
+        matrix: sparse.csr_array,
+        available: np.ndarray,
+        heights: np.ndarray,
+        has_time: bool = False,
     ) -> "Dynamics":
         """Build the dynamics from a transition matrix, stored dense or sparse as suits its size.
 

@@ -111,6 +111,11 @@ class Product:
         """
         world = self._world
         demos._check_world(world)
+        if demos._has_goals or demos._states is not demos._states.on_grid:
+            raise InputError(
+                "Decisions with goals, or between grid points, cannot be lifted to a product. Make "
+                "the memory one of the variables of MDP.from_function."
+            )
         seen, owners = demos._episodes()
         first = np.r_[True, np.diff(seen.episode) != 0]
 
@@ -174,6 +179,11 @@ def product(mdp: MDP, machine: Machine, *, anywhere: bool = False) -> Product:
     if not isinstance(mdp, World) or not isinstance(machine, Machine):
         raise InputError("product takes an MDP and then a machine, such as PreviousState().")
     mdp._check_tabular("product")
+    if mdp._parameters or mdp._planned_in is not mdp:
+        raise InputError(
+            "A product would lose this world's unknowns or belief. Make the memory one of the "
+            "variables of MDP.from_function, or use with_belief on the products of both worlds."
+        )
     if mdp._is_dated:
         raise InputError("A choice between dated payments is one step, with nothing to remember.")
     machine = machine._bound(mdp)

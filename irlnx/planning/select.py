@@ -90,10 +90,11 @@ def select_solver(
         return _for_trips(mdp, agent, dtype, demos, learn)
     solver = _for_table(mdp, agent, dtype, steps, past, demos, learn)
     is_large = mdp._is_factored or (mdp._times is not None and mdp.available.size > _MOST_COUNTED)
-    if is_large and demos is not None and demos.n_episodes and not remembers(agent):
-        if not is_traced((demos, mdp.available)):
-            return AtSituations.of(solver, demos, mdp.available[None], by_goal=False)
-    return solver
+    if not is_large or demos is None or demos.n_episodes is None or remembers(agent):
+        return solver
+    if is_traced((demos, mdp.available)):
+        return solver
+    return AtSituations.of(solver, demos, mdp.available[None], by_goal=False)
 
 
 def _for_trips(

@@ -1,7 +1,7 @@
 """What follows from a model whose episodes each have a goal, averaged over a data set's trips."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -9,8 +9,9 @@ from jax import Array
 from irlnx import compiling
 from irlnx.agent import Agent
 from irlnx.data import Demonstrations
-from irlnx.data.trips import Trips
+from irlnx.data.trips import goals_of
 from irlnx.discounts import Exponential
+from irlnx.errors import InputError
 from irlnx.planning.arguments import as_expected_reward, dtype_of
 from irlnx.planning.evaluation import discounted_occupancy, total_occupancy
 from irlnx.planning.failures import raise_if_failed
@@ -19,6 +20,55 @@ from irlnx.planning.solution import policy
 from irlnx.planning.solvers import routes
 from irlnx.pytree import cast
 from irlnx.worlds import MDP
+from irlnx.worlds.goals import Goals, TowardsGoal
+
+
+class Trips(NamedTuple):
+    """Where the episodes of a data set start, and where they are heading.
+
+    Attributes:
+        goals: The distinct goals, in the world in which the trips are to be made.
+        goal: The number of each trip's goal.
+        origin: The state in which each trip starts.
+        share: Each trip's sampling weight. They sum to 1.
+    """
+
+    goals: Goals
+    goal: np.ndarray
+    origin: np.ndarray
+    share: np.ndarray
+
+    @classmethod
+    def of(cls, mdp: MDP, demos: Demonstrations) -> "Trips":
+        """Return the trips of `demos` as they would be set in `mdp`, which may be a changed world.
+
+        Raise InputError if some trip can no longer be made.
+        """
+        seen, owners = demos._episodes()
+        if (mdp._states, mdp._actions) != (demos._states, demos._actions):
+            raise InputError(
+                "This world has other states or actions than the trips. Change the fitted one with "
+                "mdp.without(states), or build it with the fit's states= and actions=."
+            )
+        goals, number = goals_of(mdp, seen)
+        first = np.flatnonzero(np.diff(seen.episode, prepend=-1))
+        goal, origin = number[first], seen.state[first]
+        if (cut_off := ~goals.available_in(goal, origin).any(1)).any():
+            i = cut_off.argmax()
+            wanted = mdp._states.having(seen.goal_variable)[0].name(seen.goal[first[i]])
+            raise InputError(
+                f"In this world {cut_off.sum():,} of the trips cannot be made, such as "
+                f"{owners.names[i]}, from {mdp._states.name(origin[i])} to {wanted}. Leave them a "
+                "way through."
+            )
+        weights = np.ones(len(first)) if owners.weights is None else owners.weights
+        return cls(goals, goal, origin, weights / weights.sum())
+
+    def towards(self, goal: int, mdp: MDP) -> tuple[float, TowardsGoal]:
+        """Return the share of trips that have this goal, and `mdp` as it is for those trips."""
+        own = self.goal == goal
+        starts = np.bincount(self.origin[own], self.share[own], mdp.n_states)
+        return starts.sum(), TowardsGoal(mdp, self.goals.available(goal), starts / starts.sum())
 
 
 def mean_over_trips(function: Callable[..., Any], demos: Any, *worlds: MDP) -> Any:

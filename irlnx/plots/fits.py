@@ -14,6 +14,7 @@ from irlnx.planning.arguments import as_table
 from irlnx.planning.likelihood import check_data
 from irlnx.planning.select import remembers
 from irlnx.plots.style import FITTED, TRUE, canvas, check_result, literal
+from irlnx.prediction import state_table
 from irlnx.results.counterfactual import Counterfactual
 from irlnx.results.display import labelled
 from irlnx.results.result import FitResult
@@ -27,7 +28,7 @@ def reward(result: FitResult, truth: Any = None, *, ax: Axes | None = None) -> A
     """Plot a fit's reward, against the true reward if that is given, and return the axes.
 
     With no `truth`, each action's reward is drawn by state, or for dated payments the utility by
-    amount. In a sampled world it is drawn over the observation if that has one coordinate, and
+    amount. In a world with variables it is drawn over the one that matters most to it. In a sampled world it is drawn over the observation if that has one coordinate, and
     otherwise as its mean over actions on the first two. For a population it is the mean, by their
     shares, of the classes' `rewards`.
 
@@ -55,12 +56,37 @@ def reward(result: FitResult, truth: Any = None, *, ax: Axes | None = None) -> A
         if amounts[0] > 0 and amounts[-1] > 1000 * amounts[0]:
             ax.set_xscale("log")
         return ax
+    if mdp._states.names != ["state"]:
+        return _by_variable(mdp, fitted, ax)
     ax = canvas(ax, xlabel="state", ylabel="reward", title="Fitted reward")
     lines = ax.plot(np.where(mdp.available, fitted, np.nan), "o", markersize=4)
     if mdp.n_states <= _MOST_TICKS:
         ax.set_xticks(range(mdp.n_states), literal(mdp.states), rotation=90)
     if mdp.n_actions <= _MOST_TICKS:
         ax.legend(lines, literal(mdp.actions), title="action", frameon=False)
+    return ax
+
+
+def _by_variable(mdp: Any, fitted: np.ndarray, ax: Axes | None) -> Axes:
+    """Plot each action's mean reward over the variable that explains most of its variation."""
+    table = state_table(mdp, {"q": fitted})  # No variable can have that name.
+
+    def unexplained(name: str) -> float:
+        return (
+            table["q"] - table.groupby([name, "action"], sort=False)["q"].transform("mean")
+        ).var()
+
+    name = min(mdp._states.names, key=unexplained)
+    others = "" if len(mdp._states.names) == 1 else ", as a mean over the other variables"
+    ax = canvas(ax, xlabel=literal([name])[0], ylabel="reward", title=f"Fitted reward{others}")
+    means = table.groupby([name, "action"], sort=False)["q"].mean().unstack(sort=False)
+    if pd.api.types.is_any_real_numeric_dtype(means.index):
+        lines = ax.plot(means.sort_index(), ".-")
+    else:
+        lines = ax.plot(means.to_numpy(), "o")
+        ax.set_xticks(range(len(means)), literal(means.index))
+    if mdp.n_actions <= _MOST_TICKS:
+        ax.legend(lines, literal(means.columns), title="action", frameon=False)
     return ax
 
 

@@ -182,13 +182,11 @@ class Linear(OfFeatures):
                 check_choice("feature", name, self.names)
             features = as_array(mdp, self.names, columns)
             return self._with(features=features, _functions=self._functions.made_for(mdp))
-        if self._rows is not None and mdp._states.names != ["state"]:
-            if not mdp._states.says_nothing(self._rows.index):
-                names = _names(self.names, self.features.shape[-1])
-                table = pd.DataFrame(self.features, self._rows.index, names).reset_index()
-                return self._with(
-                    features=labelled.from_variables(mdp, table, names)[0], _rows=None
-                )
+        has_variables = mdp._states.names != ["state"]
+        if has_variables and self._rows and not mdp._states.says_nothing(self._rows.index):
+            names = _names(self.names, self.features.shape[-1])
+            table = pd.DataFrame(self.features, self._rows.index, names).reset_index()
+            return self._with(features=labelled.from_variables(mdp, table, names)[0], _rows=None)
         shape = timed.base_shape(mdp)
         if shape is None or self._mdp is not None or self._functions is not None:
             return self

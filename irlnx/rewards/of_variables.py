@@ -32,12 +32,14 @@ class FeatureFunctions:
     Attributes:
         available: The mask [S, A] of the world in which the features were last computed.
         states: That world's labels of states.
+        are_saved: Whether a file that holds the model is to name these functions.
     """
 
     features: Callable[..., Any]
     final: Callable[..., Any] | None
     available: Any = None
     states: Any = None
+    are_saved: bool = False
 
     def suit(self, mdp: MDP) -> bool:
         """Return whether the features that were last computed are those of this world too."""
@@ -143,14 +145,14 @@ class LinearByAction(RewardModel):
             the position of its column.
         names: The names of all the features.
         n_actions: The number of actions.
-        functions: What computes the features in another world, if it is known.
+        _functions: What computes the features in another world, if it is known.
     """
 
     columns: tuple[Any, ...]
     places: tuple[tuple[int, str, int], ...] = static()
     names: tuple[str, ...] = static()
     n_actions: int = static()
-    functions: FeatureFunctions | None = static(default=None)
+    _functions: FeatureFunctions | None = static(default=None)
 
     @classmethod
     def of(cls, mdp: MDP, functions: FeatureFunctions, names: Any, columns: Any) -> Self:
@@ -165,18 +167,18 @@ class LinearByAction(RewardModel):
 
     def bind(self, mdp: MDP) -> Self:
         """Return the model with the features of this world, which are computed if they must be."""
-        if self.functions is not None and not self.functions.suit(mdp):
-            _, columns = self.functions.columns(mdp)
-            return self.of(mdp, self.functions.made_for(mdp), self.names, columns)
+        if self._functions is not None and not self._functions.suit(mdp):
+            _, columns = self._functions.columns(mdp)
+            return self.of(mdp, self._functions.made_for(mdp), self.names, columns)
         if mdp.n_actions != self.n_actions or any(len(x) != mdp.n_states for x in self.columns):
             raise InputError("These features are another world's. Use Linear.from_function again.")
         return self
 
     def _carries_over(self) -> bool:
-        return self.functions is not None
+        return self._functions is not None
 
     def _between(self, mdp: MDP, wider: MDP) -> RewardModel:
-        return super()._between(mdp, wider) if self.functions is None else self.bind(wider)
+        return super()._between(mdp, wider) if self._functions is None else self.bind(wider)
 
     def unknowns(self, mdp: MDP) -> dict[str, Unknown]:
         """Return a weight for each feature, scaled by the inverse of its root mean square."""
@@ -196,10 +198,10 @@ class LinearByAction(RewardModel):
         xp = array_module(*self.columns, *weights)
         vector = xp.stack([xp.asarray(weight) for weight in weights]) * 1.0
         if xp is np:
-            return _weighted_sum(self._with(functions=None), vector)
+            return _weighted_sum(self._with(_functions=None), vector)
         # As one program it needs no array for each product.
         work = len(self.columns[0]) * len(self.places)
-        return compiling.run(_weighted_sum, self._with(functions=None), vector, work=work)
+        return compiling.run(_weighted_sum, self._with(_functions=None), vector, work=work)
 
 
 def _weighted_sum(model: LinearByAction, weights: Any) -> Any:

@@ -85,7 +85,8 @@ class VariableLabels(Labels):
         keys = self._all_keys
         variables = self.encoding.variables
         codes = [np.where(keys == _END, -1, self.encoding.codes(x, keys)) for x in variables]
-        return pd.MultiIndex([x.values for x in variables.values()], codes, names=list(variables))
+        levels = [x.values for x in variables.values()]
+        return pd.MultiIndex(levels, codes, names=list(variables), verify_integrity=False)
 
     @property
     def names(self) -> list[str]:

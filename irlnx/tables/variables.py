@@ -69,8 +69,12 @@ class Variable:
             return self._labels._spelt.get_indexer([spelling(x) for x in distinct.tolist()])[at]
         if values.dtype.kind not in "biuf":
             values = pd.to_numeric(pd.Series(values), errors="coerce").to_numpy(float)
-        if values.dtype.kind != "f" and isinstance(self.values, pd.RangeIndex):
-            return self.values.get_indexer(values.astype(np.int64, copy=False))
+        if isinstance(self.values, pd.RangeIndex):  # A range may be far too long to list.
+            if values.dtype.kind != "f":
+                return self.values.get_indexer(values.astype(np.int64, copy=False))
+            whole = np.rint(np.nan_to_num(values).clip(-(2**62), 2**62))
+            found = self.values.get_indexer(whole.astype(np.int64))
+            return np.where(abs(values - whole) <= _ROUNDING, found, -1)
         order, points, slack = self._sorted
         nearest = np.searchsorted((points[1:] + points[:-1]) / 2, values)
         return np.where(abs(points[nearest] - values) <= slack[nearest], order[nearest], -1)

@@ -33,6 +33,12 @@ def parameters(mdp: "MDP") -> dict[str, Unknown]:
     return found | {BELIEVED + name: x for name, x in believed.items()}
 
 
+def separate_world(mdp: "MDP") -> Any:
+    """Return the believed world if it was given whole, and not as values of unknowns; or None."""
+    is_by_values = any(name.startswith(BELIEVED) for name in mdp._values or ())
+    return None if is_by_values else mdp._believed
+
+
 def with_params(mdp: "MDP", params: Mapping[str, Any]) -> "MDP":
     """Return the world with each of its `parameters` that `params` names set to that value.
 
@@ -52,11 +58,8 @@ def with_params(mdp: "MDP", params: Mapping[str, Any]) -> "MDP":
     world = mdp
     if mdp._unknown is not None and not changes.keys().isdisjoint(declared):
         world = _at(mdp, true)
-    has_own_world = mdp._believed is not None and not any(
-        name.startswith(BELIEVED) for name in mdp._values or ()
-    )
-    if has_own_world:
-        return world._with(_believed=with_params(mdp._believed, believed))
+    if (separate := separate_world(mdp)) is not None:
+        return world._with(_believed=with_params(separate, believed))
     if believed:
         return world._with(
             _believed=_at(mdp, true | believed)._with(_believed=None), _values=values
@@ -110,11 +113,11 @@ def with_belief(mdp: "MDP", belief: Any) -> "MDP":
             "build both with the same states= and actions=. From functions, leave initial= out of "
             "both, or make the difference between them an unknown."
         )
-    if not is_traced((belief.available, mdp.available)):
-        if (differs := belief.available != mdp.available).any():
-            raise InputError(
-                f"In only one of the two worlds is {mdp._name(*np.argwhere(differs)[0])} available. "
-                "They may differ only in where actions lead, so give both the same available= and "
-                "terminal=."
-            )
+    differs = belief.available != mdp.available
+    if not is_traced(differs) and differs.any():
+        raise InputError(
+            f"In only one of the two worlds is {mdp._name(*np.argwhere(differs)[0])} available. "
+            "They may differ only in where actions lead, so give both the same available= and "
+            "terminal=."
+        )
     return plain._with(_believed=with_belief(belief, None))

@@ -192,6 +192,7 @@ class MDP(Node, FiniteWorld):
             terminal: `terminal(x)` says where an episode ends; by default, nowhere.
             initial: The starting states, as a table or a dict with a column for each variable, and
                 perhaps `probability`. If it is given, only the states that can be reached are kept.
+                A table of decisions stands for those at its first time.
             horizon: The most decisions in an episode. Time is then a variable, `x["time"]`.
             unknowns: Parameters of the probabilities, which `learn=` can name. The call is then
                 `step(x, action, params)`, which must use `jax.numpy` on the params.
@@ -433,6 +434,12 @@ class MDP(Node, FiniteWorld):
         from irlnx.worlds import goals
 
         return goals.with_goal(self, goal)
+
+    def _goals(self, variable: str, codes: np.ndarray) -> Any:
+        """Return the `Goals` of being in a state where `variable` has each of these codes."""
+        from irlnx.worlds import goals
+
+        return goals.Goals.of(self, variable, codes)
 
     def without(self, states: Any) -> "MDP":
         """Return the world in which some states are closed, such as the links of a road network.

@@ -53,7 +53,9 @@ class Network(Node):
 
         def solve(_: Any, right: Array, transposed: bool) -> Array:
             moves = self.source, self.target
-            return solve_columns(moves, self.position, lax.stop_gradient(weights), right, transposed)
+            return solve_columns(
+                moves, self.position, lax.stop_gradient(weights), right, transposed
+            )
 
         is_goal = jnp.arange(self.n_states)[:, None] == self.goals
         return lax.custom_linear_solve(

@@ -108,7 +108,9 @@ def solve_columns(
     if not library.is_used():
         return superlu.solve(*moves, weights, b, transposed)
     call = _Columns(transposed, jax.enable_x64.value)
-    return _solve.bind(*moves, position, weights, b.ravel(), call=call, levels=())[0].reshape(b.shape)
+    return _solve.bind(*moves, position, weights, b.ravel(), call=call, levels=())[0].reshape(
+        b.shape
+    )
 
 
 def solve_dense(

@@ -60,6 +60,10 @@ class TimedResolute(ResoluteInduction):
     def _planner(self, problem: PlanningBatch) -> None:
         """Return None, since the compiled kernels have one discount for all the states."""
 
+    def padded(self) -> Self:
+        """Return the solver unchanged, since added states would have no time."""
+        return self
+
     def memory(self, agent: Agent) -> float:
         return self._table_memory(1)
 

@@ -73,14 +73,16 @@ def _starting_states(source: Any, variables: list[Variable]) -> dict[str, np.nda
             source = pd.DataFrame(source)
         except ValueError as error:
             raise InputError(f"initial must be a table of starting states ({error}).") from None
-    table = read_table(source, [x.name for x in variables], ["probability", "time"])
+    optional = ["probability", "time", "episode", "subject"]
+    table = read_table(source, [x.name for x in variables], optional)
     if isinstance(source, pd.DataFrame):
         table = dataclasses.replace(table, origin="initial")
-    if "time" in table and np.ptp(table.numbers("time")):
-        raise InputError(
-            f"{table.origin} has several times, and every episode starts at time 0. Keep only each "
-            "episode's first row."
-        )
+    # A table of decisions stands for the states in which its episodes start.
+    if "time" in table:
+        table = table.only(table.numbers("time") == table.numbers("time").min())
+    elif "episode" in table:
+        whose = {name: table.cells(name).array for name in ("subject", "episode") if name in table}
+        table = table.only(~pd.DataFrame(whose).duplicated().to_numpy())
     chances = np.full(len(table), 1 / len(table))
     if "probability" in table:
         chances = table.numbers("probability")
