@@ -1,6 +1,6 @@
 """The plan of a resolute agent in a world that has time as one of its variables."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
