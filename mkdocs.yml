@@ -28,6 +28,8 @@ nav:
   - index.md
   - Manual:
       - data.md
+      - variables.md
+      - routes.md
       - agents.md
       - risk.md
       - memory.md

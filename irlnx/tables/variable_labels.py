@@ -84,8 +84,16 @@ class VariableLabels(Labels):
             return pd.MultiIndex.from_frame(pd.DataFrame(self.columns(np.arange(len(self)))))
         keys = self._all_keys
         variables = self.encoding.variables
-        codes = [np.where(keys == _END, -1, self.encoding.codes(x, keys)) for x in variables]
-        levels = [x.values for x in variables.values()]
+        levels, codes = [], []
+        for name, variable in variables.items():
+            own = np.where(keys == _END, -1, self.encoding.codes(name, keys))
+            values = variable.values
+            if len(values) > len(keys):  # Most are never reached, and pandas would list them all.
+                used = np.unique(own[own >= 0])
+                values = pd.Index(variable.decoded(used), tupleize_cols=False)
+                own = np.where(own < 0, -1, np.searchsorted(used, own))
+            levels.append(values)
+            codes.append(own)
         return pd.MultiIndex(levels, codes, names=list(variables), verify_integrity=False)
 
     @property

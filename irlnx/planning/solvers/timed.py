@@ -1,5 +1,6 @@
 """The plan of a resolute agent in a world that has time as one of its variables."""
 
+import functools
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -7,7 +8,7 @@ from jax import Array, lax
 from jaxtyping import Integer
 
 from irlnx.agent import Agent
-from irlnx.kernels.actions import Table
+from irlnx.kernels.actions import Table, each
 from irlnx.kernels.operators.expectation import Expectation
 from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Status
@@ -38,7 +39,12 @@ class TimedResolute(ResoluteInduction):
         ) -> tuple[Array, Table]:
             """Return some states' values, discounted to the time before their own, and their Q."""
             now = schedule[time]
-            expected = expectation.at_weight(now.reward_weight).expect(later)
+            expected = expectation.expect(later)
+            if now.reward_weight is not None and not expectation.linear:
+                # Where the discount is zero for now, this step's reward is no part of the gamble.
+                without_reward = expectation.at_weight(jnp.zeros((), later.dtype)).expect(later)
+                counts = functools.partial(jnp.where, now.reward_weight > 0)
+                expected = each(counts, expected, without_reward)
             value, q = now.back_up(problem.backup, reward, expected)
             return schedule.ratio[jnp.maximum(time - 1, 0)] * value, q.table
 
