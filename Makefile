@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# pylcm, one of the benchmarks' peers, needs Python 3.12 or later.
+NEWER_PYTHON ?= python3.12
 BIN := .venv/bin
 OUT ?= results/benchmarks
 NOTEBOOKS ?= notebooks/*.ipynb
@@ -53,7 +55,7 @@ $(BIN)/python:
 
 # Each peer has an environment of its own, because their requirements conflict.
 .peers/%/installed: benchmarks/peers/%.txt
-	$(PYTHON) -m venv .peers/$*
+	$(if $(filter pylcm,$*),$(NEWER_PYTHON),$(PYTHON)) -m venv .peers/$*
 	.peers/$*/bin/python -m pip install --quiet --requirement $<
 	$(if $(filter mdpax,$*),.peers/$*/bin/python -m pip install --quiet --no-deps mdpax==0.2.2)
 	touch $@

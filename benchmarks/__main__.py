@@ -13,7 +13,9 @@ from benchmarks import (
     people,
     picture,
     risk,
+    routes,
     scale,
+    variables,
 )
 from benchmarks.harness import command, noting_absence
 from benchmarks.report import Report, machine
@@ -39,6 +41,11 @@ BENCHMARKS = {
         first_calls.first_calls,
         first_calls.many_worlds,
         buses.bus_fit,
+        routes.route_choice,
+        variables.careers,
+        variables.long_careers,
+        variables.shocks,
+        variables.life_cycle,
         ambiguity.shaping,
         ambiguity.projection,
         ambiguity.sweep,

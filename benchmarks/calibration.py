@@ -314,6 +314,37 @@ def wages(seeds: Sequence[int], spread: float) -> Outcomes:
         yield covered(irlnx.fit(mdp, evidence, model, agent, learn="beta").intervals(), truth)
 
 
+def unknown_dynamics(seeds: Sequence[int], believed: float | None) -> Outcomes:
+    """150 episodes on a ladder, where a try succeeds with an unknown chance of 0.35.
+
+    An agent who has `believed` another chance has that learnt too, with a level's worth held.
+    """
+
+    def step(x: Any, action: str, params: Any) -> Any:
+        success = params["luck"] * (action == "try")
+        return [(success, {"level": np.minimum(x["level"] + 1, 5)}), (1 - success, {})]
+
+    def ladder(luck: float) -> irlnx.MDP:
+        unknowns = {"luck": rewards.Unknown(luck, low=0, high=1)}
+        given: Any = {"initial": {"level": 0}, "horizon": 8, "unknowns": unknowns}
+        return irlnx.MDP.from_function(step, {"level": range(6)}, ["rest", "try"], **given)
+
+    true, guess = ladder(0.35), ladder(0.5)
+    model = rewards.Linear.from_function(
+        lambda x, action: {"effort": action == "try", "level": x["level"]}, guess
+    )
+    agent = Agent(discounts.QuasiHyperbolic(0.7, 0.95), backup="soft")
+    truth = {"effort": -1.0, "level": 0.8, "luck": 0.35}
+    reward = model(truth)
+    options: dict[str, Any] = {"learn": ["luck"]}
+    if believed is not None:
+        true = true.with_belief({"luck": believed})
+        options = {"learn": ["luck", "believed_luck"], "fixed": {"level": truth.pop("level")}}
+        truth["believed_luck"] = believed
+    data = [irlnx.simulate(seed, true, reward, agent, 150) for seed in seeds]
+    return each_covered(irlnx.fit_many(guess, data, model, agent, **options), [truth] * len(seeds))
+
+
 DESIGNS: dict[str, Callable[[Sequence[int]], Outcomes]] = {
     "one_person": one_person,
     "naive": functools.partial(one_agent, stance="naive"),
@@ -321,6 +352,8 @@ DESIGNS: dict[str, Callable[[Sequence[int]], Outcomes]] = {
     **{f"subjects_{n}": functools.partial(subjects, count=n) for n in (8, 60, 500)},
     "weighted": weighted,
     "estimated_world": estimated_world,
+    "unknown_dynamics": functools.partial(unknown_dynamics, believed=None),
+    "mistaken_belief": functools.partial(unknown_dynamics, believed=0.6),
     "sampled_world": sampled_world,
     "uncertain_payments": functools.partial(risk, payments="uncertain"),
     "sure_payments": functools.partial(risk, payments="sure"),

@@ -44,9 +44,9 @@ class Decisions(Node):
     time: Integer[AnyArray, " decisions"]
     state: Integer[AnyArray, " decisions"]
     action: Integer[AnyArray, " decisions"]
-    goal: Integer[AnyArray, " decisions"] | None = None
+    goal: Any = None
     following: Integer[AnyArray, " decisions"] | None = None
-    goal_variable: str = static(default="state")
+    goal_variable: Any = static(default="state")
 
     def next_states(self) -> np.ndarray:
         """Return the state to which each decision led, or -1 where that was not seen."""
@@ -122,7 +122,7 @@ class Demonstrations(Grouped, Node):
         columns = state_columns(mdp, state)
         variable, goal = ("state", None) if goal is None else trips.goal_column(mdp, goal)
         timing = Timing(time, time_origin, last_time(mdp), mdp.depth)
-        named = columns["state"] if mdp._states.names == ["state"] else list(columns.values())
+        named = list(columns.values()) if mdp._states.has_variables else columns["state"]
         log = read_log(source, episode, named, action, subject, timing, weight, goal)
         log = log.only(log.answered(action, mdp.actions, skip_missing))
         labels, states = read_states(log, mdp, columns)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def goal_column(mdp: MDP, goal: Any) -> tuple[str, str]:
-    """Check the `goal=` of `from_table`, and return the variable that it is about and its column."""
+    """Check the `goal=` of `from_table`, and return the goal's variable and its column."""
     names = [name for name in mdp._states.names if name != TIME]
     if isinstance(goal, str) and len(names) == 1:
         return names[0], goal

@@ -142,7 +142,7 @@ def _map_paths(
     """Return a copy of a config's nested `value`, with `function` applied to each file path in it.
 
     A string counts as a path if its key is one that takes a path, such as `decisions`. `key` is the
-    key of `value` itself. In a table that `has_functions`, `initial` is a path too, and not a label.
+    key of `value` itself. In a table that `has_functions`, `initial` is a path too.
     """
     if key in ("objectives", "covariates"):  # Their keys are the user's own names for formulas.
         return value

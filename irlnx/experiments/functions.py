@@ -50,7 +50,7 @@ def from_file(key: str, path: Path, arguments: dict[str, Any], siblings: Any) ->
         horizon: int | None = None,
     ) -> MDP:
         """Build the world, with those arguments that a config can give."""
-        own = {"actions": actions, "initial": initial, "horizon": horizon}
+        own: dict[str, Any] = {"actions": actions, "initial": initial, "horizon": horizon}
         return MDP.from_function(**given | {k: x for k, x in own.items() if x is not None})
 
     features = defined.get("features")

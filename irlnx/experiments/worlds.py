@@ -85,7 +85,7 @@ def changed(key: str, section: schema.WorldSection, base: Any) -> Any:
 
 def like(mdp: MDP, transitions: Path) -> MDP:
     """Read a file of transitions as a world with the labels, starts, ends and horizon of `mdp`."""
-    if mdp._states.names != ["state"]:
+    if mdp._states.has_variables:
         raise InputError(
             f"{transitions} cannot stand in for the transitions of a world with variables or time. "
             "Make the difference an unknown of the world's functions."

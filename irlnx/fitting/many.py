@@ -94,7 +94,7 @@ def _batch_specification(
             raise InputError(f"Member {name!r}: {error}") from None
     members = Demonstrations._in_common(members)
     if all(one.n_episodes for one in members):
-        owner = np.arange(len(members)).repeat([one.n_episodes for one in members])
+        owner = np.arange(len(members)).repeat([len(one._labels()) for one in members])
         weights = None
         if any(one._weighted for one in members):
             weights = np.concatenate([_episode_weights(one) for one in members])

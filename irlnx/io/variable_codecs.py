@@ -105,13 +105,13 @@ def with_functions(model: Any) -> RewardModel:
 
 
 def function_fields(functions: FeatureFunctions | None) -> dict[str, Any]:
-    """Return the field for a model's functions of variables if they are to be saved, or else none."""
+    """Return the field for a model's functions if they are to be saved, or else no field."""
     if functions is None or not functions.are_saved:
         return {}
     return {"functions": (Own(functions.features), _own(functions.final))}
 
 
 def expectations(mdp: MDP) -> np.ndarray:
-    """Return the expected value of a fixed wave after up to 4,096 pairs, to recognise a world by."""
+    """Return a fingerprint of a world: a fixed wave's expected next value at up to 4,096 pairs."""
     found = mdp._structure._expect(np.sin(np.arange(mdp.n_states) ** 2.0)).ravel()
     return found[:: -(-len(found) // 4096)]

@@ -1,4 +1,4 @@
-"""The sparse system (I - M) x = b by SciPy's SuperLU, for when the compiled kernels are not used."""
+"""The sparse system (I - M) x = b by SciPy's SuperLU, where the compiled kernels are not used."""
 
 import functools
 from typing import Any

@@ -69,7 +69,7 @@ class Moves:
             i = impossible.argmax()
             raise InputError(
                 f"{demos._place(i)}: the step from {mdp._name(seen.state[i], seen.action[i])} to "
-                f"{mdp._states.name(following[i])} has probability zero, so no value of the world's "
+                f"{mdp._states.name(following[i])} has probability zero, so no value of the "
                 "unknowns explains it. Add that outcome to step, or split the episode there."
             )
         return np.where(following >= 0, move - self.first[pair], -1)

@@ -36,9 +36,9 @@ def interpolation(mdp: MDP, wider: MDP) -> Interpolation:
     if (unknown := wider.available[mdp.n_states :] & (total == 0)).any():
         state, action = np.argwhere(unknown)[0]
         raise InputError(
-            f"No grid point next to {wider._name(mdp.n_states + state, action)} has that action, so "
-            "the reward there cannot be interpolated. Use rewards.Linear.from_function, or a finer "
-            "grid."
+            f"No grid point next to {wider._name(mdp.n_states + state, action)} has that action, "
+            "so the reward there cannot be interpolated. Use rewards.Linear.from_function, or a "
+            "finer grid."
         )
     return Interpolation(points, weights / np.where(total > 0, total, 1)[:, None])
 

@@ -30,8 +30,8 @@ def log_likelihood(
         log pi(a | s) = beta * Q(s, a) - logsumexp(beta * Q(s, .))
 
     A decision between the points of a `Grid` gets one backup from where it was, with the reward
-    interpolated. The log-probabilities of transitions are not included, though a fit in a world with
-    unknowns adds them.
+    interpolated. The log-probabilities of transitions are not included, though a fit in a world
+    with unknowns adds them.
 
     It works under `jit`, `vmap`, `grad`, `jvp` and `hessian`, in the reward and in the agent's
     parameters. A solve that fails raises `ConvergenceError`; under `jit` or `vmap` it gives NaN.

@@ -29,7 +29,7 @@ class Sampler(Node):
         initial: The distribution of the first state.
         terminal: Which states end an episode.
         halvings: How many bisections the pair with the most transitions needs.
-        chains: The moves of independent variables that follow each transition, if it leaves any out.
+        chains: The moves of any independent variables that the transitions leave out.
     """
 
     first: Integer[AnyArray, " pairs_and_1"]
@@ -57,7 +57,7 @@ class Sampler(Node):
 
     @classmethod
     def _of_matrix(cls, mdp: MDP, matrix: Any) -> "Sampler":
-        """Return the sampler of the transition matrix [S * A, S], with the world's starts and ends."""
+        """Return the sampler of a matrix [S * A, S], with the world's starts and ends."""
         widths = np.diff(matrix.indptr)
         total = np.concatenate([[0], np.cumsum(matrix.data)])
         within = total[1:] - np.repeat(total[matrix.indptr[:-1]], widths)

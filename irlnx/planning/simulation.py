@@ -133,7 +133,7 @@ class _Player(NamedTuple):
 
 def _records(mdp: Any) -> bool:
     """Return whether episodes are to record their last state, which unknowns are learnt from."""
-    return isinstance(mdp, World) and mdp._states.names != ["state"]
+    return isinstance(mdp, World) and mdp._states.has_variables
 
 
 def _demonstrations(mdp: MDP, drawn: tuple[Rollout, Any], **goal: Any) -> Demonstrations:
@@ -162,8 +162,8 @@ def _trips(
 ) -> Demonstrations:
     """Draw episodes that are shared evenly among the `goals` that `simulate` was given."""
     check_tabular(mdp, "simulate")
-    variable, listed = trips.goal_column(mdp, goals if isinstance(goals, Mapping) else "goals")
-    listed = as_list("goal", listed if isinstance(goals, Mapping) else goals)
+    variable, _ = trips.goal_column(mdp, goals if isinstance(goals, Mapping) else "goals")
+    listed = as_list("goal", goals[variable] if isinstance(goals, Mapping) else goals)
     labels = mdp._states.having(variable)[0]
     if not 0 < len(listed) <= episodes:
         raise InputError(

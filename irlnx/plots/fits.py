@@ -28,9 +28,10 @@ def reward(result: FitResult, truth: Any = None, *, ax: Axes | None = None) -> A
     """Plot a fit's reward, against the true reward if that is given, and return the axes.
 
     With no `truth`, each action's reward is drawn by state, or for dated payments the utility by
-    amount. In a world with variables it is drawn over the one that matters most to it. In a sampled world it is drawn over the observation if that has one coordinate, and
-    otherwise as its mean over actions on the first two. For a population it is the mean, by their
-    shares, of the classes' `rewards`.
+    amount. In a world with variables it is drawn over the one that matters most to it. In a sampled
+    world it is drawn over the observation if that has one coordinate, and otherwise as its mean
+    over actions on the first two. For a population it is the mean, by their shares, of the classes'
+    `rewards`.
 
     Args:
         result: A fit.
@@ -56,7 +57,7 @@ def reward(result: FitResult, truth: Any = None, *, ax: Axes | None = None) -> A
         if amounts[0] > 0 and amounts[-1] > 1000 * amounts[0]:
             ax.set_xscale("log")
         return ax
-    if mdp._states.names != ["state"]:
+    if mdp._states.has_variables:
         return _by_variable(mdp, fitted, ax)
     ax = canvas(ax, xlabel="state", ylabel="reward", title="Fitted reward")
     lines = ax.plot(np.where(mdp.available, fitted, np.nan), "o", markersize=4)

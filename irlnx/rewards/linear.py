@@ -33,10 +33,10 @@ class Linear(OfFeatures):
     Each weight is a parameter, under its feature's name.
 
     Args:
-        features: [S, A, F]; [S, F] for features of the state alone; or [S, A, S', F] for those of
-            a transition. In a world from `with_time` they may be [T, S, A, F]. Or a DataFrame with a column for each, indexed by state, by state and
-            action, or by state, action and next state. For a `SampledWorld`, a function from
-            observations [n, D] to [n, A, F] or [n, F].
+        features: [S, A, F]; [S, F] for features of the state alone; or [S, A, S', F] for those of a
+            transition. In a world from `with_time` they may be [T, S, A, F]. Or a DataFrame with a
+            column for each, indexed by state, by state and action, or by state, action and next
+            state. For a `SampledWorld`, a function from observations [n, D] to [n, A, F] or [n, F].
         names: F names; by default a DataFrame's own, or else `"w0"`, `"w1"`, ... If they are some
             of a DataFrame's columns, they select those.
 
@@ -121,7 +121,7 @@ class Linear(OfFeatures):
                 `probability` of a transition.
         """
         names = [names] if isinstance(names, str) else [] if names is None else list(names)
-        if mdp._states.names != ["state"]:
+        if mdp._states.has_variables:
             return cls(*labelled.from_variables(mdp, source, names))
         table = read_table(source, ["state", *names], labelled.KEYS if names else None)
         keys = [key for key in labelled.KEYS if key in table]
@@ -172,7 +172,7 @@ class Linear(OfFeatures):
     def _for_variables(self, mdp: MDP) -> Self:
         """Return the model with features for each state of a world with variables, if it lacks any.
 
-        They are computed by its function, or are spread over time from those of the original states.
+        They are computed by its function, or those of the original states are spread over time.
         """
         if not mdp._is_tabular or self.features is None:
             return self
@@ -182,8 +182,8 @@ class Linear(OfFeatures):
                 check_choice("feature", name, self.names)
             features = as_array(mdp, self.names, columns)
             return self._with(features=features, _functions=self._functions.made_for(mdp))
-        has_variables = mdp._states.names != ["state"]
-        if has_variables and self._rows and not mdp._states.says_nothing(self._rows.index):
+        states = mdp._states
+        if states.has_variables and self._rows and not states.says_nothing(self._rows.index):
             names = _names(self.names, self.features.shape[-1])
             table = pd.DataFrame(self.features, self._rows.index, names).reset_index()
             return self._with(features=labelled.from_variables(mdp, table, names)[0], _rows=None)

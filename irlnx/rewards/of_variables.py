@@ -116,7 +116,7 @@ def _checked(call: Call, features: Any) -> dict[str, np.ndarray]:
 
 
 def _narrowest(values: np.ndarray) -> np.ndarray:
-    """Return the values as 8-bit integers or in float32 if that loses nothing, or else in float64."""
+    """Return the values in the first of int8, float32 and float64 that holds them exactly."""
     for dtype in (np.int8, np.float32):
         with np.errstate(all="ignore"):
             narrow = values.astype(dtype)
@@ -159,9 +159,9 @@ class LinearByAction(RewardModel):
         """Build the model from what `functions.columns(mdp)` gave."""
         distinct: dict[Any, tuple[int, np.ndarray]] = {}
         places = []
-        for place, column in columns.items():
+        for (action, name), column in columns.items():
             key = column.dtype, hashlib.sha256(column).digest()
-            places.append((*place, distinct.setdefault(key, (len(distinct), column))[0]))
+            places.append((action, name, distinct.setdefault(key, (len(distinct), column))[0]))
         stored = tuple(column for _, column in distinct.values())
         return cls(stored, tuple(places), names, mdp.n_actions, functions)
 
@@ -227,7 +227,7 @@ class Interpolated(RewardModel):
 
     @classmethod
     def of(cls, model: RewardModel, mdp: MDP, wider: MDP) -> Self:
-        """Extend a model in `mdp` to the world `wider`, which also has states between its points."""
+        """Extend a model in `mdp` to `wider`, which also has states between its grid's points."""
         return cls(model.bind(mdp), interpolation(mdp, wider))
 
     def __call__(self, params: Params) -> Any:

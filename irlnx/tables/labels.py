@@ -123,6 +123,9 @@ class Labels:
         count: How many there must be. Another number, or a repeated label, raises InputError.
     """
 
+    has_variables = False
+    """Whether each label is a combination of named variables."""
+
     has_final = False
     """Whether a world with these states has a last action on which a final payment is made."""
 

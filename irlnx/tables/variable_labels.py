@@ -31,6 +31,8 @@ class VariableLabels(Labels):
         between: The value of every variable in each state between grid points, if there are any.
     """
 
+    has_variables = True
+
     def __init__(
         self,
         encoding: Encoding,
@@ -78,7 +80,7 @@ class VariableLabels(Labels):
         return np.concatenate(parts) if len(parts) > 1 else self.keys
 
     @functools.cached_property
-    def index(self) -> pd.MultiIndex:  # type: ignore[override]
+    def index(self) -> pd.MultiIndex:
         """A level for each variable. They are all missing in the state in which episodes end."""
         if self.between is not None:
             return pd.MultiIndex.from_frame(pd.DataFrame(self.columns(np.arange(len(self)))))
@@ -165,7 +167,7 @@ class VariableLabels(Labels):
             These labels with any of the rows' states that lie between grid points added, and each
             row's position among them. InputError is raised for a state that the world lacks.
         """
-        values = {}
+        values: dict[str, Any] = {}
         for name, variable in self.encoding.variables.items():
             is_given = name == TIME and time is not None
             values[name] = (

@@ -203,7 +203,7 @@ def from_table(source: Source, states: Names, actions: Names, time: str | None) 
 
 
 def _times(table: Table, column: str) -> np.ndarray:
-    """Return a column of times as integers, or raise InputError unless it has 0, 1, 2, ... alone."""
+    """Return a column of times as integers, or raise InputError unless they are 0, 1, 2, ...."""
     times = table.numbers(column)
     distinct = np.unique(times)
     if (wrong := distinct != np.arange(len(distinct))).any():

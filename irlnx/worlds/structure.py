@@ -81,7 +81,7 @@ class Structure:
         )
 
     def has_moves(self, pair: np.ndarray, following: np.ndarray, by_chance: bool) -> np.ndarray:
-        """Return whether there is a transition from each pair to the state beside it in `following`.
+        """Return whether each pair has a transition to the state at its place in `following`.
 
         With `by_chance`, one whose probability is known to be zero does not count.
         """
@@ -104,7 +104,7 @@ class Structure:
         return found
 
     def _graph(self) -> sparse.csr_array:
-        """Return a matrix [S, S] with an entry wherever some action can lead from state to state."""
+        """Return a matrix [S, S] with an entry wherever an action leads from state to state."""
         moves = self._matrix.tocoo()
         count, n_actions = self._available.shape
         return sparse.csr_array((moves.data, (moves.row // n_actions, moves.col)), (count, count))

@@ -1,6 +1,5 @@
 """A tabular world, without its reward."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self
@@ -283,7 +282,7 @@ class MDP(Node, FiniteWorld):
         states: Labels,
         actions: Labels,
     ) -> Self:
-        """Build a world with no horizon from a transition matrix [S * A, S] that needs no checks."""
+        """Build a world with no horizon from a transition matrix [S * A, S], unchecked."""
         structure = Structure(matrix, available)
         pair = np.arange(available.size, dtype=matrix.indices.dtype).repeat(np.diff(matrix.indptr))
         edges = Edges.of(pair, matrix.indices, matrix.data, available.shape)
@@ -335,9 +334,11 @@ class MDP(Node, FiniteWorld):
 
         If time is one of its variables, the world is built again from its functions.
         """
+        from irlnx.worlds.variables import rebuilding
+
         horizon = None if horizon is None else check_count("horizon", horizon)
-        if self._states.times is not None:
-            return self._rebuilt("with_horizon", horizon=horizon)
+        if self._times is not None:
+            return rebuilding.with_times(self, horizon=horizon)
         believed = None if self._believed is None else self._believed.with_horizon(horizon)
         return self._with(horizon=horizon, _believed=believed)
 
@@ -356,60 +357,23 @@ class MDP(Node, FiniteWorld):
         [(0, 0), (1, 0), (1, 1)]
         """
         from irlnx.worlds import timed
+        from irlnx.worlds.variables import rebuilding
 
-        if self._states.times is not None and final in (False, self._states.has_final):
-            return self
-        if self._states.times is not None:
-            return self._rebuilt("with_time", final=True)
+        final = final or self._states.has_final
+        if self._times is not None:
+            is_ready = final == self._states.has_final
+            return self if is_ready else rebuilding.with_times(self, final=final)
         if self.horizon is None:
             raise InputError("Time needs a horizon. Pass horizon=, or use mdp.with_horizon(n).")
-        if self._states.names != ["state"] or self._rules is not None:
-            return self._rebuilt(
-                "with_time", horizon=self.horizon, final=final or self._states.has_final
-            )
-        if self._believed is not None:
-            raise InputError("Use with_time on both worlds first, and then with_belief.")
-        period = entries.Entries(self.matrix.tocoo(), self._states, self._actions)
-        starts_anywhere = not np.ptp(self.initial[~self.terminal])
-        initial = None if starts_anywhere else self.initial
-        return timed.of_periods(
-            [period] * self.horizon, self.terminal, self.available, initial, final
-        )
+        if self._states.has_variables:
+            return rebuilding.with_times(self, horizon=self.horizon, final=final)
+        return timed.of_world(self, self.horizon, final)
 
-    def _rebuilt(self, verb: str, **changes: Any) -> "MDP":
-        """Build the world again from its functions, with other arguments and the same unknowns."""
-        from irlnx.worlds.variables import building
+    def _including(self, states: Labels) -> "MDP":
+        """Return the world with these `states`, which are its own and any between grid points."""
+        from irlnx.worlds.variables import rebuilding
 
-        if self._rules is None:
-            raise InputError(
-                f"{verb} would build this world again, and it no longer has what it was built from. "
-                "Build it with the horizon that you want."
-            )
-        world = building.with_all_times(dataclasses.replace(self._rules, **changes))
-        return self._with_same_beliefs(world, lambda x: x._rebuilt(verb, **changes))
-
-    def _including(self, states: Any) -> "MDP":
-        """Return the world with these `states`, which are its own and some between grid points."""
-        from irlnx.worlds.variables import building
-
-        if states == self._states:
-            return self
-        if self._rules is None:
-            raise InputError(
-                "Decisions between grid points need the functions that this world was built from, "
-                "and a changed copy has lost them. Make the change in MDP.from_function."
-            )
-        if vars(self).get("_wider") is None or vars(self)["_wider"]._states != states:
-            world = building.in_states(self._rules, states)._with(horizon=self.horizon)
-            vars(self)["_wider"] = self._with_same_beliefs(world, lambda x: x._including(states))
-        return vars(self)["_wider"]
-
-    def _with_same_beliefs(self, world: "MDP", change: Callable[["MDP"], "MDP"]) -> "MDP":
-        """Give a `world` that `change` made of this one the same unknowns' values, and belief."""
-        world = world._with_params(self._values or {})
-        if self._believed is None or world._believed is not None:
-            return world
-        return world.with_belief(change(self._believed))
+        return self if states == self._states else rebuilding.including(self, states)
 
     def with_belief(self, belief: "MDP | Mapping[str, Any] | None") -> "MDP":
         """Return the world in which agents plan as if it were another, and act in this one.
@@ -686,7 +650,7 @@ class MDP(Node, FiniteWorld):
         return self._believing_likewise(world, available)
 
     def _believing_likewise(self, world: "MDP", available: np.ndarray) -> "MDP":
-        """Give `world`, which is this one with fewer actions, this one's belief with those alone."""
+        """Give `world` this one's belief, restricted to the actions in `available`."""
         if self._believed is None:
             return world
         return world._with(_believed=self._believed._restricted(available))
@@ -698,7 +662,7 @@ class MDP(Node, FiniteWorld):
             "transition": self._n_transitions,
         }
         shape = "cyclic" if self.depth is None else f"acyclic with depth {self.depth}"
-        if self._states.names != ["state"]:
+        if self._states.has_variables:
             shape += f", variables {', '.join(self._states.names)}"
         return self._described("MDP", sizes, shape)
 

@@ -39,6 +39,16 @@ def with_final_action(actions: Labels) -> Labels:
     return Labels("action", [*actions.index, FINAL_ACTION], len(actions) + 1)
 
 
+def of_world(mdp: MDP, horizon: int, final: bool) -> MDP:
+    """Build a world with time as a variable, from one that is the same at all times."""
+    if mdp._believed is not None:
+        raise InputError("Use with_time on both worlds first, and then with_belief.")
+    period = Entries(mdp.matrix.tocoo(), mdp._states, mdp._actions)
+    starts_anywhere = not np.ptp(mdp.initial[~mdp.terminal])
+    initial = None if starts_anywhere else mdp.initial
+    return of_periods([period] * horizon, mdp.terminal, mdp.available, initial, final)
+
+
 def of_periods(
     periods: Sequence[Entries], terminal: Any, available: Any, initial: Any, final: bool = False
 ) -> MDP:

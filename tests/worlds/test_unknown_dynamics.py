@@ -146,7 +146,7 @@ def test_the_chance_of_an_ending_needs_the_last_state(x64):
     moves = ended * np.log(0.3) + (len(table) - ended) * np.log(0.7)
     assert problem.log_likelihood({"luck": 0.3}) == pytest.approx(choices + moves)
     without = Demonstrations.from_table(table.drop(columns="next_level"), mdp)
-    with pytest.raises(InputError, match="may have ended or been cut short.*next_level"):
+    with pytest.raises(InputError, match=r"may have ended or been cut short.*next_level"):
         irlnx.Problem(mdp, without, reward, AGENT, learn=["luck"])
 
 

@@ -80,7 +80,7 @@ class Network(Node):
         return lax.scan(subtract, z, jax.tree.map(in_parts, (self.source, self.target, weights)))[0]
 
     def converges(self, z: Float[Array, "S G"]) -> Array:
-        """Return whether the values are finite for every goal, which is if z has one sign for each."""
+        """Return whether the values are finite, as they are if each goal's z has one sign."""
         at_goal = z[self.goals, jnp.arange(len(self.goals))]
         return jnp.all((z * jnp.sign(at_goal) >= 0) & jnp.isfinite(z))
 

@@ -99,7 +99,7 @@ class Expectation(Node):
         return None
 
     def stopped(self, terminal: Bool[AnyArray, " S"]) -> "Expectation":
-        """Return the operator in which nothing follows the `terminal` states, which may be traced."""
+        """Return the operator in which nothing follows the `terminal` states, a traced mask."""
         raise NotImplementedError
 
     @property

@@ -93,7 +93,7 @@ class FactoredLayers(Node):
     chains: Chains
 
     def induct(self, step: Step, given: Table, like: Any) -> Table:
-        """Run `Layers.induct`, with each layer's values averaged over the chains once, when made."""
+        """Run `Layers.induct`, and average each layer's values over the chains as they are made."""
 
         def averaging(layer: Layer, rows: Table, later: Any) -> tuple[Any, Table]:
             def averaged(values: Array) -> Array:

@@ -49,7 +49,7 @@ class RecursiveLogit(Situated):
         return cls(world, Soft, None, situations, *network_of(goals), successor, goal)
 
     def solve(self, reward: Reward, agent: Agent, observe: Observe) -> tuple[Any, Status]:
-        """Compute Q in the situations, and return the callback `observe`'s result and the status."""
+        """Compute Q in the situations, and return what `observe` makes of it, and the status."""
         table = expected_reward(reward)
         batch = Batch.of(reward, agent)
         agent = cast(agent, table.dtype)
@@ -97,7 +97,8 @@ class RecursiveLogit(Situated):
 def network_of(goals: Goals) -> tuple[Network, np.ndarray]:
     """Return the moves that can lead to some goal, and the index s * A + a of each."""
     mdp = goals.mdp
-    pair = np.flatnonzero(mdp.available & goals.reaches.any(0)[goals.successors]).astype(np.int32)
+    is_useful = np.asarray(goals.reaches.any(0))
+    pair = np.flatnonzero(mdp.available & is_useful[goals.successors]).astype(np.int32)
     states = goals.is_goal.argmax(1).astype(np.int32)
     moves = pair // mdp.n_actions, goals.successors.ravel()[pair]
     return Network(*moves, states, superlu.sparse_order(*moves, mdp.n_states)), pair

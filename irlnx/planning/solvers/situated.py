@@ -147,7 +147,7 @@ class AtSituations(Situated):
         return cls(world, whole.backup, None, situations, whole, masks, states, place)
 
     def solve(self, reward: Reward, agent: Agent, observe: Observe) -> tuple[Any, Status]:
-        """Compute Q in the situations, and return the callback `observe`'s result and the status."""
+        """Compute Q in the situations, and return what `observe` makes of it, and the status."""
 
         def for_goal(goal: tuple[Any, Array]) -> tuple[Any, Status]:
             available, states = goal

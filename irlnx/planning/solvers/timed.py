@@ -43,7 +43,7 @@ class TimedResolute(ResoluteInduction):
             if now.reward_weight is not None and not expectation.linear:
                 # Where the discount is zero for now, this step's reward is no part of the gamble.
                 without_reward = expectation.at_weight(jnp.zeros((), later.dtype)).expect(later)
-                counts = functools.partial(jnp.where, now.reward_weight > 0)
+                counts: Any = functools.partial(jnp.where, now.reward_weight > 0)
                 expected = each(counts, expected, without_reward)
             value, q = now.back_up(problem.backup, reward, expected)
             return schedule.ratio[jnp.maximum(time - 1, 0)] * value, q.table

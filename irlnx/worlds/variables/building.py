@@ -211,8 +211,8 @@ def _moves(rules: Rules, states: VariableLabels, positions: np.ndarray) -> _Move
             target = states.positions(key)
             if (target < 0).any():
                 raise InputError(
-                    f"From {call.place(row[target.argmin()])}, step leads to a state that cannot be "
-                    "reached from the grid's points. Add this state to the world's initial=."
+                    f"From {call.place(row[target.argmin()])}, step leads to a state that cannot "
+                    "be reached from the grid's points. Add this state to the world's initial=."
                 )
             pair = call.positions[row] * n_actions + call.action
             parts.append((pair, target, share, probability, column + row))
@@ -266,7 +266,7 @@ def _with_unknowns(
 
 def _initial(rules: Rules, states: VariableLabels, available: np.ndarray) -> np.ndarray:
     """Return the distribution [S] of the first state. By default it is uniform at time 0."""
-    can_start = available[:, : len(rules.actions)].any(1)
+    can_start: Any = available[:, : len(rules.actions)].any(1)
     can_start[len(states.on_grid) :] = False
     if states.times is not None:
         can_start &= states.times == 0

@@ -33,7 +33,7 @@ def chain_matrix(chains: Chains, n_states: int) -> sparse.csr_array:
 
 
 def count_transitions(held: sparse.csr_array, chains: Chains) -> int:
-    """Return how many transitions the full matrix has, given the one that holds the chains still."""
+    """Return how many transitions the full matrix has, given the one with the chains still."""
     within_block = functools.reduce(np.kron, [(x > 0).sum(1) for x in chains.matrices])
     spread = np.ones(held.shape[1], np.int64)
     spread[: chains.n_states] = np.tile(within_block, chains.n_states // chains.block)
@@ -72,12 +72,12 @@ class FactoredStructure(Structure):
         return int(endless.argmax()) if endless.any() else None
 
     def _rounds_to_end(self, least: float) -> np.ndarray:
-        """Return the round in which each state drops out of a shrinking set, or -1 if it never does.
+        """Return the round in which each state leaves a shrinking set, or -1 if it never does.
 
         Terminal states are out at round 0. Any other stays while some action has a chance above
         `least` of leading to a state that is still in.
         """
-        is_in = self._available.any(1)
+        is_in: Any = self._available.any(1)
         rounds = np.where(is_in, -1, 0)
         while True:
             leaves = is_in & ~(self._expect(is_in * 1.0) > least).any(1)

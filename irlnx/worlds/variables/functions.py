@@ -28,8 +28,8 @@ class Variables(dict[str, Any]):
             f"A function reads x[{name!r}], which is no variable. {choices(name, self)}"
         )
 
-    def get(self, name: str, default: Any = None) -> Any:  # type: ignore[override]
-        """Return a variable's values, or `default`. The time has no default, or it would be lost."""
+    def get(self, name: str, default: Any = None) -> Any:
+        """Return a variable's values, or `default`. The time never has a default."""
         return self[name] if name == TIME else super().get(name, default)
 
 
@@ -71,7 +71,7 @@ class Call(NamedTuple):
         return state if self.actions is None else f"{state}, {self.actions.name(self.action)}"
 
     def column(self, what: str, given: Any) -> Any:
-        """Return part of the function's result as one value, or an array with one for each state."""
+        """Return part of the function's result as one value, or as one for each state."""
         values = given if is_traced(given) else np.asarray(given)
         if np.shape(values) not in ((), self.positions.shape):
             raise InputError(
@@ -112,8 +112,8 @@ class Call(NamedTuple):
         is_list = isinstance(found, list | tuple) and len(found) > 0
         if not is_list or not all(_is_outcome(x) for x in found):
             raise InputError(
-                f"step gives {found!r:.80} for the states that start with {self.place(0)}. Return a "
-                "dict of the variables that change, which is {} if none does, or a list of "
+                f"step gives {found!r:.80} for the states that start with {self.place(0)}. Return "
+                "a dict of the variables that change, which is {} if none does, or a list of "
                 "(probability, dict)."
             )
         return [(self.numbers("a probability", chance), changes) for chance, changes in found]

@@ -159,7 +159,9 @@ def _check_probabilities(call: Call, chances: list[np.ndarray], params: Any = No
 def _check_same(call: Call, one: Mapping[str, Any], other: Mapping[str, Any], rows: Any) -> None:
     """Raise InputError if an outcome's changes are not the same at two values of the unknowns."""
     for name in {*one, *other}:
-        both = [np.broadcast_to(x.get(name), call.positions.shape)[rows] for x in (one, other)]
+        both = [
+            np.broadcast_to(x.get(name, np.nan), call.positions.shape)[rows] for x in (one, other)
+        ]
         if (differs := both[0] != both[1]).any():
             raise InputError(
                 f"The next value of {name!r} in {call.place(rows[differs.argmax()])} depends on "
@@ -216,6 +218,6 @@ def _check_left_alone(call: Call, name: str, changed: np.ndarray) -> None:
     """Raise InputError if any rows have `changed` a variable that moves by itself."""
     if changed.size:
         raise InputError(
-            f"step changes {name!r} in {call.place(changed[0])}, but that variable moves by itself. "
-            "Leave it out of the changes."
+            f"step changes {name!r} in {call.place(changed[0])}, but that variable moves by "
+            "itself. Leave it out of the changes."
         )

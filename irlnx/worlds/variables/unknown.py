@@ -55,7 +55,7 @@ class UnknownProbabilities:
         return self.mixing.tocoo()
 
     def _by_outcome(self, params: Mapping[str, Any], xp: Any) -> list[Any]:
-        """Return a 1, and then the probabilities of each call's outcomes, in the array module `xp`."""
+        """Return a 1, and then the probabilities of each call's outcomes, as arrays of `xp`."""
         dtype = xp.result_type(float, *params.values())
         found = [xp.ones(1, dtype)]
         for call in self.calls:
