@@ -26,6 +26,11 @@ def next_wealth(cash: jax.Array, share: jax.Array) -> jax.Array:
     return jnp.minimum(float(given["interest"]) * (1 - share) * cash, wealths[-1])
 
 
+def share_constraint(share: jax.Array) -> jax.Array:
+    """It always holds. This version of pylcm fails if a model has no constraint."""
+    return share > 0
+
+
 @lcm.mark.stochastic
 def next_wage(wage: jax.Array) -> None:
     """Its probabilities are among the parameters."""
@@ -39,7 +44,7 @@ began = time.perf_counter()
 levels = dataclasses.make_dataclass("Wage", [(f"level{i}", int, i) for i in range(len(wages))])
 model = lcm.Model(
     n_periods=len(profile),
-    functions={x.__name__: x for x in (cash, utility, next_wealth, next_wage)},
+    functions={x.__name__: x for x in (cash, utility, share_constraint, next_wealth, next_wage)},
     actions={"share": evenly(shares)},
     states={"wealth": evenly(wealths), "wage": lcm.DiscreteGrid(levels)},
 )
