@@ -61,17 +61,24 @@ def by_state(
 
 
 def of_trips(
-    world: Any, reward: Any, agent: Agent, demos: Demonstrations, steps: int | None
+    world: Any, reward: Any, agent: Agent, demos: Demonstrations, multiples: Any, steps: int | None
 ) -> dict[str, Array]:
     """Return what the trips in `demos` are expected to do in this world, as arrays [S, A] by name.
 
     `"visits"` is how often one trip takes each action in each state, and `"flow"` how often all of
-    them do. `"probability"` is an action's share of its state's visits, and is 0 if there are none.
+    them do. `multiples` says how much each trip counts, as for `Trips.of`.
     """
-    visits = trips.visits(world, reward, agent, demos, steps)
-    total = visits.sum(1, keepdims=True)
-    probability = visits / jnp.where(total > 0, total, 1)
-    return {"probability": probability, "visits": visits, "flow": visits * len(demos._labels())}
+    visits = trips.visits(world, reward, agent, demos, multiples, steps)
+    return {"visits": visits, "flow": visits * len(demos._labels())}
+
+
+def shares_of_visits(found: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Add each action's share of its state's `"visits"` to a result of `of_trips`.
+
+    Its name is `"probability"`, and it is 0 in a state with no visits.
+    """
+    total = found["visits"].sum(-1, keepdims=True)
+    return {"probability": found["visits"] / np.where(total > 0, total, 1), **found}
 
 
 def state_table(world: Any, columns: Mapping[str, Any]) -> pd.DataFrame:

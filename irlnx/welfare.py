@@ -23,6 +23,7 @@ from irlnx.planning.evaluation import value_with_bonus
 from irlnx.planning.select import faces_risk, remembers
 from irlnx.planning.solvers.discounted import as_discounting
 from irlnx.worlds import TransitionReward, World
+from irlnx.worlds.goals import Restricted
 from irlnx.worlds.transition_reward import restored
 
 
@@ -67,7 +68,8 @@ def welfare(world: Any, reward: Any, agent: Agent, by: Agent, surplus: bool) -> 
     if discount is None:
         _check_can_score(world, surplus)
         aggregator: Any = by.discount
-        return expected_score(world, reward, policy_of(agent), aggregator).value
+        listed = world._as_mdp() if isinstance(world, Restricted) else world
+        return expected_score(listed, reward, policy_of(agent), aggregator).value
     chances = policy_of(agent)
     bonus = _surplus(world, agent, chances, policy_of) if surplus else None
     by = Agent(discount, risk=by.risk)
@@ -122,7 +124,7 @@ def _expected_by_agent(world: Any, reward: Any, agent: Agent) -> Array:
     """
     if world._is_tabular:
         q = q_values(world, reward, agent, steps=1).reshape(-1, *world.available.shape)[0]
-        shares = np.where(world.terminal, 0, world.initial)
+        shares = jnp.where(world.terminal, 0, world.initial)
     else:
         first, shares = world._starts
         q = choices.at_observations(world, reward, agent, first, np.zeros_like(first))["q"]
@@ -136,7 +138,7 @@ def _expected_by_agent(world: Any, reward: Any, agent: Agent) -> Array:
     return _mean(values, shares)
 
 
-def _mean(values: Array, shares: np.ndarray) -> Array:
+def _mean(values: Array, shares: Any) -> Array:
     """Return the sum of `values` times `shares`, in the dtype of `values`."""
     return jnp.sum(values * shares.astype(values.dtype))
 

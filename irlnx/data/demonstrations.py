@@ -121,6 +121,12 @@ class Demonstrations(Grouped, Node):
         mdp._check_tabular("Demonstrations.from_table")
         columns = state_columns(mdp, state)
         variable, goal = ("state", None) if goal is None else trips.goal_column(mdp, goal)
+        if goal is None and mdp._structure.has_dead_ends:
+            raise InputError(
+                "This world has dead_ends=True, so each episode needs a goal, or it would be free "
+                "to stop in any dead end. Pass goal= with the column of goals, or use "
+                "mdp.with_goal(goal). If those states do end episodes, list them in terminal=."
+            )
         timing = Timing(time, time_origin, last_time(mdp), mdp.depth)
         named = list(columns.values()) if mdp._states.has_variables else columns["state"]
         log = read_log(source, episode, named, action, subject, timing, weight, goal)
@@ -504,6 +510,12 @@ class Demonstrations(Grouped, Node):
         seen, owners = self._episodes()
         columns = {"time": seen.time} | self._states.columns(seen.state)
         columns["action"] = self._actions.index[seen.action]
+        for name, values in (("goal", seen.goal), ("weight", owners.weights)):
+            if values is not None and name in columns:
+                raise InputError(
+                    f"The table needs a column {name!r} for each episode's {name}, and the world "
+                    "has a variable of that name. Rename the variable."
+                )
         if seen.goal is not None:
             columns["goal"] = self._states.having(seen.goal_variable)[0].index[seen.goal]
         if seen.following is not None:
@@ -546,6 +558,11 @@ class Demonstrations(Grouped, Node):
             raise InputError(
                 "Goals are laid out before tracing. Close over the world and the demonstrations "
                 "rather than passing them as arguments to jit."
+            )
+        if self._states is not self._states.on_grid and is_traced(mdp.available):
+            raise InputError(
+                "Decisions between grid points are laid out before tracing. Close over the world "
+                "rather than passing it as an argument to jit."
             )
         if not is_traced((self._totals, mdp.available)):
             unavailable = np.asarray(self._totals > 0)[: mdp.n_states] & ~mdp.available

@@ -31,6 +31,11 @@ class Grouped:
         raise NotImplementedError
 
     @property
+    def _has_goals(self) -> bool:
+        """Whether each episode is heading for a goal of its own."""
+        return False
+
+    @property
     def _observed(self) -> Any:
         """The observed data as a pytree of arrays, compared to tell if two fits share data."""
         raise NotImplementedError

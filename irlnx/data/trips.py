@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
 from irlnx.errors import InputError
+from irlnx.pytree import is_traced
 from irlnx.tables.episodes import Log, Place
 from irlnx.tables.variables import TIME
 
@@ -52,6 +54,20 @@ def goals_of(mdp: MDP, seen: Decisions) -> tuple[Goals, np.ndarray]:
     """Return the distinct goals of some decisions, and the number among them of each one's goal."""
     codes, number = np.unique(seen.goal, return_inverse=True)
     return mdp._goals(seen.goal_variable, codes), number
+
+
+def check_no_final_payment(mdp: MDP, reward: Any) -> None:
+    """Raise InputError if a reward [..., S, A] has a final payment, which no trip is ever paid."""
+    if not mdp._states.has_final or is_traced(reward):
+        return
+    for channel in jax.tree.leaves(reward):
+        if np.shape(channel)[-2:] != mdp.available.shape:
+            continue
+        if np.any((np.abs(channel[..., -1]) > 0) & mdp.available[:, -1]):
+            raise InputError(
+                "An episode with a goal ends there, with no final payment. Drop final= from the "
+                "reward, and make the payment a feature of the moves that lead to the goal."
+            )
 
 
 def check_on_the_way(mdp: MDP, seen: Decisions, place: Place) -> None:

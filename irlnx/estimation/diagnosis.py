@@ -358,7 +358,8 @@ def verdict(
         return False, [
             "The likelihood or its gradient is not finite where the fit starts. Check that "
             "irlnx.policy works for this agent, and that it can make every choice in the data: "
-            "TopK needs a finite fill= for short episodes. Or start from other values."
+            "TopK needs a finite fill= for short episodes. Or start from other values: with no "
+            "discount, those must make each step cost enough."
         ]
     if settings.stops_early:
         if descent.stalled:

@@ -80,11 +80,12 @@ def scenario_tables(
     judging: Any = (config.welfare or schema.Welfare()).keywords() | {"intervals": intervals}
     behaviour, welfare = {}, {}
     for name, section in config.what_if.items():
-        behaviour[name] = result.what_if(**changes[name], **section.keywords(), intervals=intervals)
+        change = _at_the_estimates(changes[name], section, result)
+        behaviour[name] = result.what_if(**change, **section.keywords(), intervals=intervals)
         if section.removed is not None:
             welfare[name] = result.willingness_to_pay(section.removed, **judging)
         elif config.welfare is not None:
-            welfare[name] = result.welfare(**changes[name], **judging)
+            welfare[name] = result.welfare(**change, **judging)
     if config.welfare is not None and not changes:
         welfare[""] = result.welfare(**judging)
     tables = {}
@@ -93,3 +94,15 @@ def scenario_tables(
     if welfare:
         tables["welfare"] = pd.concat(welfare, names=["scenario", "quantity"])
     return tables
+
+
+def _at_the_estimates(change: Change, section: Any, result: FitResult) -> Change:
+    """Give a scenario's world, which was built before the fit, the estimates of its unknowns."""
+    estimates = {name: x.start for name, x in result.mdp._parameters.items()}
+    if not estimates:
+        return change
+    if section.removed is not None:
+        return change | {"mdp": without(result.mdp, section.removed)}
+    classes = result._finding.study.classes.values()
+    learnt = {name: estimates[name] for spec in classes for name in spec.of_world}
+    return change | {"mdp": change["mdp"]._with_params(learnt)}

@@ -300,10 +300,14 @@ class Problem:
         dtype = jax.dtypes.canonicalize_dtype(float)
         if dtype not in self._objectives:
             with jax.ensure_compile_time_eval():
+                # With goals or unknown dynamics, a solver works only in the dtype it was made for.
+                if any(x.evidence._has_goals or x.world._parameters for x in study.conditions):
+                    study = study.in_precision(dtype)
                 objective: Any = study.objective
                 if isinstance(study, Population) and study.varying:
                     points = block_size(study) * (4 if study.dimensions >= 3 else 1)
                     objective = RandomEffects.of(study, study.draws or points)
+                objective = objective._with(space=self._study.space)
                 self._objectives[dtype] = cast(jax.device_get(objective), dtype)
         objective = self._objectives[dtype]
         vector = jnp.asarray(vector, dtype)

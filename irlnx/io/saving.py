@@ -303,7 +303,8 @@ class _Reader:
                 what = f"function, environment or Network of your own, {name}"
             raise InputError(
                 f"It was saved with a {what}, whose code a file cannot hold. Pass that "
-                "again under that name, as in irlnx.load(path, own=[...])."
+                "again under that name, as in irlnx.load(path, own=[...]). A world or a model that "
+                "was built from functions brings them along, as in own=[mdp, model]."
             )
         if len(matches) > 1:
             self._own = [x for x in self._own if x is not matches[0]]

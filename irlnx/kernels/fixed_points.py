@@ -11,6 +11,7 @@ from jax.scipy.sparse.linalg import gmres
 from jaxtyping import Float
 
 from irlnx import sharding
+from irlnx.kernels.lasting_derivatives import with_derivatives_of
 from irlnx.kernels.native import library, linear
 from irlnx.kernels.operators.elimination import Elimination
 from irlnx.kernels.status import Cause, Status, iterated
@@ -323,18 +324,16 @@ def fixed_point(f: Map, start: Float[Array, "*x"], size: Array) -> Float[Array, 
     `f` need not be monotone. Residuals are relative to max(|x|, size). No status is returned, so
     the caller must check that the result is a fixed point.
     """
-
-    def search(error: Map, start: Array) -> Array:
-        return newton(lambda x: x - error(x), start, False, lax.stop_gradient(size))[0]
-
-    return implicit(f, start, False, search)
+    explicit, parameters = jax.closure_convert(f, start)
+    start, size, parameters = lax.stop_gradient((start, size, parameters))
+    found, _ = newton(lambda x: explicit(x, *parameters), start, False, size)
+    return implicit(f, found, contracts=False)
 
 
 def implicit(
     f: Map,
     solution: Float[Array, "*x"],
     contracts: bool,
-    search: Any = lambda _, x: x,
     jacobian: Jacobian | None = None,
 ) -> Float[Array, "*x"]:
     """Return `solution`, a fixed point of `f`, with derivatives by the implicit function theorem.
@@ -343,13 +342,15 @@ def implicit(
 
     Args:
         f: The map.
-        solution: A point with f(x) = x, or a first guess if `search` is given.
+        solution: A point with f(x) = x.
         contracts: Whether `f` is a contraction, which speeds up the linear solve.
-        search: Optionally, `search(g, guess)` finds the root of g(x) = x - f(x).
         jacobian: The derivative of `f` at the solution, if that can be factorised sparsely.
     """
 
     def tangent(linearised: Map, b: Array) -> Array:
         return solve_linear(lambda x: x - linearised(x), b, contracts, jacobian=jacobian)
 
-    return lax.custom_root(lambda x: x - f(x), solution, search, tangent)
+    def as_root(point: Array) -> Array:
+        return lax.custom_root(lambda x: x - f(x), point, lambda _, x: x, tangent)
+
+    return with_derivatives_of(as_root, solution)

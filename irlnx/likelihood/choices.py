@@ -76,6 +76,10 @@ class ChoiceTerm(Term):
             rugged=(has_jumps and agent.belief is not None) or (two_sided and not smooth),
         )
 
+    @property
+    def may_diverge(self) -> bool:
+        return self.solver.iterates and bool(np.any(self.agent.params.get("gamma", 0) == 1))
+
     def indices(self, evidence: Demonstrations) -> np.ndarray:
         return np.ravel_multi_index(self.solver.indices(evidence), self.shape)
 

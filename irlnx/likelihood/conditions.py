@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from irlnx.agent import Agent
+from irlnx.data import trips
 from irlnx.errors import InputError
 from irlnx.likelihood.evidence import Evidence
 from irlnx.planning.likelihood import check_data, world_of_decisions
@@ -151,7 +152,15 @@ class Condition(NamedTuple):
         return {k: x._replace(scale=x.scale and x.scale / beta) for k, x in unknowns.items()}
 
     def check_reward(self, params: Mapping[str, Any]) -> None:
-        """Raise InputError if, in a sampled world, the model has no reward at new observations."""
+        """Raise InputError if the model cannot give the reward that the world and the data need.
+
+        In a sampled world it must give one at new observations. With goals it must have no final
+        payment, whatever its parameters.
+        """
+        if self.world._states.has_final and self.evidence._has_goals:
+            rng = np.random.default_rng(0)
+            moved = jax.tree.map(lambda x: x + rng.uniform(0, 0.1, np.shape(x)), dict(params))
+            trips.check_no_final_payment(self.world, self.model.bind(self.world)(moved))
         if self.world._is_tabular:
             return
         few: Any = self.world._at(self.world.observations[:2])

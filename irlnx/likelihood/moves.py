@@ -82,13 +82,17 @@ class Moves:
         mdp = self._mdp
         seen = demos._episodes()[0]
         is_over = ~mdp.available[:, : mdp.n_actions - mdp._states.has_final].any(1)
-        ends = np.bincount(mdp._pair, is_over[mdp._target], mdp.available.size)
-        may_end = (ends > 0) & (ends < np.bincount(mdp._pair, minlength=mdp.available.size))
-        is_last = np.diff(seen.episode, append=-1) != 0
-        doubtful = may_end[seen.state * mdp.n_actions + seen.action] & is_last
-        doubtful &= seen.next_states() < 0
+        last = np.flatnonzero((np.diff(seen.episode, append=-1) != 0) & (seen.next_states() < 0))
+        pair = seen.state[last].astype(np.int64) * mdp.n_actions + seen.action[last]
+        outcomes = mdp._matrix_of(np.ones(len(mdp._pair)))[pair].tocoo()
+        ends = is_over[outcomes.col]
+        if seen.goal is not None:
+            values = mdp._states.having(seen.goal_variable)[1]
+            ends |= values[outcomes.col] == seen.goal[last][outcomes.row]
+        endings = np.bincount(outcomes.row, ends, len(last))
+        doubtful = (endings > 0) & (endings < np.bincount(outcomes.row, minlength=len(last)))
         if doubtful.any() and (seen.following is None or (seen.following < 0).all()):
-            i = doubtful.argmax()
+            i = last[doubtful.argmax()]
             names = [f"next_{name}" for name in mdp._states.names if name != "time"]
             raise InputError(
                 f"{demos._place(i)}: after {mdp._name(seen.state[i], seen.action[i])} the episode "

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Integer
 
 from irlnx.errors import InputError, check_choice, is_number
 from irlnx.parameters import Range
@@ -150,6 +150,11 @@ class ParameterSpace(Node):
     def estimated(self) -> Bool[AnyArray, " P"]:
         """A mask of the entries that are estimated, and not held fixed."""
         return self.low < self.high
+
+    @property
+    def unbounded(self) -> Integer[np.ndarray, " K"]:
+        """The entries that have no range, such as weights or those of a table, but no network's."""
+        return np.flatnonzero(np.isinf(self.low) & np.isinf(self.high) & self.has_error)
 
     @property
     def has_error(self) -> Bool[np.ndarray, " P"]:

@@ -428,9 +428,12 @@ class Specification(Study):
     def term_conditions(self) -> list[tuple["Specification", Condition]]:
         return [(self, condition) for condition in self.conditions]
 
-    def people(self, vectors: np.ndarray, most: int) -> list[People]:
+    def in_precision(self, dtype: Any) -> Self:
+        return dataclasses.replace(self, settings=self.settings._replace(dtype=np.dtype(dtype)))
+
+    def people(self, vectors: np.ndarray, most: int, every_kind: bool = False) -> list[People]:
         """Return one subject of weight 1, whose parameters are `vectors`, since all are alike."""
-        return [People(self, vectors[:, None], np.ones((len(vectors), 1)))]
+        return [People(self, vectors[:, None], np.ones((len(vectors), 1)), np.zeros(1, int))]
 
     @functools.cached_property
     def places(self) -> list[np.ndarray]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Integer
 
 from irlnx.errors import InputError, check_choice
 from irlnx.likelihood.links import Link
@@ -30,11 +30,17 @@ class People(NamedTuple):
         spec: The class.
         params: Each member's own parameters, laid out as the class has them.
         weights: The share of the whole population that each member stands for.
+        kind: Which distinct row of covariates each member has.
+        kind_of_episode: The same for each episode of the evidence, or None if there is one row.
+        frequency: The share of the whole population that has each row, or likewise None.
     """
 
     spec: Specification
     params: Float[np.ndarray, "N M _"]
     weights: Float[np.ndarray, "N M"]
+    kind: Integer[np.ndarray, " M"]
+    kind_of_episode: Integer[np.ndarray, " episodes"] | None = None
+    frequency: Float[np.ndarray, " kinds"] | None = None
 
 
 class Study:
@@ -86,11 +92,18 @@ class Study:
         """Convert the numbers that a result reports back to the vector. It inverts `report`."""
         return values
 
-    def people(self, vectors: Float[np.ndarray, "N P"], most: int) -> list[People]:
+    def people(
+        self, vectors: Float[np.ndarray, "N P"], most: int, every_kind: bool = False
+    ) -> list[People]:
         """Return up to `most` weighted subjects for each latent class, with their own parameters.
 
-        A weighted sum over them gives a population mean, under each of the N `vectors`.
+        A weighted sum over them gives a population mean, under each of the N `vectors`. With
+        `every_kind`, each distinct row of covariates has a member, even if that takes more.
         """
+        raise NotImplementedError
+
+    def in_precision(self, dtype: Any) -> "Study":
+        """Return the same study with solvers that are chosen for this dtype."""
         raise NotImplementedError
 
     def clusters(self) -> Clusters | None:

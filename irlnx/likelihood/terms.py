@@ -88,6 +88,11 @@ class Term(Node):
         """What an optimiser should know of this term: its cost, and any kinks or jumps."""
         raise NotImplementedError
 
+    @property
+    def may_diverge(self) -> bool:
+        """Whether some rewards give infinite values, as with cycles and no discount."""
+        return False
+
     def indices(self, evidence: Any) -> Integer[np.ndarray, " observations"]:
         """Return the outcome of each observation, as an index into the flattened array of them."""
         raise NotImplementedError

@@ -9,7 +9,7 @@ from jax import Array
 from jaxtyping import Float
 
 from irlnx.agent import Agent
-from irlnx.data import Demonstrations
+from irlnx.data import Demonstrations, trips
 from irlnx.errors import InputError
 from irlnx.kernels.actions import Table, each, highest, map_actions, mean, split_like
 from irlnx.kernels.operators.storage import widen
@@ -56,6 +56,8 @@ def log_likelihood(
     check_data(mdp, demos)
     mdp, reward = at_decisions(mdp, reward, demos)
     solver, reward = prepare(mdp, reward, agent, 0, demos=demos)
+    if demos._has_goals:
+        trips.check_no_final_payment(mdp, reward)
     counts = solver.placed_counts(demos, dtype_of(reward))
     return run(total_log_probability, mdp, solver, counts, reward, agent)
 

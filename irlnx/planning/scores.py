@@ -24,7 +24,7 @@ from irlnx.planning.arguments import (
 from irlnx.planning.evaluation import policy_values
 from irlnx.planning.sampling import Sampler, play
 from irlnx.planning.select import exact_solver
-from irlnx.pytree import each_channel, is_traced
+from irlnx.pytree import array_module, each_channel, is_traced
 from irlnx.worlds import MDP, TransitionReward
 
 _PATIENCE = 1000
@@ -83,7 +83,7 @@ def _exact(mdp: MDP, reward: Reward, policy: Any, agent: Agent) -> Score:
     """
     dtype = dtype_of(reward)
     values = policy_values(mdp, exact_solver(mdp, agent, dtype), reward, agent, policy)
-    starts = np.where(mdp.terminal, 0, mdp.initial).astype(dtype)
+    starts = array_module(mdp.initial).where(mdp.terminal, 0, mdp.initial).astype(dtype)
     value = jnp.sum(jnp.where(starts > 0, values, 0) * (starts / starts.sum()), -1)
     return Score(value, jnp.zeros_like(value), True)
 

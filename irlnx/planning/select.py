@@ -35,7 +35,7 @@ from irlnx.planning.solvers.timed import TimedResolute
 from irlnx.pytree import as_floats, each_channel, is_traced
 from irlnx.worlds import MDP, SampledWorld, World
 from irlnx.worlds.base import FiniteWorld
-from irlnx.worlds.goals import Goals, TowardsGoal
+from irlnx.worlds.goals import Goals, Restricted
 from irlnx.worlds.sampled.anchors import needs_distribution
 
 _BACKUPS = {"max": backups.Max, "boltzmann": backups.Boltzmann, "soft": backups.Soft}
@@ -49,6 +49,9 @@ long, in place of an endless one. That errs less than the regression does, and i
 
 _MOST_COUNTED = 2**20
 """In a world with time as a variable and more pairs than this, only visited states are counted."""
+
+_DEEPEST_FACTORISED = 50
+"""The longest path in a world with no cycles for which goals are solved by one factorisation."""
 
 _CHECKED = 10**7
 """Times at which a discount is checked for underflow."""
@@ -113,8 +116,8 @@ def _for_trips(
             "irlnx.fit_shared, with mdp.with_goal(goal) and the trips to it for each goal."
         )
     available = np.stack([goals.available(goal) for goal in range(len(goals))])
-    # Any goal's world shows which solver is needed. The solver is then given the whole world back.
-    example = TowardsGoal(mdp, mdp.available, mdp.initial)
+    # The solver is chosen for a world in which some goal ends episodes. Each goal then masks it.
+    example = Restricted(mdp, mdp.available, mdp.initial)
     example.terminal = mdp.terminal | goals.is_goal[0]
     whole = _for_table(example, agent, dtype, demos._steps, None, None, learn)
     return AtSituations.of(whole, demos, available, by_goal=True)
@@ -123,7 +126,8 @@ def _for_trips(
 def is_recursive_logit(goals: Goals, agent: Agent, dtype: Any, learn: tuple[str, ...]) -> bool:
     """Return whether one sparse factorisation gives this agent's values for all the `goals`.
 
-    Its exponentials of values need the range of float64.
+    It holds exponentials of values, so it needs the range of float64. Along very long paths with
+    no cycles, values can be positive and beyond that range too.
     """
     discount = agent.discount._as_discount()
     if type(discount) is not Exponential or agent.backup != "soft" or agent.belief is not None:
@@ -131,6 +135,8 @@ def is_recursive_logit(goals: Goals, agent: Agent, dtype: Any, learn: tuple[str,
     if not _is_undiscounted(discount, learn) or dtype != np.float64:
         return False
     mdp = goals.mdp
+    if mdp.depth is not None and mdp.depth > _DEEPEST_FACTORISED:
+        return False
     one_state_each = bool(np.all(goals.is_goal.sum(1) == 1))
     return one_state_each and mdp.horizon is None and not mdp._has_random_outcomes
 

@@ -30,7 +30,7 @@ from irlnx.planning.solvers.exact import ExactPlan
 from irlnx.pytree import AnyArray, Node, array_module, each_channel, is_traced, static
 from irlnx.tables.labels import as_list
 from irlnx.worlds import MDP, World
-from irlnx.worlds.goals import Goals, TowardsGoal
+from irlnx.worlds.goals import Restricted
 
 
 class Rollout(Node):
@@ -132,7 +132,7 @@ class _Player(NamedTuple):
 
 
 def _records(mdp: Any) -> bool:
-    """Return whether episodes are to record their last state, which unknowns are learnt from."""
+    """Return whether episodes record the state in which they end, as in a world of variables."""
     return isinstance(mdp, World) and mdp._states.has_variables
 
 
@@ -170,15 +170,11 @@ def _trips(
             f"goals= needs from 1 to {episodes:,} goals, one at most for each episode."
         )
     codes = labels.find(listed, lambda _: "goals")
-    every = Goals.of(mdp, variable, codes)
+    every = mdp._goals(variable, codes)
     parts = []
     for i, code in enumerate(codes):
-        initial = mdp.initial * (every.reaches[i] & ~every.is_goal[i])
-        if not initial.any():
-            raise InputError(
-                f"No episode that starts in mdp.initial can reach {labels.name(code)}."
-            )
-        world: Any = TowardsGoal(mdp, every.available(i), initial / initial.sum())
+        initial = every.starts(i, mdp.initial, labels.name(code))
+        world: Any = Restricted(mdp, every.available(i), initial)
         # Every goal draws as many episodes, so that all share their compiled code.
         most = -(-episodes // len(codes))
         drawn = _padded(jax.random.fold_in(key, i), world, player, most, steps, _records(mdp))

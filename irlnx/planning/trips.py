@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -20,29 +21,32 @@ from irlnx.planning.solution import policy
 from irlnx.planning.solvers import routes
 from irlnx.pytree import cast
 from irlnx.worlds import MDP
-from irlnx.worlds.goals import Goals, TowardsGoal
+from irlnx.worlds.goals import Goals, Restricted, for_trips
 
 
 class Trips(NamedTuple):
     """Where the episodes of a data set start, and where they are heading.
 
     Attributes:
-        goals: The distinct goals, in the world in which the trips are to be made.
+        mdp: The world in which they are to be made.
+        goals: The distinct goals.
         goal: The number of each trip's goal.
         origin: The state in which each trip starts.
-        share: Each trip's sampling weight. They sum to 1.
+        share: How much each trip counts in a mean. It may be traced.
     """
 
+    mdp: MDP
     goals: Goals
     goal: np.ndarray
     origin: np.ndarray
-    share: np.ndarray
+    share: Any
 
     @classmethod
-    def of(cls, mdp: MDP, demos: Demonstrations) -> "Trips":
+    def of(cls, mdp: MDP, demos: Demonstrations, multiples: Any) -> "Trips":
         """Return the trips of `demos` as they would be set in `mdp`, which may be a changed world.
 
-        Raise InputError if some trip can no longer be made.
+        Each trip's share of the sampling weights is multiplied by its entry of `multiples`. Raise
+        InputError if some trip can no longer be made.
         """
         seen, owners = demos._episodes()
         if (mdp._states, mdp._actions) != (demos._states, demos._actions):
@@ -50,6 +54,7 @@ class Trips(NamedTuple):
                 "This world has other states or actions than the trips. Change the fitted one with "
                 "mdp.without(states), or build it with the fit's states= and actions=."
             )
+        mdp = for_trips(mdp)
         goals, number = goals_of(mdp, seen)
         first = np.flatnonzero(np.diff(seen.episode, prepend=-1))
         goal, origin = number[first], seen.state[first]
@@ -62,41 +67,49 @@ class Trips(NamedTuple):
                 "way through."
             )
         weights = np.ones(len(first)) if owners.weights is None else owners.weights
-        return cls(goals, goal, origin, weights / weights.sum())
+        return cls(mdp, goals, goal, origin, multiples * weights / weights.sum())
 
-    def towards(self, goal: int, mdp: MDP) -> tuple[float, TowardsGoal]:
-        """Return the share of trips that have this goal, and `mdp` as it is for those trips."""
+    def towards(self, goal: int) -> tuple[Array, Restricted]:
+        """Return the share of trips that have this goal, and the world as it is for those trips."""
         own = self.goal == goal
-        starts = np.bincount(self.origin[own], self.share[own], mdp.n_states)
-        return starts.sum(), TowardsGoal(mdp, self.goals.available(goal), starts / starts.sum())
+        starts = jnp.zeros(self.mdp.n_states).at[self.origin[own]].add(self.share[own])
+        total = starts.sum()
+        initial = starts / jnp.where(total > 0, total, 1)
+        return total, Restricted(self.mdp, self.goals.available(goal), initial)
 
 
-def mean_over_trips(function: Callable[..., Any], demos: Any, *worlds: MDP) -> Any:
+def mean_over_trips(function: Callable[..., Any], demos: Any, multiples: Any, *worlds: MDP) -> Any:
     """Return `function(*worlds)`, or if episodes have goals, its mean over the trips in `demos`.
 
     For each goal, the function gets the worlds as they are on the way there, with those trips'
-    origins as the distribution of the first state.
+    origins as the distribution of the first state. `multiples` is as for `Trips.of`.
     """
-    if not getattr(demos, "_has_goals", False):
+    if not demos._has_goals:
         return function(*worlds)
-    by_world = [Trips.of(world, demos) for world in worlds]
+    by_world = [Trips.of(world, demos, multiples) for world in worlds]
     total: Any = 0
     for goal in range(len(by_world[0].goals)):
-        views = [trips.towards(goal, world) for trips, world in zip(by_world, worlds, strict=True)]
+        views = [trips.towards(goal) for trips in by_world]
         total = total + views[0][0] * function(*(view for _, view in views))
     return total
 
 
-def visits(mdp: MDP, reward: Any, agent: Agent, demos: Demonstrations, steps: int | None) -> Array:
+def visits(
+    mdp: MDP, reward: Any, agent: Agent, demos: Demonstrations, multiples: Any, steps: int | None
+) -> Array:
     """Return how often a trip is expected to take each action in each state, as [S, A].
 
-    It is the mean over the origins and goals in `demos`. A trip is followed for `steps` decisions,
-    or by default to its end.
+    It is the mean over the origins and goals in `demos`, with `multiples` as for `Trips.of`. A trip
+    is followed for `steps` decisions, or by default to its end.
     """
-    trips = Trips.of(mdp, demos)
+    trips = Trips.of(mdp, demos, multiples)
     table = as_expected_reward(mdp, reward) if agent.discount._weighs_delays else None
     is_exact = steps is None and agent.lapse is None and table is not None
-    if is_exact and is_recursive_logit(trips.goals, agent, dtype_of(table), ()):
+    if (
+        is_exact
+        and mdp._planned_in is mdp
+        and is_recursive_logit(trips.goals, agent, dtype_of(table), ())
+    ):
         network, pair = routes.network_of(trips.goals)
         arguments = network, pair, agent.beta * table, trips.origin, trips.goal, trips.share
         work = len(pair) * len(trips.goals)
@@ -113,4 +126,4 @@ def visits(mdp: MDP, reward: Any, agent: Agent, demos: Demonstrations, steps: in
             return discounted_occupancy(world, chances, Exponential(1.0))
         return total_occupancy(world, chances, steps)
 
-    return mean_over_trips(towards_one_goal, demos, mdp)
+    return mean_over_trips(towards_one_goal, demos, multiples, mdp)

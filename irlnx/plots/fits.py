@@ -11,7 +11,7 @@ from irlnx.errors import InputError
 from irlnx.estimation.fitted import critical
 from irlnx.planning import policy
 from irlnx.planning.arguments import as_table
-from irlnx.planning.likelihood import check_data
+from irlnx.planning.likelihood import check_data, world_of_decisions
 from irlnx.planning.select import remembers
 from irlnx.plots.style import FITTED, TRUE, canvas, check_result, literal
 from irlnx.prediction import state_table
@@ -204,7 +204,7 @@ def choices(
         )
     ax = canvas(ax, xlabel="predicted share", ylabel="observed share", title="Choices")
     expected = _expected_counts(result, demos)
-    visits = demos.counts().sum(1, keepdims=True) * result.mdp.available
+    visits = demos.counts().sum(1, keepdims=True) * world_of_decisions(result.mdp, demos).available
     seen = visits > 0
     dots = pd.DataFrame(
         {"expected": expected[seen], "made": demos.counts()[seen], "n": visits[seen]}
@@ -227,7 +227,7 @@ def _expected_counts(result: FitResult, demos: Demonstrations) -> np.ndarray:
 
     It is the sum of the fitted action probabilities over the visits to each state in `demos`.
     """
-    mdp = result.mdp
+    mdp = world_of_decisions(result.mdp, demos)
     if demos.n_episodes is not None:
         chances = result.predict(demos)[[f"probability[{a}]" for a in mdp.actions]].to_numpy()
         expected = np.zeros(mdp.available.shape)

@@ -18,6 +18,7 @@ from irlnx.planning.likelihood import world_of_decisions
 from irlnx.rewards import RewardModel, Unknown
 from irlnx.rewards.composite import as_model
 from irlnx.worlds import World
+from irlnx.worlds.beliefs import check_values
 
 _AT_ODDS = 0.02
 """A difference in probability at which two optima disagree."""
@@ -30,7 +31,8 @@ class Counterfactual(NamedTuple):
     """A change to a fitted model's world, parameters or reward, as `FitResult.what_if` takes it.
 
     By default nothing is changed. Given `demos`, the model's world also has any states between grid
-    points at which they were made.
+    points at which they were made. `fitted` is the original world with any unknowns at their
+    estimates. Without it, those of `mdp` all follow the fit.
     """
 
     mdp: Any = None
@@ -38,6 +40,7 @@ class Counterfactual(NamedTuple):
     model: RewardModel | None = None
     reward: Any = None
     demos: Any = None
+    fitted: Any = None
 
     @property
     def changes(self) -> bool:
@@ -89,6 +92,8 @@ class Counterfactual(NamedTuple):
         agent = old.agent_at(changed)._check()
         overridden = old.keys_in(changed).values()
         learnt = {k: x for k, x in spec.learnt(old).items() if x not in overridden}
+        check_values(world._parameters, changed)
+        kept = self._kept(spec, old)
         wider = world_of_decisions(world, self.demos)
         model = self._reward_model(spec, old, world)._bound_for(world, wider)
 
@@ -96,11 +101,33 @@ class Counterfactual(NamedTuple):
             """Return one subject's `Model`, in which the changed values replace the fitted ones."""
             values = spec.constants | params | changed
             own = agent._with_params({name: params[key] for key, name in learnt.items()})
+            values = {name: x for name, x in values.items() if name not in kept}
             here = wider._with_params(values)
             reward = model(values) if here is wider else paid_in(here, model(values))
             return Model(here, own.params | values, reward, own)
 
         return modelled
+
+    def _kept(self, spec: Specification, old: Condition) -> set[str]:
+        """Return the fitted unknowns of the dynamics to which the new world gives other values.
+
+        Raise InputError if one is at the value from which the fit started. That may be meant as it
+        stands, or as a placeholder for the estimate.
+        """
+        found = set()
+        given = {} if self.mdp is None or self.fitted is None else self.mdp._parameters
+        for name in sorted(given.keys() & spec.of_world.keys() - self.params.keys()):
+            value = given[name].start
+            if np.array_equal(value, self.fitted._parameters[name].start):
+                continue
+            if np.array_equal(value, old.world._parameters[name].start):
+                raise InputError(
+                    f"In this world {name!r} is {value}, as it was before the fit. To use the "
+                    f"estimate, change result.mdp, or build the world with result.params[{name!r}]."
+                    f" To use {value}, add params={{{name!r}: {value}}}."
+                )
+            found.add(name)
+        return found
 
     def _reward_model(self, spec: Specification, old: Condition, world: Any) -> RewardModel:
         """Return the reward model to use in `world`: the new reward or model, or else `old`'s.

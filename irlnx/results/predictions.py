@@ -24,11 +24,11 @@ from irlnx.planning.likelihood import check_data
 from irlnx.planning.select import depends_on_time, remembers
 from irlnx.planning.trips import mean_over_trips
 from irlnx.results.counterfactual import Counterfactual, Modelled, warn_if_at_odds
-from irlnx.results.derived import Derived, Redrawn
+from irlnx.results.derived import Circumstances, Derived
 from irlnx.results.finding import Finding
 from irlnx.rewards import RewardModel
 from irlnx.worlds.checks import as_numbers
-from irlnx.worlds.goals import TowardsGoal
+from irlnx.worlds.goals import Restricted, for_trips
 
 _DRAWS = 256
 """How many draws of the parameters give a prediction its interval."""
@@ -82,7 +82,7 @@ class Predictions:
             A row for each number, under its key in the dict and its index in the array.
         """
 
-        def quantity(model: Model, _: Redrawn) -> dict[str, Any]:
+        def quantity(model: Model, _: Circumstances) -> dict[str, Any]:
             """Return the caller's function of one subject's model, as a dict of its results."""
             try:
                 found = function(model)
@@ -121,7 +121,7 @@ class Predictions:
         """
         decisions = self.demos if demos is None else demos
 
-        def quantity(model: Model, _: Redrawn) -> Any:
+        def quantity(model: Model, _: Circumstances) -> Any:
             """Return each action's probability and Q at each decision, for one subject's model."""
             return prediction.by_decision(model.mdp, model.reward, model.agent, decisions)
 
@@ -153,7 +153,8 @@ class Predictions:
         `probability` is an action's share of the visits to its state.
 
         Args:
-            mdp: Another world.
+            mdp: Another world. Any unknowns keep the values that it gives them, except that those
+                which are as in `result.mdp` stand for the estimates.
             params: Other values for parameters of the reward or the agent, by name. In a population
                 each holds for everyone, or as in `"k[naive]"` for one class.
             model: The reward model for a world with other states or features.
@@ -166,20 +167,24 @@ class Predictions:
                 or match Wald's (`"wald"`), or are refits (`"bootstrap"`).
             level: Their coverage.
         """
-        change = Counterfactual(mdp, by_name("params", params), model, reward)
+        change = self._change(mdp, params, model, reward)
 
-        def quantity(model: Model, _: Redrawn) -> Any:
+        def quantity(model: Model, now: Circumstances) -> Any:
             """Return Q, the policy and the visits in each state, for one subject's model."""
-            if has_goals:
-                return prediction.of_trips(model.mdp, model.reward, model.agent, self.demos, steps)
+            if self._has_goals:
+                trips = self.demos, now.multiples
+                return prediction.of_trips(model.mdp, model.reward, model.agent, *trips, steps)
             found = prediction.by_state(model.mdp, model.reward, model.agent, steps, timed)
             return {name: x[:1] for name, x in found.items()} if only_first else found
 
-        derived = self._derived(quantity, change)
+        derived = self._derived(quantity, change, over_trips=True)
+        if self._has_goals:
+            derived = derived._replace(finished=prediction.shares_of_visits)
         world = self._conditions[0].world if mdp is None else mdp
+        if self._has_goals:
+            world = for_trips(world)
         agents = [x.agent for x in self._conditions]
-        has_goals = getattr(self.demos, "_has_goals", False)
-        if not (steps or world._most_decisions or has_goals):
+        if not (steps or world._most_decisions or self._has_goals):
             steps = getattr(self.demos, "_steps", None)
         # The classes' tables must have the same rows.
         timed = any(depends_on_time(world, agent) for agent in agents)
@@ -230,9 +235,9 @@ class Predictions:
             intervals: As for `what_if`.
             level: Their coverage.
         """
-        change = Counterfactual(mdp, by_name("params", params), model, reward)
+        change = self._change(mdp, params, model, reward)
 
-        def values(fitted: Model, changed: Model, _: Redrawn) -> Any:
+        def values(fitted: Model, changed: Model, now: Circumstances) -> Any:
             """Return one subject's welfare, then with any change their new welfare and gain."""
             judge = welfare.judge(fitted.agent, preferences)
 
@@ -240,7 +245,7 @@ class Predictions:
                 def in_world(world: Any) -> Any:
                     return welfare.welfare(world, model.reward, model.agent, judge, surplus)
 
-                return mean_over_trips(in_world, self.demos, model.mdp)
+                return mean_over_trips(in_world, self.demos, now.multiples, model.mdp)
 
             before = worth(fitted)
             if not change.changes:
@@ -277,17 +282,17 @@ class Predictions:
         """
         committed = welfare.without(self.mdp, removed)
 
-        def values(fitted: Model, _: Model, redrawn: Redrawn) -> Any:
+        def values(fitted: Model, _: Model, now: Circumstances) -> Any:
             """Return what one subject would pay for the commitment, and what they truly gain."""
             judge = welfare.judge(fitted.agent, preferences)
 
             def in_worlds(*worlds: Any) -> Any:
                 return welfare.commitment(worlds, fitted.reward, fitted.agent, judge, surplus)
 
-            bound = redrawn(committed, None)[0]
+            bound = now.redrawn(committed, None)[0]
             if fitted.mdp._parameters:  # Its probabilities are this subject's, or this draw's.
-                bound = TowardsGoal(fitted.mdp, committed.available, committed.initial)
-            return mean_over_trips(in_worlds, self.demos, fitted.mdp, bound)
+                bound = Restricted(fitted.mdp, committed.available, committed.initial)
+            return mean_over_trips(in_worlds, self.demos, now.multiples, fitted.mdp, bound)
 
         rows = ["willingness to pay", "welfare gain"]
         return self._valued(values, Counterfactual(), rows, money, intervals, level)
@@ -325,12 +330,24 @@ class Predictions:
         columns = {"estimate": derived.estimate(), "low": low, "high": high}
         return pd.DataFrame(columns, pd.Index(t, name="t"))
 
-    def _derived(self, function: Callable[..., Any], *changes: Counterfactual) -> Derived:
+    @property
+    def _has_goals(self) -> bool:
+        """Whether each episode in the data has a goal."""
+        return self.demos._has_goals
+
+    def _change(self, mdp: Any, params: Any, model: Any, reward: Any) -> Counterfactual:
+        """Return the change that these arguments of `what_if` describe."""
+        return Counterfactual(mdp, by_name("params", params), model, reward, fitted=self.mdp)
+
+    def _derived(
+        self, function: Callable[..., Any], *changes: Counterfactual, over_trips: bool = False
+    ) -> Derived:
         """Wrap a function of one subject's model, so that it can be averaged and given intervals.
 
-        `function` takes the subject's `Model` under each of the `changes`, and then a `Redrawn`,
-        which applies the current draw of an estimated world to any other world. Nothing is computed
-        yet.
+        `function` takes the subject's `Model` under each of the `changes`, and then their
+        `Circumstances`. If it is a mean `over_trips` when there are goals, those have a multiple
+        for each trip, so that subjects make only the trips with their own covariates. Nothing is
+        computed yet.
         """
         study = self._finding.study
         by_change = [change.models(study, self._set) for change in changes]
@@ -338,18 +355,21 @@ class Predictions:
         def quantity_of(makers: list[Modelled]) -> Any:
             """Return one class's quantity, given a function that builds each of its models."""
 
-            def quantity(params: dict[str, Any], redrawn: Redrawn) -> Any:
+            def quantity(params: dict[str, Any], now: Circumstances) -> Any:
                 """Build one subject's models in one draw of the world, and call `function`."""
                 models = []
                 for model in (make(params) for make in makers):
-                    world, reward = redrawn(model.mdp, model.reward)
+                    world, reward = now.redrawn(model.mdp, model.reward)
                     models.append(model._replace(mdp=world, reward=reward))
-                return function(*models, redrawn)
+                if np.ndim(now.multiples):  # They cover the episodes of every set of evidence.
+                    first = sum(x.n_episodes for x in study.evidence[: self._set])
+                    now = now._replace(multiples=now.multiples[first:][: self.demos.n_episodes])
+                return function(*models, now)
 
             return quantity
 
         quantities = {name: quantity_of([x[name] for x in by_change]) for name in study.classes}
-        return Derived(self._finding, quantities)
+        return Derived(self._finding, quantities, over_trips and self._has_goals)
 
     def _ends(self, derived: Derived, method: bool | str, level: float) -> Any:
         """Return a derived quantity's lower and upper limits, stacked on a first axis of 2.
@@ -374,7 +394,7 @@ class Predictions:
         It warns if the weight of money may be zero, and the intervals are then unbounded.
 
         Args:
-            values: From one subject's fitted model, their changed model and a `Redrawn`, to a
+            values: From one subject's fitted model, their changed model and `Circumstances`, to a
                 vector of figures.
             change: What is changed.
             rows: The figures' names. Any beyond the vector's length are dropped.
@@ -389,12 +409,12 @@ class Predictions:
                 stacklevel=3,
             )
 
-        def in_money(fitted: Model, changed: Model, redrawn: Redrawn) -> Any:
+        def in_money(fitted: Model, changed: Model, now: Circumstances) -> Any:
             """Return one subject's figures, divided by the size of any fitted weight of money."""
             unit = 1 if money is None else abs(fitted.params[money])
-            return values(fitted, changed, redrawn) / unit
+            return values(fitted, changed, now) / unit
 
-        derived = self._derived(in_money, Counterfactual(), change)
+        derived = self._derived(in_money, Counterfactual(), change, over_trips=True)
         found = derived.estimate()
         self._finding.caution(changed=True)
         low, high = self._ends(derived, method, level) if method else (np.nan, np.nan)

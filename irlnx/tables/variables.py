@@ -101,7 +101,7 @@ class Variable:
         """
         if not self.is_numeric:
             return self.decoded(self._labels.find(table.cells(column), table.place))
-        values = self._yes_or_no(table, column) if self.values.dtype == bool else None
+        values = self._yes_or_no(table, column) if self._is_binary else None
         if values is None:
             values = table.numbers(column)
         codes = self.neighbours(values)[0] if self.is_continuous else self.codes(values)
@@ -121,11 +121,16 @@ class Variable:
             return f"which is outside its range, from {self.values[0]} to {self.values[-1]}."
         return f"which is not one of its values. {choices(value, self.values[:100])}"
 
+    @property
+    def _is_binary(self) -> bool:
+        """Whether the values are False and True, or 0 and 1."""
+        return len(self) <= 2 and not self.is_continuous and set(self.values) <= {0, 1}
+
     def _yes_or_no(self, table: Table, column: str) -> np.ndarray | None:
         """Read a column of words such as True and no as 1 and 0. Return None if it has others."""
         at, distinct = coded(table.cells(column))
         words = [spelling(x).lower() for x in distinct.tolist()]
-        return np.isin(words, YES)[at] * 1.0 if np.isin(words, YES + NO).all() else None
+        return np.isin(words, YES)[at] * 1.0 if np.isin(words, YES + NO)[at].all() else None
 
     @functools.cached_property
     def _labels(self) -> Labels:

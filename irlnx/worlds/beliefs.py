@@ -67,6 +67,14 @@ def with_params(mdp: "MDP", params: Mapping[str, Any]) -> "MDP":
     return world
 
 
+def check_values(unknowns: Mapping[str, Unknown], values: Mapping[str, Any]) -> None:
+    """Raise InputError if `values` has one outside the range of the unknown of the same name."""
+    for name in unknowns.keys() & values.keys():
+        limits = unknowns[name]._range
+        if limits and not is_traced(values[name]) and not np.all(limits.holds(values[name])):
+            raise InputError(f"{name!r} must lie in {limits}, and is {values[name]}.")
+
+
 def _at(mdp: "MDP", values: Mapping[str, Any]) -> "MDP":
     """Return the world with the transition probabilities that these values of its unknowns give."""
     world = mdp.with_probabilities(mdp._unknown(values))
@@ -91,14 +99,15 @@ def with_belief(mdp: "MDP", belief: Any) -> "MDP":
                 "This world has no unknowns. Pass the whole world that is believed in."
             )
         declared = mdp._unknown.rules.unknowns
+        believed = {}
         for name, value in belief.items():
             check_choice("unknown", name, declared)
-            limits = declared[name]._range
-            numbers = checks.as_numbers(f"The belief about {name!r}", value)
-            checks.check_shape(name, numbers, np.shape(declared[name].start), "that of its start")
-            if limits and not np.all(limits.holds(numbers)):
-                raise InputError(f"The belief about {name!r} must lie in {limits}.")
-        return with_params(plain, {BELIEVED + name: x for name, x in belief.items()})
+            if not is_traced(value):
+                value = checks.as_numbers(f"The belief about {name!r}", value)
+            checks.check_shape(name, value, np.shape(declared[name].start), "that of its start")
+            believed[BELIEVED + name] = value
+        check_values(parameters(plain), believed)
+        return with_params(plain, believed)
     if not getattr(belief, "_is_tabular", False):
         raise InputError(
             f"A belief is an MDP, or values of the world's unknowns, not {type(belief).__name__}."

@@ -23,12 +23,13 @@ class Goals:
     still lead there, and is otherwise made terminal, since no episode then enters it.
 
     Attributes:
-        mdp: The world.
+        mdp: The world in which agents plan.
         is_goal: A bool [G, S] of the states that count as each goal.
         reaches: A bool [G, S] of the states from which each goal can be reached.
     """
 
     def __init__(self, mdp: MDP, is_goal: np.ndarray) -> None:
+        _check_last_step(mdp, "heads for a goal")
         self.mdp = mdp
         self.is_goal = is_goal
         self.reaches = mdp._structure_in_full.reaching(is_goal)
@@ -57,13 +58,26 @@ class Goals:
         mdp = self.mdp
         reaches = self.reaches[goal]
         on_the_way = reaches & ~self.is_goal[goal]
-        keeps_hope = (mdp.matrix @ reaches).reshape(mdp.available.shape) > 0
-        found = mdp.available & keeps_hope & on_the_way[:, None]
+        structure = mdp._structure_in_full
+        found = mdp.available & structure.leading_to(reaches) & on_the_way[:, None]
         if mdp._has_random_outcomes:
-            lost = (found.ravel() @ mdp.matrix > 0) & ~reaches
+            lost = structure.following(found) & ~reaches
             if lost.any():
-                found |= mdp.available & mdp._structure_in_full.reachable(lost)[:, None]
+                found |= mdp.available & structure.reachable(lost)[:, None]
         return found
+
+    def starts(self, goal: int, initial: np.ndarray, name: str) -> np.ndarray:
+        """Return the distribution `initial` [S], given that the goal is still ahead.
+
+        Raise InputError, calling the goal by its `name`, if that never holds.
+        """
+        found = initial * (self.reaches[goal] & ~self.is_goal[goal])
+        if not found.any():
+            raise InputError(
+                f"No state in which an episode starts leads to {name}. Check the goal, and the "
+                "world's initial=."
+            )
+        return found / found.sum()
 
     def available_in(self, goal: np.ndarray, state: np.ndarray) -> np.ndarray:
         """Return the actions [n, A] that are available in n states, each on the way to its goal."""
@@ -89,20 +103,21 @@ class Goals:
         return found
 
 
-class TowardsGoal(FiniteWorld):
-    """A view of an `MDP` on the way to one goal, which shares its arrays and its compiled code.
+class Restricted(FiniteWorld):
+    """A view of an `MDP` with fewer actions, as on the way to a goal.
 
-    Whatever it does not define is the `MDP`'s own.
+    It shares the world's arrays and its compiled code. Whatever it does not define is the
+    `MDP`'s own.
 
     Args:
         mdp: The world.
         available: The actions [S, A] that are left. A state with none is terminal.
-        initial: The distribution [S] of the first state.
+        initial: The distribution [S] of the first state. It may be traced.
     """
 
     _is_tabular: ClassVar[bool] = True
 
-    def __init__(self, mdp: MDP, available: np.ndarray, initial: np.ndarray) -> None:
+    def __init__(self, mdp: MDP, available: np.ndarray, initial: Any) -> None:
         self._mdp = mdp
         self.available = available
         self.terminal = ~available.any(1)
@@ -111,13 +126,18 @@ class TowardsGoal(FiniteWorld):
     def __getattr__(self, name: str) -> Any:
         return getattr(self._mdp, name)
 
+    def _as_mdp(self) -> MDP:
+        """Return the same world as an `MDP` that lists only its own transitions."""
+        anywhere = ~self.terminal / np.sum(~self.terminal)
+        return _offering(self._mdp, self.available, anywhere)._with(initial=self.initial)
+
     @property
     def depth(self) -> int | None:
         return self._mdp.depth
 
     @property
-    def _planned_in(self) -> "TowardsGoal":
-        return TowardsGoal(self._mdp._planned_in, self.available, self.initial)
+    def _planned_in(self) -> "Restricted":
+        return Restricted(self._mdp._planned_in, self.available, self.initial)
 
     @property
     def _times(self) -> np.ndarray | None:
@@ -175,19 +195,13 @@ def named_states(mdp: MDP, given: Any, what: str) -> np.ndarray:
 
 def with_goal(mdp: MDP, goal: Any) -> MDP:
     """Return the world in which `goal` is terminal, and dead ends are avoided. See `Goals`."""
-    goals = Goals(mdp, named_states(mdp, goal, "goal")[None])
-    available = goals.available(0)
-    initial = mdp.initial * (goals.reaches[0] & ~goals.is_goal[0])
-    if not initial.any():
-        raise InputError(
-            "The goal cannot be reached from any state in which an episode starts. Check the goal, "
-            "and the world's initial=."
-        )
-    return _offering(mdp, available, initial / initial.sum())
+    goals = Goals(mdp._planned_in, named_states(mdp, goal, "goal")[None])
+    return _offering(mdp, goals.available(0), goals.starts(0, mdp.initial, "the goal"))
 
 
 def without(mdp: MDP, states: Any) -> MDP:
     """Return the world with no move that can enter these states, or the dead ends that result."""
+    _check_last_step(mdp, "avoids some states")
     closed = named_states(mdp, states, "states")
     if not closed.any():
         raise InputError("No state is named, so nothing is closed. List at least one.")
@@ -195,12 +209,38 @@ def without(mdp: MDP, states: Any) -> MDP:
     stuck = closed
     while stuck.any():
         acted = available.any(1)
-        available = available & ((mdp.matrix @ stuck).reshape(available.shape) == 0)
+        available = available & ~mdp._structure_in_full.leading_to(stuck)
         stuck = acted & ~available.any(1)
     initial = mdp.initial * available.any(1)
     if not initial.any():
         raise InputError("That leaves no state in which an episode can start. Close fewer.")
-    return _offering(mdp, available, initial / initial.sum())
+    world = _offering(mdp, available, initial / initial.sum())
+
+    whole = for_trips(mdp)
+    still_open = whole.available & ~whole._structure_in_full.leading_to(closed)
+    if not np.array_equal(still_open, available):
+        world._structure.with_dead_ends = _offering(whole, still_open, world.initial)
+    return world
+
+
+def for_trips(mdp: MDP) -> MDP:
+    """Return the world with the dead ends that `without` closed, since a trip may end in one."""
+    other = mdp._structure.with_dead_ends
+    if other is None or mdp._believed is not None:
+        return mdp
+    return other._with(horizon=mdp.horizon)
+
+
+def _check_last_step(mdp: MDP, what: str) -> None:
+    """Raise InputError if the world does not say where its last decisions lead.
+
+    `what` is what an agent does that makes this matter.
+    """
+    if mdp._times is not None and not mdp._states.has_final:
+        raise InputError(
+            f"An agent who {what} must know where the last decision leads, and this world ends "
+            "without saying. Build it with final=True, which keeps the states after that decision."
+        )
 
 
 def _offering(mdp: MDP, available: np.ndarray, initial: np.ndarray) -> MDP:

@@ -27,7 +27,13 @@ class Structure:
         is_reweighted: Whether its probabilities were put on another world's transitions.
         observed: How many outcomes of each pair were seen, if the probabilities are their shares.
         started: The effective number of episodes from which such a world's starts were counted.
+        has_dead_ends: Whether states were made terminal only because a table gave them no way out.
+        with_dead_ends: If closing some states left others with no way out, and those were closed
+            too, the world in which they are still open. A trip may end in one.
     """
+
+    has_dead_ends = False
+    with_dead_ends: Any = None
 
     def __init__(self, matrix: sparse.csr_array, available: np.ndarray, rows: Any = None) -> None:
         """Store the transition matrix [S * A, S] and the mask [S, A] of available actions."""
@@ -48,7 +54,7 @@ class Structure:
         vars(other).pop("_lifetimes", None)
         other._chances = chances
         other.is_reweighted = True
-        other.observed = None
+        other.observed = other.with_dead_ends = None
         return other
 
     @functools.cached_property
@@ -89,6 +95,14 @@ class Structure:
         if matrix.shape[0] * matrix.shape[1] <= len(pair):
             return matrix.toarray()[pair, following] > 0
         return matrix[pair, following] > 0
+
+    def leading_to(self, states: np.ndarray) -> np.ndarray:
+        """Return a mask [S, A] of the actions that can lead to one of the `states`, a mask [S]."""
+        return (self._matrix @ states).reshape(self._available.shape) > 0
+
+    def following(self, actions: np.ndarray) -> np.ndarray:
+        """Return a mask [S] of the states to which some of the `actions`, a mask [S, A], lead."""
+        return actions.ravel() @ self._matrix > 0
 
     def reaching(self, targets: np.ndarray) -> np.ndarray:
         """Return a mask [G, S] of the states from which each of G masks [S] can be reached."""

@@ -157,10 +157,12 @@ class MDP(Node, FiniteWorld):
         periods = entries.from_table(source, states, actions, time)
         if dead_ends:
             has_exit = np.any([x.listed.any(1) for x in periods if x.listed is not None], 0)
-            terminal = checks.terminal_mask(terminal, periods[0].states) | ~has_exit
+            declared = checks.terminal_mask(terminal, periods[0].states)
+            terminal = declared | ~has_exit
         if time is not None:
             return _of_periods(periods, terminal, available, initial, horizon, final)
         world = cls._build(periods[0], terminal, available, initial, horizon)
+        world._structure.has_dead_ends = dead_ends and bool((terminal & ~declared).any())
         return world.with_time(final=True) if final else world
 
     @classmethod
@@ -403,7 +405,7 @@ class MDP(Node, FiniteWorld):
         """Return the `Goals` of being in a state where `variable` has each of these codes."""
         from irlnx.worlds import goals
 
-        return goals.Goals.of(self, variable, codes)
+        return goals.Goals.of(self._planned_in, variable, codes)
 
     def without(self, states: Any) -> "MDP":
         """Return the world in which some states are closed, such as the links of a road network.

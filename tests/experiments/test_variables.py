@@ -1,4 +1,4 @@
-"""Configs with a Python file beside them, with goals, and with time."""
+"""Configs with a Python file beside them, with goals, and the examples that use those."""
 
 import pandas as pd
 import pytest
@@ -47,6 +47,9 @@ learn = ["luck"]
 intervals = "none"
 [what_if.longer]
 horizon = 6
+[what_if.same]
+horizon = 4
+[welfare]
 """
 
 
@@ -58,8 +61,10 @@ def test_a_config_fits_the_world_in_the_python_file_beside_it(tmp_path):
     found = pd.read_csv(tmp_path / "out" / "estimates.csv", index_col=0)
     assert found["truth"].to_dict() == {"effort": -1.0, "prize": 3.0, "luck": 0.3}
     assert (abs(found["estimate"] - found["truth"]) < 3 * found["stderr"]).all()
-    longer = pd.read_csv(tmp_path / "out" / "what_if.csv")
+    longer = pd.read_csv(tmp_path / "out" / "what_if.csv").query("scenario == 'longer'")
     assert longer.groupby("time")["visits"].sum().round(6).to_dict() == dict.fromkeys(range(7), 1)
+    welfare = pd.read_csv(tmp_path / "out" / "welfare.csv", index_col=[0, 1])
+    assert welfare.loc[("same", "gain"), "estimate"] == pytest.approx(0, abs=1e-9)
 
     (tmp_path / "inner").mkdir()
     (tmp_path / "inner" / "fit.toml").write_text(CONFIG.replace("ladder.py", "../ladder.py"))

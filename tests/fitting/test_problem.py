@@ -55,6 +55,17 @@ def test_the_density_of_a_position_is_that_of_the_parameters_times_the_jacobian(
     assert_allclose(jax.vmap(problem.log_density)(positions), expected)
 
 
+def test_the_hessian_of_two_like_sets_with_no_horizon_is_twice_that_of_one(x64):
+    task = irlnx.envs.random_cyclic(0)
+    agent = irlnx.Agent(irlnx.discounts.Exponential(0.9), backup="soft")
+    demos = irlnx.simulate(0, task.mdp, task.reward, agent, 20, steps=9)
+    model = irlnx.rewards.Linear(task.features)
+    one, two = (irlnx.Problem(task.mdp, x, model, agent) for x in (demos, [demos, demos]))
+    at = one.start + 0.3
+    expected = 2 * jax.hessian(one.log_density)(at)
+    np.testing.assert_allclose(jax.hessian(two.log_density)(at), expected, rtol=1e-8)
+
+
 def test_it_computes_in_float32_by_default():
     found = irlnx.Problem(*GIVEN, learn="k").log_likelihood({"amount": 1.5, "k": 0.2})
     assert found.dtype == np.float32 and found == pytest.approx(by_row(1.5, 0.2).sum(), rel=1e-5)

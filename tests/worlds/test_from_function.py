@@ -248,6 +248,25 @@ def test_decisions_that_the_world_rules_out_name_their_row_and_variables(tmp_pat
         read("a,0,0\n" * 4)
 
 
+def test_a_table_of_decisions_gives_the_starting_states_only_if_those_are_clear():
+    table = pd.DataFrame({"episode": [0, 0, 1], "time": [5, 6, 5], "n": [0, 1, 0], "action": 1})
+    for clear in (table, table.drop(columns="time")):
+        assert counter(initial=clear).states.equals(counter().states)
+    with pytest.raises(InputError, match="episodes start at different times"):
+        counter(initial=table.assign(time=[5, 6, 6]))
+    with pytest.raises(InputError, match="unclear which rows are starting states"):
+        counter(initial=table.rename(columns={"episode": "id", "time": "age"}))
+    with pytest.raises(InputError, match=r"no value for \['n'\]"):
+        counter(initial={})
+
+
+@pytest.mark.parametrize("values", [[False, True], range(2)], ids=str)
+def test_a_binary_variable_is_read_from_words(tmp_path, values):
+    mdp = MDP.from_function(lambda x, action: {"on": action}, {"on": values}, [0, 1])
+    (tmp_path / "d.csv").write_text("episode,on,action\n0,False,1\n0,True,0\n")
+    assert Demonstrations.from_table(tmp_path / "d.csv", mdp).to_frame()["on"].tolist() == [0, 1]
+
+
 def test_a_world_past_the_memory_limit_is_refused_before_it_is_built(monkeypatch):
     with pytest.raises(InputError, match=r"1,000,000,000,000 states.*initial="):
         MDP.from_function(pytest.fail, dict.fromkeys("abc", range(10**4)), ["go"])
@@ -331,6 +350,7 @@ def test_a_decision_between_grid_points_gets_one_exact_backup(monkeypatch, tmp_p
     loaded = irlnx.load(tmp_path / "fit.irlnx", own=saving())
     np.testing.assert_allclose(loaded.predict()["probability"], chances)
     assert len(loaded.what_if()) == 2 * 4 * 2 * 3
+    assert irlnx.plots.choices(result).collections
 
 
 def test_a_reward_that_is_known_only_at_the_points_is_interpolated(x64):

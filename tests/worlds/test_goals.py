@@ -7,10 +7,10 @@ import pytest
 from scipy.special import softmax
 
 import irlnx
-from irlnx import MDP, Agent, Demonstrations, InputError, aggregators, discounts, envs
+from irlnx import MDP, Agent, Demonstrations, InputError, aggregators, discounts, envs, prediction
 from irlnx.planning.select import select_solver
 from irlnx.planning.solvers.routes import RecursiveLogit
-from irlnx.rewards import Linear
+from irlnx.rewards import Linear, Tabular, Unknown
 from tests.conftest import jax_kernels
 
 LOGIT = Agent(discounts.Exponential(1.0), backup="soft")
@@ -29,6 +29,9 @@ def test_a_dead_end_is_never_entered(x64, loop):
     trip = pd.DataFrame({"episode": 0, "state": list("obc"), "action": [1, 0, 0], "to": "d"})
     demos = Demonstrations.from_table(trip, mdp, goal="to")
     assert irlnx.log_likelihood(mdp, reward, LOGIT, demos) == pytest.approx(np.log(expected[1]))
+    if not loop:
+        with pytest.raises(InputError, match="each episode needs a goal"):
+            Demonstrations.from_table(trip, mdp)
     if loop:
         with pytest.raises(irlnx.ConvergenceError, match=r"from state 'x', state 'y'.*with_goal"):
             irlnx.policy(mdp, reward, LOGIT)
@@ -122,7 +125,7 @@ def test_the_factorisation_has_the_derivatives_of_the_likelihood(x64, fitted):
         fitted.covariance, np.linalg.inv(-np.array(hessian) / 4e-6), rtol=1e-3
     )
     assert np.isnan(value([-0.1, 0.0]))
-    assert np.isfinite(jax.hessian(value)(np.array([-150.0, 0.0]))).all()  # Here z is 1e-400.
+    assert np.isfinite(jax.hessian(value)(np.array([-100.0, 0.0]))).all()  # Here exp(V) is tiny.
     with jax_kernels():
         found = irlnx.log_likelihood(
             fitted.mdp, fitted.reward, LOGIT.replace(lapse=0.0), fitted.demos
@@ -147,6 +150,166 @@ def test_flows_when_a_crossing_is_closed_or_tolled(fitted, tmp_path):
     np.testing.assert_allclose(tolled[closed.index], closed, atol=1e-6)
     with pytest.raises(InputError, match="of the trips cannot be made"):
         result.what_if(result.mdp.without([1, 4]))
+
+
+def test_second_derivatives_are_right_when_each_goal_has_a_fixed_point(x64):
+    task = envs.roads(3)
+    agent = Agent(discounts.Exponential(0.9), backup="soft")
+    demos = irlnx.simulate(0, task.mdp, task.reward, LOGIT, 20, steps=9, goals=[4, 8])
+    slope = jax.jit(
+        jax.grad(lambda s: irlnx.log_likelihood(task.mdp, s * task.reward, agent, demos))
+    )
+    assert jax.jvp(slope, (1.0,), (1.0,))[1] == pytest.approx(
+        (slope(1.0001) - slope(0.9999)) / 2e-4
+    )
+
+
+def test_welfare_under_an_aggregator_is_a_mean_over_the_trips(x64):
+    mdp = MDP.from_table(pd.DataFrame(FORK, columns=COLUMNS), dead_ends=True)
+    trips = {"episode": [0, 0, 1], "state": list("oab"), "action": 0, "goal": list("ddc")}
+    demos = Demonstrations.from_table(pd.DataFrame(trips), mdp, goal="goal")
+    reward = mdp.state_reward(pd.Series({"o": -1.0, "a": -2, "b": -3, "c": -8, "d": 0, "x": 0}))
+    agent = Agent(aggregators.Mean())
+    result = irlnx.fit(mdp, demos, reward, agent, learn=["beta"], penalty=lambda p: p["beta"])
+    routes = np.array([-1.5, -4.0])
+    expected = (softmax(result.params["beta"] * routes) @ routes - 3) / 2
+    assert result.welfare(intervals=False)["estimate"].item() == pytest.approx(expected)
+
+
+def test_a_problem_with_goals_works_in_float32(fitted):
+    problem = irlnx.Problem(fitted.mdp, fitted.demos, fitted.model, LOGIT)
+    assert problem.log_likelihood(fitted.params) == pytest.approx(fitted.log_likelihood, rel=1e-4)
+
+
+@pytest.mark.parametrize("options", [{"search": False}, {"held_out": 0.2}, {}], ids=str)
+def test_every_kind_of_descent_finds_weights_at_which_values_are_finite(fitted, options):
+    model = fitted.model if options else Tabular()
+    penalty = {} if options else {"penalty": 0.01}
+    result = irlnx.fit(fitted.mdp, fitted.demos, model, LOGIT, **options, **penalty)
+    assert result.log_likelihood > fitted.log_likelihood - 3
+
+
+def test_a_trip_may_end_where_a_closure_leaves_no_way_out():
+    rows = [
+        (0, "a", 1),
+        (0, "b", 3),
+        (3, "a", 1),
+        (1, "a", 2),
+        (0, "c", 2),
+        (2, "a", 0),
+        (3, "b", 0),
+    ]
+    mdp = MDP.from_table(pd.DataFrame(rows, columns=COLUMNS))
+    trips = {"episode": [0, 1, 2, 2], "state": [0, 0, 0, 3], "action": list("aaba"), "goal": 1}
+    demos = Demonstrations.from_table(pd.DataFrame(trips), mdp, goal="goal")
+    result = irlnx.fit(mdp, demos, Linear(np.ones((4, 3, 1)), ["step"]), LOGIT)
+    flow = result.what_if(mdp.without(2)).set_index(["state", "action"])["flow"]
+    assert flow[0, "a"] + flow[3, "a"] == pytest.approx(3)
+
+
+def test_values_may_be_large_along_a_long_path(x64):
+    rows = [(state, action, state + 1) for state in range(120) for action in (0, 1)]
+    mdp = MDP.from_table(pd.DataFrame(rows, columns=COLUMNS), terminal=[120])
+    trip = pd.DataFrame({"episode": 0, "state": range(120), "action": 0, "goal": 120})
+    demos = Demonstrations.from_table(trip, mdp, goal="goal")
+    found = irlnx.log_likelihood(mdp, np.tile([5.0, 4.0], (121, 1)), LOGIT, demos)
+    assert found == pytest.approx(120 * np.log(softmax([5, 4])[0]))
+
+
+def test_flows_follow_the_drivers_belief_and_the_true_roads(x64):
+    rows = [(0, "a", 1), (0, "b", 2), (1, "a", 3), (2, "a", 3)]
+    true = MDP.from_table(pd.DataFrame(rows, columns=COLUMNS), terminal=[3], states=range(4))
+    jammed = true.transitions.assign(probability=[0.5, 1, 1, 1])
+    jammed.loc[4] = 0, "a", 0, 0.5
+    mdp = true.with_belief(MDP.from_table(jammed, terminal=[3], states=range(4)))
+    trips = {"episode": np.arange(8) // 2, "state": [0, 1, 0, 2, 0, 2, 0, 2], "goal": 3}
+    trips = pd.DataFrame(trips | {"action": list("aabababa")})
+    demos = Demonstrations.from_table(trips, mdp, goal="goal")
+    result = irlnx.fit(mdp, demos, Linear(np.ones((4, 2, 1)), ["step"]), LOGIT)
+    np.testing.assert_allclose(result.what_if()["flow"], [1, 3, 1, 3], atol=1e-4)
+
+
+def test_drivers_with_covariates_make_their_own_trips(fitted):
+    mdp, model = fitted.mdp, fitted.model
+    groups = []
+    for group, (minutes, goal) in enumerate([(-3.0, 0), (-1.6, 15)]):
+        reward = model({"minutes": minutes, "side_street": -0.5})
+        trips = irlnx.simulate(group, mdp, reward, LOGIT, 100 + 50 * group, steps=60, goals=[goal])
+        groups.append(trips.to_frame().assign(subject=lambda x, g=group: x["episode"] % 5 + 5 * g))
+    demos = Demonstrations.from_table(pd.concat(groups), mdp, goal="goal")
+    subjects = pd.DataFrame({"group": np.arange(10) // 5})
+    covariates = dict.fromkeys(model.names, "group")
+    result = irlnx.fit_population(
+        mdp, demos, model, LOGIT, covariates=covariates, subjects=subjects
+    )
+    apart = [
+        irlnx.fit(mdp, Demonstrations.from_table(x, mdp, goal="goal"), model, LOGIT) for x in groups
+    ]
+    expected = sum(x.what_if()["flow"] for x in apart)
+    np.testing.assert_allclose(result.what_if()["flow"], expected, rtol=2e-3, atol=1e-3)
+
+
+def test_a_random_effect_may_reach_values_that_diverge(fitted):
+    trips = fitted.demos.to_frame()
+    trips["subject"] = trips["episode"] % 10
+    demos = Demonstrations.from_table(trips, fitted.mdp, goal="goal")
+    arguments = fitted.mdp, demos, fitted.model, LOGIT
+    result = irlnx.fit_population(*arguments, varying=["minutes"], fixed={"spread(minutes)": 0.2})
+
+    # The integral again, on a grid. Where values diverge no trip ends, so the likelihood is zero.
+    grid = np.linspace(-8, 8, 161)
+    minutes, side_street = result.params["minutes"] + 0.2 * grid, result.params["side_street"]
+    rewards = np.asarray(fitted.model.features) @ np.broadcast_arrays(minutes, side_street)
+    with jax.enable_x64(True):
+        chances = jax.vmap(
+            lambda reward: prediction.by_decision(fitted.mdp, reward, LOGIT, demos)["probability"],
+            2,
+        )(rewards)
+    frame = demos.to_frame()
+    taken = np.asarray(chances)[:, frame.index, fitted.mdp.actions.get_indexer(frame["action"])]
+    assert np.isnan(taken[-1]).all()
+    by_subject = pd.DataFrame(np.nan_to_num(taken.T)).groupby(frame["subject"]).prod()
+    expected = np.log(by_subject @ softmax(-(grid**2) / 2)).sum()
+    assert result.log_likelihood == pytest.approx(expected, abs=1e-3)
+    assert result.what_if()["flow"].sum() == pytest.approx(len(trips), rel=0.05)
+
+
+def line(step=lambda x, action: {"node": np.clip(x["node"] + action, 0, 3)}, **keywords):
+    return MDP.from_function(step, {"node": range(4)}, [-1, 1], **keywords)
+
+
+def test_where_time_is_a_variable_a_trip_must_arrive_by_the_horizon(x64):
+    trip = pd.DataFrame({"episode": 0, "node": [0, 1, 2], "action": 1, "goal": 3})
+    with pytest.raises(InputError, match="final=True"):
+        Demonstrations.from_table(trip, line(horizon=4), goal="goal")
+    with pytest.raises(InputError, match="final=True"):
+        line(horizon=4).without({"node": 2})
+    mdp = line(horizon=4, final=True)
+    demos = Demonstrations.from_table(trip, mdp, goal="goal")
+    model = Linear.from_function(lambda x, a: {"step": 1}, mdp, final=lambda x: {"late": x["time"]})
+    # The only other way to arrive in time is to bump into the wall first.
+    found = irlnx.log_likelihood(mdp, model({"step": -1.0, "late": 0.0}), LOGIT, demos)
+    assert found == pytest.approx(np.log(softmax([-3, -4])[0]))
+    with pytest.raises(InputError, match="no final payment"):
+        irlnx.fit(mdp, demos, model, LOGIT)
+
+
+def test_unknown_dynamics_are_learnt_from_trips():
+    def slipping(x, action, params):
+        moved = {"node": np.clip(x["node"] + action, 0, 3)}
+        return [(params["grip"], moved), (1 - params["grip"], {})]
+
+    true, mdp = (line(slipping, unknowns={"grip": Unknown(x, low=0, high=1)}) for x in (0.7, 0.5))
+    model = Linear.from_function(lambda x, a: {"step": 1}, mdp)
+    demos = irlnx.simulate(0, true, model({"step": -1.5}), LOGIT, 200, steps=60, goals=[0, 3])
+    trips = demos.to_frame()
+    could_move = (trips["node"] + trips["action"]).between(0, 3)
+    share = (trips["next_node"] != trips["node"])[could_move].mean()
+    result = irlnx.fit(mdp, demos, model, LOGIT, learn=["grip"])
+    assert result.params["grip"] == pytest.approx(share, abs=2e-3)
+    unfinished = Demonstrations.from_table(trips.drop(columns="next_node"), mdp, goal="goal")
+    with pytest.raises(InputError, match="may have ended or been cut short"):
+        irlnx.fit(mdp, unfinished, model, LOGIT, learn=["grip"])
 
 
 def test_route_choice(data, optimised):

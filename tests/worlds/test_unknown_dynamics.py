@@ -1,5 +1,6 @@
 """Transition parameters and beliefs about them, against a likelihood written in NumPy."""
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -162,3 +163,38 @@ def test_only_probabilities_may_depend_on_the_unknowns(table):
     demos = Demonstrations.from_table(table, mdp)
     with pytest.raises(InputError, match=r"must use jax\.numpy"):
         irlnx.fit(mdp, demos, np.zeros(mdp.available.shape), AGENT, learn=["luck"])
+
+
+def test_a_changed_world_keeps_the_values_that_it_gives_its_unknowns(table):
+    mdp = ladder(0.7)
+    model = Linear.from_function(features, mdp)
+    result = irlnx.fit(mdp, Demonstrations.from_table(table, mdp), model, AGENT, learn=["luck"])
+    expected = irlnx.q_values(ladder(0.9), result.reward, AGENT)[mdp.available]
+    for changed in (ladder(0.9), result.mdp.with_belief({"luck": 0.9})):
+        np.testing.assert_allclose(result.what_if(changed)["q"], expected, atol=1e-5)
+    pd.testing.assert_frame_equal(result.what_if(ladder(result.params["luck"])), result.what_if())
+    with pytest.raises(InputError, match=r"as it was before the fit.*params=\{'luck': 0.7\}"):
+        result.what_if(ladder(0.7))
+    with pytest.raises(InputError, match=r"'luck' must lie in"):
+        result.what_if(params={"luck": 1.5})
+
+
+def test_unknowns_can_be_learnt_under_a_max_backup(table):
+    mdp = ladder(0.7)
+    agent = Agent(discounts.QuasiHyperbolic(0.8, 0.9), risk=irlnx.risk.Entropic(0.1))
+    demos = Demonstrations.from_table(table, mdp)
+    problem = irlnx.Problem(mdp, demos, Linear.from_function(features, mdp), agent, learn=["luck"])
+    result = problem.fit()
+    assert result.log_likelihood == pytest.approx(
+        float(problem.log_likelihood(result.params)), 1e-5
+    )
+    assert result.params["luck"] == pytest.approx(0.4, abs=0.06)
+
+
+def test_an_outcome_is_kept_if_it_can_occur_only_far_from_the_start():
+    def saturating(x, action, params):
+        return step(x, action, {"luck": jnp.minimum(params["luck"] * (1 + x["level"]), 1)})
+
+    assert len(ladder(0.6, saturating).transitions) == len(ladder(0.1, saturating).transitions)
+    with pytest.raises(InputError, match=r"step\(x, action, params\)"):
+        ladder(0.5, lambda x, action: {})

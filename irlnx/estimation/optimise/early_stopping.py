@@ -18,7 +18,7 @@ from scipy import sparse
 
 from irlnx import compiling
 from irlnx.errors import InputError
-from irlnx.estimation.optimise import first_order
+from irlnx.estimation.optimise import feasible, first_order
 from irlnx.estimation.optimise.search import PATIENCE, Descent, begin
 from irlnx.likelihood.objective import Objective
 from irlnx.likelihood.options import Settings
@@ -93,6 +93,9 @@ def descend(objective: Objective, start: np.ndarray, settings: Settings, report:
     best = start.astype(settings.dtype)
     unit = np.ones_like(best)
     least = float(run(_loss, judge, best))
+    if not np.isfinite(least):
+        best = _feasible(lambda position: run(_loss, judge, position), best, objective)
+        least = float(run(_loss, judge, best))
     steps = idle = 0
     for stage in np.array(_STAGES, best.dtype):
         if not np.isfinite(least):
@@ -113,6 +116,18 @@ def descend(objective: Objective, start: np.ndarray, settings: Settings, report:
         steps=np.array(steps),
         idle_steps=np.array(PATIENCE if idle >= _CHECKS else 0),
     )
+
+
+def _feasible(loss: Any, start: np.ndarray, objective: Objective) -> np.ndarray:
+    """Return `start` with other weights, if any are found at which `loss` is finite."""
+    found, _ = feasible.with_finite_losses(
+        lambda positions: np.array([loss(positions[0])]),
+        start[None],
+        np.ones(1, bool),
+        objective.space.unbounded,
+        np.ones_like(start)[None],
+    )
+    return found[0]
 
 
 def minibatch(objective: Objective, key: Array, size: int) -> Objective:

@@ -10,6 +10,7 @@ from irlnx.estimation.optimise import (
     annealing,
     devices,
     early_stopping,
+    feasible,
     jumps,
     kinks,
     profiles,
@@ -44,9 +45,6 @@ NOT_REJECTED = 1.92
 
 _RESCALINGS = 2
 """The most times that the units are enlarged at the optimum, for another descent from it."""
-
-_GUESSES = 8
-"""How many random directions are tried, with both signs, to find weights with a finite loss."""
 
 _ESCAPES = 6
 """How many random starts are tried when a descent has not moved the weights at all."""
@@ -167,7 +165,7 @@ class _Multistart:
             falls_away = self._search(starts, units)
             self._mirrored(units)
         else:
-            self._escaped(self._neutral(starts), units)
+            self._feasible(self._escaped(self._neutral(starts), units), units)
         for _ in range(_RESCALINGS):
             larger = scaling.units_at(self.pool, self.best.position, self.best.unit, True)
             if not (changed := (larger != self.best.unit).any(1)).any():
@@ -240,27 +238,17 @@ class _Multistart:
         self._descend(starts[:, None], units, lost, self.exact)
 
     def _feasible(self, starts: np.ndarray, units: np.ndarray) -> np.ndarray:
-        """For objectives with no finite loss yet, look for random weights with one, and descend.
+        """For objectives with no finite loss yet, look for weights with one, and descend.
 
-        For example, with no discount a soft agent's values are finite only if each step costs
-        enough. The result is `starts` [N, P], with any weights that were found put in.
+        The result is `starts` [N, P], with any weights that were found put in.
         """
+
+        def losses(positions: np.ndarray) -> np.ndarray:
+            return self.pool.evaluate(positions, [x.counts for x in self.pool.objectives]).loss
+
         lost = np.isnan(self.best.loss)
-        if not (self.weights and lost.any()):
-            return starts
-        found = np.zeros_like(lost)
-        rng = np.random.default_rng(0)
-        starts = starts.copy()
-        for _ in range(_GUESSES):
-            for move in np.outer([1, -1], 10 * rng.normal(size=len(self.weights))):
-                guess = starts.copy()
-                guess[:, self.weights] += move * units[:, self.weights]
-                losses = self.pool.evaluate(guess, [x.counts for x in self.pool.objectives]).loss
-                new = lost & ~found & np.isfinite(losses)
-                starts[new] = guess[new]
-                found |= new
-            if np.array_equal(found, lost):
-                break
+        weights = self.space.unbounded
+        starts, found = feasible.with_finite_losses(losses, starts, lost, weights, units)
         self._descend(starts[:, None], units, found[:, None])
         return starts
 

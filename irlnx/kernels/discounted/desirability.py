@@ -17,8 +17,8 @@ from irlnx.kernels.native.linear import solve_columns
 from irlnx.kernels.operators.storage import take
 from irlnx.pytree import AnyArray, Node
 
-_AT_THE_GOAL = 1e250
-"""The scale of the solution. It leaves room for values down to -1,250 before z underflows."""
+_AT_THE_GOAL = 1e150
+"""The scale of the solution. It leaves room for beta V from -1,000 to 350."""
 
 _AT_ONCE = 2**15
 """About how many products of a move and a goal are held at once, so that they stay in the cache."""
@@ -80,9 +80,9 @@ class Network(Node):
         return lax.scan(subtract, z, jax.tree.map(in_parts, (self.source, self.target, weights)))[0]
 
     def converges(self, z: Float[Array, "S G"]) -> Array:
-        """Return whether the values are finite, as they are if each goal's z has one sign."""
+        """Return whether the values exist, as they do unless some goal's z has both signs."""
         at_goal = z[self.goals, jnp.arange(len(self.goals))]
-        return jnp.all((z * jnp.sign(at_goal) >= 0) & jnp.isfinite(z))
+        return ~jnp.any(z * jnp.sign(at_goal) < 0)
 
     def log_values(
         self, z: Float[Array, "S G"], state: Array, goal: Array, wanted: Any = True

@@ -404,8 +404,12 @@ class Population(Study):
                         found[self.names[at]] = at, slopes, self.designs[one.formula]
         return found
 
-    def people(self, vectors: np.ndarray, most: int) -> list[People]:
-        return representatives(self, vectors, most)
+    def in_precision(self, dtype: Any) -> Self:
+        classes = {name: spec.in_precision(dtype) for name, spec in self.classes.items()}
+        return dataclasses.replace(self, classes=classes)
+
+    def people(self, vectors: np.ndarray, most: int, every_kind: bool = False) -> list[People]:
+        return representatives(self, vectors, most, every_kind)
 
     def in_order(self, params: np.ndarray) -> np.ndarray:
         """Undo label switching: return the vector with interchangeable latent classes sorted.

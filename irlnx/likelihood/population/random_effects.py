@@ -1,5 +1,7 @@
 """The marginal likelihood of subjects who each have their own draw of some parameters."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -18,7 +20,7 @@ from irlnx.likelihood.population.mixture import Marginal
 from irlnx.likelihood.population.population import Population
 from irlnx.likelihood.population.quadrature import Quadratic, Rule
 from irlnx.likelihood.terms import Term
-from irlnx.pytree import AnyArray, array_module
+from irlnx.pytree import AnyArray, array_module, static
 
 WIDE = 0.3
 """The least spread under which quadrature points are placed. Under a smaller one a posterior is
@@ -29,6 +31,9 @@ _ADAPTATIONS = 10
 
 _NARROW = 0.1
 """A spread, in its own units, below which points must move with it."""
+
+_IMPOSSIBLE = -1e4
+"""What is added to a log-likelihood to make the likelihood zero."""
 
 
 def block_size(population: Population) -> int:
@@ -162,12 +167,15 @@ class RandomEffects(Marginal):
         rules: For each group, the points of the integral.
         quadratics: For each group, what places those for each subject and class.
         pins: For each group, which of them stay put.
+        may_diverge: Whether an agent's values may be infinite at some points. Such an agent never
+            ends an episode, so the data have probability zero there.
     """
 
     panels: tuple[Panel, ...]
     rules: tuple[Rule, ...]
     quadratics: tuple[Quadratic, ...]
     pins: tuple[Pins, ...]
+    may_diverge: bool = static()
 
     @classmethod
     def of(cls, population: Population, points: int) -> Self:
@@ -190,6 +198,7 @@ class RandomEffects(Marginal):
                 Quadratic.flat(subjects, len(x.classes), len(x.units)) for x in groups
             ),
             pins=tuple(Pins.none(x, np.asarray(population.space.start)) for x in groups),
+            may_diverge=any(term.may_diverge for term in population.terms),
         )
         for panel in found.panels:
             memory.require(64 * found._work_of(panel), "One subject's solves", "Lower draws=.")
@@ -213,10 +222,11 @@ class RandomEffects(Marginal):
             own = jax.tree.map(lambda x: x[one.subject], quadratics)
             points, log_weights = pins.placed(group, own, rule, params, one.average)
             effects = jnp.matmul(group.cholesky(params), points, precision="highest")
-            batches = jax.vmap(group.own, (None, 0, None))(params, one.x, effects)
-            by_cell = jax.vmap(_in_cell, (None, 0, 0))
-            total = sum(by_cell(term, seen, batches).sum(0) for term, seen in rows)
-            found.append((points, log_weights + jnp.reshape(total, log_weights.shape)))
+            at = functools.partial(_log_likelihoods, group, rows, one.x)
+            if self.may_diverge:
+                at = functools.partial(_where_finite, at)
+            total = at(params, effects)
+            found.append((points, log_weights + total))
         return found
 
     def _subject(self, params: Array, one: Panel) -> tuple[Float[Array, ""], list[Posteriors]]:
@@ -328,6 +338,35 @@ class RandomEffects(Marginal):
     @property
     def total_work(self) -> float:
         return sum(len(panel.subject) * self._work_of(panel) for panel in self.panels)
+
+
+def _log_likelihoods(
+    group: Group, rows: Any, x: Array, params: Array, effects: Float[Array, "C D R"]
+) -> Float[Array, "C R"]:
+    """Return one subject's log-likelihood at each of R values of their effects, in C classes.
+
+    `rows` pairs each of the group's terms with the subject's counts, and `x` has their covariates.
+    """
+    batches = jax.vmap(group.own, (None, 0, None))(params, x, effects)
+    by_cell = jax.vmap(_in_cell, (None, 0, 0))
+    total = sum(by_cell(term, seen, batches).sum(0) for term, seen in rows)
+    return jnp.reshape(total, (len(effects), effects.shape[-1]))
+
+
+def _where_finite(
+    at: Callable[[Array, Array], Array], params: Array, effects: Float[Array, "C D R"]
+) -> Float[Array, "C R"]:
+    """Return `at(params, effects)`, with a likelihood of zero at the points where a solve fails.
+
+    A first pass finds them. The second solves at the best point in their place, since a failed
+    solve would make the whole gradient NaN.
+    """
+    first = at(*jax.lax.stop_gradient((params, effects)))
+    is_finite = jnp.isfinite(first)
+    best = jnp.where(is_finite, first, -jnp.inf).argmax(-1)
+    stand_in = jnp.take_along_axis(effects, best[:, None, None], -1)
+    second = at(params, jnp.where(is_finite[:, None], effects, stand_in))
+    return second + jnp.where(is_finite, 0, _IMPOSSIBLE)
 
 
 def _in_cell(term: Term, seen: subsets.Narrowed, params: Float[Array, "B P"]) -> Float[Array, " B"]:

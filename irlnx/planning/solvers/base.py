@@ -167,6 +167,8 @@ class Solver(Node):
 
         `other` is the same agent's solver in a world that differs only in those probabilities.
         """
+        if self.world.expectation.stacks:
+            other = other.for_small_job()
         expectation = other.world.expectation
         if self.world.n_states != other.world.n_states:
             expectation = expectation.padded(self.world.n_states)

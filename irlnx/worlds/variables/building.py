@@ -1,6 +1,7 @@
 """From the arguments of `MDP.from_function` to a world."""
 
 import dataclasses
+import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from irlnx.kernels.operators.factored import Chains
 from irlnx.parameters import Unknown
 from irlnx.tables.labels import Labels, as_list
 from irlnx.tables.reader import read_table
+from irlnx.tables.table import Table
 from irlnx.tables.variable_labels import VariableLabels
 from irlnx.tables.variables import Encoding, Variable
 from irlnx.worlds import checks, timed
@@ -52,7 +54,9 @@ def checked_rules(
         raise InputError("actions is empty. List at least one.")
     if rest["horizon"] is not None:
         rest["horizon"] = check_count("horizon", rest["horizon"], most=10**6)
-    check_type("final", rest["final"], bool, "True or False")
+    wanted = "True or False. The function of final payments goes to Linear.from_function"
+    check_type("final", rest["final"], bool, wanted)
+    _check_arguments(step, bool(unknowns))
     return Rules(
         step=step,
         variables=declared,
@@ -63,9 +67,24 @@ def checked_rules(
     )
 
 
+def _check_arguments(step: Any, has_unknowns: bool) -> None:
+    """Raise InputError unless `step` takes the parameters exactly when the world has unknowns."""
+    arguments = ("x", "action", "params") if has_unknowns else ("x", "action")
+    try:
+        inspect.signature(step).bind(*arguments)
+    except TypeError:
+        raise InputError(
+            f"In a world {'with' if has_unknowns else 'without'} unknowns=, step is called as "
+            f"step({', '.join(arguments)}). Give it those arguments."
+        ) from None
+
+
 def _starting_states(source: Any, variables: list[Variable]) -> dict[str, np.ndarray]:
     """Read `initial=`, and return each variable's values and the `"probability"` of each row."""
+    names = [x.name for x in variables]
     if isinstance(source, Mapping):
+        if missing := [name for name in names if name not in source]:
+            raise InputError(f"initial has no value for {missing}. Give one for every variable.")
         is_one_row = all(np.ndim(x) == 0 for x in source.values())
         source = [source] if is_one_row else source
     if isinstance(source, Mapping | list):
@@ -73,21 +92,40 @@ def _starting_states(source: Any, variables: list[Variable]) -> dict[str, np.nda
             source = pd.DataFrame(source)
         except ValueError as error:
             raise InputError(f"initial must be a table of starting states ({error}).") from None
-    optional = ["probability", "time", "episode", "subject"]
-    table = read_table(source, [x.name for x in variables], optional)
+    table = read_table(source, names)
     if isinstance(source, pd.DataFrame):
         table = dataclasses.replace(table, origin="initial")
-    # A table of decisions stands for the states in which its episodes start.
-    if "time" in table:
-        table = table.only(table.numbers("time") == table.numbers("time").min())
-    elif "episode" in table:
-        whose = {name: table.cells(name).array for name in ("subject", "episode") if name in table}
-        table = table.only(~pd.DataFrame(whose).duplicated().to_numpy())
+    table = _first_rows(table, names)
     chances = np.full(len(table), 1 / len(table))
     if "probability" in table:
         chances = table.numbers("probability")
         checks.check_probabilities(chances, lambda row: f"{table.place(row)}: the probability")
     return {x.name: x.read(table, x.name) for x in variables} | {"probability": chances}
+
+
+def _first_rows(table: Table, names: list[str]) -> Table:
+    """Return the rows in which episodes start, if the table is of decisions, and otherwise all.
+
+    `names` are the variables. Raise InputError if it is unclear which rows those are.
+    """
+    remedy = f"Pass only the first row of each episode, with only the columns {names}."
+    whose = {name: table.cells(name).array for name in ("subject", "episode") if name in table}
+    if "time" in table:
+        is_first = table.numbers("time") == table.numbers("time").min()
+        owners = pd.DataFrame(whose)
+        if "episode" in table and len(owners[is_first].drop_duplicates()) < len(
+            owners.drop_duplicates()
+        ):
+            raise InputError(f"In {table.origin}, episodes start at different times. {remedy}")
+        return table.only(is_first)
+    if "episode" in table:
+        return table.only(~pd.DataFrame(whose).duplicated().to_numpy())
+    if others := table.other_columns(*names, "probability"):
+        raise InputError(
+            f"{table.origin} has the columns {others[:5]}, and none called 'time' or 'episode', so "
+            f"it is unclear which rows are starting states. {remedy} Or rename a column to 'time'."
+        )
+    return table
 
 
 def _checked_unknowns(unknowns: Any) -> dict[str, Unknown]:

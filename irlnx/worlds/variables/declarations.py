@@ -13,7 +13,7 @@ from irlnx.tables.table import column_key
 from irlnx.tables.variables import TIME, Variable
 from irlnx.worlds import checks
 
-_TAKEN = (TIME, "action", "episode", "subject", "probability", "q", "visits")
+_TAKEN = (TIME, "action", "episode", "subject", "probability", "q", "visits", "flow")
 """The names of other columns in the tables that show the variables."""
 
 

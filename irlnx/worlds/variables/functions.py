@@ -24,8 +24,9 @@ class Variables(dict[str, Any]):
                 "A function reads x['time'], and this world's states have no time. Pass horizon= "
                 "to MDP.from_function, or if the world has a horizon, use mdp.with_time()."
             )
+        hint = " An age or a period is x['time'], counted from 0." if TIME in self else ""
         raise InputError(
-            f"A function reads x[{name!r}], which is no variable. {choices(name, self)}"
+            f"A function reads x[{name!r}], which is no variable. {choices(name, self)}{hint}"
         )
 
     def get(self, name: str, default: Any = None) -> Any:

@@ -18,7 +18,10 @@ from irlnx.worlds import checks
 from irlnx.worlds.variables.functions import Call
 
 _PROBES = 2
-"""At how many random values of the unknowns the step function is tried, besides their starts."""
+"""At how many random values of the unknowns the step function is checked, near their starts."""
+
+_FAR_PROBES = 6
+"""At how many others it is tried, besides the ends of their ranges, to find what can happen."""
 
 
 class Outcome(NamedTuple):
@@ -103,17 +106,22 @@ class Rules:
         """Call the step function, check its result, and return where each outcome leads.
 
         With unknowns, the probabilities are those at their starts. An outcome is kept wherever it
-        can occur at those values or at some random ones.
+        can occur at those values, near them, or at some values spread over the unknowns' ranges.
         """
         with jax.enable_x64(compiling.widest_dtype() == np.float64):
             first, *probes = (call.outcomes(self.step, *params) for params in self._tried)
+            with np.errstate(all="ignore"):
+                far = [call.outcomes(self.step, params) for params in self._spread]
         for tried, params in zip([first, *probes], self._tried, strict=True):
             _check_probabilities(call, [chance for chance, _ in tried], *params)
-        if any(len(tried) != len(first) for tried in probes):
+        if any(len(tried) != len(first) for tried in probes + far):
             raise InputError("step gives more outcomes at some params than at others. Fix them.")
+        # Far from their starts the unknowns need not give a distribution, and are then ignored.
+        trusted: list[tuple[Any, Any]] = [(tried, True) for tried in [first, *probes]]
+        trusted += [(tried, _is_distribution([chance for chance, _ in tried])) for tried in far]
         found = []
         for i, (chance, changes) in enumerate(first):
-            can_occur = sum(tried[i][0] > 0 for tried in [first, *probes]) > 0
+            can_occur = sum((tried[i][0] > 0) & is_valid for tried, is_valid in trusted) > 0
             rows = np.flatnonzero(np.broadcast_to(can_occur, call.positions.shape))
             for tried in probes:
                 _check_same(call, changes, tried[i][1], rows)
@@ -131,6 +139,30 @@ class Rules:
         starts = {name: x.start for name, x in self.unknowns.items()}
         probes = [{k: _near(x, rng) for k, x in self.unknowns.items()} for _ in range(_PROBES)]
         return [(params,) for params in (starts, *probes)]
+
+    @functools.cached_property
+    def _spread(self) -> list[dict[str, Any]]:
+        """Values of the unknowns that are spread over their ranges, from one end to the other."""
+        if not self.unknowns:
+            return []
+        rng = np.random.default_rng(0)
+        found = []
+        for share in (0.001, 0.999, *[None] * _FAR_PROBES):
+            values = {}
+            for name, x in self.unknowns.items():
+                reach = 10 * (x.scale or 1.0) + np.abs(x.start)
+                low = np.where(np.isfinite(x.low), x.low, x.start - reach)
+                high = np.where(np.isfinite(x.high), x.high, x.start + reach)
+                values[name] = low + (high - low) * (share or rng.uniform(size=np.shape(x.start)))
+                values[name] = values[name] + np.zeros_like(x.start)
+            found.append(values)
+        return found
+
+
+def _is_distribution(chances: list[np.ndarray]) -> np.ndarray:
+    """Return whether the outcomes' probabilities are a distribution, in each state."""
+    table = np.array(np.broadcast_arrays(*chances), np.float64)
+    return (table >= 0).all(0) & (abs(table.sum(0) - 1) <= checks.SUM_TOLERANCE)
 
 
 def _near(unknown: Unknown, rng: np.random.Generator) -> Any:
@@ -207,8 +239,8 @@ def _landed(
             (value,) = values[[bad]].tolist()
             raise InputError(
                 f"In {call.place(rows[bad])}, the next value of {name!r} is {value!r}, "
-                f"{variable.outside(value)} Widen the variable, limit the value with np.clip, or "
-                "rule the action out there with available=."
+                f"{variable.outside(value)} Widen its range or grid, limit the value with "
+                "np.clip, or rule the action out there with available=."
             )
         keys += moved * encoding.strides[name]
     return encoding.split(keys, weights)
