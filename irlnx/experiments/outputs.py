@@ -144,7 +144,10 @@ def _pooled_figures(found: Analysis, truth: Truth | None, config: Config) -> Fig
     figures: Figures = {}
     if not (shown := result._finding.shown).empty:
         params = None if truth is None else truth.params
-        draw = partial(plots.weights, result, params, intervals=found.intervals)
+        intervals = found.intervals
+        if config.fit.intervals == "none":  # Otherwise the plot would compute its own.
+            intervals = pd.DataFrame(columns=["low", "high"], dtype=float)
+        draw = partial(plots.weights, result, params, intervals=intervals)
         figures["estimates"] = draw, height_for(shown)
     if not has_channels:
         figures["reward"] = partial(plots.reward, result, truth and truth.reward), _HEIGHT

@@ -52,7 +52,7 @@ def weights(
     table["truth"] = [truth.get(name, np.nan) for name in table.index]
     panels = _panels(table)
     height = len(table) + _GAP * len(panels)
-    title = "Estimates" if intervals is None else "Estimates, with 95% intervals"
+    title = "Estimates" if intervals is None or intervals.empty else "Estimates, with 95% intervals"
     ax = canvas(ax, size=(5.5, height_for(table)), title=title)
     ax.set_axis_off()
     top = height
