@@ -12,6 +12,7 @@ from . import risk as risk
 from ._version import __version__ as __version__
 from .agent import Agent as Agent
 from .data import Demonstrations as Demonstrations
+from .data import Preferences as Preferences
 from .datasets.payments import read_choices as read_choices
 from .errors import ConvergenceError as ConvergenceError
 from .errors import ConvergenceWarning as ConvergenceWarning

@@ -37,6 +37,9 @@ class Agent(Parametric):
         lapse: The chance that it picks among the available actions at random instead. It does not
             foresee its later lapses, so Q is unchanged. If given, it is among `params`.
         risk: One of `irlnx.risk`, to take the place of the expectation over the next state.
+        rating: How it scores a segment in `Preferences`: by default by its `"return"`, which is
+            the score of its rewards. With `"regret"` it plans, and judges by how far each action
+            falls short of the state's value (Knox et al. 2024).
 
     >>> from irlnx import discounts
     >>> Agent(discounts.Hyperbolic(k=0.5), stance="naive").params
@@ -52,6 +55,7 @@ class Agent(Parametric):
     belief: Any = None
     lapse: Any = parameter(0, 1, default=None)
     risk: Any = None
+    rating: str | None = static(default=None)
 
     def __post_init__(self) -> None:
         """Raise InputError if an option or parameter is invalid, or does not suit the others.
@@ -66,6 +70,7 @@ class Agent(Parametric):
         check_choice("stance", self.stance, STANCES)
         check_choice("backup", self.backup, BACKUPS)
         check_choice("expectation", self.expectation, ("statistic", "exact"))
+        check_choice("rating", self.rating or "return", ("return", "regret"))
         if not self.discount._weighs_delays:
             if self.backup == "soft" and self.discount._as_discount() is None:
                 raise InputError(

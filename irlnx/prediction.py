@@ -9,13 +9,14 @@ import pandas as pd
 from jax import Array
 
 from irlnx.agent import Agent
-from irlnx.data import Demonstrations
+from irlnx.data import Demonstrations, Preferences
+from irlnx.data.hidden import HIDDEN
 from irlnx.planning import choices, occupancy, solve, trips
 from irlnx.planning.evaluation import total_occupancy
+from irlnx.planning.hidden import chance_of_outcome
 from irlnx.planning.likelihood import check_data
 from irlnx.planning.running import prepare, run
 from irlnx.planning.select import depends_on_time, remembers
-from irlnx.worlds import World
 
 
 def by_state(
@@ -114,28 +115,58 @@ def state_table(world: Any, columns: Mapping[str, Any]) -> pd.DataFrame:
     return pd.DataFrame(labels | coordinates | values)
 
 
-def by_decision(world: World, reward: Any, agent: Agent, demos: Demonstrations) -> dict[str, Array]:
+def by_decision(world: Any, reward: Any, agent: Agent, demos: Demonstrations) -> dict[str, Array]:
     """Return the `"probability"` and `"q"` of every action at each decision, as [decisions, A].
 
     The arguments are those of `log_likelihood`, with no batch axes. Under `jax.vmap` a solve that
-    fails gives NaN. `with_decisions` lays the arrays out as a table.
+    fails gives NaN. If some actions are hidden, `"joint"` has the chance of each action together
+    with what was seen. `with_decisions` lays the arrays out as a table.
     """
     check_data(world, demos)
     solver, reward = prepare(world, reward, agent, demos=demos)
     tables = run(choices.policy_and_q, world, solver, None, reward, agent)
     *time, _, column = solver.indices(demos)
-    return {name: table[*time, column] for name, table in tables.items()}
+    found = {name: table[*time, column] for name, table in tables.items()}
+    if demos._has_hidden:
+        found["joint"] = found["probability"] * chance_of_outcome(world, demos)
+    return found
 
 
 def with_decisions(demos: Demonstrations, arrays: Mapping[str, Any]) -> pd.DataFrame:
     """Return a DataFrame of the decisions in `demos`, with columns added from `arrays`.
 
-    Each array is [decisions, A]. For the array called `name`, the column `name` holds the entry of
-    the action taken, and the column `name[a]` holds the entry of action a.
+    They are as `by_decision` gives them. For the array called `name`, the column `name` holds the
+    entry of the action taken, and the column `name[a]` holds the entry of action a.
     """
     taken = demos._episodes()[0].action
     arrays = {name: np.asarray(array) for name, array in arrays.items()}
+    joint = arrays.pop("joint", None)
     columns = {name: array[np.arange(len(taken)), taken] for name, array in arrays.items()}
+    if joint is not None:
+        columns = {
+            "probability": joint.sum(1),
+            "q": np.where(taken == HIDDEN, np.nan, columns["q"]),
+        }
+        with np.errstate(invalid="ignore"):
+            arrays["posterior"] = joint / joint.sum(1, keepdims=True)
     for name, array in arrays.items():
         columns |= {f"{name}[{a}]": array[:, i] for i, a in enumerate(demos._actions.index)}
     return pd.concat([demos.to_frame(), pd.DataFrame(columns)], axis=1)
+
+
+def with_answers(prefs: Preferences, arrays: Mapping[str, Any]) -> pd.DataFrame:
+    """Return a DataFrame of the comparisons in `prefs`, with a rater's scores and probabilities.
+
+    `arrays` are as `rating.by_stage` gives them. The probability of a tie is the geometric mean of
+    the two sides', so that its log is what the tie adds to the log-likelihood.
+    """
+    stages = prefs._stages
+    is_first = np.diff(stages.comparison, prepend=-1) != 0  # It offers all of its segments.
+    chances, scores = (np.asarray(arrays[name])[is_first] for name in ("probability", "q"))
+    if not prefs._are_pairs:
+        shown = prefs._shown >= 0
+        return prefs.to_frame().assign(score=scores[shown], probability=chances[shown])
+    columns = {"probability": np.prod(chances**stages.shares, 1)}
+    for name, array in (("probability", chances), ("score", scores)):
+        columns |= {f"{name}[first]": array[:, 0], f"{name}[second]": array[:, 1]}
+    return prefs.to_frame().assign(**columns)

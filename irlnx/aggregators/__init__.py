@@ -5,12 +5,13 @@ One goes where a discount goes, as in `Agent(aggregators.Mean())`, and they comb
 
 from irlnx.aggregators.base import Aggregator
 from irlnx.aggregators.extremes import LogSumExp, Max, Min, Range, TopK
-from irlnx.aggregators.sums import Discounted, Mean, Sharpe, Sum, Variance
+from irlnx.aggregators.sums import Discounted, Last, Mean, Sharpe, Sum, Variance
 from irlnx.parameters import parameter
 
 __all__ = [
     "Aggregator",
     "Discounted",
+    "Last",
     "LogSumExp",
     "Max",
     "Mean",

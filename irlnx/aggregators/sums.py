@@ -99,6 +99,28 @@ class Mean(_OfSums):
         return _per(statistic[1], statistic[0])
 
 
+class Last(_OfSums):
+    """The last reward. That of no rewards is 0.
+
+    With `Max` it makes the peak-end rule of Kahneman et al. (1993). Its statistic is (is_empty,
+    last), where `is_empty` is 1 until a reward has been added.
+
+    >>> from irlnx.aggregators import Max
+    >>> print(((Max() + Last()) / 2)([1.0, 7.0, 3.0]))
+    5.0
+    """
+
+    init = (1.0, 0.0)
+
+    def update(self, reward: Array, statistic: Any) -> Any:
+        """Make `reward` the last if no reward follows it, and otherwise keep the later one."""
+        is_empty, last = statistic
+        return jnp.zeros_like(is_empty), last + is_empty * reward
+
+    def post(self, statistic: Any) -> Array:
+        return statistic[1]
+
+
 class Variance(_OfSums):
     """The population variance of the rewards.
 

@@ -9,6 +9,7 @@ import pandas as pd
 
 from irlnx.agent import Agent
 from irlnx.ambiguity.precision import in_float64
+from irlnx.ambiguity.questions import next_pairs
 from irlnx.data import Demonstrations
 from irlnx.errors import ConvergenceError, InputError, check_choice, check_count, check_type
 from irlnx.estimation.diagnosis import Estimate
@@ -32,13 +33,15 @@ def rank_designs(
     model: RewardModel,
     params: Mapping[str, Any],
     agent: Agent,
-    candidates: Mapping[str, Any],
+    candidates: Mapping[str, Any] | Demonstrations,
     *,
     learn: Iterable[str] = (),
     parameter: str | None = None,
     rival: Agent | None = None,
     episodes: int = 1000,
     steps: int | None = None,
+    evidence: Any = None,
+    pairs: int = 20,
 ) -> pd.DataFrame:
     """Rank candidate experiments by what each would add to the present one, with the best first.
 
@@ -46,35 +49,54 @@ def rank_designs(
     `"more of the same"` stands for the present design twice over. Rows are in order of the last
     column, and then of those before it.
 
+    If the candidates are segments, the result is the pairs of them to put to a rater next. Each is
+    chosen as if those above it had been answered.
+
     Args:
         mdp: The present world.
         model: The family of rewards. With `rewards.Tabular()`, it is the whole table.
         params: The values of its parameters that are taken as true, such as a pilot fit's.
         agent: The agent that is taken as true.
         candidates: By name, what would be changed in the further episodes: an `MDP`, a horizon, an
-            `Agent`, a reward model with the same parameters, or a tuple of those.
+            `Agent`, a reward model with the same parameters, or a tuple of those. Or segments, as
+            `Demonstrations`, of which there may be up to 2,000.
         learn: The agents' parameters that would be fitted too. Each agent learns its own value of
             any that it has.
         parameter: The name of a parameter whose standard error is wanted.
         rival: An agent to tell this one from, such as the same with another stance.
         episodes: The number of episodes of the present design, and of each candidate.
         steps: The length at which episodes are cut off, in a cyclic world with no horizon.
+        evidence: For segments, what has been seen so far, as `fit` takes it. By default nothing.
+        pairs: For segments, how many pairs to choose.
 
     Returns:
         A table with a row for each design. `unidentified` is the number of directions among the
         parameters that stay unknown, and `removed` is how many fewer that is than now. With
         `parameter`, `stderr` is its expected standard error. With `rival`, `evidence` is the
         expected log-likelihood of the truth less that of the rival's best fit; under about 2, the
-        rival cannot be rejected.
+        rival cannot be rejected. A row for a pair has its `first` and `second` segment and the
+        `bits` of entropy that its answer removes, and its other columns count the rows above too.
     """
-    if not isinstance(candidates, Mapping) or not candidates or _SAME in candidates:
-        raise InputError("candidates must map names to designs, as in {'longer': 20}.")
-    check_tabular(mdp, "rank_designs")
     check_type("model", model, RewardModel, "a reward model, such as Linear(features)")
     check_agent(agent)
     check_agent(rival or agent)
     params = by_name("params", params)
     learn = as_names(learn, "learn")
+    if isinstance(candidates, Demonstrations):
+        if rival is not None:
+            raise InputError("rival= is for designs by name. For pairs, use learn= and parameter=.")
+        seen = evidence if isinstance(evidence, list | tuple) else [evidence]
+        design = Condition(mdp, [x for x in seen if x is not None], model, agent)
+        return next_pairs(design, params, candidates, learn, parameter, pairs)
+    if not isinstance(candidates, Mapping) or not candidates or _SAME in candidates:
+        raise InputError(
+            "candidates must map names to designs, as in {'longer': 20}, or be Demonstrations."
+        )
+    if evidence is not None:
+        raise InputError(
+            "evidence= is for choosing pairs. Drop it, or pass segments as candidates."
+        )
+    check_tabular(mdp, "rank_designs")
     episodes = check_count("episodes", episodes)
     blank: Any = None
     designs = {

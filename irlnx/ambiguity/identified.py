@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from irlnx.ambiguity.precision import in_float64
 from irlnx.ambiguity.shaping import shape, shaping_between, why_not_shapeable
 from irlnx.discounts import Exponential
 from irlnx.errors import InputError
-from irlnx.planning.arguments import as_expected_reward
+from irlnx.planning.arguments import as_expected_reward, check_tabular
 from irlnx.worlds import MDP
 
 _SAME = 1e-9
@@ -77,6 +78,14 @@ class Identified:
         """
         return null_space(self.mdp, self.reward, self.agent, steps=self.steps)
 
+    @property
+    def dimension(self) -> int:
+        """The length of `basis`, which is not formed if the states that are seen give it."""
+        if not self.observation.q_determines_reward(self.reward):
+            return len(self.basis)
+        seen = self.observation.seen
+        return int(self.mdp.available.sum() - seen.sum() + seen.any(-1).sum())
+
     def tangent(self, rewards: np.ndarray) -> np.ndarray:
         """Project `rewards` [..., S, A] orthogonally onto the set's tangent at `self.reward`."""
         seen = self.observation.seen
@@ -86,6 +95,10 @@ class Identified:
         if entries > MOST_ENTRIES or (seen.ndim == 2 and entries > _WORTH_FORMING * len(moves)):
             moves = self._projection(self.observation, self.reward, moves)
             return self.reward + moves.reshape(rewards.shape)
+        return self._along_basis(rewards)
+
+    def _along_basis(self, rewards: np.ndarray) -> np.ndarray:
+        """Do as `tangent` does, by forming `basis`."""
         basis = np.asarray(self.basis)
         coordinates = np.tensordot(rewards - self.reward, basis, ((-2, -1), (1, 2)))
         return self.reward + np.tensordot(coordinates, basis, 1)
@@ -135,6 +148,25 @@ class Identified:
         return gap <= _SAME * max(np.abs(observation.q(self.reward)).max(), 1 / self.agent.beta)
 
 
+class IdentifiedByEvidence(Identified):
+    """The set of rewards that any mix of evidence cannot tell from `reward`, by its null space."""
+
+    def __init__(self, mdp: MDP, reward: Any, agent: Any, evidence: Any, steps: int | None) -> None:
+        """Compute the null space. The arguments are those of `null_space`."""
+        check_tabular(mdp)
+        self.basis = null_space(mdp, reward, agent, evidence=evidence, steps=steps)
+        self.local = self.basis.local
+        self.mdp = mdp
+        self.reward = one_reward(mdp, reward, [])
+
+    @property
+    def dimension(self) -> int:
+        return len(self.basis)
+
+    def tangent(self, rewards: np.ndarray) -> np.ndarray:
+        return self._along_basis(rewards)
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class IdentifiedSet:
     """The rewards under which an agent behaves as under a given one, from `identified_set`."""
@@ -153,12 +185,8 @@ class IdentifiedSet:
     @functools.cached_property
     def dimension(self) -> int:
         """The number of directions that behaviour cannot reveal: the length of `null_space`."""
-        rewards = self._set
         with in_float64():
-            if not rewards.observation.q_determines_reward(rewards.reward):
-                return len(rewards.basis)
-        seen = rewards.observation.seen
-        return int(rewards.mdp.available.sum() - seen.sum() + seen.any(-1).sum())
+            return self._set.dimension
 
     def project(self, rewards: Any) -> np.ndarray:
         """Return the reward in the set that is nearest, by least squares, to each of `rewards`.
@@ -182,7 +210,12 @@ class IdentifiedSet:
 
 
 def identified_set(
-    mdp: MDP, reward: Any, agent: Agent, *, steps: int | None = None
+    mdp: MDP,
+    reward: Any,
+    agent: Agent | Sequence[Agent],
+    *,
+    evidence: Any = "actions",
+    steps: int | None = None,
 ) -> IdentifiedSet:
     """Return the set of rewards under which the agent behaves as it does under `reward`.
 
@@ -192,7 +225,8 @@ def identified_set(
     Args:
         mdp: The world.
         reward: One reward.
-        agent: The agent.
+        agent: The agent, or a list with one for each kind of evidence.
+        evidence: As for `null_space`. For any but the actions of one agent, the basis is formed.
         steps: How long a resolute agent is watched in a cyclic world with no horizon.
 
     >>> import irlnx
@@ -202,4 +236,6 @@ def identified_set(
     (3, False, '0.239')
     """
     with in_float64():
+        if isinstance(agent, Sequence) or not (isinstance(evidence, str) and evidence == "actions"):
+            return IdentifiedSet(IdentifiedByEvidence(mdp, reward, agent, evidence, steps))
         return IdentifiedSet(Identified(mdp, reward, agent, steps))

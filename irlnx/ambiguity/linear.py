@@ -7,7 +7,7 @@ import numpy as np
 from scipy import linalg
 
 from irlnx.agent import Agent
-from irlnx.ambiguity.observed import Observation, centred
+from irlnx.ambiguity.evidence import observations_of
 from irlnx.ambiguity.precision import in_float64
 from irlnx.errors import InputError, check_type
 from irlnx.planning.arguments import as_expected_reward, check_agent, check_tabular
@@ -59,6 +59,7 @@ def null_space(
     reward: Any,
     agent: Agent | Sequence[Agent],
     *,
+    evidence: Any = "actions",
     features: Any = None,
     steps: int | None = None,
     tolerance: float = 1e-9,
@@ -72,7 +73,9 @@ def null_space(
     Args:
         mdp: A world, or several with the same states and actions.
         reward: One reward, which they share.
-        agent: An agent, or several. Lists of worlds and of agents are paired off.
+        agent: An agent, or several. Lists of worlds, agents and evidence are paired off.
+        evidence: What is seen: the `"actions"`; the `"states"` alone; or some `Preferences`, which
+            stand for the agent's chance of each answer in those comparisons. Or a list of those.
         features: [S, A, F] or a `rewards.Linear`, to look only among their combinations.
         steps: How long a resolute agent is watched in a cyclic world with no horizon.
         tolerance: A direction is unseen if it moves behaviour by less than this share of the most
@@ -86,14 +89,14 @@ def null_space(
     >>> len(null_space(task.mdp, task.reward, agents))  # a second discount leaves only a constant
     1
     """
-    observations = [Observation(*pair, steps) for pair in _paired(mdp, agent)]
+    observations = observations_of(mdp, agent, evidence, steps)
     first = observations[0].mdp
     used = np.any([seen.mdp.available for seen in observations], 0)
     with in_float64():
         point = one_reward(first, reward, [seen.agent for seen in observations], used)
         table = None if features is None else _as_features(features, first, used)
         count = int(used.sum()) if table is None else table.shape[-1]
-        rows = max(sum(seen.seen.size for seen in observations), used.size)
+        rows = max(sum(seen.size for seen in observations), used.size)
         if rows * count > MOST_ENTRIES:
             if table is None:
                 remedy = (
@@ -162,24 +165,6 @@ def check_not_traced(reward: Any) -> None:
         )
 
 
-def _paired(mdp: Any, agent: Any) -> list[tuple[MDP, Agent]]:
-    """Pair one or several worlds with one or several agents, repeating a single one as needed.
-
-    InputError is raised if the numbers do not match, or the worlds' states or actions differ.
-    """
-    worlds, agents = (list(x) if isinstance(x, Sequence) else [x] for x in (mdp, agent))
-    count = max(len(worlds), len(agents))
-    if not count or len(worlds) not in (1, count) or len(agents) not in (1, count):
-        raise InputError(
-            f"Got {len(worlds)} worlds and {len(agents)} agents. Give as many of each, or one."
-        )
-    for world in worlds:
-        check_tabular(world)
-    if any((w._states, w._actions) != (worlds[0]._states, worlds[0]._actions) for w in worlds):
-        raise InputError("Worlds that share a reward need the same states and actions.")
-    return [(worlds[i % len(worlds)], agents[i % len(agents)]) for i in range(count)]
-
-
 def _as_features(features: Any, mdp: MDP, used: np.ndarray) -> np.ndarray:
     """Return `features`, an array or a `Linear` model, as an array [S, A, F] for this world.
 
@@ -196,21 +181,16 @@ def _as_features(features: Any, mdp: MDP, used: np.ndarray) -> np.ndarray:
 
 
 def _unseen(
-    observations: list[Observation], reward: np.ndarray, directions: np.ndarray, tolerance: float
+    observations: list[Any], reward: np.ndarray, directions: np.ndarray, tolerance: float
 ) -> np.ndarray:
-    """Find the combinations of `directions` [n, S, A] that change no observed policy at `reward`.
+    """Find the combinations of `directions` [n, S, A] that change nothing observed at `reward`.
 
     The result has orthonormal rows of n coefficients. They span the null space of the Jacobian of
     behaviour, where a relative singular value of at most `tolerance` counts as zero.
     """
     if not len(directions):
         return np.zeros((0, 0))
-    blocks = []
-    for observation in observations:
-        observation.q(reward)  # Outside jit, so that a solve that fails raises.
-        slopes = observation.slopes(reward, directions)
-        seen = observation.seen
-        blocks.append(centred(slopes, seen)[:, seen] / (np.abs(slopes).max() or 1))
+    blocks = [observation.jacobian(reward, directions) for observation in observations]
     triangle = np.linalg.qr(np.concatenate(blocks, 1).T, mode="r")
     _, values, vectors = np.linalg.svd(triangle)
     return vectors[np.count_nonzero(values > tolerance) :]

@@ -76,6 +76,20 @@ class Observation:
         """
         return _where_seen(q_values(self.mdp, reward, self.agent, steps=self.steps), self.seen)
 
+    @property
+    def size(self) -> int:
+        """About how many numbers it takes to hold the derivative along one direction."""
+        return self.seen.size
+
+    def jacobian(self, reward: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        """Return the slope of all that is seen along each of the `directions`, as a row for each.
+
+        It is relative to the most that any direction moves Q.
+        """
+        self.q(reward)  # Outside jit, so that a solve that fails raises.
+        slopes = self.slopes(reward, directions)
+        return centred(slopes, self.seen)[:, self.seen] / (np.abs(slopes).max() or 1)
+
     def is_affine(self, reward: Any) -> bool:
         """Tell whether the rewards with the same policy as `reward` are known to be an affine set.
 

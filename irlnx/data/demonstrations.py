@@ -12,9 +12,10 @@ import pandas as pd
 from jaxtyping import Float, Integer
 
 from irlnx import memory
-from irlnx.data import trips
-from irlnx.data.episodes import check_choices, check_steps, nan_if_impossible
+from irlnx.data import hidden, trips
+from irlnx.data.episodes import check_choices, check_hidden_steps, check_steps, nan_if_impossible
 from irlnx.data.grouping import Grouped, observation_weights
+from irlnx.data.hidden import HIDDEN
 from irlnx.data.states import last_time, read_following, read_states, state_columns
 from irlnx.data.trajectories import episodes_in
 from irlnx.errors import InputError
@@ -35,6 +36,7 @@ class Decisions(Node):
     An episode's decisions are adjacent and in order of time. Nothing is padded.
 
     Attributes:
+        action: Each decision's action, or `HIDDEN`. Where it is hidden the next state is known.
         goal: Each decision's goal, as a position among the values of `goal_variable`; or None.
         following: The state to which each decision led, if that is recorded apart from the next
             decision, and otherwise -1. It is None if no decision has such a record.
@@ -75,7 +77,8 @@ class Demonstrations(Grouped, Node):
     _states: Labels = static()
     _actions: Labels = static()
     _steps: int = static()
-    _truth: ClassVar[dict[str, Any] | None] = None  # It is no field, so a copy by JAX forgets it.
+    _has_hidden: bool = static(default=False)  # Whether the action of some decision was not seen.
+    _is_choices: ClassVar[bool] = True
 
     @classmethod
     def from_table(
@@ -84,13 +87,15 @@ class Demonstrations(Grouped, Node):
         mdp: MDP,
         episode: str = "episode",
         state: str | Mapping[str, str] = "state",
-        action: str = "action",
+        action: str | None = "action",
         *,
         time: str | bool | None = None,
         time_origin: int | str | None = None,
         subject: str | None = None,
         weight: str | None = None,
         goal: str | Mapping[str, str] | None = None,
+        next_state: bool = False,
+        hidden_actions: bool = False,
         skip_missing: bool = False,
         allow_impossible: bool = False,
     ) -> Self:
@@ -103,7 +108,7 @@ class Demonstrations(Grouped, Node):
                 such as `done` may mark where each ends.
             state: The name of the column of states. A world with variables reads a column for each,
                 under its own name or the one that a dict such as `{"school": "educ"}` gives.
-            action: The name of the column of actions.
+            action: The name of the column of actions, or None if all are hidden.
             time: The name of a column that orders each episode's rows, by default `time` if there
                 is one; or False for the table's order. If it numbers the steps, gaps are kept.
             time_origin: The number in that column that is the world's time 0, or `"episode"` for
@@ -115,6 +120,11 @@ class Demonstrations(Grouped, Node):
             goal: The name of a column with the state that each episode is heading for. The episode
                 is planned in `mdp.with_goal` of it. In a world with several variables it is a dict,
                 such as `{"node": "destination"}`.
+            next_state: Whether to read where each episode's last decision led, from a column
+                `next_state` or one such as `next_stock` for each variable. They are read in any
+                case if actions are hidden, or the world has unknowns.
+            hidden_actions: Whether a row whose action is empty or NA is a decision all the same.
+                What counts is then the chance of the next row's state, summed over the actions.
             skip_missing: Skip rows whose action is empty or NA. The others keep their times.
             allow_impossible: Accept steps to which `mdp` gives probability zero.
         """
@@ -127,17 +137,34 @@ class Demonstrations(Grouped, Node):
                 "to stop in any dead end. Pass goal= with the column of goals, or use "
                 "mdp.with_goal(goal). If those states do end episodes, list them in terminal=."
             )
-        timing = Timing(time, time_origin, last_time(mdp), mdp.depth)
+        may_hide = hidden_actions or action is None
+        if may_hide and skip_missing:
+            raise InputError(
+                "A row with no action is either skipped or hidden. Drop skip_missing=."
+            )
+        # After a hidden action, a row may be the state that follows the last decision.
+        limits = (x and x + may_hide for x in (last_time(mdp), mdp.depth))
         named = list(columns.values()) if mdp._states.has_variables else columns["state"]
+        timing = Timing(time, time_origin, *limits)
         log = read_log(source, episode, named, action, subject, timing, weight, goal)
-        log = log.only(log.answered(action, mdp.actions, skip_missing))
-        labels, states = read_states(log, mdp, columns)
-        labels, following = read_following(log, mdp, labels, columns)
+        if may_hide:
+            hidden.check_last_step(log, mdp)
+        else:
+            log = log.only(log.answered(str(action), mdp.actions, skip_missing))
+        labels, states = read_states(log, mdp, columns, may_hide)
+        actions = hidden.read_actions(log, mdp, action, may_hide)
+        following = None
+        if next_state or may_hide or mdp._unknown is not None:
+            labels, following = read_following(log, mdp, labels, columns, next_state)
+        if may_hide:
+            kept, following = hidden.outcomes(log, mdp, states, actions, following)
+            log, states, actions = log.only(kept), states[kept], actions[kept]
+            following = following[kept]
         return cls._checked(
             mdp._including(labels),
             log.episode,
             states,
-            log.positions(action, mdp._actions),
+            actions,
             log.table.place,
             allow_impossible,
             log.owners,
@@ -282,6 +309,7 @@ class Demonstrations(Grouped, Node):
         decisions = jax.tree.map(lambda x: x.astype(np.int32), decisions)
         if not allow_impossible:
             check_steps(mdp, decisions, place)
+        check_hidden_steps(mdp, decisions, place)
         if goal is not None:
             trips.check_on_the_way(mdp, decisions, place)
         owners = owners or EpisodeLabels(pd.RangeIndex(len(lengths)))
@@ -298,7 +326,9 @@ class Demonstrations(Grouped, Node):
         """
         flat = (seen.time.astype(np.int64) * len(states) + seen.state) * len(actions) + seen.action
         weights = observation_weights(seen.episode, owners)
-        if flat.max() < 4 * len(flat):
+        if (is_hidden := seen.action == HIDDEN).any():
+            flat, weights = flat[~is_hidden], None if weights is None else weights[~is_hidden]
+        if flat.max(initial=0) < 4 * len(flat):
             counts = np.bincount(flat, weights)
             distinct, counts = np.flatnonzero(counts), counts[counts > 0]
         else:
@@ -329,10 +359,10 @@ class Demonstrations(Grouped, Node):
         """
         totals = np.zeros((len(states), len(actions)))
         np.add.at(totals, tuple(cells[1:]), counts)
-        steps = int(cells[0].max()) + 1
-        return cls(
-            totals, cells.astype(np.int32), counts, decisions, owners, states, actions, steps
-        )
+        steps = int((cells[0] if decisions is None else decisions.time).max()) + 1
+        has_hidden = decisions is not None and bool((decisions.action == HIDDEN).any())
+        fields = decisions, owners, states, actions, steps, has_hidden
+        return cls(totals, cells.astype(np.int32), counts, *fields)
 
     @property
     def n_decisions(self) -> float:
@@ -349,8 +379,23 @@ class Demonstrations(Grouped, Node):
 
     @property
     def _observed(self) -> Any:
-        """The count of each action in each state, [S, A], summed over time."""
-        return self._totals
+        """The count of each action in each state, [S, A], and any moves of hidden actions."""
+        if not self._has_hidden:
+            return self._totals
+        seen = self._episodes()[0]
+        moves = seen.state.astype(np.int64) * len(self._states) + seen.next_states()
+        return self._totals, np.sort(moves[seen.action == HIDDEN])
+
+    @property
+    def _visits(self) -> Self:
+        return self
+
+    @property
+    def _visited(self) -> np.ndarray:
+        """A mask [S] of the states in which some decision was made."""
+        if self._decisions is None:
+            return self._totals.any(1)
+        return np.bincount(self._decisions.state, minlength=len(self._states)) > 0
 
     @property
     def _has_goals(self) -> bool:
@@ -362,14 +407,6 @@ class Demonstrations(Grouped, Node):
         seen, owners = self._episodes()
         (label,) = owners.names[[seen.episode[decision]]].tolist()
         return f"Episode {label!r}, time {seen.time[decision]}"
-
-    def _simulated_by(self, truth: dict[str, Any] | None) -> Self:
-        """Record in place what simulated these demonstrations, and return them.
-
-        `truth` has the true `reward`, and the agent's `params` and `kind` of discount; or is None.
-        """
-        vars(self)["_truth"] = truth
-        return self
 
     def _episodes(self) -> tuple[Decisions, EpisodeLabels]:
         """Return the decisions and the episodes' labels. Raise InputError if only counts exist."""
@@ -471,6 +508,11 @@ class Demonstrations(Grouped, Node):
         `steps`, if given, must cover the longest episode. With sampling weights a decision counts
         for its weight, scaled to be 1 on average.
         """
+        if self._has_hidden:
+            raise InputError(
+                "Some of these actions are hidden, so they have no counts. A fit's .predict() "
+                "gives the chance of each."
+            )
         if steps is None:
             return self._totals
         self._check_length(steps)
@@ -505,11 +547,14 @@ class Demonstrations(Grouped, Node):
         """Return a DataFrame with a labelled row for each decision, which `from_table` can read.
 
         Any sampling weights are in a column that `weight="weight"` reads, and any goals in one that
-        `goal="goal"` reads. A world with variables has their columns in place of `state`.
+        `goal="goal"` reads. A world with variables has their columns in place of `state`. A hidden
+        action is None, which `hidden_actions=True` reads.
         """
         seen, owners = self._episodes()
         columns = {"time": seen.time} | self._states.columns(seen.state)
         columns["action"] = self._actions.index[seen.action]
+        if self._has_hidden:
+            columns["action"] = columns["action"].astype(object).where(seen.action != HIDDEN, None)
         for name, values in (("goal", seen.goal), ("weight", owners.weights)):
             if values is not None and name in columns:
                 raise InputError(
@@ -554,10 +599,10 @@ class Demonstrations(Grouped, Node):
                 "product with a machine, with its lift."
                 + (" Pass weight='weight' to keep their weights." if self._weighted else "")
             )
-        if self._has_goals and is_traced((self._totals, mdp.available)):
+        if (self._has_goals or self._has_hidden) and is_traced((self._totals, mdp.available)):
             raise InputError(
-                "Goals are laid out before tracing. Close over the world and the demonstrations "
-                "rather than passing them as arguments to jit."
+                "Goals and hidden actions are laid out before tracing. Close over the world and "
+                "the demonstrations rather than passing them as arguments to jit."
             )
         if self._states is not self._states.on_grid and is_traced(mdp.available):
             raise InputError(

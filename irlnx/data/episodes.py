@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from irlnx.data.hidden import HIDDEN
 from irlnx.data.states import too_late
 from irlnx.errors import InputError
 from irlnx.tables.episodes import Place
@@ -27,10 +28,12 @@ def check_choices(
     decision i is in the user's data, for the message.
     """
     unavailable = ~np.asarray(mdp.available)[state, action]
+    if (is_hidden := action == HIDDEN).any():
+        unavailable = np.where(is_hidden, mdp._is_over[state], unavailable)
     if unavailable.any():
         i = unavailable.argmax()
         where = mdp._states.name(state[i])
-        if mdp.terminal[state[i]]:
+        if mdp.terminal[state[i]] or action[i] == HIDDEN:
             raise InputError(f"{place(i)}: {where} is terminal and has no decision. Drop the row.")
         options = mdp.actions[np.asarray(mdp.available[state[i]])].tolist()
         raise InputError(
@@ -59,7 +62,8 @@ def check_steps(mdp: MDP, seen: Decisions, place: Place) -> None:
     `place(i)` describes where decision i is in the user's data, for the message.
     """
     following = seen.next_states()
-    rows = np.flatnonzero((following >= 0) & (following < len(mdp._states.on_grid)))
+    is_on_grid = (following >= 0) & (following < len(mdp._states.on_grid))
+    rows = np.flatnonzero(is_on_grid & (seen.action != HIDDEN))
     pair = seen.state[rows].astype(np.int64) * mdp.n_actions + seen.action[rows]
     impossible = rows[~mdp._can_follow(pair, following[rows])] if rows.size else rows
     if impossible.size:
@@ -70,4 +74,23 @@ def check_steps(mdp: MDP, seen: Decisions, place: Place) -> None:
             f"{mdp._name(seen.state[i], seen.action[i])} to {mdp._states.name(following[i])} has "
             "probability zero. Check the order of the rows and the transitions, or pass "
             "allow_impossible=True."
+        )
+
+
+def check_hidden_steps(mdp: MDP, seen: Decisions, place: Place) -> None:
+    """Raise InputError if no action leads where some decision with a hidden action led."""
+    rows = np.flatnonzero(seen.action == HIDDEN)
+    if not rows.size:
+        return
+    following = seen.next_states()[rows]
+    steps, step_of_row = np.unique([seen.state[rows], following], axis=1, return_inverse=True)
+    step, action = np.nonzero(mdp.available[steps[0]])
+    pair = steps[0, step].astype(np.int64) * mdp.n_actions + action
+    is_joined = np.bincount(step, mdp._can_follow(pair, steps[1, step]), steps.shape[1]) > 0
+    if not (possible := is_joined[step_of_row.ravel()]).all():
+        i = possible.argmin()
+        raise InputError(
+            f"{place(rows[i])}: no action leads from {mdp._states.name(seen.state[rows[i]])} to "
+            f"{mdp._states.name(following[i])}, which comes next. Check the order of the rows and "
+            "the transitions. If steps were missed between them, give the rows their times."
         )

@@ -1,6 +1,6 @@
 """What every kind of evidence knows of its observations: whose they are, and what they weigh."""
 
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -19,6 +19,9 @@ class Grouped:
     """
 
     _episode_labels: EpisodeLabels | None
+    _is_choices: ClassVar[bool] = False
+    """Whether the observations are an agent's choices of actions."""
+    _truth: ClassVar[dict[str, Any] | None] = None  # It is no field, so a copy by JAX forgets it.
 
     @property
     def n_decisions(self) -> float:
@@ -34,6 +37,16 @@ class Grouped:
     def _has_goals(self) -> bool:
         """Whether each episode is heading for a goal of its own."""
         return False
+
+    @property
+    def _shares(self) -> Float[np.ndarray, " observations"]:
+        """How much of a decision each observation is. It is 1, unless a choice was shared out."""
+        return np.ones(len(self._episode_of))
+
+    @property
+    def _visits(self) -> Any:
+        """The `Demonstrations` whose states the observations are about, or None if none are."""
+        return None
 
     @property
     def _observed(self) -> Any:
@@ -56,6 +69,14 @@ class Grouped:
         weights = None if self._episode_labels is None else self._episode_labels.weights
         return weights is not None and bool(np.ptp(weights))
 
+    def _simulated_by(self, truth: dict[str, Any] | None) -> Self:
+        """Record in place what simulated these data, and return them.
+
+        `truth` has the true `reward`, and the agent's `params` and `kind` of discount; or is None.
+        """
+        vars(self)["_truth"] = truth
+        return self
+
     def _labels(self) -> EpisodeLabels:
         """Return each episode's label, subject and weight. Raise if only counts are known."""
         if self._episode_labels is None:
@@ -66,9 +87,10 @@ class Grouped:
         return self._episode_labels
 
     def _weights(self) -> Float[np.ndarray, " observations"]:
-        """Return each observation's sampling weight, scaled to be 1 on average."""
+        """Return each observation's share times its sampling weight, which is 1 on average."""
+        shares = self._shares
         weights = observation_weights(self._episode_of, self._labels())
-        return np.ones(len(self._episode_of)) if weights is None else weights
+        return shares if weights is None else shares * weights / np.average(weights, weights=shares)
 
     def _groups(self, by: str | None) -> Integer[np.ndarray, " episodes"]:
         """Return each episode's cluster, numbered from 0: its subject, or the episode itself.

@@ -42,12 +42,17 @@ def last_time(mdp: MDP) -> int | None:
     return len(mdp._states.having(TIME)[0]) - mdp._states.has_final
 
 
-def read_states(log: Log, mdp: MDP, columns: Mapping[str, str]) -> tuple[Labels, np.ndarray]:
-    """Return the world's labels with any states between grid points, and each row's position."""
+def read_states(
+    log: Log, mdp: MDP, columns: Mapping[str, str], with_last: bool
+) -> tuple[Labels, np.ndarray]:
+    """Return the world's labels with any states between grid points, and each row's position.
+
+    `with_last` says whether a row may be the state after the last decision that the horizon allows.
+    """
     states = mdp._states
     if not isinstance(states, VariableLabels):
         return states, log.positions(columns["state"], states)
-    if states.times is not None and (late := log.time >= last_time(mdp)).any():
+    if states.times is not None and (late := log.time - with_last >= last_time(mdp)).any():
         raise too_late(log.table.place(late.argmax()), last_time(mdp), log.time[late.argmax()])
     return states.read(log.table, columns, log.time)
 
@@ -61,18 +66,21 @@ def too_late(place: str, horizon: Any, time: Any) -> InputError:
 
 
 def read_following(
-    log: Log, mdp: MDP, states: Any, columns: Mapping[str, str]
+    log: Log, mdp: MDP, states: Any, columns: Mapping[str, str], is_needed: bool
 ) -> tuple[Labels, np.ndarray | None]:
     """Read where each episode's last decision led, from columns such as `next_stock`.
 
-    Only a world with unknowns has a use for that. A row whose cells are empty does not say.
+    A row whose cells are empty does not say. Nor does a table that lacks those columns, which is an
+    error if that `is_needed`.
 
     Returns:
         The labels `states`, with any new ones between grid points; and each row's next state, with
         -1 where it was not read, or None if no row's was.
     """
     later = {name: f"next_{column}" for name, column in columns.items()}
-    if mdp._unknown is None or not all(column in log.table for column in later.values()):
+    if not isinstance(states, VariableLabels):
+        later = {"state": "next_state"}
+    if not is_needed and not all(column in log.table for column in later.values()):
         return states, None
     is_followed = np.append((np.diff(log.episode) == 0) & (np.diff(log.time) == 1), False)
     rows = ~is_followed & np.any([log.table.stated(column) for column in later.values()], 0)
@@ -81,5 +89,9 @@ def read_following(
     if not rows.any():
         return states, None
     found = np.full(len(rows), -1)
-    states, found[rows] = states.read(log.table.only(rows), later, log.time[rows] + 1)
+    table = log.table.only(rows)
+    if isinstance(states, VariableLabels):
+        states, found[rows] = states.read(table, later, log.time[rows] + 1)
+    else:
+        found[rows] = states.find(table.cells("next_state"), table.place)
     return states, found

@@ -48,6 +48,8 @@ def each_trajectory(
     """
     if isinstance(trajectories, np.ndarray) and not trajectories.ndim:
         trajectories = trajectories.item()  # This is how `numpy.load` gives a saved dict.
+    if (firsts := field(trajectories, ["fragments1"])) is not None:  # They are preferences.
+        trajectories = [*firsts, *field(trajectories, ["fragments2"])]
     if isinstance(trajectories, Mapping) and _lists_episodes(trajectories):
         trajectories = _each_listed(trajectories)
     elif (
@@ -123,6 +125,15 @@ def episodes_in(trajectories: Any, mdp: MDP) -> Iterator[tuple[np.ndarray, np.nd
         states = states[: len(actions)]
         starts = _later_starts(trajectory, states, mdp, place)
         yield from zip(np.split(states, starts), np.split(actions, starts), strict=True)
+
+
+def last_states(trajectories: Any, mdp: MDP) -> np.ndarray:
+    """Return the state after each trajectory's last action, or -1 where it has no such `obs`."""
+    found = []
+    for place, _, observations, actions in each_trajectory(trajectories):
+        states = _positions(observations, "obs", mdp._states, place)
+        found.append(states[-1] if len(states) > len(actions) else -1)
+    return np.array(found)
 
 
 def field(trajectory: Any, names: Iterable[str]) -> Any:

@@ -73,7 +73,10 @@ def check_no_final_payment(mdp: MDP, reward: Any) -> None:
 def check_on_the_way(mdp: MDP, seen: Decisions, place: Place) -> None:
     """Raise InputError if a decision is made at its goal, or is sure to put that out of reach."""
     goals, number = goals_of(mdp, seen)
-    wrong = ~goals.available_in(number, seen.state)[np.arange(len(number)), seen.action]
+    available = goals.available_in(number, seen.state)
+    wrong = ~np.where(
+        seen.action < 0, available.any(1), available[np.arange(len(number)), seen.action]
+    )
     if not wrong.any():
         return
     i = wrong.argmax()

@@ -16,7 +16,6 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from irlnx import compiling
-from irlnx.likelihood.choices import ChoiceTerm
 from irlnx.likelihood.objective import Objective
 from irlnx.likelihood.study import Study
 from irlnx.likelihood.terms import Term
@@ -93,7 +92,7 @@ class FirstStage:
         for world in self.estimated_worlds:
             # Terms in one world share its errors, so they are differentiated together.
             pairs = enumerate(zip(self.worlds, objective.terms, strict=True))
-            places = tuple(i for i, (x, term) in pairs if x is world and _looks_ahead(term, world))
+            places = tuple(i for i, (x, term) in pairs if x is world and term.depends_on(world))
             if not places:
                 continue
             # A table's layout is compiled in, whereas one program serves all sampled worlds.
@@ -103,16 +102,6 @@ class FirstStage:
             moves = compiling.run(_mixed, *arguments, chances, **options)
             found.append((world, np.asarray(moves, np.float64)))
         return found
-
-
-def _looks_ahead(term: Term, world: Any) -> bool:
-    """Tell whether a likelihood term may depend on the dynamics of its `world`.
-
-    It does not if, for example, its choices are made in a world of one step.
-    """
-    if not world._is_tabular:
-        return term.regression is not None
-    return not (isinstance(term, ChoiceTerm) and term.separable)
 
 
 def _mixed(

@@ -84,7 +84,8 @@ def sites(study: Study, priors: Mapping[str, Any]) -> dict[str, Site]:
     entries = study.entries if isinstance(study, Population) else None
     positions = {name: flattened(at) for name, at in study.positions.items()}
     if isinstance(study, Population):  # The log-odds are sampled, and the shares follow from them.
-        positions |= {study.names[i]: np.array([i]) for i in study.shares.places.flat}
+        log_odds = [*study.shares.places.flat, *study.switch_intercepts]
+        positions |= {study.names[i]: np.array([i]) for i in log_odds}
     positive = {name for spec in study.classes.values() for name in spec.positive}
     for name, at in positions.items():
         at = at[at < space.size]

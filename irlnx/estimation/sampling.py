@@ -146,8 +146,7 @@ def sample(
         params[..., site.entries] = drawn[name] / site.unit
     params = np.clip(params, study.space.low, study.space.high)
     # A prior that names a class tells it from the others. Otherwise their labels may have switched.
-    has_own_prior = any(f"[{label}]" in name for label in study.classes for name in priors)
-    if isinstance(study, Population) and len(study.classes) > 1 and not has_own_prior:
+    if isinstance(study, Population) and len(study.classes) > 1 and not study.names_a_class(priors):
         params = np.apply_along_axis(study.in_order, -1, params)
     return Chains(study, params, drawn.get(_OFFSETS)), divergences
 
@@ -229,7 +228,7 @@ def _mixture(population: Population, unit: np.ndarray) -> tuple[Mixture, np.ndar
     (distinct, pattern), owner = population.covariates, population.owner
     whose = owner if population.varying else np.zeros(len(owner))
     rows, pattern = patterns([whose[:, None], distinct[pattern]], len(owner))
-    return Mixture.of(population, rows[:, 1:], pattern, unit), rows[:, 0].astype(int)
+    return population.mixture(rows[:, 1:], pattern, unit), rows[:, 0].astype(int)
 
 
 def _by_class(mixture: Mixture, owner: Array, params: Array, z: Array | None) -> Array:

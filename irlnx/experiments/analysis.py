@@ -119,9 +119,7 @@ def analyse(config: schema.Config, study: build.BuiltStudy) -> Analysis:
     found = _fit_pooled(config, study, options)
     if sampling is not None:
         with naming_table("posterior"):
-            found.posterior = posterior(
-                config.seed, study.world.mdp, study.demos, study.model, **sampling
-            )
+            found.posterior = posterior(config.seed, study.world.mdp, study.demos, **sampling)
     if config.fit.per_subject:
         found.tables |= _fit_each_subject(config.fit, study, options, found.comparison)
     found.populations = {name: problem.fit() for name, problem in populations.items()}
@@ -139,7 +137,9 @@ def _check_requests(config: schema.Config, study: build.BuiltStudy) -> None:
     lack a covariance, or if `compare.populations` names the main agent.
     """
     if config.fit.per_subject:
-        study.demos._groups("subject")
+        if isinstance(study.demos, list):
+            raise InputError("fit.per_subject takes one kind of evidence. Set preferences.alone.")
+        study.check_subjects()
     if (config.fit.intervals, config.fit.covariance) == ("wald", "none"):
         raise InputError("fit.intervals = 'wald' needs standard errors. Choose a fit.covariance.")
     pooled = "pooled" if config.compare is None else config.compare.name
@@ -209,16 +209,22 @@ def _subject_keywords(
     """Convert a config's `[populations.NAME]` or `[posterior]` table to keywords for its fit.
 
     `section` is that table, and `key` its dotted name for error messages. The result includes
-    `agent`, which with latent classes is a mapping of each class's agent. Covariates with no file
+    `model`, and `agent`, which with latent classes is a mapping of each class's agent. Covariates with no file
     of their own are taken from the columns of the world's file of dated payments.
     """
-    keywords = section.keywords() | {"agent": study.agent}
+    keywords = section.keywords() | {"model": study.model, "agent": study.agent}
     if isinstance(section.classes, int):
         count = check_count(f"{key}.classes", section.classes, 2, MOST_CLASSES)
         keywords["agent"] = {str(i + 1): study.agent for i in range(count)}
     elif section.classes:
         keywords["agent"] = build.build_agents(f"{key}.classes", section.classes)
         keywords["learn"] = {name: x.learn for name, x in section.classes.items()}
+    if section.own_rewards:
+        if not section.classes:
+            raise InputError(
+                f"{key}.own_rewards does nothing without classes. Add them, or drop it."
+            )
+        keywords["model"] = dict.fromkeys(keywords["agent"], study.model)
     if section.covariates and section.subjects is None and section.trials is None:
         if config.data or config.simulate or not study.world.mdp._is_dated:
             raise InputError(
@@ -248,8 +254,9 @@ def _prepare_population(
         positive = [name for name in getattr(study.model, "names", ()) if name == "amount"]
     keywords["positive"] = [*(positive or ()), *section.positive] if section.positive else positive
     with naming_table(key):
-        study.demos._groups("subject")  # It raises if the subjects are not named.
-        return Problem(study.world.mdp, study.demos, study.model, **keywords)
+        if not section.switching:
+            study.check_subjects()
+        return Problem(study.world.mdp, study.demos, **keywords)
 
 
 def _posterior_keywords(

@@ -5,14 +5,14 @@ from typing import Any
 
 from irlnx.agent import Agent
 from irlnx.aggregators import Aggregator
-from irlnx.data import Demonstrations
+from irlnx.data import Demonstrations, Preferences
 from irlnx.discounts import Discount
 from irlnx.errors import InputError
 from irlnx.experiments import catalogue, schema
 from irlnx.experiments.config import naming_keys, naming_table
 from irlnx.experiments.formulas import parse_aggregator
 from irlnx.experiments.reward_models import build_model, true_reward
-from irlnx.experiments.signatures import construct
+from irlnx.experiments.signatures import call, construct
 from irlnx.experiments.worlds import BuiltWorld, build_world
 from irlnx.likelihood.parameters import started_at
 from irlnx.planning import simulate
@@ -33,7 +33,7 @@ class BuiltStudy:
 
     Attributes:
         world: The world, with whatever it brought along.
-        demos: The decisions, in `world.mdp`.
+        demos: The decisions or the preferences in `world.mdp`, or a list of both.
         model: The reward model, or the reward itself if all of it is known.
         agent: The agent of `[agent]`.
         rivals: The agents of `[compare]`, by name.
@@ -42,18 +42,25 @@ class BuiltStudy:
     """
 
     world: BuiltWorld
-    demos: Demonstrations
+    demos: Any
     model: Any
     agent: Agent
     rivals: dict[str, Agent]
     rival_models: dict[str, Any]
     truth: Truth | None
 
+    def check_subjects(self) -> None:
+        """Raise InputError unless all the evidence names its subjects."""
+        for evidence in self.demos if isinstance(self.demos, list) else [self.demos]:
+            evidence._groups("subject")
+
 
 def build_study(config: schema.Config) -> BuiltStudy:
     """Build the world, the reward model and the agents, and read or simulate the decisions."""
     if config.data is not None and config.simulate is not None:
         raise InputError("The config has both [data] and [simulate]; keep one.")
+    if config.preferences is not None and config.simulate is not None:
+        raise InputError("The config has both [preferences] and [simulate]; keep one.")
     agent = build_agent("agent", config.agent)
     rival_tables = {} if config.compare is None else config.compare.rivals
     rivals = build_agents("compare.rivals", rival_tables)
@@ -65,7 +72,7 @@ def build_study(config: schema.Config) -> BuiltStudy:
         if table.reward is not None
     }
     if config.simulate is None:
-        demos, truth = world.lift(_read_demos(config, world)), None
+        demos, truth = _read_evidence(config, world), None
     else:
         demos, truth = _simulate(config.simulate, config, world)
     return BuiltStudy(world, demos, model, agent, rivals, rival_models, truth)
@@ -73,7 +80,7 @@ def build_study(config: schema.Config) -> BuiltStudy:
 
 def _simulate(
     section: schema.Simulate, config: schema.Config, world: BuiltWorld
-) -> tuple[Demonstrations, Truth]:
+) -> tuple[Any, Truth]:
     """Simulate the decisions that a config's `[simulate]` table, `section`, describes.
 
     Return them, and the true agent, reward and parameters that they came from.
@@ -94,6 +101,29 @@ def _with_unknowns(mdp: Any, values: dict[str, Any]) -> Any:
     return mdp._with_params({name: checked[name].start for name in values})
 
 
+def _read_evidence(config: schema.Config, world: BuiltWorld) -> Any:
+    """Return the decisions, the preferences, or a list of both, in the world with any memory."""
+    section = config.preferences
+    if section is None:
+        return world.lift(_read_demos(config, world))
+    demos = None
+    if section.segments is None or config.data is not None:
+        demos = world.lift(_read_demos(config, world))
+    segments = (
+        demos if section.segments is None else world.lift(_read_table(section.segments, world))
+    )
+    read: Any = Preferences.from_rankings if section.pairs is None else Preferences.from_table
+    given = section.arguments, section.pairs or section.rankings, segments
+    prefs = call("preferences", read, *given, siblings=schema.PreferencesSection.model_fields)
+    return prefs if section.alone or demos is None else [demos, prefs]
+
+
+def _read_table(section: schema.Data, world: BuiltWorld) -> Demonstrations:
+    """Read a file of decisions in the world without memory. An `action` of false hides them all."""
+    columns = section.keywords() | {"action": section.action or None}
+    return Demonstrations.from_table(section.decisions, world.base, **columns)
+
+
 def _read_demos(config: schema.Config, world: BuiltWorld) -> Demonstrations:
     """Return the observed decisions: from the file in `[data]`, or those that came with the world.
 
@@ -102,8 +132,7 @@ def _read_demos(config: schema.Config, world: BuiltWorld) -> Demonstrations:
     """
     already_read = config.world.estimate or config.world.observations is not None
     if config.data is not None and not already_read:
-        columns = config.data.keywords()
-        return Demonstrations.from_table(config.data.decisions, world.base, **columns)
+        return _read_table(config.data, world)
     if not hasattr(world.source, "demos"):
         raise InputError("There are no data. Add [data] with decisions = 'FILE', or [simulate].")
     return world.source.demos

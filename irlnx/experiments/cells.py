@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from irlnx.data import Demonstrations
+from irlnx.ambiguity import null_space
+from irlnx.data import Demonstrations, Preferences
 from irlnx.errors import ConvergenceError, InputError
 from irlnx.estimation.diagnosis import verdict
 from irlnx.estimation.optimise import multistart
+from irlnx.experiments import comparisons
 from irlnx.experiments.build import build_agents
 from irlnx.experiments.measures import measure
 from irlnx.experiments.reward_models import build_model, is_one_model, true_reward
@@ -27,18 +29,20 @@ from irlnx.planning.sampling import count_sampler
 from irlnx.planning.select import remembers
 from irlnx.progress import Report
 from irlnx.pytree import member
+from irlnx.rewards import Linear
 
 Row = dict[str, Any]
 
 
 class Cell(NamedTuple):
-    """One fit of a sweep: its assumed and true agents, world, sample size and random seed."""
+    """One fit of a sweep: its assumed and true agents, world, sample sizes and random seed."""
 
     assumed_agent: str
     world: str
     true_agent: str
     episodes: int | str
     seed: int
+    pairs: int = 0
 
 
 class _Source(NamedTuple):
@@ -87,6 +91,8 @@ class Experiment:
             self.models[name] = build_model("reward", config.reward, world)
             truth = true_reward("weights", config.weights, config.reward, world)
             self.weights[name], self.rewards[name] = truth
+        self.pool = functools.cache(self._pool)
+        self.ratings = functools.cache(self._ratings)
         self.specification = functools.cache(self._specification)
         self.unknowns = {
             (world, name): self.specification(world, name).unknowns
@@ -116,23 +122,39 @@ class Experiment:
             visits, np.log(np.where(visits > 0, chances, 1)), count_sampler(mdp, chances)
         )
 
+    def _pool(self, world: str) -> Preferences:
+        """Return the pairs of segments in the named world, of which each cell is asked about some."""
+        return comparisons.pool_of(self.mdps[world], self.config.sweep, self.config.seed)
+
+    def _ratings(self, world: str, true_agent: str) -> np.ndarray:
+        """Return the named true agent's chance of preferring each side of each pair in the pool."""
+        agent = self.true_agents[true_agent]
+        config = self.config
+        _, reward = true_reward(
+            "weights", config.weights, config.reward, self.worlds[world], [agent]
+        )
+        return comparisons.chances_of(self.mdps[world], reward, agent, self.pool(world))
+
     def _specification(self, world: str, assumed_agent: str) -> Specification:
         """Set up, without running it, the fit of the named assumed agent in the named world.
 
-        Its data are placeholder counts, one for each available action at each time. Each fit of the
-        sweep replaces them with its own simulated counts.
+        Its data are placeholder counts, one for each available action at each time, and a tie for
+        each pair of any pool. Each fit of the sweep replaces them with its own simulated counts.
         """
         mdp = self.mdps[world]
         agent = self.assumed_agents[assumed_agent]
-        steps = episode_length(mdp, self.config.sweep.steps)
-        demos = Demonstrations.from_counts(
-            np.broadcast_to(mdp.available, (steps, *mdp.available.shape)), mdp
-        )
+        sweep = self.config.sweep
+        evidence: list[Any] = []
+        if any(sweep.episodes):
+            shape = episode_length(mdp, sweep.steps), *mdp.available.shape
+            evidence.append(Demonstrations.from_counts(np.broadcast_to(mdp.available, shape), mdp))
+        if sweep.pairs is not None:
+            evidence.append(self.pool(world))
         learn = self.config.assumed_agents[assumed_agent].learn
         model = build_model("reward", self.config.reward, self.worlds[world], [agent])
-        condition = Condition(mdp, demos, model, agent)
-        sweep = self.config.sweep
-        return Specification.of([condition], learn, max_steps=sweep.max_steps, search=sweep.search)
+        conditions = [Condition(mdp, x, model, agent) for x in evidence]
+        options: Any = {"max_steps": sweep.max_steps, "search": sweep.search}
+        return Specification.of(conditions, learn, **options, penalty=sweep.penalty)
 
     def objective(self, world: str, assumed_agent: str) -> Pooled:
         """Return the log-likelihood objective of the named assumed agent in the named world.
@@ -186,7 +208,12 @@ class Experiment:
             rows[i].update(
                 converged=converged, cause="" if converged else notes[0], steps=descent.steps[i]
             )
-            rows[i].update(log_likelihood=-descent.loss[i], held_out=-held_out_loss[i])
+            objective = objectives[i]
+            paid = 0.0
+            if objective.penalty is not None:
+                params = objective.space.constrain(descent.position[i])
+                paid = float(objective.penalty(params)) / objective.counts.sum()
+            rows[i].update(log_likelihood=paid - descent.loss[i], held_out=-held_out_loss[i])
             groups.setdefault(cell[:3], []).append(i)
         for at in groups.values():
             for name, values in self._measured(cells[at[0]], descent.position[at]).items():
@@ -222,22 +249,63 @@ class Experiment:
         sample of the same size, and a dict with the number of decisions and the true agent's
         held-out log-likelihood. An infinite sample is the expected counts.
         """
-        source = self.source(cell.world, cell.true_agent)
         objective = self.objective(cell.world, cell.assumed_agent)
         names = zlib.crc32(repr((cell.world, cell.true_agent, cell.episodes)).encode())
         rng = np.random.default_rng([self.config.seed, names, cell.seed])
         infinite = isinstance(cell.episodes, str)
-        seen, unseen = [source.visits] * 2 if infinite else source.sample(rng, [cell.episodes] * 2)
+        seen, unseen = [], []
+        truth = 0.0
+        if any(self.config.sweep.episodes):
+            source = self.source(cell.world, cell.true_agent)
+            both = [source.visits] * 2 if infinite else source.sample(rng, [cell.episodes] * 2)
+            seen.append(_flat(objective, both[0]))
+            unseen.append(_flat(objective, both[1]))
+            truth += np.sum(both[1] * source.log_policy)
         start = self.start(cell.world, cell.assumed_agent) + (
             self.config.sweep.start_scale
             * rng.normal(size=len(objective.space.low))
             * np.isinf(objective.space.low)
         )
+        if self.config.sweep.pairs is not None:
+            fitted, held_out = self._answers(cell, 0), self._answers(cell, 1)
+            seen.append(fitted.counts.ravel())
+            unseen.append(held_out.counts.ravel())
+            truth += held_out.log_likelihood
+        counts, fresh = np.concatenate(seen), np.concatenate(unseen)
         row = {
-            "decisions": np.nan if infinite else seen.sum(),
-            "held_out_truth": np.sum(unseen * source.log_policy) / unseen.sum(),
+            "decisions": np.nan if infinite else counts.sum(),
+            "held_out_truth": truth / fresh.sum(),
         }
-        return _observing(objective, seen), start, _observing(objective, unseen), row
+        if "unidentified" in self.config.sweep.measures:
+            row["unidentified"] = self._unidentified(cell)
+        judged = objective._with(
+            counts=fresh, penalty=jax.tree.map(np.zeros_like, objective.penalty)
+        )
+        return objective.with_counts(counts), start, judged, row
+
+    def _answers(self, cell: Cell, sample: int) -> comparisons.Answers:
+        """Draw the true agent's answers for the fit `cell`. `sample` is 1 for those held out."""
+        names = zlib.crc32(repr((cell.world, cell.true_agent)).encode())
+        rng = np.random.default_rng([self.config.seed, names, cell.seed, sample])
+        return comparisons.drawn(self.ratings(cell.world, cell.true_agent), cell.pairs, rng)
+
+    def _unidentified(self, cell: Cell) -> int:
+        """Count the directions of the reward that the cell's kinds of evidence leave unknown.
+
+        They are the true agent's policy, if the cell has episodes, and its ratings of those pairs.
+        """
+        evidence: list[Any] = ["actions"] if cell.episodes else []
+        if cell.pairs:
+            evidence.append(self.pool(cell.world)[self._answers(cell, 0).counts.any(0)])
+        model = self.models[cell.world]
+        arguments = (
+            self.mdps[cell.world],
+            self.rewards[cell.world],
+            self.true_agents[cell.true_agent],
+        )
+        features = model if isinstance(model, Linear) else None
+        steps = self.config.sweep.steps
+        return len(null_space(*arguments, evidence=evidence, features=features, steps=steps))
 
 
 def _worlds(config: SweepConfig) -> dict[str, WorldSection]:
@@ -260,9 +328,9 @@ def _worlds(config: SweepConfig) -> dict[str, WorldSection]:
     }
 
 
-def _observing(objective: Pooled, counts: np.ndarray) -> Pooled:
-    """Return a copy of the likelihood `objective` whose data are `counts` [T, S, A] of choices."""
-    model: Any = objective.terms[0]
+def _flat(objective: Pooled, counts: np.ndarray) -> np.ndarray:
+    """Lay out `counts` [T, S, A] of choices as the first term of `objective` has its outcomes."""
+    term: Any = objective.terms[0]
     counts = np.swapaxes(counts, 1, 2)
-    times = model.solver.times
-    return objective.with_counts(model.flat(counts.sum(0) if times is None else counts[:times]))
+    times = term.solver.times
+    return term.flat(counts.sum(0) if times is None else counts[:times])

@@ -19,6 +19,7 @@ COLUMNS = {
     "regret": ("regret",),
     "shaping": ("shaping_effect",),
     "null_space": ("null_per_state", "times_per_state"),
+    "unidentified": ("unidentified",),
 }
 
 

@@ -50,7 +50,9 @@ def write_tables(place: Path, found: Analysis, study: BuiltStudy) -> None:
     tables = {stem: table.reset_index() for stem, table in found.tables.items()}
     if truth is not None:
         estimates = estimates.assign(truth=[truth.params.get(name) for name in estimates.index])
-        tables["decisions"] = result.demos.to_frame()
+        tables["decisions"] = result.demos._visits.to_frame()
+        if not result.demos._is_choices:
+            tables["pairs"] = result.demos.to_frame()
     tables["estimates"] = estimates.reset_index()
     if isinstance(result.mdp, SampledWorld):
         tables |= _sampled_tables(result)
@@ -59,9 +61,15 @@ def write_tables(place: Path, found: Analysis, study: BuiltStudy) -> None:
         if truth is not None:
             columns |= _by_channel("truth", truth.reward)
         tables["reward"] = state_table(result.mdp, columns)
-        tables["policy"] = result.what_if()
+        if result.demos._is_choices:
+            tables["policy"] = result.what_if()
     if result.n_decisions <= _MOST_PREDICTED:
         tables["predictions"] = result.predict()
+        for other in result.sets[1:]:
+            tables["predicted_preferences"] = other.predict()
+        switching = {name: fit.modes for name, fit in found.fits.items() if _switches(fit)}
+        if switching:
+            tables["modes"] = pd.concat(switching, names=["fit"]).reset_index("fit")
     if isinstance(study.world.source, EstimatedWorld):
         tables["unseen"] = study.world.source.unseen
     if found.populations:
@@ -77,6 +85,11 @@ def write_tables(place: Path, found: Analysis, study: BuiltStudy) -> None:
     save(place / "fit.irlnx", result)
 
 
+def _switches(fit: FitResult) -> bool:
+    """Tell whether a fit has modes that switch."""
+    return fit._finding.study.switching is not None
+
+
 def _by_channel(column: str, reward: Any) -> dict[str, Any]:
     """Return `{column: reward}`, or for a reward with channels each one under `column.channel`."""
     if isinstance(reward, dict):
@@ -88,17 +101,17 @@ def _sampled_tables(result: Any) -> dict[str, pd.DataFrame]:
     """Return the tables `"reward"` and `"diagnostics"` for a fit in a `SampledWorld`.
 
     The first has a row for each logged observation, up to a million, with its coordinates and each
-    action's fitted reward. The second is `result.diagnostics`.
+    action's fitted reward. The second is `result.diagnostics`, and is left out if nobody plans.
     """
     world = result.mdp
     observations = world.observations[:_MOST_PREDICTED]
     paid = _by_channel("reward", result.reward(observations))
     names = [*world.coordinates, *(f"{x}[{action}]" for x in paid for action in world.actions)]
     table = pd.DataFrame(np.hstack([observations, *paid.values()]), columns=names)
-    return {
-        "reward": table.reset_index(names="row" if "state" in names else "state"),
-        "diagnostics": result.diagnostics.reset_index(),
-    }
+    found = {"reward": table.reset_index(names="row" if "state" in names else "state")}
+    if result._has_regression:
+        found["diagnostics"] = result.diagnostics.reset_index()
+    return found
 
 
 def write_report(place: Path, found: Analysis, study: BuiltStudy, config: Config) -> None:
@@ -155,9 +168,10 @@ def _pooled_figures(found: Analysis, truth: Truth | None, config: Config) -> Fig
         discount: Any = None if truth is None else truth.agent.discount
         band = found.tables.get("discount", False)
         figures["discount"] = partial(plots.discount, result, discount, band=band), _HEIGHT
-    if not remembers(result.agent):
+    acts = result.demos._is_choices
+    if not (acts and (remembers(result.agent) or result.demos._has_hidden)):
         figures["choices"] = partial(plots.choices, result), _HEIGHT
-    if not isinstance(result.mdp, SampledWorld) and is_grid(result.mdp):
+    if acts and not isinstance(result.mdp, SampledWorld) and is_grid(result.mdp):
         chances = policy(result.mdp, result.reward, result.agent, steps=1)
         shading = None if has_channels else result.reward
         figures["map"] = partial(plots.policy_map, result.mdp, chances, shading), _HEIGHT
@@ -173,6 +187,8 @@ def _class_figures(prefix: str, fit: Any) -> Figures:
     figures: Figures = {f"{prefix}_estimates": (partial(plots.weights, fit), height_for(fit.table))}
     if all(isinstance(agent.discount, Discount) for agent in fit.agents.values()):
         figures[f"{prefix}_discount"] = partial(plots.discount, fit), _HEIGHT
+    if _switches(fit):
+        figures[f"{prefix}_modes"] = partial(plots.modes, fit), _HEIGHT
     return figures
 
 

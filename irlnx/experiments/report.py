@@ -22,6 +22,7 @@ _SHOWN = [
     "regret",
     "null_per_state",
     "shaping_effect",
+    "unidentified",
 ]
 _PICKED = "Seeds in which each assumed agent has the best held-out likelihood; ties are shared"
 _TIE = 1e-7
@@ -34,7 +35,7 @@ def medians(table: pd.DataFrame) -> pd.DataFrame:
     The result has a row for each world, true agent, assumed agent and sample size.
     """
     shown = [name for name in _SHOWN if name in table]
-    return _labelled(table).groupby(_GROUPS, sort=False)[shown].median()
+    return _labelled(table).groupby([*_GROUPS, *_pairs(table)], sort=False)[shown].median()
 
 
 def confusion(table: pd.DataFrame) -> pd.DataFrame | None:
@@ -43,7 +44,7 @@ def confusion(table: pd.DataFrame) -> pd.DataFrame | None:
     The result has a row for each world, sample size and true agent, and a column for each assumed
     agent. Agents that tie share the seed. It is None if no sample was fitted by two agents.
     """
-    keys = ["world", "episodes", "true_agent"]
+    keys = ["world", "episodes", *_pairs(table), "true_agent"]
     fitted = _labelled(table).dropna(subset="held_out")
     samples = [fitted[key] for key in (*keys, "seed")]
     scores = fitted["held_out"].groupby(samples, sort=False)
@@ -92,6 +93,11 @@ def write(place: Path, config: SweepConfig, table: pd.DataFrame) -> None:
     pages.write(place, config.title, parts, config)
 
 
+def _pairs(table: pd.DataFrame) -> list[str]:
+    """Return the name of the column with each cell's number of pairs in a list, if there is one."""
+    return ["pairs"] if "pairs" in table else []
+
+
 def _labelled(table: pd.DataFrame) -> pd.DataFrame:
     """Return the table with its sample sizes as text, such as "1,000" and "inf"."""
     return table.assign(episodes=table["episodes"].map("{:,.0f}".format))
@@ -115,4 +121,6 @@ def _default_plot(table: pd.DataFrame) -> Plot:
     true agent if `table` has only one size.
     """
     x = "episodes" if table["episodes"].nunique() > 1 else "true_agent"
+    if _pairs(table) and table["pairs"].nunique() > 1:
+        x = "pairs"
     return Plot(x=x, y="held_out", by="assumed_agent")

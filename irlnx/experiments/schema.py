@@ -100,10 +100,27 @@ class Data(Section):
     """A file of decisions, and how to read it."""
 
     decisions: Path
+    action: str | Literal[False] = "action"
     time_origin: int | Literal["episode"] | None = None
 
 
-@keywords_of(planning.simulate, without=["key", "mdp", "reward", "agent", "policy"])
+class PreferencesSection(OpenSection):
+    """A file of pairs or of rankings, with the arguments of the function that reads it."""
+
+    pairs: Path | None = None
+    rankings: Path | None = None
+    segments: Data | None = None
+    alone: bool = False
+
+    @model_validator(mode="after")
+    def _check_one_file(self) -> Self:
+        """Return this table, or raise ValueError unless it names exactly one file."""
+        if (self.pairs is None) == (self.rankings is None):
+            raise ValueError("give either pairs or rankings")
+        return self
+
+
+@keywords_of(planning.simulate, without=["key", "mdp", "reward", "agent", "policy", "segments"])
 class Simulate(Section):
     """The true agent and the true weights from which decisions are drawn."""
 
@@ -111,6 +128,7 @@ class Simulate(Section):
     weights: dict[str, float] = {}
     unknowns: dict[str, float | list[float]] | None = None
     believed: dict[str, float | list[float]] | None = None
+    pairs: PositiveInt | None = None
 
 
 class TermSection(OpenSection):
@@ -198,6 +216,7 @@ class Subjects(Section):
     """Subjects who may fall into latent classes: so many copies of `[agent]`, or agents by name."""
 
     classes: int | dict[str, AssumedAgent] | None = None
+    own_rewards: bool = False
 
 
 @keywords_of(fitting.fit_population, without=[*_PROBLEM, "learn"])
@@ -205,6 +224,7 @@ class PopulationSection(Subjects):
     """How subjects differ, in a fit by marginal maximum likelihood."""
 
     positive: list[str] = []
+    switching: bool | str = False
 
 
 @keywords_of(fitting.posterior, without=[*_PROBLEM, "key", "learn"])
@@ -212,6 +232,7 @@ class Posterior(Subjects):
     """The priors, how subjects differ, and how the posterior is sampled."""
 
     priors: dict[str, NumericCall] = {}
+    switching: bool | str = False
 
 
 class RunSection(Section):
@@ -225,6 +246,7 @@ class Config(RunSection):
 
     world: WorldSection
     data: Data | None = None
+    preferences: PreferencesSection | None = None
     simulate: Simulate | None = None
     reward: Reward = Reward()
     agent: AgentSection
@@ -245,8 +267,8 @@ class PathsConfig(RunSection):
     steps: PositiveInt = 100
 
 
-Measure = Literal["split", "distances", "regret", "null_space", "shaping"]
-SampleSize = Annotated[int, Field(gt=0, le=10**15)] | Literal["infinite"]
+Measure = Literal["split", "distances", "regret", "null_space", "shaping", "unidentified"]
+SampleSize = Annotated[int, Field(ge=0, le=10**15)] | Literal["infinite"]
 
 
 class Sweep(Section):
@@ -263,6 +285,17 @@ class Sweep(Section):
     max_steps: PositiveInt = 2000
     search: bool = True
     batch: PositiveInt = 1024
+    pairs: list[Annotated[int, Field(ge=0, le=10**6)]] | None = Field(default=None, min_length=1)
+    penalty: float | None = Field(None, ge=0)
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        """Return this table, or raise ValueError for a cell with no data or with unlike amounts."""
+        if 0 in self.episodes and 0 in (self.pairs or [0]):
+            raise ValueError("a cell with 0 episodes needs pairs, so make one list positive")
+        if "infinite" in self.episodes and self.pairs is not None:
+            raise ValueError("infinite episodes would outweigh any pairs, so give their number")
+        return self
 
 
 class Plot(Section):

@@ -91,7 +91,8 @@ def _cells(config: SweepConfig) -> Iterator[Cell]:
     if sweep.matched and config.true_agents.keys() != config.assumed_agents.keys():
         raise InputError("sweep.matched pairs agents by name; give both kinds the same names.")
     axes = config.assumed_agents, config.worlds, config.true_agents, dict.fromkeys(sweep.episodes)
-    count = math.prod(len(axis) for axis in axes) * sweep.seeds
+    pairs = dict.fromkeys(sweep.pairs or [0])
+    count = math.prod(len(axis) for axis in axes) * sweep.seeds * len(pairs)
     if sweep.matched:
         count //= len(config.assumed_agents)
     if count > MAX_CELLS:
@@ -100,13 +101,13 @@ def _cells(config: SweepConfig) -> Iterator[Cell]:
             "split it into several, each with its own seed."
         )
     memory.require(_BYTES_PER_CELL * count, f"{count:,} cells", "Lower sweep.seeds.", host=True)
-    cells = itertools.starmap(Cell, itertools.product(*axes, range(sweep.seeds)))
+    cells = itertools.starmap(Cell, itertools.product(*axes, range(sweep.seeds), pairs))
     return (cell for cell in cells if not sweep.matched or cell.assumed_agent == cell.true_agent)
 
 
 def _cell_of(row: Row) -> Cell:
     """Return the key of the sweep's fit that gave `row`: its agents, world, size and seed."""
-    return Cell(*(row[name] for name in Cell._fields))
+    return Cell(*(row[name] for name in Cell._fields if name in row))
 
 
 def _columns(experiment: Experiment) -> list[str]:
@@ -125,7 +126,8 @@ def _columns(experiment: Experiment) -> list[str]:
         name for measure in experiment.config.sweep.measures for name in measures.COLUMNS[measure]
     )
     estimates = (f"{side}_{name}" for name in scalars for side in ("fit", "true"))
-    return list(dict.fromkeys([*KEYS, *_STATUS, *_FITS, *measured, *estimates]))
+    keys = KEYS if experiment.config.sweep.pairs is None else (*KEYS, "pairs")
+    return list(dict.fromkeys([*keys, *_STATUS, *_FITS, *measured, *estimates]))
 
 
 def _batches(experiment: Experiment, cells: list[Cell]) -> Iterator[list[Cell]]:

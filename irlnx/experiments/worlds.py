@@ -140,6 +140,10 @@ def _source(key: str, section: schema.WorldSection, data: schema.Data | None) ->
     if data is None:
         given = "estimate" if section.estimate else "observations"
         raise InputError(f"{key}.{given} is for a fit, with [data] to estimate the world from.")
+    if data.action is False:
+        raise InputError(
+            "The dynamics are learnt from actions, so they cannot be hidden. Name them."
+        )
     arguments = data.keywords() | arguments
     if section.estimate:
         arguments.pop("allow_impossible", None)  # Every step that was seen is possible there.

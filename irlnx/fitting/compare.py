@@ -149,7 +149,7 @@ def compare(
     """
     learn, populations, options = map(rereadable, (learn, populations or {}, options))
     candidates = _candidates(mdp, demos, model, agents, learn, populations, options)
-    if any(isinstance(x, Population) for x in candidates.values()):
+    if any(isinstance(x, Population) and x.unit == "subject" for x in candidates.values()):
         if by == "episode":
             raise InputError("A population is judged on whole subjects. Drop by='episode'.")
         by = "subject"

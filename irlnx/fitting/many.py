@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from irlnx.agent import Agent
-from irlnx.data import Demonstrations
+from irlnx.data import Demonstrations, Preferences
 from irlnx.errors import ConvergenceWarning, InputError
 from irlnx.estimation.batches import estimate_each
 from irlnx.likelihood.conditions import Condition
@@ -22,10 +22,12 @@ from irlnx.tables.episodes import EpisodeLabels
 from irlnx.tables.labels import spelling
 from irlnx.worlds import MDP, SampledWorld
 
+Member = Demonstrations | Preferences
+
 
 def fit_many(
     mdp: MDP | SampledWorld,
-    demos: Demonstrations | Sequence[Demonstrations] | Mapping[Any, Demonstrations],
+    demos: Member | Sequence[Member] | Mapping[Any, Member],
     model: Any,
     agent: Agent,
     *,
@@ -39,7 +41,7 @@ def fit_many(
 
     Args:
         mdp: The world.
-        demos: Decisions with subjects, or a list or mapping of `Demonstrations`.
+        demos: `Demonstrations` or `Preferences` with subjects, or a list or mapping of either.
         model: As for `fit`.
         agent: As for `fit`.
         learn: As for `fit`.
@@ -63,7 +65,7 @@ def fit_many(
 
 def _batch_specification(
     mdp: Any, demos: Any, model: Any, agent: Agent, learn: Iterable[str], options: Options
-) -> tuple[Specification, pd.Index, list[Demonstrations] | None]:
+) -> tuple[Specification, pd.Index, list[Any] | None]:
     """Check the arguments of `fit_many`, and describe the model that each member is fitted with.
 
     A member is one subject, or one of a list or mapping of data sets.
@@ -92,14 +94,17 @@ def _batch_specification(
             check_data(mdp, one)
         except InputError as error:
             raise InputError(f"Member {name!r}: {error}") from None
-    members = Demonstrations._in_common(members)
+    kind = type(members[0])
+    if any(type(one) is not kind for one in members):
+        raise InputError("Some members are demonstrations, and some preferences. Fit them apart.")
+    members = kind._in_common(members)
     if all(one.n_episodes for one in members):
         owner = np.arange(len(members)).repeat([len(one._labels()) for one in members])
         weights = None
         if any(one._weighted for one in members):
             weights = np.concatenate([_episode_weights(one) for one in members])
         labels = EpisodeLabels(pd.RangeIndex(len(owner)), names, owner, weights)
-        whole = Demonstrations._joined(members, labels)
+        whole = kind._joined(members, labels)
     else:
         # Counts cannot be joined into episodes. The longest gives the shape of them all.
         longest = max(members, key=lambda one: one._steps)
@@ -107,7 +112,7 @@ def _batch_specification(
     return Specification.of([Condition(mdp, whole, model, agent)], learn, **options), names, members
 
 
-def _episode_weights(demos: Demonstrations) -> np.ndarray:
+def _episode_weights(demos: Member) -> np.ndarray:
     """Return each episode's sampling weight, or ones if it has none."""
-    owners = demos._episodes()[1]
+    owners = demos._labels()
     return np.ones(len(owners)) if owners.weights is None else owners.weights

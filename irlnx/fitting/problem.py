@@ -14,7 +14,6 @@ from jax import Array
 from jaxtyping import Float
 
 from irlnx import compiling
-from irlnx.data import Demonstrations
 from irlnx.errors import ConvergenceError, ConvergenceWarning, InputError, check_count
 from irlnx.estimation import sampling
 from irlnx.estimation.maximum import estimate_pooled
@@ -49,7 +48,7 @@ class Problem:
 
     Args:
         mdp: The world, or a list with one for each set of evidence.
-        demos: `Demonstrations` or an `Evidence`, or a list of those. The log-likelihoods add.
+        demos: `Demonstrations`, `Preferences`, an `Evidence`, or a list. The log-likelihoods add.
         model: A reward model or a known reward, or a list with one for each set. For classes it may
             be a mapping, as for `fit_population`.
         agent: The agent; a list, as for `fit_shared`; or a mapping of classes.
@@ -61,6 +60,7 @@ class Problem:
         trials: As for `fit_population`.
         shared: As for `fit_population`.
         draws: As for `fit_population`.
+        switching: As for `fit_population`.
         **options: The other keywords of `fit`, such as `fixed` and `penalty`.
 
     >>> import irlnx
@@ -87,6 +87,7 @@ class Problem:
         trials: Source | None = None,
         shared: Iterable[str] = (),
         draws: int | None = None,
+        switching: Any = False,
         **options: Unpack[Options],
     ) -> None:
         """Check the arguments and build the likelihood, without fitting it."""
@@ -99,6 +100,7 @@ class Problem:
             trials=trials,
             shared=shared,
             draws=draws,
+            switching=switching,
         )
         learn, keywords = rereadable(learn), rereadable(keywords)
         self._study = study_of(mdp, demos, model, agent, learn, keywords)
@@ -352,5 +354,5 @@ def result_of(finding: Finding) -> FitResult:
     With several sets of evidence, the result's `mdp`, `demos` and predictions are those of the
     first that is `Demonstrations`, or failing that of the first of all.
     """
-    of_decisions = [isinstance(x, Demonstrations) for x in finding.study.evidence]
+    of_decisions = [x._is_choices for x in finding.study.evidence]
     return FitResult(finding, int(np.argmax(of_decisions)))

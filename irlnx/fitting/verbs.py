@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 import jax
+from numpy.typing import ArrayLike
 
 from irlnx.agent import Agent
-from irlnx.data import Demonstrations
+from irlnx.data import Demonstrations, Preferences
 from irlnx.errors import InputError
 from irlnx.fitting.problem import Problem
 from irlnx.likelihood.conditions import MONEY
@@ -20,7 +21,8 @@ if TYPE_CHECKING:
     import optax
 
 Worlds = MDP | SampledWorld | Sequence[MDP | SampledWorld]
-Data = Demonstrations | Evidence | Sequence[Demonstrations | Evidence]
+Observed = Demonstrations | Preferences | Evidence
+Data = Observed | Sequence[Observed]
 
 
 def fit(
@@ -53,7 +55,7 @@ def fit(
 
     Args:
         mdp: The world.
-        demos: The decisions, or an `Evidence`, or a list of those, whose log-likelihoods add.
+        demos: The decisions, `Preferences` or an `Evidence`; or a list, whose log-likelihoods add.
         model: The family of rewards; see `irlnx.rewards`. It may be a reward that is known, or a
             sum of models and known rewards.
         agent: The agent. Its parameters stay fixed, or are where those in `learn` start.
@@ -126,7 +128,7 @@ def fit(
 
 def fit_shared(
     mdps: Worlds,
-    demos: Sequence[Demonstrations | Evidence],
+    demos: Sequence[Observed],
     models: Any,
     agents: Agent | Sequence[Agent],
     *,
@@ -169,6 +171,7 @@ def fit_population(
     trials: Source | None = None,
     shared: Iterable[str] = (),
     draws: int | None = None,
+    switching: bool | str | ArrayLike = False,
     progress: bool | None = None,
     **options: Unpack[Options],
 ) -> FitResult:
@@ -203,6 +206,9 @@ def fit_population(
             to twice, while four times as many would move the log-likelihood by over 0.1. With
             three random effects that limit is 0.001 for each subject, and at least 0.1. With more
             it is 0.003 for each subject, and at least 0.5.
+        switching: Whether the class, which is then called a mode, may change from one decision to
+            the next. The data need no subjects. For chances that depend on the state in which the
+            next decision is made, pass a formula of its variables, or features [S, F].
         progress: As for `fit`.
         **options: The other keywords of `fit`. `restarts` is 10 for each class by default, and
             weights that are `positive` differ on a log scale.
@@ -220,10 +226,12 @@ def fit_population(
         trials=trials,
         shared=shared,
         draws=draws,
+        switching=switching,
         **options,
     )
-    for evidence in problem._study.evidence:
-        evidence._groups("subject")  # It raises if the subjects are not named.
+    if switching is False:
+        for evidence in problem._study.evidence:
+            evidence._groups("subject")  # It raises if the subjects are not named.
     return problem._fit(None, progress)
 
 
@@ -242,6 +250,7 @@ def posterior(
     trials: Source | None = None,
     correlated: bool = False,
     shared: Iterable[str] = (),
+    switching: bool | str | ArrayLike = False,
     draws: int = 1000,
     warmup: int = 500,
     chains: int = 4,
@@ -276,6 +285,7 @@ def posterior(
         trials: As for `fit_population`.
         correlated: As for `fit_population`. Each partial correlation's prior is uniform.
         shared: As for `fit_population`.
+        switching: As for `fit_population`. The prior of the log-odds of a switch is normal, at 3.
         draws: For each chain, after `warmup`.
         warmup: Draws that tune the sampler.
         chains: How many. They start near the maximum of the likelihood.
@@ -300,6 +310,7 @@ def posterior(
         subjects=subjects,
         trials=trials,
         shared=shared,
+        switching=switching,
         fixed=fixed,
         positive=positive,
         start=start,

@@ -14,7 +14,7 @@ from scipy import sparse
 from irlnx import aggregators, discounts, rewards, risk
 from irlnx.agent import Agent
 from irlnx.aggregators.base import _Combination, _Constant, _OfChannel
-from irlnx.data import Demonstrations
+from irlnx.data import Demonstrations, Preferences
 from irlnx.data.demonstrations import Decisions
 from irlnx.datasets import Dataset
 from irlnx.envs import Task
@@ -168,11 +168,9 @@ def _demos_fields(demos: Demonstrations) -> Fields:
         demos = Demonstrations.concatenate([demos]) if demos._cells is None else demos
         return labels | {"cells": demos._cells, "counts": demos._cell_counts}
     seen, owners = demos._episodes()
-    whose = {"episodes": owners.names, "subjects": owners.subjects, "owner": owners.owner}
-    whose["weights"] = owners.weights
     names = ("episode", "time", "state", "action", "goal", "following", "goal_variable")
     decisions = {x: getattr(seen, x) for x in names}
-    return labels | whose | {"truth": demos._truth} | decisions
+    return labels | _owner_fields(owners) | {"truth": demos._truth} | decisions
 
 
 def _demos(states: Any, actions: Any, **rest: Any) -> Demonstrations:
@@ -183,10 +181,32 @@ def _demos(states: Any, actions: Any, **rest: Any) -> Demonstrations:
     labels = _labels("state", states), _labels("action", actions)
     if "cells" in rest:
         return Demonstrations._from_cells(*labels, **rest)
-    names, subjects, owner = map(rest.pop, ("episodes", "subjects", "owner"))
-    owners = EpisodeLabels(names, subjects, owner, rest.pop("weights", None))
+    owners = _owners(rest)
     truth = rest.pop("truth", None)
     return Demonstrations._counted(*labels, Decisions(**rest), owners)._simulated_by(truth)
+
+
+def _preference_fields(prefs: Preferences) -> Fields:
+    """Return the fields under which preferences are saved."""
+    fields = {"segments": prefs.segments, "shown": prefs._shown, "answers": prefs._answers}
+    return fields | _owner_fields(prefs._labels()) | {"truth": prefs._truth}
+
+
+def _preferences(segments: Any, shown: Any, answers: Any, truth: Any, **rest: Any) -> Preferences:
+    """Rebuild preferences from their saved fields. `rest` has the comparisons' labels."""
+    return Preferences(segments, shown, answers, _owners(rest))._simulated_by(truth)
+
+
+def _owner_fields(owners: EpisodeLabels) -> Fields:
+    """Return the fields under which the labels, subjects and weights of episodes are saved."""
+    whose = {"episodes": owners.names, "subjects": owners.subjects, "owner": owners.owner}
+    return whose | {"weights": owners.weights}
+
+
+def _owners(fields: Fields) -> EpisodeLabels:
+    """Take the fields that `_owner_fields` gave out of `fields`, and rebuild the labels."""
+    names, subjects, owner = map(fields.pop, ("episodes", "subjects", "owner"))
+    return EpisodeLabels(names, subjects, owner, fields.pop("weights", None))
 
 
 def _feature_fields(model: OfFeatures) -> Fields:
@@ -371,6 +391,7 @@ CODECS = {
     ),
     "LinearByAction": Codec(LinearByAction, _by_action_fields, _by_action),
     "Demonstrations": Codec(Demonstrations, _demos_fields, _demos),
+    "Preferences": Codec(Preferences, _preference_fields, _preferences),
     "EstimatedWorld": _by_names(EstimatedWorld, "mdp", "demos", "unseen"),
     "TransitionReward": _by_names(TransitionReward, "values", "expected", "_full"),
     "Linear": Codec(rewards.Linear, _linear_fields, functools.partial(_linear, rewards.Linear)),
@@ -401,7 +422,7 @@ CODECS = {
     "Tabular": _by_names(rewards.Tabular, "per", "_mdp"),
     "Specification": Codec(Specification, _specification_fields, _specification),
     "Finding": Codec(Estimate, lambda x: dict(zip(_ESTIMATE, x, strict=True)), _estimate),
-    "Result": _by_names(FitResult, "_finding", "_set"),
+    "Result": _by_names(FitResult, "_finding", "_set", "_class"),
     "PooledMaximum": _by_names(PooledMaximum, "study", "estimate"),
     "PopulationMaximum": _by_names(PopulationMaximum, "study", "found"),
     "FitBatch": _by_names(
@@ -409,7 +430,15 @@ CODECS = {
     ),
     "Design": _by_names(Design, "matrix", "terms", "variables"),
     "Variation": _by_names(
-        Population, "classes", "by_class", "designs", "varying", "correlated", "draws", "fixed"
+        Population,
+        "classes",
+        "by_class",
+        "designs",
+        "varying",
+        "correlated",
+        "draws",
+        "fixed",
+        "switching",
     ),
     "Posteriors": _by_names(Posteriors, "log_likelihood", "first", "second"),
     "PopulationFinding": _by_names(Found, "estimate", "posteriors", "draws", "error"),

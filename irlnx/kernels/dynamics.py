@@ -75,6 +75,10 @@ class Dynamics(Node):
         allowed = available.T | (terminal & is_first)
         return cls(np.ascontiguousarray(allowed) if xp is np else allowed, terminal, expectation)
 
+    def in_states(self, states: AnyArray) -> "Dynamics":
+        """Return only some states of a world in which nothing follows a decision."""
+        return Dynamics(self.allowed[:, states], self.terminal[states], self.expectation)
+
     def offering(self, available: AnyArray) -> "Dynamics":
         """Return the world with only these of its actions [S, A]. A state with none is terminal."""
         world = Dynamics.of(available, self.expectation)

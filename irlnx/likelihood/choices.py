@@ -10,7 +10,6 @@ from jax import Array
 from jaxtyping import Float, Integer
 
 from irlnx.aggregators import Sum
-from irlnx.data import Demonstrations
 from irlnx.discounts import Exponential
 from irlnx.kernels.actions import stack
 from irlnx.kernels.backups import finite
@@ -20,7 +19,6 @@ from irlnx.parameters import Range
 from irlnx.planning.likelihood import total_log_probability
 from irlnx.planning.running import sized
 from irlnx.planning.solvers.base import QAtTime, Solver
-from irlnx.planning.solvers.sampled import AtObservations
 from irlnx.pytree import AnyArray, static
 
 _FILLS_A_CORE = 2048
@@ -35,6 +33,8 @@ _EXTREME = 1e15
 
 class ChoiceTerm(Term):
     """The part of a likelihood that scores one agent's observed choices in one world.
+
+    They are of actions in states or, with a solver for a rater, of segments in comparisons.
 
     Attributes:
         solver: What finds the agent's Q.
@@ -80,10 +80,10 @@ class ChoiceTerm(Term):
     def may_diverge(self) -> bool:
         return self.solver.iterates and bool(np.any(self.agent.params.get("gamma", 0) == 1))
 
-    def indices(self, evidence: Demonstrations) -> np.ndarray:
+    def indices(self, evidence: Any) -> np.ndarray:
         return np.ravel_multi_index(self.solver.indices(evidence), self.shape)
 
-    def counts(self, evidence: Demonstrations) -> Float[np.ndarray, " outcomes"]:
+    def counts(self, evidence: Any) -> Float[np.ndarray, " outcomes"]:
         return self.flat(self.solver.counts(evidence))
 
     def flat(self, counts: Float[np.ndarray, "*T A S"]) -> Float[np.ndarray, " outcomes"]:
@@ -155,20 +155,24 @@ class ChoiceTerm(Term):
 
     @property
     def narrows(self) -> bool:
-        return self.separable or self.regression is not None
+        return self.solver.narrows
+
+    @property
+    def suits_minibatches(self) -> bool:
+        return self.narrows and self.solver.suits_minibatches
+
+    def depends_on(self, world: Any) -> bool:
+        return super().depends_on(world) and not self.separable
 
     def in_columns(self, columns: Integer[AnyArray, " K"]) -> Self:
         """Return the term that scores choices in only K states, so that it costs less.
 
-        In a sampled world they are K of the distinct observations at which choices were made.
+        In a sampled world they are K of the distinct observations at which choices were made, and
+        for preferences they are K choices among segments.
         """
-        whole: Any = self.solver
-        if self.separable:
-            solver, states = whole.in_states(columns), columns
-        else:
-            solver, states = whole.minibatch(columns)
-        shape = (self.shape[0], len(columns))
-        return self._with(solver=solver, reward=self.reward.in_states(states), shape=shape)
+        solver, states = self.solver.narrowed(columns)
+        reward = self.reward if states is None else self.reward.in_states(states)
+        return self._with(solver=solver, reward=reward, shape=(self.shape[0], len(columns)))
 
     def agent_ranges(self, margin: float) -> dict[str, Range]:
         return self.solver.ranges(self.agent, margin)
@@ -202,8 +206,7 @@ class ChoiceTerm(Term):
 
     @property
     def regression(self) -> Any:
-        return self.solver.regression if isinstance(self.solver, AtObservations) else None
+        return self.solver.regression
 
     def with_regression(self, regression: Any) -> Self:
-        solver: Any = self.solver
-        return self._with(solver=solver.with_regression(regression))
+        return self._with(solver=self.solver.with_regression(regression))

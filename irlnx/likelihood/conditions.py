@@ -25,7 +25,7 @@ class Condition(NamedTuple):
 
     Attributes:
         world: The world.
-        evidence: `Demonstrations`, or a user's `Evidence`.
+        evidence: `Demonstrations`, `Preferences`, or a user's `Evidence`.
         model: The reward model.
         agent: The agent.
         suffix: What follows the names of the agent's parameters in the fit, such as `"[0]"`, if
@@ -144,10 +144,10 @@ class Condition(NamedTuple):
 
         Each scale is divided by the agent's beta, so that a step of that size changes the choices.
         """
-        if isinstance(self.evidence, Evidence):
+        if self.evidence._visits is None:
             unknowns = self.model.unknowns(self.world)
         else:
-            unknowns = self.model._unknowns_given(self.world, self.evidence)
+            unknowns = self.model._unknowns_given(self.world, self.evidence._visits)
         beta = self.agent.beta  # Choices depend on beta times the reward.
         return {k: x._replace(scale=x.scale and x.scale / beta) for k, x in unknowns.items()}
 

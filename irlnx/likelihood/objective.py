@@ -152,8 +152,7 @@ class Pooled(Objective):
 
     def minibatch(self, outcomes: Integer[Array, " n"], weight: Array) -> Self:
         term = self.terms[0]
-        # A table's cost does not grow with the data, so only a sampled world's is worth cutting.
-        if len(self.terms) > 1 or term.separable or not term.narrows:
+        if len(self.terms) > 1 or not term.suits_minibatches:
             return super().minibatch(outcomes, weight)
         action, column = jnp.divmod(outcomes, term.shape[-1])
         counts = weight * jax.nn.one_hot(action, term.shape[0], dtype=self.counts.dtype, axis=0)

@@ -13,29 +13,25 @@ import numpy as np
 import pandas as pd
 
 from irlnx import compiling
-from irlnx.attributes import Constant
 from irlnx.errors import InputError, check_choice
+from irlnx.likelihood.building import term_of
 from irlnx.likelihood.choices import ChoiceTerm
 from irlnx.likelihood.conditions import MONEY, Condition, positive_by_default
 from irlnx.likelihood.evidence import Evidence, RowTerm
 from irlnx.likelihood.links import Link
-from irlnx.likelihood.moves import ChoiceAndMoveTerm
 from irlnx.likelihood.objective import Pooled
 from irlnx.likelihood.options import Options, Settings, as_names, by_name
 from irlnx.likelihood.parameters import Layout, ParameterSpace, entry_names, flattened, started_at
 from irlnx.likelihood.penalties import OwnPenalty, RidgePenalty, check_penalty, own_penalty
-from irlnx.likelihood.reward_functions import ByName, PaidIn, RewardFunction, Weighted
 from irlnx.likelihood.study import People, Study
-from irlnx.likelihood.terms import LARGEST_BATCH, Term
+from irlnx.likelihood.terms import Term
 from irlnx.likelihood.units import Clusters, Units, is_weighted, needs_clusters, relative_weights
 from irlnx.parameters import Range
-from irlnx.planning.arguments import as_believed
-from irlnx.planning.running import members_that_fit
+from irlnx.planning.arguments import is_by_transition
 from irlnx.planning.select import select_solver
 from irlnx.planning.solvers.base import Solver
 from irlnx.pytree import cast
-from irlnx.rewards import Linear, Tabular, Unknown
-from irlnx.worlds import beliefs
+from irlnx.rewards import Unknown
 
 _NETWORK_TOLERANCE = 1e-4
 """The default with hidden layers, whose loss creeps down long after the reward has settled."""
@@ -242,64 +238,27 @@ class Specification(Study):
 
     def solver(self, condition: Condition, world: Any = None) -> Solver:
         """Return the solver for a condition's decisions, in its own world or in one like it."""
-        world = condition.decided_in if world is None else world
-        dtype = self.settings.dtype
-        demos = condition.evidence
-        return select_solver(world, condition.agent, dtype, demos=demos, learn=self.learn)
+        return select_solver(
+            condition.decided_in if world is None else world,
+            condition.agent,
+            self.settings.dtype,
+            demos=condition.evidence,
+            learn=self.learn,
+            by_transition=self._pays_by_transition(condition),
+        )
+
+    def _pays_by_transition(self, condition: Condition) -> bool:
+        """Tell whether a condition has preferences, and a reward that depends on the next state."""
+        if condition.evidence._is_choices:
+            return False
+        start = {name: x.start for name, x in self.unknowns.items()}
+        return is_by_transition(jax.eval_shape(condition.model.bind(condition.world), start))
 
     @functools.cached_property
     def terms(self) -> tuple[Term, ...]:
         """For each set of evidence, the `Term` that gives its log-probabilities from the vector."""
         with self.settings.precision():
-            return tuple(map(self._term, self.conditions))
-
-    def _term(self, condition: Condition) -> Term:
-        """Build the `Term` that gives one condition's log-probabilities from the vector.
-
-        It is a `ChoiceTerm` for demonstrations, and a `RowTerm` for a user's `Evidence`. In a world
-        with unknowns, the term for demonstrations scores their moves too.
-        """
-        _, evidence, model, agent, _ = condition
-        world = condition.decided_in
-        positions = self.layout.positions
-        start = {k: x.start for k, x in self.unknowns.items()}
-        condition.check_reward(start)
-        learnt = tuple(
-            (name, int(positions[key].min()), positions[key].shape)
-            for key, name in self.learnt(condition).items()
-        )
-        model = model._bound_for(condition.world, world)
-        unlabelled = model._unlabelled() if type(model) is Tabular else model
-        reward: RewardFunction = ByName(unlabelled, self.layout)
-        if isinstance(evidence, Evidence):
-            rows = evidence._with(_episode_labels=None)
-            count = evidence.n_decisions
-            return RowTerm(reward, agent, learnt, (1, count), rows, Constant(world), self.layout)
-        of_world = tuple(
-            (name, int(positions[name].min()), positions[name].shape)
-            for name in self.of_world
-            if name in world._parameters
-        )
-        # How soon episodes end must not be judged from probabilities that are going to change.
-        solver = self.solver(condition, beliefs.unsettled(world) if of_world else world)
-        if world._planned_in is not world:
-            as_believed(world, model(start))  # It refuses a reward that the belief cannot average.
-            reward = reward if of_world else PaidIn(reward, world._planned_in)
-        if type(model) is Linear and model._mdp is None:
-            padded = solver if world._parameters else solver.padded()
-            features = model.features
-            if added := padded.world.n_states - solver.world.n_states:
-                features = np.pad(features, ((0, added), (0, 0), (0, 0)))
-            solver = padded
-            reward = Weighted(features, tuple(int(positions[name]) for name in model.names))
-        times = () if solver.times is None else (solver.times,)
-        shape = (*times, *solver.allowed.shape[-2:])
-        most = members_that_fit(world, solver, agent, self.settings.dtype.itemsize, 0, True)
-        term = ChoiceTerm(reward, agent, learnt, shape, solver, min(most, LARGEST_BATCH))
-        if not world._parameters:
-            return term
-        select = functools.partial(self.solver, condition)
-        return ChoiceAndMoveTerm.of(term, world, evidence, select, of_world)
+            return tuple(term_of(self, condition) for condition in self.conditions)
 
     @functools.cached_property
     def terms_by_subject(self) -> tuple[Term, ...]:
@@ -398,9 +357,11 @@ class Specification(Study):
     def allows_for_dynamics(self) -> bool:
         """Whether standard errors include the noise in estimated transition probabilities.
 
-        They do if some world was estimated, unless the caller passed `dynamics="known"`.
+        They do if some term depends on an estimated world, unless `dynamics="known"` was passed.
         """
-        return self.dynamics != "known" and any(x.world._is_estimated for x in self.conditions)
+        pairs = zip(self.conditions, self.terms, strict=True)
+        is_noisy = (x.world._is_estimated and term.depends_on(x.world) for x, term in pairs)
+        return self.dynamics != "known" and any(is_noisy)
 
     @functools.cached_property
     def has_free_reward(self) -> bool:

@@ -64,6 +64,7 @@ class Study:
         links: The range of each reported number.
         fixed: The values that the study itself holds fixed, beside those that its classes hold.
         constants: The parameters of agents that were given in `fixed=`, by name.
+        switching: As for a `Population`. It is None unless the classes are modes that switch.
     """
 
     classes: Mapping[str, Specification]
@@ -79,6 +80,7 @@ class Study:
     links: Link
     fixed: Mapping[str, Any]
     constants: dict[str, Any]
+    switching: Any = None
 
     def report(self, params: Any) -> Any:
         """Convert the vector that is fitted into the numbers that a result's table reports.

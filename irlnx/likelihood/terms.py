@@ -20,6 +20,9 @@ from irlnx.pytree import AnyArray, Node, member, static
 LARGEST_BATCH = 4096
 """The most likelihoods that one device evaluates at once."""
 
+Slots = tuple[tuple[str, int, tuple[int, ...]], ...]
+"""For each of some parameters: its name, the position of its first entry in a vector, its shape."""
+
 
 class Hints(NamedTuple):
     """What an optimiser should know of a likelihood. The defaults suit a small, smooth one.
@@ -73,14 +76,13 @@ class Term(Node):
     Attributes:
         reward: The reward, as a function of the vector of parameters.
         agent: The agent, with the values of its parameters that are not learnt.
-        learnt: For each parameter of the agent that is learnt, its name, the position of its first
-            entry in the vector, and its shape.
+        learnt: Where the vector has each parameter of the agent that is learnt.
         shape: The shape of the array of outcomes.
     """
 
     reward: RewardFunction
     agent: Agent
-    learnt: tuple[tuple[str, int, tuple[int, ...]], ...] = static()
+    learnt: Slots = static()
     shape: tuple[int, ...] = static()
 
     @property
@@ -128,6 +130,11 @@ class Term(Node):
         """Whether `in_columns` can limit the term to some of its states, and so save work."""
         return self.separable
 
+    @property
+    def suits_minibatches(self) -> bool:
+        """Whether the cost grows with the observations, so that `in_columns` speeds up a step."""
+        return False
+
     def in_columns(self, columns: Integer[AnyArray, " K"]) -> Self:
         """Return the term limited to K states (or rows of evidence), with outcomes [A, K]."""
         raise NotImplementedError
@@ -166,6 +173,13 @@ class Term(Node):
         A term that uses no regression is returned as it is.
         """
         return self
+
+    def depends_on(self, world: Any) -> bool:
+        """Tell whether the term may change with the estimated dynamics of its `world`.
+
+        It does not if, for example, its choices are made in a world of one step.
+        """
+        return world._is_tabular or self.regression is not None
 
     def agent_ranges(self, margin: float) -> dict[str, Range]:
         """Return the ranges of the agent's parameters, `margin` inside where values diverge."""

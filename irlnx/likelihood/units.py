@@ -159,7 +159,7 @@ class Units(NamedTuple):
             if one.n_episodes is not None:
                 rows.append(groups[one._episode_of])
                 columns.append(places[i].start + self.terms[i].indices(one))
-                weights.append(scales[i] * one._weights() if weighted else np.ones(len(rows[-1])))
+                weights.append(scales[i] * one._weights() if weighted else one._shares)
         row, column = np.concatenate(rows), np.concatenate(columns)
         shape = (int(row.max()) + 1, places[-1].stop)
         return sparse.csr_array((np.concatenate(weights), (row, column)), shape)

@@ -116,6 +116,11 @@ class Product:
                 "Decisions with goals, or between grid points, cannot be lifted to a product. Make "
                 "the memory one of the variables of MDP.from_function."
             )
+        if demos._has_hidden:
+            raise InputError(
+                "A machine's memory may depend on the actions, and some of these are hidden. Make "
+                "the memory one of the variables of MDP.from_function."
+            )
         seen, owners = demos._episodes()
         first = np.r_[True, np.diff(seen.episode) != 0]
 

@@ -36,6 +36,12 @@ def expected_reward(reward: Any) -> AnyArray:
     return reward.expected if isinstance(reward, TransitionReward) else reward
 
 
+def is_by_transition(reward: Any) -> bool:
+    """Tell whether a reward, or one of its channels, depends on the next state."""
+    channels = reward.values() if isinstance(reward, Mapping) else [reward]
+    return any(isinstance(x, TransitionReward) for x in channels)
+
+
 def own_axes(reward: Reward) -> Any:
     """Return a pytree like `reward`, with each array replaced by its number of non-batch axes.
 

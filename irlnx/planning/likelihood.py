@@ -9,13 +9,14 @@ from jax import Array
 from jaxtyping import Float
 
 from irlnx.agent import Agent
-from irlnx.data import Demonstrations, trips
+from irlnx.data import Demonstrations, Preferences, trips
 from irlnx.errors import InputError
 from irlnx.kernels.actions import Table, each, highest, map_actions, mean, split_like
 from irlnx.kernels.operators.storage import widen
 from irlnx.kernels.status import Status
 from irlnx.planning import between
 from irlnx.planning.arguments import Reward, as_reward, check_world, dtype_of
+from irlnx.planning.hidden import HiddenSteps, total_over_paths
 from irlnx.planning.running import prepare, run
 from irlnx.planning.solvers.base import QAtTime, Solver
 from irlnx.pytree import each_channel, is_traced
@@ -23,7 +24,7 @@ from irlnx.worlds import MDP, SampledWorld
 
 
 def log_likelihood(
-    mdp: MDP | SampledWorld, reward: Any, agent: Agent, demos: Demonstrations
+    mdp: MDP | SampledWorld, reward: Any, agent: Agent, demos: Demonstrations | Preferences
 ) -> Array:
     """Return the sum of log pi(a | s) over the decisions, for each member of the batch.
 
@@ -31,7 +32,8 @@ def log_likelihood(
 
     A decision between the points of a `Grid` gets one backup from where it was, with the reward
     interpolated. The log-probabilities of transitions are not included, though a fit in a world
-    with unknowns adds them.
+    with unknowns adds them. A hidden action adds the log of sum_a pi(a | s) P(s' | s, a). For
+    `Preferences` it is the sum of the log-probabilities of the answers, with the agent as rater.
 
     It works under `jit`, `vmap`, `grad`, `jvp` and `hessian`, in the reward and in the agent's
     parameters. A solve that fails raises `ConvergenceError`; under `jit` or `vmap` it gives NaN.
@@ -58,18 +60,22 @@ def log_likelihood(
     solver, reward = prepare(mdp, reward, agent, 0, demos=demos)
     if demos._has_goals:
         trips.check_no_final_payment(mdp, reward)
+    if isinstance(demos, Demonstrations) and demos._has_hidden:
+        steps = HiddenSteps.of(mdp, solver, demos, dtype_of(reward))
+        return run(total_over_paths, mdp, solver, steps, reward, agent)
     counts = solver.placed_counts(demos, dtype_of(reward))
     return run(total_log_probability, mdp, solver, counts, reward, agent)
 
 
 def world_of_decisions(mdp: Any, evidence: Any) -> Any:
     """Return `mdp`, with any states between its grid's points at which `evidence` has decisions."""
-    if not isinstance(evidence, Demonstrations) or evidence._states is evidence._states.on_grid:
+    visits = None if evidence is None else evidence._visits
+    if visits is None or visits._states is visits._states.on_grid:
         return mdp
-    return mdp._including(evidence._states)
+    return mdp._including(visits._states)
 
 
-def at_decisions(mdp: Any, reward: Any, demos: Demonstrations) -> tuple[Any, Any]:
+def at_decisions(mdp: Any, reward: Any, demos: Any) -> tuple[Any, Any]:
     """Return the world with any of the decisions' states that are between its grid's points.
 
     The reward is returned with it, and is interpolated linearly in those states.
@@ -80,10 +86,10 @@ def at_decisions(mdp: Any, reward: Any, demos: Demonstrations) -> tuple[Any, Any
     return wider, each_channel(lambda x: between.interpolated(x, weights), as_reward(mdp, reward))
 
 
-def check_data(mdp: Any, demos: Demonstrations) -> None:
-    """Raise InputError unless `mdp` is a world and `demos` are demonstrations in it."""
+def check_data(mdp: Any, demos: Any) -> None:
+    """Raise InputError unless `mdp` is a world, and `demos` demonstrations or preferences in it."""
     check_world(mdp)
-    if not isinstance(demos, Demonstrations):
+    if not isinstance(demos, Demonstrations | Preferences):
         raise InputError(
             f"Expected Demonstrations, not {type(demos).__name__}. For a table use "
             "Demonstrations.from_table(table, mdp); for a policy, "

@@ -23,6 +23,7 @@ from irlnx.planning.arguments import (
     as_sampled_reward,
     dtype_of,
     expected_reward,
+    is_by_transition,
     own_axes,
 )
 from irlnx.planning.batching import Batch, in_chunks
@@ -67,6 +68,7 @@ def prepare(
         reward = as_batch(world, reward)
         table = as_expected_reward(world, reward)
         reward = reward._with(expected=table) if isinstance(reward, TransitionReward) else table
+    options["by_transition"] = is_by_transition(reward)
     solver = select_solver(world, agent, dtype_of(reward), **options)
     solver = within_memory(world, solver, reward, agent, tables)
     if world._is_tabular:

@@ -7,7 +7,7 @@ import numpy as np
 
 from irlnx.agent import Agent
 from irlnx.aggregators import Aggregator, Max, Min, Sum
-from irlnx.data import Demonstrations, trips
+from irlnx.data import Demonstrations, Preferences, trips
 from irlnx.discounts import Discount, Exponential, Hyperbolic, Vector
 from irlnx.errors import InputError, check_count
 from irlnx.kernels import backups
@@ -26,6 +26,7 @@ from irlnx.planning.solvers.backward import (
 from irlnx.planning.solvers.base import Solver
 from irlnx.planning.solvers.discounted import as_discounting
 from irlnx.planning.solvers.one_step import Ended, OneStep
+from irlnx.planning.solvers.rating import ByRegret, ByReturn
 from irlnx.planning.solvers.routes import RecursiveLogit
 from irlnx.planning.solvers.sampled import DiscountedAtObservations, StatisticAtObservations
 from irlnx.planning.solvers.situated import AtSituations
@@ -67,8 +68,9 @@ def select_solver(
     *,
     steps: int | None = None,
     past: Any = None,
-    demos: Demonstrations | None = None,
+    demos: Any = None,
     learn: tuple[str, ...] = (),
+    by_transition: bool = False,
 ) -> Solver:
     """Return the solver for this agent in this world, or raise InputError if there is none.
 
@@ -78,9 +80,18 @@ def select_solver(
         dtype: The precision of the solve.
         steps: How many times are wanted of a resolute agent in a world that need not end.
         past: The rewards so far, for an agent that remembers them.
-        demos: Decisions at which Q is wanted, in place of `steps` and `past`.
+        demos: Decisions at which Q is wanted, in place of `steps` and `past`. For `Preferences`, Q
+            is the score that the agent gives to each segment.
         learn: Parameters that will be changed, so that nothing may rest on their present values.
+        by_transition: Whether the reward may depend on the next state.
     """
+    if isinstance(demos, Preferences):
+        return _for_rater(mdp, agent, dtype, demos, learn, by_transition)
+    if demos is not None and demos._has_hidden and remembers(agent):
+        raise InputError(
+            "This agent acts on its past rewards, and hidden actions leave those unknown. Make it "
+            "naive or sophisticated."
+        )
     if past is not None and not remembers(agent):
         raise InputError(
             "past= is for resolute agents with an aggregator; others do not look back."
@@ -98,6 +109,26 @@ def select_solver(
     if is_traced((demos, mdp.available)):
         return solver
     return AtSituations.of(solver, demos, mdp.available[None], by_goal=False)
+
+
+def _for_rater(
+    mdp: Any,
+    agent: Agent,
+    dtype: Any,
+    prefs: Preferences,
+    learn: tuple[str, ...],
+    by_transition: bool,
+) -> Solver:
+    """Return the solver for the score of each segment that was shown in `prefs`."""
+    if agent.rating == "regret":
+        planner = select_solver(mdp, agent, dtype, demos=prefs.segments, learn=learn)
+        return ByRegret.of(planner, prefs)
+    if mdp._is_dated:
+        raise InputError(
+            "A segment's rewards come one step apart, and dated payments have delays of their own. "
+            "Read choices between those with irlnx.read_choices."
+        )
+    return ByReturn.of(mdp, prefs, by_transition)
 
 
 def _for_trips(

@@ -14,13 +14,14 @@ from irlnx import compiling, memory, sharding
 from irlnx.agent import Agent
 from irlnx.data import Demonstrations, trips
 from irlnx.errors import InputError, check_count
-from irlnx.planning import solution
+from irlnx.planning import rating, solution
 from irlnx.planning.arguments import (
     Reward,
     as_expected_reward,
     as_key,
     as_policy,
     check_tabular,
+    check_world,
     episode_length,
 )
 from irlnx.planning.running import prepare
@@ -76,8 +77,12 @@ def simulate(
     policy: Any = None,
     believed: Any = None,
     goals: Any = None,
-) -> Demonstrations:
+    pairs: Any = None,
+    segments: Demonstrations | None = None,
+) -> Any:
     """Draw episodes of the agent's Boltzmann policy, or of any other, from `mdp.initial`.
+
+    The result is `Demonstrations`. With `pairs` it is `Preferences`, and the agent is the rater.
 
     Args:
         key: A JAX random key, or a seed.
@@ -92,6 +97,10 @@ def simulate(
         believed: The world in which the agent plans, as `MDP.with_belief` takes it.
         goals: A list of states, or a dict such as `{"node": [3, 7]}`. The episodes are shared
             evenly among these goals, and each starts where its goal can be reached.
+        pairs: How many pairs of segments to draw at random, and rate; or a table of them, with the
+            columns `first` and `second`, and perhaps `subject`.
+        segments: The segments to compare. By default they are `episodes` episodes of `policy`, or
+            of random play. In a sampled world they are by default its demonstrations.
 
     >>> from irlnx import discounts, envs
     >>> gym = envs.gym()
@@ -103,23 +112,54 @@ def simulate(
         raise InputError(
             "simulate gives episodes of unequal length. Under jit or vmap use irlnx.rollout."
         )
-    if policy is not None and (reward is not None or agent is not None or greedy):
-        raise InputError("policy= is played as it is, so drop the reward, the agent and greedy=.")
     if believed is not None:
         check_tabular(mdp, "simulate")
         mdp = mdp.with_belief(believed)
+    if pairs is not None:
+        keys = jax.random.split(as_key(key), 3)
+        if segments is None:
+            segments = random_segments(keys[0], mdp, policy, episodes, steps, goals)
+        asked = rating.questions(keys[1], segments, pairs)
+        prefs = rating.answered(keys[2], mdp, reward, agent, asked, greedy)
+        return prefs._simulated_by(None if greedy else _truth(mdp, reward, agent))
+    if segments is not None:
+        raise InputError("segments= does nothing without pairs=. Add that, or drop it.")
+    if policy is not None and (reward is not None or agent is not None or greedy):
+        raise InputError("policy= is played as it is, so drop the reward, the agent and greedy=.")
     player = _Player(reward, agent, greedy, policy)
     if goals is None:
         demos = _demonstrations(mdp, _padded(key, mdp, player, episodes, steps, _records(mdp)))
     else:
         demos = _trips(as_key(key), mdp, player, check_count("episodes", episodes), steps, goals)
-    if policy is not None:
+    if policy is not None or greedy:
         return demos
-    truth = {
+    return demos._simulated_by(_truth(mdp, reward, agent))
+
+
+def _truth(mdp: Any, reward: Any, agent: Agent) -> dict[str, Any] | None:
+    """Return what a summary shows beside the estimates from simulated data, in a tabular world."""
+    if not mdp._is_tabular:
+        return None
+    return {
         "reward": each_channel(lambda x: np.array(as_expected_reward(mdp, x)), reward),
         "params": agent.params,
+        "kind": type(agent.discount).__name__,
     }
-    return demos._simulated_by(None if greedy else truth | {"kind": type(agent.discount).__name__})
+
+
+def random_segments(
+    key: Array, mdp: Any, policy: Any, episodes: int, steps: int | None, goals: Any
+) -> Demonstrations:
+    """Draw segments for a rater to compare, by `policy` or at random, with where each one led."""
+    check_world(mdp)
+    if not mdp._is_tabular:
+        return mdp.demos
+    if policy is None:
+        policy = mdp.available / np.maximum(mdp.available.sum(1, keepdims=True), 1)
+    player = _Player(None, None, False, policy)
+    if goals is not None:
+        return _trips(key, mdp, player, check_count("episodes", episodes), steps, goals)
+    return _demonstrations(mdp, _padded(key, mdp, player, episodes, steps, records=True))
 
 
 class _Player(NamedTuple):
@@ -148,8 +188,8 @@ def _demonstrations(mdp: MDP, drawn: tuple[Rollout, Any], **goal: Any) -> Demons
     following = None
     if after is not None:
         is_last = live & ~np.pad(live[:, 1:], ((0, 0), (0, 1)))
-        states: Any = mdp._states
-        following = np.where(is_last & (after < len(states.keys)), after, -1)[live]
+        is_known = after < len(getattr(mdp._states, "keys", mdp._states))
+        following = np.where(is_last & is_known, after, -1)[live]
         following = following if (following >= 0).any() else None
     episode, state, action = np.nonzero(live)[0], episodes.state[live], episodes.action[live]
     return Demonstrations._checked(

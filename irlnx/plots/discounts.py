@@ -97,7 +97,7 @@ def delays_of(mdp: MDP, demos: Demonstrations, discount: Discount) -> np.ndarray
         return np.arange(
             min(mdp.horizon or mdp.depth or max(getattr(demos, "_steps", 0), 10), 1000) + 1
         )
-    seen = demos.counts().any(1) if isinstance(demos, Demonstrations) else slice(None)
+    seen = demos._visited if isinstance(demos, Demonstrations) else slice(None)
     longest = mdp.delays[seen].max() or 1
     if isinstance(getattr(discount, "base", discount), Vector):
         return np.arange(longest + 1)

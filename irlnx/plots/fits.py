@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from irlnx.data import Demonstrations
 from irlnx.errors import InputError
 from irlnx.estimation.fitted import critical
-from irlnx.planning import policy
+from irlnx.planning import policy, rating
 from irlnx.planning.arguments import as_table
 from irlnx.planning.likelihood import check_data, world_of_decisions
 from irlnx.planning.select import remembers
@@ -182,9 +182,7 @@ def profile(
     return ax
 
 
-def choices(
-    result: FitResult, demos: Demonstrations | None = None, *, ax: Axes | None = None
-) -> Axes:
+def choices(result: FitResult, demos: Any = None, *, ax: Axes | None = None) -> Axes:
     """Plot each action's observed share in each state against the fit's prediction of that share.
 
     If there are too many pairs of state and action to draw, or most were met only a few times,
@@ -192,27 +190,25 @@ def choices(
 
     Args:
         result: A fit.
-        demos: The decisions; by default those that were fitted.
+        demos: The decisions, or preferences; by default those that were fitted.
         ax: The axes to draw on; by default new ones.
     """
     check_result(result, FitResult)
     demos = result.demos if demos is None else demos
     check_data(result.mdp, demos)
-    if any(map(remembers, result.agents.values())):
+    is_counted = demos._is_choices and not demos._has_hidden
+    if is_counted and any(map(remembers, result.agents.values())):
         raise InputError(
             "This agent's choices depend on its past, so they cannot be drawn by state."
         )
     ax = canvas(ax, xlabel="predicted share", ylabel="observed share", title="Choices")
-    expected = _expected_counts(result, demos)
-    visits = demos.counts().sum(1, keepdims=True) * world_of_decisions(result.mdp, demos).available
-    seen = visits > 0
-    dots = pd.DataFrame(
-        {"expected": expected[seen], "made": demos.counts()[seen], "n": visits[seen]}
-    )
+    dots = _by_action(result, demos) if is_counted else _by_answer(result, demos)
     label = "an action in a state, sized by visits"
-    if len(dots) > _MOST_DOTS or dots["n"].median() < _FEW_VISITS:
+    if len(dots) > _MOST_DOTS or dots["n"].median() < _FEW_VISITS or not is_counted:
         dots = dots.groupby((dots["expected"] / dots["n"] * 20).round()).sum()
         label = "actions with similar predictions, sized by visits"
+        if not demos._is_choices:
+            label = "segments with similar predictions, sized by number"
     ax.axline((0, 0), slope=1, color="0.6", linestyle="--", linewidth=1)
     shares = dots["expected"] / dots["n"], dots["made"] / dots["n"]
     sizes = 10 + 60 * dots["n"] / dots["n"].max()
@@ -220,6 +216,29 @@ def choices(
     ax.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))
     ax.legend(loc="lower right", fontsize="small")
     return ax
+
+
+def _by_action(result: FitResult, demos: Demonstrations) -> pd.DataFrame:
+    """Return how often each action was `made` and `expected` in each state, of `n` visits."""
+    expected = _expected_counts(result, demos)
+    visits = demos.counts().sum(1, keepdims=True) * world_of_decisions(result.mdp, demos).available
+    seen = visits > 0
+    return pd.DataFrame(
+        {"expected": expected[seen], "made": demos.counts()[seen], "n": visits[seen]}
+    )
+
+
+def _by_answer(result: FitResult, observed: Any) -> pd.DataFrame:
+    """Return how far each segment was chosen, as `made`, and `expected` to be, in each choice."""
+    if observed._is_choices:
+        raise InputError(
+            "Hidden actions have no observed shares. result.predict() has the posterior of each."
+        )
+    stages = observed._stages
+    chances = result._means_at(rating.by_stage, observed)["probability"]
+    size = np.broadcast_to(stages.shares.sum(1, keepdims=True), chances.shape)
+    columns = {"expected": size * chances, "made": stages.shares, "n": size}
+    return pd.DataFrame({name: x[stages.options >= 0] for name, x in columns.items()})
 
 
 def _expected_counts(result: FitResult, demos: Demonstrations) -> np.ndarray:

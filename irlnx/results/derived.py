@@ -66,7 +66,8 @@ class Derived(NamedTuple):
 
     Attributes:
         finding: The estimate and its uncertainty.
-        quantities: How the quantity is computed in each class, by the class's name.
+        quantities: How the quantity is computed in each class, by the class's name. If only one of
+            several is given, the mean is over its members alone.
         by_episode: Whether it is about the episodes in the data, so that it reads the multiples.
         finished: What is made of its mean over the population, such as a ratio of two entries.
     """
@@ -147,6 +148,12 @@ class Derived(NamedTuple):
         labels = {id(spec): label for label, spec in study.classes.items()}
         with study.settings.precision():
             for people in study.people(vectors, most, self.by_episode):
+                if labels[id(people.spec)] not in self.quantities:
+                    continue
+                if len(self.quantities) < len(labels):
+                    people = people._replace(
+                        weights=people.weights / people.weights.sum(1)[:, None]
+                    )
                 if pooled:
                     people = people._replace(
                         params=people.params.reshape(1, -1, people.params.shape[-1]),

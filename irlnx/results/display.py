@@ -13,7 +13,6 @@ import pandas as pd
 from irlnx.agent import Agent
 from irlnx.discounts import Discount, _Truncated
 from irlnx.errors import is_number
-from irlnx.likelihood.evidence import Evidence
 from irlnx.likelihood.population.population import Population
 from irlnx.likelihood.study import Study
 from irlnx.likelihood.units import is_weighted
@@ -27,16 +26,21 @@ _SHOWN = 30
 _WIDTH = 88
 
 
-def described(agent: Agent, mdp: MDP) -> str:
+def described(agent: Agent, mdp: MDP, acts: bool = True) -> str:
     """Describe an agent's stance, discount, risk attitude, noise and backup in one line.
 
-    If `mdp` is a choice between dated payments, the stance and the backup are left out.
+    If `mdp` is a choice between dated payments, the stance and the backup are left out. So they are
+    unless it `acts`, if it rates segments by their returns.
     """
     stance = agent.stance if agent.belief is None else "partially naive"
     belief = "" if agent.belief is None else f"; expecting {in_words(agent._believed)}"
     lapse = "" if agent.lapse is None else f"; lapse {agent.lapse:.4g}"
     risk = "" if agent.risk is None else f"; {in_words(agent.risk)}"
     noise = f"inverse temperature {agent.beta:.4g}{lapse}"
+    if agent.rating == "regret":
+        noise += "; rates by regret"
+    elif not acts:
+        return f"{in_words(agent.discount)}; {noise}"
     if mdp._is_dated:
         return f"{in_words(agent.discount)}{belief}{risk}; {noise}"
     return f"{stance}; {in_words(agent.discount)}{belief}{risk}; {noise}; {agent.backup} backup"
@@ -66,7 +70,10 @@ def model_facts(study: Study, index: int, agents: Mapping[str, Agent]) -> dict[s
     evidence = study.evidence
     facts = {} if world._is_tabular else {"World": repr(world)}
     title = "Typical agent" if isinstance(study, Population) else "Agent"
-    facts |= {f"Class {name}" if name else title: described(x, world) for name, x in agents.items()}
+    acts = any(x._is_choices or x._visits is None for x in evidence)
+    kind = "Class" if study.switching is None else "Mode"
+    for name, agent in agents.items():
+        facts[f"{kind} {name}" if name else title] = described(agent, world, acts)
     if study.scales:
         facts["Differences in"] = ", ".join(study.scales)
     size = [f"{sum(x.n_decisions for x in evidence):,.10g}"]
@@ -74,10 +81,12 @@ def model_facts(study: Study, index: int, agents: Mapping[str, Agent]) -> dict[s
         size.append(f"by {len(study.weights):,} subjects")
     if len(evidence) > 1:
         size.append(f"in {len(evidence)} sets that share the model")
+    if any(x._is_choices and x._has_hidden for x in evidence):
+        size.append("with hidden actions")
     if is_weighted(evidence):
         size.append("with sampling weights")
-    has_rows = any(isinstance(x, Evidence) for x in evidence)
-    facts["Observations" if has_rows else "Decisions"] = ", ".join(size)
+    noun = "Decisions" if all(x._is_choices for x in evidence) else "Observations"
+    facts[noun if acts else "Comparisons"] = ", ".join(size)
     if fixed := {k: x for one in (*study.classes.values(), study) for k, x in one.fixed.items()}:
         held = (f"{k} = {x:g}" if is_number(x) else k for k, x in fixed.items())
         facts["Held fixed"] = ", ".join(held)
@@ -91,7 +100,7 @@ def true_values(study: Study) -> dict[str, float]:
     dict is empty for real data, a population, or several sets of evidence.
     """
     (world, demos, model, agent, _), *others = study.conditions
-    truth = getattr(demos, "_truth", None)
+    truth = demos._truth
     if truth is None or others or isinstance(study, Population):
         return {}
     alike = truth["kind"] == type(agent.discount).__name__

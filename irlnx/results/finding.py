@@ -12,6 +12,7 @@ from irlnx.estimation.diagnosis import Estimate
 from irlnx.estimation.draws import Draws
 from irlnx.likelihood.links import Link
 from irlnx.likelihood.study import Study
+from irlnx.results.modes import Inferred, inferred
 
 Function = Callable[[np.ndarray], np.ndarray]
 """A smooth function from the vector of parameters to some numbers. It must take complex ones."""
@@ -84,6 +85,12 @@ class Finding:
         For a fit there is one row, the estimate itself.
         """
         return self.estimate.params[None]
+
+    @functools.cached_property
+    def modes(self) -> Inferred:
+        """What the decisions say of their modes at the estimate. Only for modes that switch."""
+        study: Any = self.study
+        return inferred(study, self.estimate.params)
 
     def typical(self) -> dict[str, dict[str, Any]]:
         """Return, by latent class, the parameters of its median subject with average covariates."""

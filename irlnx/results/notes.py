@@ -9,6 +9,8 @@ from irlnx.agent import Agent
 from irlnx.data import Demonstrations
 from irlnx.estimation.diagnosis import SEVERAL, Estimate
 from irlnx.likelihood.conditions import MONEY
+from irlnx.likelihood.population.switches import SWITCH
+from irlnx.likelihood.population.vector import SHARE
 from irlnx.likelihood.specification import Specification
 from irlnx.rewards import RewardModel
 
@@ -71,7 +73,7 @@ def on_coding(mdp: Any, demos: Demonstrations, model: RewardModel) -> list[str]:
 
     Whatever the discount, a later payment should be taken more often where it adds more.
     """
-    if not (mdp._is_dated and mdp.n_actions == 2 and isinstance(demos, Demonstrations)):
+    if not (mdp._is_dated and mdp.n_actions == 2 and demos._is_choices):
         return []
     if MONEY not in (getattr(model, "names", None) or ()):
         return []
@@ -158,7 +160,14 @@ def on_statuses(rows: Sequence[str], status: np.ndarray, agents: Sequence[Agent]
             f"Not identified: {listing(names)}. Other values explain the data exactly as well. "
             + " ".join(advice)
         )
-    if names := named("unbounded"):
+    chances = [x for x in named("unbounded") if x.startswith((f"{SHARE}[", f"{SWITCH}["))]
+    if chances:
+        notes.append(
+            f"Unbounded: {listing(chances)}. The data are best explained if some class or switch "
+            "never occurs, or is certain given its covariates, so its log-odds are infinite. The "
+            "other estimates take that as known. For an interval, use .intervals('bootstrap')."
+        )
+    if names := [x for x in named("unbounded") if x not in chances]:
         notes.append(
             f"Unbounded: {listing(names)}. Some choices are predicted with certainty, so values "
             "further out always fit better, and more decisions of that kind will not change it. "

@@ -21,6 +21,7 @@ from irlnx.estimation.population import intervals, search
 from irlnx.likelihood.links import Link
 from irlnx.likelihood.population.population import Population
 from irlnx.progress import Progress, Report
+from irlnx.results import modes
 from irlnx.results.maximum import Maximum
 from irlnx.results.notes import on_statuses
 from irlnx.results.subjects import own_values, subject_table
@@ -29,7 +30,7 @@ _FAR = 15.0
 """An intercept this far from the average subject, on the unbounded scale, describes nobody."""
 
 _EMPTY = 0.5
-"""A class that expects fewer members than this is empty."""
+"""A class that expects fewer members than this is empty, as is a mode with fewer decisions."""
 
 _ALIKE = 0.01
 """Two classes are identical if they give subjects log-likelihoods this close, on average."""
@@ -103,11 +104,15 @@ class PopulationMaximum(Maximum):
         """A row for each subject, with what their decisions say of them at the estimate.
 
         It has any likeliest `class` and the chance of each, the shrunken estimate and `sd(name)` of
-        each parameter that differs between subjects, and their marginal `log_likelihood`.
+        each parameter that differs between subjects, and their marginal `log_likelihood`. If modes
+        switch, the chances are the shares of their decisions, and there are no estimates.
         """
         study = self.study
         params = self.estimate.params
         joint = study.shares.log_priors(params) + search.by_class(study, self.found)
+        totals = {"log_likelihood": special.logsumexp(joint, 1)}
+        if study.switching is not None:
+            return subject_table(study, modes.by_subject(study, self.modes), totals)
         chances = special.softmax(joint, 1)
         columns = {}
         spreads = self._spreads_within_classes()
@@ -123,9 +128,7 @@ class PopulationMaximum(Maximum):
                 deviations, link = spreads[name]
                 squares = squares + (deviations * link.slope(values)) ** 2
             columns[f"sd({name})"] = np.sqrt((weights * squares).sum(1))
-        return subject_table(
-            study, chances, columns | {"log_likelihood": special.logsumexp(joint, 1)}
-        )
+        return subject_table(study, chances, columns | totals)
 
     def _spreads_within_classes(self) -> dict[str, tuple[np.ndarray, Link]]:
         """Return how uncertain each subject's random effects are, were they of each latent class.
@@ -263,7 +266,7 @@ class PopulationMaximum(Maximum):
 
     def n_units(self, by: str | None = None) -> int:
         """Return the number of subjects, whom a bootstrap resamples. Any other `by` raises."""
-        if by not in (None, "subject"):
+        if by not in (None, self.study.unit):
             raise InputError("A population is resampled by whole subjects. Drop by=.")
         return len(self.study.weights)
 
@@ -356,13 +359,17 @@ class PopulationMaximum(Maximum):
         by_class = search.by_class(study, self.found)
         names = list(study.classes)
         members = study.mean_shares(self.estimate.params) * len(by_class)
+        one, several, unit = "class", "classes", "subject"
+        if study.switching is not None:
+            by_class, members = self.modes["emission"], self.modes["smoothed"].sum(0)
+            one, several, unit = "mode", "modes", "decision"
         notes = [
-            f"The class {name!r} is empty, so its parameters mean nothing. Drop it."
+            f"The {one} {name!r} is empty, so its parameters mean nothing. Drop it."
             for name, count in zip(names, members, strict=True)
             if count < _EMPTY
         ]
         notes += [
-            f"The classes {names[i]!r} and {names[j]!r} are identical: they fit every subject "
+            f"The {several} {names[i]!r} and {names[j]!r} are identical: they fit every {unit} "
             "alike, so their shares mean nothing. Drop one."
             for i, j in itertools.combinations(range(len(names)), 2)
             if abs(by_class[:, i] - by_class[:, j]).mean() < _ALIKE

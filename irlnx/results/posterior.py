@@ -21,6 +21,7 @@ from irlnx.likelihood.links import Link
 from irlnx.likelihood.options import as_names
 from irlnx.likelihood.population.population import Population
 from irlnx.likelihood.study import Study
+from irlnx.results import modes
 from irlnx.results.finding import Finding, Function
 from irlnx.results.subjects import own_values, subject_table
 
@@ -340,6 +341,9 @@ def _subjects(chains: Chains) -> pd.DataFrame | None:
     if not isinstance(chains.study, Population):
         return None
     population = chains.population
+    if population.switching is not None:
+        found = modes.inferred(population, chains.params.mean((0, 1)))
+        return subject_table(population, modes.by_subject(population, found), {})
     joint = chains.log_priors()
     if len(population.classes) > 1:
         joint += chains.by_class(population.owner)

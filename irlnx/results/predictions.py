@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from irlnx import prediction, welfare
-from irlnx.data import Demonstrations
+from irlnx.data import Demonstrations, Preferences
 from irlnx.discounts import Discount
 from irlnx.errors import InputError, check_choice, check_count
 from irlnx.estimation.fitted import critical
@@ -20,9 +20,11 @@ from irlnx.likelihood.evidence import Model
 from irlnx.likelihood.options import by_name
 from irlnx.likelihood.parameters import flattened
 from irlnx.likelihood.population.population import Population
+from irlnx.planning import rating
 from irlnx.planning.likelihood import check_data
 from irlnx.planning.select import depends_on_time, remembers
 from irlnx.planning.trips import mean_over_trips
+from irlnx.results import modes
 from irlnx.results.counterfactual import Counterfactual, Modelled, warn_if_at_odds
 from irlnx.results.derived import Circumstances, Derived
 from irlnx.results.finding import Finding
@@ -44,15 +46,32 @@ class Predictions:
     Attributes:
         _finding: The estimate and its uncertainty.
         _set: The position of the set of evidence whose world and agent the methods are about.
+        _class: The latent class that they are about, or None for the whole population.
     """
 
     _finding: Finding
     _set: int = 0
+    _class: str | None = None
 
     @property
     def _conditions(self) -> list[Condition]:
         """Each class's world, model and agent for this result's set of evidence."""
-        return [spec.conditions[self._set] for spec in self._finding.study.classes.values()]
+        classes = self._finding.study.classes
+        return [classes[name].conditions[self._set] for name in self._classes]
+
+    @property
+    def _classes(self) -> list[str]:
+        """The names of the latent classes that the result is about."""
+        return list(self._finding.study.classes) if self._class is None else [self._class]
+
+    def of_class(self, name: str) -> Self:
+        """Return the result for the members of one latent class, or for an agent in one mode.
+
+        It has the same estimates. Its `agent`, `reward` and predictions are that class's alone, and
+        for a mode those of an agent who never leaves it.
+        """
+        check_choice("class", str(name), self._finding.study.classes)
+        return dataclasses.replace(self, _class=str(name))
 
     @property
     def mdp(self) -> Any:
@@ -110,25 +129,48 @@ class Predictions:
                 rows[label] = value[at], *(ends[name][:, *at] if ends else (np.nan, np.nan))
         return pd.DataFrame.from_dict(rows, "index", columns=["estimate", "low", "high"])
 
-    def predict(self, demos: Demonstrations | None = None) -> pd.DataFrame:
+    def predict(self, demos: Demonstrations | Preferences | None = None) -> pd.DataFrame:
         """Return a row for each decision, with the `probability` and `q` of the action taken.
 
         Each action's own are in columns such as `probability[wait]` and `q[wait]`. They are means
         over a population's people, whoever made the decision, and over a posterior's draws.
 
+        If the action was hidden, `probability` is that of the next state, and columns such as
+        `posterior[wait]` have each action's chance in the light of that.
+
+        If modes switch, each decision is predicted from the earlier ones of its episode. So the sum
+        of log `probability` is the log-likelihood of the decisions, fitted or held out. The columns
+        of `modes` are added.
+
+        For preferences there is a row for each pair, with the `probability` of its answer, that of
+        each side, and each side's `score`. A ranking has a row for each segment, with its `score`
+        and its `probability` of being ranked first.
+
         Args:
-            demos: The decisions; by default those that were fitted.
+            demos: The decisions or the preferences; by default those that were fitted.
         """
-        decisions = self.demos if demos is None else demos
+        observed = self.demos if demos is None else demos
+        self._finding.caution(changed=False)
+        check_data(self._conditions[0].world, observed)
+        if isinstance(observed, Preferences):
+            return prediction.with_answers(observed, self._means_at(rating.by_stage, observed))
+        study: Any = self._finding.study
+        if study.switching is None or self._class is not None:
+            found = self._means_at(prediction.by_decision, observed)
+            return prediction.with_decisions(observed, found)
+        by_mode = [
+            self.of_class(x)._means_at(prediction.by_decision, observed) for x in study.classes
+        ]
+        found, columns = modes.predicted(study, self._finding.estimate.params, observed, by_mode)
+        return prediction.with_decisions(observed, found).join(columns)
+
+    def _means_at(self, function: Callable[..., Any], observed: Any) -> Any:
+        """Return the mean over people of `function(mdp, reward, agent, observed)`."""
 
         def quantity(model: Model, _: Circumstances) -> Any:
-            """Return each action's probability and Q at each decision, for one subject's model."""
-            return prediction.by_decision(model.mdp, model.reward, model.agent, decisions)
+            return function(model.mdp, model.reward, model.agent, observed)
 
-        self._finding.caution(changed=False)
-        check_data(self._conditions[0].world, decisions)
-        found = self._derived(quantity, Counterfactual(demos=decisions)).estimate()
-        return prediction.with_decisions(decisions, found)
+        return self._derived(quantity, Counterfactual(demos=observed)).estimate()
 
     def what_if(
         self,
@@ -350,6 +392,11 @@ class Predictions:
         computed yet.
         """
         study = self._finding.study
+        if study.switching is not None and self._class is None:
+            raise InputError(
+                "The modes switch, and each has its own reward and agent. Ask about an agent who "
+                f"stays in one, as in result.of_class({self._classes[0]!r})."
+            )
         by_change = [change.models(study, self._set) for change in changes]
 
         def quantity_of(makers: list[Modelled]) -> Any:
@@ -368,7 +415,7 @@ class Predictions:
 
             return quantity
 
-        quantities = {name: quantity_of([x[name] for x in by_change]) for name in study.classes}
+        quantities = {name: quantity_of([x[name] for x in by_change]) for name in self._classes}
         return Derived(self._finding, quantities, over_trips and self._has_goals)
 
     def _ends(self, derived: Derived, method: bool | str, level: float) -> Any:

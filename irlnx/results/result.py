@@ -19,7 +19,7 @@ from irlnx.likelihood.population.population import Population
 from irlnx.likelihood.population.vector import SHARE
 from irlnx.planning.acting import Plan
 from irlnx.progress import Progress
-from irlnx.results import display, notes
+from irlnx.results import display, modes, notes
 from irlnx.results.maximum import Maximum
 from irlnx.results.posterior import Sample
 from irlnx.results.predictions import Predictions
@@ -78,7 +78,7 @@ class FitResult(Predictions, display.Summarised):
         if not self._has_model or np.isnan(self._finding.estimate.params).any():
             return tuple(found)
         found += notes.on_coding(*self._conditions[0][:3])
-        for label in () if self.mdp._is_tabular else self._finding.study.classes:
+        for label in self._classes if self._has_regression else ():
             try:
                 plan = self._plans[label]
                 found += approximation.notes(plan, approximation.diagnostics(plan, self._decisions))
@@ -97,7 +97,10 @@ class FitResult(Predictions, display.Summarised):
 
         They differ in `mdp`, `demos`, `reward` and `agent`, and so in what they predict.
         """
-        return [FitResult(self._finding, i) for i in range(len(self._finding.study.conditions))]
+        return [
+            FitResult(self._finding, i, self._class)
+            for i in range(len(self._finding.study.conditions))
+        ]
 
     @functools.cached_property
     def agents(self) -> dict[str, Agent]:
@@ -146,10 +149,28 @@ class FitResult(Predictions, display.Summarised):
 
     @property
     def shares(self) -> pd.Series:
-        """The share of subjects in each class. With no classes there is one, named `""`."""
+        """The share of subjects in each class. With no classes there is one, named `""`.
+
+        If modes switch, it is the share of episodes that start in each.
+        """
         labels = list(self._finding.study.classes)
         shares = [self.params[f"{SHARE}[{x}]"] for x in labels] if len(labels) > 1 else [1.0]
         return pd.Series(shares, labels, name=SHARE)
+
+    @functools.cached_property
+    def modes(self) -> pd.DataFrame:
+        """If modes switch, a row for each decision, with what its whole episode says of its mode.
+
+        A column such as `p(explore)` has the smoothed probability of each mode, and `mode` follows
+        the episode's likeliest path. They are at the estimates, or at a posterior's means.
+        """
+        study: Any = self._finding.study
+        if study.switching is None:
+            raise InputError(
+                "This fit has no modes. Pass switching=True to fit_population or posterior; for "
+                "classes that stay, see .subjects."
+            )
+        return self.demos.to_frame().join(modes.columns_of(study, self._finding.modes))
 
     @property
     def subjects(self) -> pd.DataFrame | None:
@@ -386,6 +407,13 @@ class FitResult(Predictions, display.Summarised):
         return self._finding
 
     @property
+    def _has_regression(self) -> bool:
+        """Whether the world is a sampled one, and the evidence is of agents who plan in it."""
+        rates = self.demos._visits is not None and not self.demos._is_choices
+        plans = not rates or any(x.agent.rating == "regret" for x in self._conditions)
+        return plans and not self.mdp._is_tabular
+
+    @property
     def _has_model(self) -> bool:
         """Whether the world, data and model are known. An old file of a posterior lacks them."""
         return not isinstance(self._finding, Sample) or self._finding.chains is not None
@@ -393,8 +421,9 @@ class FitResult(Predictions, display.Summarised):
     @functools.cached_property
     def _typical(self) -> dict[str, tuple[Condition, dict[str, Any]]]:
         """Each latent class's world, model and agent, with its median subject's parameters."""
-        pairs = zip(self._finding.typical().items(), self._conditions, strict=True)
-        return {name: (condition, params) for (name, params), condition in pairs}
+        typical = self._finding.typical()
+        pairs = zip(self._classes, self._conditions, strict=True)
+        return {name: (condition, typical[name]) for name, condition in pairs}
 
     def _only(self, by_class: Mapping[str, Any], plural: str) -> Any:
         """Return the one value in `by_class`, or raise InputError if there are several classes.
@@ -431,7 +460,7 @@ class FitResult(Predictions, display.Summarised):
 
         They are the fitted ones, or the world's own if this result's evidence is not of choices.
         """
-        return self.demos if hasattr(self.demos, "counts") else self.mdp.demos
+        return self.demos if self.demos._is_choices else self.mdp.demos
 
     @functools.cached_property
     def _plans(self) -> dict[str, Plan]:

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 
 from irlnx.errors import InputError, check_choice, check_count
-from irlnx.likelihood.evidence import Evidence
 from irlnx.results import display
 from irlnx.results.maximum import Maximum
 from irlnx.results.result import FitResult
@@ -166,7 +165,7 @@ def _statistics(fit: FitResult) -> pd.Series:
         }
     if fit._has_model:
         evidence = fit._finding.study.evidence
-        others = sum(x.n_decisions for x in evidence if isinstance(x, Evidence))
+        others = sum(x.n_decisions for x in evidence if not x._is_choices)
         rows["Decisions"] = f"{fit.n_decisions - others:,.10g}"
         if others:
             rows["Other observations"] = f"{others:,}"

@@ -224,7 +224,7 @@ class Linear(OfFeatures):
         if type(self).unknowns is not Linear.unknowns or self._function is not None:
             return self.unknowns(mdp)
         model = self.bind(mdp)
-        rows, visited = model._rows_in(mdp, ~mdp.terminal), demos.counts().any(1)[: mdp.n_states]
+        rows, visited = model._rows_in(mdp, ~mdp.terminal), demos._visited[: mdp.n_states]
         if visited.any() and np.any(
             abs(rows).max(0) > _SUSPECT * abs(model._rows_in(mdp, visited)).max(0)
         ):

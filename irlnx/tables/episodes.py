@@ -190,7 +190,7 @@ def read_log(
     source: Source,
     episode: str,
     state: str | list[str],
-    action: str,
+    action: str | None,
     subject: str | None,
     timing: Timing,
     weight: str | None = None,
@@ -203,7 +203,7 @@ def read_log(
         episode: The column that labels episodes. If it is "episode" and is absent, columns such as
             `done` may mark where episodes end instead.
         state: The column of states, or a list of the columns that make up an observation.
-        action: The column of actions.
+        action: The column of actions, or None if there is none.
         subject: The column that says who decided. With None it is "subject", if there is one.
         timing: Which column holds the times, and how to interpret them.
         weight: The column of each episode's sampling weight, if any.
@@ -213,7 +213,11 @@ def read_log(
         The rows, sorted by episode and then by time.
     """
     states, later = ([state], ["state"]) if isinstance(state, str) else (state, state)
-    named = [action, *states, *filter(None, (timing.column, subject, weight, goal))]
+    named = [
+        *filter(None, [action]),
+        *states,
+        *filter(None, (timing.column, subject, weight, goal)),
+    ]
     optional = [episode, "subject", "time", *(f"next_{x}" for x in later), *_MARKS]
     table = read_table(source, named if episode == "episode" else [*named, episode], optional)
     spare = {column_key(name) for name in table.other_columns(episode, *named)}

@@ -489,6 +489,24 @@ class MDP(Node, FiniteWorld):
         """The facts about the graph that need each transition to be listed."""
         return self._structure
 
+    @property
+    def _is_over(self) -> np.ndarray:
+        """A mask [S] of the states with no decision: terminal ones, and those that only pay."""
+        return ~self.available[:, : self.n_actions - self._states.has_final].any(1)
+
+    @functools.cached_property
+    def _numbered(self) -> sparse.csr_array:
+        """The matrix [S * A, S] that has each transition's position among them, plus 1."""
+        return self._matrix_of(np.arange(1, len(self._pair) + 1))
+
+    def _transitions_between(self, pair: np.ndarray, following: np.ndarray) -> np.ndarray:
+        """Return the position of the transition from each pair to each next state, or else -1.
+
+        A next state of -1 stands for one that is not known.
+        """
+        found = self._numbered[pair, np.maximum(following, 0)] - 1
+        return np.where(following >= 0, found, -1)
+
     def _can_follow(self, pair: np.ndarray, following: np.ndarray) -> np.ndarray:
         """Return whether each pair s * A + a can lead to the state at its place in `following`."""
         # In a world with unknowns, a probability of zero is only a starting value.

@@ -179,7 +179,7 @@ def _pooled(
         spec, at = population.specs[group.classes[0]], group.places.entries[0]
         objective = spec.objective
         if kept is not None:
-            counts = spec.units.counts("subject").T @ kept
+            counts = spec.units.counts(population.unit).T @ kept
             objective = objective.with_counts(counts.astype(settings.dtype))
         if len(group.classes) == 1:
             held = np.flatnonzero(~space.estimated[at])
@@ -257,7 +257,7 @@ def _scattered(population: Population, start: np.ndarray, rng: np.random.Generat
     """Return a random restart near the parameter vector `start`, for a fit with latent classes.
 
     Noise is added to each parameter that belongs to one class alone, and the log-odds of the
-    classes are drawn afresh.
+    classes are drawn afresh. Those of any switches get noise too.
     """
     found, space, width = start.copy(), population.space, rng.choice([0.5, 1.0, 2.0])
     at, uses = np.unique(np.concatenate(population.places), return_counts=True)
@@ -268,6 +268,8 @@ def _scattered(population: Population, start: np.ndarray, rng: np.random.Generat
         else:
             found[i] += step * max(abs(start[i]), space.scale[i]) / 2
     found[population.shares.places[:, 0]] = rng.normal(size=len(population.shares.places)) / 2
+    switching = population.switch_intercepts
+    found[switching] += rng.normal(size=len(switching))
     return np.clip(found, space.low, space.high)
 
 
@@ -290,7 +292,8 @@ def _without_random_effects(
     if np.isnan(best.log_likelihood):
         raise ConvergenceError(best.notes[0])
     arguments = cast((mixture.sized(1), best.params), settings.dtype)
-    found = np.asarray(compiling.run(Mixture.by_class, *arguments, work=mixture.hints.work), float)
+    work = mixture.hints.work
+    found = np.asarray(compiling.run(type(mixture).by_class, *arguments, work=work), float)
     by_group = (found[:, list(group.classes)] for group in mixture.groups)
     return Found(
         best, [Posteriors(x, np.zeros((*x.shape, 0)), np.zeros((*x.shape, 0, 0))) for x in by_group]

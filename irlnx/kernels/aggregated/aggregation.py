@@ -119,10 +119,13 @@ def count(rewards: Reward) -> int:
     return len(jax.tree.leaves(rewards)[0])
 
 
-def fold(aggregator: Any, rewards: Reward, length: Any) -> Array:
-    """Return the aggregator's score of the sequence made of the first `length` of `rewards`."""
+def fold(aggregator: Any, rewards: Reward, length: Any, width: Array | None = None) -> Array:
+    """Return the aggregator's score of the sequence made of the first `length` of `rewards`.
+
+    A `width` smooths the aggregator's comparisons.
+    """
     nothing = start(aggregator, dtype_of_leaves(rewards))
-    return post(aggregator, fold_onto(aggregator, None, rewards, length, nothing))
+    return post(aggregator, fold_onto(aggregator, width, rewards, length, nothing))
 
 
 def bounded(score: Array) -> Array:

@@ -105,6 +105,14 @@ class Mixture(Marginal):
                 be its subject.
         """
         pairs = zip(population.terms, population.episode_counts, strict=True)
+        cells = [Cells.of(term, counts, pattern, unit) for term, counts in pairs]
+        return cls._of_cells(population, x, cells)
+
+    @classmethod
+    def _of_cells(
+        cls, population: Population, x: np.ndarray, cells: list[Cells], **more: Any
+    ) -> Self:
+        """Build the likelihood from each term's `cells`, and any `more` fields of a subclass."""
         return cls(
             space=population.space,
             counts=population.weights.astype(population.settings.dtype),
@@ -113,7 +121,8 @@ class Mixture(Marginal):
             groups=population.groups,
             shares=population.shares,
             x=x,
-            cells=tuple(Cells.of(term, counts, pattern, unit) for term, counts in pairs),
+            cells=tuple(cells),
+            **more,
         )
 
     def _tables(self, params: Array, z: Array | None = None) -> list[Float[Array, "O C"]]:

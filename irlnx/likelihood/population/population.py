@@ -5,6 +5,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -26,6 +27,8 @@ from irlnx.likelihood.population.formulas import Design
 from irlnx.likelihood.population.groups import Group, Shares
 from irlnx.likelihood.population.mixture import Mixture
 from irlnx.likelihood.population.people import representatives
+from irlnx.likelihood.population.switches import SWITCH, covariates_of_switches
+from irlnx.likelihood.population.switching import Switching
 from irlnx.likelihood.population.vector import SHARE, Entry, VectorLayout
 from irlnx.likelihood.specification import Specification
 from irlnx.likelihood.study import People, Study
@@ -54,6 +57,8 @@ class Population(Study):
         correlated: Whether the random effects are correlated.
         draws: The points of the integral for each subject, if the caller chose.
         fixed: The rows of the table that are held at a value, but for those that the classes hold.
+        switching: If the class may change from one decision to the next, what the chance of that
+            depends on, with a row for each state. The classes are then called modes.
     """
 
     classes: Mapping[str, Specification]
@@ -63,6 +68,7 @@ class Population(Study):
     correlated: bool
     draws: int | None
     fixed: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    switching: pd.DataFrame | None = None
 
     @classmethod
     def of(
@@ -77,6 +83,7 @@ class Population(Study):
         trials: Any = None,
         shared: Iterable[str] = (),
         draws: int | None = None,
+        switching: Any = False,
     ) -> Self:
         """Check how subjects are said to differ, and return the population.
 
@@ -92,7 +99,10 @@ class Population(Study):
             )
         varying = as_names(varying, "varying")
         shared = as_names(shared, "shared")
-        if varying or len(classes) > 1:
+        switching = covariates_of_switches(switching, specs[0].conditions[0].world)
+        if switching is not None:
+            _check_can_switch(specs, varying)
+        elif varying or len(classes) > 1:
             specs[0].units.groups("subject")  # It raises if the subjects are not named.
         for keyword, given, needs, needed in (
             ("subjects", subjects is not None, "covariates", covariates),
@@ -118,7 +128,7 @@ class Population(Study):
             apart.update(name for spec in specs for name in spec.of_reward)
         by_class = tuple(x for x in known if x in apart and x not in shared and len(classes) > 1)
         draws = None if draws is None else check_count("draws", draws, 3, MOST_DRAWS)
-        return cls(classes, by_class, formulas, varying, bool(correlated), draws)
+        return cls(classes, by_class, formulas, varying, bool(correlated), draws, {}, switching)
 
     @functools.cached_property
     def settings(self) -> Settings:
@@ -219,6 +229,27 @@ class Population(Study):
         return self._vector.shares
 
     @property
+    def switches(self) -> Any:
+        """The `Switches` that give the chance of a change of mode, or None if there is none."""
+        return self._vector.switches
+
+    @property
+    def switch_names(self) -> list[str]:
+        """The name of the chance of each switch, such as `"switch[explore, drink]"`, if any."""
+        pairs = itertools.permutations(() if self.switching is None else self.classes, 2)
+        return [f"{SWITCH}[{before}, {after}]" for before, after in pairs]
+
+    @property
+    def switch_intercepts(self) -> np.ndarray:
+        """The positions in the vector of the log-odds behind each of those chances."""
+        return np.zeros(0, int) if self.switching is None else self.switches.places[..., 0].ravel()
+
+    @property
+    def unit(self) -> str:
+        """What the likelihood has one outcome for: each `"subject"`, or else each `"episode"`."""
+        return "episode" if self.episodes.subjects is None else "subject"
+
+    @property
     def dimensions(self) -> int:
         """The most random effects that any class has."""
         return max(len(group.units) for group in self.groups)
@@ -246,11 +277,12 @@ class Population(Study):
     def is_reported_as_it_is(self) -> np.ndarray:
         """A mask of the vector's entries that a result reports unchanged, but for unit and sign.
 
-        The others are correlations, the intercepts of the classes' log-odds, and the intercepts of
-        parameters with covariates. What is reported for those depends on several entries.
+        The others are correlations, and the intercepts of log-odds and of parameters with
+        covariates. What is reported for those depends on several entries.
         """
         found = np.ones(len(self.entries), bool)
         found[self.shares.places[:, 0]] = False
+        found[self.switch_intercepts] = False
         for group in self.groups:
             with_covariates = [one.entry for one in group.moved if one.formula is not None]
             found[group.places.entries[:, with_covariates]] = False
@@ -314,7 +346,12 @@ class Population(Study):
     @functools.cached_property
     def objective(self) -> Mixture:
         """The subjects' likelihood, with classes summed out and any random effects at zero."""
-        return Mixture.of(self, *self.covariates, self.owner)
+        return self.mixture(*self.covariates, self.owner)
+
+    def mixture(self, x: np.ndarray, pattern: np.ndarray, unit: np.ndarray) -> Mixture:
+        """Build the likelihood given any random effects. The arguments are `Mixture.of`'s."""
+        kind = Mixture if self.switching is None else Switching
+        return kind.of(self, x, pattern, unit)
 
     def unpack(self, params: Any) -> dict[str, Any]:
         """Convert the fitted vector into a dict of the parameters as a result reports them."""
@@ -324,7 +361,7 @@ class Population(Study):
         """Convert the vector that is fitted into the numbers that a result's table reports.
 
         Intercepts are moved to covariates of zero, spreads are made positive, partial correlations
-        become plain ones, and any classes' mean shares are appended.
+        become plain ones, and any classes' mean shares and chances of switching are appended.
         """
         return reported.values(self, params)
 
@@ -333,26 +370,32 @@ class Population(Study):
 
     @functools.cached_property
     def labels(self) -> pd.Index:
-        """The name of each reported number: the vector's `names`, then any classes' shares."""
+        """The name of each reported number: the vector's `names`, then any shares and switches."""
         shares = [f"{SHARE}[{label}]" for label in self.classes if len(self.classes) > 1]
-        return pd.Index([*self.names, *shares], name="parameter")
+        return pd.Index([*self.names, *shares, *self.switch_names], name="parameter")
 
     @functools.cached_property
     def rows(self) -> np.ndarray:
         """The positions in `labels` of the rows of a result's table, in order.
 
         They are the estimated entries, then the classes' shares, then their log-odds if those have
-        covariates.
+        covariates, and last the chances of switching and their coefficients.
         """
         log_odds = self.shares.places.ravel()
-        shares = np.arange(len(self.names), len(self.labels))
+        shares, chances = np.split(
+            np.arange(len(self.names), len(self.labels)), [len(self.classes)]
+        )
+        of_switches = np.zeros(0, int) if self.switching is None else self.switches.places.ravel()
         estimated = np.flatnonzero(self.space.estimated)
-        found = [np.setdiff1d(estimated, log_odds)]
+        found = [np.setdiff1d(estimated, [*log_odds, *of_switches])]
         if self.space.estimated[log_odds].any():
             found.append(shares)
         if SHARE in self.designs:
             found.append(np.intersect1d(estimated, log_odds))
-        return np.concatenate(found)
+        coefficients = np.setdiff1d(np.intersect1d(estimated, of_switches), self.switch_intercepts)
+        return np.concatenate(
+            [*found, chances[self.space.estimated[self.switch_intercepts]], coefficients]
+        )
 
     @functools.cached_property
     def positions(self) -> dict[str, Any]:
@@ -362,6 +405,7 @@ class Population(Study):
             for name, own in spec.layout.positions.items():
                 found[name + self.suffix(name, label)] = jax.tree.map(at.__getitem__, own)
         others = np.setdiff1d(np.arange(len(self.labels)), np.concatenate(self.places))
+        others = np.setdiff1d(others, self.switch_intercepts)
         if SHARE not in self.designs:
             others = np.setdiff1d(others, self.shares.places)
         return found | {self.labels[i]: i for i in others}
@@ -417,18 +461,46 @@ class Population(Study):
         Classes with one form of model are put in rising order of their parameters, and their shares
         move with them, so the likelihood is unchanged. If `fixed` names a class, nothing is sorted.
         """
-        if any(f"[{label}]" in name for label in self.classes for name in self.fixed):
+        if self.names_a_class(self.fixed):
             return params
         found = params.copy()
         shares = self.shares.places
         logits = np.vstack([np.zeros(shares.shape[1]), params[shares]])
+        source = np.arange(len(self.classes))
         for group in self.groups:
             order = np.lexsort(params[group.places.entries].T[::-1])
             for at in jax.tree.leaves(group.places):
                 found[at] = params[at[order]]
-            logits[list(group.classes)] = logits[np.array(group.classes)[order]]
-        found[shares] = (logits - logits[0])[1:]
+            source[list(group.classes)] = np.array(group.classes)[order]
+        found[shares] = (logits[source] - logits[source[0]])[1:]
+        if self.switching is not None:
+            found[self.switches.places] = self.switches.renumbered(params, source)
         return found
+
+    def names_a_class(self, names: Iterable[str]) -> bool:
+        """Tell whether one of these names of parameters is of a particular class or switch."""
+        marks = [*(f"[{label}]" for label in self.classes), *self.switch_names]
+        return any(mark in name for mark in marks for name in names)
+
+
+def _check_can_switch(specs: list[Specification], varying: tuple[str, ...]) -> None:
+    """Raise InputError unless these classes can be modes that switch."""
+    if len(specs) < 2:
+        raise InputError(
+            "switching= needs at least two modes. Pass them by name in place of the agent, as in "
+            "{'explore': agent, 'drink': agent}, with a mapping of reward models if those differ."
+        )
+    first, *others = specs[0].evidence
+    if others or not first._is_choices:
+        raise InputError(
+            "Modes switch along the episodes of one set of Demonstrations. Join several with "
+            "Demonstrations.concatenate, and fit other evidence apart."
+        )
+    if varying:
+        raise InputError(
+            "Random effects cannot be integrated out beside switching modes. Drop varying=, and "
+            "let subjects differ by covariates=."
+        )
 
 
 def _check_names(

@@ -1,8 +1,9 @@
 """Between a population's vector and the numbers that a paper reports.
 
-The reported numbers follow the order of the vector, and then comes the mean share of each class.
-They differ from it in three ways. An intercept is for a subject whose covariates are zero, and not
-average. A spread is positive and in its parameter's units. A correlation is not a partial one.
+The reported numbers follow the order of the vector, and then comes the mean share of each class,
+and the chance of any switch. They differ from it in three ways. An intercept is for a subject whose
+covariates are zero, and not average. A spread is positive and in its parameter's units. A
+correlation is not a partial one.
 """
 
 from __future__ import annotations
@@ -41,7 +42,10 @@ def values(population: Population, params: Any) -> Any:
             found = with_entries(found, group.places.correlations, products)
     if len(population.classes) == 1:
         return found
-    return xp.concatenate([found, population.mean_shares(params)])
+    parts = [found, population.mean_shares(params)]
+    if population.switching is not None:
+        parts.append(population.switches.chances(params))
+    return xp.concatenate(parts)
 
 
 def vector(population: Population, reported: Any) -> Any:
@@ -62,9 +66,13 @@ def vector(population: Population, reported: Any) -> Any:
             # A partial correlation is an entry's share of the length that its row has left.
             left = (1 - xp.cumsum(root**2, -1) + root**2)[:, rows, columns]
             found = with_entries(found, pairs, root[:, rows, columns] / xp.sqrt(left))
+    end = size + len(population.classes)
     if len(population.classes) > 1 and SHARE not in population.designs:
-        log_odds = xp.log(reported[size + 1 :] / reported[size])
+        log_odds = xp.log(reported[size + 1 : end] / reported[size])
         found = with_entries(found, population.shares.places[:, 0], log_odds)
+    if population.switching is not None:
+        log_odds = population.switches.intercepts(reported[end:]).ravel()
+        found = with_entries(found, population.switch_intercepts, log_odds)
     return found
 
 
@@ -99,10 +107,13 @@ def held_entries(population: Population, space: ParameterSpace) -> dict[int, flo
     """
     held = {}
     shares = {}
+    switches = {}
     for name, value in population.fixed.items():
         check_choice("parameter in fixed=", name, population.labels)
         at = population.labels.get_loc(name)
-        if at >= space.size:
+        if name in population.switch_names:
+            switches[name] = value
+        elif at >= space.size:
             shares[at - space.size] = value
         elif population.is_reported_as_it_is[at]:
             if population.is_spread[at] and not (is_number(value) and value >= 0):
@@ -115,7 +126,28 @@ def held_entries(population: Population, space: ParameterSpace) -> dict[int, flo
                 "are fitted. Hold a coefficient or a spread instead, or drop the covariates or "
                 "correlated=."
             )
+    if switches:
+        held |= _held_switches(population, switches)
     return held | (_held_log_odds(population, shares) if shares else {})
+
+
+def _held_switches(population: Population, given: dict[str, float]) -> dict[int, float]:
+    """Convert fixed chances of switching into log-odds, by their positions in the vector.
+
+    Raise InputError unless all are given, are above 0, and leave some chance of staying.
+    """
+    chances = [given.get(name) for name in population.switch_names]
+    with np.errstate(all="ignore"):
+        found = population.switches.intercepts(
+            np.array([x if is_number(x) else 0 for x in chances])
+        )
+    if not np.isfinite(found).all() or not np.greater(chances, 0).all():
+        raise InputError(
+            f"The chances of switching can only be held together. Give all of "
+            f"{population.switch_names} in fixed=, each above 0, and with a sum below 1 from each "
+            "mode."
+        )
+    return dict(zip(population.switch_intercepts.tolist(), found.ravel(), strict=True))
 
 
 def _held_log_odds(population: Population, given: dict[int, float]) -> dict[int, float]:

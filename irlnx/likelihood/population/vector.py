@@ -11,6 +11,7 @@ from irlnx.errors import InputError, check_count
 from irlnx.likelihood.links import Link
 from irlnx.likelihood.parameters import flattened
 from irlnx.likelihood.population.groups import Group, Moved, Places, Shares
+from irlnx.likelihood.population.switches import SWITCH, Switches
 from irlnx.likelihood.specification import Specification
 
 if TYPE_CHECKING:
@@ -23,6 +24,12 @@ MOST_EFFECTS = 30
 
 _INSIDE = 1e-7
 """How far a correlation is kept from -1 and 1, where its derivatives are infinite."""
+
+_STAYS = 9
+"""The odds of staying in a mode, where a fit starts."""
+
+_LOG_ODDS = 3.0
+"""The change that matters in the log-odds of a switch. It is the width of their default prior."""
 
 
 class Entry(NamedTuple):
@@ -61,6 +68,7 @@ class VectorLayout:
         entries: Every number in the vector.
         groups: The classes, with those that can be solved as one batch together.
         shares: The chances of the classes.
+        switches: The chances of switching between them, or None if nobody does.
     """
 
     def __init__(self, population: Population) -> None:
@@ -87,6 +95,7 @@ class VectorLayout:
                 groups.append(new)
         self.groups = tuple(groups)
         self.shares = self._shares()
+        self.switches = None if population.switching is None else self._switches()
 
     def _add(self, entry: Entry) -> int:
         """Return the position of the entry with this one's name, appending it if there is none.
@@ -193,6 +202,23 @@ class VectorLayout:
             intercept = self._add(Entry(f"{name}:Intercept", f"{SHARE}:Intercept", Link(), 0.0))
             places.append([intercept, *self._coefficients(name, SHARE, 1)])
         return Shares(np.array(places, int).reshape(len(names) - 1, x.shape[1]), x)
+
+    def _switches(self) -> Switches:
+        """Add the log-odds of each switch against staying, with any coefficients."""
+        population = self._population
+        by_state: Any = population.switching
+        count = len(population.classes)
+        stays = -np.log((count - 1) * _STAYS)
+        places = []
+        for name in population.switch_names:
+            if name in self._at:
+                raise InputError(f"{name!r} is the name of a switch's chance. Rename the feature.")
+            own = [Entry(f"{name}:Intercept", f"{SWITCH}:Intercept", Link(), stays, _LOG_ODDS)]
+            for column, x in by_state.items():
+                entry = Entry(f"{name}:{column}", f"{SWITCH}:{column}", Link(), 0.0, term=SWITCH)
+                own.append(entry._replace(scale=_LOG_ODDS / (np.ptp(x) or 1.0)))
+            places.append([self._add(entry) for entry in own])
+        return Switches(np.array(places).reshape(count, count - 1, -1))
 
 
 def _row(positions: list[int]) -> np.ndarray:

@@ -186,17 +186,32 @@ class Solver(Node):
         """
         return self
 
-    def in_states(self, states: Integer[AnyArray, " K"]) -> Self:
-        """Return the solver for these states alone. Only a `separable` solver defines it."""
+    @property
+    def narrows(self) -> bool:
+        """Whether the solver defines `narrowed`."""
+        return self.separable
+
+    def narrowed(self, columns: Integer[AnyArray, " n"]) -> tuple[Self, Any]:
+        """Return a solver for Q in only some columns, and the states whose reward it reads.
+
+        `columns` are positions on the last axis of `counts`, and may be traced. The new solver
+        takes the reward in just those states, in that order; or the whole reward, if they are None.
+        """
         raise NotImplementedError
 
-    def minibatch(self, columns: Integer[Array, " n"]) -> tuple[Self, Integer[Array, " K"]] | None:
-        """Return a solver for Q at only some observations, and the states whose reward it reads.
+    @property
+    def suits_minibatches(self) -> bool:
+        """Whether the cost grows with the observations, as in a table it does not."""
+        return False
 
-        `columns` picks the observations, as positions on the last axis of `counts`. The base class
-        returns None, which says that the restriction would save no work.
-        """
+    @property
+    def regression(self) -> Any:
+        """The regression by which a sampled world predicts next values, or None if none is used."""
         return None
+
+    def with_regression(self, regression: Any) -> Self:
+        """Return the solver with its `regression` replaced by another on the same basis."""
+        return self
 
     @property
     def separable(self) -> bool:
@@ -242,6 +257,11 @@ class Solver(Node):
         if self.times is None:
             return seen.action, seen.state
         return seen.time, seen.action, seen.state
+
+
+def no_greedy() -> Any:
+    """Stand in for the greedy policy, which no likelihood or prediction of decisions reads."""
+    raise NotImplementedError
 
 
 def all_finite(q: Table, allowed: Bool[AnyArray, "A S"]) -> Bool[Array, "S *B"]:

@@ -10,7 +10,6 @@ from jaxtyping import Float, Integer
 from irlnx.agent import Agent
 from irlnx.kernels.actions import Table, each, mean
 from irlnx.kernels.backups import finite
-from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.operators.expectation import Expectation
 from irlnx.kernels.operators.storage import widen
 from irlnx.kernels.softmax import ActionValues
@@ -87,13 +86,10 @@ class OneStep(DiscountSolver):
         """Whether Q can be solved for a subset of the states: true unless it has a time axis."""
         return self.times is None
 
-    def in_states(self, states: Integer[AnyArray, " K"]) -> Self:
-        """Return the solver for only the given `states`, with their allowed actions and delays."""
-        world = self.world
-        return self._with(
-            world=Dynamics(world.allowed[:, states], world.terminal[states], world.expectation),
-            delays=None if self.delays is None else self.delays[states],
-        )
+    def narrowed(self, columns: Integer[AnyArray, " K"]) -> tuple[Self, Any]:
+        """Return the solver for only some states, with their allowed actions and delays."""
+        delays = None if self.delays is None else self.delays[columns]
+        return self._with(world=self.world.in_states(columns), delays=delays), columns
 
     def smooth(self, agent: Agent) -> bool:
         """Return True: with no later decision, Q has no maximum in it, and so is smooth."""

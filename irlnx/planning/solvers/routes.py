@@ -18,8 +18,8 @@ from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Cause, Status
 from irlnx.planning.arguments import Reward, expected_reward
 from irlnx.planning.batching import Batch
-from irlnx.planning.solvers.base import Observe, QAtTime
-from irlnx.planning.solvers.situated import Situated, Situations, _no_greedy
+from irlnx.planning.solvers.base import Observe, QAtTime, no_greedy
+from irlnx.planning.solvers.situated import Situated, Situations
 from irlnx.pytree import AnyArray, cast
 from irlnx.worlds.goals import Goals
 
@@ -56,7 +56,7 @@ class RecursiveLogit(Situated):
         beta = batch.last(agent.beta, 0)
         lapse = None if agent.lapse is None else batch.last(agent.lapse, 0)
         q, status = batch.map(self._q, batch.last(table, 2), beta)
-        return observe(QAtTime(ActionValues(q), beta, lapse, None, lambda: q, _no_greedy)), status
+        return observe(QAtTime(ActionValues(q), beta, lapse, None, lambda: q, no_greedy)), status
 
     def _q(self, reward: Float[Array, "A S"], beta: Array) -> tuple[Float[Array, "A N"], Status]:
         """Return Q in the situations and the status, for one member of a batch."""

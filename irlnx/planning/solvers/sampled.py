@@ -216,7 +216,15 @@ class AtObservations(Solver):
         world = self.anchors.world._with(expectation=regression)
         return self._with(anchors=self.anchors._with(world=world))
 
-    def minibatch(self, columns: Integer[Array, " n"]) -> tuple[Self, Integer[Array, " states"]]:
+    @property
+    def narrows(self) -> bool:
+        return True
+
+    @property
+    def suits_minibatches(self) -> bool:
+        return True
+
+    def narrowed(self, columns: Any) -> tuple[Self, Integer[Array, " states"]]:
         """Return a solver for only the rows at the positions `columns`, and the states it needs.
 
         The states index the world's observations: the anchors, and then one for each chosen row.

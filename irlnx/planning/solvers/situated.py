@@ -22,7 +22,7 @@ from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Status
 from irlnx.parameters import Range
 from irlnx.planning.arguments import Reward
-from irlnx.planning.solvers.base import Observe, QAtTime, Solver
+from irlnx.planning.solvers.base import Observe, QAtTime, Solver, no_greedy
 from irlnx.planning.solvers.one_step import Ended
 from irlnx.pytree import AnyArray, Node, member, static
 
@@ -167,7 +167,7 @@ class AtSituations(Situated):
         tables, choice = found
         q, full_q, ruled_out = jax.tree.map(self._in_situations, tables)
         beta, lapse = member(choice, (0, 0))
-        now = QAtTime(ActionValues(q), beta, lapse, None, lambda: full_q, _no_greedy, ruled_out)
+        now = QAtTime(ActionValues(q), beta, lapse, None, lambda: full_q, no_greedy, ruled_out)
         return observe(now), _first_failure(status)
 
     def _in_situations(self, table: Float[Array, "G T A width *B"]) -> Float[Array, "A N *B"]:
@@ -227,11 +227,6 @@ def _narrowed(now: QAtTime, states: Integer[Array, "T width"]) -> tuple[Any, Any
         return None if table is None else stack(map_actions(lambda x: take(x, at), table))
 
     return (narrow(now.q.table), narrow(now.full_q()), narrow(now.ruled_out)), (now.beta, now.lapse)
-
-
-def _no_greedy() -> Any:
-    """Stand in for the greedy policy, which no likelihood or prediction of decisions reads."""
-    raise NotImplementedError
 
 
 def _first_failure(by_goal: Status) -> Status:
