@@ -39,7 +39,10 @@ nav:
       - problems.md
       - samples.md
       - choices.md
+      - preferences.md
+      - hidden-actions.md
       - populations.md
+      - modes.md
       - counterfactuals.md
       - reporting.md
       - ambiguity.md

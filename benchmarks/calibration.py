@@ -20,7 +20,7 @@ import pandas as pd
 from scipy import optimize, special
 
 import irlnx
-from benchmarks import drift
+from benchmarks import drift, modes
 from benchmarks.harness import command
 from irlnx import Agent, discounts, rewards
 from irlnx.envs.task import linear_task
@@ -345,6 +345,59 @@ def unknown_dynamics(seeds: Sequence[int], believed: float | None) -> Outcomes:
     return each_covered(irlnx.fit_many(guess, data, model, agent, **options), [truth] * len(seeds))
 
 
+def pairs(seeds: Sequence[int], rating: str) -> Outcomes:
+    """500 pairs among 100 segments of random play, from a hyperbolic rater whose k is learnt."""
+    task = irlnx.envs.random_cyclic(0, horizon=8)
+    rater = Agent(discounts.Hyperbolic(0.5), backup="soft", rating=rating)
+    data = [irlnx.simulate(seed, task.mdp, task.reward, rater, 100, pairs=500) for seed in seeds]
+    model, guess = rewards.Linear(task.features), rater.replace(discount=GUESS)
+    for prefs in data:
+        result = irlnx.fit(task.mdp, prefs, model, guess, learn="k")
+        yield covered(result.intervals(), task.weights | {"k": 0.5})
+
+
+def rankings(seeds: Sequence[int]) -> Outcomes:
+    """100 rankings of four segments each, by a rater who adds rewards up."""
+    task, rater = irlnx.envs.random_cyclic(0, horizon=4), Agent(discounts.Exponential(1.0))
+    for seed in seeds:
+        segments = irlnx.simulate(seed, task.mdp, 0 * task.reward, rater, 400)
+        steps = segments.to_frame()
+        scores = np.asarray(task.reward)[steps["state"], steps["action"]].reshape(400, -1).sum(1)
+        liked = scores + np.random.default_rng(seed).gumbel(size=400)
+        rows = pd.DataFrame({"episode": np.arange(400) // 4, "segment": range(400), "rank": -liked})
+        prefs = irlnx.Preferences.from_rankings(rows, segments)
+        result = irlnx.fit(task.mdp, prefs, rewards.Linear(task.features), rater)
+        yield covered(result.intervals(), task.weights)
+
+
+def hidden_actions(seeds: Sequence[int]) -> Outcomes:
+    """The states alone of 300 episodes of a hyperbolic agent, whose k is learnt."""
+    task = irlnx.envs.random_cyclic(0, successors=4, horizon=8)
+    agent = Agent(discounts.Hyperbolic(0.5), backup="soft")
+    model, guess = rewards.Linear(task.features), agent.replace(discount=GUESS)
+    for seed in seeds:
+        rows = irlnx.simulate(seed, task.mdp, task.reward, agent, 300).to_frame()
+        demos = irlnx.Demonstrations.from_table(rows, task.mdp, action=None)
+        result = irlnx.fit(task.mdp, demos, model, guess, learn="k")
+        yield covered(result.intervals(), task.weights | {"k": 0.5})
+
+
+def switching(seeds: Sequence[int]) -> Outcomes:
+    """100 episodes of 20 steps, by an agent who switches between two rewards."""
+    task = irlnx.envs.random_cyclic(0, features=2)
+    weights = np.array([[-1.0, 1.0], [1.5, 0.5]])
+    policies = np.stack([irlnx.policy(task.mdp, task.features @ x, modes.AGENT) for x in weights])
+    truth = dict(zip(["x[a]", "y[a]", "x[b]", "y[b]"], weights.ravel(), strict=True))
+    truth |= {"share[a]": 0.5, "switch[a, b]": 0.1, "switch[b, a]": 0.2}
+    models = dict.fromkeys("ab", rewards.Linear(task.features, ["x", "y"]))
+    agents, matrix = dict.fromkeys("ab", modes.AGENT), np.array([[0.9, 0.1], [0.2, 0.8]])
+    for rng in map(np.random.default_rng, seeds):
+        rows = modes.switching_play(rng, task.mdp, policies, [0.5, 0.5], matrix, 100, 20)
+        demos = irlnx.Demonstrations.from_table(rows, task.mdp)
+        result = irlnx.fit_population(task.mdp, demos, models, agents, switching=True)
+        yield covered(result.intervals(), truth)
+
+
 DESIGNS: dict[str, Callable[[Sequence[int]], Outcomes]] = {
     "one_person": one_person,
     "naive": functools.partial(one_agent, stance="naive"),
@@ -363,6 +416,11 @@ DESIGNS: dict[str, Callable[[Sequence[int]], Outcomes]] = {
     "no_spread": no_spread,
     "wages": functools.partial(wages, spread=0.0),
     "clustered_wages": functools.partial(wages, spread=0.5),
+    "pairs": functools.partial(pairs, rating="return"),
+    "pairs_by_regret": functools.partial(pairs, rating="regret"),
+    "rankings": rankings,
+    "hidden_actions": hidden_actions,
+    "switching": switching,
 }
 
 

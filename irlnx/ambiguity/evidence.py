@@ -115,7 +115,8 @@ def observations_of(mdp: Any, agent: Any, evidence: Any, steps: int | None) -> l
     if any(len(x) not in (1, count) for x in (worlds, agents, kinds)):
         more = "" if len(kinds) == 1 else f", with {len(kinds)} kinds of evidence"
         raise InputError(
-            f"Got {len(worlds)} worlds and {len(agents)} agents{more}. Give as many of each, or one."
+            f"Got {len(worlds)} worlds and {len(agents)} agents{more}. Give as many of each, or "
+            "one."
         )
     for world in worlds:
         check_tabular(world)

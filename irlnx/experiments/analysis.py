@@ -209,8 +209,8 @@ def _subject_keywords(
     """Convert a config's `[populations.NAME]` or `[posterior]` table to keywords for its fit.
 
     `section` is that table, and `key` its dotted name for error messages. The result includes
-    `model`, and `agent`, which with latent classes is a mapping of each class's agent. Covariates with no file
-    of their own are taken from the columns of the world's file of dated payments.
+    `model`, and `agent`, which with latent classes is a mapping of each class's agent. Covariates
+    with no file of their own are taken from the columns of the world's file of dated payments.
     """
     keywords = section.keywords() | {"model": study.model, "agent": study.agent}
     if isinstance(section.classes, int):

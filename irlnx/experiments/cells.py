@@ -123,7 +123,7 @@ class Experiment:
         )
 
     def _pool(self, world: str) -> Preferences:
-        """Return the pairs of segments in the named world, of which each cell is asked about some."""
+        """Return the named world's pairs of segments, of which each cell is asked about some."""
         return comparisons.pool_of(self.mdps[world], self.config.sweep, self.config.seed)
 
     def _ratings(self, world: str, true_agent: str) -> np.ndarray:

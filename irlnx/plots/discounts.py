@@ -138,10 +138,10 @@ def _classes(ax: Axes, result: FitResult, t: np.ndarray, style: str, band: bool)
     """
     for i, (name, agent) in enumerate(result.agents.items()):
         own: Any = agent.discount
-        who, colour = (
-            f"class {name} ({result.shares[name]:.0%})" if name else "median subject",
-            f"C{i}",
-        )
+        colour = f"C{i}"
+        who = f"class {name} ({result.shares[name]:.0%})" if name else "median subject"
+        if result._finding.study.switching is not None:
+            who = f"mode {name}"
         ax.plot(t, own(t), style, color=colour, label=_label(who, own))
         members: Any = result.subjects
         members = members[members["class"] == name] if len(result.agents) > 1 else members

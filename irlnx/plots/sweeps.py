@@ -25,6 +25,7 @@ _IN_WORDS = {
     "epic": "EPIC distance",
     "starc": "STARC distance",
     "null_per_state": "unseen directions per state",
+    "unidentified": "unknown directions of the reward",
     "times_per_state": "times at which a state can be met",
     "steps": "steps of the optimiser",
 }
@@ -92,8 +93,11 @@ def sweep(
     if not numeric:
         ax.set_xticks(range(len(places)), literal(places), rotation=20, ha="right")
         ax.set_xlim(-0.5, len(places) - 0.5)
-    elif x == "episodes":
+    elif x in ("episodes", "pairs") and table[x].min() > 0:
         ax.set_xscale("log")
+    elif x in ("episodes", "pairs"):
+        ax.set_xscale("symlog", linthresh=1, linscale=0.3)
+        ax.set_xlim(left=-0.3)
     if log and (table[names] > 0).any(axis=None):
         ax.set_yscale("log")
     if len(series) > 1 or truths:
