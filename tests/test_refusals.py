@@ -81,7 +81,7 @@ def test_what_else_needs_a_table(sampled):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda _: irlnx.simulate(0, GRID, REWARD, POLICY), "To turn a policy into data"),
+        (lambda _: irlnx.simulate(0, GRID, REWARD, POLICY), "To play a policy"),
         (lambda _: irlnx.simulate(None, GRID, REWARD, AGENT, steps=2), "random key or a whole"),
         (lambda _: irlnx.q_values(GRID, MODEL, AGENT), "reward must be an array.*Linear"),
         (lambda _: irlnx.occupancy(GRID, AGENT), "policy must be an array.*Agent"),

@@ -161,7 +161,7 @@ def test_a_column_of_next_states_always_says_where_a_payment_is_made():
 def test_no_other_level_is_taken_for_the_next_state(names):
     mdp = MDP.from_dense(np.full((3, 3, 3), 1 / 3), horizon=3)
     table = pd.DataFrame({"x": range(27)}, pd.MultiIndex.from_product([range(3)] * 3, names=names))
-    with pytest.raises(InputError, match="cannot depend on the time"):
+    with pytest.raises(InputError, match="give the levels those names"):
         rewards.Linear(table).bind(mdp)
     named = table.rename_axis(["mileage", "choice", "next_mileage"])
     assert_array_equal(rewards.Linear(named).bind(mdp)({"x": 1.0}).values, range(27))
