@@ -365,7 +365,8 @@ def verdict(
         if descent.stalled:
             return True, []
         return False, [f"The fit was still improving. Raise max_steps above {settings.max_steps}."]
-    slope, searched = descent.gradient_norm, settings.optimizer is None and bool(descent.stalled)
+    slope = descent.gradient_norm / objective.decisions_per_outcome
+    searched = settings.optimizer is None and bool(descent.stalled)
     flat = level = slope <= max(settings.tolerance, settings.margin)
     if uncertainty is not None:
         allowed = max(NEGLIGIBLE_GAIN, settings.tolerance * np.sum(objective.counts))

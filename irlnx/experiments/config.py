@@ -38,6 +38,8 @@ _PATH_KEYS = {
     "believed",
     "choices",
     "decisions",
+    "pairs",
+    "rankings",
     "features",
     "prices",
 } | {

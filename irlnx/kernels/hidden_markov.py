@@ -43,7 +43,7 @@ class ModeChain(NamedTuple):
         top = lax.stop_gradient(emissions.max(1))
         tiny = jnp.finfo(emissions.dtype).tiny ** 0.5
 
-        def step(before: Array, now: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+        def step(before: Array, now: tuple) -> tuple[Array, tuple[Array, Array]]:
             likelihood, starts, initial, matrix = self._filled(now)
             predicted = jnp.where(starts, initial, jnp.sum(before[:, None] * matrix, 0))
             joint = predicted * likelihood
@@ -64,7 +64,7 @@ class ModeChain(NamedTuple):
     def likeliest(self, emissions: Float[Array, "T K L"]) -> Integer[Array, "T L"]:
         """Return the modes along each episode's likeliest path, by Viterbi's algorithm."""
 
-        def forward(before: Array, now: tuple[Array, ...]) -> tuple[Array, Array]:
+        def forward(before: Array, now: tuple) -> tuple[Array, Array]:
             emission, starts, initial, matrix = self._filled(now)
             # A new episode takes nothing from the one before, whose best mode is then its last.
             routes = before[:, None] + jnp.log(jnp.where(starts, initial[None], matrix))

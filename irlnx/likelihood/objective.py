@@ -86,6 +86,11 @@ class Objective(Node):
             own = own._replace(has_kinks=True)
         return Hints.of_sum([own, *(term.hints for term in self.terms)])
 
+    @property
+    def decisions_per_outcome(self) -> float:
+        """How many decisions one outcome stands for, if that makes `loss` and its slope large."""
+        return 1.0
+
     def with_counts(self, counts: Any) -> Self:
         """Return the objective of the same model for other data."""
         return self._with(counts=counts)

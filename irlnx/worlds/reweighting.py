@@ -31,11 +31,18 @@ def fields(mdp: "MDP", given: Any) -> dict[str, Any]:
         raise InputError(f"A world takes one set of probabilities, not {chances.shape}; use vmap.")
     traced = is_traced(chances)
     chances = _traced(mdp, chances) if traced else _checked(mdp, np.asarray(chances, np.float64))
-    padded = (jnp if traced else np).pad(chances, (1, 0))
 
     def filled(leaf: np.ndarray) -> Any:
         """Replace the transition numbers in a float `leaf` by those transitions' probabilities."""
-        return padded[leaf.astype(np.int32)] if leaf.dtype.kind == "f" else leaf
+        if leaf.dtype.kind != "f":
+            return leaf
+        if not traced:
+            return np.pad(chances, (1, 0))[leaf.astype(np.int32)]
+        # Most of a leaf may be padding, which a gather's gradient would visit entry by entry.
+        at = np.flatnonzero(leaf).astype(np.int32)
+        values = chances[leaf.ravel()[at].astype(np.int32) - 1]
+        empty = jnp.zeros(leaf.size, chances.dtype)
+        return empty.at[at].set(values, unique_indices=True).reshape(leaf.shape)
 
     # Storage follows only the pattern, so a world of entry numbers shows where each entry goes.
     numbers = mdp._matrix_of(np.arange(len(chances)) + 1.0)

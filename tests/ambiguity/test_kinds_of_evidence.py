@@ -57,7 +57,7 @@ def test_preferences_alone_and_with_demonstrations(prefs):
     assert_spans(ambiguity.null_space(WORLD, REWARD, **both), slopes)
 
     alike = ambiguity.identified_set(WORLD, REWARD, **both)
-    assert (alike.dimension, alike.local) == (1, False)
+    assert (alike.dimension, alike.local) == (linalg.null_space(slopes, 1e-7).shape[1], False)
     twin = alike.project(REWARD + 5)
     np.testing.assert_allclose(slopes @ (twin - REWARD).ravel(), 0, atol=1e-5)
     assert np.abs(twin - REWARD).max() > 1

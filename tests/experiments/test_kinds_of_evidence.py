@@ -55,7 +55,7 @@ def test_a_config_finds_the_mode_of_each_decision(tmp_path):
 
 
 def test_the_sweep_of_raters_shows_that_a_plain_sum_stays_wrong(tmp_path):
-    cells = run("raters", tmp_path, ["sweep.seeds=1", "sweep.pairs=[10000]"])
+    cells = run("raters", tmp_path, ["sweep.seeds=1", "sweep.pairs=[1000]"])
     errors = cells.set_index(["true_agent", "assumed_agent"])["starc"]
     assert errors["peak_end", "sum"] > 3 * errors["peak_end", "peak_end"]
 

@@ -1,11 +1,12 @@
 """Decisions that are known only by where they led, against sums over actions in NumPy."""
 
+import math
+
 import hypothesis
 import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import strategies
-from jax.scipy import stats
 from scipy import optimize, special
 
 import irlnx
@@ -77,9 +78,10 @@ def test_a_fit_finds_the_maximum_and_the_posterior_of_each_action(tmp_path):
 
 
 def test_two_states_that_no_action_joins_are_refused_with_their_row(tmp_path):
-    (tmp_path / "seen.csv").write_text("episode,state\n0,s0\n0,s1\n1,s0\n1,s2\n")
-    with pytest.raises(InputError, match=r"line [45].*'s0'.*'s2'"):
-        Demonstrations.from_table(tmp_path / "seen.csv", envs.gym().mdp, action=None)
+    (tmp_path / "seen.csv").write_text("episode,state\n0,0\n0,1\n1,0\n1,2\n")
+    ring = MDP.from_dense(np.stack([np.eye(3), np.roll(np.eye(3), 1, 1)], 1))
+    with pytest.raises(InputError, match=r"line [45].*state 0.*state 2"):
+        Demonstrations.from_table(tmp_path / "seen.csv", ring, action=None)
 
 
 def test_a_record_that_leaves_out_the_ends_of_episodes_is_refused():
@@ -92,8 +94,11 @@ def semester():
     """The world and the model of students who must earn 14 units in 16 weeks."""
 
     def step(x, tried, params):
-        chances = stats.binom.pmf(np.arange(tried + 1), tried, params["efficacy"])
-        return [(p, {"units": x["units"] + done}) for done, p in enumerate(chances)]
+        p = params["efficacy"]
+        return [
+            (math.comb(tried, n) * p**n * (1 - p) ** (tried - n), {"units": x["units"] + n})
+            for n in range(tried + 1)
+        ]
 
     mdp = MDP.from_function(
         step,

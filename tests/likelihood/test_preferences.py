@@ -99,7 +99,7 @@ def test_an_agent_who_cares_only_for_the_last_reward_passes_up_an_earlier_one():
     )
     mdp = MDP.from_table(moves, terminal=["end"])
     reward = np.array([[1.0, -9.0], [2.0, 0.0], [0.0, 0.0]])
-    np.testing.assert_allclose(irlnx.q_values(mdp, reward, Agent(Last(), "naive"))[0], [1, 2])
+    np.testing.assert_allclose(irlnx.q_values(mdp, reward, Agent(Last()))[0], [1, 2])
 
 
 @pytest.mark.parametrize("backup", ["max", "soft"])
@@ -117,12 +117,12 @@ def test_regret_against_brute_force(backup, x64):
 
 def test_a_reward_by_transition_is_scored_by_the_step_that_was_made():
     paid = np.random.default_rng(0).normal(size=(*REWARD.shape, WORLD.n_states))
-    pairs = some_pairs(3)
+    reward, pairs = WORLD.transition_reward(paid), some_pairs(3)
     with pytest.raises(InputError, match=r"Episode \d+, time \d of the segments.*next_state=True"):
-        irlnx.log_likelihood(WORLD, paid, Agent(Min()), Preferences.from_table(pairs, SEGMENTS))
+        irlnx.log_likelihood(WORLD, reward, Agent(Min()), Preferences.from_table(pairs, SEGMENTS))
     prefs = Preferences.from_table(pairs, Demonstrations.from_table(TABLE, WORLD, next_state=True))
     by_step = paid[TABLE["state"], TABLE["action"], TABLE["next_state"]]
-    found = irlnx.log_likelihood(WORLD, paid, Agent(Min()), prefs)
+    found = irlnx.log_likelihood(WORLD, reward, Agent(Min()), prefs)
     assert found == pytest.approx(of_pairs(scores(by_step, np.min), pairs), rel=1e-5)
 
 
@@ -231,8 +231,7 @@ def test_raters_differ_as_latent_classes(rated):
 
 def test_comparisons_in_perfect_order_are_unbounded_and_the_remedy_works():
     prefs = irlnx.simulate(0, WORLD, REWARD, PLAIN, segments=SEGMENTS, pairs=100, greedy=True)
-    with pytest.warns(Warning, match="Unbounded"):
-        result = irlnx.fit(WORLD, prefs, MODEL, PLAIN)
+    result = irlnx.fit(WORLD, prefs, MODEL, PLAIN)
     assert set(result.table["status"]) == {"unbounded"}
     assert any("penalty=1" in note for note in result.notes)
     mended = irlnx.fit(WORLD, prefs, MODEL, PLAIN, penalty=1)

@@ -293,7 +293,7 @@ class Pool:
                 run = jax.device_get(self.advance([stacked], run, stages, evaluations))
                 if not stages.unfinished(run)[0]:
                     break
-                self.report(f"{doing}{which}: {_described(run, stages)}")
+                self.report(f"{doing}{which}: {_described(run, stages, self.first)}")
                 speedup = _BETWEEN_REPORTS / max(time.monotonic() - began, 1e-6)
                 evaluations = int(np.clip(evaluations * speedup, 1, 16 * evaluations))
             store_rows(runs, at, run)
@@ -328,10 +328,11 @@ def _in_turn(work: float) -> int:
     return _IN_TURN if work <= compiling.MEDIUM else 1
 
 
-def _described(run: Run, stages: Stages) -> str:
+def _described(run: Run, stages: Stages, objective: Objective) -> str:
     """Describe one run for a progress report: its step, negated loss, and any temperature."""
     temperature = np.max(0 if stages.temperature is None else stages.temperature[run.stage])
-    text = f"step {run.steps[0]}, {-run.descent.loss[0]:.6f} per decision"
+    mean = -run.descent.loss[0] / objective.decisions_per_outcome
+    text = f"step {run.steps[0]}, {mean:.6f} per decision"
     return f"{text}, at temperature {temperature:g}" if temperature else text
 
 

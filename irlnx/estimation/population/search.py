@@ -25,7 +25,11 @@ _STARTS = 10
 """Random starts for each class."""
 
 _RIVALS = 3
-"""How many optima of the classes are tried again with random effects."""
+"""How many of the classes' best optima, or best trials, are taken further."""
+
+_MANY_PARAMETERS, _TRIAL_STEPS = 100, 80
+"""With over so many parameters a descent is long, so each start first gets a trial of so many
+steps."""
 
 _SAME = 0.01
 """Log-likelihoods this close are one optimum."""
@@ -210,6 +214,7 @@ def _maximised(
     space = objective.space._with(scale=np.maximum(objective.space.scale, abs(starts[0])))
     objective, total = objective._with(space=space), float(np.sum(objective.counts))
     positions, found = space.unconstrain(np.array(starts)), []
+    settings = settings._replace(tolerance=settings.tolerance * objective.decisions_per_outcome)
     for optima in maximise([objective] * len(starts), positions, settings, report):
         params = space.constrain(optima.best.position.astype(np.float64))
         value = float(np.nan_to_num(-optima.best.loss * total, nan=-np.inf))
@@ -235,6 +240,9 @@ def local_maxima(
         count = _STARTS * classes if settings.search else 1  # Classes that start alike stay so.
     rng = np.random.default_rng(settings.seed)
     starts = [start, *(_scattered(population, start, rng) for _ in range(count))]
+    if mixture.space.size > _MANY_PARAMETERS and len(starts) > _RIVALS:
+        trials = _maximised(mixture, starts, once._replace(max_steps=_TRIAL_STEPS), report)
+        starts = [end.params for end in sorted(trials, key=lambda end: -end.value)[:_RIVALS]]
     ends = _maximised(mixture, starts, once, report)
     best = max(ends, key=lambda end: end.value)
     agreeing = sum(end.value > best.value - 5 * _SAME for end in ends)

@@ -27,6 +27,9 @@ _LAYER_COST = 32
 _MOST_PADDING = 4
 """A world is not cut into layers if padding would multiply its transitions by more than this."""
 
+_CHEAP_TO_STORE = 2**20
+"""Up to this many padded transitions, layers need only halve the work of a sweep for each."""
+
 
 class Layer(Expectation):
     """The expectation for one layer of an acyclic world: some states that have the same height.
@@ -261,7 +264,8 @@ def cut(matrix: sparse.csr_array, heights: np.ndarray, block: int = 1) -> Layers
     width = int(min(candidates, key=lambda w: np.sum(-(-sizes // w)) * (w + _LAYER_COST)))
     padded = -(-sizes // width) * width
     stored = padded.sum() * n_actions * widest
-    if stored > _MOST_PADDING * max(matrix.nnz, matrix.shape[0]):
+    unpadded = max(matrix.nnz, matrix.shape[0])
+    if stored > max(_MOST_PADDING * unpadded, min(len(sizes) * unpadded / 2, _CHEAP_TO_STORE)):
         return None
     position = np.empty(n_states, np.uint32)
     gaps = np.cumsum(padded - sizes) - (padded - sizes)

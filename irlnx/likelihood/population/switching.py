@@ -140,6 +140,10 @@ class Switching(Mixture):
         return _information(lambda x: self.switches.log_matrices(x, lanes.x), params, chances)
 
     @property
+    def decisions_per_outcome(self) -> float:
+        return len(self.lanes.step) / self.n_units
+
+    @property
     def total_work(self) -> float:
         return super().total_work + self.lanes.decision.size * len(self.switches.places) ** 2
 

@@ -37,16 +37,17 @@ class UnknownProbabilities:
         """Return the probability of each transition at `params`, which may be traced."""
         if not is_traced(params):
             with jax.enable_x64(compiling.widest_dtype() == np.float64), jax.core.eval_context():
-                return self.mixing @ np.concatenate(self._by_outcome(params, np), dtype=np.float64)
+                given, source = self._by_outcome(params, np)
+            return self.mixing @ given[source].astype(np.float64)
         try:
-            given = jnp.concatenate(self._by_outcome(params, jnp))
+            given, source = self._by_outcome(params, jnp)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise InputError(
                 "step is differentiated in its params, so what it computes from them must use "
                 f"jax.numpy in place of numpy or scipy: {str(error).splitlines()[0]}"
             ) from error
         entries = self._entries
-        terms = given[np.array(entries.col, np.int32)] * entries.data.astype(given.dtype)
+        terms = given[source[entries.col]] * entries.data.astype(given.dtype)
         return jax.ops.segment_sum(terms, np.array(entries.row, np.int32), entries.shape[0])
 
     @functools.cached_property
@@ -54,11 +55,17 @@ class UnknownProbabilities:
         """The entries of `mixing`, as a list."""
         return self.mixing.tocoo()
 
-    def _by_outcome(self, params: Mapping[str, Any], xp: Any) -> list[Any]:
-        """Return a 1, and then the probabilities of each call's outcomes, as arrays of `xp`."""
+    def _by_outcome(self, params: Mapping[str, Any], xp: Any) -> tuple[Any, np.ndarray]:
+        """Return the calls' probabilities as an array of `xp`, and where each column's is in it.
+
+        One that is the same in all states is held once, which makes it much quicker to compile.
+        """
         dtype = xp.result_type(float, *params.values())
-        found = [xp.ones(1, dtype)]
+        found, source, count = [xp.ones(1, dtype)], [np.zeros(1, np.int32)], 1
         for call in self.calls:
             for chance, _ in call.outcomes(at_full_precision(self.rules.step), dict(params)):
-                found.append(xp.broadcast_to(xp.asarray(chance, dtype), call.positions.shape))
-        return found
+                found.append(xp.ravel(xp.asarray(chance, dtype)))
+                own = np.arange(count, count + found[-1].size, dtype=np.int32)
+                source.append(np.broadcast_to(own, call.positions.shape))
+                count += len(own)
+        return xp.concatenate(found), np.concatenate(source)
