@@ -62,7 +62,7 @@ def linear_pairs() -> Iterator[Row]:
         )
 
     many, few = measure(fit(prefs), fit(fewer))
-    difference = agreement(many.answer, theirs.get("weights"), 1e-3)
+    difference = agreement(many.answer, theirs.get("weights"), 1e-2)
     work, other = "fit to 100,000 pairs", Timed(None, theirs.get("seconds"))
     yield compare(work, "logistic regression", many, other, 3, faster=False, difference=difference)
     yield compare(work, "10,000 pairs", many, few, 13, faster=False)

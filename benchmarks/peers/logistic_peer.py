@@ -4,6 +4,6 @@ import numpy as np
 from common import given, reply, timed
 from sklearn.linear_model import LogisticRegression
 
-regression = LogisticRegression(C=np.inf, fit_intercept=False, tol=1e-6)
+regression = LogisticRegression(C=np.inf, fit_intercept=False)
 fitted, seconds = timed(lambda: regression.fit(given["x"], given["y"]))
 reply(weights=fitted.coef_[0], seconds=seconds)

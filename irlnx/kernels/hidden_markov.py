@@ -13,6 +13,9 @@ from jaxtyping import Bool, Float, Integer
 
 from irlnx.pytree import AnyArray
 
+_FEW_MODES = 4
+"""With up to this many modes, a fused sum is faster than a matrix product."""
+
 
 class ModeChain(NamedTuple):
     """The prior law of the modes along some lanes.
@@ -45,7 +48,7 @@ class ModeChain(NamedTuple):
 
         def step(before: Array, now: tuple) -> tuple[Array, tuple[Array, Array]]:
             likelihood, starts, initial, matrix = self._filled(now)
-            predicted = jnp.where(starts, initial, jnp.sum(before[:, None] * matrix, 0))
+            predicted = jnp.where(starts, initial, _stepped(before, matrix))
             joint = predicted * likelihood
             total = jnp.maximum(joint.sum(0), tiny)
             return joint / total, (total, predicted)
@@ -88,3 +91,12 @@ class ModeChain(NamedTuple):
         observed, starts, initial, matrix = now
         initial = self.initial if initial is None else initial
         return observed, starts, initial, self.matrix if matrix is None else matrix
+
+
+def _stepped(
+    chances: Float[Array, "K L"], matrix: Float[AnyArray, "K K #L"]
+) -> Float[Array, "K L"]:
+    """Return the chance of each mode one switch later."""
+    if matrix.shape[-1] > 1 or len(matrix) <= _FEW_MODES:
+        return jnp.sum(chances[:, None] * matrix, 0)
+    return jnp.matmul(matrix[..., 0].T, chances, precision="highest")

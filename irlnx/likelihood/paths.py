@@ -126,6 +126,15 @@ class Paths:
         self._positions = row * len(self._columns) + column
         self.outcome = self._positions[number]
 
+    def __eq__(self, other: object) -> bool:
+        """Tell whether two sets of decisions have the same paths, and so share compiled code."""
+        if not isinstance(other, Paths) or self._solver.is_situated:
+            return other is self
+        return other._mdp is self._mdp and np.array_equal(other._columns, self._columns)
+
+    def __hash__(self) -> int:
+        return hash(self._columns.tobytes())
+
     def _column_keys(self, demos: Demonstrations) -> np.ndarray:
         """Return one integer for each decision's situation and for what was seen of it."""
         seen = demos._episodes()[0]

@@ -14,6 +14,9 @@ from irlnx.pytree import AnyArray, Node, each_channel, static
 from irlnx.rewards import RewardModel
 from irlnx.worlds import MDP, TransitionReward
 
+_MOST_FUSED = 2**20
+"""With more features than this in all, a matrix product is faster than a fused sum."""
+
 
 class RewardFunction(Node):
     """A function from a vector of parameters, or a batch of them, to a reward."""
@@ -52,6 +55,8 @@ class Weighted(RewardFunction):
         count = len(self.entries)
         leading = self.entries == tuple(range(count))
         weights = params[..., slice(count) if leading else np.array(self.entries)]
+        if params.ndim == 1 and self.features.size > _MOST_FUSED:
+            return jnp.matmul(self.features, weights, precision="highest")
         if params.ndim == 1:
             return jnp.sum(self.features * weights, -1)
         # With the batch last, as the kernels have it, so that no transpose is left.

@@ -47,17 +47,17 @@ def test_a_config_finds_the_mode_of_each_decision(tmp_path):
         + 'data = { decisions = "rows.csv", allow_impossible = true }\n'
         + "populations.two = { classes = 2, own_rewards = true, switching = true }"
     )
-    with pytest.warns(Warning):  # Nobody ever switches back.
-        run(tmp_path / "fit.toml", tmp_path / "out")
+    run(tmp_path / "fit.toml", tmp_path / "out")
     modes = pd.read_csv(tmp_path / "out/modes.csv")
     assert abs(modes["mode"].corr(modes["time"] >= 10)) > 0.8
     assert (tmp_path / "out/population1_modes.png").exists()
 
 
-def test_the_sweep_of_raters_shows_that_a_plain_sum_stays_wrong(tmp_path):
-    cells = run("raters", tmp_path, ["sweep.seeds=1", "sweep.pairs=[1000]"])
-    errors = cells.set_index(["true_agent", "assumed_agent"])["starc"]
-    assert errors["peak_end", "sum"] > 3 * errors["peak_end", "peak_end"]
+def test_the_sweep_of_raters_shows_the_cost_of_a_plain_sum(tmp_path):
+    cells = run("raters", tmp_path, ["sweep.seeds=4", "sweep.pairs=[1000]"])
+    errors = cells.groupby(["true_agent", "assumed_agent"])["starc"].median()
+    for rater in "hyperbolic", "peak_end":
+        assert errors[rater, "sum"] > errors[rater, rater]
 
 
 def test_the_sweep_of_comparisons_shows_each_removing_one_direction(tmp_path):

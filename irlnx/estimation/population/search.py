@@ -255,7 +255,7 @@ def local_maxima(
     notes = []
     if classes > 1 and agreeing < 2:
         notes.append(
-            f"Only {agreeing} of {len(starts)} starts reached the best optimum of the classes, so "
+            f"Only {agreeing} of {count + 1} starts reached the best optimum of the classes, so "
             "there may be a better one. Raise restarts=."
         )
     return [end.params for end in distinct], notes
