@@ -91,7 +91,7 @@ def neural_pairs() -> Iterator[Row]:
     The loss is the mean divergence from the rater's true chances. irlnx is timed from the arrays,
     with its compiling. imitation trains for 30 epochs, and is timed to its best on the fresh pairs.
     """
-    seen, fresh = _swings(0, 2000), _swings(1, 2000)
+    seen, fresh = _swings(2, 2000), _swings(3, 2000)
     theirs = peer("imitation", "imitation_preferences", **seen, fresh=fresh["obs"])
     sides = [
         [{"obs": o, "acts": a, "terminal": False} for o, a in zip(*side, strict=True)]
@@ -102,8 +102,9 @@ def neural_pairs() -> Iterator[Row]:
     )
 
     def loss(scores: np.ndarray) -> float:
-        p, q = fresh["chances"], special.expit(scores[0] - scores[1])
-        return float(np.mean(special.rel_entr(p, q) + special.rel_entr(1 - p, 1 - q)))
+        p, gap = fresh["chances"], np.float64(scores[0]) - scores[1]
+        surprise = -p * special.log_expit(gap) - (1 - p) * special.log_expit(-gap)
+        return float(np.mean(surprise - special.entr(p) - special.entr(1 - p)))
 
     their_loss = their_seconds = None
     if theirs:
@@ -111,7 +112,7 @@ def neural_pairs() -> Iterator[Row]:
         their_loss, their_seconds = min(losses), theirs["seconds"][np.argmin(losses)]
     for name, options in {
         "default": {},
-        "minibatches": {"batch_size": 32, "held_out": 0.1},
+        "minibatches": {"batch_size": 32, "dtype": "float32"},
     }.items():
         jax.clear_caches()
         began = time.perf_counter()
@@ -125,6 +126,6 @@ def neural_pairs() -> Iterator[Row]:
         seconds = time.perf_counter() - began
         rewards = result.reward(fresh["obs"][:, :, :-1].reshape(-1, 6))[:, 0]
         ours = loss(rewards.reshape(2, 2000, -1).sum(-1))
-        work = f"a network from pairs, {name}"
-        yield Row(work, "imitation", "float64", seconds, their_seconds, 5)
-        yield Row(f"{work}: loss", "imitation", "float64", ours, their_loss, 1, unit="nats")
+        work, dtype = f"a network from pairs, {name}", options.get("dtype", "float64")
+        yield Row(work, "imitation", dtype, seconds, their_seconds, 5)
+        yield Row(f"{work}: loss", "imitation", dtype, ours, their_loss, 1, unit="nats")

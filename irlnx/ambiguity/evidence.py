@@ -122,9 +122,8 @@ def observations_of(mdp: Any, agent: Any, evidence: Any, steps: int | None) -> l
         check_tabular(world)
     if any((w._states, w._actions) != (worlds[0]._states, worlds[0]._actions) for w in worlds):
         raise InputError("Worlds that share a reward need the same states and actions.")
-    return [
-        _observed(*(x[i % len(x)] for x in (worlds, agents, kinds)), steps) for i in range(count)
-    ]
+    rows = zip(*(x * (count // len(x)) for x in (worlds, agents, kinds)), strict=True)
+    return [_observed(world, own, kind, steps) for world, own, kind in rows]
 
 
 def _observed(mdp: MDP, agent: Agent, kind: Any, steps: int | None) -> Any:

@@ -139,7 +139,7 @@ def read_rankings(
     episode, segment, rank = columns
     table = read_table(source, list(filter(None, (*columns, subject, weight))), _LABELS)
     ranking, names = distinct_labels(table, episode)
-    whose = 0
+    whose = np.zeros(len(table), int)
     if subject is not None or "subject" in table:
         whose = distinct_labels(table, subject or "subject")[0]
     number, keys = pd.factorize(whose * len(names) + ranking)

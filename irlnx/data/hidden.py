@@ -94,7 +94,7 @@ def _check_endings(
     doubtful = is_unused & is_last & ~log.truncated & (log.time < (last_time(mdp) or np.inf))
     if mdp._times is not None:  # At the horizon every action ends an episode.
         doubtful &= log.time + 1 < last_time(mdp)
-    doubtful &= mdp._structure_in_full.leading_to(is_over).any(1)[state]
+    doubtful &= mdp._structure_in_full.leading_to(is_over)[state].any(1)
     if doubtful.any():
         row = doubtful.argmax()
         raise InputError(

@@ -384,6 +384,8 @@ def verdict(
             "that is worth nothing. Such a likelihood has many small peaks, and no standard "
             "errors. Use .intervals(), and search on with start=result.params and a new seed=."
         )
+    elif searched and not objective.space.has_error.any():
+        pass  # A network's weights have no errors that a kink or a plateau could spoil.
     elif not flat and searched and objective.hints.has_kinks:
         notes.append(
             "The best likelihood found is at a kink or a jump, where some comparison "

@@ -212,7 +212,7 @@ def _subject_keywords(
     `model`, and `agent`, which with latent classes is a mapping of each class's agent. Covariates
     with no file of their own are taken from the columns of the world's file of dated payments.
     """
-    keywords = section.keywords() | {"model": study.model, "agent": study.agent}
+    keywords: dict[str, Any] = section.keywords() | {"model": study.model, "agent": study.agent}
     if isinstance(section.classes, int):
         count = check_count(f"{key}.classes", section.classes, 2, MOST_CLASSES)
         keywords["agent"] = {str(i + 1): study.agent for i in range(count)}

@@ -120,7 +120,7 @@ def _read_evidence(config: schema.Config, world: BuiltWorld) -> Any:
 
 def _read_table(section: schema.Data, world: BuiltWorld) -> Demonstrations:
     """Read a file of decisions in the world without memory. An `action` of false hides them all."""
-    columns = section.keywords() | {"action": section.action or None}
+    columns: dict[str, Any] = section.keywords() | {"action": section.action or None}
     return Demonstrations.from_table(section.decisions, world.base, **columns)
 
 

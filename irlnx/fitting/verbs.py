@@ -79,7 +79,8 @@ def fit(
         dtype: By default float64, or float32 on a TPU. JAX's global settings are left alone.
         penalty: What is taken from the log-likelihood. A number is a ridge, that times half the sum
             of the reward's squared parameters. A function of the parameters by name can be minus
-            the log of any prior. By default a network with hidden layers gets 1, and others none.
+            the log of any prior. By default a network with hidden layers gets 1, or more from
+            preferences, and other models get none.
         batch_size: Take Adam's steps, or `optimizer`'s, on this many decisions at a time.
         held_out: Take such steps without this share of the episodes, and stop where those are
             predicted best.

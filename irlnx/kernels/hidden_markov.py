@@ -4,7 +4,7 @@ Episodes are laid end to end in L lanes of T steps, and the lanes are the last a
 So episodes of unequal length need little padding, and each step is vectorised over the lanes.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -46,7 +46,7 @@ class ModeChain(NamedTuple):
         top = lax.stop_gradient(emissions.max(1))
         tiny = jnp.finfo(emissions.dtype).tiny ** 0.5
 
-        def step(before: Array, now: tuple) -> tuple[Array, tuple[Array, Array]]:
+        def step(before: Array, now: tuple) -> tuple[Array, Any]:
             likelihood, starts, initial, matrix = self._filled(now)
             predicted = jnp.where(starts, initial, _stepped(before, matrix))
             joint = predicted * likelihood

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from irlnx.agent import Agent
-from irlnx.data import trips
+from irlnx.data import Preferences, trips
 from irlnx.errors import InputError
 from irlnx.likelihood.evidence import Evidence
 from irlnx.planning.likelihood import check_data, world_of_decisions
@@ -150,6 +150,20 @@ class Condition(NamedTuple):
             unknowns = self.model._unknowns_given(self.world, self.evidence._visits)
         beta = self.agent.beta  # Choices depend on beta times the reward.
         return {k: x._replace(scale=x.scale and x.scale / beta) for k, x in unknowns.items()}
+
+    @property
+    def rewards_in_a_logit(self) -> float:
+        """How many rewards a rater's score adds up: the mean over segments of the sum of d(t)^2.
+
+        A prior on rewards must be this many times as precise to be as wide on the scores. It is 1
+        for other evidence, and for an aggregator that is no sum.
+        """
+        discount = self.agent.discount._as_discount()
+        if not isinstance(self.evidence, Preferences) or discount is None:
+            return 1.0
+        lengths = np.bincount(self.evidence.segments._episode_of)
+        squares = np.square(np.asarray(discount(np.arange(lengths.max())), np.float64))
+        return float(squares.cumsum()[lengths - 1].mean())
 
     def check_reward(self, params: Mapping[str, Any]) -> None:
         """Raise InputError if the model cannot give the reward that the world and the data need.

@@ -341,13 +341,14 @@ class Specification(Study):
         """The strength of the ridge penalty on each entry of the vector, [P].
 
         A number in `penalty` applies to all the reward's parameters. With None, only a network's
-        weights get one, of 1. It must not be read if `penalty` is a function.
+        weights get one, of `rewards_in_a_logit`. It must not be read if `penalty` is a function.
         """
         strengths = dict.fromkeys(self.of_reward, self.penalty)
         if self.penalty is None:
             # Counts that are fractions stand for infinite data, which need no penalty.
             is_finite = all(isinstance(x.n_decisions, int) for x in self.evidence)
-            strengths = {k: float(is_finite) for x in self.conditions for k in x.model._penalised()}
+            default = is_finite * max(x.rewards_in_a_logit for x in self.conditions)
+            strengths = {k: default for x in self.conditions for k in x.model._penalised()}
         found = np.zeros(self.layout.size)
         for name, strength in strengths.items():
             found[flattened(self.layout.positions[name])] = strength

@@ -45,7 +45,7 @@ def modes(
         spans = list(zip(edges[:-1][is_own], np.diff(edges)[is_own], strict=True))
         colour = area.get_facecolor()
         ax.broken_barh(spans, (_STRIP[0], np.ptp(_STRIP)), facecolor=colour, antialiased=False)
-    ax.set_yticks([np.mean(_STRIP), 0, 0.5, 1], ["likeliest path", "", "0.5", "1"])
+    ax.set_yticks([sum(_STRIP) / 2, 0, 0.5, 1], ["likeliest path", "", "0.5", "1"])
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.set(xlim=(edges[0], edges[-1]), ylim=(_STRIP[0], 1))
     ax.legend(areas, literal(names), frameon=False, loc="upper left", bbox_to_anchor=(1, 1))

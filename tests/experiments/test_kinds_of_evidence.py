@@ -25,7 +25,7 @@ def test_a_config_fits_pairs_beside_states_alone(tmp_path):
     (tmp_path / "fit.toml").write_text(
         SHARED
         + 'data = { decisions = "states.csv", action = false }\n'
-        + 'preferences = { pairs = "pairs.csv", choice = "won", segments.decisions = "segments.csv" }'
+        + '[preferences]\npairs = "pairs.csv"\nchoice = "won"\nsegments.decisions = "segments.csv"'
     )
     run(tmp_path / "fit.toml", tmp_path / "out")
     demos = irlnx.Demonstrations.from_table(states, TASK.mdp, action=None)

@@ -277,6 +277,8 @@ def test_imitations_pairs_in_a_sampled_world():
         nnx.Linear(1, 8, rngs=nnx.Rngs(0)), jax.nn.tanh, nnx.Linear(8, 1, rngs=nnx.Rngs(1))
     )
     learnt = irlnx.fit(world, prefs, Network(module), PLAIN)
+    by_length = irlnx.fit(world, prefs, Network(module), PLAIN, penalty=4)
+    assert learnt.log_likelihood == by_length.log_likelihood
     grid = np.linspace(-2, 2, 20)
     assert np.corrcoef(learnt.reward(grid[:, None])[:, 0], grid**2)[0, 1] > 0.95
 

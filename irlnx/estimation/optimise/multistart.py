@@ -13,6 +13,7 @@ from irlnx.estimation.optimise import (
     feasible,
     jumps,
     kinks,
+    plateaus,
     profiles,
     ridges,
     rounds,
@@ -455,8 +456,11 @@ class _Multistart:
         members = np.nonzero(wanted)[0]
         place = np.cumsum(wanted).reshape(wanted.shape) - 1
         starts = Starts(members, positions[wanted], units[members])
-        negligible = NEGLIGIBLE_GAIN / self.sizes[members]
-        found = ridges.descend(self.pool, starts, plan or self.plan, negligible)
+        plan = plan or self.plan
+        if plateaus.applies(self.pool, plan):
+            found = plateaus.descend(self.pool, starts, plan, self.sizes[members])
+        else:
+            found = ridges.descend(self.pool, starts, plan, NEGLIGIBLE_GAIN / self.sizes[members])
         if self.pool.first.hints.has_jumps and self.settings.optimizer is None:
             found = jumps.stepped_back(self.pool, members, found, self.sizes[members], NOT_REJECTED)
         # Where optima are equally good the earlier stays, as does a start along a flat direction.

@@ -136,12 +136,11 @@ def _held_switches(population: Population, given: dict[str, float]) -> dict[int,
 
     Raise InputError unless all are given, are above 0, and leave some chance of staying.
     """
-    chances = [given.get(name) for name in population.switch_names]
+    values = [given.get(name) for name in population.switch_names]
+    chances = np.array([x if is_number(x) else 0 for x in values])
     with np.errstate(all="ignore"):
-        found = population.switches.intercepts(
-            np.array([x if is_number(x) else 0 for x in chances])
-        )
-    if not np.isfinite(found).all() or not np.greater(chances, 0).all():
+        found = population.switches.intercepts(chances)
+    if not np.isfinite(found).all() or not (chances > 0).all():
         raise InputError(
             f"The chances of switching can only be held together. Give all of "
             f"{population.switch_names} in fixed=, each above 0, and with a sum below 1 from each "

@@ -144,8 +144,15 @@ class Lanes(Node):
             rows = np.column_stack([np.ones(len(states)), by_state.to_numpy(float)[states]])
             x, of_state = np.unique(rows, axis=0, return_inverse=True)
             pattern = of_state.ravel()[of_decision]
-        arrays = np.arange(len(step)), np.ones(len(step), bool), is_first, seen.episode
-        return cls(*map(laid_out, arrays), x, laid_out(pattern), step.astype(np.int32))
+        return cls(
+            decision=laid_out(np.arange(len(step))),
+            is_seen=laid_out(np.ones(len(step), bool)),
+            starts=laid_out(is_first),
+            episode=laid_out(seen.episode),
+            x=x,
+            pattern=laid_out(pattern),
+            step=step.astype(np.int32),
+        )
 
     def chain(self, switches: Switches, params: Any, initial: Float[AnyArray, "E K"]) -> ModeChain:
         """Return the law of the modes, given the chances of each episode's first, or of all's."""
