@@ -27,6 +27,13 @@ RATERS = {
     "peak-end": Agent((Max() + Last()) / 2),
 }
 
+_WAYS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "in float32": {"dtype": "float32"},
+    "minibatches": {"dtype": "float32", "batch_size": 32},
+}
+"""The options with which a network is fitted. imitation computes in float32."""
+
 
 def picked_raters(seeds: Iterable[int]) -> Iterator[tuple[str, str]]:
     """For each study, the true kind of rater and the one that BIC picks, with the weights learnt.
@@ -110,10 +117,7 @@ def neural_pairs() -> Iterator[Row]:
     if theirs:
         losses = [loss(x) for x in theirs["scores"]]
         their_loss, their_seconds = min(losses), theirs["seconds"][np.argmin(losses)]
-    for name, options in {
-        "default": {},
-        "minibatches": {"batch_size": 32, "dtype": "float32"},
-    }.items():
+    for name, options in _WAYS.items():
         jax.clear_caches()
         began = time.perf_counter()
         world = irlnx.SampledWorld.from_trajectories(dataset)
