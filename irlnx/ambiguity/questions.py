@@ -42,13 +42,16 @@ def next_pairs(
     `design` has the world, the model, the rater, and a list of the evidence so far. The other
     arguments, and the result, are those of `rank_designs`.
     """
+    if "lapse" in learn:
+        raise InputError("Pairs are ranked for a lapse rate that is known. Drop it from learn=.")
     names = comparisons.checked_segments(segments).index
     check_count("The number of segments", len(names), 2, MOST_SEGMENTS)
     count = min(check_count("pairs", count), len(names) * (len(names) - 1) // 2)
     each = rating.unanswered(segments, np.arange(len(names))[:, None].repeat(2, 1))
     conditions = [design._replace(evidence=x) for x in (*design.evidence, each)]
     with in_float64():
-        spec = Specification.of(conditions, learn)
+        held = {name: params[name] for name in design.keys_in(params) if name not in learn}
+        spec = Specification.of(conditions, learn, fixed=held)
         check_count("The number of parameters", spec.space.size, most=MOST_PARAMETERS)
         given = {name: params[name] for name in spec.unknowns if name in params}
         if missing := [name for name in spec.of_reward if name not in given]:
@@ -60,7 +63,9 @@ def next_pairs(
     fisher, seen = (
         x[np.ix_(free, free)] * np.outer(unit, unit) for x in (curve.fisher, curve.design)
     )
-    known = _Knowledge(logits, slopes[:, free] * unit, fisher, seen, curve.effect[free] * unit**2)
+    lapse = spec.conditions[0].agent_at(given).lapse
+    weights = _information(logits, 0.0 if lapse is None else float(lapse))
+    known = _Knowledge(weights, slopes[:, free] * unit, fisher, seen, curve.effect[free] * unit**2)
     wanted = None
     if parameter is not None:
         wanted = int(np.searchsorted(free, spec.row_positions([parameter])[0]))
@@ -93,22 +98,34 @@ def _derivatives(objective: Pooled, vector: Any) -> tuple[Any, ...]:
     return logits(vector), jax.jacfwd(logits)(vector), curve._replace(scores=None, pieces=None)
 
 
+def _information(logits: Float[np.ndarray, " n"], lapse: float) -> Float[np.ndarray, "n n"]:
+    """Return the Fisher information of each pair's answer on the difference of its logits.
+
+    It is p (1 - p) for a rater who never lapses.
+    """
+    gaps = logits[:, None] - logits
+    spread = special.expit(gaps) * special.expit(-gaps)
+    slope = (1 - lapse) * spread
+    variance = (1 - lapse) * slope + lapse / 2 * (1 - lapse / 2)
+    return slope**2 / variance if lapse else spread
+
+
 class _Knowledge:
     """What is known of P parameters, as pairs of n segments are asked about one after another.
 
-    A pair's answer is a logit in the difference of two scores. So its Fisher information is
-    p (1 - p) times the outer product of the difference of their gradients.
+    A pair's answer depends on the difference of two scores. So its Fisher information is a weight
+    times the outer product of the difference of their gradients.
 
     Attributes:
         slopes: The gradient of beta times each segment's score.
-        weights: p (1 - p) for each pair, and -1 for one that is not to be asked about.
+        weights: That weight for each pair, and -1 for one that is not to be asked about.
         covariance: The inverse of the information so far, with a vague prior.
         unseen: An orthonormal basis of the directions that nothing so far depends on.
     """
 
     def __init__(
         self,
-        logits: Float[np.ndarray, " n"],
+        weights: Float[np.ndarray, "n n"],
         slopes: Float[np.ndarray, "n P"],
         fisher: Float[np.ndarray, "P P"],
         design: Float[np.ndarray, "P P"],
@@ -117,9 +134,7 @@ class _Knowledge:
         """Start from the evidence's `fisher`, `design` and `effect`, as `Curvature` has them."""
         self._faintest = _UNSEEN * np.square(slopes).sum(1).max()
         self.slopes = slopes - slopes.mean(0)
-        gaps = logits[:, None] - logits
-        is_listed = np.tri(len(logits), k=-1, dtype=bool).T
-        self.weights = np.where(is_listed, special.expit(gaps) * special.expit(-gaps), -1)
+        self.weights = np.where(np.tri(len(weights), k=-1, dtype=bool).T, weights, -1)
         self.covariance = np.linalg.inv(fisher + _VAGUE * np.eye(len(fisher)))
         values, vectors = np.linalg.eigh(design)
         self.unseen = vectors[:, values <= _UNSEEN * effect.max()]

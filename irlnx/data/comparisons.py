@@ -110,11 +110,14 @@ def read_pairs(
     labels = checked_segments(segments)
     table = read_table(source, list(filter(None, (*columns, subject, weight))), _LABELS)
     shown = np.column_stack([labels.find(table.cells(name), table.place) for name in columns[:2]])
-    choice = np.full(len(table), 0.5) if columns[2] is None else table.numbers(columns[2])
+    coding = "Write 0 if the first segment was preferred, 1 if the second was, and 0.5 for a tie."
+    try:
+        choice = np.full(len(table), 0.5) if columns[2] is None else table.numbers(columns[2])
+    except InputError as error:
+        raise InputError(f"{error} {coding}") from None
     if (outside := (choice < 0) | (choice > 1)).any():
         raise InputError(
-            f"{table.place(outside.argmax())}: {columns[2]!r} is {choice[outside][0]:g}. Write 0 "
-            "if the first segment was preferred, 1 if the second was, and 0.5 for a tie."
+            f"{table.place(outside.argmax())}: {columns[2]!r} is {choice[outside][0]:g}. {coding}"
         )
     rows = np.arange(len(table))
     names = pd.RangeIndex(len(table))

@@ -23,6 +23,7 @@ from irlnx.pytree import AnyArray, Node, array_module, is_traced, member, static
 from irlnx.tables.episodes import EpisodeLabels, Place, read_log
 from irlnx.tables.labels import Labels
 from irlnx.tables.reader import Source
+from irlnx.tables.table import NoColumnError
 from irlnx.tables.times import Timing
 from irlnx.tables.variable_labels import united
 
@@ -146,18 +147,24 @@ class Demonstrations(Grouped, Node):
         limits = (x and x + may_hide for x in (last_time(mdp), mdp.depth))
         named = list(columns.values()) if mdp._states.has_variables else columns["state"]
         timing = Timing(time, time_origin, *limits)
-        log = read_log(source, episode, named, action, subject, timing, weight, goal)
+        try:
+            log = read_log(source, episode, named, action, subject, timing, weight, goal)
+        except NoColumnError as error:
+            if error.column != action:
+                raise
+            raise InputError(f"{error} If no action was seen, pass action=None.") from None
         if may_hide:
             hidden.check_last_step(log, mdp)
         else:
-            log = log.only(log.answered(str(action), mdp.actions, skip_missing))
+            log = log.only(log.answered(str(action), mdp.actions, skip_missing, may_be_hidden=True))
         labels, states = read_states(log, mdp, columns, may_hide)
         actions = hidden.read_actions(log, mdp, action, may_hide)
         following = None
         if next_state or may_hide or mdp._unknown is not None:
             labels, following = read_following(log, mdp, labels, columns, next_state)
         if may_hide:
-            kept, following = hidden.outcomes(log, mdp, states, actions, following)
+            goals = None if goal is None else (variable, trips.read_goals(log, mdp, variable, goal))
+            kept, following = hidden.outcomes(log, mdp, states, actions, following, goals)
             log, states, actions = log.only(kept), states[kept], actions[kept]
             following = following[kept]
         return cls._checked(

@@ -43,7 +43,12 @@ def check_last_step(log: Log, mdp: MDP) -> None:
 
 
 def outcomes(
-    log: Log, mdp: MDP, state: np.ndarray, action: np.ndarray, following: np.ndarray | None
+    log: Log,
+    mdp: MDP,
+    state: np.ndarray,
+    action: np.ndarray,
+    following: np.ndarray | None,
+    goals: tuple[str, np.ndarray] | None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Tell the rows that are decisions from those that only say where the row before led.
 
@@ -55,6 +60,7 @@ def outcomes(
         state: Each row's state.
         action: Each row's action, or `HIDDEN`.
         following: Any next states that the table gives in columns of their own, and else -1.
+        goals: If episodes have goals, the variable that those are values of, and each row's.
 
     Returns:
         A mask of the decisions, and `following` with the states of the other rows added to it.
@@ -75,12 +81,17 @@ def outcomes(
             f"{log.table.origin} has no two successive rows of one episode, so with hidden actions "
             "it shows no decision. Give each episode a row for every state that it passed through."
         )
-    _check_endings(log, mdp, state, ~is_decision, following)
+    _check_endings(log, mdp, state, ~is_decision, following, goals)
     return is_decision, following
 
 
 def _check_endings(
-    log: Log, mdp: MDP, state: np.ndarray, is_unused: np.ndarray, following: np.ndarray
+    log: Log,
+    mdp: MDP,
+    state: np.ndarray,
+    is_unused: np.ndarray,
+    following: np.ndarray,
+    goals: tuple[str, np.ndarray] | None,
 ) -> None:
     """Raise InputError if the table seems to leave out the states in which episodes end.
 
@@ -88,18 +99,28 @@ def _check_endings(
     seem never to be made. `is_unused` marks the rows that are no decisions.
     """
     is_over = mdp._is_over
-    if is_over[state].any() or is_over[following[following >= 0]].any():
+    has_ended = is_over[state] | ((following >= 0) & is_over[following])
+    if goals is not None:
+        value, goal = mdp._states.having(goals[0])[1], goals[1]
+        has_ended |= (value[state] == goal) | ((following >= 0) & (value[following] == goal))
+    if has_ended.any():
         return
     is_last = np.diff(log.episode, append=-1) != 0
     doubtful = is_unused & is_last & ~log.truncated & (log.time < (last_time(mdp) or np.inf))
     if mdp._times is not None:  # At the horizon every action ends an episode.
         doubtful &= log.time + 1 < last_time(mdp)
-    doubtful &= mdp._structure_in_full.leading_to(is_over)[state].any(1)
+    structure = mdp._structure_in_full
+    may_end = structure.leading_to(is_over)[state].any(1)
+    for code in () if goals is None else np.unique(goal[doubtful]):
+        rows = goal == code
+        may_end[rows] |= structure.leading_to(value == code)[state[rows]].any(1)
+    doubtful &= may_end
+    end = "a terminal state" if goals is None else "its goal"
     if doubtful.any():
         row = doubtful.argmax()
         raise InputError(
             f"{log.table.place(row)}: the episode stops in {mdp._states.name(state[row])}, from "
-            "which it may have ended, and no episode has a row for a terminal state. Add a last "
+            f"which it may have ended, and no episode has a row for {end}. Add a last "
             "row with the state in which each one ended. If all were cut short, mark their last "
             "rows in a column 'truncated'."
         )

@@ -27,6 +27,7 @@ class Uncertainty(NamedTuple):
             a bound has NaN in its row and column, with inf on the diagonal in the first two cases.
         confounded: Which parameters can move, alone or with others, and change no probability.
         unbounded: Which parameters would fit ever better as they went towards infinity.
+        saturates: Whether some direction would, even if only of parameters that are confounded.
         step: The Newton step from the estimate, by the Fisher information.
         gain: The log-likelihood that this step is predicted to add.
         peaked: Whether the log-likelihood curves down in every direction that is not flat.
@@ -42,6 +43,7 @@ class Uncertainty(NamedTuple):
     covariance: np.ndarray
     confounded: np.ndarray
     unbounded: np.ndarray
+    saturates: bool
     step: np.ndarray
     gain: float
     peaked: bool
@@ -136,6 +138,7 @@ def assess(
         covariance=covariance,
         confounded=confounded,
         unbounded=unbounded,
+        saturates=bool(saturated.size),
         step=basis @ slope,
         gain=float(slope @ slope / 2),
         peaked=peaked,

@@ -285,6 +285,12 @@ class Diagnosis:
         status[found.unbounded & self.optima.falls_away] = BRACKETED
         # A step function has no slope anywhere, and may still bound its parameter.
         status[found.confounded & self.optima.best.no_slope & self.optima.rejects] = BRACKETED
+        if found.saturates and not found.unbounded.any():
+            notes.append(
+                "Unbounded too: some choices are predicted with certainty, so some of the values "
+                "that are not identified fit ever better further out, and their order means "
+                "little. For a finite reward, pass penalty=1."
+            )
         if found.rounded:
             notes.append(
                 "Standard errors use the Fisher information, since a feature's level dwarfs its "

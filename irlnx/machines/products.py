@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from irlnx.data import Demonstrations
+from irlnx.data import Demonstrations, Preferences
 from irlnx.errors import InputError
 from irlnx.machines.automata import Machine
 from irlnx.planning.arguments import as_reward
@@ -59,6 +59,8 @@ class Product:
         """
         if isinstance(given, Demonstrations):
             return self._replayed(given)
+        if isinstance(given, Preferences):
+            return given._with(segments=self._replayed(given.segments))
         if isinstance(given := restored(given), TransitionReward):
             paid: Any = as_reward(self._world, given)
             return self.mdp.transition_reward(paid.values[..., self._edge])
@@ -168,6 +170,16 @@ class Product:
                 )
             states.append(here)
         lifted = seen._with(state=np.array(states, np.int32))
+        if seen.following is not None:
+            is_known = seen.following >= 0
+            pair = seen.state * np.int64(world.n_actions) + seen.action
+            edge = numbers[pair, np.maximum(seen.following, 0)].astype(int) * is_known
+            refuse(
+                is_known & (edge == 0),
+                "the world has no step to its next state. Correct the row, or the world.",
+            )
+            following = self.mdp._target[begins[lifted.state] + rank[edge]]
+            lifted = lifted._with(following=np.where(is_known, following, -1).astype(np.int32))
         return Demonstrations._counted(self.mdp._states, self.mdp._actions, lifted, owners)
 
 

@@ -37,7 +37,7 @@ def unanswered(segments: Demonstrations, shown: np.ndarray) -> Preferences:
 
 def questions(key: Array, segments: Demonstrations, pairs: Any) -> Preferences:
     """Return the pairs in a table, or else that many at random, each of two different segments."""
-    if not isinstance(pairs, int | np.integer):
+    if not isinstance(pairs, int | float | np.number):
         columns = "first", "second", None
         return Preferences(segments, *comparisons.read_pairs(pairs, segments, columns, None, None))
     count = check_count("pairs", pairs)

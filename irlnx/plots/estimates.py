@@ -43,7 +43,8 @@ def weights(
     """
     check_result(result, FitResult)
     shown = result._finding.shown
-    table = (shown if len(shown) else result.table)[-_MOST_ROWS:]
+    every = shown if len(shown) else result.table
+    table = every[-_MOST_ROWS:]
     if intervals is None and result.covariance is not None:
         intervals = result.intervals(names=table.index if len(shown) else None)
     ends = pd.DataFrame(np.nan, table.index, ["low", "high"]) if intervals is None else intervals
@@ -53,6 +54,8 @@ def weights(
     panels = _panels(table)
     height = len(table) + _GAP * len(panels)
     title = "Estimates" if intervals is None or intervals.empty else "Estimates, with 95% intervals"
+    if len(every) > len(table):
+        title += f": the last {len(table)} of {len(every):,}"
     ax = canvas(ax, size=(5.5, height_for(table)), title=title)
     ax.set_axis_off()
     top = height

@@ -1,5 +1,6 @@
 """A fit's reward, profile and predictions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ def reward(result: FitResult, truth: Any = None, *, ax: Axes | None = None) -> A
     amount. In a world with variables it is drawn over the one that matters most to it. In a sampled
     world it is drawn over the observation if that has one coordinate, and otherwise as its mean
     over actions on the first two. For a population it is the mean, by their shares, of the classes'
-    `rewards`.
+    `rewards`. For one class or mode, pass `result.of_class(name)`.
 
     Args:
         result: A fit.
@@ -45,8 +46,7 @@ def reward(result: FitResult, truth: Any = None, *, ax: Axes | None = None) -> A
         raise InputError("This reward has channels. See plots.weights, or a reward_map of one.")
     if not result.mdp._is_tabular:
         return _over_observations(result, truth, ax)
-    pairs = zip(result.shares, result.rewards.values(), strict=True)
-    mdp, fitted = result.mdp, np.sum([share * np.asarray(x) for share, x in pairs], 0)
+    mdp, fitted = result.mdp, _mean_reward(result, np.asarray)
     if truth is not None:
         return _against(np.asarray(as_table(mdp, truth))[mdp.available], fitted[mdp.available], ax)
     model = result.model
@@ -60,12 +60,28 @@ def reward(result: FitResult, truth: Any = None, *, ax: Axes | None = None) -> A
     if mdp._states.has_variables:
         return _by_variable(mdp, fitted, ax)
     ax = canvas(ax, xlabel="state", ylabel="reward", title="Fitted reward")
-    lines = ax.plot(np.where(mdp.available, fitted, np.nan), "o", markersize=4)
+    by_action = pd.DataFrame(np.where(mdp.available, fitted, np.nan))
+    of_state_alone = by_action.nunique(axis=1).le(1).all()
+    lines = ax.plot(by_action.mean(axis=1) if of_state_alone else by_action, "o", markersize=4)
     if mdp.n_states <= _MOST_TICKS:
         ax.set_xticks(range(mdp.n_states), literal(mdp.states), rotation=90)
-    if mdp.n_actions <= _MOST_TICKS:
+    if mdp.n_actions <= _MOST_TICKS and not of_state_alone:
         ax.legend(lines, literal(mdp.actions), title="action", frameon=False)
     return ax
+
+
+def _mean_reward(result: FitResult, table: Callable[[Any], np.ndarray]) -> np.ndarray:
+    """Return the mean over the classes, by their shares, of what `table` makes of each's reward.
+
+    Raise InputError for modes whose rewards differ, since nobody ever has their mean.
+    """
+    tables = np.array([table(x) for x in result.rewards.values()])
+    if result._finding.study.switching is not None and not np.allclose(tables, tables[0]):
+        raise InputError(
+            "The modes switch, and each has its own reward. Draw one, as in "
+            f"plots.reward(result.of_class({next(iter(result.rewards))!r}))."
+        )
+    return np.average(tables, 0, result.shares[list(result.rewards)].clip(1e-300))
 
 
 def _by_variable(mdp: Any, fitted: np.ndarray, ax: Axes | None) -> Axes:
@@ -112,8 +128,7 @@ def _over_observations(result: Any, truth: Any, ax: Axes | None) -> Axes:
     world, names = result.mdp, literal(result.mdp.coordinates)
     states = np.unique(result._decisions._episodes()[0].state)
     seen = world.observations[np.random.default_rng(0).permutation(states)[:_MOST_OBSERVATIONS]]
-    pairs = zip(result.shares, result.rewards.values(), strict=True)
-    fitted = np.sum([share * function(seen) for share, function in pairs], 0)
+    fitted = _mean_reward(result, lambda function: function(seen))
     if truth is not None:
         if not callable(truth):
             raise InputError(

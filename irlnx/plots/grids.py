@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm, ListedColormap, to_rgba_array
 
 from irlnx.errors import InputError
-from irlnx.planning.arguments import as_policy, as_table
+from irlnx.planning.arguments import as_batch, as_policy, as_table, is_by_transition
 from irlnx.plots.style import canvas, literal
 from irlnx.worlds import MDP
 from irlnx.worlds.checks import as_numbers, check_shape
@@ -43,7 +43,7 @@ def reward_map(
     """Draw a map of the world, with each state coloured by the reward for entering it.
 
     That reward is the mean over the actions, taken in other states, whose most likely next state it
-    is. Return the axes.
+    is. But a reward of the state alone is drawn on that state. Return the axes.
 
     Args:
         mdp: The world.
@@ -53,6 +53,7 @@ def reward_map(
         title: The plot's title.
         ax: The axes to draw on; by default new ones.
     """
+    by_transition = is_by_transition(as_batch(mdp, reward))
     reward, (x, y) = np.asarray(as_table(mdp, reward)), _places(mdp, positions)
     check_shape("The reward", reward, mdp.available.shape, "[S, A]")
     if limit is not None and not 0 < limit < np.inf:
@@ -60,6 +61,10 @@ def reward_map(
     likeliest = _likeliest(mdp)
     moves = mdp.available & (likeliest != np.arange(mdp.n_states)[:, None])
     pays = pd.Series(reward[moves]).groupby(likeliest[moves]).mean()
+    label = "reward on entering"
+    by_state = pd.Series(reward[mdp.available]).groupby(np.nonzero(mdp.available)[0])
+    if not by_transition and by_state.nunique().eq(1).all():
+        pays, label = by_state.first(), "reward in the state"
     ax = _floor(ax, x, y, positions is None, title)
     colours: Any = {"cmap": _COLOURS, "norm": CenteredNorm(0, limit or pays.abs().max() or 1)}
     if positions is None:
@@ -72,7 +77,7 @@ def reward_map(
         for state, value in pays.items():
             ax.text(x[state] - 0.46, y[state] - 0.46, f"{value:.3g}", va="top", fontsize="small")
     else:
-        ax.figure.colorbar(drawn, ax=ax, label="reward on entering", shrink=0.8)
+        ax.figure.colorbar(drawn, ax=ax, label=label, shrink=0.8)
     return ax
 
 

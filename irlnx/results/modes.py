@@ -11,6 +11,7 @@ from jaxtyping import Float
 from irlnx import compiling
 from irlnx.data import Demonstrations
 from irlnx.data.hidden import HIDDEN
+from irlnx.errors import InputError
 from irlnx.kernels.hidden_markov import ModeChain
 from irlnx.likelihood.population.population import Population
 from irlnx.likelihood.population.switches import Lanes, Switches
@@ -96,6 +97,20 @@ def predicted(
         posterior = np.einsum("nk,nka->na", found["smoothed"] / chances, stacked["joint"])
         mixed["joint"] = posterior * (before * chances).sum(1, keepdims=True)
     return mixed, columns_of(study, found)
+
+
+def with_own_covariates(study: Population, found: Inferred, demos: Demonstrations) -> pd.DataFrame:
+    """Return the fitted decisions, with each one's `probability` given the earlier, and its modes.
+
+    Raise InputError for other `demos`, whose subjects' covariates are not known.
+    """
+    if demos is not study.evidence[0]:
+        raise InputError(
+            "These modes depend on covariates, which are known only for the decisions that were "
+            "fitted. Call predict() with none, or score held-out subjects with irlnx.compare."
+        )
+    chances = np.sum(found["before"] * np.exp(found["emission"].astype(np.float64)), 1)
+    return demos.to_frame().assign(probability=chances).join(columns_of(study, found))
 
 
 def by_subject(study: Population, found: Inferred) -> Float[np.ndarray, "N K"]:

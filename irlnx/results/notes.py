@@ -155,6 +155,12 @@ def on_statuses(rows: Sequence[str], status: np.ndarray, agents: Sequence[Agent]
                 "The discount is not identified: restrict the reward to fewer features, or observe "
                 "the same rewards at other delays."
             )
+        if "reward" in stems and not advice:
+            advice.append(
+                "Behaviour never pins down a whole table: adding a constant, or shaping, may "
+                "change no choice. Compare entries with each other, hold some with fixed=, or use "
+                "features. irlnx.ambiguity.null_space lists what stays unknown."
+            )
         advice = advice or ["Drop redundant features, or observe more states."]
         notes.append(
             f"Not identified: {listing(names)}. Other values explain the data exactly as well. "

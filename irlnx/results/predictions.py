@@ -140,7 +140,8 @@ class Predictions:
 
         If modes switch, each decision is predicted from the earlier ones of its episode. So the sum
         of log `probability` is the log-likelihood of the decisions, fitted or held out. The columns
-        of `modes` are added.
+        of `modes` are added. With covariates too, it takes only the fitted decisions, each with its
+        own subject's covariates, and gives only the `probability` of the action taken.
 
         For preferences there is a row for each pair, with the `probability` of its answer, that of
         each side, and each side's `score`. A ranking has a row for each segment, with its `score`
@@ -158,6 +159,8 @@ class Predictions:
         if study.switching is None or self._class is not None:
             found = self._means_at(prediction.by_decision, observed)
             return prediction.with_decisions(observed, found)
+        if study.designs:
+            return modes.with_own_covariates(study, self._finding.modes, observed)
         by_mode = [
             self.of_class(x)._means_at(prediction.by_decision, observed) for x in study.classes
         ]
@@ -337,7 +340,9 @@ class Predictions:
             return mean_over_trips(in_worlds, self.demos, now.multiples, fitted.mdp, bound)
 
         rows = ["willingness to pay", "welfare gain"]
-        return self._valued(values, Counterfactual(), rows, money, intervals, level)
+        return self._valued(
+            values, self._change(None, None, None, None), rows, money, intervals, level
+        )
 
     def discount_band(
         self, steps: Any = 30, method: str | None = None, *, level: float = 0.95, draws: int = 200
@@ -379,6 +384,12 @@ class Predictions:
 
     def _change(self, mdp: Any, params: Any, model: Any, reward: Any) -> Counterfactual:
         """Return the change that these arguments of `what_if` describe."""
+        if isinstance(self.demos, Preferences) and self.demos.segments._has_goals:
+            raise InputError(
+                "Each of these segments has a goal of its own, and comparisons do not say which "
+                "trips are made. Fit [demos, prefs], with some demonstrated trips; or for one goal "
+                "use irlnx.policy(mdp.with_goal(goal), result.reward, result.agent)."
+            )
         return Counterfactual(mdp, by_name("params", params), model, reward, fitted=self.mdp)
 
     def _derived(

@@ -165,11 +165,14 @@ class Log(NamedTuple):
         owners = self.owners.only(left)
         return Log(table, episode, self.time[kept], owners, terminated, self.truncated[kept])
 
-    def answered(self, action: str, actions: Any, skip_missing: bool) -> np.ndarray:
+    def answered(
+        self, action: str, actions: Any, skip_missing: bool, may_be_hidden: bool = False
+    ) -> np.ndarray:
         """Return a mask of the rows whose column `action` is neither empty nor a marker such as NA.
 
         A marker counts as an action if it is among `actions`, the known labels, which may be None.
         Raise InputError if no row has an action, or if any lacks one and `skip_missing` is false.
+        If the caller takes actions that `may_be_hidden`, the error says so.
         """
         answered = self.table.stated(action, actions)
         if not skip_missing and not answered.all():
@@ -178,6 +181,8 @@ class Log(NamedTuple):
                 "Fill it in, or pass skip_missing=True, which leaves the episode's other rows at "
                 "their times."
             )
+            if may_be_hidden:
+                remedy += " To infer it from the next state, pass hidden_actions=True."
             if actions is None and self.table.filled(action)[row]:
                 remedy += " If it is an action, list all the actions in actions=."
             raise InputError(f"{self.table.absence(action, row)}. {remedy}")

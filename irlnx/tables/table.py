@@ -27,6 +27,12 @@ NO = ("0", "false", "f", "no", "n")
 """The words, in lower case, that mean false in a yes-or-no column."""
 
 
+class NoColumnError(InputError):
+    """The error for a table that lacks the `column` that was asked for."""
+
+    column: str
+
+
 def column_key(name: Any) -> str:
     """Return the normalised form of a column's `name`, by which column names are matched.
 
@@ -107,9 +113,11 @@ class Table:
         """
         matches = self._positions.get(column_key(column), [])
         if not matches:
-            raise InputError(
+            error = NoColumnError(
                 f"{self.origin} has no column {column!r}. {choices(column, self.frame.columns)}"
             )
+            error.column = column
+            raise error
         if len(matches) > 1:
             raise InputError(f"{self.origin} has {len(matches)} columns {column!r}; keep one.")
         if not optional and not self.filled(column).all():

@@ -82,6 +82,11 @@ def estimate_world(
     check_choice("unseen", unseen or "stay", ("unavailable", "stay", "end"))
     timing = Timing(time, time_origin, horizon, None)
     states = None if states is None else as_list("state", states)
+    if action is None:
+        raise InputError(
+            "Transitions are counted by action, so the actions cannot be hidden. Build the world "
+            "with MDP.from_function, and make what is not known of it unknowns=."
+        )
     actions = None if actions is None else as_list("action", actions)
     whole = read_log(source, episode, state, action, subject, timing, weight)
     answered = whole.answered(action, actions, skip_missing)

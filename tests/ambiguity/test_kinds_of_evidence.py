@@ -103,3 +103,19 @@ def test_the_chosen_pairs_remove_what_demonstrations_leave_unknown(prefs):
     assert found["unidentified"].tolist() == [3, 2, 1, 1]
     asked = Preferences.from_table(found.assign(choice=0), prefs.segments)
     assert len(ambiguity.null_space(WORLD, REWARD, AGENT, evidence=["actions", asked])) == 1
+
+
+def test_ranked_pairs_give_the_error_of_a_fit_to_a_rater_who_lapses(prefs):
+    model, weights = Linear(TASK.features[..., :2]), {"w0": 0.3, "w1": -0.2}
+    rater = Agent(discounts.Hyperbolic(5.0), lapse=0.6)
+    guess = rater.replace(discount=discounts.Hyperbolic(0.1))
+    ranked = ambiguity.rank_designs(
+        WORLD, model, weights | {"k": 5.0}, guess, prefs.segments, pairs=20, parameter="w0"
+    )
+    scores = (1 / (1 + 5.0 * np.arange(3))) @ np.reshape(
+        model(weights)[tuple(prefs.segments.to_frame()[["state", "action"]].T.to_numpy())], (-1, 3)
+    ).T
+    expected = 0.3 + 0.4 * special.expit(scores[ranked["second"]] - scores[ranked["first"]])
+    answers = Preferences.from_table(ranked.assign(choice=expected), prefs.segments)
+    stderr = irlnx.fit(WORLD, answers, model, rater).stderr["w0"]
+    assert ranked["stderr"].iloc[-1] == pytest.approx(stderr, rel=1e-2)

@@ -163,3 +163,51 @@ def test_identical_and_empty_modes_are_flagged(fixed, message):
     demos = Demonstrations.from_table(table, WORLD)
     with pytest.warns(Warning, match=message):
         irlnx.fit_population(WORLD, demos, MODELS, AGENTS, switching=True, fixed=fixed, restarts=0)
+
+
+def coin_flips(rng, lengths):
+    """Episodes in a world of one state. The mode that favours action 0 is much the stickier."""
+    rows = []
+    for episode, length in enumerate(lengths):
+        mode = rng.integers(2)
+        for _ in range(length):
+            rows.append((episode % 6, episode, 0, int(rng.random() < (0.15, 0.85)[mode])))
+            mode = mode if rng.random() < (0.97, 0.7)[mode] else 1 - mode
+    return pd.DataFrame(rows, columns=["subject", "episode", "state", "action"])
+
+
+def fit_to_flips(rows, **options):
+    world = irlnx.MDP.from_dense(np.ones((1, 2, 1)))
+    models = dict.fromkeys("ab", Linear([[[0.0], [1.0]]], ["x"]))
+    demos = Demonstrations.from_table(rows, world)
+    return irlnx.fit_population(world, demos, models, AGENTS, switching=True, restarts=2, **options)
+
+
+def test_the_likeliest_path_ends_with_its_episode():
+    result = fit_to_flips(coin_flips(np.random.default_rng(0), [60] + [31] * 30))
+    p = result.params
+    away, back = p["switch[a, b]"], p["switch[b, a]"]
+    moves = np.log([[1 - away, away], [back, 1 - back]])
+    emissions = special.log_expit(np.outer([-1, 1], [p["x[a]"], p["x[b]"]]))
+    for _, rows in result.modes.groupby("episode"):
+        first, *rest = rows["action"]
+        best = np.log(result.shares.to_numpy()) + emissions[first]
+        for action in rest:
+            best = (best[:, None] + moves).max(0) + emissions[action]
+        assert rows["mode"].iloc[-1] == "ab"[best.argmax()]
+
+    with pytest.raises(InputError, match="of_class"):
+        plots.reward(result)
+    (line,) = (x for x in plots.reward(result.of_class("b")).lines if x.get_ydata()[0])
+    assert line.get_ydata()[0] == pytest.approx(p["x[b]"])
+
+
+def test_predictions_of_modes_use_each_subjects_covariates():
+    rng = np.random.default_rng(0)
+    rows = coin_flips(rng, [30] * 24)
+    rows.loc[(rows["subject"] > 2) & (rng.random(len(rows)) < 0.4), "action"] = 1
+    people = pd.DataFrame({"subject": range(6), "age": [0, 0, 0, 1, 1, 1.0]})
+    result = fit_to_flips(rows, covariates={"x": "age"}, subjects=people, covariance=None)
+    assert np.log(result.predict()["probability"]).sum() == pytest.approx(result.log_likelihood)
+    with pytest.raises(InputError, match="compare"):
+        result.predict(result.demos[:2])

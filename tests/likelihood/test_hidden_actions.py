@@ -147,3 +147,22 @@ def test_procrastination_is_fitted_from_default_starts(students):
     agent, options = Agent(discounts.Exponential(0.9), beta=5), {"fixed": {"credit": 1.0}}
     fits = [irlnx.fit(mdp, x, model, agent, learn=["gamma", "efficacy"], **options) for x in demos]
     assert -sum(fit.log_likelihood for fit in fits) <= 3141.59
+
+
+def test_trips_with_hidden_actions_need_the_rows_of_their_arrivals():
+    line = MDP.from_dense(np.eye(4)[np.clip(np.arange(4)[:, None] + [-1, 1], 0, 3)])
+    rows = pd.DataFrame({"episode": [0, 0, 0, 1, 1], "state": [1, 2, 3, 1, 0]})
+    rows["goal"] = [3, 3, 3, 0, 0]
+    assert Demonstrations.from_table(rows, line, action=None, goal="goal").n_decisions == 3
+    with pytest.raises(InputError, match="no episode has a row for its goal"):
+        Demonstrations.from_table(rows.iloc[[0, 1, 3]], line, action=None, goal="goal")
+
+
+def test_errors_about_missing_actions_say_how_to_hide_them():
+    rows = record(0, 3, 1.0)
+    with pytest.raises(InputError, match="hidden_actions=True"):
+        Demonstrations.from_table(rows, WORLD)
+    with pytest.raises(InputError, match="action=None"):
+        Demonstrations.from_table(rows.drop(columns="action"), WORLD)
+    with pytest.raises(InputError, match="unknowns="):
+        irlnx.estimate_world(rows, action=None)

@@ -309,3 +309,33 @@ def test_bad_comparisons_are_refused_with_their_row(text, message, tmp_path):
     read = Preferences.from_rankings if "rank" in text else Preferences.from_table
     with pytest.raises(InputError, match=message):
         read(tmp_path / "rated.csv", SEGMENTS)
+
+
+def test_memory_changes_no_score_of_a_reward_by_transition():
+    paid = WORLD.transition_reward(np.random.default_rng(0).normal(size=len(WORLD.transitions)))
+    prefs = irlnx.simulate(0, WORLD, paid, PLAIN, episodes=30, steps=4, pairs=100)
+    product = irlnx.machines.product(WORLD, irlnx.machines.HasVisited([3]))
+    lifted = irlnx.log_likelihood(product.mdp, product.lift(paid), PLAIN, product.lift(prefs))
+    np.testing.assert_allclose(lifted, irlnx.log_likelihood(WORLD, paid, PLAIN, prefs), rtol=1e-5)
+
+
+def test_comparisons_of_trips_predict_no_world_without_their_goals():
+    line = MDP.from_dense(np.eye(4)[np.clip(np.arange(4)[:, None] + [-1, 1], 0, 3)])
+    model = Linear(np.ones((4, 2, 1)))
+    prefs = irlnx.simulate(0, line, -np.ones((4, 2)), PLAIN, 20, goals=[0, 3], steps=9, pairs=50)
+    with pytest.raises(InputError, match="with_goal"):
+        irlnx.fit(line, prefs, model, PLAIN).welfare()
+
+
+def test_a_choice_in_words_is_told_the_coding():
+    segments = Demonstrations.from_table(walks(0, 2), WORLD)
+    with pytest.raises(InputError, match=r"0\.5 for a tie"):
+        Preferences.from_table(pd.DataFrame({"first": [0], "second": 1, "choice": "tie"}), segments)
+
+
+def test_a_table_that_runs_off_says_so_though_it_is_not_identified():
+    segments = Demonstrations.from_table(walks(0, 8), WORLD)
+    prefs = irlnx.simulate(0, WORLD, REWARD, PLAIN, pairs=5, segments=segments, greedy=True)
+    result = irlnx.fit(WORLD, prefs, irlnx.rewards.Tabular(), PLAIN)
+    assert set(result.table["status"]) == {"not identified"}
+    assert "penalty=1" in " ".join(result.notes)

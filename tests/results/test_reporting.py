@@ -178,3 +178,10 @@ def test_the_shipped_config_for_real_choices_is_sound(data):
     (tree,) = config.load(config.locate("delay_choices"), [f"world.folder={data}"]).values()
     study = build.build_study(config.validated(schema.Config, tree))
     assert study.demos.n_decisions == 23_131 and type(study.model) is rewards.Power
+
+
+def test_a_reward_of_the_state_alone_is_drawn_on_that_state(ax):
+    grid = irlnx.envs.gridworld(["@..", "...", "..."], {}).mdp
+    in_centre = np.array([label == "1,1" for label in grid.states], float)
+    plots.reward_map(grid, grid.state_reward(in_centre), ax=ax)
+    assert_allclose(ax.images[-1].get_array(), [[0, 0, 0], [0, 1, 0], [0, 0, 0]])

@@ -261,3 +261,11 @@ def test_beside_a_network_copies_within_a_cluster_do_not_narrow_the_profile(demo
         for x in (demos, repeated)
     )
     assert 0.7 < four_times["low"] / once["low"] < 1.1
+
+
+def test_a_network_with_kinks_stops_where_its_likelihood_has_levelled_off(demos):
+    rngs = nnx.Rngs(0)
+    module = nnx.Sequential(nnx.Linear(3, 16, rngs=rngs), nnx.relu, nnx.Linear(16, 1, rngs=rngs))
+    result = irlnx.fit(TASK.mdp, demos, rewards.Network(module, TASK.features), TRUTH)
+    assert result.converged and result.steps <= 300
+    assert result.log_likelihood > irlnx.fit(TASK.mdp, demos, LINEAR, TRUTH).log_likelihood - 1

@@ -102,6 +102,12 @@ class Population(Study):
         switching = covariates_of_switches(switching, specs[0].conditions[0].world)
         if switching is not None:
             _check_can_switch(specs, varying)
+        elif len(classes) > 1 and all(x.subjects is None for x in specs[0].evidence):
+            raise InputError(
+                "These data have no subjects, and a class is a subject's. Name that column with "
+                "subject= where they are read, as in Demonstrations.from_table. For modes that "
+                "change within an episode, pass switching=True."
+            )
         elif varying or len(classes) > 1:
             specs[0].units.groups("subject")  # It raises if the subjects are not named.
         for keyword, given, needs, needed in (

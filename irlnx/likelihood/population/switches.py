@@ -27,7 +27,7 @@ def covariates_of_switches(given: Any, world: Any) -> pd.DataFrame | None:
 
     The table has no columns if the chances are alike everywhere, and is None if nothing switches.
     """
-    if given is None or isinstance(given, bool):
+    if given is None or isinstance(given, bool | np.bool_):
         return pd.DataFrame(index=range(world.n_states)) if given else None
     if isinstance(given, str):
         formula = Formula.of(SWITCH, given)
@@ -102,7 +102,7 @@ class Lanes(Node):
     Attributes:
         decision: The decision at each step, or 0 where there is none.
         is_seen: Whether there is one.
-        starts: Whether an episode starts there.
+        starts: Whether an episode starts there, or the padding after a lane's last.
         episode: The episode to which each step belongs.
         x: The distinct rows of a 1 and then the covariates of a switch.
         pattern: The row of `x` for the switch into each step.
@@ -144,10 +144,15 @@ class Lanes(Node):
             rows = np.column_stack([np.ones(len(states)), by_state.to_numpy(float)[states]])
             x, of_state = np.unique(rows, axis=0, return_inverse=True)
             pattern = of_state.ravel()[of_decision]
+        # What pads a lane is an episode of its own, or the last one's path would run on into it.
+        starts = laid_out(is_first)
+        filled = np.bincount(lane, lengths).astype(int)
+        padded = np.flatnonzero(filled < shape[0])
+        starts[filled[padded], padded] = True
         return cls(
             decision=laid_out(np.arange(len(step))),
             is_seen=laid_out(np.ones(len(step), bool)),
-            starts=laid_out(is_first),
+            starts=starts,
             episode=laid_out(seen.episode),
             x=x,
             pattern=laid_out(pattern),
