@@ -124,7 +124,8 @@ class ChoiceAndMoveTerm(ReplanningTerm):
     @property
     def hints(self) -> Hints:
         found = super().hints
-        return found._replace(work=found.work + len(self.choice))
+        mixes_actions = bool(np.bincount(self.paths.value.outcome).max() > 1)
+        return found._replace(work=found.work + len(self.choice), mixes_actions=mixes_actions)
 
     def indices(self, evidence: Demonstrations) -> np.ndarray:
         return self.paths.value.indices(evidence)

@@ -40,6 +40,8 @@ class Hints(NamedTuple):
         two_sided: Whether it has a kink at a reward of zero, and so may rise towards r and -r.
         has_jumps: Whether it may jump, so that small local maxima may lie side by side.
         rugged: Whether it often has local maxima that annealing and a coarse profile do not find.
+        mixes_actions: Whether it sums over hidden actions, so that it is far from concave even in
+            the weights of a linear reward.
     """
 
     work: float = 0
@@ -53,6 +55,7 @@ class Hints(NamedTuple):
     two_sided: bool = False
     has_jumps: bool = False
     rugged: bool = False
+    mixes_actions: bool = False
 
     @classmethod
     def of_sum(cls, parts: Sequence["Hints"]) -> "Hints":

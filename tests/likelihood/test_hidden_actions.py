@@ -149,6 +149,13 @@ def test_procrastination_is_fitted_from_default_starts(students):
     assert -sum(fit.log_likelihood for fit in fits) <= 3141.59
 
 
+def test_the_search_crosses_the_plateau_where_effort_costs_nothing(students):
+    mdp, model, demos = students
+    agent, options = Agent(discounts.Exponential(0.9), beta=5), {"fixed": {"credit": 1.0}}
+    found = irlnx.fit(mdp, demos[1], model, agent, learn=["gamma", "efficacy"], **options)
+    assert -found.log_likelihood <= 264.389
+
+
 def test_trips_with_hidden_actions_need_the_rows_of_their_arrivals():
     line = MDP.from_dense(np.eye(4)[np.clip(np.arange(4)[:, None] + [-1, 1], 0, 3)])
     rows = pd.DataFrame({"episode": [0, 0, 0, 1, 1], "state": [1, 2, 3, 1, 0]})

@@ -196,9 +196,18 @@ class _Multistart:
         searched = len(self.space.searched)
         profiled = _PROFILE_MINIMA * searched * (2 if objective.hints.two_sided else 1)
         most = self.settings.restarts + 6 + profiled + _RESCALINGS + _ESCAPES
+        if objective.hints.mixes_actions:
+            most += _PROFILE_MINIMA
         if objective.hints.rugged or objective.hints.has_jumps:
             most += MOST_POPULATIONS * rounds.MOST_ROUNDS + (1 + steps.BEST) * searched
         return most
+
+    @property
+    def _searching_pool(self) -> Pool:
+        """The pool for rough descents, which takes L-BFGS's steps whatever the optimiser is."""
+        if self.settings.optimizer is None:
+            return self.pool
+        return Pool(self.pool.objectives, self.settings._replace(optimizer=None), self.pool.report)
 
     @property
     def _flat(self) -> np.ndarray:
@@ -286,6 +295,9 @@ class _Multistart:
         neutral = self._neutral(starts)
         self._descend(neutral[:, None], units, (neutral != starts).any(1, keepdims=True))
         neutral = self._feasible(self._escaped(neutral, units), units)
+        if self.pool.first.hints.mixes_actions and not self.space.nuisance:
+            ends = profiles.scattered(self._searching_pool, neutral, units)[:, :_PROFILE_MINIMA]
+            self._descend(ends, units, np.ones(ends.shape[:2], bool))
         falls_away, self.rejects = self._profiled(neutral, units)
         if self.pool.first.hints.two_sided and self.weights:
             # All the profiles left zero on one side. On the other, gains are losses.
@@ -306,10 +318,8 @@ class _Multistart:
             optimum towards every infinite end of their range. The second marks those for which a
             likelihood-ratio test rejects some value in the profile.
         """
-        pool = self.pool
+        pool = self._searching_pool
         falls_away, rejects = np.zeros((2, *neutral.shape), bool)
-        if self.settings.optimizer is not None:
-            pool = Pool(pool.objectives, self.settings._replace(optimizer=None), pool.report)
         for entries in (slice(*ends) for ends in self.space.searched):
             found = profiles.profile(pool, entries, neutral, self.best, units)
             at_minima = np.where(found.promise < np.inf, found.losses, np.inf)

@@ -26,6 +26,9 @@ _DISTANCES = np.array([1e-4, 1e-3, 0.008, 0.04, 0.17, 0.6, 2.5, 15, 1000])
 _VALUES = np.array([-30, -3, -0.7, -0.15, 0.01, 0.15, 0.7, 3, 30])
 """The grid in a range with no bound."""
 
+_SCATTERED = 2 * len(_SHARES)
+"""How many starts `scattered` has. Each point of each parameter's grid is in two of them."""
+
 _HELD = 2**22
 """About how many numbers the optimisers of a profile hold at once."""
 
@@ -60,19 +63,57 @@ def profile(pool: Pool, entries: slice, starts: np.ndarray, best: Descent, units
     for space, sharing in _by_space(pool):
         positions[sharing, :, entries] = _grid(space, entries)
         free[sharing] = space.estimated[entries].any()
-    losses = np.full(positions.shape[:2], np.inf)
     held = units.copy()
     held[:, entries] = 0
-    members, points = np.nonzero(np.broadcast_to(free[:, None], losses.shape))
+    losses, positions = _sketched(pool, positions, held, free, best.loss)
+    return Profile(losses, positions, _promise(pool, entries, losses, positions, best))
+
+
+def scattered(pool: Pool, starts: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """Descend roughly from starts all over the space, and return the ends [N, K, P], best first.
+
+    A profile moves one parameter at a time, and gives up on a point whose loss falls slowly. That
+    fails where the way to the best optimum leads across a plateau. So here all parameters with a
+    range are spread over their grids together, the weights of `starts` [N, P] move by a few
+    `units`, and no descent is given up.
+    """
+    rng, weights = np.random.default_rng(0), list(pool.first.space.weights)
+    positions = np.repeat(starts[:, None], _SCATTERED, 1)
+    moves = 2 * rng.normal(size=(_SCATTERED, len(weights)))
+    positions[..., weights] += moves * units[:, None, weights]
+    for entries in (slice(*ends) for ends in pool.first.space.searched):
+        points = rng.permutation(_SCATTERED) % len(_SHARES)
+        for space, sharing in _by_space(pool):
+            positions[sharing, :, entries] = _grid(space, entries)[points]
+    everyone = np.ones(len(starts), bool)
+    losses, positions = _sketched(pool, positions, units, everyone, np.full(len(starts), np.nan))
+    return np.take_along_axis(positions, np.argsort(losses, 1)[..., None], 1)
+
+
+def _sketched(
+    pool: Pool, starts: np.ndarray, units: np.ndarray, wanted: np.ndarray, to_beat: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Descend roughly from K starts for each objective, and return the losses and the positions.
+
+    Args:
+        pool: The N objectives.
+        starts: The positions [N, K, P].
+        units: The scale of each coordinate, [N, P]. One of 0 is held.
+        wanted: A mask of the objectives to descend. The others get losses of inf.
+        to_beat: For each objective, a loss such that a descent which will clearly not reach it is
+            given up; or NaN.
+    """
+    positions, losses = starts.copy(), np.full(starts.shape[:2], np.inf)
+    members, points = np.nonzero(np.broadcast_to(wanted[:, None], losses.shape))
     plan = annealing.sketch(pool.first, pool.settings)
-    chunk = max(_HELD // (starts.shape[1] + 10) // 40, 1)
+    chunk = max(_HELD // (starts.shape[2] + 10) // 40, 1)
     for first in range(0, len(members), chunk):
         rows, columns = members[first : first + chunk], points[first : first + chunk]
-        some = Starts(rows, positions[rows, columns], held[rows], best.loss[rows])
+        some = Starts(rows, starts[rows, columns], units[rows], to_beat[rows])
         found = pool.run(some, plan, "Searching")
         losses[rows, columns] = np.nan_to_num(found.loss, nan=np.inf)
         positions[rows, columns] = found.position
-    return Profile(losses, positions, _promise(pool, entries, losses, positions, best))
+    return losses, positions
 
 
 def _by_space(pool: Pool) -> list[tuple[ParameterSpace, list[int]]]:
