@@ -38,6 +38,8 @@ nav:
       - inference.md
       - problems.md
       - samples.md
+      - continuous.md
+      - using-rewards.md
       - choices.md
       - preferences.md
       - hidden-actions.md

@@ -20,7 +20,7 @@ import pandas as pd
 from scipy import optimize, special
 
 import irlnx
-from benchmarks import drift, modes
+from benchmarks import drift, modes, quadratic
 from benchmarks.harness import command
 from irlnx import Agent, discounts, rewards
 from irlnx.envs.task import linear_task
@@ -283,6 +283,15 @@ def sampled_world(seeds: Sequence[int]) -> Outcomes:
         yield covered(result.intervals(), truth)
 
 
+def continuous_actions(seeds: Sequence[int]) -> Outcomes:
+    """200 episodes of the agent of `benchmarks.quadratic`, whose discount is known."""
+    agent = quadratic.agent("sophisticated", quadratic.TRUTH["present_bias"])
+    truth = {name: quadratic.TRUTH[name] for name in ("state", "effort")}
+    for seed in seeds:
+        world = quadratic.world_of(quadratic.episodes(seed, "sophisticated", 200))
+        yield covered(irlnx.fit(world, world.demos, quadratic.MODEL, agent).intervals(), truth)
+
+
 class Wages(irlnx.Evidence):
     """A log wage is the reward of working, plus normal noise."""
 
@@ -408,6 +417,7 @@ DESIGNS: dict[str, Callable[[Sequence[int]], Outcomes]] = {
     "unknown_dynamics": functools.partial(unknown_dynamics, believed=None),
     "mistaken_belief": functools.partial(unknown_dynamics, believed=0.6),
     "sampled_world": sampled_world,
+    "continuous_actions": continuous_actions,
     "uncertain_payments": functools.partial(risk, payments="uncertain"),
     "sure_payments": functools.partial(risk, payments="sure"),
     "classes": classes,

@@ -17,6 +17,7 @@ from irlnx.planning.hidden import chance_of_outcome
 from irlnx.planning.likelihood import check_data
 from irlnx.planning.running import prepare, run
 from irlnx.planning.select import depends_on_time, remembers
+from irlnx.pytree import member
 
 
 def by_state(
@@ -109,7 +110,7 @@ def state_table(world: Any, columns: Mapping[str, Any]) -> pd.DataFrame:
         index = (0, row, action) if timed else (row + shape[0] - len(states), action)
         coordinates = dict(zip(world.coordinates, world.observations[state].T, strict=True))
     labels = {"time": time} if timed else {}
-    labels |= world._states.columns(state) | {"action": world.actions[action]}
+    labels |= world._states.columns(state) | world._actions.columns(action)
     values = {name: array[index] for name, array in arrays.items()}
     coordinates = {name: x for name, x in coordinates.items() if name not in labels | values}
     return pd.DataFrame(labels | coordinates | values)
@@ -121,9 +122,15 @@ def by_decision(world: Any, reward: Any, agent: Agent, demos: Demonstrations) ->
     The arguments are those of `log_likelihood`, with no batch axes. Under `jax.vmap` a solve that
     fails gives NaN. If some actions are hidden, `"joint"` has the chance of each action together
     with what was seen. `with_decisions` lays the arrays out as a table.
+
+    For continuous actions the arrays are the `"probability"` density, the `"log_density"` and the
+    `"q"` of the action taken, and the policy's `"mean"` and `"std"`, [decisions, M].
     """
     check_data(world, demos)
     solver, reward = prepare(world, reward, agent, demos=demos)
+    if world._box is not None:
+        found = run(choices.densities, world, solver, None, reward, agent)
+        return member(found, solver.indices(demos)[1])
     tables = run(choices.policy_and_q, world, solver, None, reward, agent)
     *time, _, column = solver.indices(demos)
     found = {name: table[*time, column] for name, table in tables.items()}
@@ -140,6 +147,10 @@ def with_decisions(demos: Demonstrations, arrays: Mapping[str, Any]) -> pd.DataF
     """
     taken = demos._episodes()[0].action
     arrays = {name: np.asarray(array) for name, array in arrays.items()}
+    if "mean" in arrays:
+        entries = enumerate(demos._actions.entries)  # type: ignore[attr-defined]
+        moments = {f"{x}[{name}]": arrays[x][:, i] for i, name in entries for x in ("mean", "std")}
+        return demos.to_frame().assign(probability=arrays["probability"], q=arrays["q"], **moments)
     joint = arrays.pop("joint", None)
     columns = {name: array[np.arange(len(taken)), taken] for name, array in arrays.items()}
     if joint is not None:

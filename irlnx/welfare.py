@@ -111,8 +111,16 @@ def _surplus(
     if agent.lapse is not None:
         chances = policy_of(agent._with(lapse=None))
         deliberate = 1 - agent.lapse
-    entropy = -jnp.sum(chances * jnp.log(jnp.where(chances > 0, chances, 1)), -1)
+    logs = jnp.log(jnp.where(chances > 0, chances, 1)) - _log_volumes(world, chances)
+    entropy = -jnp.sum(chances * logs, -1)
     return entropy / agent.beta * deliberate
+
+
+def _log_volumes(world: World, chances: Array) -> Any:
+    """Return the log of the volume for which each node of continuous actions stands, or else 0."""
+    if (box := world._box) is None:
+        return 0
+    return np.pad(box.log_weights, (0, world.n_actions - box.size)).astype(chances.dtype)
 
 
 def _expected_by_agent(world: Any, reward: Any, agent: Agent) -> Array:
@@ -128,7 +136,7 @@ def _expected_by_agent(world: Any, reward: Any, agent: Agent) -> Array:
     else:
         first, shares = world._starts
         q = choices.at_observations(world, reward, agent, first, np.zeros_like(first))["q"]
-    logits = jnp.where(q == -jnp.inf, q, agent.beta * finite(q))
+    logits = jnp.where(q == -jnp.inf, q, agent.beta * finite(q)) + _log_volumes(world, q)
     if agent.backup == "max":
         values = q.max(1)
     elif agent.backup == "soft":
@@ -149,6 +157,7 @@ def without(world: Any, removed: Any) -> Any:
     `removed` is a list of actions, which are removed everywhere, or of (state, action) pairs; or it
     is a bool [S, A]. In a sampled world an action can be removed only everywhere.
     """
+    world._check_discrete("Removing an action")
     if isinstance(removed, pd.DataFrame) or getattr(removed, "dtype", None) == np.bool_:
         mask = np.asarray(world._aligned(removed)) > 0
         if mask.shape != world.available.shape:

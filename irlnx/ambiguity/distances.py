@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from irlnx.agent import Agent
+from irlnx.ambiguity import sampled
 from irlnx.ambiguity.observed import Observation
 from irlnx.ambiguity.shaping import shape_classically
 from irlnx.compiling import compiled
@@ -26,7 +27,7 @@ from irlnx.planning.arguments import (
     expected_reward,
 )
 from irlnx.pytree import array_module, is_traced
-from irlnx.worlds import MDP, TransitionReward
+from irlnx.worlds import MDP, SampledWorld, TransitionReward
 from irlnx.worlds.checks import as_numbers
 
 
@@ -52,7 +53,7 @@ def shaping_distance(
     return _distance(one, other, one.shape[-1] ** 0.5)
 
 
-def epic(mdp: MDP, first: Any, second: Any, gamma: float) -> Array:
+def epic(mdp: MDP | SampledWorld, first: Any, second: Any, gamma: float) -> Array:
     """Return the EPIC distance (Gleave et al. 2021): 0 for equivalent rewards, 1 for opposite ones.
 
     Coverage is uniform over the transitions that can happen, and canonicalisation over all states
@@ -63,6 +64,8 @@ def epic(mdp: MDP, first: Any, second: Any, gamma: float) -> Array:
 
     A reward that is constant once canonicalised is at 0 from another such, and 0.5 from the rest.
 
+    In a `SampledWorld` the rewards are functions, and both distributions are those of its log.
+
     Args:
         mdp: The world.
         first: A reward.
@@ -70,6 +73,10 @@ def epic(mdp: MDP, first: Any, second: Any, gamma: float) -> Array:
         gamma: The discount of the shaping that is removed.
     """
     check_chance("gamma", gamma)
+    if isinstance(mdp, SampledWorld):
+        return _distance(
+            *(_direction(*sampled.epic_form(mdp, x, gamma)) for x in (first, second)), 2.0
+        )
     rewards = [_for_epic(mdp, reward) for reward in (first, second)]
     by_transition = [x for x in rewards if isinstance(x, TransitionReward)]
     if len(by_transition) == 1 and by_transition[0]._full is None:
@@ -87,12 +94,15 @@ def epic(mdp: MDP, first: Any, second: Any, gamma: float) -> Array:
     return distance
 
 
-def starc(mdp: MDP, first: Any, second: Any, gamma: float) -> Array:
+def starc(mdp: MDP | SampledWorld, first: Any, second: Any, gamma: float) -> Array:
     """Return the STARC distance: 0 for equivalent rewards, and 2 for opposite ones.
 
     Each reward becomes its advantage under the uniform policy (VAL), ignoring any horizon, and is
     scaled to unit L2 norm. The metric is L2. A reward under which all policies are equally good
     stays zero: at 0 from another such, and 1 from the rest.
+
+    In a `SampledWorld` the rewards are functions, and are compared at its logged observations.
+    Values come from its regression, so shaping is removed only as far as that is accurate.
 
     Args:
         mdp: The world.
@@ -100,6 +110,11 @@ def starc(mdp: MDP, first: Any, second: Any, gamma: float) -> Array:
         second: Another reward.
         gamma: The discount of the advantages.
     """
+    if isinstance(mdp, SampledWorld):
+        check_chance("gamma", gamma)
+        return _distance(
+            *(_direction(*sampled.starc_form(mdp, x, gamma)) for x in (first, second)), 1.0
+        )
     check_tabular(mdp)
     if not is_traced(gamma):
         as_numbers("gamma", gamma)
@@ -243,6 +258,12 @@ def _unit_advantage(advantage: Array, value: Array, reward: Array, available: Ar
     """
     terms = jnp.abs(value) + jnp.abs(jnp.where(available, reward, 0)).max(-1)
     return _unit(advantage.reshape(*advantage.shape[:-2], -1), terms)
+
+
+@compiled
+def _direction(form: Array, terms: Array) -> Array:
+    """Scale a canonical form to unit norm, as `_unit` does, in one compiled program."""
+    return _unit(form, terms)
 
 
 @compiled

@@ -20,6 +20,7 @@ from irlnx.data.states import last_time, read_following, read_states, state_colu
 from irlnx.data.trajectories import episodes_in
 from irlnx.errors import InputError
 from irlnx.pytree import AnyArray, Node, array_module, is_traced, member, static
+from irlnx.tables import continuous
 from irlnx.tables.episodes import EpisodeLabels, Place, read_log
 from irlnx.tables.labels import Labels
 from irlnx.tables.reader import Source
@@ -41,6 +42,7 @@ class Decisions(Node):
         goal: Each decision's goal, as a position among the values of `goal_variable`; or None.
         following: The state to which each decision led, if that is recorded apart from the next
             decision, and otherwise -1. It is None if no decision has such a record.
+        values: Each decision's action if that is continuous, and `action` is then 0; or None.
     """
 
     episode: Integer[AnyArray, " decisions"]
@@ -50,6 +52,7 @@ class Decisions(Node):
     goal: Any = None
     following: Integer[AnyArray, " decisions"] | None = None
     goal_variable: Any = static(default="state")
+    values: Float[AnyArray, "decisions M"] | Any = None
 
     def next_states(self) -> np.ndarray:
         """Return the state to which each decision led, or -1 where that was not seen."""
@@ -88,7 +91,7 @@ class Demonstrations(Grouped, Node):
         mdp: MDP,
         episode: str = "episode",
         state: str | Mapping[str, str] = "state",
-        action: str | None = "action",
+        action: str | Iterable[str] | None = "action",
         *,
         time: str | bool | None = None,
         time_origin: int | str | None = None,
@@ -109,7 +112,8 @@ class Demonstrations(Grouped, Node):
                 such as `done` may mark where each ends.
             state: The name of the column of states. A world with variables reads a column for each,
                 under its own name or the one that a dict such as `{"school": "educ"}` gives.
-            action: The name of the column of actions, or None if all are hidden.
+            action: The name of the column of actions, or None if all are hidden. Continuous actions
+                of several dimensions have a list of columns.
             time: The name of a column that orders each episode's rows, by default `time` if there
                 is one; or False for the table's order. If it numbers the steps, gaps are kept.
             time_origin: The number in that column that is the world's time 0, or `"episode"` for
@@ -139,6 +143,9 @@ class Demonstrations(Grouped, Node):
                 "mdp.with_goal(goal). If those states do end episodes, list them in terminal=."
             )
         may_hide = hidden_actions or action is None
+        if may_hide or goal is not None:
+            mdp._check_discrete("Reading hidden actions or goals")
+        entries = continuous.action_columns(mdp._box, action)
         if may_hide and skip_missing:
             raise InputError(
                 "A row with no action is either skipped or hidden. Drop skip_missing=."
@@ -148,17 +155,23 @@ class Demonstrations(Grouped, Node):
         named = list(columns.values()) if mdp._states.has_variables else columns["state"]
         timing = Timing(time, time_origin, *limits)
         try:
-            log = read_log(source, episode, named, action, subject, timing, weight, goal)
+            log = read_log(source, episode, named, entries, subject, timing, weight, goal)
         except NoColumnError as error:
-            if error.column != action:
+            if error.column != action or mdp._box is not None:
                 raise
             raise InputError(f"{error} If no action was seen, pass action=None.") from None
         if may_hide:
             hidden.check_last_step(log, mdp)
+        elif mdp._box is None:
+            log = log.only(log.answered(entries[0], mdp.actions, skip_missing, may_be_hidden=True))
         else:
-            log = log.only(log.answered(str(action), mdp.actions, skip_missing, may_be_hidden=True))
+            log = log.only(log.answered(entries[0], (), skip_missing))
         labels, states = read_states(log, mdp, columns, may_hide)
-        actions = hidden.read_actions(log, mdp, action, may_hide)
+        if mdp._box is None:
+            actions = hidden.read_actions(log, mdp, next(iter(entries), None), may_hide)
+        else:
+            actions = np.stack([log.table.numbers(name) for name in entries], 1)
+            actions = continuous.in_box(mdp._box, actions, log.table.place)
         following = None
         if next_state or may_hide or mdp._unknown is not None:
             labels, following = read_following(log, mdp, labels, columns, next_state)
@@ -199,6 +212,7 @@ class Demonstrations(Grouped, Node):
         Demonstrations(3 decisions in 2 episodes)
         """
         mdp._check_tabular("Demonstrations.from_episodes")
+        mdp._check_discrete("Unlike from_table, Demonstrations.from_episodes")
         rows = []
         try:
             for number, pairs in enumerate(episodes):
@@ -234,6 +248,7 @@ class Demonstrations(Grouped, Node):
             allow_impossible: Accept steps to which the world gives probability zero.
         """
         mdp._check_tabular("Demonstrations.from_trajectories")
+        mdp._check_discrete("Unlike from_table, Demonstrations.from_trajectories")
         found = list(episodes_in(trajectories, mdp))
         episodes = (zip(mdp.states[s], mdp.actions[a], strict=True) for s, a in found)
         return cls.from_episodes(list(episodes), mdp, allow_impossible=allow_impossible)
@@ -251,6 +266,7 @@ class Demonstrations(Grouped, Node):
             mdp: The world.
         """
         mdp._check_tabular("Demonstrations.from_counts")
+        mdp._check_discrete("Unlike from_table, Demonstrations.from_counts")
         counts = mdp._aligned(counts)
         if counts.shape[1:] != (mdp.n_states, mdp.n_actions):
             raise InputError(
@@ -297,7 +313,8 @@ class Demonstrations(Grouped, Node):
             mdp: The world.
             episode: Each decision's episode, numbered from 0. An episode's decisions are adjacent.
             state: The index of each decision's state.
-            action: The index of each decision's action.
+            action: The index of each decision's action. A continuous one is the index of a node,
+                or else a row of numbers.
             place: From a decision's index to where it is in the user's data, for error messages.
             allow_impossible: Accept steps to which the world gives probability zero.
             owners: The episodes' labels, subjects and weights. By default they are only numbered.
@@ -311,16 +328,21 @@ class Demonstrations(Grouped, Node):
             time = mdp._times[state]
         elif time is None:
             time = np.arange(len(episode)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+        actions, values = mdp._actions.of_decisions, None
+        if isinstance(actions, continuous.TakenAction):
+            values = action if action.ndim == 2 else mdp._box.nodes[action]
+            actions = actions.seen_in(values) if action.ndim == 2 else actions
+            action = np.zeros_like(state)
         check_choices(mdp, time, state, action, place)
         decisions = Decisions(episode, time, state, action, goal, following, goal_variable)
-        decisions = jax.tree.map(lambda x: x.astype(np.int32), decisions)
-        if not allow_impossible:
+        decisions = jax.tree.map(lambda x: x.astype(np.int32), decisions)._with(values=values)
+        if not allow_impossible and values is None:
             check_steps(mdp, decisions, place)
         check_hidden_steps(mdp, decisions, place)
         if goal is not None:
             trips.check_on_the_way(mdp, decisions, place)
         owners = owners or EpisodeLabels(pd.RangeIndex(len(lengths)))
-        return cls._counted(mdp._states, mdp._actions, decisions, owners)
+        return cls._counted(mdp._states, actions, decisions, owners)
 
     @classmethod
     def _counted(
@@ -386,7 +408,9 @@ class Demonstrations(Grouped, Node):
 
     @property
     def _observed(self) -> Any:
-        """The count of each action in each state, [S, A], and any moves of hidden actions."""
+        """The count of each action in each state, [S, A], and any hidden or continuous ones."""
+        if self._actions.box is not None:
+            return self._totals, np.sort(self._episodes()[0].values, 0)
         if not self._has_hidden:
             return self._totals
         seen = self._episodes()[0]
@@ -507,7 +531,12 @@ class Demonstrations(Grouped, Node):
                 for x in shifted
             ]
         whole = jax.tree.map(lambda *x: np.concatenate(x), *shifted)
-        return cls._counted(parts[0]._states, parts[0]._actions, whole, owners)
+        actions = parts[0]._actions
+        if isinstance(actions, continuous.TakenAction) and any(
+            part._actions.box.clipped != actions.box.clipped for part in parts
+        ):
+            actions = actions.seen_in(whole.values)
+        return cls._counted(parts[0]._states, actions, whole, owners)
 
     def counts(self, steps: int | None = None) -> Any:
         """Return how often each action was taken in each state, [S, A]; or by time, [steps, S, A].
@@ -520,6 +549,8 @@ class Demonstrations(Grouped, Node):
                 "Some of these actions are hidden, so they have no counts. A fit's .predict() "
                 "gives the chance of each."
             )
+        if self._actions.box is not None:
+            raise InputError("Continuous actions have no counts. .to_frame() has each of them.")
         if steps is None:
             return self._totals
         self._check_length(steps)
@@ -559,7 +590,10 @@ class Demonstrations(Grouped, Node):
         """
         seen, owners = self._episodes()
         columns = {"time": seen.time} | self._states.columns(seen.state)
-        columns["action"] = self._actions.index[seen.action]
+        if isinstance(self._actions, continuous.TakenAction):
+            columns |= dict(zip(self._actions.entries, seen.values.T, strict=True))
+        else:
+            columns["action"] = self._actions.index[seen.action]
         if self._has_hidden:
             columns["action"] = columns["action"].astype(object).where(seen.action != HIDDEN, None)
         for name, values in (("goal", seen.goal), ("weight", owners.weights)):
@@ -594,7 +628,7 @@ class Demonstrations(Grouped, Node):
         The world must have the same labels of states and actions, and offer every action taken.
         """
         is_ours = self._states == mdp._states or self._states.on_grid == mdp._states
-        if not is_ours or self._actions != mdp._actions:
+        if not is_ours or self._actions != mdp._actions.of_decisions:
             if not mdp._is_tabular:
                 raise InputError(
                     "These are not this world's demonstrations. Pass world.demos, or some of its "
@@ -617,7 +651,8 @@ class Demonstrations(Grouped, Node):
                 "rather than passing it as an argument to jit."
             )
         if not is_traced((self._totals, mdp.available)):
-            unavailable = np.asarray(self._totals > 0)[: mdp.n_states] & ~mdp.available
+            offered = mdp.available[:, : len(self._actions)]
+            unavailable = np.asarray(self._totals > 0)[: mdp.n_states] & ~offered
             if unavailable.any():
                 state, action = np.argwhere(unavailable)[0]
                 raise InputError(

@@ -1,5 +1,8 @@
 """Diagnostics of the regression that replaces a sampled world's dynamics, for a fitted agent."""
 
+import itertools
+from typing import NamedTuple, Self
+
 import numpy as np
 import pandas as pd
 from scipy import spatial
@@ -7,7 +10,7 @@ from scipy import spatial
 from irlnx.data import Demonstrations
 from irlnx.planning.acting import Plan
 from irlnx.worlds import SampledWorld
-from irlnx.worlds.sampled.ridge import regress
+from irlnx.worlds.sampled.ridge import Ridge, regress
 from irlnx.worlds.sampled.transitions import Transitions
 
 _MOST_CHECKED, _MOST_FITTED = 8192, 200_000
@@ -44,19 +47,57 @@ def diagnostics(plan: Plan, demos: Demonstrations) -> pd.DataFrame:
     world, seen = plan.world, demos._episodes()[0]
     some = np.random.default_rng(0).permutation(len(seen.state))[:_MOST_CHECKED]
     observations, log = world.observations[seen.state[some]], world._log
-    policy = plan.policy(observations, seen.time[some])
-    weak = _support(world, observations) < _LEAST_SUPPORT
-    error, bias = _held_out_errors(plan) * float(plan.agent.beta)
+    regions = _Regions.of(world)
+    policy = plan.read(observations, seen.time[some])[1] @ regions.members
+    weak = _support(world, regions, observations) < _LEAST_SUPPORT
+    error, bias = _held_out_errors(plan, regions) * float(plan.agent.beta)
+    logged = regions.of_actions(log.action[log.has_outcome])
     columns = {
-        "transitions": np.bincount(log.action[log.has_outcome], minlength=world.n_actions),
+        "transitions": np.bincount(logged, minlength=len(regions.labels)),
         "taken": policy.mean(0),
         "unsupported": (policy * weak).sum(0) / policy.sum(0).clip(1e-300),
     }
-    return pd.DataFrame(columns | {"error": error, "bias": bias}, world.actions.rename("action"))
+    return pd.DataFrame(columns | {"error": error, "bias": bias}, regions.labels.rename("action"))
 
 
-def _support(world: SampledWorld, observations: np.ndarray) -> np.ndarray:
-    """Count the logged transitions of each action near each of `observations` [n, D], as [n, A].
+class _Regions(NamedTuple):
+    """The R rows of the diagnostics: each discrete action, or equal parts of a box of actions.
+
+    Attributes:
+        world: The world.
+        parts: How many there are along each dimension of the box.
+        labels: Their labels.
+    """
+
+    world: SampledWorld
+    parts: int
+    labels: pd.Index
+
+    @classmethod
+    def of(cls, world: SampledWorld) -> Self:
+        """Return the world's regions: quarters of a line, and else halves of each dimension."""
+        if (box := world._box) is None:
+            return cls(world, 0, world.actions)
+        parts = 4 if box.dimensions == 1 else 2
+        edges = np.linspace(box.low, box.high, parts + 1).T
+        spans = [[f"{low:.3g} to {high:.3g}" for low, high in itertools.pairwise(x)] for x in edges]
+        return cls(world, parts, pd.Index(list(map(", ".join, itertools.product(*spans)))))
+
+    def of_actions(self, actions: np.ndarray) -> np.ndarray:
+        """Return the region of each action, given as the world's log has it."""
+        if (box := self.world._box) is None:
+            return actions
+        along = np.minimum((box.scaled(actions) + 1) / 2 * self.parts, self.parts - 1).astype(int)
+        return np.ravel_multi_index(tuple(along.T), (self.parts,) * box.dimensions)
+
+    @property
+    def members(self) -> np.ndarray:
+        """A matrix [A, R] that has a 1 for the region of each of the world's actions."""
+        return np.eye(len(self.labels))[self.of_actions(self.world._each_action[0])]
+
+
+def _support(world: SampledWorld, regions: _Regions, observations: np.ndarray) -> np.ndarray:
+    """Count the logged transitions of each region near each of `observations` [n, D], as [n, R].
 
     A transition is near an observation if both have the same nearest centre of the basis.
     """
@@ -67,18 +108,18 @@ def _support(world: SampledWorld, observations: np.ndarray) -> np.ndarray:
         parts = np.array_split(basis.coordinates(points), len(points) // _MOST_CHECKED + 1)
         return np.concatenate(list(map(basis.nearest, parts)))
 
-    counts = np.zeros((len(basis.centres), world.n_actions))
-    np.add.at(counts, (cells(log.observation), log.action), 1)
+    counts = np.zeros((len(basis.centres), len(regions.labels)))
+    np.add.at(counts, (cells(log.observation), regions.of_actions(log.action)), 1)
     return counts[cells(observations)]
 
 
-def _held_out(world: SampledWorld) -> tuple[np.ndarray, Transitions] | None:
+def _held_out(world: SampledWorld) -> tuple[Ridge, Transitions] | None:
     """Refit the world's regression with a fifth of its logged episodes held out.
 
     With fewer than five episodes, single transitions are held out instead.
 
     Returns:
-        The refitted coefficients and the held-out transitions, or None if either part is empty.
+        The refitted regression and the held-out transitions, or None if either part is empty.
     """
     log, rng = world._log, np.random.default_rng(0)
     count = int(log.episode[-1]) + 1
@@ -94,21 +135,23 @@ def _held_out(world: SampledWorld) -> tuple[np.ndarray, Transitions] | None:
     fitted, tested = drawn(~held, _MOST_FITTED), drawn(held, _MOST_CHECKED)
     if not len(fitted.action) or not len(tested.action):
         return None
-    return regress(world._approximation, fitted, world.n_actions).coefficients, tested
+    return regress(
+        world._approximation, fitted, world._ridge.polynomials or world.n_actions
+    ), tested
 
 
-def _held_out_errors(plan: Plan) -> np.ndarray:
+def _held_out_errors(plan: Plan, regions: _Regions) -> np.ndarray:
     """Measure how well the regression predicts the plan's next-state value on held-out episodes.
 
     Randomness gives neighbouring transitions independent residuals, whereas a poor fit gives them
     equal ones. So the mean product of neighbours' residuals estimates the squared bias.
 
     Returns:
-        An array [2, A] with each action's root mean square error, and then the size of its bias, in
-        units of value. Both are NaN for an action with fewer than two held-out transitions.
+        An array [2, R] with each region's root mean square error, and then the size of its bias, in
+        units of value. Both are NaN for a region with fewer than two held-out transitions.
     """
     world, (basis, anchors, projection, _) = plan.world, plan.world._approximation
-    found = np.full((2, world.n_actions), np.nan)
+    found = np.full((2, len(regions.labels)), np.nan)
     if (split := _held_out(world)) is None:
         return found
 
@@ -117,19 +160,19 @@ def _held_out_errors(plan: Plan) -> np.ndarray:
         q, policy = plan.read(observations, min(1, (plan.solver.anchors.times or 1) - 1))
         return np.sum(policy * np.where(policy > 0, q, 0), 1)
 
-    coefficients, tested = split
-    expected = basis(tested.observation) @ (coefficients[..., :-1] @ projection @ value(anchors)).T
+    ridge, tested = split
+    expected = ridge.predicted(basis, tested, (projection @ value(anchors))[:, None])[:, 0]
     following = np.where(tested.terminated[:, None], tested.observation, tested.following)
     actual = np.where(tested.terminated, 0, value(following))
-    for action in range(world.n_actions):
-        if (at := np.flatnonzero(tested.action == action)).size > 1:
-            residuals = actual[at] - expected[at, action]
+    for region in range(len(regions.labels)):
+        if (at := np.flatnonzero(regions.of_actions(tested.action) == region)).size > 1:
+            residuals = actual[at] - expected[at]
             points = basis.coordinates(tested.observation[at])
             first, second = spatial.KDTree(points).query(points, 2)[1].T
             products = residuals * residuals[np.where(first == np.arange(len(at)), second, first)]
             # One standard error is subtracted, so that noise alone seldom shows as a bias.
             least = products.mean() - products.std() / np.sqrt(len(at))
-            found[:, action] = np.sqrt([np.mean(residuals**2), max(least, 0)])
+            found[:, region] = np.sqrt([np.mean(residuals**2), max(least, 0)])
     return found
 
 
@@ -137,13 +180,15 @@ def growth(plan: Plan) -> float:
     """Return the factor by which an error in the values can grow over the agent's look-ahead.
 
     The factor is the spectral radius of the regression's transition operator under the plan's
-    policy, to the power `plan.reach`. With true transition probabilities it would be at most 1.
+    policy, to the power of the steps that `plan.reach` has after the first. With true transition
+    probabilities it would be at most 1.
     """
     world, (basis, anchors, projection, _) = plan.world, plan.world._approximation
-    chosen = plan.policy(anchors).T[..., None] * basis(anchors)
-    step = np.sum(projection @ chosen @ world._ridge.coefficients[..., :-1], 0)
+    loadings = plan.read(anchors, 0)[1] @ world._ridge.loadings(world._each_action[0])
+    chosen = loadings.T[..., None] * basis(anchors)
+    step = np.sum(projection @ chosen @ world._ridge.blocks[..., :-1], 0)
     radius = np.abs(np.linalg.eigvals(step)).max()
-    return float(np.exp(min(np.log(max(radius, 1e-300)) * plan.reach, 700)))
+    return float(np.exp(min(np.log(max(radius, 1e-300)) * max(plan.reach - 1, 0), 700)))
 
 
 def notes(plan: Plan, table: pd.DataFrame) -> list[str]:

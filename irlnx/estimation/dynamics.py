@@ -17,11 +17,15 @@ from jaxtyping import Float
 
 from irlnx import compiling
 from irlnx.likelihood.objective import Objective
+from irlnx.likelihood.reward_functions import Shifted
 from irlnx.likelihood.study import Study
 from irlnx.likelihood.terms import Term
+from irlnx.planning.arguments import as_sampled_reward
 from irlnx.planning.solvers.base import Solver
 from irlnx.pytree import cast
+from irlnx.rewards.fitted import FittedReward
 from irlnx.worlds import MDP
+from irlnx.worlds.sampled import outcomes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,10 +38,13 @@ class FirstStage:
     Attributes:
         worlds: The world of each of the objective's terms.
         solvers: For each term, a function from its world with other probabilities to its solver.
+        rewards: For each term, a function from the vector of parameters to its reward, if that
+            depends on a sampled world's next observations; and otherwise None.
     """
 
     worlds: Sequence[Any]
     solvers: Sequence[Callable[[MDP], Solver]]
+    rewards: Sequence[Callable[[np.ndarray], FittedReward] | None]
 
     @classmethod
     def of(cls, study: Study) -> "FirstStage | None":
@@ -49,7 +56,8 @@ class FirstStage:
         if not pairs[0][0].allows_for_dynamics:
             return None
         solvers = [functools.partial(spec.solver, condition) for spec, condition in pairs]
-        return cls([condition.world for _, condition in pairs], solvers)
+        rewards = [_regressed_reward(study, *pair) for pair in pairs]
+        return cls([condition.world for _, condition in pairs], solvers, rewards)
 
     @property
     def estimated_worlds(self) -> list[Any]:
@@ -86,6 +94,9 @@ class FirstStage:
         regression's estimates. It is the derivative of `influence` times the gradient of
         `objective`'s log-likelihood at `params`, where `influence` has K rows of the inverse
         information. A world whose dynamics affect no term is left out.
+
+        If a reward is regressed on next observations, further columns say how far each logged
+        transition's residual in that regression moves the parameters.
         """
         dtype, found = objective.counts.dtype, []
         arguments: Any = cast((objective, params, influence), dtype)
@@ -100,8 +111,61 @@ class FirstStage:
             chances = world._probability.astype(dtype) if world._is_tabular else None
             options: Any = {"work": objective.hints.work, "places": places, "stage": stage}
             moves = compiling.run(_mixed, *arguments, chances, **options)
-            found.append((world, np.asarray(moves, np.float64)))
+            effects = [
+                _through_reward(arguments, i, world, reward(params))
+                for i in places
+                if (reward := self.rewards[i]) is not None
+            ]
+            parts = [np.asarray(moves, np.float64), *([np.sum(effects, 0)] if effects else [])]
+            found.append((world, np.hstack(parts)))
         return found
+
+
+def _regressed_reward(study: Study, spec: Any, condition: Any) -> Any:
+    """Return an entry of `FirstStage.rewards`. In a population it is the median subject's."""
+    world, model = condition.world, condition.model
+    if world._is_tabular or not model._reads_next(world):
+        return None
+    (at,) = (x for one, x in zip(study.classes.values(), study.places, strict=True) if one is spec)
+    return lambda params: FittedReward(world, model, spec.by_name(params[at]), spec.settings.dtype)
+
+
+def _through_reward(arguments: Any, place: int, world: Any, reward: FittedReward) -> np.ndarray:
+    """Return how far each transition moves K parameters, by its residual in a reward's regression.
+
+    `arguments` are the first three of `_mixed`, and `place` is the index of the reward's term.
+    """
+    objective = arguments[0]
+    zeros = np.zeros(world._ridge.blocks.shape[:2])
+    shift: Any = cast((outcomes.Predictor.of(world), zeros), objective.counts.dtype)
+    slopes = compiling.run(
+        _mixed_in_reward, *arguments, *shift, work=objective.hints.work, place=place
+    )
+    table = functools.partial(as_sampled_reward, reward=reward)
+    return outcomes.effects(world, table, np.asarray(slopes, np.float64))
+
+
+def _mixed_in_reward(
+    objective: Objective, params: Array, directions: Array, predictor: Any, zeros: Array, place: int
+) -> Array:
+    """Return the mixed derivative in the parameters and in one term's reward's coefficients."""
+
+    def total(params: Array, coefficients: Array) -> Array:
+        terms = list(objective.terms)
+        shifted = Shifted(terms[place].reward, predictor(coefficients))
+        terms[place] = terms[place]._with(reward=shifted)
+        return objective._with(terms=tuple(terms)).log_likelihood(params)
+
+    return _along(total, params, zeros, directions)
+
+
+def _along(total: Callable[..., Array], params: Array, given: Array, directions: Array) -> Array:
+    """Differentiate the gradient of `total(params, given)` in `given`, along each direction."""
+
+    def slope(params: Array) -> Array:
+        return jax.grad(total, 1)(params, given)
+
+    return lax.map(lambda x: jax.jvp(slope, (params,), (x,))[1], directions)
 
 
 def _mixed(
@@ -142,8 +206,5 @@ def _mixed(
         moved = tuple(with_estimates(i, estimates) for i in range(len(terms)))
         return objective._with(terms=moved).log_likelihood(params)
 
-    def slope(params: Array) -> Array:
-        """Return the log-likelihood's gradient in the estimates of the dynamics, at `params`."""
-        return jax.grad(total, 1)(params, given)
-
-    return lax.map(lambda x: jax.jvp(slope, (params,), (x,))[1], directions)
+    assert given is not None
+    return _along(total, params, given, directions)

@@ -63,13 +63,18 @@ def within_priors(spec: Specification, mode: Estimate, priors: Mapping[str, Any]
     maximum-likelihood fit of `spec`.
     """
     supports, space = {}, spec.space
+    has_box = any(x.world._box is not None for x in spec.conditions)
     for name, positions in spec.layout.positions.items():
         at = flattened(positions)
         if (at := at[space.estimated[at]]).size and mode.scale is not None:
             low, high = -np.inf, np.inf
             if name in priors:
                 low, high = _checked_bounds(name, priors[name], space, at[0], spec.settings.margin)
-            supports[name] = Support(low, high, float(mode.scale[at[0]]))
+            scale = float(mode.scale[at[0]])
+            if has_box and at[0] in space.weights:
+                # That scale is of features over the whole box, of which a policy may use little.
+                scale = max(scale, float(np.abs(mode.params[at]).max()))
+            supports[name] = Support(low, high, scale)
     return dataclasses.replace(spec, supports=supports)
 
 

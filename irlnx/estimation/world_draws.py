@@ -8,6 +8,7 @@ from jaxtyping import Float
 
 from irlnx.likelihood.reward_functions import paid_in
 from irlnx.worlds import MDP, SampledWorld
+from irlnx.worlds.sampled.ridge import parts_of
 
 _SHARED = 0.99
 """A changed world's transitions from a state and action are the estimated ones if they contain this
@@ -111,11 +112,13 @@ class RegressionDraws(NamedTuple):
     def moves(self, slopes: Float[np.ndarray, "P estimates"]) -> Float[np.ndarray, "N P"]:
         """Return the first-order change in P quantities, such as fitted parameters, in each draw.
 
-        `slopes` has their derivatives in the world's `Regression.estimates`. Only those in the
-        regression's coefficients count.
+        `slopes` has their derivatives in the world's `Regression.estimates`. Those in the
+        projection do not count.
         """
-        in_coefficients, _ = self.world._split(slopes)
-        return self.multipliers @ np.einsum("gakl,pakl->gp", self.errors, in_coefficients)
+        in_coefficients, _, by_reward = self.world._split(slopes)
+        by_part = np.einsum("gakl,pakl->gp", self.errors, in_coefficients)
+        np.add.at(by_part, parts_of(by_reward.shape[1], _PARTS), by_reward.T)
+        return self.multipliers @ by_part
 
     def applied(self, other: Any, reward: Any, draw: int) -> tuple[Any, Any]:
         """Return the world `other` with the coefficients and starting states of draw number `draw`.

@@ -101,13 +101,21 @@ def _sampled_tables(result: Any) -> dict[str, pd.DataFrame]:
     """Return the tables `"reward"` and `"diagnostics"` for a fit in a `SampledWorld`.
 
     The first has a row for each logged observation, up to a million, with its coordinates and each
-    action's fitted reward. The second is `result.diagnostics`, and is left out if nobody plans.
+    action's fitted reward; or for each decision, if actions are continuous. The second is
+    `result.diagnostics`, and is left out if nobody plans.
     """
     world = result.mdp
-    observations = world.observations[:_MOST_PREDICTED]
-    paid = _by_channel("reward", result.reward(observations))
-    names = [*world.coordinates, *(f"{x}[{action}]" for x in paid for action in world.actions)]
-    table = pd.DataFrame(np.hstack([observations, *paid.values()]), columns=names)
+    if world._box is None:
+        observations = world.observations[:_MOST_PREDICTED]
+        paid = _by_channel("reward", result.reward(observations))
+        names = [*world.coordinates, *(f"{x}[{action}]" for x in paid for action in world.actions)]
+        columns = [observations, *paid.values()]
+    else:
+        log = world._log.only(slice(min(world.demos.n_decisions, _MOST_PREDICTED)))
+        paid = _by_channel("reward", result.reward(log.observation, log.action))
+        names = [*world.coordinates, *world._actions.names, *paid]
+        columns = [log.observation, log.action, *paid.values()]
+    table = pd.DataFrame(np.column_stack(columns), columns=names)
     found = {"reward": table.reset_index(names="row" if "state" in names else "state")}
     if result._has_regression:
         found["diagnostics"] = result.diagnostics.reset_index()

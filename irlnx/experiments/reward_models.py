@@ -15,7 +15,7 @@ from irlnx.experiments import schema
 from irlnx.experiments.catalogue import REWARD_MODELS
 from irlnx.experiments.signatures import call, parameters_of
 from irlnx.experiments.worlds import BuiltWorld
-from irlnx.rewards.features import Coordinates, Standardised
+from irlnx.rewards.features import Coordinates, Standardised, WithActions
 from irlnx.rewards.of_variables import as_array
 from irlnx.worlds import SampledWorld, TransitionReward
 from irlnx.worlds.expected_features import ExpectedFeatures
@@ -170,6 +170,8 @@ def _build_term(
         by_action = isinstance(world.mdp, SampledWorld) and section.per == "state_action"
         hidden = _DEFAULT_HIDDEN if section.hidden is None else section.hidden
         widths = [len(supplied["names"]), *hidden, world.mdp.n_actions if by_action else 1]
+        if by_action and world.mdp._box is not None:
+            widths = [widths[0] + world.mdp._box.dimensions, *hidden, 1]
         return called(_network, {}, key, widths, supplied["features"])
     kind = REWARD_MODELS[section.model]
     return called(kind, {name: x for name, x in supplied.items() if name in parameters_of(kind)})
@@ -272,7 +274,8 @@ def _observed_features(
     """Return a function from a sampled world's observations to features, and the features' names.
 
     The features are the columns in `section.names`, standardised for a network. For any other model
-    with `per = "state_action"`, each action has its own copy, and each but the first a constant.
+    with `per = "state_action"`, each action has its own copy, and each but the first a constant;
+    or a continuous action enters to second order.
     """
     takes_features = section.model not in ("tabular", *schema.KNOWN_REWARDS)
     if section.features is not None or not takes_features or section.per == "next_state":
@@ -288,6 +291,8 @@ def _observed_features(
         return Standardised.over(world, columns), names
     if section.per == "state":
         return Coordinates(columns, None), names
+    if world._box is not None:
+        return WithActions(columns), WithActions.names(names, world._actions.names)
     names = [f"{name}[{action}]" for action in world.actions for name in ("constant", *names)]
     return Coordinates(columns, world.n_actions), names[1:]
 

@@ -100,7 +100,7 @@ class Data(Section):
     """A file of decisions, and how to read it."""
 
     decisions: Path
-    action: str | Literal[False] = "action"
+    action: str | list[str] | Literal[False] = "action"
     time_origin: int | Literal["episode"] | None = None
 
 

@@ -1,5 +1,6 @@
 """A separate fit for each of many subjects or data sets."""
 
+import dataclasses
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
@@ -16,6 +17,7 @@ from irlnx.likelihood.options import Options
 from irlnx.likelihood.specification import Specification
 from irlnx.planning.likelihood import check_data
 from irlnx.progress import Progress
+from irlnx.results import integration
 from irlnx.results.batch import FitBatch
 from irlnx.results.notes import on_coding
 from irlnx.tables.episodes import EpisodeLabels
@@ -23,6 +25,9 @@ from irlnx.tables.labels import spelling
 from irlnx.worlds import MDP, SampledWorld
 
 Member = Demonstrations | Preferences
+
+_CHECKED = 3
+"""For how many members the integral over continuous actions is checked."""
 
 
 def fit_many(
@@ -51,6 +56,8 @@ def fit_many(
     spec, names, members = _batch_specification(mdp, demos, model, agent, learn, options)
     with Progress(progress) as report:
         found = estimate_each(spec, members, report)
+        while finer := _refined(FitBatch(spec, names, found, members)):
+            spec, found = finer, estimate_each(finer, members, report)
     if failed := [name for name, x in zip(names, found, strict=True) if not x.converged]:
         warnings.warn(
             f"{len(failed):,} of {len(names):,} fits did not converge, such as that of "
@@ -61,6 +68,28 @@ def fit_many(
     for note in on_coding(*spec.conditions[0][:3]):
         warnings.warn(note, stacklevel=2)
     return FitBatch(spec, names, found, members)
+
+
+def _refined(batch: FitBatch) -> Specification | None:
+    """Return the batch's model with as many nodes of continuous actions as its members need.
+
+    It is None if they need no more. Only the members with the narrowest policies are checked.
+    """
+    spec = batch._spec
+    if not integration.applies(spec):
+        return None
+    densities = [x.log_likelihood / x.n_decisions for x in batch._estimates]
+    points = spec.conditions[0].world._box.points
+    for i in np.argsort(np.negative(densities))[:_CHECKED]:
+        finding = batch[batch._names[i]]._finding
+        if finer := integration.refined(finding.study, finding.typical(), finding.action_error):
+            world = finer.conditions[0].world
+            if world._box.points > points:
+                points = world._box.points
+                spec = dataclasses.replace(
+                    spec, conditions=(spec.conditions[0]._replace(world=world),)
+                )
+    return None if spec is batch._spec else spec
 
 
 def _batch_specification(

@@ -30,6 +30,7 @@ from irlnx.likelihood.units import is_weighted
 from irlnx.planning.arguments import as_key
 from irlnx.progress import Progress, Report
 from irlnx.pytree import as_floats, cast
+from irlnx.results import integration
 from irlnx.results.finding import Finding
 from irlnx.results.maximum import Maximum
 from irlnx.results.pooled import PooledMaximum
@@ -201,7 +202,7 @@ class Problem:
             raise ConvergenceError(finding.estimate.notes[0])
         if not finding.converged:
             warnings.warn(finding.estimate.notes[0], ConvergenceWarning, stacklevel=3)
-        for note in finding.doubts():
+        for note in finding.doubts() + integration.notes(finding.study, finding.action_error):
             warnings.warn(note, stacklevel=3)
         return result_of(finding)
 
@@ -254,9 +255,13 @@ class Problem:
             "num_warmup": check_count("warmup", counts[1], most=10**7),
             "num_chains": check_count("chains", counts[2], most=10**4),
         }
-        drawn = sampling.sample(
-            self._study, as_key(key), by_name("priors", priors), sizes, progress
-        )
+        study = self._study
+        if integration.applies(
+            study
+        ):  # A fit finds how many nodes the integral over actions needs.
+            with Progress(progress) as report:
+                study = maximised(study, report).study
+        drawn = sampling.sample(study, as_key(key), by_name("priors", priors), sizes, progress)
         finding = Sample.of(*drawn)
         if not finding.converged:
             warnings.warn(" ".join(finding.doubts), ConvergenceWarning, stacklevel=3)
@@ -334,8 +339,21 @@ def _total(objective: Any, params: Array, penalised: bool) -> Array:
 def maximised(study: Study, report: Report, start: Mapping[str, Any] | None = None) -> Maximum:
     """Maximise a study's likelihood, and return the estimate with its standard errors.
 
-    `start` has any parameters by name to start from, and `report` takes reports of progress.
+    `start` has any parameters by name to start from, and `report` takes reports of progress. If
+    the integral over continuous actions is too rough at the estimate, it is refined, and the fit
+    goes on from there.
     """
+    finding = _maximised_once(study, report, start)
+    if not integration.applies(study):
+        return finding
+    while finer := integration.refined(finding.study, finding.typical(), finding.action_error):
+        report(f"Fitting again with {integration.nodes(finer)}; action_points= would fix those")
+        finding = _maximised_once(finer, report, finding.params)
+    return finding
+
+
+def _maximised_once(study: Study, report: Report, start: Mapping[str, Any] | None) -> Maximum:
+    """Maximise a study's likelihood as it stands. The arguments are those of `maximised`."""
     if isinstance(study, Population):
         vector = None
         if start is not None:

@@ -24,7 +24,9 @@ from irlnx.estimation.population.search import Found
 from irlnx.estimation.sampling import Chains
 from irlnx.fitting import Comparison
 from irlnx.io import trained, variable_codecs
+from irlnx.io.label_codecs import loaded_labels, saved_labels
 from irlnx.io.own import Own
+from irlnx.kernels.boxes import ActionBox
 from irlnx.learning import Trained
 from irlnx.likelihood.conditions import Condition
 from irlnx.likelihood.population.formulas import Design
@@ -38,16 +40,17 @@ from irlnx.results.population import PopulationMaximum
 from irlnx.results.posterior import Sample
 from irlnx.results.result import FitResult
 from irlnx.rewards.composite import Known, Total
-from irlnx.rewards.features import Coordinates, OfFeatures, Standardised
+from irlnx.rewards.features import Coordinates, OfFeatures, Standardised, WithActions
 from irlnx.rewards.of_variables import FeatureFunctions, LinearByAction
+from irlnx.tables.continuous import NodeLabels, TakenAction
 from irlnx.tables.episodes import EpisodeLabels
-from irlnx.tables.labels import Labels
 from irlnx.tables.variable_labels import VariableLabels
 from irlnx.tables.variables import Encoding, Variable
 from irlnx.worlds import MDP, EstimatedWorld, SampledWorld, TransitionReward
 from irlnx.worlds.dated import DatedWorld
 from irlnx.worlds.entries import Entries
-from irlnx.worlds.sampled.bases import Approximation, Gaussians, OneHot
+from irlnx.worlds.sampled.bases import Approximation, Gaussians, OneHot, Quadratics
+from irlnx.worlds.sampled.polynomials import Polynomials
 from irlnx.worlds.sampled.ridge import Ridge
 from irlnx.worlds.sampled.transitions import Transitions
 from irlnx.worlds.variables.factored import FactoredWorld
@@ -112,31 +115,14 @@ def _by_names(kind: Any, *names: str, **renamed: str) -> Codec:
     )
 
 
-def _saved(states: Labels) -> Any:
-    """Return what is saved of the labels of states: their index, unless they have variables."""
-    return states if isinstance(states, VariableLabels) else states.index
-
-
-def _labels(kind: str, index: Any) -> Labels:
-    """Rebuild the `Labels` of a world's states or actions from their saved index.
-
-    `kind` is "state" or "action". An index of 0, 1, 2, ... gives labels that are only numbered.
-    """
-    if isinstance(index, VariableLabels):
-        return index
-    counted = index.dtype.kind == "i" and index.equals(pd.RangeIndex(len(index)))
-    if counted:
-        return Labels.numbered(kind, len(index), index.name)
-    return Labels(kind, index, len(index))
-
-
 def _mdp_fields(mdp: MDP) -> Fields:
     """Return the fields under which an `MDP` or a `DatedWorld` is saved."""
-    names = ("actions", "terminal", "available", "initial", "horizon", "delays")
+    names = ("terminal", "available", "initial", "horizon", "delays")
     rows = {"pair": mdp._pair, "target": mdp._target, "probability": mdp._probability}
     source = {"rows": mdp._structure.rows, "reweighted": mdp._structure.is_reweighted}
     source |= {"observed": mdp._structure.observed, "started": mdp._structure.started}
-    more = {"states": _saved(mdp._states), "believed": mdp._believed}
+    more = {"states": saved_labels(mdp._states), "actions": saved_labels(mdp._actions)}
+    more["believed"] = mdp._believed
     return {name: getattr(mdp, name) for name in names} | rows | source | more
 
 
@@ -149,7 +135,7 @@ def _mdp(states: Any, actions: Any, pair: Any, target: Any, probability: Any, **
     shape = (len(states) * len(actions), len(states))
     reweighted = rest.pop("reweighted", False)
     believed = rest.pop("believed", None)
-    labels = _labels("state", states), _labels("action", actions)
+    labels = loaded_labels("state", states), loaded_labels("action", actions)
     delays, observed, started = (rest.pop(x, None) for x in ("delays", "observed", "started"))
     # A reweighted world keeps the transitions whose probability is zero.
     chances = 1 / np.bincount(pair)[pair] if reweighted else probability
@@ -163,12 +149,12 @@ def _mdp(states: Any, actions: Any, pair: Any, target: Any, probability: Any, **
 
 def _demos_fields(demos: Demonstrations) -> Fields:
     """Return the fields under which demonstrations are saved: their decisions, or else counts."""
-    labels = {"states": _saved(demos._states), "actions": demos._actions.index}
+    labels = {"states": saved_labels(demos._states), "actions": saved_labels(demos._actions)}
     if demos.n_episodes is None:
         demos = Demonstrations.concatenate([demos]) if demos._cells is None else demos
         return labels | {"cells": demos._cells, "counts": demos._cell_counts}
     seen, owners = demos._episodes()
-    names = ("episode", "time", "state", "action", "goal", "following", "goal_variable")
+    names = ("episode", "time", "state", "action", "goal", "following", "goal_variable", "values")
     decisions = {x: getattr(seen, x) for x in names}
     return labels | _owner_fields(owners) | {"truth": demos._truth} | decisions
 
@@ -178,7 +164,7 @@ def _demos(states: Any, actions: Any, **rest: Any) -> Demonstrations:
 
     `rest` has either each decision with its episode's labels, or only `cells` and their `counts`.
     """
-    labels = _labels("state", states), _labels("action", actions)
+    labels = loaded_labels("state", states), loaded_labels("action", actions)
     if "cells" in rest:
         return Demonstrations._from_cells(*labels, **rest)
     owners = _owners(rest)
@@ -223,7 +209,7 @@ def _code(value: Any) -> Any:
 
     The built-in feature functions are not wrapped, since a file can hold them whole.
     """
-    is_built_in = isinstance(value, Coordinates | Standardised)
+    is_built_in = isinstance(value, Coordinates | Standardised | WithActions)
     return Own(value) if callable(value) and not is_built_in else value
 
 
@@ -294,8 +280,10 @@ def _linear(
 
 
 def _condition_fields(condition: Condition) -> Fields:
-    """Return the fields of a condition, with its functions if it has decisions off a grid."""
-    if condition.decided_in is not condition.world:
+    """Return the fields of a condition, with its functions if its decisions are off a grid."""
+    world = condition.world
+    can_refine = world._box is not None and getattr(world, "_rules", None) is not None
+    if can_refine or condition.decided_in is not world:
         world = variable_codecs.WithRules(condition.world)
         condition = condition._replace(
             world=world, model=variable_codecs.with_functions(condition.model)
@@ -408,14 +396,22 @@ CODECS = {
         "_log",
         "_approximation",
         "_ridge",
+        "_points",
+        "_at_horizon",
     ),
     "Transitions": _by_names(
         Transitions, "observation", "action", "following", "terminated", "episode", "time"
     ),
     "Approximation": _by_names(Approximation, "basis", "anchors", "projection", "roughness"),
     "Gaussians": _by_names(Gaussians, "origin", "axes", "centres", "mixing", "widths"),
+    "Quadratics": _by_names(Quadratics, "origin", "axes", "centres", "mixing", "widths", "degrees"),
     "OneHot": _by_names(OneHot, "origin", "axes", "centres", "mixing"),
-    "Ridge": _by_names(Ridge, "coefficients", "axes", "sizes", "penalties"),
+    "Ridge": _by_names(Ridge, "coefficients", "axes", "sizes", "penalties", "polynomials"),
+    "Polynomials": _by_names(Polynomials, "box", "degree"),
+    "ActionBox": _by_names(ActionBox, "low", "high", "points", "clipped", "may_refine"),
+    "NodeLabels": _by_names(NodeLabels, "box", "entries", "has_end"),
+    "TakenAction": _by_names(TakenAction, "box", "entries"),
+    "WithActions": _by_names(WithActions, "columns"),
     "Known": Codec(Known, lambda x: {"reward": x.reward, "function": _code(x.function)}, Known),
     "Total": _by_names(Total, "terms", "pair"),
     "Channels": _by_names(rewards.Channels, "channels"),

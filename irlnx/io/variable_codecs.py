@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from irlnx.io.label_codecs import loaded_labels, saved_labels
 from irlnx.io.own import Own
 from irlnx.kernels.operators.factored import Chains
 from irlnx.parameters import Unknown
 from irlnx.rewards import RewardModel
 from irlnx.rewards.composite import _Composite
 from irlnx.rewards.of_variables import FeatureFunctions
-from irlnx.tables.labels import Labels
 from irlnx.tables.variable_labels import VariableLabels
 from irlnx.tables.variables import TIME
 from irlnx.worlds import MDP, beliefs
@@ -48,7 +48,7 @@ def ruled_fields(marked: WithRules) -> dict[str, Any]:
         believed = WithRules(believed)
     return {name: _own(getattr(rules, name)) for name in _FUNCTIONS} | {
         "states": mdp._states,
-        "actions": rules.actions.index,
+        "actions": saved_labels(rules.actions),
         "initial": None if rules.initial is None else dict(rules.initial),
         "periods": rules.horizon,
         "unknowns": {name: x._asdict() for name, x in rules.unknowns.items()},
@@ -62,7 +62,7 @@ def ruled(states: VariableLabels, actions: Any, unknowns: Any, **fields: Any) ->
     """Build a world again from what `ruled_fields` gave."""
     rules = Rules(
         variables=[x for name, x in states.encoding.variables.items() if name != TIME],
-        actions=Labels("action", actions, len(actions)),
+        actions=loaded_labels("action", actions),
         initial=fields["initial"],
         horizon=fields["periods"],
         unknowns={name: Unknown(**x) for name, x in unknowns.items()},
@@ -77,9 +77,10 @@ def ruled(states: VariableLabels, actions: Any, unknowns: Any, **fields: Any) ->
 def factored_fields(mdp: FactoredWorld) -> dict[str, Any]:
     """Return the fields under which a world with independent variables is saved."""
     held, _ = mdp._factors
-    names = ("actions", "available", "initial", "horizon")
+    names = ("available", "initial", "horizon")
     return {name: getattr(mdp, name) for name in names} | {
         "states": mdp._states,
+        "actions": saved_labels(mdp._actions),
         "held": (held.data, held.indices, held.indptr),
         "believed": mdp._believed,
     }
@@ -90,7 +91,7 @@ def factored(states: VariableLabels, actions: Any, held: Any, available: Any, **
     matrix = sparse.csr_array(held, (available.size, len(states)))
     matrix.check_format()
     chains = Chains(tuple(x.transitions for x in states.encoding.independent), len(states.keys))
-    labels = Labels("action", actions, len(actions))
+    labels = loaded_labels("action", actions)
     world = FactoredWorld._of(matrix, chains, available, rest["initial"], states, labels)
     return world._with(horizon=rest["horizon"]).with_belief(rest["believed"])
 

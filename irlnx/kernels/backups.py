@@ -12,8 +12,9 @@ from jax import Array, lax
 from jaxtyping import Bool, Float
 
 from irlnx.kernels.actions import Table, each, highest, mean, total
+from irlnx.kernels.boxes import ActionBox
 from irlnx.kernels.softmax import ActionValues
-from irlnx.pytree import Node
+from irlnx.pytree import Node, static
 
 
 def tie_tolerance(dtype: Any) -> float:
@@ -92,11 +93,14 @@ class Backup(Node):
 
     Attributes:
         beta: The inverse temperature of choices.
+        box: The box of which the actions are the nodes, if they are. Sums over actions are then
+            integrals, and the entropy is the differential entropy.
         smooth: Whether the policy is a smooth function of Q.
         convex: Whether V is monotone and convex in Q, so that Newton's method always converges.
     """
 
     beta: Float[Array, "*#B"]
+    box: ActionBox | None = static(default=None, kw_only=True)
     smooth: ClassVar[bool] = True
     convex: ClassVar[bool] = True
 
@@ -115,7 +119,7 @@ class Backup(Node):
         `reward` is the immediate reward of each action. Only a greedy backup uses it, to set the
         scale on which ties are judged.
         """
-        return q.softmax(self.beta).policy
+        return q.softmax(self.beta, self.box).policy
 
     def play(self, q: ActionValues, reward: Table) -> tuple[Table, Array]:
         """Return the later self's policy, and each state's expected immediate reward under it."""
@@ -172,7 +176,7 @@ class Boltzmann(Backup):
 
     def value(self, q: ActionValues) -> Array:
         """Return each state's mean Q under the policy softmax(beta * Q)."""
-        softmax = q.softmax(self.beta)
+        softmax = q.softmax(self.beta, self.box)
         return softmax.top + mean(softmax.policy, softmax.gaps)
 
 
@@ -184,12 +188,12 @@ class Soft(Backup):
 
     def value(self, q: ActionValues) -> Array:
         """Return V = logsumexp(beta * Q) / beta over the actions, for each state."""
-        softmax = q.softmax(self.beta)
+        softmax = q.softmax(self.beta, self.box)
         return softmax.top + softmax.log_total / self.beta
 
     def play(self, q: ActionValues, reward: Table) -> tuple[Table, Array]:
         """Return softmax(beta * Q), and its expected immediate reward plus its entropy / beta."""
-        softmax = q.softmax(self.beta)
+        softmax = q.softmax(self.beta, self.box)
         bonus = (softmax.log_total - mean(softmax.policy, softmax.logits)) / self.beta
         return softmax.policy, mean(softmax.policy, each(finite, reward)) + bonus
 

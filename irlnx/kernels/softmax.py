@@ -4,13 +4,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from irlnx.kernels.actions import Table, each, highest, mean, total
+from irlnx.kernels.actions import Table, each, highest, mean, split_like, total
+from irlnx.kernels.boxes import ActionBox
 
 
 class Softmax(NamedTuple):
     """The policy softmax(beta * Q), with the intermediate terms that values and likelihoods need.
+
+    If the actions are the nodes of a box, sums over them are weighted so as to be integrals. Then
+    `policy` has each node's share of the probability, and `log_policy` the log density there.
 
     Attributes:
         top: max_a Q, with no gradient.
@@ -27,14 +32,15 @@ class Softmax(NamedTuple):
     policy: Table
 
     @classmethod
-    def of(cls, q: Table, beta: Array) -> "Softmax":
+    def of(cls, q: Table, beta: Array, box: ActionBox | None = None) -> "Softmax":
         """Compute softmax(beta * q) over the actions, with its intermediate terms."""
         top = lax.stop_gradient(highest(q))
         most = float(jnp.finfo(top.dtype).max)
         floor = -jnp.minimum(most ** (1 / 3) / jnp.minimum(lax.stop_gradient(beta), 1), most / 4)
         gaps = each(lambda x: _floored(x - top, floor), q)
         logits = each(lambda x: beta * x, gaps)
-        return cls(top, gaps, logits, *_normalise(logits))
+        weighted = logits if box is None else each(jnp.add, logits, _log_weights(box, q))
+        return cls(top, gaps, logits, *_normalise(weighted))
 
     @property
     def log_policy(self) -> Table:
@@ -49,11 +55,13 @@ class Choices(NamedTuple):
         q: The action values, with -inf where an action is not allowed.
         softmax: softmax(beta * q).
         lapse: The probability of choosing uniformly among the allowed actions, or None for never.
+        box: The box of which the actions are the nodes, if they are.
     """
 
     q: Table
     softmax: Softmax
     lapse: Array | None
+    box: ActionBox | None = None
 
     @property
     def policy(self) -> Table:
@@ -61,6 +69,8 @@ class Choices(NamedTuple):
         if (lapse := self.lapse) is None:
             return self.softmax.policy
         allowed = each(lambda x: (x > -jnp.inf).astype(x.dtype), self.q)
+        if self.box is not None:
+            allowed = each(lambda ok, x: ok * jnp.exp(x), allowed, _log_weights(self.box, self.q))
         count = total(allowed)
         return each(lambda p, ok: p + lapse * (ok / count - p), self.softmax.policy, allowed)
 
@@ -86,13 +96,24 @@ class ActionValues:
     def __init__(self, table: Table) -> None:
         """Wrap a `table` of Q, with no softmax cached yet."""
         self.table = table
-        self._kept: tuple[Array, Softmax] | None = None
+        self._kept: tuple[Array, ActionBox | None, Softmax] | None = None
 
-    def softmax(self, beta: Array) -> Softmax:
+    def softmax(self, beta: Array, box: ActionBox | None = None) -> Softmax:
         """Return softmax(beta * Q), reusing the last result if `beta` is the very same object."""
-        if self._kept is None or self._kept[0] is not beta:
-            self._kept = beta, Softmax.of(self.table, beta)
-        return self._kept[1]
+        if self._kept is None or self._kept[0] is not beta or self._kept[1] != box:
+            self._kept = beta, box, Softmax.of(self.table, beta, box)
+        return self._kept[2]
+
+
+def _log_weights(box: ActionBox, q: Table) -> Table:
+    """Return the log of the volume for which each action stands, as a table like `q`.
+
+    It is zero in a state with no choice, such as a terminal one, which allows only one action.
+    """
+    weights = np.pad(box.log_weights, (0, len(q) - box.size)).astype(q[0].dtype)
+    by_action = split_like(q, jnp.asarray(weights).reshape(-1, *[1] * q[0].ndim))
+    has_choice = q[1] > -jnp.inf
+    return each(lambda x: jnp.where(has_choice, x, 0), by_action)
 
 
 @jax.custom_jvp
@@ -114,7 +135,7 @@ def _floored_jvp(
 
 
 def _log(x: Array) -> Array:
-    """Return log(x) for x >= 1, quickly.
+    """Return log(x) quickly, for an x that float32 can hold.
 
     In float64, XLA vectorises exp on a CPU but not log. So a float32 log is refined with one exp.
     """
@@ -127,7 +148,7 @@ def _log(x: Array) -> Array:
 
 @jax.custom_jvp
 def _normalise(logits: Table) -> tuple[Array, Table]:
-    """Return logsumexp(logits) and softmax(logits) over actions. The largest logit must be zero.
+    """Return logsumexp(logits) and softmax(logits) over actions. The largest must be near zero.
 
     Reverse mode stores only the softmax.
     """

@@ -3,6 +3,7 @@ from .environment import MDPSampler as MDPSampler
 from .loop import train as train
 from .playing import play as play
 from .ppo import PPO as PPO
+from .rewarding import with_reward as with_reward
 from .simulators import Gymnasium as Gymnasium
 from .spaces import Box as Box
 from .tabular import QLearning as QLearning

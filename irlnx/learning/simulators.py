@@ -1,6 +1,7 @@
 """Gymnasium environments, which step in Python between the compiled parts of training."""
 
 import functools
+import math
 import re
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
@@ -13,6 +14,8 @@ from irlnx.learning.environment import check_limits
 from irlnx.learning.spaces import FLOAT, Box, Spaces, Step, View
 from irlnx.pytree import member
 
+_MOST_COMBINATIONS = 1024
+
 
 class NoMoreCopies(InputError):
     """Raised when a Gymnasium environment that was made once cannot be made again.
@@ -24,8 +27,9 @@ class NoMoreCopies(InputError):
 class Gymnasium:
     """A recipe for making copies of a Gymnasium environment, to pass to `train` or `play`.
 
-    Its actions must be a bounded `Box`, or for PPO `Discrete`. Observations and actions are
-    flattened to vectors. A reward is a number, or a dict of channels by name.
+    Its actions must be a bounded `Box`, or for PPO `Discrete`, `MultiDiscrete` or `MultiBinary`.
+    Observations and actions are flattened to vectors. A reward is a number, or a dict of channels
+    by name.
 
     Args:
         source: A registered id, or a function that makes a new environment at each call.
@@ -91,7 +95,7 @@ class Gymnasium:
                 time_limit = self._last_resort
             limits = check_limits("Gymnasium", horizon, time_limit)
             self.horizon, self.time_limit = limits.values()
-            self.actions = _actions(self._name, env.action_space)
+            self.actions, self._parts = _actions(self._name, env.action_space)
             if not env.observation_space.is_np_flattenable:
                 raise InputError(
                     f"{self._name!r} has observations of no fixed size, {env.observation_space}. "
@@ -111,7 +115,9 @@ class Gymnasium:
 
     def _pool(self) -> "HostPool":
         """Return an empty pool that makes and steps copies of this environment until closed."""
-        spaces = Spaces((self._size,), None, self.actions, self.horizon, self.time_limit)
+        spaces = Spaces(
+            (self._size,), None, self.actions, self.horizon, self.time_limit, parts=self._parts
+        )
         return HostPool(self._make, spaces, self._channels)
 
 
@@ -131,21 +137,29 @@ def _one_limit(time_limit: int | None, max_episode_steps: int | None) -> int | N
     return check_count("max_episode_steps", max_episode_steps)
 
 
-def _actions(name: str, space: Any) -> Box | int:
-    """Convert a Gymnasium action `space` to an irlnx `Box`, or to the number of discrete actions.
+def _actions(name: str, space: Any) -> tuple[Box | int, tuple[int, ...] | None]:
+    """Convert a Gymnasium action `space` to the `actions` and the `parts` of `Spaces`.
 
-    Raise InputError, naming the environment `name`, unless the space is a Box of floats or is
-    Discrete from 0.
+    Raise InputError, naming the environment `name`, unless the space is a Box of floats, or is
+    discrete from 0 with few enough combinations.
     """
     from gymnasium import spaces
 
     if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
-        return Box(space.low, space.high)
+        return Box(space.low, space.high), None
     if isinstance(space, spaces.Discrete) and space.start == 0:
-        return int(space.n)
+        return int(space.n), None
+    parts = None
+    if isinstance(space, spaces.MultiBinary):
+        parts = (2,) * math.prod(space.shape)
+    elif isinstance(space, spaces.MultiDiscrete) and not np.any(space.start):
+        parts = tuple(space.nvec.ravel().tolist())
+    if parts is not None and math.prod(parts) <= _MOST_COMBINATIONS:
+        return math.prod(parts), parts
     raise InputError(
         f"Unsupported action space: {name!r} has {space}. Wrap it so that actions are a Box of "
-        "floats, or Discrete from 0."
+        f"floats, Discrete from 0, or MultiDiscrete from 0 with up to {_MOST_COMBINATIONS:,} "
+        "combinations."
     )
 
 

@@ -98,6 +98,8 @@ class Spaces:
         time_limit: The number of steps after which an episode is truncated, or None.
         pace: The factor on the time that a network observes. It is 1, unless the network acts under
             another horizon than it was trained with.
+        parts: If a discrete action has several entries, how many values each takes. The actions are
+            then their combinations, in row-major order.
     """
 
     observation: tuple[int, ...]
@@ -106,6 +108,7 @@ class Spaces:
     horizon: int | None
     time_limit: int | None
     pace: float = 1.0
+    parts: tuple[int, ...] | None = dataclasses.field(default=None, repr=False)
 
     @property
     def longest(self) -> int:
@@ -146,8 +149,10 @@ class Spaces:
         """Convert a learner's action to the one that the environment receives.
 
         A continuous action is mapped linearly from [-1, 1] to the `Box`, and clipped to it. A
-        discrete action is unchanged.
+        discrete action is unchanged, unless it has `parts`, which then get a last axis.
         """
+        if self.parts is not None:
+            return np.stack(np.unravel_index(action, self.parts), -1)
         if not isinstance(self.actions, Box):
             return action
         exact = np.array([self.actions.low, self.actions.high])
@@ -156,6 +161,12 @@ class Spaces:
         least = np.where(low < exact[0], np.nextafter(low, high), low)
         most = np.where(high > exact[1], np.nextafter(high, low), high)
         return (low + (action + 1) * (high - low) / 2).clip(least, most)
+
+    def scaled(self, played: np.ndarray) -> np.ndarray:
+        """Map continuous actions from their `Box` to [-1, 1], with clipping. It undoes `played`."""
+        assert isinstance(self.actions, Box)
+        low, widths = self.actions.low, np.subtract(self.actions.high, self.actions.low)
+        return (2 * (played - low) / np.where(widths > 0, widths, 1) - 1).clip(-1, 1).astype(FLOAT)
 
     def endings(self, time: Any, terminated: Any) -> tuple[Any, Any]:
         """Return the flags (over, ended) of an episode that has just taken its `time`-th step.

@@ -94,8 +94,8 @@ class Episodes:
         """
         if not isinstance(self._env, MDPSampler):
             raise InputError(
-                "Demonstrations need an MDP, so only an MDPSampler's episodes do. If actions are "
-                "discrete, pass trajectories() to irlnx.SampledWorld.from_trajectories."
+                "Demonstrations need an MDP, so only an MDPSampler's episodes do. For others, "
+                "pass trajectories() to irlnx.SampledWorld.from_trajectories."
             )
         live = np.arange(self.actions.shape[2]) < self.lengths[..., None]
         episode = np.repeat(np.arange(self.lengths.size), self.lengths.ravel())

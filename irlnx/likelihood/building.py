@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from irlnx.attributes import Constant
-from irlnx.likelihood.choices import ChoiceTerm
+from irlnx.likelihood.choices import ChoiceTerm, DensityTerm
 from irlnx.likelihood.conditions import Condition
 from irlnx.likelihood.evidence import Evidence, RowTerm
 from irlnx.likelihood.moves import ChoiceAndMoveTerm, ReplanningTerm, UnknownWorld
@@ -18,6 +18,7 @@ from irlnx.likelihood.terms import LARGEST_BATCH, Slots, Term
 from irlnx.planning.arguments import as_believed
 from irlnx.planning.running import members_that_fit
 from irlnx.planning.solvers.base import Solver
+from irlnx.planning.solvers.continuous import AtActions
 from irlnx.planning.solvers.rating import ByReturn
 from irlnx.rewards import Linear, Tabular
 from irlnx.worlds import beliefs
@@ -63,7 +64,8 @@ def term_of(spec: Specification, condition: Condition) -> Term:
     times = () if solver.times is None else (solver.times,)
     most = members_that_fit(world, solver, agent, spec.settings.dtype.itemsize, 0, True)
     shape = (*times, *solver.allowed.shape[-2:])
-    term = ChoiceTerm(reward, agent, learnt, shape, solver, min(most, LARGEST_BATCH))
+    kind = DensityTerm if isinstance(solver, AtActions) else ChoiceTerm
+    term = kind(reward, agent, learnt, shape, solver, min(most, LARGEST_BATCH))
     if scores_moves:
         return ChoiceAndMoveTerm.of(term, unknown, world, evidence)
     if unknown and term.depends_on(world):

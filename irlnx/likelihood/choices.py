@@ -13,7 +13,7 @@ from irlnx.aggregators import Sum
 from irlnx.discounts import Exponential
 from irlnx.kernels.actions import stack
 from irlnx.kernels.backups import finite
-from irlnx.likelihood.curvature import Curvature, Pieces, differentiate, gram
+from irlnx.likelihood.curvature import Curvature, Pieces, differentiate, from_scores, gram
 from irlnx.likelihood.terms import Hints, Term
 from irlnx.parameters import Range
 from irlnx.planning.likelihood import total_log_probability
@@ -29,6 +29,9 @@ _CERTAIN = 20.0
 
 _EXTREME = 1e15
 """The most by which a state's log-odds are scaled down, when identification is judged."""
+
+_MOST_AT_ONCE = 2**23
+"""About the most values of nodes whose derivatives are held at once."""
 
 
 class ChoiceTerm(Term):
@@ -210,3 +213,24 @@ class ChoiceTerm(Term):
 
     def with_regression(self, regression: Any) -> Self:
         return self._with(solver=self.solver.with_regression(regression))
+
+
+class DensityTerm(ChoiceTerm):
+    """The part of a likelihood that scores continuous actions, each by its log density."""
+
+    @property
+    def hints(self) -> Hints:
+        """What an optimiser should know. A density has a cap, which is a kink."""
+        return super().hints._replace(has_kinks=True)
+
+    def curvature(self, counts: Float[Array, "1 N"], params: Array, hessian: bool) -> Curvature:
+        _, (scores, logits), second = differentiate(
+            self._policy_and_logits, counts, params, hessian, self._directions_at_once
+        )
+        found = from_scores(scores[:, 0], counts[0], second)
+        return found._replace(effect=jnp.sum(jnp.sign(counts) * logits**2, (1, 2)))
+
+    @property
+    def _directions_at_once(self) -> int:
+        """The `largest_batch` of `differentiate`, which knows nothing of the nodes' number."""
+        return min(self.largest_batch, max(_MOST_AT_ONCE // int(self.solver.work()), 2))

@@ -10,6 +10,7 @@ from irlnx.agent import Agent
 from irlnx.data import Preferences, trips
 from irlnx.errors import InputError
 from irlnx.likelihood.evidence import Evidence
+from irlnx.planning.arguments import check_can_average
 from irlnx.planning.likelihood import check_data, world_of_decisions
 from irlnx.pytree import each_channel
 from irlnx.rewards import RewardModel, Unknown
@@ -177,6 +178,8 @@ class Condition(NamedTuple):
             trips.check_no_final_payment(self.world, self.model.bind(self.world)(moved))
         if self.world._is_tabular:
             return
+        if self.model._reads_next(self.world):
+            check_can_average(self.agent, self.evidence)
         few: Any = self.world._at(self.world.observations[:2])
         shapes = {np.shape(x) for x in jax.tree.leaves(self.model.bind(few)(params))}
         if wrong := shapes - {few.available.shape}:

@@ -124,12 +124,17 @@ def of_independent_outcomes(
     scores stands in for the Fisher information. The Hessian is computed only if `hessian` is true.
     """
     _, (scores,), second = differentiate(lambda x: (log_probabilities(x),), counts, params, hessian)
+    return from_scores(scores, counts, second)
+
+
+def from_scores(scores: Float[Array, "P N"], counts: Array, hessian: Array | None) -> Curvature:
+    """Return the `Curvature` of independent outcomes, given their scores and minus any Hessian."""
     outer = gram(scores, counts)
     design = gram(scores, jnp.sign(counts))
     outcomes = jnp.arange(len(counts))
     return Curvature(
         gradient=jnp.sum(scores * counts, 1),
-        hessian=second,
+        hessian=hessian,
         outer=outer,
         fisher=outer,
         design=design,

@@ -141,6 +141,19 @@ class PaidIn(RewardFunction):
         return paid_in(self.world, self.function(params))
 
 
+class Shifted(RewardFunction):
+    """Another reward function, plus a table [S, A] that does not depend on the parameters."""
+
+    function: RewardFunction
+    table: Float[AnyArray, "S A"]
+
+    def __call__(self, params: Float[Array, "*B P"]) -> Reward:
+        return self.function(params) + self.table
+
+    def in_states(self, states: Integer[AnyArray, " K"]) -> Self:
+        return self._with(function=self.function.in_states(states), table=self.table[states])
+
+
 def paid_in(world: MDP, reward: Any) -> Any:
     """Return the reward, with any part that is paid by transition tied to this world.
 

@@ -196,6 +196,7 @@ def product(mdp: MDP, machine: Machine, *, anywhere: bool = False) -> Product:
     if not isinstance(mdp, World) or not isinstance(machine, Machine):
         raise InputError("product takes an MDP and then a machine, such as PreviousState().")
     mdp._check_tabular("product")
+    mdp._check_discrete("A product with a machine")
     if mdp._parameters or mdp._planned_in is not mdp:
         raise InputError(
             "A product would lose this world's unknowns or belief. Make the memory one of the "

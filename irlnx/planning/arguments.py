@@ -7,13 +7,13 @@ import jax
 import numpy as np
 
 from irlnx.agent import Agent
+from irlnx.data import Preferences
 from irlnx.errors import InputError, check_count, check_type
 from irlnx.parameters import broadcast_batches
 from irlnx.pytree import (
     AnyArray,
     array_module,
     as_floats,
-    at_full_precision,
     each_channel,
     is_traced,
 )
@@ -162,12 +162,12 @@ def _broadcast_channels(channels: dict[str, Any]) -> dict[str, Any]:
 def as_sampled_reward(world: SampledWorld, reward: Any) -> Any:
     """Return a caller's reward as a checked array [..., S, A] at `world.observations`.
 
-    `reward` is such an array, or a function from observations [n, D] to [n, A] or [n]. For a reward
+    `reward` is such an array, or a function as `SampledWorld._evaluated` takes it. For a reward
     with channels there is a dict in place of each array, and the result is a dict too.
     """
     is_function = callable(reward)
     if is_function:
-        reward = world._evaluated(at_full_precision(reward), "The reward")
+        reward = world._evaluated(reward, "The reward", 0)
     count, n_actions = shape = world.available.shape
 
     def checked(given: Any) -> Any:
@@ -195,6 +195,20 @@ def as_sampled_reward(world: SampledWorld, reward: Any) -> Any:
     if isinstance(reward, Mapping) and reward:
         return _broadcast_channels(each_channel(checked, reward))
     return checked(reward)
+
+
+def check_can_average(agent: Agent, evidence: Any = None) -> None:
+    """Raise InputError unless a reward's expectation over next observations is all that matters."""
+    if agent.discount._as_discount() is None:
+        raise InputError(
+            "A sampled world knows only the expectation of a reward that depends on next_obs, and "
+            "an aggregator other than Sum needs more. Use a discount, or a reward of obs alone."
+        )
+    if isinstance(evidence, Preferences) and agent.rating != "regret":
+        raise InputError(
+            "A rater sees what each step paid, and a sampled world knows only the expectation of a "
+            "reward that depends on next_obs. Add what matters of it to each observation."
+        )
 
 
 def _check_transitions(mdp: MDP, reward: TransitionReward) -> None:

@@ -95,7 +95,22 @@ def policy_and_q(
     """
 
     def observe(now: QAtTime) -> dict[str, Any]:
-        return {"probability": stack(now.choices.policy, 1), "q": stack(now.full_q(), 1)}
+        return {"probability": stack(now.chances, 1), "q": stack(now.full_q(), 1)}
+
+    tables, status = solver.solve(reward, agent, observe)
+    return jax.tree.map(status.nan_if_failed, tables), status
+
+
+def densities(
+    solver: Solver, _: None, reward: Reward, agent: Agent
+) -> tuple[dict[str, Any], Status]:
+    """Return what `prediction.by_decision` does for the columns of an `AtActions`, and a status."""
+
+    def observe(now: Any) -> dict[str, Any]:
+        (log_density,) = now.choices.log_policy
+        mean, std = (x[now.solver.situation] for x in now.density.moments())
+        found = {"probability": jnp.exp(log_density), "log_density": log_density}
+        return found | {"q": now.full_q()[0], "mean": mean, "std": std}
 
     tables, status = solver.solve(reward, agent, observe)
     return jax.tree.map(status.nan_if_failed, tables), status

@@ -21,6 +21,7 @@ from irlnx.planning.arguments import (
     as_expected_reward,
     as_reward,
     as_sampled_reward,
+    check_can_average,
     dtype_of,
     expected_reward,
     is_by_transition,
@@ -61,6 +62,8 @@ def prepare(
     reward = as_believed(mdp, reward)
     world = mdp._planned_in
     if not world._is_tabular:
+        if callable(reward) and world._averages(reward):
+            check_can_average(agent, options.get("demos"))
         reward = as_sampled_reward(world, reward)
     elif isinstance(reward, Mapping):
         reward = as_reward(world, reward)

@@ -2,8 +2,9 @@
 
 from typing import Any, Self
 
+import jax
 import numpy as np
-from jaxtyping import Integer
+from jaxtyping import Float, Integer
 
 from irlnx import memory
 from irlnx.data import Demonstrations
@@ -19,16 +20,18 @@ class Segments(Node):
 
     Attributes:
         column: The column of the table [A, S] that each step reads, such as its state.
-        action: Each step's action.
+        action: Each step's action. A continuous one has the nodes around it, on a first axis.
         length: How many steps each segment has.
         transition: For a reward by transition, each step's position among the world's, or -1 where
             its expectation is all there is to know. It is None for a reward by state and action.
+        shares: The weights by which those nodes are interpolated, if the actions are continuous.
     """
 
     column: Integer[AnyArray, "T n"]
-    action: Integer[AnyArray, "T n"]
+    action: Integer[AnyArray, "*nodes T n"]
     length: Integer[AnyArray, " n"]
     transition: Integer[AnyArray, "T n"] | None = None
+    shares: Float[AnyArray, "nodes T n"] | None = None
 
     @classmethod
     def of(cls, episode: np.ndarray, used: np.ndarray, *by_step: Any) -> Self:
@@ -57,6 +60,8 @@ class Segments(Node):
         reward `by_transition`, depends on where a segment led and the data do not say.
         """
         seen = segments._episodes()[0]
+        if seen.values is not None:
+            return cls._of_continuous(mdp, seen, used, by_transition)
         steps = [seen.episode, seen.state, seen.action]
         by_transition = by_transition and mdp._has_random_outcomes
         if not (by_transition or mdp._states.has_final):
@@ -71,16 +76,22 @@ class Segments(Node):
             steps = [np.insert(x, before + 1, y) for x, y in zip(steps, final, strict=False)]
         return cls.of(steps[0], used, *steps[1:])
 
-    def positions(self, n_columns: int) -> Integer[AnyArray, "T n"]:
+    @classmethod
+    def _of_continuous(cls, mdp: Any, seen: Any, used: np.ndarray, by_transition: bool) -> Self:
+        """Lay out the nodes from which the rewards of the decisions `seen` are interpolated."""
+        if by_transition or mdp._states.has_final:
+            mdp._check_discrete("Rating segments by where they led")
+        numbered = cls.of(seen.episode, used, seen.state, np.arange(len(seen.state)))
+        nodes, shares = (x[:, numbered.action] for x in mdp._box.stencil(seen.values))
+        return numbered._with(action=nodes, shares=shares)
+
+    def positions(self, n_columns: int) -> Integer[AnyArray, "*nodes T n"]:
         """Return each step's position in a flattened table [A, `n_columns`]."""
         return self.action * n_columns + self.column
 
     def only(self, segments: Integer[AnyArray, " m"]) -> Self:
         """Return the segments at these positions, which may be traced."""
-        transition = None if self.transition is None else self.transition[:, segments]
-        return type(self)(
-            self.column[:, segments], self.action[:, segments], self.length[segments], transition
-        )
+        return jax.tree.map(lambda x: x[..., segments], self)
 
 
 def _next_states(

@@ -24,6 +24,7 @@ from irlnx.planning.solvers.backward import (
     ResoluteInduction,
 )
 from irlnx.planning.solvers.base import Solver
+from irlnx.planning.solvers.continuous import AtActions
 from irlnx.planning.solvers.discounted import as_discounting
 from irlnx.planning.solvers.one_step import Ended, OneStep
 from irlnx.planning.solvers.rating import ByRegret, ByReturn
@@ -97,6 +98,8 @@ def select_solver(
             "past= is for resolute agents with an aggregator; others do not look back."
         )
     steps = steps if demos is None else demos._steps
+    if mdp._box is not None:
+        return _for_box(mdp, agent, dtype, steps, demos, learn)
     if not mdp._is_tabular:
         return _for_samples(mdp, agent, dtype, steps, demos, learn)
     mdp = mdp._planned_in
@@ -109,6 +112,37 @@ def select_solver(
     if is_traced((demos, mdp.available)):
         return solver
     return AtSituations.of(solver, demos, mdp.available[None], by_goal=False)
+
+
+def _for_box(
+    world: Any,
+    agent: Agent,
+    dtype: Any,
+    steps: int | None,
+    demos: Demonstrations | None,
+    learn: tuple[str, ...],
+) -> Solver:
+    """Return the solver in a world with continuous actions. See `select_solver`."""
+    box = world._box
+    if not world._is_tabular:
+        solver = _for_samples(world, agent, dtype, steps, demos, learn)
+        return solver if demos is None else AtActions.of(solver, demos, box)
+    world = world._planned_in
+    if remembers(agent):
+        world._check_discrete("A resolute agent with an aggregator")
+    if is_traced((demos, world.available)):
+        raise InputError(
+            "Continuous actions are laid out before tracing. Close over the world and the "
+            "demonstrations rather than passing them as arguments to jit."
+        )
+    offered = world.available[:, : box.size]
+    if (offered != offered[:, :1]).any():
+        world._check_discrete("Ruling out only some of a state's actions, as a goal may,")
+    solver = _for_table(world, agent, dtype, steps, None, demos, learn)._with(box=box)
+    if demos is None:
+        return solver
+    situated = AtSituations.of(solver, demos, world.available[None], by_goal=False)
+    return AtActions.of(situated, demos, box)
 
 
 def _for_rater(
@@ -418,7 +452,7 @@ def _for_samples(
         return StatisticAtObservations.of(world, _statistic(anchors, agent, dtype), depth, demos)
     reaches = [x.reach for x in (agent.discount, agent._believed) if x is not None]
     endless_game = agent.stance == "sophisticated" and anchors._most_decisions is None
-    if endless_game and all(reaches) and not world._approximation.is_exact:
+    if endless_game and all(reaches) and not anchors.is_table:
         anchors = world._anchors(_LOOKAHEADS * max(reaches))
     at_anchors = _for_discount(anchors, agent, dtype, steps)
     return DiscountedAtObservations.of(world, at_anchors, depth, demos)

@@ -14,7 +14,7 @@ from irlnx import compiling, memory, sharding
 from irlnx.agent import Agent
 from irlnx.data import Demonstrations, trips
 from irlnx.errors import InputError, check_count
-from irlnx.planning import rating, solution
+from irlnx.planning import choices, rating, solution
 from irlnx.planning.arguments import (
     Reward,
     as_expected_reward,
@@ -24,7 +24,7 @@ from irlnx.planning.arguments import (
     check_world,
     episode_length,
 )
-from irlnx.planning.running import prepare
+from irlnx.planning.running import prepare, run
 from irlnx.planning.sampling import Sampler, play
 from irlnx.planning.select import remembers
 from irlnx.planning.solvers.exact import ExactPlan
@@ -32,6 +32,10 @@ from irlnx.pytree import AnyArray, Node, array_module, each_channel, is_traced, 
 from irlnx.tables.labels import as_list
 from irlnx.worlds import MDP, World
 from irlnx.worlds.goals import Restricted
+
+_NARROW, _MOST_NARROW = 0.6, 0.05
+"""Nodes misstate by over 2% the variance of a normal policy whose standard deviation is below the
+first share of their spacing. At most the second share of the simulated decisions may be such."""
 
 
 class Rollout(Node):
@@ -133,7 +137,22 @@ def simulate(
         demos = _trips(as_key(key), mdp, player, check_count("episodes", episodes), steps, goals)
     if policy is not None or greedy:
         return demos
+    if mdp._box is not None:
+        _check_nodes_suffice(mdp, reward, agent, demos)
     return demos._simulated_by(_truth(mdp, reward, agent))
+
+
+def _check_nodes_suffice(mdp: Any, reward: Any, agent: Agent, demos: Demonstrations) -> None:
+    """Raise InputError if the policy is often so narrow that draws of nodes would distort it."""
+    solver, reward = prepare(mdp, reward, agent, demos=demos)
+    spreads = np.asarray(run(choices.densities, mdp, solver, None, reward, agent)["std"])
+    is_narrow = (spreads[solver.indices(demos)[1]] < _NARROW * mdp._box.spacing).any(1)
+    if is_narrow.mean() > _MOST_NARROW:
+        raise InputError(
+            f"simulate draws actions from {mdp._box.points} nodes along each dimension, and in "
+            f"{is_narrow.mean():.0%} of the decisions the policy is narrower than their spacing. "
+            "Build the world with a larger action_points=, or with narrower action_bounds=."
+        )
 
 
 def _truth(mdp: Any, reward: Any, agent: Agent) -> dict[str, Any] | None:

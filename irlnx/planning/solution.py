@@ -155,7 +155,7 @@ def _policy(solver: Solver, _: None, reward: Reward, agent: Agent) -> tuple[Arra
 
     They are uniform in terminal states, and NaN for a member of the batch whose solve failed.
     """
-    found, status = solver.solve(reward, agent, lambda now: _array(solver, now.choices.policy))
+    found, status = solver.solve(reward, agent, lambda now: _array(solver, now.chances))
     return status.nan_if_failed(found), status
 
 
@@ -166,7 +166,7 @@ def _solution(solver: Solver, _: None, reward: Reward, agent: Agent) -> tuple[So
     """
 
     def observe(now: QAtTime) -> list[Array]:
-        policies = now.choices.policy, now.greedy()
+        policies = now.chances, now.greedy()
         return [_array(solver, now.full_q(), 0), *(_array(solver, x) for x in policies)]
 
     (q, noisy, greedy), status = solver.solve(reward, agent, observe)

@@ -11,7 +11,7 @@ from irlnx.data import Demonstrations
 from irlnx.errors import InputError
 from irlnx.estimation.fitted import critical
 from irlnx.planning import policy, rating
-from irlnx.planning.arguments import as_table
+from irlnx.planning.arguments import as_sampled_reward, as_table
 from irlnx.planning.likelihood import check_data, world_of_decisions
 from irlnx.planning.select import remembers
 from irlnx.plots.style import FITTED, TRUE, canvas, check_result, literal
@@ -31,8 +31,9 @@ def reward(result: FitResult, truth: Any = None, *, ax: Axes | None = None) -> A
     With no `truth`, each action's reward is drawn by state, or for dated payments the utility by
     amount. In a world with variables it is drawn over the one that matters most to it. In a sampled
     world it is drawn over the observation if that has one coordinate, and otherwise as its mean
-    over actions on the first two. For a population it is the mean, by their shares, of the classes'
-    `rewards`. For one class or mode, pass `result.of_class(name)`.
+    over actions on the first two. Continuous actions are drawn as dots that it colours. For a
+    population it is the mean, by their shares, of the classes' `rewards`. For one class or mode,
+    pass `result.of_class(name)`.
 
     Args:
         result: A fit.
@@ -44,6 +45,8 @@ def reward(result: FitResult, truth: Any = None, *, ax: Axes | None = None) -> A
         isinstance(x, dict) for x in result.rewards.values()
     ):
         raise InputError("This reward has channels. See plots.weights, or a reward_map of one.")
+    if result.mdp._box is not None and not result.mdp._is_tabular:
+        return _over_decisions(result, truth, ax)
     if not result.mdp._is_tabular:
         return _over_observations(result, truth, ax)
     mdp, fitted = result.mdp, _mean_reward(result, np.asarray)
@@ -88,15 +91,21 @@ def _by_variable(mdp: Any, fitted: np.ndarray, ax: Axes | None) -> Axes:
     """Plot each action's mean reward over the variable that explains most of its variation."""
     table = state_table(mdp, {"q": fitted})  # No variable can have that name.
 
+    action = mdp._actions.names[0]
+
     def unexplained(name: str) -> float:
-        return (
-            table["q"] - table.groupby([name, "action"], sort=False)["q"].transform("mean")
-        ).var()
+        means = table.groupby([name, action], sort=False)["q"].transform("mean")
+        return (table["q"] - means).var()
 
     name = min(mdp._states.names, key=unexplained)
     others = "" if len(mdp._states.names) == 1 else ", as a mean over the other variables"
     ax = canvas(ax, xlabel=literal([name])[0], ylabel="reward", title=f"Fitted reward{others}")
-    means = table.groupby([name, "action"], sort=False)["q"].mean().unstack(sort=False)
+    means = table.groupby([name, action], sort=False)["q"].mean()
+    if mdp._box is not None:
+        ax.set_ylabel(action)
+        x, y = (means.index.get_level_values(i) for i in range(2))
+        return _coloured(ax, x, y, means, "reward")
+    means = means.unstack(sort=False)
     if pd.api.types.is_any_real_numeric_dtype(means.index):
         lines = ax.plot(means.sort_index(), ".-")
     else:
@@ -150,10 +159,35 @@ def _over_observations(result: Any, truth: Any, ax: Axes | None) -> Axes:
         )
         return ax
     ax = canvas(ax, xlabel=names[0], ylabel=names[1], title="Fitted reward")
-    dots = ax.scatter(
-        seen[:, 0], seen[:, 1], c=fitted.mean(1), s=np.clip(2e4 / len(seen), 6, 120), linewidths=0
-    )
-    ax.figure.colorbar(dots, ax=ax, label="reward, as its mean over actions")
+    return _coloured(ax, seen[:, 0], seen[:, 1], fitted.mean(1), "reward, as its mean over actions")
+
+
+def _over_decisions(result: Any, truth: Any, ax: Axes | None) -> Axes:
+    """Plot the fitted reward at up to 5,000 of a sampled world's continuous decisions.
+
+    With `truth` it is drawn against the true reward. Otherwise it colours a dot for each decision,
+    on the first two coordinates, or on the only one and the action.
+    """
+    world, seen = result.mdp, result._decisions._episodes()[0]
+    some = np.random.default_rng(0).permutation(len(seen.state))[:_MOST_OBSERVATIONS]
+    obs, acts = world.observations[seen.state[some]], seen.values[some]
+    fitted = _mean_reward(result, lambda function: function(obs, acts))
+    if truth is not None:
+        if not callable(truth):
+            raise InputError(
+                "In a sampled world, pass the true reward as a function of (obs, acts)."
+            )
+        return _against(as_sampled_reward(world._at(obs, acts), truth)[:, 0], fitted, ax)
+    names = literal([*world.coordinates, *world._actions.names])
+    ax = canvas(ax, xlabel=names[0], ylabel=names[1], title="Fitted reward")
+    x, y, *_ = np.hstack([obs, acts]).T
+    return _coloured(ax, x, y, fitted, "expected reward of the action taken")
+
+
+def _coloured(ax: Axes, x: Any, y: Any, values: Any, label: str) -> Axes:
+    """Draw dots that are coloured by their `values`, with a colour bar, and return the axes."""
+    dots = ax.scatter(x, y, c=values, s=np.clip(2e4 / len(x), 6, 120), linewidths=0)
+    ax.figure.colorbar(dots, ax=ax, label=label)
     return ax
 
 
@@ -201,7 +235,8 @@ def choices(result: FitResult, demos: Any = None, *, ax: Axes | None = None) -> 
     """Plot each action's observed share in each state against the fit's prediction of that share.
 
     If there are too many pairs of state and action to draw, or most were met only a few times,
-    those with similar predictions are pooled. Return the axes.
+    those with similar predictions are pooled. A continuous action is drawn against its predicted
+    mean. Return the axes.
 
     Args:
         result: A fit.
@@ -211,6 +246,8 @@ def choices(result: FitResult, demos: Any = None, *, ax: Axes | None = None) -> 
     check_result(result, FitResult)
     demos = result.demos if demos is None else demos
     check_data(result.mdp, demos)
+    if demos._is_choices and result.mdp._box is not None:
+        return _against_means(result.predict(demos), result.mdp._actions.names, ax)
     is_counted = demos._is_choices and not demos._has_hidden
     if is_counted and any(map(remembers, result.agents.values())):
         raise InputError(
@@ -230,6 +267,21 @@ def choices(result: FitResult, demos: Any = None, *, ax: Axes | None = None) -> 
     ax.scatter(*shares, s=sizes, color=FITTED, alpha=0.6, linewidths=0, label=label)
     ax.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))
     ax.legend(loc="lower right", fontsize="small")
+    return ax
+
+
+def _against_means(table: pd.DataFrame, entries: list[str], ax: Axes | None) -> Axes:
+    """Plot each entry of up to 5,000 continuous actions against its predicted mean in `table`."""
+    table = table.sample(min(len(table), _MOST_OBSERVATIONS), random_state=0)
+    observed = f"observed {literal(entries)[0] if len(entries) == 1 else 'action'}"
+    ax = canvas(ax, xlabel="predicted mean", ylabel=observed, title="Choices")
+    dots = [
+        ax.scatter(table[f"mean[{x}]"], table[x], s=6, alpha=0.3, linewidths=0) for x in entries
+    ]
+    middle = table[f"mean[{entries[0]}]"].median()
+    ax.axline((middle, middle), slope=1, color="0.3", linestyle="--", linewidth=1)
+    if len(entries) > 1:
+        ax.legend(dots, literal(entries), frameon=False, markerscale=3)
     return ax
 
 

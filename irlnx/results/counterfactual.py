@@ -96,6 +96,8 @@ class Counterfactual(NamedTuple):
         kept = self._kept(spec, old)
         wider = world_of_decisions(world, self.demos)
         model = self._reward_model(spec, old, world)._bound_for(world, wider)
+        if old.world._box is not None and old.evidence._is_choices:
+            wider = wider._clipped_as(old.evidence._actions.box)
 
         def modelled(params: dict[str, Any]) -> Model:
             """Return one subject's `Model`, in which the changed values replace the fitted ones."""
@@ -144,7 +146,10 @@ class Counterfactual(NamedTuple):
         if self.model is None and world is old.world:
             return old.model
         same_states = not world._is_tabular or world._states == old.world._states
-        is_alike = same_states and world._actions == old.world._actions
+        new, before = (
+            x._actions if x._is_tabular else x.demos._actions for x in (world, old.world)
+        )
+        is_alike = same_states and new == before
         if self.model is None and not (is_alike or old.model._carries_over()):
             raise InputError(
                 "This world has other states or actions, or another order of them. Pass model= "
@@ -177,8 +182,9 @@ def warn_if_at_odds(first: pd.DataFrame, others: list[pd.DataFrame]) -> None:
             gaps = gaps.where(first["visits"] + other["visits"] > 0, 0)
         if gaps.max() > _AT_ODDS:
             one, two = first.loc[gaps.idxmax()], other.loc[gaps.idxmax()]
+            action = f"action {one['action']}" if "action" in one else "an action"
             warnings.warn(
-                f"The fit's optima disagree on this: action {one['action']} in state "
+                f"The fit's optima disagree on this: {action} in state "
                 f"{_state_of(one)} has probability {one['probability']:.3g} under the first, and "
                 f"{two['probability']:.3g} under another. To see that, add its values in "
                 ".optima to params=.",
@@ -189,4 +195,6 @@ def warn_if_at_odds(first: pd.DataFrame, others: list[pd.DataFrame]) -> None:
 
 def _state_of(row: pd.Series) -> Any:
     """Return the state in a row of `what_if`'s table: its label, or its variables' values."""
-    return row["state"] if "state" in row else row.iloc[: row.index.get_loc("action")].to_dict()
+    if "state" in row:
+        return row["state"]
+    return row.iloc[: row.index.get_loc("action" if "action" in row else "action0")].to_dict()

@@ -12,6 +12,7 @@ from irlnx.estimation.diagnosis import Estimate
 from irlnx.estimation.draws import Draws
 from irlnx.likelihood.links import Link
 from irlnx.likelihood.study import Study
+from irlnx.results import integration
 from irlnx.results.modes import Inferred, inferred
 
 Function = Callable[[np.ndarray], np.ndarray]
@@ -91,6 +92,13 @@ class Finding:
         """What the decisions say of their modes at the estimate. Only for modes that switch."""
         study: Any = self.study
         return inferred(study, self.estimate.params)
+
+    @functools.cached_property
+    def action_error(self) -> float:
+        """How far the log-likelihood moves with more nodes of continuous actions, or else 0."""
+        if not integration.applies(self.study) or np.isnan(self.estimate.params).any():
+            return 0.0
+        return integration.error(self.study, self.typical())
 
     def typical(self) -> dict[str, dict[str, Any]]:
         """Return, by latent class, the parameters of its median subject with average covariates."""

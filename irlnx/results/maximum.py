@@ -333,8 +333,8 @@ class Maximum(Finding):
 
     @property
     def integration_error(self) -> float:
-        """The error of the integral over random effects, in log-likelihood; 0 if there are none."""
-        return 0.0
+        """The error of the log-likelihood's integrals, or 0 if it has none."""
+        return self.action_error
 
 
 def information_criteria(log_likelihood: Any, parameters: float, units: Any) -> dict[str, Any]:

@@ -80,7 +80,9 @@ def predicted(
     assert study.switching is not None
     stacked = {name: np.stack([x[name] for x in by_mode], 1) for name in by_mode[0]}
     action = demos._episodes()[0].action
-    chances = stacked["probability"][np.arange(len(action)), :, action]
+    chances = stacked["probability"]
+    if chances.ndim == 3:  # Otherwise it is the density of the continuous action that was taken.
+        chances = chances[np.arange(len(action)), :, action]
     if "joint" in stacked:
         chances = np.where(action[:, None] == HIDDEN, stacked["joint"].sum(-1), chances)
     chances = np.maximum(chances, np.finfo(np.float32).tiny)
@@ -92,7 +94,10 @@ def predicted(
     found = {name: np.asarray(values) for name, values in found.items()}
     before = found["before"].astype(np.float64)
     with np.errstate(invalid="ignore"):  # An action that is unavailable has a Q of -inf.
-        mixed = {name: np.einsum("nk,nka->na", before, x) for name, x in stacked.items()}
+        mixed = {name: np.einsum("nk,nk...->n...", before, x) for name, x in stacked.items()}
+    if "std" in stacked:
+        squares = stacked["std"] ** 2 + (stacked["mean"] - mixed["mean"][:, None]) ** 2
+        mixed["std"] = np.sqrt(np.einsum("nk,nkm->nm", before, squares))
     if "joint" in stacked:  # Later steps tell of the mode too, and so of a hidden action.
         posterior = np.einsum("nk,nka->na", found["smoothed"] / chances, stacked["joint"])
         mixed["joint"] = posterior * (before * chances).sum(1, keepdims=True)

@@ -80,9 +80,9 @@ class PopulationMaximum(Maximum):
     def integration_error(self) -> float:
         """How far the log-likelihood moves with four times the quadrature points for each subject.
 
-        It is 0 if there are no random effects.
+        Any error of the integral over actions is added.
         """
-        return self.found.error
+        return self.found.error + self.action_error
 
     @property
     def _models_differences(self) -> bool:

@@ -24,11 +24,12 @@ from irlnx.planning import rating
 from irlnx.planning.likelihood import check_data
 from irlnx.planning.select import depends_on_time, remembers
 from irlnx.planning.trips import mean_over_trips
-from irlnx.results import modes
+from irlnx.results import integration, modes
 from irlnx.results.counterfactual import Counterfactual, Modelled, warn_if_at_odds
 from irlnx.results.derived import Circumstances, Derived
 from irlnx.results.finding import Finding
 from irlnx.rewards import RewardModel
+from irlnx.worlds import World
 from irlnx.worlds.checks import as_numbers
 from irlnx.worlds.goals import Restricted, for_trips
 
@@ -135,6 +136,9 @@ class Predictions:
         Each action's own are in columns such as `probability[wait]` and `q[wait]`. They are means
         over a population's people, whoever made the decision, and over a posterior's draws.
 
+        For a continuous action `probability` is a density, and the columns `mean[action]` and
+        `std[action]` describe each person's policy.
+
         If the action was hidden, `probability` is that of the next state, and columns such as
         `posterior[wait]` have each action's chance in the light of that.
 
@@ -225,7 +229,7 @@ class Predictions:
         derived = self._derived(quantity, change, over_trips=True)
         if self._has_goals:
             derived = derived._replace(finished=prediction.shares_of_visits)
-        world = self._conditions[0].world if mdp is None else mdp
+        world = self._conditions[0].world if mdp is None else change.mdp
         if self._has_goals:
             world = for_trips(world)
         agents = [x.agent for x in self._conditions]
@@ -390,6 +394,8 @@ class Predictions:
                 "trips are made. Fit [demos, prefs], with some demonstrated trips; or for one goal "
                 "use irlnx.policy(mdp.with_goal(goal), result.reward, result.agent)."
             )
+        if isinstance(mdp, World) and reward is None:
+            mdp = integration.as_fine_as(mdp, self.mdp)
         return Counterfactual(mdp, by_name("params", params), model, reward, fitted=self.mdp)
 
     def _derived(

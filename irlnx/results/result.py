@@ -2,13 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
 
 from irlnx.agent import Agent
 from irlnx.errors import ConvergenceError, InputError, check_choice
@@ -19,11 +18,12 @@ from irlnx.likelihood.population.population import Population
 from irlnx.likelihood.population.vector import SHARE
 from irlnx.planning.acting import Plan
 from irlnx.progress import Progress
-from irlnx.results import display, modes, notes
+from irlnx.results import display, integration, modes, notes
 from irlnx.results.maximum import Maximum
 from irlnx.results.posterior import Sample
 from irlnx.results.predictions import Predictions
 from irlnx.rewards import RewardModel
+from irlnx.rewards.fitted import FittedReward
 from irlnx.worlds.checks import as_numbers
 
 
@@ -78,6 +78,7 @@ class FitResult(Predictions, display.Summarised):
         if not self._has_model or np.isnan(self._finding.estimate.params).any():
             return tuple(found)
         found += notes.on_coding(*self._conditions[0][:3])
+        found += integration.notes(self._finding.study, self._finding.action_error)
         for label in self._classes if self._has_regression else ():
             try:
                 plan = self._plans[label]
@@ -139,7 +140,11 @@ class FitResult(Predictions, display.Summarised):
 
     @property
     def reward(self) -> Any:
-        """The fitted reward [S, A]. In a sampled world it is a function of observations [n, D]."""
+        """The fitted reward [S, A].
+
+        In a sampled world it is a function: `reward(obs)` is [n, A], and `reward(obs, acts)` or
+        `reward(obs, acts, next_obs)` is [n].
+        """
         return self._only(self.rewards, "rewards")
 
     @functools.cached_property
@@ -279,9 +284,9 @@ class FitResult(Predictions, display.Summarised):
 
     @property
     def integration_error(self) -> float:
-        """How far the log-likelihood moves with four times the points in each subject's integral.
+        """How far the log-likelihood moves with more points in its integrals, or 0 if it has none.
 
-        The integral is over the random effects, so a fit with none has 0.
+        They are over each subject's random effects, and over continuous actions.
         """
         return self._maximum.integration_error
 
@@ -354,9 +359,11 @@ class FitResult(Predictions, display.Summarised):
         """
         return self._sample.loo()
 
-    def policy(self, obs: Any, time: Any = 0) -> Float[np.ndarray, "n A"]:
+    def policy(self, obs: Any, time: Any = 0) -> Any:
         """Return the chance that `agent` takes each action, at any observations of a sampled world.
 
+        It is [n, A]. For continuous actions it is a distribution, with `mean`, `std`, `sample(key)`
+        and `log_prob(acts)`. It works under `jit`, `vmap` and `grad`, as `reward` does.
         `irlnx.policy(other_world, result.reward, result.agent)` plans again under other dynamics.
 
         Args:
@@ -366,8 +373,10 @@ class FitResult(Predictions, display.Summarised):
         """
         return self._plan.policy(obs, time)
 
-    def q_values(self, obs: Any, time: Any = 0) -> Float[np.ndarray, "n A"]:
-        """Return the Q of `agent`, at any observations of a sampled world.
+    def q_values(self, obs: Any, time: Any = 0) -> Any:
+        """Return the Q of `agent`, at any observations of a sampled world, as [n, A].
+
+        Continuous actions are taken at the nodes in `mdp.actions`.
 
         Args:
             obs: As for `policy`.
@@ -383,6 +392,7 @@ class FitResult(Predictions, display.Summarised):
         takes it where the demonstrations were; `unsupported`, the share of those times at which
         fewer than two transitions inform it; `error`, the root mean square error in beta * E[V(x')]
         on held-out episodes; and `bias`, the part of that which is not the world's randomness.
+        Continuous actions have a row for each of a few regions of their box.
         """
         return approximation.diagnostics(self._plan, self._decisions)
 
@@ -443,16 +453,8 @@ class FitResult(Predictions, display.Summarised):
         """
         if condition.world._is_tabular:
             return condition.reward_at(params)
-        precision: Callable[[], Any] = self._finding.study.settings.precision
-
-        def reward(obs: Any) -> Any:
-            """Return the fitted reward [n, A] at the observations `obs`."""
-            with precision():
-                return jax.tree.map(
-                    np.asarray, condition.model.bind(condition.world._at(obs))(params)
-                )
-
-        return reward
+        dtype = self._finding.study.settings.dtype
+        return FittedReward(condition.world, condition.model, params, dtype)
 
     @property
     def _decisions(self) -> Any:
@@ -499,6 +501,8 @@ class FitResult(Predictions, display.Summarised):
         if not self._has_model:
             return finding.facts(), display.estimates(shown), self.notes
         facts = display.model_facts(finding.study, self._set, self.agents) | finding.facts()
+        if integration.applies(finding.study):
+            facts["Action integral"] = integration.fact(finding.study, finding.action_error)
         if hidden := len(self.table) - len(shown):
             facts["Weights"] = f"{hidden:,}, which are in .table"
         truth = display.true_values(finding.study)

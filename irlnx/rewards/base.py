@@ -100,6 +100,10 @@ class RewardModel(OpenNode):
         """
         return self
 
+    def _reads_next(self, world: SampledWorld) -> bool:
+        """Tell whether the reward in a sampled world depends on the next observation."""
+        return False
+
     def _penalised(self) -> list[str]:
         """Return the names of the parameters that have a ridge penalty by default."""
         return []

@@ -71,6 +71,9 @@ class Known(RewardModel):
         """Return an empty dict, since a known reward has no parameters."""
         return {}
 
+    def _reads_next(self, world: SampledWorld) -> bool:
+        return self.function is not None and bool(world._reads(self.function).next_obs)
+
     def _in_states(self, states: Any) -> Self:
         """Return the model with only these states' rows of its expected reward [S, A]."""
         return self._with(reward=expected_reward(self.reward)[states])
@@ -138,6 +141,9 @@ class _Composite(RewardModel):
         It then gives an observation the same reward in every other sampled world.
         """
         return self._map_parts(lambda part: part._pinned(world))
+
+    def _reads_next(self, world: SampledWorld) -> bool:
+        return any(part._reads_next(world) for _, part in self._parts())
 
     def _in_states(self, states: Any) -> Self | None:
         """Return the bound model for only the states with these indices.

@@ -13,7 +13,7 @@ from scipy.sparse import issparse
 from irlnx.data import Demonstrations
 from irlnx.errors import InputError, check_choice
 from irlnx.planning.arguments import check_tabular
-from irlnx.pytree import array_module, static
+from irlnx.pytree import array_module, is_traced, static
 from irlnx.rewards.base import Params, RewardModel, Unknown
 from irlnx.rewards.features import OfFeatures
 from irlnx.rewards.of_variables import MOST_DENSE, FeatureFunctions, LinearByAction, as_array
@@ -22,9 +22,13 @@ from irlnx.tables.reader import Source, read_table
 from irlnx.worlds import MDP, labelled, timed
 from irlnx.worlds.checks import as_numbers
 from irlnx.worlds.expected_features import has_transitions
+from irlnx.worlds.sampled import bases
 
 _SUSPECT = 1000
 """A feature that is this many times larger than in any visited state may be out of reach there."""
+
+_MOST_ENDS = 1000
+"""At how many terminal observations an unused feature is looked for."""
 
 
 class Linear(OfFeatures):
@@ -37,6 +41,8 @@ class Linear(OfFeatures):
             transition. In a world from `with_time` they may be [T, S, A, F]. Or a DataFrame with a
             column for each, indexed by state, by state and action, or by state, action and next
             state. For a `SampledWorld`, a function from observations [n, D] to [n, A, F] or [n, F].
+            With continuous actions it is `features(obs, acts)`, to [n, F]. If it has a parameter
+            `next_obs`, the reward depends on the observation that follows.
         names: F names; by default a DataFrame's own, or else `"w0"`, `"w1"`, ... If they are some
             of a DataFrame's columns, they select those.
 
@@ -147,6 +153,8 @@ class Linear(OfFeatures):
         Features of unavailable actions become zero. Raise InputError if the features do not have
         the world's shape, or if one is not finite.
         """
+        if type(self) is not Linear and (averaging := self._bound_on_average(mdp)) is not None:
+            return averaging
         model = self._for_variables(mdp)._ordered(mdp)
         model = model._with(names=_names(self.names, model.features.shape[-1]))
         shape, features = (*mdp.available.shape, mdp.n_states), model.features
@@ -160,8 +168,9 @@ class Linear(OfFeatures):
             model = model._with(_mdp=mdp)
         if model._mdp is None:
             features = features.reshape(len(features), -1, len(model.names))
-            features = np.where(mdp.available[..., None], features, 0)
-        if not np.isfinite(features).all():
+            if features.shape[1] != mdp.n_actions or not mdp.available.all():
+                features = array_module(features).where(mdp.available[..., None], features, 0)
+        if not is_traced(features) and not np.isfinite(features).all():
             *at, index = np.argwhere(~np.isfinite(features))[0]
             pair = at if model._mdp is None else divmod(mdp._pair[at[0]], mdp.n_actions)
             raise InputError(
@@ -221,6 +230,8 @@ class Linear(OfFeatures):
         Unreachable states are left out only if some feature is far larger elsewhere than in the
         visited states. A subclass's own `unknowns` is used unchanged.
         """
+        if self._function is not None:
+            self._check_paid(mdp)
         if type(self).unknowns is not Linear.unknowns or self._function is not None:
             return self.unknowns(mdp)
         model = self.bind(mdp)
@@ -230,6 +241,27 @@ class Linear(OfFeatures):
         ):
             rows = model._rows_in(mdp, mdp._structure.reachable(visited))
         return self._scaled_by(rows)
+
+    def _check_paid(self, world: Any) -> None:
+        """Raise InputError if a feature is zero at every decision, but not where episodes end."""
+        if world._is_tabular or self._reads_next(world):
+            return
+        log = world._log
+        ends = log.following[log.terminated & ~np.isnan(log.following[:, 0])]
+        if not len(ends):
+            return
+        model = self.bind(world)
+        if not (is_idle := ~model.features.any((0, 1))).any():
+            return
+        at_ends = self._evaluated(world._at(bases.distinct(ends)[0][:_MOST_ENDS]))
+        is_lost = is_idle & (np.nan_to_num(at_ends).reshape(-1, len(is_idle)) != 0).any(0)
+        if is_lost.any():
+            arguments = "obs, acts, next_obs" if world._box else "obs, next_obs"
+            raise InputError(
+                f"Feature {model.names[is_lost.argmax()]!r} is zero except at terminal "
+                "observations, where no decision is made, so it would never be paid. To pay it on "
+                f"arrival, write features({arguments}), and compute it from next_obs."
+            )
 
     def _rows_in(self, mdp: MDP, states: np.ndarray) -> Float[np.ndarray, "rows F"]:
         """Return a row of features for each available action in the states of the mask `states`.
@@ -259,7 +291,7 @@ class Linear(OfFeatures):
         Return None if the features are by transition, or if the class is a user's subclass.
         """
         plain = self._mdp is None and type(self) in (Linear, Power)
-        return self._with(features=self.features[states]) if plain else None
+        return self._cut_to(states) if plain else None
 
     def __call__(self, params: Params) -> Any:
         """Return the reward `features @ weights`, where `params` has each weight by name.
@@ -276,7 +308,11 @@ class Linear(OfFeatures):
             if not on_host:
                 raise InputError("These features have labels; call model.bind(mdp) first.")
             return pd.Series(total, self._rows.index)
-        return total if self._mdp is None else self._mdp.transition_reward(total)
+        return (
+            self._on_average(total, params)
+            if self._mdp is None
+            else self._mdp.transition_reward(total)
+        )
 
 
 class Power(Linear):

@@ -1,5 +1,6 @@
 """Rewards that a neural network computes."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -7,16 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from jax import lax
 from scipy.sparse import issparse
 
 from irlnx.errors import InputError
-from irlnx.pytree import static
+from irlnx.pytree import is_traced, static
 from irlnx.rewards.base import Params, Unknown
 from irlnx.rewards.features import OfFeatures, Standardised
 from irlnx.tables.labels import RowLabels
 from irlnx.worlds import MDP, SampledWorld
 from irlnx.worlds.expected_features import has_transitions
 from irlnx.worlds.sampled.bases import distinct
+
+_PAIRS_AT_ONCE = 2**15
+"""About how many pairs of an observation and a continuous action a module is applied to at once."""
 
 
 class Network(OfFeatures):
@@ -31,7 +36,8 @@ class Network(OfFeatures):
         features: Whatever array the module takes, such as [S, A, F]; or a DataFrame, as for
             `Linear`. For one by transition, the module maps [N, F] to [N]. For a `SampledWorld`, a
             function of observations [n, D]; by default they are standardised and passed as they
-            are.
+            are. Continuous actions are scaled to [-1, 1] and appended to each row, or passed as a
+            second argument if the module takes one, unless the function takes them itself.
         errors: Whether the weights get standard errors. That is slow, and in a network with hidden
             layers no weight is identified.
     """
@@ -42,6 +48,8 @@ class Network(OfFeatures):
     _shape: tuple[int, ...] = static()
     _errors: bool = static()
     _layers: tuple[int, ...] | None = static()
+    _in_box: bool = static()  # Whether it is bound to a sampled world with continuous actions.
+    _acts: Any  # Scaled continuous actions [S or 1, A, M], if the module takes them.
 
     def __init__(self, module: Any, features: Any = None, *, errors: bool = False) -> None:
         """Split a copy of `module` into its weights and the rest, and store the features.
@@ -70,7 +78,9 @@ class Network(OfFeatures):
         graph, weights, rest = parts
         vars(self).update(features=features, _weights=weights, _rest=rest, _graph=graph, _shape=())
         vars(self).update(_rows=rows, _mdp=mdp, _function=function)
-        vars(self).update(_errors=bool(errors), _layers=None)
+        vars(self).update(
+            _errors=bool(errors), _layers=None, _in_box=False, _acts=None, _moved=None
+        )
 
     @classmethod
     def _perceptron(cls, layers: Sequence[int], features: Any, seed: int = 0) -> Self:
@@ -87,7 +97,11 @@ class Network(OfFeatures):
         """Return a copy of the Flax module, with the weights in `params["network"]`."""
         from flax import nnx
 
-        return nnx.merge(self._graph, params["network"], self._rest, copy=True)
+        # A result's `params` has a weight of no dimensions as a float, which a module cannot index.
+        weights = jax.tree.map(
+            lambda x: np.asarray(x) if isinstance(x, float) else x, params["network"]
+        )
+        return nnx.merge(self._graph, weights, self._rest, copy=True)
 
     def bind(self, mdp: MDP) -> Self:
         """Return the model with its features in the order of `mdp`, checked and ready to call.
@@ -95,7 +109,12 @@ class Network(OfFeatures):
         Raise InputError unless the module gives a reward for each state, each state and action, or
         each transition.
         """
+        if (averaging := self._bound_on_average(mdp)) is not None:
+            return averaging
         model, pairs = self._with_inputs(mdp), (mdp.n_states, mdp.n_actions)
+        if mdp._box is not None and not mdp._is_tabular:
+            return model._with(_shape=pairs, _in_box=True)._taking_actions(mdp)
+        model = model._with(_in_box=False, _acts=None)
         output = model._output()
         by_row = model._mdp is not None and model.features.ndim == 2
         shapes = [(len(mdp._pair),)] if by_row else [pairs, pairs[:1], (*pairs, mdp.n_states)]
@@ -114,6 +133,55 @@ class Network(OfFeatures):
             + (f"[N] = {shapes[0]}" if by_row else f"[S, A] = {pairs}, [S] or [S, A, S']")
             + ", with or without a last axis of 1."
         )
+
+    def _taking_actions(self, world: Any) -> Self:
+        """Return the model with a world's continuous actions, if its module takes those.
+
+        Raise InputError unless the module then gives one number for each row.
+        """
+        acts = world._box.scaled(world._each_action)
+        candidates = [acts, None] if self.features.ndim == 2 else [None]
+        for model in (self._with(_acts=x) for x in candidates):
+            try:
+                shape = _own_output.eval_shape(model).shape
+            except (TypeError, ValueError):
+                continue
+            if shape[2:] == (1,):
+                return model
+        width = self.features.shape[-1]
+        wanted = (
+            f"{width + acts.shape[-1]} inputs, for an observation's {width} and then the action"
+        )
+        raise InputError(
+            f"The module must give 1 output for each row. Give its first layer "
+            f"{wanted if self.features.ndim == 2 else f'{width} inputs'}."
+        )
+
+    def _on_rows(self, params: Params) -> Any:
+        """Apply the module to each pair of an observation and a continuous action, [S, A or 1, _].
+
+        A few observations are taken at a time, and again for a gradient, to bound memory.
+        """
+        module = self.trained(params)
+        takes_two = _takes_two(module)
+
+        def of_pair(x: Any, u: Any) -> Any:
+            return module(x[None], u[None]) if takes_two else module(jnp.append(x, u)[None])
+
+        def of_observation(row: tuple[Any, Any]) -> Any:
+            x, own = row
+            if self._acts is None:
+                return module(x.reshape(-1, x.shape[-1])).reshape(x.size // x.shape[-1], -1)
+            # What depends on the observation alone is computed once, and not for each action.
+            acts = self._acts[0] if own is None else own
+            return jax.vmap(of_pair, (None, 0))(x, acts.astype(x.dtype)).reshape(len(acts), -1)
+
+        has_own = self._acts is not None and len(self._acts) > 1
+        rows = self.features, self._acts if has_own else None
+        together = max(_PAIRS_AT_ONCE // self._shape[1], 1)
+        if len(self.features) <= together:
+            return jax.vmap(of_observation)(rows)
+        return lax.map(jax.checkpoint(of_observation), rows, batch_size=together)
 
     def unknowns(self, mdp: MDP) -> dict[str, Unknown]:
         """Return the one parameter, `"network"`, which starts at the module's own weights."""
@@ -135,7 +203,11 @@ class Network(OfFeatures):
         """
         if not mdp._is_tabular:
             model = self._pinned(mdp)._ordered(mdp)
-            return model._with(features=_finite(model.features))
+            return (
+                model
+                if is_traced(model.features)
+                else model._with(features=_finite(model.features))
+            )
         if self.features is None and self._function is None:
             raise InputError("In an MDP a network needs features: Network(module, features).")
         return self._ordered(mdp)
@@ -147,7 +219,7 @@ class Network(OfFeatures):
         """
         if self._function is None:
             return None
-        return self._with(features=self.features[states], _shape=(len(states), self._shape[1]))
+        return self._cut_to(states, _shape=(len(states), self._shape[1]))
 
     @property
     def _has_hidden_layer(self) -> bool:
@@ -168,6 +240,10 @@ class Network(OfFeatures):
         by_state = model._mdp is None and len(model.features) == mdp.n_states
         if not (self._has_hidden_layer and by_state):
             return False
+        if model._acts is not None:
+            return True
+        if mdp._box is not None and model.features.ndim == 2:
+            return False
         # An anchor may be an observation at which a decision was made, too.
         first = 0 if mdp._is_tabular else mdp._n_anchors
         inputs, available = model.features[first:], mdp.available[first:]
@@ -185,20 +261,36 @@ class Network(OfFeatures):
         Raise InputError if the module cannot take the features.
         """
         try:
-            return jax.eval_shape(lambda: self.trained({"network": self._weights})(self.features))
+            return _own_output.eval_shape(self._with(_in_box=False, _mdp=None))
         except (TypeError, ValueError) as error:
             raise InputError(
                 f"The module cannot take features of shape {self.features.shape} ({error}). Give "
                 f"its first layer {self.features.shape[-1]} inputs."
             ) from error
 
+    def _applied(self, params: Params) -> Any:
+        """Return the module's output for the features, in whatever shape it has."""
+        return self._on_rows(params) if self._in_box else self.trained(params)(self.features)
+
     def __call__(self, params: Params) -> Any:
         """Return the reward, [S, A] or a `TransitionReward`, at the weights `params["network"]`."""
-        output = self.trained(params)(self.features)
+        output = self._applied(params)
         if self._mdp is not None:
             return self._mdp.transition_reward(output.reshape(self._shape))
         output = output.reshape(len(output), -1)
-        return jnp.broadcast_to(output, self._shape or output.shape)
+        return self._on_average(jnp.broadcast_to(output, self._shape or output.shape), params)
+
+
+@jax.jit
+def _own_output(model: Network) -> Any:
+    """Return the output at the module's own weights. Under `jit`, its shape is traced only once."""
+    return model._applied({"network": model._weights})
+
+
+def _takes_two(module: Any) -> bool:
+    """Tell whether a module needs two arguments, which are then observations and actions."""
+    parameters = inspect.signature(module.__call__).parameters.values()
+    return sum(x.kind <= x.POSITIONAL_OR_KEYWORD and x.default is x.empty for x in parameters) == 2
 
 
 def _maps_rows(module: Any, rows: np.ndarray) -> bool:

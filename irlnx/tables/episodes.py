@@ -195,7 +195,7 @@ def read_log(
     source: Source,
     episode: str,
     state: str | list[str],
-    action: str | None,
+    action: str | list[str] | None,
     subject: str | None,
     timing: Timing,
     weight: str | None = None,
@@ -208,7 +208,7 @@ def read_log(
         episode: The column that labels episodes. If it is "episode" and is absent, columns such as
             `done` may mark where episodes end instead.
         state: The column of states, or a list of the columns that make up an observation.
-        action: The column of actions, or None if there is none.
+        action: The column of actions, or a list of those of their entries, or None.
         subject: The column that says who decided. With None it is "subject", if there is one.
         timing: Which column holds the times, and how to interpret them.
         weight: The column of each episode's sampling weight, if any.
@@ -219,7 +219,7 @@ def read_log(
     """
     states, later = ([state], ["state"]) if isinstance(state, str) else (state, state)
     named = [
-        *filter(None, [action]),
+        *([action] if isinstance(action, str) else action or []),
         *states,
         *filter(None, (timing.column, subject, weight, goal)),
     ]

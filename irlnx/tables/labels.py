@@ -129,6 +129,9 @@ class Labels:
     has_final = False
     """Whether a world with these states has a last action on which a final payment is made."""
 
+    box: Any = None
+    """The `ActionBox`, if these are the labels of continuous actions."""
+
     def __init__(self, kind: str, labels: Iterable[Any] | None, count: int) -> None:
         """Store `labels`, or 0, 1, 2, ... for None, and check that `count` are distinct."""
         self.kind = kind
@@ -182,6 +185,11 @@ class Labels:
     @property
     def on_grid(self) -> "Labels":
         """These labels, less those of any states that lie between the points of a grid."""
+        return self
+
+    @property
+    def of_decisions(self) -> "Labels":
+        """The labels that demonstrations have of these actions. They differ only for a box."""
         return self
 
     def columns(self, positions: np.ndarray) -> dict[str, Any]:

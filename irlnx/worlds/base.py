@@ -1,6 +1,8 @@
 """What every kind of world offers. Code asks a world what it can do, and does not test its type."""
 
 import abc
+import copy
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -57,6 +59,11 @@ class World(abc.ABC):
     def actions(self) -> pd.Index:
         """The actions' labels, in the order of every array."""
         return self._actions.index
+
+    @property
+    def _box(self) -> Any:
+        """The `ActionBox` of continuous actions, whose nodes are `actions`; or None."""
+        return self._actions.box
 
     @property
     def depth(self) -> int | None:
@@ -117,9 +124,36 @@ class World(abc.ABC):
                 "irlnx.estimate_world, or run a policy in an environment with irlnx.learning.play."
             )
 
+    def _clipped_as(self, box: Any) -> Any:
+        """Return this world, in which agents' continuous actions are clipped as those of `box`."""
+        own: Any = self._actions
+        if own.box is None or box is None or own.box.clipped == box.clipped:
+            return self
+        if (own.box.low, own.box.high) != (box.low, box.high):
+            return self
+        world, actions = copy.copy(self), copy.copy(own)
+        actions.box = dataclasses.replace(own.box, clipped=box.clipped)
+        vars(world).update(_actions=actions)
+        return world
+
+    def _check_discrete(self, what: str) -> None:
+        """Raise InputError if the actions are continuous. `what` names what needs discrete ones."""
+        if self._box is not None:
+            raise InputError(
+                f"{what} needs discrete actions, and this world's are continuous. Put them in a "
+                "few bins, and build the world without action_bounds=."
+            )
+
     def _name(self, state: Any, action: Any) -> str:
         """Return text such as "state 'home', action 'go'" for these indices, for a message."""
         return pair_name(self._states, self._actions, int(state) * self.n_actions + int(action))
+
+    @property
+    def _counted_actions(self) -> dict[str, int]:
+        """How many actions there are, or how many dimensions they have, for `_described`."""
+        if self._box is None:
+            return {"action": self.n_actions}
+        return {"continuous action": self._box.dimensions}
 
     def _described(self, kind: str, sizes: dict[str, int], note: str | None) -> str:
         """Return a repr such as "MDP(2 states, 1 action, cyclic)".

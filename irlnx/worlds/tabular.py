@@ -170,7 +170,7 @@ class MDP(Node, FiniteWorld):
         cls,
         step: Callable[..., Any],
         variables: Mapping[str, Any],
-        actions: Iterable[Any],
+        actions: Iterable[Any] | None = None,
         available: Callable[..., Any] | None = None,
         terminal: Callable[..., Any] | None = None,
         initial: Any = None,
@@ -178,6 +178,8 @@ class MDP(Node, FiniteWorld):
         unknowns: Mapping[str, Unknown] | None = None,
         *,
         final: bool = False,
+        action_bounds: Any = None,
+        action_points: int | None = None,
     ) -> "MDP":
         """Build a world from named variables and a function that takes one step.
 
@@ -198,6 +200,9 @@ class MDP(Node, FiniteWorld):
             unknowns: Parameters of the probabilities, which `learn=` can name. The call is then
                 `step(x, action, params)`, which must use `jax.numpy` on the params.
             final: As for `with_time`. It needs no horizon here.
+            action_bounds: In place of `actions`, the `(low, high)` of a continuous action. The
+                functions then get a number; or a tuple, if each bound is a list of two or three.
+            action_points: As for `SampledWorld.from_trajectories`.
 
         >>> def step(x, action):
         ...     return {"stock": x["stock"] - (action == "sell") * (x["stock"] > 0)}
@@ -211,7 +216,7 @@ class MDP(Node, FiniteWorld):
         rules = building.checked_rules(
             step,
             variables,
-            actions,
+            building.checked_actions(actions, action_bounds, action_points),
             initial,
             unknowns,
             available=available,
@@ -370,6 +375,12 @@ class MDP(Node, FiniteWorld):
         if self._states.has_variables:
             return rebuilding.with_times(self, horizon=self.horizon, final=final)
         return timed.of_world(self, self.horizon, final)
+
+    def _finer(self) -> "MDP":
+        """Return this world, built again with more nodes in its box of continuous actions."""
+        from irlnx.worlds.variables import rebuilding
+
+        return rebuilding.finer(self)
 
     def _including(self, states: Labels) -> "MDP":
         """Return the world with these `states`, which are its own and any between grid points."""
@@ -678,7 +689,7 @@ class MDP(Node, FiniteWorld):
     def __repr__(self) -> str:
         sizes = {
             "state": self.n_states,
-            "action": self.n_actions,
+            **self._counted_actions,
             "transition": self._n_transitions,
         }
         shape = "cyclic" if self.depth is None else f"acyclic with depth {self.depth}"

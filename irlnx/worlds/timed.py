@@ -10,6 +10,7 @@ from scipy import sparse
 from irlnx import memory
 from irlnx.errors import InputError
 from irlnx.pytree import array_module, as_floats
+from irlnx.tables.continuous import NodeLabels
 from irlnx.tables.labels import Labels
 from irlnx.tables.variable_labels import VariableLabels
 from irlnx.tables.variables import TIME, Encoding, Variable
@@ -31,6 +32,8 @@ def time_variable(horizon: int, final: bool) -> Variable:
 
 def with_final_action(actions: Labels) -> Labels:
     """Return these actions followed by the one on which a final payment is made."""
+    if isinstance(actions, NodeLabels):
+        return NodeLabels(actions.box, actions.entries, has_end=True)
     if actions.holds(FINAL_ACTION):
         raise InputError(
             f"With final=True, the action {FINAL_ACTION!r} is the step on which the final payment "

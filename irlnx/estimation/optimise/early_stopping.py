@@ -87,7 +87,9 @@ def descend(objective: Objective, start: np.ndarray, settings: Settings, report:
         measure = "per decision held out"
     if settings.batch_size and np.count_nonzero(judge.counts) > _JUDGED:
         judge = compiling.run(minibatch, judge, key, work=judge.counts.size, size=_JUDGED)
-    run = functools.partial(compiling.run, work=objective.hints.work, repeated=True)
+    # A step on a minibatch is never large enough to repay all of the compiler's effort.
+    work = min(objective.hints.work, compiling.MEDIUM if settings.batch_size else np.inf)
+    run = functools.partial(compiling.run, work=work, repeated=True)
     optimizer = settings.optimizer or _adam()
     take_steps = functools.partial(run, _steps, optimizer=optimizer, size=settings.batch_size)
     best = start.astype(settings.dtype)
@@ -104,12 +106,14 @@ def descend(objective: Objective, start: np.ndarray, settings: Settings, report:
         now = begin(best, first_order.memory(optimizer, best, unit), unit)
         while idle < _CHECKS and steps < settings.max_steps:
             until = min(steps + _BETWEEN_CHECKS, settings.max_steps)
-            now = take_steps(learning, now, key, np.array([steps, until]), stage)
+            now, mean = take_steps(learning, now, key, np.array([steps, until]), stage)
             steps = until
-            loss = float(run(_loss, judge, now.position))
+            # A minibatch's noise hides slow progress, and the mean of the steps has less of it.
+            position = np.asarray(mean if settings.batch_size else now.position)
+            loss = float(run(_loss, judge, position))
             idle = 0 if loss < least - _PROGRESS else idle + 1
             if loss < least:
-                least, best = loss, np.asarray(now.position)
+                least, best = loss, position
             report(f"Fitting: step {steps:,}, {-least:.6f} {measure}")
     return begin(best, None, unit)._replace(
         loss=np.asarray(run(_loss, objective, best)),
@@ -169,8 +173,10 @@ def _steps(
     stage: Array,
     optimizer: Any,
     size: int | None,
-) -> Descent:
-    """Take the optax steps numbered from `span[0]` up to `span[1]`, and return the new state.
+) -> tuple[Descent, Array]:
+    """Take the optax steps numbered from `span[0]` up to `span[1]`.
+
+    Return the new state, and the mean of the positions on the way.
 
     Args:
         objective: The training objective.
@@ -185,13 +191,15 @@ def _steps(
     objective = objective if objective.hints.smooth else objective.smoothed(temperature)
     totals = jnp.cumsum(objective.counts)
 
-    def step(number: Array, now: Descent) -> Descent:
+    def step(number: Array, state: tuple[Descent, Array]) -> tuple[Descent, Array]:
         """Take step number `number`, on a fresh minibatch if there is a batch size."""
+        now, mean = state
         some = objective
         if size is not None:
             some = _drawn(objective, totals, jax.random.fold_in(key, number), size)
         now = now._replace(search=now.search._replace(size=share))
         loss, gradient = jax.value_and_grad(some.loss)(now.trial)
-        return first_order.step(optimizer, some.loss, now, loss, gradient)
+        now = first_order.step(optimizer, some.loss, now, loss, gradient)
+        return now, mean + (now.position - mean) / (number - span[0] + 1).astype(mean.dtype)
 
-    return lax.fori_loop(span[0], span[1], step, now)
+    return lax.fori_loop(span[0], span[1], step, (now, now.position))

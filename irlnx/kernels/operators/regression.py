@@ -48,7 +48,7 @@ class Regression(Expectation):
     """
 
     basis: Float[AnyArray, "rows K"]
-    coefficients: Float[AnyArray, "A K K+1"]
+    coefficients: Float[AnyArray, "groups inputs targets"]
     projection: Float[AnyArray, "K M"]
 
     linear: ClassVar[bool] = False
@@ -69,7 +69,9 @@ class Regression(Expectation):
         moved = self._with(projection=projection.reshape(self.projection.shape))
         return moved.with_coefficients(coefficients.reshape(self.coefficients.shape))
 
-    def with_coefficients(self, coefficients: Float[AnyArray, "A K K+1"]) -> "Regression":
+    def with_coefficients(
+        self, coefficients: Float[AnyArray, "groups inputs targets"]
+    ) -> "Regression":
         """Return a copy that predicts the next values with these coefficients in place of its own.
 
         Inference uses it to see how a likelihood would change under another estimate.
@@ -87,7 +89,7 @@ class Regression(Expectation):
 
     def at(self, basis: Float[AnyArray, "rows K"]) -> "Regression":
         """Return the same regression, set to predict at other observations, given their `basis`."""
-        return Regression(basis, self.coefficients, self.projection)
+        return self._with(basis=basis)
 
     def expect(self, values: Float[Array, "states *batch"]) -> Table:
         """Predict E[values(X') | x, a] as [A, rows, ...], clipped to the range that is possible.
@@ -95,20 +97,31 @@ class Regression(Expectation):
         `values` has a row for each anchor, and a last row for the end of an episode.
         """
         weights = jnp.concatenate([product(self.projection, values[:-1]), values[-1:]])
-        by_action = jnp.swapaxes(product(self.coefficients, weights), 0, 1)
-        return self._in_range(jnp.swapaxes(product(self.basis, by_action), 0, 1), values)
+        expected = self._at_rows(product(self.coefficients, weights))
+        return self._in_range(expected, *self._range(values, expected.ndim))
 
-    def _in_range(self, expected: Array, values: Array) -> Array:
-        """Clip the predictions `expected` to the range of any true expectation of `values`.
+    def _at_rows(
+        self, weights: Float[Array, "groups inputs *rest"]
+    ) -> Float[Array, "A rows *rest"]:
+        """Evaluate, for each action and row, the linear function that has these coefficients."""
+        return jnp.swapaxes(product(self.basis, jnp.swapaxes(weights, 0, 1)), 0, 1)
 
-        With p the predicted chance of ending, the limits are p * v(end) + (1 - p) * v, where v is
-        the least or the greatest value at the anchors.
+    def _range(self, values: Array, ndim: int) -> tuple[Array, Array]:
+        """Return the least and the greatest that a true expectation of `values` could be.
+
+        With p the predicted chance of ending, they are p * v(end) + (1 - p) * v, where v is the
+        least or the greatest value at the anchors. Each has `ndim` axes.
         """
-        chance = jnp.clip(product(self.coefficients[..., -1], self.basis.T), 0, 1)
-        ending = widen(chance, expected.ndim)
-        going = widen(self.basis[:, 0] - chance, expected.ndim)
-        extremes = values[:-1].min(0), values[:-1].max(0)
-        low, high = (ending * values[-1] + going * x for x in extremes)
+        chance = jnp.clip(self._at_rows(self.coefficients[..., -1]), 0, 1)
+        ending = widen(chance, ndim)
+        going = widen(self.basis[:, 0] - chance, ndim)
+        low, high = (
+            ending * values[-1] + going * x for x in (values[:-1].min(0), values[:-1].max(0))
+        )
+        return low, high
+
+    def _in_range(self, expected: Array, low: Array, high: Array) -> Array:
+        """Clip the predictions `expected` to the range of any true expectation."""
         return _within(expected, low, high)
 
     def expected_update(self, reward: Reward, infinite: bool) -> ExpectedUpdate:
@@ -136,12 +149,36 @@ class Regression(Expectation):
 
                 if update is unchanged and not rows:
                     return jax.tree.map(self.expect, function(later))
-                weights = jnp.matmul(self.basis, on_states, precision=lax.Precision.HIGHEST)
-                return jax.vmap(jax.vmap(for_pair))(weights, paid, *rows)
+                return jax.vmap(jax.vmap(for_pair))(self._at_rows(on_states), paid, *rows)
 
             return mix(mean)
 
         return expected
+
+
+class SmoothRegression(Regression):
+    """A regression on the products of the basis with J functions of a continuous action.
+
+    Its `coefficients` are [1, J * K, K + 1]: the actions form one group.
+
+    Attributes:
+        loadings: The value of each of those functions at each node of the box of actions.
+    """
+
+    loadings: Float[AnyArray, "A J"]
+
+    def _at_rows(self, weights: Array) -> Array:
+        by_function = weights.reshape(self.loadings.shape[1], -1, *weights.shape[2:])
+        return product(self.loadings, super()._at_rows(by_function))
+
+    def _in_range(self, expected: Array, low: Array, high: Array) -> Array:
+        """Cut the predictions from above, and lift all of a row's if even its best is too low.
+
+        An extreme action often leads beyond the anchors, where the value is truly below theirs. A
+        cut from below would flatten Q there. Lifting keeps its shape, and V bounded all the same.
+        """
+        lift = (_within(expected, low, jnp.maximum(low, expected)) - expected).min(0)
+        return _within(expected + lift, jnp.minimum(expected + lift, high), high)
 
 
 class Frequencies(Regression):
@@ -173,7 +210,12 @@ class Frequencies(Regression):
         successors = np.argsort(-chances, -1)[..., :width].astype(np.int32)
         return cls(*fields, successors, np.take_along_axis(chances, successors, -1))
 
-    def with_coefficients(self, coefficients: Float[AnyArray, "A K K+1"]) -> "Frequencies":
+    def at(self, basis: Float[AnyArray, "rows K"]) -> Regression:
+        return Regression(basis, self.coefficients, self.projection)
+
+    def with_coefficients(
+        self, coefficients: Float[AnyArray, "groups inputs targets"]
+    ) -> "Frequencies":
         """Return a copy with these regression coefficients, and the frequencies that they imply."""
         moved = self._with(coefficients=coefficients)
         chances = _on_states(moved)

@@ -113,7 +113,7 @@ class AggregatorSolver(Solver):
             now = QAtTime(
                 ActionValues(q), beta, lapse, time, lambda: each(unbounded, q), best, ruled_out
             )
-            return observe(now), all_finite(q, allowed)
+            return observe(now._replace(box=self.box)), all_finite(q, allowed)
 
         allowed = self.allowed
         if self.times is None:
@@ -162,7 +162,7 @@ class AggregatorSolver(Solver):
             reward: Any, params: dict[str, Array], temperature: Array | None, future: Any
         ) -> Any:
             own: Any = agent._with_params(params)
-            backup = self.backup(own.beta)
+            backup = self.backup(own.beta, box=self.box)
             width = None
             if temperature is not None:
                 backup = backup.smoothed(temperature)

@@ -13,8 +13,10 @@ from jaxtyping import Bool, Float, Integer
 from irlnx import sharding
 from irlnx.agent import Agent
 from irlnx.data import Demonstrations
-from irlnx.kernels.actions import Table, each, highest, split_like
-from irlnx.kernels.backups import Backup
+from irlnx.kernels.actions import Table, each, highest, split_like, stack
+from irlnx.kernels.backups import Backup, finite
+from irlnx.kernels.boxes import ActionBox
+from irlnx.kernels.densities import Density
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.native import library
 from irlnx.kernels.operators.storage import widen
@@ -40,6 +42,7 @@ class QAtTime(NamedTuple):
         greedy: Computes the policy that plays only the best actions.
         ruled_out: Which actions are infinitely worse than the best, if any can be.
         reward_weight: What this step's reward is multiplied by in Q, if the agent has a discount.
+        box: The box of which the actions are the nodes, if they are.
     """
 
     q: ActionValues
@@ -50,11 +53,27 @@ class QAtTime(NamedTuple):
     greedy: Callable[[], Table]
     ruled_out: Table | None = None
     reward_weight: Array | float = 1.0
+    box: ActionBox | None = None
 
     @property
     def choices(self) -> Choices:
         """The agent's choice probabilities at this time, with any lapses."""
-        return Choices(self.q.table, self.q.softmax(self.beta), self.lapse)
+        return Choices(self.q.table, self.q.softmax(self.beta, self.box), self.lapse, self.box)
+
+    @property
+    def chances(self) -> Table:
+        """The probability of each action. A node has that of any clipped bound it is on too."""
+        policy = self.choices.policy
+        if self.box is None or not self.box.clipped:
+            return policy
+        size, policy = self.box.size, stack(policy)
+        density = Density.of(finite(stack(self.q.table)[:size]), self.beta, self.lapse, self.box)
+        # A state with only a final payment gives the nodes no probability.
+        return policy.at[:size].set(density.masses * policy[:size].sum(0))
+
+    def value(self, backup: Backup) -> Array:
+        """Return the `backup` of Q in each column, up to the constant that `q` lacks."""
+        return backup.value(self.q)
 
 
 Observe = Callable[[QAtTime], Any]
@@ -74,6 +93,7 @@ class Solver(Node):
         temperature: If given, maxima are smoothed by this much. See `smoothed`.
         chunk: The most members of a batch that are solved at once, if not all fit in memory.
         native: Whether the compiled CPU kernels may be called, for a problem that they cover.
+        box: The `ActionBox` of which the actions are the nodes, if they are.
     """
 
     world: Dynamics
@@ -83,6 +103,7 @@ class Solver(Node):
     temperature: Float[AnyArray, "*batch"] | None = None
     chunk: int | None = static(default=None)
     native: bool = static(default_factory=library.is_used)
+    box: Any = static(default=None)
 
     def solve(self, reward: Reward, agent: Agent, observe: Observe) -> tuple[Any, Status]:
         """Compute the agent's Q, and return the callback `observe`'s result and the status.
@@ -107,7 +128,7 @@ class Solver(Node):
         XLA cannot divide a call of C++ among devices, so it would repeat the whole batch on each.
         """
         is_listed = self.native and self.world.expectation.listing is not None
-        return is_listed and not sharding.is_partitioned(arguments)
+        return is_listed and self.box is None and not sharding.is_partitioned(arguments)
 
     def evaluate(
         self, reward: Reward, agent: Agent, policy: Float[Array, "T S A"]

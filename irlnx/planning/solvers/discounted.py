@@ -86,7 +86,7 @@ class PlanningBatch:
         self._world = solver.world
         self._stakes = self._at_stake(paid)
         self.world = solver.world.facing(self._stakes)
-        self.backup: Backup = solver.backup(self.beta)
+        self.backup: Backup = solver.backup(self.beta, box=solver.box)
         if solver.temperature is not None:
             smooth = self.backup.smoothed_or_exact if solver.exact_at_zero else self.backup.smoothed
             self.backup = smooth(self.batch.last(jnp.asarray(solver.temperature, self.dtype), 0))
@@ -278,7 +278,7 @@ class DiscountSolver(Solver):
             q = each(lambda x: x + now.level, now.q.table)
             best = now.greedy or functools.partial(greedy, now.q.table, problem.reward)
             shown = QAtTime(now.q, problem.beta, problem.lapse, now.time, lambda: q, best)
-            observed = observe(shown._replace(reward_weight=now.reward_weight))
+            observed = observe(shown._replace(reward_weight=now.reward_weight, box=self.box))
             return observed, all_finite(q, self.world.allowed), q if approximate else None
 
         (observed, valid, q), status = self._solve(problem, record)

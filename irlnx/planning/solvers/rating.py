@@ -191,6 +191,8 @@ class ByReturn(OfSegments):
         def paid(channel: Any) -> Array:
             table = batch.last(expected_reward(channel), 2)
             found = take(table.reshape(-1, *table.shape[2:]), segments.positions(self.n_states))
+            if segments.shares is not None:
+                return jnp.sum(widen(segments.shares.astype(found.dtype), found.ndim) * found, 0)
             if segments.transition is None or not isinstance(channel, TransitionReward):
                 return found
             own = take(batch.last(channel.values, 1), jnp.maximum(segments.transition, 0))
@@ -213,10 +215,15 @@ class ByReturn(OfSegments):
         times = np.arange(len(segments.column))
         is_real = (times < segments.length[:, None]).ravel()
         weights = np.tile(np.asarray(discount(times), np.float64), len(segments.length))[is_real]
-        pairs = (segments.column.T.astype(np.int64) * features.shape[1] + segments.action.T).ravel()
-        firsts = np.concatenate([[0], np.cumsum(segments.length)])
+        pairs = (segments.column.astype(np.int64) * features.shape[1] + segments.action).T
+        pairs = pairs.reshape(len(is_real), -1)[is_real]
+        if segments.shares is not None:
+            weights = (
+                weights[:, None] * segments.shares.T.reshape(len(is_real), -1)[is_real]
+            ).ravel()
+        firsts = np.concatenate([[0], np.cumsum(segments.length)]) * pairs.shape[1]
         flat = np.asarray(features).reshape(-1, features.shape[-1])
-        visits = sparse.csr_array((weights, pairs[is_real], firsts), (len(firsts) - 1, len(flat)))
+        visits = sparse.csr_array((weights, pairs.ravel(), firsts), (len(firsts) - 1, len(flat)))
         return KnownScores(self.world, Soft, None), (visits @ flat)[self.options.T]
 
     def narrowed(self, columns: Integer[AnyArray, " n"]) -> tuple[Self, Any]:
@@ -266,10 +273,10 @@ class ByRegret(OfSegments):
 
     def _scores(self, reward: Reward, agent: Agent, batch: Batch) -> tuple[Array, Status]:
         def advantages(now: QAtTime) -> Array:
-            backup = self.backup(now.beta)
+            backup = self.backup(now.beta, box=self.planner.box)
             if self.temperature is not None:
                 backup = backup.smoothed(self.temperature.astype(now.beta.dtype))
-            value = backup.value(now.q)
+            value = now.value(backup)
             return stack(each(lambda q: finite(q) - value, now.q.table))
 
         table, status = self.planner.solve(reward, agent, advantages)

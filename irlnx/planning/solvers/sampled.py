@@ -155,7 +155,8 @@ class AtObservations(Solver):
         """
         inverse = np.linalg.pinv(anchors.world.expectation.basis[:-1])
         offered = tuple(world.available[0].tolist())
-        solver = cls(anchors.world, anchors.backup, None, anchors, inverse, assumed_depth, offered)
+        fields = anchors._with(box=world._box), inverse, assumed_depth, offered
+        solver = cls(anchors.world, anchors.backup, None, *fields, box=world._box)
         return solver if demos is None else solver.at(Rows.of(world, *solver._wanted(demos)))
 
     def at(self, rows: Rows) -> Self:
@@ -343,7 +344,7 @@ class DiscountedAtObservations(AtObservations):
         beta = batch.last(agent.beta, 0)
         lapse = None if agent.lapse is None else batch.last(agent.lapse, 0)
         best = functools.partial(greedy, q, jnp.broadcast_to(paid, q.shape))
-        return observe(QAtTime(ActionValues(q), beta, lapse, None, lambda: q, best))
+        return observe(QAtTime(ActionValues(q), beta, lapse, None, lambda: q, best, box=self.box))
 
     def policy_q(
         self,
@@ -444,9 +445,8 @@ class StatisticAtObservations(AtObservations):
         `future` is the aggregator's summary of the later rewards at the anchors, from `plan`, and
         `reward` is at the rows.
         """
-        last = _LastStep(
-            self.world, self.backup, None, 1, self, future=future, temperature=self.temperature
-        )
+        options = {"future": future, "temperature": self.temperature, "box": self.box}
+        last = _LastStep(self.world, self.backup, None, 1, self, **options)
         return last.solve(reward, agent, observe)[0]
 
     def memory(self, agent: Agent) -> float:

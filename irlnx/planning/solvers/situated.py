@@ -144,7 +144,9 @@ class AtSituations(Situated):
         place = (row * states.shape[-1] + column).astype(np.int32)
         world = cls._columns(available[goal, situations.state])
         masks = available if by_goal else None
-        return cls(world, whole.backup, None, situations, whole, masks, states, place)
+        return cls(
+            world, whole.backup, None, situations, whole, masks, states, place, box=whole.box
+        )
 
     def solve(self, reward: Reward, agent: Agent, observe: Observe) -> tuple[Any, Status]:
         """Compute Q in the situations, and return what `observe` makes of it, and the status."""
@@ -168,7 +170,7 @@ class AtSituations(Situated):
         q, full_q, ruled_out = jax.tree.map(self._in_situations, tables)
         beta, lapse = member(choice, (0, 0))
         now = QAtTime(ActionValues(q), beta, lapse, None, lambda: full_q, no_greedy, ruled_out)
-        return observe(now), _first_failure(status)
+        return observe(now._replace(box=self.box)), _first_failure(status)
 
     def _in_situations(self, table: Float[Array, "G T A width *B"]) -> Float[Array, "A N *B"]:
         """Pick the columns of the situations out of a padded table for each goal and time."""

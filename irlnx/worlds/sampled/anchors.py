@@ -7,11 +7,12 @@ import numpy as np
 
 from irlnx.errors import InputError
 from irlnx.kernels.dynamics import Dynamics
-from irlnx.kernels.operators.regression import Frequencies, Regression
+from irlnx.kernels.operators.regression import Frequencies, Regression, SmoothRegression
 from irlnx.pytree import cast
 from irlnx.tables.labels import Labels
 from irlnx.worlds.base import FiniteWorld
 from irlnx.worlds.sampled.bases import Approximation
+from irlnx.worlds.sampled.ridge import Ridge
 
 
 @dataclasses.dataclass(eq=False)
@@ -23,14 +24,14 @@ class Anchors(FiniteWorld):
 
     Attributes:
         approximation: The basis and the anchors.
-        coefficients: The regression's coefficients, [A, K, K + 1].
+        ridge: The regression.
         offered: Bool [A]: which actions can be taken. They are the same at every anchor.
         horizon: The sampled world's horizon.
         assumed_depth: A number of steps within which every episode is taken to end, or None.
     """
 
     approximation: Approximation
-    coefficients: np.ndarray
+    ridge: Ridge
     offered: np.ndarray
     _actions: Labels
     horizon: int | None
@@ -47,6 +48,11 @@ class Anchors(FiniteWorld):
     def depth(self) -> int | None:
         """The number of steps within which every episode is assumed to end, or None."""
         return self.assumed_depth
+
+    @property
+    def is_table(self) -> bool:
+        """Whether the regression amounts to a table of transition frequencies."""
+        return self.approximation.is_exact and self._box is None
 
     @property
     def _is_estimated(self) -> bool:
@@ -79,8 +85,11 @@ class Anchors(FiniteWorld):
         allowed = self.available.T.copy()
         allowed[0] |= self.terminal
         at_anchors = np.pad(basis(anchors), ((0, 1), (0, 0)))
-        regression = Regression(at_anchors, self.coefficients, projection)
-        if self.approximation.is_exact:
+        fields = at_anchors, self.ridge.coefficients, projection
+        regression = Regression(*fields)
+        if self._box is not None:
+            regression = SmoothRegression(*fields, self.ridge.loadings(self._box.nodes))
+        elif self.is_table:
             regression = Frequencies.of(regression)
         # The arrays stay NumPy's, so that a solver can be laid out from them inside `jit`.
         return cast(Dynamics(allowed, self.terminal, regression), dtype, place=False)

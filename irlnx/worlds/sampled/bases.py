@@ -13,6 +13,9 @@ from irlnx.pytree import AnyArray, Node, array_module
 
 MOST_FUNCTIONS = 2048
 
+NO_POLYNOMIAL = 99
+"""What stands for the degree of a basis function that is no polynomial."""
+
 _ANCHORS_EACH = 4
 """Anchors for each Gaussian. With as many anchors as functions, a projection would overshoot."""
 
@@ -94,6 +97,25 @@ class Gaussians(Basis):
         return xp.concatenate([bumps, coordinates], 1)
 
 
+class Quadratics(Gaussians):
+    """A basis of all polynomials up to the second degree, and then of Gaussians.
+
+    It is for continuous actions. Those can reach far from what was logged, and only a polynomial
+    says anything of what happens there. Near an optimum of control, values are about quadratic too.
+
+    Attributes:
+        degrees: Each basis function's degree, or `NO_POLYNOMIAL`.
+    """
+
+    degrees: Any = None
+
+    def functions(self, coordinates: Float[AnyArray, "n C"]) -> Float[AnyArray, "n functions"]:
+        """Return, for each row, the Gaussians' heights, the row, and its entries' products."""
+        first, second = np.triu_indices(coordinates.shape[1])
+        products = coordinates[:, first] * coordinates[:, second]
+        return array_module(coordinates).concatenate([super().functions(coordinates), products], 1)
+
+
 class OneHot(Basis):
     """A basis with an indicator for each distinct logged observation, called a centre.
 
@@ -148,18 +170,23 @@ class Approximation(NamedTuple):
         return np.sum(effects**2, 1)
 
 
-def gaussians(sample: Float[np.ndarray, "n D"], axes: np.ndarray, size: int) -> list[Approximation]:
+def gaussians(
+    sample: Float[np.ndarray, "n D"], axes: np.ndarray, size: int, quadratic: bool = False
+) -> list[Approximation]:
     """Build two candidate bases for a `sample` of observations: broad Gaussians, and narrow ones.
 
     Each has up to `size` Gaussians, centred on the sample's k-means after projecting it on `axes`.
-    The two share their anchors, the sampled observations at which values are held.
+    The two share their anchors, the sampled observations at which values are held. If they are to
+    be `quadratic`, they are of the class `Quadratics`.
     """
     rng = np.random.default_rng(0)
     origin = sample.mean(0)
     sample, positions = distinct(sample)
     points = (sample - origin) @ axes
     times = np.bincount(positions)
-    chosen = _spread(points, times, _ANCHORS_EACH * size, rng)
+    width = axes.shape[1]
+    polynomials = quadratic * (width + 1) * (width + 2) // 2
+    chosen = _spread(points, times, _ANCHORS_EACH * max(size, polynomials), rng)
     centres = points[chosen[:size]]
     for _ in range(10):
         nearest = _nearest(points, centres)
@@ -172,8 +199,9 @@ def gaussians(sample: Float[np.ndarray, "n D"], axes: np.ndarray, size: int) -> 
     weights = np.sqrt(np.bincount(_nearest(points, points[chosen]), times, len(chosen)))
     anchors = sample[chosen]
     found = []
-    for width in _WIDTHS:
-        unmixed = Gaussians(origin, axes, centres, None, width * spacing)
+    for breadth in _WIDTHS:
+        kind = Quadratics if quadratic else Gaussians
+        unmixed = kind(origin, axes, centres, None, breadth * spacing)
         basis, projection, roughness = _orthonormal(unmixed, anchors, weights)
         damping = 1 + _DAMPING * (roughness - 1).clip(0)
         found.append(Approximation(basis, anchors, projection / damping[:, None], roughness))
@@ -236,14 +264,32 @@ def _orthonormal(
     weights = weights / weights.sum()
     values = basis.functions(basis.coordinates(anchors))
     mean = weights @ values
-    _, sizes, directions = np.linalg.svd(np.sqrt(weights)[:, None] * (values - mean), False)
-    kept = sizes > _NEGLIGIBLE * max(sizes[0], 1e-3)
-    spare = -(1 + kept.sum()) % _MULTIPLE
-    mixing = np.pad(directions[kept].T / sizes[kept], ((1, 0), (1, spare)))
+    centred = np.sqrt(weights)[:, None] * (values - mean)
+    raw_degrees = np.full(values.shape[1], NO_POLYNOMIAL)
+    if isinstance(basis, Quadratics):
+        raw_degrees[len(basis.centres) :] = 2
+        raw_degrees[len(basis.centres) :][: basis.axes.shape[1]] = 1
+    # The functions of each degree are made orthogonal to those of the lower ones.
+    mixing = np.zeros((len(raw_degrees), 0))
+    degrees, roughness = [0], [0.0]
+    for degree in np.unique(raw_degrees):
+        own = np.eye(len(raw_degrees))[:, raw_degrees == degree]
+        largest = max(float(np.linalg.norm(centred @ own, 2)), 1e-3)
+        own = own - mixing @ ((centred @ mixing).T @ (centred @ own))
+        _, sizes, directions = np.linalg.svd(centred @ own, False)
+        kept = sizes > _NEGLIGIBLE * largest
+        mixing = np.hstack([mixing, own @ directions[kept].T / sizes[kept]])
+        degrees += [degree] * kept.sum()
+        roughness += (
+            (sizes[0] / sizes[kept]) ** 2 if degree == NO_POLYNOMIAL else np.ones(kept.sum())
+        ).tolist()
+    spare = -len(degrees) % _MULTIPLE
+    mixing = np.pad(mixing, ((1, 0), (1, spare)))
     mixing[0] = np.r_[1, -mean @ mixing[1:, 1:]]
     basis = basis._with(mixing=mixing)
-    roughness = np.r_[0, (sizes[0] / sizes[kept]) ** 2, np.ones(spare)]
-    return basis, basis(anchors).T * weights, roughness
+    if isinstance(basis, Quadratics):
+        basis = basis._with(degrees=np.r_[degrees, np.full(spare, NO_POLYNOMIAL)])
+    return basis, basis(anchors).T * weights, np.r_[roughness, np.ones(spare)]
 
 
 def _spread(

@@ -1,4 +1,8 @@
-"""The ridge regression of the next observation's basis on this one's, for each action."""
+"""The ridge regression of the next observation's basis on this one's, and on the action.
+
+Discrete actions each have a regression of their own, whose inputs are the K basis functions.
+Continuous ones form a single group, whose inputs are the products of those with J polynomials.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -7,11 +11,13 @@ import numpy as np
 from jaxtyping import Float
 from scipy import sparse
 
-from irlnx.worlds.sampled.bases import Approximation, Basis, distinct
+from irlnx.pytree import array_module
+from irlnx.worlds.sampled.bases import NO_POLYNOMIAL, Approximation, Basis, Quadratics, distinct
+from irlnx.worlds.sampled.polynomials import Polynomials
 from irlnx.worlds.sampled.transitions import Transitions
 
-_AT_ONCE = 2**14
-"""Transitions whose basis is held at once."""
+_AT_ONCE = 2**21
+"""How many of the regression's inputs are held at once, over all transitions of a batch."""
 
 _PENALTIES = 10.0 ** np.arange(-2.5, 4.5, 0.5)
 """The penalties that are tried, in transitions for each unit of roughness. The more coordinates
@@ -25,6 +31,12 @@ _IMAGINED, _MOST_IMAGINED = 0.005, 100
 anchors. Without it, a close fit would swing wildly where the action was not taken."""
 
 _NO_PENALTY = 1e-9
+
+_SMOOTHEST = 5
+"""How many of the first basis functions stand in for a reward, in choosing its penalty."""
+
+_UNSEEN = 1e-4
+"""With no penalty, a direction with less than this share of a transition has none."""
 
 _UNSMOOTHED = 0.1
 """The share of its penalty with which a regression is fitted again to its own residuals."""
@@ -43,16 +55,16 @@ class Variations(NamedTuple):
         cell_residuals: The sum of those transitions' residuals under `unsmoothed`.
     """
 
-    unsmoothed: Float[np.ndarray, "A K K+1"]
-    errors: Float[np.ndarray, "draws A K K+1"]
-    cell_basis: Float[np.ndarray, "A M K"]
-    cell_residuals: Float[np.ndarray, "A M K"]
+    unsmoothed: Float[np.ndarray, "G I K+1"]
+    errors: Float[np.ndarray, "draws G I K+1"]
+    cell_basis: Float[np.ndarray, "G M I"]
+    cell_residuals: Float[np.ndarray, "G M K"]
 
 
 class Ridge(NamedTuple):
-    """For each action, a ridge regression of the next observation's basis on the current one's.
+    """For each of G groups of actions, a ridge regression of the next observation's basis.
 
-    With B the basis at an action's transitions, the coefficients of target j are
+    With B the I inputs at a group's transitions, the coefficients of target j are
     axes @ diag(1 / (sizes + penalties[j])) @ axes.T @ B.T @ targets[:, j].
 
     Attributes:
@@ -60,31 +72,74 @@ class Ridge(NamedTuple):
         axes: The eigenvectors of B.T @ B, in the metric of the penalty.
         sizes: Their eigenvalues.
         penalties: The ridge penalty for each target.
+        polynomials: The functions of the action, if it is continuous.
     """
 
-    coefficients: Float[np.ndarray, "A K K+1"]
-    axes: Float[np.ndarray, "A K K"]
-    sizes: Float[np.ndarray, "A K"]
-    penalties: Float[np.ndarray, "A K"]
+    coefficients: Float[np.ndarray, "G I K+1"]
+    axes: Float[np.ndarray, "G I I"]
+    sizes: Float[np.ndarray, "G I"]
+    penalties: Float[np.ndarray, "G K"]
+    polynomials: Polynomials | None = None
 
-    def variance(
-        self, basis: Basis, log: Transitions, slopes: Float[np.ndarray, "P A K K+1"]
-    ) -> Float[np.ndarray, "P P"]:
-        """Return the sandwich estimate of the covariance of P functions of the coefficients.
+    @property
+    def blocks(self) -> Float[np.ndarray, "J K K+1"]:
+        """The coefficients for each of the J functions of the action that `loadings` gives."""
+        targets = self.coefficients.shape[-1]
+        return self.coefficients.reshape(-1, targets - 1, targets)
 
-        `slopes` holds each function's gradient in the coefficients. The residuals are those of the
-        transitions in `log`, on the regression's `basis`.
+    def loadings(self, actions: Any) -> Float[np.ndarray, "n J"]:
+        """Return the J functions of each action: its polynomials, or else indicators."""
+        if self.polynomials is not None:
+            return self.polynomials(actions)
+        return array_module(actions).eye(len(self.coefficients))[actions]
+
+    def predicted(
+        self, basis: Basis, log: Transitions, weights: Float[np.ndarray, "K columns"]
+    ) -> Float[np.ndarray, "N columns"]:
+        """Predict the functions with these `weights` at each transition's next observation."""
+        now = basis(log.observation)
+        pairs = zip(self.loadings(log.action).T, self.blocks[..., :-1] @ weights, strict=True)
+        return np.sum([loading[:, None] * (now @ own) for loading, own in pairs], 0)
+
+    def gain(self, basis: Basis, more: Transitions | None) -> Float[np.ndarray, "G I I"]:
+        """Return the matrix that takes B.T @ y to the coefficients of any other target y.
+
+        B is at this regression's transitions, and at any `more`. The penalty is the median of those
+        that were chosen for the smoothest basis functions. The roughest are mostly noise, and their
+        penalties would flatten a reward.
+        """
+        sizes = self.sizes + np.median(self.penalties[:, :_SMOOTHEST], 1, keepdims=True)
+        axes = self.axes
+        if more is not None:
+            grams = sizes[..., None] * np.eye(sizes.shape[1])
+            for group, _, now, _, times in _chunks(basis, more, self.polynomials):
+                along = now @ axes[group]
+                grams[group] += times * along.T @ along
+            sizes, turned = np.linalg.eigh(grams)
+            axes = axes @ turned
+        return axes * ((sizes > _UNSEEN) / sizes.clip(_UNSEEN))[:, None] @ axes.mT
+
+    def effects(
+        self, basis: Basis, log: Transitions, slopes: Float[np.ndarray, "P G I K+1"]
+    ) -> Float[np.ndarray, "P N"]:
+        """Return how far the residuals of each transition in `log` move P functions.
+
+        `slopes` holds each function's gradient in the coefficients. The sum of the outer products
+        of the result's columns is the sandwich estimate of the functions' covariance.
         """
         by_residual = self._by_residual(slopes)
-        total = np.zeros((len(slopes), len(slopes)))
-        for action, _, now, later, times in _chunks(basis, log):
-            residuals = later - now @ self.coefficients[action, :, :-1]
-            effects = np.array([np.vecdot(now @ x[action], residuals) for x in by_residual])
-            total += times * effects @ effects.T
-        return total
+        found = np.zeros((len(slopes), len(log.action)))
+        for group, rows in _groups(log, self.polynomials):
+            chunks = _chunks(basis, log.only(rows), self.polynomials)
+            parts = []
+            for _, _, now, later, _ in chunks:
+                residuals = later - now @ self.coefficients[group, :, :-1]
+                parts.append([np.vecdot(now @ x[group], residuals) for x in by_residual])
+            found[:, rows] = np.hstack(parts)[:, _distinct(log.only(rows))[1]]
+        return found
 
     def variance_by_cells(
-        self, variations: Variations, slopes: Float[np.ndarray, "P A K K+1"]
+        self, variations: Variations, slopes: Float[np.ndarray, "P G I K+1"]
     ) -> Float[np.ndarray, " P"]:
         """Return cluster-robust variances of P functions of the coefficients.
 
@@ -96,36 +151,38 @@ class Ridge(NamedTuple):
         weights = variations.cell_basis @ self._by_residual(slopes)
         return np.sum(np.vecdot(weights, variations.cell_residuals) ** 2, (1, 2))
 
-    def _by_residual(self, slopes: np.ndarray) -> Float[np.ndarray, "P A K K"]:
+    def _by_residual(self, slopes: np.ndarray) -> Float[np.ndarray, "P G I K"]:
         """Convert P gradients in the coefficients to gradients in the data's residuals.
 
         The result has a matrix W [K, K] for each function and action. A transition with the basis b
         and the residuals e moves that function by `b @ W @ e`.
         """
-        slopes = slopes[..., :-1] - slopes[..., -1:] * (np.arange(slopes.shape[-2]) == 0)
+        slopes = slopes[..., :-1] - slopes[..., -1:] * (np.arange(slopes.shape[-1] - 1) == 0)
         shrunk = 1 / (self.sizes[..., None] + self.penalties[:, None])
         return self.axes @ (shrunk * (self.axes.mT @ slopes))
 
     def errors_by_part(
         self, basis: Basis, log: Transitions, count: int
-    ) -> Float[np.ndarray, "parts A K K+1"]:
+    ) -> Float[np.ndarray, "parts G I K+1"]:
         """Return the change in the coefficients that each random part of the data's noise causes.
 
         The transitions in `log` are split at random into `count` parts, and each part's residuals
         are regressed on `basis`. The changes are uncorrelated, so their sum under random weights of
         unit variance is a draw of the regression's sampling error.
         """
-        part = np.random.default_rng(0).permutation(len(log.action)) % count
-        moments = np.zeros((count, *self.axes.shape))
+        part = parts_of(len(log.action), count)
+        moments = np.zeros((count, *self.coefficients[..., :-1].shape))
         for i in range(count):
-            for action, _, now, later, times in _chunks(basis, log.only(part == i)):
+            for action, _, now, later, times in _chunks(
+                basis, log.only(part == i), self.polynomials
+            ):
                 residuals = later - now @ self.coefficients[action, :, :-1]
                 moments[i, action] += times * now.T @ residuals
         return self._fitted_to(moments, self.penalties)
 
     def _fitted_to(
-        self, moments: Float[np.ndarray, "parts A K K"], penalties: Float[np.ndarray, "A K"]
-    ) -> Float[np.ndarray, "parts A K K+1"]:
+        self, moments: Float[np.ndarray, "parts G I K"], penalties: Float[np.ndarray, "G K"]
+    ) -> Float[np.ndarray, "parts G I K+1"]:
         """Return the changes to the coefficients that a ridge regression of residuals gives.
 
         `moments` is B.T @ residuals for each part of the data and each action, where B is the basis
@@ -145,12 +202,15 @@ class Ridge(NamedTuple):
         transitions; and the remaining residuals, summed by action and nearest anchor observation.
         """
         basis, anchors, projection, _ = approximation
-        quarter = np.random.default_rng(0).permutation(len(log.action)) % 4
-        moments = np.zeros((4, *self.axes.shape))
-        cell_basis, cell_residuals = np.zeros((2, len(self.axes), *projection.T.shape))
+        quarter = parts_of(len(log.action), 4)
+        moments = np.zeros((4, *self.coefficients[..., :-1].shape))
+        cell_basis = np.zeros((len(self.axes), len(anchors), self.axes.shape[1]))
+        cell_residuals = np.zeros((len(self.axes), *projection.T.shape))
         cells = basis._with(centres=basis.coordinates(anchors))
         for i in range(4):
-            for action, start, now, later, times in _chunks(basis, log.only(quarter == i)):
+            for action, start, now, later, times in _chunks(
+                basis, log.only(quarter == i), self.polynomials
+            ):
                 residuals = later - now @ self.coefficients[action, :, :-1]
                 moments[i, action] += times * now.T @ residuals
                 places = cells.nearest(basis.coordinates(start)), np.arange(len(start))
@@ -165,30 +225,54 @@ class Ridge(NamedTuple):
         return Variations(self.coefficients + changes.sum(0), errors, cell_basis, cell_residuals)
 
 
-def regress(approximation: Approximation, log: Transitions, n_actions: int) -> Ridge:
-    """Fit, for each action, a ridge regression of the next observation's basis on this one's.
+def regress(approximation: Approximation, log: Transitions, actions: int | Polynomials) -> Ridge:
+    """Fit a ridge regression of the next observation's basis on this one's, and on the action.
 
-    It also predicts the chance that the episode ends. Each outcome in `log` must be known. Where
-    data are few, an action is taken to leave the observation as it is; or, if that fits it better,
-    to lead to the same place from everywhere.
+    `actions` is the number of discrete actions, or the functions of a continuous one. The
+    regression also predicts the chance that the episode ends. Each outcome in `log` must be known.
+    Where data are few, an action is taken to leave the observation as it is; or, if that fits it
+    better, to lead to the same place from everywhere.
     """
     basis, _, projection, roughness = approximation
     size = len(projection)
-    moments = np.zeros((n_actions, 2, size, size))
-    squares = np.zeros((n_actions, size))
-    counts = np.bincount(log.action, minlength=n_actions)
-    for action, _, now, later, times in _chunks(basis, log):
-        moments[action] += times * now.T @ now, times * now.T @ later
-        squares[action] += times @ later**2
+    polynomials = actions if isinstance(actions, Polynomials) else None
+    groups = 1 if isinstance(actions, Polynomials) else actions
+    is_free = np.zeros(size, bool)
+    if polynomials is not None:
+        roughness = _roughness_of_products(approximation, polynomials)
+        is_free = roughness == 0
+    inputs = len(is_free)
+    grams = np.zeros((groups, inputs, inputs))
+    crosses = np.zeros((groups, inputs, size))
+    squares = np.zeros((groups, size))
+    counts = np.zeros(groups, int)
+    for group, _, now, later, times in _chunks(basis, log, polynomials):
+        weighted = np.sqrt(times)[:, None] * now
+        grams[group] += weighted.T @ weighted
+        crosses[group] += now.T @ (times[:, None] * later)
+        squares[group] += times @ later**2
+        counts[group] += times.sum()
     penalties = _PENALTIES[np.clip(basis.axes.any(0).sum() - 1, 0, _MOST_RULED_OUT) :]
-    fits = (
-        _for_action(gram, cross, y, n, roughness, penalties)
-        for (gram, cross), y, n in zip(moments, squares, counts, strict=True)
-    )
-    coefficients, *rest = map(np.stack, zip(*fits, strict=True))
-    # The first function is 1, so its expectation is the chance of going on.
-    ending = (np.arange(size) == 0)[:, None] - coefficients[..., :1]
-    return Ridge(np.concatenate([coefficients, ending], -1), *rest)
+    sums = zip(grams, crosses, squares, counts, strict=True)
+    fits = (_for_action(*own, roughness, is_free, penalties) for own in sums)
+    coefficients, axes, sizes, chosen = map(np.stack, zip(*fits, strict=True))
+    # The first input is 1, so its expectation is the chance of going on.
+    ending = (np.arange(inputs) == 0)[:, None] - coefficients[..., :1]
+    return Ridge(np.concatenate([coefficients, ending], -1), axes, sizes, chosen, polynomials)
+
+
+def _roughness_of_products(approximation: Approximation, polynomials: Polynomials) -> np.ndarray:
+    """Return the roughness of the product of each function of the action with each of the basis.
+
+    It is zero for the polynomials of the observation and the action up to the second degree. So
+    linear dynamics with a quadratic value suffer no shrinkage.
+    """
+    basis, _, projection, roughness = approximation
+    of_basis = np.ones(len(projection)) if roughness is None else roughness.clip(1)
+    degrees = np.where(np.arange(len(projection)) == 0, 0, NO_POLYNOMIAL)
+    degrees = basis.degrees if isinstance(basis, Quadratics) else degrees
+    is_free = np.add.outer(polynomials.degrees.sum(1), degrees) <= 2
+    return np.where(is_free, 0, np.outer(polynomials.roughness, of_basis)).ravel()
 
 
 def _for_action(
@@ -197,20 +281,23 @@ def _for_action(
     squares: np.ndarray,
     count: int,
     roughness: np.ndarray | None,
+    is_free: np.ndarray,
     penalties: np.ndarray,
 ) -> tuple[np.ndarray, ...]:
-    """Fit one action's ridge regression of Y on B, from their sums of squares and products.
+    """Fit one group's ridge regression of Y on B, from their sums of squares and products.
 
-    B is the basis at the action's transitions, and Y is the basis one step later. Generalised
+    B has the inputs at the group's transitions, and Y is the basis one step later. Generalised
     cross-validation picks a penalty for each column of Y. Return the `coefficients`, `axes`,
-    `sizes` and `penalties` that a `Ridge` holds for the action.
+    `sizes` and `penalties` that a `Ridge` holds for the group.
 
     Args:
         gram: B.T @ B.
         cross: B.T @ Y.
         squares: The sum of the squares in each column of Y.
         count: The number of transitions.
-        roughness: As `Approximation` has it. None means an exact basis, which is not penalised.
+        roughness: As `Approximation` has it, for each input. None means an exact basis, which is
+            not penalised.
+        is_free: A mask of the inputs that are spared the penalty of imagined transitions.
         penalties: The penalties to try.
     """
     exact = roughness is None
@@ -219,11 +306,11 @@ def _for_action(
     penalties = np.array([_NO_PENALTY]) if exact else penalties
     imagined = 0 if exact else min(_IMAGINED * count, _MOST_IMAGINED)
     sizes, axes = np.linalg.eigh(
-        (gram + imagined * identity) / np.sqrt(np.outer(roughness, roughness))
+        (gram + imagined * np.diag(~is_free)) / np.sqrt(np.outer(roughness, roughness))
     )
     axes /= np.sqrt(roughness)[:, None]
     # A direction in which there are no data must not be fitted to rounding error.
-    sizes = np.where(sizes > 1e-4 if exact else sizes > 0, sizes, 0)
+    sizes = np.where(sizes > _UNSEEN if exact else sizes > 0, sizes, 0)
     shrunk = (sizes > 0) / (sizes + penalties[:, None])
     left = np.maximum(1 - (sizes * shrunk).sum(1) / max(count, 1), 1e-3)
 
@@ -234,26 +321,53 @@ def _for_action(
         errors = (total - (shrunk * (2 - sizes * shrunk)) @ along**2) / left[:, None] ** 2
         best = errors.argmin(0)
         coefficients = prior + axes @ (shrunk[best].T * along)
-        return errors.min(0)[1:] @ (1 / roughness[1:]), coefficients, penalties[best]
+        return errors.min(0)[1:] @ (1 / roughness[1 : len(squares)]), coefficients, penalties[best]
 
-    priors = [identity] if exact else [identity, np.outer(identity[0], cross[0] / max(count, 1))]
+    staying = np.eye(*cross.shape)
+    priors = [staying] if exact else [staying, np.outer(identity[0], cross[0] / max(count, 1))]
     _, coefficients, chosen = min(map(towards, priors), key=lambda x: x[0])
     return coefficients, axes, sizes, chosen
 
 
-def _chunks(basis: Basis, log: Transitions) -> Iterator[tuple[Any, ...]]:
-    """Yield the distinct transitions in `log` in batches, each of one action, to bound memory.
+def parts_of(transitions: int, count: int) -> np.ndarray:
+    """Share so many transitions evenly and at random among `count` parts, always in one way."""
+    return np.random.default_rng(0).permutation(transitions) % count
 
-    A batch is (action, observations, `basis` at those, `basis` at the next observations, how often
-    each transition occurs). The next basis is zero where the episode terminated.
-    """
+
+def _groups(log: Transitions, polynomials: Polynomials | None) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield each group of actions that `log` has, with the positions of its transitions."""
+    if polynomials is not None:
+        yield 0, np.arange(len(log.action))
+        return
     for action in np.unique(log.action).tolist():
-        own = log.only(np.flatnonzero(log.action == action))
+        yield action, np.flatnonzero(log.action == action)
+
+
+def _distinct(log: Transitions) -> tuple[np.ndarray, np.ndarray]:
+    """Return a position in `log` of each distinct transition, and each one's place among those."""
+    following = np.where(log.terminated[:, None], 0, log.following)
+    places = distinct(np.column_stack([log.observation, following, log.terminated, log.action]))[1]
+    return np.unique(places, return_index=True)[1], places
+
+
+def _chunks(
+    basis: Basis, log: Transitions, polynomials: Polynomials | None
+) -> Iterator[tuple[Any, ...]]:
+    """Yield the distinct transitions in `log` in batches, each of one group, to bound memory.
+
+    A batch is (group, observations, the regression's inputs, `basis` at the next observations, how
+    often each transition occurs). The next basis is zero where the episode terminated.
+    """
+    size = _AT_ONCE // (basis.mixing.shape[1] * (1 if polynomials is None else len(polynomials)))
+    for group, rows in _groups(log, polynomials):
         # On a lattice the same transitions recur, and each is worked out once.
-        following = np.where(own.terminated[:, None], 0, own.following)
-        found, positions = distinct(np.column_stack([own.observation, following, own.terminated]))
-        times = np.bincount(positions)
-        for first in range(0, len(found), _AT_ONCE):
-            some = slice(first, first + _AT_ONCE)
-            start, end = np.hsplit(found[some, :-1], 2)
-            yield action, start, basis(start), basis(end) * (1 - found[some, -1:]), times[some]
+        firsts, places = _distinct(log.only(rows))
+        times = np.bincount(places)
+        for first in range(0, len(firsts), size):
+            some = log.only(rows[firsts[first : first + size]])
+            goes_on = ~some.terminated[:, None]
+            now = basis(some.observation)
+            if polynomials is not None:
+                now = (polynomials(some.action)[:, :, None] * now[:, None]).reshape(len(now), -1)
+            later = basis(np.where(goes_on, some.following, 0)) * goes_on
+            yield group, some.observation, now, later, times[first : first + size]

@@ -9,9 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from irlnx.errors import check_choice, check_count
+from irlnx.errors import InputError, check_choice, check_count
+from irlnx.kernels.boxes import ActionBox
 from irlnx.worlds.sampled import bases
 from irlnx.worlds.sampled.bases import Approximation
+from irlnx.worlds.sampled.polynomials import DEGREES, Polynomials
 from irlnx.worlds.sampled.ridge import regress
 from irlnx.worlds.sampled.subspace import relevant_axes
 from irlnx.worlds.sampled.transitions import Transitions
@@ -39,11 +41,55 @@ _BUMPS, _BREADTHS = 64, (0.05, 0.2)
 
 _LEAST_GAIN = 0.03
 
+_MOST_INPUTS = 8192
+"""The most inputs of a regression on continuous actions, whose Gram matrix is factorised."""
+
+_USUAL_INPUTS = 2048
+"""The most that a higher degree may raise those to."""
+
 
 def choose(
-    log: Transitions, demonstrated: int, kind: str | None, size: int | None
-) -> Approximation:
-    """Choose and build the basis on which a `SampledWorld` regresses its logged transitions.
+    log: Transitions,
+    demonstrated: int,
+    kind: str | None,
+    size: int | None,
+    actions: int | ActionBox,
+) -> tuple[Approximation, int | Polynomials]:
+    """Choose what a `SampledWorld` regresses its logged transitions on, as `regress` takes it.
+
+    That is a basis; and the number of `actions` as it is given, or polynomials if they are a box.
+    The other arguments are those of `_basis`.
+    """
+    if not isinstance(actions, ActionBox):
+        return _basis(log, demonstrated, kind, size, actions)[0], actions
+    lowest, *higher = (Polynomials(actions, x) for x in DEGREES[actions.dimensions - 1])
+    approximation, trial = _basis(log, demonstrated, kind, size, lowest)
+    functions = len(approximation.projection)
+    if functions * len(lowest) > _MOST_INPUTS:
+        raise InputError(
+            f"With these continuous actions a basis has at most {_MOST_INPUTS // len(lowest):,} "
+            f"functions, and this one has {functions:,}. Use basis='gaussian', with a lower "
+            "basis_size."
+        )
+    chosen, best = lowest, trial.best_of([approximation])
+    for polynomials in higher:
+        if functions * len(polynomials) > _USUAL_INPUTS:
+            break
+        tried = trial.best_of([approximation], polynomials)
+        if not _clearly_better(tried, best):
+            break
+        chosen, best = polynomials, tried
+    return approximation, chosen
+
+
+def _basis(
+    log: Transitions,
+    demonstrated: int,
+    kind: str | None,
+    size: int | None,
+    actions: int | Polynomials,
+) -> tuple[Approximation, "_Trial"]:
+    """Choose and build a basis of the observations, and return it with the test that judges it.
 
     `kind` is "gaussian", "learnt" or "one_hot", and `size` is the number of Gaussians. If either is
     None, the data decide, mostly by the error on held-out transitions. The first `demonstrated`
@@ -55,23 +101,25 @@ def choose(
         size = check_count("basis_size", size, 1, bases.MOST_FUNCTIONS)
     onward = log.has_outcome & ~log.terminated
     seen = np.concatenate([log.observation, log.following[onward]])
-    if kind == "one_hot" or (kind is None and _are_indicators(log.observation)):
-        return bases.one_hot(seen, np.diag(bases.standard_scales(seen)))
-
     sample = _sample(log, demonstrated)
     scales = bases.standard_scales(sample)
+    if kind == "one_hot" or (kind is None and _are_indicators(log.observation)):
+        indicators = bases.one_hot(seen, np.diag(bases.standard_scales(seen)))
+        return indicators, _Trial(log, sample, np.diag(scales), _MOST_FITTED, actions)
+
     if kind == "learnt" or (kind is None and len(scales) > _MANY_COORDINATES):
-        axes = relevant_axes(log, demonstrated, scales)
+        axes = relevant_axes(_with_classes(log), demonstrated, scales)
     else:
         axes = np.diag(scales)
     used = axes.any(1)
     discrete = kind is None and size is None and _take_few_values(seen[:, used])
-    trial = _Trial(log, sample, axes, _MOST_COUNTED if discrete else _MOST_FITTED)
+    trial = _Trial(log, sample, axes, _MOST_COUNTED if discrete else _MOST_FITTED, actions)
 
     usual = int(np.clip(np.sqrt(onward.sum()), 4, _FUNCTIONS))
-    best = trial.best_of(bases.gaussians(sample, axes, size or usual))
+    quadratic = isinstance(actions, Polynomials)
+    best = trial.best_of(bases.gaussians(sample, axes, size or usual, quadratic))
     if size is None and 2 * usual <= _FUNCTIONS:
-        larger = trial.best_of(bases.gaussians(sample, axes, 2 * usual))
+        larger = trial.best_of(bases.gaussians(sample, axes, 2 * usual, quadratic))
         if _clearly_better(larger, best):
             best = larger
     if discrete:
@@ -79,7 +127,15 @@ def choose(
         exact = trial.best_of([bases.one_hot(seen, np.diag(bases.standard_scales(seen) * used))])
         if not _clearly_better(best, exact):
             best = exact
-    return best.approximation
+    return best.approximation, trial
+
+
+def _with_classes(log: Transitions) -> Transitions:
+    """Return the log with each continuous action replaced by the sides of the medians it is on."""
+    if log.action.ndim == 1:
+        return log
+    is_high = log.action > np.median(log.action, 0)
+    return log._replace(action=is_high @ 2 ** np.arange(is_high.shape[1]))
 
 
 def _are_indicators(observations: np.ndarray) -> bool:
@@ -127,13 +183,20 @@ class _Trial:
     of `sample`, in the coordinates that `axes` give.
     """
 
-    def __init__(self, log: Transitions, sample: np.ndarray, axes: np.ndarray, most: int) -> None:
+    def __init__(
+        self,
+        log: Transitions,
+        sample: np.ndarray,
+        axes: np.ndarray,
+        most: int,
+        actions: int | Polynomials,
+    ) -> None:
         """Split `log` into held-out transitions and up to `most` to fit, and place the bumps."""
         rows = np.random.default_rng(0).permutation(np.flatnonzero(log.has_outcome))
         held = min(int(_HELD_OUT * len(rows)), _MOST_HELD)
         self.tested = log.only(rows[:held])
         self.fitted = log.only(rows[held : held + most])
-        self.n_actions = log.action.max() + 1
+        self.actions = actions
         self.origin = sample.mean(0)
         self.axes = axes
         points = (sample[:_MOST_HELD] - self.origin) @ axes
@@ -142,16 +205,22 @@ class _Trial:
         ranks = (np.resize(_BREADTHS, _BUMPS) * len(points)).astype(int)
         self.variances = distances[np.arange(_BUMPS), ranks].clip(1e-9)
 
-    def best_of(self, candidates: list[Approximation]) -> _Tried:
+    def best_of(
+        self, candidates: list[Approximation], polynomials: Polynomials | None = None
+    ) -> _Tried:
         """Return the candidate basis with the least mean held-out error, and its errors.
 
-        If too few transitions are held out to judge by, return the first candidate.
+        If too few transitions are held out to judge by, return the first candidate. `polynomials`
+        take the place of those that the test was set up with.
         """
         if len(self.tested.action) < _LEAST_HELD:
             return _Tried(candidates[0], np.zeros(1))
-        return min((_Tried(x, self._errors(x)) for x in candidates), key=lambda x: x.errors.mean())
+        tried = (_Tried(x, self._errors(x, polynomials or self.actions)) for x in candidates)
+        return min(tried, key=lambda x: x.errors.mean())
 
-    def _errors(self, candidate: Approximation) -> Float[np.ndarray, " held"]:
+    def _errors(
+        self, candidate: Approximation, actions: int | Polynomials
+    ) -> Float[np.ndarray, " held"]:
         """Fit the regression on the basis `candidate`, and return its error at each held-out step.
 
         The error is the mean square, over Gaussian test functions, of the predicted value at the
@@ -159,12 +228,8 @@ class _Trial:
         """
         basis, anchors, projection, _ = candidate
         tested = self.tested
-        coefficients = regress(candidate, self.fitted, self.n_actions).coefficients[..., :-1]
-        weights = coefficients @ (projection @ self._bumps(anchors))
-        now = basis(tested.observation)
-        expected = np.zeros((len(tested.action), _BUMPS))
-        for action, own in enumerate(weights):
-            expected[tested.action == action] = now[tested.action == action] @ own
+        ridge = regress(candidate, self.fitted, actions)
+        expected = ridge.predicted(basis, tested, projection @ self._bumps(anchors))
         actual = np.where(tested.terminated[:, None], 0, self._bumps(tested.following))
         return np.mean((actual - expected.clip(0, 1)) ** 2, 1)
 

@@ -3,14 +3,19 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Integer
 
 from irlnx.data.trajectories import NEXT, each_trajectory, field, last_steps, marks, warn_of_jumps
 from irlnx.errors import InputError
+from irlnx.kernels.boxes import ActionBox
+from irlnx.pytree import array_module, is_traced
+from irlnx.tables.continuous import in_box
 from irlnx.tables.episodes import TERMINATED, TRUNCATED, EpisodeLabels, Log
 from irlnx.tables.labels import Labels
+from irlnx.worlds.sampled import actions as action_readers
 
 
 class Transitions(NamedTuple):
@@ -20,7 +25,8 @@ class Transitions(NamedTuple):
 
     Attributes:
         observation: Where the decision was made.
-        action: What was chosen: a position among the actions, or at first a label.
+        action: What was chosen: a position among the actions, or at first a label. A continuous
+            action is a row of numbers.
         following: The next observation, or NaN if that was not seen.
         terminated: Whether the episode ended, so that nothing follows. One cut short did not.
         episode: Its episode, numbered from 0.
@@ -41,6 +47,11 @@ class Transitions(NamedTuple):
     @classmethod
     def joined(cls, parts: Sequence["Transitions"]) -> Self:
         """Concatenate several logs, renumbering episodes so that no two logs share a number."""
+        if len(shapes := {part.action.shape[1:] for part in parts}) > 1:
+            raise InputError(
+                f"Some trajectories have actions of shape {shapes.pop()}, and some of shape "
+                f"{shapes.pop()}. Give all actions the same entries."
+            )
         firsts = np.cumsum([0, *(part.episode[-1] + 1 for part in parts)])
         parts = [x._replace(episode=x.episode + n) for x, n in zip(parts, firsts, strict=False)]
         return cls._make(map(np.concatenate, zip(*parts, strict=True)))
@@ -73,23 +84,26 @@ class Transitions(NamedTuple):
 
 
 def from_trajectories(
-    trajectories: Any, noun: str, width: int | None = None, timed: bool = False
+    trajectories: Any, noun: str, bounds: Any, width: int | None = None, timed: bool = False
 ) -> Transitions:
     """Read one or several trajectories of observations and actions into flat `Transitions`.
 
     Args:
         trajectories: As `SampledWorld.from_trajectories` takes them.
         noun: What an error calls one of them.
+        bounds: A user's `action_bounds=`, which is None if the actions are discrete.
         width: How many coordinates each observation must have; by default as many as the first.
         timed: Whether the time matters, so that an unmarked jump between steps deserves a warning.
     """
-    parts = list(_each(trajectories, noun, width, timed))
+    parts = list(_each(trajectories, noun, bounds, width, timed))
     if not parts:
         raise InputError(f"There are no data: pass at least one {noun.lower()} with an action.")
     return Transitions.joined(parts)
 
 
-def _each(trajectories: Any, noun: str, width: int | None, timed: bool) -> Iterator[Transitions]:
+def _each(
+    trajectories: Any, noun: str, bounds: Any, width: int | None, timed: bool
+) -> Iterator[Transitions]:
     """Yield the checked `Transitions` of each of a user's trajectories, skipping empty ones.
 
     `noun` is what an error calls a trajectory. Each observation must have `width` coordinates, or
@@ -97,7 +111,10 @@ def _each(trajectories: Any, noun: str, width: int | None, timed: bool) -> Itera
     a new episode, with a warning if `timed`.
     """
     for name, trajectory, observations, actions in each_trajectory(trajectories, noun):
-        actions = _discrete(actions, name)
+        if bounds is None:
+            actions = action_readers.discrete(actions, name)
+        else:
+            actions = action_readers.continuous(actions, name, bounds)
         if not (count := len(actions)):
             continue
         if _is_tuple_space(trajectory, observations, count):
@@ -172,7 +189,7 @@ def as_observations(given: Any, name: str, width: int | None) -> Float[np.ndarra
     """Return a caller's observations as a finite array [n, D], or raise InputError.
 
     D must equal `width`, unless that is None. A list of numbers has D = 1. `name` is what an error
-    calls the observations.
+    calls the observations. Traced ones are not checked to be finite.
     """
     try:
         values = _flattened(given)
@@ -190,7 +207,7 @@ def as_observations(given: Any, name: str, width: int | None) -> Float[np.ndarra
             f"{name} has shape {np.shape(given)}, but the world's observations are [n, {width}]. "
             "Give every observation the same coordinates."
         )
-    if not np.isfinite(values).all():
+    if not is_traced(values) and not np.isfinite(values).all():
         step, at = np.argwhere(~np.isfinite(values))[0]
         raise InputError(
             f"{name}[{step}] is {values[step, at]} in coordinate {at}. Observations must be "
@@ -199,7 +216,7 @@ def as_observations(given: Any, name: str, width: int | None) -> Float[np.ndarra
     return values
 
 
-def _flattened(given: Any) -> np.ndarray:
+def _flattened(given: Any) -> Any:
     """Convert observations to one float array, with a row for each step.
 
     They may be an array, a dict of arrays, or a list of dicts, as a Gymnasium Dict space gives. A
@@ -209,55 +226,27 @@ def _flattened(given: Any) -> np.ndarray:
     if listed and isinstance(next(iter(given), None), Mapping):
         given = {key: [step[key] for step in given] for key in given[0]}
     if isinstance(given, pd.DataFrame | pd.Series) or not hasattr(given, "items"):
-        return np.asarray(given, np.float64)
+        return jnp.asarray(given, float) if is_traced(given) else np.asarray(given, np.float64)
     parts = [_flattened(part) for _, part in sorted(given.items(), key=lambda item: item[0])]
-    return np.hstack([part.reshape(len(part), -1) for part in parts])
-
-
-def _discrete(given: Any, name: str) -> np.ndarray:
-    """Return a trajectory's actions as whole numbers or text, or raise InputError.
-
-    Rows of one number, and one-hot rows, are read as one action each.
-    """
-    try:
-        values = np.asarray(given)
-    except ValueError:
-        raise InputError(f"{name}: acts is ragged. Give one number for each step.") from None
-    if values.ndim == 2 and values.shape[1] == 1:
-        values = values[:, 0]
-    elif values.ndim == 2 and np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all():
-        values = values.argmax(1)
-    if values.ndim == 1 and values.dtype.kind not in "bf":
-        return values
-    if not values.ndim:
-        raise InputError(f"{name}: acts must be a list, with an action for each step.")
-    with np.errstate(invalid="ignore"):
-        wrong = values % 1 != 0 if values.ndim == 1 else np.ones(len(values), bool)
-    if wrong.any():
-        step = wrong.argmax()
-        raise continuous_actions(f"{name}, step {step}", values[step].tolist())
-    return values.reshape(-1).astype(int)
-
-
-def continuous_actions(place: str, action: Any) -> InputError:
-    """Return the error for an `action`, found at `place`, that is not discrete."""
-    return InputError(
-        f"{place}: the action is {action}, and a sampled world needs discrete actions. Number "
-        "them from 0; if they are continuous, put them in a few bins first."
-    )
+    return array_module(*parts).hstack([part.reshape(len(part), -1) for part in parts])
 
 
 def from_log(
-    log: Log, columns: Sequence[str], action: str, actions: Labels | None, terminal: bool | None
+    log: Log,
+    columns: Sequence[str],
+    entries: Sequence[str],
+    actions: Labels | ActionBox | None,
+    terminal: bool | None,
 ) -> tuple[Transitions, EpisodeLabels]:
     """Return the transitions in a table of decisions, and the labels of their episodes.
 
-    `columns` names the coordinates and `action` the column of actions. `actions` holds their labels
-    if the caller gave them, and `terminal` is as for `SampledWorld.from_table`.
+    `columns` names the coordinates, and `entries` the columns of an action. `actions` is their box,
+    or holds their labels if the caller gave them. `terminal` is as for `SampledWorld.from_table`.
     """
     table = log.table
     last = np.append(np.diff(log.episode) > 0, True)
-    answered = table.stated(action, actions and actions.index)
+    action = entries[0]
+    answered = table.stated(action, actions.index if isinstance(actions, Labels) else None)
     if (~answered & ~last).any():
         raise InputError(
             f"{table.absence(action, np.argmax(~answered & ~last))}. Only an episode's last row "
@@ -286,20 +275,32 @@ def from_log(
     # A last row with no action shows where the decision before it led.
     terminated = terminated | (follows & np.roll(terminated & ~answered, -1))
     kept = log.only(answered)
-    chosen = pd.Series(kept.table.values(action))
-    if chosen.dtype.kind == "f" and not actions and (chosen % 1 != 0).any():
-        row = np.argmax(chosen % 1 != 0)
-        raise continuous_actions(kept.table.place(row), chosen.iloc[row])
-    if actions is None:
-        cells = kept.table.cells(action)
-    else:
-        cells = actions.index[kept.positions(action, actions)]
     found = Transitions(
         observation[answered],
-        np.asarray(cells, object),
+        _actions_in(kept, entries, actions),
         following[answered],
         terminated[answered],
         kept.episode,
         kept.time,
     )
     return found, kept.owners
+
+
+def _actions_in(log: Log, entries: Sequence[str], actions: Labels | ActionBox | None) -> np.ndarray:
+    """Return each row's action: a label, or a row of numbers if it is in a box or has parts."""
+    table = log.table
+    if isinstance(actions, ActionBox):
+        return in_box(actions, np.stack([table.numbers(x) for x in entries], 1), table.place)
+    if len(entries) > 1:
+        rows = np.stack([table.numbers(x) for x in entries], 1)
+        if (is_wrong := (rows % 1 != 0).any(1)).any():
+            row = is_wrong.argmax()
+            raise action_readers.not_discrete(table.place(row), rows[row].tolist())
+        return rows.astype(int)
+    if actions is not None:
+        return np.asarray(actions.index[log.positions(entries[0], actions)], object)
+    chosen = pd.Series(table.values(entries[0]))
+    if chosen.dtype.kind == "f" and (chosen % 1 != 0).any():
+        row = np.argmax(chosen % 1 != 0)
+        raise action_readers.not_discrete(table.place(row), chosen.iloc[row])
+    return np.asarray(table.cells(entries[0]), object)

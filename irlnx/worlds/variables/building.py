@@ -12,6 +12,7 @@ from scipy import sparse
 from irlnx.errors import InputError, check_count, check_type
 from irlnx.kernels.operators.factored import Chains
 from irlnx.parameters import Unknown
+from irlnx.tables.continuous import NodeLabels, checked_box, entry_names
 from irlnx.tables.labels import Labels, as_list
 from irlnx.tables.reader import read_table
 from irlnx.tables.table import Table
@@ -39,8 +40,24 @@ _FEWEST = 2**12
 """The fewest states on which a user's function is called, if the world has as many."""
 
 
+def checked_actions(actions: Any, bounds: Any, points: Any) -> Labels:
+    """Check the arguments of `MDP.from_function` that describe its actions, and label those."""
+    if (actions is None) == (bounds is None) or (bounds is None and points is not None):
+        raise InputError(
+            "Pass either actions=, a list of labels; or for a continuous action "
+            "action_bounds=(low, high), and perhaps action_points=."
+        )
+    if bounds is not None:
+        box = checked_box(bounds, points)
+        return NodeLabels(box, entry_names(box.dimensions))
+    labels = [actions] if isinstance(actions, str) else as_list("action", actions)
+    if not labels:
+        raise InputError("actions is empty. List at least one.")
+    return Labels("action", labels, len(labels))
+
+
 def checked_rules(
-    step: Any, variables: Any, actions: Any, initial: Any, unknowns: Any, **rest: Any
+    step: Any, variables: Any, actions: Labels, initial: Any, unknowns: Any, **rest: Any
 ) -> Rules:
     """Check the arguments of `MDP.from_function`, and return them as `Rules`."""
     for name, function in {"step": step, **{x: rest[x] for x in ("available", "terminal")}}.items():
@@ -49,9 +66,13 @@ def checked_rules(
                 f"{name} must be a function of the variables, not {type(function).__name__}."
             )
     declared = declarations.declared(variables)
-    labels = [actions] if isinstance(actions, str) else as_list("action", actions)
-    if not labels:
-        raise InputError("actions is empty. List at least one.")
+    if actions.box is not None and rest["available"] is not None:
+        raise InputError(
+            "A continuous action has the same bounds in every state, so drop available=. If the "
+            "limit depends on the state, make the action a share of it, as of wealth."
+        )
+    if actions.box is not None and unknowns:
+        raise InputError("unknowns= needs discrete actions. List some amounts in actions=.")
     if rest["horizon"] is not None:
         rest["horizon"] = check_count("horizon", rest["horizon"], most=10**6)
     wanted = "True or False. The function of final payments goes to Linear.from_function"
@@ -60,7 +81,7 @@ def checked_rules(
     return Rules(
         step=step,
         variables=declared,
-        actions=Labels("action", labels, len(labels)),
+        actions=actions,
         initial=None if initial is None else _starting_states(initial, declared),
         unknowns=_checked_unknowns({} if unknowns is None else unknowns),
         **rest,

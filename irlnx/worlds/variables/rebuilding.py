@@ -1,4 +1,4 @@
-"""Building a world again from its functions, with other times or states between grid points."""
+"""Building a world again from its functions, with other times, states or nodes of actions."""
 
 import dataclasses
 from collections.abc import Callable
@@ -34,6 +34,18 @@ def including(mdp: MDP, states: Any) -> MDP:
         world = building.in_states(mdp._rules, states)._with(horizon=mdp.horizon)
         vars(mdp)["_wider"] = _believing_as(mdp, world, lambda x: including(x, states))
     return vars(mdp)["_wider"]
+
+
+def finer(mdp: MDP) -> MDP:
+    """Return the world with the same states, and more nodes in its box of continuous actions."""
+    if mdp._rules is None:
+        raise InputError(
+            "More nodes need the functions that this world was built from, and a changed or loaded "
+            "copy has lost them."
+        )
+    rules = dataclasses.replace(mdp._rules, actions=mdp._rules.actions.finer())
+    world = building.in_states(rules, mdp._states)._with(horizon=mdp.horizon)  # type: ignore[arg-type]
+    return _believing_as(mdp, world, finer)
 
 
 def _believing_as(mdp: MDP, world: MDP, change: Callable[[MDP], MDP]) -> MDP:
