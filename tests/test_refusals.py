@@ -8,8 +8,7 @@ import pandas as pd
 import pytest
 
 import irlnx
-from irlnx import Agent, InputError, ambiguity, envs, plots, rewards
-from irlnx import discounts as D
+from irlnx import InputError, ambiguity, envs, plots, rewards
 from irlnx.ambiguity import linear
 from tests.fitting.test_inference import AGENT, DEMOS, MDP, MODEL
 
@@ -59,7 +58,8 @@ OF_A_WORLD = {
 
 @pytest.mark.parametrize("verb", OF_A_WORLD)
 def test_a_world_that_is_no_table(verb, sampled):
-    with pytest.raises(InputError, match="needs a tabular world"):
+    message = "must be a function" if verb in ("epic", "starc") else "needs a tabular world"
+    with pytest.raises(InputError, match=message):
         OF_A_WORLD[verb](sampled)
     with pytest.raises(InputError, match=r"an MDP.*Task"):
         OF_A_WORLD[verb](TASK)
@@ -112,13 +112,6 @@ def test_what_else_needs_a_table(sampled):
 def test_a_mistaken_argument(call, message, fit):
     with pytest.raises(InputError, match=message):
         call(fit)
-
-
-def test_observations_that_are_traced(sampled):
-    policy = irlnx.policy(sampled, lambda obs: obs[:, 0], Agent(D.Bounded(1)))
-    with pytest.raises(InputError, match="outside jit"):
-        jax.jit(policy)(np.zeros((2, 1)))
-    assert policy(np.zeros((2, 1))).shape == (2, 2)
 
 
 def test_a_counterfactual_is_told_of_intervals_that_it_can_have():

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from common import given, reply
+from gymnasium import ActionWrapper
 from gymnasium.spaces import Box
 from imitation.algorithms import bc
 from imitation.algorithms.adversarial.airl import AIRL
@@ -61,10 +62,18 @@ def clone() -> None:
     checkpoint(trainer.policy, began, mean, scale)
 
 
+class InDoubles(ActionWrapper):
+    """Passes actions on in float64, since under NumPy 2 the older lander refuses float32."""
+
+    def action(self, action: np.ndarray) -> np.ndarray:
+        return action.astype(np.float64)
+
+
 def adversarial() -> None:
     # imitation pins an older Gymnasium, in which the same lander is version 2.
     task = str(given["task"]).replace("Continuous-v3", "Continuous-v2")
-    began, envs = time.process_time(), util.make_vec_env(task, rng=rng, n_envs=8)
+    began = time.process_time()
+    envs = util.make_vec_env(task, rng=rng, n_envs=8, post_wrappers=[lambda env, _: InDoubles(env)])
     learner = PPO("MlpPolicy", envs, n_steps=256, seed=seed, **json.loads(str(given["ppo"])))
     spaces = {"observation_space": envs.observation_space, "action_space": envs.action_space}
     trainer = AIRL(

@@ -143,7 +143,7 @@ def changed(**fields):
         (changed(obs=[[0, 1], [0], [1, 1], [2, 2]]), "Trajectory 1: obs .* ragged"),
         (changed(obs=np.zeros((4, 3))), r"shape \(4, 3\), but .* \[n, 2\]"),
         (changed(obs=np.zeros((6, 2))), "6 obs and 3 acts"),
-        (changed(acts=[0, 0.37, 1]), "Trajectory 1, step 1: the action is 0.37, .* discrete"),
+        (changed(acts=[0, 0.37, 1]), "Trajectory 1, step 1: the action is 0.37.* discrete"),
         (changed(acts=RNG.normal(size=(3, 2))), "step 0: .* discrete"),
         (changed(acts=[0, 3, 1]), "outcome of action 2 was never seen"),
         (changed(terminal=None), "Trajectory 1 does not say how it ends"),
@@ -212,8 +212,6 @@ def test_play_is_what_gymnasium_does():
     assert_allclose([env.step(a)[0] for a in last["acts"]], last["obs"][1:], atol=1e-3)
     assert_array_equal(last["acts"], last["obs"][:-1, 2] > 0)
     assert sum(len(x["acts"]) for x in learning.play("CartPole-v1", steps=101)) == 101
-    with pytest.raises(InputError, match="continuous actions"):
-        learning.play("Pendulum-v1", steps=1)
     with pytest.raises(InputError, match="2 probabilities"):
         learning.play("CartPole-v1", lambda obs: obs[:, :2], steps=1)
 

@@ -20,9 +20,9 @@ from irlnx.kernels.densities import Density, interpolated
 from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Status
-from irlnx.parameters import Range
 from irlnx.planning.arguments import Reward
 from irlnx.planning.solvers.base import QAtTime, Solver
+from irlnx.planning.solvers.delegating import Delegating
 from irlnx.planning.solvers.one_step import Ended
 from irlnx.pytree import AnyArray
 
@@ -87,7 +87,7 @@ class QAtActions(NamedTuple):
         return interpolated(solver.box, stack(table), solver.actions, solver.situation)[None]
 
 
-class AtActions(Solver):
+class AtActions(Delegating, Solver):
     """A solver with a column for each of N distinct decisions, whose actions are continuous.
 
     It runs a solver that has a column for each of their situations, and a row for each node of the
@@ -165,34 +165,6 @@ class AtActions(Solver):
 
     def with_regression(self, regression: Any) -> Self:
         return self._with(whole=self.whole.with_regression(regression))
-
-    def smooth(self, agent: Agent) -> bool:
-        return self.whole.smooth(agent)
-
-    def smoothed(self, temperature: AnyArray) -> Self:
-        return self._with(whole=self.whole.smoothed(temperature))
-
-    def for_small_job(self) -> Self:
-        """Return this solver with the one for the nodes in its fastest-compiling form."""
-        return self._with(whole=self.whole.for_small_job())
-
-    def reward_used(self, reward: Reward) -> Reward:
-        return self.whole.reward_used(reward)
-
-    def ranges(self, agent: Agent, margin: float) -> dict[str, Range]:
-        return self.whole.ranges(agent, margin)
-
-    @property
-    def exact_at_zero(self) -> bool:
-        return self.whole.exact_at_zero
-
-    @property
-    def iterates(self) -> bool:
-        return self.whole.iterates
-
-    @property
-    def steps(self) -> int:
-        return self.whole.steps
 
     def memory(self, agent: Agent) -> float:
         return self.whole.memory(agent) + 4**self.box.dimensions * self.actions.size

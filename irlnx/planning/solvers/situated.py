@@ -20,9 +20,9 @@ from irlnx.kernels.dynamics import Dynamics
 from irlnx.kernels.operators.storage import take
 from irlnx.kernels.softmax import ActionValues
 from irlnx.kernels.status import Status
-from irlnx.parameters import Range
 from irlnx.planning.arguments import Reward
 from irlnx.planning.solvers.base import Observe, QAtTime, Solver, no_greedy
+from irlnx.planning.solvers.delegating import Delegating
 from irlnx.planning.solvers.one_step import Ended
 from irlnx.pytree import AnyArray, Node, member, static
 
@@ -116,7 +116,7 @@ class Situated(Solver):
         return self.counts(demos).astype(dtype)
 
 
-class AtSituations(Situated):
+class AtSituations(Delegating, Situated):
     """A solver that runs another in the whole world, once for each goal, and keeps the columns.
 
     Attributes:
@@ -179,34 +179,6 @@ class AtSituations(Situated):
 
     def with_dynamics_of(self, other: Any) -> Self:
         return self._with(whole=self.whole.with_dynamics_of(other.whole))
-
-    def smooth(self, agent: Agent) -> bool:
-        return self.whole.smooth(agent)
-
-    def smoothed(self, temperature: AnyArray) -> Self:
-        return self._with(whole=self.whole.smoothed(temperature))
-
-    def for_small_job(self) -> Self:
-        """Return this solver with the one for the whole world in its fastest-compiling form."""
-        return self._with(whole=self.whole.for_small_job())
-
-    def reward_used(self, reward: Reward) -> Reward:
-        return self.whole.reward_used(reward)
-
-    def ranges(self, agent: Agent, margin: float) -> dict[str, Range]:
-        return self.whole.ranges(agent, margin)
-
-    @property
-    def exact_at_zero(self) -> bool:
-        return self.whole.exact_at_zero
-
-    @property
-    def iterates(self) -> bool:
-        return self.whole.iterates
-
-    @property
-    def steps(self) -> int:
-        return self.whole.steps
 
     def memory(self, agent: Agent) -> float:
         # Q is not kept at every time, and a gradient keeps only the values that one step passes on.

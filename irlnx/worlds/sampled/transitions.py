@@ -84,7 +84,7 @@ class Transitions(NamedTuple):
 
 
 def from_trajectories(
-    trajectories: Any, noun: str, bounds: Any, width: int | None = None, timed: bool = False
+    trajectories: Any, noun: str, bounds: Any = None, width: int | None = None, timed: bool = False
 ) -> Transitions:
     """Read one or several trajectories of observations and actions into flat `Transitions`.
 
