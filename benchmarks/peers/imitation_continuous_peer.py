@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from common import given, reply
-from gymnasium import ActionWrapper
 from gymnasium.spaces import Box
 from imitation.algorithms import bc
 from imitation.algorithms.adversarial.airl import AIRL
@@ -62,18 +61,23 @@ def clone() -> None:
     checkpoint(trainer.policy, began, mean, scale)
 
 
-class InDoubles(ActionWrapper):
-    """Passes actions on in float64, since under NumPy 2 the older lander refuses float32."""
+def take_float32() -> None:
+    """Let Box2D take the float32 impulses that the older lander gives it under NumPy 2."""
+    from Box2D import b2Body
 
-    def action(self, action: np.ndarray) -> np.ndarray:
-        return action.astype(np.float64)
+    apply = b2Body.ApplyLinearImpulse
+
+    def in_doubles(body: Any, impulse: Any, point: Any, wake: bool) -> None:
+        apply(body, tuple(map(float, impulse)), tuple(map(float, point)), wake)
+
+    b2Body.ApplyLinearImpulse = in_doubles
 
 
 def adversarial() -> None:
     # imitation pins an older Gymnasium, in which the same lander is version 2.
     task = str(given["task"]).replace("Continuous-v3", "Continuous-v2")
-    began = time.process_time()
-    envs = util.make_vec_env(task, rng=rng, n_envs=8, post_wrappers=[lambda env, _: InDoubles(env)])
+    take_float32()
+    began, envs = time.process_time(), util.make_vec_env(task, rng=rng, n_envs=8)
     learner = PPO("MlpPolicy", envs, n_steps=256, seed=seed, **json.loads(str(given["ppo"])))
     spaces = {"observation_space": envs.observation_space, "action_space": envs.action_space}
     trainer = AIRL(

@@ -145,7 +145,7 @@ ONE = Dial(SPACES.Discrete(2))
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: Gymnasium(Dial, horizon=2, action_space=SPACES.MultiBinary(2)), "MultiBinary"),
+        (lambda: Gymnasium(Dial, horizon=2, action_space=SPACES.Text(2)), "Text"),
         (lambda: Gymnasium(Dial, horizon=2, action_space=SPACES.Box(0, np.inf)), "finite bounds"),
         (lambda: Gymnasium(lambda: gymnasium.make_vec("CartPole-v1")), "not a vector of them"),
         (lambda: Gymnasium("CartPole-v1", time_limit=5, max_episode_steps=6), "Drop one"),

@@ -109,7 +109,9 @@ def descend(objective: Objective, start: np.ndarray, settings: Settings, report:
             now, mean = take_steps(learning, now, key, np.array([steps, until]), stage)
             steps = until
             # A minibatch's noise hides slow progress, and the mean of the steps has less of it.
-            position = np.asarray(mean if settings.batch_size else now.position)
+            # With held-out episodes the aim is to stop early, so that is not wanted.
+            is_averaged = settings.batch_size and settings.held_out is None
+            position = np.asarray(mean if is_averaged else now.position)
             loss = float(run(_loss, judge, position))
             idle = 0 if loss < least - _PROGRESS else idle + 1
             if loss < least:
