@@ -25,7 +25,8 @@ def with_reward(env: Any, reward: Callable[..., Any]) -> Any:
 
     >>> from irlnx.learning import play
     >>> upright = with_reward("CartPole-v1", lambda obs: -abs(obs[:, 2]))
-    >>> bool(play(upright, episodes=1)[0]["rews"].max() <= 0)
+    >>> (episode,) = play(upright, episodes=1)
+    >>> bool(episode["rews"].max() <= 0)
     True
     """
     if not callable(reward):
