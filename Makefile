@@ -3,10 +3,11 @@ PYTHON ?= python3
 NEWER_PYTHON ?= python3.12
 BIN := .venv/bin
 OUT ?= results/benchmarks
-NOTEBOOKS ?= notebooks/*.ipynb
+NOTEBOOKS ?= docs/tutorials/*.ipynb
+PAGES ?= README.md $(wildcard docs/*.md docs/*/*.md) $(NOTEBOOKS)
 CPP := $(wildcard irlnx/kernels/native/src/*)
 
-.PHONY: demo test test-all lint docs notebooks peers benchmarks gpu-check
+.PHONY: demo test test-all lint docs notebooks outputs peers benchmarks gpu-check
 
 demo: .venv/installed
 	$(BIN)/irlnx run configs/quickstart.toml --out results/quickstart --overwrite
@@ -29,7 +30,10 @@ docs: .venv/installed-dev
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 notebooks: .venv/installed-dev
-	printf '%s\n' $(NOTEBOOKS) | PATH="$(CURDIR)/$(BIN):$$PATH" xargs -P 2 -n 1 jupyter-execute
+	$(BIN)/python -m docs.tools.outputs --check $(NOTEBOOKS)
+
+outputs: .venv/installed-dev
+	$(BIN)/python -m docs.tools.outputs $(PAGES)
 
 benchmarks: .venv/installed
 	$(BIN)/python -m benchmarks --out $(OUT)

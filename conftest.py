@@ -66,6 +66,25 @@ def pytest_configure(config):
         jaxtyping.install_import_hook("irlnx.kernels", "beartype.beartype")
 
 
+@pytest.fixture(scope="session")
+def example_names():
+    """The names that the API reference sets up for the examples in docstrings."""
+    from docs.tools import examples
+
+    names = {}
+    list(examples.run((Path(__file__).parent / "docs/reference/api/index.md").read_text(), names))
+    return {name: value for name, value in names.items() if not name.startswith("__")}
+
+
+@pytest.fixture(autouse=True)
+def prepare_doctest(request, doctest_namespace):
+    if isinstance(request.node, pytest.DoctestItem):
+        from matplotlib import pyplot
+
+        doctest_namespace.update(request.getfixturevalue("example_names"))
+        request.addfinalizer(lambda: pyplot.close("all"))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield

@@ -103,28 +103,28 @@ def lunar_lander(out: Path) -> Outcome:
     return "Scores", table, each_is_best(table) and scores(table, "sum", "return").mean() >= 200
 
 
-def _train_sum_agent(config: str, out: Path, steps: int) -> pd.DataFrame:
-    """Train one seed for the discounted sum with a config's TD3, and score 20 episodes."""
-    tree = load(locate(config))[""]
-    settings = {key: x for key, x in tree["train"]["learner"].items() if key != "name"}
-    env, learner = learning.Gymnasium(tree["world"]["id"]), learning.TD3(**settings)
-    trained = learning.train(
-        0, env, Sum(0.99), learner, steps, keep_best=False, checkpoint=out / f"{config}.irlnx"
-    )
-    played = trained.episodes(1, 20)
-    figures = {"sum": played.scores(), "return": played.scores(Sum()), "steps": played.lengths}
-    return by_seed({("sum", name): x.mean(1) for name, x in figures.items()})
-
-
 def hopper(out: Path) -> Outcome:
-    """At the authors' settings, the sum's agent should return 1,000. It needs MuJoCo."""
-    table = _train_sum_agent("train_hopper", out, 1_000_000)
-    return "Scores", table, scores(table, "sum", "return").mean() >= 1000
+    """TD3 under the five objectives, with small networks. It needs MuJoCo."""
+    table = run("train_hopper_cpu", out)
+    return "Scores", table, each_is_best(table)
 
 
 def ant(out: Path) -> Outcome:
-    """The authors' settings, for long enough to show that they run. It needs MuJoCo."""
-    return "Scores", _train_sum_agent("train_ant", out, 60_000), None
+    """The same for Ant."""
+    table = run("train_ant_cpu", out)
+    return "Scores", table, each_is_best(table)
+
+
+def full_hopper(out: Path) -> Outcome:
+    """With the authors' networks, one seed of the sum's agent should return 1,000."""
+    tree = load(locate("train_hopper"))[""]
+    settings = {key: x for key, x in tree["train"]["learner"].items() if key != "name"}
+    job = learning.Gymnasium(tree["world"]["id"]), Sum(0.99), learning.TD3(**settings), 1_000_000
+    trained = learning.train(0, *job, keep_best=False, checkpoint=out / "train_hopper.irlnx")
+    played = trained.episodes(1, 20)
+    figures = {"sum": played.scores(), "return": played.scores(Sum()), "steps": played.lengths}
+    table = by_seed({("sum", name): x.mean(1) for name, x in figures.items()})
+    return "Scores", table, scores(table, "sum", "return").mean() >= 1000
 
 
 def speed_range(out: Path) -> Outcome:
@@ -228,6 +228,7 @@ BENCHMARKS = {
         lunar_lander,
         hopper,
         ant,
+        full_hopper,
         speed_range,
         wind,
         portfolio,

@@ -166,6 +166,9 @@ class Discount(Criterion):
     def truncated(self, n: int) -> "Discount":
         """Return the discount that is d(t) for t <= n and then 0: a look-ahead of n steps.
 
+        Args:
+            n: The last delay that has any weight.
+
         >>> print(Hyperbolic(k=1.0).truncated(1)([0, 1, 2]))
         [1.  0.5 0. ]
         """

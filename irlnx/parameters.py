@@ -93,6 +93,14 @@ def parameter(
         open_low: Whether `low` itself is ruled out.
         ndim: How many of its last axes are its own, and not batch axes.
         **options: Keywords of `dataclasses.field`, such as `default`.
+
+    >>> class Linearly(irlnx.discounts.Discount):
+    ...     slope: float = parameter(0, 1)
+    ...
+    ...     def weight(self, t):
+    ...         return (1 - self.slope * t).clip(0)
+    >>> Linearly(0.5).params
+    {'slope': 0.5}
     """
     return dataclasses.field(metadata={"range": Range(low, high, open_low, ndim)}, **options)
 

@@ -68,7 +68,14 @@ class Node:
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
     def replace(self, **changes: Any) -> Self:
-        """Return a copy with the given fields changed, checked as a new object is."""
+        """Return a copy with the given fields changed, checked as a new object is.
+
+        Args:
+            **changes: The new value of each field, by name.
+
+        >>> agent.replace(stance="naive").stance
+        'naive'
+        """
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
     def _with(self, **changes: Any) -> Self:

@@ -127,6 +127,9 @@ class Aggregator(Criterion):
     def of(self, channel: str) -> "Aggregator":
         """Return this aggregator applied to one channel of a reward that is a dict of channels.
 
+        Args:
+            channel: The key of that channel in the dict of rewards.
+
         >>> from irlnx.aggregators import Range, Sum
         >>> steady = Sum().of("progress") - Range().of("speed")
         >>> print(steady({"progress": [1.0, 2.0], "speed": [3.0, 5.0]}))

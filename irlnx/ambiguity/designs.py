@@ -76,6 +76,11 @@ def rank_designs(
         expected log-likelihood of the truth less that of the rival's best fit; under about 2, the
         rival cannot be rejected. A row for a pair has its `first` and `second` segment and the
         `bits` of entropy that its answer removes, and its other columns count the rows above too.
+
+    >>> other = irlnx.envs.random_acyclic(seed=1, depth=4)
+    >>> candidates = {"other": (other.mdp, irlnx.rewards.Linear(other.features))}
+    >>> rank_designs(task.mdp, model, task.weights, agent, candidates)["unidentified"].tolist()
+    [0, 0]
     """
     check_type("model", model, RewardModel, "a reward model, such as Linear(features)")
     check_agent(agent)

@@ -47,6 +47,10 @@ def shaping_distance(
         second: Another reward.
         agent: The agent.
         steps: As for `irlnx.q_values`.
+
+    >>> twin = irlnx.ambiguity.shape(task.mdp, task.reward, agent, np.arange(task.mdp.n_states))
+    >>> print(f"{shaping_distance(task.mdp, task.reward, twin, agent):.2f}")
+    0.00
     """
     seen = Observation(mdp, agent, steps)
     one, other = seen.gaps(first), seen.gaps(second)
@@ -71,6 +75,9 @@ def epic(mdp: MDP | SampledWorld, first: Any, second: Any, gamma: float) -> Arra
         first: A reward.
         second: Another reward.
         gamma: The discount of the shaping that is removed.
+
+    >>> print(f"{epic(task.mdp, task.reward, -task.reward, gamma=0.9):.2f}")
+    1.00
     """
     check_chance("gamma", gamma)
     if isinstance(mdp, SampledWorld):
@@ -109,6 +116,9 @@ def starc(mdp: MDP | SampledWorld, first: Any, second: Any, gamma: float) -> Arr
         first: A reward.
         second: Another reward.
         gamma: The discount of the advantages.
+
+    >>> print(f"{starc(task.mdp, task.reward, -task.reward, gamma=0.9):.2f}")
+    2.00
     """
     if isinstance(mdp, SampledWorld):
         check_chance("gamma", gamma)
@@ -137,6 +147,11 @@ def regret(mdp: MDP, truth: Any, believed: Any, agent: Agent, *, steps: int | No
         believed: The reward on which it acts.
         agent: The agent.
         steps: As for `irlnx.q_values`.
+
+    >>> planner = irlnx.Agent(irlnx.discounts.Exponential(1.0))
+    >>> gym = irlnx.envs.gym()
+    >>> print(f"{regret(gym.mdp, gym.reward, -gym.reward, planner):.0f}")
+    14
     """
     check_agent(agent)
     if not isinstance(agent.discount, Discount):

@@ -192,6 +192,13 @@ class IdentifiedSet:
         """Return the reward in the set that is nearest, by least squares, to each of `rewards`.
 
         Both are [..., S, A]. If the set is curved, the result lies on its tangent plane.
+
+        Args:
+            rewards: One reward [S, A], or a batch of them.
+
+        >>> alike = identified_set(task.mdp, task.reward, agent)
+        >>> bool(alike.distance(alike.project(2 * task.reward)) < 1e-4)
+        True
         """
         with in_float64():
             return self._set.tangent(self._set.checked(rewards))
@@ -200,6 +207,14 @@ class IdentifiedSet:
         """Return how far each of `rewards` is from the set.
 
         It is the root mean square, over available actions, of the reward less its projection.
+
+        Args:
+            rewards: One reward [S, A], or a batch of them.
+
+        >>> twin = irlnx.ambiguity.shape(task.mdp, task.reward, agent, np.arange(task.mdp.n_states))
+        >>> alike = identified_set(task.mdp, task.reward, agent)
+        >>> bool(alike.distance(twin) < 1e-4)
+        True
         """
         gaps = self._set.checked(rewards) - self.project(rewards)
         return np.sqrt(np.mean(gaps[..., self._set.mdp.available] ** 2, -1))

@@ -66,6 +66,11 @@ def split(
         agent: The agent.
         gamma: The discount of the classical shaping; by default d(1).
         steps: As for `irlnx.q_values`.
+
+    >>> twin = irlnx.ambiguity.shape(task.mdp, task.reward, agent, np.arange(task.mdp.n_states))
+    >>> parts = split(task.mdp, twin, task.reward, agent)
+    >>> print(f"{parts.sizes['error']:.2f}")
+    0.00
     """
     with in_float64():
         rewards = Identified(mdp, truth, agent, steps)

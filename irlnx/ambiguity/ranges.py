@@ -78,6 +78,10 @@ def bounds(
         high: Its upper side.
         gamma: The discount under which each state's best action is judged, at time 0.
         steps: How long a resolute agent is watched in a cyclic world with no horizon.
+
+    >>> gym = irlnx.envs.gym()
+    >>> bounds(gym.mdp, gym.reward, agent, low=-40, high=40, gamma=0.9).determined.tolist()
+    ['no', 'no', 'yes']
     """
     target = Agent(Exponential(check_chance("gamma", gamma)))
     with in_float64(), Progress() as report:

@@ -4,7 +4,7 @@ R and R + delta give it the same policy exactly when some potential, zero at the
 
     delta(s, a) = d(t + 1) / d(t) * E[potential(S', t + 1)] - potential(s, t)
 
-wherever s can be reached at time t. `docs/ambiguity.md` has the proof.
+wherever s can be reached at time t. `docs/explanations/ambiguity.md` has the proof.
 """
 
 from typing import Any

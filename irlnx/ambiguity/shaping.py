@@ -103,6 +103,10 @@ def shape_classically(mdp: MDP, reward: Any, gamma: Any, potential: Any) -> Any:
         reward: An array [..., S, A], or a `TransitionReward`.
         gamma: The discount for which it is neutral.
         potential: [..., S].
+
+    >>> shaped = shape_classically(task.mdp, task.reward, 0.9, np.arange(task.mdp.n_states))
+    >>> print(f"{irlnx.ambiguity.starc(task.mdp, task.reward, shaped, gamma=0.9):.2f}")
+    0.00
     """
     reward = as_batch(mdp, reward)
     table = as_expected_reward(mdp, reward)
@@ -137,6 +141,10 @@ def shaping_between(mdp: MDP, first: Any, second: Any, agent: Agent) -> Shaping:
         first: A reward.
         second: Another reward.
         agent: As for `shape`.
+
+    >>> twin = irlnx.ambiguity.shape(task.mdp, task.reward, agent, np.arange(task.mdp.n_states))
+    >>> bool(shaping_between(task.mdp, task.reward, twin, agent).equivalent)
+    True
     """
     timed = resolute.follows_one_plan(mdp, agent)
     if not timed:
@@ -170,6 +178,11 @@ def canonical(mdp: MDP, reward: Any, agent: Agent) -> Array:
         mdp: As for `shape`.
         reward: An array [..., S, A], or a `TransitionReward`.
         agent: As for `shape`.
+
+    >>> twin = irlnx.ambiguity.shape(task.mdp, task.reward, agent, np.arange(task.mdp.n_states))
+    >>> first, second = (canonical(task.mdp, x, agent) for x in (task.reward, twin))
+    >>> np.allclose(first, second, atol=1e-3)
+    True
     """
     if resolute.follows_one_plan(mdp, agent):
         table = jnp.where(mdp.available, as_expected_reward(mdp, reward), 0)
@@ -219,6 +232,11 @@ def unroll(mdp: MDP, reward: Any) -> tuple[MDP, Any]:
     Args:
         mdp: A world with a horizon.
         reward: An array [..., S, A], or a `TransitionReward`.
+
+    >>> timed = irlnx.envs.random_cyclic(states=4, horizon=3)
+    >>> mdp, reward = unroll(timed.mdp, timed.reward)
+    >>> mdp.horizon, mdp.depth
+    (None, 3)
     """
     check_tabular(mdp)
     if mdp.horizon is None:

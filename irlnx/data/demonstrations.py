@@ -117,7 +117,7 @@ class Demonstrations(Grouped, Node):
             time: The name of a column that orders each episode's rows, by default `time` if there
                 is one; or False for the table's order. If it numbers the steps, gaps are kept.
             time_origin: The number in that column that is the world's time 0, or `"episode"` for
-                each episode's first. `docs/data.md` has the default.
+                each episode's first. `docs/reference/data.md` has the default.
             subject: The name of the column that says who decided; by default `subject`, if there
                 is one. Each subject may number their episodes afresh.
             weight: The name of a column with each episode's sampling weight, such as the inverse
@@ -132,6 +132,10 @@ class Demonstrations(Grouped, Node):
                 What counts is then the chance of the next row's state, summed over the actions.
             skip_missing: Skip rows whose action is empty or NA. The others keep their times.
             allow_impossible: Accept steps to which `mdp` gives probability zero.
+
+        >>> rows = pd.DataFrame({"person": "a", "state": ["s0", "s1"], "action": ["buy", "home"]})
+        >>> Demonstrations.from_table(rows, irlnx.envs.gym().mdp, episode="person").n_episodes
+        1
         """
         mdp._check_tabular("Demonstrations.from_table")
         columns = state_columns(mdp, state)
@@ -246,6 +250,11 @@ class Demonstrations(Grouped, Node):
                 `mdp.actions`, or one-hot rows. Marks such as `dones` split them into episodes.
             mdp: The world.
             allow_impossible: Accept steps to which the world gives probability zero.
+
+        >>> gym = irlnx.envs.gym()
+        >>> seen = Demonstrations.from_trajectories([{"obs": [0, 1], "acts": [0]}], gym.mdp)
+        >>> seen.to_frame()["action"].tolist()
+        ['buy']
         """
         mdp._check_tabular("Demonstrations.from_trajectories")
         mdp._check_discrete("Unlike from_table, Demonstrations.from_trajectories")
@@ -264,6 +273,11 @@ class Demonstrations(Grouped, Node):
                 infinite data, weighted as one episode. They may be traced, so that one compiled
                 loss serves every data set. Those that would be refused then give NaN.
             mdp: The world.
+
+        >>> policy = irlnx.policy(task.mdp, task.reward, agent)
+        >>> ideal = Demonstrations.from_counts(irlnx.occupancy(task.mdp, policy), task.mdp)
+        >>> ideal.n_episodes is None
+        True
         """
         mdp._check_tabular("Demonstrations.from_counts")
         mdp._check_discrete("Unlike from_table, Demonstrations.from_counts")
@@ -464,6 +478,9 @@ class Demonstrations(Grouped, Node):
         Subjects with the same label in different parts are one subject. If two episodes would get
         one label, all are numbered afresh. If any part has only counts, so has the result.
 
+        Args:
+            parts: The demonstrations to join, in order.
+
         >>> from irlnx import envs
         >>> episodes = [[("s0", "buy")], [("s0", "home")]]
         >>> demos = Demonstrations.from_episodes(episodes, envs.gym().mdp)
@@ -543,6 +560,12 @@ class Demonstrations(Grouped, Node):
 
         `steps`, if given, must cover the longest episode. With sampling weights a decision counts
         for its weight, scaled to be 1 on average.
+
+        Args:
+            steps: How many times to count apart. By default all are added up.
+
+        >>> demos.counts().shape == task.mdp.available.shape
+        True
         """
         if self._has_hidden:
             raise InputError(
@@ -587,6 +610,9 @@ class Demonstrations(Grouped, Node):
         Any sampling weights are in a column that `weight="weight"` reads, and any goals in one that
         `goal="goal"` reads. A world with variables has their columns in place of `state`. A hidden
         action is None, which `hidden_actions=True` reads.
+
+        >>> demos.to_frame().columns.tolist()
+        ['subject', 'episode', 'time', 'state', 'action']
         """
         seen, owners = self._episodes()
         columns = {"time": seen.time} | self._states.columns(seen.state)

@@ -106,6 +106,11 @@ class Preferences(Grouped, Node):
                 choice of the best of several has one rank filled in.
             subject: As for `from_table`. Each rater may number their rankings afresh.
             weight: As for `from_table`.
+
+        >>> segments = irlnx.simulate(0, task.mdp, task.reward, agent, episodes=3)
+        >>> rows = pd.DataFrame({"episode": 0, "segment": [2, 0, 1], "rank": [1, 2, 3]})
+        >>> Preferences.from_rankings(rows, segments).n_episodes
+        1
         """
         columns = episode, segment, rank
         return cls(segments, *comparisons.read_rankings(source, segments, columns, subject, weight))
@@ -118,6 +123,12 @@ class Preferences(Grouped, Node):
             dataset: It has the trajectories `fragments1` and `fragments2`, and for each pair the
                 chance that the first is preferred, as `preferences`.
             mdp: A tabular world, or `SampledWorld.from_trajectories(dataset)`.
+
+        >>> from types import SimpleNamespace
+        >>> first, second = ([{"obs": [0, x], "acts": [a]}] for x, a in [(1, 0), (3, 3)])
+        >>> dataset = SimpleNamespace(fragments1=first, fragments2=second, preferences=[1.0])
+        >>> Preferences.from_fragments(dataset, irlnx.envs.gym().mdp).to_frame()["choice"].tolist()
+        [0.0]
         """
         return cls(*comparisons.read_fragments(dataset, mdp))
 
@@ -212,6 +223,10 @@ class Preferences(Grouped, Node):
         """Return a DataFrame that `from_table`, or for rankings `from_rankings`, can read.
 
         Any sampling weights are in a column that `weight="weight"` reads.
+
+        >>> prefs = irlnx.simulate(0, task.mdp, task.reward, agent, episodes=10, pairs=3)
+        >>> prefs.to_frame().columns.tolist()
+        ['episode', 'first', 'second', 'choice']
         """
         labels = self._labels()
         names = self.segments._labels().names

@@ -49,6 +49,9 @@ def rust_bus(groups: int | Iterable[int] = (1, 2, 3, 4), *, folder: Folder = Non
     Args:
         groups: Which of the bus groups 1 to 4 to load.
         folder: Where the raw files are. By default `$IRLNX_DATA`, or else they are downloaded.
+
+    >>> rust_bus(groups=4).demos.n_decisions  # doctest: +SKIP
+    4292
     """
     chosen = sorted(set(groups if isinstance(groups, Iterable) else [groups]))
     if not chosen:

@@ -28,6 +28,9 @@ def delay_choices(*, folder: Folder = None) -> Dataset:
 
     Args:
         folder: Where the raw file is. By default `$IRLNX_DATA`, or else it is downloaded.
+
+    >>> delay_choices().demos.n_decisions  # doctest: +SKIP
+    23131
     """
     table = pd.read_csv(io.BytesIO(ARCHIVE.read("choices.csv", folder)))
     return read_choices(table, ["X1", "X2"], ["T1", "T2"], "LaterOptionChosen", "Subject")

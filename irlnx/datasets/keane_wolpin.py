@@ -44,6 +44,9 @@ def careers(horizon: int = 11, *, folder: Folder = None) -> Dataset:
     Args:
         horizon: How many years the men plan for. The data cover 11, and the paper has 50.
         folder: Where the raw file is. By default `$IRLNX_DATA`, or else it is downloaded.
+
+    >>> careers().demos.n_decisions  # doctest: +SKIP
+    12359
     """
     horizon = check_count("horizon", horizon, least=11, most=60)
     table = _with_variables(pd.read_csv(io.BytesIO(ARCHIVE.read("kw_97_data.csv", folder))))

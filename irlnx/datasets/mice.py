@@ -45,6 +45,9 @@ def labyrinth(split: str = "all", *, folder: Folder = None) -> Dataset:
     Args:
         split: `"all"`, `"test"` (every fifth run, from the first) or `"train"` (the rest).
         folder: Where the raw files are. By default `$IRLNX_DATA`, or else they are downloaded.
+
+    >>> labyrinth("test").demos.n_episodes  # doctest: +SKIP
+    48
     """
     check_choice("split", split, ("all", "train", "test"))
     runs, p = (np.load(io.BytesIO(ARCHIVE.read(file, folder))) for file in ARCHIVE.digests)

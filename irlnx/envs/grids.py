@@ -101,6 +101,9 @@ def restaurants() -> Task:
         S##.##
 
     A street state is labelled `"row,column"` and the move that led there, as in `"5,3 up"`.
+
+    >>> restaurants().mdp.horizon
+    11
     """
     grid = _parse(_TOWN)
     open_cells = {(int(y), int(x)) for y, x in np.argwhere(grid != "#")}
@@ -147,6 +150,9 @@ def aggregation_grid() -> Task:
         -2 -2 -2 +10
 
     States are labelled `"row,column"`. Each cell's payment is a feature, and so is `"wall"`.
+
+    >>> aggregation_grid().mdp.n_states
+    12
     """
     pays = np.array([[-5, -4, -1, -2], [-3, -6, -7, -1], [-2, -2, -2, 10]], float)
     label = {(y, x): f"{y},{x}" for y, x in np.ndindex(pays.shape)}

@@ -15,6 +15,9 @@ def gym() -> Task:
     The agent may go home instead of buying or of exercising. Under `Hyperbolic(k=1)` a resolute
     agent does all three, a naive one buys and goes home, and a sophisticated one foresees that and
     does not buy.
+
+    >>> gym().weights
+    {'buy': -1.0, 'exercise': -16.0, 'enjoy': 30.0}
     """
     rows = [
         ("s0", "buy", "s1", 1, "buy"),
@@ -32,6 +35,9 @@ def delay() -> Task:
 
     Half of the episodes start in s2, and half reach it after two steps. So under `Hyperbolic(k=1)`
     a resolute agent's choice there depends on the time.
+
+    >>> delay().mdp
+    MDP(6 states, 2 actions, 10 transitions, acyclic with depth 4)
     """
     actions = ("a1", "a2")
     rows = [
@@ -50,6 +56,9 @@ def crossroads() -> Task:
 
     Under `Hyperbolic(k=1)` the agent in s1 is indifferent between 1 now and 2 a step later. But the
     agent in s0, who may take 0.5 or go to s1, cares how that tie is broken.
+
+    >>> crossroads().mdp
+    MDP(5 states, 2 actions, 8 transitions, acyclic with depth 3)
     """
     rows = [
         ("s0", "left", "s1", 1, None),
@@ -67,6 +76,9 @@ def tempt() -> Task:
     """Build a task with a cycle: go up for 1 and most likely come back, or down for 100 much later.
 
     Under `Hyperbolic(k=1)` a sophisticated agent's only equilibrium is a mixed policy.
+
+    >>> tempt().mdp.actions.tolist()
+    ['up', 'down']
     """
     actions = ("up", "down")
     rows = [
@@ -84,6 +96,12 @@ def chain(length: int = 4) -> Task:
 
     It is the world of Theorem 8 in Skalse and Abate (2025): two discounts that differ within
     `length` steps disagree on it.
+
+    Args:
+        length: How many states the long way passes through.
+
+    >>> chain(3).mdp.depth
+    4
     """
     states = [*(f"s{i}" for i in range(1, check_count("length", length, most=10**7) + 1)), "end"]
     rows = [

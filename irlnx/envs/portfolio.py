@@ -114,6 +114,11 @@ class Portfolio(Environment):
             cost: The cost of buying or selling, as a fraction of the amount traded.
             lookback: The number of days of past returns in an observation.
             horizon: The number of days in an episode.
+
+        >>> dates = pd.bdate_range("2024-01-01", periods=100)
+        >>> prices = pd.DataFrame({"date": dates, "a": 1.0, "b": np.linspace(1, 2, 100)})
+        >>> Portfolio.from_table(prices).returns.shape
+        (99, 2)
         """
         prices = read_prices(source, date, assets, date_format, max_gap)
         return cls(prices, cost=cost, lookback=lookback, horizon=horizon)
@@ -128,6 +133,14 @@ class Portfolio(Environment):
 
         The first has the first `share` of the days, and this portfolio's horizon. The second plays
         all the remaining days as one episode.
+
+        Args:
+            share: The share of the days that go to the earlier portfolio.
+
+        >>> portfolio = irlnx.envs.Portfolio(irlnx.envs.Market().prices(days=1000))
+        >>> earlier, later = portfolio.split(0.7)
+        >>> len(earlier.returns)
+        700
         """
         days = len(self.returns)
         if not (is_number(share) and 0 < share < 1 and days - (cut := round(share * days)) >= 2):
@@ -151,6 +164,10 @@ class Portfolio(Environment):
             validate: The number of days after the training period, for `train(..., validation=)`.
             test: The number of days after the validation period.
             count: The number of windows.
+
+        >>> portfolio = irlnx.envs.Portfolio(irlnx.envs.Market().prices(days=1000))
+        >>> len(portfolio.windows(train=500, validate=100, test=100, count=3))
+        3
         """
         given = {"train": train, "validate": validate, "test": test, "count": count}
         train, validate, test, count = (check_count(*x) for x in given.items())
@@ -318,7 +335,15 @@ class Market:
             raise InputError(f"correlation is {self.correlation!r}; it must lie in ({least:g}, 1).")
 
     def prices(self, seed: int = 0, days: int = 100_000) -> np.ndarray:
-        """Simulate prices [days + 1, assets] from the random `seed`. Every price starts at 1."""
+        """Simulate prices [days + 1, assets] from the random `seed`. Every price starts at 1.
+
+        Args:
+            seed: The seed of the returns.
+            days: How many daily returns to draw.
+
+        >>> Market().prices(seed=0, days=250).shape
+        (251, 4)
+        """
         shape = check_count("days", days, most=10**8), len(self.means)
         memory.require(32.0 * math.prod(shape), f"{days:,} days", "Lower days.", host=True)
         shocks = np.random.default_rng(check_count("seed", seed, 0)).standard_normal(shape)

@@ -81,6 +81,9 @@ def random_cyclic(
         ending: If above zero there is also a terminal state, which every step enters with this
             probability.
         horizon: The most decisions in an episode.
+
+    >>> random_cyclic(seed=0, states=5).features.shape
+    (5, 3, 3)
     """
     _check_sizes(states=states, actions=actions, successors=successors, features=features)
     rng = np.random.default_rng(check_count("seed", seed, least=0))

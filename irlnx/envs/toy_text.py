@@ -33,6 +33,9 @@ def from_gymnasium(env: Any, *, horizon: int | None = None) -> Task:
     Args:
         env: A Gymnasium environment with a table of transitions, or its id.
         horizon: The most decisions in an episode.
+
+    >>> from_gymnasium("FrozenLake-v1").mdp.n_actions
+    4
     """
     if isinstance(env, str):
         try:

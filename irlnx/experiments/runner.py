@@ -39,6 +39,8 @@ def run(
         A table, for a config with `[sweep]`, `[paths]` or `[train]`. For any other, the fits by
         name. A case's pooled fit has the case's name, its populations are `"case/name"` and its
         posterior `"case/posterior"`. With no cases those are `""`, `"name"` and `"posterior"`.
+
+    >>> run("quickstart", "results/quickstart", ["simulate.episodes=500"])  # doctest: +SKIP
     """
     check_type("config", config, str | os.PathLike, "a TOML file's path, or a shipped one's name")
     check_type("out", out, str | os.PathLike, "a folder's path")

@@ -1,4 +1,4 @@
-"""The tables of a config. `docs/configs.md` describes each.
+"""The tables of a config. `docs/reference/configs.md` describes each.
 
 A table under `@keywords_of(f)` has a key for each keyword of the library's `f`. Only the keys that
 configs add, or spell in another way than Python does, are written out here.
@@ -272,7 +272,7 @@ SampleSize = Annotated[int, Field(ge=0, le=10**15)] | Literal["infinite"]
 
 
 class Sweep(Section):
-    """How a sweep's cells are drawn, fitted and measured. `docs/sweeps.md` describes each key."""
+    """How a sweep's cells are drawn, fitted and measured, as `docs/reference/sweeps.md` says."""
 
     episodes: list[SampleSize] = Field(min_length=1)
     seeds: PositiveInt = 1

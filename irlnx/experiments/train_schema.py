@@ -1,4 +1,4 @@
-"""The tables of a `[train]` config. `docs/learning.md` describes each."""
+"""The tables of a `[train]` config. `docs/reference/learners.md` describes each."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal

@@ -84,6 +84,11 @@ class Comparison(display.Summarised):
 
         Args:
             criterion: `"bic"` or `"aic"`.
+
+        >>> rivals = {"soft": agent, "boltzmann": agent.replace(backup="boltzmann")}
+        >>> ranked = irlnx.compare(task.mdp, demos, model, rivals, folds=None)
+        >>> ranked.by_subject().shape
+        (20, 5)
         """
         check_choice("criterion", criterion, ("bic", "aic"))
         pooled = {
@@ -146,6 +151,11 @@ def compare(
         populations: For each candidate whose subjects differ, the keywords of `fit_population`
             that say how, as in `{"mixed": {"varying": ["k"]}}`.
         progress: As for `fit`.
+        **options: Any other keywords of `fit`.
+
+    >>> rivals = {"soft": agent, "boltzmann": agent.replace(backup="boltzmann")}
+    >>> compare(task.mdp, demos, model, rivals, folds=None).best
+    'soft'
     """
     learn, populations, options = map(rereadable, (learn, populations or {}, options))
     candidates = _candidates(mdp, demos, model, agents, learn, populations, options)

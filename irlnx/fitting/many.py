@@ -52,6 +52,10 @@ def fit_many(
         learn: As for `fit`.
         progress: As for `fit`.
         **options: The other keywords of `fit`, whose defaults hold for each member by itself.
+
+    >>> fits = fit_many(task.mdp, demos, model, agent)
+    >>> len(fits.table), fits[7].converged
+    (20, True)
     """
     spec, names, members = _batch_specification(mdp, demos, model, agent, learn, options)
     with Progress(progress) as report:

@@ -131,12 +131,27 @@ class Problem:
 
         A position is a vector with no bounds: a parameter with one bound is on a log scale there,
         one with two on a logit scale, and a weight in units of its feature's size.
+
+        Args:
+            position: A vector with an entry for each of `names`.
+
+        >>> problem = irlnx.Problem(task.mdp, demos, model, agent, learn=["k"])
+        >>> print(problem.params(problem.start)["k"])
+        1.0
         """
         study = self._study
         return study.by_name(study.report(self._vector(position))) | study.constants
 
     def position(self, params: Mapping[str, Any]) -> Float[Array, " K"]:
-        """Convert parameters by name to a vector with no bounds. It is the inverse of `params`."""
+        """Convert parameters by name to a vector with no bounds. It is the inverse of `params`.
+
+        Args:
+            params: The value of each parameter, by name.
+
+        >>> problem = irlnx.Problem(task.mdp, demos, model, agent, learn=["k"])
+        >>> problem.position(result.params).shape
+        (4,)
+        """
         return self._position(self._study.vector_of(by_name("params", params), "params"))
 
     def log_likelihood(self, params: Mapping[str, Any]) -> Float[Array, ""]:
@@ -144,6 +159,13 @@ class Problem:
 
         A population's is the marginal one. Its integral has `draws` points, or else the number
         with which a fit starts, and they are placed anew on each subject's posterior at each call.
+
+        Args:
+            params: The value of each parameter. Those that `fixed=` holds may be left out.
+
+        >>> problem = irlnx.Problem(task.mdp, demos, model, agent, learn=["k"])
+        >>> round(float(problem.log_likelihood(result.params))) == round(result.log_likelihood)
+        True
         """
         vector = self._study.vector_of(by_name("params", params), "params")
         total = self._evaluated(vector, penalised=False)
@@ -163,6 +185,11 @@ class Problem:
             jacobian: Whether to add the log of the derivative of the map from the position to the
                 parameters. A sampler needs that, and then has a flat prior but for the penalty.
                 Pass False for an optimiser, whose maximum is then that of `fit`.
+
+        >>> problem = irlnx.Problem(task.mdp, demos, model, agent, learn=["k"])
+        >>> import jax
+        >>> jax.grad(problem.log_density)(problem.start).shape
+        (4,)
         """
         vector = self._vector(jnp.asarray(position, float))
         total = self._evaluated(vector, penalised=True)
@@ -179,6 +206,10 @@ class Problem:
         Args:
             start: Parameters by name to start from, such as those at which another optimiser ended.
             progress: As for `irlnx.fit`.
+
+        >>> problem = irlnx.Problem(task.mdp, demos, model, agent, learn=["k"])
+        >>> problem.fit(start={"k": 2.0}).converged
+        True
         """
         return self._fit(start, progress)
 
@@ -225,6 +256,10 @@ class Problem:
             warmup: Draws that tune the sampler.
             chains: How many.
             progress: Whether to show NumPyro's progress bar.
+
+        >>> problem = irlnx.Problem(task.mdp, demos, model, agent)
+        >>> len(problem.sample(0, draws=400, warmup=200).draws)
+        1600
         """
         return self._sample(key, priors, (draws, warmup, chains), progress)
 

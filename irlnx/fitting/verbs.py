@@ -151,6 +151,14 @@ def fit_shared(
         learn: As for `fit`.
         progress: As for `fit`.
         **options: The other keywords of `fit`.
+
+    >>> other = irlnx.envs.random_acyclic(seed=1, depth=4)
+    >>> shared = irlnx.rewards.Linear(other.features)
+    >>> more = irlnx.simulate(1, other.mdp, shared(task.weights), agent, episodes=1000)
+    >>> worlds = [task.mdp, other.mdp]
+    >>> first, second = fit_shared(worlds, [demos, more], [model, shared], agent)
+    >>> first.params == second.params
+    True
     """
     if not isinstance(demos, Sequence) or not demos:
         raise InputError("demos must be a list, with the Demonstrations of each world or agent.")
@@ -213,6 +221,12 @@ def fit_population(
         progress: As for `fit`.
         **options: The other keywords of `fit`. `restarts` is 10 for each class by default, and
             weights that are `positive` differ on a log scale.
+
+    >>> groups = pd.DataFrame({"subject": range(20), "group": ["a", "b"] * 10})
+    >>> by_group = {"covariates": {"w0": "group"}, "subjects": groups}
+    >>> people = fit_population(task.mdp, demos, model, agent, **by_group)
+    >>> people.table.index.tolist()
+    ['w0', 'w0:group[T.b]', 'w1', 'w2']
     """
     problem = Problem(
         mdp,
@@ -296,6 +310,10 @@ def posterior(
         penalty: As for `fit`. It is taken from the log of the priors.
         dtype: As for `fit`.
         progress: Whether to show NumPyro's progress bar.
+
+    >>> sampled = posterior(0, task.mdp, demos, model, agent, draws=400, warmup=200)
+    >>> sampled.table.columns.tolist()
+    ['estimate', 'stderr', 'status', 'low', 'high', 'r_hat', 'ess']
     """
     if positive is None and MONEY in by_name("priors", priors):
         positive = ()  # The prior says what sign it has.

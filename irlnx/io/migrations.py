@@ -1,4 +1,4 @@
-"""How objects in files of earlier formats become today's. `docs/saving.md` lists the changes."""
+"""How objects in files of earlier formats become today's. The changelog lists the changes."""
 
 import dataclasses
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Saving worlds, data and fits, and loading them again. `docs/saving.md` gives the format."""
+"""Saving worlds, data and fits, and loading them. `docs/reference/saving.md` has the format."""
 
 import dataclasses
 import os
@@ -68,6 +68,13 @@ def load(path: str | os.PathLike[str], *, own: Iterable[Any] = ()) -> Any:
             evidence, Flax module or function of your own that it mentions, in the order of their
             mention. Their parameters are restored. Code that gives other values than the saved code
             is refused. A world or a model from `from_function` stands for its functions.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     irlnx.save(f"{folder}/fit.irlnx", result)
+    ...     again = load(f"{folder}/fit.irlnx")
+    >>> again.params == result.params
+    True
     """
     check_type("path", path, str | os.PathLike, "a file's path")
     own = list(own) if isinstance(own, Iterable) and not callable(own) else [own]

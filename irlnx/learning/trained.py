@@ -67,6 +67,16 @@ class Episodes:
         """Return each episode's score [seeds, episodes] under an aggregator or a discount.
 
         By default `aggregator` is the objective that the agents were trained for.
+
+        Args:
+            aggregator: The aggregator or the discount that scores each episode's rewards.
+
+        >>> grid = irlnx.envs.aggregation_grid()
+        >>> env = irlnx.learning.MDPSampler(grid.mdp, grid.reward)
+        >>> learner = irlnx.learning.QLearning()
+        >>> trained = irlnx.learning.train(0, env, irlnx.aggregators.Mean(), learner, steps=50_000)
+        >>> print(trained.episodes(0, count=1).scores(irlnx.aggregators.Max()))
+        [[10.]]
         """
         given = self._aggregator if aggregator is None else aggregator
         return np.asarray(as_aggregator(given, self.actions.shape[2])(self.rewards, self.lengths))
@@ -76,6 +86,13 @@ class Episodes:
 
         An episode of n steps has n + 1 `obs`, n `acts`, n `rews`, and `terminal`, which is false if
         it was truncated.
+
+        >>> grid = irlnx.envs.aggregation_grid()
+        >>> env = irlnx.learning.MDPSampler(grid.mdp, grid.reward)
+        >>> learner = irlnx.learning.QLearning()
+        >>> trained = irlnx.learning.train(0, env, irlnx.aggregators.Mean(), learner, steps=50_000)
+        >>> sorted(trained.episodes(0, count=1).trajectories()[0])
+        ['acts', 'obs', 'rews', 'terminal']
         """
         return [
             {
@@ -91,6 +108,13 @@ class Episodes:
         """Return the episodes of all seeds as `Demonstrations`, to fit or compare models on.
 
         Raise InputError unless they were played in an `MDPSampler`.
+
+        >>> grid = irlnx.envs.aggregation_grid()
+        >>> env = irlnx.learning.MDPSampler(grid.mdp, grid.reward)
+        >>> learner = irlnx.learning.QLearning()
+        >>> trained = irlnx.learning.train(0, env, irlnx.aggregators.Mean(), learner, steps=50_000)
+        >>> trained.episodes(0, count=5).demonstrations().n_episodes
+        5
         """
         if not isinstance(self._env, MDPSampler):
             raise InputError(
@@ -180,6 +204,13 @@ class Trained:
             time: The number of steps taken so far. It is needed under a horizon.
             available: A mask of the discrete actions that are allowed. By default it is the MDP's,
                 or in other environments all are allowed.
+
+        >>> grid = irlnx.envs.aggregation_grid()
+        >>> env = irlnx.learning.MDPSampler(grid.mdp, grid.reward)
+        >>> learner = irlnx.learning.QLearning()
+        >>> trained = irlnx.learning.train(0, env, irlnx.aggregators.Mean(), learner, steps=50_000)
+        >>> trained.act(0).shape
+        (1,)
         """
         spaces = self._setup.spaces
         observation = np.asarray(observation)
@@ -224,6 +255,13 @@ class Trained:
             greedy: Whether to take the best actions. Otherwise the agents explore, as in training.
             env: Where to play, by default the training environment. Another one must have the same
                 observations and actions, as a later period of a portfolio has.
+
+        >>> grid = irlnx.envs.aggregation_grid()
+        >>> env = irlnx.learning.MDPSampler(grid.mdp, grid.reward)
+        >>> learner = irlnx.learning.QLearning()
+        >>> trained = irlnx.learning.train(0, env, irlnx.aggregators.Mean(), learner, steps=50_000)
+        >>> print(trained.episodes(0, count=2).lengths)
+        [[5 5]]
         """
         count = check_count("count", count, most=10**6)
         env = self.env if env is None else env

@@ -56,6 +56,10 @@ class Product:
                 `TransitionReward`; a dict of channels; or an array with the states on its first
                 axis, such as a reward [S, A] or features [S, A, F]. Features may also be by
                 transition, in any form that `Linear` takes.
+
+        >>> world = irlnx.machines.product(task.mdp, irlnx.machines.PreviousState())
+        >>> world.lift(demos).n_decisions == demos.n_decisions
+        True
         """
         if isinstance(given, Demonstrations):
             return self._replayed(given)
@@ -192,6 +196,10 @@ def product(mdp: MDP, machine: Machine, *, anywhere: bool = False) -> Product:
         machine: Says what is remembered, and how the memory changes at each step.
         anywhere: Whether to include the pairs reachable from every state, as recorded episodes may
             need, and not only from `mdp.initial`. The initial distribution stays as it is.
+
+    >>> gym = irlnx.envs.gym()
+    >>> product(gym.mdp, irlnx.machines.HasVisited(["s1"])).mdp.states.tolist()
+    ['s0|False', 's1|True', 's2|True', 'end|False', 'end|True']
     """
     if not isinstance(mdp, World) or not isinstance(machine, Machine):
         raise InputError("product takes an MDP and then a machine, such as PreviousState().")

@@ -53,6 +53,10 @@ class RewardMachine(Machine):
                 The table need not use them all. By default an event is the label of a state.
             start: The first memory; by default that of the first row.
             terminal: A memory, or a list of them, in which the episode ends.
+
+        >>> rows = {"memory": ["empty"], "event": ["key"], "next_memory": ["holding"]}
+        >>> list(RewardMachine.from_table(pd.DataFrame(rows), {5: "key"}).memories(task.mdp))
+        ['empty', 'holding']
         """
         table = read_table(source, ["memory", "event", "next_memory"])
         for other in table.other_columns("memory", "event", "next_memory", "reward"):

@@ -97,6 +97,10 @@ def occupancy(mdp: MDP, policy: Any, *, steps: int | None = None) -> Array:
         mdp: The world.
         policy: As `evaluate` takes it.
         steps: T; by default the horizon or the longest path.
+
+    >>> policy = irlnx.policy(task.mdp, task.reward, agent)
+    >>> print(occupancy(task.mdp, policy)[0].sum().round(3))
+    1.0
     """
     policy = as_policy(mdp, policy)
     world = mdp._world(dtype_of(policy))
@@ -125,6 +129,10 @@ def discounted_occupancy(mdp: MDP, policy: Any, discount: Discount) -> Array:
         mdp: The world.
         policy: As `evaluate` takes it.
         discount: Any discount.
+
+    >>> policy = irlnx.policy(task.mdp, task.reward, agent)
+    >>> discounted_occupancy(task.mdp, policy, agent.discount).shape
+    (17, 3)
     """
     check_type("discount", discount, Criterion, _A_DISCOUNT)
     if not discount._weighs_delays:

@@ -60,6 +60,11 @@ def expected_score(
         aggregator: The score.
         episodes: Sample this many, even if an exact answer is affordable. Otherwise 10,000.
         key: A JAX random key, or a seed.
+
+    >>> policy = irlnx.policy(task.mdp, task.reward, agent)
+    >>> score = expected_score(task.mdp, task.reward, policy, irlnx.aggregators.Max())
+    >>> score.exact
+    True
     """
     if not isinstance(aggregator, Aggregator):
         raise InputError("expected_score takes an aggregator. For a discount, evaluate is exact.")

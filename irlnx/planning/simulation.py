@@ -58,6 +58,9 @@ class Rollout(Node):
 
         The counts are NaN if the solve did not converge. `Demonstrations.from_counts` takes the
         result.
+
+        >>> irlnx.rollout(0, task.mdp, task.reward, agent, episodes=10).counts().shape
+        (4, 17, 3)
         """
 
         @functools.partial(jnp.vectorize, signature="(e,t),(e,t),()->(t,s,a)")
@@ -257,6 +260,15 @@ def rollout(
     """Draw the episodes that `simulate` does, as arrays of fixed shape for `jit` and `vmap`.
 
     The arguments are `simulate`'s. `episodes`, `steps` and `greedy` cannot be traced.
+
+    Args:
+        key: As for `simulate`.
+        mdp: As for `simulate`.
+        reward: As for `simulate`.
+        agent: As for `simulate`.
+        episodes: As for `simulate`.
+        steps: As for `simulate`.
+        greedy: As for `simulate`.
 
     >>> from irlnx import discounts, envs
     >>> gym = envs.gym()

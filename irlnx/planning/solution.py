@@ -129,6 +129,11 @@ def policy(
         agent: The agent.
         steps: As for `q_values`.
         past: As for `q_values`.
+
+    >>> gym = irlnx.envs.gym()
+    >>> naive = irlnx.Agent(irlnx.discounts.Hyperbolic(k=1.0), "naive")
+    >>> print(f"{policy(gym.mdp, gym.reward, naive)[0, 0]:.3f}")
+    0.731
     """
     if _is_sampled(mdp):
         return Plan(mdp, reward, agent, steps, past).policy

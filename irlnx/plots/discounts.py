@@ -50,6 +50,8 @@ def discount(
         band: Whether to shade a 95% band, if the fit has errors and is identified. Or a band
             from `discount_band`.
         ax: The axes to draw on; by default new ones.
+
+    >>> ax = discount(result, truth=agent.discount, steps=4)
     """
     check_result(result, FitResult)
     # A true aggregator has no curve, so only the fit is drawn.

@@ -40,6 +40,8 @@ def weights(
         intervals: A table with the columns `low` and `high`, by name. By default it is the result's
             own intervals, if it has standard errors.
         ax: The axes to draw on; by default new ones.
+
+    >>> ax = weights(result, truth=task.weights)
     """
     check_result(result, FitResult)
     shown = result._finding.shown
@@ -131,6 +133,8 @@ def subjects(result: FitResult | FitBatch, name: str, *, ax: Axes | None = None)
             interval alone.
         name: The parameter.
         ax: The axes to draw on; by default new ones.
+
+    >>> ax = subjects(irlnx.fit_many(task.mdp, demos, model, agent), "w0")
     """
     check_result(result, FitResult, FitBatch)
     if isinstance(result, FitResult):

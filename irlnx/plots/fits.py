@@ -39,6 +39,8 @@ def reward(result: FitResult, truth: Any = None, *, ax: Axes | None = None) -> A
         result: A fit.
         truth: The true reward. In a sampled world it is a function, as the fitted one is.
         ax: The axes to draw on; by default new ones.
+
+    >>> ax = reward(result, truth=task.reward)
     """
     check_result(result, FitResult)
     if isinstance(result.model, Channels) or any(
@@ -205,6 +207,8 @@ def profile(
         values: As for `FitResult.profile`.
         level: The coverage that the line marks.
         ax: The axes to draw on; by default new ones.
+
+    >>> ax = profile(result, "k", [0.5, 1.0, 2.0])
     """
     check_result(result, FitResult)
     heights = result.profile(name, values) - result.log_likelihood
@@ -242,6 +246,8 @@ def choices(result: FitResult, demos: Any = None, *, ax: Axes | None = None) -> 
         result: A fit.
         demos: The decisions, or preferences; by default those that were fitted.
         ax: The axes to draw on; by default new ones.
+
+    >>> ax = choices(result)
     """
     check_result(result, FitResult)
     demos = result.demos if demos is None else demos

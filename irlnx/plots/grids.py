@@ -52,6 +52,9 @@ def reward_map(
         limit: The colours run from -limit to limit. Plots with one limit share a scale.
         title: The plot's title.
         ax: The axes to draw on; by default new ones.
+
+    >>> grid = irlnx.envs.aggregation_grid()
+    >>> ax = reward_map(grid.mdp, grid.reward)
     """
     by_transition = is_by_transition(as_batch(mdp, reward))
     reward, (x, y) = np.asarray(as_table(mdp, reward)), _places(mdp, positions)
@@ -106,6 +109,10 @@ def policy_map(
         limit: As for `reward_map`.
         title: The plot's title.
         ax: The axes to draw on; by default new ones.
+
+    >>> grid = irlnx.envs.aggregation_grid()
+    >>> policy = irlnx.policy(grid.mdp, grid.reward, irlnx.Agent(irlnx.aggregators.Sum(0.9)))
+    >>> ax = policy_map(grid.mdp, policy, grid.reward)
     """
     table, (x, y) = np.asarray(as_policy(mdp, policy)), _places(mdp, positions)
     if reward is not None:
@@ -182,6 +189,11 @@ def path(
         limit: As for `reward_map`.
         title: The plot's title.
         ax: The axes to draw on; by default new ones.
+
+    >>> grid = irlnx.envs.aggregation_grid()
+    >>> planner = irlnx.Agent(irlnx.aggregators.Sum(0.9))
+    >>> walk = irlnx.simulate(0, grid.mdp, grid.reward, planner, 1, steps=10, greedy=True)
+    >>> ax = path(grid.mdp, walk.to_frame(), grid.reward)
     """
     if not isinstance(episode, pd.DataFrame) or {"state", "action"} - set(episode) or episode.empty:
         raise InputError(

@@ -26,6 +26,12 @@ def learning_curve(trained: "Trained", *, title: str = "", ax: Axes | None = Non
         trained: What `irlnx.learning.train` returned.
         title: The plot's title.
         ax: The axes to draw on; by default new ones.
+
+    >>> grid = irlnx.envs.aggregation_grid()
+    >>> env = irlnx.learning.MDPSampler(grid.mdp, grid.reward)
+    >>> learner = irlnx.learning.QLearning()
+    >>> trained = irlnx.learning.train(0, env, irlnx.aggregators.Mean(), learner, steps=50_000)
+    >>> ax = learning_curve(trained)
     """
     if not hasattr(trained, "curve"):
         raise InputError(
@@ -72,6 +78,12 @@ def trajectories(
         y: The quantity on the vertical axis, named as for `x`.
         title: The plot's title.
         ax: The axes to draw on; by default new ones.
+
+    >>> grid = irlnx.envs.aggregation_grid()
+    >>> env = irlnx.learning.MDPSampler(grid.mdp, grid.reward)
+    >>> learner = irlnx.learning.QLearning()
+    >>> trained = irlnx.learning.train(0, env, irlnx.aggregators.Mean(), learner, steps=50_000)
+    >>> ax = trajectories(trained.episodes(0, count=1), "time", "total")
     """
     check_type("episodes", episodes, learning.Episodes, "the Episodes of a trained agent")
     rewards, shape = episodes.rewards, episodes.actions.shape[:3]

@@ -26,6 +26,10 @@ def modes(
         episode: The episode's label; by default the first.
         subject: Whose it is, if several subjects have an episode of that label.
         ax: The axes to draw on; by default new ones.
+
+    >>> agents = {"calm": agent.replace(beta=2.0), "wild": agent}
+    >>> switching = irlnx.fit_population(task.mdp, demos, model, agents, switching=True)
+    >>> ax = modes(switching, episode=0, subject=0)
     """
     check_result(result, FitResult)
     rows = _of_one(_of_one(result.modes, "subject", subject), "episode", episode)

@@ -66,6 +66,9 @@ def sweep(
 
     Returns:
         The axes.
+
+    >>> cells = pd.DataFrame({"episodes": [10, 10, 1000, 1000], "starc": [0.3, 0.4, 0.02, 0.04]})
+    >>> ax = sweep(cells, "episodes", "starc", log=True)
     """
     check_type("table", table, pd.DataFrame, "a DataFrame, such as pd.read_csv('cells.csv')")
     names = [y] if isinstance(y, str) else list(y)

@@ -83,6 +83,10 @@ class FitBatch(Mapping[Any, FitResult]):
                 profiles are found as one batch.
             level: The coverage.
             names: Some of the parameters; by default all.
+
+        >>> fits = irlnx.fit_many(task.mdp, demos, model, agent)
+        >>> fits.intervals("wald").shape
+        (60, 5)
         """
         spec = self._spec
         found = self._estimates

@@ -167,7 +167,11 @@ class Summarised:
         raise NotImplementedError
 
     def summary(self) -> str:
-        """Return the result as text."""
+        """Return the result as text: what was fitted, a table, and any notes.
+
+        >>> print(result.summary().splitlines()[1])
+        Decisions       2,243
+        """
         facts, table, notes = self._shown()
         lines = "\n".join(f"{name:<15} {value}" for name, value in facts.items())
         wrapped = [textwrap.fill(f"Note: {note}", _WIDTH, subsequent_indent="  ") for note in notes]

@@ -70,6 +70,17 @@ class Predictions:
 
         It has the same estimates. Its `agent`, `reward` and predictions are that class's alone, and
         for a mode those of an agent who never leaves it.
+
+        Args:
+            name: The name that the class or the mode was given in the fit.
+
+        >>> careless = irlnx.simulate(1, task.mdp, task.reward, agent.replace(beta=0.1), 500)
+        >>> rows = careless.to_frame().assign(subject=lambda x: 20 + x["episode"] % 10)
+        >>> both = irlnx.Demonstrations.from_table(pd.concat([demos.to_frame(), rows]), task.mdp)
+        >>> classes = {"careful": agent, "careless": agent.replace(beta=0.1)}
+        >>> mixed = irlnx.fit_population(task.mdp, both, model, classes)
+        >>> print(mixed.of_class("careless").agent.beta)
+        0.1
         """
         check_choice("class", str(name), self._finding.study.classes)
         return dataclasses.replace(self, _class=str(name))
@@ -100,6 +111,10 @@ class Predictions:
 
         Returns:
             A row for each number, under its key in the dict and its index in the array.
+
+        >>> ratio = result.derive(lambda fitted: fitted.params["w0"] / fitted.params["w1"])
+        >>> ratio.columns.tolist()
+        ['estimate', 'low', 'high']
         """
 
         def quantity(model: Model, _: Circumstances) -> dict[str, Any]:
@@ -153,6 +168,9 @@ class Predictions:
 
         Args:
             demos: The decisions or the preferences; by default those that were fitted.
+
+        >>> print(np.log(result.predict()["probability"]).mean().round(2))
+        -0.78
         """
         observed = self.demos if demos is None else demos
         self._finding.caution(changed=False)
@@ -215,6 +233,9 @@ class Predictions:
                 it was estimated. The draws are a posterior's or match the default intervals (True),
                 or match Wald's (`"wald"`), or are refits (`"bootstrap"`).
             level: Their coverage.
+
+        >>> result.what_if(params={"k": 0.1}).columns.tolist()
+        ['state', 'action', 'q', 'probability', 'visits']
         """
         change = self._change(mdp, params, model, reward)
 
@@ -283,6 +304,9 @@ class Predictions:
             money: The weight by which values are divided, to have them in its feature's units.
             intervals: As for `what_if`.
             level: Their coverage.
+
+        >>> result.welfare(params={"k": 5.0}).index.tolist()
+        ['fitted', 'changed', 'gain']
         """
         change = self._change(mdp, params, model, reward)
 
@@ -328,6 +352,9 @@ class Predictions:
             surplus: Likewise. A `"soft"` agent's own expectation always has it.
             intervals: As for `what_if`.
             level: Their coverage.
+
+        >>> result.willingness_to_pay([2]).index.tolist()
+        ['willingness to pay', 'welfare gain']
         """
         committed = welfare.without(self.mdp, removed)
 
@@ -362,6 +389,9 @@ class Predictions:
             method: As for `intervals`.
             level: The coverage.
             draws: For the bootstrap, how many.
+
+        >>> result.discount_band(steps=2)["estimate"].round(1).tolist()
+        [1.0, 0.6, 0.4]
         """
         if not all(isinstance(x.agent.discount, Discount) for x in self._conditions):
             raise InputError("This agent has an aggregator, and no discount. See .intervals().")

@@ -205,11 +205,16 @@ class FitResult(Predictions, display.Summarised):
         Args:
             method: `"wald"`, from the standard errors; `"profile"`, by likelihood ratio; or
                 `"bootstrap"`, by percentiles. By default each parameter gets what is right for it,
-                as `docs/inference.md` and `docs/populations.md` set out.
+                as the manual's reference on errors and on populations sets out.
             level: The coverage.
             names: Some of the rows of `table`; by default all but a network's weights.
             draws: For the bootstrap, how many.
             by: For the bootstrap, `"subject"` or `"episode"`; by default subjects, if known.
+
+        >>> result.intervals("wald", names=["k"]).round(1)
+                   estimate  low  high method
+        parameter
+        k               0.7  0.5   1.0   wald
         """
         return self._finding.intervals(method, level, names, draws, by)
 
@@ -222,6 +227,10 @@ class FitResult(Predictions, display.Summarised):
         Args:
             weights: By row of `table`, as in `{"k:C(group)[T.b]": 1, "k:C(group)[T.c]": -1}`.
             level: The coverage.
+
+        >>> difference = result.contrast({"w0": 1, "w1": -1})
+        >>> print(f"{difference['estimate']:.1f}")
+        -1.3
         """
         study = self._finding.study
         at = study.row_positions(list(weights) or [None])
@@ -246,6 +255,12 @@ class FitResult(Predictions, display.Summarised):
         Args:
             name: A row of `table` that has covariates, such as `"k"` or `"k[naive]"`.
             level: The coverage.
+
+        >>> groups = pd.DataFrame({"subject": range(20), "group": ["a", "b"] * 10})
+        >>> by_group = {"covariates": {"w0": "group"}, "subjects": groups}
+        >>> people = irlnx.fit_population(task.mdp, demos, model, agent, **by_group)
+        >>> len(people.by_covariates("w0"))
+        2
         """
         study = self._finding.study
         regressions = study.regressions if isinstance(study, Population) else {}
@@ -298,6 +313,9 @@ class FitResult(Predictions, display.Summarised):
         Args:
             draws: How many resamplings.
             by: `"subject"` or `"episode"`; by default subjects, if known.
+
+        >>> result.bootstrap(draws=20).shape
+        (20, 4)
         """
         study = self._finding.study
         refits = self._maximum.refits(draws, by)
@@ -310,6 +328,13 @@ class FitResult(Predictions, display.Summarised):
         Args:
             name: A row of `table`.
             values: By default 33, which span four standard errors either side of each optimum.
+
+        >>> result.profile("k", [0.5, 1.0, 2.0]).round(0)
+        k
+        0.5   -1749.0
+        1.0   -1748.0
+        2.0   -1758.0
+        Name: log_likelihood, dtype: float64
         """
         finding = self._maximum
         (row,) = finding.wanted([name])
@@ -332,6 +357,10 @@ class FitResult(Predictions, display.Summarised):
         Args:
             simpler: In place of those, a fit of the same decisions that this one contains. If it
                 has fewer classes there is no `p`: use `compare`.
+
+        >>> simpler = irlnx.fit(task.mdp, demos, model, agent)
+        >>> result.likelihood_ratios(simpler)["df"].tolist()
+        [1]
         """
         if simpler is None:
             return self._maximum.likelihood_ratios(None)
@@ -356,6 +385,9 @@ class FitResult(Predictions, display.Summarised):
         its `stderr`; `p_loo`, the effective number of parameters; and how many episodes are
         `unreliable`. It warns if any are. Those have a Pareto k above ArviZ's threshold for S
         draws, which is 1 - 1 / log10(S) and at most 0.7.
+
+        >>> sampled = irlnx.posterior(0, task.mdp, demos, model, agent, draws=400, warmup=200)
+        >>> score = sampled.loo()
         """
         return self._sample.loo()
 
@@ -370,6 +402,14 @@ class FitResult(Predictions, display.Summarised):
             obs: Observations [n, D], or one.
             time: The step of the episode, or one for each observation. It matters under a horizon,
                 and to a resolute agent.
+
+        >>> walks = irlnx.learning.play("CartPole-v1", episodes=5)
+        >>> world = irlnx.SampledWorld.from_trajectories(walks, basis_size=8)
+        >>> lean = irlnx.rewards.Linear(lambda obs: obs[:, 2:3] ** 2)
+        >>> brief = agent.replace(discount=agent.discount.truncated(2))
+        >>> fitted = irlnx.fit(world, world.demos, lean, brief, covariance=None)
+        >>> fitted.policy(np.zeros((3, 4))).shape
+        (3, 2)
         """
         return self._plan.policy(obs, time)
 
@@ -381,6 +421,14 @@ class FitResult(Predictions, display.Summarised):
         Args:
             obs: As for `policy`.
             time: As for `policy`.
+
+        >>> walks = irlnx.learning.play("CartPole-v1", episodes=5)
+        >>> world = irlnx.SampledWorld.from_trajectories(walks, basis_size=8)
+        >>> lean = irlnx.rewards.Linear(lambda obs: obs[:, 2:3] ** 2)
+        >>> brief = agent.replace(discount=agent.discount.truncated(2))
+        >>> fitted = irlnx.fit(world, world.demos, lean, brief, covariance=None)
+        >>> fitted.q_values(np.zeros((3, 4))).shape
+        (3, 2)
         """
         return self._plan.q_values(obs, time)
 

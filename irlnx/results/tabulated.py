@@ -64,7 +64,11 @@ class ResultsTable:
         return [[["", *map(name, self.estimates.columns)]], *body]
 
     def to_latex(self) -> str:
-        """Return the table as a LaTeX `tabular`, which needs the package booktabs."""
+        r"""Return the table as a LaTeX `tabular`, which needs the package booktabs.
+
+        >>> print(irlnx.side_by_side({"fit": result}).to_latex().splitlines()[0])
+        \begin{tabular}{lc}
+        """
         head, *parts = (
             "".join(" & ".join(row) + " \\\\\n" for row in part)
             for part in self._rows(_latex, _latex_cell)
@@ -81,14 +85,22 @@ class ResultsTable:
         )
 
     def to_markdown(self) -> str:
-        """Return the table in Markdown, with pipes."""
+        """Return the table in Markdown, with pipes.
+
+        >>> print(irlnx.side_by_side({"fit": result}).to_markdown().splitlines()[0])
+        |  | fit |
+        """
         (head,), estimates, statistics = self._rows(_markdown)
         rows = [head, [":--", *["--:"] * (len(head) - 1)], *estimates, *statistics]
         lines = "\n".join(f"| {' | '.join(row)} |" for row in rows)
         return "\n\n".join([lines, *map(_markdown, self.notes)]) + "\n"
 
     def to_html(self) -> str:
-        """Return the table as an HTML `<table>`, with the statistics as its foot."""
+        """Return the table as an HTML `<table>`, with the statistics as its foot.
+
+        >>> irlnx.side_by_side({"fit": result}).to_html().startswith("<table")
+        True
+        """
 
         def row(cells: list[str], part: str) -> str:
             """Return one `<tr>` for the section `part`, with its first cell as a heading."""
@@ -121,6 +133,9 @@ def side_by_side(
         fits: Results of any kind by name, such as a comparison's `.fits`.
         labels: Other names for some parameters. Rows with one label are joined.
         digits: Significant digits.
+
+    >>> side_by_side({"hyperbolic": result}).estimates.columns.tolist()
+    ['hyperbolic']
     """
     if not (
         isinstance(fits, Mapping) and fits and all(isinstance(x, FitResult) for x in fits.values())

@@ -77,6 +77,12 @@ class Linear(OfFeatures):
         """Return a copy with other `features` or `names`.
 
         Unless the features are replaced, they keep their labels, their world or their function.
+
+        Args:
+            **changes: The new `features` or `names`.
+
+        >>> model.replace(names=["a", "b", "c"]).names
+        ('a', 'b', 'c')
         """
         if self._function is not None:
             changes = {"features": self._function} | changes
@@ -125,6 +131,11 @@ class Linear(OfFeatures):
             mdp: The world.
             names: The columns that are features. By default all the others are, except the
                 `probability` of a transition.
+
+        >>> rows = irlnx.envs.gym().mdp.transitions[["state", "action"]]
+        >>> rows = rows.assign(stays_home=rows["action"] == "home")
+        >>> Linear.from_table(rows, irlnx.envs.gym().mdp).names
+        ('stays_home',)
         """
         names = [names] if isinstance(names, str) else [] if names is None else list(names)
         if mdp._states.has_variables:

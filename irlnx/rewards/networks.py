@@ -94,7 +94,17 @@ class Network(OfFeatures):
         return cls(perceptron(seed, layers, jnp.tanh), features)._with(_layers=tuple(layers))
 
     def trained(self, params: Params) -> Any:
-        """Return a copy of the Flax module, with the weights in `params["network"]`."""
+        """Return a copy of the Flax module, with the weights in `params["network"]`.
+
+        Args:
+            params: A fit's `params`.
+
+        >>> from flax import nnx
+        >>> network = Network(nnx.Linear(3, 1, rngs=nnx.Rngs(0)), task.features)
+        >>> fitted = irlnx.fit(task.mdp, demos, network, agent)
+        >>> network.trained(fitted.params).kernel.shape
+        (3, 1)
+        """
         from flax import nnx
 
         # A result's `params` has a weight of no dimensions as a float, which a module cannot index.

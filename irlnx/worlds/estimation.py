@@ -65,15 +65,27 @@ def estimate_world(
 
     Args:
         source: A path or a DataFrame.
+        episode: As for `Demonstrations.from_table`.
+        state: As for `Demonstrations.from_table`.
+        action: As for `Demonstrations.from_table`.
+        time: As for `Demonstrations.from_table`.
+        time_origin: As for `Demonstrations.from_table`.
+        subject: As for `Demonstrations.from_table`.
+        weight: As for `Demonstrations.from_table`.
+        skip_missing: As for `Demonstrations.from_table`.
         end: The label of a terminal state to which each episode's last decision leads. Without it
             or a `next_state` column, that decision's outcome counts as unseen. If a column such as
             `terminated` or `done` marks some rows, only those lead there, and it is `"end"` by
             default.
+        terminal: As for `MDP.from_table`.
         available: Which actions are on offer. All that it lists are kept.
         unseen: What an action does in a state where its outcome was never seen: the agent would
             `"stay"` there, the episode would `"end"`, or the action is `"unavailable"`. Without
             `available` the default is the last, with a warning. If the action was in truth on
             offer, that pulls the fitted rewards towards zero.
+        horizon: As for `MDP.from_table`.
+        states: As for `MDP.from_table`.
+        actions: As for `MDP.from_table`.
 
     >>> rows = {"episode": [1, 1, 2], "state": "in", "action": ["wait", "wait", "wait"]}
     >>> estimate_world(pd.DataFrame(rows), end="out").mdp.transitions.probability.tolist()

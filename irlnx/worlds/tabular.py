@@ -117,6 +117,21 @@ class MDP(Node, FiniteWorld):
         positions and may be dense, and only they are available.
 
         Repeated entries add up, as SciPy has it. The other arguments are `from_dense`'s.
+
+        Args:
+            matrix: The transition probabilities, in one of those layouts.
+            terminal: As for `from_dense`.
+            available: As for `from_dense`.
+            initial: As for `from_dense`.
+            horizon: As for `from_dense`.
+            states: As for `from_dense`.
+            actions: As for `from_dense`.
+            pairs: The position of each row's state, and that of its action.
+
+        >>> from scipy import sparse
+        >>> stay, swap = sparse.eye_array(2), sparse.csr_array([[0, 1], [1, 0]])
+        >>> MDP.from_sparse([stay, swap])
+        MDP(2 states, 2 actions, 4 transitions, cyclic)
         """
         found = entries.from_sparse(matrix, states, actions, pairs)
         return cls._build(found, terminal, available, initial, horizon)
@@ -149,6 +164,18 @@ class MDP(Node, FiniteWorld):
 
         `dead_ends=True` takes every state with no row as terminal. It is for a network in which
         each trip has a goal, since a trip avoids every terminal state but its own.
+
+        Args:
+            source: A path or a DataFrame.
+            terminal: As for `from_dense`.
+            available: Which actions are on offer. By default those that have a row are.
+            initial: As for `from_dense`.
+            horizon: As for `from_dense`.
+            states: The states' labels, in order.
+            actions: The actions' labels, in order.
+            time: The name of the column of times, if transitions change with time.
+            final: As for `with_time`.
+            dead_ends: Whether a state with no row is terminal.
 
         >>> rows = {"state": ["in", "in"], "action": ["stay", "go"], "next_state": ["in", "out"]}
         >>> MDP.from_table(pd.DataFrame(rows), terminal=["out"]).states.tolist()
@@ -340,6 +367,12 @@ class MDP(Node, FiniteWorld):
         """Return this world with another horizon, or with none.
 
         If time is one of its variables, the world is built again from its functions.
+
+        Args:
+            horizon: The most decisions in an episode, or None for no limit.
+
+        >>> irlnx.envs.random_cyclic().mdp.with_horizon(5).horizon
+        5
         """
         from irlnx.worlds.variables import rebuilding
 
@@ -396,6 +429,9 @@ class MDP(Node, FiniteWorld):
         Args:
             belief: A world with the same states and actions; or the values that agents believe this
                 world's unknowns to have; or None, for the truth.
+
+        >>> calm, icy = (irlnx.envs.gridworld("@.G", {"G": 1.0}, slip=x).mdp for x in (0.1, 0.5))
+        >>> overconfident = icy.with_belief(calm)
         """
         return beliefs.with_belief(self, belief)
 
@@ -407,6 +443,9 @@ class MDP(Node, FiniteWorld):
         Args:
             goal: A state, or a list of states. A dict, such as `{"node": 3}`, stands for all the
                 states in which some variables have those values.
+
+        >>> print(irlnx.envs.roads(size=3).mdp.with_goal(4).terminal.nonzero()[0])
+        [4]
         """
         from irlnx.worlds import goals
 
@@ -423,6 +462,13 @@ class MDP(Node, FiniteWorld):
 
         No move can enter them, or a state that their closing leaves with no way out. The states and
         actions stay as they are, so rewards carry over. `states` is as `with_goal` takes a goal.
+
+        Args:
+            states: The states to close.
+
+        >>> town = irlnx.envs.roads(size=3).mdp
+        >>> print(town.available.sum(), town.without([4]).available.sum())
+        24 20
         """
         from irlnx.worlds import goals
 
@@ -434,6 +480,9 @@ class MDP(Node, FiniteWorld):
         They are an array [S, A, S'], one for each row of `transitions`, or any other form that
         `transition_reward` takes. They are checked and normalised like any others. Traced ones that
         are no distribution give NaN.
+
+        Args:
+            probabilities: The new probability of each transition.
 
         >>> import irlnx, jax
         >>> coin = MDP.from_dense([[[0.5, 0.5]], [[0, 0]]], terminal=[1])
@@ -448,7 +497,14 @@ class MDP(Node, FiniteWorld):
         return self._with(**fields, _rules=None, _unknown=None, _values=None)
 
     def state_reward(self, reward: Any) -> Any:
-        """Return the reward [..., S, A] that pays `reward[..., s]` for any action taken in s."""
+        """Return the reward [..., S, A] that pays `reward[..., s]` for any action taken in s.
+
+        Args:
+            reward: An array [..., S], or a Series indexed by state.
+
+        >>> print(irlnx.envs.chain(1).mdp.state_reward(np.array([5.0, 7.0, 0.0]))[0])
+        [5. 5.]
+        """
         reward = as_floats(self._states.aligned(reward, -1))
         if reward.shape[-1:] != (self.n_states,):
             raise InputError(
@@ -463,6 +519,11 @@ class MDP(Node, FiniteWorld):
             reward: [..., T, S, A], or [S, A] if it is the same at all times.
             final: The payment one step after an episode ends in each state: [S], or [..., T + 1, S]
                 by the time at which it ends.
+
+        >>> timed = irlnx.envs.random_cyclic(states=4, horizon=2).mdp.with_time()
+        >>> early = np.stack([np.ones((4, 3)), np.zeros((4, 3))])
+        >>> timed.timed_reward(early).shape
+        (9, 3)
         """
         from irlnx.worlds import timed
 
@@ -474,6 +535,13 @@ class MDP(Node, FiniteWorld):
         `reward` is an array [..., S, A, S'], or [..., N] with a value for each row of
         `transitions`. It may also be sparse, as `from_sparse` takes it, or a Series indexed by
         state, action and next state.
+
+        Args:
+            reward: What each transition pays, in one of those forms.
+
+        >>> coin = MDP.from_dense([[[0.25, 0.75]], [[0, 0]]], terminal=[1])
+        >>> print(coin.transition_reward([4.0, 0.0]).expected[0])
+        [1.]
         """
         values, full = labelled.by_transition(self, reward, "A transition reward")
         return TransitionReward(values, averaged(self._edges, values), full)._made_for(self._edges)

@@ -150,10 +150,25 @@ class SampledWorld(World):
         Args:
             source: A path or a DataFrame.
             observations: The names of the columns that make up an observation.
+            episode: As for `Demonstrations.from_table`.
             action: The name of the column of actions, or a list with one for each of their entries.
+            time: As for `Demonstrations.from_table`.
+            time_origin: As for `Demonstrations.from_table`.
+            subject: As for `Demonstrations.from_table`.
+            weight: As for `Demonstrations.from_table`.
             terminal: Whether nothing follows each episode's last row. It is needed unless a column
                 such as `terminated` or `truncated` says.
             extra: Another table with the same columns, which shows only the dynamics.
+            horizon: As for `from_trajectories`.
+            actions: As for `from_trajectories`.
+            action_bounds: As for `from_trajectories`.
+            action_points: As for `from_trajectories`.
+            basis: As for `from_trajectories`.
+            basis_size: As for `from_trajectories`.
+
+        >>> rows = {"episode": 0, "x": [0.0, 0.4, 0.1, 0.6], "action": [1, 0, 1, None]}
+        >>> SampledWorld.from_table(pd.DataFrame(rows), ["x"], terminal=False)
+        SampledWorld(1 coordinate, 2 actions, 3 transitions, 4 basis functions)
         """
         columns = [observations] if isinstance(observations, str) else list(observations)
         if not columns:
