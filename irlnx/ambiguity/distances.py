@@ -66,6 +66,8 @@ def epic(mdp: MDP | SampledWorld, first: Any, second: Any, gamma: float) -> Arra
     pays an impossible transition its action's expected reward. If one reward is by state and action
     and the other is only for the transitions that can happen, their expectations are compared.
 
+    The rows of terminal states are ignored, and the shaping that is removed is zero in them.
+
     A reward that is constant once canonicalised is at 0 from another such, and 0.5 from the rest.
 
     In a `SampledWorld` the rewards are functions, and both distributions are those of its log.
@@ -233,11 +235,13 @@ def _epic_direction(mdp: MDP, reward: Any, gamma: float) -> Array:
         table = expected_reward(reward)
         by_pair = array_module(table, mdp.available).where(mdp.available, table, 0)
     values = reward.values if isinstance(reward, TransitionReward) else None
-    return _canonicalised(by_pair, values, mdp._pair, mdp._target, gamma)
+    return _canonicalised(by_pair, values, mdp._pair, mdp._target, mdp.terminal, gamma)
 
 
 @compiled
-def _canonicalised(by_pair: Array, values: Any, pair: Array, target: Array, gamma: Array) -> Array:
+def _canonicalised(
+    by_pair: Array, values: Any, pair: Array, target: Array, terminal: Array, gamma: Array
+) -> Array:
     """Compute EPIC's canonical form of a reward on each transition, centred and at unit norm.
 
     Args:
@@ -245,12 +249,18 @@ def _canonicalised(by_pair: Array, values: Any, pair: Array, target: Array, gamm
         values: Each transition's reward, or None if it is its state and action's.
         pair: Each transition's state and action, as s * A + a.
         target: Each transition's next state.
+        terminal: Which states are terminal.
         gamma: The discount of the shaping that is removed.
     """
     state, action = divmod(pair, by_pair.shape[-1])
     if values is None:
         values = by_pair[..., state, action]
-    means = by_pair.mean(-1)
+    means = jnp.where(terminal, 0, by_pair.mean(-1))
+    # The potential solves p(s) = means(s) + gamma * mean(p), and is zero in terminal states. With
+    # none of those, its second term is a constant that the centring below removes.
+    living = 1 - terminal.mean()
+    ahead = means.mean(-1, keepdims=True) / jnp.where(terminal.any(), 1 - gamma * living, jnp.inf)
+    means = jnp.where(terminal, 0, means + gamma * ahead).astype(means.dtype)
     shaped = values + gamma * means[..., target] - means[..., state]
     return _unit(shaped - shaped.mean(-1, keepdims=True), values)
 

@@ -170,7 +170,8 @@ def _check_rankings(table: Table, rows: pd.DataFrame) -> None:
     sizes = rankings.transform("size")
     tied = rows.groupby(["number", "rank"]).cumcount().where(rows["rank"] < np.inf, 0)
     faults = {
-        "this segment is in its ranking twice. Keep one row.": rows.duplicated(
+        "this segment is in its ranking twice. If each rater numbers their rankings afresh, name "
+        "the raters' column with subject=. Otherwise keep one row.": rows.duplicated(
             ["number", "segment"]
         ),
         "this ranking has only one segment. Add the others, or drop it.": sizes < 2,

@@ -658,7 +658,8 @@ class Demonstrations(Grouped, Node):
             if not mdp._is_tabular:
                 raise InputError(
                     "These are not this world's demonstrations. Pass world.demos, or some of its "
-                    "episodes, as in world.demos[:100]."
+                    "episodes, as in world.demos[:100]. For other observations, call "
+                    "result.policy(obs) or result.reward(obs)."
                 )
             raise InputError(
                 "The demonstrations were built for a world with other states or actions. Build "

@@ -103,7 +103,8 @@ class Grouped:
         if by == "subject" and labels.subjects is None:
             raise InputError(
                 "These data have no subjects. Name that column with subject= where they are read, "
-                "as in Demonstrations.from_table."
+                "as in Demonstrations.from_table. If each subject has one episode, pass that "
+                "column as both episode= and subject=."
             )
         if by is None and (labels.subjects is None or len(labels.subjects) < 2):
             by = "episode"

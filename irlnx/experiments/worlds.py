@@ -140,7 +140,7 @@ def _source(key: str, section: schema.WorldSection, data: schema.Data | None) ->
     if data is None:
         given = "estimate" if section.estimate else "observations"
         raise InputError(f"{key}.{given} is for a fit, with [data] to estimate the world from.")
-    if data.action is False:
+    if data.action is False and section.estimate:
         raise InputError(
             "The dynamics are learnt from actions, so they cannot be hidden. Name them."
         )
@@ -150,6 +150,8 @@ def _source(key: str, section: schema.WorldSection, data: schema.Data | None) ->
         return called(estimate_world, data.decisions)
     if unused := data.keywords().keys() - parameters_of(SampledWorld.from_table):
         raise InputError(f"With {key}.observations, data.{min(unused)} means nothing. Drop it.")
+    if data.action is False:
+        arguments["action"] = None
     return called(SampledWorld.from_table, data.decisions, section.observations)
 
 

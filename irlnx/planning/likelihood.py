@@ -100,6 +100,11 @@ def check_data(mdp: Any, demos: Any) -> None:
             "In a sampled world the observations are laid out before tracing. Close over the "
             "demonstrations rather than passing them as an argument to jit."
         )
+    if not mdp._is_tabular and mdp.n_actions == 1 and demos._is_choices:
+        raise InputError(
+            "These episodes have no actions, so they show no choices. Use them as the segments of "
+            "Preferences.from_table(pairs, world.demos), or name the column of their actions."
+        )
     demos._check_world(mdp)
 
 

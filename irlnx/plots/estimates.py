@@ -21,6 +21,9 @@ _MOST_ROWS = 30
 _GAP = 0.9
 """The room, in rows, for an axis between two panels."""
 
+_MOST_NAMED = 30
+"""The most subjects whose labels fit along an axis."""
+
 
 def weights(
     result: FitResult,
@@ -153,7 +156,9 @@ def subjects(result: FitResult | FitBatch, name: str, *, ax: Axes | None = None)
         # A few very wide intervals must not flatten the rest.
         low, high = np.quantile(finite, [0.02, 0.98], method="nearest")
         low, high = known.min(initial=low), known.max(initial=high)
-        ax.set_ylim(low - (high - low) / 10, high + (high - low) / 10)
+        low, high = max(finite.min(), 2 * low - high), min(finite.max(), 2 * high - low)
+        low, high = known.min(initial=low), known.max(initial=high)
+        ax.set_ylim(low - (high - low) / 20, high + (high - low) / 20)
     ends = np.clip(ends, *ax.get_ylim())
     groups = shown["class"].to_numpy() if "class" in shown else np.full(len(shown), "")
     rank, many = np.arange(1, len(shown) + 1), len(shown) > 100
@@ -165,7 +170,10 @@ def subjects(result: FitResult | FitBatch, name: str, *, ax: Axes | None = None)
         handles += ax.plot(rank[at], value[at], "o", color=f"C{i}", markersize=2 if many else 4)
     if len(labels) > 1:
         ax.legend(handles, literal(labels), title="likeliest class", frameon=False)
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if len(shown) <= _MOST_NAMED:
+        ax.set_xticks(rank, literal(shown.index.get_level_values(0)), rotation=90, size="small")
+    else:
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     return ax
 
 

@@ -10,12 +10,13 @@ from matplotlib.axes import Axes
 from irlnx.data import Demonstrations
 from irlnx.errors import InputError
 from irlnx.estimation.fitted import critical
+from irlnx.likelihood.population.population import Population
 from irlnx.planning import policy, rating
 from irlnx.planning.arguments import as_sampled_reward, as_table
 from irlnx.planning.likelihood import check_data, world_of_decisions
-from irlnx.planning.select import remembers
+from irlnx.planning.select import depends_on_time, remembers
 from irlnx.plots.style import FITTED, TRUE, canvas, check_result, literal
-from irlnx.prediction import state_table
+from irlnx.prediction import by_state, state_table
 from irlnx.results.counterfactual import Counterfactual
 from irlnx.results.display import labelled
 from irlnx.results.result import FitResult
@@ -320,14 +321,33 @@ def _expected_counts(result: FitResult, demos: Demonstrations) -> np.ndarray:
     It is the sum of the fitted action probabilities over the visits to each state in `demos`.
     """
     mdp = world_of_decisions(result.mdp, demos)
-    if demos.n_episodes is not None:
+    study = result._finding.study
+    has_visits = mdp is result.mdp and mdp._is_tabular and not demos._has_goals
+    if isinstance(study, Population) and study.switching is None and has_visits:
+        chances = _among_visitors(result, demos)
+    elif demos.n_episodes is not None:
         chances = result.predict(demos)[[f"probability[{a}]" for a in mdp.actions]].to_numpy()
         expected = np.zeros(mdp.available.shape)
         np.add.at(expected, demos._episodes()[0].state, chances * demos._weights()[:, None])
         return expected
-    derived = result._derived(
-        lambda x, _: policy(mdp, x.reward, x.agent, steps=demos._steps), Counterfactual()
-    )
-    chances = derived.estimate()
+    else:
+        chances = result._derived(
+            lambda x, _: policy(mdp, x.reward, x.agent, steps=demos._steps), Counterfactual()
+        ).estimate()
     counts = demos.counts(len(chances) if chances.ndim == 3 else None)
     return (counts.sum(-1, keepdims=True) * chances).reshape(-1, *counts.shape[-2:]).sum(0)
+
+
+def _among_visitors(result: FitResult, demos: Demonstrations) -> np.ndarray:
+    """Return each action's chance among those of a population who reach its state, [(T,) S, A].
+
+    People who leave early are not there to be observed later, so the mean policy of all would not
+    match the data. Where the model expects no visits, that mean stands in.
+    """
+    steps = None if result.mdp._most_decisions else demos._steps
+    timed = any(depends_on_time(result.mdp, agent) for agent in result.agents.values())
+    means = result._derived(
+        lambda x, _: by_state(x.mdp, x.reward, x.agent, steps, timed), Counterfactual()
+    ).estimate()
+    reached = means["visits"].sum(-1, keepdims=True)
+    return np.divide(means["visits"], reached, out=means["probability"].copy(), where=reached > 0)

@@ -80,6 +80,8 @@ def sweep(
     places = pd.Index(table[x].unique())
     parts = list(table.groupby(by, sort=False)) if by else [("", table)]
     series = [(name, key, part) for name in names for key, part in parts]
+    # An agent that lacks a parameter has no series for it.
+    series = [x for x in series if x[2][x[0]].notna().any()] or series
     handles, truths = [], []
     for i, (name, _, part) in enumerate(series):
         spread = part[name].astype(float).groupby(part[x]).quantile([0.25, 0.5, 0.75]).unstack()

@@ -20,6 +20,9 @@ from irlnx.likelihood.units import needs_clusters
 from irlnx.progress import Progress, Report
 from irlnx.results.finding import Finding, Function
 
+_EDGES = {"present_bias": 1.0, "gamma": 1.0, "k": 0.0, "lapse": 0.0}
+"""The values at which an agent's parameters have no effect. Each is an end of its range."""
+
 
 class Maximum(Finding):
     """A maximum-likelihood estimate, with the intervals and tests that follow from it.
@@ -325,11 +328,24 @@ class Maximum(Finding):
                 )
             statistic = 2 * max(gap, 0)
             p, effect = self.test(tested, df, statistic)
+            if simpler is not None and df == 1 and statistic > 0 and self._at_edge(simpler, tested):
+                p /= 2  # Under the null, half of all estimates are at the edge.
             if simpler is not None and len(simpler.study.classes) != len(self.study.classes):
                 p = np.nan
             table[name] = log_likelihood, statistic, df, effect, p
         columns = ["log_likelihood", "statistic", "df", "design_effect", "p"]
         return pd.DataFrame.from_dict(table, "index", columns=columns).rename_axis("without")
+
+    def _at_edge(self, simpler: "Maximum", tested: np.ndarray) -> bool:
+        """Tell whether `simpler` holds the one `tested` parameter at the edge of its range.
+
+        If its agent lacks that parameter, the edge is the only value at which it is contained.
+        """
+        name = self.study.names[tested[0]] if len(tested) == 1 else None
+        if name not in _EDGES or name not in self.study.conditions[0].agent.params:
+            return False
+        held = simpler.study.conditions[0].agent.params | dict(simpler.study.fixed)
+        return bool(held.get(name, _EDGES[name]) == _EDGES[name])
 
     @property
     def integration_error(self) -> float:

@@ -161,7 +161,10 @@ def on_statuses(rows: Sequence[str], status: np.ndarray, agents: Sequence[Agent]
                 "change no choice. Compare entries with each other, hold some with fixed=, or use "
                 "features. irlnx.ambiguity.null_space lists what stays unknown."
             )
-        advice = advice or ["Drop redundant features, or observe more states."]
+        advice = advice or [
+            "Some mix of the features changes no choice, as a constant or shaping may not. Drop a "
+            "feature or hold its weight with fixed=, or observe more states."
+        ]
         notes.append(
             f"Not identified: {listing(names)}. Other values explain the data exactly as well. "
             + " ".join(advice)

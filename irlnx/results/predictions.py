@@ -24,6 +24,7 @@ from irlnx.planning import rating
 from irlnx.planning.likelihood import check_data
 from irlnx.planning.select import depends_on_time, remembers
 from irlnx.planning.trips import mean_over_trips
+from irlnx.pytree import member
 from irlnx.results import integration, modes
 from irlnx.results.counterfactual import Counterfactual, Modelled, warn_if_at_odds
 from irlnx.results.derived import Circumstances, Derived
@@ -96,7 +97,16 @@ class Predictions:
         return self._conditions[0].evidence
 
     def derive(
-        self, function: Callable[[Model], Any], *, intervals: bool | str = True, level: float = 0.95
+        self,
+        function: Callable[[Model], Any],
+        mdp: Any = None,
+        *,
+        params: Mapping[str, Any] | None = None,
+        model: RewardModel | None = None,
+        reward: Any = None,
+        then: Callable[[Any], Any] | None = None,
+        intervals: bool | str = True,
+        level: float = 0.95,
     ) -> pd.DataFrame:
         """Return the `estimate`, `low` and `high` of any function of the fitted model.
 
@@ -106,6 +116,13 @@ class Predictions:
         Args:
             function: It takes one subject's model, which has `mdp`, `params`, `reward` and `agent`.
                 It returns a number, an array, or a dict of those, and computes with `jax.numpy`.
+            mdp: As for `what_if`. The function gets the changed model.
+            params: As for `what_if`.
+            model: As for `what_if`.
+            reward: As for `what_if`.
+            then: A function of the population's mean, which is applied before the interval is
+                found. A rate among those who reach a state is a ratio of two means, and not the
+                mean of a ratio, so divide here.
             intervals: As for `what_if`.
             level: Their coverage.
 
@@ -117,25 +134,41 @@ class Predictions:
         ['estimate', 'low', 'high']
         """
 
-        def quantity(model: Model, _: Circumstances) -> dict[str, Any]:
-            """Return the caller's function of one subject's model, as a dict of its results."""
+        def quantity(model: Model, _: Circumstances) -> Any:
+            """Return the caller's function of one subject's model, as an array or a dict."""
             try:
                 found = function(model)
             except KeyError as error:
                 raise InputError(
                     f"The function failed with {error!r}. model.params has {list(model.params)}."
                 ) from error
-            by_key = found if isinstance(found, Mapping) else {"value": found}
-            return {key: jnp.asarray(value) for key, value in by_key.items()}
+            if isinstance(found, Mapping):
+                return {key: jnp.asarray(value) for key, value in found.items()}
+            return jnp.asarray(found)
 
+        def finished(means: Any) -> dict[str, np.ndarray]:
+            """Apply `then` to one mean over the population, and return its results by name."""
+            found = means if then is None else then(means)
+            by_key = found if isinstance(found, Mapping) else {"value": found}
+            return {key: np.asarray(value, np.float64) for key, value in by_key.items()}
+
+        def each_finished(means: Any) -> dict[str, np.ndarray]:
+            """Do the same for each draw along the first axis."""
+            each = [finished(member(means, i)) for i in range(len(jax.tree.leaves(means)[0]))]
+            return {key: np.stack([x[key] for x in each]) for key in each[0]}
+
+        change = Counterfactual()
+        if any(x is not None for x in (mdp, params, model, reward)):
+            change = self._change(mdp, params, model, reward)
         self._finding.caution(changed=True)
         try:
-            derived = self._derived(quantity, Counterfactual())
-            values = derived.estimate()
-            ends = self._ends(derived, intervals, level)
+            derived = self._derived(quantity, change)
+            values = finished(derived.estimate())
+            ends = self._ends(derived._replace(finished=each_finished), intervals, level)
         except jax.errors.JAXTypeError as error:
             raise InputError(
-                "The function is run on a batch of draws, so it must compute with jax.numpy: "
+                "The function is run on a batch of draws, so it must compute with jax.numpy. Use "
+                "plain arithmetic and array methods, or write jnp where you have np: "
                 f"{str(error).splitlines()[0]}"
             ) from error
         rows = {}
@@ -149,7 +182,8 @@ class Predictions:
         """Return a row for each decision, with the `probability` and `q` of the action taken.
 
         Each action's own are in columns such as `probability[wait]` and `q[wait]`. They are means
-        over a population's people, whoever made the decision, and over a posterior's draws.
+        over a population's people, whoever made the decision, and over a posterior's draws. So a
+        population's predictions do not multiply to its likelihood: score it with `compare`.
 
         For a continuous action `probability` is a density, and the columns `mean[action]` and
         `std[action]` describe each person's policy.
@@ -212,7 +246,9 @@ class Predictions:
 
         With no arguments nothing is changed. A change warns if the fit is not identified, since
         rewards that explain the data equally well may then predict otherwise. So does any
-        prediction on which its `optima` disagree. Each number is a mean, as for `derive`. In a
+        prediction on which its `optima` disagree. Each number is a mean, as for `derive`. So a
+        population's `probability` is over all its people, whether or not they reach that state.
+        For the share among those who do, divide its `visits` by those of the state. In a
         sampled world the states are the demonstrated observations, and there are no visits.
 
         If episodes have goals, the data's trips are made again, each from its origin to its goal.
@@ -220,8 +256,8 @@ class Predictions:
         `probability` is an action's share of the visits to its state.
 
         Args:
-            mdp: Another world. Any unknowns keep the values that it gives them, except that those
-                which are as in `result.mdp` stand for the estimates.
+            mdp: Another world. Its unknowns have its own values. Where such a value equals the
+                estimate in `result.mdp`, it follows that estimate's uncertainty.
             params: Other values for parameters of the reward or the agent, by name. In a population
                 each holds for everyone, or as in `"k[naive]"` for one class.
             model: The reward model for a world with other states or features.

@@ -351,8 +351,9 @@ class FitResult(Predictions, display.Summarised):
         """Return likelihood-ratio tests of a fit, with `statistic`, `df`, `design_effect` and `p`.
 
         By default each term of each formula is dropped in turn, and the rest are fitted again. Each
-        `p` allows for all that the standard errors do. That of a spread allows instead for its
-        bound at zero, and takes the simpler model as saying all of how subjects differ.
+        `p` allows for all that the standard errors do. It also allows for a null at the edge of
+        a range, such as a present bias of 1 or a spread of 0. The test of a spread assumes that
+        subjects differ only as the simpler model says.
 
         Args:
             simpler: In place of those, a fit of the same decisions that this one contains. If it

@@ -339,3 +339,21 @@ def test_a_table_that_runs_off_says_so_though_it_is_not_identified():
     result = irlnx.fit(WORLD, prefs, irlnx.rewards.Tabular(), PLAIN)
     assert set(result.table["status"]) == {"not identified"}
     assert "penalty=1" in " ".join(result.notes)
+
+
+def test_segments_with_no_actions_count_every_row():
+    rng = np.random.default_rng(0)
+    episode = np.arange(40).repeat(rng.integers(1, 6, 40))
+    steps = pd.DataFrame(rng.normal(size=(len(episode), 2)), columns=["x", "y"])
+    steps["episode"] = episode
+    pairs = pd.DataFrame({"first": range(20), "second": range(20, 40), "choice": [0, 1] * 10})
+    world = irlnx.SampledWorld.from_table(steps, ["x", "y"], action=None)
+    model, rater = Linear(lambda obs: obs, ["x", "y"]), Agent((Max() + Last()) / 2)
+    problem = irlnx.Problem(world, Preferences.from_table(pairs, world.demos), model, rater)
+
+    by_episode = (steps["x"] - 2 * steps["y"]).groupby(episode)
+    score = ((by_episode.max() + by_episode.last()) / 2).to_numpy()
+    expected = special.log_expit((2 * pairs["choice"] - 1) * (score[20:] - score[:20])).sum()
+    assert problem.log_likelihood({"x": 1.0, "y": -2.0}) == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(InputError, match="no actions, so they show no choices"):
+        irlnx.fit(world, world.demos, model, Agent(discounts.Exponential(0.5)))

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 from scipy import special
 
@@ -216,3 +217,46 @@ def test_sampled_welfare_has_the_noise_that_the_estimated_table_gives_it():
     model = rewards.Linear(lambda obs: features[obs[:, 0].astype(int)])
     by_samples = irlnx.fit(world, world.demos, model, agent, fixed={"w1": -1}).welfare()
     assert_allclose(by_samples, by_table, atol=0.08 * (by_table["high"] - by_table["low"]).item())
+
+
+@pytest.fixture(scope="module")
+def two_kinds():
+    """A fit to people of whom half would resist, and half would give in and so seldom enter."""
+    demos = simulated([0.95, 0.05] * 20)
+    classes = {"weak": AGENT, "strong": AGENT}
+    return irlnx.fit_population(MDP, demos, MODEL, classes, learn=["present_bias"])
+
+
+def test_a_rate_among_those_who_remain_is_a_ratio_of_means(two_kinds):
+    inside, resist = MDP.states.get_loc("in"), MDP.actions.get_loc("resist")
+
+    def visits(model):
+        policy = irlnx.policy(model.mdp, model.reward, model.agent)
+        return irlnx.occupancy(model.mdp, policy).sum(0)[inside]
+
+    found = two_kinds.derive(visits, then=lambda x: x[resist] / x.sum()).iloc[0]
+    counts = np.asarray(two_kinds.demos.counts())[inside]
+    assert_allclose(found["estimate"], counts[resist] / counts.sum(), atol=0.02)
+    assert found["low"] < found["estimate"] < found["high"]
+    of_everyone = two_kinds.derive(lambda x: visits(x)[resist] / visits(x).sum(), intervals=False)
+    assert found["estimate"] - of_everyone["estimate"].item() > 0.1
+
+    changed = {"params": {"present_bias": 0.5}, "intervals": False}
+    table = two_kinds.what_if(**changed).set_index(["state", "action"])
+    derived = two_kinds.derive(lambda x: visits(x)[resist], **changed)
+    assert_allclose(derived["estimate"], table["visits"]["in", "resist"])
+
+
+def test_the_right_population_looks_right_although_people_select_themselves(two_kinds):
+    dots = irlnx.plots.choices(two_kinds, ax=Figure().subplots()).collections[0].get_offsets()
+    assert_allclose(*np.transpose(dots), atol=0.03)
+
+
+@pytest.mark.parametrize(("simpler", "share"), [(1.0, 0.5), (None, 0.5), (0.9, 1.0)])
+def test_a_null_at_the_edge_of_the_range_halves_the_p_value(simpler, share):
+    demos = irlnx.simulate(0, MDP, PAYS, AGENT.replace(discount=D.QuasiHyperbolic(0.8, 1.0)), 300)
+    discount = D.Exponential(1.0) if simpler is None else D.QuasiHyperbolic(simpler, 1.0)
+    held = irlnx.fit(MDP, demos, MODEL, AGENT.replace(discount=discount))
+    test = irlnx.fit(MDP, demos, MODEL, AGENT, learn=["present_bias"]).likelihood_ratios(held)
+    assert 0 < test["statistic"].item() < 50
+    assert_allclose(test["p"], share * special.chdtrc(1, test["statistic"]))

@@ -88,6 +88,7 @@ def test_subjects_have_their_intervals_and_an_endless_one_has_an_arrow(ax):
     ends = fits.intervals(names="k").sort_values("estimate")[["low", "high"]].to_numpy()
     drawn = [line[:, 1] for line in plots.subjects(fits, "k", ax=ax).collections[0].get_segments()]
     assert ends[-1, 1] == np.inf
+    assert ax.get_xticklabels()[-1].get_text() in ("0", "1")
     assert_allclose(drawn, ends.clip(*ax.get_ylim()))
     panel = plots.weights(fits[1], ax=Figure().subplots()).child_axes[-1]
     assert ">" in [line.get_marker() for line in panel.lines]
@@ -185,3 +186,10 @@ def test_a_reward_of_the_state_alone_is_drawn_on_that_state(ax):
     in_centre = np.array([label == "1,1" for label in grid.states], float)
     plots.reward_map(grid, grid.state_reward(in_centre), ax=ax)
     assert_allclose(ax.images[-1].get_array(), [[0, 0, 0], [0, 1, 0], [0, 0, 0]])
+
+
+def test_a_sweep_has_no_series_for_a_parameter_that_an_agent_lacks(ax):
+    cells = pd.DataFrame({"episodes": [1, 2] * 3, "agent": list("aabbcc"), "fit_k": 1.0})
+    cells.loc[cells["agent"] == "b", "fit_k"] = np.nan
+    legend = plots.sweep(cells, "episodes", "fit_k", by="agent", ax=ax).get_legend()
+    assert [x.get_text() for x in legend.get_texts()] == ["a", "c"]

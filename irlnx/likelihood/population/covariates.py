@@ -207,7 +207,8 @@ def _by_trial(table: Table, episodes: EpisodeLabels) -> _Matched:
     if lacking := [key for key in own if key not in keys]:
         raise InputError(
             f"{table.origin} has no column {lacking[0]!r}. trials= needs a row for each episode, "
-            "labelled as in demos.to_frame(). After read_choices, pass its .table."
+            "labelled as in demos.to_frame(), so rename your columns to 'subject' and 'episode'. "
+            "After read_choices, pass its .table."
         )
     # Episodes of two sets of evidence may have one label, and then have one row.
     of_episode, labels = pd.MultiIndex.from_arrays([_spelt(own[key]) for key in own]).factorize()

@@ -105,7 +105,8 @@ class Population(Study):
         elif len(classes) > 1 and all(x.subjects is None for x in specs[0].evidence):
             raise InputError(
                 "These data have no subjects, and a class is a subject's. Name that column with "
-                "subject= where they are read, as in Demonstrations.from_table. For modes that "
+                "subject= where they are read, as in Demonstrations.from_table. If each subject "
+                "has one episode, pass that column as both episode= and subject=. For modes that "
                 "change within an episode, pass switching=True."
             )
         elif varying or len(classes) > 1:

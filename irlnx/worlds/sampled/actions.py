@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 
 MOST_ACTIONS = 64
 
+NO_ACTION = "(none)"
+"""The label of the only action in segments that record none."""
+
 
 def discrete(given: Any, name: str) -> np.ndarray:
     """Return a trajectory's actions as whole numbers or text, or raise InputError.
@@ -141,8 +144,11 @@ def labels_of(seen: np.ndarray, given: Any) -> Labels:
     labels = labels_from("action", given, seen)
     if given is None:
         screening.check_spellings(labels.index)
-    if len(labels) < 2:
-        raise InputError("Only one action occurs, so there is no choice. Add others in extra=.")
+    if len(labels) < 2 and list(labels.index) != [NO_ACTION]:
+        raise InputError(
+            "Only one action occurs, so there is no choice. Add others in extra=. For segments "
+            "that raters compare, use SampledWorld.from_table(..., action=None)."
+        )
     return labels
 
 

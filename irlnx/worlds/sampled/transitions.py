@@ -15,6 +15,7 @@ from irlnx.pytree import array_module, is_traced
 from irlnx.tables.continuous import in_box
 from irlnx.tables.episodes import TERMINATED, TRUNCATED, EpisodeLabels, Log
 from irlnx.tables.labels import Labels
+from irlnx.tables.table import Table
 from irlnx.worlds.sampled import actions as action_readers
 
 
@@ -240,21 +241,15 @@ def from_log(
 ) -> tuple[Transitions, EpisodeLabels]:
     """Return the transitions in a table of decisions, and the labels of their episodes.
 
-    `columns` names the coordinates, and `entries` the columns of an action. `actions` is their box,
-    or holds their labels if the caller gave them. `terminal` is as for `SampledWorld.from_table`.
+    `columns` names the coordinates, and `entries` the columns of an action, if there is one.
+    `actions` is their box, or holds their labels if the caller gave them. `terminal` is as for
+    `SampledWorld.from_table`.
     """
     table = log.table
     last = np.append(np.diff(log.episode) > 0, True)
-    action = entries[0]
-    answered = table.stated(action, actions.index if isinstance(actions, Labels) else None)
-    if (~answered & ~last).any():
-        raise InputError(
-            f"{table.absence(action, np.argmax(~answered & ~last))}. Only an episode's last row "
-            "may have no action. Fill it in, or drop the row and number the steps in a column "
-            "'time'."
-        )
-    if not answered.any():
-        raise InputError(f"{table.origin} has no decisions: every {action!r} is missing.")
+    answered = _has_action(table, entries[0], actions, last) if entries else np.ones_like(last)
+    if not entries and terminal is None and log.terminated is None:
+        terminal = True  # A rater sees nothing past a segment's end, so it need not be stated.
     if (log.terminated is None) == (terminal is None) and not log.truncated.any():
         raise InputError(
             f"{table.origin} does not say how its episodes end. Add a column 'terminated' of 0 and "
@@ -286,9 +281,25 @@ def from_log(
     return found, kept.owners
 
 
+def _has_action(table: Table, column: str, actions: Any, last: np.ndarray) -> np.ndarray:
+    """Tell which rows have an action. Raise InputError if one that is not `last` has none."""
+    answered = table.stated(column, actions.index if isinstance(actions, Labels) else None)
+    if (~answered & ~last).any():
+        raise InputError(
+            f"{table.absence(column, np.argmax(~answered & ~last))}. Only an episode's last row "
+            "may have no action. Fill it in, or drop the row and number the steps in a column "
+            "'time'."
+        )
+    if not answered.any():
+        raise InputError(f"{table.origin} has no decisions: every {column!r} is missing.")
+    return answered
+
+
 def _actions_in(log: Log, entries: Sequence[str], actions: Labels | ActionBox | None) -> np.ndarray:
     """Return each row's action: a label, or a row of numbers if it is in a box or has parts."""
     table = log.table
+    if not entries:
+        return np.full(len(log.episode), action_readers.NO_ACTION, object)
     if isinstance(actions, ActionBox):
         return in_box(actions, np.stack([table.numbers(x) for x in entries], 1), table.place)
     if len(entries) > 1:

@@ -126,7 +126,7 @@ class SampledWorld(World):
         source: Source,
         observations: Iterable[str],
         episode: str = "episode",
-        action: str | Iterable[str] = "action",
+        action: str | Iterable[str] | None = "action",
         *,
         time: str | bool | None = None,
         time_origin: int | str | None = None,
@@ -152,6 +152,8 @@ class SampledWorld(World):
             observations: The names of the columns that make up an observation.
             episode: As for `Demonstrations.from_table`.
             action: The name of the column of actions, or a list with one for each of their entries.
+                With None, every row is a step with no action, and the episodes serve only as the
+                segments of `Preferences`.
             time: As for `Demonstrations.from_table`.
             time_origin: As for `Demonstrations.from_table`.
             subject: As for `Demonstrations.from_table`.
@@ -178,8 +180,10 @@ class SampledWorld(World):
                 f"terminal is {terminal!r}; it must be True or False. If a column marks the ends, "
                 "name it 'terminated' and drop terminal=."
             )
-        entries = [action] if isinstance(action, str) else list(action)
-        if not entries:
+        entries = [action] if isinstance(action, str) else list(action or ())
+        if action is None and (actions is not None or action_bounds is not None):
+            raise InputError("With action=None there are no actions or bounds. Drop those too.")
+        if action is not None and not entries:
             raise InputError("action is empty. Name the column of the actions.")
         box = action_readers.box_of(action_bounds, action_points, actions, len(entries))
         labels = None
