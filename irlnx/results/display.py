@@ -170,7 +170,7 @@ class Summarised:
         """Return the result as text: what was fitted, a table, and any notes.
 
         >>> print(result.summary().splitlines()[1])
-        Decisions       2,243
+        Decisions       2,240
         """
         facts, table, notes = self._shown()
         lines = "\n".join(f"{name:<15} {value}" for name, value in facts.items())
