@@ -11,6 +11,7 @@ import pytest
 import irlnx
 from docs.tools import examples
 from irlnx.estimation import diagnosis
+from irlnx.results.posterior import NOT_MIXED
 from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -102,7 +103,7 @@ def test_every_public_verb_documents_each_argument_and_has_an_example():
 def test_every_status_has_an_entry():
     named = {x for name, x in vars(diagnosis).items() if name.isupper() and isinstance(x, str)}
     entries = re.findall(r"^### `(.+)`", text_of(ROOT / "docs/reference/statuses.md"), re.MULTILINE)
-    assert set(entries) == named | {"ok", "at bound", "unchecked"}
+    assert set(entries) == named | {"ok", "at bound", "unchecked", NOT_MIXED}
 
 
 def test_the_entries_for_notes_quote_their_present_words():

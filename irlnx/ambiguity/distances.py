@@ -66,7 +66,8 @@ def epic(mdp: MDP | SampledWorld, first: Any, second: Any, gamma: float) -> Arra
     pays an impossible transition its action's expected reward. If one reward is by state and action
     and the other is only for the transitions that can happen, their expectations are compared.
 
-    The rows of terminal states are ignored, and the shaping that is removed is zero in them.
+    The rows of terminal states are ignored, and the shaping that is removed is zero in them. So
+    in a world that has any, adding a constant to a reward changes its distances.
 
     A reward that is constant once canonicalised is at 0 from another such, and 0.5 from the rest.
 
@@ -258,7 +259,7 @@ def _canonicalised(
     means = jnp.where(terminal, 0, by_pair.mean(-1))
     # The potential solves p(s) = means(s) + gamma * mean(p), and is zero in terminal states. With
     # none of those, its second term is a constant that the centring below removes.
-    living = 1 - terminal.mean()
+    living = 1 - terminal.mean(dtype=means.dtype)
     ahead = means.mean(-1, keepdims=True) / jnp.where(terminal.any(), 1 - gamma * living, jnp.inf)
     means = jnp.where(terminal, 0, means + gamma * ahead).astype(means.dtype)
     shaped = values + gamma * means[..., target] - means[..., state]

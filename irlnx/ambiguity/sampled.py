@@ -57,6 +57,8 @@ def starc_form(world: SampledWorld, reward: Any, gamma: float) -> tuple[Any, Any
 
     It is at some logged observations, for every action. Values come from the world's regression.
     """
+    if world.n_actions == 1:
+        raise InputError("STARC compares actions, and these segments have none. Use epic.")
     basis, anchors, projection, _ = world._approximation
     chances = np.ones(world.n_actions) if world._box is None else np.exp(world._box.log_weights)
     chances = chances / chances.sum()

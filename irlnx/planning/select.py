@@ -155,6 +155,8 @@ def _for_rater(
 ) -> Solver:
     """Return the solver for the score of each segment that was shown in `prefs`."""
     if agent.rating == "regret":
+        if mdp.n_actions == 1:
+            raise InputError("With no choice of actions there is no regret. Drop rating='regret'.")
         planner = select_solver(mdp, agent, dtype, demos=prefs.segments, learn=learn)
         return ByRegret.of(planner, prefs)
     if mdp._is_dated:

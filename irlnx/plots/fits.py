@@ -346,8 +346,16 @@ def _among_visitors(result: FitResult, demos: Demonstrations) -> np.ndarray:
     """
     steps = None if result.mdp._most_decisions else demos._steps
     timed = any(depends_on_time(result.mdp, agent) for agent in result.agents.values())
-    means = result._derived(
-        lambda x, _: by_state(x.mdp, x.reward, x.agent, steps, timed), Counterfactual()
-    ).estimate()
+    initial = result.mdp.initial
+    if demos.n_episodes is not None:
+        seen = demos._episodes()[0]
+        first = np.unique(seen.episode, return_index=True)[1]
+        initial = np.bincount(seen.state[first], demos._weights()[first], len(initial))
+
+    def from_observed_starts(model: Any, _: Any) -> Any:
+        world = model.mdp._with(initial=initial / initial.sum())
+        return by_state(world, model.reward, model.agent, steps, timed)
+
+    means = result._derived(from_observed_starts, Counterfactual()).estimate()
     reached = means["visits"].sum(-1, keepdims=True)
     return np.divide(means["visits"], reached, out=means["probability"].copy(), where=reached > 0)

@@ -84,6 +84,11 @@ class Derived(NamedTuple):
             return self.at(centres[0])
         return self.finished(self._refined(self._means(centres, _FEW, pooled=True), axis=0))
 
+    def mean_of_draws(self) -> Any:
+        """Return the mean over a posterior's draws of what is `finished` from each by itself."""
+        values = self.finished(self._refined(self._means(self.finding.centres, _FEW)))
+        return jax.tree.map(lambda x: x.mean(0), values)
+
     def at(self, params: np.ndarray) -> Any:
         """Return the quantity's mean over the population, at one vector of parameters."""
         return self.finished(jax.tree.map(lambda x: x[0], self._means(params[None], _MANY)))

@@ -20,8 +20,8 @@ from irlnx.likelihood.units import needs_clusters
 from irlnx.progress import Progress, Report
 from irlnx.results.finding import Finding, Function
 
-_EDGES = {"present_bias": 1.0, "gamma": 1.0, "k": 0.0, "lapse": 0.0}
-"""The values at which an agent's parameters have no effect. Each is an end of its range."""
+_ADDED_AT_EDGE = {"present_bias", "gamma", "k", "lapse"}
+"""A built-in agent that lacks one of these parameters is the same as one that has it at a bound."""
 
 
 class Maximum(Finding):
@@ -337,15 +337,16 @@ class Maximum(Finding):
         return pd.DataFrame.from_dict(table, "index", columns=columns).rename_axis("without")
 
     def _at_edge(self, simpler: "Maximum", tested: np.ndarray) -> bool:
-        """Tell whether `simpler` holds the one `tested` parameter at the edge of its range.
-
-        If its agent lacks that parameter, the edge is the only value at which it is contained.
-        """
-        name = self.study.names[tested[0]] if len(tested) == 1 else None
-        if name not in _EDGES or name not in self.study.conditions[0].agent.params:
+        """Tell whether `simpler` holds the one `tested` parameter at an end of its range."""
+        if len(tested) != 1:
             return False
+        name, space = self.study.names[tested[0]], self.study.space
         held = simpler.study.conditions[0].agent.params | dict(simpler.study.fixed)
-        return bool(held.get(name, _EDGES[name]) == _EDGES[name])
+        if name not in held:
+            return name in _ADDED_AT_EDGE and name in self.study.conditions[0].agent.params
+        # In a world that need not end, gamma's range stops just short of 1.
+        ends = np.array([space.low[tested[0]], space.high[tested[0]]])
+        return bool(np.isclose(ends, held[name], rtol=2e-6, atol=0).any())
 
     @property
     def integration_error(self) -> float:

@@ -162,7 +162,7 @@ def on_statuses(rows: Sequence[str], status: np.ndarray, agents: Sequence[Agent]
                 "features. irlnx.ambiguity.null_space lists what stays unknown."
             )
         advice = advice or [
-            "Some mix of the features changes no choice, as a constant or shaping may not. Drop a "
+            "Some mix of the features changes no choice; it may be a constant, or shaping. Drop a "
             "feature or hold its weight with fixed=, or observe more states."
         ]
         notes.append(

@@ -28,6 +28,9 @@ from irlnx.results.subjects import own_values, subject_table
 _FEW_EFFECTIVE = 100
 """An effective sample size below which a mean is off by over a tenth of a standard deviation."""
 
+NOT_MIXED = "not mixed"
+"""The status of a parameter on which the chains disagree."""
+
 MIXED = 1.05
 """The largest split R-hat that counts as converged."""
 
@@ -281,7 +284,7 @@ def with_status(table: pd.DataFrame) -> pd.DataFrame:
     The other rows are "ok".
     """
     table = table.copy()
-    table.insert(2, "status", np.where(table["r_hat"] <= MIXED, "ok", "not mixed").astype(object))
+    table.insert(2, "status", np.where(table["r_hat"] <= MIXED, "ok", NOT_MIXED).astype(object))
     return table
 
 

@@ -120,9 +120,9 @@ class Predictions:
             params: As for `what_if`.
             model: As for `what_if`.
             reward: As for `what_if`.
-            then: A function of the population's mean, which is applied before the interval is
-                found. A rate among those who reach a state is a ratio of two means, and not the
-                mean of a ratio, so divide here.
+            then: A function of the population's mean, which is applied in each draw of the
+                parameters. A rate among those who reach a state is a ratio of two means, and not
+                the mean of a ratio, so divide here.
             intervals: As for `what_if`.
             level: Their coverage.
 
@@ -163,8 +163,12 @@ class Predictions:
         self._finding.caution(changed=True)
         try:
             derived = self._derived(quantity, change)
-            values = finished(derived.estimate())
-            ends = self._ends(derived._replace(finished=each_finished), intervals, level)
+            by_draw = derived._replace(finished=each_finished)
+            if then is not None and len(self._finding.centres) > 1:
+                values = by_draw.mean_of_draws()
+            else:
+                values = finished(derived.estimate())
+            ends = self._ends(by_draw, intervals, level)
         except jax.errors.JAXTypeError as error:
             raise InputError(
                 "The function is run on a batch of draws, so it must compute with jax.numpy. Use "

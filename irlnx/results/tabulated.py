@@ -215,7 +215,8 @@ def _notes(fits: Mapping[str, FitResult]) -> tuple[str, ...]:
         )
     notes += [f"The fit of {name} did not converge." for name, x in fits.items() if not x.converged]
     if not all(whole[0]._has_data_of(other) for other in whole[1:]):
-        notes.append("The fits differ in data or world. Compare likelihoods only of equal choices.")
+        notes.append("The fits differ in data or world.")
+        notes.append("Compare their likelihoods only if they explain the same choices.")
     return tuple(notes)
 
 

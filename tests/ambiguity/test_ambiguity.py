@@ -257,12 +257,12 @@ def test_bad_input_is_named():
 
 
 @pytest.mark.parametrize("gamma", [0.7, 1.0])
-def test_epic_removes_shaping_whatever_the_rows_of_terminal_states_hold(gamma):
+def test_epic_removes_shaping_whatever_the_rows_of_terminal_states_hold(gamma, x64):
     rng = np.random.default_rng(0)
     mdp = MDP.from_dense(rng.dirichlet(np.ones(6), (6, 2)), terminal=[4, 5])
     reward, other = rng.normal(size=(2, 6, 2, 6))
     potential = np.where(mdp.terminal, 0, 5 * rng.normal(size=6))
     shaped = reward + gamma * potential - potential[:, None, None]
     shaped[mdp.terminal] = 10 * other[mdp.terminal]
-    assert ambiguity.epic(mdp, reward, shaped, gamma) < 1e-3
+    assert ambiguity.epic(mdp, reward, shaped, gamma) < 1e-12
     assert ambiguity.epic(mdp, reward, other, gamma) > 0.3

@@ -248,7 +248,13 @@ def test_a_rate_among_those_who_remain_is_a_ratio_of_means(two_kinds):
 
 
 def test_the_right_population_looks_right_although_people_select_themselves(two_kinds):
-    dots = irlnx.plots.choices(two_kinds, ax=Figure().subplots()).collections[0].get_offsets()
+    # The likelihood never uses the world's initial distribution, so it may be left at its default.
+    anywhere = irlnx.MDP.from_table(
+        MDP.transitions, terminal=["end"], states=MDP.states, actions=MDP.actions
+    )
+    classes = {"weak": AGENT, "strong": AGENT}
+    result = irlnx.fit_population(anywhere, two_kinds.demos, MODEL, classes, learn=["present_bias"])
+    dots = irlnx.plots.choices(result, ax=Figure().subplots()).collections[0].get_offsets()
     assert_allclose(*np.transpose(dots), atol=0.03)
 
 
@@ -260,3 +266,19 @@ def test_a_null_at_the_edge_of_the_range_halves_the_p_value(simpler, share):
     test = irlnx.fit(MDP, demos, MODEL, AGENT, learn=["present_bias"]).likelihood_ratios(held)
     assert 0 < test["statistic"].item() < 50
     assert_allclose(test["p"], share * special.chdtrc(1, test["statistic"]))
+
+
+def test_a_myopic_null_is_at_an_edge_too():
+    agent = AGENT.replace(discount=D.Exponential(0.05))
+    demos = irlnx.simulate(0, MDP, PAYS, agent, 3000)
+    myopic = irlnx.fit(MDP, demos, MODEL, agent, fixed={"gamma": 0.0})
+    test = irlnx.fit(MDP, demos, MODEL, agent, learn=["gamma"]).likelihood_ratios(myopic)
+    assert 0 < test["statistic"].item() < 50
+    assert_allclose(test["p"], special.chdtrc(1, test["statistic"]) / 2)
+
+
+def test_then_is_applied_to_each_draw_of_a_posterior():
+    demos = irlnx.simulate(0, MDP, PAYS, AGENT, 30)
+    result = irlnx.posterior(0, MDP, demos, MODEL, AGENT, draws=300, warmup=200, chains=2)
+    found = result.derive(lambda model: model.params["money"], then=np.square)
+    assert_allclose(found["estimate"], (result.draws["money"] ** 2).mean())

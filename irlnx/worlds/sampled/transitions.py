@@ -248,8 +248,8 @@ def from_log(
     table = log.table
     last = np.append(np.diff(log.episode) > 0, True)
     answered = _has_action(table, entries[0], actions, last) if entries else np.ones_like(last)
-    if not entries and terminal is None and log.terminated is None:
-        terminal = True  # A rater sees nothing past a segment's end, so it need not be stated.
+    if not entries and log.terminated is None:
+        terminal = True  # A rater sees nothing past a segment's end, however it ended.
     if (log.terminated is None) == (terminal is None) and not log.truncated.any():
         raise InputError(
             f"{table.origin} does not say how its episodes end. Add a column 'terminated' of 0 and "

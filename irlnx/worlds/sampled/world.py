@@ -180,7 +180,9 @@ class SampledWorld(World):
                 f"terminal is {terminal!r}; it must be True or False. If a column marks the ends, "
                 "name it 'terminated' and drop terminal=."
             )
-        entries = [action] if isinstance(action, str) else list(action or ())
+        entries: list[str] = []
+        if action is not None:
+            entries = [action] if isinstance(action, str) else list(action)
         if action is None and (actions is not None or action_bounds is not None):
             raise InputError("With action=None there are no actions or bounds. Drop those too.")
         if action is not None and not entries:
