@@ -13,10 +13,9 @@ import torch
 from common import given, reply
 from gymnasium.spaces import Box
 from imitation.algorithms import bc
-from imitation.algorithms.adversarial.airl import AIRL
 from imitation.data.types import Trajectory
-from imitation.rewards.reward_nets import BasicShapedRewardNet
-from imitation.util import logger, networks, util
+from imitation.util import logger, util
+from imitation_airl import airl
 from stable_baselines3 import PPO
 
 torch.set_num_threads(1)
@@ -79,18 +78,7 @@ def adversarial() -> None:
     take_float32()
     began, envs = time.process_time(), util.make_vec_env(task, rng=rng, n_envs=8)
     learner = PPO("MlpPolicy", envs, n_steps=256, seed=seed, **json.loads(str(given["ppo"])))
-    spaces = {"observation_space": envs.observation_space, "action_space": envs.action_space}
-    trainer = AIRL(
-        demonstrations=episodes(given["obs"]),
-        demo_batch_size=1024,
-        gen_replay_buffer_capacity=2048,
-        n_disc_updates_per_round=4,
-        venv=envs,
-        gen_algo=learner,
-        reward_net=BasicShapedRewardNet(**spaces, normalize_input_layer=networks.RunningNorm),
-        allow_variable_horizon=True,
-        custom_logger=quiet,
-    )
+    trainer = airl(episodes(given["obs"]), envs, learner, quiet)
     while time.process_time() - began < given["budget"]:
         trainer.train(int(given["between"]))
         checkpoint(learner.policy, began)

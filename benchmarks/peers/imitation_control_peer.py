@@ -12,10 +12,9 @@ import numpy as np
 import torch
 from common import given, reply
 from imitation.algorithms import bc
-from imitation.algorithms.adversarial.airl import AIRL
 from imitation.data.types import Trajectory
-from imitation.rewards.reward_nets import BasicShapedRewardNet
-from imitation.util import logger, networks, util
+from imitation.util import logger, util
+from imitation_airl import airl
 from stable_baselines3 import PPO
 
 torch.set_num_threads(1)
@@ -44,17 +43,7 @@ def cloned() -> Any:
 def adversarial() -> Any:
     settings = {"learning_rate": 5e-4, "clip_range": 0.1, "vf_coef": 0.1, "n_epochs": 5}
     learner = PPO("MlpPolicy", envs, n_steps=256, batch_size=64, gamma=0.95, seed=seed, **settings)
-    AIRL(
-        demonstrations=episodes,
-        demo_batch_size=1024,
-        gen_replay_buffer_capacity=2048,
-        n_disc_updates_per_round=4,
-        venv=envs,
-        gen_algo=learner,
-        reward_net=BasicShapedRewardNet(**spaces, normalize_input_layer=networks.RunningNorm),
-        allow_variable_horizon=True,
-        custom_logger=quiet,
-    ).train(int(given["steps"]))
+    airl(episodes, envs, learner, quiet).train(int(given["steps"]))
     return learner.policy
 
 

@@ -1,4 +1,7 @@
-"""How objects in files of earlier formats become today's. The changelog lists the changes."""
+"""Convert the objects in a file of an earlier format to today's classes, as it is loaded.
+
+CHANGELOG.md says, under "Files", how each format differs from the next.
+"""
 
 import dataclasses
 from collections.abc import Callable

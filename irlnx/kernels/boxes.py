@@ -69,6 +69,11 @@ class ActionBox:
         """Which bounds are `clipped`, with a row for every dimension."""
         return np.array(self.clipped or [(0, 0)] * self.dimensions) > 0
 
+    @property
+    def clipped_dimensions(self) -> list[int]:
+        """The positions of the action's entries that are clipped at either of their bounds."""
+        return [i for i, sides in enumerate(self.clipped_sides) if sides.any()]
+
     @functools.cached_property
     def nodes(self) -> Float[np.ndarray, "A M"]:
         """The action at each node."""
@@ -93,7 +98,11 @@ class ActionBox:
         return dataclasses.replace(self, points=more + 1)
 
     def scaled(self, actions: Float[AnyArray, "... M"]) -> Float[AnyArray, "... M"]:
-        """Map actions linearly so that the box becomes [-1, 1] in each dimension."""
+        """Return `actions` [..., M] with each entry rescaled by its own bounds.
+
+        An entry at its lower bound becomes -1, one at its upper bound becomes 1, and the rest are
+        in proportion.
+        """
         low, widths = (np.asarray(x, actions.dtype) for x in (self.low, self.widths))
         return 2 * (actions - low) / widths - 1
 

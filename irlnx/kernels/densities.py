@@ -119,7 +119,7 @@ class Density(Node):
         low, high = (np.asarray(x, dtype) for x in (box.low, box.high))
         actions = jnp.where(sides == 0, actions.astype(dtype), jnp.where(sides < 0, low, high))
         found = interpolated(box, self.logits, actions, situation) - log_total
-        for dimension in np.flatnonzero(box.clipped_sides.any(1)).tolist():
+        for dimension in box.clipped_dimensions:
             tail = interpolated(box, self._tails(dimension), actions, situation)
             found += jnp.where(widen(sides[:, dimension] != 0, tail.ndim), tail, 0)
         # A peak that slips between the nodes has too small a Z, and an optimiser would narrow it
@@ -138,7 +138,7 @@ class Density(Node):
         """Return the log of each node's share of Z, with the tail beyond any bound it is on."""
         box, logits = self.box, self.logits
         found = logits + widen(box.log_weights.astype(logits.dtype), logits.ndim)
-        for dimension in np.flatnonzero(box.clipped_sides.any(1)).tolist():
+        for dimension in box.clipped_dimensions:
             is_on = widen(box.sides(box.nodes)[:, dimension] != 0, logits.ndim)
             beside_node = self._tails(dimension) - float(box.log_weights_along[dimension, 0])
             found += jnp.where(is_on, jax.nn.softplus(beside_node), 0)

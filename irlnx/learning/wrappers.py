@@ -115,9 +115,11 @@ class PaidVector(vector.VectorWrapper):
         observations, own, terminated, truncated, info = self.env.step(actions)
         now = self._rows(observations)
         after = now.copy()
-        # These copies have been reset already.
-        for i in np.flatnonzero(info.get("_final_obs", [])):
-            after[i] = _flat(self.single_observation_space, info["final_obs"][i])
+        # A copy that was reset within this step has its episode's last observation in `info`.
+        if "_final_obs" in info:
+            for i, was_reset in enumerate(info["_final_obs"]):
+                if was_reset:
+                    after[i] = _flat(self.single_observation_space, info["final_obs"][i])
         acts = _as_rows(self.single_action_space, actions, self.num_envs)
         paid = self._pay(self._before, acts, after)
         # A step that only resets a copy is no transition, and pays nothing.

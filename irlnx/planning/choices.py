@@ -104,7 +104,12 @@ def policy_and_q(
 def densities(
     solver: Solver, _: None, reward: Reward, agent: Agent
 ) -> tuple[dict[str, Any], Status]:
-    """Return what `prediction.by_decision` does for the columns of an `AtActions`, and a status."""
+    """Solve for the agent, and describe its policy at each observed continuous action.
+
+    `solver` is an `AtActions`, which holds those decisions. The result is a dict and the solve's
+    status. The dict has each action's density as `probability`, its `log_density` and its `q`, and
+    the `mean` and `std` of the policy where it was taken. All are NaN if the solve failed.
+    """
 
     def observe(now: Any) -> dict[str, Any]:
         (log_density,) = now.choices.log_policy

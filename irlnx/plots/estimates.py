@@ -156,6 +156,7 @@ def subjects(result: FitResult | FitBatch, name: str, *, ax: Axes | None = None)
         # A few very wide intervals must not flatten the rest.
         low, high = np.quantile(finite, [0.02, 0.98], method="nearest")
         low, high = known.min(initial=low), known.max(initial=high)
+        # Intervals that reach less than that range again beyond it are shown whole.
         low, high = max(finite.min(), 2 * low - high), min(finite.max(), 2 * high - low)
         low, high = known.min(initial=low), known.max(initial=high)
         ax.set_ylim(low - (high - low) / 20, high + (high - low) / 20)

@@ -157,6 +157,7 @@ class Predictions:
             each = [finished(member(means, i)) for i in range(len(jax.tree.leaves(means)[0]))]
             return {key: np.stack([x[key] for x in each]) for key in each[0]}
 
+        # `_change` refuses preferences whose segments have goals, which with no change are fine.
         change = Counterfactual()
         if any(x is not None for x in (mdp, params, model, reward)):
             change = self._change(mdp, params, model, reward)

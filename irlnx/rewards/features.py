@@ -120,7 +120,12 @@ class Moved(Node):
         return self._with(predictor=self.predictor.in_states(states))
 
     def __call__(self, staying: Any, params: Params) -> Any:
-        """Return the expected reward [S, A], given the reward of `staying` put."""
+        """Return the reward [S, A] at the world's observations, averaged over next observations.
+
+        `staying` is the reward [S, A] that each action would pay if the next observation were the
+        same as the present one. It is a regressor, so that whatever part of the reward does not
+        depend on the next observation stays exact. `params` are the reward model's parameters.
+        """
         after, before = (
             outcomes.of_action_taken(x(params), self.actions) for x in (self.after, self.before)
         )

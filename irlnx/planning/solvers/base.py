@@ -62,7 +62,12 @@ class QAtTime(NamedTuple):
 
     @property
     def chances(self) -> Table:
-        """The probability of each action. A node has that of any clipped bound it is on too."""
+        """The probability of each action.
+
+        If actions are continuous, it is the probability of the part of the box for which each node
+        stands. A node on a bound at which actions are clipped also gets the probability of the
+        actions beyond that bound.
+        """
         policy = self.choices.policy
         if self.box is None or not self.box.clipped:
             return policy

@@ -70,7 +70,11 @@ class QAtActions(NamedTuple):
 
     @property
     def q(self) -> ActionValues:
-        """The Q of each observed action, up to the constant that `at_nodes.q` lacks."""
+        """The Q of each observed action, interpolated from the Q at the nodes.
+
+        A solver may leave out a constant that all actions share, since it changes no choice. This
+        leaves out the same constant, and `full_q` has it.
+        """
         return ActionValues(self._observed(self.at_nodes.q.table))
 
     def full_q(self) -> Array:

@@ -28,8 +28,15 @@ if TYPE_CHECKING:
 _AT_ONCE = 2**15
 """Transitions whose basis is held at once."""
 
-_ROUNDING, _TINY = 1e-6, 1e-18
-"""A share of the variance, and a sum of squares, that count as no more than rounding error."""
+_ROUNDING = 1e-6
+"""The share of a regressor's own sum of squares that is added to the regression's denominator.
+
+If the basis explains that regressor entirely, what is left of it is rounding error, and without
+this it would get an arbitrary coefficient.
+"""
+
+_TINY = 1e-18
+"""What is added to that denominator so that it is not zero for a constant regressor."""
 
 Table = Callable[["SampledWorld"], Any]
 """Gives some values [S, A or 1, ...] in a world whose next observations are given, or a dict."""

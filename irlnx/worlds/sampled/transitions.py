@@ -282,7 +282,12 @@ def from_log(
 
 
 def _has_action(table: Table, column: str, actions: Any, last: np.ndarray) -> np.ndarray:
-    """Tell which rows have an action. Raise InputError if one that is not `last` has none."""
+    """Return a mask of the table's rows whose cell in the actions' `column` is filled in.
+
+    `last` marks each episode's last row, which may have no action if it only shows where the
+    episode ended. Raise InputError if any other row has none, or if no row has one. If `actions`
+    are labels, a mark such as "NA" that is among them counts as an action.
+    """
     answered = table.stated(column, actions.index if isinstance(actions, Labels) else None)
     if (~answered & ~last).any():
         raise InputError(
